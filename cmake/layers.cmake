@@ -1,0 +1,43 @@
+# How a layer of src/ becomes a target, and the options that all our code is built with.
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+add_compile_options(-Wall -Wextra -Wshadow -Wnon-virtual-dtor -Wno-missing-field-initializers
+                    -fno-semantic-interposition)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # GCC 12 reports overlaps that do not exist inside std::string, and cannot see through expected.
+  add_compile_options(-Wno-restrict -Wno-maybe-uninitialized)
+endif()
+if(FARBLOCK_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(FARBLOCK_SANITIZE)
+  add_compile_options(-fsanitize=${FARBLOCK_SANITIZE} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer
+                      # Fences pair with another process, which ThreadSanitizer cannot follow.
+                      $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
+  add_link_options(-fsanitize=${FARBLOCK_SANITIZE})
+endif()
+
+# farblock_layer(NAME [USES layer...] [LIBRARIES library...])
+#
+# Makes the static library farblock_NAME of the .cpp files in the current folder. A layer sees
+# src/ only through links to its own folder and to those it uses, so an include that points
+# upwards does not compile.
+function(farblock_layer name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "USES;LIBRARIES")
+  file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+  add_library(farblock_${name} STATIC ${sources})
+  set(view ${PROJECT_BINARY_DIR}/layers/${name})
+  file(MAKE_DIRECTORY ${view})
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${view}/${name} SYMBOLIC)
+  target_include_directories(farblock_${name} PUBLIC ${view})
+  list(TRANSFORM arg_USES PREPEND farblock_)
+  target_link_libraries(farblock_${name} PUBLIC ${arg_USES} PRIVATE ${arg_LIBRARIES})
+endfunction()

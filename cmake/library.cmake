@@ -1,0 +1,20 @@
+# libfarblock, the shared library behind include/farblock/.
+
+set(public_layers "")
+foreach(layer os fabric virtio protocol initiator)
+  if(TARGET farblock_${layer})
+    list(APPEND public_layers farblock_${layer})
+  endif()
+endforeach()
+
+add_library(farblock_library SHARED)
+add_library(farblock::farblock ALIAS farblock_library)
+foreach(layer ${public_layers})
+  target_sources(farblock_library PRIVATE $<TARGET_OBJECTS:${layer}>)
+endforeach()
+target_link_libraries(farblock_library PUBLIC tl::expected PRIVATE ${public_layers})
+target_include_directories(farblock_library PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_compile_features(farblock_library PUBLIC cxx_std_20)
+set_target_properties(farblock_library PROPERTIES OUTPUT_NAME farblock EXPORT_NAME farblock
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})

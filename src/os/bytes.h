@@ -1,0 +1,84 @@
+// Wire fields, and moving wire structs in and out of bytes.
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <type_traits>
+
+namespace farblock {
+
+/// An integer that is stored little-endian.
+template <typename T>
+class LittleEndian {
+ public:
+  LittleEndian() = default;
+  constexpr LittleEndian(T value) : stored_(convert(value)) {}
+  constexpr operator T() const { return convert(stored_); }
+  [[nodiscard]] constexpr T get() const { return convert(stored_); }
+
+ private:
+  static constexpr T convert(T value) {
+    if constexpr (std::endian::native == std::endian::little) {
+      return value;
+    } else {
+      return static_cast<T>(__builtin_bswap64(value) >> (64 - 8 * sizeof(T)));
+    }
+  }
+
+  T stored_;
+};
+
+using Le16 = LittleEndian<std::uint16_t>;
+using Le32 = LittleEndian<std::uint32_t>;
+using Le64 = LittleEndian<std::uint64_t>;
+
+using Bytes = std::span<const std::byte>;
+
+template <typename T>
+concept WireStruct = std::has_unique_object_representations_v<T>;
+
+template <WireStruct T>
+Bytes bytes_of(const T& value) {
+  return {reinterpret_cast<const std::byte*>(&value), sizeof(T)};
+}
+
+/// Copies a T off the front of `bytes` and steps past it; nothing if `bytes` is too short.
+template <WireStruct T>
+std::optional<T> take(Bytes& bytes) {
+  if (bytes.size() < sizeof(T)) return std::nullopt;
+  T value;
+  std::memcpy(&value, bytes.data(), sizeof(T));
+  // The source may be shared memory: the compiler must not load a field from it a second time.
+  asm volatile("" ::: "memory");
+  bytes = bytes.subspan(sizeof(T));
+  return value;
+}
+
+inline Bytes bytes_of_text(std::string_view text) { return std::as_bytes(std::span(text)); }
+
+inline std::string_view text_of(Bytes bytes) {
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
+/// Whether [offset, offset + length) lies within [0, size), with no overflow.
+constexpr bool within(std::uint64_t offset, std::uint64_t length, std::uint64_t size) {
+  return offset <= size && length <= size - offset;
+}
+
+constexpr std::uint64_t round_down(std::uint64_t value, std::uint64_t unit) {
+  return value - value % unit;
+}
+
+constexpr std::uint64_t round_up(std::uint64_t value, std::uint64_t unit) {
+  return round_down(value + unit - 1, unit);
+}
+
+/// Data that two threads write is kept this far apart. Processors fetch lines in pairs.
+inline constexpr std::size_t kFalseSharingBytes = 128;
+
+}  // namespace farblock

@@ -1,0 +1,75 @@
+// Making and passing on errors, and asserting our own invariants.
+#pragma once
+
+#include <fmt/core.h>
+
+#include <cerrno>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "farblock/result.h"
+
+namespace farblock {
+
+using Failure = tl::unexpected<Error>;
+
+template <typename... Args>
+Error make_error(Errc code, fmt::format_string<Args...> text, Args&&... args) {
+  return {code, fmt::format(text, std::forward<Args>(args)...)};
+}
+
+inline Failure fail(Error error) { return Failure(std::move(error)); }
+
+template <typename... Args>
+Failure fail(Errc code, fmt::format_string<Args...> text, Args&&... args) {
+  return fail(make_error(code, text, std::forward<Args>(args)...));
+}
+
+/// Passes `cause` upwards as "CONTEXT: CAUSE".
+template <typename... Args>
+Failure fail(const Error& cause, fmt::format_string<Args...> context, Args&&... args) {
+  return fail(cause.code, "{}: {}", fmt::format(context, std::forward<Args>(args)...),
+              cause.message);
+}
+
+Errc errc_from_errno(int number);
+
+/// The code and the system's words for an errno value.
+Error errno_error(int number);
+
+/// "CONTEXT: the system's words for errno".
+template <typename... Args>
+Failure fail_errno(fmt::format_string<Args...> context, Args&&... args) {
+  return fail(errno_error(errno), context, std::forward<Args>(args)...);
+}
+
+/// A code that a peer sent; one that this version does not know becomes kIo.
+Errc errc_from_wire(std::uint32_t number);
+
+/// A peer's text, shortened and with all but printable ASCII escaped, fit for a log.
+std::string printable(std::string_view text, std::size_t limit_bytes = 512);
+
+template <typename... Args>
+void log(const LogCallback& sink, LogLevel level, fmt::format_string<Args...> text,
+         Args&&... args) {
+  if (sink) sink(level, fmt::format(text, std::forward<Args>(args)...));
+}
+
+[[noreturn]] void invariant_broken(const char* condition, const char* file, int line);
+
+}  // namespace farblock
+
+/// Returns from the calling function if the Result `expression` holds an error.
+#define FARBLOCK_TRY(expression)                 \
+  do {                                           \
+    if (auto&& tried = (expression); !tried) {   \
+      return ::farblock::Failure(tried.error()); \
+    }                                            \
+  } while (false)
+
+/// For our invariants only, in every build. Nothing from a peer, guest or user may reach one.
+#define FARBLOCK_ASSERT(condition)    \
+  (__builtin_expect(!!(condition), 1) \
+       ? void()                       \
+       : ::farblock::invariant_broken(#condition, __FILE__, __LINE__))

@@ -1,0 +1,16 @@
+// Where farblock keeps its sockets and its state, by systemd's and XDG's variables.
+#pragma once
+
+#include <string>
+
+#include "farblock/result.h"
+
+namespace farblock::os {
+
+/// $RUNTIME_DIRECTORY, $XDG_RUNTIME_DIR/farblock or /tmp/farblock-UID; made if it is missing.
+Result<std::string> runtime_folder();
+
+/// $STATE_DIRECTORY, $XDG_STATE_HOME/farblock or ~/.local/state/farblock; made if it is missing.
+Result<std::string> state_folder();
+
+}  // namespace farblock::os

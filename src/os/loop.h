@@ -1,0 +1,98 @@
+// The poll-then-sleep loop that every worker thread runs.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "farblock/result.h"
+#include "os/fd.h"
+#include "os/pacer.h"
+#include "os/thread.h"
+
+namespace farblock::os {
+
+/// Something that a Loop polls while it has work, and otherwise leaves to its descriptors.
+class Source {
+ public:
+  virtual ~Source() = default;
+
+  /// Takes a batch and submits what came of it, without blocking; whether there was any work.
+  virtual bool poll() = 0;
+
+  /// Prepares to be left alone: from now on, new work makes one of its descriptors readable.
+  /// False if there is work already. The next poll() ends this state and clears the descriptors.
+  virtual bool arm() { return true; }
+
+ private:
+  friend class Loop;
+  bool hot_ = false;
+  bool worked_ = false;  // Since the loop last looked for idle sources.
+};
+
+/// Thread: only its own, unless a call says otherwise. Sources may add, wake and remove sources.
+class Loop {
+ public:
+  static Result<std::unique_ptr<Loop>> create();
+  Loop(Epoll epoll, std::shared_ptr<Mailbox> mailbox)
+      : epoll_(std::move(epoll)), mailbox_(std::move(mailbox)) {}
+  ~Loop() { mailbox_->close(); }
+
+  /// Polls `source` soon, and whenever `fd` is readable. Call it for each of its descriptors.
+  Result<> watch(Source& source, int fd);
+  void unwatch(int fd) { epoll_.remove(fd); }
+  /// Call it, and unwatch its descriptors, before a source is destroyed.
+  void forget(Source& source);
+
+  /// Polls `source` soon. For work that was handed to it by a call, not through a descriptor.
+  void wake(Source& source) {
+    source.worked_ = true;
+    if (!source.hot_) heat(source);
+  }
+
+  /// Any thread. Keep a copy of mailbox() to post to a loop that may be gone.
+  void post(Task task) { mailbox_->post(std::move(task)); }
+  [[nodiscard]] const std::shared_ptr<Mailbox>& mailbox() const { return mailbox_; }
+
+  /// Until stop().
+  void run();
+  /// Any thread. Tasks posted before it still run.
+  void stop();
+
+  [[nodiscard]] PollCounts counts() const { return counts_; }
+
+ private:
+  void heat(Source& source);
+  bool poll_hot();
+  void cool(bool even_busy);
+  void collect(int timeout_ms);
+
+  Epoll epoll_;
+  std::shared_ptr<Mailbox> mailbox_;
+  std::vector<Source*> hot_;  // Forgotten ones are null until the next cool().
+  PollCounts counts_;
+  bool stopped_ = false;
+};
+
+/// A Loop on a thread of its own, which the destructor stops and joins.
+class LoopThread {
+ public:
+  static Result<std::unique_ptr<LoopThread>> start(const std::string& name,
+                                                   std::optional<unsigned> cpu = {});
+  ~LoopThread();
+
+  [[nodiscard]] Loop& loop() const { return *loop_; }
+  /// Runs `task` on the loop and waits for it. Not from the loop's own thread.
+  void call(Task task);
+
+ private:
+  LoopThread() = default;
+
+  std::unique_ptr<Loop> loop_;
+  std::jthread thread_;
+};
+
+}  // namespace farblock::os

@@ -1,0 +1,76 @@
+// Socket addresses, name lookup, and Unix sockets that carry descriptors.
+#pragma once
+
+#include <sys/socket.h>
+#include <sys/types.h>
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "farblock/result.h"
+#include "os/bytes.h"
+#include "os/fd.h"
+
+namespace farblock::os {
+
+/// A numeric IPv4 or IPv6 address with a port.
+struct IpAddress {
+  sockaddr_storage storage{};
+
+  static IpAddress from(const sockaddr* address);
+  [[nodiscard]] const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
+  [[nodiscard]] socklen_t size() const;
+  [[nodiscard]] int family() const { return storage.ss_family; }
+  [[nodiscard]] std::uint16_t port() const;
+  [[nodiscard]] std::string host() const;
+  /// "192.0.2.1:7420" or "[::1]:7420".
+  [[nodiscard]] std::string to_string() const;
+  [[nodiscard]] bool is_wildcard() const;
+};
+
+/// Never blocks. Errors: kNotFound unless `host` is numeric.
+Result<IpAddress> parse_ip(const std::string& host, std::uint16_t port);
+
+/// May block on the name service. At least one address, best first.
+Result<std::vector<IpAddress>> resolve(const std::string& host, std::uint16_t port);
+
+// Every socket below is non-blocking and closes on exec. `type` is SOCK_STREAM or SOCK_SEQPACKET.
+// A path may be longer than sockaddr_un holds. One that starts with '@' is abstract.
+
+/// A listening socket, for its owner only, whose file goes when it does.
+class UnixListener {
+ public:
+  /// Reuses a socket file that a dead process left. Errors: kBusy if its process lives.
+  static Result<UnixListener> open(const std::string& path, int type);
+  UnixListener(UnixListener&&) noexcept = default;
+  UnixListener& operator=(UnixListener&&) = delete;
+  ~UnixListener();
+
+  [[nodiscard]] int fd() const { return fd_.get(); }
+
+ private:
+  UnixListener(Fd fd, std::string path, ino_t inode)
+      : fd_(std::move(fd)), path_(std::move(path)), inode_(inode) {}
+
+  Fd fd_;
+  std::string path_;
+  ino_t inode_;
+};
+
+/// The next connection of any listening socket; an empty Fd if there is none. When descriptors
+/// have run out it drops that connection, so that the listener does not stay readable for ever.
+Result<Fd> accept_connection(int listener);
+
+/// Errors: kRefused if nothing listens there; kBusy if the listener's backlog is full.
+Result<Fd> connect_unix(const std::string& path, int type);
+
+/// Sends with no SIGPIPE; how many bytes went. Errors: kQueueFull if none could, for now.
+Result<std::size_t> send_with_fds(int socket, Bytes bytes, std::span<const int> fds = {});
+
+/// How many bytes came, 0 if none is there yet. Appends the descriptors that came, 16 at most.
+/// Errors: kDisconnected at the end of the stream.
+Result<std::size_t> receive_with_fds(int socket, std::span<std::byte> bytes, std::vector<Fd>& fds);
+
+}  // namespace farblock::os

@@ -1,0 +1,1 @@
+farblock_test(os USES farblock_os LABELS threads)
