@@ -1,0 +1,190 @@
+// The client library: a remote disk, through blocking calls or asynchronous queues.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "farblock/fabric_memory.h"
+#include "farblock/result.h"
+
+namespace farblock {
+
+namespace initiator {
+class DiskState;
+class Memory;
+class QueueBackend;
+struct Internals;
+}  // namespace initiator
+
+struct DiskOptions {
+  /// Open for writing. Unless the volume is shared, only one client at a time can.
+  bool writable = false;
+  /// Take the volume from its present writer, whose writes then fail with kFenced.
+  bool force = false;
+  /// This client's name, which the target shows to others. Empty: a random one.
+  std::string name;
+  /// For connecting, and for each control step.
+  std::chrono::milliseconds control_timeout = std::chrono::seconds(5);
+  /// How long requests wait, through reconnects, before they fail. Zero: without limit.
+  std::chrono::milliseconds io_timeout = std::chrono::seconds(30);
+  /// RDMA settings. If its log callback is empty, `log` is used.
+  fabric::DomainOptions fabric;
+  LogCallback log;
+};
+
+struct DiskInfo {
+  std::uint64_t size_bytes = 0;
+  /// Every request's offset and length are multiples of this.
+  std::uint32_t block_size_bytes = 0;
+  /// The volume takes no writes, however it is opened.
+  bool read_only = false;
+  /// The volume is known to live only in its target's memory.
+  bool in_ram = false;
+  /// Of a queue's read or write. A discard or write-zeroes may be any length.
+  std::uint32_t max_request_bytes = 0;
+  std::uint32_t max_segments = 0;
+  std::uint32_t max_queues = 0;
+  std::uint32_t max_depth = 0;
+  std::string transport;  ///< "shm", "tcp", "rdma", "ucx" or "vhost".
+};
+
+/// A range of a Buffer, at any alignment.
+struct Segment {
+  const initiator::Memory* memory = nullptr;
+  std::uint64_t offset_bytes = 0;
+  std::uint32_t size_bytes = 0;
+};
+
+/// Memory that the target may read and write. Any queue of its disk can use it. Thread: any.
+class Buffer {
+ public:
+  Buffer() = default;
+  Buffer(Buffer&&) noexcept = default;
+  Buffer& operator=(Buffer&& other) noexcept;
+  /// Calls release(). Its requests must have completed.
+  ~Buffer();
+
+  [[nodiscard]] std::byte* data() const { return bytes_.data(); }
+  [[nodiscard]] std::size_t size_bytes() const { return bytes_.size(); }
+  [[nodiscard]] Segment segment(std::uint64_t offset_bytes, std::uint32_t length_bytes) const {
+    return {memory_.get(), offset_bytes, length_bytes};
+  }
+
+  /// Takes the target's access away, and leaves the buffer empty. Blocks.
+  /// Errors: kTimedOut if a stopped target may yet touch the memory; it can be called again.
+  Result<> release();
+
+ private:
+  friend struct initiator::Internals;
+  std::shared_ptr<initiator::Memory> memory_;
+  std::span<std::byte> bytes_;
+};
+
+struct IoOptions {
+  bool force_unit_access = false;  ///< A write or write-zeroes is durable when it completes.
+  bool unmap = false;              ///< A write-zeroes may free the space.
+};
+
+struct IoCompletion {
+  std::uint64_t tag;
+  Errc status;  ///< The target's own result, or why it could not be had.
+};
+
+/// Asynchronous requests. Thread: one at a time. Only wait() and the destructor block.
+///
+/// Ownership: a request borrows its segments' memory until it completes; the list is copied.
+/// Completion: a request that returns kOk completes exactly once, in any order; others do not
+/// start. Errors: kQueueFull (take completions, then retry); kInvalidArgument (not whole blocks,
+/// too large,
+///   or a segment outside its buffer); kReadOnly (the disk was not opened for writing). A request
+///   past the end completes with kOutOfRange.
+class Queue {
+ public:
+  Queue(Queue&&) noexcept;
+  Queue& operator=(Queue&&) noexcept;
+  /// Waits until nothing can touch the buffers of its requests, whose results are dropped.
+  ~Queue();
+
+  Errc read(std::uint64_t offset_bytes, std::span<const Segment> segments, std::uint64_t tag);
+  Errc read(std::uint64_t offset_bytes, const Segment& segment, std::uint64_t tag) {
+    return read(offset_bytes, {&segment, 1}, tag);
+  }
+  Errc write(std::uint64_t offset_bytes, std::span<const Segment> segments, std::uint64_t tag,
+             IoOptions options = {});
+  Errc write(std::uint64_t offset_bytes, const Segment& segment, std::uint64_t tag,
+             IoOptions options = {}) {
+    return write(offset_bytes, {&segment, 1}, tag, options);
+  }
+  /// Makes every write durable that has completed, on any queue.
+  Errc flush(std::uint64_t tag);
+  /// Afterwards the range's content is undefined.
+  Errc discard(std::uint64_t offset_bytes, std::uint64_t size_bytes, std::uint64_t tag);
+  Errc write_zeroes(std::uint64_t offset_bytes, std::uint64_t size_bytes, std::uint64_t tag,
+                    IoOptions options = {});
+
+  /// Sends off the requests made so far, as one batch.
+  void submit();
+  /// Submits, and fills the front of `out`; how many.
+  std::size_t poll(std::span<IoCompletion> out);
+  /// Polls, and sleeps when idle, until there is a completion; 0 if `timeout` passed first.
+  std::size_t wait(std::span<IoCompletion> out, std::chrono::nanoseconds timeout);
+
+  /// For your own epoll loop: poll() until it gives 0; then, if arm() gives true, sleep until fd()
+  /// is readable.
+  [[nodiscard]] int fd() const;
+  [[nodiscard]] bool arm();
+
+ private:
+  friend struct initiator::Internals;
+  Queue();
+  std::unique_ptr<initiator::QueueBackend> backend_;
+};
+
+/// An open volume. Thread: any; every call blocks. It stays attached until it and all its queues
+/// and buffers are gone. It installs no signal handler.
+class Disk {
+ public:
+  /// `address`: tcp://HOST[:PORT]/VOLUME, rdma://…, ucx://…, shm:SOCKET/VOLUME or vhost:SOCKET.
+  static Result<Disk> open(std::string_view address, const DiskOptions& options = {});
+  /// Several paths to one volume, tried in turn.
+  static Result<Disk> open(const std::vector<std::string>& addresses,
+                           const DiskOptions& options = {});
+
+  Disk(Disk&&) noexcept = default;
+  Disk& operator=(Disk&&) noexcept = default;
+  ~Disk() = default;
+
+  [[nodiscard]] DiskInfo info() const;
+
+  /// Whole blocks, of any length, from and to any memory.
+  Result<> read(std::uint64_t offset_bytes, std::span<std::byte> data);
+  Result<> write(std::uint64_t offset_bytes, std::span<const std::byte> data,
+                 IoOptions options = {});
+  Result<> flush();
+  Result<> discard(std::uint64_t offset_bytes, std::uint64_t size_bytes);
+  Result<> write_zeroes(std::uint64_t offset_bytes, std::uint64_t size_bytes,
+                        IoOptions options = {});
+
+  /// A queue for up to `depth` requests at once.
+  Result<Queue> open_queue(std::uint32_t depth = 128);
+
+  /// New zeroed memory, page-aligned.
+  Result<Buffer> allocate(std::size_t size_bytes);
+  /// The caller's memory, which must outlive the buffer. If it is a shared mapping, give its file:
+  /// without one, `shm:` costs a copy and `vhost:` refuses it with kUnsupported.
+  Result<Buffer> register_memory(std::span<std::byte> memory, int fd = -1,
+                                 std::uint64_t fd_offset_bytes = 0);
+
+ private:
+  friend struct initiator::Internals;
+  Disk() = default;
+  std::shared_ptr<initiator::DiskState> state_;
+};
+
+}  // namespace farblock

@@ -1,0 +1,319 @@
+// The fabric: connections, messages and one-sided operations, the same over shm, tcp, rdma and ucx.
+// docs/fabric.md says what each completion proves.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "farblock/fabric_memory.h"
+#include "farblock/result.h"
+
+namespace farblock::fabric {
+
+namespace detail {
+class Connection;
+class WorkerState;
+struct ListenerState;
+struct RequestState;
+}  // namespace detail
+
+class Endpoint;
+class Worker;
+
+inline constexpr std::uint16_t kDefaultPort = 7420;
+inline constexpr std::size_t kMaxPrivateDataBytes = 1024;
+/// Of an active message.
+inline constexpr std::size_t kMaxHeaderBytes = 256;
+/// Of one operation.
+inline constexpr std::size_t kMaxTransferBytes = std::size_t{1} << 40;
+
+enum class Operation : std::uint8_t { kSend, kReceive, kWrite, kRead, kAtomicWrite, kFlush };
+
+/// How to post an operation.
+struct Post {
+  std::uint64_t context = 0;  ///< Comes back in its completion.
+  bool silent = false;        ///< Report only a failure.
+  bool fence = false;         ///< Start only when all earlier operations have taken effect.
+};
+
+struct Completion {
+  Operation operation;
+  Errc status;
+  std::uint64_t context;
+  std::size_t size_bytes;  ///< Of a receive: the message's whole length, even if it was cut.
+  std::uint64_t tag;       ///< Of a tagged receive: the sender's tag.
+};
+
+/// An active message, during Handler::on_message. One that is not accepted is dropped. On `shm`
+/// the views lie in memory that the peer can still write: copy first, then check the copy.
+class Message {
+ public:
+  [[nodiscard]] std::span<const std::byte> header() const { return header_; }
+  [[nodiscard]] std::size_t payload_bytes() const { return payload_bytes_; }
+  /// Whether the payload came with the header. Up to Limits::inline_bytes it always does.
+  [[nodiscard]] bool is_inline() const { return payload_.size() == payload_bytes_; }
+  /// Empty unless is_inline().
+  [[nodiscard]] std::span<const std::byte> payload() const { return payload_; }
+
+  /// Has the payload put into `buffer`, which is borrowed until a kReceive completion.
+  /// Errors: kInvalidArgument if it is too small or this is a second call; kQueueFull.
+  Errc accept(Slices buffer, std::uint64_t context = 0);
+
+ private:
+  friend struct detail::Internals;
+  Message() = default;
+  std::span<const std::byte> header_;
+  std::span<const std::byte> payload_;
+  std::size_t payload_bytes_ = 0;
+  void* arrival_ = nullptr;
+};
+
+/// What happens on an endpoint. Called only from Worker::poll(). A handler may post, connect,
+/// accept and close, but not poll its worker or destroy it. It must outlive its endpoints.
+class Handler {
+ public:
+  virtual ~Handler() = default;
+  /// Before any message.
+  virtual void on_connected(Endpoint& /*endpoint*/) {}
+  virtual void on_completion(Endpoint& /*endpoint*/, const Completion& /*completion*/) {}
+  virtual void on_message(Endpoint& /*endpoint*/, Message& /*message*/) {}
+  /// A peer's write with an immediate; its data is visible.
+  virtual void on_immediate(Endpoint& /*endpoint*/, std::uint32_t /*immediate*/,
+                            std::size_t /*size_bytes*/) {}
+  /// The connection failed or could not be made; at most once, and not for either side's close().
+  /// The failed completions follow when their buffers are safe, which can be much later.
+  virtual void on_error(Endpoint& /*endpoint*/, const Error& /*error*/) {}
+  /// The last call. Every operation has ended, and the peer can touch no region through this
+  /// endpoint, which is destroyed on return.
+  virtual void on_closed(Endpoint& /*endpoint*/) {}
+};
+
+struct EndpointOptions {
+  /// At most kMaxPrivateDataBytes, for the peer's peer_data(). Copied by the call.
+  std::span<const std::byte> private_data;
+  /// Slots for unfinished operations, and as many again for receives. A post with no slot is
+  /// refused.
+  std::uint32_t depth = 256;
+  /// The connection fails when its oldest operation, or a graceful close, has waited this long.
+  std::chrono::milliseconds timeout = std::chrono::seconds(30);
+  /// If not zero: a quiet peer is probed, and the connection fails when it has been silent for this
+  /// long. The peer's worker must be polled to answer.
+  std::chrono::milliseconds keep_alive{0};
+  /// How much of the peer's messages may wait here for a receive. Past that, its sends wait.
+  std::uint32_t unexpected_bytes = 256 * 1024;
+};
+
+struct ConnectOptions {
+  EndpointOptions endpoint;
+  std::chrono::milliseconds timeout = std::chrono::seconds(5);
+  std::string source;           ///< A local IP address to connect from.
+  std::uint64_t client_id = 0;  ///< Any number, for the listener.
+};
+
+/// What an endpoint's provider and peer allow. Known once it is connected.
+struct Limits {
+  /// Messages up to this size, at least 4 KiB, travel with their header.
+  std::size_t inline_bytes = 0;
+  /// Reads and writes need no work from the owner's thread, after a region's first use.
+  bool one_sided = false;
+};
+
+/// One connection. Its worker owns it, from connect() or accept() until on_closed() returns.
+///
+/// Thread: its worker's. No call blocks. Posts leave at the next Worker::submit() or poll(), and
+/// may
+///   be made before the connection is.
+/// Ownership: slices are borrowed until the operation or a later one completes; all else is copied.
+/// Completion: a post that returns kOk ends exactly once; any other does not start. Reads, writes,
+///   flushes and inline sends complete in posting order. Larger sends and all receives complete
+///   when matched. A failure ends the connection, and nothing later succeeds.
+/// Errors, of every post: kQueueFull (poll, then retry); kDisconnected; kInvalidArgument (a bad
+///   slice, or too many). With a RemoteRegion also kOutOfRange and kAccessDenied.
+class Endpoint {
+ public:
+  Endpoint(const Endpoint&) = delete;
+  Endpoint& operator=(const Endpoint&) = delete;
+
+  /// For the peer's oldest receive().
+  Errc send(Slices data, Post post = {});
+  /// A longer message is cut, and completes with kTruncated; the connection goes on.
+  Errc receive(Slices buffer, std::uint64_t context = 0);
+
+  /// For the peer's oldest receive_tagged() that matches.
+  Errc send_tagged(std::uint64_t tag, Slices data, Post post = {});
+  /// Matches a message whose tag equals `tag` in the bits that are set in `mask`.
+  Errc receive_tagged(std::uint64_t tag, std::uint64_t mask, Slices buffer,
+                      std::uint64_t context = 0);
+  /// Ends the unmatched receives that have this context, with kCancelled. Errors: kNotFound.
+  Errc cancel_receive(std::uint64_t context);
+
+  /// For the peer's Handler::on_message. It succeeds whether the peer accepts the payload or not.
+  Errc send_active(std::span<const std::byte> header, Slices payload = {}, Post post = {});
+
+  Errc write(Slices source, const RemoteRegion& region, std::uint64_t offset_bytes, Post post = {});
+  Errc write_with_immediate(Slices source, const RemoteRegion& region, std::uint64_t offset_bytes,
+                            std::uint32_t immediate, Post post = {});
+  Errc read(Slices destination, const RemoteRegion& region, std::uint64_t offset_bytes,
+            Post post = {});
+  /// Stores `value`, little-endian, all at once at an 8-byte-aligned address. Always a fence.
+  Errc atomic_write(std::uint64_t value, const RemoteRegion& region, std::uint64_t offset_bytes,
+                    Post post = {});
+
+  /// Completes when all earlier writes are visible at the owner.
+  Errc flush(Post post = {});
+  /// Completes when, besides, the owner has synced this range to stable storage.
+  /// Errors: kUnsupported if the region is not persistent.
+  Errc flush_persistent(const RemoteRegion& region, std::uint64_t offset_bytes,
+                        std::uint64_t size_bytes, Post post = {});
+
+  /// A region's first use asks its owner for the provider's key, which is then cached until the
+  /// region is withdrawn. This asks ahead of time.
+  Errc prepare(const RemoteRegion& region);
+
+  /// On `shm`, a pointer into a prepared region, for a system call that moves the data itself. Null
+  /// wherever that is not possible: use read() or write(), which also give any cause. The access
+  /// has no order with posted operations. Until give_back() the owner cannot withdraw the region,
+  /// and on_closed() waits. Start no I/O on it that can outlive this process, such as O_DIRECT.
+  [[nodiscard]] std::byte* borrow(const RemoteRegion& region, std::uint64_t offset_bytes,
+                                  std::size_t size_bytes, Access access);
+  /// Once for each borrow() that gave a pointer. Errors: kIo if the owner shrank the memory.
+  Errc give_back(const RemoteRegion& region);
+
+  /// Takes no more posts, lets the accepted sends, reads, writes and flushes finish, and ends.
+  void close();
+  /// Ends at once, also a connect or a close in progress. Operations end with kCancelled.
+  void abort();
+
+  /// Posts accepted so far, receives aside. The buffers of the first finished() of them are free,
+  /// silent or not, except that a send above Limits::inline_bytes is free only at its completion.
+  [[nodiscard]] std::uint64_t posted() const;
+  [[nodiscard]] std::uint64_t finished() const;
+
+  [[nodiscard]] bool connected() const;
+  [[nodiscard]] Limits limits() const;
+  [[nodiscard]] std::span<const std::byte> peer_data() const;
+  /// Differs for each Domain of the peer's, so it changes when the peer restarts.
+  [[nodiscard]] std::uint64_t peer_instance() const;
+  [[nodiscard]] std::uint64_t client_id() const;
+  [[nodiscard]] const std::string& peer_address() const;
+  [[nodiscard]] Worker& worker() const;
+
+  void set_handler(Handler& handler);
+  void* user_data = nullptr;
+
+ private:
+  friend class detail::Connection;
+  Endpoint() = default;
+  ~Endpoint() = default;
+};
+
+/// A peer that asks to connect. Answer now or later, on the thread of worker(). It is rejected when
+/// it is dropped, its deadline passes or its listener closes.
+class Request {
+ public:
+  Request(Request&&) noexcept = default;
+  Request& operator=(Request&& other) noexcept;
+  ~Request();
+
+  [[nodiscard]] std::span<const std::byte> private_data() const;
+  [[nodiscard]] std::uint64_t client_id() const;
+  [[nodiscard]] const std::string& peer_address() const;
+  [[nodiscard]] Worker& worker() const;
+
+  /// Errors: kDisconnected if it has been answered or the peer has left; kInvalidArgument.
+  Result<Endpoint*> accept(Handler& handler, const EndpointOptions& options = {});
+  /// The peer's on_error() gets `code`, and a message that ends in `reason`.
+  void reject(std::string_view reason, Errc code = Errc::kRefused);
+
+ private:
+  friend struct detail::Internals;
+  Request() = default;
+  std::shared_ptr<detail::RequestState> state_;
+};
+
+struct ListenOptions {
+  /// Called from the poll() of the worker that has the connection.
+  std::function<void(Request)> on_request;
+  /// Picks that worker, of the same domain, for each new connection. Empty: the listener's own.
+  std::function<Worker&()> place;
+  /// For the peer to introduce itself and for its Request to be answered.
+  std::chrono::milliseconds timeout = std::chrono::seconds(5);
+};
+
+/// Listens until it is destroyed. Thread: its worker's.
+class Listener {
+ public:
+  Listener(Listener&&) noexcept = default;
+  Listener& operator=(Listener&& other) noexcept;
+  ~Listener();
+
+  /// For connect(), with the port that was chosen if 0 was asked for.
+  [[nodiscard]] const std::string& address() const;
+
+ private:
+  friend struct detail::Internals;
+  Listener() = default;
+  std::shared_ptr<detail::ListenerState> state_;
+};
+
+/// Totals of one worker since it was made.
+struct Counters {
+  std::uint64_t work_requests = 0;  ///< Frames, reads and writes given to the device or socket.
+  std::uint64_t doorbells = 0;      ///< Calls that handed some over.
+  std::uint64_t signalled = 0;      ///< Send-side completions asked of an RDMA device.
+  std::uint64_t writes = 0;         ///< Of the work requests, one-sided writes.
+  std::uint64_t reads = 0;          ///< Of the work requests, one-sided reads.
+  std::uint64_t copied_bytes = 0;   ///< Payload that the fabric copied with the processor.
+};
+
+/// Drives any number of endpoints and listeners. Thread: one at a time, except for post().
+class Worker {
+ public:
+  static Result<std::unique_ptr<Worker>> create(const Domain& domain);
+  /// Aborts its endpoints, without calling their handlers, and waits a moment for them to drain.
+  ~Worker();
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+
+  /// `address`: tcp://HOST[:PORT], rdma://…, ucx://… or shm:SOCKET. May block to look up a name.
+  Result<Listener> listen(std::string_view address, ListenOptions options);
+  /// Listens at a place of the provider's choosing. Hand the listener's address(), a blob of text,
+  /// to peers by any means.
+  Result<Listener> listen(ListenOptions options);
+
+  /// Starts to connect, and never blocks. on_connected() or on_error() follows.
+  /// Errors: kInvalidArgument only.
+  Result<Endpoint*> connect(std::string_view address, Handler& handler,
+                            const ConnectOptions& options = {});
+
+  /// Sends off what was posted, as one batch.
+  void submit();
+  /// Submits, takes what has arrived, calls handlers, and submits again. Whether anything happened.
+  bool poll();
+  /// Polls until something happens, sleeping when idle. False if `timeout` passed first.
+  bool wait(std::chrono::nanoseconds timeout);
+
+  /// For your own epoll loop: poll() until it gives false; then, if arm() gives true, sleep until
+  /// fd() is readable.
+  [[nodiscard]] int fd() const;
+  [[nodiscard]] bool arm();
+
+  /// Any thread: runs `task` from the worker's poll(), and wakes it for that.
+  void post(std::function<void()> task);
+
+  [[nodiscard]] const Domain& domain() const;
+  [[nodiscard]] Counters counters() const;
+
+ private:
+  friend struct detail::Internals;
+  Worker();
+  std::unique_ptr<detail::WorkerState> state_;
+};
+
+}  // namespace farblock::fabric

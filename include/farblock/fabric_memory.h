@@ -1,0 +1,165 @@
+// The fabric's memory: domains, registered regions, and the names that peers know them by.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "farblock/result.h"
+
+namespace farblock::fabric {
+
+namespace detail {
+class DomainState;
+struct RegionHead;
+struct Internals;
+}  // namespace detail
+
+/// What peers may do with a region. Its owner may always use it in operations.
+enum class Access : std::uint8_t { kLocal = 0, kRead = 1, kWrite = 2, kReadWrite = 3 };
+
+constexpr bool allows(Access granted, Access wanted) {
+  return (static_cast<unsigned>(wanted) & ~static_cast<unsigned>(granted)) == 0;
+}
+
+/// A range of our own memory. Reads and writes need one that came from a Region of the endpoint's
+/// domain. Messages take any memory.
+struct Slice {
+  Slice() = default;
+  Slice(const void* start, std::size_t length_bytes, const detail::RegionHead* owner = nullptr)
+      : data(static_cast<std::byte*>(const_cast<void*>(start))),
+        size_bytes(length_bytes),
+        region(owner) {}
+
+  std::byte* data = nullptr;
+  std::size_t size_bytes = 0;
+  const detail::RegionHead* region = nullptr;
+};
+
+/// The most slices in one operation.
+inline constexpr std::size_t kMaxSlices = 32;
+
+/// One slice or a list of them, as an argument. The list itself is copied by the call.
+class Slices : public std::span<const Slice> {
+ public:
+  Slices() = default;
+  Slices(const Slice& one) : span(&one, 1) {}
+  template <typename List, typename = decltype(std::span<const Slice>(std::declval<const List&>()))>
+  Slices(const List& list) : span(list) {}
+};
+
+/// A peer's region: a plain value, the same on every provider and safe in any thread. Whoever
+/// knows it and is connected to the region's domain has its rights.
+struct RemoteRegion {
+  using Descriptor = std::array<std::byte, 32>;
+
+  /// The portable form, to send in private data or a message.
+  [[nodiscard]] Descriptor serialize() const;
+  /// Errors: kInvalidArgument if `descriptor` is cut short or is something else.
+  static Result<RemoteRegion> parse(std::span<const std::byte> descriptor);
+
+  struct Key {
+    std::uint64_t id = 0;
+    std::uint64_t secret = 0;
+    bool operator==(const Key&) const = default;
+  };
+
+  Key key;
+  std::uint64_t size_bytes = 0;
+  Access access = Access::kLocal;
+  bool persistent = false;
+};
+
+/// Registered memory. Thread: any. It must outlive the operations that use its slices.
+class Region {
+ public:
+  Region() = default;
+  Region(Region&&) noexcept = default;
+  Region& operator=(Region&& other) noexcept;
+  /// Starts to withdraw it. Memory that the domain allocated or mapped goes once that is safe;
+  /// free your own only after withdraw() has said kOk.
+  ~Region();
+
+  explicit operator bool() const { return state_ != nullptr; }
+  [[nodiscard]] std::byte* data() const { return bytes_.data(); }
+  [[nodiscard]] std::size_t size_bytes() const { return bytes_.size(); }
+
+  /// A range that is not inside the region gives a slice that every operation refuses.
+  [[nodiscard]] Slice slice(std::size_t offset_bytes, std::size_t length_bytes) const {
+    const bool inside = offset_bytes <= size_bytes() && length_bytes <= size_bytes() - offset_bytes;
+    return inside ? Slice(data() + offset_bytes, length_bytes, state_.get()) : Slice(nullptr, 1);
+  }
+  [[nodiscard]] Slice slice() const { return slice(0, size_bytes()); }
+
+  [[nodiscard]] RemoteRegion remote() const;
+
+  /// Takes every peer's access away, without blocking. A peer that uses the region later loses its
+  /// connection with kAccessDenied.
+  /// Returns: kOk once no peer can touch the memory. kBusy while one is in mid-access, or on `ucx`
+  ///   has not yet agreed: keep its worker polling, or close its endpoint, and call again.
+  Errc withdraw();
+
+ private:
+  friend struct detail::Internals;
+  std::shared_ptr<detail::RegionHead> state_;
+  std::span<std::byte> bytes_;
+};
+
+struct RegionOptions {
+  Access access = Access::kLocal;
+  /// The file that the memory is a shared mapping of, if any. With it, a peer on `shm` reaches the
+  /// memory directly. The region keeps a duplicate.
+  int fd = -1;
+  std::uint64_t fd_offset_bytes = 0;
+  /// Allows persistent flushes. Needs `fd`, of a file on stable storage.
+  bool persistent = false;
+};
+
+struct DomainOptions {
+  /// `rdma`: a device's name or PCI address. Empty: it follows from each address.
+  std::string device;
+  std::optional<std::uint8_t> traffic_class;  ///< `rdma` over RoCE.
+  std::optional<std::uint8_t> service_level;  ///< `rdma` over InfiniBand, 0 to 15.
+  /// `rdma`: a worker's endpoints share one pool of receive buffers.
+  bool shared_receive_queue = false;
+  LogCallback log;
+};
+
+/// One provider, and the regions that its workers' peers can reach. Copies name the same domain.
+/// Thread: any. Its calls may block.
+class Domain {
+ public:
+  /// `address` is any address of the provider, or only its scheme: "shm", "tcp", "rdma" or "ucx".
+  /// With a host, `rdma` uses just the device that reaches it.
+  /// Errors: kInvalidArgument; kUnsupported or kNotFound if the provider cannot work here.
+  static Result<Domain> open(std::string_view address, DomainOptions options = {});
+
+  /// "shm", "tcp", "rdma" or "ucx".
+  [[nodiscard]] std::string_view scheme() const;
+
+  /// New zeroed memory, of the kind that is fastest on this provider.
+  [[nodiscard]] Result<Region> allocate(std::size_t size_bytes,
+                                        Access access = Access::kLocal) const;
+
+  /// Any memory of the caller's: heap, stack or a mapping.
+  /// Errors: kNoResources, naming the locked-memory limit if that is the cause.
+  [[nodiscard]] Result<Region> register_memory(std::span<std::byte> memory,
+                                               const RegionOptions& options = {}) const;
+
+  /// Maps the first `size_bytes` of a file, which is created or extended if need be. The region is
+  /// persistent unless the file lives in RAM.
+  [[nodiscard]] Result<Region> map_file(const std::string& path, std::size_t size_bytes,
+                                        Access access) const;
+
+ private:
+  friend struct detail::Internals;
+  Domain() = default;
+  std::shared_ptr<detail::DomainState> state_;
+};
+
+}  // namespace farblock::fabric

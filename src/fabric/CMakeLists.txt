@@ -1,0 +1,24 @@
+farblock_layer(fabric USES os)
+file(GLOB built_in CONFIGURE_DEPENDS shm/*.cpp tcp/*.cpp)
+target_sources(farblock_fabric PRIVATE ${built_in})
+
+# farblock_provider_plugin(NAME library...)
+#
+# Makes libfarblock-NAME.so of the current folder, so that farblock starts without those libraries.
+# The plug-in has its own copy of the os layer, and needs nothing of the fabric but headers.
+function(farblock_provider_plugin name)
+  file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+  add_library(farblock_${name}_objects OBJECT ${sources})
+  target_include_directories(farblock_${name}_objects PUBLIC ${PROJECT_BINARY_DIR}/layers/fabric)
+  target_link_libraries(farblock_${name}_objects PUBLIC farblock_os ${ARGN})
+  add_library(farblock-${name} MODULE)
+  target_link_libraries(farblock-${name} PRIVATE farblock_${name}_objects)
+  target_link_options(farblock-${name} PRIVATE LINKER:--exclude-libs,ALL LINKER:-Bsymbolic)
+  install(TARGETS farblock-${name} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/farblock)
+endfunction()
+
+foreach(plugin verbs ucx)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${plugin}/CMakeLists.txt)
+    add_subdirectory(${plugin})
+  endif()
+endforeach()

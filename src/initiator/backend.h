@@ -1,0 +1,72 @@
+// What stands behind a Disk: a session with a target, or a vhost-user-blk device.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "farblock/disk.h"
+
+namespace farblock::initiator {
+
+/// What stands behind a Buffer. It keeps its backend alive.
+class Memory {
+ public:
+  virtual ~Memory() = default;
+  /// See Buffer::release.
+  virtual Result<> release() = 0;
+
+  std::span<std::byte> bytes;
+  const class Backend* owner = nullptr;
+};
+
+enum class IoKind : std::uint8_t { kRead, kWrite, kFlush, kDiscard, kWriteZeroes };
+
+struct IoRequest {
+  IoKind kind;
+  IoOptions options;
+  std::uint64_t offset_bytes;
+  std::uint64_t size_bytes;
+  std::span<const Segment> segments;
+  std::uint64_t tag;
+};
+
+/// What stands behind a Queue, with the same contract. It keeps its backend alive.
+class QueueBackend {
+ public:
+  virtual ~QueueBackend() = default;
+
+  /// Queue has checked the request against `checks`, though not against the volume's end.
+  virtual Errc start(const IoRequest& request) = 0;
+  virtual void submit() = 0;
+  virtual std::size_t poll(std::span<IoCompletion> out) = 0;
+  [[nodiscard]] virtual int fd() const = 0;
+  virtual bool arm() = 0;
+
+  /// Filled in by Disk::open_queue.
+  struct Checks {
+    const class Backend* owner = nullptr;
+    std::uint32_t block_size_bytes = 0;
+    std::uint32_t max_request_bytes = 0;
+    std::uint32_t max_segments = 0;
+    bool writable = false;
+  } checks;
+};
+
+/// Thread: any; every call may block.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+  [[nodiscard]] virtual DiskInfo info() const = 0;
+  virtual Result<std::unique_ptr<QueueBackend>> open_queue(std::uint32_t depth) = 0;
+  virtual Result<std::shared_ptr<Memory>> allocate(std::size_t size_bytes) = 0;
+  virtual Result<std::shared_ptr<Memory>> register_memory(std::span<std::byte> memory, int fd,
+                                                          std::uint64_t fd_offset_bytes) = 0;
+};
+
+/// Any vhost-user-blk server, at the socket `path`.
+Result<std::shared_ptr<Backend>> open_vhost(const std::string& path, const DiskOptions& options);
+
+}  // namespace farblock::initiator
