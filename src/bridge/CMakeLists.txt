@@ -1,0 +1,1 @@
+farblock_layer(bridge USES initiator virtio)
