@@ -1,0 +1,125 @@
+// Volumes of every kind behind one asynchronous interface, and a worker's queue to all of them.
+#pragma once
+
+#include <sys/uio.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "farblock/result.h"
+
+namespace farblock::volume {
+
+struct Info {
+  std::uint64_t size_bytes = 0;  ///< A whole number of blocks, and not zero.
+  std::uint32_t block_size_bytes = 512;
+  bool read_only = false;
+  bool shared = false;  ///< Several initiators may write at once.
+  bool is_ram = false;
+  /// Never zero. The same for the same file in the next process; another for every RAM volume and
+  /// for a file that was replaced.
+  std::uint64_t identity = 0;
+  /// Any segments work. Those whose addresses and lengths are multiples of this are not copied.
+  std::uint32_t memory_alignment_bytes = 1;
+  /// The kernel may go on reading and writing a request's memory after this process was killed.
+  bool io_outlives_process = false;
+};
+
+enum class Operation : std::uint8_t {
+  kRead,
+  kWrite,
+  kFlush,    ///< Makes all that has finished, on any queue, durable. Takes no range.
+  kDiscard,  ///< A hint: afterwards the range holds its old data or zeros.
+  kWriteZeroes,
+};
+
+class Queue;
+class Volume;
+
+/// The caller's: derive from it to add state. From Queue::start() until Queue::poll() returns it,
+/// the request, its list of segments and their memory are borrowed and must not change.
+struct Request {
+  Operation operation = Operation::kRead;
+  bool force_unit_access = false;  ///< kWrite, kWriteZeroes: durable before it finishes.
+  bool unmap = false;              ///< kWriteZeroes: the space may be given back.
+  Errc result = Errc::kOk;         ///< Set when it finishes.
+  std::uint64_t offset_bytes = 0;
+  std::uint64_t length_bytes = 0;
+  std::span<const iovec> segments;  ///< kRead, kWrite: any number, `length_bytes` in all.
+
+  // For this layer's use.
+  Volume* volume = nullptr;
+  Queue* queue = nullptr;
+  Request* next = nullptr;
+};
+
+/// Thread: any. It must outlive the requests started on it.
+class Volume {
+ public:
+  virtual ~Volume() = default;
+
+  [[nodiscard]] virtual const Info& info() const = 0;
+
+  /// A RAM volume's bytes, which callers may read and write in place, with no queue; otherwise
+  /// empty. Page-aligned.
+  [[nodiscard]] virtual std::span<std::byte> memory() { return {}; }
+
+  /// Call it before memory() is registered with a device that pins pages. From then on, discards
+  /// do not give pages back, which would leave the device with the old ones.
+  virtual void keep_pages() {}
+
+  /// How many syncs have failed since it was opened. A failure is counted before any flush that
+  /// it could affect finishes, so a flush proves nothing about writes from before a rise.
+  [[nodiscard]] virtual std::uint64_t failed_syncs() const { return 0; }
+
+  /// For Queue::start(), which has checked the request and set its `queue`. Must not block. Ends
+  /// the request exactly once, now or later, with Queue::finish() or Queue::finish_remotely().
+  virtual void execute(Request& request) = 0;
+};
+
+class Ring;
+
+/// One worker's way to every volume. A slow volume delays only its own requests.
+/// Thread: one, which need not be its creator. No call blocks.
+class Queue {
+ public:
+  static Result<std::unique_ptr<Queue>> create();
+  /// Waits for the requests that have not finished, and drops them.
+  ~Queue();
+
+  /// Never refuses: what cannot start yet waits its turn. Requests finish in any order, each
+  /// exactly once and only through poll().
+  /// Results: kOutOfRange, kReadOnly, kInvalidArgument (not whole blocks), kNoSpace, kIo.
+  void start(Volume& volume, Request& request);
+
+  /// Hands the kernel all that was started, in one system call at most. poll() does so too.
+  void submit();
+
+  /// The front of `out`, filled with finished requests. No system call when there is nothing to do.
+  std::span<Request*> poll(std::span<Request*> out);
+
+  /// As os::Source::arm(): until the next poll(), a finished request makes fd() readable. False if
+  /// there is work for poll() already.
+  bool arm();
+  [[nodiscard]] int fd() const;
+
+  /// Requests started and not yet returned by poll().
+  [[nodiscard]] std::size_t in_flight() const;
+
+  /// For volumes, on the queue's thread.
+  void finish(Request& request, Errc result);
+  /// For volumes, on any other thread.
+  void finish_remotely(Request& request, Errc result);
+  /// For volumes: the queue's io_uring; null where that is forbidden.
+  [[nodiscard]] Ring* ring() const;
+
+ private:
+  struct State;
+  explicit Queue(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace farblock::volume

@@ -1,0 +1,248 @@
+"""Runs the farblock program and its daemons in a scratch folder.
+
+    def test_info_gives_the_size(lab):
+        target = lab.target("--volume", "v=ram:1MiB")
+        bridge = lab.bridge("--storage-server", f"{target.address}/v", "--vhost", "v.sock")
+        assert lab.json("info", bridge.address)["size_bytes"] == MIB
+
+FARBLOCK_BUILD names the build folder; the default is build/release.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import random
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("FARBLOCK_BUILD", ROOT / "build/release")).resolve()
+FARBLOCK = BUILD / "farblock"
+
+KIB = 1024
+MIB = 1024 * KIB
+
+# In seconds: longer than any healthy step takes on a loaded machine.
+PATIENCE = 60.0
+
+Argument = str | int | Path
+CRASHES = {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGILL, -signal.SIGFPE}
+
+
+def skip_required(reason: str) -> NoReturn:
+    """Ends a test whose real part is missing: a skip with the reason, and in CI a failure."""
+    if os.environ.get("CI"):
+        pytest.fail(f"cannot run: {reason}")
+    pytest.skip(reason)
+
+
+def require_program(name: str) -> str:
+    """The path of a program that the test cannot do without."""
+    found = shutil.which(name, path=os.environ["PATH"] + ":/usr/sbin:/sbin")
+    return found or skip_required(f"{name} is not installed")
+
+
+def eventually(done: Callable[[], object], timeout: float = PATIENCE) -> bool:
+    """Calls `done` until it is true; False if that takes longer than `timeout`."""
+    deadline = time.monotonic() + timeout
+    while not done():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.02)
+    return True
+
+
+def free_port() -> int:
+    """A loopback port that was free just now. Prefer port 0 where a command takes it."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+class Process:
+    """A background process whose standard error goes to a file."""
+
+    def __init__(self, popen: subprocess.Popen[bytes], log_path: Path) -> None:
+        self.popen = popen
+        self.pid = popen.pid
+        self.log_path = log_path
+        self.addresses: list[str] = []
+
+    @property
+    def address(self) -> str:
+        """The first address of a daemon's `ready` line."""
+        return self.addresses[0]
+
+    def wait_until_ready(self) -> None:
+        assert self.popen.stdout
+        readable, _, _ = select.select([self.popen.stdout], [], [], PATIENCE)
+        words = self.popen.stdout.readline().decode().split() if readable else []
+        assert words[:1] == ["ready"], f"{self.popen.args!r} did not get ready:\n{self.log()}"
+        self.addresses = words[1:]
+
+    def log(self) -> str:
+        return self.log_path.read_text(errors="replace")
+
+    def wait_for_log(self, words: str, count: int = 1) -> None:
+        assert eventually(lambda: self.log().count(words) >= count), f"no {words!r} in the log"
+
+    def running(self) -> bool:
+        return self.popen.poll() is None
+
+    def send(self, number: int) -> None:
+        self.popen.send_signal(number)
+
+    def pause(self) -> None:
+        """Stops it, and returns once all its threads have stopped."""
+        self.send(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOWAIT)
+
+    def resume(self) -> None:
+        self.send(signal.SIGCONT)
+
+    def wait(self, timeout: float = PATIENCE) -> int:
+        return self.popen.wait(timeout)
+
+    def output(self) -> str:
+        """Waits for its end; what it wrote to standard output, after any `ready` line."""
+        return self.popen.communicate(timeout=PATIENCE)[0].decode()
+
+    def stop(self, number: int = signal.SIGTERM) -> int:
+        """Signals it and waits; its exit status."""
+        self.send(number)
+        return self.wait()
+
+    def kill(self) -> int:
+        return self.stop(signal.SIGKILL)
+
+
+class Lab:
+    """A scratch folder: the working folder of all that is run, with its own XDG folders.
+
+    `prefix` puts a command such as strace before farblock, and `env` adds variables.
+    """
+
+    def __init__(self, parent: str | None = None) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="farblock-", dir=parent))
+        self.runtime_folder = self.folder / "run/farblock"
+        self.state_folder = self.folder / "state/farblock"
+        (self.folder / "run").mkdir(mode=0o700)
+        self.env = dict(
+            os.environ,
+            XDG_RUNTIME_DIR=str(self.runtime_folder.parent),
+            XDG_STATE_HOME=str(self.state_folder.parent),
+            UCX_NET_DEVICES="lo",
+        )
+        self.env.pop("RUNTIME_DIRECTORY", None)
+        self.env.pop("STATE_DIRECTORY", None)
+        self._processes: list[Process] = []
+
+    def __enter__(self) -> Lab:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        crashed = []
+        for process in reversed(self._processes):
+            if process.running():
+                # Its whole group, which holds what a prefix started.
+                os.killpg(process.pid, signal.SIGKILL)
+            if process.wait() in CRASHES or "Sanitizer" in process.log():
+                crashed.append(process.popen.args)
+            if process.popen.stdout:
+                process.popen.stdout.close()
+            # pytest shows this only for a test that failed.
+            print(f"--- {process.popen.args!r}\n{process.log()[-8000:]}")
+        shutil.rmtree(self.folder)
+        assert not crashed
+
+    def path(self, name: str) -> Path:
+        return self.folder / name
+
+    def random_file(self, name: str, size_bytes: int, seed: int = 1) -> Path:
+        self.path(name).write_bytes(random.Random(seed).randbytes(size_bytes))
+        return self.path(name)
+
+    def run_program(
+        self,
+        *command: Argument,
+        status: int | None = 0,
+        timeout: float = PATIENCE,
+        env: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> subprocess.CompletedProcess[Any]:
+        """Runs any program to its end, which must give `status` unless that is None.
+
+        Other options are subprocess.run's; output is text unless `text=False`.
+        """
+        options = {"text": True, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+        if "input" not in options:
+            options.setdefault("stdin", subprocess.DEVNULL)
+        done = subprocess.run(
+            [str(word) for word in command],
+            cwd=self.folder,
+            env=self.env | dict(env or {}),
+            timeout=timeout,
+            check=False,
+            **options,
+        )
+        assert status in (None, done.returncode), f"{done.args}: {done.returncode}\n{done.stderr}"
+        return done
+
+    def run(
+        self, *arguments: Argument, prefix: Sequence[Argument] = (), **options: Any
+    ) -> subprocess.CompletedProcess[Any]:
+        """Runs farblock, with the options of run_program."""
+        return self.run_program(*prefix, FARBLOCK, *arguments, **options)
+
+    def json(self, *arguments: Argument, **options: Any) -> Any:
+        """Runs farblock with --json added; what it printed."""
+        return json.loads(self.run(*arguments, "--json", **options).stdout)
+
+    def spawn_program(self, *command: Argument, env: Mapping[str, str] | None = None) -> Process:
+        """Starts any program in the background. It is killed when the lab closes."""
+        log_path = self.path(f"process-{len(self._processes)}.log")
+        with log_path.open("wb") as log:
+            popen = subprocess.Popen(
+                [str(word) for word in command],
+                cwd=self.folder,
+                env=self.env | dict(env or {}),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                process_group=0,
+            )
+        self._processes.append(Process(popen, log_path))
+        return self._processes[-1]
+
+    def spawn(
+        self, *arguments: Argument, prefix: Sequence[Argument] = (), **options: Any
+    ) -> Process:
+        """Starts farblock in the background."""
+        return self.spawn_program(*prefix, FARBLOCK, *arguments, **options)
+
+    def daemon(self, *arguments: Argument, **options: Any) -> Process:
+        """Starts farblock and waits for its `ready` line."""
+        process = self.spawn(*arguments, **options)
+        process.wait_until_ready()
+        return process
+
+    def target(self, *arguments: Argument, **options: Any) -> Process:
+        """A ready target. Unless told where to listen, it takes a free loopback port."""
+        if not any(str(word).startswith("--listen") for word in arguments):
+            arguments = ("--listen", "tcp://127.0.0.1:0", *arguments)
+        return self.daemon("target", *arguments, **options)
+
+    def bridge(self, *arguments: Argument, **options: Any) -> Process:
+        """A ready bridge. Its addresses are vhost:SOCKET, one for each disk."""
+        return self.daemon("bridge", *arguments, **options)
