@@ -1,0 +1,14 @@
+// The commands of `farblock`. Each has a file of its own, and main.cpp lists them.
+#pragma once
+
+#include "cli/parser.h"
+
+namespace farblock::cli {
+
+// Daemons.
+
+// Tools for disks.
+
+// Tools for the fabric.
+
+}  // namespace farblock::cli

@@ -1,0 +1,31 @@
+// The `farblock` program.
+#include <csignal>
+#include <cstdio>
+
+#include "cli/commands.h"
+#include "os/mapping.h"
+
+namespace farblock::cli {
+namespace {
+
+void add_commands([[maybe_unused]] Command program) {
+  // Daemons.
+
+  // Tools for disks.
+
+  // Tools for the fabric.
+}
+
+}  // namespace
+}  // namespace farblock::cli
+
+int main(int argc, char** argv) {
+  // A closed pipe or a file-size limit is an error to report, as any other.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  if (auto guarded = farblock::os::install_bus_guard(); !guarded) {
+    std::fprintf(stderr, "farblock: %s\n", guarded.error().message.c_str());
+    return 1;
+  }
+  return farblock::cli::run_program(argc, argv, farblock::cli::add_commands);
+}

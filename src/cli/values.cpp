@@ -1,0 +1,59 @@
+// Reading the values of flags: counts, sizes, seconds and choices.
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+
+#include "cli/parser.h"
+#include "os/units.h"
+
+namespace farblock::cli::detail {
+namespace {
+
+/// Ten years: far from where a sum of nanoseconds overflows.
+constexpr double kMostSeconds = 10.0 * 365 * 24 * 3600;
+
+template <typename T>
+bool read_whole(std::string_view text, T& value) {
+  const auto [end, problem] = std::from_chars(text.data(), text.data() + text.size(), value);
+  return problem == std::errc() && end == text.data() + text.size();
+}
+
+}  // namespace
+
+Result<std::uint64_t> read_count(std::string_view text, std::uint64_t least, std::uint64_t most) {
+  std::uint64_t value = 0;
+  if (read_whole(text, value) && value >= least && value <= most) return value;
+  return fail(Errc::kInvalidArgument, "'{}' is not a whole number from {} to {}", printable(text),
+              least, most);
+}
+
+Result<std::uint64_t> read_size(std::string_view text, std::uint64_t least, std::uint64_t most) {
+  auto size = parse_size(text);
+  if (!size || (*size >= least && *size <= most)) return size;
+  return fail(Errc::kInvalidArgument, "'{}' is not a size from {} to {}", printable(text),
+              format_size(least), format_size(most));
+}
+
+Result<std::chrono::milliseconds> read_seconds(std::string_view text, bool allow_zero) {
+  double seconds = 0;
+  if (read_whole(text, seconds) && seconds <= kMostSeconds) {
+    if (seconds > 0) return std::chrono::milliseconds(std::max(1L, std::lround(seconds * 1000)));
+    if (seconds == 0 && allow_zero) return std::chrono::milliseconds(0);
+  }
+  return fail(Errc::kInvalidArgument, "'{}' is not a number of seconds{}, such as 5 or 0.5",
+              printable(text), allow_zero ? "" : " above zero");
+}
+
+Result<std::size_t> read_choice(std::string_view text, const std::vector<std::string>& words) {
+  const auto found = std::find(words.begin(), words.end(), text);
+  if (found != words.end()) return static_cast<std::size_t>(found - words.begin());
+  return fail(Errc::kInvalidArgument, "'{}' is not one of {}", printable(text), join(words, ", "));
+}
+
+std::string join(const std::vector<std::string>& words, std::string_view separator) {
+  std::string joined;
+  for (const std::string& word : words) joined.append(joined.empty() ? "" : separator).append(word);
+  return joined;
+}
+
+}  // namespace farblock::cli::detail

@@ -1,0 +1,5 @@
+set(uses fabric)
+if(TARGET farblock_initiator)
+  list(APPEND uses initiator)
+endif()
+farblock_layer(tools USES ${uses})
