@@ -1,0 +1,192 @@
+"""The machine as the cases see it: programs, scratch files, processes and their CPU time."""
+
+import argparse
+import os
+import resource
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+START_SECONDS = 60
+STOP_SECONDS = 10
+
+Command = Sequence[object]
+
+
+class Unavailable(Exception):
+    """This side cannot run on this machine. The message gives the remedy."""
+
+
+class Failed(Exception):
+    """A program failed, or printed something unexpected."""
+
+
+@dataclass(frozen=True)
+class Finished:
+    output: str
+    # Of the program and of every running server, for as long as the program ran.
+    cpu_seconds: float
+
+
+@dataclass(frozen=True)
+class Server:
+    process: "subprocess.Popen[bytes]"
+    log: Path
+
+    def output(self) -> str:
+        return self.log.read_text(errors="replace")
+
+    def cpu_seconds(self) -> float:
+        # What clock_getcpuclockid(3) gives; /proc counts only in hundredths of a second.
+        return time.clock_gettime(~self.process.pid << 3 | 2)
+
+    def wait_until(self, ready: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while not ready():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise Failed(f"{self.process.args!r} did not start:\n{self.output()}")
+            time.sleep(0.01)
+
+    def wait_for_line(self, start: str) -> str:
+        """The first line of its output that starts with `start`."""
+        def lines() -> list[str]:
+            return [line for line in self.output().split("\n")[:-1] if line.startswith(start)]
+
+        self.wait_until(lambda: bool(lines()))
+        return lines()[0]
+
+    def wait_for_port(self, port: int) -> None:
+        """Does not connect, since some servers take only one client."""
+        def listening() -> bool:
+            tables = [path.read_text() for path in Path("/proc/net").glob("tcp*")]
+            rows = [row.split() for table in tables for row in table.splitlines()]
+            return any(row[1].endswith(f":{port:04X}") and row[3] == "0A" for row in rows)
+
+        self.wait_until(listening)
+
+    def stop(self) -> None:
+        self.process.terminate()
+        try:
+            self.process.wait(STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def need(program: str, package: str) -> str:
+    """The path of an installed program."""
+    path = shutil.which(program, path=os.environ["PATH"] + ":/usr/sbin")
+    if path is None:
+        raise Unavailable(f"{program} is missing; install it with: apt-get install {package}")
+    return path
+
+
+def _children_cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+class Rig:
+    def __init__(self, options: argparse.Namespace, cleanup: ExitStack) -> None:
+        self.options = options
+        self.build = Path(options.build).resolve()
+        self.farblock = self.build / "farblock"
+        self.seconds: float = options.seconds
+        self.size_bytes: int = options.size_mib * 2**20
+        cpus = sorted(os.sched_getaffinity(0))
+        self.server_cpu, self.client_cpu = cpus[0], cpus[-1]
+        # On tmpfs, and empty at the start of each run.
+        self.scratch = Path()
+        self._cleanup = cleanup
+        self._folders: dict[Path, Path] = {}
+        self._servers: list[Server] = []
+
+    def program(self, name: str) -> Path:
+        """What was built from programs/NAME.cpp."""
+        path = self.build / f"bench_{name}"
+        if not path.exists():
+            raise Unavailable(f"{path} is missing; build the target bench_programs")
+        return path
+
+    def data_file(self, parent: Path = Path("/dev/shm")) -> Path:
+        """A file of `size_bytes` of random data that all runs share; on tmpfs by default."""
+        path = self._folder(parent) / "data.img"
+        if not path.exists():
+            if shutil.disk_usage(parent).free < self.size_bytes + 2**24:
+                raise Unavailable(f"{parent} is too full; free some space or lower --size-mib")
+            with path.open("wb") as file:
+                for _ in range(self.size_bytes >> 20):
+                    file.write(os.urandom(2**20))
+                file.flush()
+                os.fsync(file.fileno())
+        return path
+
+    @contextmanager
+    def one_run(self) -> Iterator[None]:
+        with tempfile.TemporaryDirectory(dir=self._folder(Path("/dev/shm"))) as scratch:
+            self.scratch = Path(scratch)
+            try:
+                yield
+            finally:
+                while self._servers:
+                    self._servers.pop().stop()
+
+    def start(self, command: Command, cpu: int | None = None,
+              env: Mapping[str, str] | None = None) -> Server:
+        """Starts a server, which is stopped at the end of the run."""
+        descriptor, log = tempfile.mkstemp(".log", dir=self.scratch)
+        with open(descriptor, "wb") as file:
+            process = subprocess.Popen(self._words(command, cpu), env=self._environment(env),
+                                       cwd=self.scratch, stdin=subprocess.DEVNULL, stdout=file,
+                                       stderr=file)
+        self._servers.append(Server(process, Path(log)))
+        return self._servers[-1]
+
+    def run(self, command: Command, cpu: int | None = None,
+            env: Mapping[str, str] | None = None) -> Finished:
+        """Runs a client to its end."""
+        servers = [server for server in self._servers if server.process.poll() is None]
+
+        def cpu_seconds() -> float:
+            return _children_cpu_seconds() + sum(server.cpu_seconds() for server in servers)
+
+        words = self._words(command, cpu)
+        before = cpu_seconds()
+        try:
+            done = subprocess.run(words, env=self._environment(env), cwd=self.scratch, text=True,
+                                  stdin=subprocess.DEVNULL, capture_output=True, check=False,
+                                  timeout=2 * self.seconds + 300)
+        except subprocess.TimeoutExpired as error:
+            raise Failed(f"{' '.join(words)} did not end") from error
+        if done.returncode != 0:
+            raise Failed(f"{' '.join(words)} ended with status {done.returncode}:\n"
+                         f"{done.stdout}{done.stderr}")
+        return Finished(done.stdout, cpu_seconds() - before)
+
+    def _folder(self, parent: Path) -> Path:
+        if parent not in self._folders:
+            folder = tempfile.TemporaryDirectory(prefix="farblock-bench-", dir=parent)
+            self._folders[parent] = Path(self._cleanup.enter_context(folder))
+        return self._folders[parent]
+
+    @staticmethod
+    def _words(command: Command, cpu: int | None) -> list[str]:
+        pin: Command = [] if cpu is None else ["taskset", "-c", cpu]
+        return [str(word) for word in [*pin, *command]]
+
+    def _environment(self, extra: Mapping[str, str] | None) -> dict[str, str]:
+        return {"UCX_NET_DEVICES": "lo", **os.environ, "RUNTIME_DIRECTORY": str(self.scratch),
+                "STATE_DIRECTORY": str(self.scratch), **(extra or {})}
