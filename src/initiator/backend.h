@@ -8,6 +8,7 @@
 #include <string>
 
 #include "farblock/disk.h"
+#include "farblock/fabric.h"
 
 namespace farblock::initiator {
 
@@ -44,6 +45,7 @@ class QueueBackend {
   virtual std::size_t poll(std::span<IoCompletion> out) = 0;
   [[nodiscard]] virtual int fd() const = 0;
   virtual bool arm() = 0;
+  [[nodiscard]] virtual fabric::Counters counters() const { return {}; }
 
   /// Filled in by Disk::open_queue.
   struct Checks {
@@ -64,6 +66,8 @@ class Backend {
   virtual Result<std::shared_ptr<Memory>> allocate(std::size_t size_bytes) = 0;
   virtual Result<std::shared_ptr<Memory>> register_memory(std::span<std::byte> memory, int fd,
                                                           std::uint64_t fd_offset_bytes) = 0;
+  /// Why a request has just completed with `status`, if more is known than the code says.
+  [[nodiscard]] virtual std::string explain(Errc /*status*/) const { return ""; }
 };
 
 /// Any vhost-user-blk server, at the socket `path`.

@@ -1,0 +1,1 @@
+farblock_layer(initiator USES fabric protocol virtio)

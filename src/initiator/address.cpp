@@ -1,0 +1,93 @@
+// Parsing and printing disk addresses.
+#include "initiator/address.h"
+
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cctype>
+
+#include "fabric/address.h"
+#include "fabric/providers.h"
+#include "os/error.h"
+#include "protocol/control.h"
+
+namespace farblock::initiator {
+namespace {
+
+constexpr std::size_t kNowhere = std::string_view::npos;
+
+Failure bad_address(std::string_view text, std::string_view why) {
+  return fail(Errc::kInvalidArgument,
+              "address '{}' {}; write tcp://HOST[:PORT]/VOLUME, rdma://HOST[:PORT]/VOLUME, "
+              "ucx://HOST[:PORT]/VOLUME, shm:SOCKET/VOLUME or vhost:SOCKET",
+              printable(text), why);
+}
+
+// The word before the first colon, in lower case; empty if there is no such word.
+std::string scheme_of(std::string_view text) {
+  std::string scheme;
+  for (const unsigned char letter : text) {
+    if (letter == ':') return scheme;
+    if (std::isalnum(letter) == 0) break;
+    scheme += static_cast<char>(std::tolower(letter));
+  }
+  return "";
+}
+
+bool is_known(const std::string& scheme) {
+  return scheme == "vhost" || std::find(fabric::kSchemes.begin(), fabric::kSchemes.end(), scheme) !=
+                                  fabric::kSchemes.end();
+}
+
+bool is_a(mode_t kind, std::string_view path) {
+  struct stat status {};
+  return stat(std::string(path).c_str(), &status) == 0 && (status.st_mode & S_IFMT) == kind;
+}
+
+// Where in `path` the slash before the volume is.
+std::size_t find_shm_volume(std::string_view path) {
+  const std::size_t slash = path.rfind('/');
+  if (slash == kNowhere || slash == 0) return kNowhere;
+  return is_a(S_IFSOCK, path) || is_a(S_IFDIR, path.substr(0, slash)) ? kNowhere : slash;
+}
+
+}  // namespace
+
+Result<DiskAddress> DiskAddress::parse(std::string_view text) {
+  DiskAddress address;
+  address.scheme = scheme_of(text);
+  if (!is_known(address.scheme)) return bad_address(text, "does not start with a known transport");
+  if (text.find('\0') != kNowhere) return bad_address(text, "holds a NUL byte");
+  std::string_view rest = text.substr(address.scheme.size() + 1);
+  if (rest.starts_with("//")) rest.remove_prefix(2);
+  const bool local = address.scheme == "vhost" || address.scheme == "shm";
+  if (local && rest.empty()) return bad_address(text, "names no socket");
+  if (address.scheme == "vhost") {
+    address.target = rest;
+    return address;
+  }
+
+  if (const std::size_t slash = local ? find_shm_volume(rest) : rest.find('/'); slash != kNowhere) {
+    address.volume = rest.substr(slash + 1);
+    if (!address.volume.empty() && !protocol::is_volume_name(address.volume)) {
+      return bad_address(text, "has no valid volume name after its last slash");
+    }
+    text.remove_suffix(rest.size() - slash);
+  }
+  const auto target = fabric::Address::parse(text);
+  FARBLOCK_TRY(target);
+  address.target = target->to_string();
+  return address;
+}
+
+std::string DiskAddress::to_string() const {
+  if (scheme == "vhost") return "vhost:" + target;
+  return volume.empty() ? target : target + "/" + volume;
+}
+
+bool is_disk_address(std::string_view text) {
+  const std::string scheme = scheme_of(text);
+  return is_known(scheme) || (!scheme.empty() && text.substr(scheme.size()).starts_with("://"));
+}
+
+}  // namespace farblock::initiator

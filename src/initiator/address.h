@@ -1,0 +1,27 @@
+// Disk addresses as people write them.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "farblock/result.h"
+
+namespace farblock::initiator {
+
+struct DiskAddress {
+  std::string scheme;  ///< "shm", "tcp", "rdma", "ucx" or "vhost".
+  std::string target;  ///< The fabric address, or for "vhost" the socket's path.
+  std::string volume;  ///< Empty: the target's only one.
+
+  /// For shm:PATH it looks at the file system: the last part of PATH is the volume, unless PATH is
+  /// a socket or what comes before it is a folder.
+  /// Errors: kInvalidArgument, in one line that shows the right form.
+  static Result<DiskAddress> parse(std::string_view text);
+  [[nodiscard]] std::string to_string() const;
+};
+
+/// Whether `text` is meant as an address, valid or not, and not as a file's name: it starts with a
+/// known transport and a colon, or with any word and "://".
+bool is_disk_address(std::string_view text);
+
+}  // namespace farblock::initiator

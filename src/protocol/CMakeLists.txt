@@ -1,0 +1,1 @@
+farblock_layer(protocol USES os)

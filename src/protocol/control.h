@@ -1,0 +1,126 @@
+// The block protocol's greeting and control steps. docs/protocol.md describes the exchange.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "farblock/result.h"
+#include "os/bytes.h"
+
+namespace farblock::protocol {
+
+inline constexpr std::uint32_t kMagic = 0x4b4c4246;  // "FBLK"
+inline constexpr std::uint16_t kVersion = 1;
+inline constexpr std::size_t kMaxNameBytes = 255;
+inline constexpr std::size_t kMaxControlBytes = 4096;
+
+enum class Role : std::uint16_t { kControl = 1, kQueue = 2 };
+
+/// The private data of every connection, in both directions. Later versions may append to it.
+struct Hello {
+  Le32 magic = kMagic;
+  Le16 version = kVersion;
+  Le16 role = 0;
+  Le64 features = 0;  ///< Each side's offer; a feature is on if both offer it. None is defined yet.
+  Le64 session = 0;   ///< Of a queue: Attached::session.
+  Le32 depth = 0;     ///< Of a queue: the most requests that it has unanswered.
+  Le32 reserved = 0;
+};
+static_assert(sizeof(Hello) == 32);
+
+/// Errors: kProtocol if the peer is something else; kUnsupported for another version.
+Result<Hello> parse_hello(Bytes private_data);
+
+enum class Step : std::uint16_t { kQuery = 1, kAttach = 2, kDrain = 3, kDetach = 4 };
+
+/// Such as "attach", or "step 9" for one that this version does not know.
+std::string name_of(Step step);
+
+/// A control message's header. Its payload is a body, then a text.
+struct ControlHead {
+  Le16 step;
+  Le16 status;    ///< Of a reply. Unless it is kOk there is no body, and the text says why.
+  Le32 sequence;  ///< A reply repeats its request's.
+  Le32 body_bytes;
+  Le32 reserved;
+};
+static_assert(sizeof(ControlHead) == 16);
+
+/// The body of the reply to kQuery, whose text, like the request's, is the volume's name.
+struct VolumeFacts {
+  static constexpr std::uint32_t kReadOnly = 1;
+  static constexpr std::uint32_t kShared = 2;
+  static constexpr std::uint32_t kInRam = 4;
+
+  Le64 size_bytes;
+  Le64 identity;
+  Le32 block_size_bytes;
+  Le32 flags;
+  Le32 max_request_bytes;
+  Le32 max_segments;
+  Le32 max_queues;
+  Le32 max_depth;
+  Le32 max_regions;
+  Le32 reserved;
+};
+static_assert(sizeof(VolumeFacts) == 48);
+
+/// Errors: kProtocol if no volume could be like that.
+Result<> check(const VolumeFacts& facts);
+
+/// The body of kAttach, whose text is the initiator's name.
+struct Attach {
+  static constexpr std::uint32_t kWrite = 1;
+  static constexpr std::uint32_t kForce = 2;
+  static constexpr std::uint32_t kAgain = 4;  ///< This instance has been attached before.
+
+  Le64 instance;    ///< Random; tells apart initiators of one name.
+  Le64 generation;  ///< Of the claim to go on with; 0 asks for a new one.
+  Le32 flags;
+  Le32 reserved;
+};
+static_assert(sizeof(Attach) == 24);
+
+/// The body of the reply to kAttach.
+struct Attached {
+  Le64 session;     ///< A secret that admits the session's queues.
+  Le64 generation;  ///< Of its claim; 0 if it has none.
+  Le64 boot;        ///< With `failed_syncs`, the cache epoch.
+  Le64 failed_syncs;
+};
+static_assert(sizeof(Attached) == 32);
+
+/// A request or a reply, off the wire.
+struct Control {
+  Step step{};
+  Errc status = Errc::kOk;
+  std::uint32_t sequence = 0;
+  std::vector<std::byte> body;
+  std::string text;
+
+  /// Errors: kProtocol.
+  static Result<Control> parse(Bytes header, Bytes payload);
+  [[nodiscard]] ControlHead head() const;
+  /// The text is cut to fit kMaxControlBytes.
+  [[nodiscard]] std::vector<std::byte> payload() const;
+
+  template <WireStruct T>
+  void set_body(const T& value) {
+    body.assign(bytes_of(value).begin(), bytes_of(value).end());
+  }
+  /// Nothing if the body is too short. What a later version has appended is ignored.
+  template <WireStruct T>
+  [[nodiscard]] std::optional<T> body_as() const {
+    Bytes bytes = body;
+    return take<T>(bytes);
+  }
+};
+
+/// 1 to kMaxNameBytes bytes, with no control character.
+bool is_initiator_name(std::string_view name);
+/// The same, with no slash.
+bool is_volume_name(std::string_view name);
+
+}  // namespace farblock::protocol

@@ -1,0 +1,1 @@
+farblock_layer(target USES fabric protocol volume)
