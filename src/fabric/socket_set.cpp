@@ -1,0 +1,59 @@
+// Watching sockets, and accepting connections.
+#include "fabric/socket_set.h"
+
+#include "os/error.h"
+
+namespace farblock::fabric {
+namespace {
+
+constexpr int kAcceptsPerPoll = 32;
+
+}  // namespace
+
+Result<> SocketSet::watch(Member& member, int socket, std::uint32_t events) {
+  if (member.watched_ == events) return {};
+  FARBLOCK_TRY(member.watched_ == 0 ? epoll_.add(socket, events, &member)
+                                    : epoll_.modify(socket, events, &member));
+  member.watched_ = events;
+  return {};
+}
+
+void SocketSet::forget(Member& member, int socket) {
+  if (std::exchange(member.watched_, 0) == 0) return;
+  epoll_.remove(socket);
+  for (epoll_event& event : batch_) {
+    if (event.data.ptr == &member) event.data.ptr = nullptr;
+  }
+}
+
+bool SocketSet::dispatch() {
+  batch_ = epoll_.wait(events_, 0);
+  for (const epoll_event& event : batch_) {
+    if (event.data.ptr != nullptr) static_cast<Member*>(event.data.ptr)->on_ready(event.events);
+  }
+  return !std::exchange(batch_, {}).empty();
+}
+
+Result<std::unique_ptr<ProviderListener>> SocketListener::start(SocketSet& sockets, int socket,
+                                                                std::shared_ptr<void> owner,
+                                                                Place place, OnSocket on_socket,
+                                                                LogCallback log) {
+  std::unique_ptr<SocketListener> listener(new SocketListener(sockets, socket));
+  listener->owner_ = std::move(owner);
+  listener->place_ = std::move(place);
+  listener->on_socket_ = std::move(on_socket);
+  listener->log_ = std::move(log);
+  FARBLOCK_TRY(sockets.watch(*listener, socket, EPOLLIN));
+  return std::unique_ptr<ProviderListener>(std::move(listener));
+}
+
+void SocketListener::on_ready(std::uint32_t /*events*/) {
+  for (int count = 0; count < kAcceptsPerPoll; ++count) {
+    auto accepted = os::accept_connection(socket_);
+    if (!accepted) log(log_, LogLevel::kWarning, "{}", accepted.error().message);
+    if (!accepted || !*accepted) return;
+    on_socket_(std::move(*accepted));
+  }
+}
+
+}  // namespace farblock::fabric

@@ -1,0 +1,25 @@
+// What travels on a tcp link: a greeting each way, then frames.
+#pragma once
+
+#include <string_view>
+
+#include "fabric/provider.h"
+#include "os/bytes.h"
+#include "os/units.h"
+
+namespace farblock::fabric::tcp {
+
+/// A whole line, so that a server of a text protocol answers at once, and so gives itself away.
+inline constexpr std::string_view kGreeting = "farblock/1\r\n";
+
+/// The frame's head and payload follow, with no padding.
+struct FramePrefix {
+  Le32 head_bytes;
+  Le32 payload_bytes;
+};
+static_assert(sizeof(FramePrefix) == 8);
+
+inline constexpr std::size_t kFramePayloadBytes = 64 * kKiB;
+inline constexpr std::size_t kPlacedPayloadBytes = 1 * kMiB;
+
+}  // namespace farblock::fabric::tcp
