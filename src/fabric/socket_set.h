@@ -21,7 +21,7 @@ class SocketSet {
     virtual void on_ready(std::uint32_t events) = 0;
 
    protected:
-    ~Member() = default;
+    virtual ~Member() = default;
 
    private:
     friend class SocketSet;
