@@ -1,4 +1,4 @@
-// Reads and writes the text form of a volume.
+// Reads and writes the text form of a volume, and opens the kind that it names.
 #include "volume/spec.h"
 
 #include <bit>
@@ -6,6 +6,7 @@
 
 #include "os/error.h"
 #include "os/units.h"
+#include "volume/kinds.h"
 
 namespace farblock::volume {
 namespace {
@@ -108,6 +109,10 @@ std::string to_string(const Spec& spec) {
   if (spec.read_only) text += ",read-only";
   if (spec.shared) text += ",shared";
   return text;
+}
+
+Result<std::shared_ptr<Volume>> open(const Spec& spec, const LogCallback& log) {
+  return spec.kind == Kind::kRam ? open_ram(spec) : open_file(spec, log);
 }
 
 }  // namespace farblock::volume

@@ -31,7 +31,7 @@ enum class Operation : std::uint8_t {
   kRead,
   kWrite,
   kFlush,    ///< Makes all that has finished, on any queue, durable. Takes no range.
-  kDiscard,  ///< A hint: afterwards the range holds its old data or zeros.
+  kDiscard,  ///< A hint. Afterwards the range's content is undefined.
   kWriteZeroes,
 };
 

@@ -1,0 +1,48 @@
+// An open and locked file or block device, and the blocking way to do each operation on it.
+#pragma once
+
+#include <cstdint>
+
+#include "farblock/result.h"
+#include "os/fd.h"
+#include "volume/spec.h"
+#include "volume/volume.h"
+
+namespace farblock::volume {
+
+/// Thread: any. The operations give 0 or an errno value.
+class File {
+ public:
+  static Result<File> open(const Spec& spec, const LogCallback& log);
+
+  [[nodiscard]] int fd() const { return fd_.get(); }
+  [[nodiscard]] const Info& info() const { return info_; }
+  /// It lives in RAM, so a read, a write or a sync waits for no device.
+  [[nodiscard]] bool in_memory() const { return in_memory_; }
+  /// On FUSE, even a call that is told not to block may wait for the filesystem's process.
+  [[nodiscard]] bool always_blocks() const { return on_fuse_; }
+
+  /// Whether the kernel takes these segments as they are.
+  [[nodiscard]] bool is_aligned(const Request& request) const;
+
+  /// Reads or writes all of it. ENODATA: someone has shortened the file.
+  [[nodiscard]] int transfer(const Request& request) const;
+  /// Never blocks: reads all of it if it is in the page cache.
+  [[nodiscard]] bool read_if_cached(const Request& request) const;
+  [[nodiscard]] int discard(const Request& request) const;
+  [[nodiscard]] int write_zeroes(const Request& request) const;
+  [[nodiscard]] int sync() const;
+
+ private:
+  File() = default;
+  Result<> examine(const Spec& spec, const LogCallback& log);
+  Result<> make_direct(const Spec& spec);
+
+  os::Fd fd_;
+  Info info_;
+  bool is_device_ = false;
+  bool in_memory_ = false;
+  bool on_fuse_ = false;
+};
+
+}  // namespace farblock::volume

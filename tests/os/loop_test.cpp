@@ -1,0 +1,151 @@
+// The mailbox, the background pool and the poll-then-sleep loop.
+#include "os/loop.h"
+
+#include <future>
+
+#include "support/testing.h"
+
+namespace farblock::os {
+namespace {
+
+using test::eventually;
+using test::must;
+
+TEST(Mailbox, runs_tasks_in_order_and_is_readable_only_while_it_has_some) {
+  const auto mailbox = must(Mailbox::create());
+  EXPECT_FALSE(mailbox->run());
+  std::vector<int> order;
+  for (int i = 0; i < 3; ++i) mailbox->post([&order, i] { order.push_back(i); });
+  EXPECT_TRUE(wait_readable(mailbox->fd(), {}));
+  EXPECT_TRUE(mailbox->run());
+  EXPECT_EQ(order, (std::vector{0, 1, 2}));
+  EXPECT_FALSE(wait_readable(mailbox->fd(), {}));
+}
+
+TEST(Mailbox, once_closed_it_drops_tasks_and_frees_what_they_own) {
+  const auto mailbox = must(Mailbox::create());
+  const auto runs = std::make_shared<int>();
+  EXPECT_TRUE(mailbox->post([runs] { ++*runs; }));
+  mailbox->close();
+  EXPECT_FALSE(mailbox->post([runs] { ++*runs; }));
+  EXPECT_FALSE(mailbox->run());
+  EXPECT_EQ(*runs, 0);
+  EXPECT_EQ(runs.use_count(), 1);
+}
+
+TEST(Background, a_blocked_task_does_not_hold_up_the_next) {
+  std::promise<void> release;
+  std::promise<void> done;
+  const auto finished = done.get_future();
+  ASSERT_OK(run_in_background([gate = release.get_future(), end = std::move(done)]() mutable {
+    gate.wait();
+    end.set_value();
+  }));
+  ASSERT_OK(run_in_background([opener = std::move(release)]() mutable { opener.set_value(); }));
+  EXPECT_EQ(finished.wait_for(std::chrono::seconds(30)), std::future_status::ready);
+}
+
+// Work that rings its bell only while the source is armed, as a shared ring does.
+class Counter final : public Source {
+ public:
+  void add() {
+    ++added_;
+    if (armed_.exchange(false)) bell.signal();
+  }
+
+  bool poll() override {
+    ++polls;
+    armed_ = false;
+    bell.clear();
+    const int now_added = added_;
+    return taken.exchange(now_added) != now_added || always_busy;
+  }
+
+  bool arm() override {
+    armed_ = true;
+    return added_ == taken;
+  }
+
+  const EventFd bell = must(EventFd::create());
+  std::atomic<int> taken{0};
+  std::atomic<int> polls{0};
+  bool always_busy = false;
+
+ private:
+  std::atomic<int> added_{0};
+  std::atomic<bool> armed_{false};
+};
+
+class Looping : public ::testing::Test {
+ protected:
+  void watch(Counter& counter) {
+    thread_->call([&] { EXPECT_OK(thread_->loop().watch(counter, counter.bell.fd())); });
+  }
+
+  static bool is_left_alone(const Counter& counter) {
+    const int before = counter.polls;
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    return counter.polls == before;
+  }
+
+  Counter first_;
+  Counter second_;
+  std::unique_ptr<LoopThread> thread_ = must(LoopThread::start("test-loop"));
+};
+
+TEST_F(Looping, no_wake_up_is_lost_between_polling_and_sleeping) {
+  watch(first_);
+  for (int round = 1; round <= 300; ++round) {
+    std::this_thread::sleep_for(Pacer::kPollFor * (round % 20) / 10);
+    first_.add();
+    ASSERT_TRUE(eventually([&] { return first_.taken == round; }));
+  }
+}
+
+TEST_F(Looping, an_idle_source_is_left_alone_and_still_heard_beside_a_busy_one) {
+  first_.always_busy = true;
+  watch(first_);
+  watch(second_);
+  EXPECT_TRUE(eventually([&] { return is_left_alone(second_); }));
+  second_.add();
+  EXPECT_TRUE(eventually([&] { return second_.taken == 1; }));
+}
+
+TEST_F(Looping, a_forgotten_source_is_not_polled_again) {
+  first_.always_busy = true;
+  watch(first_);
+  thread_->call([&] {
+    thread_->loop().unwatch(first_.bell.fd());
+    thread_->loop().forget(first_);
+  });
+  first_.bell.signal();
+  EXPECT_TRUE(is_left_alone(first_));
+}
+
+TEST_F(Looping, tasks_of_many_threads_all_run_before_it_stops) {
+  int runs = 0;
+  {
+    std::vector<std::jthread> posters(4);
+    for (std::jthread& poster : posters) {
+      poster = std::jthread([&] {
+        for (int i = 0; i < 1000; ++i) thread_->loop().post([&runs] { ++runs; });
+      });
+    }
+  }
+  const auto mailbox = thread_->loop().mailbox();
+  thread_.reset();
+  EXPECT_EQ(runs, 4000);
+  EXPECT_FALSE(mailbox->post([] {}));
+}
+
+TEST(LoopThread, is_pinned_to_its_core_and_refuses_one_that_is_not_there) {
+  const unsigned cpu = usable_cpus().back();
+  std::vector<unsigned> allowed;
+  must(LoopThread::start("test-loop", cpu))->call([&] { allowed = usable_cpus(); });
+  EXPECT_EQ(allowed, std::vector{cpu});
+  EXPECT_TRUE(test::failed_with(LoopThread::start("test-loop", 100'000), Errc::kInvalidArgument,
+                                "choose from"));
+}
+
+}  // namespace
+}  // namespace farblock::os

@@ -1,0 +1,1 @@
+farblock_test(volume USES farblock_volume LABELS threads)

@@ -1,0 +1,214 @@
+// Specs, and what opening a volume accepts, refuses and reports.
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <future>
+
+#include "os/mapping.h"
+#include "rig.h"
+
+namespace farblock::volume {
+namespace {
+
+using namespace rig;
+using test::failed_with;
+using test::must;
+using test::random_bytes;
+
+TEST(Spec, reads_every_option) {
+  const Spec spec = must(parse_spec("file:a.img,size=1M,block-size=4k,direct,read-only,shared"));
+  EXPECT_EQ(to_string(spec), "file:a.img,size=1048576,block-size=4096,direct,read-only,shared");
+  EXPECT_EQ(to_string(must(parse_spec("ram:1GiB"))), "ram:1073741824,block-size=512");
+}
+
+TEST(Spec, a_path_may_hold_commas_spaces_and_accents) {
+  const Spec spec = must(parse_spec("file:/mes données/a,,b=c:d,,,direct"));
+  EXPECT_EQ(spec.path, "/mes données/a,b=c:d,");
+  EXPECT_TRUE(spec.direct);
+  EXPECT_EQ(must(parse_spec(to_string(spec))).path, spec.path);
+}
+
+TEST(Spec, a_wrong_one_gets_the_right_form) {
+  const std::pair<const char*, const char*> cases[] = {
+      {"", "ram:SIZE or file:PATH"},       {"a.img", "ram:SIZE or file:PATH"},
+      {"file:", "ram:SIZE or file:PATH"},  {"ram:lots", "lots"},
+      {"ram:0", "multiple of 512"},        {"ram:6k,block-size=4k", "multiple of 4096"},
+      {"ram:1M,direct", "file:PATH"},      {"file:a,b", "as ,,"},
+      {"file:a,block-size=256", "512 to"}, {"file:a,block-size=128k", "to 65536"},
+      {"file:a,block-size=1000", "power"}};
+  for (const auto& [text, words] : cases) {
+    EXPECT_TRUE(failed_with(parse_spec(text), Errc::kInvalidArgument, words)) << text;
+  }
+}
+
+std::size_t resident_bytes(std::span<std::byte> memory) {
+  std::vector<unsigned char> pages(memory.size() / os::page_bytes());
+  EXPECT_EQ(mincore(memory.data(), memory.size(), pages.data()), 0);
+  return std::count(pages.begin(), pages.end(), 1) * os::page_bytes();
+}
+
+TEST(Ram, takes_memory_when_written_and_gives_it_back_unless_told_to_keep_it) {
+  Driver driver(must(open_text("ram:64MiB")));
+  const auto memory = driver.volume().memory();
+  const Request zero_all{.operation = Operation::kWriteZeroes, .length_bytes = memory.size()};
+  const Data data = random_bytes(4096, 1);
+  EXPECT_EQ(resident_bytes(memory), 0);
+  ASSERT_OK(driver.write(8 * kMiB, data));
+  EXPECT_TRUE(std::equal(data.begin(), data.end(), memory.data() + 8 * kMiB));
+  ASSERT_OK(driver.run(zero_all));
+  EXPECT_EQ(resident_bytes(memory), 0);
+
+  driver.volume().keep_pages();
+  ASSERT_OK(driver.write(0, data));
+  ASSERT_OK(driver.run({.operation = Operation::kDiscard, .length_bytes = memory.size()}));
+  EXPECT_GT(resident_bytes(memory), 0);
+  ASSERT_OK(driver.run(zero_all));
+  EXPECT_TRUE(driver.read(0, 4096) == Data(4096));
+}
+
+TEST(Ram, starts_with_the_content_of_a_file_that_fits) {
+  const test::Scratch scratch;
+  Data content = random_bytes(1000, 2);
+  write_file(scratch.path("content"), content);
+  Spec spec{.path = scratch.path("content"), .size_bytes = 1024};
+  content.resize(1024);
+  EXPECT_TRUE(Driver(must(open(spec))).read(0, 1024) == content);
+  spec.size_bytes = 512;
+  EXPECT_TRUE(failed_with(open(spec), Errc::kInvalidArgument, "longer than the volume's 512"));
+}
+
+TEST(Ram, each_has_an_identity_of_its_own) {
+  EXPECT_NE(must(open_text("ram:4k"))->info().identity, must(open_text("ram:4k"))->info().identity);
+}
+
+class Opening : public ::testing::Test {
+ protected:
+  Result<std::shared_ptr<Volume>> open_image(const std::string& options = "") {
+    return open_text("file:" + image_ + options, log_.callback());
+  }
+
+  void make_image(std::uint64_t size_bytes) {
+    write_file(image_, {});
+    std::filesystem::resize_file(image_, size_bytes);
+  }
+
+  test::Scratch scratch_{kDiskFolder};
+  std::string image_ = scratch_.path("image");
+  Log log_;
+};
+
+TEST_F(Opening, a_missing_file_is_created_only_with_a_size) {
+  EXPECT_TRUE(failed_with(open_image(), Errc::kNotFound, "size=SIZE"));
+  EXPECT_TRUE(failed_with(open_image(",size=1M,read-only"), Errc::kNotFound));
+  EXPECT_FALSE(open_image(",size=8388607T"));
+  EXPECT_FALSE(std::filesystem::exists(image_));
+  EXPECT_EQ(must(open_image(",size=1G"))->info().size_bytes, kGiB);
+  EXPECT_EQ(std::filesystem::file_size(image_), kGiB);
+  EXPECT_LT(allocated_bytes(image_), kMiB);
+}
+
+TEST_F(Opening, an_existing_file_keeps_its_size_and_content) {
+  const Data content = random_bytes(8192, 3);
+  write_file(image_, content);
+  for (const char* size : {",size=4k", ",size=1M"}) {
+    EXPECT_EQ(must(open_image(size))->info().size_bytes, 8192);
+    EXPECT_TRUE(read_file(image_) == content);
+  }
+  EXPECT_TRUE(log_.holds("keeps its 8192 bytes"));
+}
+
+TEST_F(Opening, an_odd_size_is_refused_or_rounded_with_the_sizes) {
+  make_image(0);
+  EXPECT_TRUE(failed_with(open_image(), Errc::kInvalidArgument, "0 bytes, less than one block"));
+  make_image(511);
+  EXPECT_TRUE(failed_with(open_image(), Errc::kInvalidArgument, "511 bytes"));
+  make_image(123456789);
+  EXPECT_EQ(must(open_image())->info().size_bytes, 123456512);
+  EXPECT_TRUE(log_.holds("123456789 bytes") && log_.holds("first 123456512 bytes"));
+  EXPECT_EQ(std::filesystem::file_size(image_), 123456789);
+}
+
+TEST_F(Opening, what_is_no_file_or_block_device_is_refused) {
+  ASSERT_EQ(mkfifo(image_.c_str(), 0600), 0);
+  EXPECT_TRUE(failed_with(open_image(",read-only"), Errc::kInvalidArgument, "neither a file"));
+  EXPECT_TRUE(failed_with(open_text("file:" + scratch_.path()), Errc::kInvalidArgument));
+}
+
+TEST_F(Opening, the_identity_follows_the_file_and_not_its_name) {
+  make_image(4096);
+  const std::uint64_t identity = must(open_image())->info().identity;
+  std::filesystem::rename(image_, scratch_.path("moved"));
+  EXPECT_EQ(must(open_text("file:" + scratch_.path("moved")))->info().identity, identity);
+  std::filesystem::remove(scratch_.path("moved"));
+  make_image(4096);
+  EXPECT_NE(must(open_image())->info().identity, identity);
+}
+
+TEST_F(Opening, readers_share_a_file_and_a_writer_has_it_alone) {
+  make_image(4096);
+  {
+    const auto reader = must(open_image(",read-only"));
+    EXPECT_OK(open_image(",read-only"));
+    EXPECT_TRUE(failed_with(open_image(), Errc::kBusy, "in use"));
+  }
+  const auto writer = must(open_image());
+  EXPECT_TRUE(failed_with(open_image(), Errc::kBusy, image_));
+  EXPECT_TRUE(failed_with(open_image(",read-only"), Errc::kBusy));
+}
+
+TEST_F(Opening, a_successor_waits_for_the_locks) {
+  make_image(4096);
+  auto first = must(open_image());
+  const Spec patient{.kind = Kind::kFile, .path = image_, .lock_timeout = std::chrono::minutes(1)};
+  auto second = std::async(std::launch::async, [&] { return open(patient); });
+  EXPECT_EQ(second.wait_for(std::chrono::milliseconds(100)), std::future_status::timeout);
+  first.reset();
+  EXPECT_OK(second.get());
+}
+
+TEST_F(Opening, direct_io_on_4k_sectors_needs_4k_blocks_and_buffered_does_not) {
+  make_image(kMiB);
+  const auto device = LoopDevice::attach(image_, 4096);
+  if (!device) SKIP_REQUIRED(device.error().message);
+  const std::string source = "file:" + device->path();
+  EXPECT_TRUE(
+      failed_with(open_text(source + ",direct"), Errc::kInvalidArgument, "block-size=4096"));
+  const Info direct = must(open_text(source + ",direct,block-size=4096"))->info();
+  EXPECT_EQ(direct.memory_alignment_bytes, 4096);
+  EXPECT_TRUE(direct.io_outlives_process);
+
+  Driver driver(must(open_text(source)));
+  Data data = random_bytes(1024, 4);
+  ASSERT_OK(driver.write(512, data));
+  const Request sector{.operation = Operation::kDiscard, .offset_bytes = 2048, .length_bytes = 512};
+  ASSERT_OK(driver.run(sector));
+  ASSERT_OK(driver.run(
+      {.operation = Operation::kWriteZeroes, .offset_bytes = 1024, .length_bytes = 512}));
+  std::fill_n(data.data() + 512, 512, std::byte{});
+  EXPECT_TRUE(driver.read(512, 1024) == data);
+}
+
+TEST_F(Opening, a_device_is_known_by_what_is_behind_it) {
+  make_image(kMiB);
+  write_file(scratch_.path("other"), Data(kMiB));
+  const auto device = LoopDevice::attach(image_);
+  if (!device) SKIP_REQUIRED(device.error().message);
+  const auto identity = [](const LoopDevice& one) {
+    return must(open_text("file:" + one.path()))->info().identity;
+  };
+  EXPECT_EQ(identity(*device), identity(must(LoopDevice::attach(image_))));
+  EXPECT_NE(identity(*device), identity(must(LoopDevice::attach(scratch_.path("other")))));
+}
+
+TEST_F(Opening, a_device_that_takes_no_writes_is_served_only_read_only) {
+  make_image(kMiB);
+  const auto device = LoopDevice::attach(image_, 512, true);
+  if (!device) SKIP_REQUIRED(device.error().message);
+  EXPECT_TRUE(failed_with(open_text("file:" + device->path()), Errc::kReadOnly, ",read-only"));
+  EXPECT_OK(open_text("file:" + device->path() + ",read-only"));
+}
+
+}  // namespace
+}  // namespace farblock::volume
