@@ -129,7 +129,8 @@ struct Limits {
 /// Thread: its worker's. No call blocks. Posts leave at the next Worker::submit() or poll(), and
 /// may
 ///   be made before the connection is.
-/// Ownership: slices are borrowed until the operation or a later one completes; all else is copied.
+/// Ownership: slices are borrowed until the operation completes, or a later one that is ordered
+///   with it; all else is copied.
 /// Completion: a post that returns kOk ends exactly once; any other does not start. Reads, writes,
 ///   flushes and inline sends complete in posting order. Larger sends and all receives complete
 ///   when matched. A failure ends the connection, and nothing later succeeds.
@@ -191,7 +192,7 @@ class Endpoint {
   void abort();
 
   /// Posts accepted so far, receives aside. The buffers of the first finished() of them are free,
-  /// silent or not, except that a send above Limits::inline_bytes is free only at its completion.
+  /// silent or not.
   [[nodiscard]] std::uint64_t posted() const;
   [[nodiscard]] std::uint64_t finished() const;
 

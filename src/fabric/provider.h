@@ -159,7 +159,7 @@ class Link {
   /// After on_drained(), or without it when the worker is being destroyed.
   virtual ~Link() = default;
 
-  /// Asked once the first frame has arrived.
+  /// Asked once the first frame has arrived. The sizes must be the same at both ends.
   [[nodiscard]] virtual LinkLimits limits() const = 0;
   /// Such as "192.0.2.1:40312" or "process 812".
   [[nodiscard]] virtual std::string peer_name() const = 0;

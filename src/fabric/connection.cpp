@@ -1,0 +1,280 @@
+// An open connection: routing its frames, watching its deadlines, and ending it.
+#include "fabric/connection.h"
+
+namespace farblock::fabric::detail {
+namespace {
+
+using wire::Type;
+
+constexpr std::chrono::milliseconds kLinger = std::chrono::seconds(1);
+constexpr std::size_t kLongestReasonBytes = 1024;
+
+Handler& nobody() {
+  // Never destroyed: workers on other threads may outlive main().
+  static auto* const handler = new Handler;
+  return *handler;
+}
+
+}  // namespace
+
+Connection::Connection(WorkerState& worker, std::uint64_t id)
+    : worker_(worker), ref_{worker.mailbox, &worker, id}, handler_(&nobody()) {}
+
+Connection::~Connection() = default;
+
+void Connection::set_deadline(std::chrono::milliseconds length) {
+  deadline_length_ = std::clamp(length, {}, kLongestWait);
+  deadline_ = worker_.provider->now() + deadline_length_;
+  worker_.expect_deadline(deadline_length_);
+}
+
+void Connection::on_frame(Bytes head, Bytes payload) {
+  ++frames_heard_;
+  if (unannounced_) announce();
+  if (!alive() || redial_) return;
+  const auto prefix = take<wire::Prefix>(head);
+  if (!prefix) return violated("it sent an empty frame");
+  if (!dispatch(*prefix, head, payload)) {
+    violated(fmt::format("its frame of type {} is malformed or out of place",
+                         static_cast<int>(prefix->type)));
+  }
+}
+
+bool Connection::dispatch(const wire::Prefix& prefix, Bytes fields, Bytes payload) {
+  if (prefix.type == Type::kFailure) {
+    const Errc code = errc_from_wire(prefix.value);
+    dial_ = {};
+    fail(code == Errc::kOk ? Errc::kRefused : code,
+         printable(text_of(payload), kLongestReasonBytes));
+    return true;
+  }
+  if (state_ < State::kOpen) return on_greeting(prefix, fields, payload);
+  switch (prefix.type) {
+    case Type::kSend:
+    case Type::kTagged:
+    case Type::kActive: return inbox.on_message(prefix, fields, payload);
+    case Type::kPulled: return inbox.on_pulled(prefix.value, payload);
+    case Type::kPull:
+    case Type::kTaken: return offers.on_frame(prefix, fields);
+    case Type::kCredit:
+    case Type::kReadData:
+    case Type::kFlushed:
+    case Type::kSettled: return ops.on_frame(prefix, payload);
+    case Type::kGrant:
+    case Type::kDeny:
+    case Type::kRevoke: schedule(); return keys.on_frame(prefix, fields, payload);
+    case Type::kImmediate: {
+      const auto length = take<wire::Named>(fields);
+      if (length) on_immediate(prefix.value, length->id);
+      return length.has_value();
+    }
+    case Type::kFlush: outbox.send({.type = Type::kFlushed, .value = prefix.value}); return true;
+    case Type::kSettle: outbox.send({Type::kSettled}); return true;
+    case Type::kPing: outbox.send({Type::kPong}); return true;
+    case Type::kPong: return true;
+    case Type::kBye: end(Errc::kDisconnected); return true;
+    default: return grants.on_frame(prefix, fields, payload);
+  }
+}
+
+std::byte* Connection::place(Bytes head, std::size_t payload_bytes) {
+  const auto prefix = take<wire::Prefix>(head);
+  if (!prefix || !alive() || state_ < State::kOpen) return nullptr;
+  switch (prefix->type) {
+    case Type::kWrite: return grants.place(head, payload_bytes);
+    case Type::kReadData: return ops.place(prefix->value, payload_bytes);
+    case Type::kPulled: return inbox.place(prefix->value, payload_bytes);
+    default: return nullptr;
+  }
+}
+
+void Connection::on_immediate(std::uint32_t immediate, std::size_t size_bytes) {
+  ++frames_heard_;
+  if (state_ < State::kOpen) return violated("it wrote before the connection was made");
+  if (unannounced_) announce();
+  inbox.deliver();
+  if (alive()) handler_->on_immediate(*this, immediate, size_bytes);
+}
+
+void Connection::on_done(WorkId id) {
+  if (OpQueue::owns(id)) {
+    ops.on_done(id);
+  } else if (id != kNoWork) {
+    reinterpret_cast<Lender*>(static_cast<std::uintptr_t>(id))->release();
+  }
+}
+
+void Connection::on_writable() {
+  if (state_ > State::kLingering || redial_) return;
+  writable_ = true;
+  outbox.pump();  // At once, or a later post could pass its frames.
+  schedule();
+}
+
+void Connection::on_failed(Error error) {
+  writable_ = false;
+  if (state_ == State::kConnecting && !dial_.places.empty()) {
+    redial_ = true;
+    schedule();
+  } else if (state_ == State::kLeaving || state_ == State::kLingering) {
+    end(Errc::kDisconnected);
+  } else {
+    fail(error.code, error.message);
+  }
+}
+
+void Connection::on_drained() {
+  link_state_ = LinkState::kDrained;
+  schedule();
+}
+
+void Connection::end(Errc status, std::optional<Error> error, State next) {
+  if (alive()) {
+    status_ = status;
+    error_ = std::move(error);
+    if (request_) std::exchange(request_, nullptr)->connection = nullptr;
+  }
+  state_ = std::max(state_, next);
+  writable_ = writable_ && state_ == State::kLingering;
+  schedule();
+}
+
+void Connection::fail(Errc code, std::string_view why) {
+  if (!alive()) return;
+  const char* what =
+      state_ == State::kConnecting ? "cannot connect to" : "lost the connection with";
+  Error error = make_error(code, "{} {}: {}", what, peer_address_, why);
+  // Nobody has a handler on it yet.
+  if (listener_)
+    log(domain().log, code == Errc::kDisconnected ? LogLevel::kDebug : LogLevel::kWarning, "{}",
+        error.message);
+  end(code, std::move(error));
+}
+
+void Connection::refuse(const Error& error) {
+  if (!alive()) return;
+  const Error ours =
+      make_error(error.code, "ended the connection with {}: {}", peer_address_, error.message);
+  if (state_ == State::kAdopted) log(domain().log, LogLevel::kWarning, "{}", ours.message);
+  end(error.code, ours, State::kLingering);
+  set_deadline(kLinger);
+  reason_ = error.message.substr(0, kLongestReasonBytes);
+  outbox.send({.type = Type::kFailure, .value = static_cast<std::uint32_t>(error.code)}, {},
+              bytes_of_text(reason_));
+}
+
+void Connection::violated(std::string_view how) {
+  fail(Errc::kProtocol, fmt::format("the peer broke the fabric's protocol: {}", how));
+}
+
+void Connection::abandon() {
+  handler_ = &nobody();
+  // A refusal that has reached the link is given its moment.
+  if (state_ != State::kLingering) end(Errc::kCancelled);
+}
+
+void Connection::announce() {
+  unannounced_ = false;
+  handler_->on_connected(*this);
+}
+
+void Connection::close_gracefully() {
+  if (!takes_posts()) return;
+  closing_ = true;
+  if (state_ == State::kOpen) set_deadline(options_.timeout);
+  schedule();
+}
+
+void Connection::pump() {
+  inbox.pump();
+  ops.pump();
+  if (closing_ && state_ == State::kOpen && ops.empty() && offers.count() == 0 &&
+      !inbox.fetching() && !grants.syncing()) {
+    state_ = State::kLeaving;
+    outbox.send({Type::kBye});
+  }
+}
+
+bool Connection::service() {
+  const bool link_gone = !link_ || link_state_ == LinkState::kDrained;
+  if (link_gone && state_ == State::kEnding && reported_) {
+    finish();  // It stays marked as scheduled, so nothing that a handler does can queue it again.
+    return false;
+  }
+  scheduled_ = false;
+  if (unannounced_) announce();
+  if (!reported_) {
+    const bool ended = !alive();
+    ops.deliver();
+    offers.deliver();
+    inbox.deliver();
+    reported_ = ended;
+    if (ended && error_) handler_->on_error(*this, *error_);
+  }
+  if (alive() && !redial_) {
+    pump();
+  } else if (link_gone && alive()) {
+    redial_ = false;
+    link_state_ = LinkState::kInUse;
+    dial_next();
+  } else if (link_gone) {
+    end(status_);
+  } else if (state_ != State::kLingering && link_state_ == LinkState::kInUse && !keys.lent()) {
+    link_state_ = LinkState::kClosed;
+    worker_.provider->submit();
+    link_->close();
+  }
+  return true;
+}
+
+void Connection::finish() {
+  outbox.clear();
+  grants.clear();
+  ops.fail_all(status_);
+  offers.fail_all(status_);
+  inbox.fail_all(status_);
+  handler_->on_closed(*this);
+}
+
+void Connection::watch(TimePoint now) {
+  const Duration stalled =
+      std::max({ops.stall(now), offers.longest_stall(now), inbox.longest_stall(now)});
+  if (stalled >= options_.timeout) {
+    return fail(Errc::kTimedOut, fmt::format("an operation made no progress for {:g} s",
+                                             in_seconds(options_.timeout)));
+  }
+  const Duration limit = options_.keep_alive;
+  if (limit <= Duration::zero()) return;
+  const Duration silent = silence_.since(frames_heard_, now);
+  if (silent < limit / 4) {
+    pinged_.reset();
+  } else if (!pinged_) {
+    pinged_ = now;
+    outbox.send({Type::kPing});
+  } else if (silent >= limit && now - *pinged_ >= limit / 2) {  // Our own pause is not its silence.
+    fail(Errc::kTimedOut, fmt::format("the peer has been silent for {:g} s", in_seconds(limit)));
+  }
+}
+
+Duration Connection::tick(TimePoint now) {
+  if (state_ == State::kRequested && listener_->closed)
+    refuse({Errc::kRefused, "the listener closed"});
+  if (now >= deadline_) {
+    deadline_ = TimePoint::max();
+    if (state_ < State::kOpen) {
+      on_handshake_timeout();
+    } else if (alive()) {
+      fail(Errc::kTimedOut,
+           fmt::format("closing took more than {:g} s", in_seconds(deadline_length_)));
+    } else {
+      end(status_);
+    }
+  }
+  if (state_ != State::kOpen)
+    return deadline_ == TimePoint::max() ? Duration::max() : deadline_length_;
+  watch(now);
+  return options_.keep_alive.count() > 0 ? std::min(options_.keep_alive, options_.timeout)
+                                         : options_.timeout;
+}
+
+}  // namespace farblock::fabric::detail

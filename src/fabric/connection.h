@@ -1,0 +1,194 @@
+// What stands behind an Endpoint: the life of one link, and the parts that share it.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "fabric/address.h"
+#include "fabric/grants.h"
+#include "fabric/inbox.h"
+#include "fabric/keys.h"
+#include "fabric/offers.h"
+#include "fabric/op_queue.h"
+#include "fabric/outbox.h"
+#include "fabric/worker.h"
+#include "os/error.h"
+
+namespace farblock::fabric::detail {
+
+inline constexpr std::uint32_t kMaxDepth = 32768;
+/// Longer timeouts are cut to this, so that arithmetic on them cannot overflow.
+inline constexpr std::chrono::milliseconds kLongestWait = std::chrono::years(100);
+
+Result<> check(const EndpointOptions& options);
+/// Errors: kInvalidArgument, also for another provider's address.
+Result<Address> parse_for(const Domain& domain, std::string_view address);
+
+struct RequestState {
+  Connection* connection = nullptr;  ///< Null once it can no longer be answered.
+  Worker* worker = nullptr;
+  std::vector<std::byte> private_data;
+  std::uint64_t client_id = 0;
+  std::string peer_address;
+};
+
+/// Thread: its worker's. Handlers are called from service() and from the link's calls, never from
+/// a call that the user makes.
+class Connection final : public Endpoint, private LinkSink {
+ public:
+  Connection(WorkerState& worker, std::uint64_t id);
+  ~Connection();
+
+  // Making it (handshake.cpp).
+  void connect(const Address& address, const std::optional<os::IpAddress>& source, Handler& handler,
+               const ConnectOptions& options);
+  void adopt(std::unique_ptr<Incoming> incoming, std::shared_ptr<ListenerState> listener);
+  bool accept(Handler& handler, const EndpointOptions& options);
+
+  // Ending it. The first cause stands.
+  void fail(Errc code, std::string_view why);
+  /// Also tells the peer why.
+  void refuse(const Error& error);
+  void violated(std::string_view how);
+  /// Ends it with no more calls to its handler.
+  void abandon();
+
+  /// Does what schedule() was called for. False when the connection is over, and is to be
+  /// destroyed.
+  bool service();
+  void schedule() {
+    if (!std::exchange(scheduled_, true)) worker_.schedule(*this);
+  }
+  /// Enforces the deadlines, and gives the length of the shortest.
+  Duration tick(TimePoint now);
+
+  // For its parts.
+  [[nodiscard]] bool takes_posts() const { return state_ <= State::kOpen && !closing_; }
+  [[nodiscard]] bool alive() const { return state_ <= State::kLeaving; }
+  [[nodiscard]] const ConnectionRef& ref() const { return ref_; }
+  [[nodiscard]] DomainState& domain() const { return worker_.domain_state; }
+  [[nodiscard]] Pool<Spill>& spills() const { return worker_.spills; }
+  [[nodiscard]] std::pmr::memory_resource& copies() const { return worker_.copies; }
+  [[nodiscard]] Handler& handler() const { return *handler_; }
+  [[nodiscard]] const EndpointOptions& options() const { return options_; }
+  [[nodiscard]] Link& link() const { return *link_; }
+  /// What both ends allow.
+  [[nodiscard]] const LinkLimits& link_limits() const { return limits_; }
+  [[nodiscard]] std::size_t inline_bytes() const { return inline_bytes_; }
+  [[nodiscard]] std::size_t chunk_bytes(bool placed) const {
+    return std::max(limits_.frame_payload_bytes, placed ? limits_.placed_payload_bytes : 0);
+  }
+  void count_copy(std::size_t size_bytes) const {
+    worker_.provider->counters.copied_bytes += size_bytes;
+  }
+  void complete(const Completion& completion) { handler_->on_completion(*this, completion); }
+
+  /// Posts to the link, unless it has said that it is busy.
+  template <typename Call>
+  Posted with_link(Call call) {
+    if (!writable_) return Posted::kBusy;
+    const Posted posted = call(*link_);
+    if (posted == Posted::kBusy) writable_ = false;
+    return posted;
+  }
+  Posted send_frame(WorkId id, const Frame& frame) {
+    return with_link([&](Link& link) { return link.send(id, frame); });
+  }
+
+ private:
+  friend class fabric::Endpoint;
+
+  enum class State : std::uint8_t {
+    kConnecting,  // Until the peer's kWelcome.
+    kAdopted,     // Until the peer's kHello.
+    kRequested,   // Until the user's answer.
+    kOpen,
+    kLeaving,    // We said kBye.
+    kLingering,  // We sent kFailure, which closing at once could lose.
+    kEnding,     // The link is to be closed, and to drain.
+  };
+
+  enum class LinkState : std::uint8_t { kInUse, kClosed, kDrained };
+
+  /// What only the making of a connection needs.
+  struct Dial {
+    std::vector<Place> places;  // Still to try, the next one last.
+    std::optional<os::IpAddress> source;
+  };
+
+  void on_frame(Bytes head, Bytes payload) override;
+  std::byte* place(Bytes head, std::size_t payload_bytes) override;
+  void on_immediate(std::uint32_t immediate, std::size_t size_bytes) override;
+  void on_done(WorkId id) override;
+  void on_writable() override;
+  void on_failed(Error error) override;
+  void on_drained() override;
+
+  void configure(Handler& handler, const EndpointOptions& options);
+  void set_deadline(std::chrono::milliseconds length);
+  void dial(const Result<std::vector<os::IpAddress>>& ips);
+  void dial_next();
+  void greet(wire::Type type);
+  bool on_greeting(const wire::Prefix& prefix, Bytes fields, Bytes payload);
+  void request();
+  void open();
+  void on_handshake_timeout();
+
+  bool dispatch(const wire::Prefix& prefix, Bytes fields, Bytes payload);
+  void announce();
+  void pump();
+  void close_gracefully();
+  void end(Errc status, std::optional<Error> error = {}, State next = State::kEnding);
+  void watch(TimePoint now);
+  void finish();
+
+  WorkerState& worker_;
+  const ConnectionRef ref_;
+  Handler* handler_;
+  std::vector<std::byte> own_data_;  // These two are lent to the link.
+  std::string reason_;
+  std::unique_ptr<Link> link_;  // Before the parts, whose imports and exports must go first.
+
+ public:
+  Outbox outbox{*this};
+  Keys keys{*this};
+  Grants grants{*this};
+  Offers offers{*this};
+  Inbox inbox{*this};
+  OpQueue ops{*this};
+
+ private:
+  State state_ = State::kConnecting;
+  LinkState link_state_ = LinkState::kInUse;
+  bool writable_ = false;
+  bool scheduled_ = false;
+  bool unannounced_ = false;  // on_connected() is owed.
+  bool closing_ = false;
+  bool redial_ = false;    // When the link has drained, try the next place.
+  bool reported_ = false;  // The end has been; nothing succeeds any more.
+  LinkLimits limits_;
+  std::size_t inline_bytes_ = 0;
+  EndpointOptions options_;
+
+  std::uint64_t frames_heard_ = 0;
+  Stall silence_;
+  std::optional<TimePoint> pinged_;
+  TimePoint deadline_ = TimePoint::max();  // Of the handshake, the close or the lingering.
+  Duration deadline_length_ = Duration::max();
+
+  Errc status_ = Errc::kOk;  // For the operations that it leaves unfinished.
+  std::optional<Error> error_;
+
+  std::vector<std::byte> peer_data_;
+  std::string peer_address_;
+  std::uint64_t peer_instance_ = 0;
+  std::uint64_t client_id_ = 0;
+  std::uint32_t peer_unexpected_bytes_ = 0;
+  Dial dial_;
+  std::shared_ptr<ListenerState> listener_;
+  std::shared_ptr<RequestState> request_;
+};
+
+}  // namespace farblock::fabric::detail

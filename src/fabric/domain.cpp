@@ -1,0 +1,157 @@
+// Opening a domain, and making its regions.
+#include "fabric/domain.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include "fabric/address.h"
+#include "fabric/internals.h"
+#include "fabric/persistence.h"
+#include "fabric/providers.h"
+#include "os/error.h"
+#include "os/random.h"
+#include "os/units.h"
+
+namespace farblock::fabric {
+
+using detail::DomainState;
+using detail::Internals;
+using detail::RegionState;
+
+namespace {
+
+constexpr unsigned kLargestServiceLevel = 15;
+
+Result<> check_size(std::size_t size_bytes) {
+  if (size_bytes != 0) return {};
+  return fail(Errc::kInvalidArgument, "a region cannot be empty; give it at least one byte");
+}
+
+Result<Region> add_region(const std::shared_ptr<DomainState>& domain, std::span<std::byte> memory,
+                          RegionOptions options, os::Mapping mapping = {}) {
+  auto region = std::make_shared<RegionState>();
+  region->domain = domain;
+  region->bytes = memory;
+  region->mapping = std::move(mapping);
+  region->remote = {.key = {os::random_id(), os::random_id()},
+                    .size_bytes = memory.size(),
+                    .access = options.access,
+                    .persistent = options.persistent};
+  if (options.fd >= 0) {
+    auto file = os::Fd::duplicate(options.fd);
+    FARBLOCK_TRY(file);
+    region->file = std::move(*file);
+    region->file_offset_bytes = options.fd_offset_bytes;
+    options.fd = region->file.get();
+  }
+  auto registration = domain->provider->register_memory(memory, options);
+  FARBLOCK_TRY(registration);
+  region->registration = std::move(*registration);
+  if (options.access != Access::kLocal) domain->add(region);
+  return Internals::make_region(std::move(region), memory);
+}
+
+Result<Region> add_mapped_region(const std::shared_ptr<DomainState>& domain, std::size_t size_bytes,
+                                 const RegionOptions& options) {
+  auto mapping = options.fd < 0
+                     ? os::Mapping::anonymous(size_bytes)
+                     : os::Mapping::of_file(options.fd, 0, size_bytes, os::Protection::kReadWrite);
+  FARBLOCK_TRY(mapping);
+  const std::span<std::byte> memory = mapping->bytes();
+  return add_region(domain, memory, options, std::move(*mapping));
+}
+
+}  // namespace
+
+void DomainState::add(const std::shared_ptr<RegionState>& region) {
+  const std::lock_guard lock(mutex_);
+  regions_.emplace(region->remote.key.id, region);
+}
+
+void DomainState::remove(std::uint64_t id) {
+  const std::lock_guard lock(mutex_);
+  regions_.erase(id);
+}
+
+std::shared_ptr<RegionState> DomainState::find(const RemoteRegion::Key& key) {
+  std::shared_ptr<RegionState> region;
+  const std::lock_guard lock(mutex_);
+  if (const auto found = regions_.find(key.id); found != regions_.end())
+    region = found->second.lock();
+  return region && region->remote.key == key ? region : nullptr;
+}
+
+Domain make_domain(std::string_view scheme, std::unique_ptr<ProviderDomain> provider,
+                   LogCallback log) {
+  auto state = std::make_shared<DomainState>();
+  state->scheme = scheme;
+  state->provider = std::move(provider);
+  state->instance = os::random_id();
+  state->log = std::move(log);
+  return Internals::make<Domain>(std::move(state));
+}
+
+Result<Domain> Domain::open(std::string_view address, DomainOptions options) {
+  if (options.service_level.value_or(0) > kLargestServiceLevel) {
+    return fail(Errc::kInvalidArgument, "there is no service level {}; choose from 0 to {}",
+                *options.service_level, kLargestServiceLevel);
+  }
+  Result<Address> parsed = Address{.scheme = std::string(address)};
+  if (std::find(kSchemes.begin(), kSchemes.end(), address) == kSchemes.end()) {
+    parsed = Address::parse(address);
+  }
+  FARBLOCK_TRY(parsed);
+  const auto provider = find_provider(parsed->scheme);
+  FARBLOCK_TRY(provider);
+  std::vector<os::IpAddress> near;
+  if (!parsed->host.empty()) {
+    // A name that cannot be found now is reported by listen() or connect().
+    if (auto found = os::resolve(parsed->host, parsed->port)) near = std::move(*found);
+  }
+  auto opened = (*provider)->open(near, options);
+  FARBLOCK_TRY(opened);
+  return make_domain(parsed->scheme, std::move(*opened), std::move(options.log));
+}
+
+std::string_view Domain::scheme() const { return state_->scheme; }
+
+Result<Region> Domain::allocate(std::size_t size_bytes, Access access) const {
+  FARBLOCK_TRY(check_size(size_bytes));
+  Result<os::Fd> shared;
+  if (access != Access::kLocal && state_->provider->shares_descriptors()) {
+    shared = os::create_sealed_memory("farblock-region", size_bytes);
+  }
+  FARBLOCK_TRY(shared);
+  return add_mapped_region(state_, size_bytes, {.access = access, .fd = shared->get()});
+}
+
+Result<Region> Domain::register_memory(std::span<std::byte> memory,
+                                       const RegionOptions& options) const {
+  FARBLOCK_TRY(check_size(memory.size()));
+  if (options.persistent && !detail::can_persist(options.fd)) {
+    return fail(
+        Errc::kUnsupported,
+        "this memory cannot persist; map a file on stable storage, and give its descriptor");
+  }
+  return add_region(state_, memory, options);
+}
+
+Result<Region> Domain::map_file(const std::string& path, std::size_t size_bytes,
+                                Access access) const {
+  FARBLOCK_TRY(check_size(size_bytes));
+  const os::Fd file(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, S_IRUSR | S_IWUSR));
+  struct stat status {};
+  if (!file || fstat(file.get(), &status) != 0) return fail_errno("cannot open {}", path);
+  const bool persistent = detail::can_persist(file.get());
+  if (S_ISREG(status.st_mode)) {
+    // A store into a hole on a full filesystem would raise SIGBUS.
+    if (const int number = posix_fallocate(file.get(), 0, static_cast<off_t>(size_bytes))) {
+      return fail(errno_error(number), "cannot reserve {} in {}", format_size(size_bytes), path);
+    }
+    if (persistent) FARBLOCK_TRY(detail::persist_name(path));
+  }
+  return add_mapped_region(state_, size_bytes,
+                           {.access = access, .fd = file.get(), .persistent = persistent});
+}
+
+}  // namespace farblock::fabric

@@ -1,0 +1,198 @@
+// Granting regions to a peer, and serving its reads, writes and syncs.
+#include "fabric/grants.h"
+
+#include "fabric/connection.h"
+#include "fabric/persistence.h"
+
+namespace farblock::fabric::detail {
+
+using wire::Type;
+
+Grants::Grant::Grant(Grants& grants, std::shared_ptr<RegionState> granted,
+                     std::unique_ptr<Export> direct)
+    : owner(grants),
+      region(std::move(granted)),
+      exported(std::move(direct)),
+      whole(region->bytes.data(), region->bytes.size(), region.get()) {}
+
+Grants::Grant::~Grant() {
+  exported.reset();
+  if (users != 0) region->leave();
+  region->remove_holder(owner.connection_.ref());
+}
+
+bool Grants::Grant::enter() {
+  if (users == 0 ? !region->enter() : region->withdrawn()) return false;
+  ++users;
+  return true;
+}
+
+void Grants::Grant::release() {
+  if (--users != 0) return;
+  region->leave();
+  if (dropped) owner.erase(*this);
+}
+
+Grants::Grant* Grants::find(std::uint64_t region_id) {
+  if (last_ != nullptr && last_->region->remote.key.id == region_id) return last_;
+  const auto found = grants_.find(region_id);
+  return found == grants_.end() ? nullptr : (last_ = &found->second);
+}
+
+void Grants::erase(const Grant& grant) {
+  const std::uint64_t id = grant.region->remote.key.id;
+  last_ = nullptr;
+  grants_.erase(id);
+}
+
+void Grants::clear() {
+  last_ = placing_ = nullptr;
+  grants_.clear();
+}
+
+Grants::Grant* Grants::enter(const wire::Range& range, Access wanted) {
+  Grant* grant = find(range.region);
+  if (grant != nullptr && !allows(grant->region->remote.access, wanted)) {
+    connection_.refuse({Errc::kAccessDenied, "the region's rights do not allow the access"});
+  } else if (grant != nullptr &&
+             !within(range.offset_bytes, range.size_bytes, grant->whole.size_bytes)) {
+    connection_.refuse({Errc::kOutOfRange, "an access ran past the region's end"});
+  } else if (grant == nullptr || !grant->enter()) {
+    connection_.refuse({Errc::kAccessDenied, "the region's key is wrong, or it was withdrawn"});
+  } else {
+    return grant;
+  }
+  return nullptr;
+}
+
+void Grants::revoke(std::uint64_t region_id) {
+  Grant* grant = find(region_id);
+  if (grant == nullptr || !connection_.alive()) return;
+  grant->revoked = true;
+  connection_.outbox.send({Type::kRevoke}, bytes_of(wire::Named{region_id}));
+}
+
+bool Grants::on_ask(Bytes fields) {
+  const auto ask = take<wire::Ask>(fields);
+  if (!ask) return false;
+  auto region = connection_.domain().find({ask->region, ask->secret});
+  if (region && find(ask->region) != nullptr) return false;
+  std::unique_ptr<Export> exported;
+  if (!region || !region->add_holder(connection_.ref(), connection_.link(), exported)) {
+    connection_.outbox.send({Type::kDeny}, bytes_of(wire::Named{ask->region}));
+    return true;
+  }
+  const Grant& grant =
+      grants_.try_emplace(ask->region, *this, std::move(region), std::move(exported)).first->second;
+  connection_.outbox.send({.type = Type::kGrant,
+                           .flags = grant.exported ? wire::kDirect : std::uint8_t{0},
+                           .value = static_cast<std::uint32_t>(grant.region->remote.access)},
+                          bytes_of(wire::Grant{ask->region, grant.whole.size_bytes}),
+                          grant.exported ? Bytes(grant.exported->key) : Bytes());
+  return true;
+}
+
+bool Grants::on_dropped(Bytes fields) {
+  const auto named = take<wire::Named>(fields);
+  Grant* grant = named ? find(named->id) : nullptr;
+  if (grant == nullptr || !grant->revoked) return false;
+  // A peer cannot have dropped a key that is still waiting to be sent.
+  if (grant->exported && connection_.outbox.holds(grant->exported->key)) return false;
+  grant->dropped = true;
+  if (grant->users == 0) erase(*grant);
+  return true;
+}
+
+std::byte* Grants::place(Bytes fields, std::size_t payload_bytes) {
+  const auto target = take<wire::Target>(fields);
+  if (!target || placing_ != nullptr) return nullptr;
+  placing_ = enter({target->region, target->offset_bytes, payload_bytes}, Access::kWrite);
+  return placing_ != nullptr ? placing_->whole.data + target->offset_bytes : nullptr;
+}
+
+bool Grants::on_write(const wire::Prefix& prefix, Bytes fields, Bytes payload) {
+  if (placing_ != nullptr) {
+    std::exchange(placing_, nullptr)->release();
+    return true;
+  }
+  const auto target = take<wire::Target>(fields);
+  const bool word = prefix.type == Type::kWriteWord;
+  const auto value = word ? take<std::uint64_t>(fields) : std::nullopt;
+  if (!target || word != value.has_value()) return false;
+  Grant* grant =
+      enter({target->region, target->offset_bytes, word ? sizeof(*value) : payload.size()},
+            Access::kWrite);
+  if (grant == nullptr) return true;
+  std::byte* const address = grant->whole.data + target->offset_bytes;
+  if (!word) {
+    connection_.count_copy(scatter(payload, grant->slices(), target->offset_bytes));
+  } else if (reinterpret_cast<std::uintptr_t>(address) % sizeof(*value) == 0) {
+    std::atomic_ref(*reinterpret_cast<std::uint64_t*>(address))
+        .store(*value, std::memory_order_release);
+  } else {
+    connection_.refuse({Errc::kInvalidArgument, "an atomic write was not 8-byte aligned"});
+  }
+  grant->release();
+  return true;
+}
+
+bool Grants::on_read(const wire::Prefix& prefix, Bytes fields) {
+  const auto range = take<wire::Range>(fields);
+  if (!range) return false;
+  if (Grant* grant = enter(*range, Access::kRead)) {
+    connection_.outbox.stream({.type = Type::kReadData, .value = prefix.value}, *grant,
+                              range->offset_bytes, range->size_bytes,
+                              (prefix.flags & wire::kPlaced) != 0);
+    grant->release();
+  }
+  return true;
+}
+
+bool Grants::on_sync(const wire::Prefix& prefix, Bytes fields) {
+  const auto range = take<wire::Range>(fields);
+  if (!range || syncs_.size() == kMaxDepth) return false;
+  Grant* grant = enter(*range, Access::kLocal);
+  if (grant == nullptr) return true;
+  if (grant->region->remote.persistent) {
+    syncs_.push({prefix.value, grant->region, *range});
+    if (syncs_.size() == 1) start_sync();
+  } else {
+    connection_.refuse({Errc::kUnsupported, "the region cannot persist; map it from a file"});
+  }
+  grant->release();
+  return true;
+}
+
+void Grants::start_sync() {
+  const auto started = os::run_in_background([sync = syncs_.front(), ref = connection_.ref()] {
+    Result<> outcome = fail(Errc::kAccessDenied, "the region was withdrawn before its sync");
+    if (sync.region->enter()) {
+      outcome = persist(*sync.region, sync.range.offset_bytes, sync.range.size_bytes);
+      sync.region->leave();
+    }
+    ref.post([outcome](Connection& connection) { connection.grants.finish_sync(outcome); });
+  });
+  if (!started) connection_.refuse(started.error());
+}
+
+void Grants::finish_sync(const Result<>& outcome) {
+  if (!outcome) connection_.refuse(outcome.error());
+  if (!connection_.alive()) return;
+  connection_.outbox.send({.type = Type::kFlushed, .value = syncs_.pop().token});
+  if (!syncs_.empty()) start_sync();
+  connection_.schedule();
+}
+
+bool Grants::on_frame(const wire::Prefix& prefix, Bytes fields, Bytes payload) {
+  switch (prefix.type) {
+    case Type::kWrite:
+    case Type::kWriteWord: return on_write(prefix, fields, payload);
+    case Type::kRead: return on_read(prefix, fields);
+    case Type::kSync: return on_sync(prefix, fields);
+    case Type::kAsk: return on_ask(fields);
+    case Type::kDropped: return on_dropped(fields);
+    default: return false;
+  }
+}
+
+}  // namespace farblock::fabric::detail

@@ -1,0 +1,276 @@
+// Matching, flow control and the receiver's side of a rendezvous.
+#include "fabric/inbox.h"
+
+#include "fabric/connection.h"
+#include "fabric/internals.h"
+
+namespace farblock::fabric {
+
+Errc Message::accept(Slices buffer, std::uint64_t context) {
+  auto& arrival = *static_cast<detail::Inbox::Arrival*>(arrival_);
+  return arrival.inbox->accept(arrival, buffer, context);
+}
+
+namespace detail {
+namespace {
+
+using wire::Type;
+
+std::uint64_t cost_of(const Inbox::Arrival& arrival) {
+  return arrival.payload.size() + wire::kMessageOverheadBytes;
+}
+
+}  // namespace
+
+Errc Inbox::make_receive(std::span<const Slice> buffer, std::uint64_t context, Receive*& made) {
+  const std::optional<std::uint64_t> room_bytes = total_size(buffer);
+  if (!room_bytes) return Errc::kInvalidArgument;
+  if (!connection_.alive()) return Errc::kDisconnected;
+  if (pool_.in_use() >= connection_.options().depth) return Errc::kQueueFull;
+  made = &pool_.acquire(*this);
+  made->arguments.slices = buffer;
+  made->arguments.keep(connection_.spills());
+  made->completion = {Operation::kReceive, Errc::kOk, context, 0, 0};
+  made->room_bytes = *room_bytes;
+  made->state = Receive::State::kPosted;
+  return Errc::kOk;
+}
+
+Errc Inbox::receive(bool tagged, std::uint64_t tag, std::uint64_t mask,
+                    std::span<const Slice> buffer, std::uint64_t context) {
+  Receive* receive = nullptr;
+  if (const Errc status = make_receive(buffer, context, receive); status != Errc::kOk)
+    return status;
+  Lane& lane = lanes_[tagged ? 1 : 0];
+  for (std::size_t i = 0; i < lane.unexpected.size(); ++i) {
+    if (((lane.unexpected[i].tag ^ tag) & mask) != 0) continue;
+    const Arrival arrival = lane.unexpected.take(i);
+    match(*receive, arrival);
+    return_credit(arrival);
+    free_copy(arrival);
+    connection_.schedule();
+    return Errc::kOk;
+  }
+  receive->completion.tag = tag;
+  receive->mask = mask;
+  lane.posted.push(receive);
+  return Errc::kOk;
+}
+
+Errc Inbox::accept(Arrival& arrival, std::span<const Slice> buffer, std::uint64_t context) {
+  if (arrival.accepted || total_size(buffer) < arrival.size_bytes) return Errc::kInvalidArgument;
+  Receive* receive = nullptr;
+  if (const Errc status = make_receive(buffer, context, receive); status != Errc::kOk)
+    return status;
+  arrival.accepted = true;
+  match(*receive, arrival);
+  return Errc::kOk;
+}
+
+Errc Inbox::cancel(std::uint64_t context) {
+  Errc outcome = Errc::kNotFound;
+  for (Lane& lane : lanes_) {
+    for (std::size_t left = lane.posted.size(); left > 0; --left) {
+      Receive* receive = lane.posted.pop();
+      if (receive->completion.context != context) {
+        lane.posted.push(receive);
+        continue;
+      }
+      receive->completion.status = Errc::kCancelled;
+      finish(*receive);
+      connection_.schedule();
+      outcome = Errc::kOk;
+    }
+  }
+  return outcome;
+}
+
+bool Inbox::on_message(const wire::Prefix& prefix, Bytes fields, Bytes payload) {
+  Arrival arrival{.inbox = this, .size_bytes = payload.size(), .payload = payload};
+  if ((prefix.flags & wire::kLarge) != 0) {
+    arrival.offer = take<wire::Offer>(fields);
+    if (!arrival.offer || !payload.empty() || arrival.offer->size_bytes > kMaxTransferBytes)
+      return false;
+    arrival.size_bytes = arrival.offer->size_bytes;
+    arrival.offer_id = prefix.value;
+  }
+  if (prefix.type == Type::kActive) {
+    if (fields.size() > kMaxHeaderBytes) return false;
+    on_active(fields, arrival);
+    return true;
+  }
+  if (prefix.type == Type::kSend) return on_matchable(lanes_[0], arrival);
+  const auto tag = take<Le64>(fields);
+  if (!tag) return false;
+  arrival.tag = *tag;
+  return on_matchable(lanes_[1], arrival);
+}
+
+void Inbox::on_active(Bytes header, Arrival& arrival) {
+  deliver();
+  Message message = Internals::make_message(header, arrival.payload, arrival.size_bytes, &arrival);
+  if (connection_.alive()) connection_.handler().on_message(connection_, message);
+  if (arrival.offer && !arrival.accepted) {
+    connection_.outbox.send({.type = Type::kTaken, .value = arrival.offer_id});
+  }
+  deliver();
+}
+
+bool Inbox::on_matchable(Lane& lane, Arrival& arrival) {
+  charged_bytes_ += cost_of(arrival);
+  if (charged_bytes_ > connection_.options().unexpected_bytes) return false;
+  for (std::size_t i = 0; i < lane.posted.size(); ++i) {
+    if (((lane.posted[i]->completion.tag ^ arrival.tag) & lane.posted[i]->mask) != 0) continue;
+    match(*lane.posted.take(i), arrival);
+    return_credit(arrival);
+    deliver();
+    return true;
+  }
+  if (const std::size_t size_bytes = arrival.payload.size(); size_bytes != 0) {
+    void* copy = connection_.copies().allocate(size_bytes);
+    std::memcpy(copy, arrival.payload.data(), size_bytes);
+    connection_.count_copy(size_bytes);
+    arrival.payload = {static_cast<const std::byte*>(copy), size_bytes};
+  }
+  lane.unexpected.push(arrival);
+  return true;
+}
+
+void Inbox::free_copy(const Arrival& arrival) {
+  if (arrival.payload.empty()) return;
+  connection_.copies().deallocate(const_cast<std::byte*>(arrival.payload.data()),
+                                  arrival.payload.size());
+}
+
+void Inbox::return_credit(const Arrival& arrival) {
+  owed_bytes_ += cost_of(arrival);
+  if (owed_bytes_ < connection_.options().unexpected_bytes / 4) return;
+  connection_.outbox.send(
+      {.type = Type::kCredit, .value = static_cast<std::uint32_t>(owed_bytes_)});
+  charged_bytes_ -= std::exchange(owed_bytes_, 0);
+}
+
+void Inbox::match(Receive& receive, const Arrival& arrival) {
+  receive.completion.size_bytes = arrival.size_bytes;
+  receive.completion.tag = arrival.tag;
+  if (arrival.size_bytes > receive.room_bytes) receive.completion.status = Errc::kTruncated;
+  receive.room_bytes = std::min(receive.room_bytes, arrival.size_bytes);
+  if (!arrival.offer) {
+    connection_.count_copy(scatter(arrival.payload.first(receive.room_bytes), receive.slices(), 0));
+    finish(receive);
+    return;
+  }
+  ++fetching_;
+  receive.state = Receive::State::kWaiting;
+  receive.filled_bytes = 0;
+  receive.stall = {};
+  receive.offer_id = arrival.offer_id;
+  receive.offer_offset_bytes = arrival.offer->offset_bytes;
+  if (arrival.offer->region != 0 && connection_.domain().reaches(receive.slices())) {
+    receive.key = &connection_.keys.acquire({arrival.offer->region, arrival.offer->secret});
+  }
+  waiting_.push(&receive);
+  pump();
+}
+
+void Inbox::pump() {
+  while (!waiting_.empty() && connection_.alive() && start_fetch(*waiting_.front())) waiting_.pop();
+}
+
+bool Inbox::start_fetch(Receive& receive) {
+  const CachedKey* key = receive.key;
+  if (receive.room_bytes == 0) {
+    finish_fetch(receive);
+    return true;
+  }
+  if (key != nullptr && key->state == CachedKey::State::kAsked) return false;
+  if (key == nullptr || !key->direct ||
+      key->check(receive.offer_offset_bytes, receive.room_bytes, Access::kRead) != Errc::kOk) {
+    receive.state = Receive::State::kPulling;
+    const std::uint8_t flags = receive.slices().size() == 1 ? wire::kPlaced : 0;
+    connection_.outbox.send({.type = Type::kPull, .flags = flags, .value = receive.offer_id},
+                            bytes_of(wire::Pull{receive.room_bytes, receive.index, 0}));
+    return true;
+  }
+  const Cut local(receive.slices(), 0, receive.room_bytes);
+  const Posted posted = connection_.with_link([&](Link& link) {
+    return link.read(receive.work_id(), {local.pieces(), receive.room_bytes, key->direct.get(),
+                                         receive.offer_offset_bytes});
+  });
+  if (posted == Posted::kBusy) return false;
+  receive.state = Receive::State::kReading;
+  if (posted == Posted::kDone) finish_fetch(receive);
+  return true;
+}
+
+Inbox::Receive* Inbox::pulling(std::uint32_t index, std::size_t payload_bytes) {
+  Receive* receive = pool_.find(index);
+  const bool expected = receive != nullptr && receive->state == Receive::State::kPulling &&
+                        payload_bytes <= receive->room_bytes - receive->filled_bytes;
+  return expected ? receive : nullptr;
+}
+
+std::byte* Inbox::place(std::uint32_t receive, std::size_t payload_bytes) {
+  const Receive* found = pulling(receive, payload_bytes);
+  if (found == nullptr || found->slices().size() != 1) return nullptr;
+  return found->slices().front().data + found->filled_bytes;
+}
+
+bool Inbox::on_pulled(std::uint32_t receive, Bytes payload) {
+  Receive* found = pulling(receive, payload.size());
+  if (found == nullptr) return false;
+  connection_.count_copy(scatter(payload, found->slices(), found->filled_bytes));
+  found->filled_bytes += payload.size();
+  if (found->filled_bytes == found->room_bytes) finish_fetch(*found);
+  return true;
+}
+
+void Inbox::finish_fetch(Receive& receive) {
+  --fetching_;
+  connection_.outbox.send({.type = Type::kTaken, .value = receive.offer_id});
+  if (receive.key != nullptr) connection_.keys.release(*std::exchange(receive.key, nullptr));
+  finish(receive);
+  connection_.schedule();
+}
+
+void Inbox::finish(Receive& receive) {
+  receive.state = Receive::State::kFinished;
+  finished_.push(&receive);
+}
+
+void Inbox::complete(Receive& receive) {
+  const Completion completion = receive.completion;
+  receive.arguments.drop(connection_.spills());
+  pool_.release(receive);
+  connection_.complete(completion);
+}
+
+void Inbox::fail_all(Errc status) {
+  const auto fail_one = [&](Receive& receive) {
+    receive.completion.status = status;
+    complete(receive);
+  };
+  std::array<Lane, 2> lanes = std::exchange(lanes_, {});
+  deliver();
+  for (std::size_t i = 0; i < pool_.capacity(); ++i) {
+    Receive* receive = pool_.find(i);
+    if (receive != nullptr && receive->state != Receive::State::kPosted) fail_one(*receive);
+  }
+  for (Lane& lane : lanes) {
+    while (!lane.posted.empty()) fail_one(*lane.posted.pop());
+    while (!lane.unexpected.empty()) free_copy(lane.unexpected.pop());
+  }
+}
+
+Duration Inbox::longest_stall(TimePoint now) {
+  Duration longest{};
+  for (std::size_t i = 0; i < pool_.capacity() && fetching(); ++i) {
+    Receive* receive = pool_.find(i);
+    if (receive == nullptr || receive->state == Receive::State::kPosted) continue;
+    longest = std::max(longest, receive->stall.since(receive->filled_bytes, now));
+  }
+  return longest;
+}
+
+}  // namespace detail
+}  // namespace farblock::fabric

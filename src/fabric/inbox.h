@@ -1,0 +1,102 @@
+// Arriving messages: matching them to receives, keeping unexpected ones, and fetching large ones.
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "fabric/keys.h"
+#include "fabric/outbox.h"
+#include "fabric/slices.h"
+#include "fabric/stall.h"
+
+namespace farblock::fabric::detail {
+
+class Inbox {
+ public:
+  /// A message that has come. Its payload is here, or else on offer.
+  struct Arrival {
+    Inbox* inbox = nullptr;
+    std::uint64_t tag = 0;
+    std::uint64_t size_bytes = 0;
+    Bytes payload;
+    std::optional<wire::Offer> offer;
+    std::uint32_t offer_id = 0;
+    bool accepted = false;
+  };
+
+  explicit Inbox(Connection& connection) : connection_(connection) {}
+
+  Errc receive(bool tagged, std::uint64_t tag, std::uint64_t mask, std::span<const Slice> buffer,
+               std::uint64_t context);
+  Errc accept(Arrival& arrival, std::span<const Slice> buffer, std::uint64_t context);
+  Errc cancel(std::uint64_t context);
+
+  // False if the frame is malformed.
+  bool on_message(const wire::Prefix& prefix, Bytes fields, Bytes payload);
+  bool on_pulled(std::uint32_t receive, Bytes payload);
+  /// Where the payload of a kPulled goes; null if it has no single place.
+  std::byte* place(std::uint32_t receive, std::size_t payload_bytes);
+
+  /// Starts the fetches that were waiting for a key or for the link.
+  void pump();
+  void deliver() {
+    while (!finished_.empty()) complete(*finished_.pop());
+  }
+  void fail_all(Errc status);
+  [[nodiscard]] bool fetching() const { return fetching_ != 0; }
+  [[nodiscard]] Duration longest_stall(TimePoint now);
+
+ private:
+  struct Receive final : Lender {
+    enum class State : std::uint8_t { kPosted, kWaiting, kReading, kPulling, kFinished };
+
+    explicit Receive(Inbox& inbox) : owner(inbox) {}
+    // Only a direct read of the offer borrows it.
+    void retain() override {}
+    void release() override { owner.finish_fetch(*this); }
+    [[nodiscard]] std::span<const Slice> slices() const override { return arguments.slices; }
+
+    Inbox& owner;
+    Arguments arguments;
+    Completion completion{};
+    std::uint64_t mask = 0;
+    std::uint64_t room_bytes = 0;  // Once matched: how much of the message it takes.
+    std::uint64_t filled_bytes = 0;
+    std::uint64_t offer_offset_bytes = 0;
+    CachedKey* key = nullptr;
+    Stall stall;
+    std::uint32_t offer_id = 0;
+    std::uint32_t index = 0;
+    State state = State::kPosted;
+    bool in_use = false;
+  };
+
+  /// Plain messages are matched as tagged ones are, with a mask of zero, but apart from them.
+  struct Lane {
+    Fifo<Receive*> posted;
+    Fifo<Arrival> unexpected;  // Their payloads are copies.
+  };
+
+  Errc make_receive(std::span<const Slice> buffer, std::uint64_t context, Receive*& made);
+  bool on_matchable(Lane& lane, Arrival& arrival);
+  void on_active(Bytes header, Arrival& arrival);
+  void match(Receive& receive, const Arrival& arrival);
+  void return_credit(const Arrival& arrival);
+  void free_copy(const Arrival& arrival);
+  bool start_fetch(Receive& receive);
+  void finish_fetch(Receive& receive);
+  void finish(Receive& receive);
+  void complete(Receive& receive);
+  Receive* pulling(std::uint32_t index, std::size_t payload_bytes);
+
+  Connection& connection_;
+  Pool<Receive> pool_;
+  std::array<Lane, 2> lanes_;  // Plain, and tagged.
+  Fifo<Receive*> waiting_;
+  Fifo<Receive*> finished_;
+  std::size_t fetching_ = 0;
+  std::uint64_t charged_bytes_ = 0;  // Of the peer's credit.
+  std::uint64_t owed_bytes_ = 0;     // The part of that which is free again.
+};
+
+}  // namespace farblock::fabric::detail

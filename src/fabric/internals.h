@@ -1,0 +1,40 @@
+// The core's way into the private parts of the public classes.
+#pragma once
+
+#include <memory>
+
+#include "farblock/fabric.h"
+
+namespace farblock::fabric::detail {
+
+struct Internals {
+  template <typename Public>
+  static auto& state(Public& object) {
+    return object.state_;
+  }
+
+  template <typename Public, typename State>
+  static Public make(State state) {
+    Public object;
+    object.state_ = std::move(state);
+    return object;
+  }
+
+  static Region make_region(std::shared_ptr<RegionHead> state, std::span<std::byte> bytes) {
+    auto region = make<Region>(std::move(state));
+    region.bytes_ = bytes;
+    return region;
+  }
+
+  static Message make_message(std::span<const std::byte> header, std::span<const std::byte> payload,
+                              std::size_t payload_bytes, void* arrival) {
+    Message message;
+    message.header_ = header;
+    message.payload_ = payload;
+    message.payload_bytes_ = payload_bytes;
+    message.arrival_ = arrival;
+    return message;
+  }
+};
+
+}  // namespace farblock::fabric::detail

@@ -1,0 +1,94 @@
+// The sender's side of a rendezvous.
+#include "fabric/offers.h"
+
+#include "fabric/connection.h"
+
+namespace farblock::fabric::detail {
+
+void Offers::Offered::release() {
+  ++releases;
+  if (--users != 0) return;
+  owner.finished_.push(this);
+  owner.connection_.schedule();
+}
+
+Offers::Offered& Offers::add(std::span<const Slice> slices, std::uint64_t size_bytes,
+                             const Post& post, std::uint64_t sequence) {
+  Offered& offered = pool_.acquire(*this);
+  offered.arguments.slices = slices;
+  offered.arguments.keep(connection_.spills());
+  offered.post = post;
+  offered.sequence = sequence;
+  offered.size_bytes = size_bytes;
+  offered.stall = {};
+  offered.users = 1;
+  offered.sent = offered.pulled = offered.taken = false;
+  return offered;
+}
+
+wire::Offer Offers::describe(const Offered& offered) const {
+  const Slice& first = offered.slices().front();
+  const RegionState* region = region_of(first);
+  if (!connection_.link_limits().one_sided || first.size_bytes != offered.size_bytes ||
+      !connection_.domain().has_registered(first) ||
+      !allows(region->remote.access, Access::kRead)) {
+    return {offered.size_bytes, 0, 0, 0};
+  }
+  return {offered.size_bytes, region->remote.key.id, region->remote.key.secret,
+          static_cast<std::uint64_t>(first.data - region->bytes.data())};
+}
+
+std::uint64_t Offers::oldest(std::uint64_t otherwise) const {
+  for (std::size_t i = 0; i < pool_.capacity() && count() != 0; ++i) {
+    if (const Offered* offered = pool_.find(i)) otherwise = std::min(otherwise, offered->sequence);
+  }
+  return otherwise;
+}
+
+bool Offers::on_frame(const wire::Prefix& prefix, Bytes fields) {
+  Offered* offered = pool_.find(prefix.value);
+  if (offered == nullptr || !offered->sent || offered->taken) return false;
+  if (prefix.type == wire::Type::kTaken) {
+    offered->taken = true;
+    offered->release();
+    return true;
+  }
+  const auto pull = take<wire::Pull>(fields);
+  if (!pull || offered->pulled || pull->size_bytes > offered->size_bytes) return false;
+  offered->pulled = true;
+  connection_.outbox.stream({.type = wire::Type::kPulled, .value = pull->receive}, *offered, 0,
+                            pull->size_bytes, (prefix.flags & wire::kPlaced) != 0);
+  return true;
+}
+
+void Offers::complete(Offered& offered, Errc status) {
+  const Completion completion{Operation::kSend, status, offered.post.context, offered.size_bytes,
+                              0};
+  const bool report = !offered.post.silent || status != Errc::kOk;
+  offered.arguments.drop(connection_.spills());
+  pool_.release(offered);
+  if (report) connection_.complete(completion);
+}
+
+void Offers::deliver() {
+  while (!finished_.empty()) complete(*finished_.pop(), Errc::kOk);
+}
+
+void Offers::fail_all(Errc status) {
+  finished_ = {};
+  for (std::size_t i = 0; i < pool_.capacity(); ++i) {
+    if (Offered* offered = pool_.find(i)) complete(*offered, status);
+  }
+}
+
+Duration Offers::longest_stall(TimePoint now) {
+  Duration longest{};
+  for (std::size_t i = 0; i < pool_.capacity() && count() != 0; ++i) {
+    if (Offered* offered = pool_.find(i)) {
+      longest = std::max(longest, offered->stall.since(offered->releases, now));
+    }
+  }
+  return longest;
+}
+
+}  // namespace farblock::fabric::detail

@@ -1,0 +1,56 @@
+// Large sends, from their offer until the receiver has taken them.
+#pragma once
+
+#include "fabric/outbox.h"
+#include "fabric/slices.h"
+#include "fabric/stall.h"
+
+namespace farblock::fabric::detail {
+
+class Offers {
+ public:
+  struct Offered final : Lender {
+    explicit Offered(Offers& offers) : owner(offers) {}
+    void retain() override { ++users; }
+    void release() override;
+    [[nodiscard]] std::span<const Slice> slices() const override { return arguments.slices; }
+
+    Offers& owner;
+    Arguments arguments;
+    Post post;
+    std::uint64_t sequence = 0;
+    std::uint64_t size_bytes = 0;
+    std::uint64_t releases = 0;
+    Stall stall;
+    std::uint32_t users = 0;  // One is the receiver, until it says kTaken.
+    std::uint32_t index = 0;
+    bool in_use = false;
+    bool sent = false;
+    bool pulled = false;
+    bool taken = false;
+  };
+
+  explicit Offers(Connection& connection) : connection_(connection) {}
+
+  [[nodiscard]] std::size_t count() const { return pool_.in_use(); }
+  Offered& add(std::span<const Slice> slices, std::uint64_t size_bytes, const Post& post,
+               std::uint64_t sequence);
+  [[nodiscard]] wire::Offer describe(const Offered& offered) const;
+  /// The lowest sequence number among them, or `otherwise` if that is lower.
+  [[nodiscard]] std::uint64_t oldest(std::uint64_t otherwise) const;
+
+  /// False if the frame is malformed.
+  bool on_frame(const wire::Prefix& prefix, Bytes fields);
+  void deliver();
+  void fail_all(Errc status);
+  [[nodiscard]] Duration longest_stall(TimePoint now);
+
+ private:
+  void complete(Offered& offered, Errc status);
+
+  Connection& connection_;
+  Pool<Offered> pool_;
+  Fifo<Offered*> finished_;
+};
+
+}  // namespace farblock::fabric::detail

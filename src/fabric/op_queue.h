@@ -1,0 +1,125 @@
+// An endpoint's sends, reads, writes and flushes: started and completed in posting order.
+#pragma once
+
+#include <memory>
+
+#include "fabric/keys.h"
+#include "fabric/offers.h"
+#include "fabric/slices.h"
+#include "fabric/stall.h"
+
+namespace farblock::fabric::detail {
+
+enum class OpKind : std::uint8_t {
+  kSend,
+  kTagged,
+  kActive,
+  kWrite,
+  kWriteWithImmediate,
+  kWriteWord,
+  kRead,
+  kFlush,
+  kSync,
+};
+
+/// The right that an operation on a region needs.
+constexpr Access access_for(OpKind kind) {
+  if (kind == OpKind::kSync) return Access::kLocal;
+  return kind == OpKind::kRead ? Access::kRead : Access::kWrite;
+}
+
+/// A post, as the caller made it.
+struct OpRequest {
+  OpKind kind;
+  Post post;
+  std::span<const Slice> slices;
+  Bytes header;
+  const RemoteRegion* region = nullptr;
+  std::uint64_t offset_bytes = 0;
+  std::uint64_t value = 0;  ///< The tag, the immediate, the word, or the length of a sync.
+};
+
+class OpQueue {
+ public:
+  explicit OpQueue(Connection& connection) : connection_(connection) {}
+
+  /// Before the first post.
+  void set_depth(std::uint32_t depth);
+  /// Lets operations start, with this much credit for messages.
+  void start(std::uint32_t credit_bytes);
+
+  Errc post(const OpRequest& request);
+  /// Starts what was waiting for the link, a key, credit or a fence.
+  void pump();
+
+  static bool owns(WorkId id) { return (static_cast<std::uint64_t>(id) & 1) != 0; }
+  void on_done(WorkId id) { finish_part(at(static_cast<std::uint64_t>(id) >> 1)); }
+  /// False if the frame is malformed.
+  bool on_frame(const wire::Prefix& prefix, Bytes payload);
+  /// Where the payload of a kReadData goes; null if it has no single place.
+  std::byte* place(std::uint32_t token, std::size_t payload_bytes);
+
+  void deliver();
+  void fail_all(Errc status);
+
+  [[nodiscard]] bool empty() const { return head_ == tail_; }
+  [[nodiscard]] std::uint64_t posted() const { return tail_; }
+  [[nodiscard]] std::uint64_t retired() const { return head_; }
+  [[nodiscard]] Duration stall(TimePoint now);
+
+ private:
+  struct Op {
+    Arguments arguments;
+    Post post;
+    std::uint64_t size_bytes;
+    std::uint64_t offset_bytes;
+    std::uint64_t value;
+    std::uint64_t moved_bytes;  // Of a transfer in frames.
+    CachedKey* key;
+    Offers::Offered* offered;  // A large send, whose completion is that one's to make.
+    std::uint32_t parts;       // Work and answers still to come, and one more until it has started.
+    OpKind kind;
+    bool awaits_answer;
+    bool moved;  // All its data has been handed to the link.
+  };
+
+  Op& at(std::uint64_t sequence) { return ops_[sequence & mask_]; }
+  [[nodiscard]] WorkId next_id() const { return WorkId{next_ << 1 | 1}; }
+  [[nodiscard]] Errc validate(const OpRequest& request, std::uint64_t& size_bytes) const;
+
+  // These work on the operation `next_`. False: it has to wait, and they are called again.
+  bool start_next();
+  bool passes_fence();
+  bool settled();
+  bool start_message(Op& op);
+  bool start_remote(Op& op);
+  [[nodiscard]] bool carries_immediate(const Op& op) const;
+  bool start_direct(Op& op);
+  bool write_in_frames(Op& op);
+  bool ask_owner(Op& op, wire::Type type, Bytes fields = {}, std::uint8_t flags = 0);
+  bool taken(Op& op, Posted posted);
+  bool send(Op& op, const Frame& frame);
+
+  void finish_part(Op& op);
+  Op* awaiting(std::uint32_t token);
+  Op* reading(std::uint32_t token, std::size_t payload_bytes);
+  void retire(Errc status);
+
+  Connection& connection_;
+  std::unique_ptr<Op[]> ops_;
+  std::uint64_t mask_ = 0;
+  std::uint32_t depth_ = 0;
+  // Sequence numbers: head_ <= next_ <= tail_.
+  std::uint64_t head_ = 0;
+  std::uint64_t next_ = 0;
+  std::uint64_t tail_ = 0;
+  std::uint64_t running_ = 0;  // Started, and not finished.
+  std::uint64_t credit_bytes_ = 0;
+  bool started_ = false;
+  bool unflushed_ = false;         // A write or send may not have taken effect yet.
+  bool owner_has_writes_ = false;  // One of those went in frames, which direct work can overtake.
+  bool settling_ = false;
+  Stall stall_;
+};
+
+}  // namespace farblock::fabric::detail

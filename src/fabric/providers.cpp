@@ -1,0 +1,30 @@
+// Finding a provider: built in, or in a plug-in.
+#include "fabric/providers.h"
+
+#include "os/error.h"
+#include "os/plugin.h"
+
+namespace farblock::fabric {
+namespace {
+
+Result<const Provider*> load(std::string_view scheme, const std::string& plugin,
+                             std::string_view packages) {
+  const auto symbol = os::load_plugin(plugin, kProviderSymbol);
+  if (symbol) return static_cast<const Provider*>(*symbol);
+  return fail(Errc::kUnsupported,
+              "{}:// is not available: {}; install {} and build farblock again, or use tcp://",
+              scheme, symbol.error().message, packages);
+}
+
+}  // namespace
+
+Result<const Provider*> find_provider(std::string_view scheme) {
+  if (scheme == "shm") return &shm_provider;
+  if (scheme == "tcp") return &tcp_provider;
+  if (scheme == "rdma") return load(scheme, "verbs", "libibverbs-dev and librdmacm-dev");
+  if (scheme == "ucx") return load(scheme, "ucx", "libucx-dev");
+  return fail(Errc::kInvalidArgument, "there is no transport '{}'; choose shm, tcp, rdma or ucx",
+              printable(scheme));
+}
+
+}  // namespace farblock::fabric

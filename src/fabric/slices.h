@@ -1,0 +1,112 @@
+// Lists of slices: keeping one, cutting a range out of it, and copying into it.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <optional>
+#include <span>
+
+#include "fabric/containers.h"
+#include "farblock/fabric.h"
+#include "os/bytes.h"
+
+namespace farblock::fabric::detail {
+
+using SliceArray = std::array<Slice, kMaxSlices>;
+
+/// Room for what does not fit an operation's own slot. A worker's connections share a pool of them.
+struct Spill {
+  SliceArray slices;
+  std::array<std::byte, kMaxHeaderBytes> header;
+  std::uint32_t index = 0;
+  bool in_use = false;
+};
+
+/// The arguments of an operation. They point into the caller's memory until keep(). Not movable.
+struct Arguments {
+  std::span<const Slice> slices;
+  Bytes header;
+
+  void keep(Pool<Spill>& spills) {
+    if (slices.size() > 1 || !header.empty()) spill_ = &spills.acquire();
+    Slice* const room = spill_ != nullptr ? spill_->slices.data() : &only_;
+    slices = {room, std::copy(slices.begin(), slices.end(), room)};
+    if (header.empty()) return;
+    std::memcpy(spill_->header.data(), header.data(), header.size());
+    header = {spill_->header.data(), header.size()};
+  }
+
+  void drop(Pool<Spill>& spills) {
+    if (spill_ != nullptr) spills.release(*std::exchange(spill_, nullptr));
+  }
+
+ private:
+  Slice only_;
+  Spill* spill_ = nullptr;
+};
+
+/// Nothing if the list is too long or too large, or has a slice with no memory.
+inline std::optional<std::uint64_t> total_size(std::span<const Slice> slices) {
+  if (slices.size() > kMaxSlices) return std::nullopt;
+  std::uint64_t total_bytes = 0;
+  for (const Slice& slice : slices) {
+    if (!within(total_bytes, slice.size_bytes, kMaxTransferBytes)) return std::nullopt;
+    if (slice.data == nullptr && slice.size_bytes != 0) return std::nullopt;
+    total_bytes += slice.size_bytes;
+  }
+  return total_bytes;
+}
+
+/// Calls `visit` with each non-empty piece of the range, which must lie within `slices`.
+template <typename Visit>
+void for_each_piece(std::span<const Slice> slices, std::size_t offset_bytes, std::size_t size_bytes,
+                    Visit visit) {
+  for (const Slice& slice : slices) {
+    if (size_bytes == 0) return;
+    if (offset_bytes >= slice.size_bytes) {
+      offset_bytes -= slice.size_bytes;
+      continue;
+    }
+    const std::size_t piece_bytes = std::min(size_bytes, slice.size_bytes - offset_bytes);
+    visit(Slice(slice.data + offset_bytes, piece_bytes, slice.region));
+    offset_bytes = 0;
+    size_bytes -= piece_bytes;
+  }
+}
+
+/// The non-empty pieces of a range of a list.
+class Cut {
+ public:
+  Cut(std::span<const Slice> slices, std::size_t offset_bytes, std::size_t size_bytes) {
+    std::size_t count = 0;
+    for_each_piece(slices, offset_bytes, size_bytes,
+                   [&](const Slice& piece) { new (&room_.slices[count++]) Slice(piece); });
+    pieces_ = {room_.slices, count};
+  }
+  Cut(const Cut&) = delete;
+
+  [[nodiscard]] std::span<const Slice> pieces() const { return pieces_; }
+
+ private:
+  union Room {
+    Room() {}  // Left uninitialised: one is made for every transfer.
+    Slice slices[kMaxSlices];
+  } room_;
+  std::span<const Slice> pieces_;
+};
+
+/// Copies `data` to an offset of `slices`, unless it was placed there. How many bytes it copied.
+inline std::size_t scatter(Bytes data, std::span<const Slice> slices, std::size_t offset_bytes) {
+  std::size_t copied_bytes = 0;
+  for_each_piece(slices, offset_bytes, data.size(), [&](const Slice& piece) {
+    if (piece.data != data.data()) {
+      std::memcpy(piece.data, data.data(), piece.size_bytes);
+      copied_bytes += piece.size_bytes;
+    }
+    data = data.subspan(piece.size_bytes);
+  });
+  return copied_bytes;
+}
+
+}  // namespace farblock::fabric::detail

@@ -1,0 +1,115 @@
+// The frames that two fabric cores exchange. Each head starts with a Prefix.
+#pragma once
+
+#include <cstdint>
+
+#include "os/bytes.h"
+
+namespace farblock::fabric::wire {
+
+inline constexpr std::uint32_t kMagic = 0x62616666;  // "ffab"
+inline constexpr std::uint32_t kVersion = 1;
+
+enum class Type : std::uint8_t {
+  // The connection.
+  kHello = 1,    // Greeting; the payload is private data.
+  kWelcome = 2,  // The same, in answer.
+  kFailure = 3,  // `value` is an Errc, the payload its reason. The sender waits for us to close.
+  kBye = 4,      // A graceful close. The sender waits for us to close.
+  kPing = 5,
+  kPong = 6,
+  // Messages. With kLarge an Offer stands in for the payload, and `value` names it.
+  kSend = 16,
+  kTagged = 17,  // The tag follows the prefix, or the offer.
+  kActive = 18,  // The user's header does.
+  kCredit = 19,  // `value` more bytes may wait for a receive.
+  kPull = 20,    // Pull: stream offer `value` to me.
+  kTaken = 21,   // Offer `value` is no longer needed.
+  kPulled = 22,  // The next payload for the receive `value`.
+  // Keys.
+  kAsk = 32,      // Ask.
+  kGrant = 33,    // Grant: `value` is the rights, the payload the provider's key, if kDirect.
+  kDeny = 34,     // Named.
+  kRevoke = 35,   // Named: drop this key.
+  kDropped = 36,  // Named.
+  // One-sided operations, carried out by the owner. `value` names the operation in the answer.
+  kWrite = 48,      // Target, and the payload.
+  kWriteWord = 49,  // The same with 8 bytes, stored all at once.
+  kImmediate = 50,  // Named, holding the write's length; `value` is the immediate.
+  kRead = 51,       // Range.
+  kReadData = 52,   // The next payload.
+  kFlush = 53,
+  kSync = 54,  // Range.
+  kFlushed = 55,
+  kSettle = 56,  // A flush of the core's own, before a fence.
+  kSettled = 57,
+};
+
+inline constexpr std::uint8_t kLarge = 1;   // Of a message.
+inline constexpr std::uint8_t kPlaced = 1;  // Of kPull and kRead: answer in placed frames.
+inline constexpr std::uint8_t kDirect = 1;  // Of kGrant.
+
+struct Prefix {
+  Type type;
+  std::uint8_t flags = 0;
+  Le16 reserved = 0;
+  Le32 value = 0;
+};
+
+/// Later versions may append fields.
+struct Greeting {
+  Le32 magic;
+  Le32 version;
+  Le64 features;  // None yet. One is in use when both sides name it.
+  Le64 instance;
+  Le64 client_id;
+  Le32 unexpected_bytes;
+  Le32 reserved;
+};
+
+struct Offer {
+  Le64 size_bytes;
+  Le64 region;  // Zero if the payload can only be pulled.
+  Le64 secret;
+  Le64 offset_bytes;
+};
+
+struct Pull {
+  Le64 size_bytes;
+  Le32 receive;
+  Le32 reserved;
+};
+
+struct Named {
+  Le64 id;
+};
+
+struct Ask {
+  Le64 region;
+  Le64 secret;
+};
+
+struct Grant {
+  Le64 region;
+  Le64 size_bytes;
+};
+
+struct Target {
+  Le64 region;
+  Le64 offset_bytes;
+};
+
+struct Range {
+  Le64 region;
+  Le64 offset_bytes;
+  Le64 size_bytes;
+};
+
+static_assert(sizeof(Prefix) == 8 && sizeof(Greeting) == 40 && sizeof(Offer) == 32 &&
+              sizeof(Pull) == 16 && sizeof(Named) == 8 && sizeof(Ask) == 16 &&
+              sizeof(Grant) == 16 && sizeof(Target) == 16 && sizeof(Range) == 24);
+
+/// What a waiting message costs of `unexpected_bytes`, besides its inline payload.
+inline constexpr std::uint32_t kMessageOverheadBytes = 128;
+
+}  // namespace farblock::fabric::wire

@@ -1,0 +1,181 @@
+// A worker's poll, its sleep, and its look at the deadlines.
+#include "fabric/worker.h"
+
+#include <sys/epoll.h>
+
+#include "fabric/address.h"
+#include "fabric/connection.h"
+#include "fabric/internals.h"
+#include "os/pacer.h"
+
+namespace farblock::fabric {
+namespace detail {
+namespace {
+
+using std::chrono::milliseconds;
+
+// A deadline is noticed late by at most a quarter of its length, or half a second.
+constexpr int kTicksPerDeadline = 8;
+constexpr Duration kShortestTick = milliseconds(2);
+constexpr Duration kLongestTick = milliseconds(250);
+// The timer fires when even the coarse clock has reached the tick.
+constexpr Duration kCoarseLag = milliseconds(10);
+constexpr Duration kDrainAtEnd = std::chrono::seconds(1);
+constexpr std::size_t kLargestPooledCopyBytes = 64 * 1024;
+
+}  // namespace
+
+void ConnectionRef::post(std::function<void(Connection&)> task) const {
+  mailbox->post([owner = worker, wanted = id, run = std::move(task)] {
+    if (Connection* connection = owner->find(wanted)) run(*connection);
+  });
+}
+
+WorkerState::WorkerState(Worker& owner, Domain of, std::unique_ptr<ProviderWorker> driver,
+                         os::Epoll epoll, os::TimerFd timer, std::shared_ptr<os::Mailbox> letters)
+    : worker(owner),
+      domain(std::move(of)),
+      domain_state(*Internals::state(domain)),
+      provider(std::move(driver)),
+      mailbox(std::move(letters)),
+      copies({.largest_required_pool_block = kLargestPooledCopyBytes}),
+      epoll_(std::move(epoll)),
+      timer_(std::move(timer)) {}
+
+WorkerState::~WorkerState() = default;
+
+void WorkerState::shut_down() {
+  while (!listeners.empty()) listeners.back()->close();
+  mailbox->close();
+  for (const auto& [id, connection] : connections_) connection->abandon();
+  const TimePoint deadline = os::now() + kDrainAtEnd;
+  while (!connections_.empty() && os::now() < deadline) worker.wait(deadline - os::now());
+}
+
+Connection& WorkerState::add_connection() {
+  const std::uint64_t id = ++last_id_;
+  return *connections_.emplace(id, std::make_unique<Connection>(*this, id)).first->second;
+}
+
+Connection* WorkerState::find(std::uint64_t id) const {
+  const auto found = connections_.find(id);
+  return found == connections_.end() ? nullptr : found->second.get();
+}
+
+void WorkerState::expect_deadline(Duration length) {
+  const Duration period = std::clamp(length / kTicksPerDeadline, kShortestTick, kLongestTick);
+  next_tick_ = std::min(next_tick_, provider->now() + period);
+}
+
+void WorkerState::tick(TimePoint now) {
+  if (std::exchange(timer_set_for_, TimePoint::max()) != TimePoint::max()) timer_.stop();
+  next_tick_ = TimePoint::max();
+  Duration shortest = Duration::max();
+  for (const auto& [id, connection] : connections_)
+    shortest = std::min(shortest, connection->tick(now));
+  if (!connections_.empty()) expect_deadline(shortest);
+}
+
+bool WorkerState::service_due() {
+  if (due_.empty()) return false;
+  serving_.swap(due_);
+  for (Connection* connection : serving_) {
+    if (!connection->service()) connections_.erase(connection->ref().id);
+  }
+  serving_.clear();
+  return true;
+}
+
+bool WorkerState::poll() {
+  bool worked = mailbox->run();
+  worked |= service_due();
+  provider->submit();
+  worked |= provider->poll();
+  if (const TimePoint now = provider->now(); now >= next_tick_) {
+    tick(now);
+  } else if (!worked && due_.empty()) {
+    return false;
+  }
+  worked |= service_due();
+  provider->submit();
+  return worked;
+}
+
+bool WorkerState::arm() {
+  provider->submit();
+  if (!due_.empty() || !mailbox->empty() || !provider->arm() || !due_.empty()) return false;
+  if (timer_set_for_ != next_tick_) {
+    timer_set_for_ = next_tick_;
+    timer_.start_once(next_tick_ - provider->now() + kCoarseLag);
+  }
+  return true;
+}
+
+}  // namespace detail
+
+Worker::Worker() = default;
+
+Worker::~Worker() {
+  if (state_) state_->shut_down();
+}
+
+Result<std::unique_ptr<Worker>> Worker::create(const Domain& domain) {
+  auto provider = detail::Internals::state(domain)->provider->create_worker();
+  FARBLOCK_TRY(provider);
+  auto epoll = os::Epoll::create();
+  FARBLOCK_TRY(epoll);
+  auto timer = os::TimerFd::create();
+  FARBLOCK_TRY(timer);
+  auto mailbox = os::Mailbox::create();
+  FARBLOCK_TRY(mailbox);
+  for (const int fd : {(*provider)->fd(), timer->fd(), (*mailbox)->fd()}) {
+    FARBLOCK_TRY(epoll->add(fd, EPOLLIN, nullptr));
+  }
+  std::unique_ptr<Worker> worker(new Worker);
+  worker->state_ = std::make_unique<detail::WorkerState>(*worker, domain, std::move(*provider),
+                                                         std::move(*epoll), std::move(*timer),
+                                                         std::move(*mailbox));
+  return worker;
+}
+
+Result<Endpoint*> Worker::connect(std::string_view address, Handler& handler,
+                                  const ConnectOptions& options) {
+  const auto parsed = detail::parse_for(domain(), address);
+  FARBLOCK_TRY(parsed);
+  FARBLOCK_TRY(detail::check(options.endpoint));
+  std::optional<os::IpAddress> source;
+  if (!options.source.empty()) {
+    const auto ip = os::parse_ip(options.source, 0);
+    if (!ip)
+      return fail(Errc::kInvalidArgument, "the source {}; write one such as 192.0.2.1",
+                  ip.error().message);
+    source = *ip;
+  }
+  detail::Connection& connection = state_->add_connection();
+  connection.connect(*parsed, source, handler, options);
+  return &connection;
+}
+
+void Worker::submit() { state_->provider->submit(); }
+bool Worker::poll() { return state_->poll(); }
+bool Worker::arm() { return state_->arm(); }
+int Worker::fd() const { return state_->fd(); }
+
+bool Worker::wait(std::chrono::nanoseconds timeout) {
+  if (poll()) return true;
+  const TimePoint deadline = after(os::now(), timeout);
+  os::Pacer pacer;
+  bool sleepy = false;
+  for (Duration left = timeout; left > Duration::zero(); left = deadline - os::now()) {
+    sleepy = sleepy || pacer.miss();
+    if (sleepy && arm()) os::wait_readable(fd(), left);
+    if (poll()) return true;
+  }
+  return false;
+}
+
+void Worker::post(std::function<void()> task) { state_->mailbox->post(std::move(task)); }
+const Domain& Worker::domain() const { return state_->domain; }
+Counters Worker::counters() const { return state_->provider->counters; }
+
+}  // namespace farblock::fabric
