@@ -1,0 +1,3 @@
+add_library(fabric_fixture STATIC fixture.cpp)
+target_link_libraries(fabric_fixture PUBLIC farblock_fabric test_support)
+target_precompile_headers(fabric_fixture REUSE_FROM test_support)
