@@ -49,6 +49,17 @@ Result<std::string> runtime_folder() {
   return path;
 }
 
+Result<std::string> channel_socket(const std::string& name) {
+  if (name.find('/') != std::string::npos || name == "." || name == "..") {
+    return fail(Errc::kInvalidArgument,
+                "'{}' cannot name a channel; give a plain name with no slash, such as disk0",
+                printable(name));
+  }
+  const auto folder = runtime_folder();
+  FARBLOCK_TRY(folder);
+  return *folder + "/" + (name.empty() ? "doca_storage_comch" : name);
+}
+
 Result<std::string> state_folder() {
   if (const auto list = variable("STATE_DIRECTORY"))
     return ensure(first_of(*list), "STATE_DIRECTORY");

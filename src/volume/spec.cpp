@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "os/error.h"
+#include "os/text.h"
 #include "os/units.h"
 #include "volume/kinds.h"
 
@@ -12,20 +13,6 @@ namespace farblock::volume {
 namespace {
 
 constexpr std::string_view kOptions = "size=SIZE, block-size=SIZE, direct, read-only and shared";
-
-std::vector<std::string> split_at_single_commas(std::string_view text) {
-  std::vector<std::string> parts(1);
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    if (text[i] != ',') {
-      parts.back() += text[i];
-    } else if (text.substr(i).starts_with(",,")) {
-      parts.back() += text[i++];
-    } else {
-      parts.emplace_back();
-    }
-  }
-  return parts;
-}
 
 Result<> take_size(Spec& spec, std::string_view text) {
   const auto size = parse_size(text);
@@ -81,7 +68,7 @@ Result<std::uint32_t> parse_block_size(std::string_view text) {
 }
 
 Result<Spec> parse_spec(std::string_view text) {
-  const std::vector<std::string> parts = split_at_single_commas(text);
+  const std::vector<std::string> parts = split_at_commas(text);
   Spec spec;
   FARBLOCK_TRY(take_source(spec, parts.front()));
   for (const std::string& option : std::span(parts).subspan(1)) {

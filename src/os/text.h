@@ -1,0 +1,34 @@
+// Lists as people write them.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace farblock {
+
+inline std::string join(const std::vector<std::string>& words, std::string_view separator) {
+  std::string text;
+  for (const std::string& word : words) {
+    if (&word != words.data()) text += separator;
+    text += word;
+  }
+  return text;
+}
+
+/// At least one part. Two commas in a row are one comma of a part.
+inline std::vector<std::string> split_at_commas(std::string_view text) {
+  std::vector<std::string> parts(1);
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    if (text[i] != ',') {
+      parts.back() += text[i];
+    } else if (text.substr(i).starts_with(",,")) {
+      parts.back() += text[i++];
+    } else {
+      parts.emplace_back();
+    }
+  }
+  return parts;
+}
+
+}  // namespace farblock
