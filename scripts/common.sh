@@ -1,0 +1,55 @@
+# shellcheck shell=bash
+# What the scripts share. Sourcing it moves to the top of the source tree.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 1
+PATH=$PATH:/usr/sbin:/sbin
+
+die() {
+  echo "$0: $*" >&2
+  exit 1
+}
+
+# stage NAME COMMAND...: runs the command, and says how long it took.
+stage() {
+  local name=$1 start=$SECONDS
+  shift
+  echo "== $name"
+  "$@"
+  echo "== $name took $((SECONDS - start)) s"
+}
+
+# install_packages LIST...: installs what is missing of the lists in scripts/packages.
+install_packages() {
+  local list package wanted=() missing=() as_root=()
+  for list; do
+    mapfile -t -O "${#wanted[@]}" wanted < <(grep -vE '^(#|$)' "scripts/packages/$list.txt")
+  done
+  if ! command -v dpkg-query >/dev/null; then
+    echo "This is not Debian. Going on, in the hope that the like of these is here: ${wanted[*]}" >&2
+    return
+  fi
+  for package in "${wanted[@]}"; do
+    # shellcheck disable=SC2016
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+
+  local install=(apt-get install -y --no-install-recommends "${missing[@]}")
+  if ((EUID != 0)); then
+    if ! command -v sudo >/dev/null || ! sudo true; then
+      die "packages are missing. Run this as root, then try again:
+  apt-get update && ${install[*]}"
+    fi
+    as_root=(sudo)
+  fi
+  # One unreachable source need not stop the others' packages.
+  "${as_root[@]}" apt-get update -qq || true
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive "${install[@]}" -qq
+}
+
+# build PRESET
+build() {
+  cmake --preset "$1" --log-level=WARNING >/dev/null
+  cmake --build --preset "$1" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"
+}
