@@ -1,0 +1,106 @@
+// The front end of vhost-user: the control path of a driver whose device is another process.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "virtio/ring.h"
+#include "virtio/vhost_user.h"
+
+namespace farblock::virtio {
+
+/// It remembers what it has set up, so that it can do so again for a restarted back end.
+/// Thread: one at a time. Every call may block. One that gets no answer in time hangs up, so that
+/// a late answer is never taken for another.
+class FrontEnd {
+ public:
+  struct Options {
+    std::string socket;
+    std::uint64_t wanted_features = 0;
+    Duration timeout{};
+    std::uint32_t max_rings = 0;
+    std::uint32_t max_ring_size = 0;
+  };
+
+  /// All of it must stay valid until stop_ring().
+  struct RingPlan {
+    Ring ring;
+    const std::byte* memory;       ///< The start of the shared memory that holds the ring,
+    std::uint64_t memory_address;  ///< and what share() gave for it.
+    int kick;
+    int call;
+  };
+
+  static Result<std::unique_ptr<FrontEnd>> connect(Options options);
+
+  /// Those that were both wanted and offered.
+  [[nodiscard]] std::uint64_t features() const { return features_; }
+  [[nodiscard]] std::uint32_t ring_count() const { return ring_count_; }
+  Result<> read_config(std::span<std::byte> out);
+
+  /// The address by which descriptors name the memory's first byte. It keeps a duplicate of `fd`.
+  Result<std::uint64_t> share(int fd, std::uint64_t fd_offset_bytes, std::uint64_t size_bytes);
+  /// Forgets the memory even if it fails.
+  Result<> unshare(std::uint64_t address);
+
+  /// The ring's index. Errors: kNoResources if the device has no more.
+  Result<std::uint32_t> start_ring(const RingPlan& plan);
+  /// Forgets the ring even if it fails.
+  Result<> stop_ring(std::uint32_t index, Duration timeout);
+
+  /// It reports a hang-up when the back end has gone, until reconnect().
+  [[nodiscard]] int socket() const { return socket_.get(); }
+  /// Whether a back end's successor can tell which requests were under way.
+  [[nodiscard]] bool can_reconnect() const { return static_cast<bool>(in_flight_fd_); }
+  Result<> reconnect();
+
+  /// Readable when the back end has sent a notice; -1 if it can send none.
+  [[nodiscard]] int notices() const { return back_channel_.get(); }
+  /// Whether one said that the configuration has changed.
+  bool take_notices();
+
+ private:
+  struct Shared {
+    vhost::Region region;
+    os::Fd fd;
+  };
+
+  explicit FrontEnd(Options options) : options_(std::move(options)) {}
+
+  Result<> handshake();
+  Result<> negotiate_protocol();
+  Result<> open_back_channel();
+  Result<> track_in_flight();
+  Result<> restore();
+  Result<> send_region(const Shared& shared);
+  Result<> send_table();
+  Result<> send_ring(std::uint32_t index, const RingPlan& plan);
+  [[nodiscard]] bool has(std::uint64_t protocol_feature) const {
+    return (protocol_features_ & protocol_feature) != 0;
+  }
+
+  Result<vhost::Message> exchange(vhost::Request request, std::uint32_t flags, Bytes payload,
+                                  std::span<const int> fds, Duration timeout);
+  Result<vhost::Message> await_reply(vhost::Request request, Duration timeout);
+  Result<std::uint64_t> ask_number(vhost::Request request);
+  Result<> tell(vhost::Request request, Bytes payload = {}, std::span<const int> fds = {});
+
+  Options options_;
+  os::Fd socket_;
+  vhost::MessageReader reader_;
+  os::Fd back_channel_;
+  vhost::MessageReader notice_reader_;
+  std::uint64_t features_ = 0;
+  std::uint64_t protocol_features_ = 0;
+  std::uint32_t ring_count_ = 1;
+  std::uint64_t memory_slots_ = vhost::kMaxTableRegions;
+  vhost::InFlightArea in_flight_{};
+  os::Fd in_flight_fd_;
+  std::uint64_t next_address_ = 0;
+  std::map<std::uint64_t, Shared> memory_;
+  std::map<std::uint32_t, std::optional<RingPlan>> rings_;  // No plan: its stop was not confirmed.
+};
+
+}  // namespace farblock::virtio

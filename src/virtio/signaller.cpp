@@ -1,0 +1,69 @@
+// Signalling through Linux's native asynchronous I/O, which containers allow, unlike io_uring.
+#include "virtio/signaller.h"
+
+#include <linux/aio_abi.h>
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <array>
+
+#include "os/error.h"
+
+namespace farblock::virtio {
+namespace {
+
+constexpr unsigned kReapEvery = 64;
+
+}  // namespace
+
+Result<> check_eventfd(int fd) {
+  std::array<char, 64> kind;
+  const ssize_t length =
+      readlink(fmt::format("/proc/self/fd/{}", fd).c_str(), kind.data(), kind.size());
+  if (length < 0) return fail_errno("cannot examine a descriptor through /proc");
+  const std::string_view name(kind.data(), length);
+  if (name == "anon_inode:[eventfd]") return {};
+  return fail(Errc::kInvalidArgument, "the descriptor is {}, and must be an eventfd",
+              printable(name));
+}
+
+Result<std::unique_ptr<Signaller>> Signaller::create() {
+  auto own = os::EventFd::create();
+  FARBLOCK_TRY(own);
+  return std::unique_ptr<Signaller>(new Signaller(std::move(*own)));
+}
+
+Signaller::Signaller(os::EventFd always_writable) : always_writable_(std::move(always_writable)) {
+  if (syscall(SYS_io_setup, kReapEvery, &context_) != 0) context_ = 0;
+}
+
+Signaller::~Signaller() {
+  if (context_ != 0) syscall(SYS_io_destroy, context_);
+}
+
+bool Signaller::signal_by_completion(int eventfd) {
+  iocb operation{};
+  operation.aio_lio_opcode = IOCB_CMD_POLL;
+  operation.aio_fildes = always_writable_.fd();
+  operation.aio_buf = POLLOUT;
+  operation.aio_flags = IOCB_FLAG_RESFD;
+  operation.aio_resfd = eventfd;
+  iocb* list = &operation;
+  if (syscall(SYS_io_submit, context_, 1L, &list) != 1) return false;
+  if (++unreaped_ == kReapEvery) {
+    std::array<io_event, kReapEvery> events;
+    syscall(SYS_io_getevents, context_, 0L, events.size(), events.data(), nullptr);
+    unreaped_ = 0;
+  }
+  return true;
+}
+
+void Signaller::signal(int eventfd) {
+  if (context_ != 0 && signal_by_completion(eventfd)) return;
+  pollfd room{.fd = eventfd, .events = POLLOUT};
+  if (poll(&room, 1, 0) > 0 && (room.revents & POLLOUT) != 0) eventfd_write(eventfd, 1);
+}
+
+}  // namespace farblock::virtio
