@@ -1,0 +1,6 @@
+pkg_check_modules(UCX IMPORTED_TARGET ucx>=1.13)
+if(UCX_FOUND)
+  farblock_provider_plugin(ucx PkgConfig::UCX)
+else()
+  message(STATUS "ucx:// is left out; it needs libucx-dev")
+endif()

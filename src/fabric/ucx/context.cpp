@@ -1,0 +1,130 @@
+// Chooses UCX's settings and opens the context.
+#include "fabric/ucx/context.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <string_view>
+#include <vector>
+
+#include "fabric/ucx/devices.h"
+#include "fabric/ucx/runtime.h"
+#include "os/error.h"
+
+namespace farblock::fabric::ucx {
+namespace {
+
+struct Setting {
+  std::string_view component;  // Empty for UCP's own.
+  std::string_view name;
+  std::string value;
+};
+
+// A component's setting can be given under several prefixes, or none.
+bool user_has_set(std::string_view name) {
+  const std::string ending = fmt::format("_{}", name);
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    if (text.starts_with("UCX_") && text.substr(0, text.find('=')).ends_with(ending)) return true;
+  }
+  return false;
+}
+
+std::vector<Setting> defaults(std::span<const os::IpAddress> near) {
+  std::vector<Setting> settings = {
+      // Shared memory reports no peer errors. With DC, closing an endpoint leaves the peer's
+      // access.
+      {"", "TLS", "^sm,self,dc"},
+      // A connection stays on the device of its address, and is set up in one step.
+      {"", "CM_USE_ALL_DEVICES", "n"},
+      // A spin lock wastes whole time slices when its holder shares a core.
+      {"", "USE_MT_MUTEX", "y"},
+      // Not every machine has every component that is named here.
+      {"", "WARN_INVALID_CONFIG", "n"},
+      // TCP's own put goes on after its endpoint is closed; the emulated one does not.
+      {"TCP_", "PUT_ENABLE", "n"},
+      {"TCP_", "CONN_NB", "y"},
+      // A restarted listener gets its port back.
+      {"TCP_", "CM_REUSEADDR", "y"},
+      {"RDMA_", "CM_REUSEADDR", "y"},
+  };
+  // A segment is a system call. It may not be larger than the receiver's.
+  if (!user_has_set("RX_SEG_SIZE")) settings.push_back({"TCP_", "TX_SEG_SIZE", "64K"});
+  if (!near.empty() && near.front().family() == AF_INET6) {
+    settings.push_back({"TCP_", "AF_PRIO", "inet6,inet"});
+  }
+  // Each worker listens on every interface that it is given.
+  if (std::string devices = devices_near(near); !devices.empty()) {
+    settings.push_back({"", "NET_DEVICES", std::move(devices)});
+  }
+  return settings;
+}
+
+// Since UCX 1.17 a component's setting is named with its prefix, and before that without.
+bool names_have_prefixes() {
+  unsigned major = 0;
+  unsigned minor = 0;
+  unsigned release = 0;
+  ucp_get_version(&major, &minor, &release);
+  return major > 1 || minor >= 17;
+}
+
+ucs_status_t apply_defaults(ucp_config_t* config, std::span<const os::IpAddress> near) {
+  for (const Setting& setting : defaults(near)) {
+    if (user_has_set(setting.name)) continue;
+    const std::string name =
+        fmt::format("{}{}", names_have_prefixes() ? setting.component : "", setting.name);
+    const ucs_status_t status = ucp_config_modify(config, name.c_str(), setting.value.c_str());
+    if (status != UCS_OK) return status;
+  }
+  return UCS_OK;
+}
+
+}  // namespace
+
+Result<Context> open_context(std::span<const os::IpAddress> near) {
+  ucp_params_t params{};
+  params.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
+  params.features = UCP_FEATURE_AM | UCP_FEATURE_RMA | UCP_FEATURE_AMO64 | UCP_FEATURE_WAKEUP;
+  params.mt_workers_shared = 1;
+
+  const Complaint complaint;
+  ucp_config_t* config = nullptr;
+  ucp_context_h context = nullptr;
+  ucs_status_t status = ucp_config_read(nullptr, nullptr, &config);
+  if (status == UCS_OK) {
+    status = apply_defaults(config, near);
+    if (status == UCS_OK) status = ucp_init(&params, config, &context);
+    ucp_config_release(config);
+  }
+  if (status != UCS_OK) {
+    return fail(Errc::kUnsupported,
+                "cannot start UCX: {}; check the UCX_* variables against `ucx_info -d`",
+                complaint.explain(status).message);
+  }
+  return Context(context);
+}
+
+std::string transports_of(const Context& context) {
+  // UCP offers this only as a report, with a line "resource N : ... TRANSPORT/DEVICE" for each.
+  char* report = nullptr;
+  std::size_t size_bytes = 0;
+  FILE* stream = open_memstream(&report, &size_bytes);
+  if (stream == nullptr) return {};
+  ucp_context_print_info(context.get(), stream);
+  std::fclose(stream);
+
+  std::string list;
+  for (std::string_view rest(report, size_bytes); !rest.empty();) {
+    const std::string_view line = rest.substr(0, rest.find('\n'));
+    rest.remove_prefix(std::min(line.size() + 1, rest.size()));
+    if (line.find(" resource ") == std::string_view::npos) continue;
+    list += fmt::format("{}{}", list.empty() ? "" : ", ", line.substr(line.rfind(' ') + 1));
+  }
+  std::free(report);
+  return list;
+}
+
+}  // namespace farblock::fabric::ucx

@@ -1,0 +1,58 @@
+// The owner of one UCP worker. "Worker" alone means ours.
+#pragma once
+
+#include <ucp/api/ucp.h>
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "farblock/result.h"
+#include "os/bytes.h"
+
+namespace farblock::fabric::ucx {
+
+/// The ids of our active messages.
+enum class Topic : std::uint8_t {
+  kFrames = 1,   ///< See message.h.
+  kKnock = 2,    ///< To a worker's address: the caller's own, sealed with the listener's number.
+  kWelcome = 3,  ///< The answer: the sealed address of the worker that takes it; empty to refuse.
+};
+
+/// Thread: one at a time.
+class Engine {
+ public:
+  class Receiver {
+   public:
+    /// Both arguments are valid only during the call.
+    virtual void on_message(Topic topic, ucp_ep_h sender, Bytes message) = 0;
+
+   protected:
+    ~Receiver() = default;
+  };
+
+  static Result<std::unique_ptr<Engine>> create(ucp_context_h context, Receiver& receiver);
+  Engine(ucp_worker_h worker, Receiver& receiver) : worker_(worker), receiver_(receiver) {}
+  Engine(const Engine&) = delete;
+  ~Engine() { ucp_worker_destroy(worker_); }
+
+  [[nodiscard]] ucp_worker_h get() const { return worker_; }
+  [[nodiscard]] int fd() const { return fd_; }
+  [[nodiscard]] Bytes address() const { return address_; }
+
+  bool progress() { return ucp_worker_progress(worker_) != 0; }
+  /// Only after a progress() that found nothing.
+  bool arm() { return ucp_worker_arm(worker_) == UCS_OK; }
+
+ private:
+  template <Topic kTopic>
+  ucs_status_t subscribe();
+  ucs_status_t learn_address();
+
+  ucp_worker_h worker_;
+  Receiver& receiver_;
+  int fd_ = -1;
+  std::vector<std::byte> address_;
+};
+
+}  // namespace farblock::fabric::ucx

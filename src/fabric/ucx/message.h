@@ -1,0 +1,29 @@
+// The active message that carries frames: a MessageHead, then for each frame a FrameHead, its head
+// and its payload. A message with no frame is the sender's last: it has closed the link.
+#pragma once
+
+#include <cstddef>
+
+#include "fabric/provider.h"
+
+namespace farblock::fabric::ucx {
+
+struct MessageHead {
+  Le64 label;     ///< Random for each link and direction. The sender's keys are sealed with it.
+  Le64 sequence;  ///< From 0. UCX promises no order.
+};
+static_assert(sizeof(MessageHead) == 16);
+
+struct FrameHead {
+  Le16 head_bytes;
+  Le16 payload_bytes;
+};
+static_assert(sizeof(FrameHead) == 4);
+
+/// With UCX's own header it fits one segment of 8 KiB, which UCX delivers without allocating.
+inline constexpr std::size_t kMessageBytes = 8000;
+inline constexpr std::size_t kFramePayloadBytes = 7168;
+static_assert(sizeof(MessageHead) + sizeof(FrameHead) + kMaxFrameHeadBytes + kFramePayloadBytes <=
+              kMessageBytes);
+
+}  // namespace farblock::fabric::ucx

@@ -1,0 +1,45 @@
+// What loading UCX does to the whole process: its signal handlers, and its log.
+#pragma once
+
+#include <ucs/type/status.h>
+
+#include <string>
+
+#include "farblock/result.h"
+
+namespace farblock::fabric::ucx {
+
+/// Takes UCX's signal handlers out again, and its log off standard output, except where the user's
+/// variables ask for them. Once, when the plug-in is loaded.
+void tame_runtime();
+
+/// UCX has one log for the process. Its lines go to the newest of these that has a callback.
+class LogRoute {
+ public:
+  explicit LogRoute(LogCallback callback);
+  LogRoute(const LogRoute&) = delete;
+  ~LogRoute();
+
+ private:
+  LogCallback callback_;
+};
+
+/// The code and UCX's words for a status.
+Error error_of(ucs_status_t status);
+
+/// A status says little; the cause is in the log. While this lives, it keeps the first complaint
+/// that UCX logs on this thread, and the log gets none.
+class Complaint {
+ public:
+  Complaint();
+  Complaint(const Complaint&) = delete;
+  ~Complaint();
+
+  /// As error_of(), in the complaint's words if there was one.
+  [[nodiscard]] Error explain(ucs_status_t status) const;
+
+  std::string text;
+  int system_error = 0;  ///< errno, at that moment.
+};
+
+}  // namespace farblock::fabric::ucx

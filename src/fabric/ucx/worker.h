@@ -1,0 +1,15 @@
+// The provider's worker.
+#pragma once
+
+#include <ucp/api/ucp.h>
+
+#include <memory>
+
+#include "fabric/provider.h"
+
+namespace farblock::fabric::ucx {
+
+/// `context` must outlive it.
+Result<std::unique_ptr<ProviderWorker>> create_worker(ucp_context_h context);
+
+}  // namespace farblock::fabric::ucx

@@ -1,0 +1,285 @@
+// The ucx provider over real UCX, for what the conformance suite cannot reach through the core.
+#include <poll.h>
+#include <ucs/debug/log_def.h>
+
+#include <csignal>
+
+#include "support/testing.h"
+#include "ucx/recorder.h"
+
+namespace farblock::fabric {
+extern "C" const Provider farblock_provider_v1;
+}
+
+namespace farblock::fabric::ucx {
+namespace {
+
+using test::must;
+
+// In a guest with an RDMA link, the tests run over that.
+os::IpAddress own_address() {
+  const char* rdma = std::getenv("GUEST_RDMA_ADDR");
+  return must(os::parse_ip(rdma != nullptr ? rdma : "127.0.0.1", 0));
+}
+
+std::unique_ptr<ProviderDomain> open_domain(const DomainOptions& options = {}) {
+  const os::IpAddress near = own_address();
+  return must(farblock_provider_v1.open({&near, 1}, options));
+}
+
+struct End {
+  Recorder sink;
+  std::unique_ptr<Link> link;
+
+  Posted say(std::string_view head) { return link->send({}, {.head = bytes_of_text(head)}); }
+};
+
+struct Memory {
+  Memory(ProviderDomain& domain, std::size_t size_bytes, Access access) : bytes(size_bytes) {
+    head.registration = must(domain.register_memory(bytes, {.access = access}));
+  }
+  Slice slice(std::size_t offset_bytes, std::size_t size_bytes) {
+    return {bytes.data() + offset_bytes, size_bytes, &head};
+  }
+
+  std::vector<std::byte> bytes;
+  detail::RegionHead head;
+};
+
+enum class By : std::uint8_t { kSocket, kWorkerAddress };
+
+class UcxLinks : public ::testing::TestWithParam<By> {
+ protected:
+  UcxLinks() {
+    const Place place = GetParam() == By::kSocket ? Place{.ip = own_address()} : Place{};
+    listener = must(server->listen(place, [&](auto one) { arrived.push_back(std::move(one)); }));
+  }
+
+  // Sleeps whenever every worker agrees to, so a lost wake-up ends the test.
+  static bool run(const std::vector<ProviderWorker*>& workers, const std::function<bool()>& done) {
+    for (const TimePoint limit = os::now() + std::chrono::seconds(30); os::now() < limit;) {
+      if (done()) return true;
+      std::vector<pollfd> armed;
+      for (ProviderWorker* worker : workers) {
+        worker->submit();
+        const bool worked = worker->poll();
+        worker->submit();
+        if (!worked && worker->arm()) armed.push_back({worker->fd(), POLLIN, 0});
+      }
+      if (armed.size() == workers.size() && ::poll(armed.data(), armed.size(), 15'000) == 0) break;
+    }
+    return false;
+  }
+  bool run(const std::function<bool()>& done) {
+    return run({client.get(), server.get(), other.get()}, done);
+  }
+
+  std::unique_ptr<Incoming> call(End& caller) {
+    caller.link = must(client->connect(listener->place(), {}, caller.sink));
+    if (!run([&] { return !arrived.empty(); })) throw std::runtime_error("nobody arrived");
+    return std::move(std::exchange(arrived, {}).front());
+  }
+
+  // Until each has heard from the other.
+  void greet(End& one, End& two) {
+    for (End* end : {&one, &two}) {
+      ASSERT_TRUE(run([&] { return end->say("hello") != Posted::kBusy; }));
+    }
+    ASSERT_TRUE(run([&] { return !one.sink.heads.empty() && !two.sink.heads.empty(); }));
+    one.sink.heads.clear();
+    two.sink.heads.clear();
+  }
+
+  void join(End& caller, End& callee, ProviderWorker& taker) {
+    callee.link = must(taker.adopt(call(caller), callee.sink));
+    greet(caller, callee);
+  }
+
+  std::unique_ptr<ProviderDomain> domain = open_domain();
+  std::unique_ptr<ProviderWorker> client = must(domain->create_worker());
+  std::unique_ptr<ProviderWorker> server = must(domain->create_worker());
+  std::unique_ptr<ProviderWorker> other = must(domain->create_worker());
+  std::vector<std::unique_ptr<Incoming>> arrived;
+  std::unique_ptr<ProviderListener> listener;
+  End a;
+  End b;
+};
+
+INSTANTIATE_TEST_SUITE_P(, UcxLinks, ::testing::Values(By::kSocket, By::kWorkerAddress),
+                         [](const auto& by) {
+                           return by.param == By::kSocket ? "socket" : "worker_address";
+                         });
+
+TEST_P(UcxLinks, a_link_that_another_worker_took_outlives_the_listeners_worker) {
+  auto incoming = call(a);
+  std::thread([&] { b.link = must(other->adopt(std::move(incoming), b.sink)); }).join();
+  greet(a, b);
+  listener.reset();
+  server.reset();
+  ASSERT_EQ(a.say("still here"), Posted::kDone);
+  ASSERT_TRUE(run({client.get(), other.get()}, [&] { return !b.sink.heads.empty(); }));
+  EXPECT_FALSE(a.sink.error);
+}
+
+TEST_P(UcxLinks, closing_one_link_delivers_its_frames_and_spares_the_others) {
+  End c;
+  End d;
+  auto first = call(a);
+  d.link = must(server->adopt(call(c), d.sink));
+  b.link = must(server->adopt(std::move(first), b.sink));
+  greet(a, b);
+  greet(c, d);
+  ASSERT_EQ(b.say("last words"), Posted::kDone);
+  b.link->close();
+  ASSERT_TRUE(run([&] { return a.sink.error.has_value(); }));
+  EXPECT_EQ(a.sink.heads, std::vector<std::string>{"last words"});
+  EXPECT_TRUE(test::failed_with(*a.sink.error, Errc::kDisconnected, "closed"));
+  a.link->close();
+  ASSERT_TRUE(run([&] { return a.sink.drained && b.sink.drained; }));
+  greet(c, d);
+}
+
+TEST_P(UcxLinks, dropping_a_connection_on_another_thread_refuses_it) {
+  std::thread([incoming = call(a)]() mutable { incoming.reset(); }).join();
+  ASSERT_TRUE(run([&] { return a.sink.error.has_value(); }));
+  EXPECT_EQ(a.sink.error->code, Errc::kRefused);
+}
+
+TEST_P(UcxLinks, a_connection_may_outlive_its_listener_and_worker) {
+  auto incoming = call(a);
+  listener.reset();
+  server.reset();
+  incoming.reset();
+  if (GetParam() == By::kSocket) {
+    ASSERT_TRUE(run({client.get()}, [&] { return a.sink.error.has_value(); }));
+    EXPECT_EQ(a.sink.error->code, Errc::kRefused);
+  }
+  a.link->close();
+  EXPECT_TRUE(run({client.get()}, [&] { return a.sink.drained; }));
+}
+
+TEST_P(UcxLinks, a_listener_that_has_closed_refuses) {
+  const Place place = std::exchange(listener, nullptr)->place();
+  a.link = must(client->connect(place, {}, a.sink));
+  ASSERT_TRUE(run([&] { return a.sink.error.has_value(); }));
+  EXPECT_EQ(a.sink.error->code, Errc::kRefused);
+}
+
+TEST_P(UcxLinks, a_receiver_that_does_not_poll_stops_the_sender_and_loses_nothing) {
+  join(a, b, *server);
+  const std::vector<std::byte> payload(a.link->limits().frame_payload_bytes);
+  const Slice slice(payload.data(), payload.size());
+  std::size_t sent = 0;
+  for (int refusals = 0; refusals < 100; client->submit(), client->poll()) {
+    const std::string head = std::to_string(sent);
+    const Frame frame{bytes_of_text(head), {}, {&slice, 1}, payload.size()};
+    refusals = a.link->send({}, frame) == Posted::kBusy ? refusals + 1 : (++sent, 0);
+    ASSERT_LT(sent * payload.size(), std::size_t{64} << 20);
+  }
+  a.sink.writable = false;
+  ASSERT_TRUE(run([&] { return a.sink.writable && b.sink.heads.size() == sent; }));
+  for (std::size_t n = 0; n < sent; ++n) ASSERT_EQ(b.sink.heads[n], std::to_string(n));
+}
+
+TEST_P(UcxLinks, pairs_of_a_write_and_a_frame_share_one_message_which_follows_the_writes) {
+  constexpr std::size_t kPairs = 32;
+  constexpr std::size_t kBytes = 20'000;
+  join(a, b, *other);
+  Memory source(*domain, kPairs * kBytes, Access::kLocal);
+  Memory sink(*domain, kPairs * kBytes, Access::kWrite);
+  const auto pattern = test::random_bytes(source.bytes.size(), 1);
+  std::copy(pattern.begin(), pattern.end(), source.bytes.begin());
+  const auto exported = b.link->export_region(*sink.head.registration);
+  const auto region = must(a.link->import_region(exported->key, pattern.size(), Access::kWrite));
+  b.sink.after_frame = [&] {
+    EXPECT_EQ(std::memcmp(sink.bytes.data(), pattern.data(), b.sink.heads.size() * kBytes), 0);
+  };
+
+  const std::uint64_t doorbells = client->counters.doorbells;
+  std::size_t pending = 0;
+  for (std::size_t n = 0; n < kPairs; ++n) {
+    const Slice slice = source.slice(n * kBytes, kBytes);
+    const Posted posted = a.link->write({}, {{&slice, 1}, kBytes, region.get(), n * kBytes});
+    ASSERT_NE(posted, Posted::kBusy);
+    pending += posted == Posted::kPending ? 1 : 0;
+    ASSERT_EQ(a.say("written"), Posted::kDone);
+  }
+  ASSERT_TRUE(run([&] { return b.sink.heads.size() == kPairs && a.sink.done == pending; }));
+  EXPECT_EQ(client->counters.doorbells - doorbells, kPairs + 1);
+}
+
+TEST_P(UcxLinks, a_key_is_refused_if_it_is_cut_or_for_another_link_or_size) {
+  End c;
+  End d;
+  join(a, b, *server);
+  join(c, d, *server);
+  Memory memory(*domain, 4096, Access::kRead);
+  const auto exported = b.link->export_region(*memory.head.registration);
+  const auto refuses = [](End& end, Bytes key, std::size_t size_bytes) {
+    return test::failed_with(end.link->import_region(key, size_bytes, Access::kRead),
+                             Errc::kProtocol, "key");
+  };
+  EXPECT_NE(must(a.link->import_region(exported->key, 4096, Access::kRead)), nullptr);
+  EXPECT_TRUE(refuses(a, exported->key, 8192));
+  EXPECT_TRUE(refuses(c, exported->key, 4096));
+  for (std::size_t cut = 0; cut < exported->key.size(); ++cut) {
+    EXPECT_TRUE(refuses(a, Bytes(exported->key).first(cut), 4096)) << cut;
+  }
+  Memory local(*domain, 4096, Access::kLocal);
+  EXPECT_EQ(b.link->export_region(*local.head.registration), nullptr);
+}
+
+TEST_P(UcxLinks, once_drained_a_peer_that_missed_the_close_cannot_write) {
+  constexpr std::size_t kBytes = 65536;
+  join(a, b, *server);
+  Memory source(*domain, kBytes, Access::kLocal);
+  Memory sink(*domain, kBytes, Access::kWrite);
+  std::fill(source.bytes.begin(), source.bytes.end(), std::byte{1});
+  auto exported = b.link->export_region(*sink.head.registration);
+  const auto region = must(a.link->import_region(exported->key, kBytes, Access::kWrite));
+  EXPECT_FALSE(sink.head.registration->revoke());
+
+  b.link->close();
+  ASSERT_TRUE(run({server.get()}, [&] { return b.sink.drained; }));
+  exported.reset();
+  EXPECT_TRUE(sink.head.registration->revoke());
+
+  const Slice slice = source.slice(0, kBytes);
+  ASSERT_NE(a.link->write({}, {{&slice, 1}, kBytes, region.get(), 0}), Posted::kBusy);
+  ASSERT_TRUE(run([&] { return a.sink.error.has_value(); }));
+  a.link->close();
+  ASSERT_TRUE(run([&] { return a.sink.drained; }));
+  EXPECT_EQ(sink.bytes, std::vector<std::byte>(kBytes));
+}
+
+TEST(Ucx, a_cut_or_altered_worker_address_is_refused_at_once) {
+  const auto domain = open_domain();
+  const auto worker = must(domain->create_worker());
+  const std::string whole = must(worker->listen({}, [](auto) {}))->place().path;
+  Recorder sink;
+  for (std::size_t at = 0; at < whole.size(); ++at) {
+    std::string altered = whole;
+    altered[at] = whole[at] == '0' ? '1' : '0';
+    for (const std::string& text : {altered, whole.substr(0, at)}) {
+      EXPECT_TRUE(test::failed_with(worker->connect({.path = text}, {}, sink),
+                                    Errc::kInvalidArgument, "cut short or altered"));
+    }
+  }
+}
+
+TEST(Ucx, leaves_no_signal_handler_and_logs_through_the_callback) {
+  std::string lines;
+  const auto domain = open_domain({.log = [&](LogLevel, std::string_view line) { lines += line; }});
+  for (const int signal : {SIGHUP, SIGILL}) {  // Sanitizers have the others.
+    struct sigaction action {};
+    sigaction(signal, nullptr, &action);
+    EXPECT_TRUE(action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN) << signal;
+  }
+  ucs_log_dispatch(__FILE__, __LINE__, "", UCS_LOG_LEVEL_WARN, &ucs_global_opts.log_component,
+                   "%d lanes", 3);
+  EXPECT_NE(lines.find("ucx trusts its network"), std::string::npos) << lines;
+  EXPECT_NE(lines.find("UCX: 3 lanes"), std::string::npos) << lines;
+}
+
+}  // namespace
+}  // namespace farblock::fabric::ucx
