@@ -25,7 +25,8 @@ Result<> take_source(Spec& spec, std::string_view text) {
   if (text.starts_with("ram:")) return take_size(spec, text.substr(4));
   if (!text.starts_with("file:") || text == "file:") {
     return fail(Errc::kInvalidArgument,
-                "'{}' is not a volume; write ram:SIZE or file:PATH, such as ram:1GiB", text);
+                "'{}' is not a volume; write ram:SIZE or file:PATH, such as ram:1GiB",
+                printable(text));
   }
   spec.kind = Kind::kFile;
   spec.path = text.substr(5);
@@ -34,7 +35,7 @@ Result<> take_source(Spec& spec, std::string_view text) {
 
 Result<> take_option(Spec& spec, std::string_view option) {
   if (spec.kind == Kind::kRam && (option == "direct" || option.starts_with("size="))) {
-    return fail(Errc::kInvalidArgument, "'{}' is for file:PATH volumes only", option);
+    return fail(Errc::kInvalidArgument, "'{}' is for file:PATH volumes only", printable(option));
   }
   if (option.starts_with("size=")) return take_size(spec, option.substr(5));
   if (option.starts_with("block-size=")) {
@@ -49,8 +50,8 @@ Result<> take_option(Spec& spec, std::string_view option) {
     spec.shared = true;
   } else {
     return fail(Errc::kInvalidArgument,
-                "'{}' is not a volume option; they are {} (write a comma in a path as ,,)", option,
-                kOptions);
+                "'{}' is not a volume option; they are {} (write a comma in a path as ,,)",
+                printable(option), kOptions);
   }
   return {};
 }
