@@ -1,0 +1,6 @@
+pkg_check_modules(VERBS QUIET IMPORTED_TARGET GLOBAL libibverbs>=1.11 librdmacm>=1.3)
+if(VERBS_FOUND)
+  farblock_provider_plugin(verbs PkgConfig::VERBS)
+else()
+  message(STATUS "No rdma:// in this build: install libibverbs-dev and librdmacm-dev")
+endif()

@@ -1,0 +1,155 @@
+// The calls of librdmacm, and the words for its events.
+#include "fabric/verbs/cm_id.h"
+
+#include "fabric/verbs/terms.h"
+#include "os/error.h"
+
+namespace farblock::fabric::verbs {
+namespace {
+
+constexpr int kBacklog = 1024;
+/// The fabric's own connect deadline is usually the shorter one.
+constexpr int kResolveTimeoutMs = 10'000;
+/// Not 7, which soft-RoCE takes for "never give up".
+constexpr std::uint8_t kRetries = 6;
+/// Without limit. Credits keep a receive ready, but a page fault of the peer's is reported alike.
+constexpr std::uint8_t kNotReadyRetries = 7;
+
+rdma_conn_param parameters(const ibv_qp& pair, const Hello& hello) {
+  return {.private_data = &hello,
+          .private_data_len = sizeof hello,
+          .responder_resources = hello.read_depth,
+          .initiator_depth = hello.read_depth,
+          .retry_count = kRetries,
+          .rnr_retry_count = kNotReadyRetries,
+          .srq = static_cast<std::uint8_t>(pair.srq != nullptr),
+          .qp_num = pair.qp_num};
+}
+
+Result<> checked(int status, const char* step) {
+  if (status != 0) return fail_errno("cannot {}", step);
+  return {};
+}
+
+std::string words_for_status(int status) {
+  return status < 0 ? errno_error(-status).message : fmt::format("status {}", status);
+}
+
+}  // namespace
+
+Result<> CmId::open_channel() {
+  channel_.reset(rdma_create_event_channel());
+  if (!channel_) return fail_errno("cannot open the RDMA connection manager");
+  set_non_blocking(fd());
+  return {};
+}
+
+Result<CmId> CmId::create() {
+  CmId made;
+  FARBLOCK_TRY(made.open_channel());
+  rdma_cm_id* id = nullptr;
+  FARBLOCK_TRY(checked(rdma_create_id(made.channel_.get(), &id, nullptr, RDMA_PS_TCP),
+                       "create an RDMA connection"));
+  made.id_.reset(id);
+  return made;
+}
+
+Result<CmId> CmId::take_over(Owned<rdma_cm_id> requester) {
+  CmId made;
+  made.id_ = std::move(requester);
+  Result<> moved = made.open_channel();
+  if (moved) moved = checked(rdma_migrate_id(made.get(), made.channel_.get()), "take a request");
+  if (moved) return made;
+  made.reject(Refusal::kNoResources);
+  return fail(moved.error());
+}
+
+std::optional<CmEvent> CmId::next_event() {
+  rdma_cm_event* event = nullptr;
+  if (rdma_get_cm_event(channel_.get(), &event) != 0) return std::nullopt;
+  CmEvent copy{event->event, event->status};
+  if (const auto* data = static_cast<const std::byte*>(event->param.conn.private_data)) {
+    copy.private_data.assign(data, data + event->param.conn.private_data_len);
+  }
+  if (copy.type == RDMA_CM_EVENT_CONNECT_REQUEST) copy.requester.reset(event->id);
+  rdma_ack_cm_event(event);
+  return copy;
+}
+
+Result<> CmId::bind(os::IpAddress address) {
+  if (rdma_bind_addr(get(), reinterpret_cast<sockaddr*>(&address.storage)) == 0) return {};
+  if (errno != ENODEV && errno != EADDRNOTAVAIL) return fail(errno_error(errno));
+  return fail(Errc::kNotFound, "no RDMA device has the address {}; `farblock doctor` lists theirs",
+              address.host());
+}
+
+Result<> CmId::listen() {
+  if (rdma_listen(get(), kBacklog) != 0) return fail(errno_error(errno));
+  return {};
+}
+
+Result<> CmId::set_type_of_service(std::uint8_t value) {
+  return checked(rdma_set_option(get(), RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &value, sizeof value),
+                 "set the traffic class");
+}
+
+Result<> CmId::resolve_address(std::optional<os::IpAddress> source, os::IpAddress peer) {
+  if (source) FARBLOCK_TRY(bind(*source));
+  auto* from = source ? reinterpret_cast<sockaddr*>(&source->storage) : nullptr;
+  auto* to = reinterpret_cast<sockaddr*>(&peer.storage);
+  return checked(rdma_resolve_addr(get(), from, to, kResolveTimeoutMs), "find an RDMA route");
+}
+
+Result<> CmId::resolve_route() {
+  return checked(rdma_resolve_route(get(), kResolveTimeoutMs), "find an RDMA route");
+}
+
+Result<> CmId::connect(const ibv_qp& pair, const Hello& hello) {
+  rdma_conn_param offer = parameters(pair, hello);
+  return checked(rdma_connect(get(), &offer), "ask for a connection");
+}
+
+Result<> CmId::establish() { return checked(rdma_establish(get()), "confirm the connection"); }
+
+Result<> CmId::accept(const ibv_qp& pair, const Hello& hello) {
+  rdma_conn_param answer = parameters(pair, hello);
+  return checked(rdma_accept(get(), &answer), "accept the connection");
+}
+
+void CmId::reject(Refusal refusal) {
+  const Hello hello{.refusal = static_cast<std::uint16_t>(refusal)};
+  rdma_reject(get(), &hello, sizeof hello);
+}
+
+void CmId::disconnect() {
+  if (id_->verbs != nullptr) rdma_disconnect(get());
+}
+
+os::IpAddress CmId::local_address() const {
+  return os::IpAddress::from(rdma_get_local_addr(get()));
+}
+
+os::IpAddress CmId::peer_address() const { return os::IpAddress::from(rdma_get_peer_addr(get())); }
+
+Error explain(const CmEvent& event) {
+  switch (event.type) {
+    case RDMA_CM_EVENT_DISCONNECTED: return {Errc::kDisconnected, "the peer closed the connection"};
+    case RDMA_CM_EVENT_REJECTED: return explain_reject(event.private_data);
+    case RDMA_CM_EVENT_DEVICE_REMOVAL: return {Errc::kDisconnected, "the RDMA device was removed"};
+    case RDMA_CM_EVENT_ADDR_ERROR:
+    case RDMA_CM_EVENT_ROUTE_ERROR:
+      return make_error(Errc::kNotFound,
+                        "no RDMA device reaches the peer ({}); check its address, and ours with "
+                        "`farblock doctor`",
+                        words_for_status(event.status));
+    case RDMA_CM_EVENT_UNREACHABLE:
+      return make_error(Errc::kTimedOut,
+                        "the peer's RDMA device does not answer ({}); check that it has one",
+                        words_for_status(event.status));
+    default:
+      return make_error(Errc::kDisconnected, "the connection failed with {} ({})",
+                        rdma_event_str(event.type), words_for_status(event.status));
+  }
+}
+
+}  // namespace farblock::fabric::verbs

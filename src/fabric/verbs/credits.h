@@ -1,0 +1,98 @@
+// Flow control: a message is sent only when the peer has a receive posted for it. No I/O here.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+namespace farblock::fabric::verbs {
+
+/// The most receives that a link offers its peer.
+inline constexpr std::uint32_t kMaxWindow = 64;
+/// What a link is sure to have of a shared receive queue.
+inline constexpr std::uint32_t kMinWindow = 8;
+/// Posted besides the window, for the one credit update that can be on its way.
+inline constexpr std::uint32_t kUpdateReceives = 1;
+
+/// Both directions of one link. Credits ride on ordinary messages. An update, which carries nothing
+/// else, is sent only when the peer is running short and there is no such message. It costs no
+/// credit, so neither side can be left unable to send one.
+class Credits {
+ public:
+  /// The peer starts with `window` credits.
+  explicit Credits(std::uint32_t window) : window_(window), granted_(window) {}
+
+  [[nodiscard]] bool can_send() const { return earned_ > 0; }
+  void spend() { --earned_; }
+  void earn(std::uint32_t credits) { earned_ += credits; }
+
+  /// A message came that cost a credit; false if the peer had none.
+  [[nodiscard]] bool note_arrival() { return ++arrived_ <= granted_; }
+
+  /// That message's buffer is free, and the window changes by -1, 0 or 1.
+  void release(int window_change = 0) {
+    window_ += window_change;
+    owed_ += 1 + window_change;
+  }
+
+  /// For a message that leaves after the released buffers are posted again.
+  std::uint32_t take_grant() {
+    granted_ += owed_;
+    return std::exchange(owed_, 0);
+  }
+
+  /// A peer that has spent a credit of the last update has also reposted the buffer that the update
+  /// used. Waiting for that is what lets one receive serve all updates.
+  [[nodiscard]] bool update_due() const {
+    return owed_ > 0 && peer_credits() <= window_ / 4 && arrived_ > granted_before_update_;
+  }
+
+  std::uint32_t take_update() {
+    granted_before_update_ = granted_;
+    return take_grant();
+  }
+
+  [[nodiscard]] std::uint32_t window() const { return window_; }
+  [[nodiscard]] std::uint64_t peer_credits() const { return granted_ - arrived_; }
+
+ private:
+  std::uint64_t earned_ = 0;
+  std::uint32_t window_;
+  std::uint32_t owed_ = 0;
+  std::uint64_t granted_;
+  std::uint64_t arrived_ = 0;
+  std::uint64_t granted_before_update_ = 0;
+};
+
+/// The buffers of a shared receive queue beyond every link's kMinWindow, lent to the busy links.
+class Lender {
+ public:
+  explicit Lender(std::uint32_t buffers) : total_(buffers), spare_(buffers) {}
+
+  void join() { ++links_; }
+  void leave(const Credits& credits) {
+    --links_;
+    spare_ += credits.window() - kMinWindow;
+  }
+
+  /// How a link's window changes as one of its buffers is released.
+  int adjust(const Credits& credits) {
+    const std::uint32_t window = credits.window();
+    if (spare_ == 0) {
+      if (window - kMinWindow <= total_ / links_) return 0;
+      ++spare_;
+      return -1;
+    }
+    if (window == kMaxWindow || credits.peer_credits() > window / 2) return 0;
+    --spare_;
+    return 1;
+  }
+
+  [[nodiscard]] std::uint32_t links() const { return links_; }
+
+ private:
+  std::uint32_t total_;
+  std::uint32_t spare_;
+  std::uint32_t links_ = 0;
+};
+
+}  // namespace farblock::fabric::verbs

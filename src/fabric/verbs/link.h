@@ -1,0 +1,121 @@
+// One reliable connection: a queue pair from its handshake to its drain.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "fabric/provider.h"
+#include "fabric/verbs/cm_id.h"
+#include "fabric/verbs/credits.h"
+#include "fabric/verbs/hub.h"
+#include "fabric/verbs/queue_pair.h"
+#include "fabric/verbs/sender.h"
+#include "fabric/work_list.h"
+
+namespace farblock::fabric::verbs {
+
+class VerbsWorker;
+
+/// Thread: its worker's. link.cpp has its traffic, and link_life.cpp its beginning and its end.
+class VerbsLink final : public Link {
+ public:
+  VerbsLink(VerbsWorker& worker, CmId id, LinkSink& sink);
+  ~VerbsLink() override;
+
+  /// One of these starts it. A failure that is not returned goes to the sink.
+  Result<> connect(const os::IpAddress& peer, const std::optional<os::IpAddress>& source);
+  void accept(const Hello& theirs);
+
+  [[nodiscard]] LinkLimits limits() const override;
+  [[nodiscard]] std::string peer_name() const override { return id_.peer_address().to_string(); }
+  Posted send(WorkId id, const Frame& frame) override;
+  Posted write(WorkId id, const Transfer& transfer) override;
+  Posted read(WorkId id, const Transfer& transfer) override;
+  Posted write_word(WorkId id, Import& region, std::uint64_t offset_bytes,
+                    std::uint64_t word) override;
+  std::unique_ptr<Export> export_region(Registration& region) override;
+  Result<std::unique_ptr<Import>> import_region(Bytes key, std::uint64_t size_bytes,
+                                                Access access) override;
+  void close() override;
+
+  // For the hub.
+  void on_sent(const ibv_wc& completion, std::uint32_t number);
+  void on_received(const ibv_wc& completion, std::uint32_t buffer);
+  void on_pair_event(ibv_event_type type);
+  /// Tells the sink, after the messages that have arrived by now.
+  void fail(Error error);
+  [[nodiscard]] bool uses(const void* queue) const;
+  [[nodiscard]] std::uint32_t port() const { return id_.get()->port_num; }
+
+  // For the worker.
+  /// Posts the free receive buffers, and then the chain.
+  void flush();
+  /// Takes the next step of failing or closing, if its time has come; false while it waits for
+  /// the device.
+  bool wind_down();
+  /// Until when wind_down() waits for the device, if it does. Otherwise it waits only for polls.
+  [[nodiscard]] std::optional<TimePoint> waits_until() const;
+
+ private:
+  enum class State : std::uint8_t {
+    kConnecting,
+    kAccepted,  // iWARP forbids us to send before the peer has.
+    kOpen,
+    kFailing,  // Delivers what came before the failure.
+    kFailed,
+    kStopping,   // Until the pair takes no more from the shared receive queue.
+    kReturning,  // Until the shared buffers that it took are back.
+    kDestroyed,  // Until no completion of the pair's is left.
+    kDrained,
+  };
+
+  Posted note(Posted outcome);
+  void tell_if_writable();
+  [[nodiscard]] ReceivePool& receives() { return seat_->shared ? seat_->shared->pool : *own_; }
+  void take_message(std::uint32_t buffer, std::size_t size_bytes);
+  void deliver(const MessageHeader& header, Bytes rest);
+  bool admit();
+  void release_credit();
+  void on_bad_completion(ibv_wc_status status);
+  void violated(const char* how);
+
+  void take_cm_event();
+  Result<> advance(const CmEvent& event);
+  Result<> build();
+  Result<> ask_to_connect();
+  Result<> take_answer(const CmEvent& event);
+  Result<> agree_with(const Hello& theirs);
+  [[nodiscard]] Hello offer() const;
+  void open();
+  void wait_for_completions(State next);
+  void destroy_pair();
+  void leave_hub();
+
+  VerbsWorker& worker_;
+  LinkSink& sink_;
+  State state_ = State::kConnecting;
+  bool blocked_ = false;  // A post gave kBusy.
+  Terms terms_;
+  Credits credits_{kMinWindow};
+
+  Error cause_;
+  bool cause_is_a_guess_ = false;
+  CompletionQueue::Mark mark_{};
+  bool last_receive_taken_ = false;
+  TimePoint stop_deadline_;
+
+  CmId id_;
+  Watcher watcher_;
+  Hub* hub_ = nullptr;
+  std::optional<Hub::Seat> seat_;
+  std::optional<ReceivePool> own_;
+  std::unique_ptr<Sender> sender_;
+  std::optional<QueuePair> pair_;
+
+  WorkList<VerbsLink>::Entry to_flush_{this};
+  WorkList<VerbsLink>::Entry to_wind_down_{this};
+};
+
+}  // namespace farblock::fabric::verbs

@@ -1,0 +1,171 @@
+// Choosing how to register memory, and explaining why that failed.
+#include "fabric/verbs/memory.h"
+
+#include <sys/resource.h>
+
+#include <atomic>
+#include <cinttypes>
+#include <cstdio>
+#include <fstream>
+#include <mutex>
+#include <string>
+
+#include "os/error.h"
+#include "os/thread.h"
+#include "os/units.h"
+
+namespace farblock::fabric::verbs {
+namespace {
+
+/// Unpinning more than this takes long enough to stall a worker.
+constexpr std::size_t kQuickUnpinBytes = 64 * kMiB;
+
+std::uint64_t pinned_bytes() {
+  std::ifstream status("/proc/self/status");
+  for (std::string line; std::getline(status, line);) {
+    std::uint64_t kibibytes = 0;
+    if (std::sscanf(line.c_str(), "VmPin: %" SCNu64, &kibibytes) == 1) return kibibytes * kKiB;
+  }
+  return 0;
+}
+
+/// Whether any page of `memory` is mapped without the right to write.
+bool is_read_only(std::span<std::byte> memory) {
+  const auto first = reinterpret_cast<std::uintptr_t>(memory.data());
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    std::uintptr_t start = 0;
+    std::uintptr_t end = 0;
+    char write = 0;
+    if (std::sscanf(line.c_str(), "%" SCNxPTR "-%" SCNxPTR " %*c%c", &start, &end, &write) == 3 &&
+        start < first + memory.size() && first < end && write != 'w') {
+      return true;
+    }
+  }
+  return false;
+}
+
+/// Never with relaxed ordering, which would let a message overtake the writes before it.
+unsigned access_flags(Access access) {
+  return IBV_ACCESS_LOCAL_WRITE | (allows(access, Access::kRead) ? IBV_ACCESS_REMOTE_READ : 0) |
+         (allows(access, Access::kWrite) ? IBV_ACCESS_REMOTE_WRITE : 0);
+}
+
+/// Null if the kernel will not pin this kind of memory.
+Result<Owned<ibv_mr>> register_with(const Adapter& adapter, std::span<std::byte> memory,
+                                    const RegionOptions& options) {
+  const Device& device = *adapter.device;
+  if (memory.size() > device.limits().max_mr_size) {
+    return fail(Errc::kNoResources, "cannot register {} with {}, which takes at most {} at once",
+                format_size(memory.size()), device.name(),
+                format_size(device.limits().max_mr_size));
+  }
+  const auto attempt = [&](unsigned flags) {
+    return Owned<ibv_mr>(ibv_reg_mr(adapter.protection.get(), memory.data(), memory.size(), flags));
+  };
+  const unsigned flags = access_flags(options.access);
+  // Memory with a descriptor is a guest's or a file's, whose pages someone may want to reclaim.
+  if (options.fd >= 0 && device.pages_on_demand() && !is_read_only(memory)) {
+    if (auto region = attempt(flags | IBV_ACCESS_ON_DEMAND)) return region;
+  }
+  if (auto region = attempt(flags)) return region;
+  int number = errno;
+  if (number == EFAULT && is_read_only(memory)) {
+    if (allows(options.access, Access::kWrite)) {
+      return fail(Errc::kInvalidArgument, "cannot let peers write to memory that is read-only");
+    }
+    if (auto region = attempt(flags & ~unsigned{IBV_ACCESS_LOCAL_WRITE})) return region;
+    number = errno;
+  }
+  if (number == EFAULT || number == EOPNOTSUPP) return Owned<ibv_mr>();
+  return fail(pinning_error(fmt::format("register {}", format_size(memory.size())), device,
+                            memory.size(), number));
+}
+
+}  // namespace
+
+Result<Adapter> Adapter::open(Device& device, std::size_t index) {
+  Owned<ibv_pd> protection(ibv_alloc_pd(device.context()));
+  if (!protection) return fail_errno("cannot create a protection domain on {}", device.name());
+  return Adapter{&device, std::move(protection), index};
+}
+
+Error pinning_error(std::string_view action, const Device& device, std::size_t size_bytes,
+                    int number) {
+  rlimit limit{};
+  getrlimit(RLIMIT_MEMLOCK, &limit);
+  const std::uint64_t needed_bytes = pinned_bytes() + round_up(size_bytes, os::page_bytes());
+  if ((number == ENOMEM || number == EPERM) && needed_bytes + os::page_bytes() > limit.rlim_cur) {
+    return make_error(Errc::kNoResources,
+                      "cannot {} with {}: the locked-memory limit is {}, and at least {} is "
+                      "needed; raise it with `ulimit -l`, or LimitMEMLOCK= in the systemd unit",
+                      action, device.name(), format_size(limit.rlim_cur),
+                      format_size(needed_bytes));
+  }
+  const Error cause = errno_error(number);
+  return make_error(cause.code, "cannot {} with {}: {}", action, device.name(), cause.message);
+}
+
+Result<PinnedBuffer> PinnedBuffer::create(const Adapter& adapter, std::size_t size_bytes,
+                                          int access) {
+  Result<os::Mapping> memory = os::Mapping::anonymous(size_bytes);
+  FARBLOCK_TRY(memory);
+  PinnedBuffer buffer;
+  buffer.memory_ = std::move(*memory);
+  buffer.region_.reset(ibv_reg_mr(adapter.protection.get(), buffer.data(), size_bytes, access));
+  if (!buffer.region_) {
+    const int number = errno;
+    return fail(pinning_error(fmt::format("register {} of buffers", format_size(size_bytes)),
+                              *adapter.device, size_bytes, number));
+  }
+  return buffer;
+}
+
+/// Shared with the thread that unpins a large region.
+struct VerbsRegistration::Pins {
+  void release() {
+    const std::lock_guard lock(mutex);
+    regions.clear();
+    released = true;
+  }
+
+  std::mutex mutex;
+  std::vector<Owned<ibv_mr>> regions;
+  std::atomic<bool> releasing{false};
+  std::atomic<bool> released{false};
+};
+
+VerbsRegistration::VerbsRegistration(std::span<std::byte> memory, Access access)
+    : memory_(memory), access_(access), pins_(std::make_shared<Pins>()) {
+  usable_locally = false;
+}
+
+VerbsRegistration::~VerbsRegistration() { pins_->release(); }
+
+Result<std::unique_ptr<Registration>> VerbsRegistration::create(std::span<const Adapter> adapters,
+                                                                std::span<std::byte> memory,
+                                                                const RegionOptions& options) {
+  auto made = std::make_unique<VerbsRegistration>(memory, options.access);
+  std::vector<Owned<ibv_mr>> regions;
+  for (const Adapter& adapter : adapters) {
+    Result<Owned<ibv_mr>> region = register_with(adapter, memory, options);
+    FARBLOCK_TRY(region);
+    if (*region == nullptr) return made;
+    made->keys_.push_back({(*region)->lkey, (*region)->rkey});
+    regions.push_back(std::move(*region));
+  }
+  made->pins_->regions = std::move(regions);
+  made->usable_locally = true;
+  made->bypasses_page_tables = options.fd >= 0;
+  return made;
+}
+
+bool VerbsRegistration::revoke() {
+  if (!pins_->releasing.exchange(true)) {
+    const bool quick = !usable_locally || memory_.size() <= kQuickUnpinBytes;
+    if (quick || !os::run_in_background([pins = pins_] { pins->release(); })) pins_->release();
+  }
+  return pins_->released;
+}
+
+}  // namespace farblock::fabric::verbs

@@ -1,0 +1,65 @@
+// A reliable queue pair, sized to its device and led through its states.
+//
+// The connection manager supplies the path, but we make the transitions, because it has no way to
+// choose a GID's type, a service level, or the smaller of two ports' MTUs.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "fabric/verbs/cm_id.h"
+#include "fabric/verbs/memory.h"
+#include "fabric/verbs/terms.h"
+
+namespace farblock::fabric::verbs {
+
+/// What one work request may hold, and how many there may be.
+struct SendLimits {
+  std::uint32_t depth = 0;  ///< A power of two.
+  std::uint32_t inline_bytes = 0;
+  std::uint32_t write_slices = 1;
+  std::uint32_t read_slices = 1;
+  std::uint32_t transfer_bytes = 0;
+};
+
+std::uint32_t send_depth_for(const Device& device);
+
+class QueuePair {
+ public:
+  /// For the device and port that `id` is bound to. It takes `receives` receives, unless it has
+  /// a `shared` queue. They may be posted from now on.
+  static Result<QueuePair> create(const Adapter& adapter, const CmId& id, ibv_cq* completions,
+                                  ibv_srq* shared, std::uint32_t receives);
+
+  [[nodiscard]] ibv_qp* get() const { return pair_.get(); }
+  [[nodiscard]] const SendLimits& limits() const { return limits_; }
+  /// All but the credits.
+  [[nodiscard]] Hello offer() const;
+
+  /// Makes it ready to receive and to send.
+  Result<> connect(const CmId& id, const Terms& terms, const DomainOptions& options);
+  /// Device, port, GID, MTU and class of service, as the device has them.
+  [[nodiscard]] std::string describe() const;
+
+  /// Moves it to the error state, in which it starts nothing more.
+  void stop();
+
+ private:
+  QueuePair(const Device& device, std::uint8_t port_number, const ibv_port_attr& port)
+      : device_(&device), port_number_(port_number), port_(port) {}
+
+  Result<> allocate(const Adapter& adapter, const ibv_qp_init_attr& wanted);
+  template <typename Amend>
+  Result<> enter(ibv_qp_state state, const CmId& id, Amend amend);
+  void amend_path(ibv_ah_attr& path, const Terms& terms, const DomainOptions& options) const;
+
+  const Device* device_;
+  std::uint8_t port_number_;
+  ibv_port_attr port_;
+  std::optional<ibv_gid_entry> roce_v2_gid_;
+  SendLimits limits_;
+  Owned<ibv_qp> pair_;
+};
+
+}  // namespace farblock::fabric::verbs

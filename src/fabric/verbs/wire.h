@@ -1,0 +1,67 @@
+// What the two ends of a verbs link say to each other, below the fabric's frames.
+#pragma once
+
+#include <cstdint>
+
+#include "fabric/provider.h"
+#include "os/bytes.h"
+
+namespace farblock::fabric::verbs {
+
+inline constexpr std::uint32_t kMagic = 0x76626166;  // "fabv"
+inline constexpr std::uint16_t kVersion = 1;
+
+inline constexpr std::uint16_t kHasImmediates = 1;
+/// The sender's address has a RoCE v2 GID.
+inline constexpr std::uint16_t kHasRoceV2 = 2;
+
+enum class Refusal : std::uint16_t { kUnstated, kDevice, kNoResources };
+
+/// The private data of a connect, an accept and a reject.
+struct Hello {
+  Le32 magic = kMagic;
+  Le16 version = kVersion;
+  Le16 refusal = 0;  ///< In a reject.
+  Le16 capabilities = 0;
+  Le16 credits = 0;             ///< Receives that are posted for the peer's messages.
+  std::uint8_t mtu = 0;         ///< An ibv_mtu.
+  std::uint8_t read_depth = 0;  ///< Outstanding reads, in each direction.
+  Le16 reserved = 0;
+};
+static_assert(sizeof(Hello) == 16 && WireStruct<Hello>);
+
+enum class MessageKind : std::uint16_t {
+  kFrame,      ///< Its head and its payload follow.
+  kImmediate,  ///< An ImmediateBody follows, for a write that took several work requests.
+  kCredits,    ///< Nothing follows, and it costs no credit.
+};
+
+/// Starts every send.
+struct MessageHeader {
+  Le16 kind = 0;
+  Le16 credits = 0;  ///< More messages that the receiver of this one may send.
+  Le32 head_bytes = 0;
+};
+static_assert(sizeof(MessageHeader) == 8);
+
+struct ImmediateBody {
+  Le64 size_bytes = 0;
+  Le32 immediate = 0;
+  Le32 reserved = 0;
+};
+static_assert(sizeof(ImmediateBody) == 16);
+
+struct RegionKey {
+  Le64 address = 0;
+  Le32 remote_key = 0;
+  Le32 reserved = 0;
+};
+static_assert(sizeof(RegionKey) == 16);
+
+inline constexpr std::size_t kCacheLineBytes = 64;
+
+/// The size of every receive buffer.
+inline constexpr std::size_t kMessageBytes =
+    round_up(sizeof(MessageHeader) + kMaxFrameHeadBytes + kMinFramePayloadBytes, kCacheLineBytes);
+
+}  // namespace farblock::fabric::verbs
