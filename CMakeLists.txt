@@ -21,6 +21,7 @@ foreach(layer os fabric virtio volume protocol target initiator bridge service t
   endif()
 endforeach()
 include(cmake/library.cmake)
+include(cmake/install.cmake)
 
 if(FARBLOCK_TESTS)
   enable_testing()

@@ -18,3 +18,14 @@ target_include_directories(farblock_library PUBLIC
 target_compile_features(farblock_library PUBLIC cxx_std_20)
 set_target_properties(farblock_library PROPERTIES OUTPUT_NAME farblock EXPORT_NAME farblock
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+
+set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+target_link_options(farblock_library PRIVATE LINKER:--version-script=${exports}
+  LINKER:-Bsymbolic-functions)
+set_target_properties(farblock_library PROPERTIES LINK_DEPENDS ${exports})
+
+# The name for programs that use only the fabric. It is the same file.
+add_library(farblock_fabric_api INTERFACE)
+add_library(farblock::fabric ALIAS farblock_fabric_api)
+target_link_libraries(farblock_fabric_api INTERFACE farblock_library)
+set_target_properties(farblock_fabric_api PROPERTIES EXPORT_NAME fabric)

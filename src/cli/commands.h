@@ -10,5 +10,6 @@ namespace farblock::cli {
 // Tools for disks.
 
 // Tools for the fabric.
+void add_perf(Command program);
 
 }  // namespace farblock::cli

@@ -14,6 +14,7 @@ void add_commands([[maybe_unused]] Command program) {
   // Tools for disks.
 
   // Tools for the fabric.
+  add_perf(program);
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
 farblock_layer(fabric USES os)
-file(GLOB built_in CONFIGURE_DEPENDS shm/*.cpp tcp/*.cpp)
+file(GLOB built_in CONFIGURE_DEPENDS library/*.cpp shm/*.cpp tcp/*.cpp)
 target_sources(farblock_fabric PRIVATE ${built_in})
 
 # farblock_provider_plugin(NAME library...)

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "fabric/connection_ref.h"
+#include "fabric/dax.h"
 #include "fabric/provider.h"
 #include "os/mapping.h"
 
@@ -47,6 +48,7 @@ class RegionState : public RegionHead {
   /// Linux reports a failed sync only once, so the region remembers it, and syncs take turns.
   std::mutex sync_mutex;
   std::optional<Error> sync_failure;
+  std::optional<std::unique_ptr<DaxMapping>> dax;  ///< Looked for at the first sync.
 
  private:
   static constexpr std::uint32_t kWithdrawn = 1U << 31;

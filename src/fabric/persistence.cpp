@@ -25,9 +25,23 @@ Result<> mark_dirty(std::span<std::byte> pages) {
   return {};
 }
 
-Result<> sync(const RegionState& region, std::span<std::byte> range) {
+std::span<std::byte> pages_of(std::span<std::byte> range) {
   const std::size_t lead_bytes = reinterpret_cast<std::uintptr_t>(range.data()) % os::page_bytes();
-  const std::span<std::byte> pages(range.data() - lead_bytes, range.size() + lead_bytes);
+  return {range.data() - lead_bytes, range.size() + lead_bytes};
+}
+
+Result<> sync(RegionState& region, std::uint64_t offset_bytes, std::uint64_t size_bytes) {
+  if (size_bytes == 0) return {};
+  if (!region.dax) {
+    region.dax = DaxMapping::open(region.file.get(), region.file_offset_bytes, region.bytes.size());
+  }
+  if (const DaxMapping* dax = region.dax->get()) {
+    const std::span<std::byte> range = dax->bytes().subspan(offset_bytes, size_bytes);
+    FARBLOCK_TRY(mark_dirty(pages_of(range)));
+    dax->flush_caches(range);
+    return {};
+  }
+  const std::span<std::byte> pages = pages_of(region.bytes.subspan(offset_bytes, size_bytes));
   if (region.registration->bypasses_page_tables && allows(region.remote.access, Access::kWrite)) {
     FARBLOCK_TRY(mark_dirty(pages));
   }
@@ -59,7 +73,7 @@ Result<> persist_name(const std::string& path) {
 Result<> persist(RegionState& region, std::uint64_t offset_bytes, std::uint64_t size_bytes) {
   const std::lock_guard lock(region.sync_mutex);
   if (region.sync_failure) return fail(*region.sync_failure, "earlier");
-  auto synced = sync(region, region.bytes.subspan(offset_bytes, size_bytes));
+  auto synced = sync(region, offset_bytes, size_bytes);
   if (!synced) region.sync_failure = synced.error();
   return synced;
 }

@@ -1,0 +1,187 @@
+// Pools for programs with many threads: of workers, and of registered buffers.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "farblock/fabric.h"
+
+namespace farblock::fabric {
+
+namespace detail {
+class Lane;
+class PoolConnection;
+class PoolListenerState;
+class PoolState;
+class BufferPoolState;
+}  // namespace detail
+
+/// An operation of a SharedEndpoint. It cannot move, because it is its own entry in the worker's
+/// queue: starting it neither allocates nor locks. It must go before its endpoint does.
+/// Thread: one at a time.
+class [[nodiscard]] Pending {
+ public:
+  Pending(const Pending&) = delete;
+  Pending& operator=(const Pending&) = delete;
+  /// Cancels, and waits: afterwards the operation's buffers are free.
+  ~Pending();
+
+  /// Blocks until it has ended. A post that the endpoint refused ends with that code.
+  Completion wait();
+  /// Whether it has ended within `timeout`, which may be zero.
+  [[nodiscard]] bool wait_for(std::chrono::nanoseconds timeout);
+  /// Ends a receive that is still unmatched, with kCancelled. Others end by the endpoint's timeout.
+  void cancel();
+
+ private:
+  friend class SharedEndpoint;
+  friend class detail::Lane;
+  friend class detail::PoolConnection;
+
+  struct Arguments {
+    Errc (*post)(Endpoint&, Slices, const Arguments&, std::uint64_t context);
+    Operation operation;
+    RemoteRegion region;
+    std::uint64_t offset_bytes;
+    std::uint64_t value;
+    std::uint64_t mask;
+    std::span<const std::byte> header;
+  };
+
+  Pending(detail::PoolConnection& connection, Slices data, const Arguments& arguments);
+  void finish(const Completion& completion);
+  void refuse(Errc code);
+
+  detail::PoolConnection& connection_;
+  Arguments arguments_;
+  std::array<Slice, kMaxSlices> slices_;
+  std::size_t slice_count_;
+  Pending* next_ = nullptr;
+  Completion completion_{};
+  std::atomic<std::uint32_t> state_{0};
+};
+
+/// A connection of a WorkerPool. Thread: any number at once. Its calls are those of Endpoint, and
+/// take effect in the order that they were made. None is refused for want of a slot: it waits its
+/// turn. All threads share one cache of the peer's keys. It drops active messages and immediates
+/// that the peer sends.
+class SharedEndpoint {
+ public:
+  SharedEndpoint(SharedEndpoint&&) noexcept;
+  SharedEndpoint& operator=(SharedEndpoint&&) noexcept;
+  /// Closes, and waits for the end.
+  ~SharedEndpoint();
+
+  Pending send(Slices data) const;
+  Pending receive(Slices buffer) const;
+  Pending send_tagged(std::uint64_t tag, Slices data) const;
+  Pending receive_tagged(std::uint64_t tag, std::uint64_t mask, Slices buffer) const;
+  /// `header` is borrowed too.
+  Pending send_active(std::span<const std::byte> header, Slices payload = {}) const;
+  Pending write(Slices source, const RemoteRegion& region, std::uint64_t offset_bytes) const;
+  Pending write_with_immediate(Slices source, const RemoteRegion& region,
+                               std::uint64_t offset_bytes, std::uint32_t immediate) const;
+  Pending read(Slices destination, const RemoteRegion& region, std::uint64_t offset_bytes) const;
+  Pending atomic_write(std::uint64_t value, const RemoteRegion& region,
+                       std::uint64_t offset_bytes) const;
+  Pending flush() const;
+  Pending flush_persistent(const RemoteRegion& region, std::uint64_t offset_bytes,
+                           std::uint64_t size_bytes) const;
+
+  /// As Endpoint's; calls that still wait their turn end with kDisconnected.
+  void close() const;
+  void abort() const;
+
+  /// Why the connection failed, if it has.
+  [[nodiscard]] std::optional<Error> error() const;
+  [[nodiscard]] std::span<const std::byte> peer_data() const;
+  [[nodiscard]] std::uint64_t peer_instance() const;
+  [[nodiscard]] std::uint64_t client_id() const;
+
+ private:
+  friend class PoolListener;
+  friend class WorkerPool;
+  explicit SharedEndpoint(std::unique_ptr<detail::PoolConnection> connection);
+  std::unique_ptr<detail::PoolConnection> connection_;
+};
+
+/// Listens until it is destroyed. Thread: any number at once.
+class PoolListener {
+ public:
+  PoolListener(PoolListener&&) noexcept;
+  PoolListener& operator=(PoolListener&&) noexcept;
+  ~PoolListener();
+
+  [[nodiscard]] const std::string& address() const;
+  /// Blocks for the next peer. One that is left waiting for 5 s is rejected.
+  /// Errors: kTimedOut; kInvalidArgument.
+  [[nodiscard]] Result<SharedEndpoint> accept(std::chrono::nanoseconds timeout,
+                                              const EndpointOptions& options = {}) const;
+
+ private:
+  friend class WorkerPool;
+  explicit PoolListener(std::unique_ptr<detail::PoolListenerState> state);
+  std::unique_ptr<detail::PoolListenerState> state_;
+};
+
+struct WorkerPoolOptions {
+  std::size_t workers = 1;
+  /// If not empty: one pinned worker for each, in place of `workers`.
+  std::vector<unsigned> cpus;
+};
+
+/// Workers on threads of their own, which take new connections in turn and sleep when idle. They
+/// live until the pool and all its endpoints and listeners are gone. Thread: any number at once.
+class WorkerPool {
+ public:
+  static Result<WorkerPool> create(const Domain& domain, const WorkerPoolOptions& options = {});
+
+  /// Blocks until the connection is made, or has failed.
+  [[nodiscard]] Result<SharedEndpoint> connect(std::string_view address,
+                                               const ConnectOptions& options = {}) const;
+  /// If `address` is empty, the provider picks a place.
+  [[nodiscard]] Result<PoolListener> listen(std::string_view address) const;
+
+ private:
+  WorkerPool() = default;
+  std::shared_ptr<detail::PoolState> state_;
+};
+
+/// Buffers of one size in one region, which is registered once. A buffer's index fits in an
+/// operation's context. Thread: any number at once; only create() allocates or locks.
+class BufferPool {
+ public:
+  /// Buffers start on a cache line; on a page if their size is a multiple of that.
+  static Result<BufferPool> create(const Domain& domain, std::uint32_t count,
+                                   std::size_t buffer_bytes, Access access = Access::kLocal);
+  BufferPool(BufferPool&&) noexcept;
+  BufferPool& operator=(BufferPool&&) noexcept;
+  ~BufferPool();
+
+  /// The index of a free buffer, if there is one: the last that was given back.
+  [[nodiscard]] std::optional<std::uint32_t> take() const;
+  /// Errors: kInvalidArgument if that buffer is not out.
+  Errc give_back(std::uint64_t index) const;
+
+  /// A wrong index or length gives a slice that every operation refuses.
+  [[nodiscard]] Slice slice(std::uint64_t index, std::size_t length_bytes) const;
+  [[nodiscard]] Slice slice(std::uint64_t index) const;
+  /// Where a peer finds that buffer in region().remote().
+  [[nodiscard]] std::uint64_t offset_bytes(std::uint64_t index) const;
+  [[nodiscard]] Region& region() const;
+
+ private:
+  explicit BufferPool(std::unique_ptr<detail::BufferPoolState> state);
+  std::unique_ptr<detail::BufferPoolState> state_;
+};
+
+}  // namespace farblock::fabric

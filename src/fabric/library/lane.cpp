@@ -1,0 +1,172 @@
+// Carrying other threads' calls to a pool's worker.
+#include "fabric/library/lane.h"
+
+#include "os/error.h"
+
+namespace farblock::fabric::detail {
+
+Result<std::shared_ptr<Lane>> Lane::start(const Domain& domain, std::optional<unsigned> cpu) {
+  auto worker = Worker::create(domain);
+  FARBLOCK_TRY(worker);
+  auto bell = os::EventFd::create();
+  FARBLOCK_TRY(bell);
+  auto thread = os::LoopThread::start("fb-pool", cpu);
+  FARBLOCK_TRY(thread);
+  auto lane = std::make_shared<Lane>(std::move(*worker), std::move(*bell));
+  lane->thread_ = std::move(*thread);
+  Result<> watched;
+  lane->call([&] {
+    watched = lane->thread_->loop().watch(*lane, lane->worker_->fd());
+    if (watched) watched = lane->thread_->loop().watch(*lane, lane->bell_.fd());
+  });
+  FARBLOCK_TRY(watched);
+  return lane;
+}
+
+void Lane::submit(Pending& call) {
+  call.next_ = inbox_.load(std::memory_order_relaxed);
+  while (!inbox_.compare_exchange_weak(call.next_, &call)) {
+  }
+  // With arm(): either it sees the call, or we see that it sleeps.
+  if (asleep_.load() && asleep_.exchange(false)) bell_.signal();
+}
+
+void Lane::call(os::Task task) {
+  thread_->call([&] {
+    take_calls();
+    task();
+    thread_->loop().wake(*this);
+  });
+}
+
+bool Lane::take_calls() {
+  if (inbox_.load(std::memory_order_relaxed) == nullptr) return false;
+  Pending* oldest = nullptr;
+  for (Pending* call = inbox_.exchange(nullptr); call != nullptr;) {
+    Pending* older = std::exchange(call->next_, oldest);
+    oldest = std::exchange(call, older);
+  }
+  while (oldest != nullptr) {
+    Pending& call = *std::exchange(oldest, oldest->next_);
+    call.connection_.start(call);
+  }
+  return true;
+}
+
+bool Lane::poll() {
+  if (std::exchange(armed_, false)) {
+    asleep_ = false;
+    bell_.clear();
+  }
+  const bool took = take_calls();
+  return worker_->poll() || took;
+}
+
+bool Lane::arm() {
+  armed_ = true;
+  asleep_ = true;
+  return inbox_.load() == nullptr && worker_->arm();
+}
+
+Result<std::unique_ptr<PoolConnection>> PoolConnection::open(std::shared_ptr<Lane> lane,
+                                                             const Begin& begin) {
+  auto connection = std::make_unique<PoolConnection>(std::move(lane));
+  PoolConnection& self = *connection;
+  self.lane_->call([&] {
+    const auto endpoint = begin(self);
+    if (endpoint) {
+      self.endpoint_ = *endpoint;
+    } else {
+      self.error_ = endpoint.error();
+      self.closed_ = true;
+    }
+  });
+  std::unique_lock lock(self.mutex_);
+  self.changed_.wait(lock, [&] { return self.connected_ || self.closed_; });
+  if (self.connected_) return connection;
+  return fail(self.error_.value_or(Error{Errc::kDisconnected, "the peer closed the connection"}));
+}
+
+PoolConnection::~PoolConnection() {
+  end(true);
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [this] { return closed_; });
+}
+
+void PoolConnection::start(Pending& call) {
+  Backlog& backlog = call.arguments_.operation == Operation::kReceive ? receives_ : operations_;
+  call.next_ = nullptr;
+  *std::exchange(backlog.end, &call.next_) = &call;
+  drain(backlog);
+}
+
+void PoolConnection::drain(Backlog& backlog) {
+  while (Pending* call = backlog.first) {
+    const Errc posted =
+        endpoint_ == nullptr
+            ? Errc::kDisconnected
+            : call->arguments_.post(*endpoint_, std::span(call->slices_.data(), call->slice_count_),
+                                    call->arguments_, reinterpret_cast<std::uintptr_t>(call));
+    if (posted == Errc::kQueueFull) return;
+    backlog.first = call->next_;
+    if (posted != Errc::kOk) call->refuse(posted);
+  }
+  backlog.end = &backlog.first;
+}
+
+void PoolConnection::cancel(Pending& receive) {
+  lane_->call([&] {
+    for (Pending** link = &receives_.first; *link != nullptr; link = &(*link)->next_) {
+      if (*link != &receive) continue;
+      *link = receive.next_;
+      if (*link == nullptr) receives_.end = link;
+      return receive.refuse(Errc::kCancelled);
+    }
+    // One that is not found has been matched, and ends by itself.
+    if (endpoint_ != nullptr) {
+      (void)endpoint_->cancel_receive(reinterpret_cast<std::uintptr_t>(&receive));
+    }
+  });
+}
+
+void PoolConnection::end(bool graceful) {
+  lane_->call([&] {
+    if (endpoint_ == nullptr) return;
+    graceful ? endpoint_->close() : endpoint_->abort();
+  });
+}
+
+std::optional<Error> PoolConnection::error() {
+  const std::lock_guard lock(mutex_);
+  return error_;
+}
+
+void PoolConnection::on_connected(Endpoint& endpoint) {
+  const std::lock_guard lock(mutex_);
+  peer_data.assign(endpoint.peer_data().begin(), endpoint.peer_data().end());
+  peer_instance = endpoint.peer_instance();
+  client_id = endpoint.client_id();
+  connected_ = true;
+  changed_.notify_all();
+}
+
+void PoolConnection::on_completion(Endpoint& /*endpoint*/, const Completion& completion) {
+  reinterpret_cast<Pending*>(completion.context)->finish(completion);
+  drain(completion.operation == Operation::kReceive ? receives_ : operations_);
+}
+
+void PoolConnection::on_error(Endpoint& /*endpoint*/, const Error& error) {
+  const std::lock_guard lock(mutex_);
+  error_ = error;
+}
+
+void PoolConnection::on_closed(Endpoint& /*endpoint*/) {
+  endpoint_ = nullptr;
+  drain(operations_);
+  drain(receives_);
+  const std::lock_guard lock(mutex_);
+  closed_ = true;
+  changed_.notify_all();
+}
+
+}  // namespace farblock::fabric::detail

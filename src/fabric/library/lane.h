@@ -1,0 +1,87 @@
+// A pool's worker with its thread, and the connections that other threads use through it.
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+
+#include "farblock/fabric_pool.h"
+#include "os/loop.h"
+
+namespace farblock::fabric::detail {
+
+/// Thread: any but its own, unless a call says otherwise.
+class Lane final : private os::Source {
+ public:
+  static Result<std::shared_ptr<Lane>> start(const Domain& domain, std::optional<unsigned> cpu);
+  Lane(std::unique_ptr<Worker> worker, os::EventFd bell)
+      : worker_(std::move(worker)), bell_(std::move(bell)) {}
+
+  /// Queues `call` for its connection. Lock-free, with a system call only if the lane sleeps.
+  void submit(Pending& call);
+  /// Runs `task` on the lane's thread, after all calls submitted so far, and waits for it.
+  void call(os::Task task);
+  /// To be used on the lane's thread only.
+  [[nodiscard]] Worker& worker() const { return *worker_; }
+
+ private:
+  bool poll() override;
+  bool arm() override;
+  bool take_calls();
+
+  std::unique_ptr<Worker> worker_;
+  os::EventFd bell_;
+  std::atomic<Pending*> inbox_{nullptr};  // Newest first.
+  std::atomic<bool> asleep_{false};
+  bool armed_ = false;
+  std::unique_ptr<os::LoopThread> thread_;  // Last, so that it ends first.
+};
+
+/// The state behind a SharedEndpoint. Thread: any but its lane's, unless a call says otherwise.
+class PoolConnection final : public Handler {
+ public:
+  using Begin = std::function<Result<Endpoint*>(Handler&)>;
+
+  /// Runs `begin` on the lane, and waits until its endpoint is connected.
+  static Result<std::unique_ptr<PoolConnection>> open(std::shared_ptr<Lane> lane,
+                                                      const Begin& begin);
+  explicit PoolConnection(std::shared_ptr<Lane> lane) : lane_(std::move(lane)) {}
+  ~PoolConnection() override;
+
+  [[nodiscard]] Lane& lane() const { return *lane_; }
+  /// The lane's thread: posts `call`, now or when there is a slot.
+  void start(Pending& call);
+  void cancel(Pending& receive);
+  void end(bool graceful);
+  [[nodiscard]] std::optional<Error> error();
+
+  // Set before open() returns.
+  std::vector<std::byte> peer_data;
+  std::uint64_t peer_instance = 0;
+  std::uint64_t client_id = 0;
+
+ private:
+  /// Calls that wait for a slot, oldest first.
+  struct Backlog {
+    Pending* first = nullptr;
+    Pending** end = &first;
+  };
+
+  void on_connected(Endpoint& endpoint) override;
+  void on_completion(Endpoint& endpoint, const Completion& completion) override;
+  void on_error(Endpoint& endpoint, const Error& error) override;
+  void on_closed(Endpoint& endpoint) override;
+  void drain(Backlog& backlog);
+
+  std::shared_ptr<Lane> lane_;
+  Endpoint* endpoint_ = nullptr;  // The lane's alone, like the backlogs. Null once it is closed.
+  Backlog operations_;
+  Backlog receives_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  bool connected_ = false;
+  bool closed_ = false;
+  std::optional<Error> error_;
+};
+
+}  // namespace farblock::fabric::detail

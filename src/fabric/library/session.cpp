@@ -1,0 +1,267 @@
+// Sessions: one Handler that hands each event to the user's function for it.
+#include <algorithm>
+#include <atomic>
+
+#include "farblock/fabric_session.h"
+#include "os/error.h"
+#include "os/thread.h"
+
+namespace farblock::fabric {
+namespace detail {
+
+class SessionState final : public Handler {
+ public:
+  static Result<std::unique_ptr<SessionState>> create(const Domain& domain,
+                                                      const SessionOptions& options) {
+    if (options.peers == 0) {
+      return fail(Errc::kInvalidArgument, "a session needs `peers` of at least 1");
+    }
+    if (options.cpu) FARBLOCK_TRY(os::check_cpu(*options.cpu));
+    auto worker = Worker::create(domain);
+    FARBLOCK_TRY(worker);
+    return std::make_unique<SessionState>(std::move(*worker), options);
+  }
+
+  SessionState(std::unique_ptr<Worker> worker, const SessionOptions& options)
+      : options_(options), worker_(std::move(worker)) {}
+
+  ~SessionState() override {
+    stop();
+    if (thread_.joinable()) thread_.join();
+  }
+
+  Result<> listen(std::string_view where, const EndpointOptions& endpoint) {
+    accept_options_ = endpoint;
+    accept_data_.assign(endpoint.private_data.begin(), endpoint.private_data.end());
+    ListenOptions options{.on_request = [this](Request request) { answer(request); }};
+    auto listener = where.empty() ? worker_->listen(std::move(options))
+                                  : worker_->listen(where, std::move(options));
+    FARBLOCK_TRY(listener);
+    address_ = listener->address();
+    listener_ = std::move(*listener);
+    return {};
+  }
+
+  Result<Endpoint*> connect(std::string_view where, ConnectOptions options) {
+    const std::span<const std::byte> data = options.endpoint.private_data;
+    Handshake handshake{where, options.client_id, {}, {data.begin(), data.end()}};
+    if (handlers.before_connect) FARBLOCK_TRY(handlers.before_connect(handshake));
+    options.endpoint.private_data = handshake.private_data;
+    auto channel = worker_->connect(where, *this, options);
+    if (channel) members_.push_back({*channel, false});
+    return channel;
+  }
+
+  Result<> run() {
+    FARBLOCK_TRY(claim());
+    return poll_until_done();
+  }
+
+  Result<> start() {
+    if (thread_.joinable()) {
+      return fail(Errc::kBusy, "the session has a thread already: join() it first");
+    }
+    FARBLOCK_TRY(claim());
+    auto thread = os::start_thread("fb-session", [this] {
+      outcome_ = options_.cpu ? os::pin_this_thread(*options_.cpu) : Result<>();
+      if (outcome_) {
+        outcome_ = poll_until_done();
+      } else {
+        running_ = false;
+      }
+    });
+    if (!thread) running_ = false;
+    FARBLOCK_TRY(thread);
+    thread_ = std::move(*thread);
+    return {};
+  }
+
+  Result<> join() {
+    if (!thread_.joinable() || thread_.get_id() == std::this_thread::get_id()) {
+      return fail(Errc::kInvalidArgument, "join() is for the thread that called start()");
+    }
+    thread_.join();
+    return outcome_;
+  }
+
+  void stop() {
+    stopping_ = true;
+    worker_->post([] {});
+  }
+
+  void close() {
+    worker_->post([this] {
+      listener_.reset();
+      for (const Member& member : members_) member.channel->close();
+    });
+  }
+
+  [[nodiscard]] Worker& worker() const { return *worker_; }
+  [[nodiscard]] const std::string& address() const { return address_; }
+  [[nodiscard]] std::span<Endpoint* const> channels() const { return connected_; }
+
+  SessionHandlers handlers;
+
+ private:
+  struct Member {
+    Endpoint* channel;
+    bool connected;
+  };
+
+  Result<> claim() {
+    if (running_.exchange(true)) return fail(Errc::kBusy, "the session is running already");
+    return {};
+  }
+
+  Result<> poll_until_done() {
+    worker_->poll();  // A posted task may begin the first channel.
+    while (!stopping_.load(std::memory_order_relaxed) && (listener_ || !members_.empty())) {
+      worker_->wait(std::chrono::hours(1));
+    }
+    Result<> outcome = std::exchange(first_failure_, {});
+    stopping_ = false;
+    running_ = false;
+    return outcome;
+  }
+
+  void answer(Request& request) {
+    Handshake handshake{request.peer_address(), request.client_id(), request.private_data(),
+                        accept_data_};
+    if (handlers.before_connect) {
+      if (const Result<> verdict = handlers.before_connect(handshake); !verdict) {
+        return request.reject(verdict.error().message, verdict.error().code);
+      }
+    }
+    accept_options_.private_data = handshake.private_data;
+    const auto channel = request.accept(*this, accept_options_);
+    if (!channel) return request.reject(channel.error().message, channel.error().code);
+    members_.push_back({*channel, false});
+  }
+
+  std::vector<Member>::iterator find(const Endpoint& channel) {
+    return std::find_if(members_.begin(), members_.end(),
+                        [&](const Member& member) { return member.channel == &channel; });
+  }
+
+  void list_connected() {
+    connected_.clear();
+    for (const Member& member : members_) {
+      if (member.connected) connected_.push_back(member.channel);
+    }
+  }
+
+  void on_connected(Endpoint& channel) override {
+    find(channel)->connected = true;
+    list_connected();
+    if (handlers.after_connect) handlers.after_connect(channel);
+    if (established_ || connected_.size() < options_.peers) return;
+    established_ = true;
+    if (handlers.established) handlers.established(connected_);
+  }
+
+  [[nodiscard]] const std::function<void(const Event&)>& handler_of(const Completion& done) const {
+    if (done.status != Errc::kOk) return handlers.operation_failed;
+    switch (done.operation) {
+      case Operation::kSend: return handlers.send_done;
+      case Operation::kReceive: return handlers.message_received;
+      case Operation::kRead: return handlers.read_done;
+      case Operation::kFlush: return handlers.flush_done;
+      case Operation::kWrite:
+      case Operation::kAtomicWrite: break;
+    }
+    return handlers.write_done;
+  }
+
+  void on_completion(Endpoint& channel, const Completion& done) override {
+    if (const auto& handler = handler_of(done)) {
+      handler({channel, done.operation, done.status, done.context, done.size_bytes, done.tag, 0});
+    }
+  }
+
+  void on_message(Endpoint& channel, Message& message) override {
+    if (handlers.active_message) handlers.active_message(channel, message);
+  }
+
+  void on_immediate(Endpoint& channel, std::uint32_t immediate, std::size_t size_bytes) override {
+    if (!handlers.immediate_received) return;
+    handlers.immediate_received(
+        {channel, Operation::kWrite, Errc::kOk, 0, size_bytes, 0, immediate});
+  }
+
+  void on_error(Endpoint& channel, const Error& error) override {
+    find(channel)->connected = false;
+    list_connected();
+    if (handlers.error) {
+      handlers.error(channel, error);
+    } else if (address_.empty() && first_failure_) {
+      first_failure_ = fail(error);
+    }
+  }
+
+  void on_closed(Endpoint& channel) override {
+    members_.erase(find(channel));
+    list_connected();
+    if (handlers.disconnected) handlers.disconnected(channel);
+  }
+
+  SessionOptions options_;
+  std::unique_ptr<Worker> worker_;
+  std::optional<Listener> listener_;
+  std::string address_;  // Empty on a client.
+  EndpointOptions accept_options_;
+  std::vector<std::byte> accept_data_;
+  std::vector<Member> members_;
+  std::vector<Endpoint*> connected_;
+  bool established_ = false;
+  Result<> first_failure_;
+  Result<> outcome_;  // Of thread_.
+  std::atomic<bool> running_{false};
+  std::atomic<bool> stopping_{false};
+  std::jthread thread_;
+};
+
+}  // namespace detail
+
+Session::Session(std::unique_ptr<detail::SessionState> state) : state_(std::move(state)) {}
+Session::Session(Session&&) noexcept = default;
+Session& Session::operator=(Session&&) noexcept = default;
+Session::~Session() = default;
+
+SessionHandlers& Session::handlers() const { return state_->handlers; }
+Result<> Session::run() { return state_->run(); }
+Result<> Session::start() { return state_->start(); }
+Result<> Session::join() { return state_->join(); }
+void Session::stop() { state_->stop(); }
+void Session::close() { state_->close(); }
+void Session::post(std::function<void()> task) { state_->worker().post(std::move(task)); }
+std::span<Endpoint* const> Session::channels() const { return state_->channels(); }
+Worker& Session::worker() const { return state_->worker(); }
+
+ServerSession::ServerSession(std::unique_ptr<detail::SessionState> state)
+    : Session(std::move(state)) {}
+
+Result<ServerSession> ServerSession::listen(const Domain& domain, std::string_view address,
+                                            const EndpointOptions& endpoint,
+                                            const SessionOptions& options) {
+  auto state = detail::SessionState::create(domain, options);
+  FARBLOCK_TRY(state);
+  FARBLOCK_TRY((*state)->listen(address, endpoint));
+  return ServerSession(std::move(*state));
+}
+
+const std::string& ServerSession::address() const { return state_->address(); }
+
+ClientSession::ClientSession(std::unique_ptr<detail::SessionState> state)
+    : Session(std::move(state)) {}
+
+Result<ClientSession> ClientSession::create(const Domain& domain, const SessionOptions& options) {
+  auto state = detail::SessionState::create(domain, options);
+  FARBLOCK_TRY(state);
+  return ClientSession(std::move(*state));
+}
+
+Result<Endpoint*> ClientSession::connect(std::string_view address, const ConnectOptions& options) {
+  return state_->connect(address, options);
+}
+
+}  // namespace farblock::fabric

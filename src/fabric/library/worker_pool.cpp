@@ -1,0 +1,155 @@
+// Making a pool's connections: connecting, listening and accepting from any thread.
+#include <deque>
+
+#include "fabric/library/lane.h"
+#include "os/error.h"
+
+namespace farblock::fabric {
+namespace detail {
+
+class PoolState {
+ public:
+  const std::shared_ptr<Lane>& next_lane() { return lanes[turn_++ % lanes.size()]; }
+
+  [[nodiscard]] const std::shared_ptr<Lane>& lane_of(const Worker& worker) const {
+    auto lane = lanes.begin();
+    while (&(*lane)->worker() != &worker) ++lane;
+    return *lane;
+  }
+
+  std::vector<std::shared_ptr<Lane>> lanes;
+
+ private:
+  std::atomic<std::size_t> turn_{0};
+};
+
+class PoolListenerState {
+ public:
+  explicit PoolListenerState(std::shared_ptr<PoolState> pool) : pool_(std::move(pool)) {}
+
+  ~PoolListenerState() {
+    pool_->lanes.front()->call([this] { listener_.reset(); });
+    // Each lane finishes any on_request that it had begun, and rejects the requests that it holds.
+    for (const auto& lane : pool_->lanes) {
+      lane->call([&] {
+        const std::lock_guard lock(mutex_);
+        for (Waiting& waiting : waiting_) {
+          if (waiting.worker == &lane->worker()) waiting.request.reset();
+        }
+      });
+    }
+  }
+
+  Result<> listen(std::string_view where) {
+    ListenOptions options{.on_request = [this](Request request) { enqueue(std::move(request)); },
+                          .place = [this]() -> Worker& { return pool_->next_lane()->worker(); }};
+    Lane& lane = *pool_->lanes.front();
+    Result<> outcome;
+    lane.call([&] {
+      auto listener =
+          where.empty() ? lane.worker().listen(options) : lane.worker().listen(where, options);
+      if (listener) {
+        address = listener->address();
+        listener_ = std::move(*listener);
+      } else {
+        outcome = fail(listener.error());
+      }
+    });
+    return outcome;
+  }
+
+  Result<std::unique_ptr<PoolConnection>> accept(Duration timeout, const EndpointOptions& options) {
+    const TimePoint deadline = after(os::now(), timeout);
+    while (std::optional<Waiting> waiting = dequeue(deadline)) {
+      auto connection = PoolConnection::open(pool_->lane_of(*waiting->worker), [&](Handler& to) {
+        return std::exchange(waiting->request, nullptr)->accept(to, options);
+      });
+      // Any other failure is that peer's alone: it has left, or its deadline has passed.
+      if (connection || connection.error().code == Errc::kInvalidArgument) return connection;
+    }
+    return fail(Errc::kTimedOut, "no peer connected to {} in {} s", address, in_seconds(timeout));
+  }
+
+  std::string address;
+
+ private:
+  static constexpr std::size_t kMaxWaiting = 1024;
+
+  struct Waiting {
+    const Worker* worker;
+    std::unique_ptr<Request> request;  // Used and destroyed on the thread of `worker` only.
+  };
+
+  void enqueue(Request request) {
+    const std::lock_guard lock(mutex_);
+    if (waiting_.size() == kMaxWaiting) {
+      return request.reject("too many peers are waiting to be accepted", Errc::kBusy);
+    }
+    const Worker* worker = &request.worker();
+    waiting_.push_back({worker, std::make_unique<Request>(std::move(request))});
+    arrived_.notify_one();
+  }
+
+  std::optional<Waiting> dequeue(TimePoint deadline) {
+    std::unique_lock lock(mutex_);
+    if (!arrived_.wait_until(lock, deadline, [this] { return !waiting_.empty(); })) return {};
+    Waiting oldest = std::move(waiting_.front());
+    waiting_.pop_front();
+    return oldest;
+  }
+
+  std::shared_ptr<PoolState> pool_;
+  std::optional<Listener> listener_;  // The first lane's.
+  std::mutex mutex_;
+  std::condition_variable arrived_;
+  std::deque<Waiting> waiting_;
+};
+
+}  // namespace detail
+
+PoolListener::PoolListener(std::unique_ptr<detail::PoolListenerState> state)
+    : state_(std::move(state)) {}
+PoolListener::PoolListener(PoolListener&&) noexcept = default;
+PoolListener& PoolListener::operator=(PoolListener&&) noexcept = default;
+PoolListener::~PoolListener() = default;
+
+const std::string& PoolListener::address() const { return state_->address; }
+
+Result<SharedEndpoint> PoolListener::accept(std::chrono::nanoseconds timeout,
+                                            const EndpointOptions& options) const {
+  auto connection = state_->accept(timeout, options);
+  FARBLOCK_TRY(connection);
+  return SharedEndpoint(std::move(*connection));
+}
+
+Result<WorkerPool> WorkerPool::create(const Domain& domain, const WorkerPoolOptions& options) {
+  const bool pinned = !options.cpus.empty();
+  const std::size_t count = pinned ? options.cpus.size() : options.workers;
+  if (count == 0) return fail(Errc::kInvalidArgument, "a pool needs at least one worker");
+  WorkerPool pool;
+  pool.state_ = std::make_shared<detail::PoolState>();
+  for (std::size_t index = 0; index < count; ++index) {
+    auto lane =
+        detail::Lane::start(domain, pinned ? std::optional(options.cpus[index]) : std::nullopt);
+    FARBLOCK_TRY(lane);
+    pool.state_->lanes.push_back(std::move(*lane));
+  }
+  return pool;
+}
+
+Result<SharedEndpoint> WorkerPool::connect(std::string_view address,
+                                           const ConnectOptions& options) const {
+  const std::shared_ptr<detail::Lane>& lane = state_->next_lane();
+  auto connection = detail::PoolConnection::open(
+      lane, [&](Handler& handler) { return lane->worker().connect(address, handler, options); });
+  FARBLOCK_TRY(connection);
+  return SharedEndpoint(std::move(*connection));
+}
+
+Result<PoolListener> WorkerPool::listen(std::string_view address) const {
+  auto state = std::make_unique<detail::PoolListenerState>(state_);
+  FARBLOCK_TRY(state->listen(address));
+  return PoolListener(std::move(state));
+}
+
+}  // namespace farblock::fabric
