@@ -11,5 +11,6 @@ namespace farblock::cli {
 
 // Tools for the fabric.
 void add_perf(Command program);
+void add_doctor(Command program);
 
 }  // namespace farblock::cli

@@ -15,6 +15,7 @@ void add_commands([[maybe_unused]] Command program) {
 
   // Tools for the fabric.
   add_perf(program);
+  add_doctor(program);
 }
 
 }  // namespace

@@ -74,15 +74,19 @@ class Lender {
     spare_ += credits.window() - kMinWindow;
   }
 
-  /// How a link's window changes as one of its buffers is released.
+  /// How a link's window changes as one of its buffers is released. The last eighth of the spare
+  /// ones is kept for links that have less than an equal share.
   int adjust(const Credits& credits) {
     const std::uint32_t window = credits.window();
-    if (spare_ == 0) {
-      if (window - kMinWindow <= total_ / links_) return 0;
+    const std::uint32_t loan = window - kMinWindow;
+    const std::uint32_t share = total_ / links_;
+    const std::uint32_t kept = total_ / 8;
+    if (loan > share && spare_ < kept) {
       ++spare_;
       return -1;
     }
-    if (window == kMaxWindow || credits.peer_credits() > window / 2) return 0;
+    const bool wanted = window < kMaxWindow && credits.peer_credits() <= window / 2;
+    if (!wanted || spare_ <= (loan < share ? 0 : kept)) return 0;
     --spare_;
     return 1;
   }

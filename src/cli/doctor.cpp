@@ -1,0 +1,59 @@
+// `farblock doctor`.
+#include "tools/doctor.h"
+#include "cli/commands.h"
+#include "cli/json.h"
+
+namespace farblock::cli {
+namespace {
+
+using Reports = std::vector<tools::ProviderReport>;
+
+struct DoctorFlags {
+  std::vector<std::string> schemes;
+  bool json = false;
+};
+
+void print_text(const Reports& reports) {
+  for (const auto& [scheme, diagnosis] : reports) {
+    fmt::print("{}: {}\n", scheme,
+               diagnosis.problem ? "cannot work: " + diagnosis.problem->message : "works");
+    for (const std::string& finding : diagnosis.findings) fmt::print("  {}\n", finding);
+  }
+}
+
+void print_json(const Reports& reports) {
+  Json transports = Json::object();
+  for (const auto& [scheme, diagnosis] : reports) {
+    Json findings = Json::array();
+    for (const std::string& finding : diagnosis.findings) findings.push(finding);
+    const Json problem = diagnosis.problem ? Json(diagnosis.problem->message) : Json();
+    transports.set(
+        scheme, Json::object(
+                    {{"works", !diagnosis.problem}, {"problem", problem}, {"findings", findings}}));
+  }
+  Json::object({{"transports", transports}}).print();
+}
+
+Result<> doctor(const DoctorFlags& flags) {
+  const Result<Reports> reports = tools::examine_providers(flags.schemes);
+  FARBLOCK_TRY(reports);
+  (flags.json ? print_json : print_text)(*reports);
+  if (flags.schemes.empty()) return {};
+  for (const auto& [scheme, diagnosis] : *reports) {
+    if (diagnosis.problem) return fail(Errc::kUnsupported, "{} cannot work here", scheme);
+  }
+  return {};
+}
+
+}  // namespace
+
+void add_doctor(Command program) {
+  Command command = program.subcommand("doctor", "Say which transports can work here, or why not");
+  auto& flags = command.keep<DoctorFlags>();
+  command.text("TRANSPORT", flags.schemes, "NAME",
+               "shm, tcp, rdma or ucx (all); exit with 1 if one that is named cannot work");
+  command.flag("--json", flags.json, "Print JSON");
+  command.run([&flags] { return doctor(flags); });
+}
+
+}  // namespace farblock::cli

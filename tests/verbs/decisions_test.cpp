@@ -1,0 +1,329 @@
+// The verbs provider's decisions, which need no device: credits, signalling, splitting and terms.
+#include <arpa/inet.h>
+
+#include <deque>
+#include <random>
+
+#include "fabric/verbs/credits.h"
+#include "fabric/verbs/send_ledger.h"
+#include "fabric/verbs/splitter.h"
+#include "fabric/verbs/terms.h"
+#include "support/testing.h"
+
+namespace farblock::fabric::verbs {
+namespace {
+
+using test::failed_with;
+using test::must;
+
+/// Receive buffers: posted, or released and waiting for the next doorbell.
+struct Buffers {
+  int posted = 0;
+  int released = 0;
+};
+
+/// One end of a link, which uses Credits as VerbsLink and Sender do.
+struct End {
+  struct Message {
+    bool is_update;
+    std::uint32_t credits;
+  };
+
+  End(std::uint32_t window, Buffers& pool, Lender* shared = nullptr)
+      : credits(window), buffers(&pool), lender(shared) {
+    buffers->posted += static_cast<int>(window + kUpdateReceives);
+    if (lender != nullptr) lender->join();
+  }
+
+  static void connect(End& one, End& other) {
+    one.peer = &other;
+    other.peer = &one;
+    one.credits.earn(other.credits.window());
+    other.credits.earn(one.credits.window());
+  }
+
+  void doorbell() {
+    buffers->posted += std::exchange(buffers->released, 0);
+    const bool sends = unsent > 0 && credits.can_send();
+    for (; unsent > 0 && credits.can_send(); --unsent) {
+      credits.spend();
+      transmit({false, 0});
+    }
+    if (sends) {
+      peer->inbox.back().credits = credits.take_grant();
+    } else if (credits.update_due()) {
+      transmit({true, credits.take_update()});
+      ++updates;
+    }
+  }
+
+  /// Arriving at once is the worst case.
+  void transmit(Message message) const {
+    if (--peer->buffers->posted < 0) throw std::runtime_error("receiver not ready");
+    peer->inbox.push_back(message);
+  }
+
+  void poll(std::size_t most = SIZE_MAX) {
+    for (; most > 0 && !inbox.empty(); --most, inbox.pop_front()) {
+      credits.earn(inbox.front().credits);
+      ++buffers->released;
+      if (inbox.front().is_update) continue;
+      EXPECT_TRUE(credits.note_arrival());
+      credits.release(lender != nullptr ? lender->adjust(credits) : 0);
+      ++received;
+    }
+  }
+
+  Credits credits;
+  Buffers* buffers;
+  Lender* lender;
+  End* peer = nullptr;
+  std::deque<Message> inbox;
+  std::size_t unsent = 0;
+  std::size_t received = 0;
+  std::size_t updates = 0;
+};
+
+/// Links from clients with receives of their own to a server that may share its receives.
+struct Network {
+  Network(std::size_t links, std::uint32_t lent) : own(2 * links), lender(lent) {
+    shared.posted = static_cast<int>(lent);
+    for (std::size_t link = 0; link < links; ++link) {
+      End& client = ends.emplace_back(kMaxWindow, own[2 * link]);
+      End::connect(client, lent > 0 ? ends.emplace_back(kMinWindow, shared, &lender)
+                                    : ends.emplace_back(kMaxWindow, own[2 * link + 1]));
+    }
+  }
+
+  /// Until nothing moves. False if it never comes to rest.
+  bool settle() {
+    for (int round = 0; round < 10'000; ++round) {
+      for (End& end : ends) end.doorbell();
+      bool moved = false;
+      for (End& end : ends) {
+        moved |= !end.inbox.empty();
+        end.poll();
+      }
+      if (!moved) return true;
+    }
+    return false;
+  }
+
+  std::vector<Buffers> own;
+  Buffers shared;
+  Lender lender;
+  std::deque<End> ends;
+};
+
+TEST(Credits, any_interleaving_finds_a_receive_posted_and_ends_with_all_delivered) {
+  for (unsigned seed = 0; seed < 60; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    Network network(1 + seed % 3, seed % 2 * 20);
+    std::size_t wanted = 0;
+    for (int step = 0; step < 3000; ++step) {
+      End& end = network.ends[random() % network.ends.size()];
+      const unsigned choice = random() % 16;
+      const std::size_t burst = choice == 0 ? random() % 100 : 0;
+      end.unsent += burst;
+      wanted += burst;
+      choice < 8 ? end.doorbell() : end.poll(random() % 40);
+    }
+    ASSERT_TRUE(network.settle());
+    std::size_t received = 0;
+    for (const End& end : network.ends) received += end.received;
+    ASSERT_EQ(received, wanted);
+  }
+}
+
+TEST(Credits, requests_and_responses_need_no_update) {
+  for (const std::size_t depth : {1, 32, 47}) {
+    Network network(1, 0);
+    for (int turn = 0; turn < 200; ++turn) {
+      network.ends[turn % 2].unsent = depth;
+      ASSERT_TRUE(network.settle());
+    }
+    EXPECT_EQ(network.ends[0].received, 100 * depth);
+    EXPECT_EQ(network.ends[0].updates + network.ends[1].updates, 0U) << depth;
+  }
+}
+
+TEST(Credits, a_one_way_stream_takes_one_update_for_most_of_a_window) {
+  Network network(1, 0);
+  for (int message = 0; message < 4800; ++message) {
+    network.ends[0].unsent = 1;
+    ASSERT_TRUE(network.settle());
+  }
+  EXPECT_EQ(network.ends[1].updates, 100U);
+  EXPECT_EQ(network.ends[0].updates, 0U);
+}
+
+TEST(Credits, a_message_beyond_the_window_is_noticed) {
+  Credits credits(2);
+  EXPECT_TRUE(credits.note_arrival());
+  EXPECT_TRUE(credits.note_arrival());
+  EXPECT_FALSE(credits.note_arrival());
+}
+
+TEST(Credits, shared_receives_go_to_the_busy_link_and_are_shared_when_another_is_busy) {
+  Network network(2, 40);
+  const Credits& first = network.ends[1].credits;
+  const Credits& second = network.ends[3].credits;
+  network.ends[0].unsent = 1000;
+  ASSERT_TRUE(network.settle());
+  EXPECT_EQ(first.window(), kMinWindow + 35);
+  EXPECT_EQ(second.window(), kMinWindow);
+  network.ends[0].unsent = network.ends[2].unsent = 10'000;
+  ASSERT_TRUE(network.settle());
+  EXPECT_EQ(second.window(), kMinWindow + 20);
+}
+
+TEST(ByteRing, pieces_are_contiguous_and_wait_for_the_oldest) {
+  ByteRing ring(100);
+  const auto first = ring.take(40);
+  ASSERT_EQ(ring.take(40)->offset_bytes, 40U);
+  EXPECT_FALSE(ring.take(30));
+  ring.give_back(*first);
+  const auto wrapped = ring.take(30);
+  ASSERT_TRUE(wrapped);
+  EXPECT_EQ(wrapped->offset_bytes, 0U);
+  EXPECT_FALSE(ring.take(11));
+  EXPECT_EQ(ring.take(10)->offset_bytes, 30U);
+}
+
+TEST(SendLedger, a_chain_asks_for_one_completion_and_only_if_someone_waits) {
+  SendLedger<int> ledger(256, 65536);
+  EXPECT_FALSE(ledger.add(0, {.buffer_bytes = 64}));
+  EXPECT_FALSE(ledger.end_chain());
+  EXPECT_FALSE(ledger.add(1, {.moved_bytes = 4096, .awaited = true}));
+  EXPECT_FALSE(ledger.add(2, {.buffer_bytes = 64}));
+  EXPECT_TRUE(ledger.end_chain());
+  EXPECT_FALSE(ledger.retire());
+  ledger.complete(2);
+  for (const int entry : {0, 1, 2}) EXPECT_EQ(ledger.retire(), entry);
+  EXPECT_FALSE(ledger.retire());
+  EXPECT_TRUE(ledger.add(3, {.moved_bytes = kMiB, .awaited = true}));
+}
+
+TEST(SendLedger, a_signalled_request_is_not_ended_by_a_completion_that_overtakes_it) {
+  SendLedger<int> ledger(16, 4096);
+  ASSERT_TRUE(ledger.add(0, {.must_signal = true}));
+  ASSERT_TRUE(ledger.add(1, {.must_signal = true}));
+  ledger.complete(1);
+  EXPECT_FALSE(ledger.retire());
+  ledger.complete(0);
+  EXPECT_EQ(ledger.retire(), 0);
+  EXPECT_EQ(ledger.retire(), 1);
+}
+
+TEST(SendLedger, a_full_queue_or_buffer_always_has_a_completion_on_its_way) {
+  constexpr std::uint32_t kBufferBytes = 8 * kMessageBytes;
+  for (const std::uint32_t largest_bytes : {std::uint32_t{64}, std::uint32_t{kMessageBytes}}) {
+    std::mt19937 random(largest_bytes);
+    SendLedger<ByteRing::Piece> ledger(32, kBufferBytes);
+    ByteRing ring(kBufferBytes);
+    std::deque<std::uint32_t> signalled;
+    std::size_t completions = 0;
+    for (int posted = 0; posted < 20'000; ++posted) {
+      const std::uint32_t size_bytes = 1 + random() % largest_bytes;
+      std::optional<ByteRing::Piece> piece;
+      while (ledger.free_slots() <= 1 || !(piece = ring.take(size_bytes))) {
+        ASSERT_FALSE(signalled.empty()) << "stuck after " << posted;
+        ledger.complete(signalled.front());
+        signalled.pop_front();
+        ++completions;
+        while (const auto ended = ledger.retire()) ring.give_back(*ended);
+      }
+      const std::uint32_t number = ledger.next_number();
+      if (ledger.add(*piece, {.buffer_bytes = piece->held_bytes})) signalled.push_back(number);
+    }
+    EXPECT_LT(completions, 20'000U / 3);
+  }
+}
+
+/// The sizes of the slices of each request.
+std::vector<std::vector<std::size_t>> split(const std::vector<std::size_t>& sizes,
+                                            std::size_t max_slices, std::size_t max_bytes) {
+  std::array<std::byte, 100> memory{};
+  std::vector<Slice> slices;
+  std::byte* next = memory.data();
+  for (const std::size_t size : sizes) slices.emplace_back(std::exchange(next, next + size), size);
+  Splitter splitter;
+  splitter.start(slices);
+  std::vector<std::vector<std::size_t>> requests;
+  for (next = memory.data(); !splitter.done();) {
+    const std::byte* start = next;
+    auto& request = requests.emplace_back();
+    const std::size_t size_bytes = splitter.next(max_slices, max_bytes, [&](const Slice& slice) {
+      EXPECT_EQ(slice.data, next);
+      next += slice.size_bytes;
+      request.push_back(slice.size_bytes);
+    });
+    EXPECT_EQ(start + size_bytes, next);
+  }
+  return requests;
+}
+
+TEST(Splitter, requests_fit_the_slice_count_and_the_message_size) {
+  using Requests = std::vector<std::vector<std::size_t>>;
+  EXPECT_EQ(split({1, 2, 3}, 3, 6), (Requests{{1, 2, 3}}));
+  EXPECT_EQ(split({1, 2, 3}, 1, 99), (Requests{{1}, {2}, {3}}));
+  EXPECT_EQ(split({25}, 4, 10), (Requests{{10}, {10}, {5}}));
+  EXPECT_EQ(split({4, 8, 1, 1, 10}, 2, 10), (Requests{{4, 6}, {2, 1}, {1, 9}, {1}}));
+}
+
+ibv_gid_entry gid(std::uint32_t port, std::uint32_t index, const char* address, ibv_gid_type type,
+                  std::uint32_t interface = 2) {
+  ibv_gid_entry entry{
+      .gid_index = index, .port_num = port, .gid_type = type, .ndev_ifindex = interface};
+  inet_pton(AF_INET6, address, entry.gid.raw);
+  return entry;
+}
+
+TEST(Terms, the_roce_v2_gid_of_the_local_address_is_chosen) {
+  const std::vector table = {gid(2, 3, "::ffff:192.0.2.1", IBV_GID_TYPE_ROCE_V2),
+                             gid(1, 0, "fe80::1", IBV_GID_TYPE_ROCE_V1),
+                             gid(1, 1, "fe80::1", IBV_GID_TYPE_ROCE_V2),
+                             gid(1, 2, "::ffff:192.0.2.1", IBV_GID_TYPE_ROCE_V1),
+                             gid(1, 3, "::ffff:192.0.2.1", IBV_GID_TYPE_ROCE_V2, 7),
+                             gid(1, 4, "::ffff:192.0.2.1", IBV_GID_TYPE_ROCE_V2),
+                             gid(1, 5, "::ffff:192.0.2.2", IBV_GID_TYPE_ROCE_V1)};
+  for (const std::uint32_t index : {2, 4}) {
+    const auto chosen = roce_v2_twin(table, 1, index);
+    ASSERT_TRUE(chosen);
+    EXPECT_EQ(describe_gid(*chosen), "GID 4 (::ffff:192.0.2.1, RoCE v2)");
+  }
+  EXPECT_FALSE(roce_v2_twin(table, 1, 5));
+}
+
+TEST(Terms, both_ends_settle_on_the_lesser_of_each) {
+  const Hello large{.capabilities = kHasImmediates | kHasRoceV2,
+                    .credits = 64,
+                    .mtu = IBV_MTU_4096,
+                    .read_depth = 4};
+  const Hello small{
+      .capabilities = kHasRoceV2, .credits = 8, .mtu = IBV_MTU_1024, .read_depth = 16};
+  for (const Terms& terms : {must(agree(large, small)), must(agree(small, large))}) {
+    EXPECT_EQ(mtu_bytes(terms.mtu), 1024U);
+    EXPECT_EQ(terms.read_depth, 4);
+    EXPECT_FALSE(terms.immediates);
+    EXPECT_TRUE(terms.roce_v2);
+  }
+  EXPECT_TRUE(failed_with(agree(large, Hello{}), Errc::kProtocol));
+}
+
+TEST(Terms, foreign_private_data_is_refused_and_a_reject_is_explained) {
+  const Hello ours;
+  const Hello newer{.version = kVersion + 1};
+  const Hello exhausted{.refusal = static_cast<std::uint16_t>(Refusal::kNoResources)};
+  const std::array<std::byte, 56> padding{};
+  EXPECT_OK(parse_hello(bytes_of(ours)));
+  EXPECT_TRUE(failed_with(parse_hello(bytes_of(ours).first(15)), Errc::kProtocol));
+  EXPECT_TRUE(failed_with(parse_hello(padding), Errc::kProtocol));
+  EXPECT_TRUE(failed_with(explain_reject(padding), Errc::kRefused, "no farblock listens"));
+  EXPECT_TRUE(failed_with(explain_reject(bytes_of(newer)), Errc::kUnsupported, "version 2"));
+  EXPECT_TRUE(failed_with(explain_reject(bytes_of(exhausted)), Errc::kNoResources, "locked"));
+}
+
+}  // namespace
+}  // namespace farblock::fabric::verbs

@@ -1,0 +1,174 @@
+// What only the verbs provider does, on a real or software device.
+// FARBLOCK_TEST_LISTEN names its address, such as rdma://192.0.2.1:0.
+#include <sys/mman.h>
+
+#include <fstream>
+
+#include "fabric/address.h"
+#include "fabric/fixture.h"
+#include "fabric/providers.h"
+#include "os/mapping.h"
+#include "os/units.h"
+
+namespace farblock::fabric {
+namespace {
+
+using test::failed_with;
+using test::must;
+
+class VerbsDevice : public FabricTest {};
+FABRIC_SUITE(VerbsDevice);
+
+TEST_P(VerbsDevice, a_write_and_a_message_share_a_doorbell_and_a_completion) {
+  connect();
+  const Region source = client_node->noise(4096);
+  const Region target = server_node->zeros(4096, Access::kWrite);
+  ASSERT_TRUE(completes(client, client->write(source.slice(), target.remote(), 0)));
+  const Counters before = client_node->worker->counters();
+  ASSERT_OK(client->write(source.slice(), target.remote(), 0, {.silent = true}));
+  ASSERT_TRUE(completes(client, client->send_active(bytes_of_text("done"))));
+  const Counters after = client_node->worker->counters();
+  EXPECT_EQ(after.work_requests - before.work_requests, 2U);
+  EXPECT_EQ(after.writes - before.writes, 1U);
+  EXPECT_EQ(after.doorbells - before.doorbells, 1U);
+  EXPECT_EQ(after.signalled - before.signalled, 1U);
+  EXPECT_EQ(after.copied_bytes, before.copied_bytes);
+}
+
+TEST_P(VerbsDevice, a_split_write_reports_its_whole_size_with_its_immediate) {
+  connect();
+  const Region source = client_node->noise(kMaxSlices * 100);
+  const Region target = server_node->zeros(source.size_bytes(), Access::kReadWrite);
+  const Region back = client_node->zeros(source.size_bytes());
+  std::vector<Slice> from;
+  std::vector<Slice> to;
+  for (std::size_t index = 0; index < kMaxSlices; ++index) {
+    from.push_back(source.slice(index * 100, 100));
+    to.push_back(back.slice(index * 100, 100));
+  }
+  ASSERT_TRUE(completes(client, client->write_with_immediate(from, target.remote(), 0, 77)));
+  ASSERT_TRUE(run_until([&] { return !server.immediates.empty(); }));
+  EXPECT_EQ(server.immediates[0].value, 77U);
+  EXPECT_EQ(server.immediates[0].size_bytes, source.size_bytes());
+  EXPECT_GT(client_node->worker->counters().writes, 1U);
+  ASSERT_TRUE(completes(client, client->read(to, target.remote(), 0)));
+  EXPECT_TRUE(same_bytes(bytes_in(back), bytes_in(source)));
+}
+
+// Soft-RoCE's largest message is 8 MiB.
+TEST_P(VerbsDevice, a_transfer_beyond_the_largest_message_arrives_whole) {
+  connect();
+  const Region source = server_node->noise(8 * kMiB + 5, Access::kRead);
+  const Region copy = client_node->zeros(source.size_bytes());
+  ASSERT_TRUE(completes(client, client->read(copy.slice(), source.remote(), 0)));
+  EXPECT_TRUE(same_bytes(bytes_in(copy), bytes_in(source)));
+}
+
+TEST_P(VerbsDevice, links_beyond_the_first_completion_queue_work_and_fail_together) {
+  std::deque<Recorder> near(24);
+  std::deque<Recorder> far(near.size());
+  for (std::size_t link = 0; link < near.size(); ++link) connect(near[link], far[link]);
+  for (Recorder& one : near) {
+    for (int count = 0; count < 80; ++count) ASSERT_OK(one->send_active({}, {}, {.silent = true}));
+  }
+  for (Recorder& one : far) ASSERT_TRUE(run_until([&] { return one.messages.size() == 80; }));
+  for (Recorder& one : near) one->abort();
+  for (Recorder& one : far) EXPECT_TRUE(fails_with(one, Errc::kDisconnected));
+  for (Recorder& one : near) ASSERT_TRUE(run_until([&] { return one.closed; }));
+  connect();
+  EXPECT_TRUE(completes(client, client->flush()));
+}
+
+TEST_P(VerbsDevice, read_only_memory_can_be_read_but_not_opened_to_writes) {
+  connect();
+  const os::Mapping memory = must(os::Mapping::anonymous(8192));
+  std::memset(memory.data(), 7, memory.size());
+  ASSERT_EQ(mprotect(memory.data(), memory.size(), PROT_READ), 0);
+  const Domain& domain = server_node->domain;
+  EXPECT_TRUE(failed_with(domain.register_memory(memory.bytes(), {.access = Access::kReadWrite}),
+                          Errc::kInvalidArgument, "read-only"));
+  const Region source = must(domain.register_memory(memory.bytes(), {.access = Access::kRead}));
+  const Region copy = client_node->zeros(memory.size());
+  ASSERT_TRUE(completes(client, client->read(copy.slice(), source.remote(), 0)));
+  EXPECT_TRUE(all_are(bytes_in(copy), 7));
+  EXPECT_EQ(client_node->worker->counters().reads, 1U);
+}
+
+std::size_t pinned_kibibytes() {
+  std::ifstream status("/proc/self/status");
+  std::string word;
+  while (status >> word && word != "VmPin:") continue;
+  status >> word;
+  return std::stoul(word);
+}
+
+TEST_P(VerbsDevice, a_large_region_is_unpinned_by_the_time_that_it_is_withdrawn) {
+  const std::size_t before = pinned_kibibytes();
+  Region large = server_node->zeros(65 * kMiB, Access::kWrite);
+  EXPECT_GE(pinned_kibibytes(), before + 65 * kKiB);
+  ASSERT_TRUE(withdraw(large));
+  EXPECT_EQ(pinned_kibibytes(), before);
+}
+
+/// Stands where the core does, which would check a key before the device saw it.
+struct BareEnd final : LinkSink {
+  explicit BareEnd(const Provider& provider)
+      : domain(must(provider.open({}, {}))), worker(must(domain->create_worker())) {
+    head.registration = must(domain->register_memory(memory, {.access = Access::kReadWrite}));
+  }
+  void on_frame(Bytes /*head*/, Bytes /*payload*/) override { heard = true; }
+  std::byte* place(Bytes /*head*/, std::size_t /*payload_bytes*/) override { return nullptr; }
+  void on_immediate(std::uint32_t /*immediate*/, std::size_t /*size_bytes*/) override {}
+  void on_done(WorkId /*id*/) override { done = true; }
+  void on_writable() override { link->send({}, {.head = bytes_of_text("hello")}); }
+  void on_failed(Error cause) override { error = std::move(cause); }
+  void on_drained() override {}
+
+  std::unique_ptr<ProviderDomain> domain;
+  std::unique_ptr<ProviderWorker> worker;
+  std::vector<std::byte> memory{4096};
+  detail::RegionHead head;
+  std::unique_ptr<Link> link;
+  bool heard = false;
+  bool done = false;
+  std::optional<Error> error;
+};
+
+TEST_P(VerbsDevice, the_key_of_another_domain_is_refused_by_the_device) {
+  const Provider& provider = *must(find_provider("rdma"));
+  BareEnd near(provider);
+  BareEnd far(provider);
+  BareEnd bystander(provider);
+  const auto run = [&](const std::function<bool()>& done) {
+    return test::eventually([&] {
+      for (const BareEnd* end : {&near, &far}) {
+        end->worker->submit();
+        end->worker->poll();
+      }
+      return done();
+    });
+  };
+  std::unique_ptr<Incoming> incoming;
+  const Place place{.ip = must(os::parse_ip(must(Address::parse(GetParam())).host, 0))};
+  const auto door = must(far.worker->listen(place, [&](auto came) { incoming = std::move(came); }));
+  near.link = must(near.worker->connect(door->place(), {}, near));
+  ASSERT_EQ(near.link->send({}, {}), Posted::kBusy);
+  ASSERT_TRUE(run([&] { return incoming != nullptr; }));
+  far.link = must(far.worker->adopt(std::move(incoming), far));
+  ASSERT_TRUE(run([&] { return far.heard; }));
+
+  const std::vector<std::byte> key = far.link->export_region(*bystander.head.registration)->key;
+  EXPECT_TRUE(failed_with(near.link->import_region(Bytes(key).first(15), 4096, Access::kRead),
+                          Errc::kProtocol));
+  const auto region = must(near.link->import_region(key, 4096, Access::kRead));
+  std::fill(bystander.memory.begin(), bystander.memory.end(), std::byte{9});
+  const Slice into(near.memory.data(), 4096, &near.head);
+  ASSERT_EQ(near.link->read({}, {{&into, 1}, 4096, region.get()}), Posted::kPending);
+  ASSERT_TRUE(run([&] { return near.error || near.done; }));
+  ASSERT_TRUE(near.error);
+  EXPECT_TRUE(failed_with(*near.error, Errc::kAccessDenied, "key that is wrong or withdrawn"));
+  EXPECT_TRUE(all_are(near.memory, 0));
+}
+
+}  // namespace
+}  // namespace farblock::fabric
