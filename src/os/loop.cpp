@@ -34,6 +34,12 @@ Result<> Loop::watch(Source& source, int fd) {
   return {};
 }
 
+Result<> Loop::watch_edges(Source& source, int fd) {
+  FARBLOCK_TRY(epoll_.add(fd, EPOLLIN | EPOLLET, &source));
+  wake(source);
+  return {};
+}
+
 void Loop::forget(Source& source) {
   std::replace(hot_.begin(), hot_.end(), &source, static_cast<Source*>(nullptr));
   source.hot_ = false;

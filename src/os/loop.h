@@ -43,6 +43,8 @@ class Loop {
 
   /// Polls `source` soon, and whenever `fd` is readable. Call it for each of its descriptors.
   Result<> watch(Source& source, int fd);
+  /// The same, but only at each write to `fd`, which therefore need never be read.
+  Result<> watch_edges(Source& source, int fd);
   void unwatch(int fd) { epoll_.remove(fd); }
   /// Call it, and unwatch its descriptors, before a source is destroyed.
   void forget(Source& source);
