@@ -21,7 +21,7 @@ struct Settings {
   std::vector<DiskSettings> disks;
   /// One pinned worker for each. Empty: up to four unpinned workers.
   std::vector<unsigned> cpus;
-  /// For connecting to a target, for each control step, and for a client's unfinished message.
+  /// For connecting to a target, and for each control step.
   std::chrono::milliseconds control_timeout = std::chrono::seconds(5);
   /// How long requests wait for a target before they fail. Zero: without limit.
   std::chrono::milliseconds io_timeout{0};
@@ -39,7 +39,7 @@ class Bridge {
   /// Listens on every disk's socket, and installs the SIGBUS guard. A target need not be up yet:
   /// its disk's client then waits.
   /// Errors: kInvalidArgument for a wrong address or core; kBusy if a socket is in use.
-  static Result<std::unique_ptr<Bridge>> start(Settings settings);
+  static Result<std::unique_ptr<Bridge>> start(const Settings& settings);
 
   /// Stops, if stop() was not called. It waits for a stuck target: after a stop() that failed,
   /// end the process without destroying the bridge.

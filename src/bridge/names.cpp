@@ -1,12 +1,14 @@
-// Derives a disk's names from the machine and the socket.
+// Derives a disk's names from the machine, the socket and the address.
 #include "bridge/names.h"
 
-#include <fmt/core.h>
 #include <unistd.h>
 
 #include <array>
 #include <filesystem>
 #include <fstream>
+
+#include "os/error.h"
+#include "virtio/blk.h"
 
 namespace farblock::bridge {
 namespace {
@@ -37,7 +39,12 @@ std::string initiator_name(const std::string& socket) {
   const auto path =
       std::filesystem::weakly_canonical(std::filesystem::absolute(socket, ignored), ignored);
   return fmt::format("bridge-{:016x}-{}", stable_hash(machine_id() + path.string()),
-                     path.filename().string().substr(0, kShownSocketBytes));
+                     printable(path.filename().string(), kShownSocketBytes));
+}
+
+std::string serial_number(const std::string& address, bool in_ram) {
+  return fmt::format("{}{:012x}", in_ram ? virtio::blk::kRamSerialPrefix : "fb-vol-",
+                     stable_hash(address) >> 16);
 }
 
 }  // namespace farblock::bridge

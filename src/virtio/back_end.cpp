@@ -77,7 +77,7 @@ Result<> BackEnd::handle(Message& message) {
     case Request::kSetProtocolFeatures: return set_protocol_features(message);
     case Request::kGetConfig: return get_config(message);
     case Request::kSetConfig: return set_config(message);
-    case Request::kResetDevice: return reset();
+    case Request::kResetDevice: reset(); return {};
     case Request::kSetMemTable: return set_memory_table(message);
     case Request::kAddMemReg: return add_region(message);
     case Request::kRemMemReg: return remove_region(message);
@@ -161,14 +161,14 @@ Result<> BackEnd::set_config(const Message& message) {
 }
 
 // Memory and the call and error descriptors stay: QEMU does not send all of them again.
-Result<> BackEnd::reset() {
-  FARBLOCK_TRY(halt_all());
+void BackEnd::reset() {
+  halt_all();
   if (!suspended()) device_.suspend();
   for (RingState& ring : rings_) ring = {.call = ring.call, .error = ring.error};
   features_ = 0;
   device_.set_features(0);
   in_flight_.reset();
-  return device_.set_in_flight(nullptr);
+  device_.set_in_flight(nullptr);
 }
 
 bool BackEnd::announce_config_change() {

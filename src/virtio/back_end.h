@@ -25,8 +25,8 @@ class Device {
   virtual std::vector<std::byte> config() = 0;
   /// The range lies within config(). On a migration, read-only fields may be among the bytes.
   virtual Result<> write_config(std::uint32_t offset_bytes, Bytes bytes, bool migration) = 0;
-  /// While no ring runs. Null when the front end has none any more.
-  virtual Result<> set_in_flight(std::shared_ptr<InFlightRegion> region) = 0;
+  /// Before the first ring starts, or after suspend(). Null when the front end has none any more.
+  virtual void set_in_flight(std::shared_ptr<InFlightRegion> region) = 0;
 
   virtual Result<> add_memory(const GuestRegion& region, int fd, std::uint64_t fd_offset_bytes) = 0;
   /// While no ring runs.
@@ -35,7 +35,7 @@ class Device {
   virtual Result<> start_ring(RingSetup setup) = 0;
   virtual Result<> relink_ring(std::uint32_t index, RingLinks links) = 0;
   /// Returns when the ring's requests have ended, with the position to go on from.
-  virtual Result<std::uint16_t> halt_ring(std::uint32_t index) = 0;
+  virtual std::uint16_t halt_ring(std::uint32_t index) = 0;
   /// The front end has stopped the last of its rings.
   virtual void suspend() = 0;
 };
@@ -83,7 +83,7 @@ class BackEnd {
   Result<> set_protocol_features(const vhost::Message& message);
   Result<> get_config(const vhost::Message& message);
   Result<> set_config(const vhost::Message& message);
-  Result<> reset();
+  void reset();
 
   // back_end_memory.cpp
   Result<> set_memory_table(const vhost::Message& message);
@@ -105,8 +105,8 @@ class BackEnd {
   [[nodiscard]] RingLinks links_of(const RingState& state) const;
   Result<> apply(std::uint32_t index);
   Result<> apply_all();
-  Result<> halt(std::uint32_t index);
-  Result<> halt_all();
+  void halt(std::uint32_t index);
+  void halt_all();
   [[nodiscard]] bool suspended() const;
 
   int socket_;

@@ -58,7 +58,7 @@ Result<> BackEnd::map(const vhost::Region& region, int fd) {
 }
 
 Result<> BackEnd::unmap(std::uint32_t slot) {
-  FARBLOCK_TRY(halt_all());
+  halt_all();
   FARBLOCK_TRY(device_.remove_memory(slot));
   memory_.remove(slot);
   std::erase_if(files_, [&](const SharedFile& file) { return file.slot == slot; });
@@ -153,7 +153,7 @@ Result<> BackEnd::set_in_flight(Message& message) {
   FARBLOCK_TRY(mapping);
   const auto region = InFlightRegion::adopt(std::move(*mapping), given->rings, given->ring_size);
   FARBLOCK_TRY(region);
-  FARBLOCK_TRY(device_.set_in_flight(*region));
+  device_.set_in_flight(*region);
   in_flight_ = *region;
   return {};
 }

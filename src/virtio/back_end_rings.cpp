@@ -23,7 +23,7 @@ Result<> BackEnd::set_ring_state(const Message& message) {
   if (message.header.request == Request::kSetVringEnable) {
     (*ring)->enabled = given->value != 0;
   } else if (message.header.request == Request::kSetVringBase) {
-    FARBLOCK_TRY(halt(given->index));
+    halt(given->index);
     (*ring)->next_available = given->value;
   } else if (std::has_single_bit(given->value) && given->value <= kMaxRingSize) {
     (*ring)->size = given->value;
@@ -77,7 +77,7 @@ Result<> BackEnd::stop_ring(const Message& message) {
   FARBLOCK_TRY(given);
   const auto ring = ring_at(given->index);
   FARBLOCK_TRY(ring);
-  FARBLOCK_TRY(halt(given->index));
+  halt(given->index);
   if (std::exchange((*ring)->kick, nullptr) && suspended()) device_.suspend();
   return reply(message, bytes_of(vhost::RingState{given->index, (*ring)->next_available}));
 }
@@ -110,7 +110,7 @@ RingLinks BackEnd::links_of(const RingState& state) const {
 Result<> BackEnd::apply(std::uint32_t index) {
   RingState& state = rings_[index];
   const auto wanted = state.kick && state.enabled ? locate(state) : std::nullopt;
-  if (state.running != wanted) FARBLOCK_TRY(halt(index));
+  if (state.running != wanted) halt(index);
   if (!wanted) return {};
   if (state.running) return device_.relink_ring(index, links_of(state));
 
@@ -131,19 +131,13 @@ Result<> BackEnd::apply_all() {
   return {};
 }
 
-Result<> BackEnd::halt(std::uint32_t index) {
+void BackEnd::halt(std::uint32_t index) {
   RingState& state = rings_[index];
-  if (!state.running) return {};
-  const auto position = device_.halt_ring(index);
-  FARBLOCK_TRY(position);
-  state.next_available = *position;
-  state.running.reset();
-  return {};
+  if (std::exchange(state.running, std::nullopt)) state.next_available = device_.halt_ring(index);
 }
 
-Result<> BackEnd::halt_all() {
-  for (std::uint32_t index = 0; index < rings_.size(); ++index) FARBLOCK_TRY(halt(index));
-  return {};
+void BackEnd::halt_all() {
+  for (std::uint32_t index = 0; index < rings_.size(); ++index) halt(index);
 }
 
 bool BackEnd::suspended() const {

@@ -1,7 +1,19 @@
-// What a block device's status byte means to us.
+// What a block request's type and status mean.
 #include "virtio/blk.h"
 
 namespace farblock::virtio::blk {
+
+std::string_view name_of(Type type) {
+  switch (type) {
+    case Type::kRead: return "read";
+    case Type::kWrite: return "write";
+    case Type::kFlush: return "flush";
+    case Type::kGetSerial: return "query of the serial number";
+    case Type::kDiscard: return "discard";
+    case Type::kWriteZeroes: return "write-zeroes";
+  }
+  return "request";
+}
 
 Errc to_errc(Status status) {
   switch (status) {

@@ -63,6 +63,9 @@ enum class Type : std::uint32_t {
   kWriteZeroes = 13,
 };
 
+/// For messages. Any number that is not named above is a "request".
+std::string_view name_of(Type type);
+
 enum class Status : std::uint8_t { kOk = 0, kIoError = 1, kUnsupported = 2 };
 
 Errc to_errc(Status status);

@@ -17,7 +17,7 @@ struct Request {
   /// `chain` must outlive the request's `data`.
   static Request parse(const Chain& chain);
 
-  Type type = Type::kRead;
+  Type type = static_cast<Type>(UINT32_MAX);  ///< None, unless there is a header.
   std::uint64_t offset_bytes = 0;
   std::uint64_t size_bytes = 0;  ///< Not yet checked against the block size or the capacity.
   bool unmap = false;

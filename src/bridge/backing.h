@@ -1,0 +1,83 @@
+// The volume behind one client: its session, the writer's claim, and the client's memory.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "bridge/bridge.h"
+#include "initiator/session.h"
+#include "os/fd.h"
+
+namespace farblock::bridge {
+
+/// What one disk keeps from client to client.
+struct DiskPlan {
+  DiskSettings settings;
+  DiskOptions options;  ///< Its log names the socket. `force` is cleared once it has been used.
+  Duration stop_timeout{};
+};
+
+/// Ends a session, so that whatever waits for it fails, unless it is destroyed in time.
+class Watchdog {
+ public:
+  Watchdog(std::shared_ptr<initiator::Session> session, const DiskPlan& plan);
+  Watchdog(const Watchdog&) = delete;
+  ~Watchdog();
+
+ private:
+  Result<os::EventFd> done_;
+  std::jthread thread_;
+};
+
+/// Thread: the disk's; every call may block. Workers may use buffer() for a slot that is in use.
+class Backing {
+ public:
+  /// Waits for a target that is not up, as long as `wanted` says so.
+  /// Errors: kCancelled if it did not; the target's refusal.
+  static Result<std::unique_ptr<Backing>> open(DiskPlan& plan, std::size_t memory_slots,
+                                               const std::function<bool()>& wanted);
+
+  [[nodiscard]] const DiskPlan& plan() const { return plan_; }
+  [[nodiscard]] DiskInfo info() const { return session_->info(); }
+  [[nodiscard]] std::string explain(Errc status) const;
+  Result<Queue> open_queue(std::uint32_t depth) { return disk_.open_queue(depth); }
+
+  /// `memory` is a shared mapping of `fd`, and must outlive its removal or the backing.
+  Result<> add_memory(std::uint32_t slot, std::span<std::byte> memory, int fd,
+                      std::uint64_t fd_offset_bytes);
+  Result<> remove_memory(std::uint32_t slot);
+  [[nodiscard]] const Buffer& buffer(std::uint32_t slot) const { return buffers_[slot]; }
+
+  /// With no request under way. `resume` may be null, and is used until release().
+  Result<> claim(initiator::ResumeState* resume);
+  /// With no request under way. Flushes, and gives the claim up if it was asked for.
+  Result<> release();
+
+  /// For a wait that must end within the stop timeout.
+  [[nodiscard]] Watchdog watchdog() const { return {session_, plan_}; }
+  /// Whether a watchdog has ended the session.
+  [[nodiscard]] bool abandoned() const;
+  /// Replaces an abandoned session. Its queues must be gone.
+  Result<> renew();
+
+ private:
+  struct ClientMemory {
+    std::span<std::byte> bytes;
+    os::Fd fd;
+    std::uint64_t fd_offset_bytes;
+  };
+
+  Backing(DiskPlan& plan, std::shared_ptr<initiator::Session> session, std::size_t memory_slots);
+
+  DiskPlan& plan_;
+  std::shared_ptr<initiator::Session> session_;
+  Disk disk_;
+  bool claim_asked_ = false;
+  std::map<std::uint32_t, ClientMemory> memory_;
+  std::vector<Buffer> buffers_;
+};
+
+}  // namespace farblock::bridge

@@ -1,0 +1,255 @@
+// The control path of a bridge's block device.
+#include "bridge/blk_device.h"
+
+#include <sched.h>
+
+#include <algorithm>
+
+#include "os/error.h"
+#include "os/units.h"
+
+namespace farblock::bridge {
+namespace {
+
+namespace blk = virtio::blk;
+
+// With its header and status, such a request fills the smallest ring that front ends use.
+constexpr std::uint32_t kMaxSegments = 126;
+constexpr std::uint32_t kQueueDepth = 256;
+constexpr std::uint32_t kPreferredIoBytes = 4096;
+constexpr Duration kAskAgainAfter = std::chrono::seconds(1);
+constexpr std::size_t kWritebackOffset = offsetof(blk::Config, writeback);
+
+void add(fabric::Counters& total, const fabric::Counters& more) {
+  total.work_requests += more.work_requests;
+  total.doorbells += more.doorbells;
+  total.signalled += more.signalled;
+  total.writes += more.writes;
+  total.reads += more.reads;
+  total.copied_bytes += more.copied_bytes;
+}
+
+/// Runs `function` on `worker`, and gives its result.
+template <typename F>
+auto on(Worker* worker, const F& function) {
+  std::optional<decltype(function())> result;
+  worker->thread->call([&] { result.emplace(function()); });
+  return std::move(*result);
+}
+
+os::PollCounts polls_of(Worker* worker) {
+  return on(worker, [&] { return worker->thread->loop().counts(); });
+}
+
+}  // namespace
+
+BlkDevice::BlkDevice(std::unique_ptr<Backing> backing, const std::vector<Worker*>& workers,
+                     os::EventFd news)
+    : backing_(std::move(backing)),
+      news_(std::move(news)),
+      usable_lanes_(std::clamp<std::size_t>(backing_->info().max_queues, 1, workers.size())),
+      announced_size_bytes_(backing_->info().size_bytes) {
+  for (Worker* worker : workers) lanes_.push_back({worker, nullptr, polls_of(worker)});
+}
+
+std::uint64_t BlkDevice::offered_features() const {
+  constexpr std::uint64_t kAlways = blk::kFeatureSegMax | blk::kFeatureBlockSize |
+                                    blk::kFeatureTopology | blk::kFeatureQueues |
+                                    blk::kFeatureFlush | blk::kFeatureCacheSwitch;
+  return kAlways | (backing_->info().read_only ? blk::kFeatureReadOnly
+                                               : blk::kFeatureDiscard | blk::kFeatureWriteZeroes);
+}
+
+void BlkDevice::set_features(std::uint64_t features) {
+  features_ = features;
+  spread_rules();
+}
+
+std::vector<std::byte> BlkDevice::config() {
+  const DiskInfo info = backing_->info();
+  spread_rules();  // After the size was read, so that they allow all that the guest is told of.
+  const bool cannot_flush = negotiated(blk::kFeatureCacheSwitch) && !negotiated(blk::kFeatureFlush);
+  const blk::Config config{.capacity_sectors = info.size_bytes / blk::kSectorBytes,
+                           .max_segments = kMaxSegments,
+                           .block_size_bytes = info.block_size_bytes,
+                           .min_io_blocks = static_cast<std::uint16_t>(
+                               std::max(kPreferredIoBytes / info.block_size_bytes, 1U)),
+                           .writeback = writeback_.value_or(!cannot_flush),
+                           .queues = virtio::vhost::kMaxRings,
+                           .max_discard_sectors = blk::kMaxRangeSectors,
+                           .max_discard_ranges = 1,
+                           .discard_alignment_sectors = info.block_size_bytes / blk::kSectorBytes,
+                           .max_write_zeroes_sectors = blk::kMaxRangeSectors,
+                           .max_write_zeroes_ranges = 1,
+                           .write_zeroes_may_unmap = 1};
+  const Bytes bytes = bytes_of(config);
+  return {bytes.begin(), bytes.end()};
+}
+
+// The choice outlives a reset: QEMU shows the guest its own copy, and never sends it again.
+Result<> BlkDevice::write_config(std::uint32_t offset_bytes, Bytes bytes, bool migration) {
+  const bool has_writeback = kWritebackOffset - offset_bytes < bytes.size();
+  if (!migration && (!has_writeback || bytes.size() != 1)) {
+    return fail(Errc::kReadOnly, "only the configuration's writeback byte can be written");
+  }
+  if (!has_writeback) return {};
+  writeback_ = bytes[kWritebackOffset - offset_bytes] != std::byte{0};
+  if (in_flight_) kept()->write_through = !*writeback_;
+  spread_rules();
+  return {};
+}
+
+BlkDevice::Kept* BlkDevice::kept() const {
+  static_assert(sizeof(Kept) <= virtio::InFlightRegion::kDeviceStateBytes);
+  return reinterpret_cast<Kept*>(in_flight_->device_state().data());
+}
+
+void BlkDevice::set_in_flight(std::shared_ptr<virtio::InFlightRegion> region) {
+  FARBLOCK_ASSERT(!started_);
+  in_flight_ = std::move(region);
+  if (!in_flight_) return;
+  if (!writeback_ && kept()->write_through != 0) writeback_ = false;
+  kept()->write_through = writeback_ == false;
+}
+
+Result<> BlkDevice::add_memory(const virtio::GuestRegion& region, int fd,
+                               std::uint64_t fd_offset_bytes) {
+  return backing_->add_memory(region.slot, region.bytes, fd, fd_offset_bytes);
+}
+
+Result<> BlkDevice::start_ring(virtio::RingSetup setup) {
+  if (running_.empty() && backing_->abandoned()) {
+    suspend();
+    FARBLOCK_TRY(backing_->renew());
+  }
+  if (!started_) start();
+  const std::uint32_t index = setup.index;
+  Lane& lane = lane_of(index);
+  if (!lane.relay) FARBLOCK_TRY(open_relay(lane));
+  FARBLOCK_TRY(on(lane.worker, [&] { return lane.relay->add_ring(std::move(setup)); }));
+  running_.push_back(index);
+  return {};
+}
+
+Result<> BlkDevice::relink_ring(std::uint32_t index, virtio::RingLinks links) {
+  Lane& lane = lane_of(index);
+  return on(lane.worker, [&] { return lane.relay->relink_ring(index, std::move(links)); });
+}
+
+std::uint16_t BlkDevice::halt_ring(std::uint32_t index) {
+  Lane& lane = lane_of(index);
+  const auto halt = [&] { return on(lane.worker, [&] { return lane.relay->halt_ring(index); }); };
+  auto position = halt();
+  if (!position) {
+    const Watchdog limit = backing_->watchdog();
+    for (advance(); !(position = halt()); advance()) await_news();
+  }
+  std::erase(running_, index);
+  return *position;
+}
+
+void BlkDevice::start() {
+  started_ = true;
+  rules_ = {};
+  if (in_flight_ && negotiated(blk::kFeatureFlush)) claim();
+}
+
+Result<> BlkDevice::stop() {
+  started_ = false;
+  for (Lane& lane : lanes_) close_relay(lane);
+  return backing_->release();
+}
+
+void BlkDevice::suspend() {
+  if (const auto stopped = stop(); !stopped) {
+    log(log_sink(), LogLevel::kError, "{}", stopped.error().message);
+  }
+}
+
+Result<> BlkDevice::finish() {
+  while (!running_.empty()) halt_ring(running_.back());
+  auto stopped = stop();
+  for (const Lane& lane : lanes_) report(lane);
+  return stopped;
+}
+
+Result<> BlkDevice::open_relay(Lane& lane) {
+  auto queue = backing_->open_queue(std::min(kQueueDepth, backing_->info().max_depth));
+  FARBLOCK_TRY(queue);
+  auto relay = std::make_unique<Relay>(*lane.worker, *backing_, std::move(*queue), news_);
+  FARBLOCK_TRY(on(lane.worker, [&] { return relay->join(); }));
+  lane.relay = std::move(relay);
+  spread_rules();
+  return {};
+}
+
+void BlkDevice::close_relay(Lane& lane) {
+  if (!lane.relay) return;
+  lane.worker->thread->call([&] { lane.relay->leave(); });
+  lane.operations += lane.relay->operations();
+  add(lane.counters, lane.relay->counters());
+  lane.relay.reset();
+}
+
+template <typename Test>
+bool BlkDevice::any_relay(const Test& test) {
+  return std::any_of(lanes_.begin(), lanes_.end(), [&](const Lane& lane) {
+    return lane.relay && on(lane.worker, [&] { return test(*lane.relay); });
+  });
+}
+
+void BlkDevice::await_news() { os::wait_readable(news_.fd(), std::chrono::seconds(1)); }
+
+void BlkDevice::advance() {
+  news_.clear();
+  if (rules_.claimed || !any_relay([](const Relay& relay) { return relay.wants_claim(); })) return;
+  rules_.paused = true;
+  spread_rules();
+  while (any_relay([](const Relay& relay) { return !relay.queue_is_empty(); })) {
+    await_news();
+    news_.clear();
+  }
+  claim();
+  rules_.paused = false;
+  spread_rules();
+}
+
+// On a read-only volume it still checks that this is the volume that a predecessor served.
+void BlkDevice::claim() {
+  const auto claimed = backing_->claim(in_flight_ ? &kept()->resume : nullptr);
+  rules_.claimed = claimed.has_value();
+  rules_.refuse_writes_until = os::now() + kAskAgainAfter;
+  if (claimed || backing_->info().read_only) return;
+  log(log_sink(), LogLevel::kWarning, "{}; writes fail meanwhile", claimed.error().message);
+}
+
+void BlkDevice::spread_rules() {
+  rules_.size_bytes = backing_->info().size_bytes;
+  rules_.write_through = !negotiated(blk::kFeatureFlush) ||
+                         (negotiated(blk::kFeatureCacheSwitch) && writeback_ == false);
+  for (Lane& lane : lanes_) {
+    if (lane.relay) lane.worker->thread->call([&] { lane.relay->set_rules(rules_); });
+  }
+}
+
+bool BlkDevice::take_resize() {
+  const std::uint64_t size_bytes = backing_->info().size_bytes;
+  if (std::exchange(announced_size_bytes_, size_bytes) == size_bytes) return false;
+  log(log_sink(), LogLevel::kInfo, "the volume has grown to {}", format_size(size_bytes));
+  spread_rules();
+  return true;
+}
+
+void BlkDevice::report(const Lane& lane) const {
+  const os::PollCounts polls = polls_of(lane.worker);
+  const fabric::Counters& counters = lane.counters;
+  log(log_sink(), LogLevel::kInfo,
+      "worker {} on core {}{}: {} operations, {} poll hits, {} poll misses, {} work requests, {} "
+      "doorbells, {} signalled, {} one-sided writes, {} one-sided reads, {} bytes copied",
+      lane.worker->number, on(lane.worker, sched_getcpu), lane.worker->pinned ? "" : " (unpinned)",
+      lane.operations, polls.hits - lane.polls_before.hits, polls.misses - lane.polls_before.misses,
+      counters.work_requests, counters.doorbells, counters.signalled, counters.writes,
+      counters.reads, counters.copied_bytes);
+}
+
+}  // namespace farblock::bridge

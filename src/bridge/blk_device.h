@@ -1,0 +1,88 @@
+// A virtio block device that a volume serves: its features, its claim, and the relays of its rings.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "bridge/relay.h"
+#include "virtio/back_end.h"
+
+namespace farblock::bridge {
+
+/// A front end that keeps an in-flight region and takes flushes is a running system, and gets the
+/// writer's claim when its device starts. Any other gets it at its first write, so that one which
+/// only reads needs none. Without the claim, reads are served and writes fail.
+/// Thread: the disk's.
+class BlkDevice final : public virtio::Device {
+ public:
+  BlkDevice(std::unique_ptr<Backing> backing, const std::vector<Worker*>& workers,
+            os::EventFd news);
+
+  [[nodiscard]] std::uint64_t offered_features() const override;
+  void set_features(std::uint64_t features) override;
+  std::vector<std::byte> config() override;
+  Result<> write_config(std::uint32_t offset_bytes, Bytes bytes, bool migration) override;
+  void set_in_flight(std::shared_ptr<virtio::InFlightRegion> region) override;
+  Result<> add_memory(const virtio::GuestRegion& region, int fd,
+                      std::uint64_t fd_offset_bytes) override;
+  Result<> remove_memory(std::uint32_t slot) override { return backing_->remove_memory(slot); }
+  Result<> start_ring(virtio::RingSetup setup) override;
+  Result<> relink_ring(std::uint32_t index, virtio::RingLinks links) override;
+  std::uint16_t halt_ring(std::uint32_t index) override;
+  void suspend() override;
+
+  /// Readable when advance() has something to do.
+  [[nodiscard]] int fd() const { return news_.fd(); }
+  /// Claims the volume if a write waits for that.
+  void advance();
+  /// Whether the volume's size has changed since this was last asked.
+  bool take_resize();
+  /// Must come before the destructor. Halts the rings, suspends, and logs what each worker did.
+  Result<> finish();
+  [[nodiscard]] const LogCallback& log_sink() const { return backing_->plan().options.log; }
+
+ private:
+  /// What outlives the process, in the in-flight region.
+  struct Kept {
+    initiator::ResumeState resume;
+    std::uint8_t write_through;
+  };
+  /// This disk's part of one worker.
+  struct Lane {
+    Worker* worker;
+    std::unique_ptr<Relay> relay;
+    os::PollCounts polls_before;
+    std::uint64_t operations = 0;
+    fabric::Counters counters;
+  };
+
+  [[nodiscard]] Kept* kept() const;
+  [[nodiscard]] bool negotiated(std::uint64_t feature) const { return (features_ & feature) != 0; }
+  Lane& lane_of(std::uint32_t ring) { return lanes_[ring % usable_lanes_]; }
+  void start();
+  Result<> stop();
+  Result<> open_relay(Lane& lane);
+  static void close_relay(Lane& lane);
+  void claim();
+  void spread_rules();
+  /// Whether `test` holds for any relay; it runs on the relay's worker.
+  template <typename Test>
+  bool any_relay(const Test& test);
+  void await_news();
+  void report(const Lane& lane) const;
+
+  std::shared_ptr<virtio::InFlightRegion> in_flight_;  // Outlives the session, which writes to it.
+  std::unique_ptr<Backing> backing_;
+  os::EventFd news_;
+  std::vector<Lane> lanes_;
+  std::size_t usable_lanes_;
+  std::vector<std::uint32_t> running_;
+  std::uint64_t features_ = 0;
+  std::optional<bool> writeback_;  // As the guest has set it.
+  std::uint64_t announced_size_bytes_;
+  Rules rules_;
+  bool started_ = false;
+};
+
+}  // namespace farblock::bridge

@@ -1,0 +1,146 @@
+// Takes a disk's clients in turn, and sees each from its attach to its detach.
+#include "bridge/disk_server.h"
+
+#include <poll.h>
+
+#include <algorithm>
+#include <array>
+
+#include "os/error.h"
+#include "os/thread.h"
+#include "os/units.h"
+
+namespace farblock::bridge {
+namespace {
+
+using std::chrono::milliseconds;
+
+constexpr milliseconds kAdvanceEvery{500};
+// A client may connect a moment before its predecessor has hung up.
+constexpr milliseconds kHandOverWithin{250};
+constexpr milliseconds kLookEvery{20};
+
+// A descriptor of -1 is left out.
+void sleep_until_readable(const std::array<int, 3>& fds, milliseconds timeout) {
+  std::array<pollfd, 3> watched{};
+  for (std::size_t i = 0; i < fds.size(); ++i) watched[i] = {.fd = fds[i], .events = POLLIN};
+  poll(watched.data(), watched.size(), static_cast<int>(timeout.count()));
+}
+
+}  // namespace
+
+Result<std::unique_ptr<DiskServer>> DiskServer::start(DiskPlan plan,
+                                                      std::unique_ptr<Channel> channel,
+                                                      std::vector<Worker*> workers) {
+  auto probe = initiator::Session::start(
+      plan.settings.addresses,
+      {.control_timeout = plan.options.control_timeout, .fabric = plan.options.fabric});
+  FARBLOCK_TRY(probe);
+  auto stop = os::EventFd::create();
+  FARBLOCK_TRY(stop);
+  std::unique_ptr<DiskServer> server(
+      new DiskServer(std::move(plan), std::move(channel), std::move(workers), std::move(*stop)));
+  std::promise<Result<>> outcome;
+  server->outcome_ = outcome.get_future();
+  auto thread = os::start_thread("fb-disk", [running = server.get(), session = std::move(*probe),
+                                             promise = std::move(outcome)]() mutable {
+    running->describe_volume(*std::exchange(session, nullptr));
+    promise.set_value(running->run());
+  });
+  FARBLOCK_TRY(thread);
+  server->thread_ = std::move(*thread);
+  return server;
+}
+
+DiskServer::DiskServer(DiskPlan plan, std::unique_ptr<Channel> channel,
+                       std::vector<Worker*> workers, os::EventFd stop)
+    : plan_(std::move(plan)),
+      channel_(std::move(channel)),
+      workers_(std::move(workers)),
+      stop_(std::move(stop)) {}
+
+std::optional<Result<>> DiskServer::await_stop(TimePoint deadline) const {
+  if (outcome_.wait_until(deadline) != std::future_status::ready) return std::nullopt;
+  return outcome_.get();
+}
+
+Result<> DiskServer::run() {
+  const LogCallback& sink = plan_.options.log;
+  while (!stopping()) {
+    sleep_until_readable({stop_.fd(), channel_->fd(), -1}, milliseconds(-1));
+    const std::unique_ptr<Client> client = accept();
+    if (!client) continue;
+    const std::string name = client->name();
+    if (const auto attached = attach(*client); !attached) {
+      log(sink, LogLevel::kError, "cannot serve {}: {}", name, attached.error().message);
+      continue;
+    }
+    log(sink, LogLevel::kInfo, "{} has attached", name);
+    const auto served = serve(*client);
+    if (!served && served.error().code != Errc::kDisconnected) {
+      log(sink, LogLevel::kError, "ending the connection of {}: {}", name, served.error().message);
+    }
+    if (served) channel_.reset();
+    auto detached = client->detach();
+    log(sink, LogLevel::kInfo, "{} has detached", name);
+    if (served) return detached;
+    if (!detached) log(sink, LogLevel::kError, "{}", detached.error().message);
+  }
+  channel_.reset();
+  return {};
+}
+
+// Shows a wrong address at once, not when the first client comes.
+void DiskServer::describe_volume(initiator::Session& probe) const {
+  while (!probe.wait_attached(kLookEvery)) {
+    if (stopping() || os::wait_readable(channel_->fd(), {})) return;
+    if (!probe.ended()) continue;
+    return log(plan_.options.log, LogLevel::kWarning, "{}; each client will try again",
+               probe.wait_attached().error().message);
+  }
+  const DiskInfo info = probe.info();
+  log(plan_.options.log, LogLevel::kInfo, "the volume has {} in blocks of {} bytes{}, over {}",
+      format_size(info.size_bytes), info.block_size_bytes, info.read_only ? ", read-only" : "",
+      info.transport);
+}
+
+std::unique_ptr<Client> DiskServer::accept() {
+  turn_away_at_.reset();
+  auto client = channel_->accept();
+  if (client) return std::move(*client);
+  log(plan_.options.log, LogLevel::kError, "{}", client.error().message);
+  return nullptr;
+}
+
+Result<> DiskServer::attach(Client& client) {
+  auto backing = Backing::open(plan_, client.memory_slots(), [&] {
+    turn_away_others(client);
+    return !stopping() && !client.gone();
+  });
+  FARBLOCK_TRY(backing);
+  return client.attach(std::move(*backing), workers_);
+}
+
+// Succeeds when the bridge stops.
+Result<> DiskServer::serve(Client& client) {
+  while (!stopping()) {
+    sleep_until_readable({stop_.fd(), client.fd(), turn_away_at_ ? -1 : channel_->fd()},
+                         turn_away_at_ ? kLookEvery : kAdvanceEvery);
+    FARBLOCK_TRY(client.advance());
+    turn_away_others(client);
+  }
+  return {};
+}
+
+void DiskServer::turn_away_others(const Client& present) {
+  if (!os::wait_readable(channel_->fd(), {})) return;
+  if (!turn_away_at_) turn_away_at_ = os::now() + kHandOverWithin;
+  if (os::now() < *turn_away_at_ || present.gone()) return;
+  if (const auto other = accept()) {
+    log(plan_.options.log, LogLevel::kWarning,
+        "refused {}: {} is using the disk, which takes one client at a time", other->name(),
+        present.name());
+  }
+}
+
+}  // namespace farblock::bridge

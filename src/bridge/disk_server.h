@@ -1,0 +1,48 @@
+// One disk's own thread, on which all that may block for that disk runs.
+#pragma once
+
+#include <future>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "bridge/channel.h"
+
+namespace farblock::bridge {
+
+/// Serves the clients of a channel, one at a time.
+class DiskServer {
+ public:
+  /// Errors: what is wrong with the addresses, as far as that shows without a target.
+  static Result<std::unique_ptr<DiskServer>> start(DiskPlan plan, std::unique_ptr<Channel> channel,
+                                                   std::vector<Worker*> workers);
+  /// Stops, and waits for that.
+  ~DiskServer() { begin_stop(); }
+
+  [[nodiscard]] const std::string& socket() const { return plan_.settings.socket; }
+  void begin_stop() const { stop_.signal(); }
+  /// How the stop went; nothing if it has not ended by `deadline`.
+  [[nodiscard]] std::optional<Result<>> await_stop(TimePoint deadline) const;
+
+ private:
+  DiskServer(DiskPlan plan, std::unique_ptr<Channel> channel, std::vector<Worker*> workers,
+             os::EventFd stop);
+
+  Result<> run();
+  void describe_volume(initiator::Session& probe) const;
+  std::unique_ptr<Client> accept();
+  Result<> attach(Client& client);
+  Result<> serve(Client& client);
+  void turn_away_others(const Client& present);
+  [[nodiscard]] bool stopping() const { return os::wait_readable(stop_.fd(), {}); }
+
+  DiskPlan plan_;
+  std::unique_ptr<Channel> channel_;
+  std::vector<Worker*> workers_;
+  os::EventFd stop_;
+  std::optional<TimePoint> turn_away_at_;  // While another client waits.
+  std::shared_future<Result<>> outcome_;
+  std::jthread thread_;
+};
+
+}  // namespace farblock::bridge

@@ -1,0 +1,288 @@
+// Relays requests and their results. The payload stays where the guest put it.
+#include "bridge/relay.h"
+
+#include <algorithm>
+
+#include "bridge/names.h"
+#include "os/error.h"
+
+namespace farblock::bridge {
+namespace {
+
+using virtio::blk::Status;
+using virtio::blk::Type;
+
+constexpr std::size_t kBatch = 64;
+// A guest must not be able to flood the log.
+constexpr std::uint64_t kMostComplaints = 20;
+constexpr std::chrono::seconds kComplaintPeriod{10};
+
+constexpr bool changes_volume(Type type) {
+  return type == Type::kWrite || type == Type::kDiscard || type == Type::kWriteZeroes;
+}
+
+}  // namespace
+
+Relay::Relay(Worker& worker, const Backing& backing, Queue queue, const os::EventFd& news)
+    : worker_(worker),
+      backing_(backing),
+      info_(backing.info()),
+      serial_(serial_number(backing.plan().settings.addresses.front(), info_.in_ram)),
+      queue_(std::move(queue)),
+      news_(news),
+      segments_(info_.max_segments) {}
+
+Result<> Relay::join() { return worker_.thread->loop().watch(*this, queue_.fd()); }
+
+void Relay::leave() {
+  worker_.thread->loop().unwatch(queue_.fd());
+  worker_.thread->loop().forget(*this);
+}
+
+void Relay::set_rules(const Rules& rules) {
+  rules_ = rules;
+  wants_claim_ = false;
+  worker_.thread->loop().wake(*this);
+}
+
+std::vector<std::unique_ptr<Relay::ServedRing>>::iterator Relay::find(std::uint32_t index) {
+  const auto found = std::find_if(rings_.begin(), rings_.end(),
+                                  [&](const auto& served) { return served->index == index; });
+  FARBLOCK_ASSERT(found != rings_.end());
+  return found;
+}
+
+Result<> Relay::add_ring(virtio::RingSetup setup) {
+  FARBLOCK_TRY(worker_.thread->loop().watch_edges(*this, setup.links.kick->get()));
+  const std::uint32_t index = setup.index;
+  std::vector<Slot> slots(setup.ring.size);
+  rings_.emplace_back(
+      new ServedRing{index, {std::move(setup), *worker_.signaller}, std::move(slots)});
+  return {};
+}
+
+Result<> Relay::relink_ring(std::uint32_t index, virtio::RingLinks links) {
+  os::Loop& loop = worker_.thread->loop();
+  virtio::DeviceRing& ring = (*find(index))->ring;
+  if (links.kick != ring.links().kick) {
+    FARBLOCK_TRY(loop.watch_edges(*this, links.kick->get()));
+    loop.unwatch(ring.links().kick->get());
+  }
+  ring.relink(std::move(links));
+  loop.wake(*this);
+  return {};
+}
+
+std::optional<std::uint16_t> Relay::halt_ring(std::uint32_t index) {
+  const auto served = find(index);
+  virtio::DeviceRing& ring = (*served)->ring;
+  ring.stop_taking();
+  halting_ = !ring.drained();
+  if (halting_) return std::nullopt;
+  const std::uint16_t position = ring.close();
+  worker_.thread->loop().unwatch(ring.links().kick->get());
+  rings_.erase(served);
+  next_ring_ = 0;
+  return position;
+}
+
+bool Relay::poll() {
+  const auto publish = [this] {
+    for (const auto& served : rings_) served->ring.publish();
+  };
+  const bool completed = take_completions();
+  if (completed) publish();
+  const bool taken = !rules_.paused && take_requests();
+  if (taken) {
+    queue_.submit();
+    publish();
+  }
+  if ((completed || taken) && (halting_ || rules_.paused)) news_.signal();
+  return completed || taken;
+}
+
+bool Relay::arm() {
+  armed_ = true;
+  if (!rules_.paused && current_ == nullptr) {
+    for (const auto& served : rings_) {
+      if (!served->ring.arm()) return false;
+    }
+  }
+  return queue_.arm();
+}
+
+bool Relay::take_completions() {
+  // Looking into a queue can cost a system call.
+  if (!std::exchange(armed_, false) && parts_in_queue_ == 0) return false;
+  std::array<IoCompletion, kBatch> completions;
+  const std::size_t count = queue_.poll(completions);
+  parts_in_queue_ -= count;
+  for (const IoCompletion& completion : std::span(completions).first(count)) {
+    Slot& slot = *reinterpret_cast<Slot*>(completion.tag);
+    if (completion.status != Errc::kOk && slot.status == Status::kOk) {
+      slot.status = Status::kIoError;
+      complain(slot, backing_.explain(completion.status));
+    }
+    end_part(slot);
+  }
+  return count != 0;
+}
+
+bool Relay::take_requests() {
+  const std::size_t parts_before = parts_in_queue_;
+  bool worked = current_ != nullptr && (advance_current() || parts_in_queue_ != parts_before);
+  // In turn, so that a full queue starves no ring.
+  for (std::size_t left = rings_.size(); left != 0 && current_ == nullptr; --left) {
+    next_ring_ = next_ring_ + 1 < rings_.size() ? next_ring_ + 1 : 0;
+    if (take_from(*rings_[next_ring_])) worked = true;
+  }
+  return worked;
+}
+
+bool Relay::take_from(ServedRing& served) {
+  std::size_t count = 0;
+  for (; count < kBatch && current_ == nullptr; ++count) {
+    const auto head = served.ring.take(chain_);
+    if (!head) break;
+    request_ = virtio::blk::Request::parse(chain_);
+    Slot& slot = served.slots[*head];
+    slot = {&served,    chain_.last_writable(), request_.offset_bytes, 0, 1, request_.type,
+            Status::kOk};
+    if (const char* why = objection()) {
+      refuse(slot, request_.verdict, why);
+    } else if (request_.type == Type::kGetSerial) {
+      std::array<char, virtio::blk::kSerialBytes> padded{};
+      serial_.copy(padded.data(), padded.size());
+      slot.written_bytes = request_.data.write(bytes_of(padded));
+      end_part(slot);
+    } else {
+      if (request_.type == Type::kRead) slot.written_bytes = request_.size_bytes;
+      current_ = &slot;
+      advance_current();
+    }
+  }
+  if (const char* fault = served.ring.take_fault()) {
+    log(backing_.plan().options.log, LogLevel::kError,
+        "ring {} is broken, and is not served until the device is reset: {}", served.index, fault);
+  }
+  return count != 0;
+}
+
+const char* Relay::objection() const {
+  if (request_.fault != nullptr) return request_.fault;
+  if (((request_.offset_bytes | request_.size_bytes) & (info_.block_size_bytes - 1)) != 0) {
+    return "it is not made of whole blocks";
+  }
+  if (!within(request_.offset_bytes, request_.size_bytes, rules_.size_bytes)) {
+    return "it lies past the end of the disk";
+  }
+  if (info_.read_only && changes_volume(request_.type)) return "the volume is read-only";
+  return nullptr;
+}
+
+// False if the request has to wait: for room in the queue, or for the claim.
+bool Relay::advance_current() {
+  Slot& slot = *current_;
+  if (!rules_.claimed && changes_volume(slot.type)) {
+    if (os::now() >= rules_.refuse_writes_until) {
+      if (!std::exchange(wants_claim_, true)) news_.signal();
+      return false;
+    }
+    current_ = nullptr;
+    refuse(slot, Status::kIoError, "the bridge could not become the volume's writer");
+    return true;
+  }
+  Errc started = Errc::kOk;
+  do {
+    started = start_part();
+    if (started == Errc::kQueueFull) return false;
+    if (started != Errc::kOk) break;
+    ++slot.parts;
+    ++parts_in_queue_;
+  } while (!request_.data.empty());
+  current_ = nullptr;
+  if (started == Errc::kOk) {
+    end_part(slot);
+  } else {
+    refuse(
+        slot, Status::kIoError,
+        started == Errc::kInvalidArgument ? "a block lies in too many pieces" : describe(started));
+  }
+  return true;
+}
+
+Errc Relay::start_part() {
+  const auto tag = reinterpret_cast<std::uint64_t>(current_);
+  switch (request_.type) {
+    case Type::kFlush: return queue_.flush(tag);
+    case Type::kDiscard: return queue_.discard(request_.offset_bytes, request_.size_bytes, tag);
+    case Type::kWriteZeroes:
+      return queue_.write_zeroes(
+          request_.offset_bytes, request_.size_bytes, tag,
+          {.force_unit_access = rules_.write_through, .unmap = request_.unmap});
+    default: return start_transfer(tag);
+  }
+}
+
+// Starts as many whole blocks as one request of the queue can hold.
+Errc Relay::start_transfer(std::uint64_t tag) {
+  virtio::Extents rest;
+  std::size_t count = 0;
+  const auto gather = [&](std::uint64_t limit_bytes) {
+    rest = request_.data;
+    std::uint64_t size_bytes = 0;
+    for (count = 0; count < segments_.size() && size_bytes < limit_bytes && !rest.empty();) {
+      const virtio::Extent piece = rest.take_piece(limit_bytes - size_bytes);
+      const Buffer& buffer = backing_.buffer(piece.slot);
+      segments_[count++] = buffer.segment(piece.data - buffer.data(), piece.size_bytes);
+      size_bytes += piece.size_bytes;
+    }
+    return size_bytes;
+  };
+  std::uint64_t size_bytes = gather(info_.max_request_bytes);
+  if (!rest.empty()) {
+    size_bytes = gather(round_down(size_bytes, info_.block_size_bytes));
+    if (size_bytes == 0) return Errc::kInvalidArgument;
+  }
+  const auto segments = std::span<const Segment>(segments_).first(count);
+  const Errc started = request_.type == Type::kRead
+                           ? queue_.read(request_.offset_bytes, segments, tag)
+                           : queue_.write(request_.offset_bytes, segments, tag,
+                                          {.force_unit_access = rules_.write_through});
+  if (started == Errc::kOk) {
+    request_.data = rest;
+    request_.offset_bytes += size_bytes;
+  }
+  return started;
+}
+
+void Relay::refuse(Slot& slot, Status status, std::string_view why) {
+  slot.status = status;
+  complain(slot, why);
+  end_part(slot);
+}
+
+void Relay::end_part(Slot& slot) {
+  if (--slot.parts != 0) return;
+  ++operations_;
+  std::uint32_t written_bytes = 0;
+  if (slot.status_byte != nullptr) {
+    *slot.status_byte = static_cast<std::byte>(slot.status);
+    written_bytes = 1 + (slot.status == Status::kOk ? slot.written_bytes : 0);
+  }
+  slot.ring->ring.complete(&slot - slot.ring->slots.data(), written_bytes);
+}
+
+void Relay::complain(const Slot& slot, std::string_view why) {
+  const LogCallback& sink = backing_.plan().options.log;
+  if (const TimePoint now = os::coarse_now(); now - complaints_since_ > kComplaintPeriod) {
+    complaints_since_ = now;
+    complaints_ = 0;
+  }
+  if (++complaints_ > kMostComplaints) return;
+  log(sink, LogLevel::kWarning, "a {} at offset {} on ring {} failed: {}{}", name_of(slot.type),
+      slot.offset_bytes, slot.ring->index, why,
+      complaints_ == kMostComplaints ? "; more failures are not logged for some seconds" : "");
+}
+
+}  // namespace farblock::bridge

@@ -1,0 +1,91 @@
+// The vhost-user-blk channel: a Unix socket whose clients each get a block device.
+#include <poll.h>
+#include <sys/epoll.h>
+
+#include "bridge/blk_device.h"
+#include "bridge/channel.h"
+#include "os/error.h"
+#include "os/socket.h"
+
+namespace farblock::bridge {
+namespace {
+
+class VhostClient final : public Client {
+ public:
+  explicit VhostClient(os::Fd socket) : socket_(std::move(socket)) {}
+
+  [[nodiscard]] std::string name() const override {
+    ucred peer{};
+    socklen_t size = sizeof(peer);
+    getsockopt(socket_.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size);
+    return peer.pid == 0 ? "a process in another namespace" : fmt::format("process {}", peer.pid);
+  }
+
+  [[nodiscard]] bool gone() const override {
+    pollfd watched{.fd = socket_.get(), .events = POLLRDHUP};
+    return poll(&watched, 1, 0) > 0;
+  }
+
+  [[nodiscard]] std::size_t memory_slots() const override { return virtio::kMemorySlots; }
+
+  Result<> attach(std::unique_ptr<Backing> backing, std::vector<Worker*> workers) override {
+    auto news = os::EventFd::create();
+    FARBLOCK_TRY(news);
+    auto epoll = os::Epoll::create();
+    FARBLOCK_TRY(epoll);
+    FARBLOCK_TRY(epoll->add(socket_.get(), EPOLLIN, nullptr));
+    FARBLOCK_TRY(epoll->add(news->fd(), EPOLLIN, nullptr));
+    epoll_ = std::move(*epoll);
+    device_.emplace(std::move(backing), workers, std::move(*news));
+    back_end_.emplace(socket_.get(), *device_, device_->log_sink());
+    return {};
+  }
+
+  [[nodiscard]] int fd() const override { return epoll_->fd(); }
+
+  Result<> advance() override {
+    FARBLOCK_TRY(back_end_->check_memory());
+    if (os::wait_readable(device_->fd(), {})) device_->advance();
+    if (device_->take_resize()) resize_untold_ = true;
+    if (resize_untold_ && back_end_->announce_config_change()) resize_untold_ = false;
+    return back_end_->serve();
+  }
+
+  Result<> detach() override { return device_->finish(); }
+
+ private:
+  // The device lets go of the client's memory before that is unmapped. The socket closes last, so
+  // that a front end which sees it close finds its rings at rest.
+  os::Fd socket_;
+  std::optional<os::Epoll> epoll_;
+  std::optional<virtio::BackEnd> back_end_;
+  std::optional<BlkDevice> device_;
+  bool resize_untold_ = false;
+};
+
+class VhostChannel final : public Channel {
+ public:
+  explicit VhostChannel(os::UnixListener listener) : listener_(std::move(listener)) {}
+
+  [[nodiscard]] int fd() const override { return listener_.fd(); }
+
+  Result<std::unique_ptr<Client>> accept() override {
+    auto socket = os::accept_connection(listener_.fd());
+    FARBLOCK_TRY(socket);
+    if (!*socket) return nullptr;
+    return std::make_unique<VhostClient>(std::move(*socket));
+  }
+
+ private:
+  os::UnixListener listener_;
+};
+
+}  // namespace
+
+Result<std::unique_ptr<Channel>> open_vhost_channel(const std::string& socket) {
+  auto listener = os::UnixListener::open(socket, SOCK_STREAM);
+  FARBLOCK_TRY(listener);
+  return std::make_unique<VhostChannel>(std::move(*listener));
+}
+
+}  // namespace farblock::bridge
