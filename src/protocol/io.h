@@ -12,7 +12,7 @@ namespace farblock::protocol {
 // This version's limits. A target states its own in VolumeFacts.
 inline constexpr std::uint32_t kMaxRequestBytes = 4 << 20;
 inline constexpr std::uint32_t kMaxSegments = 256;
-inline constexpr std::uint32_t kMaxQueues = 1024;
+inline constexpr std::uint32_t kMaxQueues = 256;
 inline constexpr std::uint32_t kMaxDepth = 1024;
 inline constexpr std::uint32_t kMaxRegions = 4096;
 
@@ -64,7 +64,7 @@ struct Response {
   Le32 id;
   Le16 status;
   Le16 reserved;
-  Le64 failed_syncs;  ///< After a flush or a failure: the volume's count. Otherwise 0.
+  Le64 failed_syncs;  ///< Of a flush: the count in the cache epoch when it ended. Otherwise 0.
 };
 static_assert(sizeof(Response) == 16);
 

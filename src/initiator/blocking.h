@@ -1,0 +1,42 @@
+// A Disk's blocking calls, on a pool of queues: one for each call in progress.
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "initiator/backend.h"
+
+namespace farblock::initiator {
+
+/// Thread: any.
+class BlockingCalls {
+ public:
+  /// `backend` must outlive it.
+  BlockingCalls(Backend& backend, bool writable);
+  ~BlockingCalls();
+
+  /// `request` has no segments. `data` is the memory of a read or a write, which only a read
+  /// changes.
+  Result<> run(const IoRequest& request, std::byte* data = nullptr);
+
+  /// Closes the queues that no call is using; whether there was one.
+  bool close_idle();
+
+ private:
+  class Lane;
+
+  Result<> check(const IoRequest& request, const DiskInfo& info) const;
+  Result<std::unique_ptr<Lane>> take(const DiskInfo& info);
+  void put_back(std::unique_ptr<Lane> lane);
+
+  Backend& backend_;
+  const bool writable_;
+  std::mutex mutex_;
+  std::condition_variable returned_;
+  std::vector<std::unique_ptr<Lane>> idle_;
+  std::size_t taken_ = 0;  // Also counts the lanes that are being opened.
+};
+
+}  // namespace farblock::initiator

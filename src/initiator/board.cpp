@@ -1,0 +1,124 @@
+// Publishing a session's route, and waking those who wait for it.
+#include "initiator/board.h"
+
+#include "os/error.h"
+
+namespace farblock::initiator {
+
+Route Board::route() const {
+  const std::lock_guard lock(mutex_);
+  return route_;
+}
+
+protocol::VolumeFacts Board::facts() const {
+  const std::lock_guard lock(mutex_);
+  return facts_;
+}
+
+Error Board::cause() const {
+  const std::lock_guard lock(mutex_);
+  return cause_;
+}
+
+void Board::announce() {
+  ++route_version_;
+  ++news_;
+  changed_.notify_all();
+  const std::lock_guard lock(watchers_mutex_);
+  for (Watcher* watcher : watchers_) watcher->wake();
+}
+
+void Board::publish(Route route, const protocol::VolumeFacts& facts) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (route_.ended != Errc::kOk) return;
+    route_ = std::move(route);
+    facts_ = facts;
+  }
+  announce();
+}
+
+void Board::lose(std::uint64_t session, Error cause) {
+  std::unique_lock lock(mutex_);
+  const bool present = route_.session == session;
+  if (present) {
+    route_.session = 0;
+    cause_ = std::move(cause);
+  }
+  lock.unlock();
+  // Even if another thread came first: no queue may use the session once this call has returned.
+  announce();
+  if (present) on_lost_();
+}
+
+void Board::retract(Error cause) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (route_.ended != Errc::kOk) return;
+    cause_ = std::move(cause);
+    if (std::exchange(route_.session, 0) == 0) return;
+  }
+  announce();
+}
+
+void Board::end(Error cause) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (route_.ended != Errc::kOk) return;
+    if (cause.code == Errc::kOk) cause.code = Errc::kCancelled;
+    route_.session = 0;
+    route_.ended = cause.code;
+    cause_ = std::move(cause);
+  }
+  announce();
+  on_lost_();
+}
+
+void Board::tick(TimePoint now) {
+  const TimePoint previous = time_.exchange(now);
+  ++news_;
+  const std::lock_guard lock(watchers_mutex_);
+  for (Watcher* watcher : watchers_) {
+    if (watcher->sleeps_through(previous)) watcher->wake();
+  }
+}
+
+void Board::settle(Intent intent, Result<> outcome) {
+  const std::lock_guard lock(mutex_);
+  settled_ = intent;
+  outcome_ = std::move(outcome);
+  changed_.notify_all();
+}
+
+Result<> Board::wait(std::optional<Intent> intent, Duration timeout) const {
+  std::unique_lock lock(mutex_);
+  const auto over = [&] {
+    return route_.ended != Errc::kOk || (intent ? settled_ >= *intent : route_.session != 0);
+  };
+  if (!changed_.wait_until(lock, after(os::now(), timeout), over)) {
+    return fail(Errc::kTimedOut, "gave up after {:g} s: {}", in_seconds(timeout), cause_.message);
+  }
+  if (route_.ended != Errc::kOk) return fail(cause_);
+  if (!intent) return {};
+  if (settled_ > *intent) return fail(Errc::kCancelled, "a later claim or release came first");
+  return outcome_;
+}
+
+bool Board::add(Watcher& watcher, std::size_t limit) {
+  const std::lock_guard lock(watchers_mutex_);
+  if (watchers_.size() >= limit) return false;
+  watchers_.push_back(&watcher);
+  return true;
+}
+
+void Board::remove(Watcher& watcher) {
+  const std::lock_guard lock(watchers_mutex_);
+  std::erase(watchers_, &watcher);
+}
+
+void Board::help_withdraw() const {
+  const std::lock_guard lock(watchers_mutex_);
+  for (Watcher* watcher : watchers_) watcher->help_withdraw();
+}
+
+}  // namespace farblock::initiator

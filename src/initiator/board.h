@@ -1,0 +1,104 @@
+// What a session's control thread and its queues tell each other.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "initiator/ledger.h"
+#include "os/bytes.h"
+#include "os/clock.h"
+#include "protocol/control.h"
+
+namespace farblock::initiator {
+
+/// How queues reach the volume at present.
+struct Route {
+  std::uint64_t session = 0;  ///< 0: they cannot.
+  std::string target;
+  Era era{};
+  bool shared = false;
+  Errc ended = Errc::kOk;  ///< If not, there will never be a session again.
+};
+
+/// Numbers the wishes for a new kind of attach: the first one, then each claim and release.
+enum class Intent : std::uint64_t {};
+
+/// A queue, as other threads may use it. No call blocks.
+class Watcher {
+ public:
+  /// Wakes its owner.
+  virtual void wake() = 0;
+  /// Whether it sleeps with requests pending, and has not seen the time `tick`.
+  [[nodiscard]] virtual bool sleeps_through(TimePoint tick) const = 0;
+  /// Polls its fabric worker in its owner's place, on a provider where withdrawing needs that.
+  virtual void help_withdraw() = 0;
+
+ protected:
+  ~Watcher() = default;
+};
+
+/// Thread: any. A queue takes no lock unless route_version() has changed.
+class Board {
+ public:
+  /// `on_lost` wakes the control thread.
+  explicit Board(std::function<void()> on_lost) : on_lost_(std::move(on_lost)) {}
+
+  /// Changes whenever route_version() or time() does.
+  [[nodiscard]] std::uint64_t news() const { return news_.load(std::memory_order_acquire); }
+  [[nodiscard]] std::uint64_t route_version() const { return route_version_.load(); }
+  /// The queues' only clock: the last tick().
+  [[nodiscard]] TimePoint time() const { return time_.load(); }
+
+  [[nodiscard]] Route route() const;
+  /// Of the last attach; zeros before the first.
+  [[nodiscard]] protocol::VolumeFacts facts() const;
+  /// Why the session has ended, or else why the target was last lost or could not be reached.
+  [[nodiscard]] Error cause() const;
+
+  void publish(Route route, const protocol::VolumeFacts& facts);
+  /// Stops all use of `session`, if it is the present one.
+  void lose(std::uint64_t session, Error cause);
+  /// Stops all use of the present session, if there is one.
+  void retract(Error cause);
+  /// The first cause stays.
+  void end(Error cause);
+  void tick(TimePoint now);
+
+  void settle(Intent intent, Result<> outcome);
+  /// Blocks until `intent` is settled, or with none until there is a route.
+  /// Errors: kTimedOut; why the session has ended; the intent's own.
+  Result<> wait(std::optional<Intent> intent, Duration timeout) const;
+
+  /// False, and nothing is added, if there are `limit` watchers already.
+  bool add(Watcher& watcher, std::size_t limit);
+  void remove(Watcher& watcher);
+  void help_withdraw() const;
+
+ private:
+  void announce();
+
+  alignas(kFalseSharingBytes) std::atomic<std::uint64_t> news_{1};
+  std::atomic<std::uint64_t> route_version_{1};
+  std::atomic<TimePoint> time_{};
+
+  alignas(kFalseSharingBytes) mutable std::mutex mutex_;
+  mutable std::condition_variable changed_;
+  Route route_;
+  protocol::VolumeFacts facts_{};
+  Error cause_{Errc::kTimedOut, "the target has not answered yet"};
+  Intent settled_{};
+  Result<> outcome_;
+  const std::function<void()> on_lost_;
+
+  // Recursive, because a watcher that is helped along may lose its session. Taken before mutex_.
+  mutable std::recursive_mutex watchers_mutex_;
+  std::vector<Watcher*> watchers_;
+};
+
+}  // namespace farblock::initiator

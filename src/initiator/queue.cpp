@@ -1,0 +1,118 @@
+// Queue: checks each request once, for every backend, and waits for completions.
+#include "initiator/facade.h"
+#include "initiator/session.h"
+#include "os/bytes.h"
+#include "os/error.h"
+#include "os/fd.h"
+#include "os/pacer.h"
+
+namespace farblock {
+namespace {
+
+using initiator::IoKind;
+using initiator::IoRequest;
+using initiator::QueueBackend;
+
+constexpr unsigned kMissesPerClockRead = 16;
+
+Errc start_range(QueueBackend& backend, const IoRequest& request) {
+  const QueueBackend::Checks& checks = backend.checks;
+  if (request.kind != IoKind::kRead && !checks.writable) return Errc::kReadOnly;
+  if (((request.offset_bytes | request.size_bytes) & (checks.block_size_bytes - 1)) != 0) {
+    return Errc::kInvalidArgument;
+  }
+  return backend.start(request);
+}
+
+Errc start_transfer(QueueBackend& backend, IoRequest request) {
+  const QueueBackend::Checks& checks = backend.checks;
+  if (request.segments.size() > checks.max_segments) return Errc::kInvalidArgument;
+  for (const Segment& segment : request.segments) {
+    if (segment.memory == nullptr || segment.memory->owner != checks.owner ||
+        !within(segment.offset_bytes, segment.size_bytes, segment.memory->bytes.size())) {
+      return Errc::kInvalidArgument;
+    }
+    request.size_bytes += segment.size_bytes;
+  }
+  if (request.size_bytes > checks.max_request_bytes) return Errc::kInvalidArgument;
+  return start_range(backend, request);
+}
+
+}  // namespace
+
+Result<Queue> initiator::Internals::open_queue(Backend& backend, std::uint32_t depth,
+                                               bool writable) {
+  const DiskInfo info = backend.info();
+  if (info.size_bytes == 0) {
+    return fail(Errc::kDisconnected, "cannot open a queue before the disk has attached");
+  }
+  if (depth == 0 || depth > info.max_depth) {
+    return fail(Errc::kInvalidArgument, "a queue's depth is 1 to {} on this disk, not {}",
+                info.max_depth, depth);
+  }
+  auto opened = backend.open_queue(depth);
+  FARBLOCK_TRY(opened);
+  Queue queue;
+  queue.backend_ = std::move(*opened);
+  queue.backend_->checks = {&backend, info.block_size_bytes, info.max_request_bytes,
+                            info.max_segments, writable};
+  return queue;
+}
+
+fabric::Counters initiator::counters_of(const Queue& queue) {
+  return Internals::backend_of(queue).counters();
+}
+
+Queue::Queue() = default;
+Queue::Queue(Queue&&) noexcept = default;
+Queue& Queue::operator=(Queue&&) noexcept = default;
+Queue::~Queue() = default;
+
+Errc Queue::read(std::uint64_t offset_bytes, std::span<const Segment> segments, std::uint64_t tag) {
+  return start_transfer(*backend_, {IoKind::kRead, {}, offset_bytes, 0, segments, tag});
+}
+
+Errc Queue::write(std::uint64_t offset_bytes, std::span<const Segment> segments, std::uint64_t tag,
+                  IoOptions options) {
+  return start_transfer(*backend_, {IoKind::kWrite, options, offset_bytes, 0, segments, tag});
+}
+
+Errc Queue::flush(std::uint64_t tag) {
+  return backend_->start({IoKind::kFlush, {}, 0, 0, {}, tag});
+}
+
+Errc Queue::discard(std::uint64_t offset_bytes, std::uint64_t size_bytes, std::uint64_t tag) {
+  return start_range(*backend_, {IoKind::kDiscard, {}, offset_bytes, size_bytes, {}, tag});
+}
+
+Errc Queue::write_zeroes(std::uint64_t offset_bytes, std::uint64_t size_bytes, std::uint64_t tag,
+                         IoOptions options) {
+  return start_range(*backend_, {IoKind::kWriteZeroes, options, offset_bytes, size_bytes, {}, tag});
+}
+
+void Queue::submit() { backend_->submit(); }
+
+std::size_t Queue::poll(std::span<IoCompletion> out) { return backend_->poll(out); }
+
+std::size_t Queue::wait(std::span<IoCompletion> out, std::chrono::nanoseconds timeout) {
+  std::size_t count = poll(out);
+  if (count != 0 || out.empty() || timeout <= Duration::zero()) return count;
+  const TimePoint deadline = after(os::now(), timeout);
+  os::Pacer pacer;
+  for (unsigned misses = 1; (count = poll(out)) == 0; ++misses) {
+    const bool sleepy = pacer.miss();
+    if (!sleepy && misses % kMissesPerClockRead != 0) continue;
+    const Duration left = deadline - os::now();
+    if (left <= Duration::zero()) break;
+    if (!sleepy) continue;
+    if (arm()) os::wait_readable(fd(), left);
+    pacer.reset();
+  }
+  return count;
+}
+
+int Queue::fd() const { return backend_->fd(); }
+
+bool Queue::arm() { return backend_->arm(); }
+
+}  // namespace farblock

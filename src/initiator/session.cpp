@@ -1,0 +1,290 @@
+// A session: its thread, its buffers, and the calls that wait for it.
+#include "initiator/session.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <climits>
+#include <thread>
+
+#include "initiator/attachment.h"
+#include "initiator/remote_queue.h"
+#include "os/error.h"
+#include "os/fd.h"
+#include "os/random.h"
+#include "os/thread.h"
+
+namespace farblock::initiator {
+namespace {
+
+constexpr Duration kWithdrawAgainAfter = std::chrono::microseconds(200);
+
+class RemoteSession final : public Session, public std::enable_shared_from_this<RemoteSession> {
+ public:
+  RemoteSession(Plan plan, fabric::Domain domain, std::unique_ptr<fabric::Worker> worker)
+      : plan_(std::move(plan)),
+        domain_(std::move(domain)),
+        board_([this] { worker_->post([] {}); }),
+        attachment_(plan_, *worker, board_, ledger_),
+        worker_(std::move(worker)) {}
+
+  ~RemoteSession() override {
+    worker_->post([this] {
+      stopping_ = true;
+      attachment_.close();
+    });
+  }
+
+  Result<> start_thread() {
+    auto thread = os::start_thread("fb-session", [this] { run(); });
+    FARBLOCK_TRY(thread);
+    thread_ = std::move(*thread);
+    return {};
+  }
+
+  [[nodiscard]] DiskInfo info() const override {
+    using protocol::VolumeFacts;
+    const VolumeFacts facts = board_.facts();
+    return {facts.size_bytes,
+            facts.block_size_bytes,
+            (facts.flags & VolumeFacts::kReadOnly) != 0,
+            (facts.flags & VolumeFacts::kInRam) != 0,
+            facts.max_request_bytes,
+            std::min<std::uint32_t>(facts.max_segments, protocol::kMaxSegments),
+            facts.max_queues,
+            std::min<std::uint32_t>(facts.max_depth, protocol::kMaxDepth),
+            plan_.addresses.front().scheme};
+  }
+
+  Result<std::unique_ptr<QueueBackend>> open_queue(std::uint32_t depth) override {
+    auto queue =
+        RemoteQueue::open({shared_from_this(), plan_.disk, board_, ledger_}, domain_, depth);
+    FARBLOCK_TRY(queue);
+    return std::unique_ptr<QueueBackend>(std::move(*queue));
+  }
+
+  Result<std::shared_ptr<Memory>> allocate(std::size_t size_bytes) override {
+    return adopt(domain_.allocate(size_bytes, fabric::Access::kReadWrite));
+  }
+
+  Result<std::shared_ptr<Memory>> register_memory(std::span<std::byte> memory, int fd,
+                                                  std::uint64_t fd_offset_bytes) override {
+    return adopt(
+        domain_.register_memory(memory, {fabric::Access::kReadWrite, fd, fd_offset_bytes}));
+  }
+
+  [[nodiscard]] std::string explain(Errc status) const override {
+    if (status == board_.route().ended) return board_.cause().message;
+    if (status == Errc::kTimedOut) {
+      return fmt::format("timed out after {:g} s: {}", in_seconds(plan_.disk.io_timeout),
+                         board_.cause().message);
+    }
+    if (status == Errc::kDisconnected) {
+      return "the connection was lost, and a shared volume's writes are not replayed";
+    }
+    if (status == Errc::kDataLost) {
+      return "a sync failed or the target's host restarted, so writes since the last flush may "
+             "be gone";
+    }
+    return "";
+  }
+
+  Result<> wait_attached(Duration timeout) override { return board_.wait(std::nullopt, timeout); }
+  [[nodiscard]] bool attached() const override { return board_.route().session != 0; }
+  [[nodiscard]] bool ended() const override { return board_.route().ended != Errc::kOk; }
+  void abandon(Error why) override { board_.end(std::move(why)); }
+
+  Result<> claim(ResumeState* resume) override {
+    const Intent intent = reattach(plan_.disk.writable, [&] { ledger_.mirror_to(resume); });
+    const Duration timeout = plan_.disk.io_timeout;
+    return board_.wait(intent, timeout == Duration::zero() ? Duration::max() : timeout);
+  }
+
+  Result<> release() override {
+    Result<> flushed = ledger_.needs_flush() ? flush() : Result<>();
+    const bool was_attached = attached();
+    const Intent intent = reattach(false, [&] { ledger_.note_release(); });
+    // If the target does not hear of it, the claim ends with the connection.
+    if (was_attached) static_cast<void>(board_.wait(intent, plan_.disk.control_timeout));
+    return flushed;
+  }
+
+ private:
+  class RegisteredMemory final : public RemoteMemory {
+   public:
+    RegisteredMemory(std::shared_ptr<RemoteSession> session, fabric::Region region)
+        : session_(std::move(session)), region_(std::move(region)) {
+      bytes = {region_.data(), region_.size_bytes()};
+      descriptor = region_.remote().serialize();
+    }
+    ~RegisteredMemory() override { session_->free_index(index); }
+    Result<> release() override { return session_->withdraw(region_); }
+
+   private:
+    std::shared_ptr<RemoteSession> session_;
+    fabric::Region region_;
+  };
+
+  void run() {
+    for (;;) {
+      const bool worked = worker_->poll();
+      const TimePoint now = os::now();
+      const TimePoint deadline = attachment_.advance(now);
+      if (stopping_ && attachment_.closed()) return;
+      worker_->submit();
+      if (!worked && worker_->arm()) os::wait_readable(worker_->fd(), deadline - now);
+    }
+  }
+
+  // `prepare` runs on the session's thread, so that no answer to an attach can come between the
+  // two.
+  template <typename Prepare>
+  Intent reattach(bool write, const Prepare& prepare) {
+    std::mutex mutex;
+    std::condition_variable done;
+    std::optional<Intent> intent;
+    worker_->post([&] {
+      prepare();
+      attachment_.reattach(Intent{++intents_}, write);
+      const std::lock_guard lock(mutex);
+      intent = Intent{intents_};
+      done.notify_one();
+    });
+    std::unique_lock lock(mutex);
+    done.wait(lock, [&] { return intent.has_value(); });
+    return *intent;
+  }
+
+  Result<> flush() {
+    auto flushed = make_disk(shared_from_this(), plan_.disk).flush();
+    // It is not the writer who has been told, so the writer's own next flush must fail too.
+    if (!flushed && !ledger_.needs_flush()) ledger_.note_loss();
+    return flushed;
+  }
+
+  Result<std::shared_ptr<Memory>> adopt(Result<fabric::Region> region) {
+    FARBLOCK_TRY(region);
+    const std::uint32_t stated = board_.facts().max_regions;
+    const std::size_t limit = stated == 0 ? protocol::kMaxRegions : stated;
+    const std::lock_guard lock(indices_mutex_);
+    const std::size_t index = std::find(indices_.begin(), indices_.end(), false) - indices_.begin();
+    if (index >= limit) {
+      return fail(Errc::kNoResources, "this disk allows {} buffers; use fewer and larger ones",
+                  limit);
+    }
+    indices_.resize(std::max(indices_.size(), index + 1));
+    indices_[index] = true;
+    auto memory = std::make_shared<RegisteredMemory>(shared_from_this(), std::move(*region));
+    memory->index = static_cast<std::uint32_t>(index);
+    memory->serial = ++serials_;
+    return std::shared_ptr<Memory>(std::move(memory));
+  }
+
+  void free_index(std::uint32_t index) {
+    const std::lock_guard lock(indices_mutex_);
+    indices_[index] = false;
+  }
+
+  Result<> withdraw(fabric::Region& region) {
+    const TimePoint deadline = after(os::now(), plan_.disk.control_timeout);
+    while (region.withdraw() != Errc::kOk) {
+      if (os::now() >= deadline) {
+        return fail(
+            Errc::kTimedOut,
+            "the target may still touch a buffer after {:g} s; keep the memory, and release "
+            "it again once the target has resumed or ended",
+            in_seconds(plan_.disk.control_timeout));
+      }
+      board_.help_withdraw();
+      std::this_thread::sleep_for(kWithdrawAgainAfter);
+    }
+    return {};
+  }
+
+  const Plan plan_;
+  const fabric::Domain domain_;
+  Ledger ledger_;
+  Board board_;
+
+  std::mutex indices_mutex_;
+  std::vector<bool> indices_;  // Which are in use.
+  std::uint64_t serials_ = 0;
+
+  // The session's thread's.
+  Attachment attachment_;
+  std::uint64_t intents_ = 0;
+  bool stopping_ = false;
+  const std::unique_ptr<fabric::Worker> worker_;
+  std::jthread thread_;
+};
+
+std::string random_name() {
+  std::array<char, HOST_NAME_MAX + 1> host{};
+  gethostname(host.data(), host.size() - 1);
+  return fmt::format("{}-{}-{:012x}", host.data(), getpid(), os::random_id() >> 16);
+}
+
+Result<std::vector<DiskAddress>> parse_paths(const std::vector<std::string>& texts) {
+  if (texts.empty()) return fail(Errc::kInvalidArgument, "a disk needs at least one address");
+  std::vector<DiskAddress> addresses;
+  for (const std::string& text : texts) {
+    auto address = DiskAddress::parse(text);
+    FARBLOCK_TRY(address);
+    if (address->scheme == "vhost") {
+      return fail(
+          Errc::kInvalidArgument,
+          "'{}' is not a target's address; write tcp://, rdma://, ucx:// or shm:", printable(text));
+    }
+    if (!addresses.empty() && address->scheme != addresses.front().scheme) {
+      return fail(Errc::kInvalidArgument, "the paths to one disk must share a transport: {} and {}",
+                  addresses.front().to_string(), address->to_string());
+    }
+    addresses.push_back(std::move(*address));
+  }
+  return addresses;
+}
+
+Result<Plan> make_plan(const std::vector<std::string>& texts, DiskOptions options,
+                       SessionOptions session_options) {
+  auto addresses = parse_paths(texts);
+  FARBLOCK_TRY(addresses);
+  if (options.name.empty()) options.name = random_name();
+  if (!protocol::is_initiator_name(options.name)) {
+    return fail(Errc::kInvalidArgument,
+                "a client's name has at most {} bytes and no control character: '{}'",
+                protocol::kMaxNameBytes, printable(options.name));
+  }
+  if (options.control_timeout.count() <= 0 || options.io_timeout.count() < 0) {
+    return fail(Errc::kInvalidArgument,
+                "the control timeout must be above zero, and the I/O timeout zero or above");
+  }
+  // Longer ones would overflow when counted in nanoseconds.
+  constexpr std::chrono::milliseconds kLongestTimeout = std::chrono::years(10);
+  options.control_timeout = std::min(options.control_timeout, kLongestTimeout);
+  options.io_timeout = std::min(options.io_timeout, kLongestTimeout);
+  if (!options.fabric.log) options.fabric.log = options.log;
+  return Plan{std::move(*addresses), std::move(options), std::move(session_options),
+              os::random_id()};
+}
+
+}  // namespace
+
+Result<std::shared_ptr<Session>> Session::start(const std::vector<std::string>& addresses,
+                                                const DiskOptions& options,
+                                                SessionOptions session_options) {
+  auto plan = make_plan(addresses, options, std::move(session_options));
+  FARBLOCK_TRY(plan);
+  // Several paths may need several RDMA devices.
+  const DiskAddress& first = plan->addresses.front();
+  auto domain =
+      fabric::Domain::open(addresses.size() == 1 ? first.target : first.scheme, plan->disk.fabric);
+  if (!domain) return fail(domain.error(), "cannot attach to {}", first.to_string());
+  auto worker = fabric::Worker::create(*domain);
+  FARBLOCK_TRY(worker);
+  auto session =
+      std::make_shared<RemoteSession>(std::move(*plan), std::move(*domain), std::move(*worker));
+  FARBLOCK_TRY(session->start_thread());
+  return std::shared_ptr<Session>(std::move(session));
+}
+
+}  // namespace farblock::initiator

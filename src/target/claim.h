@@ -1,0 +1,82 @@
+// Who may write to a volume.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+
+#include "os/clock.h"
+
+namespace farblock::target {
+
+/// A plain state machine. That the holder is still there is known from its session, which the
+/// caller ends after a silence.
+class Claim {
+ public:
+  /// How long the claim of a holder that was lost, or that a previous process knew, is kept for it
+  /// to reconnect. Others wait this out; they are not refused.
+  static constexpr Duration kKeptFor = std::chrono::seconds(1);
+
+  struct Ask {
+    const std::string& name;
+    std::uint64_t generation;  ///< 0 asks for a new one.
+    bool force;
+  };
+
+  enum class Verdict : std::uint8_t {
+    kGranted,
+    kWait,        ///< Ask again at kept_until().
+    kHeld,        ///< By holder().
+    kSuperseded,  ///< Another writer has had the volume since that generation.
+  };
+
+  Claim(std::uint64_t generation, bool claimed, TimePoint now)
+      : generation_(generation), claimed_(claimed), kept_until_(now + kKeptFor) {}
+
+  [[nodiscard]] Verdict judge(const Ask& ask, TimePoint now) const {
+    const bool another = ask.name != holder_;
+    if (ask.generation != 0) {
+      // A later generation than ours means that our state was lost, so it cannot be known stale.
+      const bool current = ask.generation == generation_ ? !another || holder_.empty()
+                                                         : ask.generation > generation_;
+      return current && (!another || session_ == 0) ? Verdict::kGranted : Verdict::kSuperseded;
+    }
+    if (!claimed_ || !another || ask.force) return Verdict::kGranted;
+    if (session_ != 0) return Verdict::kHeld;
+    return now < kept_until_ ? Verdict::kWait : Verdict::kGranted;
+  }
+
+  void grant(const Ask& ask, std::uint64_t session) {
+    generation_ = ask.generation != 0 ? ask.generation : generation_ + 1;
+    claimed_ = true;
+    holder_ = ask.name;
+    session_ = session;
+  }
+
+  /// Both do nothing unless `session` holds the claim.
+  void release(std::uint64_t session) {
+    if (session != session_) return;
+    session_ = 0;
+    claimed_ = false;
+  }
+  void lose(std::uint64_t session, TimePoint now) {
+    if (session != session_) return;
+    session_ = 0;
+    kept_until_ = now + kKeptFor;
+  }
+
+  [[nodiscard]] std::uint64_t generation() const { return generation_; }
+  [[nodiscard]] bool claimed() const { return claimed_; }
+  /// The last one; empty if that was before this process.
+  [[nodiscard]] const std::string& holder() const { return holder_; }
+  [[nodiscard]] TimePoint kept_until() const { return kept_until_; }
+
+ private:
+  std::uint64_t generation_;
+  bool claimed_;
+  std::string holder_;
+  std::uint64_t session_ = 0;
+  TimePoint kept_until_;
+};
+
+}  // namespace farblock::target

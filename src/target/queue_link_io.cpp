@@ -1,0 +1,246 @@
+// A request's way: between the initiator's memory and the volume, and on to its response.
+//
+// Data takes the shortest of three paths. It moves straight to and from a RAM volume's memory; or
+// the volume works on the initiator's memory, borrowed; or it passes through staging memory.
+#include <algorithm>
+
+#include "os/error.h"
+#include "target/queue_link.h"
+#include "target/registry.h"
+
+namespace farblock::target {
+namespace {
+
+using protocol::Kind;
+
+// The initiator gets to work on the first responses of a batch while we are at the rest.
+constexpr unsigned kStepsPerSubmit = 16;
+constexpr std::size_t kPrefetchBytes = 4096;
+constexpr std::size_t kLineBytes = 64;
+
+constexpr volume::Operation operation_of(Kind kind) {
+  switch (kind) {
+    case Kind::kRead: return volume::Operation::kRead;
+    case Kind::kWrite: return volume::Operation::kWrite;
+    case Kind::kDiscard: return volume::Operation::kDiscard;
+    case Kind::kWriteZeroes: return volume::Operation::kWriteZeroes;
+    default: return volume::Operation::kFlush;
+  }
+}
+
+}  // namespace
+
+void QueueLink::activate() {
+  if (!std::exchange(active_, true)) worker_.activate(*this);
+}
+
+void QueueLink::make_ready(Op& op, Stage stage) {
+  op.stage = stage;
+  if (!open_) return;
+  ready_.push(op);
+  activate();
+}
+
+bool QueueLink::advance() {
+  unsigned steps = 0;
+  while (!starved_.empty() && take_staging(starved_.front())) {
+    begin_staged(starved_.pop());
+    ++steps;
+  }
+  while (!ready_.empty()) {
+    Op& op = ready_.pop();
+    if (!ready_.empty()) prefetch(ready_.front());
+    if (!step(op)) {
+      if (open_) ready_.push_front(op);
+      break;
+    }
+    if (++steps % kStepsPerSubmit == 0) port_.fabric->submit();
+  }
+  if (steps != 0 || !ready_.empty()) port_.fabric->submit();
+  if (steps != 0) worker_.wake(port_);
+  if (draining_ && free_.size() == ops_.size() && endpoint_->finished() == endpoint_->posted()) {
+    close();
+  }
+  return steps != 0;
+}
+
+void QueueLink::prefetch(const Op& op) const {
+  if (ram_ == nullptr || op.stage != Stage::kNew || op.remote.empty()) return;
+  const std::byte* const start = ram_->data() + op.wire.offset_bytes;
+  const std::size_t size_bytes = std::min<std::size_t>(op.wire.length_bytes, kPrefetchBytes);
+  for (std::size_t at = 0; at < size_bytes; at += kLineBytes) __builtin_prefetch(start + at, 0, 2);
+}
+
+bool QueueLink::step(Op& op) {
+  switch (op.stage) {
+    case Stage::kNew: return begin(op);
+    case Stage::kPush: return post_transfers(op) && respond(op);
+    case Stage::kPull:
+      if (!post_transfers(op)) return false;
+      op.stage = Stage::kPulling;
+      return true;
+    default: return respond(op);
+  }
+}
+
+bool QueueLink::begin(Op& op) {
+  const bool reads = op.wire.kind == Kind::kRead;
+  // A byte stream that breaks off would leave part of a block written, so its writes are staged.
+  if (ram_ != nullptr && !op.remote.empty() && (reads || one_sided_)) {
+    op.local = ram_;
+    op.local_offset_bytes = op.wire.offset_bytes;
+    op.stage = reads ? Stage::kPush : Stage::kPull;
+    return step(op);
+  }
+  if (op.remote.empty() || (may_borrow_ && borrow(op))) {
+    start_on_volume(op);
+  } else if (starved_.empty() && take_staging(op)) {
+    begin_staged(op);
+  } else {
+    starved_.push(op);
+  }
+  return true;
+}
+
+bool QueueLink::borrow(Op& op) {
+  const auto access = op.wire.kind == Kind::kRead ? fabric::Access::kWrite : fabric::Access::kRead;
+  iovec* const pieces = op.remote.size() == 1 ? &op.only_piece : lists_of(op).borrowed.data();
+  for (std::size_t i = 0; i < op.remote.size(); ++i) {
+    const protocol::Segment& segment = op.remote[i];
+    std::byte* const memory = endpoint_->borrow(regions_[segment.region].region,
+                                                segment.offset_bytes, segment.length_bytes, access);
+    if (memory == nullptr) {
+      static_cast<void>(give_back(op.remote.first(i)));
+      return false;
+    }
+    pieces[i] = {memory, segment.length_bytes};
+  }
+  op.segments = {pieces, op.remote.size()};
+  op.borrows = true;
+  return true;
+}
+
+Errc QueueLink::give_back(std::span<const protocol::Segment> segments) {
+  Errc result = Errc::kOk;
+  for (const protocol::Segment& segment : segments) {
+    if (endpoint_->give_back(regions_[segment.region].region) != Errc::kOk) result = Errc::kIo;
+  }
+  return result;
+}
+
+bool QueueLink::take_staging(Op& op) {
+  op.block = worker_.staging().take(op.wire.length_bytes, *account_);
+  if (!op.block) return false;
+  op.local = &port_.staging;
+  op.local_offset_bytes = Staging::offset_of(*op.block);
+  op.only_piece = {port_.staging.data() + op.local_offset_bytes, op.wire.length_bytes};
+  op.segments = {&op.only_piece, 1};
+  return true;
+}
+
+void QueueLink::drop_staging(Op& op) {
+  if (op.block) worker_.staging().give_back(*std::exchange(op.block, std::nullopt), *account_);
+}
+
+void QueueLink::begin_staged(Op& op) {
+  if (op.wire.kind == Kind::kRead) return start_on_volume(op);
+  make_ready(op, Stage::kPull);
+}
+
+void QueueLink::start_on_volume(Op& op) {
+  const bool flushes = op.wire.kind == Kind::kFlush;
+  op.stage = Stage::kInVolume;
+  op.operation = operation_of(op.wire.kind);
+  op.force_unit_access = protocol::changes_volume(op.wire.kind) &&
+                         (op.wire.flags & protocol::Request::kForceUnitAccess) != 0;
+  op.unmap = (op.wire.flags & protocol::Request::kUnmap) != 0;
+  op.offset_bytes = flushes ? 0 : op.wire.offset_bytes.get();
+  op.length_bytes = flushes ? 0 : op.wire.length_bytes.get();
+  if (op.remote.empty()) op.segments = {};
+  worker_.start_on_volume(*admission_.volume->volume, op);
+}
+
+void QueueLink::on_volume_done(volume::Request& request) {
+  Op& op = static_cast<Op&>(request);
+  op.link->finish_on_volume(op);
+}
+
+void QueueLink::finish_on_volume(Op& op) {
+  if (std::exchange(op.borrows, false)) {
+    if (const Errc status = give_back(op.remote); op.result == Errc::kOk) op.result = status;
+    worker_.wake(port_);
+  }
+  if (op.result != Errc::kOk && (op.wire.kind == Kind::kFlush || op.force_unit_access)) {
+    worker_.tell(
+        [served = admission_.volume](Registry& registry) { registry.on_sync_failed(*served); });
+  }
+  const bool pushes = op.block && op.wire.kind == Kind::kRead && op.result == Errc::kOk;
+  if (!pushes) drop_staging(op);
+  if (open_) return make_ready(op, pushes ? Stage::kPush : Stage::kRespond);
+  free(op);
+  retire_if_quiet();
+}
+
+bool QueueLink::accepted(Errc status) {
+  if (status == Errc::kOk) return true;
+  // The connection is ending already if it is kDisconnected.
+  if (status != Errc::kQueueFull && status != Errc::kDisconnected) expel(describe(status));
+  return false;
+}
+
+bool QueueLink::post_transfers(Op& op) {
+  for (; op.posted_segments < op.remote.size(); ++op.posted_segments) {
+    const protocol::Segment& segment = op.remote[op.posted_segments];
+    const fabric::RemoteRegion& region = regions_[segment.region].region;
+    const fabric::Slice local = op.local->slice(op.local_offset_bytes, segment.length_bytes);
+    // Reads complete in order, so the last one speaks for them all.
+    const fabric::Post read{.context = static_cast<std::uint64_t>(&op - ops_.data()),
+                            .silent = op.posted_segments + 1 < op.remote.size()};
+    if (!accepted(op.stage == Stage::kPush
+                      ? endpoint_->write(local, region, segment.offset_bytes, {.silent = true})
+                      : endpoint_->read(local, region, segment.offset_bytes, read))) {
+      return false;
+    }
+    op.local_offset_bytes += segment.length_bytes;
+  }
+  return true;
+}
+
+bool QueueLink::respond(Op& op) {
+  const protocol::Response response{
+      op.wire.id, static_cast<std::uint16_t>(op.result), 0,
+      op.wire.kind == Kind::kFlush ? admission_.volume->failed_syncs() : 0};
+  // Staged data is free when the send after it completes. The request's slot must be free sooner:
+  // the initiator may use it again as soon as it has the response.
+  const fabric::Post post{.context = op.block ? static_cast<std::uint64_t>(*op.block) + 1 : 0,
+                          .silent = !op.block};
+  if (!accepted(endpoint_->send_active(bytes_of(response), {}, post))) return false;
+  op.block.reset();
+  if (op.result != Errc::kOk) report_failure(op);
+  worker_.count_operation();
+  free(op);
+  return true;
+}
+
+void QueueLink::on_completion(fabric::Endpoint& /*endpoint*/,
+                              const fabric::Completion& completion) {
+  if (completion.operation == fabric::Operation::kSend && completion.context != 0) {
+    worker_.staging().give_back(static_cast<Staging::Block>(completion.context - 1), *account_);
+  } else if (completion.operation == fabric::Operation::kRead && completion.status == Errc::kOk &&
+             open_) {
+    Op& op = ops_[completion.context];
+    if (op.block) return start_on_volume(op);
+    make_ready(op, Stage::kRespond);
+  }
+}
+
+void QueueLink::free(Op& op) {
+  drop_staging(op);
+  for (const protocol::Segment& segment : op.remote) --regions_[segment.region].users;
+  op.remote = {};
+  op.posted_segments = 0;
+  op.stage = Stage::kFree;
+  free_.push_back(&op);
+}
+
+}  // namespace farblock::target

@@ -1,0 +1,61 @@
+// One worker's share of the memory that data passes through between a link and a volume.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "os/mapping.h"
+#include "protocol/io.h"
+
+namespace farblock::target {
+
+/// A buddy allocator. A block is aligned to its size, so direct I/O can use it, and the block freed
+/// last is taken first, so little memory is ever touched. Thread: one. Only create() allocates.
+class Staging {
+ public:
+  /// A block's offset, in pages.
+  enum class Block : std::uint32_t {};
+  /// The bytes that one session holds.
+  using Account = std::uint64_t;
+
+  /// No session holds more than this fraction, so that a stuck one starves no other.
+  static constexpr std::size_t kShares = 4;
+  static constexpr std::size_t kSmallestBytes = kShares * protocol::kMaxRequestBytes;
+
+  /// `size_bytes` is rounded down to whole largest requests, and raised to kSmallestBytes.
+  static Result<Staging> create(std::size_t size_bytes);
+
+  /// Nothing if there is no room at present. `size_bytes` is at most that of the largest request.
+  std::optional<Block> take(std::size_t size_bytes, Account& account);
+  void give_back(Block block, Account& account);
+
+  [[nodiscard]] std::span<std::byte> memory() const { return memory_.bytes(); }
+  static std::size_t offset_of(Block block) { return static_cast<std::size_t>(block) * kPageBytes; }
+
+ private:
+  static constexpr std::size_t kPageBytes = 4096;
+  static constexpr unsigned kTopOrder = 10;
+  static_assert(kPageBytes << kTopOrder == protocol::kMaxRequestBytes);
+  static constexpr std::uint32_t kNone = UINT32_MAX;
+
+  // Means something only for the first page of a block.
+  struct Page {
+    std::uint32_t previous;
+    std::uint32_t next;
+    std::uint8_t order;
+    bool free;
+  };
+
+  explicit Staging(os::Mapping memory);
+  void link(std::uint32_t page, unsigned order);
+  void unlink(std::uint32_t page);
+
+  os::Mapping memory_;
+  std::vector<Page> pages_;
+  std::array<std::uint32_t, kTopOrder + 1> first_free_{};
+};
+
+}  // namespace farblock::target

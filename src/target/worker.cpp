@@ -1,0 +1,229 @@
+// A worker's loop, and the comings and goings of its connections.
+#include "target/worker.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <array>
+#include <thread>
+
+#include "os/error.h"
+#include "target/control_link.h"
+#include "target/queue_link.h"
+#include "target/registry.h"
+
+namespace farblock::target {
+
+bool Port::poll() {
+  const bool worked = fabric->poll();
+  return owner->advance() || worked;
+}
+
+Worker::Worker(Setup& setup, Staging staging, std::unique_ptr<volume::Queue> volumes)
+    : index_(setup.index),
+      settings_(setup.settings),
+      tell_(std::move(setup.tell)),
+      staging_(std::move(staging)),
+      ports_(setup.domains.size()),
+      volumes_(std::move(volumes)) {}
+
+Result<std::unique_ptr<Worker>> Worker::start(Setup setup) {
+  auto staging = Staging::create(setup.staging_bytes);
+  FARBLOCK_TRY(staging);
+  auto volumes = volume::Queue::create();
+  FARBLOCK_TRY(volumes);
+  std::unique_ptr<Worker> worker(new Worker(setup, std::move(*staging), std::move(*volumes)));
+  for (std::size_t i = 0; i < setup.domains.size(); ++i) {
+    FARBLOCK_TRY(worker->open_port(setup.domains[i], worker->ports_[i]));
+  }
+  auto thread = os::LoopThread::start(fmt::format("fb-worker-{}", setup.index), setup.cpu);
+  FARBLOCK_TRY(thread);
+  worker->thread_ = std::move(*thread);
+  worker->loop_ = &worker->thread_->loop();
+  Result<> watched;
+  worker->thread_->call([&] { watched = worker->watch_sources(); });
+  FARBLOCK_TRY(watched);
+  return worker;
+}
+
+Result<> Worker::open_port(const fabric::Domain& domain, Port& port) {
+  auto staging = domain.register_memory(staging_.memory());
+  if (!staging) return fail(staging.error(), "cannot set up staging memory");
+  auto fabric = fabric::Worker::create(domain);
+  FARBLOCK_TRY(fabric);
+  port.owner = this;
+  port.domain_index = &port - ports_.data();
+  port.staging = std::move(*staging);
+  port.fabric = std::move(*fabric);
+  return {};
+}
+
+Result<> Worker::watch_sources() {
+  for (Port& port : ports_) FARBLOCK_TRY(loop_->watch(port, port.fabric->fd()));
+  return loop_->watch(*this, volumes_->fd());
+}
+
+Worker::~Worker() { stop(); }
+
+void Worker::stop() {
+  if (!thread_) return;
+  // Only the loop gives back what the volumes' requests have borrowed.
+  for (bool busy = true; busy;) {
+    thread_->call([&] {
+      close_queues(std::nullopt);
+      busy = volumes_->in_flight() != 0;
+    });
+    if (busy) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  thread_.reset();
+}
+
+bool Worker::poll() {
+  std::array<volume::Request*, 64> batch;
+  const std::span<volume::Request*> finished = volumes_->poll(batch);
+  for (volume::Request* request : finished) QueueLink::on_volume_done(*request);
+  return advance() || !finished.empty();
+}
+
+bool Worker::advance() {
+  bool worked = false;
+  std::size_t kept = 0;
+  for (std::size_t i = 0; i < active_.size(); ++i) {
+    QueueLink* link = active_[i];
+    worked |= link->advance();
+    if (link->stays_active()) active_[kept++] = link;
+  }
+  active_.resize(kept);
+  if (std::exchange(unsubmitted_, false)) {
+    volumes_->submit();
+    loop_->wake(*this);
+  }
+  return worked;
+}
+
+void Worker::start_on_volume(volume::Volume& volume, volume::Request& request) {
+  volumes_->start(volume, request);
+  unsubmitted_ = true;
+}
+
+void Worker::wake_ports() {
+  for (Port& port : ports_) wake(port);
+}
+
+Port& Worker::port_of(const fabric::Request& request) {
+  return *std::find_if(ports_.begin(), ports_.end(),
+                       [&](const Port& port) { return port.fabric.get() == &request.worker(); });
+}
+
+void Worker::on_request(fabric::Request request) {
+  const Result<> taken = take_in(request);
+  if (taken) return;
+  log(settings_.log, LogLevel::kWarning, "refused {}: {}", request.peer_address(),
+      taken.error().message);
+  request.reject(taken.error().message, taken.error().code);
+}
+
+Result<> Worker::take_in(fabric::Request& request) {
+  const auto hello = protocol::parse_hello(request.private_data());
+  FARBLOCK_TRY(hello);
+  const LinkId link{index_, ++last_link_};
+  const auto role = static_cast<protocol::Role>(hello->role.get());
+  if (role == protocol::Role::kControl) {
+    auto control = std::make_unique<ControlLink>(*this, port_of(request), link);
+    FARBLOCK_TRY(control->accept(request));
+    controls_.emplace(link, std::move(control));
+    return {};
+  }
+  if (role != protocol::Role::kQueue) {
+    return fail(Errc::kUnsupported, "its greeting has the unknown role {}", hello->role.get());
+  }
+  if (hello->depth == 0 || hello->depth > protocol::kMaxDepth) {
+    return fail(Errc::kInvalidArgument, "a queue's depth is 1 to {}, not {}", protocol::kMaxDepth,
+                hello->depth.get());
+  }
+  applicants_.emplace(link, Applicant{std::move(request), hello->depth});
+  ++queue_count_;
+  tell([link, session = hello->session](Registry& registry) {
+    registry.on_queue_request(link, session);
+  });
+  return {};
+}
+
+std::shared_ptr<Staging::Account> Worker::account_of(std::uint64_t session) const {
+  for (const auto& [link, queue] : queues_) {
+    if (queue->session() == session) return queue->account();
+  }
+  return std::make_shared<Staging::Account>(0);
+}
+
+void Worker::admit(LinkId link, Result<Admission> admission) {
+  Applicant applicant = std::move(applicants_.extract(link).mapped());
+  Port& port = port_of(applicant.request);
+  wake(port);
+  if (!admission) {
+    log(settings_.log, LogLevel::kInfo, "refused a queue of {}: {}",
+        applicant.request.peer_address(), admission.error().message);
+    applicant.request.reject(admission.error().message, admission.error().code);
+    --queue_count_;
+    return;
+  }
+  auto account = account_of(admission->session);
+  auto queue = std::make_unique<QueueLink>(*this, port, link, std::move(*admission),
+                                           applicant.depth, std::move(account));
+  QueueLink& admitted = *(queues_[link] = std::move(queue));
+  admitted.accept(applicant.request);
+  if (draining_) admitted.drain();
+}
+
+void Worker::retire(LinkId link) {
+  loop_->post([this, link] {
+    controls_.erase(link);
+    const auto queue = queues_.extract(link);
+    if (queue.empty()) return;
+    std::erase(active_, queue.mapped().get());
+    --queue_count_;
+    tell([session = queue.mapped()->session()](Registry& registry) {
+      registry.on_queue_closed(session);
+    });
+  });
+}
+
+void Worker::reply(LinkId link, const protocol::Control& reply) {
+  if (const auto found = controls_.find(link); found != controls_.end()) found->second->send(reply);
+}
+
+void Worker::hang_up(LinkId link) {
+  if (const auto found = controls_.find(link); found != controls_.end()) found->second->hang_up();
+}
+
+void Worker::close_queues(std::optional<std::uint64_t> session) {
+  for (const auto& [link, queue] : queues_) {
+    if (!session || queue->session() == *session) queue->close();
+  }
+}
+
+void Worker::drain() {
+  draining_ = true;
+  for (const auto& [link, queue] : queues_) queue->drain();
+}
+
+void Worker::log_totals() const {
+  fabric::Counters sum;
+  for (const Port& port : ports_) {
+    const fabric::Counters counters = port.fabric->counters();
+    sum.work_requests += counters.work_requests;
+    sum.doorbells += counters.doorbells;
+    sum.signalled += counters.signalled;
+    sum.writes += counters.writes;
+    sum.reads += counters.reads;
+    sum.copied_bytes += counters.copied_bytes;
+  }
+  const os::PollCounts polls = loop_->counts();
+  log(settings_.log, LogLevel::kInfo,
+      "worker={} core={} operations={} poll_hits={} poll_misses={} work_requests={} doorbells={} "
+      "signalled={} writes={} reads={} copied_bytes={}",
+      index_, sched_getcpu(), operations_, polls.hits, polls.misses, sum.work_requests,
+      sum.doorbells, sum.signalled, sum.writes, sum.reads, sum.copied_bytes);
+}
+
+}  // namespace farblock::target

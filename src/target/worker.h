@@ -1,0 +1,130 @@
+// One of a target's worker threads: its connections, and its ways to the fabric and the volumes.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "farblock/fabric.h"
+#include "os/loop.h"
+#include "protocol/control.h"
+#include "target/served.h"
+#include "target/staging.h"
+#include "target/target.h"
+
+namespace farblock::target {
+
+class ControlLink;
+class QueueLink;
+class Registry;
+class Worker;
+
+/// Has an event applied to the registry, later, on its own thread. Events keep their order.
+using TellRegistry = std::function<void(std::function<void(Registry&)>)>;
+
+/// A worker's part of one fabric domain.
+struct Port final : os::Source {
+  bool poll() override;
+  bool arm() override { return fabric->arm(); }
+
+  Worker* owner = nullptr;
+  std::size_t domain_index = 0;
+  fabric::Region staging;
+  std::unique_ptr<fabric::Worker> fabric;
+};
+
+/// Thread: its own, unless a call says otherwise.
+class Worker final : private os::Source {
+ public:
+  struct Setup {
+    std::size_t index;
+    std::optional<unsigned> cpu;
+    std::size_t staging_bytes;
+    std::span<const fabric::Domain> domains;
+    const Settings& settings;  ///< Outlives the worker.
+    TellRegistry tell;
+  };
+
+  /// Any thread.
+  static Result<std::unique_ptr<Worker>> start(Setup setup);
+  ~Worker() override;
+  /// Any other thread. Closes its queues, waits for the volumes' I/O and ends the thread.
+  void stop();
+
+  /// Any thread.
+  [[nodiscard]] os::LoopThread& thread() const { return *thread_; }
+  [[nodiscard]] fabric::Worker& fabric(std::size_t domain) const { return *ports_[domain].fabric; }
+  [[nodiscard]] unsigned queue_count() const { return queue_count_.load(); }
+
+  // For the listeners.
+  void on_request(fabric::Request request);
+  /// After its fabric workers were used from outside their polls.
+  void wake_ports();
+
+  // From the registry and the target; see Registry::Effects.
+  void reply(LinkId link, const protocol::Control& reply);
+  void hang_up(LinkId link);
+  void admit(LinkId link, Result<Admission> admission);
+  /// With no session, those of all.
+  void close_queues(std::optional<std::uint64_t> session);
+  /// Each queue closes once it has answered the requests that it has taken.
+  void drain();
+  void log_totals() const;
+
+  // For its links.
+  [[nodiscard]] const Settings& settings() const { return settings_; }
+  void tell(std::function<void(Registry&)> event) const { tell_(std::move(event)); }
+  Staging& staging() { return staging_; }
+  void start_on_volume(volume::Volume& volume, volume::Request& request);
+  /// Has QueueLink::advance() called after each poll, for as long as it is busy.
+  void activate(QueueLink& link) { active_.push_back(&link); }
+  /// After a post to one of the port's endpoints.
+  void wake(Port& port) { loop_->wake(port); }
+  void count_operation() { ++operations_; }
+  /// Destroys it later.
+  void retire(LinkId link);
+
+ private:
+  friend struct Port;
+  struct Applicant {
+    fabric::Request request;
+    std::uint32_t depth;
+  };
+
+  Worker(Setup& setup, Staging staging, std::unique_ptr<volume::Queue> volumes);
+  Result<> open_port(const fabric::Domain& domain, Port& port);
+  Result<> watch_sources();
+  Port& port_of(const fabric::Request& request);
+  Result<> take_in(fabric::Request& request);
+  std::shared_ptr<Staging::Account> account_of(std::uint64_t session) const;
+
+  // As the source for the volumes.
+  bool poll() override;
+  bool arm() override { return volumes_->arm(); }
+  bool advance();
+
+  const std::size_t index_;
+  const Settings& settings_;
+  const TellRegistry tell_;
+  Staging staging_;
+  std::map<LinkId, std::unique_ptr<ControlLink>> controls_;
+  std::map<LinkId, std::unique_ptr<QueueLink>> queues_;
+  std::map<LinkId, Applicant> applicants_;  // Queues that await the registry's word.
+  std::vector<QueueLink*> active_;
+  std::uint64_t last_link_ = 0;
+  std::uint64_t operations_ = 0;
+  bool unsubmitted_ = false;  // To the volumes.
+  bool draining_ = false;
+  std::atomic<unsigned> queue_count_{0};
+  os::Loop* loop_ = nullptr;  // Still valid while thread_ is being destroyed.
+
+  // These go first, in reverse: they point into the above.
+  std::vector<Port> ports_;
+  std::unique_ptr<volume::Queue> volumes_;
+  std::unique_ptr<os::LoopThread> thread_;
+};
+
+}  // namespace farblock::target
