@@ -6,6 +6,8 @@
 namespace farblock::cli {
 
 // Daemons.
+void add_target(Command program);
+void add_bridge(Command program);
 
 // Tools for disks.
 

@@ -10,6 +10,8 @@ namespace {
 
 void add_commands([[maybe_unused]] Command program) {
   // Daemons.
+  add_target(program);
+  add_bridge(program);
 
   // Tools for disks.
 

@@ -1,0 +1,1 @@
+farblock_test(service USES farblock_service)
