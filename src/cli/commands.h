@@ -10,6 +10,9 @@ void add_target(Command program);
 void add_bridge(Command program);
 
 // Tools for disks.
+void add_info(Command program);
+void add_copy(Command program);
+void add_bench(Command program);
 
 // Tools for the fabric.
 void add_perf(Command program);

@@ -8,12 +8,15 @@
 namespace farblock::cli {
 namespace {
 
-void add_commands([[maybe_unused]] Command program) {
+void add_commands(Command program) {
   // Daemons.
   add_target(program);
   add_bridge(program);
 
   // Tools for disks.
+  add_info(program);
+  add_copy(program);
+  add_bench(program);
 
   // Tools for the fabric.
   add_perf(program);

@@ -1,5 +1,1 @@
-set(uses fabric)
-if(TARGET farblock_initiator)
-  list(APPEND uses initiator)
-endif()
-farblock_layer(tools USES ${uses})
+farblock_layer(tools USES initiator fabric)

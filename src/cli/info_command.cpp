@@ -1,0 +1,58 @@
+// `farblock info`.
+#include "cli/commands.h"
+#include "cli/disk_flags.h"
+#include "cli/json.h"
+#include "cli/print.h"
+#include "os/units.h"
+
+namespace farblock::cli {
+namespace {
+
+struct Flags {
+  std::string address;
+  DiskOptions disk;
+  bool json = false;
+};
+
+void print_json(const DiskInfo& info) {
+  Json::object({{"size_bytes", info.size_bytes},
+                {"block_size_bytes", info.block_size_bytes},
+                {"read_only", info.read_only},
+                {"in_ram", info.in_ram},
+                {"transport", info.transport},
+                {"max_request_bytes", info.max_request_bytes},
+                {"max_segments", info.max_segments},
+                {"max_queues", info.max_queues},
+                {"max_depth", info.max_depth}})
+      .print();
+}
+
+void print_text(const DiskInfo& info) {
+  print_out("size        {} ({} bytes){}\n", format_size(info.size_bytes), info.size_bytes,
+            info.in_ram ? ", in RAM" : "");
+  print_out("block size  {} bytes\n", info.block_size_bytes);
+  print_out("access      {}\n", info.read_only ? "read-only" : "read and write");
+  print_out("transport   {}\n", info.transport);
+  print_out("requests    up to {} in {} segments\n", format_size(info.max_request_bytes),
+            info.max_segments);
+  print_out("queues      up to {}, of depth {}\n", info.max_queues, info.max_depth);
+}
+
+}  // namespace
+
+void add_info(Command program) {
+  Command command = program.subcommand("info", "Show a disk's size and limits");
+  auto& flags = command.keep<Flags>();
+  command.text("ADDRESS", flags.address, "ADDRESS", "The disk").required();
+  command.flag("--json", flags.json, "Print JSON");
+  add_connection_flags(command, flags.disk);
+  command.footer(kAddressForms);
+  command.run([&flags]() -> Result<> {
+    const auto disk = Disk::open(flags.address, flags.disk);
+    FARBLOCK_TRY(disk);
+    (flags.json ? print_json : print_text)(disk->info());
+    return {};
+  });
+}
+
+}  // namespace farblock::cli

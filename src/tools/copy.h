@@ -1,0 +1,29 @@
+// The work of `farblock copy`.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "farblock/disk.h"
+
+namespace farblock::tools {
+
+struct CopyOptions {
+  /// Each is a disk's address, the path of a file or a device, or "-" for a standard stream.
+  std::string source;
+  std::string destination;
+  /// For both sides. Only the destination is opened for writing. Warnings go to its log.
+  DiskOptions disk;
+  /// Called often, on the caller's thread. A pipe has no total.
+  std::function<void(std::uint64_t done_bytes, std::optional<std::uint64_t> total_bytes)> progress;
+};
+
+/// Copies all of the source to the start of the destination, and makes it durable. A destination
+/// file takes the source's size; the rest of a disk or a device stays as it was.
+/// Errors: kNoSpace if the source does not fit, before any write unless the source is a pipe. The
+///   message of a failure in mid-copy says how much was written.
+Result<> copy(const CopyOptions& options);
+
+}  // namespace farblock::tools

@@ -1,0 +1,1 @@
+farblock_test(tools USES farblock_tools)
