@@ -177,6 +177,24 @@ TEST_P(Shm, a_read_only_region_is_handed_over_by_a_descriptor_that_cannot_write)
   EXPECT_OK(client->give_back(owned.remote()));
 }
 
+TEST_P(Shm, hundreds_of_regions_are_handed_over_while_the_accessor_does_not_run) {
+  constexpr std::size_t kCount = 400;
+  const Region source = client_node->noise(8);
+  std::vector<Region> regions;
+  connect();
+  for (std::size_t i = 0; i < kCount; ++i) {
+    regions.push_back(server_node->zeros(8, Access::kWrite));
+    ASSERT_OK(client->prepare(regions.back().remote()));
+  }
+  client_node->worker->submit();
+  while (server_node->worker->poll()) {
+  }
+  for (const Region& region : regions) {
+    ASSERT_TRUE(completes(client, client->write(source.slice(), region.remote(), 0)));
+  }
+  EXPECT_EQ(client_node->worker->counters().writes, kCount);
+}
+
 TEST_P(Shm, a_file_that_its_owner_shrinks_fails_the_access_and_not_the_process) {
   ASSERT_OK(os::install_bus_guard());
   const test::Scratch scratch;
@@ -227,6 +245,21 @@ TEST_P(Shm, a_bad_greeting_ends_only_that_connection_and_its_descriptors_are_clo
   EXPECT_TRUE(requests.empty());
   EXPECT_EQ(descriptors_of_memory("offered").size(), 3U);
   EXPECT_TRUE(completes(client, client->flush()));
+}
+
+TEST_P(Shm, a_peer_cannot_pile_up_descriptors) {
+  const test::Scratch scratch;
+  const auto other = must(os::UnixListener::open(scratch.path("s"), SOCK_SEQPACKET));
+  client.endpoint = must(client_node->worker->connect("shm:" + scratch.path("s"), client));
+  const os::Fd socket = must(os::accept_connection(other.fd()));
+  const os::Fd memory = must(os::create_sealed_memory("piled", 4096));
+  for (std::uint32_t id = 1; id <= shm::kMaxGrants + 1; ++id) {
+    must(os::send_with_fds(socket.get(), bytes_of(Note{Note::kRegion, id}),
+                           std::array{memory.get()}));
+    client_node->worker->wait(100us);
+  }
+  EXPECT_TRUE(fails_with(client, Errc::kProtocol));
+  EXPECT_EQ(descriptors_of_memory("piled").size(), 1U);
 }
 
 TEST_P(Shm, a_server_of_another_version_is_named_as_such) {

@@ -7,6 +7,13 @@
 
 namespace farblock::fabric::shm {
 
+Channel::Channel(os::Fd socket) : socket_(std::move(socket)) {
+  // A region whose descriptor finds the socket full is reached through frames for good. The kernel
+  // charges about this much for a packet.
+  const int size_bytes = kMaxGrants * kKiB;
+  setsockopt(socket_.get(), SOL_SOCKET, SO_SNDBUF, &size_bytes, sizeof(size_bytes));
+}
+
 Result<Layout*> Channel::map(const os::Fd& fd) {
   auto mapping = os::Mapping::of_peer(fd.get(), 0, sizeof(Layout), os::Protection::kReadWrite);
   FARBLOCK_TRY(mapping);

@@ -13,7 +13,7 @@ namespace farblock::fabric::shm {
 /// Thread: its link's, unless a call says otherwise.
 class Channel {
  public:
-  explicit Channel(os::Fd socket) : socket_(std::move(socket)) {}
+  explicit Channel(os::Fd socket);
 
   /// The connecting end: makes the memory, and sends it.
   Result<> offer_memory();

@@ -10,8 +10,6 @@ namespace {
 constexpr int kNotesPerPoll = 64;
 // More than a socket holds: the descriptor that a key names was sent before the key.
 constexpr int kNotesPerImport = 4096;
-// Further ones are closed, and their regions are reached through frames.
-constexpr std::size_t kMaxReceivedFds = 128;
 
 }  // namespace
 
@@ -54,10 +52,8 @@ Result<> ShmLink::take_note(Bytes bytes, std::vector<os::Fd>& fds) {
   if (note && note->kind == Note::kHello) return take_hello(note->value, fds);
   if (note && bytes.empty() && state_ == State::kOpen) {
     if (note->kind == Note::kBell) return {};
-    if (note->kind == Note::kRegion && fds.size() == 1) {
-      if (received_fds_.size() < kMaxReceivedFds) {
-        received_fds_.push_back({note->value, std::move(fds.front())});
-      }
+    if (note->kind == Note::kRegion && fds.size() == 1 && received_fds_.size() < kMaxGrants) {
+      received_fds_.push_back({note->value, std::move(fds.front())});
       return {};
     }
   }
