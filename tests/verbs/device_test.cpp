@@ -166,7 +166,10 @@ TEST_P(VerbsDevice, the_key_of_another_domain_is_refused_by_the_device) {
   ASSERT_EQ(near.link->read({}, {{&into, 1}, 4096, region.get()}), Posted::kPending);
   ASSERT_TRUE(run([&] { return near.error || near.done; }));
   ASSERT_TRUE(near.error);
-  EXPECT_TRUE(failed_with(*near.error, Errc::kAccessDenied, "key that is wrong or withdrawn"));
+  // Soft-iWARP, which has no immediates either, ends the connection without giving a cause.
+  if (near.link->limits().immediates) {
+    EXPECT_TRUE(failed_with(*near.error, Errc::kAccessDenied, "key that is wrong or withdrawn"));
+  }
   EXPECT_TRUE(all_are(near.memory, 0));
 }
 

@@ -67,10 +67,16 @@ Result<std::vector<Device*>> Device::all() {
 
   int count = 0;
   ibv_context** list = rdma_get_devices(&count);
-  if (list == nullptr) return explain_no_device();
+  if (list == nullptr || count == 0) {
+    if (list != nullptr) rdma_free_devices(list);
+    return explain_no_device();
+  }
   const std::size_t known_before = known.devices.size();
   std::vector<Device*> present;
   for (ibv_context* context : std::span(list, count)) {
+    // Others, such as EFA, have no reliable connections.
+    const ibv_transport_type transport = context->device->transport_type;
+    if (transport != IBV_TRANSPORT_IB && transport != IBV_TRANSPORT_IWARP) continue;
     const auto found = std::find_if(known.devices.begin(), known.devices.end(),
                                     [&](const Device& one) { return one.context() == context; });
     if (found != known.devices.end()) {
@@ -84,7 +90,9 @@ Result<std::vector<Device*>> Device::all() {
   } else {
     rdma_free_devices(list);
   }
-  if (present.empty()) return explain_no_device();
+  if (present.empty()) {
+    return fail(Errc::kUnsupported, "no RDMA device is InfiniBand, RoCE or iWARP; try ucx://");
+  }
   return present;
 }
 

@@ -21,10 +21,11 @@ class ByteRing {
 
   explicit ByteRing(std::uint32_t size_bytes) : size_bytes_(size_bytes) {}
 
-  std::optional<Piece> take(std::uint32_t size_bytes) {
+  /// Nothing, unless `spare_bytes` are left after it.
+  std::optional<Piece> take(std::uint32_t size_bytes, std::uint32_t spare_bytes = 0) {
     const bool wraps = size_bytes > size_bytes_ - next_;
     const Piece piece{wraps ? 0 : next_, size_bytes + (wraps ? size_bytes_ - next_ : 0)};
-    if (piece.held_bytes > size_bytes_ - held_bytes_) return std::nullopt;
+    if (piece.held_bytes + spare_bytes > size_bytes_ - held_bytes_) return std::nullopt;
     held_bytes_ += piece.held_bytes;
     next_ = piece.offset_bytes + size_bytes;
     return piece;

@@ -13,9 +13,8 @@
 namespace farblock::fabric::verbs {
 namespace {
 
-/// The send buffer: a ring for messages, and after it the one credit update.
-constexpr std::uint32_t kBufferBytes = 64 * kKiB;
-constexpr std::uint32_t kRingBytes = kBufferBytes - kCacheLineBytes;
+/// Messages take whole cache lines of it, and leave one for a credit update.
+constexpr std::uint32_t kRingBytes = 64 * kKiB;
 static_assert(kRingBytes >= 8 * kMessageBytes, "unsignalled messages must leave room for another");
 
 constexpr std::uint32_t kStagingBytes = 256 * kKiB;
@@ -50,7 +49,8 @@ Result<std::unique_ptr<Sender>> Sender::create(const Adapter& adapter, const Sen
                                                std::uint32_t seat, Credits& credits,
                                                Counters& counters) {
   auto made = std::make_unique<Sender>(adapter, limits, seat, credits, counters);
-  Result<PinnedBuffer> buffer = PinnedBuffer::create(adapter, kBufferBytes, IBV_ACCESS_LOCAL_WRITE);
+  // The device only reads it, but pages that are pinned read-only may be replaced when we write.
+  Result<PinnedBuffer> buffer = PinnedBuffer::create(adapter, kRingBytes, IBV_ACCESS_LOCAL_WRITE);
   FARBLOCK_TRY(buffer);
   made->buffer_ = std::move(*buffer);
   if (made->iwarp_) {
@@ -78,7 +78,8 @@ Posted Sender::write(WorkId id, const Transfer& transfer) { return start(id, tra
 Posted Sender::read(WorkId id, const Transfer& transfer) { return start(id, transfer, true); }
 
 Posted Sender::write_word(const Import& region, std::uint64_t offset_bytes, std::uint64_t word) {
-  const auto piece = takes_work() ? buffer_ring_.take(kCacheLineBytes) : std::nullopt;
+  if (!takes_work()) return Posted::kBusy;
+  const auto piece = buffer_ring_.take(kCacheLineBytes, kCacheLineBytes);
   if (!piece) return Posted::kBusy;
   std::memcpy(buffer_.data() + piece->offset_bytes, &word, sizeof word);
   const auto& remote = static_cast<const VerbsImport&>(region);
@@ -93,8 +94,9 @@ Posted Sender::write_word(const Import& region, std::uint64_t offset_bytes, std:
 int Sender::ring_doorbell(ibv_qp* pair) {
   if (last_header_ != nullptr) {
     std::exchange(last_header_, nullptr)->credits = credits_.take_grant();
-  } else if (credits_.update_due() && ledger_.free_slots() > 0) {
-    add_update();
+  } else if (credits_.update_due() && ledger_.free_slots() > 0 &&
+             add_message(MessageKind::kCredits, 0, 0) != nullptr) {
+    std::exchange(last_header_, nullptr)->credits = credits_.take_update();
   }
   if (chain_.empty()) return 0;
   if (ledger_.end_chain()) signal(chain_.back());
@@ -205,12 +207,14 @@ bool Sender::add_immediate_message() {
   return place != nullptr;
 }
 
-/// Where the rest of the message goes; null if there is no room. Spends a credit.
+/// Where the rest of the message goes; null if there is no room.
 std::byte* Sender::add_message(MessageKind kind, std::size_t head_bytes,
                                std::size_t payload_bytes) {
+  const bool is_update = kind == MessageKind::kCredits;
   const std::size_t size_bytes = sizeof(MessageHeader) + head_bytes + payload_bytes;
   FARBLOCK_ASSERT(size_bytes <= kMessageBytes);
-  const auto piece = buffer_ring_.take(round_up(size_bytes, kCacheLineBytes));
+  const auto piece =
+      buffer_ring_.take(round_up(size_bytes, kCacheLineBytes), is_update ? 0 : kCacheLineBytes);
   if (!piece) return nullptr;
   std::byte* place = buffer_.data() + piece->offset_bytes;
   last_header_ = new (place) MessageHeader{.kind = static_cast<std::uint16_t>(kind),
@@ -218,18 +222,8 @@ std::byte* Sender::add_message(MessageKind kind, std::size_t head_bytes,
   ibv_send_wr& request = begin_request(IBV_WR_SEND);
   add_range(request, buffer_.range(piece->offset_bytes, size_bytes));
   end_request(request, {.buffer = *piece}, {piece->held_bytes, size_bytes});
-  credits_.spend();
+  if (!is_update) credits_.spend();
   return place + sizeof(MessageHeader);
-}
-
-/// The peer has received the previous one, so its place is free.
-void Sender::add_update() {
-  new (buffer_.data() + kRingBytes)
-      MessageHeader{.kind = static_cast<std::uint16_t>(MessageKind::kCredits),
-                    .credits = static_cast<std::uint16_t>(credits_.take_update())};
-  ibv_send_wr& request = begin_request(IBV_WR_SEND);
-  add_range(request, buffer_.range(kRingBytes, sizeof(MessageHeader)));
-  end_request(request, {}, {.moved_bytes = sizeof(MessageHeader)});
 }
 
 ibv_send_wr& Sender::begin_request(ibv_wr_opcode opcode) {
@@ -247,7 +241,9 @@ void Sender::add_range(ibv_send_wr& request, const ibv_sge& range) {
 }
 
 void Sender::end_request(ibv_send_wr& request, const Entry& entry, const SendCost& cost) {
-  if (request.opcode != IBV_WR_RDMA_READ && cost.moved_bytes <= limits_.inline_bytes) {
+  // Some drivers take inline data from the first range only.
+  if (request.opcode != IBV_WR_RDMA_READ && request.num_sge == 1 &&
+      cost.moved_bytes <= limits_.inline_bytes) {
     request.send_flags |= IBV_SEND_INLINE;
   }
   if (ledger_.add(entry, cost)) signal(request);

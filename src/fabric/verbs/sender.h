@@ -75,7 +75,6 @@ class Sender {
   void add_piece(ibv_send_wr& request, Entry entry, std::size_t size_bytes);
   bool add_immediate_message();
   std::byte* add_message(MessageKind kind, std::size_t head_bytes, std::size_t payload_bytes);
-  void add_update();
 
   ibv_send_wr& begin_request(ibv_wr_opcode opcode);
   void add_range(ibv_send_wr& request, const ibv_sge& range);
