@@ -41,11 +41,11 @@ std::string name_in(const Names<T>& names, T value) {
 
 std::atomic<bool> interrupted{false};
 
-/// The first SIGINT or SIGTERM ends the run in good order, and a second ends the process.
+/// SIGINT and SIGTERM then end the run in good order.
 const tools::PerfSettings& prepared(tools::PerfSettings& settings) {
   struct sigaction action {};
   action.sa_handler = [](int) { interrupted = true; };
-  action.sa_flags = SA_RESETHAND | SA_RESTART;
+  action.sa_flags = SA_RESTART;
   sigaction(SIGINT, &action, nullptr);
   sigaction(SIGTERM, &action, nullptr);
   std::setvbuf(stdout, nullptr, _IOLBF, 0);

@@ -34,7 +34,8 @@ class SoakLink : public fabric::Handler {
     return 2 * buffer_bytes(plan) * plan.window;
   }
   static fabric::EndpointOptions endpoint_options(const PerfPlan& plan) {
-    return {.depth = 2 * plan.window};
+    // A note and its data, and large data takes a second slot until its offer has left.
+    return {.depth = 4 * plan.window};
   }
   SoakLink(const PerfPlan& plan, fabric::Region region, bool is_client);
 

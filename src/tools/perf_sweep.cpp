@@ -39,14 +39,13 @@ class Test final : public PerfLink {
   }
 
   Result<> run(Duration time, std::uint64_t iterations, SweepResult& result) {
-    const std::uint64_t first = posted_;
-    const std::uint64_t last = first + std::min(iterations, UINT64_MAX - first);
-    const TimePoint start = os::now();
     if (plan_.kind == PerfPlan::kLatency) {
-      one_by_one(after(start, time), last, result.latencies);
-    } else if (stream(after(start, time), last)) {
-      drain();
+      one_by_one(time, iterations, result);
+      return outcome();
     }
+    const std::uint64_t first = posted_;
+    const TimePoint start = os::now();
+    if (stream(after(start, time), first + std::min(iterations, UINT64_MAX - first))) drain();
     result.elapsed = os::now() - start;
     result.iterations = posted_ - first;
     return outcome();
@@ -83,23 +82,28 @@ class Test final : public PerfLink {
     return !error_;
   }
 
-  // The clock is read while an operation is under way, so that it adds nothing to the latency.
-  void one_by_one(TimePoint end, std::uint64_t last, Histogram& latencies) {
+  // A sample runs from one submit to the next: the clock is read while an operation is under way,
+  // where it adds nothing to the latency.
+  void one_by_one(Duration time, std::uint64_t iterations, SweepResult& result) {
     const bool ping_pong = plan_.operation < kRead;
     const std::uint64_t& answers = ping_pong ? arrivals_ : completions_;
-    const int trips = ping_pong ? 2 : 1;
-    TimePoint previous = os::now();
-    for (bool first = true; previous < end && posted_ < last; first = false) {
-      if (!insist([&] { return post(ping_pong); })) return;
+    TimePoint start;
+    TimePoint previous;
+    for (std::uint64_t count = 0; insist([&] { return post(ping_pong); }); ++count) {
       worker_.submit();
       replenish();
-      if (!first) {
-        const TimePoint time = os::now();
-        latencies.record((time - std::exchange(previous, time)) / trips);
+      const TimePoint stamp = os::now();
+      if (count == 0) {
+        start = stamp;
+      } else {
+        result.latencies.record(ping_pong ? (stamp - previous) / 2 : stamp - previous);
       }
-      if (!await([&] { return answers == posted_; })) return;
+      previous = stamp;
+      result.iterations = count;
+      result.elapsed = stamp - start;
+      const bool last = count > 0 && (count == iterations || result.elapsed >= time);
+      if (!await([&] { return answers == posted_; }) || last) return;
     }
-    latencies.record((os::now() - previous) / trips);
   }
 
   bool stream(TimePoint end, std::uint64_t last) {

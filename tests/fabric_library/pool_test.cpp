@@ -1,0 +1,214 @@
+// The worker pool and the buffer pool, from many threads.
+#include "farblock/fabric_pool.h"
+#include "library_test.h"
+
+namespace farblock::fabric {
+namespace {
+
+using namespace std::chrono_literals;
+using test::failed_with;
+using test::must;
+
+constexpr std::size_t kThreads = 4;
+
+void on_many_threads(const std::function<void(std::size_t)>& body) {
+  std::vector<std::jthread> threads;
+  for (std::size_t index = 0; index < kThreads; ++index) threads.emplace_back(body, index);
+}
+
+class Pools : public LibraryTest {
+ protected:
+  void connect(const EndpointOptions& options = {}) {
+    const std::jthread acceptor([&] {
+      if (auto accepted = listener.accept(30s, options)) server = std::move(*accepted);
+    });
+    patient.endpoint = options;
+    client = must(client_pool.connect(listener.address(), patient));
+  }
+
+  WorkerPool server_pool = must(WorkerPool::create(server_domain, {.workers = 2}));
+  WorkerPool client_pool = must(WorkerPool::create(client_domain, {.workers = 2}));
+  PoolListener listener = must(server_pool.listen(place()));
+  std::optional<SharedEndpoint> server;
+  std::optional<SharedEndpoint> client;
+};
+
+TEST_P(Pools, many_threads_share_one_endpoint_and_its_keys_with_fewer_slots_than_calls) {
+  connect({.depth = 2});
+  std::vector<Region> regions;
+  for (int count = 0; count < 8; ++count) {
+    regions.push_back(must(server_domain.allocate(kThreads * 256, Access::kReadWrite)));
+  }
+  on_many_threads([&](std::size_t thread) {
+    const Region own = must(client_domain.allocate(512));
+    for (std::size_t round = 0; round < scaled(200, 10); ++round) {
+      const RemoteRegion remote = regions[round % regions.size()].remote();
+      const auto data = test::random_bytes(256, round * kThreads + thread);
+      std::copy(data.begin(), data.end(), own.data());
+      Pending write = client->write(own.slice(0, 256), remote, thread * 256);
+      ASSERT_OK(client->read(own.slice(256, 256), remote, thread * 256).wait().status);
+      ASSERT_TRUE(write.wait_for(0s)) << "a later call ended first";
+      ASSERT_TRUE(same_bytes(bytes_in(own).last(256), data));
+    }
+  });
+}
+
+TEST_P(Pools, many_threads_connect_accept_and_talk_at_once) {
+  const std::jthread acceptors([&] {
+    on_many_threads([&](std::size_t) {
+      const auto peer = listener.accept(30s, {.private_data = bytes_of_text("hello")});
+      ASSERT_OK(peer);
+      std::uint64_t number = 0;
+      const Completion got = peer->receive_tagged(0, 0, Slice(&number, 8)).wait();
+      EXPECT_EQ(got.tag, peer->client_id());
+      number *= 2;
+      EXPECT_OK(peer->send(Slice(&number, 8)).wait().status);
+    });
+  });
+  on_many_threads([&](std::size_t thread) {
+    const auto peer =
+        client_pool.connect(listener.address(), {.timeout = 30s, .client_id = thread});
+    ASSERT_OK(peer);
+    EXPECT_EQ(text_of(peer->peer_data()), "hello");
+    EXPECT_NE(peer->peer_instance(), 0);
+    std::uint64_t number = 100 + thread;
+    EXPECT_OK(peer->send_tagged(thread, Slice(&number, 8)).wait().status);
+    EXPECT_OK(peer->receive(Slice(&number, 8)).wait().status);
+    EXPECT_EQ(number, 2 * (100 + thread));
+  });
+}
+
+TEST_P(Pools, the_other_calls_reach_the_peer) {
+  connect();
+  const Region remote = must(server_domain.allocate(64, Access::kReadWrite));
+  const Region own = must(client_domain.allocate(8));
+  std::memcpy(own.data(), "abcdefgh", 8);
+  const std::array swapped{own.slice(4, 4), own.slice(0, 4)};
+  EXPECT_OK(client->write_with_immediate(swapped, remote.remote(), 8, 1).wait().status);
+  EXPECT_OK(client->atomic_write(0x3837363534333231, remote.remote(), 16).wait().status);
+  EXPECT_OK(client->send_active(bytes_in(own), own.slice()).wait().status);
+  EXPECT_OK(client->flush().wait().status);
+  server.reset();  // Orders the owner's stores before our look, for ThreadSanitizer.
+  EXPECT_EQ(text_of(bytes_in(remote).subspan(8, 16)), "efghabcd12345678");
+}
+
+TEST_P(Pools, a_refused_post_ends_with_its_code_and_keeps_the_connection) {
+  connect();
+  const Region remote = must(server_domain.allocate(64, Access::kRead));
+  const Region own = must(client_domain.allocate(8));
+  const std::vector<Slice> too_many(kMaxSlices + 1, own.slice());
+  EXPECT_EQ(client->send(too_many).wait().status, Errc::kInvalidArgument);
+  EXPECT_EQ(client->write(own.slice(), remote.remote(), 0).wait().status, Errc::kAccessDenied);
+  EXPECT_EQ(client->read(own.slice(), remote.remote(), 60).wait().status, Errc::kOutOfRange);
+  EXPECT_EQ(client->flush_persistent(remote.remote(), 0, 8).wait().status, Errc::kUnsupported);
+  EXPECT_OK(client->flush().wait().status);
+  EXPECT_FALSE(client->error());
+}
+
+TEST_P(Pools, a_receive_can_be_cancelled_whether_it_has_a_slot_or_waits_for_one) {
+  connect({.depth = 1});
+  std::array<std::uint64_t, 4> words{};
+  Pending posted = server->receive(Slice(&words[0], 8));
+  Pending waiting = server->receive(Slice(&words[1], 8));
+  { const Pending dropped = server->receive(Slice(&words[2], 8)); }
+  Pending kept = server->receive(Slice(&words[3], 8));
+  EXPECT_FALSE(posted.wait_for(2ms));
+  waiting.cancel();
+  posted.cancel();
+  EXPECT_EQ(waiting.wait().status, Errc::kCancelled);
+  EXPECT_EQ(posted.wait().status, Errc::kCancelled);
+
+  const std::uint64_t word = 7;
+  EXPECT_OK(client->send(Slice(&word, 8)).wait().status);
+  EXPECT_OK(kept.wait().status);
+  EXPECT_EQ(words, (std::array<std::uint64_t, 4>{0, 0, 0, 7}));
+}
+
+TEST_P(Pools, a_lost_peer_ends_every_waiting_call_and_every_later_one) {
+  connect({.depth = 1});
+  std::uint64_t word = 0;
+  Pending posted = client->receive(Slice(&word, 8));
+  Pending waiting = client->receive(Slice(&word, 8));
+  server->abort();
+  EXPECT_EQ(posted.wait().status, Errc::kDisconnected);
+  EXPECT_EQ(waiting.wait().status, Errc::kDisconnected);
+  EXPECT_EQ(client->flush().wait().status, Errc::kDisconnected);
+  EXPECT_TRUE(failed_with(client->error().value_or(Error{}), Errc::kDisconnected));
+}
+
+TEST_P(Pools, endpoints_outlive_their_pool_and_listener) {
+  connect();
+  {
+    const auto gone =
+        std::tuple(std::move(listener), std::move(server_pool), std::move(client_pool));
+  }
+  EXPECT_OK(client->flush().wait().status);
+  client->close();
+  EXPECT_EQ(client->flush().wait().status, Errc::kDisconnected);
+}
+
+TEST_P(Pools, failures_to_connect_and_accept_are_reported) {
+  EXPECT_TRUE(failed_with(listener.accept(1ms), Errc::kTimedOut));
+  EXPECT_TRUE(failed_with(client_pool.connect("nonsense"), Errc::kInvalidArgument));
+  EXPECT_TRUE(failed_with(client_pool.listen("nonsense"), Errc::kInvalidArgument));
+  EXPECT_TRUE(
+      failed_with(WorkerPool::create(client_domain, {.workers = 0}), Errc::kInvalidArgument));
+  EXPECT_TRUE(
+      failed_with(WorkerPool::create(client_domain, {.cpus = {100000}}), Errc::kInvalidArgument));
+
+  // Two peers that nobody accepts: one gives up, and one is there when the listener closes.
+  EXPECT_TRUE(
+      failed_with(client_pool.connect(listener.address(), {.timeout = 100ms}), Errc::kTimedOut));
+  const std::string address = listener.address();
+  const std::jthread closer([gone = std::move(listener)]() mutable {
+    const PoolListener last = std::move(gone);
+    std::this_thread::sleep_for(50ms);
+  });
+  EXPECT_FALSE(client_pool.connect(address, patient));
+}
+
+TEST_P(Pools, no_buffer_is_ever_with_two_threads) {
+  const BufferPool pool = must(BufferPool::create(client_domain, kThreads - 1, 8));
+  on_many_threads([&](std::size_t) {
+    for (std::size_t done = 0; done < scaled(20000, 100);) {
+      if (const std::optional<std::uint32_t> index = pool.take()) {
+        ++*reinterpret_cast<std::uint64_t*>(pool.slice(*index).data);
+        if (++done % 1000 == 0) std::this_thread::yield();
+        ASSERT_OK(pool.give_back(*index));
+      }
+    }
+  });
+  std::uint64_t total = 0;
+  while (const auto index = pool.take()) {
+    total += *reinterpret_cast<std::uint64_t*>(pool.slice(*index).data);
+  }
+  EXPECT_EQ(total, kThreads * scaled(20000, 100));
+}
+
+TEST_P(Pools, buffers_are_registered_and_misuse_is_refused) {
+  connect();
+  const BufferPool ours = must(BufferPool::create(client_domain, 2, 100));
+  const BufferPool theirs = must(BufferPool::create(server_domain, 3, 100, Access::kRead));
+  std::memset(theirs.slice(2).data, 7, 100);
+  const RemoteRegion remote = theirs.region().remote();
+  EXPECT_OK(client->read(ours.slice(1), remote, theirs.offset_bytes(2)).wait().status);
+  EXPECT_TRUE(all_are({ours.slice(1).data, 100}, 7));
+  EXPECT_EQ(client->send(ours.slice(2)).wait().status, Errc::kInvalidArgument);
+  EXPECT_EQ(client->send(ours.slice(0, 101)).wait().status, Errc::kInvalidArgument);
+
+  EXPECT_EQ(ours.give_back(0), Errc::kInvalidArgument);
+  EXPECT_EQ(ours.take(), 0);
+  EXPECT_EQ(ours.take(), 1);
+  EXPECT_EQ(ours.take(), std::nullopt);
+  EXPECT_OK(ours.give_back(0));
+  EXPECT_EQ(ours.give_back(0), Errc::kInvalidArgument);
+  EXPECT_EQ(ours.give_back(2), Errc::kInvalidArgument);
+  EXPECT_EQ(ours.take(), 0);
+  EXPECT_TRUE(failed_with(BufferPool::create(client_domain, 0, 8), Errc::kInvalidArgument));
+  EXPECT_TRUE(failed_with(BufferPool::create(client_domain, 2, SIZE_MAX), Errc::kInvalidArgument));
+}
+
+FABRIC_SUITE(Pools);
+
+}  // namespace
+}  // namespace farblock::fabric
