@@ -53,7 +53,7 @@ bool RegionState::add_holder(const ConnectionRef& holder, Link& link,
                              std::unique_ptr<Export>& exported) {
   const std::lock_guard lock(mutex_);
   if (withdrawn()) return false;
-  exported = link.export_region(*registration);
+  if (link.limits().one_sided) exported = link.export_region(*registration);
   holders_.push_back(holder);
   return true;
 }
