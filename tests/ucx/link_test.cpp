@@ -16,7 +16,7 @@ namespace {
 
 using test::must;
 
-// In a guest with an RDMA link, the tests run over that.
+// In a guest with an RDMA link, the tests run over that. Elsewhere UCX emulates their puts.
 os::IpAddress own_address() {
   const char* rdma = std::getenv("GUEST_RDMA_ADDR");
   return must(os::parse_ip(rdma != nullptr ? rdma : "127.0.0.1", 0));
@@ -119,6 +119,12 @@ TEST_P(UcxLinks, a_link_that_another_worker_took_outlives_the_listeners_worker) 
   ASSERT_EQ(a.say("still here"), Posted::kDone);
   ASSERT_TRUE(run({client.get(), other.get()}, [&] { return !b.sink.heads.empty(); }));
   EXPECT_FALSE(a.sink.error);
+}
+
+TEST_P(UcxLinks, it_is_one_sided_only_with_a_device) {
+  join(a, b, *other);
+  EXPECT_EQ(a.link->limits().one_sided, std::getenv("GUEST_RDMA_ADDR") != nullptr);
+  EXPECT_EQ(b.link->limits().one_sided, a.link->limits().one_sided);
 }
 
 TEST_P(UcxLinks, closing_one_link_delivers_its_frames_and_spares_the_others) {

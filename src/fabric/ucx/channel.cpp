@@ -60,6 +60,13 @@ void Channel::close() {
   });
 }
 
+bool Channel::has_rdma() const {
+  // UCX 1.13 names an endpoint's transports only in this report: "lane[1]:  2:rc_verbs/DEVICE ...".
+  const std::string report =
+      capture_report([&](FILE* stream) { ucp_ep_print_info(endpoint_, stream); });
+  return report.find(":rc_") != std::string::npos || report.find(":dc_") != std::string::npos;
+}
+
 void Channel::send(Request& request, Topic topic, Bytes message) {
   start(request, [&](ucp_request_param_t& params) {
     params.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE;

@@ -67,6 +67,9 @@ class Channel {
   /// Whether it is closed, and UCX has handed every buffer back.
   [[nodiscard]] bool drained() const { return endpoint_ == nullptr && running_ == 0; }
 
+  /// Whether a device carries out its puts and gets. Slow. Needs a usable channel that has connected.
+  [[nodiscard]] bool has_rdma() const;
+
   /// Starts an operation: `call` gets the parameters, may add to them, and returns what UCX does.
   template <typename Call>
   void start(Request& request, Call call) {

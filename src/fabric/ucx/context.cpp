@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <cstdlib>
 #include <string_view>
 #include <vector>
 
@@ -109,21 +108,15 @@ Result<Context> open_context(std::span<const os::IpAddress> near) {
 
 std::string transports_of(const Context& context) {
   // UCP offers this only as a report, with a line "resource N : ... TRANSPORT/DEVICE" for each.
-  char* report = nullptr;
-  std::size_t size_bytes = 0;
-  FILE* stream = open_memstream(&report, &size_bytes);
-  if (stream == nullptr) return {};
-  ucp_context_print_info(context.get(), stream);
-  std::fclose(stream);
-
+  const std::string report =
+      capture_report([&](FILE* stream) { ucp_context_print_info(context.get(), stream); });
   std::string list;
-  for (std::string_view rest(report, size_bytes); !rest.empty();) {
+  for (std::string_view rest = report; !rest.empty();) {
     const std::string_view line = rest.substr(0, rest.find('\n'));
     rest.remove_prefix(std::min(line.size() + 1, rest.size()));
     if (line.find(" resource ") == std::string_view::npos) continue;
     list += fmt::format("{}{}", list.empty() ? "" : ", ", line.substr(line.rfind(' ') + 1));
   }
-  std::free(report);
   return list;
 }
 

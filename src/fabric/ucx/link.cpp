@@ -93,8 +93,16 @@ Result<> UcxLink::follow_welcome() {
   return {};
 }
 
+void UcxLink::learn_transport() {
+  if (has_rdma_.has_value() || !takes_posts()) return;
+  has_rdma_ = channel_.has_rdma();
+  if (!*has_rdma_) outbox_.use_long_messages();
+}
+
+// With no device for them, UCX emulates puts and gets. The owner then checks nothing, and aborts if
+// it cannot answer because the peer has died. The core's frames do that job safely.
 LinkLimits UcxLink::limits() const {
-  return {.frame_payload_bytes = kFramePayloadBytes, .one_sided = true};
+  return {.frame_payload_bytes = kFramePayloadBytes, .one_sided = has_rdma_.value_or(false)};
 }
 
 std::uint64_t UcxLink::headway() const {
@@ -137,6 +145,7 @@ Result<std::unique_ptr<Import>> UcxLink::import_region(Bytes key, std::uint64_t 
 
 void UcxLink::on_message(Topic topic, ucp_ep_h /*sender*/, Bytes message) {
   if (topic == Topic::kFrames) {
+    learn_transport();
     const bool may_deliver = std::exchange(agenda_.may_deliver, false);
     inbox_.receive(message, may_deliver && stage_ != Stage::kKnocking);
     agenda_.may_deliver = may_deliver;
@@ -169,6 +178,7 @@ void UcxLink::serve() {
     if (stage_ == Stage::kKnocking) return;
   }
   if (stage_ == Stage::kOpen) {
+    if (inbox_.keeps_any()) learn_transport();
     inbox_.deliver_kept();
     advance();
     while (const std::optional<WorkId> id = transfers_.take_done()) sink_.on_done(*id);

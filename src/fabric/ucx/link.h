@@ -61,6 +61,7 @@ class UcxLink final : public Link, public Engine::Receiver, private Channel::Obs
   Posted posted(Posted outcome);
   Result<> enlist(Result<> opened);
   Result<> follow_welcome();
+  void learn_transport();
   void advance();
   [[nodiscard]] std::optional<Error> problem() const;
   void give_up(Error error);
@@ -76,6 +77,7 @@ class UcxLink final : public Link, public Engine::Receiver, private Channel::Obs
   bool to_submit_ = false;
   bool to_serve_ = false;
   bool to_watch_ = false;
+  std::optional<bool> has_rdma_;
   TimePoint leave_by_;
   std::optional<std::uint64_t> refused_at_;  // The headway when a post was refused.
 

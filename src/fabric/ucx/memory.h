@@ -11,7 +11,7 @@
 
 namespace farblock::fabric::ucx {
 
-/// UCX cannot take a key back, and its emulated puts and gets check none. So a region is out of
+/// UCX cannot take a key back: its cache keeps unmapped memory registered. So a region is out of
 /// reach only when every peer has given its key up or lost its endpoint.
 class UcxRegistration final : public Registration {
  public:

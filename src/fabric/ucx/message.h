@@ -20,10 +20,13 @@ struct FrameHead {
 };
 static_assert(sizeof(FrameHead) == 4);
 
-/// With UCX's own header it fits one segment of 8 KiB, which UCX delivers without allocating.
-inline constexpr std::size_t kMessageBytes = 8000;
+// With UCX's own header each fits one segment, which UCX delivers without allocating. On TCP a
+// message costs a system call.
+inline constexpr std::size_t kRdmaMessageBytes = 8000;
+inline constexpr std::size_t kMessageBytes = 32000;
+
 inline constexpr std::size_t kFramePayloadBytes = 7168;
 static_assert(sizeof(MessageHead) + sizeof(FrameHead) + kMaxFrameHeadBytes + kFramePayloadBytes <=
-              kMessageBytes);
+              kRdmaMessageBytes);
 
 }  // namespace farblock::fabric::ucx

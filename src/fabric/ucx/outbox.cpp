@@ -32,7 +32,7 @@ Outbox::Slot* Outbox::slot_for(std::size_t size_bytes, std::uint64_t after_write
   // Joining must not make the frames that are there wait for a later flush than they need.
   const bool same_flush =
       last.after_writes == after_writes || last.after_writes > transfers_.flushing();
-  return same_flush && size_bytes <= kMessageBytes - last.size_bytes ? &last : open_slot();
+  return same_flush && size_bytes <= message_bytes_ - last.size_bytes ? &last : open_slot();
 }
 
 bool Outbox::add(const Frame& frame) {

@@ -17,6 +17,7 @@ class Outbox {
   Outbox(Channel& channel, Transfers& transfers, Counters& counters);
 
   [[nodiscard]] std::uint64_t label() const { return label_; }
+  void use_long_messages() { message_bytes_ = kMessageBytes; }
 
   /// Copies `frame`, to leave after the writes so far have landed; false if there is no room.
   bool add(const Frame& frame);
@@ -47,6 +48,7 @@ class Outbox {
   Transfers& transfers_;
   Counters& counters_;
   std::uint64_t label_;
+  std::size_t message_bytes_ = kRdmaMessageBytes;
   std::uint64_t sequence_ = 0;
   std::size_t freed_ = 0;
   std::size_t sent_ = 0;

@@ -94,6 +94,18 @@ LogRoute::~LogRoute() {
   std::erase(routes().callbacks, &callback_);
 }
 
+std::string capture_report(const std::function<void(FILE*)>& print) {
+  char* text = nullptr;
+  std::size_t size_bytes = 0;
+  FILE* stream = open_memstream(&text, &size_bytes);
+  if (stream == nullptr) return {};
+  print(stream);
+  std::fclose(stream);
+  std::string report(text, size_bytes);
+  std::free(text);
+  return report;
+}
+
 Error error_of(ucs_status_t status) {
   const auto with = [&](Errc code) {
     return make_error(code, "UCX reports '{}'", ucs_status_string(status));

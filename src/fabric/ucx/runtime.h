@@ -3,6 +3,8 @@
 
 #include <ucs/type/status.h>
 
+#include <cstdio>
+#include <functional>
 #include <string>
 
 #include "farblock/result.h"
@@ -23,6 +25,9 @@ class LogRoute {
  private:
   LogCallback callback_;
 };
+
+/// What `print` writes to its stream.
+std::string capture_report(const std::function<void(FILE*)>& print);
 
 /// The code and UCX's words for a status.
 Error error_of(ucs_status_t status);
