@@ -40,7 +40,9 @@ TEST_P(Connecting, private_data_and_identities_cross_both_ways) {
   EXPECT_EQ(&client->worker(), client_node->worker.get());
   EXPECT_EQ(client->worker().domain().scheme(), scheme());
   EXPECT_GE(client->limits().inline_bytes, 4096U);
-  EXPECT_EQ(client->limits().one_sided, scheme() != "tcp");
+  // On ucx it depends on the device.
+  EXPECT_EQ(client->limits().one_sided,
+            scheme() == "ucx" ? server->limits().one_sided : scheme() != "tcp");
 }
 
 TEST_P(Connecting, a_rejection_carries_its_reason_and_code) {

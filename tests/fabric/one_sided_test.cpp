@@ -250,7 +250,8 @@ TEST_P(OneSided, a_batch_is_counted_and_shares_its_doorbells) {
   if (scheme() != "ucx") {
     EXPECT_LE(after.doorbells - before.doorbells, 4U);
   }
-  EXPECT_EQ(after.copied_bytes - before.copied_bytes, scheme() == "shm" ? 16U * 2048 : 0U);
+  const bool copies = scheme() == "shm" || (scheme() == "ucx" && !client->limits().one_sided);
+  EXPECT_EQ(after.copied_bytes - before.copied_bytes, copies ? 16U * 2048 : 0U);
 }
 
 }  // namespace
