@@ -85,6 +85,26 @@ std::string DiskAddress::to_string() const {
   return volume.empty() ? target : target + "/" + volume;
 }
 
+Result<std::vector<DiskAddress>> parse_paths(const std::vector<std::string>& texts) {
+  if (texts.empty()) return fail(Errc::kInvalidArgument, "a disk needs at least one address");
+  std::vector<DiskAddress> addresses;
+  for (const std::string& text : texts) {
+    auto address = DiskAddress::parse(text);
+    FARBLOCK_TRY(address);
+    if (address->scheme == "vhost") {
+      return fail(
+          Errc::kInvalidArgument,
+          "'{}' is not a target's address; write tcp://, rdma://, ucx:// or shm:", printable(text));
+    }
+    if (!addresses.empty() && address->scheme != addresses.front().scheme) {
+      return fail(Errc::kInvalidArgument, "the paths to one disk must share a transport: {} and {}",
+                  addresses.front().to_string(), address->to_string());
+    }
+    addresses.push_back(std::move(*address));
+  }
+  return addresses;
+}
+
 bool is_disk_address(std::string_view text) {
   const std::string scheme = scheme_of(text);
   return is_known(scheme) || (!scheme.empty() && text.substr(scheme.size()).starts_with("://"));

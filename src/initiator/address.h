@@ -3,6 +3,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "farblock/result.h"
 
@@ -19,6 +20,9 @@ struct DiskAddress {
   static Result<DiskAddress> parse(std::string_view text);
   [[nodiscard]] std::string to_string() const;
 };
+
+/// The paths to one volume of a target: at least one, and all of one transport.
+Result<std::vector<DiskAddress>> parse_paths(const std::vector<std::string>& texts);
 
 /// Whether `text` is meant as an address, valid or not, and not as a file's name: it starts with a
 /// known transport and a colon, or with any word and "://".

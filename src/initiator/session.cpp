@@ -224,26 +224,6 @@ std::string random_name() {
   return fmt::format("{}-{}-{:012x}", host.data(), getpid(), os::random_id() >> 16);
 }
 
-Result<std::vector<DiskAddress>> parse_paths(const std::vector<std::string>& texts) {
-  if (texts.empty()) return fail(Errc::kInvalidArgument, "a disk needs at least one address");
-  std::vector<DiskAddress> addresses;
-  for (const std::string& text : texts) {
-    auto address = DiskAddress::parse(text);
-    FARBLOCK_TRY(address);
-    if (address->scheme == "vhost") {
-      return fail(
-          Errc::kInvalidArgument,
-          "'{}' is not a target's address; write tcp://, rdma://, ucx:// or shm:", printable(text));
-    }
-    if (!addresses.empty() && address->scheme != addresses.front().scheme) {
-      return fail(Errc::kInvalidArgument, "the paths to one disk must share a transport: {} and {}",
-                  addresses.front().to_string(), address->to_string());
-    }
-    addresses.push_back(std::move(*address));
-  }
-  return addresses;
-}
-
 Result<Plan> make_plan(const std::vector<std::string>& texts, DiskOptions options,
                        SessionOptions session_options) {
   auto addresses = parse_paths(texts);

@@ -12,22 +12,11 @@
 namespace farblock::service {
 namespace {
 
-Result<> check_address(const std::string& text) {
-  const auto address = initiator::DiskAddress::parse(text);
-  FARBLOCK_TRY(address);
-  if (address->scheme != "vhost") return {};
-  return fail(Errc::kInvalidArgument,
-              "'{}' is not a target; write tcp://HOST[:PORT]/VOLUME or shm:SOCKET/VOLUME",
-              printable(text));
-}
-
 Result<> check(const bridge::Settings& settings) {
   for (const unsigned cpu : settings.cpus) FARBLOCK_TRY(os::check_cpu(cpu));
   std::set<std::string_view> sockets;
   for (const bridge::DiskSettings& disk : settings.disks) {
-    for (const std::string& address : disk.addresses) {
-      FARBLOCK_TRY(check_address(address));
-    }
+    FARBLOCK_TRY(initiator::parse_paths(disk.addresses));
     if (!sockets.insert(disk.socket).second) {
       return fail(Errc::kInvalidArgument, "two disks have the socket {}; give each its own",
                   disk.socket);
@@ -66,7 +55,7 @@ Result<> run_bridge(const BridgeSettings& settings) {
   for (const auto& disk : resolved.disks) addresses.push_back("vhost:" + disk.socket);
 
   hold_stop_signals();
-  const auto bridge = bridge::Bridge::start(std::move(resolved));
+  const auto bridge = bridge::Bridge::start(resolved);
   FARBLOCK_TRY(bridge);
   const auto stop = [&](Duration limit) { return (*bridge)->stop(limit); };
   serve(addresses, stop, sink);
