@@ -1,0 +1,129 @@
+"""A target's file volumes beside QEMU's programs, and with syncs that are slow or fail."""
+
+import contextlib
+import socket
+import time
+
+import pytest
+from harness import MIB, PATIENCE, Lab, eventually, require_program
+
+VOLUME = "v=file:v.img"
+
+
+@pytest.fixture
+def lab():
+    """On a filesystem with a device behind it, which /tmp need not be, and with an image."""
+    with Lab("/var/tmp") as made:
+        made.random_file("v.img", MIB)
+        yield made
+
+
+def qemu_io(lab, *flags, status):
+    command = (require_program("qemu-io"), "-f", "raw", *flags, "-c", "read 0 512", "v.img")
+    return lab.run_program(*command, status=status).stderr
+
+
+def start_machine(lab, read_only):
+    """A paused virtual machine with the image as its disk; None if QEMU cannot get its locks."""
+    machine = lab.spawn_program(
+        *(require_program("qemu-system-x86_64"), "-S", "-nodefaults", "-display", "none"),
+        *("-drive", f"if=virtio,format=raw,file=v.img,readonly={'on' if read_only else 'off'}"),
+        *("-qmp", "unix:qmp.sock,server=on,wait=off"),
+    )
+    greeting = b""
+    with socket.socket(socket.AF_UNIX) as monitor, contextlib.suppress(ConnectionResetError):
+        path = str(lab.path("qmp.sock"))
+        assert eventually(lambda: not machine.running() or monitor.connect_ex(path) == 0)
+        if machine.running():
+            monitor.settimeout(PATIENCE)
+            greeting = monitor.recv(4096)  # It comes once the devices are there.
+    if greeting:
+        return machine
+    assert machine.wait() == 1 and "lock" in machine.log()
+    return None
+
+
+def with_syncs(lab, fault):
+    """A target whose syncs of the image have one of strace's faults injected."""
+    strace = [require_program("strace"), "-D", "-f", "-o", "trace", "-P", lab.path("v.img")]
+    strace += ["--trace=fdatasync", f"--inject=fdatasync:{fault}"]
+    return lab.target("--volume", VOLUME, prefix=strace)
+
+
+def test_qemu_keeps_off_a_file_that_is_served(lab):
+    target = lab.target("--volume", VOLUME)
+    assert not start_machine(lab, read_only=False)
+    assert not start_machine(lab, read_only=True)
+    assert "lock" in qemu_io(lab, status=1)
+    qemu_io(lab, "-r", "--force-share", status=0)
+    target.stop()
+    qemu_io(lab, status=0)
+
+
+def test_qemu_may_read_but_not_change_a_file_that_is_served_read_only(lab):
+    lab.target("--volume", f"{VOLUME},read-only")
+    assert "lock" in qemu_io(lab, status=1)
+    resize = (require_program("qemu-img"), "resize", "-f", "raw", "v.img", "2M")
+    assert "lock" in lab.run_program(*resize, status=1).stderr
+    assert start_machine(lab, read_only=True)
+
+
+@pytest.mark.parametrize("machine_only_reads", [False, True])
+def test_a_machine_s_disk_is_served_only_if_both_just_read(lab, machine_only_reads):
+    assert start_machine(lab, machine_only_reads)
+    writer, reader = (
+        lab.spawn("target", "--listen", "tcp://127.0.0.1:0", "--volume", VOLUME + options)
+        for options in ("", ",read-only")
+    )
+    for refused in [writer] if machine_only_reads else [writer, reader]:
+        assert refused.wait() == 1
+        assert "cannot serve v.img: it is in use" in refused.log()
+    if machine_only_reads:
+        reader.wait_until_ready()
+
+
+def test_a_successor_waits_for_a_killed_target_s_locks(lab):
+    first = lab.target("--volume", VOLUME)
+    successor = lab.spawn("target", "--listen", "tcp://127.0.0.1:0", "--volume", VOLUME)
+    successor.wait_for_log("workers:")
+    time.sleep(0.1)
+    assert "volume v" not in successor.log()
+    first.kill()
+    successor.wait_until_ready()
+
+
+def test_a_flush_is_answered_only_after_its_sync(lab):
+    target = with_syncs(lab, "delay_enter=1s")
+    start = time.monotonic()
+    lab.run("copy", lab.random_file("source", 4096), target.address)
+    assert time.monotonic() - start >= 1
+
+
+@pytest.mark.parametrize("through_bridge", [False, True])
+def test_a_failed_sync_reaches_the_client_the_log_and_the_exit_status(lab, through_bridge):
+    target = with_syncs(lab, "error=EIO")
+    server = lab.bridge("--disk", f"v.sock={target.address}") if through_bridge else target
+    failure = lab.run("copy", lab.random_file("source", 4096), server.address, status=1).stderr
+    assert "flush" in failure
+    assert "cannot sync v.img: Input/output error" in target.log()
+    assert target.stop() == 1
+
+
+@pytest.mark.slow
+def test_a_target_whose_last_sync_outlasts_4_seconds_exits_1(lab):
+    target = with_syncs(lab, "delay_enter=6s")
+    assert target.stop() == 1
+    assert "did not stop cleanly" in target.log()
+
+
+@pytest.mark.parametrize("options", ["", ",direct,block-size=4k"])
+def test_verified_io_passes_where_io_uring_is_forbidden(lab, options):
+    strace = [require_program("strace"), "-D", "-f", "-o", "trace", "--seccomp-bpf"]
+    strace += ["--trace=io_uring_setup", "--inject=io_uring_setup:error=EPERM"]
+    target = lab.target("--volume", VOLUME + options, prefix=strace)
+    assert "io_uring cannot be used here" in target.log()
+    result = lab.json(
+        *("bench", target.address, "--pattern", "randrw", "--verify", "--overwrite"),
+        *("--operations", 2000),
+    )
+    assert result["errors"] == 0 and result["verify"]["checked_bytes"] > 0
