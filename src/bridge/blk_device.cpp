@@ -244,10 +244,10 @@ void BlkDevice::report(const Lane& lane) const {
   const os::PollCounts polls = polls_of(lane.worker);
   const fabric::Counters& counters = lane.counters;
   log(log_sink(), LogLevel::kInfo,
-      "worker {} on core {}{}: {} operations, {} poll hits, {} poll misses, {} work requests, {} "
-      "doorbells, {} signalled, {} one-sided writes, {} one-sided reads, {} bytes copied",
-      lane.worker->number, on(lane.worker, sched_getcpu), lane.worker->pinned ? "" : " (unpinned)",
-      lane.operations, polls.hits - lane.polls_before.hits, polls.misses - lane.polls_before.misses,
+      "worker={} core={} operations={} poll_hits={} poll_misses={} work_requests={} doorbells={} "
+      "signalled={} writes={} reads={} copied_bytes={}",
+      lane.worker->number, on(lane.worker, sched_getcpu), lane.operations,
+      polls.hits - lane.polls_before.hits, polls.misses - lane.polls_before.misses,
       counters.work_requests, counters.doorbells, counters.signalled, counters.writes,
       counters.reads, counters.copied_bytes);
 }

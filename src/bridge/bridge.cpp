@@ -47,7 +47,7 @@ class RunningBridge final : public Bridge {
       FARBLOCK_TRY(signaller);
       auto thread = os::LoopThread::start(fmt::format("fb-worker-{}", number), cpu);
       FARBLOCK_TRY(thread);
-      workers_.push_back({number, cpu.has_value(), std::move(*signaller), std::move(*thread)});
+      workers_.push_back({number, std::move(*signaller), std::move(*thread)});
     }
     return {};
   }

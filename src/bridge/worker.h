@@ -11,7 +11,6 @@ namespace farblock::bridge {
 
 struct Worker {
   std::size_t number;
-  bool pinned;
   std::unique_ptr<virtio::Signaller> signaller;
   std::unique_ptr<os::LoopThread> thread;
 };

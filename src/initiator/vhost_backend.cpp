@@ -59,7 +59,7 @@ class VhostBackend final : public Backend, public std::enable_shared_from_this<V
   }
 
   Result<std::shared_ptr<Memory>> allocate(std::size_t size_bytes) override {
-    return VhostMemory::allocate(link(), size_bytes, true);
+    return VhostMemory::allocate(link(), size_bytes);
   }
 
   Result<std::shared_ptr<Memory>> register_memory(std::span<std::byte> memory, int fd,

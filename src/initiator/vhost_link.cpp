@@ -127,13 +127,14 @@ void VhostLink::unshare(std::uint64_t address) {
   }
 }
 
-Result<std::uint32_t> VhostLink::start_ring(const virtio::FrontEnd::RingPlan& plan) {
+Result<virtio::FrontEnd::StartedRing> VhostLink::start_ring(
+    const virtio::FrontEnd::RingPlan& plan) {
   std::unique_lock lock(mutex_);
   FARBLOCK_TRY(await_connection(lock));
-  auto index = front_end_->start_ring(plan);
-  if (!index) return fail(index.error(), "cannot open a queue on vhost:{}", path_);
-  rings_[*index] = {.plan = plan, .moved = os::now()};
-  return index;
+  auto started = front_end_->start_ring(plan);
+  if (!started) return fail(started.error(), "cannot open a queue on vhost:{}", path_);
+  rings_[started->index] = {.plan = plan, .moved = os::now()};
+  return started;
 }
 
 void VhostLink::stop_ring(std::uint32_t index) {

@@ -47,7 +47,7 @@ class VhostLink {
   Result<std::uint64_t> share(std::span<std::byte> memory, int fd, std::uint64_t fd_offset_bytes,
                               bool ours);
   void unshare(std::uint64_t address);
-  Result<std::uint32_t> start_ring(const virtio::FrontEnd::RingPlan& plan);
+  Result<virtio::FrontEnd::StartedRing> start_ring(const virtio::FrontEnd::RingPlan& plan);
   void stop_ring(std::uint32_t index);
 
  private:

@@ -31,13 +31,13 @@ constexpr auto kUnanswered = static_cast<blk::Status>(0xff);
 }  // namespace
 
 Result<std::shared_ptr<VhostMemory>> VhostMemory::allocate(std::shared_ptr<VhostLink> link,
-                                                           std::size_t size_bytes, bool is_buffer) {
+                                                           std::size_t size_bytes) {
   const std::size_t whole_bytes = round_up(size_bytes, os::page_bytes());
   auto fd = os::create_sealed_memory("farblock-vhost", whole_bytes);
   FARBLOCK_TRY(fd);
   auto mapping = os::Mapping::of_file(fd->get(), 0, whole_bytes, os::Protection::kReadWrite);
   FARBLOCK_TRY(mapping);
-  const auto address = link->share(mapping->bytes(), fd->get(), 0, is_buffer);
+  const auto address = link->share(mapping->bytes(), fd->get(), 0, true);
   FARBLOCK_TRY(address);
   auto memory = std::make_shared<VhostMemory>();
   memory->bytes = mapping->bytes().first(size_bytes);
@@ -75,28 +75,31 @@ Result<std::unique_ptr<VhostQueue>> VhostQueue::open(std::shared_ptr<VhostLink> 
   FARBLOCK_TRY(kick);
   auto call = os::EventFd::create();
   FARBLOCK_TRY(call);
-  const auto memory = VhostMemory::allocate(link, used + Ring::used_bytes(size), false);
+  const std::size_t size_bytes = round_up(used + Ring::used_bytes(size), os::page_bytes());
+  const auto fd = os::create_sealed_memory("farblock-vhost-ring", size_bytes);
+  FARBLOCK_TRY(fd);
+  auto memory = os::Mapping::of_file(fd->get(), 0, size_bytes, os::Protection::kReadWrite);
   FARBLOCK_TRY(memory);
 
-  std::byte* const start = (*memory)->bytes.data();
+  std::byte* const start = memory->data();
   const virtio::FrontEnd::RingPlan plan{
       .ring = {start + table, start + available, start + used, size},
-      .memory = start,
-      .memory_address = (*memory)->address(),
+      .memory = memory->bytes(),
+      .memory_fd = fd->get(),
       .kick = kick->fd(),
       .call = call->fd()};
-  std::unique_ptr<VhostQueue> queue(new VhostQueue(std::move(link), *memory, plan.ring, depth,
-                                                   block_size_bytes, std::move(*kick),
+  std::unique_ptr<VhostQueue> queue(new VhostQueue(std::move(link), std::move(*memory), plan.ring,
+                                                   depth, block_size_bytes, std::move(*kick),
                                                    std::move(*call)));
-  const auto index = queue->link_->start_ring(plan);
-  FARBLOCK_TRY(index);
-  queue->index_ = *index;
+  const auto started = queue->link_->start_ring(plan);
+  FARBLOCK_TRY(started);
+  queue->started_ = *started;
   return queue;
 }
 
-VhostQueue::VhostQueue(std::shared_ptr<VhostLink> link, std::shared_ptr<VhostMemory> memory,
-                       const Ring& ring, std::uint32_t depth, std::uint32_t block_size_bytes,
-                       os::EventFd kick, os::EventFd call)
+VhostQueue::VhostQueue(std::shared_ptr<VhostLink> link, os::Mapping memory, const Ring& ring,
+                       std::uint32_t depth, std::uint32_t block_size_bytes, os::EventFd kick,
+                       os::EventFd call)
     : link_(std::move(link)),
       memory_(std::move(memory)),
       ring_(ring, link_->has(virtio::kFeatureEventIndex)),
@@ -110,15 +113,15 @@ VhostQueue::VhostQueue(std::shared_ptr<VhostLink> link, std::shared_ptr<VhostMem
 
 VhostQueue::~VhostQueue() {
   while (free_.size() < slots_.size()) wait_for_one();
-  if (index_) link_->stop_ring(*index_);
+  if (started_) link_->stop_ring(started_->index);
 }
 
 VhostQueue::Frame& VhostQueue::frame(std::uint16_t id) const {
-  return reinterpret_cast<Frame*>(memory_->bytes.data())[id];
+  return reinterpret_cast<Frame*>(memory_.data())[id];
 }
 
 std::uint64_t VhostQueue::address_of(const void* in_frame) const {
-  return memory_->address() + (static_cast<const std::byte*>(in_frame) - memory_->bytes.data());
+  return started_->memory_address + (static_cast<const std::byte*>(in_frame) - memory_.data());
 }
 
 // What is known without asking. The device itself would say no more than "I/O error".

@@ -14,9 +14,8 @@ namespace farblock::initiator {
 
 class VhostMemory final : public Memory {
  public:
-  /// If not `is_buffer`, it stays shared when the link fails.
   static Result<std::shared_ptr<VhostMemory>> allocate(std::shared_ptr<VhostLink> link,
-                                                       std::size_t size_bytes, bool is_buffer);
+                                                       std::size_t size_bytes);
   static Result<std::shared_ptr<VhostMemory>> borrow(std::shared_ptr<VhostLink> link,
                                                      std::span<std::byte> memory, int fd,
                                                      std::uint64_t fd_offset_bytes);
@@ -71,9 +70,9 @@ class VhostQueue final : public QueueBackend {
     bool at_device = false;
   };
 
-  VhostQueue(std::shared_ptr<VhostLink> link, std::shared_ptr<VhostMemory> memory,
-             const virtio::Ring& ring, std::uint32_t depth, std::uint32_t block_size_bytes,
-             os::EventFd kick, os::EventFd call);
+  VhostQueue(std::shared_ptr<VhostLink> link, os::Mapping memory, const virtio::Ring& ring,
+             std::uint32_t depth, std::uint32_t block_size_bytes, os::EventFd kick,
+             os::EventFd call);
 
   [[nodiscard]] Frame& frame(std::uint16_t id) const;
   [[nodiscard]] std::uint64_t address_of(const void* in_frame) const;
@@ -88,12 +87,12 @@ class VhostQueue final : public QueueBackend {
   IoCompletion wait_for_one();
 
   std::shared_ptr<VhostLink> link_;
-  std::shared_ptr<VhostMemory> memory_;
+  os::Mapping memory_;  // The frames, and then the ring.
   virtio::DriverRing ring_;
   std::uint32_t block_size_bytes_;
   os::EventFd kick_;
   os::EventFd call_;
-  std::optional<std::uint32_t> index_;
+  std::optional<virtio::FrontEnd::StartedRing> started_;
   bool armed_ = true;
   std::vector<Slot> slots_;
   std::vector<std::uint16_t> free_;

@@ -125,7 +125,7 @@ Result<> FrontEnd::restore() {
   FARBLOCK_TRY(handshake());
   for (const auto& entry : memory_) FARBLOCK_TRY(send_region(entry.second));
   for (const auto& [index, plan] : rings_) {
-    if (plan) FARBLOCK_TRY(send_ring(index, *plan));
+    if (plan) FARBLOCK_TRY(send_ring({index, ring_memory_[index]}, *plan));
   }
   return {};
 }
@@ -206,20 +206,27 @@ Result<> FrontEnd::send_table() {
   return tell(Request::kSetMemTable, payload, fds);
 }
 
-Result<std::uint32_t> FrontEnd::start_ring(const RingPlan& plan) {
+Result<FrontEnd::StartedRing> FrontEnd::start_ring(const RingPlan& plan) {
   std::uint32_t index = 0;
   while (rings_.contains(index)) ++index;
   if (index >= ring_count_) {
     return fail(Errc::kNoResources, "all {} queues of the server are in use", ring_count_);
   }
-  FARBLOCK_TRY(send_ring(index, plan));
+  const auto address = share(plan.memory_fd, 0, plan.memory.size());
+  FARBLOCK_TRY(address);
+  const std::uint64_t former = std::exchange(ring_memory_[index], *address);
+  rings_[index].reset();
+  const auto sent = send_ring({index, *address}, plan);
+  FARBLOCK_TRY(unshare(former));
+  FARBLOCK_TRY(sent);
   rings_[index] = plan;
-  return index;
+  return StartedRing{index, *address};
 }
 
-Result<> FrontEnd::send_ring(std::uint32_t index, const RingPlan& plan) {
+Result<> FrontEnd::send_ring(const StartedRing& started, const RingPlan& plan) {
+  const std::uint32_t index = started.index;
   const auto address_of = [&](const std::byte* part) -> std::uint64_t {
-    return plan.memory_address + (part - plan.memory);
+    return started.memory_address + (part - plan.memory.data());
   };
   const Ring& ring = plan.ring;
   const vhost::RingAddresses addresses{.index = index,

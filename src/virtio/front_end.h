@@ -24,13 +24,18 @@ class FrontEnd {
     std::uint32_t max_ring_size = 0;
   };
 
-  /// All of it must stay valid until stop_ring().
+  /// All but `memory_fd` must stay valid until stop_ring().
   struct RingPlan {
     Ring ring;
-    const std::byte* memory;       ///< The start of the shared memory that holds the ring,
-    std::uint64_t memory_address;  ///< and what share() gave for it.
+    std::span<std::byte> memory;  ///< Holds the ring, and is a mapping of all of `memory_fd`.
+    int memory_fd;
     int kick;
     int call;
+  };
+
+  struct StartedRing {
+    std::uint32_t index;
+    std::uint64_t memory_address;
   };
 
   static Result<std::unique_ptr<FrontEnd>> connect(Options options);
@@ -45,8 +50,8 @@ class FrontEnd {
   /// Forgets the memory even if it fails.
   Result<> unshare(std::uint64_t address);
 
-  /// The ring's index. Errors: kNoResources if the device has no more.
-  Result<std::uint32_t> start_ring(const RingPlan& plan);
+  /// Shares the ring's memory too. Errors: kNoResources if the device has no more rings.
+  Result<StartedRing> start_ring(const RingPlan& plan);
   /// Forgets the ring even if it fails.
   Result<> stop_ring(std::uint32_t index, Duration timeout);
 
@@ -76,7 +81,7 @@ class FrontEnd {
   Result<> restore();
   Result<> send_region(const Shared& shared);
   Result<> send_table();
-  Result<> send_ring(std::uint32_t index, const RingPlan& plan);
+  Result<> send_ring(const StartedRing& started, const RingPlan& plan);
   [[nodiscard]] bool has(std::uint64_t protocol_feature) const {
     return (protocol_features_ & protocol_feature) != 0;
   }
@@ -101,6 +106,9 @@ class FrontEnd {
   std::uint64_t next_address_ = 0;
   std::map<std::uint64_t, Shared> memory_;
   std::map<std::uint32_t, std::optional<RingPlan>> rings_;  // No plan: its stop was not confirmed.
+  // By ring. It stays shared until the ring gets another: QEMU's back ends look a stopped ring up
+  // again whenever memory is added, and hang up if it is gone.
+  std::map<std::uint32_t, std::uint64_t> ring_memory_;
 };
 
 }  // namespace farblock::virtio

@@ -1,0 +1,217 @@
+"""Clients, claims, bridges and targets that come and go."""
+
+import os
+import re
+import select
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from bridge_rig import Rig
+from harness import MIB, Lab, eventually
+from vhost_guest import FLUSH, IOERR, OK, READ, UNANSWERED, WRITE, Guest
+
+BLOCK = b"x" * 512
+
+
+def test_the_next_client_follows_at_once_and_a_second_is_refused(lab: Lab) -> None:
+    rig = Rig(lab)
+
+    def resources() -> list[int]:
+        return [len(os.listdir(f"/proc/{rig.bridge.pid}/{what}")) for what in ("fd", "task")]
+
+    def come_and_go(count: int) -> None:
+        left = rig.bridge.log().count("has detached")
+        for _ in range(count):
+            guest = Guest(rig.socket, tracks=True)
+            assert guest.ring().write(0, BLOCK) == OK
+            guest.close()
+        rig.bridge.wait_for_log("has detached", left + count)
+
+    come_and_go(1)
+    before = resources()
+    come_and_go(10)
+    assert eventually(lambda: all(now <= then for now, then in zip(resources(), before)))
+    assert "memfd:guest" not in Path(f"/proc/{rig.bridge.pid}/maps").read_text()
+
+    first = Guest(rig.socket)
+    ring = first.ring()
+    with pytest.raises(ConnectionResetError):
+        Guest(rig.socket)
+    rig.bridge.wait_for_log("one client at a time")
+    assert ring.read(0, 512) == BLOCK
+
+
+def test_each_worker_reports_at_a_detach_and_no_payload_was_copied(lab: Lab) -> None:
+    cpu = min(os.sched_getaffinity(0))
+    rig = Rig(lab, "--cpu", cpu, "--cpu", cpu)
+    guest = Guest(rig.socket)
+    for index, count in enumerate((3, 5)):
+        ring = guest.ring(index)
+        for _ in range(count):
+            assert ring.write(0, ring.read(0, MIB // 4)) == OK
+    guest.close()
+    rig.bridge.wait_for_log("has detached")
+    lines = re.findall(
+        rf"worker=(\d) core={cpu} operations=(\d+) poll_hits=[1-9]\d* poll_misses=\d+"
+        r" .* copied_bytes=(\d+)",
+        rig.bridge.log(),
+    )
+    assert [line[:2] for line in lines] == [("0", "6"), ("1", "10")]
+    assert all(int(line[2]) < 4096 for line in lines)
+
+
+def test_a_client_waits_for_a_target_that_starts_later(lab: Lab) -> None:
+    rig = Rig(lab, transport="tcp")
+    rig.target.stop()
+    rig.bridge.stop()
+    rig.start_bridge()
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(Guest, rig.socket)
+        rig.bridge.wait_for_log("the client waits")
+        assert not waiting.done()
+        rig.start_target()
+        assert waiting.result().ring().read(0, 512) == rig.content[:512]
+
+
+def test_a_client_of_an_unknown_volume_is_turned_away_with_the_cause(lab: Lab) -> None:
+    target = lab.target("--volume", "v=ram:1MiB")
+    bridge = lab.bridge("--storage-server", f"{target.address}/absent", "--vhost", "v.sock")
+    with pytest.raises(ConnectionResetError):
+        Guest(lab.path("v.sock"))
+    assert re.search("cannot serve .*absent", bridge.log())
+
+
+def test_a_reader_takes_no_claim_and_a_second_writer_can_only_read(lab: Lab) -> None:
+    rig = Rig(lab)
+    other = rig.other_bridge("other.sock")
+    late = Guest(lab.path("other.sock")).ring()
+    assert late.read(0, 512) == rig.content[:512]
+
+    machine = Guest(rig.socket, tracks=True)
+    ring = machine.ring()
+    assert late.write(0, BLOCK) == IOERR
+    assert re.search(r"bridge-\w+-v\.sock", other.log())
+    assert late.read(0, 512) == rig.content[:512]
+    assert ring.write(512, BLOCK) == OK
+
+    machine.stop(ring)  # As a migration does.
+    assert eventually(lambda: late.write(0, BLOCK) == OK)
+    assert rig.stored(0, 1024) == BLOCK * 2
+
+
+def test_a_writer_that_was_forced_out_stays_out_after_a_restart(lab: Lab) -> None:
+    rig = Rig(lab)
+    loser = Guest(rig.socket, tracks=True)
+    ring = loser.ring()
+    rig.other_bridge("other.sock", "--force")
+    winner = Guest(lab.path("other.sock"))
+    assert winner.ring().write(0, BLOCK) == OK
+    winner.close()
+    assert ring.write(0, bytes(512)) == IOERR
+    rig.bridge.kill()
+    rig.start_bridge()
+    loser.connect()
+    loser.start(ring, ring.used_index())
+    assert ring.write(0, bytes(512)) == IOERR
+    assert rig.stored(0, 512) == BLOCK
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_a_request_that_a_killed_bridge_had_taken_completes_once(lab: Lab, transport: str) -> None:
+    rig = Rig(lab, transport=transport)
+    guest = Guest(rig.socket, tracks=True)
+    ring = guest.ring(start=1000)
+    rig.target.pause()
+    stalled = ring.begin(WRITE, 0, guest.ram.put(BLOCK))
+    assert ring.request(99) != OK  # Answered by the bridge itself, so it overtakes the first.
+    rig.bridge.kill()
+    rig.target.resume()
+    rig.start_bridge()
+    guest.connect()
+    guest.start(ring, ring.used_index())
+    assert ring.wait() == (0, 1)
+    assert guest.ram.read(stalled) == b"\0"
+    assert ring.read(0, 512) == BLOCK
+    assert ring.request(FLUSH) == OK
+    assert (guest.stop(ring), ring.used_index()) == (1004, 1004)
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_a_guest_sees_only_a_pause_when_the_target_restarts(lab: Lab, transport: str) -> None:
+    rig = Rig(lab, transport=transport)
+    guest = Guest(rig.socket, tracks=True)
+    ring = guest.ring()
+    assert ring.write(0, BLOCK) == OK
+    rig.target.kill()
+    status = ring.begin(WRITE, 512, guest.ram.put(BLOCK))
+    rig.start_target()
+    ring.wait()
+    assert (guest.ram.read(status), ring.request(FLUSH)) == (b"\0", OK)
+    assert rig.stored(0, 1024) == BLOCK * 2
+
+
+def test_a_stop_waits_for_its_requests_and_holds_up_no_other_disk(lab: Lab) -> None:
+    slow, fast = (lab.target("--volume", "v=ram:1MiB") for _ in range(2))
+    lab.bridge(
+        *("--cpu", min(os.sched_getaffinity(0))),
+        *("--disk", f"slow.sock={slow.address}", "--disk", f"fast.sock={fast.address}"),
+    )
+    guest = Guest(lab.path("slow.sock"))
+    ring, room = guest.ring(), guest.ram.room(512)
+    slow.pause()
+    status = ring.begin(READ, 0, room)
+    assert ring.request(99) != OK
+    guest.begin_stop(ring)
+    assert Guest(lab.path("fast.sock")).ring().write(0, BLOCK) == OK
+    assert not select.select([guest.socket], [], [], 0.2)[0]
+    slow.resume()
+    guest.receive()
+    assert (guest.ram.read(status), guest.ram.read(room)) == (b"\0", bytes(512))
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_after_the_stop_timeout_requests_fail_and_their_memory_is_left_alone(
+    lab: Lab, transport: str
+) -> None:
+    rig = Rig(lab, "--stop-timeout", 1, transport=transport)
+    guest = Guest(rig.socket, tracks=True)
+    ring, room = guest.ring(), guest.ram.room(512)
+    assert ring.read(0, 512) == rig.content[:512]
+    time.sleep(0.1)  # So that it is not paused in mid-access, which the bridge would wait out.
+    rig.target.pause()
+    status = ring.begin(READ, 0, room)
+    assert ring.request(99) != OK
+    position = guest.stop(ring)
+    ring.wait()
+    assert guest.ram.read(status) == bytes([IOERR])
+    assert "--stop-timeout" in rig.bridge.log()
+    rig.target.resume()
+    guest.start(ring, position)
+    assert ring.write(0, BLOCK) == OK
+    assert guest.ram.read(room) == bytes([UNANSWERED]) * 512
+
+
+def test_a_signal_drains_and_exits_and_a_paused_target_makes_that_a_failure(lab: Lab) -> None:
+    rig = Rig(lab)
+    guest = Guest(rig.socket, tracks=True)
+    ring = guest.ring()
+    for resumes in (True, False):
+        rig.target.pause()
+        status = ring.begin(WRITE, 0, guest.ram.put(BLOCK))
+        assert ring.request(99) != OK
+        rig.bridge.send(signal.SIGTERM)
+        assert eventually(lambda: not rig.socket.exists())
+        if not resumes:
+            break
+        rig.target.resume()
+        assert rig.bridge.wait() == 0
+        ring.wait()
+        assert guest.ram.read(status) == b"\0"
+        rig.start_bridge()
+        guest.connect()
+        guest.start(ring, ring.used_index())
+    assert rig.bridge.wait() == 1
+    assert "v.sock did not drain" in rig.bridge.log()

@@ -1,0 +1,1 @@
+farblock_test(virtio USES farblock_initiator LABELS threads)
