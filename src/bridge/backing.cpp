@@ -9,7 +9,7 @@ namespace {
 
 using initiator::Session;
 
-constexpr Duration kLookEvery = std::chrono::milliseconds(50);
+constexpr Duration kAttachLookEvery = std::chrono::milliseconds(50);
 // No other cause ends a session with it while the session is still held.
 constexpr Errc kAbandoned = Errc::kCancelled;
 
@@ -30,7 +30,7 @@ Result<std::shared_ptr<Session>> attach(const DiskPlan& plan, const std::functio
       session = std::move(*started);
     }
     const bool ended = session->ended();
-    const auto attached = session->wait_attached(kLookEvery);
+    const auto attached = session->wait_attached(kAttachLookEvery);
     if (attached) return session;
     if (!ended) continue;
     if (!may_pass(attached.error().code)) return fail(attached.error());
@@ -38,7 +38,7 @@ Result<std::shared_ptr<Session>> attach(const DiskPlan& plan, const std::functio
       log(plan.options.log, LogLevel::kWarning, "{}; the client waits", attached.error().message);
     }
     session.reset();
-    std::this_thread::sleep_for(kLookEvery);
+    std::this_thread::sleep_for(kAttachLookEvery);
   }
   return fail(Errc::kCancelled, "the target did not come up");
 }

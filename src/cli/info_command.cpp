@@ -8,13 +8,13 @@
 namespace farblock::cli {
 namespace {
 
-struct Flags {
+struct InfoFlags {
   std::string address;
   DiskOptions disk;
   bool json = false;
 };
 
-void print_json(const DiskInfo& info) {
+void print_info_json(const DiskInfo& info) {
   Json::object({{"size_bytes", info.size_bytes},
                 {"block_size_bytes", info.block_size_bytes},
                 {"read_only", info.read_only},
@@ -27,7 +27,7 @@ void print_json(const DiskInfo& info) {
       .print();
 }
 
-void print_text(const DiskInfo& info) {
+void print_info_text(const DiskInfo& info) {
   print_out("size        {} ({} bytes){}\n", format_size(info.size_bytes), info.size_bytes,
             info.in_ram ? ", in RAM" : "");
   print_out("block size  {} bytes\n", info.block_size_bytes);
@@ -42,7 +42,7 @@ void print_text(const DiskInfo& info) {
 
 void add_info(Command program) {
   Command command = program.subcommand("info", "Show a disk's size and limits");
-  auto& flags = command.keep<Flags>();
+  auto& flags = command.keep<InfoFlags>();
   command.text("ADDRESS", flags.address, "ADDRESS", "The disk").required();
   command.flag("--json", flags.json, "Print JSON");
   add_connection_flags(command, flags.disk);
@@ -50,7 +50,7 @@ void add_info(Command program) {
   command.run([&flags]() -> Result<> {
     const auto disk = Disk::open(flags.address, flags.disk);
     FARBLOCK_TRY(disk);
-    (flags.json ? print_json : print_text)(disk->info());
+    (flags.json ? print_info_json : print_info_text)(disk->info());
     return {};
   });
 }

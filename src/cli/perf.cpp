@@ -39,17 +39,17 @@ std::string name_in(const Names<T>& names, T value) {
   return names[static_cast<std::size_t>(value)].first;
 }
 
-std::atomic<bool> interrupted{false};
+std::atomic<bool> stop_asked{false};
 
 /// SIGINT and SIGTERM then end the run in good order.
 const tools::PerfSettings& prepared(tools::PerfSettings& settings) {
   struct sigaction action {};
-  action.sa_handler = [](int) { interrupted = true; };
+  action.sa_handler = [](int) { stop_asked = true; };
   action.sa_flags = SA_RESTART;
   sigaction(SIGINT, &action, nullptr);
   sigaction(SIGTERM, &action, nullptr);
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
-  settings.stop = &interrupted;
+  settings.stop = &stop_asked;
   settings.fabric.log = log_to_standard_error();
   return settings;
 }

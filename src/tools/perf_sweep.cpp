@@ -7,7 +7,7 @@ namespace {
 
 using enum PerfOperation;
 
-constexpr std::chrono::seconds kKeepAlive(30);
+constexpr std::chrono::seconds kSweepKeepAlive(30);
 // A batch ends at the window or at this much data, so that the clock is read often enough.
 constexpr std::uint64_t kBatchBytes = 4 * kMiB;
 
@@ -26,7 +26,7 @@ class Test final : public PerfLink {
     fabric::ConnectOptions options;
     options.endpoint.private_data = bytes_of(plan_);
     options.endpoint.depth = plan_.window;
-    options.endpoint.keep_alive = kKeepAlive;
+    options.endpoint.keep_alive = kSweepKeepAlive;
     const auto endpoint = worker_.connect(address, *this, options);
     FARBLOCK_TRY(endpoint);
     endpoint_ = *endpoint;

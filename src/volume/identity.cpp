@@ -18,7 +18,7 @@ namespace farblock::volume {
 namespace {
 
 std::string first_line_of(const std::string& path) {
-  const os::Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  const os::Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   std::array<char, 4096> text;
   const ssize_t got = read(file.get(), text.data(), text.size());
   const std::string whole(text.data(), got > 0 ? got : 0);
@@ -49,7 +49,7 @@ std::string describe_disk(const std::string& folder) {
     if (std::string id = first_line_of(folder + name); !id.empty()) return id;
   }
   const os::Fd backing(
-      open(first_line_of(folder + "loop/backing_file").c_str(), O_RDONLY | O_CLOEXEC));
+      ::open(first_line_of(folder + "loop/backing_file").c_str(), O_RDONLY | O_CLOEXEC));
   if (!backing) return "";
   return describe_file(backing.get()) + " from " + first_line_of(folder + "loop/offset");
 }

@@ -24,7 +24,7 @@ ShmRegistration::ShmRegistration(const RegionOptions& options)
   } else if (options.access == Access::kRead && options.fd >= 0) {
     // A duplicate would share the right to write. Without /proc, peers read through frames.
     read_only_.reset(
-        open(fmt::format("/proc/self/fd/{}", options.fd).c_str(), O_RDONLY | O_CLOEXEC));
+        ::open(fmt::format("/proc/self/fd/{}", options.fd).c_str(), O_RDONLY | O_CLOEXEC));
     fd_ = read_only_.get();
   }
 }
