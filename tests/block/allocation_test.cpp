@@ -1,0 +1,70 @@
+// Counts calls of operator new, on every thread, while I/O runs.
+#include <cstdlib>
+#include <new>
+
+#include "rig.h"
+
+namespace {
+
+std::atomic<std::uint64_t> allocations{0};
+
+void* counted_malloc(std::size_t size_bytes) {
+  allocations.fetch_add(1, std::memory_order_relaxed);
+  return std::malloc(size_bytes == 0 ? 1 : size_bytes);
+}
+
+}  // namespace
+
+void* operator new(std::size_t size_bytes) {
+  void* memory = counted_malloc(size_bytes);
+  if (memory == nullptr) throw std::bad_alloc();
+  return memory;
+}
+void* operator new(std::size_t size_bytes, const std::nothrow_t& /*tag*/) noexcept {
+  return counted_malloc(size_bytes);
+}
+void operator delete(void* memory) noexcept { std::free(memory); }
+void operator delete(void* memory, std::size_t /*size_bytes*/) noexcept { std::free(memory); }
+
+namespace farblock::test {
+namespace {
+
+using Allocation = OnEachTransport;
+ON_EACH_TRANSPORT(Allocation);
+
+// Reads and writes that are small, large and scattered, and a flush.
+void run_mix(Queue& queue, const Buffer& buffer, const std::vector<Segment>& scattered) {
+  const std::array small{buffer.segment(0, kBlock)};
+  const std::array large{buffer.segment(0, 128 * kKiB)};
+  using List = std::span<const Segment>;
+  for (const List segments : {List(small), List(large), List(scattered)}) {
+    ASSERT_OK(queue.write(0, segments, 0));
+    ASSERT_OK(queue.read(kMiB, segments, 0));
+  }
+  ASSERT_OK(queue.flush(0));
+  for (int i = 0; i < 7; ++i) ASSERT_OK(next(queue).status);
+}
+
+TEST_P(Allocation, steady_io_allocates_nothing_at_either_end) {
+  settings.volumes.push_back({"w", open_volume("file", "w")});
+  serve(GetParam(), "ram");
+  for (const char* name : {"v", "w"}) {
+    Disk disk = must(Disk::open(address(name), options()));
+    const Buffer buffer = must(disk.allocate(128 * kKiB));
+    const std::vector<Segment> scattered(32, buffer.segment(1, 512));
+    Queue queue = must(disk.open_queue(8));
+    // Pools grow at first, and a keep-alive may come at any time. What a request allocates would
+    // show in every run.
+    std::uint64_t fewest = UINT64_MAX;
+    for (int run = 0; run < 10 && fewest != 0; ++run) {
+      const std::uint64_t before = allocations;
+      for (int i = 0; i < 20; ++i) run_mix(queue, buffer, scattered);
+      fewest = std::min(fewest, allocations - before);
+    }
+    EXPECT_EQ(fewest, 0U) << name;
+  }
+  EXPECT_GT(allocations, 0U);
+}
+
+}  // namespace
+}  // namespace farblock::test

@@ -1,0 +1,187 @@
+// The parts that need no connection: addresses, the ledger, claims and staging memory.
+#include <algorithm>
+#include <random>
+
+#include "initiator/address.h"
+#include "initiator/ledger.h"
+#include "os/socket.h"
+#include "rig.h"
+#include "target/claim.h"
+#include "target/staging.h"
+
+namespace farblock::test {
+namespace {
+
+using initiator::DiskAddress;
+using initiator::Era;
+using initiator::Ledger;
+using target::Claim;
+using target::Staging;
+
+std::string parts_of(const std::string& text) {
+  const DiskAddress address = must(DiskAddress::parse(text));
+  return address.target + " " + address.volume;
+}
+
+TEST(DiskAddress, splits_into_target_and_volume) {
+  EXPECT_EQ(parts_of("tcp://host/vm"), "tcp://host:7420 vm");
+  EXPECT_EQ(parts_of("RDMA://[::1]:9/vm"), "rdma://[::1]:9 vm");
+  EXPECT_EQ(parts_of("ucx://host:1/"), "ucx://host:1 ");
+  EXPECT_EQ(parts_of("shm:t.sock/vm"), "shm:t.sock vm");
+  EXPECT_EQ(parts_of("shm:t.sock"), "shm:t.sock ");
+  EXPECT_EQ(parts_of("vhost:run/vm.sock"), "run/vm.sock ");
+}
+
+TEST(DiskAddress, means_the_same_on_shm_whether_the_target_runs_or_not) {
+  const Scratch scratch;
+  const std::string path = scratch.path("t.sock");
+  for (const bool runs : {false, true}) {
+    std::optional<os::UnixListener> socket;
+    if (runs) socket.emplace(must(os::UnixListener::open(path, SOCK_SEQPACKET)));
+    EXPECT_EQ(parts_of("shm:" + path), "shm:" + path + " ");
+    EXPECT_EQ(parts_of("shm:" + path + "/vm"), "shm:" + path + " vm");
+  }
+}
+
+TEST(DiskAddress, a_wrong_one_is_shown_the_right_form) {
+  for (const char* text : {"", "host:1/vm", "nbd://host/vm", "tcp://host/a/b", "tcp:host/vm",
+                           "tcp:///vm", "tcp://host:99999/vm", "shm:", "vhost:"}) {
+    EXPECT_TRUE(failed_with(DiskAddress::parse(text), Errc::kInvalidArgument, "tcp://HOST[:PORT]"))
+        << text;
+  }
+  EXPECT_TRUE(failed_with(Disk::open(std::vector<std::string>{"shm:a", "tcp://127.0.0.1:0"}),
+                          Errc::kInvalidArgument, "share a transport"));
+}
+
+TEST(DiskAddress, is_told_from_a_file) {
+  for (const char* text : {"tcp://h/v", "shm:s", "vhost:s", "tcp:oops", "nbd://h"}) {
+    EXPECT_TRUE(initiator::is_disk_address(text)) << text;
+  }
+  for (const char* text : {"-", "disk.img", "./shm:s", "backup:1.img", "tcp"}) {
+    EXPECT_FALSE(initiator::is_disk_address(text)) << text;
+  }
+}
+
+Era attach_in_boot(Ledger& ledger, std::uint64_t boot) {
+  return ledger.note_attach(1, {1, 1, boot, 0});
+}
+
+Errc flush(Ledger& ledger, Era era) {
+  return ledger.end_flush(ledger.begin_flush(), Errc::kOk, era, 0);
+}
+
+TEST(Ledger, a_host_restart_fails_one_flush_if_writes_were_unflushed) {
+  Ledger ledger;
+  ledger.note_write(attach_in_boot(ledger, 1));
+  EXPECT_OK(flush(ledger, attach_in_boot(ledger, 1)));
+  ledger.note_write(attach_in_boot(ledger, 2));
+  const Era era = attach_in_boot(ledger, 3);
+  EXPECT_EQ(flush(ledger, era), Errc::kDataLost);
+  EXPECT_OK(flush(ledger, era));
+  EXPECT_OK(flush(ledger, attach_in_boot(ledger, 4)));
+}
+
+TEST(Ledger, a_flush_does_not_cover_a_write_that_ended_after_it_began) {
+  Ledger ledger;
+  const Era era = attach_in_boot(ledger, 1);
+  ledger.note_write(era);
+  const auto ticket = ledger.begin_flush();
+  ledger.note_write(era);
+  EXPECT_OK(ledger.end_flush(ticket, Errc::kOk, era, 0));
+  EXPECT_EQ(flush(ledger, attach_in_boot(ledger, 2)), Errc::kDataLost);
+}
+
+TEST(Ledger, an_answer_from_before_the_restart_counts_however_late_it_is_taken) {
+  Ledger ledger;
+  const Era before = attach_in_boot(ledger, 1);
+  const Era now = attach_in_boot(ledger, 2);
+  ledger.note_write(now);
+  ledger.note_write(before);
+  EXPECT_EQ(flush(ledger, now), Errc::kDataLost);
+}
+
+TEST(Ledger, every_flush_that_began_before_a_loss_was_reported_fails) {
+  Ledger ledger;
+  ledger.note_write(attach_in_boot(ledger, 1));
+  const std::array tickets{ledger.begin_flush(), ledger.begin_flush()};
+  const Era era = attach_in_boot(ledger, 2);
+  for (const auto ticket : tickets) {
+    EXPECT_EQ(ledger.end_flush(ticket, Errc::kOk, era, 0), Errc::kDataLost);
+  }
+  EXPECT_OK(flush(ledger, era));
+}
+
+TEST(Ledger, a_successor_fails_its_flush_only_for_what_was_unflushed) {
+  for (const bool flushed : {false, true}) {
+    initiator::ResumeState resume{};
+    Ledger dead;
+    dead.mirror_to(&resume);
+    const Era era = attach_in_boot(dead, 1);
+    dead.note_write(era);
+    if (flushed) {
+      ASSERT_OK(flush(dead, era));
+    }
+    Ledger successor;
+    attach_in_boot(successor, 2);
+    successor.mirror_to(&resume);
+    EXPECT_EQ(flush(successor, attach_in_boot(successor, 2)),
+              flushed ? Errc::kOk : Errc::kDataLost);
+  }
+}
+
+TEST(Claim, a_lost_holder_has_a_moment_to_return_and_is_superseded_after_it) {
+  const TimePoint start;
+  const std::string x = "x";
+  const std::string y = "y";
+  Claim claim(0, false, start);
+  claim.grant({x, 0, false}, 1);
+  EXPECT_EQ(claim.judge({y, 0, false}, start + 1h), Claim::Verdict::kHeld);
+  EXPECT_EQ(claim.judge({y, 1, false}, start), Claim::Verdict::kSuperseded);
+  claim.lose(1, start);
+  EXPECT_EQ(claim.judge({y, 0, false}, start), Claim::Verdict::kWait);
+  EXPECT_EQ(claim.judge({x, 1, false}, start + 1h), Claim::Verdict::kGranted);
+  EXPECT_EQ(claim.judge({y, 0, false}, claim.kept_until()), Claim::Verdict::kGranted);
+  claim.grant({y, 0, false}, 2);
+  claim.release(1);
+  EXPECT_TRUE(claim.claimed());
+  claim.release(2);
+  EXPECT_EQ(claim.judge({x, 1, true}, start + 1h), Claim::Verdict::kSuperseded);
+}
+
+TEST(Staging, blocks_never_overlap_and_merge_again) {
+  Staging staging = must(Staging::create(0));
+  std::array<Staging::Account, Staging::kShares> accounts{};
+  struct Held {
+    Staging::Block block;
+    std::size_t size_bytes;
+    Staging::Account* account;
+  };
+  std::vector<Held> held;
+  std::mt19937 random(1);
+  for (int i = 0; i < 5000; ++i) {
+    const std::size_t size = 1 + random() % (4096U << random() % 11);
+    Staging::Account& account = accounts[random() % accounts.size()];
+    if (const auto block = staging.take(size, account)) {
+      const std::size_t start = Staging::offset_of(*block);
+      ASSERT_LE(start + size, staging.memory().size());
+      ASSERT_LE(account, staging.memory().size() / Staging::kShares);
+      ASSERT_TRUE(std::all_of(held.begin(), held.end(), [&](const Held& other) {
+        const std::size_t other_start = Staging::offset_of(other.block);
+        return start + size <= other_start || other_start + other.size_bytes <= start;
+      }));
+      held.push_back({*block, size, &account});
+      continue;
+    }
+    std::swap(held[random() % held.size()], held.back());
+    staging.give_back(held.back().block, *held.back().account);
+    held.pop_back();
+  }
+  for (const Held& each : held) staging.give_back(each.block, *each.account);
+  for (Staging::Account& account : accounts) {
+    EXPECT_TRUE(staging.take(protocol::kMaxRequestBytes, account));
+    EXPECT_FALSE(staging.take(1, account));
+  }
+}
+
+}  // namespace
+}  // namespace farblock::test

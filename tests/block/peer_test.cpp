@@ -1,0 +1,371 @@
+// Peers that speak the protocol badly, or not at all: first to a target, then to a Disk.
+#include <cstring>
+#include <deque>
+#include <future>
+
+#include "farblock/fabric.h"
+#include "protocol/control.h"
+#include "protocol/io.h"
+#include "rig.h"
+
+namespace farblock::test {
+namespace {
+
+using protocol::Control;
+using protocol::Kind;
+using protocol::Role;
+using protocol::Step;
+
+protocol::Hello hello(Role role, std::uint64_t session = 0, std::uint32_t depth = 0) {
+  return {.role = static_cast<std::uint16_t>(role), .session = session, .depth = depth};
+}
+
+// One end of a connection, which the test drives message by message.
+class Wire final : public fabric::Handler {
+ public:
+  explicit Wire(fabric::Worker& worker) : worker_(worker) {}
+
+  bool pump(const std::function<bool()>& done) {
+    return eventually([&] {
+      while (worker_.poll()) continue;
+      return done();
+    });
+  }
+
+  void send(Bytes header, Bytes payload = {}) {
+    if (endpoint == nullptr) throw std::runtime_error("the connection has ended");
+    const Data& kept = sent_.emplace_back(payload.begin(), payload.end());
+    ASSERT_OK(endpoint->send_active(header, fabric::Slice(kept.data(), kept.size())));
+    worker_.submit();
+  }
+  void send(const Control& message) { send(bytes_of(message.head()), message.payload()); }
+
+  Control next_control() {
+    const auto [header, payload] = receive();
+    return must(Control::parse(header, payload));
+  }
+
+  template <typename T>
+  T next_header() {
+    const Data header = receive().first;
+    Bytes bytes = header;
+    return take<T>(bytes).value();
+  }
+
+  Result<Control> ask(const Control& request) {
+    send(request);
+    Control reply = next_control();
+    if (reply.status != Errc::kOk) return fail(Error{reply.status, reply.text});
+    return reply;
+  }
+
+  bool ends() {
+    return pump([&] { return endpoint == nullptr; });
+  }
+
+  fabric::Endpoint* endpoint = nullptr;
+  std::optional<Error> error;
+
+ private:
+  std::pair<Data, Data> receive() {
+    pump([&] { return !received_.empty() || endpoint == nullptr; });
+    if (received_.empty()) throw std::runtime_error("no message came");
+    auto message = std::move(received_.front());
+    received_.pop_front();
+    return message;
+  }
+
+  void on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& message) override {
+    received_.emplace_back(Data(message.header().begin(), message.header().end()),
+                           Data(message.payload().begin(), message.payload().end()));
+  }
+  void on_error(fabric::Endpoint& /*endpoint*/, const Error& cause) override { error = cause; }
+  void on_closed(fabric::Endpoint& /*endpoint*/) override { endpoint = nullptr; }
+
+  fabric::Worker& worker_;
+  std::deque<Data> sent_;
+  std::deque<std::pair<Data, Data>> received_;
+};
+
+class RawPeer : public OnEachTransport {
+ protected:
+  std::string listen = GetParam() == "shm" ? "shm:" + scratch.path("t.sock") : GetParam();
+  fabric::Domain domain = must(fabric::Domain::open(listen));
+  std::deque<Wire> wires;
+  std::unique_ptr<fabric::Worker> worker = must(fabric::Worker::create(domain));
+};
+
+class RawInitiator : public RawPeer {
+ protected:
+  Wire& connect(Bytes greeting) {
+    Wire& wire = wires.emplace_back(*worker);
+    wire.endpoint =
+        must(worker->connect(settings.listen[0], wire, {.endpoint = {.private_data = greeting}}));
+    wire.pump([&] { return wire.endpoint == nullptr || wire.endpoint->connected(); });
+    return wire;
+  }
+
+  Result<> greet(Bytes greeting) {
+    const Wire& wire = connect(greeting);
+    if (wire.error) return fail(*wire.error);
+    return {};
+  }
+
+  static Control attach_request(std::uint32_t flags) {
+    Control request{.step = Step::kAttach, .text = "raw"};
+    request.set_body(protocol::Attach{1, 0, flags, 0});
+    return request;
+  }
+
+  std::uint64_t attach(std::uint32_t flags = protocol::Attach::kWrite) {
+    Wire& control = connect(bytes_of(hello(Role::kControl)));
+    must(control.ask({.step = Step::kQuery}));
+    return must(control.ask(attach_request(flags))).body_as<protocol::Attached>().value().session;
+  }
+
+  // With `memory` as its region 0.
+  Wire& open_queue(std::uint64_t session, std::uint32_t depth = 4) {
+    Wire& queue = connect(bytes_of(hello(Role::kQueue, session, depth)));
+    queue.send(bytes_of(protocol::RegionName{.descriptor = memory.remote().serialize()}));
+    return queue;
+  }
+
+  struct OneSegment {
+    protocol::Request request;
+    protocol::Segment segment;
+  };
+
+  static OneSegment request(Kind kind, protocol::Segment segment = {0, kBlock, 0}) {
+    return {{kind, 0, 1, 9, 0, kBlock}, segment};
+  }
+
+  static Errc result_of(Wire& queue, const OneSegment& message, Bytes payload = {}) {
+    queue.send(bytes_of(message), payload);
+    return errc_from_wire(queue.next_header<protocol::Response>().status);
+  }
+
+  fabric::Region memory = must(domain.allocate(kBlock, fabric::Access::kReadWrite));
+};
+ON_EACH_TRANSPORT(RawInitiator);
+
+TEST_P(RawInitiator, a_wrong_greeting_is_refused_with_its_cause) {
+  serve(listen, "ram");
+  protocol::Hello newer = hello(Role::kControl);
+  newer.version = 2;
+  EXPECT_TRUE(failed_with(greet(bytes_of(newer)), Errc::kUnsupported, "version 2"));
+  EXPECT_TRUE(failed_with(greet({}), Errc::kProtocol, "block protocol"));
+  EXPECT_TRUE(failed_with(greet(bytes_of(hello(Role{9}))), Errc::kUnsupported, "role 9"));
+  EXPECT_TRUE(failed_with(greet(bytes_of(hello(Role::kQueue, 1, 1))), Errc::kDisconnected));
+  EXPECT_TRUE(failed_with(greet(bytes_of(hello(Role::kQueue, attach(), UINT32_MAX))),
+                          Errc::kInvalidArgument, "depth"));
+  EXPECT_TRUE(target_log.shows("version 2"));
+}
+
+TEST_P(RawInitiator, a_step_out_of_order_is_told_both_steps_and_changes_nothing) {
+  serve(listen, "ram");
+  Wire& control = connect(bytes_of(hello(Role::kControl)));
+  EXPECT_TRUE(failed_with(control.ask(attach_request(0)), Errc::kProtocol,
+                          "received attach, but expected query"));
+  EXPECT_TRUE(failed_with(control.ask({.step = Step{77}}), Errc::kUnsupported, "step 77"));
+  ASSERT_OK(control.ask({.step = Step::kQuery}));
+  EXPECT_TRUE(failed_with(control.ask({.step = Step::kAttach}), Errc::kProtocol, "malformed"));
+  EXPECT_TRUE(failed_with(control.ask(attach_request(1U << 31)), Errc::kUnsupported, "flags"));
+  Control longer = attach_request(0);
+  longer.body.resize(longer.body.size() + 16);
+  ASSERT_OK(control.ask(longer));
+  EXPECT_TRUE(failed_with(control.ask({.step = Step::kDetach}), Errc::kProtocol,
+                          "received detach, but expected drain"));
+  EXPECT_OK(control.ask({.step = Step::kDrain}));
+  EXPECT_OK(control.ask({.step = Step::kDetach}));
+  EXPECT_TRUE(target_log.shows("received detach, but expected drain"));
+}
+
+TEST_P(RawInitiator, a_malformed_control_message_ends_only_its_connection) {
+  serve(listen, "ram");
+  Disk disk = open();
+  const protocol::ControlHead lying{1, 0, 1, 1000, 0};
+  for (const Bytes header : {bytes_of(lying), bytes_of(lying).first(3)}) {
+    Wire& control = connect(bytes_of(hello(Role::kControl)));
+    control.send(header);
+    EXPECT_TRUE(control.ends());
+  }
+  EXPECT_TRUE(target_log.shows("malformed"));
+  EXPECT_OK(disk.flush());
+  EXPECT_TRUE(client_log.lines_with("lost").empty());
+}
+
+TEST_P(RawInitiator, a_peer_that_never_attaches_is_dropped) {
+  settings.control_timeout = 500ms;
+  serve(listen, "ram");
+  EXPECT_TRUE(connect(bytes_of(hello(Role::kControl))).ends());
+  EXPECT_TRUE(target_log.shows("did not attach"));
+}
+
+TEST_P(RawInitiator, a_silent_writer_loses_its_claim) {
+  settings.silence_timeout = 1s;
+  serve(listen, "ram");
+  attach();
+  ASSERT_TRUE(target_log.shows("silent"));
+  EXPECT_OK(Disk::open(address(), options()));
+}
+
+TEST_P(RawInitiator, a_bad_request_fails_alone) {
+  serve(listen, "file");
+  Wire& queue = open_queue(attach());
+  const fabric::Region source_only = must(domain.allocate(kBlock, fabric::Access::kRead));
+  queue.send(
+      bytes_of(protocol::RegionName{.index = 2, .descriptor = source_only.remote().serialize()}));
+  for (const Kind kind : {Kind::kRead, Kind::kWrite}) {
+    EXPECT_EQ(result_of(queue, request(kind, {0, kBlock, 1})), Errc::kInvalidArgument);
+    EXPECT_EQ(result_of(queue, request(kind, {0, kBlock, UINT64_MAX})), Errc::kInvalidArgument);
+    EXPECT_EQ(result_of(queue, request(kind, {1, kBlock, 0})), Errc::kInvalidArgument);
+    EXPECT_EQ(result_of(queue, request(kind, {UINT32_MAX, kBlock, 0})), Errc::kInvalidArgument);
+    EXPECT_EQ(result_of(queue, request(kind, {0, 512, 0})), Errc::kInvalidArgument);
+    for (const std::uint16_t count : {2, 200, 60000}) {
+      OneSegment cut_short = request(kind);
+      cut_short.request.segment_count = count;
+      EXPECT_EQ(result_of(queue, cut_short), Errc::kInvalidArgument);
+    }
+  }
+  EXPECT_EQ(result_of(queue, request(Kind::kRead, {2, kBlock, 0})), Errc::kAccessDenied);
+  EXPECT_EQ(result_of(queue, request(Kind{99})), Errc::kUnsupported);
+  EXPECT_EQ(result_of(queue, request(Kind::kWrite), Data(100)), Errc::kInvalidArgument);
+  EXPECT_EQ(result_of(queue, request(Kind::kWrite, {2, kBlock, 0})), Errc::kOk);
+  EXPECT_EQ(result_of(queue, request(Kind::kRead)), Errc::kOk);
+  EXPECT_TRUE(target_log.shows("by raw on volume v failed"));
+}
+
+TEST_P(RawInitiator, a_reader_cannot_write) {
+  serve(listen, "ram");
+  std::memset(memory.data(), 1, kBlock);
+  Wire& queue = open_queue(attach(0));
+  EXPECT_EQ(result_of(queue, request(Kind::kWrite)), Errc::kReadOnly);
+  EXPECT_EQ(result_of(queue, request(Kind::kWrite), Data(kBlock, std::byte{1})), Errc::kReadOnly);
+  EXPECT_EQ(result_of(queue, request(Kind::kRead)), Errc::kOk);
+  EXPECT_EQ(memory.data()[0], std::byte{0});
+}
+
+TEST_P(RawInitiator, a_malformed_message_ends_only_its_queue) {
+  serve_faulty(listen);
+  const std::uint64_t session = attach();
+  Wire& bystander = open_queue(session);
+  const auto is_ended_by = [&](const std::vector<Bytes>& messages, std::string_view cause) {
+    Wire& queue = open_queue(session, 1);
+    for (const Bytes message : messages) queue.send(message);
+    EXPECT_TRUE(queue.ends());
+    EXPECT_TRUE(target_log.shows(cause));
+    faulty->resume();
+  };
+  const OneSegment reading = request(Kind::kRead);
+  fabric::RemoteRegion forged = memory.remote();
+  ++forged.key.secret;
+  const protocol::RegionName forgery{.descriptor = forged.serialize()};
+  is_ended_by({bytes_of(reading).first(5)}, "too short");
+  is_ended_by({bytes_of(protocol::RegionName{.index = UINT32_MAX})}, "name is malformed");
+  is_ended_by({bytes_of(forgery), bytes_of(reading)}, "key is wrong");
+  faulty->stall(1);
+  is_ended_by({bytes_of(reading), bytes_of(reading)}, "than its depth");
+  faulty->stall(1);
+  is_ended_by({bytes_of(reading), bytes_of(forgery)}, "replaced a region");
+  EXPECT_EQ(result_of(bystander, reading), Errc::kOk);
+}
+
+class RawTarget : public RawPeer {
+ protected:
+  RawTarget() {
+    listener =
+        must(worker->listen(listen, {.on_request = [this](fabric::Request request) {
+                              Wire& wire = wires.emplace_back(*worker);
+                              wire.endpoint =
+                                  must(request.accept(wire, {.private_data = bytes_of(greeting)}));
+                            }}));
+  }
+
+  // Serves connections until `action`, on another thread, is done.
+  template <typename T>
+  T finish(std::future<T> action) {
+    Wire(*worker).pump([&] { return action.wait_for(0s) == std::future_status::ready; });
+    return action.get();
+  }
+
+  std::future<Result<Disk>> start_opening(std::chrono::milliseconds timeout = 20s) {
+    DiskOptions chosen = options(false);
+    chosen.control_timeout = timeout;
+    return std::async(std::launch::async,
+                      [this, chosen] { return Disk::open(listener->address() + "/v", chosen); });
+  }
+
+  Wire& wire(std::size_t index) {
+    Wire(*worker).pump([&] { return wires.size() > index; });
+    return wires.at(index);
+  }
+
+  template <typename Body>
+  static Control reply_to(Control request, const Body& body) {
+    request.set_body(body);
+    return request;
+  }
+
+  const protocol::VolumeFacts facts{kVolumeBytes, 1, 512, 0, kMiB, 1, 1, 4, 4, 0};
+  protocol::Hello greeting = hello(Role::kControl);
+  std::optional<fabric::Listener> listener;
+};
+ON_EACH_TRANSPORT(RawTarget);
+
+TEST_P(RawTarget, late_replies_and_responses_are_dropped) {
+  auto opening = start_opening();
+  Wire& control = wire(0);
+  const Control query = control.next_control();
+  control.send(reply_to(query, facts));
+  const Control attach = control.next_control();
+  control.send({.step = Step::kQuery, .status = Errc::kNotFound, .sequence = query.sequence});
+  control.send({.step = Step::kAttach, .status = Errc::kBusy, .sequence = query.sequence});
+  control.send(reply_to(attach, protocol::Attached{5, 0, 1, 0}));
+  Disk disk = must(finish(std::move(opening)));
+  EXPECT_EQ(client_log.lines_with("dropped a late reply").size(), 2U);
+
+  Queue queue = must(finish(std::async(std::launch::async, [&] { return disk.open_queue(1); })));
+  const auto respond = [&](std::uint32_t id, Errc status) {
+    wire(1).send(bytes_of(protocol::Response{id, static_cast<std::uint16_t>(status), 0, 0}));
+  };
+  std::uint32_t earlier = UINT32_MAX;
+  for (int i = 0; i < 2; ++i) {
+    ASSERT_OK(queue.flush(i));
+    queue.submit();
+    const std::uint32_t id = wire(1).next_header<protocol::Request>().id;
+    respond(std::exchange(earlier, id), Errc::kIo);
+    respond(id, Errc::kNoSpace);
+    respond(id, Errc::kIo);
+    EXPECT_EQ(next(queue).status, Errc::kNoSpace);
+  }
+  listener.reset();
+  worker.reset();
+}
+
+TEST_P(RawTarget, a_target_that_stops_is_noticed_with_no_request_in_flight) {
+  auto opening = start_opening(1s);
+  wire(0).send(reply_to(wire(0).next_control(), facts));
+  wire(0).send(reply_to(wire(0).next_control(), protocol::Attached{5, 0, 1, 0}));
+  const Disk disk = must(finish(std::move(opening)));
+  EXPECT_TRUE(client_log.shows("silent"));
+}
+
+TEST_P(RawTarget, another_version_is_named) {
+  greeting.version = 2;
+  EXPECT_TRUE(failed_with(finish(start_opening()), Errc::kUnsupported, "version 2"));
+}
+
+TEST_P(RawTarget, impossible_facts_are_refused) {
+  auto opening = start_opening();
+  protocol::VolumeFacts impossible = facts;
+  impossible.block_size_bytes = 0;
+  wire(0).send(reply_to(wire(0).next_control(), impossible));
+  EXPECT_TRUE(failed_with(finish(std::move(opening)), Errc::kProtocol, "blocks of 0"));
+}
+
+TEST_P(RawTarget, a_step_that_is_never_answered_times_out) {
+  EXPECT_TRUE(failed_with(finish(start_opening(500ms)), Errc::kTimedOut, listener->address()));
+}
+
+}  // namespace
+}  // namespace farblock::test

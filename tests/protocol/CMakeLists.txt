@@ -1,0 +1,1 @@
+farblock_test(protocol USES farblock_protocol)

@@ -1,0 +1,83 @@
+// The block protocol's bytes, which can never change, and its checks.
+#include "os/error.h"
+#include "protocol/control.h"
+#include "protocol/io.h"
+#include "support/testing.h"
+
+namespace farblock::protocol {
+namespace {
+
+using test::failed_with;
+using test::must;
+
+std::string hex(Bytes bytes) {
+  std::string text;
+  for (const std::byte byte : bytes) text += fmt::format("{:02x}", static_cast<unsigned>(byte));
+  return text;
+}
+
+TEST(Wire, messages_have_the_documented_bytes) {
+  EXPECT_EQ(hex(bytes_of(Hello{.role = 2, .session = 3, .depth = 4})),
+            "46424c4b01000200000000000000000003000000000000000400000000000000");
+  EXPECT_EQ(hex(bytes_of(Request{Kind::kWrite, Request::kForceUnitAccess, 2, 3, 4, 5})),
+            "010102000300000004000000000000000500000000000000");
+  EXPECT_EQ(hex(bytes_of(Segment{1, 2, 3})), "01000000020000000300000000000000");
+  EXPECT_EQ(hex(bytes_of(Response{1, 2, 0, 3})), "01000000020000000300000000000000");
+  Control attach{.step = Step::kAttach, .sequence = 7, .text = "A"};
+  attach.set_body(Attach{1, 2, Attach::kAgain, 0});
+  EXPECT_EQ(hex(bytes_of(attach.head())), "02000000070000001800000000000000");
+  EXPECT_EQ(hex(attach.payload()), "01000000000000000200000000000000040000000000000041");
+}
+
+TEST(Hello, may_grow_but_not_be_cut) {
+  const Hello hello{.features = UINT64_MAX};
+  std::vector<std::byte> bytes(bytes_of(hello).begin(), bytes_of(hello).end());
+  for (std::size_t size = 0; size < bytes.size(); ++size) {
+    EXPECT_TRUE(failed_with(parse_hello(Bytes(bytes).first(size)), Errc::kProtocol)) << size;
+  }
+  bytes.resize(100);
+  EXPECT_OK(parse_hello(bytes));
+  bytes[4] = std::byte{2};
+  EXPECT_TRUE(failed_with(parse_hello(Bytes(bytes).first(6)), Errc::kUnsupported, "version 2"));
+}
+
+TEST(Control, comes_back_as_it_was_sent_with_its_text_cut_to_fit) {
+  Control sent{Step::kQuery, Errc::kBusy, 9, {}, std::string(2 * kMaxControlBytes, 'x')};
+  sent.set_body(Attached{1, 2, 3, 4});
+  const Control got = must(Control::parse(bytes_of(sent.head()), sent.payload()));
+  EXPECT_EQ(got.status, Errc::kBusy);
+  EXPECT_EQ(got.sequence, 9U);
+  EXPECT_EQ(got.body_as<Attached>().value().failed_syncs, 4U);
+  EXPECT_FALSE(got.body_as<VolumeFacts>());
+  EXPECT_EQ(got.text, std::string(kMaxControlBytes - sizeof(Attached), 'x'));
+  EXPECT_TRUE(failed_with(Control::parse(bytes_of(sent.head()), {}), Errc::kProtocol));
+}
+
+TEST(Request, is_checked_without_overflow) {
+  constexpr std::uint64_t kSize = 1 << 30;
+  const auto verdict = [](Kind kind, std::uint64_t offset, std::uint64_t length,
+                          bool writable = true) {
+    return check({kind, 0, 0, 0, offset, length}, {kSize, 4096, writable});
+  };
+  EXPECT_OK(verdict(Kind::kRead, kSize - 4096, 4096, false));
+  EXPECT_OK(verdict(Kind::kFlush, 1, 1, false));
+  EXPECT_OK(verdict(Kind::kDiscard, 0, kSize));
+  EXPECT_EQ(verdict(Kind::kRead, kSize, 4096), Errc::kOutOfRange);
+  EXPECT_EQ(verdict(Kind::kWriteZeroes, 8192, UINT64_MAX - 4095), Errc::kOutOfRange);
+  EXPECT_EQ(verdict(Kind::kWrite, 512, 4096), Errc::kInvalidArgument);
+  EXPECT_EQ(verdict(Kind::kWrite, 0, kMaxRequestBytes + 4096), Errc::kInvalidArgument);
+  EXPECT_EQ(verdict(Kind::kDiscard, 0, 4096, false), Errc::kReadOnly);
+  EXPECT_EQ(verdict(Kind{5}, 0, 0), Errc::kUnsupported);
+  EXPECT_EQ(check({Kind::kRead, 4, 0, 0, 0, 0}, {kSize, 512, true}), Errc::kUnsupported);
+}
+
+TEST(Names, are_short_and_printable) {
+  EXPECT_TRUE(is_initiator_name("host:/run/vm.sock"));
+  EXPECT_FALSE(is_volume_name("a/b"));
+  for (const std::string& name : {std::string(), std::string("a\n"), std::string(256, 'a')}) {
+    EXPECT_FALSE(is_initiator_name(name));
+  }
+}
+
+}  // namespace
+}  // namespace farblock::protocol
