@@ -3,13 +3,14 @@
 import mmap
 import os
 import re
+import socket
 import struct
 import time
 from pathlib import Path
 
 import pytest
 from bridge_rig import IMAGE_BYTES, Rig
-from harness import KIB, MIB, Lab, Process, eventually, require_program
+from harness import KIB, MIB, PATIENCE, Lab, Process, eventually, require_program
 from vhost_guest import (
     F_CONFIG_WCE,
     F_FLUSH,
@@ -45,6 +46,23 @@ def test_the_configuration_can_be_read_at_any_range_within_it(lab: Lab) -> None:
         assert guest.config(offset, size) == b""
     assert not guest.set_config(0, bytes(8))
     assert guest.config(0, 96) == whole
+
+
+def test_the_guest_is_told_of_a_volume_that_has_grown_and_can_use_the_new_end(lab: Lab) -> None:
+    rig = Rig(lab)
+    guest = Guest(rig.socket, tracks=True)
+    notices, theirs = socket.socketpair()
+    notices.settimeout(PATIENCE)
+    guest.must(Message.SET_BACKEND_REQ_FD, b"", [theirs.fileno()])
+    ring = guest.ring()
+    assert ring.write(IMAGE_BYTES, b"x" * 512) == IOERR
+    rig.target.kill()
+    os.truncate(rig.image, IMAGE_BYTES + MIB)
+    rig.start_target()
+    assert notices.recv(12) == struct.pack("III", 2, 1, 0)
+    assert guest.config(0, 8) == struct.pack("<Q", (IMAGE_BYTES + MIB) // 512)
+    assert ring.write(IMAGE_BYTES, b"x" * 512) == OK
+    assert rig.stored(IMAGE_BYTES, 1) == b"x"
 
 
 def test_firmware_uses_one_ring_and_after_a_reset_the_system_uses_many(lab: Lab) -> None:

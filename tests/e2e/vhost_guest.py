@@ -29,6 +29,7 @@ Message = IntEnum(
         SET_VRING_CALL=13,
         SET_PROTOCOL_FEATURES=16,
         SET_VRING_ENABLE=18,
+        SET_BACKEND_REQ_FD=21,
         GET_CONFIG=24,
         SET_CONFIG=25,
         GET_INFLIGHT_FD=31,
@@ -41,8 +42,8 @@ Message = IntEnum(
 
 F_RO, F_FLUSH, F_CONFIG_WCE, F_LOG_ALL = 1 << 5, 1 << 9, 1 << 11, 1 << 26
 F_BASIC = 1 << 28 | 1 << 30 | 1 << 32  # Indirect descriptors, protocol features, version 1.
-# Queues, a shared log, acknowledgements, configuration, in-flight tracking, reset, memory slots.
-PROTOCOL = sum(1 << bit for bit in (0, 1, 3, 9, 12, 13, 15))
+# Queues, log, acknowledgements, notices, configuration, in-flight tracking, reset, memory slots.
+PROTOCOL = sum(1 << bit for bit in (0, 1, 3, 5, 9, 12, 13, 15))
 
 READ, WRITE, FLUSH, GET_ID, DISCARD, WRITE_ZEROES = 0, 1, 4, 8, 11, 13
 OK, IOERR, UNSUPP, UNANSWERED = 0, 1, 2, 0xFF
