@@ -1,10 +1,12 @@
 // Chooses UCX's settings and opens the context.
 #include "fabric/ucx/context.h"
 
+#include <strings.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <string_view>
 #include <vector>
 
@@ -45,15 +47,13 @@ std::vector<Setting> defaults(std::span<const os::IpAddress> near) {
       // TCP's own put goes on after its endpoint is closed; the emulated one does not.
       {"TCP_", "PUT_ENABLE", "n"},
       {"TCP_", "CONN_NB", "y"},
+      {"TCP_", "AF_PRIO", family_for(near) == AF_INET6 ? "inet6" : "inet"},
       // A restarted listener gets its port back.
       {"TCP_", "CM_REUSEADDR", "y"},
       {"RDMA_", "CM_REUSEADDR", "y"},
   };
   // A segment is a system call. It may not be larger than the receiver's.
   if (!user_has_set("RX_SEG_SIZE")) settings.push_back({"TCP_", "TX_SEG_SIZE", "64K"});
-  if (!near.empty() && near.front().family() == AF_INET6) {
-    settings.push_back({"TCP_", "AF_PRIO", "inet6,inet"});
-  }
   // Each worker listens on every interface that it is given.
   if (std::string devices = devices_near(near); !devices.empty()) {
     settings.push_back({"", "NET_DEVICES", std::move(devices)});
@@ -83,6 +83,14 @@ ucs_status_t apply_defaults(ucp_config_t* config, std::span<const os::IpAddress>
 
 }  // namespace
 
+int family_for(std::span<const os::IpAddress> near) {
+  if (const char* chosen = std::getenv("UCX_TCP_AF_PRIO")) {
+    return strncasecmp(chosen, "inet6", 5) == 0 ? AF_INET6 : AF_INET;
+  }
+  const auto is_ipv4 = [](const os::IpAddress& address) { return address.family() == AF_INET; };
+  return near.empty() || std::any_of(near.begin(), near.end(), is_ipv4) ? AF_INET : AF_INET6;
+}
+
 Result<Context> open_context(std::span<const os::IpAddress> near) {
   ucp_params_t params{};
   params.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
@@ -100,8 +108,8 @@ Result<Context> open_context(std::span<const os::IpAddress> near) {
   }
   if (status != UCS_OK) {
     return fail(Errc::kUnsupported,
-                "cannot start UCX: {}; check the UCX_* variables against `ucx_info -d`",
-                complaint.explain(status).message);
+                "cannot start UCX for {}: {}; check the UCX_* variables against `ucx_info -d`",
+                family_for(near) == AF_INET6 ? "IPv6" : "IPv4", complaint.explain(status).message);
   }
   return Context(context);
 }

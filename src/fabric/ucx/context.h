@@ -22,6 +22,10 @@ using Context = std::unique_ptr<std::remove_pointer_t<ucp_context_h>, ContextClo
 /// or all if that is empty.
 Result<Context> open_context(std::span<const os::IpAddress> near);
 
+/// The one IP family of a context for `near`. UCX's TCP takes one address of each interface, and
+/// overruns a buffer when a connection is made in the other family.
+int family_for(std::span<const os::IpAddress> near);
+
 /// Such as "rc_verbs/mlx5_0:1, tcp/eth0".
 std::string transports_of(const Context& context);
 

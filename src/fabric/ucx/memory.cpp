@@ -1,8 +1,6 @@
 // Maps memory, and packs and unpacks its keys.
 #include "fabric/ucx/memory.h"
 
-#include <sys/resource.h>
-
 #include "fabric/ucx/runtime.h"
 #include "fabric/ucx/seal.h"
 #include "os/error.h"
@@ -10,17 +8,6 @@
 
 namespace farblock::fabric::ucx {
 namespace {
-
-Failure cannot_register(std::size_t size_bytes, const Error& cause) {
-  rlimit locked{};
-  if (getrlimit(RLIMIT_MEMLOCK, &locked) != 0 || locked.rlim_cur == RLIM_INFINITY) {
-    return fail(cause, "cannot register {}", format_size(size_bytes));
-  }
-  return fail(Errc::kNoResources,
-              "cannot register {}: {}; the locked-memory limit is {}; raise it with `ulimit -l`, "
-              "or LimitMEMLOCK= in the systemd unit",
-              format_size(size_bytes), cause.message, format_size(locked.rlim_cur));
-}
 
 // Binds a key to its region's size too, which the core checks every access against.
 std::uint64_t key_label(std::uint64_t label, std::uint64_t size_bytes) {
@@ -50,7 +37,9 @@ Result<std::unique_ptr<Registration>> UcxRegistration::create(ucp_context_h cont
     return std::unique_ptr<Registration>(std::move(region));
   }
   if (status == UCS_OK && access != Access::kLocal) status = region->pack_key();
-  if (status != UCS_OK) return cannot_register(memory.size(), complaint.explain(status));
+  if (status != UCS_OK) {
+    return fail(complaint.explain(status), "cannot register {}", format_size(memory.size()));
+  }
   region->bypasses_page_tables = true;
   return std::unique_ptr<Registration>(std::move(region));
 }

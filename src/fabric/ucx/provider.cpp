@@ -12,11 +12,11 @@ namespace {
 
 class UcxDomain final : public ProviderDomain {
  public:
-  UcxDomain(std::unique_ptr<LogRoute> route, Context context)
-      : route_(std::move(route)), context_(std::move(context)) {}
+  UcxDomain(std::unique_ptr<LogRoute> route, Context context, int family)
+      : route_(std::move(route)), context_(std::move(context)), family_(family) {}
 
   Result<std::unique_ptr<ProviderWorker>> create_worker() override {
-    return ucx::create_worker(context_.get());
+    return ucx::create_worker(context_.get(), family_);
   }
 
   Result<std::unique_ptr<Registration>> register_memory(std::span<std::byte> memory,
@@ -27,6 +27,7 @@ class UcxDomain final : public ProviderDomain {
  private:
   std::unique_ptr<LogRoute> route_;
   Context context_;
+  int family_;
 };
 
 Result<std::unique_ptr<ProviderDomain>> open(std::span<const os::IpAddress> near,
@@ -39,7 +40,7 @@ Result<std::unique_ptr<ProviderDomain>> open(std::span<const os::IpAddress> near
       "process's memory",
       ucp_get_version_string(), transports_of(*context));
   return std::unique_ptr<ProviderDomain>(
-      std::make_unique<UcxDomain>(std::move(route), std::move(*context)));
+      std::make_unique<UcxDomain>(std::move(route), std::move(*context), family_for(near)));
 }
 
 Diagnosis diagnose() {

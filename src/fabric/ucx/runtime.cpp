@@ -2,6 +2,7 @@
 #include "fabric/ucx/runtime.h"
 
 #include <dlfcn.h>
+#include <sys/resource.h>
 #include <ucs/debug/debug.h>
 #include <ucs/debug/log_def.h>
 
@@ -14,6 +15,7 @@
 #include <vector>
 
 #include "os/error.h"
+#include "os/units.h"
 
 namespace farblock::fabric::ucx {
 namespace {
@@ -129,6 +131,15 @@ Complaint::~Complaint() { complaint = nullptr; }
 Error Complaint::explain(ucs_status_t status) const {
   Error error = error_of(status);
   if (!text.empty()) error.message = fmt::format("UCX reports '{}'", text);
+  // An RDMA device pins its queues and buffers too, so any step can run into the limit.
+  rlimit locked{};
+  if (system_error == ENOMEM && getrlimit(RLIMIT_MEMLOCK, &locked) == 0 &&
+      locked.rlim_cur != RLIM_INFINITY) {
+    return make_error(Errc::kNoResources,
+                      "{}; the locked-memory limit is {}; raise it with `ulimit -l`, or "
+                      "LimitMEMLOCK= in the systemd unit",
+                      error.message, format_size(locked.rlim_cur));
+  }
   return error;
 }
 

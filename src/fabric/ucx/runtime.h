@@ -40,7 +40,7 @@ class Complaint {
   Complaint(const Complaint&) = delete;
   ~Complaint();
 
-  /// As error_of(), in the complaint's words if there was one.
+  /// As error_of(), in the complaint's words if there was one, and with a remedy if one is known.
   [[nodiscard]] Error explain(ucs_status_t status) const;
 
   std::string text;

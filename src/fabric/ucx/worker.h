@@ -9,7 +9,7 @@
 
 namespace farblock::fabric::ucx {
 
-/// `context` must outlive it.
-Result<std::unique_ptr<ProviderWorker>> create_worker(ucp_context_h context);
+/// `context` must outlive it. It takes only IP addresses of `family`.
+Result<std::unique_ptr<ProviderWorker>> create_worker(ucp_context_h context, int family);
 
 }  // namespace farblock::fabric::ucx
