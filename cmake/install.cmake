@@ -1,4 +1,4 @@
-# Installs the library, its headers, and what CMake and pkg-config find it by. The tree may be moved.
+# Installs the library, its headers, and what CMake and pkg-config find it by. The tree can move.
 include(CMakePackageConfigHelpers)
 
 install(TARGETS farblock_library farblock_fabric_api EXPORT farblock LIBRARY)

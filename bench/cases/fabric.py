@@ -63,7 +63,8 @@ class Contest:
                  "--mode", "latency" if self.mode == "latency" else "bandwidth", "--json"]
         done = rig.run([rig.farblock, "perf", "client", address, *flags], rig.client_cpu)
         result = json.loads(done.output)["results"][0]
-        return sample(self.mode, self.size_bytes, 1e6 / result["operations_per_second"] / self.trips)
+        time = 1e6 / result["operations_per_second"] / self.trips
+        return sample(self.mode, self.size_bytes, time)
 
     def ucx(self, rig: Rig) -> Sample:
         if not self.best:
@@ -124,10 +125,13 @@ def against_bare(provider: str, mode: str, size: str) -> Case:
     # A session's cost is the same for every message, so the smallest shows it most.
     return Case(f"session-{provider}-{mode}-{size}",
                 f"{provider}, sessions at both ends, sends of {SIZES[size]} bytes, {mode}",
-                lambda rig: through(rig, "sessions"), {"bare API": lambda rig: through(rig, "bare")},
+                lambda rig: through(rig, "sessions"),
+                {"bare API": lambda rig: through(rig, "bare")},
                 level_with("bare API", mode, slack=0.05), on_request=size != "8")
 
 
 MODES = ("latency", "rate")
-CASES = [against_ucx(*case) for case in product(UCX_TESTS, ADDRESSES, MODES, SIZES)]
+# ucx_perftest takes a millisecond for one read over TCP, which is no measure of UCX.
+CASES = [against_ucx(*case) for case in product(UCX_TESTS, ADDRESSES, MODES, SIZES)
+         if case[:2] != ("read", "tcp")]
 CASES += [against_bare(*case) for case in product(ADDRESSES, MODES, SIZES)]

@@ -49,7 +49,7 @@ std::string look_up(const std::string& path, Worker& worker) {
 }
 
 int main(int argc, char** argv) {
-  if (argc != 5) die("usage: 05_mesh shm|tcp|rdma|ucx FOLDER PEERS RANK");
+  if (argc != 5) die("usage: 05_mesh SCHEME[://OWN_HOST] FOLDER PEERS RANK");
   const std::string folder = std::string(argv[2]) + "/";
   const std::uint32_t peers = std::strtoul(argv[3], nullptr, 10);
   Peer self(std::strtoul(argv[4], nullptr, 10));

@@ -82,6 +82,7 @@ class SharedEndpoint {
   ~SharedEndpoint();
 
   Pending send(Slices data) const;
+  /// A peer's close drops the messages that have no receive yet, so post the last one early.
   Pending receive(Slices buffer) const;
   Pending send_tagged(std::uint64_t tag, Slices data) const;
   Pending receive_tagged(std::uint64_t tag, std::uint64_t mask, Slices buffer) const;

@@ -67,23 +67,22 @@ def test_programs_build_by_cmake_and_by_pkg_config_and_find_the_plugins(
 
 
 def test_the_installed_program_finds_the_plugins(lab: Lab, prefix: Path) -> None:
-    server = serve(lab, prefix / "bin/farblock", "perf", "server", "--listen", listen_address("ucx"))
+    program = prefix / "bin/farblock"
+    server = serve(lab, program, "perf", "server", "--listen", listen_address("ucx"))
     assert f"{library_folder(prefix)}/farblock/" in Path(f"/proc/{server.pid}/maps").read_text()
 
 
 def test_the_library_exports_the_public_api_and_nothing_else(lab: Lab, prefix: Path) -> None:
-    def functions(*flags: str) -> set[str]:
-        """Each as CLASS::NAME, or NAME."""
-        library = library_folder(prefix) / "libfarblock.so"
-        listing = lab.run_program(require_program("nm"), "-C", "--defined-only", *flags, library)
-        names = re.findall(r" [TtWVDBRu] ([^(\n]+)", listing.stdout)
-        return {re.sub(r"^farblock::(fabric::)?", "", name) for name in names}
+    library = library_folder(prefix) / "libfarblock.so"
+    listing = lab.run_program(require_program("nm"), "-C", "-D", "--defined-only", library).stdout
+    # Each symbol's class, or its own name. Type A is the version's name.
+    exported = set(re.findall(r"^\w+ [^A] (?:farblock::(?:fabric::)?)?(\w+)", listing, re.M))
 
     headers = "".join(path.read_text() for path in (prefix / "include/farblock").iterdir())
-    classes = set(re.findall(r"^(?:class|struct) (?:\[\[\w+\]\] )?(\w+)[^;\n]*\{", headers, re.M))
-    exported = functions("--dynamic")
-    assert {name.split("::")[0] for name in exported} <= classes | {"describe", "version"}
-    # What is built, and is not inline in a header, can be linked to.
-    hidden = {name.split("::")[0] for name in functions()} - {n.split("::")[0] for n in exported}
-    declares = r"^(?:class|struct) (?:\[\[\w+\]\] )?{}\b[^;\n]*\{{(?:\n(?!\}};).*)*?\n.*\)[ a-z]*;"
-    assert not [name for name in hidden & classes if re.search(declares.format(name), headers, re.M)]
+    definition = r"^(?:class|struct) (?:\[\[\w+\]\] )?(\w+)[^;\n]*\{\n(.*?)^\};"
+    classes = dict(re.findall(definition, headers, re.M | re.S))
+    # Those that declare a function and leave its body to the library.
+    declaration = r"\n  \S[^={\n]*\)[ a-z]*;"
+    with_code = {name for name, body in classes.items() if re.search(declaration, body)}
+    assert {"Disk", "Endpoint", "Session"} < with_code
+    assert with_code <= exported <= {*classes, "describe", "version"}

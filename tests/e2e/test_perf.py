@@ -79,7 +79,8 @@ def test_other_programs_are_not_taken_for_perf(lab: Lab) -> None:
     done = lab.run_program(example("01_ping_pong_client"), server.address, status=1)
     assert "server for `farblock perf`" in done.stderr
     other = serve(lab, example("06_epoll"), "server", "tcp://127.0.0.1:0")
-    assert "is not a `farblock perf server`" in lab.run("perf", "client", other.address, status=1).stderr
+    done = lab.run("perf", "client", other.address, status=1)
+    assert "is not a `farblock perf server`" in done.stderr
 
 
 @pytest.mark.parametrize("operation", ["tagged", "write"])

@@ -25,7 +25,7 @@ bool covers(const Step& step, std::size_t place) {
 
 }  // namespace
 
-Model::Model(std::vector<Step> steps, std::span<std::byte> memory)
+Model::Model(const std::vector<Step>& steps, std::span<std::byte> memory)
     : states_(steps.size() + 1), memory_(memory) {
   static const std::vector<std::byte> initial = [] {
     std::vector<std::byte> bytes(kDataBytes);

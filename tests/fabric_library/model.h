@@ -32,7 +32,7 @@ struct Step {
 class Model {
  public:
   /// Fills `memory`, the owner's, as step 0.
-  Model(std::vector<Step> steps, std::span<std::byte> memory);
+  Model(const std::vector<Step>& steps, std::span<std::byte> memory);
 
   /// Whether the step would otherwise have no order with an earlier one that it overlaps.
   [[nodiscard]] bool needs_fence(std::size_t id) const;

@@ -12,8 +12,8 @@ using test::must;
 constexpr std::size_t kThreads = 4;
 
 void on_many_threads(const std::function<void(std::size_t)>& body) {
-  std::vector<std::jthread> threads;
-  for (std::size_t index = 0; index < kThreads; ++index) threads.emplace_back(body, index);
+  std::array<std::jthread, kThreads> threads;
+  for (std::size_t index = 0; index < kThreads; ++index) threads[index] = std::jthread(body, index);
 }
 
 class Pools : public LibraryTest {
@@ -35,9 +35,9 @@ class Pools : public LibraryTest {
 
 TEST_P(Pools, many_threads_share_one_endpoint_and_its_keys_with_fewer_slots_than_calls) {
   connect({.depth = 2});
-  std::vector<Region> regions;
-  for (int count = 0; count < 8; ++count) {
-    regions.push_back(must(server_domain.allocate(kThreads * 256, Access::kReadWrite)));
+  std::array<Region, 8> regions;
+  for (Region& region : regions) {
+    region = must(server_domain.allocate(kThreads * 256, Access::kReadWrite));
   }
   on_many_threads([&](std::size_t thread) {
     const Region own = must(client_domain.allocate(512));
@@ -71,10 +71,13 @@ TEST_P(Pools, many_threads_connect_accept_and_talk_at_once) {
     ASSERT_OK(peer);
     EXPECT_EQ(text_of(peer->peer_data()), "hello");
     EXPECT_NE(peer->peer_instance(), 0);
-    std::uint64_t number = 100 + thread;
+    const std::uint64_t number = 100 + thread;
+    std::uint64_t doubled = 0;
+    // First, because the peer closes once it has answered, which drops what has no receive.
+    Pending answer = peer->receive(Slice(&doubled, 8));
     EXPECT_OK(peer->send_tagged(thread, Slice(&number, 8)).wait().status);
-    EXPECT_OK(peer->receive(Slice(&number, 8)).wait().status);
-    EXPECT_EQ(number, 2 * (100 + thread));
+    EXPECT_OK(answer.wait().status);
+    EXPECT_EQ(doubled, 2 * number);
   });
 }
 
