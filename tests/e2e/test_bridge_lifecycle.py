@@ -102,6 +102,18 @@ def test_a_reader_takes_no_claim_and_a_second_writer_can_only_read(lab: Lab) -> 
     assert rig.stored(0, 1024) == BLOCK * 2
 
 
+def test_a_writer_can_follow_another_bridges_client_at_once(lab: Lab) -> None:
+    rig = Rig(lab)
+    rig.other_bridge("other.sock")
+    first, second = Guest(rig.socket), Guest(lab.path("other.sock")).ring()
+    assert first.ring().write(0, bytes(512)) == OK
+    status = second.begin(WRITE, 0, second.ram.put(BLOCK))
+    time.sleep(0.05)
+    first.close()
+    second.wait()
+    assert (second.ram.read(status), rig.stored(0, 512)) == (b"\0", BLOCK)
+
+
 def test_a_writer_that_was_forced_out_stays_out_after_a_restart(lab: Lab) -> None:
     rig = Rig(lab)
     loser = Guest(rig.socket, tracks=True)
