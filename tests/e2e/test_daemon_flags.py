@@ -138,7 +138,7 @@ def test_io_timeout_fails_requests_that_otherwise_wait_for_the_target(lab):
     for name, flags in (("patient", ()), ("hasty", ("--io-timeout", 0.3))):
         bridge = lab.bridge("--disk", f"{name}.sock={target.address}", *flags)
         clients.append(lab.spawn("bench", bridge.address, "--seconds", 600, "--depth", 1))
-    target.wait_for_log("attached", count=2)
+    target.wait_for_log("attached bridge-", count=2)
     time.sleep(0.5)
     target.kill()
     assert clients[1].wait() == 1

@@ -52,7 +52,7 @@ def test_a_bridge_with_a_busy_and_a_paused_client_exits_0_and_restarts_in_place(
     disks = ("--disk", f"a.sock={target.address}/a", "--disk", f"b.sock={target.address}/b")
     bridge = lab.bridge(*disks)
     clients = [keep_busy(lab, address, "randwrite") for address in bridge.addresses]
-    target.wait_for_log("attached", count=2)
+    target.wait_for_log("attached bridge-", count=2)
     time.sleep(0.2)
     clients[0].pause()
     bridge.send(signal.SIGINT)
@@ -67,7 +67,7 @@ def test_a_bridge_whose_target_is_paused_exits_1_after_4_seconds(lab):
     target = lab.target(*FILE)
     bridge = lab.bridge("--disk", f"v.sock={target.address}")
     keep_busy(lab, bridge.address, "randwrite")
-    target.wait_for_log("attached")
+    target.wait_for_log("attached bridge-")
     time.sleep(0.5)
     target.pause()
     start = time.monotonic()

@@ -30,15 +30,15 @@ def start_machine(lab, read_only):
         *("-drive", f"if=virtio,format=raw,file=v.img,readonly={'on' if read_only else 'off'}"),
         *("-qmp", "unix:qmp.sock,server=on,wait=off"),
     )
-    greeting = b""
-    with socket.socket(socket.AF_UNIX) as monitor, contextlib.suppress(ConnectionResetError):
+    with socket.socket(socket.AF_UNIX) as monitor, contextlib.suppress(ConnectionError):
         path = str(lab.path("qmp.sock"))
         assert eventually(lambda: not machine.running() or monitor.connect_ex(path) == 0)
         if machine.running():
+            # QEMU greets at once, but answers only when its devices are there.
             monitor.settimeout(PATIENCE)
-            greeting = monitor.recv(4096)  # It comes once the devices are there.
-    if greeting:
-        return machine
+            monitor.sendall(b'{"execute": "qmp_capabilities"}')
+            if any('"return"' in line for line in monitor.makefile()):
+                return machine
     assert machine.wait() == 1 and "lock" in machine.log()
     return None
 
