@@ -6,7 +6,9 @@ import re
 import socket
 import struct
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import pytest
 from bridge_rig import IMAGE_BYTES, Rig
@@ -24,6 +26,7 @@ from vhost_guest import (
     Message,
     Region,
     Ring,
+    eventfd,
 )
 
 
@@ -98,7 +101,7 @@ def test_memory_comes_and_goes_while_requests_run(lab: Lab) -> None:
     ring, busy = guest.ring(0), guest.ring(1)
     regions = [Region((64 + 2 * n) * MIB, MIB) for n in range(32)]
 
-    def under_load(change, region: Region) -> None:
+    def under_load(change: Callable[[Region], None], region: Region) -> None:
         rooms = [guest.ram.room(4 * KIB) for _ in range(8)]
         for room in rooms:
             busy.begin(READ, 0, room)
@@ -138,6 +141,7 @@ def test_write_through_syncs_each_write_also_after_a_restart(lab: Lab) -> None:
     rig.target.stop()
     trace = lab.path("trace")
     # Without io_uring, the target's syncs are system calls that can be counted.
+    strace: list[str | Path]
     strace = [require_program("strace"), "-fo", trace, "-e", "inject=io_uring_setup:error=EPERM"]
     strace += ["-e", "trace=io_uring_setup,fsync,fdatasync,pwritev2"]
     lab.target("--listen", rig.listen, "--volume", "v=file:image", prefix=strace)
@@ -177,7 +181,8 @@ def test_the_dirty_log_has_the_pages_that_the_target_and_the_bridge_wrote(lab: L
     guest.set_features(guest.features | F_LOG_ALL)
     guest.set_addresses(ring, logged=True)
     statuses = [ring.begin(READ, 0, room), ring.begin(WRITE, 0, source)]
-    ring.wait(), ring.wait()
+    for _ in statuses:
+        ring.wait()
     guest.stop(ring)
     bits = int.from_bytes(log.bytes[:], "little")
     written = [ring.used, room.address, room.address + 4096, room.address + room.size - 1]
@@ -197,7 +202,7 @@ def test_a_step_that_fails_is_refused_and_the_client_goes_on(lab: Lab) -> None:
     ring = guest.ring()
     small, overlapping = Region(64 * MIB, mmap.PAGESIZE), Region(2 * MIB, MIB)
     small.size = MIB
-    steps = {
+    steps: dict[str, tuple[Any, ...]] = {
         "were not offered": (Message.SET_FEATURES, struct.pack("Q", 1 << 34)),
         "power of two": (Message.SET_VRING_NUM, struct.pack("II", 1, 100)),
         "no ring 256": (Message.SET_VRING_NUM, struct.pack("II", 256, 8)),
@@ -260,8 +265,8 @@ def test_hostile_eventfds_neither_block_nor_spin_a_worker(lab: Lab) -> None:
     rig = Rig(lab, "--cpu", min(os.sched_getaffinity(0)))
     guest = Guest(rig.socket)
     hostile = Ring(guest.ram, 1, 8, 0)
-    hostile.kick = os.eventfd(2**32 - 1, os.EFD_SEMAPHORE)
-    os.eventfd_write(hostile.call, 2**64 - 2)
+    hostile.kick = eventfd(2**32, semaphore=True)
+    hostile.call = eventfd(2**64 - 2)
     guest.start(hostile, 0)
     hostile.begin(READ, 0, guest.ram.room(512))
     assert eventually(lambda: hostile.used_index() == 1)

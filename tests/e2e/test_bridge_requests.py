@@ -2,6 +2,7 @@
 
 import os
 import struct
+from typing import Any
 
 import pytest
 from bridge_rig import IMAGE_BYTES, Rig
@@ -57,7 +58,8 @@ def test_any_layout_of_descriptors_gives_the_right_data(lab: Lab, transport: str
             assert rig.stored(512, KIB) == data
 
             room = ram.room(KIB + 1)
-            head = ring.submit([*cut(ram.put(header(READ, 512)), 5), *cut(room, *sizes[:-1])], indirect)
+            chain = [*cut(ram.put(header(READ, 512)), 5), *cut(room, *sizes[:-1])]
+            head = ring.submit(chain, indirect)
             assert (ring.wait(), ram.read(room)) == ((head, KIB + 1), data + b"\0")
 
     room = ram.room(513)
@@ -92,7 +94,8 @@ def test_zeroing_and_discarding_keep_to_their_range_and_their_limits(lab: Lab) -
     for unmap, offset in enumerate((512, MIB + 512)):
         assert ring.request(WRITE_ZEROES, 0, ram.put(extent(offset, 64 * KIB, unmap))) == OK
         around = rig.content[offset - 512 : offset + 64 * KIB + 512]
-        assert ring.read(offset - 512, len(around)) == around[:512] + bytes(64 * KIB) + around[-512:]
+        expected = around[:512] + bytes(64 * KIB) + around[-512:]
+        assert ring.read(offset - 512, len(around)) == expected
     assert ring.request(DISCARD, 0, ram.put(extent(2 * MIB, MIB))) == OK
     assert ring.request(DISCARD, 0, ram.put(extent(4 * MIB, 512, 1))) == UNSUPP
     assert ring.request(WRITE_ZEROES, 0, ram.put(extent(4 * MIB, 512, 2))) == UNSUPP
@@ -134,7 +137,7 @@ def test_a_bad_request_fails_alone_with_its_cause_logged(lab: Lab) -> None:
     ram, ring = guest.ram, guest.ring()
     block = ram.put(bytes(4096))
     last = ram.address + ram.size - 1
-    cases = [
+    cases: list[tuple[tuple[Any, ...], int, str]] = [
         ((WRITE, IMAGE_BYTES, block), IOERR, "past the end"),
         ((WRITE, 2**73 - 4096, block), IOERR, "past the end"),
         ((WRITE, 512, block), IOERR, "whole blocks"),

@@ -80,7 +80,8 @@ class Machine:
             "-object",
             f"memory-backend-{'memfd' if share == 'on' else 'ram'},id=ram,size=32M,share={share}",
             *("-chardev", f"socket,id=disk,path={disk},reconnect=1"),
-            *("-device", "vhost-user-blk-pci,chardev=disk", "-device", "isa-debug-exit,iobase=0xf4"),
+            *("-device", "vhost-user-blk-pci,chardev=disk"),
+            *("-device", "isa-debug-exit,iobase=0xf4"),
             *("-qmp", f"unix:{monitor},server=on,wait=off", *flags),
         )
         connection = socket.socket(socket.AF_UNIX)
@@ -90,7 +91,8 @@ class Machine:
         self.ask("qmp_capabilities")
 
     def ask(self, command: str, **arguments: Any) -> Any:
-        print(json.dumps({"execute": command, "arguments": arguments}), file=self.monitor, flush=True)
+        request = json.dumps({"execute": command, "arguments": arguments})
+        print(request, file=self.monitor, flush=True)
         while "return" not in (answer := json.loads(self.monitor.readline())):
             assert "error" not in answer, answer
         return answer["return"]

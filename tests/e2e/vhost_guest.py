@@ -10,35 +10,33 @@ import struct
 from collections.abc import Sequence
 from enum import IntEnum
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from harness import MIB, PATIENCE
 
-Message = IntEnum(
-    "Message",
-    dict(
-        GET_FEATURES=1,
-        SET_FEATURES=2,
-        SET_MEM_TABLE=5,
-        SET_LOG_BASE=6,
-        SET_VRING_NUM=8,
-        SET_VRING_ADDR=9,
-        SET_VRING_BASE=10,
-        GET_VRING_BASE=11,
-        SET_VRING_KICK=12,
-        SET_VRING_CALL=13,
-        SET_PROTOCOL_FEATURES=16,
-        SET_VRING_ENABLE=18,
-        SET_BACKEND_REQ_FD=21,
-        GET_CONFIG=24,
-        SET_CONFIG=25,
-        GET_INFLIGHT_FD=31,
-        SET_INFLIGHT_FD=32,
-        RESET_DEVICE=34,
-        ADD_MEM_REG=37,
-        REM_MEM_REG=38,
-    ),
-)
+
+class Message(IntEnum):
+    GET_FEATURES = 1
+    SET_FEATURES = 2
+    SET_MEM_TABLE = 5
+    SET_LOG_BASE = 6
+    SET_VRING_NUM = 8
+    SET_VRING_ADDR = 9
+    SET_VRING_BASE = 10
+    GET_VRING_BASE = 11
+    SET_VRING_KICK = 12
+    SET_VRING_CALL = 13
+    SET_PROTOCOL_FEATURES = 16
+    SET_VRING_ENABLE = 18
+    SET_BACKEND_REQ_FD = 21
+    GET_CONFIG = 24
+    SET_CONFIG = 25
+    GET_INFLIGHT_FD = 31
+    SET_INFLIGHT_FD = 32
+    RESET_DEVICE = 34
+    ADD_MEM_REG = 37
+    REM_MEM_REG = 38
+
 
 F_RO, F_FLUSH, F_CONFIG_WCE, F_LOG_ALL = 1 << 5, 1 << 9, 1 << 11, 1 << 26
 F_BASIC = 1 << 28 | 1 << 30 | 1 << 32  # Indirect descriptors, protocol features, version 1.
@@ -50,6 +48,14 @@ OK, IOERR, UNSUPP, UNANSWERED = 0, 1, 2, 0xFF
 NEXT, DEVICE_WRITES, INDIRECT = 1, 2, 4
 WRITEBACK_OFFSET = 32
 USER_OFFSET = 1 << 44  # From a guest address to the front end's own.
+
+
+def eventfd(count: int = 0, semaphore: bool = False) -> int:
+    """One that blocks."""
+    linux: Any = os  # Debian 12's mypy does not know these names.
+    fd: int = linux.eventfd(0, linux.EFD_SEMAPHORE if semaphore else 0)
+    linux.eventfd_write(fd, count)
+    return fd
 
 
 class Span(NamedTuple):
@@ -108,7 +114,7 @@ class Ring:
         self.used = ram.put(struct.pack("<HH", 0, start) + bytes(8 * size + 2)).address
         self.offered = self.taken = start
         self.free = 0
-        self.kick, self.call = os.eventfd(0), os.eventfd(0)
+        self.kick, self.call = eventfd(), eventfd()
 
     def used_index(self) -> int:
         return int.from_bytes(self.ram.read(Span(self.used + 2, 2)), "little")
@@ -117,7 +123,7 @@ class Ring:
         self.ram.write(self.available + 4 + 2 * (self.offered % self.size), struct.pack("<H", head))
         self.offered = (self.offered + 1) % 65536
         self.ram.write(self.available + 2, struct.pack("<H", self.offered))
-        os.eventfd_write(self.kick, 1)
+        os.write(self.kick, struct.pack("Q", 1))
 
     def submit(self, spans: Sequence[Span], indirect: bool = False) -> int:
         """Offers a chain; its head."""
@@ -133,10 +139,11 @@ class Ring:
         """The next used chain's head and length."""
         while self.used_index() == self.taken:
             assert select.select([self.call], [], [], PATIENCE)[0], "no notification came"
-            os.eventfd_read(self.call)
+            os.read(self.call, 8)
         element = self.ram.read(Span(self.used + 4 + 8 * (self.taken % self.size), 8))
         self.taken = (self.taken + 1) % 65536
-        return struct.unpack("<II", element)
+        head, length = struct.unpack("<II", element)
+        return head, length
 
     def begin(self, kind: int, offset: int = 0, *data: Span, indirect: bool = False) -> Span:
         """Offers a request in the usual layout; where its status will be."""
@@ -185,7 +192,9 @@ class Guest:
     def close(self) -> None:
         self.socket.close()
 
-    def send(self, kind: int, payload: bytes = b"", fds: Sequence[int] = (), flags: int = 1) -> None:
+    def send(
+        self, kind: int, payload: bytes = b"", fds: Sequence[int] = (), flags: int = 1
+    ) -> None:
         message = struct.pack("III", kind, flags, len(payload)) + payload
         socket.send_fds(self.socket, [message], fds)
 
