@@ -64,7 +64,7 @@ def test_output_that_cannot_be_written_is_a_failure(lab: Lab) -> None:
     ("bench --command-channel-name a/b", "no slash"),
     (f"bench {DISK} --execution-strategy read_only_data_validity_test", "--storage-plain-content"),
 ])
-def test_wrong_usage_gets_one_line_with_the_right_form(lab: Lab, arguments: str, words: str) -> None:
+def test_wrong_usage_gets_one_helpful_line(lab: Lab, arguments: str, words: str) -> None:
     done = lab.run(*arguments.split(), status=2)
     assert done.stdout == ""
     assert done.stderr.count("\n") == 1

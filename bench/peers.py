@@ -1,0 +1,113 @@
+"""The floors and the other products that the cases for disks compare with."""
+
+import json
+import math
+import re
+import subprocess
+from functools import cache
+from pathlib import Path
+
+from model import Sample, throughput
+from ours import Load
+from rig import ROOT, Failed, Rig, Unavailable, free_port, need
+
+
+def floor(rig: Rig, program: str, mode: str, load: Load) -> Sample:
+    """One of the floors in programs/."""
+    if mode != "copy" and rig.server_cpu == rig.client_cpu:
+        raise Unavailable("it needs two cores")
+    report = json.loads(rig.run([
+        rig.program(program), mode, rig.size_bytes, load.io_bytes, load.depth,
+        math.ceil(rig.seconds * 1000), rig.server_cpu, rig.client_cpu]).output)
+    return throughput(report["operations"] / report["seconds"], load.io_bytes, load.depth,
+                      report["cpu_seconds"], report["operations"])
+
+
+def io_demo(rig: Rig, load: Load) -> Sample:
+    """UCX's storage demonstration, on active messages. Its data never leaves the cache."""
+    port = free_port()
+    # Of the thresholds, segment sizes and chunk sizes that were tried, these were the fastest.
+    env = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo", "UCX_ZCOPY_THRESH": "1k"}
+    common = [need("io_demo", "ucx-utils"), "-A", "-p", port, "-k", load.io_bytes,
+              "-d", f"{load.io_bytes}:{load.io_bytes}"]
+    rig.start(common, rig.server_cpu, env).wait_for_port(port)
+    # It reports whole intervals only, so it gets a little time to end the last.
+    done = rig.run([*common, "-o", "read", "-w", load.depth, "-a", load.depth, "-i", 0,
+                    "-P", rig.seconds, "-l", f"{rig.seconds + 0.05}s", "127.0.0.1"],
+                   rig.client_cpu, env)
+    found = re.search(r"\| read ([\d.e+]+) MBs .*? total:(\d+)", done.output)
+    if not found:
+        raise Failed(f"io_demo printed no result:\n{done.output}")
+    iops = float(found[1]) * 2**20 / load.io_bytes
+    return throughput(iops, load.io_bytes, load.depth, done.cpu_seconds,
+                      iops * (rig.seconds + 0.05))
+
+
+def iperf3(rig: Rig, load: Load) -> Sample:
+    """One stream from server to client, sent from and received into one buffer."""
+    port = free_port()
+    program = need("iperf3", "iperf3")
+    rig.start([program, "--server", "--bind", "127.0.0.1", "--port", port],
+              rig.server_cpu).wait_for_port(port)
+    done = rig.run([program, "--client", "127.0.0.1", "--port", port, "--reverse", "--json",
+                    "--length", load.io_bytes, "--time", math.ceil(rig.seconds)], rig.client_cpu)
+    received = json.loads(done.output)["end"]["sum_received"]
+    operations = received["bytes"] / load.io_bytes
+    return throughput(operations / received["seconds"], load.io_bytes, load.depth,
+                      done.cpu_seconds, operations)
+
+
+def fio(rig: Rig, path: Path, load: Load) -> Sample:
+    """Local direct I/O through io_uring. CPU time counts fio's start-up too."""
+    done = rig.run([
+        need("fio", "fio"), "--name=local", f"--filename={path}", "--readonly", "--direct=1",
+        "--ioengine=io_uring", "--registerfiles", f"--rw={load.pattern}", f"--bs={load.io_bytes}",
+        f"--iodepth={load.depth}", f"--iodepth_batch_submit={load.depth}",
+        f"--iodepth_batch_complete_max={load.depth}", "--norandommap", "--randrepeat=0",
+        "--time_based", f"--runtime={math.ceil(rig.seconds * 1000)}ms", "--output-format=json"],
+        rig.client_cpu)
+    reads = json.loads(done.output)["jobs"][0]["read"]
+    return throughput(reads["iops"], load.io_bytes, load.depth, done.cpu_seconds,
+                      reads["total_ios"])
+
+
+@cache
+def _libblkio() -> Path:
+    got = subprocess.run([ROOT / "scripts/get-libblkio"], capture_output=True, text=True,
+                         check=False)
+    if got.returncode != 0:
+        raise Unavailable(f"scripts/get-libblkio failed: {got.stderr.strip()}")
+    return Path(got.stdout.strip())
+
+
+def blkio_bench(rig: Rig, socket: Path, load: Load) -> Sample:
+    """The outside client of both the bridge and qemu-storage-daemon. It sleeps when it waits."""
+    seconds = math.ceil(rig.seconds)
+    done = rig.run([_libblkio() / "bin/blkio-bench", f"--readwrite={load.pattern}",
+                    f"--blocksize={load.io_bytes}", f"--iodepth={load.depth}",
+                    f"--runtime={seconds}", "virtio-blk-vhost-user", f"path={socket}"])
+    iops = json.loads(done.output)["aggregate"]["kiops"] * 1000
+    return throughput(iops, load.io_bytes, load.depth, done.cpu_seconds, iops * seconds)
+
+
+def _storage_daemon(rig: Rig, blockdev: str, load: Load) -> Sample:
+    # A new one for each run: 7.2 sometimes refuses connections after a busy client has left.
+    socket, pid_file = rig.scratch / "daemon.sock", rig.scratch / "daemon.pid"
+    rig.start([
+        need("qemu-storage-daemon", "qemu-system-common"), "--object", "iothread,id=io",
+        "--blockdev", f"node-name=disk,{blockdev}", "--export",
+        "vhost-user-blk,id=export,node-name=disk,iothread=io,writable=on,addr.type=unix,"
+        f"addr.path={socket}", "--pidfile", pid_file]).wait_until(pid_file.exists)
+    return blkio_bench(rig, socket, load)
+
+
+def storage_daemon_on_file(rig: Rig, load: Load, aio: str) -> Sample:
+    return _storage_daemon(rig, f"driver=file,filename={rig.data_file()},aio={aio}", load)
+
+
+def storage_daemon_on_nbdkit(rig: Rig, load: Load, threads: int) -> Sample:
+    port = free_port()
+    rig.start([need("nbdkit", "nbdkit"), "--foreground", "--ipaddr", "127.0.0.1", "--port", port,
+               "--threads", threads, "file", rig.data_file()]).wait_for_port(port)
+    return _storage_daemon(
+        rig, f"driver=nbd,server.type=inet,server.host=127.0.0.1,server.port={port}", load)

@@ -1,0 +1,79 @@
+// What the floor programs share: their arguments, their data and their report.
+#pragma once
+
+#include <cstdio>
+#include <cstdlib>
+#include <ctime>
+#include <string>
+#include <string_view>
+
+#include "os/clock.h"
+#include "os/mapping.h"
+#include "os/thread.h"
+#include "tools/random.h"
+
+namespace farblock::bench {
+
+[[noreturn]] inline void die(const std::string& why) {
+  std::fprintf(stderr, "%s\n", why.c_str());
+  std::_Exit(1);
+}
+
+template <typename T>
+T must(Result<T> result) {
+  if (!result) die(result.error().message);
+  if constexpr (!std::is_void_v<T>) return std::move(*result);
+}
+
+struct FloorArguments {
+  /// MODE is one of the two words that the program knows.
+  FloorArguments(int argc, char** argv, const std::string& one, const std::string& other) {
+    if (argc != 8 || (argv[1] != one && argv[1] != other)) {
+      die(std::string("usage: ") + argv[0] + " " + one + "|" + other +
+          " VOLUME_BYTES IO_BYTES DEPTH MILLISECONDS SERVER_CPU CLIENT_CPU");
+    }
+    const auto number = [&](int index) { return std::strtoull(argv[index], nullptr, 10); };
+    mode = argv[1];
+    volume_bytes = number(2);
+    io_bytes = number(3);
+    depth = number(4);
+    duration = std::chrono::milliseconds(number(5));
+    server_cpu = number(6);
+    client_cpu = number(7);
+    if (io_bytes == 0 || io_bytes % 8 != 0 || io_bytes > volume_bytes || depth == 0) {
+      die("IO_BYTES must be a multiple of 8 that fits in the volume, and DEPTH above zero");
+    }
+  }
+
+  std::string mode;
+  std::size_t volume_bytes;
+  std::size_t io_bytes;
+  std::size_t depth;
+  Duration duration;
+  unsigned server_cpu;
+  unsigned client_cpu;
+};
+
+/// The same kind of memory as a ram volume, with huge pages where the kernel gives them.
+inline os::Mapping random_memory(std::size_t size_bytes) {
+  os::Mapping memory = must(os::Mapping::anonymous(round_up(size_bytes, 8)));
+  tools::Random(size_bytes).fill(memory.bytes());
+  return memory;
+}
+
+/// Calls `step`, which gives the operations so far, for `duration`; prints the totals as JSON.
+template <typename Step>
+void measure(Duration duration, Step step) {
+  constexpr int kStepsForEachLook = 64;
+  const std::clock_t cpu_start = std::clock();
+  const TimePoint start = os::now();
+  std::uint64_t operations = 0;
+  while (os::now() - start < duration) {
+    for (int i = 0; i < kStepsForEachLook; ++i) operations = step();
+  }
+  std::printf("{\"operations\": %llu, \"seconds\": %f, \"cpu_seconds\": %f}\n",
+              static_cast<unsigned long long>(operations), in_seconds(os::now() - start),
+              static_cast<double>(std::clock() - cpu_start) / CLOCKS_PER_SEC);
+}
+
+}  // namespace farblock::bench

@@ -1,0 +1,111 @@
+// The floor under `tcp`: two spinning threads move requests and data over loopback with no
+// protocol, as many in each system call as are ready, straight from and to their places.
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <thread>
+
+#include "floor.h"
+#include "os/error.h"
+#include "os/fd.h"
+#include "os/socket.h"
+
+namespace farblock::bench {
+namespace {
+
+constexpr std::size_t kRequestBytes = 16;
+
+/// One direction of a connection, at one end: messages of one size, each with a place in memory.
+class Flow {
+ public:
+  Flow(std::size_t memory_bytes, std::size_t message_bytes, bool scattered)
+      : memory_(random_memory(memory_bytes)),
+        message_bytes_(message_bytes),
+        places_(memory_bytes / message_bytes),
+        scattered_(scattered) {}
+
+  [[nodiscard]] std::uint64_t messages() const { return bytes_ / message_bytes_; }
+
+  /// One system call, for the messages before number `limit`.
+  void move(int socket, bool sending, std::uint64_t limit) {
+    std::size_t count = 0;
+    std::size_t skip = bytes_ % message_bytes_;
+    for (std::uint64_t next = messages(); next < limit && count < parts_.size(); ++next, skip = 0) {
+      const std::uint64_t place = scattered_ ? tools::Random(next).below(places_) : next % places_;
+      std::byte* start = memory_.data() + place * message_bytes_ + skip;
+      if (count == 0 || end_of(parts_[count - 1]) != start) parts_[count++] = {start, 0};
+      parts_[count - 1].iov_len += message_bytes_ - skip;
+    }
+    if (count == 0) return;
+    msghdr message{.msg_iov = parts_.data(), .msg_iovlen = count};
+    const ssize_t moved =
+        sending ? sendmsg(socket, &message, MSG_DONTWAIT) : recvmsg(socket, &message, MSG_DONTWAIT);
+    if (moved < 0 && errno != EAGAIN) die(errno_error(errno).message);
+    if (moved > 0) bytes_ += moved;
+  }
+
+ private:
+  static std::byte* end_of(const iovec& part) {
+    return static_cast<std::byte*>(part.iov_base) + part.iov_len;
+  }
+
+  os::Mapping memory_;
+  std::size_t message_bytes_;
+  std::size_t places_;
+  bool scattered_;
+  std::uint64_t bytes_ = 0;
+  std::array<iovec, 64> parts_{};
+};
+
+std::array<os::Fd, 2> connect_over_loopback() {
+  os::IpAddress address = must(os::parse_ip("127.0.0.1", 0));
+  socklen_t size = address.size();
+  const os::Fd listener(socket(AF_INET, SOCK_STREAM, 0));
+  os::Fd client(socket(AF_INET, SOCK_STREAM, 0));
+  if (bind(listener.get(), address.get(), size) != 0 || listen(listener.get(), 1) != 0 ||
+      getsockname(listener.get(), reinterpret_cast<sockaddr*>(&address.storage), &size) != 0 ||
+      connect(client.get(), address.get(), size) != 0) {
+    die("cannot connect over loopback: " + errno_error(errno).message);
+  }
+  std::array<os::Fd, 2> ends{std::move(client), os::Fd(accept(listener.get(), nullptr, nullptr))};
+  const int on = 1;
+  for (const os::Fd& end : ends) setsockopt(end.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+  return ends;
+}
+
+void run(const FloorArguments& arguments) {
+  const std::size_t depth = arguments.depth;
+  const bool reading = arguments.mode == "read";
+  const std::array<os::Fd, 2> ends = connect_over_loopback();
+  Flow volume(arguments.volume_bytes, arguments.io_bytes, /*scattered=*/true);
+
+  const std::jthread server([&](const std::stop_token& stop) {
+    must(os::pin_this_thread(arguments.server_cpu));
+    Flow data = std::move(volume);
+    Flow small(depth * kRequestBytes, kRequestBytes, /*scattered=*/false);
+    Flow& in = reading ? small : data;
+    Flow& out = reading ? data : small;
+    while (!stop.stop_requested()) {
+      in.move(ends[1].get(), /*sending=*/false, out.messages() + depth);
+      out.move(ends[1].get(), /*sending=*/true, in.messages());
+    }
+  });
+
+  must(os::pin_this_thread(arguments.client_cpu));
+  Flow data(depth * arguments.io_bytes, arguments.io_bytes, /*scattered=*/false);
+  Flow small(depth * kRequestBytes, kRequestBytes, /*scattered=*/false);
+  Flow& in = reading ? data : small;
+  Flow& out = reading ? small : data;
+  measure(arguments.duration, [&] {
+    out.move(ends[0].get(), /*sending=*/true, in.messages() + depth);
+    in.move(ends[0].get(), /*sending=*/false, out.messages());
+    return in.messages();
+  });
+}
+
+}  // namespace
+}  // namespace farblock::bench
+
+int main(int argc, char** argv) { farblock::bench::run({argc, argv, "read", "write"}); }
