@@ -33,6 +33,7 @@ struct LinkId {
   std::size_t worker = 0;
   std::uint64_t number = 0;
 
+  // NOLINTNEXTLINE(modernize-use-nullptr): it objects to a 0 that the compiler writes.
   auto operator<=>(const LinkId&) const = default;
 };
 

@@ -172,11 +172,10 @@ class RunningTarget final : public Target {
 
   // Equals take turns, because queues that connect at the same moment are not counted yet.
   Worker& least_busy() {
-    Worker* chosen = nullptr;
-    ++turn_;
-    for (std::size_t i = 0; i < workers_.size(); ++i) {
+    Worker* chosen = workers_[++turn_ % workers_.size()].get();
+    for (std::size_t i = 1; i < workers_.size(); ++i) {
       Worker* candidate = workers_[(turn_ + i) % workers_.size()].get();
-      if (chosen == nullptr || candidate->queue_count() < chosen->queue_count()) chosen = candidate;
+      if (candidate->queue_count() < chosen->queue_count()) chosen = candidate;
     }
     return *chosen;
   }

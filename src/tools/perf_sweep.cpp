@@ -68,7 +68,7 @@ class Test final : public PerfLink {
       } else {
         worker_.wait(kPerfTick);
       }
-      if (settings_.stopped() && endpoint_ != nullptr) endpoint_->abort();
+      if (settings_.stopped() && !error_) endpoint_->abort();
     }
     return !error_;
   }

@@ -85,7 +85,7 @@ Result<> BackEnd::remove_region(const Message& message) {
     return fail(Errc::kNotFound, "no region of {} bytes starts at guest address {:#x}",
                 single->region.size_bytes, single->region.guest_address);
   }
-  const auto unmapped = unmap(file->slot);
+  auto unmapped = unmap(file->slot);
   FARBLOCK_TRY(apply_all());
   return unmapped;
 }

@@ -2,6 +2,7 @@
 #include <cstring>
 #include <filesystem>
 #include <set>
+#include <thread>
 
 #include "os/fd.h"
 #include "os/thread.h"

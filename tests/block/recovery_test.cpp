@@ -2,6 +2,8 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <future>
+#include <thread>
 
 #include "os/thread.h"
 #include "rig.h"

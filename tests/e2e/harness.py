@@ -36,7 +36,7 @@ MIB = 1024 * KIB
 # In seconds: longer than any healthy step takes on a loaded machine.
 PATIENCE = 60.0
 
-Argument = str | int | Path
+Argument = str | float | Path
 CRASHES = {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGILL, -signal.SIGFPE}
 
 

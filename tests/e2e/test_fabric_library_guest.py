@@ -29,7 +29,7 @@ def test_the_library_on_rdma(lab: Lab) -> None:
     lab.run_program(require_program("mkfs.ext4"), "-q", "-b", 4096, "disk.img")
     options = ["--kernel-arg", "memmap=32M!1G"]
     options += ["--qemu-arg", "-drive", "--qemu-arg", "file=disk.img,format=raw,if=virtio"]
-    command = ["sh", "-c", SCRIPT, "sh", BUILD, ROOT / "tests/e2e"]
+    command = ["sh", "-c", SCRIPT, "sh", str(BUILD), str(ROOT / "tests/e2e")]
     done = lab.run_program(
         ROOT / "scripts/guest-run", *options, "--", *command, status=None, timeout=900
     )

@@ -66,7 +66,7 @@ def test_the_target_outlives_killed_clients_and_then_sleeps(lab: Lab) -> None:
     for _ in range(3):
         before = cpu_seconds(target)
         bench = lab.spawn("bench", target.address, "--pattern", "randread", "--seconds", 60)
-        assert eventually(lambda before=before: cpu_seconds(target) > before + 0.1)
+        assert eventually(lambda: cpu_seconds(target) > before + 0.1)
         bench.kill()
     assert lab.json("info", target.address)["size_bytes"] == 8 * MIB
 

@@ -1,6 +1,7 @@
 // What only tcp has: addresses, and a byte stream that is cut anywhere or is not ours at all.
 #include <sched.h>
 #include <unistd.h>
+#include <thread>
 
 #include "fabric/fixture.h"
 #include "fabric/tcp/stream.h"

@@ -1,5 +1,6 @@
 // Workers: sleeping and waking, many endpoints and threads, and what they leave behind.
 #include <filesystem>
+#include <future>
 #include <thread>
 
 #include "fabric/allocations.h"

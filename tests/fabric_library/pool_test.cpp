@@ -1,4 +1,6 @@
 // The worker pool and the buffer pool, from many threads.
+#include <thread>
+
 #include "farblock/fabric_pool.h"
 #include "library_test.h"
 

@@ -1,5 +1,7 @@
 // ServerSession and ClientSession.
 #include <atomic>
+#include <future>
+#include <thread>
 
 #include "farblock/fabric_session.h"
 #include "library_test.h"

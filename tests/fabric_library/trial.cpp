@@ -1,4 +1,6 @@
 // Drives both ends of a trial from one thread.
+#include <thread>
+
 #include "trial.h"
 
 #include "fabric/fixture.h"

@@ -3,6 +3,7 @@
 #include <ucs/debug/log_def.h>
 
 #include <csignal>
+#include <thread>
 
 #include "support/testing.h"
 #include "ucx/recorder.h"

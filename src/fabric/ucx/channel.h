@@ -67,7 +67,8 @@ class Channel {
   /// Whether it is closed, and UCX has handed every buffer back.
   [[nodiscard]] bool drained() const { return endpoint_ == nullptr && running_ == 0; }
 
-  /// Whether a device carries out its puts and gets. Slow. Needs a usable channel that has connected.
+  /// Whether a device carries out its puts and gets. Slow. Needs a usable channel that has
+  /// connected.
   [[nodiscard]] bool has_rdma() const;
 
   /// Starts an operation: `call` gets the parameters, may add to them, and returns what UCX does.
