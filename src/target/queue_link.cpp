@@ -74,9 +74,6 @@ void QueueLink::on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& mess
   }
   if (op.result != Errc::kOk) return make_ready(op, Stage::kRespond);
   if (op.wire.kind == Kind::kWrite && !payload.empty()) return take_inline_data(op, payload);
-  // This much makes the processor find the page while the rest of the batch is taken in.
-  if (ram_ != nullptr && !op.remote.empty())
-    __builtin_prefetch(ram_->data() + op.wire.offset_bytes);
   make_ready(op, Stage::kNew);
 }
 

@@ -106,7 +106,7 @@ class QueueLink final : private fabric::Handler {
   void activate();
   bool step(Op& op);
   bool begin(Op& op);
-  void prefetch(const Op& op) const;
+  void look_ahead(unsigned pages) const;
   bool borrow(Op& op);
   Errc give_back(std::span<const protocol::Segment> segments);
   bool take_staging(Op& op);

@@ -15,8 +15,12 @@ using protocol::Kind;
 
 // The initiator gets to work on the first responses of a batch while we are at the rest.
 constexpr unsigned kStepsPerSubmit = 16;
-constexpr std::size_t kPrefetchBytes = 4096;
+// The start of the next copy's source is fetched ahead. More than this only waits for memory, which
+// the processor's own prefetcher does as well during the copy.
+constexpr std::size_t kPrefetchBytes = 1024;
 constexpr std::size_t kLineBytes = 64;
+// The pages of this many requests are looked up at once, so that the misses overlap.
+constexpr unsigned kPagesAhead = 8;
 
 constexpr volume::Operation operation_of(Kind kind) {
   switch (kind) {
@@ -49,7 +53,7 @@ bool QueueLink::advance() {
   }
   while (!ready_.empty()) {
     Op& op = ready_.pop();
-    if (!ready_.empty()) prefetch(ready_.front());
+    if (ram_ != nullptr) look_ahead(steps % kPagesAhead == 0 ? kPagesAhead : 0);
     if (!step(op)) {
       if (open_) ready_.push_front(op);
       break;
@@ -64,11 +68,21 @@ bool QueueLink::advance() {
   return steps != 0;
 }
 
-void QueueLink::prefetch(const Op& op) const {
-  if (ram_ == nullptr || op.stage != Stage::kNew || op.remote.empty()) return;
-  const std::byte* const start = ram_->data() + op.wire.offset_bytes;
-  const std::size_t size_bytes = std::min<std::size_t>(op.wire.length_bytes, kPrefetchBytes);
-  for (std::size_t at = 0; at < size_bytes; at += kLineBytes) __builtin_prefetch(start + at, 0, 2);
+void QueueLink::look_ahead(unsigned pages) const {
+  const auto prefetch = [this](const Op& op, std::size_t most_bytes) {
+    if (op.stage != Stage::kNew || op.remote.empty()) return;
+    const std::byte* const start = ram_->data() + op.wire.offset_bytes;
+    const std::size_t size_bytes = std::min<std::size_t>(op.wire.length_bytes, most_bytes);
+    for (std::size_t at = 0; at < size_bytes; at += kLineBytes) {
+      __builtin_prefetch(start + at, 0, 2);
+      asm volatile("");  // GCC drops the call of a function that only prefetches.
+    }
+  };
+  if (ready_.empty()) return;
+  for (const Op* op = &ready_.front(); op != nullptr && pages > 0; op = op->behind, --pages) {
+    prefetch(*op, kLineBytes);
+  }
+  prefetch(ready_.front(), kPrefetchBytes);
 }
 
 bool QueueLink::step(Op& op) {
