@@ -32,9 +32,10 @@ void sleep_until_readable(const std::array<int, 3>& fds, milliseconds timeout) {
 Result<std::unique_ptr<DiskServer>> DiskServer::start(DiskPlan plan,
                                                       std::unique_ptr<Channel> channel,
                                                       std::vector<Worker*> workers) {
-  auto probe = initiator::Session::start(
-      plan.settings.addresses,
-      {.control_timeout = plan.options.control_timeout, .fabric = plan.options.fabric});
+  DiskOptions quiet{.control_timeout = plan.options.control_timeout, .fabric = plan.options.fabric};
+  // What a device has to say of itself belongs at start-up.
+  if (!quiet.fabric.log) quiet.fabric.log = plan.options.log;
+  auto probe = initiator::Session::start(plan.settings.addresses, quiet);
   FARBLOCK_TRY(probe);
   auto stop = os::EventFd::create();
   FARBLOCK_TRY(stop);
