@@ -8,8 +8,9 @@ namespace farblock::fabric::verbs {
 namespace {
 
 constexpr int kBacklog = 1024;
-/// The fabric's own connect deadline is usually the shorter one.
-constexpr int kResolveTimeoutMs = 10'000;
+/// Well within a connect deadline: the kernel can miss an ARP reply that comes very fast, and then
+/// looks again only when this has passed.
+constexpr int kResolveTimeoutMs = 2000;
 /// Not 7, which soft-RoCE takes for "never give up".
 constexpr std::uint8_t kRetries = 6;
 /// Without limit. Credits keep a receive ready, but a page fault of the peer's is reported alike.

@@ -160,12 +160,7 @@ void VerbsLink::violated(const char* how) {
 }
 
 std::unique_ptr<Export> VerbsLink::export_region(Registration& region) {
-  const auto& own = static_cast<const VerbsRegistration&>(region);
-  if (!own.usable_locally) return nullptr;
-  const RegionKey key{own.address(), own.keys(hub_->adapter()).remote};
-  auto exported = std::make_unique<Export>();
-  exported->key.assign(bytes_of(key).begin(), bytes_of(key).end());
-  return exported;
+  return static_cast<VerbsRegistration&>(region).export_on(hub_->adapter());
 }
 
 Result<std::unique_ptr<Import>> VerbsLink::import_region(Bytes key, std::uint64_t size_bytes,

@@ -10,6 +10,7 @@
 #include <mutex>
 #include <string>
 
+#include "fabric/verbs/wire.h"
 #include "os/error.h"
 #include "os/thread.h"
 #include "os/units.h"
@@ -19,6 +20,17 @@ namespace {
 
 /// Unpinning more than this takes long enough to stall a worker.
 constexpr std::size_t kQuickUnpinBytes = 64 * kMiB;
+
+/// Soft-iWARP goes on placing a segment into a region that was deregistered meanwhile. So on iWARP
+/// a region is safe only when each peer has let go of it, or its link has drained.
+class CountedExport final : public Export {
+ public:
+  explicit CountedExport(std::atomic<std::size_t>& count) : count_(count) { ++count_; }
+  ~CountedExport() override { --count_; }
+
+ private:
+  std::atomic<std::size_t>& count_;
+};
 
 std::uint64_t pinned_bytes() {
   std::ifstream status("/proc/self/status");
@@ -165,7 +177,16 @@ bool VerbsRegistration::revoke() {
     const bool quick = !usable_locally || memory_.size() <= kQuickUnpinBytes;
     if (quick || !os::run_in_background([pins = pins_] { pins->release(); })) pins_->release();
   }
-  return pins_->released;
+  return pins_->released && iwarp_exports_ == 0;
+}
+
+std::unique_ptr<Export> VerbsRegistration::export_on(const Adapter& adapter) {
+  if (!usable_locally) return nullptr;
+  auto exported = adapter.device->is_iwarp() ? std::make_unique<CountedExport>(iwarp_exports_)
+                                             : std::make_unique<Export>();
+  const RegionKey key{reinterpret_cast<std::uintptr_t>(memory_.data()), keys(adapter).remote};
+  exported->key.assign(bytes_of(key).begin(), bytes_of(key).end());
+  return exported;
 }
 
 }  // namespace farblock::fabric::verbs

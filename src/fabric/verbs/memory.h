@@ -1,6 +1,7 @@
 // Registered memory: the caller's regions, and our own message buffers.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -65,11 +66,10 @@ class VerbsRegistration final : public Registration {
   }
 
   bool revoke() override;
+  /// Null unless it is usable_locally.
+  std::unique_ptr<Export> export_on(const Adapter& adapter);
 
   [[nodiscard]] Keys keys(const Adapter& adapter) const { return keys_[adapter.index]; }
-  [[nodiscard]] std::uintptr_t address() const {
-    return reinterpret_cast<std::uintptr_t>(memory_.data());
-  }
   [[nodiscard]] Access access() const { return access_; }
 
  private:
@@ -79,6 +79,7 @@ class VerbsRegistration final : public Registration {
   Access access_;
   std::vector<Keys> keys_;
   std::shared_ptr<Pins> pins_;
+  std::atomic<std::size_t> iwarp_exports_{0};
 };
 
 }  // namespace farblock::fabric::verbs

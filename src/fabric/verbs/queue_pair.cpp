@@ -122,7 +122,7 @@ void QueuePair::amend_path(ibv_ah_attr& path, const Terms& terms,
     }
   }
   path.grh.traffic_class = options.traffic_class.value_or(path.grh.traffic_class);
-  path.sl = options.service_level.value_or(path.sl);
+  if (!is_roce()) path.sl = options.service_level.value_or(path.sl);
 }
 
 Result<> QueuePair::connect(const CmId& id, const Terms& terms, const DomainOptions& options) {
@@ -151,8 +151,9 @@ std::string QueuePair::describe() const {
       ibv_query_gid_ex(device_->context(), port_number_, path.grh.sgid_index, &gid, 0) == 0) {
     text += ", " + describe_gid(gid);
   }
-  return fmt::format("{}, MTU {}, traffic class {}, service level {}", text,
-                     mtu_bytes(attributes.path_mtu), path.grh.traffic_class, path.sl);
+  return fmt::format("{}, MTU {}, {} {}", text, mtu_bytes(attributes.path_mtu),
+                     is_roce() ? "traffic class" : "service level",
+                     is_roce() ? path.grh.traffic_class : path.sl);
 }
 
 void QueuePair::stop() {

@@ -49,6 +49,7 @@ class QueuePair {
   QueuePair(const Device& device, std::uint8_t port_number, const ibv_port_attr& port)
       : device_(&device), port_number_(port_number), port_(port) {}
 
+  [[nodiscard]] bool is_roce() const { return port_.link_layer == IBV_LINK_LAYER_ETHERNET; }
   Result<> allocate(const Adapter& adapter, const ibv_qp_init_attr& wanted);
   template <typename Amend>
   Result<> enter(ibv_qp_state state, const CmId& id, Amend amend);

@@ -1,7 +1,8 @@
 // `farblock doctor`.
-#include "tools/doctor.h"
 #include "cli/commands.h"
 #include "cli/json.h"
+#include "cli/print.h"
+#include "tools/doctor.h"
 
 namespace farblock::cli {
 namespace {
@@ -15,9 +16,9 @@ struct DoctorFlags {
 
 void print_text(const Reports& reports) {
   for (const auto& [scheme, diagnosis] : reports) {
-    fmt::print("{}: {}\n", scheme,
-               diagnosis.problem ? "cannot work: " + diagnosis.problem->message : "works");
-    for (const std::string& finding : diagnosis.findings) fmt::print("  {}\n", finding);
+    print_out("{}: {}\n", scheme,
+              diagnosis.problem ? "cannot work: " + diagnosis.problem->message : "works");
+    for (const std::string& finding : diagnosis.findings) print_out("  {}\n", finding);
   }
 }
 
