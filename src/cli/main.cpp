@@ -1,4 +1,7 @@
 // The `farblock` program.
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <csignal>
 #include <cstdio>
 
@@ -23,10 +26,25 @@ void add_commands(Command program) {
   add_doctor(program);
 }
 
+// A volume's file must never get the number of a standard stream that was closed, or the log would
+// be written into it. Each stand-in is opened the wrong way round, so that using it still fails.
+bool reserve_standard_streams() {
+  bool reserved = true;
+  for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(fd, F_GETFD) >= 0) continue;
+    if (open("/dev/null", fd == STDIN_FILENO ? O_WRONLY : O_RDONLY) != fd) reserved = false;
+  }
+  return reserved;
+}
+
 }  // namespace
 }  // namespace farblock::cli
 
 int main(int argc, char** argv) {
+  if (!farblock::cli::reserve_standard_streams()) {
+    std::fputs("farblock: a standard stream is closed, and /dev/null cannot be opened\n", stderr);
+    return 1;
+  }
   // A closed pipe or a file-size limit is an error to report, as any other.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);

@@ -127,3 +127,13 @@ def test_verified_io_passes_where_io_uring_is_forbidden(lab, options):
         *("--operations", 2000),
     )
     assert result["errors"] == 0 and result["verify"]["checked_bytes"] > 0
+
+
+@pytest.mark.parametrize("closing", [">&-", "2>&-", "<&- >&- 2>&-"])
+def test_what_goes_to_a_closed_stream_does_not_reach_the_volume(lab, closing):
+    image = lab.random_file("v.img", 4096)
+    content = image.read_bytes()
+    shell = ("sh", "-c", f'exec "$@" {closing}', "sh")
+    target = lab.spawn("target", "--listen", "shm:t.sock", "--volume", "v=file:v.img", prefix=shell)
+    assert eventually(lambda: lab.run("info", "shm:t.sock", status=None).returncode == 0)
+    assert (target.stop(), image.read_bytes()) == (0, content)
