@@ -1,6 +1,7 @@
 // Opens, claims, releases and renews a client's session.
 #include "bridge/backing.h"
 
+#include "initiator/handover.h"
 #include "os/error.h"
 #include "os/thread.h"
 
@@ -10,8 +11,6 @@ namespace {
 using initiator::Session;
 
 constexpr Duration kAttachLookEvery = std::chrono::milliseconds(50);
-constexpr Duration kFirstClaimPause = std::chrono::milliseconds(10);
-constexpr Duration kLastClaimPause = std::chrono::milliseconds(640);
 // No other cause ends a session with it while the session is still held.
 constexpr Errc kAbandoned = Errc::kCancelled;
 
@@ -106,16 +105,9 @@ Result<> Backing::remove_memory(std::uint32_t slot) {
 }
 
 Result<> Backing::claim(initiator::ResumeState* resume) {
-  Result<> claimed = session_->claim(resume);
-  // The client before may have just left another bridge, which has yet to flush and let go.
-  const bool first = !std::exchange(claim_asked_, true);
-  for (Duration pause = kFirstClaimPause;
-       first && !claimed && claimed.error().code == Errc::kBusy && pause <= kLastClaimPause;
-       pause *= 2) {
-    std::this_thread::sleep_for(pause);
-    claimed = session_->claim(resume);
-  }
-  FARBLOCK_TRY(claimed);
+  const auto ask = [&] { return session_->claim(resume); };
+  // Only the first time: reads wait meanwhile.
+  FARBLOCK_TRY(std::exchange(claim_asked_, true) ? ask() : initiator::await_handover(ask));
   plan_.options.force = false;
   return {};
 }

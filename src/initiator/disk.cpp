@@ -4,6 +4,7 @@
 #include "initiator/address.h"
 #include "initiator/blocking.h"
 #include "initiator/facade.h"
+#include "initiator/handover.h"
 #include "initiator/session.h"
 #include "os/error.h"
 
@@ -75,10 +76,12 @@ Result<Disk> Disk::open(const std::vector<std::string>& addresses, const DiskOpt
       return initiator::make_disk(std::move(*device), options);
     }
   }
-  auto session = initiator::Session::start(addresses, options);
-  FARBLOCK_TRY(session);
-  FARBLOCK_TRY((*session)->wait_attached());
-  return initiator::make_disk(std::move(*session), options);
+  return initiator::await_handover([&]() -> Result<Disk> {
+    auto session = initiator::Session::start(addresses, options);
+    FARBLOCK_TRY(session);
+    FARBLOCK_TRY((*session)->wait_attached());
+    return initiator::make_disk(std::move(*session), options);
+  });
 }
 
 DiskInfo Disk::info() const { return state_->backend->info(); }

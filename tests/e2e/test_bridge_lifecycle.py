@@ -114,6 +114,17 @@ def test_a_writer_can_follow_another_bridges_client_at_once(lab: Lab) -> None:
     assert (second.ram.read(status), rig.stored(0, 512)) == (b"\0", BLOCK)
 
 
+def test_a_direct_writer_can_follow_a_bridges_client_at_once(lab: Lab) -> None:
+    rig = Rig(lab)
+    first = Guest(rig.socket)
+    assert first.ring().write(0, bytes(512)) == OK
+    lab.path("block").write_bytes(BLOCK)
+    second = lab.spawn("copy", "block", rig.address)
+    rig.target.wait_for_log("is being written by")
+    first.close()
+    assert (second.wait(), rig.stored(0, 512)) == (0, BLOCK)
+
+
 def test_a_writer_that_was_forced_out_stays_out_after_a_restart(lab: Lab) -> None:
     rig = Rig(lab)
     loser = Guest(rig.socket, tracks=True)
