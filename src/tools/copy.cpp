@@ -86,12 +86,35 @@ std::string shell_word(const std::string& word) {
   return quoted + "'";
 }
 
+bool is_socket(const std::string& path) {
+  struct stat status {};
+  return stat(path.c_str(), &status) == 0 && S_ISSOCK(status.st_mode);
+}
+
+/// Whether a path is more likely a mistyped address: SOCKET, SOCKET/VOLUME, either of them after an
+/// unknown transport, or HOST:PORT. A new file of that name would pass for a successful copy.
+bool resembles_address(const std::string& path) {
+  if (access(path.c_str(), F_OK) == 0) return is_socket(path);
+  const std::string first = path.substr(0, path.find('/'));
+  const std::size_t colon = first.rfind(':');
+  const bool has_colon = colon != std::string::npos;
+  const std::string rest = has_colon ? path.substr(colon + 1) : path;
+  if (is_socket(rest) || is_socket(rest.substr(0, rest.rfind('/')))) return true;
+  return has_colon && colon + 1 < first.size() && first.find_last_not_of("0123456789") == colon;
+}
+
 /// What tells one side from every other, as far as can be known here; empty for a stream.
 Result<std::string> identity_of(const std::string& side, int standard_fd) {
   if (is_disk_address(side)) {
     const auto address = initiator::DiskAddress::parse(side);
     FARBLOCK_TRY(address);
     return address->to_string();
+  }
+  if (side != "-" && resembles_address(side)) {
+    return fail(Errc::kInvalidArgument,
+                "'{}' is neither a file nor an address; write tcp://HOST[:PORT]/VOLUME, "
+                "shm:SOCKET/VOLUME or vhost:SOCKET, or ./NAME for a file",
+                printable(side));
   }
   struct stat status {};
   if ((side == "-" ? fstat(standard_fd, &status) : stat(side.c_str(), &status)) != 0) return "";

@@ -94,8 +94,9 @@ class Requests {
 
   [[nodiscard]] Failure failure(Verb verb, Errc status) const {
     constexpr std::array<const char*, kVerbs> kWords{"read", "write", "write zeros to", "flush"};
-    return fail(status == Errc::kUnsupported ? status : Errc::kIo, "cannot {} {}: {}",
-                kWords[static_cast<std::size_t>(verb)], address_, describe(status));
+    return fail(status == Errc::kUnsupported ? status : Errc::kIo, "cannot {} {}: {}{}",
+                kWords[static_cast<std::size_t>(verb)], address_, describe(status),
+                status == Errc::kIo ? " (the server's log has the cause)" : "");
   }
 
   std::string address_;

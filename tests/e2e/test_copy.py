@@ -290,6 +290,31 @@ def test_a_bad_source_leaves_the_destination_alone(lab: Lab, source: str) -> Non
     assert not lab.path("new.img").exists()
 
 
+@pytest.mark.parametrize(
+    "typo", ["127.0.0.1:7420", "host:7420/v", "t.sock", "t.sock/v", "smh:t.sock", "smh:t.sock/v"]
+)
+def test_a_mistyped_address_does_not_become_a_file(lab: Lab, typo: str) -> None:
+    lab.target("--listen", "shm:t.sock", "--volume", "v=ram:1MiB")
+    lab.random_file("in.img", KIB)
+    assert "shm:SOCKET/VOLUME" in lab.run("copy", "in.img", typo, status=2).stderr
+    assert not lab.path(typo).is_file()
+
+
+@pytest.mark.parametrize("name", ["./host:7420", "at-06:00.img", "7420", "name:"])
+def test_a_file_s_name_may_have_a_colon(lab: Lab, name: str) -> None:
+    source = lab.random_file("in.img", KIB)
+    lab.run("copy", "in.img", name)
+    assert lab.path(name).read_bytes() == source.read_bytes()
+
+
+def test_a_closed_standard_stream_is_a_failure(lab: Lab) -> None:
+    old = lab.random_file("old.img", KIB).read_bytes()
+    shell = ("sh", "-c", 'exec "$@" <&- >&-', "sh")
+    lab.run("copy", "old.img", "-", prefix=shell, status=1)
+    lab.run("copy", "-", "old.img", prefix=shell, status=1)
+    assert lab.path("old.img").read_bytes() == old
+
+
 def test_a_full_destination_is_a_failure(lab: Lab) -> None:
     lab.random_file("in.img", MIB)
     assert "No space left" in lab.run("copy", "in.img", "/dev/full", status=1).stderr
