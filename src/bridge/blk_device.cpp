@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "fabric/worker_report.h"
 #include "os/error.h"
 #include "os/units.h"
 
@@ -19,15 +20,6 @@ constexpr std::uint32_t kQueueDepth = 256;
 constexpr std::uint32_t kPreferredIoBytes = 4096;
 constexpr Duration kAskAgainAfter = std::chrono::seconds(1);
 constexpr std::size_t kWritebackOffset = offsetof(blk::Config, writeback);
-
-void add(fabric::Counters& total, const fabric::Counters& more) {
-  total.work_requests += more.work_requests;
-  total.doorbells += more.doorbells;
-  total.signalled += more.signalled;
-  total.writes += more.writes;
-  total.reads += more.reads;
-  total.copied_bytes += more.copied_bytes;
-}
 
 /// Runs `function` on `worker`, and gives its result.
 template <typename F>
@@ -187,7 +179,7 @@ void BlkDevice::close_relay(Lane& lane) {
   if (!lane.relay) return;
   lane.worker->thread->call([&] { lane.relay->leave(); });
   lane.operations += lane.relay->operations();
-  add(lane.counters, lane.relay->counters());
+  lane.counters += lane.relay->counters();
   lane.relay.reset();
 }
 
@@ -241,15 +233,11 @@ bool BlkDevice::take_resize() {
 }
 
 void BlkDevice::report(const Lane& lane) const {
-  const os::PollCounts polls = polls_of(lane.worker);
-  const fabric::Counters& counters = lane.counters;
-  log(log_sink(), LogLevel::kInfo,
-      "worker={} core={} operations={} poll_hits={} poll_misses={} work_requests={} doorbells={} "
-      "signalled={} writes={} reads={} copied_bytes={}",
-      lane.worker->number, on(lane.worker, sched_getcpu), lane.operations,
-      polls.hits - lane.polls_before.hits, polls.misses - lane.polls_before.misses,
-      counters.work_requests, counters.doorbells, counters.signalled, counters.writes,
-      counters.reads, counters.copied_bytes);
+  os::PollCounts polls = polls_of(lane.worker);
+  polls.hits -= lane.polls_before.hits;
+  polls.misses -= lane.polls_before.misses;
+  fabric::log_report(log_sink(), {lane.worker->number, on(lane.worker, sched_getcpu),
+                                  lane.operations, polls, lane.counters});
 }
 
 }  // namespace farblock::bridge

@@ -8,11 +8,10 @@
 #include "os/error.h"
 #include "os/mapping.h"
 #include "os/text.h"
+#include "os/worker_count.h"
 
 namespace farblock::bridge {
 namespace {
-
-constexpr std::size_t kMostUnpinnedWorkers = 4;
 
 DiskPlan plan_for(const DiskSettings& disk, const Settings& settings) {
   const auto log_with_socket = [sink = settings.log, socket = disk.socket](LogLevel level,
@@ -37,9 +36,7 @@ class RunningBridge final : public Bridge {
   }
 
   Result<> start_workers(const std::vector<unsigned>& cpus) {
-    const std::size_t count =
-        cpus.empty() ? std::clamp<std::size_t>(os::usable_cpus().size(), 1, kMostUnpinnedWorkers)
-                     : cpus.size();
+    const std::size_t count = os::worker_count(cpus);
     for (std::size_t number = 0; number < count; ++number) {
       const auto cpu = cpus.empty() ? std::nullopt : std::optional(cpus[number]);
       if (cpu) FARBLOCK_TRY(os::check_cpu(*cpu));

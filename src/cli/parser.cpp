@@ -43,7 +43,7 @@ std::string usage_of(const CommandState& command) {
   if (!command.subcommands.empty()) {
     std::vector<std::string> names;
     for (const auto& sub : command.subcommands) names.push_back(sub.app->get_name());
-    usage += " " + detail::join(names, "|");
+    usage += " " + join(names, "|");
   }
   for (const auto& state : command.options) {
     if (state.option->get_positional()) {

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "os/error.h"
+#include "os/text.h"
 
 namespace farblock::cli {
 
@@ -43,7 +44,6 @@ Result<std::uint64_t> read_count(std::string_view text, std::uint64_t least, std
 Result<std::uint64_t> read_size(std::string_view text, std::uint64_t least, std::uint64_t most);
 Result<std::chrono::milliseconds> read_seconds(std::string_view text, bool allow_zero);
 Result<std::size_t> read_choice(std::string_view text, const std::vector<std::string>& words);
-std::string join(const std::vector<std::string>& words, std::string_view separator);
 
 }  // namespace detail
 
@@ -136,7 +136,7 @@ class Command {
     std::vector<std::string> words;
     words.reserve(choices.size());
     for (const auto& one : choices) words.push_back(one.first);
-    return typed(names, into, "WORD", help + ": " + detail::join(words, ", "),
+    return typed(names, into, "WORD", help + ": " + join(words, ", "),
                  [=](const std::string& value) {
                    return detail::read_choice(value, words).map([&](std::size_t index) {
                      return choices[index].second;

@@ -50,10 +50,4 @@ Result<std::size_t> read_choice(std::string_view text, const std::vector<std::st
   return fail(Errc::kInvalidArgument, "'{}' is not one of {}", printable(text), join(words, ", "));
 }
 
-std::string join(const std::vector<std::string>& words, std::string_view separator) {
-  std::string joined;
-  for (const std::string& word : words) joined.append(joined.empty() ? "" : separator).append(word);
-  return joined;
-}
-
 }  // namespace farblock::cli::detail

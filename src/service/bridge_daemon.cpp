@@ -17,6 +17,11 @@ Result<> check(const bridge::Settings& settings) {
   std::set<std::string_view> sockets;
   for (const bridge::DiskSettings& disk : settings.disks) {
     FARBLOCK_TRY(initiator::parse_paths(disk.addresses));
+    if (initiator::is_disk_address(disk.socket)) {
+      return fail(Errc::kInvalidArgument,
+                  "'{}' is an address; give the socket's path alone, such as vm.sock",
+                  printable(disk.socket));
+    }
     if (!sockets.insert(disk.socket).second) {
       return fail(Errc::kInvalidArgument, "two disks have the socket {}; give each its own",
                   disk.socket);

@@ -10,6 +10,7 @@
 
 #include "os/error.h"
 #include "os/text.h"
+#include "os/worker_count.h"
 
 namespace farblock::service {
 namespace {
@@ -40,7 +41,7 @@ void arm_last_resort() {
 }
 
 std::string describe_workers(const std::vector<unsigned>& cpus) {
-  if (cpus.empty()) return "up to four, unpinned";
+  if (cpus.empty()) return fmt::format("{}, unpinned", os::worker_count(cpus));
   std::vector<std::string> cores;
   cores.reserve(cpus.size());
   for (const unsigned cpu : cpus) cores.push_back(std::to_string(cpu));

@@ -61,6 +61,15 @@ std::string find_state_folder(const LogCallback& sink) {
   return *folder;
 }
 
+// A wildcard's listener names only one of its addresses, which hides how far it is open.
+void log_listeners(const std::vector<std::string>& asked, const std::vector<std::string>& actual,
+                   const LogCallback& sink) {
+  for (std::size_t i = 0; i < actual.size(); ++i) {
+    log(sink, LogLevel::kInfo, "listening on {}{}", actual[i],
+        actual[i] == asked[i] ? "" : fmt::format(" (asked for {})", asked[i]));
+  }
+}
+
 }  // namespace
 
 Result<> run_target(const TargetSettings& settings) {
@@ -84,9 +93,7 @@ Result<> run_target(const TargetSettings& settings) {
   const auto started = target::Target::start(std::move(resolved));
   FARBLOCK_TRY(started);
   target::Target& target = **started;
-  for (const std::string& address : target.addresses()) {
-    log(sink, LogLevel::kInfo, "listening on {}", address);
-  }
+  log_listeners(settings.listen, target.addresses(), sink);
   const auto stop = [&](Duration limit) { return target.stop(limit); };
   serve(target.addresses(), stop, sink);
   return {};

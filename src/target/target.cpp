@@ -6,13 +6,13 @@
 
 #include "fabric/address.h"
 #include "os/error.h"
+#include "os/worker_count.h"
 #include "target/coordinator.h"
 #include "target/worker.h"
 
 namespace farblock::target {
 namespace {
 
-constexpr std::size_t kMostUnpinnedWorkers = 4;
 constexpr Duration kStopInDestructor = std::chrono::seconds(4);
 
 Result<> check(const Settings& settings) {
@@ -135,9 +135,7 @@ class RunningTarget final : public Target {
 
   Result<> start_workers() {
     const std::vector<unsigned>& cpus = settings_.cpus;
-    const std::size_t count =
-        cpus.empty() ? std::clamp<std::size_t>(os::usable_cpus().size(), 1, kMostUnpinnedWorkers)
-                     : cpus.size();
+    const std::size_t count = os::worker_count(cpus);
     for (std::size_t i = 0; i < count; ++i) {
       auto worker = Worker::start({i, cpus.empty() ? std::nullopt : std::optional(cpus[i]),
                                    settings_.staging_bytes / count, domains_, settings_,

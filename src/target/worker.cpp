@@ -7,6 +7,7 @@
 #include <array>
 #include <thread>
 
+#include "fabric/worker_report.h"
 #include "os/error.h"
 #include "target/control_link.h"
 #include "target/queue_link.h"
@@ -209,21 +210,8 @@ void Worker::drain() {
 
 void Worker::log_totals() const {
   fabric::Counters sum;
-  for (const Port& port : ports_) {
-    const fabric::Counters counters = port.fabric->counters();
-    sum.work_requests += counters.work_requests;
-    sum.doorbells += counters.doorbells;
-    sum.signalled += counters.signalled;
-    sum.writes += counters.writes;
-    sum.reads += counters.reads;
-    sum.copied_bytes += counters.copied_bytes;
-  }
-  const os::PollCounts polls = loop_->counts();
-  log(settings_.log, LogLevel::kInfo,
-      "worker={} core={} operations={} poll_hits={} poll_misses={} work_requests={} doorbells={} "
-      "signalled={} writes={} reads={} copied_bytes={}",
-      index_, sched_getcpu(), operations_, polls.hits, polls.misses, sum.work_requests,
-      sum.doorbells, sum.signalled, sum.writes, sum.reads, sum.copied_bytes);
+  for (const Port& port : ports_) sum += port.fabric->counters();
+  fabric::log_report(settings_.log, {index_, sched_getcpu(), operations_, loop_->counts(), sum});
 }
 
 }  // namespace farblock::target

@@ -71,6 +71,7 @@ def test_binary_content_that_does_not_fit_or_exist_is_refused(lab):
 
 def test_listen_port_takes_every_address(lab):
     target = lab.target("--listen-port", 0)
+    assert "(asked for tcp://[::]:0)" in target.log() or "tcp://0.0.0.0:0)" in target.log()
     for host in ("127.0.0.1", "127.0.0.2"):
         assert lab.json("info", f"tcp://{host}:{port_of(target)}")["size_bytes"] == 512 * KIB
 
@@ -107,6 +108,7 @@ def test_each_cpu_flag_gives_one_pinned_worker(lab, daemon):
         pytest.skip("pinning cannot be seen on one core")
     unpinned = lab.daemon(*daemon)
     assert pinned_threads(unpinned) == []
+    assert f"workers: {min(len(os.sched_getaffinity(0)), 4)}, unpinned" in unpinned.log()
     assert unpinned.stop() == 0
     pinned = lab.daemon(*daemon, "--cpu", cpus[0], "--cpu", cpus[1])
     assert pinned_threads(pinned) == cpus
@@ -222,6 +224,7 @@ def test_a_device_that_is_not_there_is_an_error_and_not_a_fall_back_to_tcp(lab):
         (("bridge", "--disk", "a.sock=shm:t.sock,tcp://127.0.0.1:1"), "share a transport"),
         (("bridge", "--disk", "a.sock=vhost:b.sock"), "shm:"),
         (("bridge", *SERVER, "--vhost", "a", "--command-channel-name", "b"), "give one"),
+        (("bridge", *SERVER, "--vhost", "vhost:a.sock"), "the socket's path alone"),
         (("bridge", *SERVER, "--command-channel-name", "../b"), "no slash"),
         (("bridge", *SERVER, "--vhost", "a", "--control-timeout", 0), "--control-timeout"),
         (("bridge", *SERVER, "--vhost", "a", "--service-level", 16), "15"),
