@@ -247,6 +247,7 @@ std::vector<std::vector<std::size_t>> split(const std::vector<std::size_t>& size
   std::array<std::byte, 100> memory{};
   std::vector<Slice> slices;
   std::byte* next = memory.data();
+  slices.reserve(sizes.size());
   for (const std::size_t size : sizes) slices.emplace_back(std::exchange(next, next + size), size);
   Splitter splitter;
   splitter.start(slices);
