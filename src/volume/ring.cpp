@@ -7,6 +7,10 @@
 
 #include "os/error.h"
 
+#ifdef __SANITIZE_THREAD__
+extern "C" void __sanitizer_syscall_pre_impl_close(long fd);
+#endif
+
 namespace farblock::volume {
 namespace {
 
@@ -54,7 +58,13 @@ Ring::Ring(std::unique_ptr<io_uring> ring) : ring_(std::move(ring)) {
   lanes_.reserve(kUsualBusyVolumes);
 }
 
-Ring::~Ring() { io_uring_queue_exit(ring_.get()); }
+Ring::~Ring() {
+#ifdef __SANITIZE_THREAD__
+  // liburing closes it without libc, so the number's next owner would seem to race with us.
+  __sanitizer_syscall_pre_impl_close(ring_->ring_fd);
+#endif
+  io_uring_queue_exit(ring_.get());
+}
 
 Ring::Lane& Ring::lane_of(const Volume* volume) {
   Lane* free = nullptr;

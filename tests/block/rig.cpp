@@ -7,6 +7,11 @@
 #include "os/fd.h"
 #include "volume/spec.h"
 
+#ifdef __SANITIZE_THREAD__
+extern "C" void AnnotateBenignRaceSized(const char* file, int line, const volatile void* start,
+                                        std::size_t size_bytes, const char* description);
+#endif
+
 namespace farblock::test {
 
 std::vector<std::string> listen_addresses() {
@@ -86,7 +91,15 @@ std::shared_ptr<volume::Volume> Rig::open_volume(const std::string& kind, const 
       kind.starts_with("ram")
           ? fmt::format("ram:{}{}", kVolumeBytes, extras)
           : fmt::format("file:{},size={}{}", scratch.path(name + ".img"), kVolumeBytes, extras);
-  return must(volume::open(must(volume::parse_spec(spec))));
+  auto opened = must(volume::open(must(volume::parse_spec(spec))));
+#ifdef __SANITIZE_THREAD__
+  // Only the client orders the workers' accesses to a disk's blocks, over a connection that
+  // ThreadSanitizer cannot follow.
+  if (const auto blocks = opened->memory(); !blocks.empty()) {
+    AnnotateBenignRaceSized(__FILE__, __LINE__, blocks.data(), blocks.size(), "a RAM volume");
+  }
+#endif
+  return opened;
 }
 
 void Rig::listen_on(const std::string& listen) {
