@@ -55,6 +55,7 @@ class [[nodiscard]] Pending {
     std::uint64_t value;
     std::uint64_t mask;
     std::span<const std::byte> header;
+    bool tagged;
   };
 
   Pending(detail::PoolConnection& connection, Slices data, const Arguments& arguments);
@@ -82,7 +83,7 @@ class SharedEndpoint {
   ~SharedEndpoint();
 
   Pending send(Slices data) const;
-  /// A peer's close drops the messages that have no receive yet, so post the last one early.
+  /// Messages that came before the peer's close() can still be received after it.
   Pending receive(Slices buffer) const;
   Pending send_tagged(std::uint64_t tag, Slices data) const;
   Pending receive_tagged(std::uint64_t tag, std::uint64_t mask, Slices buffer) const;

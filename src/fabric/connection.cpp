@@ -97,6 +97,7 @@ void Connection::on_immediate(std::uint32_t immediate, std::size_t size_bytes) {
 }
 
 void Connection::on_done(WorkId id) {
+  if (reported_) return;
   if (OpQueue::owns(id)) {
     ops.on_done(id);
   } else if (id != kNoWork) {
@@ -107,7 +108,13 @@ void Connection::on_done(WorkId id) {
 void Connection::on_writable() {
   if (state_ > State::kLingering || redial_) return;
   writable_ = true;
-  outbox.pump();  // At once, or a later post could pass its frames.
+  // A peer that keeps reading would keep the outbox full for ever, so the two take turns.
+  outbox_waited_ = !outbox_waited_ && outbox.streaming();
+  if (outbox_waited_) {
+    inbox.pump();
+    ops.pump();
+  }
+  outbox.pump();  // At once, or a later post could pass a greeting.
   schedule();
 }
 
@@ -234,11 +241,11 @@ void Connection::finish() {
   offers.fail_all(status_);
   inbox.fail_all(status_);
   handler_->on_closed(*this);
+  inbox.drop_unexpected();
 }
 
 void Connection::watch(TimePoint now) {
-  const Duration stalled =
-      std::max({ops.stall(now), offers.longest_stall(now), inbox.longest_stall(now)});
+  const Duration stalled = std::max({ops.stall(now), offers.stall(now), inbox.stall(now)});
   if (stalled >= options_.timeout) {
     return fail(Errc::kTimedOut, fmt::format("an operation made no progress for {:g} s",
                                              in_seconds(options_.timeout)));

@@ -163,6 +163,7 @@ class Connection final : public Endpoint, private LinkSink {
   State state_ = State::kConnecting;
   LinkState link_state_ = LinkState::kInUse;
   bool writable_ = false;
+  bool outbox_waited_ = false;  // The last time that the link had room again.
   bool scheduled_ = false;
   bool unannounced_ = false;  // on_connected() is owed.
   bool closing_ = false;

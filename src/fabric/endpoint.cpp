@@ -90,7 +90,9 @@ void Endpoint::abort() { self(this).end(Errc::kCancelled); }
 
 std::uint64_t Endpoint::posted() const { return self(this).ops.posted(); }
 std::uint64_t Endpoint::finished() const {
-  return self(this).offers.oldest(self(this).ops.retired());
+  const detail::Offers::Offered* offered = self(this).offers.oldest();
+  const std::uint64_t retired = self(this).ops.retired();
+  return offered != nullptr ? std::min(offered->sequence, retired) : retired;
 }
 
 bool Endpoint::connected() const { return self(this).state_ == Connection::State::kOpen; }

@@ -70,6 +70,13 @@ void Grants::revoke(std::uint64_t region_id) {
   if (grant == nullptr || !connection_.alive()) return;
   grant->revoked = true;
   connection_.outbox.send({Type::kRevoke}, bytes_of(wire::Named{region_id}));
+  // Unless the peer has direct access, the memory need not wait for its answer.
+  if (!grant->exported) drop(*grant);
+}
+
+void Grants::drop(Grant& grant) {
+  grant.dropped = true;
+  if (grant.users == 0) erase(grant);
 }
 
 bool Grants::on_ask(Bytes fields) {
@@ -94,12 +101,13 @@ bool Grants::on_ask(Bytes fields) {
 
 bool Grants::on_dropped(Bytes fields) {
   const auto named = take<wire::Named>(fields);
-  Grant* grant = named ? find(named->id) : nullptr;
-  if (grant == nullptr || !grant->revoked) return false;
+  if (!named) return false;
+  Grant* grant = find(named->id);
+  if (grant == nullptr) return true;  // revoke() did not wait.
+  if (!grant->revoked) return false;
   // A peer cannot have dropped a key that is still waiting to be sent.
   if (grant->exported && connection_.outbox.holds(grant->exported->key)) return false;
-  grant->dropped = true;
-  if (grant->users == 0) erase(*grant);
+  drop(*grant);
   return true;
 }
 

@@ -54,6 +54,8 @@ class Grants {
   Grant* find(std::uint64_t region_id);
   /// The grant, entered; or null, after ending the connection with the cause.
   Grant* enter(const wire::Range& range, Access wanted);
+  /// Erases it, as soon as it is out of use.
+  void drop(Grant& grant);
   void erase(const Grant& grant);
   bool on_ask(Bytes fields);
   bool on_dropped(Bytes fields);

@@ -163,10 +163,12 @@ void Inbox::match(Receive& receive, const Arrival& arrival) {
   ++fetching_;
   receive.state = Receive::State::kWaiting;
   receive.filled_bytes = 0;
+  receive.turn = turns_++;
   receive.stall = {};
   receive.offer_id = arrival.offer_id;
   receive.offer_offset_bytes = arrival.offer->offset_bytes;
-  if (arrival.offer->region != 0 && connection_.domain().reaches(receive.slices())) {
+  if (arrival.offer->region != 0 && connection_.domain().reaches(receive.slices()) &&
+      connection_.keys.has_room_for(arrival.offer->region)) {
     receive.key = &connection_.keys.acquire({arrival.offer->region, arrival.offer->secret});
   }
   waiting_.push(&receive);
@@ -250,26 +252,34 @@ void Inbox::fail_all(Errc status) {
     receive.completion.status = status;
     complete(receive);
   };
-  std::array<Lane, 2> lanes = std::exchange(lanes_, {});
+  std::array posted{std::exchange(lanes_[0].posted, {}), std::exchange(lanes_[1].posted, {})};
   deliver();
   for (std::size_t i = 0; i < pool_.capacity(); ++i) {
     Receive* receive = pool_.find(i);
     if (receive != nullptr && receive->state != Receive::State::kPosted) fail_one(*receive);
   }
-  for (Lane& lane : lanes) {
-    while (!lane.posted.empty()) fail_one(*lane.posted.pop());
+  for (Fifo<Receive*>& unmatched : posted) {
+    while (!unmatched.empty()) fail_one(*unmatched.pop());
+  }
+}
+
+void Inbox::drop_unexpected() {
+  for (Lane& lane : lanes_) {
     while (!lane.unexpected.empty()) free_copy(lane.unexpected.pop());
   }
 }
 
-Duration Inbox::longest_stall(TimePoint now) {
-  Duration longest{};
+Duration Inbox::stall(TimePoint now) const {
+  Receive* oldest = nullptr;
   for (std::size_t i = 0; i < pool_.capacity() && fetching(); ++i) {
     Receive* receive = pool_.find(i);
-    if (receive == nullptr || receive->state == Receive::State::kPosted) continue;
-    longest = std::max(longest, receive->stall.since(receive->filled_bytes, now));
+    if (receive == nullptr || receive->state == Receive::State::kPosted ||
+        receive->state == Receive::State::kFinished) {
+      continue;
+    }
+    if (oldest == nullptr || receive->turn < oldest->turn) oldest = receive;
   }
-  return longest;
+  return oldest != nullptr ? oldest->stall.since(oldest->filled_bytes, now) : Duration();
 }
 
 }  // namespace detail

@@ -44,7 +44,19 @@ class Inbox {
   }
   void fail_all(Errc status);
   [[nodiscard]] bool fetching() const { return fetching_ != 0; }
-  [[nodiscard]] Duration longest_stall(TimePoint now);
+  /// Of the oldest fetch. The others are waiting their turn.
+  [[nodiscard]] Duration stall(TimePoint now) const;
+
+  /// Calls `visit(tagged, arrival)` for each message that has found no receive, until
+  /// drop_unexpected(). Those of one kind come oldest first.
+  template <typename Visit>
+  void for_each_unexpected(Visit visit) {
+    for (Lane& lane : lanes_) {
+      for (std::size_t i = 0; i < lane.unexpected.size(); ++i)
+        visit(&lane == &lanes_[1], lane.unexpected[i]);
+    }
+  }
+  void drop_unexpected();
 
  private:
   struct Receive final : Lender {
@@ -63,6 +75,7 @@ class Inbox {
     std::uint64_t room_bytes = 0;  // Once matched: how much of the message it takes.
     std::uint64_t filled_bytes = 0;
     std::uint64_t offer_offset_bytes = 0;
+    std::uint64_t turn = 0;  // Among the fetches.
     CachedKey* key = nullptr;
     Stall stall;
     std::uint32_t offer_id = 0;
@@ -95,6 +108,7 @@ class Inbox {
   Fifo<Receive*> waiting_;
   Fifo<Receive*> finished_;
   std::size_t fetching_ = 0;
+  std::uint64_t turns_ = 0;
   std::uint64_t charged_bytes_ = 0;  // Of the peer's credit.
   std::uint64_t owed_bytes_ = 0;     // The part of that which is free again.
 };

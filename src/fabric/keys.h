@@ -28,6 +28,8 @@ struct CachedKey {
   }
 };
 
+inline constexpr std::size_t kMostKeysForOffers = 4096;
+
 class Keys {
  public:
   explicit Keys(Connection& connection) : connection_(connection) {}
@@ -41,6 +43,11 @@ class Keys {
 
   void release(CachedKey& entry) {
     if (--entry.users == 0 && entry.state > CachedKey::State::kGranted) drop(entry);
+  }
+
+  /// Whether to acquire a key that the peer chose. Its offers must not fill our memory.
+  [[nodiscard]] bool has_room_for(std::uint64_t id) {
+    return entries_.size() < kMostKeysForOffers || find(id) != nullptr;
   }
 
   std::byte* borrow(const RemoteRegion::Key& key, std::uint64_t offset_bytes,

@@ -38,11 +38,20 @@ wire::Offer Offers::describe(const Offered& offered) const {
           static_cast<std::uint64_t>(first.data - region->bytes.data())};
 }
 
-std::uint64_t Offers::oldest(std::uint64_t otherwise) const {
+Offers::Offered* Offers::oldest() const {
+  Offered* found = nullptr;
   for (std::size_t i = 0; i < pool_.capacity() && count() != 0; ++i) {
-    if (const Offered* offered = pool_.find(i)) otherwise = std::min(otherwise, offered->sequence);
+    Offered* offered = pool_.find(i);
+    if (offered != nullptr && (found == nullptr || offered->sequence < found->sequence))
+      found = offered;
   }
-  return otherwise;
+  return found;
+}
+
+void Offers::take_slot(Offered& offered, std::uint64_t sequence) {
+  if (!offered.in_use || offered.sequence != sequence) return;
+  offered.has_slot = true;
+  ++slots_;
 }
 
 bool Offers::on_frame(const wire::Prefix& prefix, Bytes fields) {
@@ -66,6 +75,7 @@ void Offers::complete(Offered& offered, Errc status) {
                               0};
   const bool report = !offered.post.silent || status != Errc::kOk;
   offered.arguments.drop(connection_.spills());
+  if (std::exchange(offered.has_slot, false)) --slots_;
   pool_.release(offered);
   if (report) connection_.complete(completion);
 }
@@ -81,14 +91,9 @@ void Offers::fail_all(Errc status) {
   }
 }
 
-Duration Offers::longest_stall(TimePoint now) {
-  Duration longest{};
-  for (std::size_t i = 0; i < pool_.capacity() && count() != 0; ++i) {
-    if (Offered* offered = pool_.find(i)) {
-      longest = std::max(longest, offered->stall.since(offered->releases, now));
-    }
-  }
-  return longest;
+Duration Offers::stall(TimePoint now) const {
+  Offered* offered = oldest();
+  return offered != nullptr ? offered->stall.since(offered->releases, now) : Duration();
 }
 
 }  // namespace farblock::fabric::detail

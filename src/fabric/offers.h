@@ -28,6 +28,7 @@ class Offers {
     bool sent = false;
     bool pulled = false;
     bool taken = false;
+    bool has_slot = false;  // Of its own: its operation has left the queue.
   };
 
   explicit Offers(Connection& connection) : connection_(connection) {}
@@ -36,14 +37,18 @@ class Offers {
   Offered& add(std::span<const Slice> slices, std::uint64_t size_bytes, const Post& post,
                std::uint64_t sequence);
   [[nodiscard]] wire::Offer describe(const Offered& offered) const;
-  /// The lowest sequence number among them, or `otherwise` if that is lower.
-  [[nodiscard]] std::uint64_t oldest(std::uint64_t otherwise) const;
+  /// Null if there is none.
+  [[nodiscard]] Offered* oldest() const;
+  /// The operation `sequence` leaves the queue. If `offered` is still its offer, it keeps the slot.
+  void take_slot(Offered& offered, std::uint64_t sequence);
+  [[nodiscard]] std::size_t slots() const { return slots_; }
 
   /// False if the frame is malformed.
   bool on_frame(const wire::Prefix& prefix, Bytes fields);
   void deliver();
   void fail_all(Errc status);
-  [[nodiscard]] Duration longest_stall(TimePoint now);
+  /// Of the oldest. The others are waiting their turn.
+  [[nodiscard]] Duration stall(TimePoint now) const;
 
  private:
   void complete(Offered& offered, Errc status);
@@ -51,6 +56,7 @@ class Offers {
   Connection& connection_;
   Pool<Offered> pool_;
   Fifo<Offered*> finished_;
+  std::size_t slots_ = 0;
 };
 
 }  // namespace farblock::fabric::detail

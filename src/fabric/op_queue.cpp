@@ -52,7 +52,7 @@ Errc OpQueue::post(const OpRequest& request) {
   if (!connection_.takes_posts()) return Errc::kDisconnected;
   std::uint64_t size_bytes = 0;
   if (const Errc status = validate(request, size_bytes); status != Errc::kOk) return status;
-  if (tail_ - head_ + connection_.offers.count() >= depth_) return Errc::kQueueFull;
+  if (tail_ - head_ + connection_.offers.slots() >= depth_) return Errc::kQueueFull;
 
   const std::uint64_t sequence = tail_++;
   Op& op = at(sequence);
@@ -145,8 +145,11 @@ void OpQueue::retire(Errc status) {
                               op.post.context, op.size_bytes, 0};
   op.arguments.drop(connection_.spills());
   if (op.key != nullptr) connection_.keys.release(*op.key);
-  if (op.offered == nullptr && (!op.post.silent || status != Errc::kOk))
+  if (op.offered != nullptr) {
+    connection_.offers.take_slot(*op.offered, head_ - 1);
+  } else if (!op.post.silent || status != Errc::kOk) {
     connection_.complete(completion);
+  }
 }
 
 void OpQueue::deliver() {

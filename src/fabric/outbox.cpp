@@ -49,7 +49,8 @@ bool Outbox::try_send(Item& item) {
     const Posted posted = connection_.send_frame(
         item.source->work_id(), {bytes_of(item.prefix), {}, chunk.pieces(), size_bytes});
     if (posted == Posted::kBusy) return false;
-    if (posted == Posted::kPending) item.source->retain();
+    item.source->retain();
+    if (posted == Posted::kDone) item.source->release();  // It counts as progress.
     item.offset_bytes += size_bytes;
     item.left_bytes -= size_bytes;
   }

@@ -37,6 +37,8 @@ class Outbox {
 
   /// Whether a frame with this payload is waiting.
   [[nodiscard]] bool holds(Bytes payload);
+  /// Whether the next to leave is part of a stream, which other work may pass.
+  [[nodiscard]] bool streaming() { return !waiting_.empty() && waiting_.front().source != nullptr; }
   void pump();
   /// Forgets what has not been sent.
   void clear();

@@ -20,6 +20,9 @@ constexpr Duration kShortestTick = milliseconds(2);
 constexpr Duration kLongestTick = milliseconds(250);
 // The timer fires when even the coarse clock has reached the tick.
 constexpr Duration kCoarseLag = milliseconds(10);
+// A tick that is later than this follows a pause of our own.
+constexpr Duration kLateTick = milliseconds(50);
+constexpr Duration kCatchUp = milliseconds(20);
 constexpr Duration kDrainAtEnd = std::chrono::seconds(1);
 constexpr std::size_t kLargestPooledCopyBytes = 64 * 1024;
 
@@ -69,7 +72,10 @@ void WorkerState::expect_deadline(Duration length) {
 
 void WorkerState::tick(TimePoint now) {
   if (std::exchange(timer_set_for_, TimePoint::max()) != TimePoint::max()) timer_.stop();
-  next_tick_ = TimePoint::max();
+  // Answers that came while nobody polled get a moment to be taken in, before any wait is judged.
+  catching_up_ = !catching_up_ && now - next_tick_ > kLateTick;
+  next_tick_ = catching_up_ ? now + kCatchUp : TimePoint::max();
+  if (catching_up_) return;
   Duration shortest = Duration::max();
   for (const auto& [id, connection] : connections_)
     shortest = std::min(shortest, connection->tick(now));
@@ -92,6 +98,7 @@ bool WorkerState::poll() {
   provider->submit();
   worked |= provider->poll();
   if (const TimePoint now = provider->now(); now >= next_tick_) {
+    worked |= service_due();  // What has just finished is not late.
     tick(now);
   } else if (!worked && due_.empty()) {
     return false;

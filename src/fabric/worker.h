@@ -68,6 +68,7 @@ class WorkerState {
   std::uint64_t last_id_ = 0;
   TimePoint next_tick_ = TimePoint::max();
   TimePoint timer_set_for_ = TimePoint::max();
+  bool catching_up_ = false;
 };
 
 }  // namespace farblock::fabric::detail

@@ -233,6 +233,18 @@ TEST_P(Connection, an_operation_that_waits_too_long_ends_it_but_a_receive_may_wa
   EXPECT_EQ(client.completions[0].status, Errc::kTimedOut);
 }
 
+TEST_P(Connection, an_answer_that_came_during_our_own_pause_is_not_late) {
+  connect({.timeout = 500ms});
+  polled = {client_node->worker.get()};
+  ASSERT_OK(client->flush());
+  run_until([] { return false; }, 100ms);  // Its wait is being watched by now.
+  polled = {server_node->worker.get()};
+  run_until([] { return false; }, 500ms);
+  polled.push_back(client_node->worker.get());
+  EXPECT_OK(next(client).status);
+  EXPECT_TRUE(completes(client, client->flush()));
+}
+
 TEST_P(Connection, a_graceful_close_has_a_deadline) {
   connect({.timeout = 200ms});
   polled = {client_node->worker.get()};

@@ -268,5 +268,34 @@ TEST_P(Messages, a_header_and_a_list_of_slices_are_copied_by_the_call) {
   EXPECT_EQ(text_of(server.messages[0].payload), "loadpay");
 }
 
+TEST_P(Messages, a_large_send_takes_one_slot_until_it_is_matched) {
+  connect({.depth = 4});
+  const Region data = client_node->noise(client->limits().inline_bytes + 1);
+  for (int round = 0; round < 2; ++round) {
+    for (int i = 0; i < 4; ++i) ASSERT_OK(client->send(data.slice()));
+    EXPECT_EQ(client->send({}), Errc::kQueueFull);
+    settle();
+    EXPECT_EQ(client->send({}), Errc::kQueueFull);
+    for (int i = 0; i < 4; ++i) {
+      ASSERT_OK(server->receive({}));
+      ASSERT_OK(next(client).status);
+    }
+    ASSERT_TRUE(run_until([&] { return client->finished() == client->posted(); }));
+  }
+}
+
+TEST_P(Messages, large_sends_that_are_taken_steadily_do_not_time_out_in_the_queue) {
+  constexpr int kCount = 12;
+  constexpr auto kPause = std::chrono::milliseconds(80);
+  connect({.timeout = 8 * kPause});
+  const Region data = client_node->noise(client->limits().inline_bytes + 1);
+  for (int i = 0; i < kCount; ++i) ASSERT_OK(client->send(data.slice()));
+  for (int i = 0; i < kCount; ++i) {
+    run_until([] { return false; }, kPause);
+    ASSERT_OK(server->receive({}));
+    ASSERT_OK(next(client).status);
+  }
+}
+
 }  // namespace
 }  // namespace farblock::fabric

@@ -254,5 +254,26 @@ TEST_P(OneSided, a_batch_is_counted_and_shares_its_doorbells) {
   EXPECT_EQ(after.copied_bytes - before.copied_bytes, copies ? 16U * 2048 : 0U);
 }
 
+TEST_P(OneSided, a_peer_that_keeps_reading_does_not_starve_the_owners_own_posts) {
+  constexpr std::size_t kWindow = 32;
+  std::vector<std::byte> heap(scaled(kMiB, 64 * kKiB));
+  owned = must(server_node->domain.register_memory(heap, {.access = Access::kRead}));
+  copy = client_node->zeros(heap.size());
+  connect();
+  const auto read = [&] { EXPECT_OK(client->read(copy.slice(), owned.remote(), 0)); };
+  client.after_completion = [&](const Completion&) { read(); };
+  for (std::size_t i = 0; i < kWindow; ++i) read();
+  ASSERT_TRUE(run_until([&] { return client.completions.size() >= kWindow; }));
+
+  client.completions.clear();
+  ASSERT_OK(server->send_active({}));
+  run_until([&] { return !client.messages.empty() || client.completions.size() > 4 * kWindow; });
+  EXPECT_EQ(client.messages.size(), 1U);
+  client.after_completion = nullptr;
+  client->close();
+  ASSERT_TRUE(run_until([&] { return client.closed && server.closed; }));
+  EXPECT_TRUE(withdraw(owned));
+}
+
 }  // namespace
 }  // namespace farblock::fabric

@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <random>
 
+#include "fabric/keys.h"
 #include "fabric/peer_process.h"
 #include "fabric/shm/ring.h"
 #include "os/mapping.h"
@@ -322,6 +323,24 @@ TEST_P(Shm, scribbling_on_the_shared_memory_neither_crashes_nor_hangs_either_end
     if (!far.closed) far->abort();
     ASSERT_TRUE(run_until([&] { return near.closed && far.closed; }));
   }
+}
+
+TEST_P(Shm, offers_from_ever_new_regions_stop_adding_to_the_receivers_keys) {
+  connect();
+  std::vector<std::byte> heap(client->limits().inline_bytes + 1);
+  const Region buffer = server_node->zeros(heap.size());
+  std::vector<Region> regions;
+  const auto frames_to_take_one = [&] {
+    regions.push_back(must(client_node->domain.register_memory(heap, {.access = Access::kRead})));
+    const std::uint64_t before = server_node->worker->counters().work_requests;
+    EXPECT_OK(server->receive(buffer.slice()));
+    EXPECT_TRUE(completes(client, client->send(regions.back().slice())));
+    EXPECT_OK(next(server).status);
+    return server_node->worker->counters().work_requests - before;
+  };
+  const std::uint64_t with_asking = frames_to_take_one();
+  while (regions.size() < detail::kMostKeysForOffers && !HasFailure()) frames_to_take_one();
+  EXPECT_EQ(frames_to_take_one(), with_asking - 1);
 }
 
 }  // namespace

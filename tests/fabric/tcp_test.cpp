@@ -1,5 +1,6 @@
 // What only tcp has: addresses, and a byte stream that is cut anywhere or is not ours at all.
 #include <sched.h>
+#include <sys/mman.h>
 #include <unistd.h>
 #include <thread>
 
@@ -193,6 +194,20 @@ TEST_P(Tcp, large_payloads_are_hardly_copied) {
   EXPECT_TRUE(same_bytes(bytes_in(owned), bytes_in(source)));
   EXPECT_LT(client_node->worker->counters().copied_bytes, kKiB);
   EXPECT_LT(server_node->worker->counters().copied_bytes, 300 * kKiB);
+}
+
+TEST_P(Tcp, a_regions_memory_goes_with_no_help_from_a_peer_that_has_used_it) {
+  const Region copy = client_node->zeros(8);
+  Region owned = server_node->zeros(kMiB, Access::kRead);
+  std::byte* const page = owned.data();
+  connect();
+  ASSERT_TRUE(completes(client, client->read(copy.slice(), owned.remote(), 0)));
+  polled = {server_node->worker.get()};
+  owned = {};
+  EXPECT_TRUE(run_until([&] { return msync(page, 1, MS_ASYNC) != 0; }, std::chrono::seconds(5)));
+  polled.push_back(client_node->worker.get());
+  settle();
+  EXPECT_TRUE(completes(client, client->flush()));
 }
 
 }  // namespace

@@ -141,6 +141,27 @@ TEST_P(Pools, a_lost_peer_ends_every_waiting_call_and_every_later_one) {
   EXPECT_TRUE(failed_with(client->error().value_or(Error{}), Errc::kDisconnected));
 }
 
+TEST_P(Pools, messages_that_came_before_the_peers_close_can_be_received_after_it) {
+  connect();
+  EXPECT_OK(client->send_tagged(5, Slice("five", 4)).wait().status);
+  EXPECT_OK(client->send(Slice("plain", 5)).wait().status);
+  EXPECT_OK(client->send_tagged(6, Slice("six", 3)).wait().status);
+  client.reset();
+  std::string text = ".....";
+  const Slice buffer(text.data(), text.size());
+  EXPECT_EQ(server->receive_tagged(7, 7, buffer).wait().status, Errc::kDisconnected);
+  EXPECT_EQ(server->receive_tagged(6, 7, buffer).wait().size_bytes, 3U);
+  EXPECT_EQ(text, "six..");
+  EXPECT_OK(server->receive(buffer).wait().status);
+  EXPECT_EQ(text, "plain");
+  const Completion cut = server->receive_tagged(0, 0, Slice(text.data(), 2)).wait();
+  EXPECT_EQ(cut.status, Errc::kTruncated);
+  EXPECT_EQ(cut.tag, 5U);
+  EXPECT_EQ(text, "fiain");
+  EXPECT_EQ(server->receive(buffer).wait().status, Errc::kDisconnected);
+  EXPECT_FALSE(server->error());
+}
+
 TEST_P(Pools, endpoints_outlive_their_pool_and_listener) {
   connect();
   {

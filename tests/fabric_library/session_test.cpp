@@ -228,6 +228,16 @@ TEST_P(Sessions, another_thread_can_post_to_a_sleeping_session_stop_it_and_start
   EXPECT_OK(server->run()) << "a stop that came early was lost";
 }
 
+// It takes a sanitizer to see this one fail.
+TEST_P(Sessions, it_may_be_destroyed_as_soon_as_another_threads_stop_has_ended_its_run) {
+  for (std::size_t round = 0; round < scaled(20); ++round) {
+    listen();
+    const std::jthread stopper([session = &*server] { session->stop(); });
+    EXPECT_OK(server->run());
+    server.reset();
+  }
+}
+
 TEST_P(Sessions, a_client_can_connect_again_from_its_last_handler) {
   listen();
   ASSERT_OK(server->start());

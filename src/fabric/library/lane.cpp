@@ -1,6 +1,7 @@
 // Carrying other threads' calls to a pool's worker.
 #include "fabric/library/lane.h"
 
+#include "fabric/connection.h"
 #include "os/error.h"
 
 namespace farblock::fabric::detail {
@@ -102,16 +103,39 @@ void PoolConnection::start(Pending& call) {
 
 void PoolConnection::drain(Backlog& backlog) {
   while (Pending* call = backlog.first) {
+    if (endpoint_ == nullptr) {
+      backlog.first = call->next_;
+      end_after_close(*call);
+      continue;
+    }
     const Errc posted =
-        endpoint_ == nullptr
-            ? Errc::kDisconnected
-            : call->arguments_.post(*endpoint_, std::span(call->slices_.data(), call->slice_count_),
-                                    call->arguments_, reinterpret_cast<std::uintptr_t>(call));
-    if (posted == Errc::kQueueFull) return;
+        call->arguments_.post(*endpoint_, std::span(call->slices_.data(), call->slice_count_),
+                              call->arguments_, reinterpret_cast<std::uintptr_t>(call));
+    // A receive that comes too late waits for on_closed(), which may leave it a message.
+    if (posted == Errc::kQueueFull || (posted == Errc::kDisconnected && &backlog == &receives_))
+      return;
     backlog.first = call->next_;
     if (posted != Errc::kOk) call->refuse(posted);
   }
   backlog.end = &backlog.first;
+}
+
+void PoolConnection::end_after_close(Pending& call) {
+  const Pending::Arguments& wanted = call.arguments_;
+  const auto found = std::find_if(leftovers_.begin(), leftovers_.end(), [&](const Leftover& left) {
+    return left.tagged == wanted.tagged && ((left.tag ^ wanted.value) & wanted.mask) == 0;
+  });
+  if (wanted.operation != Operation::kReceive || found == leftovers_.end() || ended_by_us_)
+    return call.refuse(Errc::kDisconnected);
+  const std::span<const Slice> buffer(call.slices_.data(), call.slice_count_);
+  const std::optional<std::uint64_t> room_bytes = total_size(buffer);
+  if (!room_bytes) return call.refuse(Errc::kInvalidArgument);
+  const Leftover message = std::move(*found);
+  leftovers_.erase(found);
+  const std::size_t size_bytes = message.payload.size();
+  scatter(Bytes(message.payload).first(std::min(size_bytes, *room_bytes)), buffer, 0);
+  call.finish({Operation::kReceive, size_bytes > *room_bytes ? Errc::kTruncated : Errc::kOk, 0,
+               size_bytes, message.tag});
 }
 
 void PoolConnection::cancel(Pending& receive) {
@@ -131,6 +155,7 @@ void PoolConnection::cancel(Pending& receive) {
 
 void PoolConnection::end(bool graceful) {
   lane_->call([&] {
+    ended_by_us_ = true;
     if (endpoint_ == nullptr) return;
     graceful ? endpoint_->close() : endpoint_->abort();
   });
@@ -160,8 +185,14 @@ void PoolConnection::on_error(Endpoint& /*endpoint*/, const Error& error) {
   error_ = error;
 }
 
-void PoolConnection::on_closed(Endpoint& /*endpoint*/) {
+void PoolConnection::on_closed(Endpoint& endpoint) {
   endpoint_ = nullptr;
+  // Another thread cannot be sure to post its receive in time, as a handler can.
+  const auto keep = [this](bool tagged, const Inbox::Arrival& arrival) {
+    if (arrival.offer) return;
+    leftovers_.push_back({tagged, arrival.tag, {arrival.payload.begin(), arrival.payload.end()}});
+  };
+  if (!error()) static_cast<Connection&>(endpoint).inbox.for_each_unexpected(keep);
   drain(operations_);
   drain(receives_);
   const std::lock_guard lock(mutex_);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <deque>
 #include <mutex>
 
 #include "farblock/fabric_pool.h"
@@ -66,16 +67,26 @@ class PoolConnection final : public Handler {
     Pending** end = &first;
   };
 
+  /// A message that had found no receive when the peer closed.
+  struct Leftover {
+    bool tagged;
+    std::uint64_t tag;
+    std::vector<std::byte> payload;
+  };
+
   void on_connected(Endpoint& endpoint) override;
   void on_completion(Endpoint& endpoint, const Completion& completion) override;
   void on_error(Endpoint& endpoint, const Error& error) override;
   void on_closed(Endpoint& endpoint) override;
   void drain(Backlog& backlog);
+  void end_after_close(Pending& call);
 
   std::shared_ptr<Lane> lane_;
   Endpoint* endpoint_ = nullptr;  // The lane's alone, like the backlogs. Null once it is closed.
   Backlog operations_;
   Backlog receives_;
+  std::deque<Leftover> leftovers_;
+  bool ended_by_us_ = false;
 
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -1,6 +1,7 @@
 // Sessions: one Handler that hands each event to the user's function for it.
 #include <algorithm>
 #include <atomic>
+#include <mutex>
 
 #include "farblock/fabric_session.h"
 #include "os/error.h"
@@ -85,6 +86,8 @@ class SessionState final : public Handler {
   }
 
   void stop() {
+    // The run can end at once, and its thread destroy the session, which then waits here.
+    const std::lock_guard lock(stop_mutex_);
     stopping_ = true;
     worker_->post([] {});
   }
@@ -217,6 +220,7 @@ class SessionState final : public Handler {
   Result<> outcome_;  // Of thread_.
   std::atomic<bool> running_{false};
   std::atomic<bool> stopping_{false};
+  std::mutex stop_mutex_;
   std::jthread thread_;
 };
 

@@ -103,9 +103,10 @@ Pending SharedEndpoint::receive_tagged(std::uint64_t tag, std::uint64_t mask, Sl
   const auto post = [](Endpoint& to, Slices slices, const auto& with, std::uint64_t id) {
     return to.receive_tagged(with.value, with.mask, slices, id);
   };
-  return {*connection_,
-          buffer,
-          {.post = post, .operation = Operation::kReceive, .value = tag, .mask = mask}};
+  return {
+      *connection_,
+      buffer,
+      {.post = post, .operation = Operation::kReceive, .value = tag, .mask = mask, .tagged = true}};
 }
 
 Pending SharedEndpoint::send_active(std::span<const std::byte> header, Slices payload) const {
