@@ -17,6 +17,13 @@ void set_option(const os::Fd& socket, int level, int name, int value) {
   setsockopt(socket.get(), level, name, &value, sizeof(value));
 }
 
+bool stays_on_this_machine(const os::Fd& socket, const os::IpAddress& peer) {
+  os::IpAddress own;
+  socklen_t size = sizeof(own.storage);
+  return getsockname(socket.get(), reinterpret_cast<sockaddr*>(&own.storage), &size) == 0 &&
+         own.host() == peer.host();
+}
+
 Moved outcome(ssize_t result) {
   if (result > 0) return {.size_bytes = static_cast<std::size_t>(result)};
   if (result == 0) return {.error = EPIPE};
@@ -50,6 +57,11 @@ Failure listen_failure(const os::IpAddress& address) {
 
 Stream::Stream(os::Fd socket, const os::IpAddress& peer) : socket_(std::move(socket)), peer_(peer) {
   set_option(socket_, IPPROTO_TCP, TCP_NODELAY, 1);
+  // Nothing congests there, and an algorithm that paces, such as BBR, only adds timers.
+  if (stays_on_this_machine(socket_, peer_)) {
+    constexpr std::string_view kUnpaced = "reno";
+    setsockopt(fd(), IPPROTO_TCP, TCP_CONGESTION, kUnpaced.data(), kUnpaced.size());
+  }
 }
 
 Result<Stream> Stream::connect(const os::IpAddress& peer,
