@@ -40,9 +40,9 @@ TimePoint Attachment::advance(TimePoint now) {
     board_.tick(now);
     next_tick_ = now + tick_period(plan_.disk.io_timeout);
   }
-  if (const Route route = board_.route(); route.ended != Errc::kOk) {
+  if (const Standing standing = board_.standing(); standing.ended != Errc::kOk) {
     end(board_.cause());
-  } else if (phase_ == Phase::kAttached && route.session == 0) {
+  } else if (phase_ == Phase::kAttached && standing.session == 0) {
     give_up_attempt(board_.cause());
   }
   for (;;) {
@@ -257,7 +257,7 @@ void Attachment::give_up_attempt(const Error& error) {
 void Attachment::end(Error error) {
   disconnect();
   enter(Phase::kClosed, Duration::max());
-  const bool abandoned = board_.route().ended != Errc::kOk;
+  const bool abandoned = board_.standing().ended != Errc::kOk;
   if (!closing_ && !abandoned) {
     if (has_attached_) log(plan_.disk.log, LogLevel::kError, "{}", error.message);
     report_presence(&error);

@@ -10,6 +10,11 @@ Route Board::route() const {
   return route_;
 }
 
+Standing Board::standing() const {
+  const std::lock_guard lock(mutex_);
+  return {route_.session, route_.ended};
+}
+
 protocol::VolumeFacts Board::facts() const {
   const std::lock_guard lock(mutex_);
   return facts_;

@@ -26,6 +26,12 @@ struct Route {
   Errc ended = Errc::kOk;  ///< If not, there will never be a session again.
 };
 
+/// The part of a Route that can be copied without allocating.
+struct Standing {
+  std::uint64_t session = 0;
+  Errc ended = Errc::kOk;
+};
+
 /// Numbers the wishes for a new kind of attach: the first one, then each claim and release.
 enum class Intent : std::uint64_t {};
 
@@ -56,6 +62,7 @@ class Board {
   [[nodiscard]] TimePoint time() const { return time_.load(); }
 
   [[nodiscard]] Route route() const;
+  [[nodiscard]] Standing standing() const;
   /// Of the last attach; zeros before the first.
   [[nodiscard]] protocol::VolumeFacts facts() const;
   /// Why the session has ended, or else why the target was last lost or could not be reached.

@@ -74,7 +74,7 @@ class RemoteSession final : public Session, public std::enable_shared_from_this<
   }
 
   [[nodiscard]] std::string explain(Errc status) const override {
-    if (status == board_.route().ended) return board_.cause().message;
+    if (status == board_.standing().ended) return board_.cause().message;
     if (status == Errc::kTimedOut) {
       return fmt::format("timed out after {:g} s: {}", in_seconds(plan_.disk.io_timeout),
                          board_.cause().message);
@@ -90,8 +90,8 @@ class RemoteSession final : public Session, public std::enable_shared_from_this<
   }
 
   Result<> wait_attached(Duration timeout) override { return board_.wait(std::nullopt, timeout); }
-  [[nodiscard]] bool attached() const override { return board_.route().session != 0; }
-  [[nodiscard]] bool ended() const override { return board_.route().ended != Errc::kOk; }
+  [[nodiscard]] bool attached() const override { return board_.standing().session != 0; }
+  [[nodiscard]] bool ended() const override { return board_.standing().ended != Errc::kOk; }
   void abandon(Error why) override { board_.end(std::move(why)); }
 
   Result<> claim(ResumeState* resume) override {
