@@ -21,7 +21,7 @@ Registry::Registry(std::span<const ServedVolume> volumes, Options options, Effec
 }
 
 void Registry::on_connected(LinkId link, std::string peer) {
-  clients_[link].peer = std::move(peer);
+  clients_[link] = {.peer = std::move(peer), .serial = ++connections_};
 }
 
 void Registry::on_request(LinkId link, const Control& request) {

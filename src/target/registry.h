@@ -67,6 +67,7 @@ class Registry {
     VolumeState durable;
     std::optional<VolumeState> saving;
     bool save_wanted = false;
+    std::uint64_t claimed_on = 0;  // Client::serial of the last grant.
   };
 
   struct Session {
@@ -83,6 +84,7 @@ class Registry {
   // A control connection.
   struct Client {
     std::string peer;
+    std::uint64_t serial = 0;  // Rises with each connection.
     protocol::Step expected = protocol::Step::kQuery;
     std::optional<protocol::Control> pending;  // The request that is being worked on.
     std::optional<std::string> gone;           // Why.
@@ -102,6 +104,7 @@ class Registry {
   Result<bool> open_session(LinkId link, Client& client, TimePoint now);
   Result<bool> judge(const Shelf& shelf, const std::string& name, const protocol::Attach& attach,
                      TimePoint now);
+  [[nodiscard]] bool is_overtaken(const Client& client, const std::string& name) const;
   static bool excludes(const Session& newer, const Session& older);
 
   void answer(LinkId link, Client& client, const protocol::Control& request,
@@ -119,6 +122,7 @@ class Registry {
   std::vector<Shelf> shelves_;
   std::map<LinkId, Client> clients_;
   std::map<std::uint64_t, Session> sessions_;
+  std::uint64_t connections_ = 0;
   TimePoint wake_at_;  // Gathered during advance().
   bool stopping_ = false;
 };

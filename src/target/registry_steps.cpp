@@ -115,6 +115,17 @@ Result<bool> Registry::judge(const Shelf& shelf, const std::string& name, const 
               holder.empty() ? "another writer" : holder, volume);
 }
 
+// An attach can arrive after its initiator has given its connection up and attached on another.
+bool Registry::is_overtaken(const Client& client, const std::string& name) const {
+  const Shelf& shelf = *client.shelf;
+  if (shelf.claim.holder() == name && shelf.claimed_on > client.serial) return true;
+  return std::any_of(sessions_.begin(), sessions_.end(), [&](const auto& entry) {
+    const Session& other = entry.second;
+    return other.link && other.shelf == &shelf && other.name == name &&
+           clients_.at(*other.link).serial > client.serial;
+  });
+}
+
 bool Registry::excludes(const Session& newer, const Session& older) {
   return &newer != &older && newer.shelf == older.shelf &&
          (newer.name == older.name || (newer.generation != 0 && older.generation != 0));
@@ -129,6 +140,9 @@ Result<bool> Registry::open_session(LinkId link, Client& client, TimePoint now) 
   if ((attach->flags & ~(Attach::kWrite | Attach::kForce | Attach::kAgain)) != 0) {
     return fail(Errc::kUnsupported, "the attach has flags that this target does not know");
   }
+  if (is_overtaken(client, name)) {
+    return fail(Errc::kBusy, "{} has attached on a later connection", printable(name));
+  }
   Shelf& shelf = *client.shelf;
   if (auto may = judge(shelf, name, *attach, now); !may || !*may) return may;
 
@@ -138,6 +152,7 @@ Result<bool> Registry::open_session(LinkId link, Client& client, TimePoint now) 
       &shelf, name, attach->instance, (attach->flags & Attach::kWrite) != 0, 0, link};
   if (needs_claim(*attach, *shelf.served)) {
     shelf.claim.grant(ask_of(name, *attach), client.session);
+    shelf.claimed_on = client.serial;
     shelf.save_wanted = true;
     session.generation = shelf.claim.generation();
   }
