@@ -31,7 +31,7 @@ void Ledger::mirror_to(ResumeState* resume) {
       // The next attach compares this epoch with the target's.
       written_after_ = begun_;
       boot_ = word(*resume, kBoot);
-      failed_syncs_ = word(*resume, kFailedSyncs);
+      failed_syncs_ = word(*resume, kFailedSyncs).load();
     }
   }
   save();
@@ -42,7 +42,7 @@ void Ledger::save() const {
   // The process may die between any two stores. A loss goes in before the epoch that hides it.
   word(*mirror_, kFlags) = (unflushed() ? kUnflushed : 0) | (lost_ ? kLost : 0);
   word(*mirror_, kBoot) = boot_;
-  word(*mirror_, kFailedSyncs) = failed_syncs_;
+  word(*mirror_, kFailedSyncs) = failed_syncs_.load();
   word(*mirror_, kIdentity) = identity_;
   word(*mirror_, kGeneration) = generation_;
   word(*mirror_, kFormat) = kFormatV1;
@@ -67,10 +67,10 @@ Era Ledger::note_attach(std::uint64_t identity, const protocol::Attached& attach
   const std::lock_guard lock(mutex_);
   identity_ = identity;
   generation_ = attached.generation;
-  if (attached.boot != boot_ || attached.failed_syncs != failed_syncs_) {
+  if (attached.boot != boot_ || attached.failed_syncs.get() != failed_syncs_) {
     if (unflushed()) lost_ = true;
     boot_ = attached.boot;
-    failed_syncs_ = attached.failed_syncs;
+    failed_syncs_ = attached.failed_syncs.get();
     ++era_;
     noted_in_.store(Era{}, std::memory_order_release);
   }
@@ -91,11 +91,19 @@ void Ledger::note_loss() {
   save();
 }
 
-void Ledger::note_first_write(Era era) {
+void Ledger::note_failed_syncs(Era era, std::uint64_t failed_syncs) {
+  if (era != Era{era_} || failed_syncs <= failed_syncs_) return;
+  failed_syncs_ = failed_syncs;
+  if (unflushed()) lost_ = true;
+}
+
+void Ledger::note_first_write(Era era, std::uint64_t failed_syncs) {
   const std::lock_guard lock(mutex_);
+  note_failed_syncs(era, failed_syncs);
   written_after_ = begun_;
-  // A queue that was not polled for a while can still hold answers from before a host's restart.
-  if (era != Era{era_}) lost_ = true;
+  // A queue that was not polled for a while can still hold answers from before a host's restart,
+  // and the news of a failed sync can overtake the answer to a write that it has dropped.
+  if (era != Era{era_} || failed_syncs < failed_syncs_) lost_ = true;
   save();
   if (era == Era{era_}) noted_in_.store(era, std::memory_order_release);
 }
@@ -109,10 +117,7 @@ FlushTicket Ledger::begin_flush() {
 Errc Ledger::end_flush(FlushTicket ticket, Errc status, Era era, std::uint64_t failed_syncs) {
   const std::lock_guard lock(mutex_);
   const auto number = static_cast<std::uint64_t>(ticket);
-  if (era == Era{era_} && failed_syncs > failed_syncs_) {
-    failed_syncs_ = failed_syncs;
-    if (unflushed()) lost_ = true;
-  }
+  note_failed_syncs(era, failed_syncs);
   if (lost_) doomed_up_to_ = begun_;
   if (lost_ || status == Errc::kOk) flushed_by_ = std::max(flushed_by_, number);
   lost_ = false;

@@ -35,9 +35,12 @@ class Ledger {
   /// Makes the next flush fail.
   void note_loss();
 
-  /// Before the application hears of a write that a session of `era` acknowledged.
-  void note_write(Era era) {
-    if (noted_in_.load(std::memory_order_acquire) != era) note_first_write(era);
+  /// Before the application hears of a write that a session of `era` acknowledged, and that began
+  /// after `failed_syncs`.
+  void note_write(Era era, std::uint64_t failed_syncs) {
+    if (noted_in_.load(std::memory_order_acquire) != era || failed_syncs != failed_syncs_) {
+      note_first_write(era, failed_syncs);
+    }
   }
 
   FlushTicket begin_flush();
@@ -45,17 +48,18 @@ class Ledger {
   Errc end_flush(FlushTicket ticket, Errc status, Era era, std::uint64_t failed_syncs);
 
  private:
-  void note_first_write(Era era);
+  void note_first_write(Era era, std::uint64_t failed_syncs);
+  void note_failed_syncs(Era era, std::uint64_t failed_syncs);
   [[nodiscard]] bool unflushed() const { return written_after_ >= flushed_by_; }
   void save() const;
 
   std::atomic<Era> noted_in_{};  // The present era, once a write has followed the last flush.
+  std::atomic<std::uint64_t> failed_syncs_{0};
   mutable std::mutex mutex_;
   ResumeState* mirror_ = nullptr;
   std::uint64_t identity_ = 0;
   std::uint64_t generation_ = 0;
   std::uint64_t boot_ = 0;
-  std::uint64_t failed_syncs_ = 0;
   std::uint64_t era_ = 1;
   // These four are tickets.
   std::uint64_t begun_ = 1;

@@ -146,7 +146,7 @@ void RemoteQueue::on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& me
         context_.ledger.end_flush(slot.ticket, status, link_route_.era, response->failed_syncs);
   } else if (slot.request.kind != Kind::kRead && status == Errc::kOk &&
              (slot.request.flags & protocol::Request::kForceUnitAccess) == 0) {
-    context_.ledger.note_write(link_route_.era);
+    context_.ledger.note_write(link_route_.era, response->failed_syncs);
   }
   complete(slot, status);
 }

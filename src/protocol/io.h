@@ -64,7 +64,8 @@ struct Response {
   Le32 id;
   Le16 status;
   Le16 reserved;
-  Le64 failed_syncs;  ///< Of a flush: the count in the cache epoch when it ended. Otherwise 0.
+  /// The count in the cache epoch: when a flush ended, or before a request changed the volume.
+  Le64 failed_syncs;
 };
 static_assert(sizeof(Response) == 16);
 

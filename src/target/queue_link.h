@@ -55,6 +55,7 @@ class QueueLink final : private fabric::Handler {
     protocol::Request wire{};
     Stage stage = Stage::kFree;
     bool borrows = false;
+    std::uint64_t failed_syncs = 0;  // The volume's count, for the response.
     std::optional<Staging::Block> block;
     std::span<protocol::Segment> remote;  // Checked, and none is empty.
     // Where the data is at our end, and how far it has been posted.
@@ -113,6 +114,7 @@ class QueueLink final : private fabric::Handler {
   void drop_staging(Op& op);
   void begin_staged(Op& op);
   void start_on_volume(Op& op);
+  void judge_sync(Op& op);
   void finish_on_volume(Op& op);
   bool post_transfers(Op& op);
   bool respond(Op& op);

@@ -171,6 +171,7 @@ void QueueLink::start_on_volume(Op& op) {
   op.offset_bytes = flushes ? 0 : op.wire.offset_bytes.get();
   op.length_bytes = flushes ? 0 : op.wire.length_bytes.get();
   if (op.remote.empty()) op.segments = {};
+  op.failed_syncs = admission_.volume->failed_syncs();
   worker_.start_on_volume(*admission_.volume->volume, op);
 }
 
@@ -179,15 +180,23 @@ void QueueLink::on_volume_done(volume::Request& request) {
   op.link->finish_on_volume(op);
 }
 
+void QueueLink::judge_sync(Op& op) {
+  const std::uint64_t before = std::exchange(op.failed_syncs, admission_.volume->failed_syncs());
+  // Another's sync may have failed and dropped the data, leaving nothing for this one to fail on.
+  if (op.force_unit_access && op.result == Errc::kOk && op.failed_syncs != before) {
+    op.result = Errc::kIo;
+  }
+  if (op.result == Errc::kOk) return;
+  worker_.tell(
+      [served = admission_.volume](Registry& registry) { registry.on_sync_failed(*served); });
+}
+
 void QueueLink::finish_on_volume(Op& op) {
   if (std::exchange(op.borrows, false)) {
     if (const Errc status = give_back(op.remote); op.result == Errc::kOk) op.result = status;
     worker_.wake(port_);
   }
-  if (op.result != Errc::kOk && (op.wire.kind == Kind::kFlush || op.force_unit_access)) {
-    worker_.tell(
-        [served = admission_.volume](Registry& registry) { registry.on_sync_failed(*served); });
-  }
+  if (op.wire.kind == Kind::kFlush || op.force_unit_access) judge_sync(op);
   const bool pushes = op.block && op.wire.kind == Kind::kRead && op.result == Errc::kOk;
   if (!pushes) drop_staging(op);
   if (open_) return make_ready(op, pushes ? Stage::kPush : Stage::kRespond);
@@ -221,9 +230,8 @@ bool QueueLink::post_transfers(Op& op) {
 }
 
 bool QueueLink::respond(Op& op) {
-  const protocol::Response response{
-      op.wire.id, static_cast<std::uint16_t>(op.result), 0,
-      op.wire.kind == Kind::kFlush ? admission_.volume->failed_syncs() : 0};
+  const protocol::Response response{op.wire.id, static_cast<std::uint16_t>(op.result), 0,
+                                    op.failed_syncs};
   // Staged data is free when the send after it completes. The request's slot must be free sooner:
   // the initiator may use it again as soon as it has the response.
   const fabric::Post post{.context = op.block ? static_cast<std::uint64_t>(*op.block) + 1 : 0,

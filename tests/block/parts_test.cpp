@@ -72,9 +72,9 @@ Errc flush(Ledger& ledger, Era era) {
 
 TEST(Ledger, a_host_restart_fails_one_flush_if_writes_were_unflushed) {
   Ledger ledger;
-  ledger.note_write(attach_in_boot(ledger, 1));
+  ledger.note_write(attach_in_boot(ledger, 1), 0);
   EXPECT_OK(flush(ledger, attach_in_boot(ledger, 1)));
-  ledger.note_write(attach_in_boot(ledger, 2));
+  ledger.note_write(attach_in_boot(ledger, 2), 0);
   const Era era = attach_in_boot(ledger, 3);
   EXPECT_EQ(flush(ledger, era), Errc::kDataLost);
   EXPECT_OK(flush(ledger, era));
@@ -84,25 +84,35 @@ TEST(Ledger, a_host_restart_fails_one_flush_if_writes_were_unflushed) {
 TEST(Ledger, a_flush_does_not_cover_a_write_that_ended_after_it_began) {
   Ledger ledger;
   const Era era = attach_in_boot(ledger, 1);
-  ledger.note_write(era);
+  ledger.note_write(era, 0);
   const auto ticket = ledger.begin_flush();
-  ledger.note_write(era);
+  ledger.note_write(era, 0);
   EXPECT_OK(ledger.end_flush(ticket, Errc::kOk, era, 0));
   EXPECT_EQ(flush(ledger, attach_in_boot(ledger, 2)), Errc::kDataLost);
+}
+
+TEST(Ledger, a_write_that_began_after_a_failed_sync_is_not_taken_for_lost) {
+  Ledger ledger;
+  const Era era = attach_in_boot(ledger, 1);
+  ledger.note_write(era, 1);
+  EXPECT_OK(ledger.end_flush(ledger.begin_flush(), Errc::kOk, era, 1));
+  ledger.note_write(era, 1);
+  ledger.note_write(era, 2);
+  EXPECT_EQ(ledger.end_flush(ledger.begin_flush(), Errc::kOk, era, 2), Errc::kDataLost);
 }
 
 TEST(Ledger, an_answer_from_before_the_restart_counts_however_late_it_is_taken) {
   Ledger ledger;
   const Era before = attach_in_boot(ledger, 1);
   const Era now = attach_in_boot(ledger, 2);
-  ledger.note_write(now);
-  ledger.note_write(before);
+  ledger.note_write(now, 0);
+  ledger.note_write(before, 0);
   EXPECT_EQ(flush(ledger, now), Errc::kDataLost);
 }
 
 TEST(Ledger, every_flush_that_began_before_a_loss_was_reported_fails) {
   Ledger ledger;
-  ledger.note_write(attach_in_boot(ledger, 1));
+  ledger.note_write(attach_in_boot(ledger, 1), 0);
   const std::array tickets{ledger.begin_flush(), ledger.begin_flush()};
   const Era era = attach_in_boot(ledger, 2);
   for (const auto ticket : tickets) {
@@ -117,7 +127,7 @@ TEST(Ledger, a_successor_fails_its_flush_only_for_what_was_unflushed) {
     Ledger dead;
     dead.mirror_to(&resume);
     const Era era = attach_in_boot(dead, 1);
-    dead.note_write(era);
+    dead.note_write(era, 0);
     if (flushed) {
       ASSERT_OK(flush(dead, era));
     }

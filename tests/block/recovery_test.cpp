@@ -324,6 +324,24 @@ TEST_P(Recovery, a_failed_sync_fails_the_next_flush_of_each_writer_once) {
   EXPECT_OK(bystander.flush());
 }
 
+TEST_P(Recovery, a_write_that_overlaps_a_failed_sync_is_never_called_durable) {
+  serve_faulty(GetParam());
+  Disk disk = open();
+  const Buffer buffer = buffer_with(disk, first);
+  Queue queue = must(disk.open_queue());
+  for (const bool forced : {true, false}) {
+    faulty->stall(1);
+    ASSERT_OK(queue.write(0, buffer.segment(0, kBlock), 1, {.force_unit_access = forced}));
+    ASSERT_TRUE(poll_until(queue, [&] { return faulty->stalled() == 1; }));
+    faulty->fail_next(Errc::kIo);
+    EXPECT_TRUE(failed_with(disk.flush(), Errc::kIo));
+    faulty->resume();
+    EXPECT_EQ(next(queue).status, forced ? Errc::kIo : Errc::kOk);
+  }
+  EXPECT_TRUE(failed_with(disk.flush(), Errc::kDataLost));
+  EXPECT_OK(disk.flush());
+}
+
 TEST_P(Recovery, a_successor_inherits_the_unflushed_writes) {
   serve_faulty(GetParam());
   ResumeState resume{};
