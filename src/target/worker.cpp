@@ -28,7 +28,7 @@ Worker::Worker(Setup& setup, Staging staging, std::unique_ptr<volume::Queue> vol
       ports_(setup.domains.size()),
       volumes_(std::move(volumes)) {}
 
-Result<std::unique_ptr<Worker>> Worker::start(Setup setup) {
+Result<std::unique_ptr<Worker>> Worker::assemble(Setup& setup) {
   auto staging = Staging::create(setup.staging_bytes);
   FARBLOCK_TRY(staging);
   auto volumes = volume::Queue::create();
@@ -37,6 +37,25 @@ Result<std::unique_ptr<Worker>> Worker::start(Setup setup) {
   for (std::size_t i = 0; i < setup.domains.size(); ++i) {
     FARBLOCK_TRY(worker->open_port(setup.domains[i], worker->ports_[i]));
   }
+  return worker;
+}
+
+Result<std::unique_ptr<Worker>> Worker::create(Setup setup, os::Loop& loop) {
+  auto worker = assemble(setup);
+  if (worker) (*worker)->loop_ = &loop;
+  return worker;
+}
+
+bool Worker::turn() {
+  bool worked = loop_->mailbox()->run();
+  for (Port& port : ports_) worked |= port.poll();
+  return poll() || worked;
+}
+
+Result<std::unique_ptr<Worker>> Worker::start(Setup setup) {
+  auto assembled = assemble(setup);
+  FARBLOCK_TRY(assembled);
+  std::unique_ptr<Worker> worker = std::move(*assembled);
   auto thread = os::LoopThread::start(fmt::format("fb-worker-{}", setup.index), setup.cpu);
   FARBLOCK_TRY(thread);
   worker->thread_ = std::move(*thread);

@@ -50,6 +50,10 @@ class Worker final : private os::Source {
 
   /// Any thread.
   static Result<std::unique_ptr<Worker>> start(Setup setup);
+  /// One with no thread, whose caller drives it with turn(). `loop` must outlive it.
+  static Result<std::unique_ptr<Worker>> create(Setup setup, os::Loop& loop);
+  /// Runs the loop's tasks and polls each source once; whether there was any work.
+  bool turn();
   ~Worker() override;
   /// Any other thread. Closes its queues, waits for the volumes' I/O and ends the thread.
   void stop();
@@ -95,6 +99,7 @@ class Worker final : private os::Source {
   };
 
   Worker(Setup& setup, Staging staging, std::unique_ptr<volume::Queue> volumes);
+  static Result<std::unique_ptr<Worker>> assemble(Setup& setup);
   Result<> open_port(const fabric::Domain& domain, Port& port);
   Result<> watch_sources();
   Port& port_of(const fabric::Request& request);

@@ -1,0 +1,275 @@
+// Driving the initiator as its Session does, and checking what becomes of requests and buffers.
+#include "simulation/client.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "simulation/server.h"
+
+namespace farblock::simulation {
+namespace {
+
+using initiator::Intent;
+using initiator::RemoteQueue;
+
+constexpr std::chrono::milliseconds kIoTimeout = 1s;
+// Deadlines are looked at now and then.
+constexpr Duration kLatestEnd = kIoTimeout + 250ms;
+constexpr std::uint32_t kDeepestQueue = 6;
+constexpr std::size_t kMostQueues = 2;
+// More than can be in use, so that each lies idle for a while.
+constexpr std::size_t kBuffers = 2 * kMostQueues * kDeepestQueue;
+constexpr std::size_t kRegions = 2;
+constexpr std::size_t kBufferBlocks = 10;  // More than a frame holds.
+constexpr std::size_t kBufferBytes = kBufferBlocks * kBlockBytes;
+constexpr std::size_t kRegionBytes = kBuffers / kRegions * kBufferBytes;
+constexpr int kPoison = 0xee;
+
+std::unique_ptr<fabric::Worker> worker_in(const fabric::Domain& domain) {
+  return fabric::Worker::create(domain).value();
+}
+
+}  // namespace
+
+struct SimMemory final : initiator::RemoteMemory {
+  Result<> release() override { return {}; }
+  fabric::Region region;
+};
+
+// Takes the place of RemoteSession, which owns the thread and has the calls that block.
+struct Client::Stack {
+  Stack(initiator::Plan given, fabric::Domain opened)
+      : plan(std::move(given)), domain(std::move(opened)), worker(worker_in(domain)) {}
+  ~Stack() { worker.reset(); }
+
+  const initiator::Plan plan;
+  const fabric::Domain domain;
+  initiator::Ledger ledger;
+  initiator::Board board{[] {}};
+  std::unique_ptr<fabric::Worker> worker;
+  initiator::Attachment attachment{plan, *worker, board, ledger};
+  std::array<SimMemory, kRegions> memories;
+  std::vector<std::unique_ptr<RemoteQueue>> queues;
+};
+
+Client::Client(Network& network, Model& model, Guest& guest, Role role, bool force)
+    : world_(network.world),
+      network_(network),
+      model_(model),
+      guest_(guest),
+      application_(guest.application),
+      role_(role),
+      process_(world_),
+      memory_(kBuffers * kBufferBytes),
+      buffers_(kBuffers) {
+  world_.trace("{} starts{}", application_.name, force ? ", with force" : "");
+  std::memset(memory_.data(), kPoison, memory_.size());
+  initiator::Plan plan{
+      .addresses = {{"tcp", kTargetAddress, ""}},
+      .disk = {.writable = role != Role::kReader,
+               .force = force,
+               .name = application_.name,
+               .control_timeout = kControlTimeout,
+               .io_timeout = application_.has_deadline ? kIoTimeout : 0ms,
+               .log = world_.log_of(application_.name)},
+      .session = {.claim_at_once = role != Role::kBridge, .wait_for_target = !world_.one_in(4)},
+      .instance = world_.draw()};
+  stack_ = std::make_unique<Stack>(std::move(plan), network.open_domain(process_));
+  for (std::uint32_t i = 0; i < kRegions; ++i) {
+    SimMemory& memory = stack_->memories[i];
+    memory.bytes = std::span(memory_).subspan(i * kRegionBytes, kRegionBytes);
+    memory.region =
+        stack_->domain.register_memory(memory.bytes, {fabric::Access::kReadWrite}).value();
+    memory.descriptor = memory.region.remote().serialize();
+    memory.index = i;
+    memory.serial = i + 1;
+  }
+  process_.add_thread([this] { return run_session(); });
+  for (std::size_t count = 1 + world_.below(kMostQueues); count > 0; --count) {
+    RemoteQueue& queue = *stack_->queues.emplace_back(std::make_unique<RemoteQueue>(
+        initiator::QueueContext{nullptr, stack_->plan.disk, stack_->board, stack_->ledger},
+        worker_in(stack_->domain), 1 + world_.below(kDeepestQueue)));
+    process_.add_thread([this, &queue] { return run_queue(queue); });
+  }
+  process_.stir();
+}
+
+void Client::kill() {
+  if (!stack_) return;
+  world_.trace("{} is gone", application_.name);
+  process_.kill();
+  network_.sever(process_, true);
+  for (const Buffer& buffer : buffers_) {
+    if (buffer.io != nullptr) model_.orphan(*buffer.io);
+  }
+  // A killed process runs no destructor, so these must leave no trace.
+  const initiator::ResumeState as_it_died = guest_.resume;
+  stack_.reset();
+  guest_.resume = as_it_died;
+}
+
+void Client::request(std::size_t count) {
+  wanted_ += count;
+  process_.stir();
+}
+
+bool Client::done() const {
+  if (phase_ == Phase::kOpening && role_ == Role::kWriter) return true;
+  return in_flight_ == 0 && (ended_ || (wanted_ == 0 && phase_ == Phase::kWorking));
+}
+
+bool Client::run_session() {
+  const std::uint64_t version = stack_->board.route_version();
+  const bool worked = stack_->worker->poll();
+  stack_->attachment.advance(world_.now());
+  const initiator::Route route = stack_->board.route();
+  if (route.session != 0) model_.attached(application_, route.session);
+  if (route.ended != Errc::kOk) {
+    if (route.ended == Errc::kFenced) model_.fenced(application_);
+    if (route.ended != Errc::kFenced && phase_ != Phase::kOpening) {
+      world_.violate("{} gave up: {}", application_.name, stack_->board.cause().message);
+    }
+    ended_ = true;
+  } else if (phase_ != Phase::kOpening || route.session != 0) {
+    steer_claim();
+  }
+  check_deadlines();
+  return worked || version != stack_->board.route_version();
+}
+
+void Client::steer_claim() {
+  const auto now_writes = [this](bool writes) {
+    writes_ = writes;
+    phase_ = Phase::kWorking;
+    if (writes && application_.tenure == 0) application_.tenure = model_.new_tenure();
+  };
+  if (phase_ == Phase::kClaiming) {
+    if (stack_->board.route().session == 0) return;
+    const Result<> claimed = stack_->board.wait(Intent{intents_}, {});
+    if (claimed || claimed.error().code != Errc::kTimedOut) now_writes(claimed.has_value());
+    return;
+  }
+  if (phase_ == Phase::kOpening && role_ != Role::kBridge)
+    return now_writes(role_ == Role::kWriter);
+  if (phase_ == Phase::kWorking && (!wants_switch_ || in_flight_ != 0)) return;
+  wants_switch_ = false;
+  world_.trace("{} {}", application_.name, writes_ ? "releases" : "claims");
+  if (writes_) {
+    stack_->ledger.note_release();
+    application_.tenure = 0;
+  } else {
+    stack_->ledger.mirror_to(&guest_.resume);
+    phase_ = Phase::kClaiming;
+  }
+  stack_->attachment.reattach(Intent{++intents_}, !std::exchange(writes_, false));
+  process_.stir();
+}
+
+bool Client::run_queue(RemoteQueue& queue) {
+  std::array<IoCompletion, kDeepestQueue> completions;
+  const std::size_t count = queue.poll(completions);
+  for (const IoCompletion& completion : std::span(completions).first(count)) finish(completion);
+  const bool starts = phase_ == Phase::kWorking && wanted_ != 0 && !wants_switch_ && !ended_;
+  const bool started = starts && start_request(queue);
+  queue.submit();
+  return started || count != 0;
+}
+
+Io Client::choose_request() {
+  constexpr std::array kMix = {IoKind::kRead,  IoKind::kRead,  IoKind::kFlush,
+                               IoKind::kFlush, IoKind::kWrite, IoKind::kWrite,
+                               IoKind::kWrite, IoKind::kWrite, IoKind::kWriteZeroes};
+  Io io{.owner = &application_, .kind = kMix[world_.below(writes_ ? kMix.size() : 3)]};
+  if (io.kind == IoKind::kFlush) return io;
+  io.blocks = 1 + world_.below(world_.one_in(8) ? kBufferBlocks : 2);
+  io.first_block = kBlocks - io.blocks;
+  if (io.kind != IoKind::kWriteZeroes) io.first_block = world_.below(io.first_block + 1);
+  io.force_unit_access = io.kind != IoKind::kRead && world_.one_in(6);
+  return io;
+}
+
+std::span<std::byte> Client::bytes_of(std::size_t buffer) {
+  return std::span(memory_).subspan(buffer * kBufferBytes, kBufferBytes);
+}
+
+std::vector<Segment> Client::cut(std::size_t buffer, std::size_t size_bytes) {
+  const SimMemory& memory = stack_->memories[buffer * kBufferBytes / kRegionBytes];
+  std::uint64_t at = buffer * kBufferBytes % kRegionBytes;
+  std::vector<Segment> segments;
+  for (std::size_t left = world_.one_in(16) ? protocol::kHeaderSegments + 1 : 1 + world_.below(2);
+       left > 0; --left) {
+    const std::size_t length = left == 1 ? size_bytes : world_.below(size_bytes / left * 2);
+    segments.push_back({&memory, at, static_cast<std::uint32_t>(length)});
+    at += length;
+    size_bytes -= length;
+  }
+  return segments;
+}
+
+bool Client::start_request(RemoteQueue& queue) {
+  while (buffers_[next_buffer_].io != nullptr) next_buffer_ = (next_buffer_ + 1) % kBuffers;
+  const std::size_t buffer = next_buffer_;
+  Io chosen = choose_request();
+  chosen.id = model_.next_id();
+  const std::size_t size_bytes = chosen.blocks * kBlockBytes;
+  const bool moves = chosen.kind == IoKind::kRead || chosen.kind == IoKind::kWrite;
+  const std::vector<Segment> segments = moves ? cut(buffer, size_bytes) : std::vector<Segment>();
+  check_idle(buffer);
+  for (std::size_t i = 0; chosen.kind == IoKind::kWrite && i < chosen.blocks; ++i) {
+    Model::fill(chosen, chosen.first_block + i, bytes_of(buffer).subspan(i * kBlockBytes));
+  }
+  const Errc started =
+      queue.start({chosen.kind,
+                   {.force_unit_access = chosen.force_unit_access},
+                   chosen.first_block * kBlockBytes,
+                   size_bytes + (chosen.kind == IoKind::kWriteZeroes ? chosen.id * kBlockBytes : 0),
+                   segments,
+                   chosen.id});
+  if (started != Errc::kOk) {
+    std::memset(bytes_of(buffer).data(), kPoison, kBufferBytes);
+    return false;
+  }
+  buffers_[buffer] = {&model_.begin(chosen), world_.now()};
+  --wanted_;
+  ++in_flight_;
+  return true;
+}
+
+void Client::finish(const IoCompletion& completion) {
+  const auto buffer = std::find_if(buffers_.begin(), buffers_.end(), [&](const Buffer& each) {
+    return each.io != nullptr && each.io->id == completion.tag;
+  });
+  if (buffer == buffers_.end()) return world_.violate("#{} ended twice", completion.tag);
+  const std::span<std::byte> bytes = bytes_of(buffer - buffers_.begin());
+  model_.end(*std::exchange(buffer->io, nullptr), completion.status, bytes);
+  std::memset(bytes.data(), kPoison, bytes.size());
+  --in_flight_;
+}
+
+void Client::check_idle(std::size_t buffer) {
+  const std::byte* const bytes = bytes_of(buffer).data();
+  if (bytes[0] == std::byte{kPoison} && std::memcmp(bytes, bytes + 1, kBufferBytes - 1) == 0)
+    return;
+  world_.violate("{}'s buffer {} was written after its request had ended", application_.name,
+                 buffer);
+}
+
+void Client::check_idle_buffers() {
+  for (std::size_t buffer = 0; buffer < kBuffers; ++buffer) {
+    if (buffers_[buffer].io == nullptr) check_idle(buffer);
+  }
+}
+
+void Client::check_deadlines() {
+  // On shm a request outlasts its deadline while the target has borrowed its memory.
+  if (in_flight_ == 0 || !application_.has_deadline || network_.transport == Transport::kShm)
+    return;
+  for (const Buffer& buffer : buffers_) {
+    if (buffer.io == nullptr) continue;
+    if (world_.now() - std::max(buffer.since, process_.resumed_at()) > kLatestEnd) {
+      world_.violate("{}'s #{} is past its deadline", application_.name, buffer.io->id);
+    }
+  }
+}
+
+}  // namespace farblock::simulation

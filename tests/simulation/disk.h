@@ -1,0 +1,54 @@
+// A simulated file under a page cache that behaves like Linux's.
+#pragma once
+
+#include <map>
+
+#include "simulation/model.h"
+#include "volume/volume.h"
+
+namespace farblock::simulation {
+
+/// A sync that fails drops some of the dirty blocks, and the next one succeeds. The blocks
+/// themselves are the model's.
+class SimDisk final : public volume::Volume {
+ public:
+  SimDisk(World& world, Model& model);
+
+  [[nodiscard]] const volume::Info& info() const override { return info_; }
+  [[nodiscard]] std::uint64_t failed_syncs() const override { return failed_syncs_; }
+  void execute(volume::Request& request) override;
+
+  void open(Process& process);
+  /// Its process is dead: each write that has not landed does so now, or never.
+  void close();
+  void lose_power() { write_back(false); }
+  void stall() { stalled_until_ = world_.outage(); }
+
+  bool fails_next_sync = false;
+
+ private:
+  enum class Stage : std::uint8_t { kTransfer, kSync, kFinish };
+  struct Job {
+    volume::Request* request;
+    Stage stage;
+    std::uint64_t claimant;
+    Errc result = Errc::kOk;
+  };
+
+  void schedule(std::uint64_t number);
+  void work_on(std::uint64_t number);
+  void transfer(const Job& job);
+  Errc sync();
+  void write_back(bool all);
+
+  World& world_;
+  Model& model_;
+  const volume::Info info_;
+  Process* process_ = nullptr;
+  std::map<std::uint64_t, Job> jobs_;
+  std::uint64_t last_job_ = 0;
+  std::uint64_t failed_syncs_ = 0;
+  TimePoint stalled_until_;
+};
+
+}  // namespace farblock::simulation

@@ -1,0 +1,203 @@
+// The rules.
+#include "simulation/model.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace farblock::simulation {
+namespace {
+
+std::string label(const Io& io) {
+  constexpr std::array kKinds = {"read", "write", "flush", "discard", "write-zeroes"};
+  return fmt::format("{}'s {} #{}", io.owner->name, kKinds[static_cast<std::size_t>(io.kind)],
+                     io.id);
+}
+
+bool wrote(const Io& io, std::size_t block, std::span<const std::byte> data) {
+  std::array<std::byte, kBlockBytes> expected;
+  Model::fill(io, block, expected);
+  return std::memcmp(expected.data(), data.data(), kBlockBytes) == 0;
+}
+
+}  // namespace
+
+Tally& Tally::operator+=(const Tally& other) {
+  for (const auto count : {&Tally::reads, &Tally::writes, &Tally::flushes, &Tally::replayed_writes,
+                           &Tally::reported_losses, &Tally::timeouts, &Tally::takeovers,
+                           &Tally::failed_syncs, &Tally::power_cuts}) {
+    this->*count += other.*count;
+  }
+  return *this;
+}
+
+Model::Model(World& world, bool shared_volume) : shared(shared_volume), world_(world) {
+  const Io& zeroing = ios_.emplace_back(Io{.kind = IoKind::kWriteZeroes});
+  for (Block& block : blocks_) block.history.push_back({&zeroing, 0});
+}
+
+void Model::fill(const Io& io, std::size_t block, std::span<std::byte> out) {
+  const bool zeroes = io.kind == IoKind::kWriteZeroes;
+  std::memset(out.data(), zeroes ? 0 : static_cast<int>(1 + (io.id * 7 + block) % 200),
+              kBlockBytes);
+  if (!zeroes) std::memcpy(out.data(), &io.id, sizeof(io.id));
+}
+
+Io& Model::begin(const Io& request) {
+  Io& io = ios_.emplace_back(request);
+  io.tenure = io.owner->tenure;
+  io.started = ++moment_;
+  world_.trace("{} starts: {} blocks at {}{}", label(io), io.blocks, io.first_block,
+               io.force_unit_access ? ", forced" : "");
+  return io;
+}
+
+void Model::orphan(Io& io) {
+  io.ended = ++moment_;
+  io.last_session = io.owner->session;
+}
+
+void Model::end(Io& io, Errc status, std::span<const std::byte> data) {
+  world_.trace("{} ends: {}", label(io), describe(status));
+  orphan(io);
+  io.status = status;
+  if (status != Errc::kOk) return check_failure(io);
+  if (io.kind == IoKind::kRead) return check_read(io, data);
+  if (io.kind == IoKind::kFlush) return check_flush(io);
+  check_write(io);
+}
+
+void Model::attached(Application& application, std::uint64_t session) {
+  application.session = session;
+  owners_[session] = &application;
+}
+
+void Model::fenced(const Application& application) {
+  if (writers_ < 2 || shared) world_.violate("{} was fenced, with no rival", application.name);
+}
+
+void Model::check_read(const Io& io, std::span<const std::byte> data) {
+  ++tally.reads;
+  for (std::size_t i = 0; i < io.blocks; ++i) {
+    const std::size_t block = io.first_block + i;
+    auto version = blocks_[block].history.rbegin();
+    while (!wrote(*version->writer, block, data.subspan(i * kBlockBytes))) {
+      if ((version++)->since < io.started) {
+        return world_.violate("{} gave what block {} never held while it ran", label(io), block);
+      }
+    }
+  }
+}
+
+void Model::check_write(Io& io) {
+  ++tally.writes;
+  if (io.version[io.first_block] == 0) {
+    return world_.violate("{} was acknowledged, but has not landed", label(io));
+  }
+  if (!io.force_unit_access) return io.owner->unflushed.push_back(&io);
+  if (!is_durable(io)) world_.violate("{} had force-unit-access, but is not durable", label(io));
+}
+
+void Model::check_flush(const Io& flush) {
+  ++tally.flushes;
+  std::erase_if(flush.owner->unflushed, [&](const Io* write) {
+    if (is_durable(*write)) return true;
+    const bool known = write->loss_reported != 0 && write->loss_reported < flush.started;
+    if (write->ended < flush.started && !known) {
+      world_.violate("{} succeeded, but {} is {}", label(flush), label(*write),
+                     is_lost(*write) ? "lost" : "not durable");
+    }
+    return false;
+  });
+}
+
+void Model::check_failure(const Io& io) {
+  const bool flushes = io.kind == IoKind::kFlush;
+  bool excused = false;
+  switch (*io.status) {
+    case Errc::kTimedOut:
+      ++tally.timeouts;
+      excused = io.owner->has_deadline && io.started < calm_since_;
+      break;
+    case Errc::kIo: excused = tally.failed_syncs != 0 && (flushes || io.force_unit_access); break;
+    case Errc::kDataLost: excused = flushes && tally.failed_syncs + tally.power_cuts != 0; break;
+    case Errc::kDisconnected: excused = shared && !flushes && io.kind != IoKind::kRead; break;
+    case Errc::kFenced: return fenced(*io.owner);
+    default: break;
+  }
+  if (!excused) world_.violate("{} failed with no cause: {}", label(io), describe(*io.status));
+  if (!flushes || io.status == Errc::kTimedOut) return;
+  for (Io* write : io.owner->unflushed) {
+    if (write->loss_reported != 0 || !is_lost(*write)) continue;
+    write->loss_reported = io.ended;
+    ++tally.reported_losses;
+  }
+}
+
+bool Model::is_lost(const Io& write) const {
+  for (std::size_t block = 0; block < kBlocks; ++block) {
+    if (blocks_[block].history[write.version[block]].lost) return true;
+  }
+  return false;
+}
+
+// A later write to a block that is durable stands in for it.
+bool Model::is_durable(const Io& write) const {
+  for (std::size_t block = 0; block < kBlocks; ++block) {
+    if (write.version[block] > blocks_[block].durable) return false;
+  }
+  return !is_lost(write);
+}
+
+void Model::check_fence(const Io& io, std::uint64_t claimant) {
+  if (io.status == Errc::kOk) world_.violate("{} landed after it was acknowledged", label(io));
+  const bool outlived = io.ended != 0 && io.last_session != io.owner->session;
+  if (outlived || (!shared && (claimant != claimant_ || owners_[claimant_] != io.owner))) {
+    world_.violate("{} landed after its session's successor had attached", label(io));
+  }
+  if (shared) {
+    if (io.version[io.first_block] != 0)
+      world_.violate("{} was replayed, though shared", label(io));
+  } else if (io.tenure != writing_tenure_) {
+    if (!past_tenures_.insert(io.tenure).second) {
+      world_.violate("{} landed, though another writer had taken over", label(io));
+    }
+    if (std::exchange(writing_tenure_, io.tenure) != 0) ++tally.takeovers;
+  }
+}
+
+void Model::land(std::uint64_t id, std::size_t first_block, std::span<const std::byte> data,
+                 std::uint64_t claimant) {
+  Io* io = id != 0 && id < ios_.size() ? &ios_[id] : nullptr;
+  bool whole =
+      io != nullptr && io->first_block == first_block && io->blocks * kBlockBytes == data.size();
+  for (std::size_t i = 0; whole && i < io->blocks; ++i) {
+    whole = wrote(*io, first_block + i, data.subspan(i * kBlockBytes));
+  }
+  if (!whole) return world_.violate("block {} was given data that nobody wrote", first_block);
+  world_.trace("disk: {} lands", label(*io));
+  check_fence(*io, claimant);
+  if (io->version[first_block] != 0) ++tally.replayed_writes;
+  for (std::size_t block = first_block; block < first_block + io->blocks; ++block) {
+    io->version[block] = blocks_[block].history.size();
+    blocks_[block].history.push_back({io, ++moment_});
+  }
+}
+
+void Model::read(std::size_t block, std::span<std::byte> out) const {
+  fill(*blocks_.at(block).history.back().writer, block, out);
+}
+
+void Model::persist(std::size_t block) {
+  blocks_[block].durable = blocks_[block].history.size() - 1;
+}
+
+void Model::drop(std::size_t block) {
+  std::vector<Version>& history = blocks_[block].history;
+  const std::size_t durable = blocks_[block].durable;
+  if (durable + 1 == history.size()) return;
+  for (std::size_t i = durable + 1; i < history.size(); ++i) history[i].lost = true;
+  history.push_back({history[durable].writer, ++moment_});
+  persist(block);
+}
+
+}  // namespace farblock::simulation

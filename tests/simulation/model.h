@@ -1,0 +1,136 @@
+// What the volume holds, what each client was told, and the rules that tie the two together.
+#pragma once
+
+#include <array>
+#include <deque>
+#include <map>
+#include <optional>
+#include <set>
+#include <span>
+#include <vector>
+
+#include "initiator/backend.h"
+#include "simulation/world.h"
+
+namespace farblock::simulation {
+
+inline constexpr std::size_t kBlockBytes = 512;
+/// Few, so that requests collide. The volume is larger, but keeps nothing past these.
+inline constexpr std::size_t kBlocks = 12;
+
+using initiator::IoKind;
+/// Counts what the model is told, to order it.
+using Moment = std::uint64_t;
+
+/// An application, which may outlive the processes that serve it as a guest outlives its bridge.
+struct Application {
+  std::string name;
+  bool has_deadline = false;
+  std::uint64_t session = 0;  ///< The last that it has attached with.
+  std::uint64_t tenure = 0;   ///< Names an unbroken hold on the claim; 0 without one.
+  std::vector<struct Io*> unflushed;
+};
+
+/// One request. Each block that it writes holds its id, and each write-zeroes ends `id` blocks past
+/// kBlocks, so the disk can tell whose it is.
+struct Io {
+  std::uint64_t id = 0;
+  Application* owner = nullptr;
+  IoKind kind = IoKind::kRead;
+  std::size_t first_block = 0;
+  std::size_t blocks = 0;
+  bool force_unit_access = false;
+
+  std::uint64_t tenure = 0;
+  Moment started = 0;
+  Moment ended = 0;
+  std::optional<Errc> status;                  ///< None if its process died first.
+  std::uint64_t last_session = 0;              ///< Its owner's when it ended.
+  Moment loss_reported = 0;                    ///< When a flush failed that owned up to losing it.
+  std::array<std::size_t, kBlocks> version{};  ///< Of each block, when it last landed; or 0.
+};
+
+/// Counts of what has happened. The faults among them excuse errors.
+struct Tally {
+  std::uint64_t reads = 0;  ///< These three count successes.
+  std::uint64_t writes = 0;
+  std::uint64_t flushes = 0;
+  std::uint64_t replayed_writes = 0;
+  std::uint64_t reported_losses = 0;
+  std::uint64_t timeouts = 0;
+  std::uint64_t takeovers = 0;
+  std::uint64_t failed_syncs = 0;
+  std::uint64_t power_cuts = 0;
+
+  Tally& operator+=(const Tally& other);
+};
+
+class Model {
+ public:
+  Model(World& world, bool shared_volume);
+
+  // From the clients.
+  [[nodiscard]] std::uint64_t next_id() const { return ios_.size(); }
+  Io& begin(const Io& request);
+  /// `data` is a read's buffer.
+  void end(Io& io, Errc status, std::span<const std::byte> data);
+  /// Its process has died.
+  void orphan(Io& io);
+  void attached(Application& application, std::uint64_t session);
+  std::uint64_t new_tenure() { return ++tenures_; }
+  /// An application that may come to write has started.
+  void add_writer() { ++writers_; }
+  void fenced(const Application& application);
+  /// What `io` writes to `block`.
+  static void fill(const Io& io, std::size_t block, std::span<std::byte> out);
+
+  // From the target.
+  void claim_granted(std::uint64_t session) { claimant_ = session; }
+  [[nodiscard]] std::uint64_t claimant() const { return claimant_; }
+
+  // From the disk. `claimant` is who had the claim when the disk was handed the write.
+  void land(std::uint64_t id, std::size_t first_block, std::span<const std::byte> data,
+            std::uint64_t claimant);
+  void read(std::size_t block, std::span<std::byte> out) const;
+  /// The cache's content of a block reaches stable storage, or is dropped.
+  void persist(std::size_t block);
+  void drop(std::size_t block);
+
+  const bool shared;
+  Tally tally;
+  /// No fault excuses the timeout of a request that starts from now on.
+  void declare_calm() { calm_since_ = ++moment_; }
+
+ private:
+  struct Version {
+    const Io* writer;
+    Moment since;
+    bool lost = false;
+  };
+  struct Block {
+    std::vector<Version> history;  // The last is in the cache.
+    std::size_t durable = 0;
+  };
+
+  void check_fence(const Io& io, std::uint64_t claimant);
+  void check_read(const Io& io, std::span<const std::byte> data);
+  void check_write(Io& io);
+  void check_flush(const Io& flush);
+  void check_failure(const Io& io);
+  [[nodiscard]] bool is_lost(const Io& write) const;
+  [[nodiscard]] bool is_durable(const Io& write) const;
+
+  World& world_;
+  std::deque<Io> ios_;  // By id. The first has zeroed the volume.
+  std::array<Block, kBlocks> blocks_;
+  Moment moment_ = 0;
+  Moment calm_since_ = UINT64_MAX;
+  std::uint64_t claimant_ = 0;
+  std::map<std::uint64_t, const Application*> owners_;  // Of sessions.
+  std::uint64_t tenures_ = 0;
+  std::uint64_t writing_tenure_ = 0;
+  std::set<std::uint64_t> past_tenures_;
+  std::size_t writers_ = 0;
+};
+
+}  // namespace farblock::simulation

@@ -1,0 +1,226 @@
+// The real registry and workers, on simulated threads.
+#include "simulation/server.h"
+
+#include <algorithm>
+
+#include "target/registry.h"
+#include "target/worker.h"
+
+namespace farblock::simulation {
+namespace {
+
+using target::LinkId;
+using target::Registry;
+
+constexpr std::chrono::milliseconds kSilenceTimeout = 2s;
+constexpr Duration kSaveTakes = 500us;
+constexpr Duration kStopTimeout = 300ms;
+
+}  // namespace
+
+// Takes the place of Target and Coordinator, which own the threads and the state file.
+class Server::Daemon final : private Registry::Effects {
+ public:
+  Daemon(Server& server, Process& process)
+      : server_(server),
+        world_(server.world_),
+        process_(process),
+        settings_{.control_timeout = kControlTimeout,
+                  .silence_timeout = kSilenceTimeout,
+                  .log = world_.log_of("target")},
+        domain_(server.network_.open_domain(process)),
+        served_{.name = "disk",
+                .volume = {std::shared_ptr<void>(), &server.disk},
+                .first_state = server.state_file_},
+        registry_({&served_, 1}, {server.boot_, kControlTimeout, settings_.log}, *this,
+                  world_.now()) {
+    process.add_thread([this] { return coordinate(); });
+    for (std::size_t count = 1 + world_.below(2); count > 0; --count) add_worker();
+    listen();
+  }
+
+  // With its links and its disk cut off, a worker only gives back what it has borrowed.
+  ~Daemon() {
+    listener_.reset();
+    for (const auto& worker : workers_) {
+      while (worker->turn()) continue;
+    }
+  }
+
+  void stop() {
+    on_worker(0, [this](target::Worker& /*worker*/) { listener_.reset(); });
+    tell([](Registry& registry) { registry.stop(); });
+    on_workers([](target::Worker& worker) { worker.drain(); });
+  }
+
+  [[nodiscard]] std::uint64_t failed_syncs() const { return served_.failed_syncs(); }
+
+  [[nodiscard]] bool empty() const {
+    return registry_.idle() && std::all_of(workers_.begin(), workers_.end(), [](const auto& each) {
+             return each->queue_count() == 0 && is_unused(each->staging());
+           });
+  }
+
+ private:
+  static bool is_unused(target::Staging& staging) {
+    std::array<target::Staging::Account, target::Staging::kShares> accounts{};
+    std::vector<target::Staging::Block> blocks;
+    for (auto& account : accounts) {
+      if (const auto block = staging.take(protocol::kMaxRequestBytes, account)) {
+        blocks.push_back(*block);
+      }
+    }
+    for (std::size_t i = 0; i < blocks.size(); ++i) staging.give_back(blocks[i], accounts[i]);
+    return blocks.size() == accounts.size();
+  }
+
+  void add_worker() {
+    os::Loop& loop = *loops_.emplace_back(os::Loop::create().value());
+    const target::Worker::Setup setup{
+        workers_.size(), std::nullopt, target::Staging::kSmallestBytes,
+        {&domain_, 1},   settings_,    [this](auto event) { tell(std::move(event)); }};
+    target::Worker& worker = *workers_.emplace_back(target::Worker::create(setup, loop).value());
+    process_.add_thread([&worker] { return worker.turn(); });
+  }
+
+  void listen() {
+    fabric::ListenOptions options;
+    options.timeout = kControlTimeout;
+    options.place = [this]() -> fabric::Worker& {
+      return workers_[world_.below(workers_.size())]->fabric(0);
+    };
+    options.on_request = [this](fabric::Request request) {
+      const auto worker = std::find_if(workers_.begin(), workers_.end(), [&](const auto& each) {
+        return &each->fabric(0) == &request.worker();
+      });
+      (*worker)->on_request(std::move(request));
+    };
+    listener_ = workers_.front()->fabric(0).listen(kTargetAddress, options).value();
+  }
+
+  void tell(std::function<void(Registry&)> event) {
+    events_.push_back(std::move(event));
+    process_.stir();
+  }
+
+  bool coordinate() {
+    for (const auto& event : std::exchange(events_, {})) {
+      event(registry_);
+      due_ = registry_.advance(world_.now());
+    }
+    if (world_.now() >= due_) due_ = registry_.advance(world_.now());
+    return false;
+  }
+
+  template <typename Action>
+  void on_worker(std::size_t index, Action action) {
+    loops_[index]->post([&worker = *workers_[index], action] { action(worker); });
+    process_.stir();
+  }
+  template <typename Action>
+  void on_workers(Action action) {
+    for (std::size_t i = 0; i < workers_.size(); ++i) on_worker(i, action);
+  }
+
+  void reply(LinkId link, protocol::Control reply) override {
+    if (reply.step == protocol::Step::kAttach && reply.status == Errc::kOk) {
+      const auto attached = reply.body_as<protocol::Attached>().value();
+      if (attached.generation != 0) server_.model_.claim_granted(attached.session);
+    }
+    on_worker(link.worker, [link, reply](target::Worker& worker) { worker.reply(link, reply); });
+  }
+  void hang_up(LinkId link) override {
+    on_worker(link.worker, [link](target::Worker& worker) { worker.hang_up(link); });
+  }
+  void admit(LinkId link, Result<target::Admission> admission) override {
+    on_worker(link.worker,
+              [link, admission](target::Worker& worker) { worker.admit(link, admission); });
+  }
+  void close_queues(std::uint64_t session) override {
+    on_workers([session](target::Worker& worker) { worker.close_queues(session); });
+  }
+  void session_over() override {}
+  std::uint64_t new_session_id() override { return world_.draw() | 1; }
+
+  void save(const target::ServedVolume& /*volume*/, const target::VolumeState& state) override {
+    world_.in(world_.latency(kSaveTakes), [this, &process = process_, state] {
+      if (!process.alive()) return;
+      Result<> outcome = fail(Errc::kIo, "the state file cannot be written");
+      if (!std::exchange(server_.fails_next_save, false)) {
+        server_.state_file_ = state;
+        outcome = {};
+      }
+      tell([this, outcome](Registry& registry) { registry.on_saved(served_, outcome); });
+    });
+  }
+
+  Server& server_;
+  World& world_;
+  Process& process_;
+  const target::Settings settings_;
+  const fabric::Domain domain_;
+  const target::ServedVolume served_;
+  Registry registry_;
+  TimePoint due_ = TimePoint::max();
+  std::vector<std::function<void(Registry&)>> events_;
+  std::vector<std::unique_ptr<os::Loop>> loops_;
+  std::vector<std::unique_ptr<target::Worker>> workers_;
+  std::optional<fabric::Listener> listener_;
+};
+
+Server::Server(Network& network, Model& model)
+    : disk(network.world, model), world_(network.world), network_(network), model_(model) {
+  start();
+}
+
+Server::~Server() {
+  if (daemon_) end(true);
+}
+
+void Server::start() {
+  world_.trace("the target starts");
+  Process& process = processes_.emplace_back(world_);
+  disk.open(process);
+  daemon_ = std::make_unique<Daemon>(*this, process);
+}
+
+void Server::end(bool tells_peers) {
+  world_.trace("the target ends");
+  processes_.back().kill();
+  network_.sever(processes_.back(), tells_peers);
+  disk.close();
+  daemon_.reset();
+  const TimePoint back_at = world_.outage();
+  if (!tells_peers) network_.host_down_until = back_at;
+  world_.at(back_at, [this] { start(); });
+}
+
+void Server::pause() {
+  if (daemon_) processes_.back().pause();
+}
+
+void Server::kill() {
+  // Linux reports a failed sync once, so nothing is promised of a kill just after one.
+  if (daemon_ && daemon_->failed_syncs() == state_file_.failed_syncs) end(true);
+}
+
+void Server::stop() {
+  if (!daemon_) return;
+  daemon_->stop();
+  world_.in(world_.up_to(kStopTimeout), [this, &process = processes_.back()] {
+    if (!process.alive()) return;
+    state_file_.failed_syncs = daemon_->failed_syncs();  // As Target::stop() does.
+    end(true);
+  });
+}
+
+void Server::cut_power() {
+  if (daemon_) end(false);
+  disk.lose_power();
+  ++boot_;
+  ++model_.tally.power_cuts;
+}
+
+bool Server::empty() const { return daemon_ && daemon_->empty(); }
+
+}  // namespace farblock::simulation

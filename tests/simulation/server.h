@@ -1,0 +1,51 @@
+// The target's host: its disk, its state file, and a target that can be stopped and killed.
+#pragma once
+
+#include <deque>
+#include <memory>
+
+#include "simulation/disk.h"
+#include "simulation/network.h"
+#include "target/state_file.h"
+
+namespace farblock::simulation {
+
+inline constexpr const char* kTargetAddress = "tcp://@target";
+inline constexpr std::chrono::milliseconds kControlTimeout = 400ms;
+
+/// After each kind of end, a new target starts by itself.
+class Server {
+ public:
+  Server(Network& network, Model& model);
+  ~Server();
+
+  void pause();
+  /// As by SIGKILL.
+  void kill();
+  /// As by SIGTERM: it has a while to finish the requests that it has taken.
+  void stop();
+  void cut_power();
+
+  [[nodiscard]] bool serving() const { return daemon_ != nullptr; }
+  /// No session, queue or staged data is left.
+  [[nodiscard]] bool empty() const;
+
+  SimDisk disk;
+  bool fails_next_save = false;
+
+ private:
+  class Daemon;
+
+  void start();
+  void end(bool tells_peers);
+
+  World& world_;
+  Network& network_;
+  Model& model_;
+  std::uint64_t boot_ = 1;
+  target::VolumeState state_file_;
+  std::deque<Process> processes_;
+  std::unique_ptr<Daemon> daemon_;
+};
+
+}  // namespace farblock::simulation
