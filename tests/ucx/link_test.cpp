@@ -188,6 +188,25 @@ TEST_P(UcxLinks, a_receiver_that_does_not_poll_stops_the_sender_and_loses_nothin
   for (std::size_t n = 0; n < sent; ++n) ASSERT_EQ(b.sink.heads[n], std::to_string(n));
 }
 
+// When a worker ends, UCX logs each request that has not come back to its pool.
+TEST_P(UcxLinks, closing_with_messages_stuck_leaks_no_request) {
+  join(a, b, *server);
+  const std::vector<std::byte> payload(a.link->limits().frame_payload_bytes);
+  const Slice slice(payload.data(), payload.size());
+  const Frame frame{{}, {}, {&slice, 1}, payload.size()};
+  for (int refusals = 0; refusals < 100; client->submit(), client->poll()) {
+    refusals = a.link->send({}, frame) == Posted::kBusy ? refusals + 1 : 0;
+  }
+  std::string lines;
+  auto logging = open_domain({.log = [&](LogLevel, std::string_view line) { lines += line; }});
+  a.link->close();
+  ASSERT_TRUE(run({client.get()}, [&] { return a.sink.drained; }));
+  a.link.reset();
+  client.reset();
+  logging.reset();
+  EXPECT_EQ(lines.find("not returned"), std::string::npos) << lines;
+}
+
 TEST_P(UcxLinks, pairs_of_a_write_and_a_frame_share_one_message_which_follows_the_writes) {
   constexpr std::size_t kPairs = 32;
   constexpr std::size_t kBytes = 20'000;

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <set>
 #include <string_view>
 #include <vector>
 
@@ -81,6 +82,20 @@ ucs_status_t apply_defaults(ucp_config_t* config, std::span<const os::IpAddress>
   return UCS_OK;
 }
 
+// UCP offers these only in a report, with a line "resource N : ... TRANSPORT/DEVICE" for each.
+std::vector<std::string> resources_of(ucp_context_h context) {
+  const std::string report =
+      capture_report([&](FILE* stream) { ucp_context_print_info(context, stream); });
+  std::vector<std::string> resources;
+  for (std::string_view rest = report; !rest.empty();) {
+    const std::string_view line = rest.substr(0, rest.find('\n'));
+    rest.remove_prefix(std::min(line.size() + 1, rest.size()));
+    if (line.find(" resource ") == std::string_view::npos) continue;
+    resources.emplace_back(line.substr(line.rfind(' ') + 1));
+  }
+  return resources;
+}
+
 }  // namespace
 
 int family_for(std::span<const os::IpAddress> near) {
@@ -115,17 +130,21 @@ Result<Context> open_context(std::span<const os::IpAddress> near) {
 }
 
 std::string transports_of(const Context& context) {
-  // UCP offers this only as a report, with a line "resource N : ... TRANSPORT/DEVICE" for each.
-  const std::string report =
-      capture_report([&](FILE* stream) { ucp_context_print_info(context.get(), stream); });
   std::string list;
-  for (std::string_view rest = report; !rest.empty();) {
-    const std::string_view line = rest.substr(0, rest.find('\n'));
-    rest.remove_prefix(std::min(line.size() + 1, rest.size()));
-    if (line.find(" resource ") == std::string_view::npos) continue;
-    list += fmt::format("{}{}", list.empty() ? "" : ", ", line.substr(line.rfind(' ') + 1));
+  for (const std::string& resource : resources_of(context.get())) {
+    list += (list.empty() ? "" : ", ") + resource;
   }
   return list;
+}
+
+std::size_t count_rdma_ports(ucp_context_h context) {
+  std::set<std::string> ports;
+  for (const std::string& resource : resources_of(context)) {
+    if (resource.starts_with("rc_") || resource.starts_with("ud_") || resource.starts_with("dc_")) {
+      ports.insert(resource.substr(resource.find('/') + 1));
+    }
+  }
+  return ports.size();
 }
 
 }  // namespace farblock::fabric::ucx

@@ -29,4 +29,6 @@ int family_for(std::span<const os::IpAddress> near);
 /// Such as "rc_verbs/mlx5_0:1, tcp/eth0".
 std::string transports_of(const Context& context);
 
+std::size_t count_rdma_ports(ucp_context_h context);
+
 }  // namespace farblock::fabric::ucx

@@ -39,6 +39,8 @@ ucs_status_t Engine::learn_address() {
 }
 
 Result<std::unique_ptr<Engine>> Engine::create(ucp_context_h context, Receiver& receiver) {
+  Result<PinClaim> pins = PinClaim::for_worker(context);
+  FARBLOCK_TRY(pins);
   ucp_worker_params_t params{};
   params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
   params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
@@ -47,7 +49,7 @@ Result<std::unique_ptr<Engine>> Engine::create(ucp_context_h context, Receiver& 
   std::unique_ptr<Engine> engine;
   ucp_worker_h worker = nullptr;
   ucs_status_t status = ucp_worker_create(context, &params, &worker);
-  if (status == UCS_OK) engine = std::make_unique<Engine>(worker, receiver);
+  if (status == UCS_OK) engine = std::make_unique<Engine>(worker, std::move(*pins), receiver);
   if (status == UCS_OK) status = engine->subscribe<Topic::kFrames>();
   if (status == UCS_OK) status = engine->subscribe<Topic::kKnock>();
   if (status == UCS_OK) status = engine->subscribe<Topic::kWelcome>();

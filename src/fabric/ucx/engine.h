@@ -7,6 +7,7 @@
 #include <memory>
 #include <vector>
 
+#include "fabric/ucx/pin_claim.h"
 #include "farblock/result.h"
 #include "os/bytes.h"
 
@@ -32,7 +33,8 @@ class Engine {
   };
 
   static Result<std::unique_ptr<Engine>> create(ucp_context_h context, Receiver& receiver);
-  Engine(ucp_worker_h worker, Receiver& receiver) : worker_(worker), receiver_(receiver) {}
+  Engine(ucp_worker_h worker, PinClaim pins, Receiver& receiver)
+      : worker_(worker), pins_(std::move(pins)), receiver_(receiver) {}
   Engine(const Engine&) = delete;
   ~Engine() { ucp_worker_destroy(worker_); }
 
@@ -50,6 +52,7 @@ class Engine {
   ucs_status_t learn_address();
 
   ucp_worker_h worker_;
+  PinClaim pins_;
   Receiver& receiver_;
   int fd_ = -1;
   std::vector<std::byte> address_;

@@ -40,6 +40,10 @@ Result<std::unique_ptr<Registration>> UcxRegistration::create(ucp_context_h cont
   if (status != UCS_OK) {
     return fail(complaint.explain(status), "cannot register {}", format_size(memory.size()));
   }
+  // It fits, but it may have taken the room of the workers' buffers.
+  Result<PinClaim> pins = PinClaim::take(context, memory.size());
+  if (!pins) return fail(pins.error(), "cannot register {}", format_size(memory.size()));
+  region->pins_ = std::move(*pins);
   region->bypasses_page_tables = true;
   return std::unique_ptr<Registration>(std::move(region));
 }

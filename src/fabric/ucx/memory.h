@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "fabric/provider.h"
+#include "fabric/ucx/pin_claim.h"
 
 namespace farblock::fabric::ucx {
 
@@ -36,6 +37,7 @@ class UcxRegistration final : public Registration {
   ucp_context_h context_;
   std::span<std::byte> memory_;
   ucp_mem_h handle_ = nullptr;
+  PinClaim pins_;
   std::vector<std::byte> packed_key_;  // Made beforehand, because packing takes the context's lock.
   std::atomic<std::size_t> exports_{0};
 };

@@ -3,6 +3,7 @@
 
 #include "fabric/ucx/context.h"
 #include "fabric/ucx/memory.h"
+#include "fabric/ucx/pin_claim.h"
 #include "fabric/ucx/runtime.h"
 #include "fabric/ucx/worker.h"
 #include "os/error.h"
@@ -35,6 +36,7 @@ Result<std::unique_ptr<ProviderDomain>> open(std::span<const os::IpAddress> near
   auto route = std::make_unique<LogRoute>(options.log);
   auto context = open_context(near);
   FARBLOCK_TRY(context);
+  FARBLOCK_TRY(PinClaim::for_worker(context->get()));
   log(options.log, LogLevel::kInfo,
       "UCX {} with {}; ucx trusts its network: whoever can reach its ports can reach this "
       "process's memory",
@@ -48,6 +50,9 @@ Diagnosis diagnose() {
   diagnosis.findings.push_back(fmt::format("UCX {}", ucp_get_version_string()));
   if (auto context = open_context({})) {
     diagnosis.findings.push_back("transports: " + transports_of(*context));
+    if (const auto pins = PinClaim::for_worker(context->get()); !pins) {
+      diagnosis.problem = pins.error();
+    }
   } else {
     diagnosis.problem = std::move(context.error());
   }

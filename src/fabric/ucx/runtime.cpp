@@ -56,8 +56,11 @@ ucs_log_func_rc_t on_log(const char* /*file*/, unsigned /*line*/, const char* /*
     complaint->text = printable(text.data());
     complaint->system_error = system_error;
   }
+  // Only our own defaults are reported so, when the user has left their transport out.
+  const bool needless = std::string_view(text.data()).starts_with("invalid configuration");
   const bool to_file = is_set("UCX_LOG_FILE");
-  if (!to_file && !kept) pass_on(serious ? LogLevel::kWarning : LogLevel::kInfo, text.data());
+  if (!to_file && !kept && !needless)
+    pass_on(serious ? LogLevel::kWarning : LogLevel::kInfo, text.data());
   errno = system_error;
   return to_file ? UCS_LOG_FUNC_RC_CONTINUE : UCS_LOG_FUNC_RC_STOP;
 }

@@ -1,0 +1,35 @@
+// Keeps UCX within the locked-memory limit. With an RDMA device it pins its buffers as it comes to
+// need them, and if it cannot, it tries again for ever. So room is claimed beforehand.
+#pragma once
+
+#include <ucp/api/ucp.h>
+
+#include <cstdint>
+#include <utility>
+
+#include "farblock/result.h"
+
+namespace farblock::fabric::ucx {
+
+/// A share of the process's limit, until it is destroyed. Thread: any.
+class PinClaim {
+ public:
+  /// Of `size_bytes` for each RDMA port of `context`, which may have none.
+  /// Errors: kNoResources, with the limit and the remedy.
+  static Result<PinClaim> take(ucp_context_h context, std::uint64_t size_bytes);
+  /// For the buffers of one UCP worker.
+  static Result<PinClaim> for_worker(ucp_context_h context);
+
+  PinClaim() = default;
+  PinClaim(PinClaim&& other) noexcept : size_bytes_(std::exchange(other.size_bytes_, 0)) {}
+  PinClaim& operator=(PinClaim&& other) noexcept {
+    std::swap(size_bytes_, other.size_bytes_);
+    return *this;
+  }
+  ~PinClaim();
+
+ private:
+  std::uint64_t size_bytes_ = 0;
+};
+
+}  // namespace farblock::fabric::ucx
