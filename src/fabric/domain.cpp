@@ -133,6 +133,15 @@ Result<Region> Domain::register_memory(std::span<std::byte> memory,
         Errc::kUnsupported,
         "this memory cannot persist; map a file on stable storage, and give its descriptor");
   }
+  // Otherwise a peer's operation, which the owner may carry out, would crash this process.
+  const bool written = allows(options.access, Access::kWrite);
+  if (options.access != Access::kLocal &&
+      !os::is_accessible(memory, written ? os::Protection::kReadWrite : os::Protection::kRead)) {
+    return fail(
+        Errc::kInvalidArgument,
+        "peers cannot {0} memory that this process cannot {0}; map it with {1}, or grant less",
+        written ? "write" : "read", written ? "PROT_WRITE" : "PROT_READ");
+  }
   return add_region(state_, memory, options);
 }
 

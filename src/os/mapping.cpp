@@ -8,6 +8,9 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
+#include <array>
+#include <cinttypes>
+#include <cstdio>
 #include <optional>
 
 #include "os/bus_guard.h"
@@ -47,6 +50,25 @@ bool can_shrink(int fd) {
   const int seals = fcntl(fd, F_GET_SEALS);
   // A hole punched in huge pages faults when the pool is empty, whatever the seals.
   return seals < 0 || (seals & F_SEAL_SHRINK) == 0 || huge_page_bytes(fd);
+}
+
+bool is_accessible(std::span<const std::byte> memory, Protection protection) {
+  const std::unique_ptr<FILE, int (*)(FILE*)> maps(fopen("/proc/self/maps", "re"), fclose);
+  if (!maps) return true;
+  auto next = reinterpret_cast<std::uintptr_t>(memory.data());
+  const std::uintptr_t end = next + memory.size();
+  std::uintptr_t from = 0;
+  std::uintptr_t to = 0;
+  std::array<char, 5> rights{};
+  while (next < end && fscanf(maps.get(), "%" SCNxPTR "-%" SCNxPTR " %4s%*[^\n]", &from, &to,
+                              rights.data()) == 3) {
+    if (to <= next) continue;
+    if (from > next || rights[0] != 'r' ||
+        (protection == Protection::kReadWrite && rights[1] != 'w'))
+      return false;
+    next = to;
+  }
+  return next >= end;
 }
 
 Mapping::~Mapping() {

@@ -26,6 +26,9 @@ Result<> install_bus_guard();
 
 enum class Protection : std::uint8_t { kRead, kReadWrite };
 
+/// Whether all of `memory` is mapped with at least this protection. True if /proc cannot tell.
+bool is_accessible(std::span<const std::byte> memory, Protection protection);
+
 class Mapping {
  public:
   Mapping() = default;

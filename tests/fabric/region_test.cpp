@@ -119,6 +119,19 @@ TEST_P(Regions, read_only_memory_can_be_read_by_a_peer_and_written_from) {
   EXPECT_TRUE(withdraw(source));
 }
 
+TEST_P(Regions, a_right_that_the_memory_itself_lacks_is_refused) {
+  const std::size_t page_bytes = os::page_bytes();
+  const auto memory = must(os::Mapping::anonymous(3 * page_bytes));
+  const auto offer = [&](Access access) {
+    return server_node->domain.register_memory(memory.bytes(), {.access = access});
+  };
+  ASSERT_EQ(mprotect(memory.data() + page_bytes, page_bytes, PROT_READ), 0);
+  EXPECT_TRUE(test::failed_with(offer(Access::kWrite), Errc::kInvalidArgument, "PROT_WRITE"));
+  EXPECT_OK(offer(Access::kRead));
+  ASSERT_EQ(mprotect(memory.data() + page_bytes, page_bytes, PROT_NONE), 0);
+  EXPECT_TRUE(test::failed_with(offer(Access::kRead), Errc::kInvalidArgument, "PROT_READ"));
+}
+
 TEST_P(Regions, a_descriptor_survives_its_journey_and_junk_is_refused) {
   const Region owned = server_node->zeros(kSize, Access::kWrite);
   EXPECT_TRUE(all_are(bytes_in(owned), 0));
