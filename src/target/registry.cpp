@@ -11,6 +11,8 @@ namespace farblock::target {
 using protocol::Control;
 using protocol::Step;
 
+constexpr Duration kSaveAgainAfter = std::chrono::seconds(1);
+
 Registry::Registry(std::span<const ServedVolume> volumes, Options options, Effects& effects,
                    TimePoint now)
     : options_(std::move(options)), effects_(effects) {
@@ -79,12 +81,19 @@ void Registry::on_queue_closed(std::uint64_t id) { --sessions_.at(id).queues; }
 
 void Registry::on_sync_failed(const ServedVolume& volume) { shelf_of(volume).save_wanted = true; }
 
-void Registry::save(Shelf& shelf) {
-  if (shelf.saving || !std::exchange(shelf.save_wanted, false)) return;
+void Registry::save(Shelf& shelf, TimePoint now) {
+  if (shelf.saving) return;
+  // Linux will not report that failure again, so a restart must not forget it.
+  const bool owed = shelf.served->failed_syncs() != shelf.durable.failed_syncs;
+  if (!std::exchange(shelf.save_wanted, false) && !(owed && now >= shelf.save_again_at)) {
+    if (owed) wake_at_ = std::min(wake_at_, shelf.save_again_at);
+    return;
+  }
   const VolumeState state{shelf.claim.generation(), shelf.served->failed_syncs(),
                           shelf.claim.claimed()};
   if (state == shelf.durable) return;
   shelf.saving = state;
+  shelf.save_again_at = now + kSaveAgainAfter;
   effects_.save(*shelf.served, state);
 }
 
@@ -164,7 +173,7 @@ TimePoint Registry::advance(TimePoint now) {
     for (std::size_t i = 0; i < over; ++i) effects_.session_over();
     changed = left + over != 0;
   }
-  for (Shelf& shelf : shelves_) save(shelf);
+  for (Shelf& shelf : shelves_) save(shelf, now);
   return wake_at_;
 }
 

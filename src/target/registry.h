@@ -67,6 +67,7 @@ class Registry {
     VolumeState durable;
     std::optional<VolumeState> saving;
     bool save_wanted = false;
+    TimePoint save_again_at{};     // If a count of failed syncs is still unsaved by then.
     std::uint64_t claimed_on = 0;  // Client::serial of the last grant.
   };
 
@@ -113,7 +114,7 @@ class Registry {
   void dismiss(LinkId link, Client& client, std::string why);
   void close(std::uint64_t id, Session& session);
   void end_session(Client& client, TimePoint now);
-  void save(Shelf& shelf);
+  void save(Shelf& shelf, TimePoint now);
   Shelf& shelf_of(const ServedVolume& volume) { return shelves_[&volume - shelves_[0].served]; }
   [[nodiscard]] std::string volume_names() const;
 

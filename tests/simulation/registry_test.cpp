@@ -25,14 +25,34 @@ class Sessions : public ::testing::Test, private target::Registry::Effects {
     return ask(link, request);
   }
 
+  void fail_a_sync() {
+    const auto queue = test::must(volume::Queue::create());
+    volume::Request flush{.operation = volume::Operation::kFlush};
+    disk_->open(process_);
+    disk_->fails_next_sync = true;
+    queue->start(*disk_, flush);
+    world_.run(1s);
+    volume::Request* finished = nullptr;
+    ASSERT_EQ(queue->poll({&finished, 1}).size(), 1U);
+    registry_.on_sync_failed(served_);
+  }
+
+  // Whether the registry saves at `now`. If so, that ends with `outcome`.
+  bool saves_at(TimePoint now, const Result<>& outcome) {
+    due = registry_.advance(now);
+    if (!std::exchange(saving_, false)) return false;
+    registry_.on_saved(served_, outcome);
+    due = registry_.advance(now);
+    return true;
+  }
+
   std::size_t hung_up = 0;
+  TimePoint due;
 
  private:
   protocol::Control ask(std::uint64_t link, const protocol::Control& request) {
     registry_.on_request({0, link}, request);
-    registry_.advance({});
-    if (std::exchange(saving_, false)) registry_.on_saved(served_, {});
-    registry_.advance({});
+    saves_at({}, {});
     return std::exchange(reply_, std::nullopt).value();
   }
 
@@ -50,7 +70,9 @@ class Sessions : public ::testing::Test, private target::Registry::Effects {
 
   World world_{1, false};
   Model model_{world_, false};
-  const target::ServedVolume served_{"disk", std::make_shared<SimDisk>(world_, model_)};
+  Process process_{world_};
+  const std::shared_ptr<SimDisk> disk_ = std::make_shared<SimDisk>(world_, model_);
+  const target::ServedVolume served_{"disk", disk_};
   target::Registry registry_{{&served_, 1}, {1, 5s, {}}, *this, {}};
   std::optional<protocol::Control> reply_;
   bool saving_ = false;
@@ -74,6 +96,15 @@ TEST_F(Sessions, a_delayed_attach_does_not_fence_a_later_session_of_its_name) {
   ASSERT_OK(attach(2, 0, 0).status);
   EXPECT_EQ(attach(1, 0, 0).status, Errc::kBusy);
   EXPECT_EQ(hung_up, 0U);
+}
+
+TEST_F(Sessions, a_failed_sync_that_could_not_be_recorded_is_recorded_later) {
+  fail_a_sync();
+  ASSERT_TRUE(saves_at({}, fail(Errc::kNoSpace, "no space")));
+  EXPECT_FALSE(saves_at({}, {}));
+  ASSERT_LT(due, TimePoint(10s));
+  EXPECT_TRUE(saves_at(due, {}));
+  EXPECT_EQ(due, TimePoint::max());
 }
 
 }  // namespace
