@@ -51,6 +51,12 @@ def test_an_image_is_copied_and_verified_directly_and_through_a_bridge(lab):
     assert bridge.stop() == 0 and target.stop() == 0
 
 
+def last_counters(log: str) -> dict[str, int]:
+    line = [line for line in log.splitlines() if "doorbells" in line][-1]
+    print(line)
+    return {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", line)}
+
+
 def costs(lab: Lab, pattern: str, depth: int, count: int) -> tuple[dict[str, int], dict[str, int]]:
     """The counters of a target and of a bridge, after `count` requests of 4 KiB."""
     target = target_on(lab, *VOLUME, "--cpu", 0)
@@ -58,13 +64,7 @@ def costs(lab: Lab, pattern: str, depth: int, count: int) -> tuple[dict[str, int
     flags = ["--pattern", pattern, "--depth", depth, "--operations", count, "--seconds", 60]
     assert lab.json("bench", bridge.address, *flags, "--cpu", 1)["operations"] == count
     assert bridge.stop() == 0 and target.stop() == 0
-    of_target = [line for line in target.log().splitlines() if "doorbells" in line][-1]
-    of_bridge = [line for line in bridge.log().splitlines() if "doorbells" in line][-1]
-    print(of_target, of_bridge, sep="\n")
-    return (
-        {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", of_target)},
-        {name: int(value) for value, name in re.findall(r"[:,] (\d+) ([^,]+)", of_bridge)},
-    )
+    return last_counters(target.log()), last_counters(bridge.log())
 
 
 def test_a_read_is_one_write_and_one_send_posted_together(lab):
@@ -74,10 +74,10 @@ def test_a_read_is_one_write_and_one_send_posted_together(lab):
     assert 2 * count <= target["work_requests"] <= 2 * count + CONTROL
     assert count <= target["doorbells"] <= count + CONTROL
     assert count <= target["signalled"] <= count + CONTROL
-    assert count <= bridge["work requests"] <= count + CONTROL
+    assert count <= bridge["work_requests"] <= count + CONTROL
     assert bridge["signalled"] <= count / 16
     # Only control messages, which together are smaller than one request's data.
-    assert target["copied_bytes"] < 4 * KIB and bridge["bytes copied"] < 4 * KIB
+    assert target["copied_bytes"] < 4 * KIB and bridge["copied_bytes"] < 4 * KIB
 
 
 def test_a_write_is_one_read_and_one_send(lab):
@@ -87,8 +87,8 @@ def test_a_write_is_one_read_and_one_send(lab):
     assert target["doorbells"] <= 2 * count + CONTROL
     assert count <= target["signalled"] <= count + CONTROL
     assert 2 * count <= target["work_requests"] <= 2 * count + CONTROL
-    assert count <= bridge["work requests"] <= count + CONTROL
-    assert target["copied_bytes"] < 4 * KIB and bridge["bytes copied"] < 4 * KIB
+    assert count <= bridge["work_requests"] <= count + CONTROL
+    assert target["copied_bytes"] < 4 * KIB and bridge["copied_bytes"] < 4 * KIB
 
 
 def test_at_depth_32_doorbells_and_completions_are_shared(lab):
