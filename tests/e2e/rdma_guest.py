@@ -4,7 +4,7 @@ import json
 import os
 import re
 
-from harness import BUILD, FARBLOCK, KIB, MIB, ROOT, Lab, Process
+from harness import BUILD, FARBLOCK, KIB, MIB, ROOT, Argument, Lab, Process
 
 HOST = os.environ["GUEST_RDMA_ADDR"]
 DEVICE = os.environ["GUEST_RDMA_DEV"]
@@ -13,7 +13,7 @@ VOLUME = ("--volume", "v=ram:2MiB")
 CONTROL = 80
 
 
-def target_on(lab: Lab, *arguments: object, host: str = HOST, **options: object) -> Process:
+def target_on(lab: Lab, *arguments: Argument, host: str = HOST, **options: object) -> Process:
     return lab.target("--listen", f"rdma://{host}:0", *(arguments or VOLUME), **options)
 
 
@@ -61,7 +61,7 @@ def costs(lab: Lab, pattern: str, depth: int, count: int) -> tuple[dict[str, int
     """The counters of a target and of a bridge, after `count` requests of 4 KiB."""
     target = target_on(lab, *VOLUME, "--cpu", 0)
     bridge = lab.bridge("--storage-server", target.address, "--vhost", "v.sock", "--cpu", 0)
-    flags = ["--pattern", pattern, "--depth", depth, "--operations", count, "--seconds", 60]
+    flags = ("--pattern", pattern, "--depth", depth, "--operations", count, "--seconds", 60)
     assert lab.json("bench", bridge.address, *flags, "--cpu", 1)["operations"] == count
     assert bridge.stop() == 0 and target.stop() == 0
     return last_counters(target.log()), last_counters(bridge.log())
