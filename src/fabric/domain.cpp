@@ -137,10 +137,9 @@ Result<Region> Domain::register_memory(std::span<std::byte> memory,
   const bool written = allows(options.access, Access::kWrite);
   if (options.access != Access::kLocal &&
       !os::is_accessible(memory, written ? os::Protection::kReadWrite : os::Protection::kRead)) {
-    return fail(
-        Errc::kInvalidArgument,
-        "peers cannot {0} memory that this process cannot {0}; map it with {1}, or grant less",
-        written ? "write" : "read", written ? "PROT_WRITE" : "PROT_READ");
+    return fail(Errc::kInvalidArgument, "peers cannot {}, or grant less",
+                written ? "write to memory that is read-only here; map it with PROT_WRITE"
+                        : "read memory that is unreadable here; map it with PROT_READ");
   }
   return add_region(state_, memory, options);
 }
