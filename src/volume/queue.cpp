@@ -15,10 +15,11 @@
 namespace farblock::volume {
 namespace {
 
-Errc check(const Info& info, const Request& request) {
+Errc check(const Volume& volume, const Request& request) {
+  const Info& info = volume.info();
   if (request.operation == Operation::kFlush) return Errc::kOk;
   if (info.read_only && request.operation != Operation::kRead) return Errc::kReadOnly;
-  if (!within(request.offset_bytes, request.length_bytes, info.size_bytes)) {
+  if (!within(request.offset_bytes, request.length_bytes, volume.size_bytes())) {
     return Errc::kOutOfRange;
   }
   if (((request.offset_bytes | request.length_bytes) & (info.block_size_bytes - 1)) != 0) {
@@ -91,7 +92,7 @@ void Queue::start(Volume& volume, Request& request) {
   ++state_->in_flight;
   request.volume = &volume;
   request.queue = this;
-  const Errc verdict = check(volume.info(), request);
+  const Errc verdict = check(volume, request);
   if (verdict != Errc::kOk ||
       (request.length_bytes == 0 && request.operation != Operation::kFlush)) {
     finish(request, verdict);

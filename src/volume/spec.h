@@ -14,7 +14,21 @@
 
 namespace farblock::volume {
 
-enum class Kind : std::uint8_t { kRam, kFile };
+enum class Kind : std::uint8_t { kRam, kFile, kRbd };
+
+struct RbdSpec {
+  std::string pool;
+  std::string name_space;  ///< Empty: the default one.
+  std::string image;
+  std::string snapshot;  ///< Empty: the image itself. A snapshot is read-only.
+  // Where one of these is empty, Ceph's own default holds, with CEPH_CONF and CEPH_ARGS.
+  std::string conf;
+  std::string user;  ///< With or without "client.".
+  std::string keyring;
+  Duration open_timeout = std::chrono::seconds(10);
+
+  bool operator==(const RbdSpec&) const = default;
+};
 
 struct Spec {
   Kind kind = Kind::kRam;
@@ -28,10 +42,15 @@ struct Spec {
   bool shared = false;
   /// How long a file's locks are waited for: a killed target holds them until its I/O has ended.
   Duration lock_timeout = std::chrono::seconds(2);
+  RbdSpec rbd;
+
+  bool operator==(const Spec&) const = default;
 };
 
-/// Reads `ram:SIZE` or `file:PATH`, then options after commas. Two commas in a row are one comma
-/// of the path. Errors: kInvalidArgument, with the right form.
+/// Reads `ram:SIZE`, `file:PATH` or `rbd:POOL[/NAMESPACE]/IMAGE[@SNAPSHOT]`, then options after
+/// commas: size=, block-size=, direct, read-only, shared; for rbd, conf=, user=, keyring= and
+/// open-timeout=SECONDS. Two commas in a row are one comma of a path.
+/// Errors: kInvalidArgument, with the right form.
 Result<Spec> parse_spec(std::string_view text);
 
 /// A power of two from 512 to 65536, in any form that parse_size() reads.
@@ -40,8 +59,9 @@ Result<std::uint32_t> parse_block_size(std::string_view text);
 /// In the form that parse_spec() reads.
 std::string to_string(const Spec& spec);
 
-/// May block. The volume keeps `log`, for the causes of its failures.
-/// Errors: kBusy if another process uses the file; kNotFound; kInvalidArgument.
+/// May block, for an RBD image until its timeout. The volume keeps `log`, for the causes of its
+/// failures. Errors: kBusy if another process uses the file; kNotFound; kInvalidArgument;
+/// kTimedOut if a cluster does not answer, which may be worth another try.
 Result<std::shared_ptr<Volume>> open(const Spec& spec, const LogCallback& log = {});
 
 }  // namespace farblock::volume

@@ -13,13 +13,14 @@
 namespace farblock::volume {
 
 struct Info {
-  std::uint64_t size_bytes = 0;  ///< A whole number of blocks, and not zero.
+  /// When it was opened; see Volume::size_bytes(). A whole number of blocks, and not zero.
+  std::uint64_t size_bytes = 0;
   std::uint32_t block_size_bytes = 512;
   bool read_only = false;
   bool shared = false;  ///< Several initiators may write at once.
   bool is_ram = false;
-  /// Never zero. The same for the same file in the next process; another for every RAM volume and
-  /// for a file that was replaced.
+  /// Never zero. The same for the same file in the next process, and for the same RBD image on
+  /// every host; another for every RAM volume and for a file or an image that was replaced.
   std::uint64_t identity = 0;
   /// Any segments work. Those whose addresses and lengths are multiples of this are not copied.
   std::uint32_t memory_alignment_bytes = 1;
@@ -35,6 +36,7 @@ enum class Operation : std::uint8_t {
   kWriteZeroes,
 };
 
+class Cluster;
 class Queue;
 class Volume;
 
@@ -62,8 +64,19 @@ class Volume {
 
   [[nodiscard]] virtual const Info& info() const = 0;
 
+  /// The size now. It never falls. Takes no lock.
+  [[nodiscard]] virtual std::uint64_t size_bytes() const { return info().size_bytes; }
+
+  /// Blocks until the volume durably has that size; the new part reads as zeros, except on a block
+  /// device, which must have grown already. Its present size is no error. Requests go on meanwhile.
+  /// Errors: kInvalidArgument (smaller, or not whole blocks), kReadOnly, kNoSpace, kUnsupported.
+  virtual Result<> grow(std::uint64_t size_bytes);
+
+  /// Null unless other targets can serve this volume too (volume/cluster.h). Lives as long as it.
+  [[nodiscard]] virtual Cluster* cluster() { return nullptr; }
+
   /// A RAM volume's bytes, which callers may read and write in place, with no queue; otherwise
-  /// empty. Page-aligned.
+  /// empty. Page-aligned. After grow() it is longer, and starts at the same address.
   [[nodiscard]] virtual std::span<std::byte> memory() { return {}; }
 
   /// Call it before memory() is registered with a device that pins pages. From then on, discards
@@ -91,7 +104,8 @@ class Queue {
 
   /// Never refuses: what cannot start yet waits its turn. Requests finish in any order, each
   /// exactly once and only through poll().
-  /// Results: kOutOfRange, kReadOnly, kInvalidArgument (not whole blocks), kNoSpace, kIo.
+  /// Results: kOutOfRange, kReadOnly, kInvalidArgument (not whole blocks), kNoSpace, kIo;
+  /// kDisconnected after Cluster::Events::lost.
   void start(Volume& volume, Request& request);
 
   /// Hands the kernel all that was started, in one system call at most. poll() does so too.

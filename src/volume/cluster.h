@@ -1,0 +1,60 @@
+// What a volume offers when several targets can serve it: the one claim among all of them.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "farblock/result.h"
+
+namespace farblock::volume {
+
+/// Such a volume keeps the claim's generation and holder itself, so it needs no state file. A write
+/// is durable when it finishes, so its cache epoch is one constant, on every host and boot.
+///
+/// Thread: any, but one call at a time. All but watch() block for as long as the cluster is silent:
+/// call them on a thread that nobody waits for, and that owns a share of the volume.
+class Cluster {
+ public:
+  /// Called on a thread of the volume. They must neither block nor call the volume.
+  struct Events {
+    /// Volume::size_bytes() has risen, through grow() or from outside.
+    std::function<void()> grown;
+    /// This target was fenced, or its lock was taken. Until reopen() succeeds, requests and
+    /// take_claim() end with kDisconnected, which may come before this call. That result is for no
+    /// initiator: end all sessions of the volume, readers' too, and then call reopen().
+    std::function<void(std::string why)> lost;
+  };
+
+  struct Ask {
+    std::string holder;            ///< Any bytes that tell writers apart; shown in errors.
+    std::uint64_t generation = 0;  ///< 0 asks for a new one.
+    bool force = false;
+  };
+
+  /// Replaces the callbacks; when it returns, the earlier ones are not running. If the volume is
+  /// lost already, `lost` is called before it returns.
+  virtual void watch(Events events) = 0;
+
+  /// Judges the claim against all targets' writers, this target's included, and gives its
+  /// generation. By then that is recorded, and no other target can write; this target's earlier
+  /// writer is for the caller to fence. A lost holder is waited for briefly, in here.
+  /// Not for a volume that is read-only or shared.
+  /// Errors: kBusy (another writer, named), kFenced (that generation is superseded); others are
+  /// worth another try. After an error this target's earlier writer holds what it held.
+  virtual Result<std::uint64_t> take_claim(const Ask& ask) = 0;
+
+  /// Gives up the last claim taken, once none of its requests is left. `released`: its holder
+  /// detached; otherwise it was lost, and may come back on any target. Until this returns, other
+  /// writers are refused. Does nothing without a claim.
+  virtual Result<> drop_claim(bool released) = 0;
+
+  /// After `lost`, once no request is left: connects anew, with no claim. Blocks no longer than the
+  /// open timeout. After an error, try again later.
+  virtual Result<> reopen() = 0;
+
+ protected:
+  ~Cluster() = default;
+};
+
+}  // namespace farblock::volume
