@@ -7,11 +7,13 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 
 #include "farblock/fabric_memory.h"
+#include "farblock/key.h"
 #include "farblock/result.h"
 
 namespace farblock::fabric {
@@ -114,6 +116,9 @@ struct ConnectOptions {
   std::chrono::milliseconds timeout = std::chrono::seconds(5);
   std::string source;           ///< A local IP address to connect from.
   std::uint64_t client_id = 0;  ///< Any number, for the listener.
+  /// Both sides prove that they hold it, before all else; on `tcp` the connection is then
+  /// encrypted. If only one side has a key, or they differ, on_error() gets kAccessDenied.
+  std::optional<Key> key;
 };
 
 /// What an endpoint's provider and peer allow. Known once it is connected.
@@ -203,6 +208,8 @@ class Endpoint {
   [[nodiscard]] std::uint64_t peer_instance() const;
   [[nodiscard]] std::uint64_t client_id() const;
   [[nodiscard]] const std::string& peer_address() const;
+  /// That of the Request that it came from; empty on a client.
+  [[nodiscard]] const std::string& key_name() const;
   [[nodiscard]] Worker& worker() const;
 
   void set_handler(Handler& handler);
@@ -225,6 +232,10 @@ class Request {
   [[nodiscard]] std::span<const std::byte> private_data() const;
   [[nodiscard]] std::uint64_t client_id() const;
   [[nodiscard]] const std::string& peer_address() const;
+  /// The key that the peer has proved to hold, and the listener's name for it. Both are empty if
+  /// the listener asks for none.
+  [[nodiscard]] const std::optional<Key>& key() const;
+  [[nodiscard]] const std::string& key_name() const;
   [[nodiscard]] Worker& worker() const;
 
   /// Errors: kDisconnected if it has been answered or the peer has left; kInvalidArgument.
@@ -245,6 +256,17 @@ struct ListenOptions {
   std::function<Worker&()> place;
   /// For the peer to introduce itself and for its Request to be answered.
   std::chrono::milliseconds timeout = std::chrono::seconds(5);
+  /// Who gets as far as a Request. Keep a copy, to replace the keys while listening.
+  KeyRing keys;
+  /// How many connections may be short of a Request. One more ends the oldest of them.
+  std::uint32_t max_unauthenticated = 256;
+  /// Of an `shm` listener's socket file. The group is a name or a number; empty: the process's own.
+  std::uint32_t socket_mode = 0600;
+  std::string socket_group;
+  /// Optional: a connection ended short of a Request, with this code: kAccessDenied for a missing
+  /// or wrong key, kTimedOut, kNoResources past the limit, kProtocol, kDisconnected. For counting;
+  /// the domain's log has the words. Called like `on_request`.
+  std::function<void(Errc)> on_turned_away;
 };
 
 /// Listens until it is destroyed. Thread: its worker's.

@@ -108,6 +108,7 @@ class SharedEndpoint {
   [[nodiscard]] std::span<const std::byte> peer_data() const;
   [[nodiscard]] std::uint64_t peer_instance() const;
   [[nodiscard]] std::uint64_t client_id() const;
+  [[nodiscard]] const std::string& key_name() const;
 
  private:
   friend class PoolListener;
@@ -151,7 +152,8 @@ class WorkerPool {
   [[nodiscard]] Result<SharedEndpoint> connect(std::string_view address,
                                                const ConnectOptions& options = {}) const;
   /// If `address` is empty, the provider picks a place.
-  [[nodiscard]] Result<PoolListener> listen(std::string_view address) const;
+  [[nodiscard]] Result<PoolListener> listen(std::string_view address,
+                                            const KeyRing& keys = {}) const;
 
  private:
   WorkerPool() = default;

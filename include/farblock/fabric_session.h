@@ -36,6 +36,7 @@ struct Handshake {
   std::uint64_t client_id;
   std::span<const std::byte> peer_data;  ///< On a server: the client's private data.
   std::vector<std::byte> private_data;   ///< What the peer will get. The hook may change it.
+  std::string_view key_name;             ///< On a server: of the key that the client has proved.
 };
 
 /// Each is optional, and runs on the session's thread. It may post, connect, close a channel, and
@@ -71,6 +72,8 @@ struct SessionOptions {
   std::size_t peers = 1;
   /// The core that start() pins its thread to.
   std::optional<unsigned> cpu;
+  /// Whom a server lets in. A client's key is in its ConnectOptions.
+  KeyRing keys;
 };
 
 /// What servers and clients share. Nothing happens until run() or start().

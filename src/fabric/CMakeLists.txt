@@ -1,4 +1,5 @@
-farblock_layer(fabric USES os)
+find_package(OpenSSL 3.0 REQUIRED GLOBAL)
+farblock_layer(fabric USES os LIBRARIES OpenSSL::SSL OpenSSL::Crypto)
 file(GLOB built_in CONFIGURE_DEPENDS library/*.cpp shm/*.cpp tcp/*.cpp)
 target_sources(farblock_fabric PRIVATE ${built_in})
 

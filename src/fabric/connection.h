@@ -32,6 +32,8 @@ struct RequestState {
   std::vector<std::byte> private_data;
   std::uint64_t client_id = 0;
   std::string peer_address;
+  std::optional<Key> key;
+  std::string key_name;
 };
 
 /// Thread: its worker's. Handlers are called from service() and from the link's calls, never from
@@ -184,6 +186,7 @@ class Connection final : public Endpoint, private LinkSink {
 
   std::vector<std::byte> peer_data_;
   std::string peer_address_;
+  std::string key_name_;
   std::uint64_t peer_instance_ = 0;
   std::uint64_t client_id_ = 0;
   std::uint32_t peer_unexpected_bytes_ = 0;

@@ -103,6 +103,7 @@ std::span<const std::byte> Endpoint::peer_data() const { return self(this).peer_
 std::uint64_t Endpoint::peer_instance() const { return self(this).peer_instance_; }
 std::uint64_t Endpoint::client_id() const { return self(this).client_id_; }
 const std::string& Endpoint::peer_address() const { return self(this).peer_address_; }
+const std::string& Endpoint::key_name() const { return self(this).key_name_; }
 Worker& Endpoint::worker() const { return self(this).worker_.worker; }
 void Endpoint::set_handler(Handler& handler) { self(this).handler_ = &handler; }
 

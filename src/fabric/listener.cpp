@@ -2,6 +2,7 @@
 #include "fabric/address.h"
 #include "fabric/connection.h"
 #include "fabric/internals.h"
+#include "fabric/secret.h"
 #include "fabric/worker.h"
 
 namespace farblock::fabric {
@@ -27,6 +28,8 @@ void hand_over(const std::shared_ptr<ListenerState>& listener, std::unique_ptr<I
 
 Result<Listener> WorkerState::listen(const Place& place, ListenOptions options) {
   if (!options.on_request) return fail(Errc::kInvalidArgument, "a listener needs on_request");
+  if (farblock::detail::KeyInternals::present(options.keys))
+    return fail(Errc::kUnsupported, "keys are not built yet");
   auto listener = std::make_shared<ListenerState>();
   auto opened =
       provider->listen(place, [weak = std::weak_ptr(listener)](std::unique_ptr<Incoming> incoming) {
@@ -97,6 +100,8 @@ Request::~Request() { reject("the request was dropped unanswered"); }
 std::span<const std::byte> Request::private_data() const { return state_->private_data; }
 std::uint64_t Request::client_id() const { return state_->client_id; }
 const std::string& Request::peer_address() const { return state_->peer_address; }
+const std::optional<Key>& Request::key() const { return state_->key; }
+const std::string& Request::key_name() const { return state_->key_name; }
 Worker& Request::worker() const { return *state_->worker; }
 
 Result<Endpoint*> Request::accept(Handler& handler, const EndpointOptions& options) {

@@ -2,6 +2,7 @@
 #include <arpa/inet.h>
 #include <netdb.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -68,6 +69,13 @@ bool IpAddress::is_wildcard() const {
                               : as_v4(*this).sin_addr.s_addr == INADDR_ANY;
 }
 
+bool IpAddress::is_loopback() const {
+  if (family() != AF_INET6) return ntohl(as_v4(*this).sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
+  const in6_addr& address = as_v6(*this).sin6_addr;
+  return IN6_IS_ADDR_LOOPBACK(&address) ||
+         (IN6_IS_ADDR_V4MAPPED(&address) && address.s6_addr[12] == IN_LOOPBACKNET);
+}
+
 Result<IpAddress> parse_ip(const std::string& host, std::uint16_t port) {
   const auto found = look_up(host, port, AI_NUMERICHOST);
   if (!found) return fail(Errc::kNotFound, "'{}' is not an IP address", printable(host));
@@ -76,6 +84,12 @@ Result<IpAddress> parse_ip(const std::string& host, std::uint16_t port) {
 
 Result<std::vector<IpAddress>> resolve(const std::string& host, std::uint16_t port) {
   return look_up(host, port, 0);
+}
+
+Result<bool> is_loopback_only(const std::string& host) {
+  const auto ips = resolve(host, 0);
+  FARBLOCK_TRY(ips);
+  return std::ranges::all_of(*ips, &IpAddress::is_loopback);
 }
 
 }  // namespace farblock::os

@@ -28,6 +28,7 @@ struct IpAddress {
   /// "192.0.2.1:7420" or "[::1]:7420".
   [[nodiscard]] std::string to_string() const;
   [[nodiscard]] bool is_wildcard() const;
+  [[nodiscard]] bool is_loopback() const;
 };
 
 /// Never blocks. Errors: kNotFound unless `host` is numeric.
@@ -36,14 +37,31 @@ Result<IpAddress> parse_ip(const std::string& host, std::uint16_t port);
 /// May block on the name service. At least one address, best first.
 Result<std::vector<IpAddress>> resolve(const std::string& host, std::uint16_t port);
 
+/// Whether only this machine can reach a listener on `host`: every address that it stands for is a
+/// loopback address. May block, and fails, as resolve() does.
+Result<bool> is_loopback_only(const std::string& host);
+
 // Every socket below is non-blocking and closes on exec. `type` is SOCK_STREAM or SOCK_SEQPACKET.
 // A path may be longer than sockaddr_un holds. One that starts with '@' is abstract.
 
-/// A listening socket, for its owner only, whose file goes when it does.
+/// Who may connect to a socket file: whoever its mode lets write.
+struct SocketAccess {
+  std::uint32_t mode = 0600;
+  std::string group;  ///< A name or a number. Empty: the one that a new file gets.
+
+  bool operator==(const SocketAccess&) const = default;
+};
+
+/// Errors: kInvalidArgument for a mode above 0777; kNotFound for an unknown group. May block.
+Result<> check(const SocketAccess& access);
+
+/// A listening socket whose file goes when it does.
 class UnixListener {
  public:
-  /// Reuses a socket file that a dead process left. Errors: kBusy if its process lives.
-  static Result<UnixListener> open(const std::string& path, int type);
+  /// Reuses a socket file that a dead process left. It is at no moment more open than `access`.
+  /// Errors: kBusy if its process lives; those of check(); kAccessDenied for a group not ours.
+  static Result<UnixListener> open(const std::string& path, int type,
+                                   const SocketAccess& access = {});
   UnixListener(UnixListener&&) noexcept = default;
   UnixListener& operator=(UnixListener&&) = delete;
   ~UnixListener();

@@ -1,11 +1,13 @@
 // Unix sockets, and accepting connections.
 #include <fcntl.h>
+#include <grp.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/un.h>
 #include <unistd.h>
 
 #include <array>
+#include <charconv>
 #include <cstring>
 #include <mutex>
 #include <thread>
@@ -83,11 +85,62 @@ Result<> remove_if_dead(const std::string& path, const UnixAddress& address) {
   return {};
 }
 
+constexpr auto kSameGroup = static_cast<gid_t>(-1);
+
+Result<gid_t> checked_group(const SocketAccess& access) {
+  if (access.mode > ACCESSPERMS) {
+    return fail(Errc::kInvalidArgument, "a socket's mode cannot be {:04o}; write one such as 0660",
+                access.mode);
+  }
+  const std::string& name = access.group;
+  if (name.empty()) return kSameGroup;
+  group entry{};
+  group* found = nullptr;
+  std::vector<char> room(4096);
+  while (getgrnam_r(name.c_str(), &entry, room.data(), room.size(), &found) == ERANGE) {
+    room.resize(2 * room.size());
+  }
+  if (found != nullptr) return found->gr_gid;
+  gid_t number = 0;
+  const auto [stop, problem] = std::from_chars(name.data(), name.data() + name.size(), number);
+  if (problem == std::errc() && stop == name.data() + name.size() && number != kSameGroup) {
+    return number;
+  }
+  return fail(Errc::kNotFound, "there is no group '{}'; `getent group` lists them",
+              printable(name));
+}
+
+// The group goes first, so that the mode never applies to another.
+Result<> open_up(const std::string& path, const SocketAccess& access, gid_t group) {
+  if (group != kSameGroup && lchown(path.c_str(), static_cast<uid_t>(-1), group) != 0) {
+    return fail(errc_from_errno(errno),
+                "cannot give socket {} to group '{}'; run as a member of that group", path,
+                printable(access.group));
+  }
+  if (fchmodat(AT_FDCWD, path.c_str(), access.mode, AT_SYMLINK_NOFOLLOW) != 0) {
+    return fail_errno("cannot set the mode of socket {}", path);
+  }
+  return {};
+}
+
 Fd open_spare() { return Fd(open("/dev/null", O_RDONLY | O_CLOEXEC)); }
 
 }  // namespace
 
-Result<UnixListener> UnixListener::open(const std::string& path, int type) {
+Result<> check(const SocketAccess& access) {
+  FARBLOCK_TRY(checked_group(access));
+  return {};
+}
+
+Result<UnixListener> UnixListener::open(const std::string& path, int type,
+                                        const SocketAccess& access) {
+  const auto group = checked_group(access);
+  FARBLOCK_TRY(group);
+  const bool usual = access == SocketAccess{};
+  if (is_abstract(path) && !usual) {
+    return fail(Errc::kInvalidArgument, "abstract socket {} has no mode or group; give a path",
+                path);
+  }
   const auto address = address_of(path);
   FARBLOCK_TRY(address);
   Fd lock;
@@ -98,12 +151,15 @@ Result<UnixListener> UnixListener::open(const std::string& path, int type) {
   Fd fd(socket(AF_UNIX, type | kSocketFlags, 0));
   // bind() gives the file the socket's mode, so no moment passes in which others could connect.
   if (!fd || fchmod(fd.get(), S_IRUSR | S_IWUSR) != 0 ||
-      bind(fd.get(), address->get(), address->size) != 0 || listen(fd.get(), SOMAXCONN) != 0) {
+      bind(fd.get(), address->get(), address->size) != 0) {
     return fail_errno("cannot listen on {}", path);
   }
   struct stat status {};
   if (!is_abstract(path)) lstat(path.c_str(), &status);
-  return UnixListener(std::move(fd), path, status.st_ino);
+  UnixListener listener(std::move(fd), path, status.st_ino);
+  if (!usual) FARBLOCK_TRY(open_up(path, access, *group));
+  if (listen(listener.fd(), SOMAXCONN) != 0) return fail_errno("cannot listen on {}", path);
+  return listener;
 }
 
 UnixListener::~UnixListener() {

@@ -171,6 +171,7 @@ void PoolConnection::on_connected(Endpoint& endpoint) {
   peer_data.assign(endpoint.peer_data().begin(), endpoint.peer_data().end());
   peer_instance = endpoint.peer_instance();
   client_id = endpoint.client_id();
+  key_name = endpoint.key_name();
   connected_ = true;
   changed_.notify_all();
 }

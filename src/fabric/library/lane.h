@@ -59,6 +59,7 @@ class PoolConnection final : public Handler {
   std::vector<std::byte> peer_data;
   std::uint64_t peer_instance = 0;
   std::uint64_t client_id = 0;
+  std::string key_name;
 
  private:
   /// Calls that wait for a slot, oldest first.

@@ -34,7 +34,8 @@ class SessionState final : public Handler {
   Result<> listen(std::string_view where, const EndpointOptions& endpoint) {
     accept_options_ = endpoint;
     accept_data_.assign(endpoint.private_data.begin(), endpoint.private_data.end());
-    ListenOptions options{.on_request = [this](Request request) { answer(request); }};
+    ListenOptions options{.on_request = [this](Request request) { answer(request); },
+                          .keys = options_.keys};
     auto listener = where.empty() ? worker_->listen(std::move(options))
                                   : worker_->listen(where, std::move(options));
     FARBLOCK_TRY(listener);
@@ -129,7 +130,7 @@ class SessionState final : public Handler {
 
   void answer(Request& request) {
     Handshake handshake{request.peer_address(), request.client_id(), request.private_data(),
-                        accept_data_};
+                        accept_data_, request.key_name()};
     if (handlers.before_connect) {
       if (const Result<> verdict = handlers.before_connect(handshake); !verdict) {
         return request.reject(verdict.error().message, verdict.error().code);

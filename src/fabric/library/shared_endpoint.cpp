@@ -170,5 +170,6 @@ std::optional<Error> SharedEndpoint::error() const { return connection_->error()
 std::span<const std::byte> SharedEndpoint::peer_data() const { return connection_->peer_data; }
 std::uint64_t SharedEndpoint::peer_instance() const { return connection_->peer_instance; }
 std::uint64_t SharedEndpoint::client_id() const { return connection_->client_id; }
+const std::string& SharedEndpoint::key_name() const { return connection_->key_name; }
 
 }  // namespace farblock::fabric

@@ -40,9 +40,10 @@ class PoolListenerState {
     }
   }
 
-  Result<> listen(std::string_view where) {
+  Result<> listen(std::string_view where, const KeyRing& keys) {
     ListenOptions options{.on_request = [this](Request request) { enqueue(std::move(request)); },
-                          .place = [this]() -> Worker& { return pool_->next_lane()->worker(); }};
+                          .place = [this]() -> Worker& { return pool_->next_lane()->worker(); },
+                          .keys = keys};
     Lane& lane = *pool_->lanes.front();
     Result<> outcome;
     lane.call([&] {
@@ -146,9 +147,9 @@ Result<SharedEndpoint> WorkerPool::connect(std::string_view address,
   return SharedEndpoint(std::move(*connection));
 }
 
-Result<PoolListener> WorkerPool::listen(std::string_view address) const {
+Result<PoolListener> WorkerPool::listen(std::string_view address, const KeyRing& keys) const {
   auto state = std::make_unique<detail::PoolListenerState>(state_);
-  FARBLOCK_TRY(state->listen(address));
+  FARBLOCK_TRY(state->listen(address, keys));
   return PoolListener(std::move(state));
 }
 
