@@ -1,11 +1,6 @@
 # libfarblock, the shared library behind include/farblock/.
 
-set(public_layers "")
-foreach(layer os fabric virtio protocol initiator)
-  if(TARGET farblock_${layer})
-    list(APPEND public_layers farblock_${layer})
-  endif()
-endforeach()
+set(public_layers farblock_os farblock_fabric farblock_virtio farblock_protocol farblock_initiator)
 
 add_library(farblock_library SHARED)
 add_library(farblock::farblock ALIAS farblock_library)
