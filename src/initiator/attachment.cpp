@@ -175,6 +175,7 @@ void Attachment::on_reply(const Control& reply) {
     case Step::kAttach: return on_attached(reply);
     case Step::kDrain: return ask({.step = Step::kDetach});
     case Step::kDetach: return closing_ ? end({Errc::kCancelled, "the disk was closed"}) : query();
+    default: return;
   }
 }
 

@@ -32,6 +32,9 @@ std::string name_of(Step step) {
     case Step::kAttach: return "attach";
     case Step::kDrain: return "drain";
     case Step::kDetach: return "detach";
+    case Step::kList: return "list";
+    case Step::kResize: return "resize";
+    case Step::kGrown: return "size notice";
   }
   return fmt::format("step {}", static_cast<unsigned>(step));
 }

@@ -33,7 +33,19 @@ static_assert(sizeof(Hello) == 32);
 /// Errors: kProtocol if the peer is something else; kUnsupported for another version.
 Result<Hello> parse_hello(Bytes private_data);
 
-enum class Step : std::uint16_t { kQuery = 1, kAttach = 2, kDrain = 3, kDetach = 4 };
+enum class Step : std::uint16_t {
+  kQuery = 1,
+  kAttach = 2,
+  kDrain = 3,
+  kDetach = 4,
+  /// At any time. Its text is the name to go on after, or none; see listing.h for the reply.
+  kList = 5,
+  /// After a query, attached or not. Its body is Resize, and its reply's the new VolumeFacts.
+  kResize = 6,
+  /// Not a reply: the target's notice to an attached initiator, with sequence 0 and VolumeFacts as
+  /// its body. It also follows the attach's reply if the volume has grown since the query.
+  kGrown = 7,
+};
 
 /// Such as "attach", or "step 9" for one that this version does not know.
 std::string name_of(Step step);
@@ -50,7 +62,7 @@ static_assert(sizeof(ControlHead) == 16);
 
 /// The body of the reply to kQuery, whose text, like the request's, is the volume's name.
 struct VolumeFacts {
-  static constexpr std::uint32_t kReadOnly = 1;
+  static constexpr std::uint32_t kReadOnly = 1;  ///< For everyone, or for this key.
   static constexpr std::uint32_t kShared = 2;
   static constexpr std::uint32_t kInRam = 4;
 
@@ -91,6 +103,13 @@ struct Attached {
   Le64 failed_syncs;
 };
 static_assert(sizeof(Attached) == 32);
+
+/// The body of kResize. It needs the right to write, but no claim. The present size changes
+/// nothing.
+struct Resize {
+  Le64 size_bytes;
+};
+static_assert(sizeof(Resize) == 8);
 
 /// A request or a reply, off the wire.
 struct Control {

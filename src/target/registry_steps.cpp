@@ -48,7 +48,7 @@ Registry::Outcome Registry::work_on(LinkId link, Client& client, TimePoint now) 
     case Step::kQuery: return query(client);
     case Step::kAttach: return attach(link, client, now);
     case Step::kDrain: return drain(client);
-    case Step::kDetach: break;
+    default: break;
   }
   return detach(client);
 }

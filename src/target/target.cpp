@@ -51,7 +51,7 @@ class RunningTarget final : public Target {
   Result<> start() {
     FARBLOCK_TRY(open_domains());
     for (const NamedVolume& named : settings_.volumes) {
-      if (auto added = add_volume(named); !added) {
+      if (auto added = serve(named); !added) {
         return fail(added.error(), "cannot serve volume {}", named.name);
       }
     }
@@ -67,6 +67,15 @@ class RunningTarget final : public Target {
 
   [[nodiscard]] const std::vector<std::string>& addresses() const override { return addresses_; }
   [[nodiscard]] std::size_t worker_count() const override { return workers_.size(); }
+
+  Result<> add_volume(NamedVolume /*volume*/) override {
+    return fail(Errc::kUnsupported, "not yet");
+  }
+  Result<> remove_volume(const std::string& /*name*/, Duration /*timeout*/) override {
+    return fail(Errc::kUnsupported, "not yet");
+  }
+  Result<> set_access(Access /*access*/) override { return fail(Errc::kUnsupported, "not yet"); }
+  Status status() override { return {}; }
 
   Result<> stop(Duration timeout) override {
     if (!std::exchange(serving_, false)) return {};
@@ -113,7 +122,7 @@ class RunningTarget final : public Target {
     return {};
   }
 
-  Result<> add_volume(const NamedVolume& named) {
+  Result<> serve(const NamedVolume& named) {
     ServedVolume served{named.name, named.volume};
     const volume::Info& info = named.volume->info();
     if (!info.is_ram && !info.read_only && !settings_.state_folder.empty()) {
@@ -233,7 +242,7 @@ class RunningTarget final : public Target {
 }  // namespace
 
 Result<std::unique_ptr<Target>> Target::start(Settings settings) {
-  FARBLOCK_TRY(check(settings));
+  FARBLOCK_TRY(check(std::as_const(settings)));
   auto target = std::make_unique<RunningTarget>(std::move(settings));
   FARBLOCK_TRY(target->start());
   return std::unique_ptr<Target>(std::move(target));

@@ -10,19 +10,36 @@
 #include "farblock/fabric_memory.h"
 #include "farblock/result.h"
 #include "os/clock.h"
+#include "os/socket.h"
 #include "os/units.h"
+#include "target/access.h"
+#include "target/status.h"
 #include "volume/volume.h"
 
 namespace farblock::target {
 
 struct NamedVolume {
   std::string name;
+  /// Null keeps the name for one that is still being opened: those who may use it are told to try
+  /// again, until Target::add_volume() brings it.
   std::shared_ptr<volume::Volume> volume;
+  std::string why_not_open;  ///< Optional, for them. Adding it again, null, replaces this.
+};
+
+/// Control connections and queues. A key's share applies only if the keys have several names.
+struct ConnectionLimits {
+  std::uint32_t connections = 16384;
+  std::uint32_t connections_per_key = 8192;
+  std::uint32_t sessions = 4096;
+  std::uint32_t sessions_per_key = 2048;
 };
 
 struct Settings {
   std::vector<std::string> listen;  ///< Fabric addresses.
   std::vector<NamedVolume> volumes;
+  Access access;
+  os::SocketAccess sockets;  ///< Of `shm` listeners.
+  ConnectionLimits limits;
   /// One pinned worker for each. Empty: up to four unpinned workers.
   std::vector<unsigned> cpus;
   /// If its log callback is empty, `log` is used.
@@ -38,7 +55,8 @@ struct Settings {
   LogCallback log;
 };
 
-/// Thread: one at a time; every call blocks.
+/// Thread: any. Every call blocks; those that change something take turns, and one that fails
+/// with kInvalidArgument has changed nothing. Sessions that a change does not concern go on.
 class Target {
  public:
   /// Returns once it serves.
@@ -50,6 +68,19 @@ class Target {
   /// One for each of Settings::listen, with the port that was chosen if 0 was asked for.
   [[nodiscard]] virtual const std::vector<std::string>& addresses() const = 0;
   [[nodiscard]] virtual std::size_t worker_count() const = 0;
+
+  /// Errors: kInvalidArgument for a bad name or one that is served; those of reading its state.
+  virtual Result<> add_volume(NamedVolume volume) = 0;
+  /// Ends its sessions, flushes it and lets go of it, so that it can be opened again.
+  /// Errors: kNotFound; kTimedOut if its I/O is stuck, and a failed flush's own error: after both
+  ///   it is removed all the same, and let go once it can be.
+  virtual Result<> remove_volume(const std::string& name, Duration timeout) = 0;
+  /// Ends the sessions whose key or right is gone. Check it first with check(access, volumes).
+  /// Errors: those of check(access); kInvalidArgument if a target with keys would have none.
+  virtual Result<> set_access(Access access) = 0;
+
+  /// Waits for no other call, volume or peer.
+  [[nodiscard]] virtual Status status() = 0;
 
   /// Stops listening, finishes the requests that have arrived, ends every session and flushes every
   /// volume, all within `timeout`.
