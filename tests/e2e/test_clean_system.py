@@ -1,0 +1,131 @@
+"""farblock on a Debian that has nothing else: from the package, under systemd, and from a clone.
+
+The clone is of the last commit. Needs root and Debian's mirror.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+from harness import BUILD, ROOT, Lab, require_program, skip_required
+
+pytestmark = pytest.mark.clean
+
+LONG = 1800
+INSTALL = "apt-get install -y -qq --no-install-recommends"
+DONE = "The image came back unchanged"
+
+FETCHING_PROJECT = """
+cmake_minimum_required(VERSION 3.25)
+project(outside CXX)
+include(FetchContent)
+FetchContent_Declare(farblock GIT_REPOSITORY file:///srv/farblock.git GIT_TAG origin/HEAD)
+FetchContent_MakeAvailable(farblock)
+add_executable(blocking blocking.cpp)
+target_link_libraries(blocking PRIVATE farblock::farblock)
+"""
+
+
+class System:
+    """A Debian root with an ordinary user, `user`, and our repository in /srv/farblock.git."""
+
+    def __init__(self, lab: Lab, root: Path) -> None:
+        self.lab = lab
+        self.root = root
+
+    def run(
+        self, script: str, user: str = "root", status: int = 0
+    ) -> subprocess.CompletedProcess[str]:
+        enter = 'mount --rbind /dev "$0/dev" && mount -t proc proc "$0/proc" && exec chroot "$0" "$@"'
+        return self.lab.run_program(
+            *("unshare", "--mount", "--pid", "--fork", "sh", "-c", enter, self.root),
+            *("su", "--login", user, "-c", f"set -e; export DEBIAN_FRONTEND=noninteractive; {script}"),
+            status=status,
+            timeout=LONG,
+        )
+
+    def install_package(self) -> None:
+        self.lab.run_program(ROOT / "scripts/package", BUILD, self.root / "srv", timeout=LONG)
+        self.run(f"{INSTALL} /srv/farblock_*.deb")
+
+
+@pytest.fixture(scope="module")
+def base() -> Iterator[Path]:
+    if os.geteuid() != 0:
+        skip_required("debootstrap needs root")
+    with Lab("/var/tmp") as lab:
+        root = lab.path("root")
+        if made_before := os.environ.get("FARBLOCK_DEBIAN_ROOT"):
+            lab.run_program("cp", "-a", made_before, root)
+        else:
+            debootstrap = require_program("debootstrap")
+            lab.run_program(debootstrap, "--variant=minbase", "bookworm", root, timeout=LONG)
+        lab.run_program("git", "clone", "--bare", "--no-local", ROOT, root / "srv/farblock.git")
+        System(lab, root).run("useradd -m user; chown -R user /srv/farblock.git; apt-get update")
+        yield root
+
+
+@pytest.fixture
+def system(base: Path) -> Iterator[System]:
+    with Lab("/var/tmp") as lab:
+        lab.run_program("cp", "-a", base, "root", timeout=LONG)
+        yield System(lab, lab.path("root"))
+
+
+def test_the_package_runs_the_main_job_for_an_ordinary_user_and_goes_away(system: System) -> None:
+    system.install_package()
+    source = system.root / "srv/source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns("build", ".*"))
+    assert DONE in system.run("/srv/source/scripts/demo --installed", "user").stdout
+
+    for flags, needed in (
+        ("--listen ucx://127.0.0.1:0 --volume v=ram:1M", "libucx0"),
+        ("--volume v=rbd:pool/image", "librbd1"),
+    ):
+        assert needed in system.run(f"farblock target {flags}", "user", status=1).stderr
+
+    system.run("apt-get purge -y farblock")
+    assert system.run("find /etc /usr -name '*farblock*'").stdout == ""
+
+
+def test_the_units_serve_under_systemd_with_rdma(system: System) -> None:
+    system.install_package()
+    system.run(f"{INSTALL} systemd ibverbs-providers")
+    assert system.run("systemd-analyze verify --man=no farblock-{target,bridge}.service").stderr == ""
+    shutil.copy(ROOT / "tests/e2e/systemd_guest.sh", system.root / "srv")
+    work = system.lab.path("work")
+    work.mkdir()
+    guest = system.lab.run_program(
+        *("env", "-C", work, ROOT / "scripts/guest-run", "--"),
+        *("bash", system.root / "srv/systemd_guest.sh", "boot", system.root),
+        timeout=LONG,
+    )
+    assert guest.stdout.splitlines()[-1] == "passed", guest.stdout
+
+
+def test_a_clone_runs_the_main_job_and_another_project_can_fetch_the_library(
+    system: System,
+) -> None:
+    system.run(f"{INSTALL} git")
+    system.run("git clone file:///srv/farblock.git", "user")
+    asked = re.search(r"apt-get update.*", system.run("farblock/scripts/demo", "user", 1).stderr)
+    assert asked
+    system.run(asked[0])
+    assert DONE in system.run("farblock/scripts/demo", "user").stdout
+
+    (system.root / "srv/CMakeLists.txt").write_text(FETCHING_PROJECT)
+    system.run(
+        """mkdir outside; cd outside
+        cp /srv/CMakeLists.txt ../farblock/examples/disk/blocking.cpp .
+        cmake -B build -G Ninja; cmake --build build
+        test ! -e build/_deps/farblock-build/farblock
+        mkfifo ready
+        ../farblock/build/release/farblock target --listen shm:t.sock --volume v=ram:1M >ready &
+        read -r _ <ready
+        build/blocking shm:t.sock/v""",
+        "user",
+    )
