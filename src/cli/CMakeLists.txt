@@ -1,15 +1,14 @@
 find_package(CLI11 REQUIRED)
-find_package(nlohmann_json REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(farblock ${sources})
 target_include_directories(farblock PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(farblock PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
+target_link_libraries(farblock PRIVATE CLI11::CLI11)
 foreach(layer service bridge target tools)
   if(TARGET farblock_${layer})
     target_link_libraries(farblock PRIVATE farblock_${layer})
   endif()
 endforeach()
-# These two hold large header-only libraries and run once.
-set_source_files_properties(parser.cpp json.cpp PROPERTIES COMPILE_OPTIONS -O0)
+# It holds a large header-only library and runs once.
+set_source_files_properties(parser.cpp PROPERTIES COMPILE_OPTIONS -O0)
 install(TARGETS farblock RUNTIME)

@@ -8,6 +8,8 @@ namespace farblock::cli {
 // Daemons.
 void add_target(Command program);
 void add_bridge(Command program);
+void add_status(Command program);
+void add_reload(Command program);
 
 // Tools for disks.
 void add_info(Command program);

@@ -1,49 +1,10 @@
-// JSON output. The only way to nlohmann-json, which is slow to compile.
+// JSON output.
 #pragma once
 
-#include <concepts>
-#include <cstdint>
-#include <initializer_list>
-#include <memory>
-#include <string>
-#include <string_view>
-#include <utility>
+#include "service/json.h"
 
 namespace farblock::cli {
 
-/// An immutable value or a growing object or array. Copies name the same one.
-///
-///   Json::object({{"iops", 1.5e6}, {"cpus", Json::array().push(0).push(1)}}).print();
-class Json {
- public:
-  Json();  ///< null
-  Json(bool value);
-  Json(double value);
-  Json(std::int64_t value);
-  Json(std::uint64_t value);
-  template <std::integral T>
-  Json(T value)
-      : Json(static_cast<std::conditional_t<std::is_signed_v<T>, std::int64_t, std::uint64_t>>(
-            value)) {}
-  /// Bytes that are not UTF-8 are replaced.
-  Json(std::string_view text);
-  Json(const std::string& text) : Json(std::string_view(text)) {}
-  Json(const char* text) : Json(std::string_view(text)) {}
-
-  /// Keys keep their order.
-  static Json object(std::initializer_list<std::pair<std::string_view, Json>> members = {});
-  static Json array();
-
-  /// Both take a copy of `value` as it is now.
-  Json& set(std::string_view key, const Json& value);
-  Json& push(const Json& value);
-
-  /// Indented, on standard output.
-  void print() const;
-
- private:
-  struct Value;
-  std::shared_ptr<Value> value_;
-};
+using service::Json;
 
 }  // namespace farblock::cli

@@ -15,6 +15,8 @@ void add_commands(Command program) {
   // Daemons.
   add_target(program);
   add_bridge(program);
+  add_status(program);
+  add_reload(program);
 
   // Tools for disks.
   add_info(program);

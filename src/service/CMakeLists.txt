@@ -1,2 +1,4 @@
-find_package(spdlog REQUIRED)
-farblock_layer(service USES target bridge LIBRARIES spdlog::spdlog)
+find_package(nlohmann_json REQUIRED)
+farblock_layer(service USES target bridge LIBRARIES nlohmann_json::nlohmann_json)
+# It holds a large header-only library and is on no I/O path.
+set_source_files_properties(json.cpp PROPERTIES COMPILE_OPTIONS -O0)

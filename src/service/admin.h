@@ -6,7 +6,7 @@
 #include <string>
 
 #include "farblock/result.h"
-#include "service/admin_server.h"
+#include "service/request_server.h"
 #include "service/status.h"
 
 namespace farblock::service {
@@ -24,6 +24,6 @@ struct AdminSettings {
 /// Listens in the runtime folder until the result is destroyed, which waits for a callback under
 /// way: destroy it before what the callbacks use. If it cannot listen, it logs a warning and gives
 /// null, and the daemon goes on without. Call it before the `ready` line.
-std::unique_ptr<RequestServer> start_admin(AdminSettings settings);
+std::unique_ptr<RequestServer> start_admin(const AdminSettings& settings);
 
 }  // namespace farblock::service

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "farblock/result.h"
-#include "service/admin_server.h"
+#include "service/request_server.h"
 #include "service/status.h"
 
 namespace farblock::service {
@@ -19,6 +19,6 @@ Result<> check_metrics_address(std::string_view address);
 /// `status` under way: destroy it before what `status` uses.
 /// Errors: those of check_metrics_address(); any other code if it cannot listen there.
 Result<std::unique_ptr<RequestServer>> start_metrics(std::string_view address, StatusSource status,
-                                                     const LogCallback& log);
+                                                     const LogCallback& sink);
 
 }  // namespace farblock::service
