@@ -5,6 +5,7 @@
 
 #include "os/error.h"
 #include "protocol/control.h"
+#include "target/claim.h"
 
 namespace farblock::target {
 namespace {
@@ -22,8 +23,7 @@ const Rights* lists_of(const Access& access, const std::string& volume) {
 bool closes_unlisted(const Access& access) {
   return std::any_of(access.rights.begin(), access.rights.end(),
                      [](const auto& entry) { return lists_somebody(entry.second); }) &&
-         std::any_of(access.keys.begin(), access.keys.end(),
-                     [&](const NamedKey& key) { return key.name != access.keys.front().name; });
+         access.has_several_names();
 }
 
 Result<> check_list(const Access& access, const std::string& volume,
@@ -48,6 +48,11 @@ bool Access::admits(const std::optional<Key>& key, const std::string& key_name) 
   });
 }
 
+bool Access::has_several_names() const {
+  return std::any_of(keys.begin(), keys.end(),
+                     [&](const NamedKey& key) { return key.name != keys.front().name; });
+}
+
 Right Access::right_of(const std::string& key_name, const std::string& volume) const {
   const Rights* const lists = lists_of(*this, volume);
   if (lists == nullptr) return closes_unlisted(*this) ? Right::kNone : Right::kWrite;
@@ -64,6 +69,10 @@ Result<> check(const Access& access, std::span<const std::string> volumes) {
       return fail(Errc::kInvalidArgument,
                   "a key's name has 1 to {} bytes, and no control character: '{}'",
                   protocol::kMaxNameBytes, printable(key.name));
+    }
+    if (key.name.find(kKeyMark) != std::string::npos) {
+      return fail(Errc::kInvalidArgument, "a key's name cannot hold '{}'; rename {}", kKeyMark,
+                  printable(key.name));
     }
   }
   FARBLOCK_TRY(KeyRing().replace(access.keys));

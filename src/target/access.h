@@ -31,6 +31,7 @@ struct Access {
 
   /// Whether a peer that proved `key`, then named `key_name`, would get in under that name now.
   [[nodiscard]] bool admits(const std::optional<Key>& key, const std::string& key_name) const;
+  [[nodiscard]] bool has_several_names() const;
   [[nodiscard]] Right right_of(const std::string& key_name, const std::string& volume) const;
 };
 

@@ -4,10 +4,20 @@
 #include <chrono>
 #include <cstdint>
 #include <string>
+#include <string_view>
+#include <utility>
 
 #include "os/clock.h"
 
 namespace farblock::target {
+
+/// No key's name holds this, so no initiator can name itself into another key's place.
+inline constexpr std::string_view kKeyMark = "(key ";
+
+/// Who a session is, and who holds a claim: an initiator's name counts only with its key's.
+inline std::string holder_of(const std::string& key_name, const std::string& initiator) {
+  return key_name.empty() ? initiator : initiator + ' ' + std::string(kKeyMark) + key_name + ')';
+}
 
 /// A plain state machine. That the holder is still there is known from its session, which the
 /// caller ends after a silence.
@@ -30,17 +40,21 @@ class Claim {
     kSuperseded,  ///< Another writer has had the volume since that generation.
   };
 
-  Claim(std::uint64_t generation, bool claimed, TimePoint now)
-      : generation_(generation), claimed_(claimed), kept_until_(now + kKeptFor) {}
+  Claim(std::uint64_t generation, bool claimed, TimePoint now, std::string holder = {})
+      : generation_(generation),
+        claimed_(claimed),
+        holder_(std::move(holder)),
+        kept_until_(now + kKeptFor) {}
 
   [[nodiscard]] Verdict judge(const Ask& ask, TimePoint now) const {
     const bool another = ask.name != holder_;
-    if (ask.generation != 0) {
-      // A later generation than ours means that our state was lost, so it cannot be known stale.
-      const bool current = ask.generation == generation_ ? !another || holder_.empty()
-                                                         : ask.generation > generation_;
-      return current && (!another || session_ == 0) ? Verdict::kGranted : Verdict::kSuperseded;
+    if (ask.generation != 0 && ask.generation <= generation_) {
+      const bool current = ask.generation == generation_ && (!another || holder_.empty());
+      return current ? Verdict::kGranted : Verdict::kSuperseded;
     }
+    // A later generation than ours means that our state was lost, so it cannot be known stale. It
+    // gets no more than a new writer would.
+    if (ask.generation != 0 && another && session_ != 0) return Verdict::kSuperseded;
     if (!claimed_ || !another || ask.force) return Verdict::kGranted;
     if (session_ != 0) return Verdict::kHeld;
     return now < kept_until_ ? Verdict::kWait : Verdict::kGranted;
@@ -67,7 +81,7 @@ class Claim {
 
   [[nodiscard]] std::uint64_t generation() const { return generation_; }
   [[nodiscard]] bool claimed() const { return claimed_; }
-  /// The last one; empty if that was before this process.
+  /// The last one; empty if none is known.
   [[nodiscard]] const std::string& holder() const { return holder_; }
   [[nodiscard]] TimePoint kept_until() const { return kept_until_; }
 

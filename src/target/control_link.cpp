@@ -9,6 +9,7 @@ namespace {
 
 // Bounds what a peer can pile up, on the way to the registry and on the way back.
 constexpr std::uint32_t kMaxUnanswered = 16;
+constexpr std::uint32_t kRoomForNotices = 8;
 
 }  // namespace
 
@@ -16,14 +17,16 @@ Result<> ControlLink::accept(fabric::Request& request) {
   protocol::Hello hello;
   hello.role = static_cast<std::uint16_t>(protocol::Role::kControl);
   const std::chrono::milliseconds silence = worker_.settings().silence_timeout;
+  Peer peer{request.peer_address(), std::string(port_.fabric->domain().scheme()), request.key(),
+            request.key_name()};
   const auto endpoint = request.accept(*this, {.private_data = bytes_of(hello),
-                                               .depth = kMaxUnanswered,
+                                               .depth = kMaxUnanswered + kRoomForNotices,
                                                .timeout = silence,
                                                .keep_alive = silence});
   FARBLOCK_TRY(endpoint);
   endpoint_ = *endpoint;
-  worker_.tell([id = id_, peer = endpoint_->peer_address()](Registry& registry) {
-    registry.on_connected(id, peer);
+  worker_.tell([id = id_, known = std::move(peer)](Registry& registry) {
+    registry.on_connected(id, known);
   });
   return {};
 }
@@ -40,7 +43,7 @@ void ControlLink::on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& me
 
 void ControlLink::send(const protocol::Control& reply) {
   if (endpoint_ == nullptr) return;
-  --unanswered_;
+  if (reply.step != protocol::Step::kGrown || reply.status != Errc::kOk) --unanswered_;
   const std::vector<std::byte>& payload = sending_[++replies_] = reply.payload();
   const Errc sent = endpoint_->send_active(
       bytes_of(reply.head()), fabric::Slice(payload.data(), payload.size()), {replies_});

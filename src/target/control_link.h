@@ -12,7 +12,8 @@ namespace farblock::target {
 /// Thread: its worker's.
 class ControlLink final : private fabric::Handler {
  public:
-  ControlLink(Worker& worker, Port& port, LinkId id) : worker_(worker), port_(port), id_(id) {}
+  ControlLink(Worker& worker, Port& port, LinkId id, Gate::Pass pass)
+      : worker_(worker), port_(port), id_(id), pass_(std::move(pass)) {}
 
   Result<> accept(fabric::Request& request);
   void send(const protocol::Control& reply);
@@ -29,6 +30,7 @@ class ControlLink final : private fabric::Handler {
   Worker& worker_;
   Port& port_;
   const LinkId id_;
+  const Gate::Pass pass_;
   fabric::Endpoint* endpoint_ = nullptr;  // Null once it is ending.
   std::uint32_t unanswered_ = 0;
   std::uint64_t replies_ = 0;

@@ -6,19 +6,17 @@
 
 namespace farblock::target {
 
-Coordinator::Coordinator(const Settings& settings, std::span<const ServedVolume> volumes,
+Coordinator::Coordinator(const Settings& settings,
                          const std::vector<std::unique_ptr<Worker>>& workers, os::TimerFd timer)
     : workers_(workers),
-      registry_(volumes, {boot_id(), settings.control_timeout, settings.log}, *this, os::now()),
+      registry_({boot_id(), settings.control_timeout, settings.log, settings.limits}, *this),
       timer_(std::move(timer)) {}
 
 Result<std::unique_ptr<Coordinator>> Coordinator::start(
-    const Settings& settings, std::span<const ServedVolume> volumes,
-    const std::vector<std::unique_ptr<Worker>>& workers) {
+    const Settings& settings, const std::vector<std::unique_ptr<Worker>>& workers) {
   auto timer = os::TimerFd::create();
   FARBLOCK_TRY(timer);
-  std::unique_ptr<Coordinator> started(
-      new Coordinator(settings, volumes, workers, std::move(*timer)));
+  std::unique_ptr<Coordinator> started(new Coordinator(settings, workers, std::move(*timer)));
   auto thread = os::LoopThread::start("fb-sessions");
   FARBLOCK_TRY(thread);
   Coordinator* const self = started.get();
@@ -33,6 +31,19 @@ Result<std::unique_ptr<Coordinator>> Coordinator::start(
   self->thread_->call([&] { watched = self->thread_->loop().watch(*self, self->timer_.fd()); });
   FARBLOCK_TRY(watched);
   return started;
+}
+
+void Coordinator::call(const Registry::Event& event) {
+  thread_->call([&] {
+    event(registry_);
+    advance();
+  });
+}
+
+Status Coordinator::status() {
+  Status status;
+  thread_->call([&] { status = registry_.status(); });
+  return status;
 }
 
 std::future<void> Coordinator::stop() {
@@ -64,7 +75,7 @@ bool Coordinator::poll() {
 template <typename Action>
 void Coordinator::on_worker(std::size_t index, Action action) {
   Worker& worker = *workers_[index];
-  worker.thread().loop().post([&worker, run = std::move(action)]() mutable { run(worker); });
+  worker.thread().loop().post([&worker, act = std::move(action)]() mutable { act(worker); });
 }
 
 void Coordinator::reply(LinkId link, protocol::Control reply) {
@@ -95,13 +106,21 @@ void Coordinator::session_over() {
 }
 
 void Coordinator::save(const ServedVolume& volume, const VolumeState& state) {
-  const auto report = [tell = tell_, served = &volume](const Result<>& outcome) {
-    tell([served, outcome](Registry& registry) { registry.on_saved(*served, outcome); });
+  const auto report = [id = volume.id](const Result<>& outcome) -> Registry::Event {
+    return [id, outcome](Registry& registry) { registry.on_saved(id, outcome); };
   };
-  if (volume.state_path.empty()) return report({});
-  const Result<> started = os::run_in_background(
-      [report, path = volume.state_path, state] { report(save_state(path, state)); });
-  if (!started) report(started);
+  if (!volume.state_file) return tell_(report({}));
+  run([report, file = volume.state_file, state] { return report(file->save(state)); });
+}
+
+void Coordinator::run(Registry::Job job) {
+  // What the job owns goes first, so that the registry's share of a volume is the last.
+  auto task = [tell = tell_, work = std::make_shared<Registry::Job>(std::move(job))] {
+    Registry::Event event = std::exchange(*work, {})();
+    tell(std::move(event));
+  };
+  // With no thread to be had, a delay is better than a volume that is stuck for good.
+  if (!os::run_in_background(task)) task();
 }
 
 std::uint64_t Coordinator::new_session_id() { return os::random_id(); }

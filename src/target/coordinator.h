@@ -4,7 +4,6 @@
 #include <future>
 #include <memory>
 #include <optional>
-#include <span>
 #include <vector>
 
 #include "os/loop.h"
@@ -16,10 +15,15 @@ namespace farblock::target {
 /// Thread: any.
 class Coordinator final : private Registry::Effects, private os::Source {
  public:
-  /// `volumes` and `workers` must outlive it. `workers` must be complete before the first event.
+  /// `workers` must be complete before the first event, and last until halt().
   static Result<std::unique_ptr<Coordinator>> start(
-      const Settings& settings, std::span<const ServedVolume> volumes,
-      const std::vector<std::unique_ptr<Worker>>& workers);
+      const Settings& settings, const std::vector<std::unique_ptr<Worker>>& workers);
+  /// Ends its thread. It keeps its share of each volume until it is destroyed.
+  void halt() { thread_.reset(); }
+
+  /// Applies `event` and waits for that, which never takes long.
+  void call(const Registry::Event& event);
+  [[nodiscard]] Status status();
 
   /// May be used after the coordinator is gone, and then does nothing.
   [[nodiscard]] const TellRegistry& teller() const { return tell_; }
@@ -28,8 +32,8 @@ class Coordinator final : private Registry::Effects, private os::Source {
   std::future<void> stop();
 
  private:
-  Coordinator(const Settings& settings, std::span<const ServedVolume> volumes,
-              const std::vector<std::unique_ptr<Worker>>& workers, os::TimerFd timer);
+  Coordinator(const Settings& settings, const std::vector<std::unique_ptr<Worker>>& workers,
+              os::TimerFd timer);
 
   void advance();
   bool poll() override;
@@ -41,6 +45,7 @@ class Coordinator final : private Registry::Effects, private os::Source {
   void admit(LinkId link, Result<Admission> admission) override;
   void close_queues(std::uint64_t session) override;
   void save(const ServedVolume& volume, const VolumeState& state) override;
+  void run(Registry::Job job) override;
   void session_over() override;
   std::uint64_t new_session_id() override;
 

@@ -17,29 +17,31 @@ constexpr std::uint32_t kEndpointDepth = 256;
 // After these, a queue's failures are logged ever more rarely.
 constexpr std::uint64_t kFailuresLogged = 16;
 
-protocol::Bounds bounds_of(const Admission& admission) {
-  const volume::Info& info = admission.volume->volume->info();
-  return {info.size_bytes, info.block_size_bytes, admission.writable};
-}
-
 }  // namespace
 
 QueueLink::QueueLink(Worker& worker, Port& port, LinkId id, Admission admission,
-                     std::uint32_t depth, std::shared_ptr<Staging::Account> account)
+                     std::uint32_t depth, std::shared_ptr<Share> share, Gate::Pass pass)
     : worker_(worker),
       port_(port),
       id_(id),
       admission_(std::move(admission)),
-      bounds_(bounds_of(admission_)),
-      ram_(admission_.volume->regions.empty() ? nullptr
-                                              : &admission_.volume->regions[port.domain_index]),
-      account_(std::move(account)),
+      bounds_{0, admission_.volume->volume->info().block_size_bytes, admission_.writable},
+      share_(std::move(share)),
+      tally_(admission_.volume->tally(id.worker)),
+      pass_(std::move(pass)),
       ops_(depth),
       lists_(new Lists[depth]) {
   for (auto op = ops_.rbegin(); op != ops_.rend(); ++op) {
     op->link = this;
     free_.push_back(&*op);
   }
+  take_extent();
+}
+
+void QueueLink::take_extent() {
+  const ServedVolume::Extent& extent = admission_.volume->extent();
+  bounds_.size_bytes = extent.size_bytes;
+  if (!extent.regions.empty()) ram_ = &extent.regions[port_.domain_index];
 }
 
 void QueueLink::accept(fabric::Request& request) {
@@ -68,7 +70,12 @@ void QueueLink::on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& mess
   free_.pop_back();
   op.wire = *request;
   Bytes payload = message.payload();
+  op.arrived = sampler_.start();
   op.result = protocol::check(op.wire, bounds_);
+  if (op.result == Errc::kOutOfRange) [[unlikely]] {
+    take_extent();  // The volume may have grown.
+    op.result = protocol::check(op.wire, bounds_);
+  }
   if (op.result == Errc::kOk && protocol::moves_data(op.wire.kind)) {
     op.result = take_segments(op, header, payload);
   }
@@ -79,7 +86,10 @@ void QueueLink::on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& mess
 
 void QueueLink::name_region(Bytes header) {
   const auto name = take<protocol::RegionName>(header);
-  if (!name || name->index >= protocol::kMaxRegions) return expel("a region's name is malformed");
+  if (!name) return expel("a region's name is malformed");
+  if (name->index >= protocol::kMaxRegions) {
+    return expel(fmt::format("a queue has at most {} regions", protocol::kMaxRegions));
+  }
   const auto region = fabric::RemoteRegion::parse(name->descriptor);
   if (!region) return expel(region.error().message);
   if (name->index >= regions_.size()) regions_.resize(name->index + 1);

@@ -14,7 +14,7 @@ namespace farblock::target {
 class QueueLink final : private fabric::Handler {
  public:
   QueueLink(Worker& worker, Port& port, LinkId id, Admission admission, std::uint32_t depth,
-            std::shared_ptr<Staging::Account> account);
+            std::shared_ptr<Share> share, Gate::Pass pass);
 
   /// However it goes on from here, it retires once nothing of it can touch anything.
   void accept(fabric::Request& request);
@@ -30,7 +30,13 @@ class QueueLink final : private fabric::Handler {
   static void on_volume_done(volume::Request& request);
 
   [[nodiscard]] std::uint64_t session() const { return admission_.session; }
-  [[nodiscard]] const std::shared_ptr<Staging::Account>& account() const { return account_; }
+  [[nodiscard]] const std::shared_ptr<Share>& share() const { return share_; }
+
+  // For the Lender.
+  [[nodiscard]] bool is_starved() const { return !starved_.empty(); }
+  /// Whether other sessions have kept one request from staging memory since the last call.
+  bool is_kept_waiting();
+  void take_loan(std::unique_ptr<Pool> reserve);
 
  private:
   enum class Stage : std::uint8_t {
@@ -56,7 +62,8 @@ class QueueLink final : private fabric::Handler {
     Stage stage = Stage::kFree;
     bool borrows = false;
     std::uint64_t failed_syncs = 0;  // The volume's count, for the response.
-    std::optional<Staging::Block> block;
+    TimePoint arrived;               // If it is timed.
+    std::optional<Share::Ticket> block;
     std::span<protocol::Segment> remote;  // Checked, and none is empty.
     // Where the data is at our end, and how far it has been posted.
     const fabric::Region* local = nullptr;
@@ -94,6 +101,7 @@ class QueueLink final : private fabric::Handler {
   // Taking requests in, and the connection's end; in queue_link.cpp.
   void on_message(fabric::Endpoint& endpoint, fabric::Message& message) override;
   void name_region(Bytes header);
+  void take_extent();
   Errc take_segments(Op& op, Bytes& header, Bytes& payload);
   void take_inline_data(Op& op, Bytes data);
   void report_failure(const Op& op);
@@ -118,6 +126,7 @@ class QueueLink final : private fabric::Handler {
   void finish_on_volume(Op& op);
   bool post_transfers(Op& op);
   bool respond(Op& op);
+  void count(const Op& op);
   bool accepted(Errc status);
   void on_completion(fabric::Endpoint& endpoint, const fabric::Completion& completion) override;
   void free(Op& op);
@@ -127,9 +136,12 @@ class QueueLink final : private fabric::Handler {
   Port& port_;
   const LinkId id_;
   const Admission admission_;
-  const protocol::Bounds bounds_;
-  const fabric::Region* const ram_;  // Null unless the volume is in RAM.
-  const std::shared_ptr<Staging::Account> account_;
+  protocol::Bounds bounds_;
+  const fabric::Region* ram_ = nullptr;  // Null unless the volume is in RAM.
+  const std::shared_ptr<Share> share_;
+  os::IoTally& tally_;
+  os::Sampler sampler_;
+  const Gate::Pass pass_;
 
   fabric::Endpoint* endpoint_ = nullptr;  // Null once it has closed.
   bool open_ = false;
@@ -137,6 +149,7 @@ class QueueLink final : private fabric::Handler {
   bool active_ = false;
   bool one_sided_ = false;
   bool may_borrow_ = false;
+  bool seen_starved_ = false;  // By the Lender, and none has been fed since.
   std::uint64_t failures_ = 0;
 
   std::vector<Op> ops_;

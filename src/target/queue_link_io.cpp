@@ -48,6 +48,7 @@ void QueueLink::make_ready(Op& op, Stage stage) {
 bool QueueLink::advance() {
   unsigned steps = 0;
   while (!starved_.empty() && take_staging(starved_.front())) {
+    seen_starved_ = false;
     begin_staged(starved_.pop());
     ++steps;
   }
@@ -112,6 +113,7 @@ bool QueueLink::begin(Op& op) {
     begin_staged(op);
   } else {
     starved_.push(op);
+    worker_.lender().alert();
   }
   return true;
 }
@@ -143,17 +145,28 @@ Errc QueueLink::give_back(std::span<const protocol::Segment> segments) {
 }
 
 bool QueueLink::take_staging(Op& op) {
-  op.block = worker_.staging().take(op.wire.length_bytes, *account_);
-  if (!op.block) return false;
-  op.local = &port_.staging;
-  op.local_offset_bytes = Staging::offset_of(*op.block);
-  op.only_piece = {port_.staging.data() + op.local_offset_bytes, op.wire.length_bytes};
+  const auto room = share_->take(op.wire.length_bytes, port_.domain_index);
+  if (!room) return false;
+  op.block = room->ticket;
+  op.local = room->region;
+  op.local_offset_bytes = room->offset_bytes;
+  op.only_piece = {room->region->data() + room->offset_bytes, op.wire.length_bytes};
   op.segments = {&op.only_piece, 1};
   return true;
 }
 
 void QueueLink::drop_staging(Op& op) {
-  if (op.block) worker_.staging().give_back(*std::exchange(op.block, std::nullopt), *account_);
+  if (op.block) share_->give_back(*std::exchange(op.block, std::nullopt));
+}
+
+bool QueueLink::is_kept_waiting() {
+  return std::exchange(seen_starved_, is_starved()) && is_starved() &&
+         share_->needs_reserve(starved_.front().wire.length_bytes);
+}
+
+void QueueLink::take_loan(std::unique_ptr<Pool> reserve) {
+  share_->lend(std::move(reserve));
+  worker_.wake(port_);
 }
 
 void QueueLink::begin_staged(Op& op) {
@@ -187,8 +200,7 @@ void QueueLink::judge_sync(Op& op) {
     op.result = Errc::kIo;
   }
   if (op.result == Errc::kOk) return;
-  worker_.tell(
-      [served = admission_.volume](Registry& registry) { registry.on_sync_failed(*served); });
+  worker_.tell([id = admission_.volume->id](Registry& registry) { registry.on_sync_failed(id); });
 }
 
 void QueueLink::finish_on_volume(Op& op) {
@@ -197,6 +209,9 @@ void QueueLink::finish_on_volume(Op& op) {
     worker_.wake(port_);
   }
   if (op.wire.kind == Kind::kFlush || op.force_unit_access) judge_sync(op);
+  // Another target has shut this one out. The initiator is to replay the request, not fail it.
+  if (op.result == Errc::kDisconnected && admission_.volume->volume->cluster() != nullptr) close();
+  // Unless the volume has filled it, the block holds what its last user left.
   const bool pushes = op.block && op.wire.kind == Kind::kRead && op.result == Errc::kOk;
   if (!pushes) drop_staging(op);
   if (open_) return make_ready(op, pushes ? Stage::kPush : Stage::kRespond);
@@ -234,20 +249,31 @@ bool QueueLink::respond(Op& op) {
                                     op.failed_syncs};
   // Staged data is free when the send after it completes. The request's slot must be free sooner:
   // the initiator may use it again as soon as it has the response.
-  const fabric::Post post{.context = op.block ? static_cast<std::uint64_t>(*op.block) + 1 : 0,
+  const fabric::Post post{.context = op.block ? static_cast<std::uint64_t>(*op.block) : 0,
                           .silent = !op.block};
   if (!accepted(endpoint_->send_active(bytes_of(response), {}, post))) return false;
   op.block.reset();
-  if (op.result != Errc::kOk) report_failure(op);
-  worker_.count_operation();
+  count(op);
   free(op);
   return true;
+}
+
+void QueueLink::count(const Op& op) {
+  worker_.count_operation();
+  os::Sampler::finish(op.arrived, tally_);
+  if (op.result != Errc::kOk) [[unlikely]] {
+    tally_.failed(op.result);
+    return report_failure(op);
+  }
+  static_assert(static_cast<int>(Kind::kWriteZeroes) == static_cast<int>(os::IoKind::kWriteZeroes));
+  tally_.succeeded(static_cast<os::IoKind>(op.wire.kind),
+                   op.wire.kind == Kind::kFlush ? 0 : op.wire.length_bytes.get());
 }
 
 void QueueLink::on_completion(fabric::Endpoint& /*endpoint*/,
                               const fabric::Completion& completion) {
   if (completion.operation == fabric::Operation::kSend && completion.context != 0) {
-    worker_.staging().give_back(static_cast<Staging::Block>(completion.context - 1), *account_);
+    share_->give_back(Share::Ticket{completion.context});
   } else if (completion.operation == fabric::Operation::kRead && completion.status == Errc::kOk &&
              open_) {
     Op& op = ops_[completion.context];

@@ -11,32 +11,49 @@ namespace farblock::target {
 using protocol::Control;
 using protocol::Step;
 
-constexpr Duration kSaveAgainAfter = std::chrono::seconds(1);
+namespace {
 
-Registry::Registry(std::span<const ServedVolume> volumes, Options options, Effects& effects,
-                   TimePoint now)
-    : options_(std::move(options)), effects_(effects) {
-  for (const ServedVolume& volume : volumes) {
-    const VolumeState& state = volume.first_state;
-    shelves_.push_back({&volume, Claim(state.generation, state.claimed, now), state});
+bool may_follow(Step step, Step expected) {
+  return step == expected || step == Step::kList ||
+         (step == Step::kQuery && expected == Step::kAttach) ||
+         (step == Step::kResize && expected != Step::kQuery);
+}
+
+}  // namespace
+
+void Registry::set_access(Access access) {
+  access_ = std::move(access);
+  for (auto& [link, client] : clients_) {
+    if (!access_.admits(client.peer.key, client.peer.key_name)) {
+      dismiss(link, client, "its key is no longer valid");
+    } else if (client.shelf != nullptr) {
+      const bool writes =
+          client.awaits_job || (client.session != 0 && sessions_.at(client.session).writable);
+      if (right_of(client, client.shelf->served->name) < (writes ? Right::kWrite : Right::kRead)) {
+        dismiss(link, client, "its key has lost the right to that");
+      }
+    }
   }
 }
 
-void Registry::on_connected(LinkId link, std::string peer) {
-  clients_[link] = {.peer = std::move(peer), .serial = ++connections_};
+void Registry::on_connected(LinkId link, Peer peer) {
+  Client& client = clients_[link] = {.peer = std::move(peer), .serial = ++connections_};
+  // The keys may have changed since its handshake.
+  if (!access_.admits(client.peer.key, client.peer.key_name)) {
+    dismiss(link, client, "its key is no longer valid");
+  }
 }
 
 void Registry::on_request(LinkId link, const Control& request) {
   const auto found = clients_.find(link);
   if (found == clients_.end()) return;
   Client& client = found->second;
-  const bool asks_again = request.step == Step::kQuery && client.expected == Step::kAttach;
   if (client.pending) {
     answer(link, client, request,
            fail(Errc::kProtocol, "received {} while {} is still in progress",
                 protocol::name_of(request.step), protocol::name_of(client.pending->step)));
-  } else if (request.step != client.expected && !asks_again) {
-    const bool known = request.step >= Step::kQuery && request.step <= Step::kDetach;
+  } else if (!may_follow(request.step, client.expected)) {
+    const bool known = request.step >= Step::kQuery && request.step <= Step::kResize;
     answer(link, client, request,
            fail(known ? Errc::kProtocol : Errc::kUnsupported, "received {}, but expected {}",
                 protocol::name_of(request.step), protocol::name_of(client.expected)));
@@ -45,16 +62,39 @@ void Registry::on_request(LinkId link, const Control& request) {
   }
 }
 
-void Registry::answer(LinkId link, Client& client, const Control& request,
+void Registry::answer(LinkId link, const Client& client, const Control& request,
                       Result<Control> outcome) {
   if (!outcome) {
+    const Error cause = outcome.error();
+    // Only the operator is told the difference.
+    const bool hidden = request.step == Step::kQuery && cause.code == Errc::kNotFound &&
+                        names_.contains(request.text);
     log(options_.log, LogLevel::kWarning, "refused the {} of {}: {}",
-        protocol::name_of(request.step), client.peer, outcome.error().message);
-    outcome = Control{.status = outcome.error().code, .text = outcome.error().message};
+        protocol::name_of(request.step),
+        printable(holder_of(client.peer.key_name, client.peer.address)),
+        hidden ? fmt::format("volume {} does not list that key", request.text) : cause.message);
+    ++refusals_[static_cast<std::size_t>(cause.code) % refusals_.size()];
+    outcome = Control{.status = cause.code, .text = cause.message};
   }
   outcome->step = request.step;
   outcome->sequence = request.sequence;
   effects_.reply(link, std::move(*outcome));
+}
+
+void Registry::finish_step(LinkId link, Client& client, Result<Control> outcome) {
+  const Control request = *std::exchange(client.pending, std::nullopt);
+  // These two are reasons to be connected without attaching.
+  if (outcome && (request.step == Step::kList || request.step == Step::kResize)) {
+    client.attach_by.reset();
+  }
+  answer(link, client, request, std::move(outcome));
+}
+
+Registry::Client* Registry::end_wait_for_job(LinkId link) {
+  const auto found = clients_.find(link);
+  if (found == clients_.end() || found->second.gone) return nullptr;
+  found->second.awaits_job = false;
+  return &found->second;
 }
 
 void Registry::on_disconnected(LinkId link, std::string cause) {
@@ -62,9 +102,11 @@ void Registry::on_disconnected(LinkId link, std::string cause) {
   if (found != clients_.end()) found->second.gone = std::move(cause);
 }
 
-void Registry::on_queue_request(LinkId link, std::uint64_t id) {
+void Registry::on_queue_request(LinkId link, std::uint64_t id, const std::optional<Key>& key) {
   const auto found = sessions_.find(id);
-  if (stopping_ || found == sessions_.end() || !found->second.open) {
+  // Another key is not told that it has guessed right.
+  if (stopping_ || found == sessions_.end() || !found->second.open ||
+      found->second.peer.key != key) {
     return effects_.admit(link, fail(Errc::kDisconnected, "its session has ended or never began"));
   }
   Session& session = found->second;
@@ -73,51 +115,14 @@ void Registry::on_queue_request(LinkId link, std::uint64_t id) {
         link, fail(Errc::kNoResources, "a session has at most {} queues", protocol::kMaxQueues));
   }
   ++session.queues;
-  effects_.admit(link,
-                 Admission{id, session.shelf->served, session.writable, printable(session.name)});
+  effects_.admit(link, Admission{id, session.shelf->served.get(), session.writable,
+                                 printable(session.holder)});
 }
 
 void Registry::on_queue_closed(std::uint64_t id) { --sessions_.at(id).queues; }
 
-void Registry::on_sync_failed(const ServedVolume& volume) { shelf_of(volume).save_wanted = true; }
-
-void Registry::save(Shelf& shelf, TimePoint now) {
-  if (shelf.saving) return;
-  // Linux will not report that failure again, so a restart must not forget it.
-  const bool owed = shelf.served->failed_syncs() != shelf.durable.failed_syncs;
-  if (!std::exchange(shelf.save_wanted, false) && !(owed && now >= shelf.save_again_at)) {
-    if (owed) wake_at_ = std::min(wake_at_, shelf.save_again_at);
-    return;
-  }
-  const VolumeState state{shelf.claim.generation(), shelf.served->failed_syncs(),
-                          shelf.claim.claimed()};
-  if (state == shelf.durable) return;
-  shelf.saving = state;
-  shelf.save_again_at = now + kSaveAgainAfter;
-  effects_.save(*shelf.served, state);
-}
-
-void Registry::on_saved(const ServedVolume& volume, const Result<>& outcome) {
-  Shelf& shelf = shelf_of(volume);
-  const VolumeState state = *std::exchange(shelf.saving, std::nullopt);
-  if (outcome) {
-    shelf.durable = state;
-    return;
-  }
-  log(options_.log, LogLevel::kError, "volume {}: {}", volume.name, outcome.error().message);
-  // A generation that a restart would forget could let a superseded writer back in.
-  for (auto& [link, client] : clients_) {
-    if (client.session == 0 || client.shelf != &shelf || client.expected != Step::kAttach) continue;
-    if (sessions_.at(client.session).generation <= shelf.durable.generation) continue;
-    answer(link, client, *std::exchange(client.pending, std::nullopt),
-           fail(outcome.error(), "cannot record the claim"));
-    shelf.claim.release(client.session);
-    sessions_.erase(std::exchange(client.session, 0));
-  }
-}
-
-void Registry::close(std::uint64_t id, Session& session) {
-  if (std::exchange(session.open, false) && session.queues != 0) effects_.close_queues(id);
+void Registry::close(Session& session) {
+  if (std::exchange(session.open, false) && session.queues != 0) effects_.close_queues(session.id);
 }
 
 void Registry::dismiss(LinkId link, Client& client, std::string why) {
@@ -127,35 +132,47 @@ void Registry::dismiss(LinkId link, Client& client, std::string why) {
 }
 
 void Registry::end_session(Client& client, TimePoint now) {
-  const std::uint64_t id = std::exchange(client.session, 0);
-  Session& session = sessions_.at(id);
+  Session& session = sessions_.at(std::exchange(client.session, 0));
   log(options_.log, stopping_ ? LogLevel::kInfo : LogLevel::kWarning,
-      "ended the session of {} on volume {}: {}", printable(session.name),
+      "ended the session of {} on volume {}: {}", printable(session.holder),
       session.shelf->served->name, *client.gone);
-  session.shelf->claim.lose(id, now);
+  session.shelf->claim.lose(session.id, now);
   session.link.reset();
-  close(id, session);
+  close(session);
 }
 
 void Registry::tend(LinkId link, Client& client, TimePoint now) {
   if (stopping_ && (client.session == 0 || sessions_.at(client.session).queues == 0)) {
     dismiss(link, client, "the target is stopping");
   }
-  if (client.gone) return;
+  if (client.gone || client.awaits_job) return;
   if (client.pending) {
     Outcome outcome = work_on(link, client, now);
     if (!outcome) return;
-    answer(link, client, *std::exchange(client.pending, std::nullopt), std::move(*outcome));
+    finish_step(link, client, std::move(*outcome));
+  }
+  if (client.expected == Step::kDrain &&
+      client.told_size_bytes != client.shelf->served->extent().size_bytes) {
+    Control notice = tell_facts(client);
+    notice.step = Step::kGrown;
+    effects_.reply(link, std::move(notice));
   }
   if (client.session != 0) return;
   if (!client.attach_by) client.attach_by = after(now, options_.control_timeout);
-  if (now < *client.attach_by) {
-    wake_at_ = std::min(wake_at_, *client.attach_by);
-    return;
-  }
+  if (now < *client.attach_by) return wake_by(*client.attach_by);
   log(options_.log, LogLevel::kWarning, "hung up on {}: it did not attach within {:g} s",
-      client.peer, in_seconds(options_.control_timeout));
+      client.peer.address, in_seconds(options_.control_timeout));
   dismiss(link, client, "it did not attach");
+}
+
+std::size_t Registry::forget_ended_sessions() {
+  return std::erase_if(sessions_, [this](const auto& entry) {
+    const Session& session = entry.second;
+    if (session.link || session.queues != 0) return false;
+    std::erase(session.shelf->sessions, &session);
+    effects_.session_over();
+    return true;
+  });
 }
 
 TimePoint Registry::advance(TimePoint now) {
@@ -167,20 +184,17 @@ TimePoint Registry::advance(TimePoint now) {
     }
     const std::size_t left =
         std::erase_if(clients_, [](const auto& entry) { return entry.second.gone.has_value(); });
-    const std::size_t over = std::erase_if(sessions_, [](const auto& entry) {
-      return !entry.second.link && entry.second.queues == 0;
-    });
-    for (std::size_t i = 0; i < over; ++i) effects_.session_over();
-    changed = left + over != 0;
+    changed = left + forget_ended_sessions() != 0;
   }
-  for (Shelf& shelf : shelves_) save(shelf, now);
+  tend_shelves(now);
   return wake_at_;
 }
 
 bool Registry::idle() const {
   return sessions_.empty() &&
-         std::none_of(shelves_.begin(), shelves_.end(),
-                      [](const Shelf& shelf) { return shelf.saving.has_value(); });
+         std::none_of(shelves_.begin(), shelves_.end(), [](const Shelf& shelf) {
+           return shelf.saving || shelf.locked || (shelf.busy && !shelf.lost);
+         });
 }
 
 }  // namespace farblock::target

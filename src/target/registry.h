@@ -1,15 +1,18 @@
-// A target's sessions: the control steps, claims and fences, and the state that must be saved.
+// A target's volumes and sessions: the control steps, rights, claims and fences, and the state that
+// must be saved.
 #pragma once
 
+#include <functional>
+#include <list>
 #include <map>
 #include <optional>
-#include <span>
 #include <string>
 #include <vector>
 
 #include "protocol/control.h"
 #include "target/claim.h"
 #include "target/served.h"
+#include "target/target.h"
 
 namespace farblock::target {
 
@@ -17,6 +20,12 @@ namespace farblock::target {
 /// does no I/O. Thread: one.
 class Registry {
  public:
+  using Event = std::function<void(Registry&)>;
+  /// May block, and owns all that it touches.
+  using Job = std::function<Event()>;
+  /// Is handed the registry's share of a volume that nothing uses any more.
+  using LetGo = std::function<void(std::shared_ptr<ServedVolume>)>;
+
   /// None may call the registry before it returns. A worker acts on them in the order given.
   class Effects {
    public:
@@ -27,6 +36,8 @@ class Registry {
     virtual void close_queues(std::uint64_t session) = 0;
     /// on_saved() follows.
     virtual void save(const ServedVolume& volume, const VolumeState& state) = 0;
+    /// Runs it on another thread, and then applies the event that it gives.
+    virtual void run(Job job) = 0;
     /// Nothing of a session is left.
     virtual void session_over() = 0;
     /// Unpredictable, and not 0.
@@ -40,40 +51,78 @@ class Registry {
     std::uint64_t boot = 0;
     Duration control_timeout{};
     LogCallback log;
+    ConnectionLimits limits;
   };
 
-  Registry(std::span<const ServedVolume> volumes, Options options, Effects& effects, TimePoint now);
+  Registry(Options options, Effects& effects) : options_(std::move(options)), effects_(effects) {}
 
-  void on_connected(LinkId link, std::string peer);
-  void on_request(LinkId link, const protocol::Control& request);
-  void on_disconnected(LinkId link, std::string cause);
-  void on_queue_request(LinkId link, std::uint64_t session);
-  /// Nothing of that queue can touch the volume or the initiator's memory any more.
-  void on_queue_closed(std::uint64_t session);
-  void on_sync_failed(const ServedVolume& volume);
-  void on_saved(const ServedVolume& volume, const Result<>& outcome);
+  // From the target. Neither of the first two takes the name of a volume that is served.
+  void announce(const std::string& name, std::string why_not_open);
+  void add(std::shared_ptr<ServedVolume> volume, TimePoint now);
+  /// `let_go` is called only for a volume that was added.
+  void remove(const std::string& name, LetGo let_go);
+  void set_access(Access access);
   /// Takes nobody in any more, and hangs up on each initiator once its queues have closed.
   void stop() { stopping_ = true; }
 
+  // From the workers.
+  void on_connected(LinkId link, Peer peer);
+  void on_request(LinkId link, const protocol::Control& request);
+  void on_disconnected(LinkId link, std::string cause);
+  void on_queue_request(LinkId link, std::uint64_t session, const std::optional<Key>& key);
+  /// Nothing of that queue can touch the volume or the initiator's memory any more.
+  void on_queue_closed(std::uint64_t session);
+
+  // About a volume, by ServedVolume::id.
+  void on_sync_failed(std::uint64_t volume);
+  void on_saved(std::uint64_t volume, const Result<>& outcome);
+  /// See volume::Cluster::Events.
+  void on_grown(std::uint64_t volume);
+  void on_lost(std::uint64_t volume, const std::string& why);
+
   /// Call it after every event, and no later than the time that it returns.
   TimePoint advance(TimePoint now);
-  /// No session is left, and nothing is being saved.
+  /// No session is left, nothing is being saved, and no cluster's claim is held.
   [[nodiscard]] bool idle() const;
+  /// Without the workers' part.
+  [[nodiscard]] Status status() const;
 
  private:
+  struct Session;
+
   struct Shelf {
-    const ServedVolume* served;
-    Claim claim;
+    std::shared_ptr<ServedVolume> served;
+    Claim claim;  // With a cluster, which judges claims itself, only a record of the last grant.
     VolumeState durable;
     std::optional<VolumeState> saving;
     bool save_wanted = false;
     TimePoint save_again_at{};     // If a count of failed syncs is still unsaved by then.
     std::uint64_t claimed_on = 0;  // Client::serial of the last grant.
+    std::vector<Session*> sessions;
+    bool busy = false;  // With a Job.
+    LetGo let_go;       // Set once it is removed.
+    std::uint64_t attaches = 0;
+    std::uint64_t reconnects = 0;
+
+    // With a cluster.
+    bool locked = false;              // It has granted a claim that we have not dropped.
+    std::optional<std::string> lost;  // Why it has to be reopened.
+    std::uint64_t losses = 0;
+    std::optional<TimePoint> try_again_at;
+    bool failed = false;  // The last drop or reopening did, and is not yet timed for another try.
+  };
+
+  struct Name {
+    Shelf* shelf = nullptr;
+    std::string why_not_open;
   };
 
   struct Session {
+    std::uint64_t id;
     Shelf* shelf;
-    std::string name;
+    Peer peer;
+    std::string initiator;
+    std::string holder;  // holder_of() both.
     std::uint64_t instance;
     bool writable;
     std::uint64_t generation;  // 0 without a claim.
@@ -84,46 +133,87 @@ class Registry {
 
   // A control connection.
   struct Client {
-    std::string peer;
+    Peer peer;
     std::uint64_t serial = 0;  // Rises with each connection.
     protocol::Step expected = protocol::Step::kQuery;
     std::optional<protocol::Control> pending;  // The request that is being worked on.
+    bool awaits_job = false;                   // Whose event goes on with `pending`.
     std::optional<std::string> gone;           // Why.
     std::optional<TimePoint> attach_by;
     Shelf* shelf = nullptr;
     std::uint64_t session = 0;
+    std::uint64_t told_size_bytes = 0;
+    bool has_attached = false;
   };
 
   // Each gives the reply's body and text, or nothing if the step has to wait.
   using Outcome = std::optional<Result<protocol::Control>>;
-  Outcome work_on(LinkId link, Client& client, TimePoint now);
-  Outcome query(Client& client);
-  Outcome attach(LinkId link, Client& client, TimePoint now);
-  Outcome drain(Client& client);
-  Outcome detach(Client& client);
-  /// False if it has to wait.
-  Result<bool> open_session(LinkId link, Client& client, TimePoint now);
-  Result<bool> judge(const Shelf& shelf, const std::string& name, const protocol::Attach& attach,
-                     TimePoint now);
-  [[nodiscard]] bool is_overtaken(const Client& client, const std::string& name) const;
-  static bool excludes(const Session& newer, const Session& older);
 
-  void answer(LinkId link, Client& client, const protocol::Control& request,
+  // Connections and sessions; in registry.cpp.
+  void answer(LinkId link, const Client& client, const protocol::Control& request,
               Result<protocol::Control> outcome);
+  void finish_step(LinkId link, Client& client, Result<protocol::Control> outcome);
+  /// Null if it has gone.
+  Client* end_wait_for_job(LinkId link);
   void tend(LinkId link, Client& client, TimePoint now);
   void dismiss(LinkId link, Client& client, std::string why);
-  void close(std::uint64_t id, Session& session);
+  void close(Session& session);
   void end_session(Client& client, TimePoint now);
+  std::size_t forget_ended_sessions();
+  void wake_by(TimePoint time) { wake_at_ = std::min(wake_at_, time); }
+
+  // The control steps; in registry_steps.cpp.
+  Outcome work_on(LinkId link, Client& client, TimePoint now);
+  Outcome query(Client& client);
+  Outcome list(const Client& client);
+  Outcome resize(LinkId link, Client& client);
+  void on_resized(Shelf& shelf, LinkId link, const Result<>& outcome);
+  Outcome drain(Client& client);
+  Outcome detach(Client& client);
+  [[nodiscard]] Right right_of(const Client& client, const std::string& volume) const;
+  [[nodiscard]] Result<std::string> find_name(const Client& client, const std::string& asked) const;
+  [[nodiscard]] protocol::VolumeFacts facts_for(const Client& client, const Shelf& shelf) const;
+  protocol::Control tell_facts(Client& client) const;
+
+  // The attach; in registry_attach.cpp. Those that give false have to wait.
+  Outcome attach(LinkId link, Client& client, TimePoint now);
+  Result<bool> open_session(LinkId link, Client& client, TimePoint now);
+  [[nodiscard]] Result<> check_attach(const Client& client) const;
+  [[nodiscard]] Result<> check_room(const Client& client, const std::string& holder) const;
+  [[nodiscard]] Result<> check_order(const Client& client, const std::string& holder) const;
+  Result<bool> judge(const Shelf& shelf, const Claim::Ask& ask, TimePoint now);
+  /// `claim` is null for a session without one.
+  void begin_session(LinkId link, Client& client, const Claim::Ask* claim);
+  void fence(Session& session, const std::string& by);
+  static bool excludes(const Session& newer, const Session& older);
+
+  // Volumes; in registry_volumes.cpp.
+  Shelf* shelf_of(std::uint64_t volume);
+  void dismiss_all_of(const Shelf& shelf, const std::string& why);
   void save(Shelf& shelf, TimePoint now);
-  Shelf& shelf_of(const ServedVolume& volume) { return shelves_[&volume - shelves_[0].served]; }
-  [[nodiscard]] std::string volume_names() const;
+  void tend_shelves(TimePoint now);
+
+  // Claims that a cluster keeps; in registry_cluster.cpp.
+  void ask_cluster(LinkId link, Client& client, const Claim::Ask& ask);
+  void on_cluster_answer(Shelf& shelf, LinkId link, const std::string& holder,
+                         const Result<std::uint64_t>& generation);
+  static bool owes_drop(const Shelf& shelf);
+  void tend_cluster(Shelf& shelf, TimePoint now);
+  void drop_claim(Shelf& shelf);
+  void reopen(Shelf& shelf);
+
+  // In registry_status.cpp.
+  [[nodiscard]] VolumeStatus status_of(const Shelf& shelf) const;
 
   const Options options_;
   Effects& effects_;
-  std::vector<Shelf> shelves_;
+  Access access_;
+  std::list<Shelf> shelves_;  // A removed one stays until nothing uses it.
+  std::map<std::string, Name> names_;
   std::map<LinkId, Client> clients_;
   std::map<std::uint64_t, Session> sessions_;
   std::uint64_t connections_ = 0;
+  decltype(Status::refusals) refusals_{};
   TimePoint wake_at_;  // Gathered during advance().
   bool stopping_ = false;
 };

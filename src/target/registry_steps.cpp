@@ -1,27 +1,47 @@
-// The control steps: query, attach, drain and detach.
+// The control steps but the attach: query, list, resize, drain and detach.
 #include <algorithm>
 
 #include "os/error.h"
+#include "os/text.h"
+#include "os/units.h"
 #include "protocol/io.h"
+#include "protocol/listing.h"
 #include "target/registry.h"
 
 namespace farblock::target {
 
-using protocol::Attach;
 using protocol::Control;
 using protocol::Step;
 
 namespace {
 
-// More than any volume's life holds, and far from overflowing.
-constexpr std::uint64_t kMaxGeneration = std::uint64_t{1} << 62;
+constexpr std::size_t kMostNamesInAnError = 8;
 
-protocol::VolumeFacts facts_of(const volume::Info& info) {
+}  // namespace
+
+Registry::Outcome Registry::work_on(LinkId link, Client& client, TimePoint now) {
+  switch (client.pending->step) {
+    case Step::kQuery: return query(client);
+    case Step::kAttach: return attach(link, client, now);
+    case Step::kDrain: return drain(client);
+    case Step::kList: return list(client);
+    case Step::kResize: return resize(link, client);
+    default: return detach(client);
+  }
+}
+
+Right Registry::right_of(const Client& client, const std::string& volume) const {
+  return access_.right_of(client.peer.key_name, volume);
+}
+
+protocol::VolumeFacts Registry::facts_for(const Client& client, const Shelf& shelf) const {
   using protocol::VolumeFacts;
-  const std::uint32_t flags = (info.read_only ? VolumeFacts::kReadOnly : 0) |
+  const volume::Info& info = shelf.served->volume->info();
+  const bool read_only = info.read_only || right_of(client, shelf.served->name) != Right::kWrite;
+  const std::uint32_t flags = (read_only ? VolumeFacts::kReadOnly : 0) |
                               (info.shared ? VolumeFacts::kShared : 0) |
                               (info.is_ram ? VolumeFacts::kInRam : 0);
-  return {.size_bytes = info.size_bytes,
+  return {.size_bytes = shelf.served->extent().size_bytes,
           .identity = info.identity,
           .block_size_bytes = info.block_size_bytes,
           .flags = flags,
@@ -33,180 +53,119 @@ protocol::VolumeFacts facts_of(const volume::Info& info) {
           .reserved = 0};
 }
 
-bool needs_claim(const Attach& attach, const ServedVolume& served) {
-  return (attach.flags & Attach::kWrite) != 0 && !served.volume->info().shared;
+Control Registry::tell_facts(Client& client) const {
+  const protocol::VolumeFacts facts = facts_for(client, *client.shelf);
+  client.told_size_bytes = facts.size_bytes;
+  Control message{.text = client.shelf->served->name};
+  message.set_body(facts);
+  return message;
 }
 
-Claim::Ask ask_of(const std::string& name, const Attach& attach) {
-  return {name, attach.generation, (attach.flags & Attach::kForce) != 0};
-}
-
-}  // namespace
-
-Registry::Outcome Registry::work_on(LinkId link, Client& client, TimePoint now) {
-  switch (client.pending->step) {
-    case Step::kQuery: return query(client);
-    case Step::kAttach: return attach(link, client, now);
-    case Step::kDrain: return drain(client);
-    default: break;
+// Every answer is the one that a target with only this key's volumes would give.
+Result<std::string> Registry::find_name(const Client& client, const std::string& asked) const {
+  if (asked.size() > protocol::kMaxNameBytes) {
+    return fail(Errc::kInvalidArgument, "a volume's name has at most {} bytes, not {}",
+                protocol::kMaxNameBytes, asked.size());
   }
-  return detach(client);
-}
-
-std::string Registry::volume_names() const {
-  std::string names;
-  for (const Shelf& shelf : shelves_) names += (names.empty() ? "" : ", ") + shelf.served->name;
-  return names;
+  if (right_of(client, asked) != Right::kNone && names_.contains(asked)) return asked;
+  std::vector<std::string> usable;
+  for (const auto& [name, entry] : names_) {
+    if (right_of(client, name) == Right::kNone) continue;
+    usable.push_back(usable.size() < kMostNamesInAnError ? name : "more (see `farblock list`)");
+    if (usable.size() > kMostNamesInAnError) break;
+  }
+  if (usable.empty()) {
+    return fail(Errc::kNotFound, "the target has no volume{}",
+                client.peer.key ? " for this key; add the key to one's readers or writers" : "");
+  }
+  if (!asked.empty()) {
+    return fail(Errc::kNotFound, "there is no volume '{}'; the target has: {}", printable(asked),
+                join(usable, ", "));
+  }
+  if (usable.size() == 1) return usable.front();
+  return fail(Errc::kInvalidArgument, "the address must end in /VOLUME, which is one of: {}",
+              join(usable, ", "));
 }
 
 Registry::Outcome Registry::query(Client& client) {
-  const std::string& name = client.pending->text;
-  if (name.empty() && shelves_.size() != 1) {
-    return fail(Errc::kInvalidArgument, "the address must end in /VOLUME, which is one of: {}",
-                volume_names());
+  const auto name = find_name(client, client.pending->text);
+  FARBLOCK_TRY(name);
+  const auto& [shelf, why_not_open] = names_.at(*name);
+  if (shelf == nullptr) {
+    return fail(Errc::kRefused, "volume {} is not open yet{}{}", *name,
+                why_not_open.empty() ? "" : ": ", why_not_open);
   }
-  const auto shelf = std::find_if(shelves_.begin(), shelves_.end(), [&](const Shelf& candidate) {
-    return name.empty() || candidate.served->name == name;
-  });
-  if (shelf == shelves_.end()) {
-    return fail(Errc::kNotFound, "there is no volume '{}'; the target has: {}", printable(name),
-                volume_names());
-  }
-  client.shelf = &*shelf;
+  if (shelf->lost)
+    return fail(Errc::kRefused, "volume {} is being reopened: {}", *name, *shelf->lost);
+  client.shelf = shelf;
   client.expected = Step::kAttach;
-  Control reply{.text = shelf->served->name};
-  reply.set_body(facts_of(shelf->served->volume->info()));
-  return reply;
+  return tell_facts(client);
 }
 
-Result<bool> Registry::judge(const Shelf& shelf, const std::string& name, const Attach& attach,
-                             TimePoint now) {
-  const std::string& volume = shelf.served->name;
-  if ((attach.flags & Attach::kWrite) != 0 && shelf.served->volume->info().read_only) {
-    return fail(Errc::kReadOnly, "volume {} is read-only; open it for reading only", volume);
+Registry::Outcome Registry::list(const Client& client) {
+  protocol::Listing page;
+  for (auto next = names_.upper_bound(client.pending->text); next != names_.end(); ++next) {
+    const auto& [name, entry] = *next;
+    if (entry.shelf == nullptr || right_of(client, name) == Right::kNone) continue;
+    if (!page.add({name, facts_for(client, *entry.shelf)})) break;
   }
-  const bool claims = needs_claim(attach, *shelf.served);
-  // Two live initiators of one name must not fence each other in turn. A generation settles that.
-  const auto is_namesake = [&](const auto& entry) {
-    const Session& other = entry.second;
-    return other.link && other.shelf == &shelf && other.name == name &&
-           other.instance != attach.instance;
-  };
-  if ((attach.flags & Attach::kAgain) != 0 && !(claims && attach.generation != 0) &&
-      std::any_of(sessions_.begin(), sessions_.end(), is_namesake)) {
-    return fail(Errc::kBusy, "another client named {} has attached; give each its own name",
-                printable(name));
-  }
-  if (!claims) return true;
-
-  const std::string holder = printable(shelf.claim.holder());
-  switch (shelf.claim.judge(ask_of(name, attach), now)) {
-    case Claim::Verdict::kGranted: return true;
-    case Claim::Verdict::kWait:
-      wake_at_ = std::min(wake_at_, shelf.claim.kept_until());
-      return false;
-    case Claim::Verdict::kHeld:
-      return fail(Errc::kBusy,
-                  "volume {} is being written by {}; stop that writer, or take over with --force",
-                  volume, holder);
-    case Claim::Verdict::kSuperseded: break;
-  }
-  return fail(Errc::kFenced, "{} has taken volume {} over",
-              holder.empty() ? "another writer" : holder, volume);
+  return page.reply();
 }
 
-// An attach can arrive after its initiator has given its connection up and attached on another.
-bool Registry::is_overtaken(const Client& client, const std::string& name) const {
-  const Shelf& shelf = *client.shelf;
-  if (shelf.claim.holder() == name && shelf.claimed_on > client.serial) return true;
-  return std::any_of(sessions_.begin(), sessions_.end(), [&](const auto& entry) {
-    const Session& other = entry.second;
-    return other.link && other.shelf == &shelf && other.name == name &&
-           clients_.at(*other.link).serial > client.serial;
-  });
-}
-
-bool Registry::excludes(const Session& newer, const Session& older) {
-  return &newer != &older && newer.shelf == older.shelf &&
-         (newer.name == older.name || (newer.generation != 0 && older.generation != 0));
-}
-
-Result<bool> Registry::open_session(LinkId link, Client& client, TimePoint now) {
-  const auto attach = client.pending->body_as<Attach>();
-  const std::string& name = client.pending->text;
-  if (!attach || !protocol::is_initiator_name(name) || attach->generation > kMaxGeneration) {
-    return fail(Errc::kProtocol, "the attach is malformed");
-  }
-  if ((attach->flags & ~(Attach::kWrite | Attach::kForce | Attach::kAgain)) != 0) {
-    return fail(Errc::kUnsupported, "the attach has flags that this target does not know");
-  }
-  if (is_overtaken(client, name)) {
-    return fail(Errc::kBusy, "{} has attached on a later connection", printable(name));
-  }
+Registry::Outcome Registry::resize(LinkId link, Client& client) {
+  const auto asked = client.pending->body_as<protocol::Resize>();
+  if (!asked) return fail(Errc::kProtocol, "the resize is malformed");
   Shelf& shelf = *client.shelf;
-  if (auto may = judge(shelf, name, *attach, now); !may || !*may) return may;
-
-  client.session = effects_.new_session_id();
-  client.attach_by.reset();
-  Session& session = sessions_[client.session] = {
-      &shelf, name, attach->instance, (attach->flags & Attach::kWrite) != 0, 0, link};
-  if (needs_claim(*attach, *shelf.served)) {
-    shelf.claim.grant(ask_of(name, *attach), client.session);
-    shelf.claimed_on = client.serial;
-    shelf.save_wanted = true;
-    session.generation = shelf.claim.generation();
+  if (right_of(client, shelf.served->name) != Right::kWrite) {
+    return fail(Errc::kAccessDenied, "this key may only read volume {}; resize it with a writer's",
+                shelf.served->name);
   }
-  for (auto& [id, older] : sessions_) {
-    if (!excludes(session, older)) continue;
-    close(id, older);
-    if (!older.link) continue;
-    dismiss(*older.link, clients_.at(*older.link),
-            fmt::format("fenced by a new session of {}", printable(name)));
-  }
-  return true;
+  if (shelf.busy) return std::nullopt;
+  shelf.busy = client.awaits_job = true;
+  effects_.run([&shelf, link, served = shelf.served, size_bytes = asked->size_bytes]() -> Event {
+    Result<> outcome = served->volume->grow(size_bytes);
+    if (outcome) outcome = served->catch_up();
+    return [&shelf, link, outcome](Registry& self) { self.on_resized(shelf, link, outcome); };
+  });
+  return std::nullopt;
 }
 
-Registry::Outcome Registry::attach(LinkId link, Client& client, TimePoint now) {
-  if (client.session == 0) {
-    const Result<bool> opened = open_session(link, client, now);
-    if (!opened) return fail(opened.error());
-    if (!*opened) return std::nullopt;
+void Registry::on_resized(Shelf& shelf, LinkId link, const Result<>& outcome) {
+  shelf.busy = false;
+  const ServedVolume& served = *shelf.served;
+  Client* const client = end_wait_for_job(link);
+  if (outcome) {
+    log(options_.log, LogLevel::kInfo, "{} resized volume {} to {}",
+        client == nullptr ? "a client that has left"
+                          : printable(holder_of(client->peer.key_name, client->peer.address)),
+        served.name, format_size(served.extent().size_bytes));
   }
-  const Session& session = sessions_.at(client.session);
-  const ServedVolume& served = *session.shelf->served;
-  const bool fenced = std::none_of(sessions_.begin(), sessions_.end(), [&](const auto& entry) {
-    return excludes(session, entry.second) && entry.second.queues != 0;
-  });
-  if (!fenced || session.generation > session.shelf->durable.generation) return std::nullopt;
-
-  log(options_.log, LogLevel::kInfo, "attached {} ({}) to volume {} for {}",
-      printable(session.name), client.peer, served.name,
-      session.generation != 0 ? fmt::format("writing, generation {}", session.generation)
-      : session.writable      ? "writing, shared"
-                              : "reading");
-  client.expected = Step::kDrain;
-  Control reply;
-  reply.set_body(
-      protocol::Attached{client.session, session.generation, options_.boot, served.failed_syncs()});
-  return reply;
+  if (client == nullptr) return;
+  if (outcome) return finish_step(link, *client, tell_facts(*client));
+  finish_step(link, *client, fail(outcome.error(), "volume {}", served.name));
 }
 
 Registry::Outcome Registry::drain(Client& client) {
   Session& session = sessions_.at(client.session);
-  close(client.session, session);
+  close(session);
   if (session.queues != 0) return std::nullopt;
   client.expected = Step::kDetach;
   return Control{};
 }
 
 Registry::Outcome Registry::detach(Client& client) {
-  const std::uint64_t id = std::exchange(client.session, 0);
-  Session& session = sessions_.at(id);
-  log(options_.log, LogLevel::kInfo, "detached {} from volume {}", printable(session.name),
-      session.shelf->served->name);
-  session.shelf->claim.release(id);
-  if (session.generation != 0) session.shelf->save_wanted = true;
-  session.link.reset();
+  Shelf& shelf = *client.shelf;
+  if (client.session != 0) {
+    Session& session = sessions_.at(std::exchange(client.session, 0));
+    log(options_.log, LogLevel::kInfo, "detached {} from volume {}", printable(session.holder),
+        shelf.served->name);
+    shelf.claim.release(session.id);
+    if (session.generation != 0) shelf.save_wanted = true;
+    session.link.reset();
+  }
+  // The next writer may come through another target, as soon as this one has its answer.
+  if (shelf.claimed_on == client.serial && owes_drop(shelf)) return std::nullopt;
+  client.shelf = nullptr;
   client.expected = Step::kQuery;
   return Control{};
 }

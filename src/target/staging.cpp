@@ -2,7 +2,6 @@
 #include "target/staging.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "os/error.h"
 
@@ -12,11 +11,18 @@ Result<Staging> Staging::create(std::size_t size_bytes) {
   auto memory = os::Mapping::anonymous(
       std::max<std::size_t>(round_down(size_bytes, protocol::kMaxRequestBytes), kSmallestBytes));
   FARBLOCK_TRY(memory);
-  return Staging(std::move(*memory));
+  const std::size_t share_bytes = memory->size() / kShares;
+  return Staging(std::move(*memory), share_bytes);
 }
 
-Staging::Staging(os::Mapping memory)
-    : memory_(std::move(memory)), pages_(memory_.size() / kPageBytes) {
+Result<Staging> Staging::create_private() {
+  auto memory = os::Mapping::anonymous(protocol::kMaxRequestBytes);
+  FARBLOCK_TRY(memory);
+  return Staging(std::move(*memory), protocol::kMaxRequestBytes);
+}
+
+Staging::Staging(os::Mapping memory, std::size_t share_bytes)
+    : memory_(std::move(memory)), share_bytes_(share_bytes), pages_(memory_.size() / kPageBytes) {
   first_free_.fill(kNone);
   for (std::size_t end = pages_.size(); end > 0; end -= 1U << kTopOrder) {
     link(end - (1U << kTopOrder), kTopOrder);
@@ -38,8 +44,8 @@ void Staging::unlink(std::uint32_t page) {
 
 std::optional<Staging::Block> Staging::take(std::size_t size_bytes, Account& account) {
   FARBLOCK_ASSERT(size_bytes > 0 && size_bytes <= protocol::kMaxRequestBytes);
-  const unsigned wanted = std::bit_width((size_bytes - 1) / kPageBytes);
-  if (account + (kPageBytes << wanted) > memory_.size() / kShares) return std::nullopt;
+  const unsigned wanted = order_of(size_bytes);
+  if (!is_within_share(size_bytes, account)) return std::nullopt;
   unsigned order = wanted;
   while (order <= kTopOrder && first_free_[order] == kNone) ++order;
   if (order > kTopOrder) return std::nullopt;

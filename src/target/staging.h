@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -21,16 +22,23 @@ class Staging {
   /// The bytes that one session holds.
   using Account = std::uint64_t;
 
-  /// No session holds more than this fraction, so that a stuck one starves no other.
+  /// No session holds more than this fraction.
   static constexpr std::size_t kShares = 4;
   static constexpr std::size_t kSmallestBytes = kShares * protocol::kMaxRequestBytes;
 
   /// `size_bytes` is rounded down to whole largest requests, and raised to kSmallestBytes.
   static Result<Staging> create(std::size_t size_bytes);
+  /// Room for one largest request, all of which one account may hold.
+  static Result<Staging> create_private();
 
   /// Nothing if there is no room at present. `size_bytes` is at most that of the largest request.
   std::optional<Block> take(std::size_t size_bytes, Account& account);
   void give_back(Block block, Account& account);
+
+  /// Whether take() can be refused only because of other accounts.
+  [[nodiscard]] bool is_within_share(std::size_t size_bytes, Account account) const {
+    return account + (kPageBytes << order_of(size_bytes)) <= share_bytes_;
+  }
 
   [[nodiscard]] std::span<std::byte> memory() const { return memory_.bytes(); }
   static std::size_t offset_of(Block block) { return static_cast<std::size_t>(block) * kPageBytes; }
@@ -49,11 +57,15 @@ class Staging {
     bool free;
   };
 
-  explicit Staging(os::Mapping memory);
+  Staging(os::Mapping memory, std::size_t share_bytes);
+  static unsigned order_of(std::size_t size_bytes) {
+    return std::bit_width((size_bytes - 1) / kPageBytes);
+  }
   void link(std::uint32_t page, unsigned order);
   void unlink(std::uint32_t page);
 
   os::Mapping memory_;
+  std::size_t share_bytes_;
   std::vector<Page> pages_;
   std::array<std::uint32_t, kTopOrder + 1> first_free_{};
 };

@@ -4,7 +4,9 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
+#include <cstddef>
 #include <cstdio>
 
 #include "os/bytes.h"
@@ -18,29 +20,44 @@ namespace {
 constexpr std::uint64_t kMagic = 0x45544154534b4246;  // "FBKSTATE"
 constexpr std::uint32_t kVersion = 1;
 
-// A later release may append to it without raising the version.
+// The holder's name follows it. A later release may append more without raising the version.
 struct Record {
   Le64 magic;
   Le32 version;
-  Le32 claimed;
+  Le16 claimed;
+  Le16 holder_bytes;
   Le64 generation;
   Le64 failed_syncs;
 };
 static_assert(sizeof(Record) == 32);
 
-Result<> replace_file(const std::string& path, Bytes content) {
-  const std::string draft = path + ".new";
-  const os::Fd file(open(draft.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
-  if (!file) return fail(errno_error(errno));
+bool write_at(const os::Fd& file, Bytes content, std::size_t offset_bytes) {
   errno = ENOSPC;  // What a short write means.
-  if (write(file.get(), content.data(), content.size()) != static_cast<ssize_t>(content.size()) ||
-      fdatasync(file.get()) != 0 || std::rename(draft.c_str(), path.c_str()) != 0) {
-    return fail(errno_error(errno));
-  }
-  const std::string parent = path.substr(0, path.rfind('/') + 1);
-  const os::Fd folder(open(parent.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (!folder || fsync(folder.get()) != 0) return fail(errno_error(errno));
-  return {};
+  return std::cmp_equal(
+      pwrite(file.get(), content.data(), content.size(), static_cast<off_t>(offset_bytes)),
+      content.size());
+}
+
+bool write_count(const os::Fd& file, Le64 failed_syncs) {
+  return write_at(file, bytes_of(failed_syncs), offsetof(Record, failed_syncs));
+}
+
+// On failure it is not open, and errno says why.
+os::Fd write_draft(const std::string& path, const VolumeState& state) {
+  const Record record{kMagic,
+                      kVersion,
+                      static_cast<std::uint16_t>(state.claimed),
+                      static_cast<std::uint16_t>(state.holder.size()),
+                      state.generation,
+                      state.failed_syncs};
+  const std::string content = std::string(text_of(bytes_of(record))) + state.holder;
+  os::Fd file(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
+  if (!file || !write_at(file, bytes_of_text(content), 0) || fdatasync(file.get()) != 0) return {};
+  return file;
+}
+
+Failure cannot_write(const std::string& path) {
+  return fail_errno("cannot write the state file {}", path);
 }
 
 }  // namespace
@@ -49,28 +66,54 @@ std::string state_path(const std::string& folder, std::uint64_t identity) {
   return fmt::format("{}/volume-{:016x}", folder, identity);
 }
 
-Result<VolumeState> load_state(const std::string& path) {
-  const os::Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+Result<VolumeState> StateFile::load() const {
+  const os::Fd file(open(path_.c_str(), O_RDONLY | O_CLOEXEC));
   if (!file && errno == ENOENT) return VolumeState{};
-  Record record{};
-  const ssize_t got = file ? read(file.get(), &record, sizeof(record)) : -1;
-  if (got < 0) return fail_errno("cannot read the state file {}", path);
-  if (got != sizeof(record) || record.magic != kMagic) {
+  std::array<std::byte, 1024> content{};
+  const ssize_t got = file ? read(file.get(), content.data(), content.size()) : -1;
+  if (got < 0) return fail_errno("cannot read the state file {}", path_);
+  Bytes rest(content.data(), static_cast<std::size_t>(got));
+  const auto record = take<Record>(rest);
+  if (record && record->magic == kMagic && record->version != kVersion) {
+    return fail(Errc::kUnsupported, "the state file {} has version {}; upgrade farblock", path_,
+                record->version.get());
+  }
+  if (!record || record->magic != kMagic || record->holder_bytes > rest.size()) {
     return fail(Errc::kIo, "the state file {} is damaged; stop the volume's writers and remove it",
-                path);
+                path_);
   }
-  if (record.version != kVersion) {
-    return fail(Errc::kUnsupported, "the state file {} has version {}; upgrade farblock", path,
-                record.version.get());
-  }
-  return VolumeState{record.generation, record.failed_syncs, record.claimed != 0};
+  return VolumeState{record->generation, record->failed_syncs, record->claimed != 0,
+                     std::string(text_of(rest.first(record->holder_bytes)))};
 }
 
-Result<> save_state(const std::string& path, const VolumeState& state) {
-  const Record record{kMagic, kVersion, state.claimed ? 1U : 0U, state.generation,
-                      state.failed_syncs};
-  if (auto saved = replace_file(path, bytes_of(record)); !saved) {
-    return fail(saved.error(), "cannot write the state file {}", path);
+Result<> StateFile::save(const VolumeState& state) {
+  const std::string draft = path_ + ".new";
+  const os::Fd file = write_draft(draft, state);
+  if (!file) return cannot_write(path_);
+  {
+    const std::lock_guard lock(mutex_);
+    if ((noted_ > state.failed_syncs && !write_count(file, noted_)) ||
+        std::rename(draft.c_str(), path_.c_str()) != 0) {
+      return cannot_write(path_);
+    }
+  }
+  const std::string parent = path_.substr(0, path_.rfind('/') + 1);
+  const os::Fd folder(open(parent.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!folder || fsync(folder.get()) != 0) return cannot_write(path_);
+  return {};
+}
+
+Result<> StateFile::note_failed_syncs(std::uint64_t count) {
+  const std::lock_guard lock(mutex_);
+  noted_ = std::max(noted_, count);
+  const os::Fd file(open(path_.c_str(), O_WRONLY | O_CLOEXEC));
+  if (file && write_count(file, noted_)) return {};
+  if (errno != ENOENT) return cannot_write(path_);
+  // No writer has claimed the volume.
+  const std::string draft = path_ + ".first";
+  if (!write_draft(draft, {.failed_syncs = noted_}) ||
+      std::rename(draft.c_str(), path_.c_str()) != 0) {
+    return cannot_write(path_);
   }
   return {};
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <mutex>
 #include <string>
 
 #include "farblock/result.h"
@@ -12,6 +13,7 @@ struct VolumeState {
   std::uint64_t generation = 0;
   std::uint64_t failed_syncs = 0;
   bool claimed = false;  ///< The writer of `generation` has not let go.
+  std::string holder;    ///< That writer; see holder_of().
 
   bool operator==(const VolumeState&) const = default;
 };
@@ -19,11 +21,24 @@ struct VolumeState {
 /// Where in `folder` the state of the volume with this identity is kept.
 std::string state_path(const std::string& folder, std::uint64_t identity);
 
-/// Blocks. A missing file is a new volume's state.
-Result<VolumeState> load_state(const std::string& path);
+/// Thread: any, and one save() at a time. Every call blocks.
+class StateFile {
+ public:
+  explicit StateFile(std::string path) : path_(std::move(path)) {}
 
-/// Blocks until it is durable. A crash leaves the old state or the new.
-Result<> save_state(const std::string& path, const VolumeState& state);
+  /// A missing file is a new volume's state.
+  [[nodiscard]] Result<VolumeState> load() const;
+  /// Durable on return. A crash leaves the old state or the new.
+  Result<> save(const VolumeState& state);
+  /// Overwrites just that count, which needs no free space and waits for no disk. It outlives the
+  /// process but not the host, whose restart changes the cache epoch anyway. No save() lowers it.
+  Result<> note_failed_syncs(std::uint64_t count);
+
+ private:
+  const std::string path_;
+  std::mutex mutex_;  // Keeps a note from going to a file that is being replaced.
+  std::uint64_t noted_ = 0;
+};
 
 /// Differs after each restart of this host.
 std::uint64_t boot_id();

@@ -2,41 +2,64 @@
 #include "target/target.h"
 
 #include <algorithm>
-#include <array>
+#include <future>
+#include <map>
+#include <mutex>
 
 #include "fabric/address.h"
 #include "os/error.h"
 #include "os/worker_count.h"
 #include "target/coordinator.h"
+#include "target/last_flush.h"
 #include "target/worker.h"
+#include "volume/cluster.h"
 
 namespace farblock::target {
 namespace {
 
 constexpr Duration kStopInDestructor = std::chrono::seconds(4);
+// After this, a worker's last known counts are given.
+constexpr Duration kWaitForCounts = std::chrono::milliseconds(250);
 
-Result<> check(const Settings& settings) {
+Result<> check_volume_name(const std::string& name) {
+  if (protocol::is_volume_name(name)) return {};
+  return fail(Errc::kInvalidArgument,
+              "a volume's name has 1 to {} bytes, and no slash or control character: '{}'",
+              protocol::kMaxNameBytes, printable(name));
+}
+
+Result<> check_settings(const Settings& settings) {
   if (settings.listen.empty()) return fail(Errc::kInvalidArgument, "a target needs a listener");
-  if (settings.volumes.empty()) return fail(Errc::kInvalidArgument, "a target needs a volume");
-  for (auto named = settings.volumes.begin(); named != settings.volumes.end(); ++named) {
-    if (!protocol::is_volume_name(named->name)) {
-      return fail(Errc::kInvalidArgument,
-                  "a volume's name has 1 to {} bytes, and no slash or control character: '{}'",
-                  protocol::kMaxNameBytes, printable(named->name));
+  std::vector<std::string> names;
+  for (const NamedVolume& named : settings.volumes) {
+    FARBLOCK_TRY(check_volume_name(named.name));
+    if (std::find(names.begin(), names.end(), named.name) != names.end()) {
+      return fail(Errc::kInvalidArgument, "two volumes are named {}", named.name);
     }
-    for (auto earlier = settings.volumes.begin(); earlier != named; ++earlier) {
-      if (earlier->name == named->name) {
-        return fail(Errc::kInvalidArgument, "two volumes are named {}", named->name);
-      }
-    }
+    names.push_back(named.name);
   }
   for (const unsigned cpu : settings.cpus) FARBLOCK_TRY(os::check_cpu(cpu));
-  return {};
+  return check(settings.access, names);
+}
+
+// Flushes and closes a removed volume on another thread, since both may block.
+Registry::LetGo let_go_in_background(std::shared_ptr<std::promise<Result<>>> promise) {
+  return [done = std::move(promise)](std::shared_ptr<ServedVolume> served) {
+    auto last = std::make_shared<std::optional<LastFlush>>();
+    last->emplace().add(std::move(served));
+    const auto task = [done, last] {
+      Result<> flushed = (*last)->run(TimePoint::max());
+      last->reset();
+      done->set_value(std::move(flushed));
+    };
+    if (!os::run_in_background(task)) task();
+  };
 }
 
 class RunningTarget final : public Target {
  public:
-  explicit RunningTarget(Settings settings) : settings_(std::move(settings)) {
+  explicit RunningTarget(Settings settings)
+      : settings_(std::move(settings)), gate_(settings_.limits) {
     if (!settings_.fabric.log) settings_.fabric.log = settings_.log;
   }
 
@@ -44,21 +67,20 @@ class RunningTarget final : public Target {
     if (serving_) static_cast<void>(stop(kStopInDestructor));
     close_listeners();
     // A worker may still be handed a connection, for which it looks at the others.
-    coordinator_.reset();
+    if (coordinator_) coordinator_->halt();
     for (const auto& worker : workers_) worker->stop();
   }
 
   Result<> start() {
     FARBLOCK_TRY(open_domains());
-    for (const NamedVolume& named : settings_.volumes) {
-      if (auto added = serve(named); !added) {
-        return fail(added.error(), "cannot serve volume {}", named.name);
-      }
-    }
-    auto coordinator = Coordinator::start(settings_, volumes_, workers_);
+    auto coordinator = Coordinator::start(settings_, workers_);
     FARBLOCK_TRY(coordinator);
     coordinator_ = std::move(*coordinator);
     FARBLOCK_TRY(start_workers());
+    FARBLOCK_TRY(set_access(std::exchange(settings_.access, {})));
+    for (NamedVolume& named : std::exchange(settings_.volumes, {})) {
+      FARBLOCK_TRY(add_volume(std::move(named)));
+    }
     Result<> listening;
     workers_.front()->thread().call([&] { listening = listen(); });
     serving_ = listening.has_value();
@@ -68,16 +90,75 @@ class RunningTarget final : public Target {
   [[nodiscard]] const std::vector<std::string>& addresses() const override { return addresses_; }
   [[nodiscard]] std::size_t worker_count() const override { return workers_.size(); }
 
-  Result<> add_volume(NamedVolume /*volume*/) override {
-    return fail(Errc::kUnsupported, "not yet");
+  Result<> add_volume(NamedVolume named) override {
+    FARBLOCK_TRY(check_volume_name(named.name));
+    const std::lock_guard lock(changing_);
+    if (const auto found = volumes_.find(named.name); found != volumes_.end() && found->second) {
+      return fail(Errc::kInvalidArgument, "two volumes are named {}", named.name);
+    }
+    if (!named.volume) {
+      volumes_[named.name] = nullptr;
+      coordinator_->call(
+          [&](Registry& registry) { registry.announce(named.name, named.why_not_open); });
+      return {};
+    }
+    const auto served = prepare(named);
+    if (!served) return fail(served.error(), "cannot serve volume {}", named.name);
+    volumes_[named.name] = *served;
+    coordinator_->call([&](Registry& registry) { registry.add(*served, os::now()); });
+    watch_cluster(**served);
+    return {};
   }
-  Result<> remove_volume(const std::string& /*name*/, Duration /*timeout*/) override {
-    return fail(Errc::kUnsupported, "not yet");
+
+  Result<> remove_volume(const std::string& name, Duration timeout) override {
+    auto done = std::make_shared<std::promise<Result<>>>();
+    std::future<Result<>> outcome = done->get_future();
+    {
+      const std::lock_guard lock(changing_);
+      const auto found = volumes_.find(name);
+      if (found == volumes_.end())
+        return fail(Errc::kNotFound, "there is no volume '{}'", printable(name));
+      if (!found->second) done->set_value({});
+      volumes_.erase(found);
+      coordinator_->call(
+          [&](Registry& registry) { registry.remove(name, let_go_in_background(done)); });
+    }
+    if (outcome.wait_until(after(os::now(), timeout)) == std::future_status::ready)
+      return outcome.get();
+    return fail(
+        Errc::kTimedOut,
+        "volume {} is removed, but its I/O has not ended within {:g} s; it stays open until then",
+        name, in_seconds(timeout));
   }
-  Result<> set_access(Access /*access*/) override { return fail(Errc::kUnsupported, "not yet"); }
-  Status status() override { return {}; }
+
+  Result<> set_access(Access access) override {
+    FARBLOCK_TRY(check(access));
+    const std::lock_guard lock(changing_);
+    if (keyed_ && access.keys.empty()) {
+      return fail(Errc::kInvalidArgument,
+                  "a running target cannot give up its last key; keep one, or restart it");
+    }
+    keyed_ = !access.keys.empty();
+    gate_.divide_among_keys(access.has_several_names());
+    // The registry goes first: it looks at each key again, and would not know a new one.
+    coordinator_->call([&](Registry& registry) { registry.set_access(access); });
+    return keyed_ ? keys_.replace(access.keys) : Result<>();
+  }
+
+  Status status() override {
+    std::vector<std::future<void>> refreshed;
+    refreshed.reserve(workers_.size());
+    for (const auto& worker : workers_) refreshed.push_back(worker->refresh_status());
+    const TimePoint deadline = os::now() + kWaitForCounts;
+    Status status = coordinator_->status();
+    gate_.add_to(status);
+    for (const std::future<void>& each : refreshed) each.wait_until(deadline);
+    for (const auto& worker : workers_) status.workers.push_back(worker->status());
+    return status;
+  }
 
   Result<> stop(Duration timeout) override {
+    const std::lock_guard lock(changing_);
     if (!std::exchange(serving_, false)) return {};
     const TimePoint start = os::now();
     close_listeners();
@@ -89,7 +170,11 @@ class RunningTarget final : public Target {
     for (const auto& worker : workers_) {
       worker->thread().call([&] { worker->close_queues(std::nullopt); });
     }
-    FARBLOCK_TRY(flush_volumes(after(start, timeout)));
+    last_flush_.emplace();
+    for (const auto& [name, served] : volumes_) {
+      if (served) last_flush_->add(served);
+    }
+    FARBLOCK_TRY(last_flush_->run(after(start, timeout)));
     if (drained) return {};
     return fail(Errc::kTimedOut,
                 "a peer or a volume kept requests from finishing for {:g} s; all that was "
@@ -122,24 +207,35 @@ class RunningTarget final : public Target {
     return {};
   }
 
-  Result<> serve(const NamedVolume& named) {
-    ServedVolume served{named.name, named.volume};
+  Result<std::shared_ptr<ServedVolume>> prepare(const NamedVolume& named) const {
+    ServedVolume::Setup setup{.name = named.name,
+                              .volume = named.volume,
+                              .domains = domains_,
+                              .workers = workers_.size()};
     const volume::Info& info = named.volume->info();
-    if (!info.is_ram && !info.read_only && !settings_.state_folder.empty()) {
-      served.state_path = state_path(settings_.state_folder, info.identity);
-      const auto state = load_state(served.state_path);
-      FARBLOCK_TRY(state);
-      served.first_state = *state;
+    if (info.is_ram || info.read_only || named.volume->cluster() != nullptr ||
+        settings_.state_folder.empty()) {
+      return ServedVolume::create(std::move(setup));
     }
-    for (const fabric::Domain& domain : domains_) {
-      if (named.volume->memory().empty()) break;
-      if (domain.scheme() == "rdma" || domain.scheme() == "ucx") named.volume->keep_pages();
-      auto region = domain.register_memory(named.volume->memory());
-      FARBLOCK_TRY(region);
-      served.regions.push_back(std::move(*region));
-    }
-    volumes_.push_back(std::move(served));
-    return {};
+    setup.state_file =
+        std::make_shared<StateFile>(state_path(settings_.state_folder, info.identity));
+    auto state = setup.state_file->load();
+    FARBLOCK_TRY(state);
+    setup.first_state = std::move(*state);
+    return ServedVolume::create(std::move(setup));
+  }
+
+  void watch_cluster(const ServedVolume& served) const {
+    volume::Cluster* const cluster = served.volume->cluster();
+    if (cluster == nullptr) return;
+    const auto grown = [tell = coordinator_->teller(), id = served.id] {
+      tell([id](Registry& registry) { registry.on_grown(id); });
+    };
+    cluster->watch(
+        {grown, [tell = coordinator_->teller(), id = served.id](std::string cause) {
+           tell([id, why = std::move(cause)](Registry& registry) { registry.on_lost(id, why); });
+         }});
+    grown();  // It may have, before anyone watched.
   }
 
   Result<> start_workers() {
@@ -147,7 +243,7 @@ class RunningTarget final : public Target {
     const std::size_t count = os::worker_count(cpus);
     for (std::size_t i = 0; i < count; ++i) {
       auto worker = Worker::start({i, cpus.empty() ? std::nullopt : std::optional(cpus[i]),
-                                   settings_.staging_bytes / count, domains_, settings_,
+                                   settings_.staging_bytes / count, domains_, settings_, gate_,
                                    coordinator_->teller()});
       FARBLOCK_TRY(worker);
       workers_.push_back(std::move(*worker));
@@ -161,6 +257,10 @@ class RunningTarget final : public Target {
       const std::size_t domain = domain_of_listener_[i];
       fabric::ListenOptions options;
       options.timeout = settings_.control_timeout;
+      options.keys = keys_;
+      options.socket_mode = settings_.sockets.mode;
+      options.socket_group = settings_.sockets.group;
+      options.on_turned_away = [this](Errc cause) { gate_.count_refusal(cause); };
       options.place = [this, domain]() -> fabric::Worker& { return least_busy().fabric(domain); };
       options.on_request = [this, domain](fabric::Request request) {
         const auto worker = std::find_if(workers_.begin(), workers_.end(), [&](const auto& each) {
@@ -191,48 +291,17 @@ class RunningTarget final : public Target {
     if (!listeners_.empty()) workers_.front()->thread().call([this] { listeners_.clear(); });
   }
 
-  Result<> flush_volumes(TimePoint deadline) {
-    auto queue = volume::Queue::create();
-    FARBLOCK_TRY(queue);
-    flush_queue_ = std::move(*queue);
-    flushes_.resize(volumes_.size(), {.operation = volume::Operation::kFlush});
-    for (std::size_t i = 0; i < volumes_.size(); ++i) {
-      flush_queue_->start(*volumes_[i].volume, flushes_[i]);
-    }
-    std::array<volume::Request*, 16> finished;
-    while (flush_queue_->poll(finished), flush_queue_->in_flight() != 0) {
-      const Duration left = deadline - os::now();
-      if (left <= Duration::zero()) return fail(Errc::kTimedOut, "a volume's last flush hangs");
-      if (flush_queue_->arm()) os::wait_readable(flush_queue_->fd(), left);
-    }
-    Result<> result;
-    for (std::size_t i = 0; i < volumes_.size(); ++i) {
-      if (flushes_[i].result != Errc::kOk) result = record_failed_flush(i);
-    }
-    return result;
-  }
-
-  // No initiator has heard of this failure, so the next process has to tell them.
-  Result<> record_failed_flush(std::size_t index) {
-    const ServedVolume& served = volumes_[index];
-    if (!served.state_path.empty()) {
-      auto state = load_state(served.state_path);
-      FARBLOCK_TRY(state);
-      state->failed_syncs = served.failed_syncs();
-      FARBLOCK_TRY(save_state(served.state_path, *state));
-    }
-    const Errc code = flushes_[index].result;
-    return fail(code, "cannot flush volume {}: {}", served.name, describe(code));
-  }
-
   Settings settings_;
+  Gate gate_;
+  KeyRing keys_;
   std::vector<fabric::Domain> domains_;
   std::vector<std::size_t> domain_of_listener_;
-  std::vector<ServedVolume> volumes_;
-  std::vector<volume::Request> flushes_;
-  std::unique_ptr<volume::Queue> flush_queue_;  // Outlives a stop() that gave up on it.
+  std::mutex changing_;
+  bool keyed_ = false;
+  std::map<std::string, std::shared_ptr<ServedVolume>> volumes_;  // Null while one is not open.
+  std::optional<LastFlush> last_flush_;       // Outlives a stop() that gave up on it.
+  std::unique_ptr<Coordinator> coordinator_;  // Keeps removed volumes, which workers may still use.
   std::vector<std::unique_ptr<Worker>> workers_;
-  std::unique_ptr<Coordinator> coordinator_;
   std::vector<fabric::Listener> listeners_;
   std::vector<std::string> addresses_;
   std::size_t turn_ = 0;
@@ -242,7 +311,7 @@ class RunningTarget final : public Target {
 }  // namespace
 
 Result<std::unique_ptr<Target>> Target::start(Settings settings) {
-  FARBLOCK_TRY(check(std::as_const(settings)));
+  FARBLOCK_TRY(check_settings(settings));
   auto target = std::make_unique<RunningTarget>(std::move(settings));
   FARBLOCK_TRY(target->start());
   return std::unique_ptr<Target>(std::move(target));

@@ -20,20 +20,22 @@ bool Port::poll() {
   return owner->advance() || worked;
 }
 
-Worker::Worker(Setup& setup, Staging staging, std::unique_ptr<volume::Queue> volumes)
+Worker::Worker(Setup& setup, std::unique_ptr<Pool> pool, std::unique_ptr<volume::Queue> volumes)
     : index_(setup.index),
       settings_(setup.settings),
       tell_(std::move(setup.tell)),
-      staging_(std::move(staging)),
+      gate_(setup.gate),
+      pool_(std::move(pool)),
+      lender_(active_, setup.domains, settings_.log),
       ports_(setup.domains.size()),
       volumes_(std::move(volumes)) {}
 
 Result<std::unique_ptr<Worker>> Worker::assemble(Setup& setup) {
-  auto staging = Staging::create(setup.staging_bytes);
-  FARBLOCK_TRY(staging);
+  auto pool = Pool::create(Staging::create(setup.staging_bytes), setup.domains);
+  FARBLOCK_TRY(pool);
   auto volumes = volume::Queue::create();
   FARBLOCK_TRY(volumes);
-  std::unique_ptr<Worker> worker(new Worker(setup, std::move(*staging), std::move(*volumes)));
+  std::unique_ptr<Worker> worker(new Worker(setup, std::move(*pool), std::move(*volumes)));
   for (std::size_t i = 0; i < setup.domains.size(); ++i) {
     FARBLOCK_TRY(worker->open_port(setup.domains[i], worker->ports_[i]));
   }
@@ -67,19 +69,17 @@ Result<std::unique_ptr<Worker>> Worker::start(Setup setup) {
 }
 
 Result<> Worker::open_port(const fabric::Domain& domain, Port& port) {
-  auto staging = domain.register_memory(staging_.memory());
-  if (!staging) return fail(staging.error(), "cannot set up staging memory");
   auto fabric = fabric::Worker::create(domain);
   FARBLOCK_TRY(fabric);
   port.owner = this;
   port.domain_index = &port - ports_.data();
-  port.staging = std::move(*staging);
   port.fabric = std::move(*fabric);
   return {};
 }
 
 Result<> Worker::watch_sources() {
   for (Port& port : ports_) FARBLOCK_TRY(loop_->watch(port, port.fabric->fd()));
+  FARBLOCK_TRY(lender_.start(*loop_));
   return loop_->watch(*this, volumes_->fd());
 }
 
@@ -140,16 +140,23 @@ void Worker::on_request(fabric::Request request) {
   if (taken) return;
   log(settings_.log, LogLevel::kWarning, "refused {}: {}", request.peer_address(),
       taken.error().message);
-  request.reject(taken.error().message, taken.error().code);
+  refuse(request, taken.error());
+}
+
+void Worker::refuse(fabric::Request& request, const Error& cause) {
+  gate_.count_refusal(cause.code);
+  request.reject(cause.message, cause.code);
 }
 
 Result<> Worker::take_in(fabric::Request& request) {
   const auto hello = protocol::parse_hello(request.private_data());
   FARBLOCK_TRY(hello);
+  auto pass = gate_.enter(request.key_name());
+  FARBLOCK_TRY(pass);
   const LinkId link{index_, ++last_link_};
   const auto role = static_cast<protocol::Role>(hello->role.get());
   if (role == protocol::Role::kControl) {
-    auto control = std::make_unique<ControlLink>(*this, port_of(request), link);
+    auto control = std::make_unique<ControlLink>(*this, port_of(request), link, std::move(*pass));
     FARBLOCK_TRY(control->accept(request));
     controls_.emplace(link, std::move(control));
     return {};
@@ -161,19 +168,19 @@ Result<> Worker::take_in(fabric::Request& request) {
     return fail(Errc::kInvalidArgument, "a queue's depth is 1 to {}, not {}", protocol::kMaxDepth,
                 hello->depth.get());
   }
-  applicants_.emplace(link, Applicant{std::move(request), hello->depth});
-  ++queue_count_;
-  tell([link, session = hello->session](Registry& registry) {
-    registry.on_queue_request(link, session);
+  tell([link, session = hello->session, key = request.key()](Registry& registry) {
+    registry.on_queue_request(link, session, key);
   });
+  applicants_.emplace(link, Applicant{std::move(request), hello->depth, std::move(*pass)});
+  ++queue_count_;
   return {};
 }
 
-std::shared_ptr<Staging::Account> Worker::account_of(std::uint64_t session) const {
+std::shared_ptr<Share> Worker::share_of(std::uint64_t session) const {
   for (const auto& [link, queue] : queues_) {
-    if (queue->session() == session) return queue->account();
+    if (queue->session() == session) return queue->share();
   }
-  return std::make_shared<Staging::Account>(0);
+  return std::make_shared<Share>(*pool_);
 }
 
 void Worker::admit(LinkId link, Result<Admission> admission) {
@@ -183,13 +190,14 @@ void Worker::admit(LinkId link, Result<Admission> admission) {
   if (!admission) {
     log(settings_.log, LogLevel::kInfo, "refused a queue of {}: {}",
         applicant.request.peer_address(), admission.error().message);
-    applicant.request.reject(admission.error().message, admission.error().code);
+    refuse(applicant.request, admission.error());
     --queue_count_;
     return;
   }
-  auto account = account_of(admission->session);
-  auto queue = std::make_unique<QueueLink>(*this, port, link, std::move(*admission),
-                                           applicant.depth, std::move(account));
+  auto share = share_of(admission->session);
+  auto queue =
+      std::make_unique<QueueLink>(*this, port, link, std::move(*admission), applicant.depth,
+                                  std::move(share), std::move(applicant.pass));
   QueueLink& admitted = *(queues_[link] = std::move(queue));
   admitted.accept(applicant.request);
   if (draining_) admitted.drain();
@@ -198,13 +206,13 @@ void Worker::admit(LinkId link, Result<Admission> admission) {
 void Worker::retire(LinkId link) {
   loop_->post([this, link] {
     controls_.erase(link);
-    const auto queue = queues_.extract(link);
-    if (queue.empty()) return;
-    std::erase(active_, queue.mapped().get());
+    const auto queue = queues_.find(link);
+    if (queue == queues_.end()) return;
+    const std::uint64_t session = queue->second->session();
+    std::erase(active_, queue->second.get());
+    queues_.erase(queue);
     --queue_count_;
-    tell([session = queue.mapped()->session()](Registry& registry) {
-      registry.on_queue_closed(session);
-    });
+    tell([session](Registry& registry) { registry.on_queue_closed(session); });
   });
 }
 
@@ -225,6 +233,22 @@ void Worker::close_queues(std::optional<std::uint64_t> session) {
 void Worker::drain() {
   draining_ = true;
   for (const auto& [link, queue] : queues_) queue->drain();
+}
+
+std::future<void> Worker::refresh_status() {
+  std::promise<void> refreshed;
+  std::future<void> future = refreshed.get_future();
+  loop_->post([this, done = std::move(refreshed)]() mutable {
+    const std::lock_guard lock(status_mutex_);
+    polls_ = loop_->counts();
+    done.set_value();
+  });
+  return future;
+}
+
+WorkerStatus Worker::status() const {
+  const std::lock_guard lock(status_mutex_);
+  return {queue_count(), polls_};
 }
 
 void Worker::log_totals() const {

@@ -3,16 +3,20 @@
 
 #include <atomic>
 #include <functional>
+#include <future>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <vector>
 
 #include "farblock/fabric.h"
 #include "os/loop.h"
 #include "protocol/control.h"
+#include "target/gate.h"
+#include "target/lender.h"
 #include "target/served.h"
-#include "target/staging.h"
+#include "target/share.h"
 #include "target/target.h"
 
 namespace farblock::target {
@@ -32,7 +36,6 @@ struct Port final : os::Source {
 
   Worker* owner = nullptr;
   std::size_t domain_index = 0;
-  fabric::Region staging;
   std::unique_ptr<fabric::Worker> fabric;
 };
 
@@ -43,8 +46,10 @@ class Worker final : private os::Source {
     std::size_t index;
     std::optional<unsigned> cpu;
     std::size_t staging_bytes;
+    // These three outlive the worker.
     std::span<const fabric::Domain> domains;
-    const Settings& settings;  ///< Outlives the worker.
+    const Settings& settings;
+    Gate& gate;
     TellRegistry tell;
   };
 
@@ -62,6 +67,9 @@ class Worker final : private os::Source {
   [[nodiscard]] os::LoopThread& thread() const { return *thread_; }
   [[nodiscard]] fabric::Worker& fabric(std::size_t domain) const { return *ports_[domain].fabric; }
   [[nodiscard]] unsigned queue_count() const { return queue_count_.load(); }
+  /// Any other thread. Once the future is ready, status() is no older than this call.
+  std::future<void> refresh_status();
+  [[nodiscard]] WorkerStatus status() const;
 
   // For the listeners.
   void on_request(fabric::Request request);
@@ -81,7 +89,8 @@ class Worker final : private os::Source {
   // For its links.
   [[nodiscard]] const Settings& settings() const { return settings_; }
   void tell(std::function<void(Registry&)> event) const { tell_(std::move(event)); }
-  Staging& staging() { return staging_; }
+  Staging& staging() { return pool_->staging; }
+  Lender& lender() { return lender_; }
   void start_on_volume(volume::Volume& volume, volume::Request& request);
   /// Has QueueLink::advance() called after each poll, for as long as it is busy.
   void activate(QueueLink& link) { active_.push_back(&link); }
@@ -96,15 +105,17 @@ class Worker final : private os::Source {
   struct Applicant {
     fabric::Request request;
     std::uint32_t depth;
+    Gate::Pass pass;
   };
 
-  Worker(Setup& setup, Staging staging, std::unique_ptr<volume::Queue> volumes);
+  Worker(Setup& setup, std::unique_ptr<Pool> pool, std::unique_ptr<volume::Queue> volumes);
   static Result<std::unique_ptr<Worker>> assemble(Setup& setup);
   Result<> open_port(const fabric::Domain& domain, Port& port);
   Result<> watch_sources();
   Port& port_of(const fabric::Request& request);
   Result<> take_in(fabric::Request& request);
-  std::shared_ptr<Staging::Account> account_of(std::uint64_t session) const;
+  void refuse(fabric::Request& request, const Error& cause);
+  std::shared_ptr<Share> share_of(std::uint64_t session) const;
 
   // As the source for the volumes.
   bool poll() override;
@@ -114,11 +125,15 @@ class Worker final : private os::Source {
   const std::size_t index_;
   const Settings& settings_;
   const TellRegistry tell_;
-  Staging staging_;
+  Gate& gate_;
+  const std::unique_ptr<Pool> pool_;
   std::map<LinkId, std::unique_ptr<ControlLink>> controls_;
   std::map<LinkId, std::unique_ptr<QueueLink>> queues_;
   std::map<LinkId, Applicant> applicants_;  // Queues that await the registry's word.
   std::vector<QueueLink*> active_;
+  Lender lender_;
+  mutable std::mutex status_mutex_;
+  os::PollCounts polls_;  // As of the last refresh_status().
   std::uint64_t last_link_ = 0;
   std::uint64_t operations_ = 0;
   bool unsubmitted_ = false;  // To the volumes.

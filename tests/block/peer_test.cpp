@@ -261,7 +261,9 @@ TEST_P(RawInitiator, a_malformed_message_ends_only_its_queue) {
   ++forged.key.secret;
   const protocol::RegionName forgery{.descriptor = forged.serialize()};
   is_ended_by({bytes_of(reading).first(5)}, "too short");
-  is_ended_by({bytes_of(protocol::RegionName{.index = UINT32_MAX})}, "name is malformed");
+  is_ended_by({bytes_of(forgery).first(30)}, "name is malformed");
+  is_ended_by({bytes_of(protocol::RegionName{.index = protocol::kMaxRegions})},
+              "at most 4096 regions");
   is_ended_by({bytes_of(forgery), bytes_of(reading)}, "key is wrong");
   faulty->stall(1);
   is_ended_by({bytes_of(reading), bytes_of(reading)}, "than its depth");

@@ -97,6 +97,7 @@ Errc SimDisk::sync() {
   write_back(!fails);
   if (!fails) return Errc::kOk;
   ++failed_syncs_;
+  if (on_failed_sync_) on_failed_sync_(failed_syncs_);
   ++model_.tally.failed_syncs;
   return Errc::kIo;
 }

@@ -16,6 +16,9 @@ class SimDisk final : public volume::Volume {
 
   [[nodiscard]] const volume::Info& info() const override { return info_; }
   [[nodiscard]] std::uint64_t failed_syncs() const override { return failed_syncs_; }
+  void watch_syncs(std::function<void(std::uint64_t)> on_failure) {
+    on_failed_sync_ = std::move(on_failure);
+  }
   void execute(volume::Request& request) override;
 
   void open(Process& process);
@@ -48,6 +51,7 @@ class SimDisk final : public volume::Volume {
   std::map<std::uint64_t, Job> jobs_;
   std::uint64_t last_job_ = 0;
   std::uint64_t failed_syncs_ = 0;
+  std::function<void(std::uint64_t)> on_failed_sync_;
   TimePoint stalled_until_;
 };
 

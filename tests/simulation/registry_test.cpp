@@ -9,8 +9,10 @@ namespace {
 
 class Sessions : public ::testing::Test, private target::Registry::Effects {
  protected:
+  Sessions() { registry_.add(served_, {}); }
+
   void connect(std::uint64_t link) {
-    registry_.on_connected({0, link}, "a peer");
+    registry_.on_connected({0, link}, {"a peer"});
     ASSERT_OK(ask(link, {.step = protocol::Step::kQuery}).status);
   }
 
@@ -34,14 +36,14 @@ class Sessions : public ::testing::Test, private target::Registry::Effects {
     world_.run(1s);
     volume::Request* finished = nullptr;
     ASSERT_EQ(queue->poll({&finished, 1}).size(), 1U);
-    registry_.on_sync_failed(served_);
+    registry_.on_sync_failed(served_->id);
   }
 
   // Whether the registry saves at `now`. If so, that ends with `outcome`.
   bool saves_at(TimePoint now, const Result<>& outcome) {
     due = registry_.advance(now);
     if (!std::exchange(saving_, false)) return false;
-    registry_.on_saved(served_, outcome);
+    registry_.on_saved(served_->id, outcome);
     due = registry_.advance(now);
     return true;
   }
@@ -65,6 +67,7 @@ class Sessions : public ::testing::Test, private target::Registry::Effects {
   void save(const target::ServedVolume& /*volume*/, const target::VolumeState& /*state*/) override {
     saving_ = true;
   }
+  void run(target::Registry::Job /*job*/) override { ADD_FAILURE() << "no step here blocks"; }
   void session_over() override {}
   std::uint64_t new_session_id() override { return world_.draw(); }
 
@@ -72,8 +75,9 @@ class Sessions : public ::testing::Test, private target::Registry::Effects {
   Model model_{world_, false};
   Process process_{world_};
   const std::shared_ptr<SimDisk> disk_ = std::make_shared<SimDisk>(world_, model_);
-  const target::ServedVolume served_{"disk", disk_};
-  target::Registry registry_{{&served_, 1}, {1, 5s, {}}, *this, {}};
+  const std::shared_ptr<target::ServedVolume> served_ =
+      test::must(target::ServedVolume::create({"disk", disk_}));
+  target::Registry registry_{{1, 5s}, *this};
   std::optional<protocol::Control> reply_;
   bool saving_ = false;
 };

@@ -13,6 +13,7 @@ using target::LinkId;
 using target::Registry;
 
 constexpr std::chrono::milliseconds kSilenceTimeout = 2s;
+constexpr std::size_t kMostWorkers = 2;
 constexpr Duration kSaveTakes = 500us;
 constexpr Duration kStopTimeout = 300ms;
 
@@ -29,13 +30,19 @@ class Server::Daemon final : private Registry::Effects {
                   .silence_timeout = kSilenceTimeout,
                   .log = world_.log_of("target")},
         domain_(server.network_.open_domain(process)),
-        served_{.name = "disk",
-                .volume = {std::shared_ptr<void>(), &server.disk},
-                .first_state = server.state_file_},
-        registry_({&served_, 1}, {server.boot_, kControlTimeout, settings_.log}, *this,
-                  world_.now()) {
+        gate_(settings_.limits),
+        served_(target::ServedVolume::create({.name = "disk",
+                                              .volume = {std::shared_ptr<void>(), &server.disk},
+                                              .first_state = server.state_file_,
+                                              .workers = kMostWorkers})
+                    .value()),
+        registry_({server.boot_, kControlTimeout, settings_.log}, *this) {
+    registry_.add(served_, world_.now());
+    // As StateFile::note_failed_syncs().
+    server.disk.watch_syncs([&file = server.state_file_, before = server.state_file_.failed_syncs](
+                                std::uint64_t failed) { file.failed_syncs = before + failed; });
     process.add_thread([this] { return coordinate(); });
-    for (std::size_t count = 1 + world_.below(2); count > 0; --count) add_worker();
+    for (std::size_t count = 1 + world_.below(kMostWorkers); count > 0; --count) add_worker();
     listen();
   }
 
@@ -52,8 +59,6 @@ class Server::Daemon final : private Registry::Effects {
     tell([](Registry& registry) { registry.stop(); });
     on_workers([](target::Worker& worker) { worker.drain(); });
   }
-
-  [[nodiscard]] std::uint64_t failed_syncs() const { return served_.failed_syncs(); }
 
   [[nodiscard]] bool empty() const {
     return registry_.idle() && std::all_of(workers_.begin(), workers_.end(), [](const auto& each) {
@@ -76,9 +81,13 @@ class Server::Daemon final : private Registry::Effects {
 
   void add_worker() {
     os::Loop& loop = *loops_.emplace_back(os::Loop::create().value());
-    const target::Worker::Setup setup{
-        workers_.size(), std::nullopt, target::Staging::kSmallestBytes,
-        {&domain_, 1},   settings_,    [this](auto event) { tell(std::move(event)); }};
+    const target::Worker::Setup setup{workers_.size(),
+                                      std::nullopt,
+                                      target::Staging::kSmallestBytes,
+                                      {&domain_, 1},
+                                      settings_,
+                                      gate_,
+                                      [this](auto event) { tell(std::move(event)); }};
     target::Worker& worker = *workers_.emplace_back(target::Worker::create(setup, loop).value());
     process_.add_thread([&worker] { return worker.turn(); });
   }
@@ -147,10 +156,18 @@ class Server::Daemon final : private Registry::Effects {
       if (!process.alive()) return;
       Result<> outcome = fail(Errc::kIo, "the state file cannot be written");
       if (!std::exchange(server_.fails_next_save, false)) {
+        const std::uint64_t noted = server_.state_file_.failed_syncs;
         server_.state_file_ = state;
+        server_.state_file_.failed_syncs = std::max(noted, state.failed_syncs);
         outcome = {};
       }
-      tell([this, outcome](Registry& registry) { registry.on_saved(served_, outcome); });
+      tell([this, outcome](Registry& registry) { registry.on_saved(served_->id, outcome); });
+    });
+  }
+
+  void run(Registry::Job job) override {
+    world_.in(world_.latency(kSaveTakes), [this, &process = process_, job] {
+      if (process.alive()) tell(job());
     });
   }
 
@@ -159,7 +176,8 @@ class Server::Daemon final : private Registry::Effects {
   Process& process_;
   const target::Settings settings_;
   const fabric::Domain domain_;
-  const target::ServedVolume served_;
+  target::Gate gate_;
+  const std::shared_ptr<target::ServedVolume> served_;
   Registry registry_;
   TimePoint due_ = TimePoint::max();
   std::vector<std::function<void(Registry&)>> events_;
@@ -200,17 +218,14 @@ void Server::pause() {
 }
 
 void Server::kill() {
-  // Linux reports a failed sync once, so nothing is promised of a kill just after one.
-  if (daemon_ && daemon_->failed_syncs() == state_file_.failed_syncs) end(true);
+  if (daemon_) end(true);
 }
 
 void Server::stop() {
   if (!daemon_) return;
   daemon_->stop();
   world_.in(world_.up_to(kStopTimeout), [this, &process = processes_.back()] {
-    if (!process.alive()) return;
-    state_file_.failed_syncs = daemon_->failed_syncs();  // As Target::stop() does.
-    end(true);
+    if (process.alive()) end(true);
   });
 }
 

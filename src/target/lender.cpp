@@ -1,0 +1,60 @@
+// Looking for queues that have waited too long. The timer runs only while one waits or has a loan.
+#include "target/lender.h"
+
+#include "os/error.h"
+#include "target/queue_link.h"
+
+namespace farblock::target {
+namespace {
+
+constexpr Duration kLookEvery = std::chrono::milliseconds(50);
+constexpr unsigned kLooksUntilUnused = 40;
+
+}  // namespace
+
+Result<> Lender::start(os::Loop& loop) {
+  auto timer = os::TimerFd::create();
+  FARBLOCK_TRY(timer);
+  return loop.watch(*this, timer_.emplace(std::move(*timer)).fd());
+}
+
+void Lender::set_timer() {
+  due_ = os::now() + kLookEvery;
+  timer_->start_once(kLookEvery);
+}
+
+void Lender::lend(QueueLink& queue) {
+  Result<std::unique_ptr<Pool>> reserve =
+      debtors_.size() < kMostReserves
+          ? Pool::create(Staging::create_private(), domains_)
+          : fail(Errc::kNoResources, "all {} reserves are in use", kMostReserves);
+  if (reserve) {
+    debtors_.push_back(queue.share());
+    return queue.take_loan(std::move(*reserve));
+  }
+  if (std::exchange(complained_, true)) return;
+  log(log_, LogLevel::kWarning, "requests wait for staging memory that slow sessions hold: {}",
+      reserve.error().message);
+}
+
+bool Lender::poll() {
+  if (!due_ || os::now() < *due_) return false;
+  std::erase_if(debtors_, [](const auto& share) {
+    return share.use_count() == 1 || share->end_loan_after(kLooksUntilUnused);
+  });
+  bool waiting = false;
+  for (QueueLink* queue : busy_) {
+    waiting |= queue->is_starved();
+    if (queue->is_kept_waiting()) lend(*queue);
+  }
+  if (waiting || !debtors_.empty()) {
+    set_timer();
+  } else {
+    timer_->stop();
+    due_.reset();
+    complained_ = false;
+  }
+  return false;
+}
+
+}  // namespace farblock::target

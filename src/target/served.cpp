@@ -1,0 +1,56 @@
+// A served volume's size and counts.
+#include "target/served.h"
+
+#include <algorithm>
+
+#include "os/error.h"
+
+namespace farblock::target {
+namespace {
+
+std::uint64_t next_volume_id() {
+  static std::atomic<std::uint64_t> last{0};
+  return ++last;
+}
+
+}  // namespace
+
+ServedVolume::ServedVolume(Setup setup)
+    : id(next_volume_id()),
+      name(std::move(setup.name)),
+      volume(std::move(setup.volume)),
+      state_file(std::move(setup.state_file)),
+      first_state(std::move(setup.first_state)),
+      domains_(std::move(setup.domains)),
+      tallies_(setup.workers) {}
+
+Result<std::shared_ptr<ServedVolume>> ServedVolume::create(Setup setup) {
+  auto served = std::make_shared<ServedVolume>(std::move(setup));
+  FARBLOCK_TRY(served->catch_up());
+  return served;
+}
+
+Result<> ServedVolume::catch_up() {
+  const std::lock_guard lock(growing_);
+  Extent grown{volume->size_bytes()};
+  if (!extents_.empty() && grown.size_bytes <= extents_.back().size_bytes) return {};
+  const std::span<std::byte> memory = volume->memory();
+  for (const fabric::Domain& domain : domains_) {
+    if (memory.empty()) break;
+    if (domain.scheme() == "rdma" || domain.scheme() == "ucx") volume->keep_pages();
+    auto region = domain.register_memory(memory);
+    FARBLOCK_TRY(region);
+    grown.regions.push_back(std::move(*region));
+    grown.size_bytes = std::min<std::uint64_t>(grown.size_bytes, memory.size());
+  }
+  extent_.store(&extents_.emplace_back(std::move(grown)), std::memory_order_release);
+  return {};
+}
+
+os::IoCounts ServedVolume::counts() const {
+  os::IoCounts total;
+  for (const os::IoTally& each : tallies_) each.add_to(total);
+  return total;
+}
+
+}  // namespace farblock::target
