@@ -5,12 +5,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "farblock/fabric_memory.h"
+#include "farblock/key.h"
 #include "farblock/result.h"
 
 namespace farblock {
@@ -29,7 +31,10 @@ struct DiskOptions {
   bool force = false;
   /// This client's name, which the target shows to others. Empty: a random one.
   std::string name;
-  /// For connecting, and for each control step.
+  /// For a target that asks for one; see Key::load. `vhost:` has no use for it.
+  std::optional<Key> key;
+  /// For connecting, and for each control step. A target that is silent for this long is given up;
+  /// after half of it, if the disk has several addresses.
   std::chrono::milliseconds control_timeout = std::chrono::seconds(5);
   /// How long requests wait, through reconnects, before they fail. Zero: without limit.
   std::chrono::milliseconds io_timeout = std::chrono::seconds(30);
@@ -39,10 +44,11 @@ struct DiskOptions {
 };
 
 struct DiskInfo {
+  /// Rises when the volume grows, and never falls.
   std::uint64_t size_bytes = 0;
   /// Every request's offset and length are multiples of this.
   std::uint32_t block_size_bytes = 0;
-  /// The volume takes no writes, however it is opened.
+  /// The volume takes no writes, or none with this key, however it is opened.
   bool read_only = false;
   /// The volume is known to live only in its target's memory.
   bool in_ram = false;
@@ -151,8 +157,11 @@ class Queue {
 class Disk {
  public:
   /// `address`: tcp://HOST[:PORT]/VOLUME, rdma://…, ucx://…, shm:SOCKET/VOLUME or vhost:SOCKET.
+  /// Errors: kAccessDenied for a missing or wrong key; kNotFound; kBusy, with the writer's name;
+  ///   kReadOnly; kRefused or kTimedOut if the target is not there.
   static Result<Disk> open(std::string_view address, const DiskOptions& options = {});
-  /// Several paths to one volume, tried in turn.
+  /// Several paths to one volume, all of one transport. The disk uses the first that answers, and
+  /// goes over to another when it loses that one.
   static Result<Disk> open(const std::vector<std::string>& addresses,
                            const DiskOptions& options = {});
 
@@ -186,5 +195,26 @@ class Disk {
   Disk() = default;
   std::shared_ptr<initiator::DiskState> state_;
 };
+
+struct VolumeInfo {
+  std::string name;
+  std::uint64_t size_bytes = 0;
+  std::uint32_t block_size_bytes = 0;
+  bool read_only = false;  ///< For everyone, or for this key.
+  bool shared = false;
+  bool in_ram = false;
+};
+
+// These two block, attach nothing, and use only the key, the timeouts, the fabric settings and the
+// log of `options`. Several addresses are tried in turn until a target answers.
+
+/// The volumes that the key may use, by name. If the address names a volume, only that one.
+Result<std::vector<VolumeInfo>> list_volumes(const std::vector<std::string>& addresses,
+                                             const DiskOptions& options = {});
+
+/// Grows a volume, also while another client writes to it. Attached disks follow. It waits for
+/// `io_timeout`. Errors: kInvalidArgument (smaller, or not whole blocks), kReadOnly, kNoSpace.
+Result<VolumeInfo> resize_volume(const std::vector<std::string>& addresses,
+                                 std::uint64_t size_bytes, const DiskOptions& options = {});
 
 }  // namespace farblock

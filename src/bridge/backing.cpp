@@ -1,6 +1,8 @@
 // Opens, claims, releases and renews a client's session.
 #include "bridge/backing.h"
 
+#include <algorithm>
+
 #include "initiator/handover.h"
 #include "os/error.h"
 #include "os/thread.h"
@@ -14,32 +16,19 @@ constexpr Duration kAttachLookEvery = std::chrono::milliseconds(50);
 // No other cause ends a session with it while the session is still held.
 constexpr Errc kAbandoned = Errc::kCancelled;
 
-// Anything else is the answer of a target that is up, which waiting would not change.
-bool may_pass(Errc code) {
-  return code == Errc::kRefused || code == Errc::kTimedOut || code == Errc::kDisconnected ||
-         code == Errc::kBusy;
-}
+constexpr Duration kShortestClaimPause = std::chrono::milliseconds(10);
+constexpr Duration kLongestClaimPause = std::chrono::milliseconds(500);
 
 Result<std::shared_ptr<Session>> attach(const DiskPlan& plan, const std::function<bool()>& wanted) {
-  bool told = false;
-  std::shared_ptr<Session> session;
-  while (wanted()) {
-    if (!session) {
-      auto started =
-          Session::start(plan.settings.addresses, plan.options, {.claim_at_once = false});
-      FARBLOCK_TRY(started);
-      session = std::move(*started);
+  auto session = plan.record->start_session(plan.options);
+  FARBLOCK_TRY(session);
+  for (bool told = false; wanted();) {
+    if ((*session)->wait_attached(kAttachLookEvery)) return session;
+    const initiator::SessionStatus status = (*session)->status();
+    if (status.ended) FARBLOCK_TRY((*session)->wait_attached());
+    if (!status.problem.empty() && !std::exchange(told, true)) {
+      log(plan.options.log, LogLevel::kInfo, "the client waits for the target");
     }
-    const bool ended = session->ended();
-    const auto attached = session->wait_attached(kAttachLookEvery);
-    if (attached) return session;
-    if (!ended) continue;
-    if (!may_pass(attached.error().code)) return fail(attached.error());
-    if (!std::exchange(told, true)) {
-      log(plan.options.log, LogLevel::kWarning, "{}; the client waits", attached.error().message);
-    }
-    session.reset();
-    std::this_thread::sleep_for(kAttachLookEvery);
   }
   return fail(Errc::kCancelled, "the target did not come up");
 }
@@ -83,6 +72,7 @@ Backing::Backing(DiskPlan& plan, std::shared_ptr<Session> session, std::size_t m
       buffers_(memory_slots) {}
 
 std::string Backing::explain(Errc status) const {
+  if (status == Errc::kTimedOut || session_->ended()) return "";
   std::string cause = session_->explain(status);
   return cause.empty() ? std::string(describe(status)) : cause;
 }
@@ -104,16 +94,49 @@ Result<> Backing::remove_memory(std::uint32_t slot) {
   return {};
 }
 
-Result<> Backing::claim(initiator::ResumeState* resume) {
-  const auto ask = [&] { return session_->claim(resume); };
-  // Only the first time: reads wait meanwhile.
-  FARBLOCK_TRY(std::exchange(claim_asked_, true) ? ask() : initiator::await_handover(ask));
-  plan_.options.force = false;
-  return {};
+void Backing::begin_claim(initiator::ResumeState* resume) {
+  const TimePoint now = os::now();
+  claim_ = {resume, !std::exchange(claim_asked_, true), now, now};
+  session_->begin_claim(resume);
+  const Duration moment = std::min<Duration>(plan_.options.control_timeout, plan_.stop_timeout);
+  if (session_->status().present) static_cast<void>(session_->await_claim(moment));
+}
+
+std::optional<Result<>> Backing::claim_outcome(bool migrating) {
+  const TimePoint now = os::now();
+  if (claim_.ask_again) {
+    if (now < *claim_.ask_again) return std::nullopt;
+    claim_.ask_again.reset();
+    claim_.asked = now;
+    session_->begin_claim(claim_.resume);
+  }
+  Result<> claimed = session_->await_claim(Duration::zero());
+  if (claimed) {
+    plan_.options.force = false;
+    return claimed;
+  }
+  if (claimed.error().code == Errc::kTimedOut) {
+    const Duration timeout = plan_.options.io_timeout;
+    if (timeout == Duration::zero() || now - claim_.asked < timeout) return std::nullopt;
+    return fail(Errc::kTimedOut, "the claim timed out after {:g} s: {}", in_seconds(timeout),
+                session_->status().problem);
+  }
+  const Duration waited = now - claim_.since;
+  const Duration patience =
+      initiator::kHandoverWithin + (migrating ? plan_.stop_timeout : Duration());
+  if (claimed.error().code != Errc::kBusy || !claim_.first || waited >= patience) return claimed;
+  claim_.ask_again = now + std::clamp(waited, kShortestClaimPause, kLongestClaimPause);
+  return std::nullopt;
+}
+
+Duration Backing::look_again_after() const {
+  if (!claim_.ask_again) return Duration::max();
+  return std::max(*claim_.ask_again - os::now(), Duration::zero());
 }
 
 Result<> Backing::release() {
   if (!std::exchange(claim_asked_, false)) return {};
+  claim_ = {};
   const Watchdog limit = watchdog();
   const auto released = session_->release();
   if (!released) return fail(released.error(), "the last writes may not be durable");

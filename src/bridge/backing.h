@@ -4,10 +4,11 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <thread>
 #include <vector>
 
-#include "bridge/bridge.h"
+#include "bridge/disk_record.h"
 #include "initiator/session.h"
 #include "os/fd.h"
 
@@ -15,9 +16,11 @@ namespace farblock::bridge {
 
 /// What one disk keeps from client to client.
 struct DiskPlan {
-  DiskSettings settings;
+  std::string socket;
+  std::string first_address;  ///< As it was at first: the serial number comes of it.
   DiskOptions options;  ///< Its log names the socket. `force` is cleared once it has been used.
   Duration stop_timeout{};
+  std::unique_ptr<DiskRecord> record;
 };
 
 /// Ends a session, so that whatever waits for it fails, unless it is destroyed in time.
@@ -42,6 +45,9 @@ class Backing {
 
   [[nodiscard]] const DiskPlan& plan() const { return plan_; }
   [[nodiscard]] DiskInfo info() const { return session_->info(); }
+  /// Signalled when the claim has its answer and when the volume has grown.
+  [[nodiscard]] const os::EventFd& news() const { return plan_.record->news(); }
+  /// Why a request has failed with `status`; empty if the session has logged that itself.
   [[nodiscard]] std::string explain(Errc status) const;
   Result<Queue> open_queue(std::uint32_t depth) { return disk_.open_queue(depth); }
 
@@ -52,12 +58,19 @@ class Backing {
   [[nodiscard]] const Buffer& buffer(std::uint32_t slot) const { return buffers_[slot]; }
 
   /// With no request under way. `resume` may be null, and is used until release().
-  Result<> claim(initiator::ResumeState* resume);
+  /// It waits for the target's first answer, but not for long.
+  void begin_claim(initiator::ResumeState* resume);
+  /// Nothing while the claim is open. A first claim that is refused is asked for again, in case the
+  /// holder is leaving: for a moment, or if `migrating`, for as long as a bridge may take to stop.
+  std::optional<Result<>> claim_outcome(bool migrating);
+  /// The longest wait before the next claim_outcome(), unless news() comes first.
+  [[nodiscard]] Duration look_again_after() const;
   /// With no request under way. Flushes, and gives the claim up if it was asked for.
   Result<> release();
 
   /// For a wait that must end within the stop timeout.
   [[nodiscard]] Watchdog watchdog() const { return {session_, plan_}; }
+  [[nodiscard]] bool ended() const { return session_->ended(); }
   /// Whether a watchdog has ended the session.
   [[nodiscard]] bool abandoned() const;
   /// Replaces an abandoned session. Its queues must be gone.
@@ -70,12 +83,21 @@ class Backing {
     std::uint64_t fd_offset_bytes;
   };
 
+  struct OpenClaim {
+    initiator::ResumeState* resume = nullptr;
+    bool first = false;
+    TimePoint since;
+    TimePoint asked;
+    std::optional<TimePoint> ask_again;
+  };
+
   Backing(DiskPlan& plan, std::shared_ptr<initiator::Session> session, std::size_t memory_slots);
 
   DiskPlan& plan_;
   std::shared_ptr<initiator::Session> session_;
   Disk disk_;
   bool claim_asked_ = false;
+  OpenClaim claim_;
   std::map<std::uint32_t, ClientMemory> memory_;
   std::vector<Buffer> buffers_;
 };

@@ -19,6 +19,7 @@ constexpr std::uint32_t kMaxSegments = 126;
 constexpr std::uint32_t kQueueDepth = 256;
 constexpr std::uint32_t kPreferredIoBytes = 4096;
 constexpr Duration kAskAgainAfter = std::chrono::seconds(1);
+constexpr Duration kLookForNewsEvery = std::chrono::milliseconds(500);
 constexpr std::size_t kWritebackOffset = offsetof(blk::Config, writeback);
 
 /// Runs `function` on `worker`, and gives its result.
@@ -35,12 +36,11 @@ os::PollCounts polls_of(Worker* worker) {
 
 }  // namespace
 
-BlkDevice::BlkDevice(std::unique_ptr<Backing> backing, const std::vector<Worker*>& workers,
-                     os::EventFd news)
+BlkDevice::BlkDevice(std::unique_ptr<Backing> backing, const std::vector<Worker*>& workers)
     : backing_(std::move(backing)),
-      news_(std::move(news)),
       usable_lanes_(std::clamp<std::size_t>(backing_->info().max_queues, 1, workers.size())),
-      announced_size_bytes_(backing_->info().size_bytes) {
+      announced_size_bytes_(backing_->info().size_bytes),
+      told_size_bytes_(announced_size_bytes_) {
   for (Worker* worker : workers) lanes_.push_back({worker, nullptr, polls_of(worker)});
 }
 
@@ -60,20 +60,24 @@ void BlkDevice::set_features(std::uint64_t features) {
 std::vector<std::byte> BlkDevice::config() {
   const DiskInfo info = backing_->info();
   spread_rules();  // After the size was read, so that they allow all that the guest is told of.
+  config_was_read_ = true;
+  told_size_bytes_ = info.size_bytes;
+  keep();
   const bool cannot_flush = negotiated(blk::kFeatureCacheSwitch) && !negotiated(blk::kFeatureFlush);
-  const blk::Config config{.capacity_sectors = info.size_bytes / blk::kSectorBytes,
-                           .max_segments = kMaxSegments,
-                           .block_size_bytes = info.block_size_bytes,
-                           .min_io_blocks = static_cast<std::uint16_t>(
-                               std::max(kPreferredIoBytes / info.block_size_bytes, 1U)),
-                           .writeback = writeback_.value_or(!cannot_flush),
-                           .queues = virtio::vhost::kMaxRings,
-                           .max_discard_sectors = blk::kMaxRangeSectors,
-                           .max_discard_ranges = 1,
-                           .discard_alignment_sectors = info.block_size_bytes / blk::kSectorBytes,
-                           .max_write_zeroes_sectors = blk::kMaxRangeSectors,
-                           .max_write_zeroes_ranges = 1,
-                           .write_zeroes_may_unmap = 1};
+  const blk::Config config{
+      .capacity_sectors = info.size_bytes / blk::kSectorBytes,
+      .max_segments = kMaxSegments,
+      .block_size_bytes = info.block_size_bytes,
+      .min_io_blocks =
+          static_cast<std::uint16_t>(std::max(kPreferredIoBytes / info.block_size_bytes, 1U)),
+      .writeback = cache_.mode() != WriteCache::Mode::kThrough && !cannot_flush,
+      .queues = virtio::vhost::kMaxRings,
+      .max_discard_sectors = blk::kMaxRangeSectors,
+      .max_discard_ranges = 1,
+      .discard_alignment_sectors = info.block_size_bytes / blk::kSectorBytes,
+      .max_write_zeroes_sectors = blk::kMaxRangeSectors,
+      .max_write_zeroes_ranges = 1,
+      .write_zeroes_may_unmap = 1};
   const Bytes bytes = bytes_of(config);
   return {bytes.begin(), bytes.end()};
 }
@@ -85,8 +89,8 @@ Result<> BlkDevice::write_config(std::uint32_t offset_bytes, Bytes bytes, bool m
     return fail(Errc::kReadOnly, "only the configuration's writeback byte can be written");
   }
   if (!has_writeback) return {};
-  writeback_ = bytes[kWritebackOffset - offset_bytes] != std::byte{0};
-  if (in_flight_) kept()->write_through = !*writeback_;
+  cache_.choose(bytes[kWritebackOffset - offset_bytes] != std::byte{0});
+  keep();
   spread_rules();
   return {};
 }
@@ -100,8 +104,28 @@ void BlkDevice::set_in_flight(std::shared_ptr<virtio::InFlightRegion> region) {
   FARBLOCK_ASSERT(!started_);
   in_flight_ = std::move(region);
   if (!in_flight_) return;
-  if (!writeback_ && kept()->write_through != 0) writeback_ = false;
-  kept()->write_through = writeback_ == false;
+  const WriteCache::Mode cache = kept()->cache;
+  if (cache != WriteCache::Mode::kUnsettled) own_rings_.set();
+  cache_.inherit(cache);
+  // A front end that reconnects does not read the configuration again, unless it is told to.
+  if (const std::uint64_t told = kept()->told_size_bytes; told != 0 && !config_was_read_) {
+    announced_size_bytes_ = told_size_bytes_ = told;
+  }
+  keep();
+}
+
+void BlkDevice::keep() const {
+  if (!in_flight_) return;
+  kept()->told_size_bytes = told_size_bytes_;
+  kept()->cache = cache_.mode();
+}
+
+void BlkDevice::note_ring(const virtio::RingSetup& setup) {
+  const bool foreign = !own_rings_[setup.index] && setup.ring.has_been_used();
+  own_rings_.set(setup.index);
+  if (foreign) migrating_ = true;
+  cache_.note_ring_start(foreign || !config_was_read_);
+  keep();
 }
 
 Result<> BlkDevice::add_memory(const virtio::GuestRegion& region, int fd,
@@ -114,10 +138,12 @@ Result<> BlkDevice::start_ring(virtio::RingSetup setup) {
     suspend();
     FARBLOCK_TRY(backing_->renew());
   }
+  note_ring(setup);
   if (!started_) start();
   const std::uint32_t index = setup.index;
   Lane& lane = lane_of(index);
   if (!lane.relay) FARBLOCK_TRY(open_relay(lane));
+  spread_rules();
   FARBLOCK_TRY(on(lane.worker, [&] { return lane.relay->add_ring(std::move(setup)); }));
   running_.push_back(index);
   return {};
@@ -143,11 +169,15 @@ std::uint16_t BlkDevice::halt_ring(std::uint32_t index) {
 void BlkDevice::start() {
   started_ = true;
   rules_ = {};
-  if (in_flight_ && negotiated(blk::kFeatureFlush)) claim();
+  if (in_flight_ && negotiated(blk::kFeatureFlush)) {
+    begin_claim();
+    advance_claim();
+  }
 }
 
 Result<> BlkDevice::stop() {
   started_ = false;
+  claim_step_ = ClaimStep::kNone;
   for (Lane& lane : lanes_) close_relay(lane);
   return backing_->release();
 }
@@ -168,10 +198,9 @@ Result<> BlkDevice::finish() {
 Result<> BlkDevice::open_relay(Lane& lane) {
   auto queue = backing_->open_queue(std::min(kQueueDepth, backing_->info().max_depth));
   FARBLOCK_TRY(queue);
-  auto relay = std::make_unique<Relay>(*lane.worker, *backing_, std::move(*queue), news_);
+  auto relay = std::make_unique<Relay>(*lane.worker, *backing_, std::move(*queue));
   FARBLOCK_TRY(on(lane.worker, [&] { return relay->join(); }));
   lane.relay = std::move(relay);
-  spread_rules();
   return {};
 }
 
@@ -190,35 +219,62 @@ bool BlkDevice::any_relay(const Test& test) {
   });
 }
 
-void BlkDevice::await_news() { os::wait_readable(news_.fd(), std::chrono::seconds(1)); }
+void BlkDevice::await_news() {
+  os::wait_readable(backing_->news().fd(), std::min(kLookForNewsEvery, look_again_after()));
+}
 
 void BlkDevice::advance() {
-  news_.clear();
-  if (rules_.claimed || !any_relay([](const Relay& relay) { return relay.wants_claim(); })) return;
-  rules_.paused = true;
-  spread_rules();
-  while (any_relay([](const Relay& relay) { return !relay.queue_is_empty(); })) {
-    await_news();
-    news_.clear();
+  const bool has_news = os::wait_readable(backing_->news().fd(), {});
+  if (has_news) backing_->news().clear();
+  if (has_news && rules_.awaits_flush &&
+      any_relay([](const Relay& relay) { return relay.saw_flush(); })) {
+    cache_.note_flush();
+    keep();
+    spread_rules();
   }
-  claim();
+  if (has_news || claim_step_ != ClaimStep::kNone) advance_claim();
+}
+
+// A claim renews the session, so no request may be in a queue meanwhile.
+void BlkDevice::advance_claim() {
+  if (claim_step_ == ClaimStep::kNone) {
+    if (rules_.claimed || !any_relay([](const Relay& relay) { return relay.wants_claim(); }))
+      return;
+    claim_step_ = ClaimStep::kDraining;
+    rules_.paused = true;
+    spread_rules();
+  }
+  if (claim_step_ == ClaimStep::kDraining) {
+    if (any_relay([](const Relay& relay) { return !relay.queue_is_empty(); })) return;
+    begin_claim();
+  }
+  const auto claimed = backing_->claim_outcome(migrating_);
+  if (!claimed) return;
+  claim_step_ = ClaimStep::kNone;
+  migrating_ = false;
   rules_.paused = false;
+  rules_.claimed = claimed->has_value();
+  rules_.refuse_writes_until = os::now() + kAskAgainAfter;
+  const std::string refusal = *claimed ? "" : claimed->error().message;
+  if (std::exchange(claim_refusal_, refusal) != refusal && !refusal.empty() &&
+      !backing_->info().read_only && !backing_->ended()) {
+    log(log_sink(), LogLevel::kWarning, "{}; writes fail meanwhile", refusal);
+  }
   spread_rules();
 }
 
 // On a read-only volume it still checks that this is the volume that a predecessor served.
-void BlkDevice::claim() {
-  const auto claimed = backing_->claim(in_flight_ ? &kept()->resume : nullptr);
-  rules_.claimed = claimed.has_value();
-  rules_.refuse_writes_until = os::now() + kAskAgainAfter;
-  if (claimed || backing_->info().read_only) return;
-  log(log_sink(), LogLevel::kWarning, "{}; writes fail meanwhile", claimed.error().message);
+void BlkDevice::begin_claim() {
+  claim_step_ = ClaimStep::kAsking;
+  rules_.paused = true;
+  backing_->begin_claim(in_flight_ ? &kept()->resume : nullptr);
 }
 
 void BlkDevice::spread_rules() {
   rules_.size_bytes = backing_->info().size_bytes;
   rules_.write_through = !negotiated(blk::kFeatureFlush) ||
-                         (negotiated(blk::kFeatureCacheSwitch) && writeback_ == false);
+                         (negotiated(blk::kFeatureCacheSwitch) && cache_.writes_through());
+  rules_.awaits_flush = cache_.mode() == WriteCache::Mode::kThroughUntilFlush;
   for (Lane& lane : lanes_) {
     if (lane.relay) lane.worker->thread->call([&] { lane.relay->set_rules(rules_); });
   }

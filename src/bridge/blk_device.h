@@ -1,11 +1,13 @@
 // A virtio block device that a volume serves: its features, its claim, and the relays of its rings.
 #pragma once
 
+#include <bitset>
 #include <memory>
 #include <optional>
 #include <vector>
 
 #include "bridge/relay.h"
+#include "bridge/write_cache.h"
 #include "virtio/back_end.h"
 
 namespace farblock::bridge {
@@ -16,8 +18,7 @@ namespace farblock::bridge {
 /// Thread: the disk's.
 class BlkDevice final : public virtio::Device {
  public:
-  BlkDevice(std::unique_ptr<Backing> backing, const std::vector<Worker*>& workers,
-            os::EventFd news);
+  BlkDevice(std::unique_ptr<Backing> backing, const std::vector<Worker*>& workers);
 
   [[nodiscard]] std::uint64_t offered_features() const override;
   void set_features(std::uint64_t features) override;
@@ -32,10 +33,10 @@ class BlkDevice final : public virtio::Device {
   std::uint16_t halt_ring(std::uint32_t index) override;
   void suspend() override;
 
-  /// Readable when advance() has something to do.
-  [[nodiscard]] int fd() const { return news_.fd(); }
-  /// Claims the volume if a write waits for that.
+  /// Follows the claim, and what the relays have seen. It waits for no target for long. Call it
+  /// when the backing has news, twice a second, and after look_again_after().
   void advance();
+  [[nodiscard]] Duration look_again_after() const { return backing_->look_again_after(); }
   /// Whether the volume's size has changed since this was last asked.
   bool take_resize();
   /// Must come before the destructor. Halts the rings, suspends, and logs what each worker did.
@@ -46,8 +47,10 @@ class BlkDevice final : public virtio::Device {
   /// What outlives the process, in the in-flight region.
   struct Kept {
     initiator::ResumeState resume;
-    std::uint8_t write_through;
+    std::uint64_t told_size_bytes;  // What the front end has last read.
+    WriteCache::Mode cache;
   };
+  enum class ClaimStep : std::uint8_t { kNone, kDraining, kAsking };
   /// This disk's part of one worker.
   struct Lane {
     Worker* worker;
@@ -64,7 +67,10 @@ class BlkDevice final : public virtio::Device {
   Result<> stop();
   Result<> open_relay(Lane& lane);
   static void close_relay(Lane& lane);
-  void claim();
+  void note_ring(const virtio::RingSetup& setup);
+  void advance_claim();
+  void begin_claim();
+  void keep() const;
   void spread_rules();
   /// Whether `test` holds for any relay; it runs on the relay's worker.
   template <typename Test>
@@ -74,13 +80,19 @@ class BlkDevice final : public virtio::Device {
 
   std::shared_ptr<virtio::InFlightRegion> in_flight_;  // Outlives the session, which writes to it.
   std::unique_ptr<Backing> backing_;
-  os::EventFd news_;
   std::vector<Lane> lanes_;
   std::size_t usable_lanes_;
   std::vector<std::uint32_t> running_;
   std::uint64_t features_ = 0;
-  std::optional<bool> writeback_;  // As the guest has set it.
+  WriteCache cache_;
   std::uint64_t announced_size_bytes_;
+  std::uint64_t told_size_bytes_;
+  bool config_was_read_ = false;
+  // The rings whose past is this device's or its predecessor's.
+  std::bitset<virtio::vhost::kMaxRings> own_rings_;
+  bool migrating_ = false;  // Another server has served a ring, and may still hold the claim.
+  ClaimStep claim_step_ = ClaimStep::kNone;
+  std::string claim_refusal_;  // As last logged.
   Rules rules_;
   bool started_ = false;
 };

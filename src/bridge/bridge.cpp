@@ -2,6 +2,8 @@
 #include "bridge/bridge.h"
 
 #include <algorithm>
+#include <mutex>
+#include <span>
 
 #include "bridge/disk_server.h"
 #include "bridge/names.h"
@@ -13,24 +15,50 @@
 namespace farblock::bridge {
 namespace {
 
-DiskPlan plan_for(const DiskSettings& disk, const Settings& settings) {
+Result<DiskPlan> plan_for(const DiskSettings& disk, const Settings& settings, std::size_t workers) {
+  FARBLOCK_TRY(initiator::parse_paths(disk.addresses));
+  auto news = os::EventFd::create();
+  FARBLOCK_TRY(news);
   const auto log_with_socket = [sink = settings.log, socket = disk.socket](LogLevel level,
                                                                            std::string_view line) {
     log(sink, level, "{}: {}", socket, line);
   };
-  return {.settings = disk,
-          .options = {.writable = true,
-                      .force = settings.force,
-                      .name = initiator_name(disk.socket),
-                      .control_timeout = settings.control_timeout,
-                      .io_timeout = settings.io_timeout,
-                      .fabric = settings.fabric,
-                      .log = log_with_socket},
-          .stop_timeout = settings.stop_timeout};
+  return DiskPlan{.socket = disk.socket,
+                  .first_address = disk.addresses.front(),
+                  .options = {.writable = true,
+                              .force = settings.force,
+                              .name = initiator_name(disk.socket),
+                              .control_timeout = settings.control_timeout,
+                              .io_timeout = settings.io_timeout,
+                              .fabric = settings.fabric,
+                              .log = log_with_socket},
+                  .stop_timeout = settings.stop_timeout,
+                  .record = std::make_unique<DiskRecord>(disk, workers, std::move(*news))};
+}
+
+using Disks = std::vector<std::unique_ptr<DiskServer>>;
+
+Result<> stop_disks(std::span<const std::unique_ptr<DiskServer>> disks, Duration limit) {
+  const TimePoint deadline = after(os::now(), limit);
+  for (const auto& disk : disks) disk->begin_stop();
+  std::vector<std::string> late;
+  Result<> outcome;
+  for (const auto& disk : disks) {
+    const auto stopped = disk->await_stop(deadline);
+    if (!stopped) {
+      late.push_back(disk->socket());
+    } else if (!*stopped && outcome) {
+      outcome = fail(stopped->error(), "{}", disk->socket());
+    }
+  }
+  if (late.empty()) return outcome;
+  return fail(Errc::kTimedOut, "{} did not drain and flush within {:g} s; check the target",
+              join(late, ", "), in_seconds(limit));
 }
 
 class RunningBridge final : public Bridge {
  public:
+  explicit RunningBridge(Settings settings) : settings_(std::move(settings)) {}
   ~RunningBridge() override {
     for (const auto& disk : disks_) disk->begin_stop();
   }
@@ -49,56 +77,88 @@ class RunningBridge final : public Bridge {
     return {};
   }
 
-  Result<> start_disks(const Settings& settings) {
-    std::vector<std::unique_ptr<Channel>> channels;
-    for (const DiskSettings& disk : settings.disks) {
-      auto channel = open_vhost_channel(disk.socket);
-      FARBLOCK_TRY(channel);
-      channels.push_back(std::move(*channel));
+  Result<> add_disk(const DiskSettings& disk) override {
+    forget_the_gone();
+    auto plan = plan_for(disk, settings_, workers_.size());
+    FARBLOCK_TRY(plan);
+    auto channel = open_vhost_channel(disk.socket, disk.access);
+    FARBLOCK_TRY(channel);
+    // Disks that use one queue each do not all get the first worker.
+    std::vector<Worker*> in_turn(workers_.size());
+    for (std::size_t i = 0; i < in_turn.size(); ++i) {
+      in_turn[i] = &workers_[(added_ + i) % workers_.size()];
     }
-    std::vector<Worker*> in_turn;
-    for (Worker& worker : workers_) in_turn.push_back(&worker);
-    for (std::size_t i = 0; i < channels.size(); ++i) {
-      auto disk =
-          DiskServer::start(plan_for(settings.disks[i], settings), std::move(channels[i]), in_turn);
-      FARBLOCK_TRY(disk);
-      disks_.push_back(std::move(*disk));
-      // Disks that use one queue each do not all get the first worker.
-      std::rotate(in_turn.begin(), in_turn.begin() + 1, in_turn.end());
-    }
+    auto server = DiskServer::start(std::move(*plan), std::move(*channel), std::move(in_turn));
+    FARBLOCK_TRY(server);
+    ++added_;
+    const std::lock_guard lock(mutex_);
+    disks_.push_back(std::move(*server));
     return {};
+  }
+
+  Result<> change_disk(const DiskSettings& disk) override {
+    const auto found = find(disk.socket);
+    FARBLOCK_TRY(found);
+    return (**found)->record().change(disk);
+  }
+
+  Result<> remove_disk(const std::string& socket, Duration limit) override {
+    const auto found = find(socket);
+    FARBLOCK_TRY(found);
+    {
+      const std::lock_guard lock(mutex_);
+      leaving_.push_back(std::move(**found));
+      disks_.erase(*found);
+    }
+    auto stopped = stop_disks({&leaving_.back(), 1}, limit);
+    forget_the_gone();
+    return stopped;
+  }
+
+  [[nodiscard]] Status status() const override {
+    Status status;
+    for (const Worker& worker : workers_) {
+      worker.thread->call([&] { status.workers.push_back(worker.thread->loop().counts()); });
+    }
+    const std::lock_guard lock(mutex_);
+    for (const auto& disk : disks_) status.disks.push_back(disk->status());
+    return status;
   }
 
   Result<> stop(Duration limit) override {
     const TimePoint deadline = after(os::now(), limit);
-    for (const auto& disk : disks_) disk->begin_stop();
-    std::vector<std::string> late;
-    Result<> outcome;
-    for (const auto& disk : disks_) {
-      const auto stopped = disk->await_stop(deadline);
-      if (!stopped) {
-        late.push_back(disk->socket());
-      } else if (!*stopped && outcome) {
-        outcome = fail(stopped->error(), "{}", disk->socket());
-      }
-    }
-    if (late.empty()) return outcome;
-    return fail(Errc::kTimedOut, "{} did not drain and flush within {:g} s; check the target",
-                join(late, ", "), in_seconds(limit));
+    FARBLOCK_TRY(stop_disks(disks_, limit));
+    forget_the_gone();
+    return stop_disks(leaving_, std::max(deadline - os::now(), Duration::zero()));
   }
 
  private:
+  Result<Disks::iterator> find(const std::string& socket) {
+    const auto found = std::find_if(disks_.begin(), disks_.end(),
+                                    [&](const auto& disk) { return disk->socket() == socket; });
+    if (found != disks_.end()) return found;
+    return fail(Errc::kNotFound, "no disk is served at {}", socket);
+  }
+
+  void forget_the_gone() {
+    std::erase_if(leaving_, [](const auto& disk) { return disk->await_stop({}).has_value(); });
+  }
+
+  const Settings settings_;
   std::vector<Worker> workers_;
-  std::vector<std::unique_ptr<DiskServer>> disks_;
+  std::size_t added_ = 0;
+  mutable std::mutex mutex_;  // For changes to disks_, and for status().
+  Disks disks_;
+  Disks leaving_;  // Removed, and not yet stopped.
 };
 
 }  // namespace
 
 Result<std::unique_ptr<Bridge>> Bridge::start(const Settings& settings) {
   FARBLOCK_TRY(os::install_bus_guard());
-  auto bridge = std::make_unique<RunningBridge>();
+  auto bridge = std::make_unique<RunningBridge>(settings);
   FARBLOCK_TRY(bridge->start_workers(settings.cpus));
-  FARBLOCK_TRY(bridge->start_disks(settings));
+  for (const DiskSettings& disk : settings.disks) FARBLOCK_TRY(bridge->add_disk(disk));
   return bridge;
 }
 

@@ -1,24 +1,35 @@
 // The bridge: remote volumes offered to local programs and virtual machines.
 #pragma once
 
+#include <array>
 #include <chrono>
+#include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "farblock/fabric_memory.h"
+#include "farblock/key.h"
 #include "farblock/result.h"
 #include "os/clock.h"
+#include "os/pacer.h"
+#include "os/socket.h"
+#include "os/tally.h"
 
 namespace farblock::bridge {
 
 struct DiskSettings {
   std::string socket;                  ///< Where the vhost-user-blk server listens.
   std::vector<std::string> addresses;  ///< Paths to one volume, tried in turn.
+  std::optional<Key> key;
+  os::SocketAccess access;  ///< Of the socket.
+
+  bool operator==(const DiskSettings&) const = default;
 };
 
 struct Settings {
-  std::vector<DiskSettings> disks;
+  std::vector<DiskSettings> disks;  ///< May be empty.
   /// One pinned worker for each. Empty: up to four unpinned workers.
   std::vector<unsigned> cpus;
   /// For connecting to a target, and for each control step.
@@ -33,7 +44,32 @@ struct Settings {
   LogCallback log;
 };
 
-/// Thread: one at a time. It runs on threads of its own.
+/// A disk is connected to its target only while it has a client, and for a first look at its start.
+enum class DiskState : std::uint8_t { kIdle, kConnecting, kConnected, kReconnecting, kFailed };
+inline constexpr std::array<const char*, 5> kDiskStateNames = {"idle", "connecting", "connected",
+                                                               "reconnecting", "failed"};
+
+struct DiskStatus {
+  std::string socket;
+  std::string name;  ///< As the target knows it.
+  std::vector<std::string> addresses;
+  DiskState state = DiskState::kIdle;
+  std::string address_in_use;  ///< Empty unless it is connected.
+  std::string error;           ///< Why it is not connected, if something went wrong.
+  std::string client;          ///< Such as "process 4711"; empty if there is none.
+  bool holds_claim = false;
+  std::uint64_t size_bytes = 0;  ///< As last seen; 0 if the volume never was.
+  // These only rise while the disk exists.
+  std::uint64_t reconnects = 0;
+  os::IoCounts io;  ///< The client's requests, from the ring to the answer.
+};
+
+struct Status {
+  std::vector<DiskStatus> disks;
+  std::vector<os::PollCounts> workers;
+};
+
+/// Thread: one at a time, but status(). It runs on threads of its own.
 class Bridge {
  public:
   /// Listens on every disk's socket, and installs the SIGBUS guard. A target need not be up yet:
@@ -44,6 +80,21 @@ class Bridge {
   /// Stops, if stop() was not called. It waits for a stuck target: after a stop() that failed,
   /// end the process without destroying the bridge.
   virtual ~Bridge() = default;
+
+  // None of these three disturbs another disk.
+
+  /// Errors: as for start(); nothing is then added.
+  virtual Result<> add_disk(const DiskSettings& disk) = 0;
+  /// Gives the disk of that socket new addresses and a new key for its next connect; its client
+  /// notices nothing. They must lead to the same volume. Nothing changes if it fails.
+  /// Errors: kNotFound; kInvalidArgument for a wrong address, another transport or other `access`.
+  virtual Result<> change_disk(const DiskSettings& disk) = 0;
+  /// As stop(), for one disk, whose client is cut off. It is gone even if that fails, and what is
+  /// left of its stop goes on in the background. Errors: kNotFound; those of stop().
+  virtual Result<> remove_disk(const std::string& socket, Duration limit) = 0;
+
+  /// Thread: any, at any time. It waits for no target and no client.
+  [[nodiscard]] virtual Status status() const = 0;
 
   /// Removes the sockets, lets the requests under way finish, flushes and detaches.
   /// Errors: kTimedOut, naming the disks that had not finished within `limit`; a flush's error.

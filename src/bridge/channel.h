@@ -27,7 +27,9 @@ class Client {
   virtual Result<> attach(std::unique_ptr<Backing> backing, std::vector<Worker*> workers) = 0;
   /// Readable when advance() has something to do.
   [[nodiscard]] virtual int fd() const = 0;
-  /// Takes a control step. Call it at least once a second. Any error ends the client.
+  /// The longest wait before the next advance().
+  [[nodiscard]] virtual Duration look_again_after() const = 0;
+  /// Takes a control step. Any error ends the client.
   virtual Result<> advance() = 0;
   /// Lets its requests end, flushes, and logs what each worker did. Errors: the flush's.
   virtual Result<> detach() = 0;
@@ -44,6 +46,7 @@ class Channel {
 };
 
 /// A vhost-user-blk server.
-Result<std::unique_ptr<Channel>> open_vhost_channel(const std::string& socket);
+Result<std::unique_ptr<Channel>> open_vhost_channel(const std::string& socket,
+                                                    const os::SocketAccess& access);
 
 }  // namespace farblock::bridge

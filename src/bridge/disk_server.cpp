@@ -15,7 +15,6 @@ namespace {
 
 using std::chrono::milliseconds;
 
-constexpr milliseconds kAdvanceEvery{500};
 // A client may connect a moment before its predecessor has hung up.
 constexpr milliseconds kHandOverWithin{250};
 constexpr milliseconds kLookEvery{20};
@@ -32,10 +31,9 @@ void sleep_until_readable(const std::array<int, 3>& fds, milliseconds timeout) {
 Result<std::unique_ptr<DiskServer>> DiskServer::start(DiskPlan plan,
                                                       std::unique_ptr<Channel> channel,
                                                       std::vector<Worker*> workers) {
-  DiskOptions quiet{.control_timeout = plan.options.control_timeout, .fabric = plan.options.fabric};
-  // What a device has to say of itself belongs at start-up.
-  if (!quiet.fabric.log) quiet.fabric.log = plan.options.log;
-  auto probe = initiator::Session::start(plan.settings.addresses, quiet);
+  auto probe = plan.record->start_session({.control_timeout = plan.options.control_timeout,
+                                           .fabric = plan.options.fabric,
+                                           .log = plan.options.log});
   FARBLOCK_TRY(probe);
   auto stop = os::EventFd::create();
   FARBLOCK_TRY(stop);
@@ -65,39 +63,57 @@ std::optional<Result<>> DiskServer::await_stop(TimePoint deadline) const {
   return outcome_.get();
 }
 
+DiskStatus DiskServer::status() const {
+  DiskStatus status = plan_.record->status();
+  status.name = plan_.options.name;
+  return status;
+}
+
 Result<> DiskServer::run() {
-  const LogCallback& sink = plan_.options.log;
   while (!stopping()) {
     sleep_until_readable({stop_.fd(), channel_->fd(), -1}, milliseconds(-1));
-    const std::unique_ptr<Client> client = accept();
+    std::unique_ptr<Client> client = accept();
     if (!client) continue;
-    const std::string name = client->name();
-    if (const auto attached = attach(*client); !attached) {
-      log(sink, LogLevel::kError, "cannot serve {}: {}", name, attached.error().message);
-      continue;
-    }
-    log(sink, LogLevel::kInfo, "{} has attached", name);
-    const auto served = serve(*client);
-    if (!served && served.error().code != Errc::kDisconnected) {
-      log(sink, LogLevel::kError, "ending the connection of {}: {}", name, served.error().message);
-    }
-    if (served) channel_.reset();
-    auto detached = client->detach();
-    log(sink, LogLevel::kInfo, "{} has detached", name);
-    if (served) return detached;
-    if (!detached) log(sink, LogLevel::kError, "{}", detached.error().message);
+    plan_.record->set_client(client->name());
+    const auto stopped = attend(*client);
+    client.reset();
+    plan_.record->set_client("");
+    if (stopped) return *stopped;
   }
   channel_.reset();
   return {};
 }
 
-// Shows a wrong address at once, not when the first client comes.
+std::optional<Result<>> DiskServer::attend(Client& client) {
+  const LogCallback& sink = plan_.options.log;
+  const std::string name = client.name();
+  if (const auto attached = attach(client); !attached) {
+    log(sink, LogLevel::kError, "cannot serve {}: {}", name, attached.error().message);
+    return std::nullopt;
+  }
+  log(sink, LogLevel::kInfo, "{} has attached", name);
+  const auto served = serve(client);
+  if (!served && served.error().code != Errc::kDisconnected) {
+    log(sink, LogLevel::kError, "ending the connection of {}: {}", name, served.error().message);
+  }
+  if (served) channel_.reset();
+  auto detached = client.detach();
+  log(sink, LogLevel::kInfo, "{} has detached", name);
+  if (served) return detached;
+  if (!detached) log(sink, LogLevel::kError, "{}", detached.error().message);
+  return std::nullopt;
+}
+
+// Shows a wrong address or key at once, not when the first client comes.
 void DiskServer::describe_volume(initiator::Session& probe) const {
-  while (!probe.wait_attached(kLookEvery)) {
+  const os::EventFd& news = plan_.record->news();
+  for (news.clear(); probe.info().size_bytes == 0; news.clear()) {
+    if (probe.ended()) {
+      return log(plan_.options.log, LogLevel::kWarning, "{}; each client will try again",
+                 probe.status().problem);
+    }
     if (stopping() || os::wait_readable(channel_->fd(), {})) return;
-    if (!probe.ended()) continue;
-    return log(plan_.options.log, LogLevel::kWarning, "{}; each client will try again",
-               probe.wait_attached().error().message);
+    sleep_until_readable({stop_.fd(), channel_->fd(), news.fd()}, milliseconds(-1));
   }
   const DiskInfo info = probe.info();
   log(plan_.options.log, LogLevel::kInfo, "the volume has {} in blocks of {} bytes{}, over {}",
@@ -125,8 +141,9 @@ Result<> DiskServer::attach(Client& client) {
 // Succeeds when the bridge stops.
 Result<> DiskServer::serve(Client& client) {
   while (!stopping()) {
+    const auto longest = std::chrono::ceil<milliseconds>(client.look_again_after());
     sleep_until_readable({stop_.fd(), client.fd(), turn_away_at_ ? -1 : channel_->fd()},
-                         turn_away_at_ ? kLookEvery : kAdvanceEvery);
+                         turn_away_at_ ? std::min(kLookEvery, longest) : longest);
     FARBLOCK_TRY(client.advance());
     turn_away_others(client);
   }

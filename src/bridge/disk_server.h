@@ -19,7 +19,10 @@ class DiskServer {
   /// Stops, and waits for that.
   ~DiskServer() { begin_stop(); }
 
-  [[nodiscard]] const std::string& socket() const { return plan_.settings.socket; }
+  [[nodiscard]] const std::string& socket() const { return plan_.socket; }
+  [[nodiscard]] DiskRecord& record() const { return *plan_.record; }
+  /// Thread: any.
+  [[nodiscard]] DiskStatus status() const;
   void begin_stop() const { stop_.signal(); }
   /// How the stop went; nothing if it has not ended by `deadline`.
   [[nodiscard]] std::optional<Result<>> await_stop(TimePoint deadline) const;
@@ -31,6 +34,8 @@ class DiskServer {
   Result<> run();
   void describe_volume(initiator::Session& probe) const;
   std::unique_ptr<Client> accept();
+  /// How the stop went, if the bridge has stopped meanwhile.
+  std::optional<Result<>> attend(Client& client);
   Result<> attach(Client& client);
   Result<> serve(Client& client);
   void turn_away_others(const Client& present);

@@ -9,7 +9,6 @@
 namespace farblock::bridge {
 namespace {
 
-using virtio::blk::Status;
 using virtio::blk::Type;
 
 constexpr std::size_t kBatch = 64;
@@ -23,13 +22,14 @@ constexpr bool changes_volume(Type type) {
 
 }  // namespace
 
-Relay::Relay(Worker& worker, const Backing& backing, Queue queue, const os::EventFd& news)
+Relay::Relay(Worker& worker, const Backing& backing, Queue queue)
     : worker_(worker),
       backing_(backing),
       info_(backing.info()),
-      serial_(serial_number(backing.plan().settings.addresses.front(), info_.in_ram)),
+      serial_(serial_number(backing.plan().first_address, info_.in_ram)),
       queue_(std::move(queue)),
-      news_(news),
+      news_(backing.news()),
+      tally_(backing.plan().record->tally(worker.number)),
       segments_(info_.max_segments) {}
 
 Result<> Relay::join() { return worker_.thread->loop().watch(*this, queue_.fd()); }
@@ -119,9 +119,12 @@ bool Relay::take_completions() {
   parts_in_queue_ -= count;
   for (const IoCompletion& completion : std::span(completions).first(count)) {
     Slot& slot = *reinterpret_cast<Slot*>(completion.tag);
-    if (completion.status != Errc::kOk && slot.status == Status::kOk) {
-      slot.status = Status::kIoError;
-      complain(slot, backing_.explain(completion.status));
+    if (completion.status != Errc::kOk && slot.result == Errc::kOk) {
+      slot.result = completion.status;
+      if (slot.result == Errc::kDataLost ||
+          backing_.plan().record->first_failure_of_its_kind(slot.result)) {
+        complain(slot, backing_.explain(slot.result));
+      }
     }
     end_part(slot);
   }
@@ -146,10 +149,15 @@ bool Relay::take_from(ServedRing& served) {
     if (!head) break;
     request_ = virtio::blk::Request::parse(chain_);
     Slot& slot = served.slots[*head];
-    slot = {&served,    chain_.last_writable(), request_.offset_bytes, 0, 1, request_.type,
-            Status::kOk};
-    if (const char* why = objection()) {
-      refuse(slot, request_.verdict, why);
+    slot = {.ring = &served,
+            .status_byte = chain_.last_writable(),
+            .offset_bytes = request_.offset_bytes,
+            .size_bytes = request_.size_bytes,
+            .started = sampler_.start(),
+            .parts = 1,
+            .type = request_.type};
+    if (const Objection found = objection(); found.why != nullptr) {
+      refuse(slot, found.cause, found.why);
     } else if (request_.type == Type::kGetSerial) {
       std::array<char, virtio::blk::kSerialBytes> padded{};
       serial_.copy(padded.data(), padded.size());
@@ -168,16 +176,21 @@ bool Relay::take_from(ServedRing& served) {
   return count != 0;
 }
 
-const char* Relay::objection() const {
-  if (request_.fault != nullptr) return request_.fault;
+Relay::Objection Relay::objection() const {
+  if (request_.fault != nullptr) {
+    const bool unknown = request_.verdict == virtio::blk::Status::kUnsupported;
+    return {unknown ? Errc::kUnsupported : Errc::kInvalidArgument, request_.fault};
+  }
   if (((request_.offset_bytes | request_.size_bytes) & (info_.block_size_bytes - 1)) != 0) {
-    return "it is not made of whole blocks";
+    return {Errc::kInvalidArgument, "it is not made of whole blocks"};
   }
   if (!within(request_.offset_bytes, request_.size_bytes, rules_.size_bytes)) {
-    return "it lies past the end of the disk";
+    return {Errc::kOutOfRange, "it lies past the end of the disk"};
   }
-  if (info_.read_only && changes_volume(request_.type)) return "the volume is read-only";
-  return nullptr;
+  if (info_.read_only && changes_volume(request_.type)) {
+    return {Errc::kReadOnly, "the volume is read-only"};
+  }
+  return {};
 }
 
 // False if the request has to wait: for room in the queue, or for the claim.
@@ -189,7 +202,8 @@ bool Relay::advance_current() {
       return false;
     }
     current_ = nullptr;
-    refuse(slot, Status::kIoError, "the bridge could not become the volume's writer");
+    slot.result = Errc::kBusy;  // The claim's failure has been logged.
+    end_part(slot);
     return true;
   }
   Errc started = Errc::kOk;
@@ -205,7 +219,7 @@ bool Relay::advance_current() {
     end_part(slot);
   } else {
     refuse(
-        slot, Status::kIoError,
+        slot, started,
         started == Errc::kInvalidArgument ? "a block lies in too many pieces" : describe(started));
   }
   return true;
@@ -214,7 +228,9 @@ bool Relay::advance_current() {
 Errc Relay::start_part() {
   const auto tag = reinterpret_cast<std::uint64_t>(current_);
   switch (request_.type) {
-    case Type::kFlush: return queue_.flush(tag);
+    case Type::kFlush:
+      if (rules_.awaits_flush && !std::exchange(saw_flush_, true)) news_.signal();
+      return queue_.flush(tag);
     case Type::kDiscard: return queue_.discard(request_.offset_bytes, request_.size_bytes, tag);
     case Type::kWriteZeroes:
       return queue_.write_zeroes(
@@ -256,24 +272,39 @@ Errc Relay::start_transfer(std::uint64_t tag) {
   return started;
 }
 
-void Relay::refuse(Slot& slot, Status status, std::string_view why) {
-  slot.status = status;
+void Relay::refuse(Slot& slot, Errc cause, std::string_view why) {
+  slot.result = cause;
   complain(slot, why);
   end_part(slot);
 }
 
 void Relay::end_part(Slot& slot) {
   if (--slot.parts != 0) return;
-  ++operations_;
+  count(slot);
   std::uint32_t written_bytes = 0;
   if (slot.status_byte != nullptr) {
-    *slot.status_byte = static_cast<std::byte>(slot.status);
-    written_bytes = 1 + (slot.status == Status::kOk ? slot.written_bytes : 0);
+    *slot.status_byte = static_cast<std::byte>(virtio::blk::to_status(slot.result));
+    written_bytes = 1 + (slot.result == Errc::kOk ? slot.written_bytes : 0);
   }
   slot.ring->ring.complete(&slot - slot.ring->slots.data(), written_bytes);
 }
 
+void Relay::count(const Slot& slot) {
+  ++operations_;
+  os::Sampler::finish(slot.started, tally_);
+  if (slot.result != Errc::kOk) return tally_.failed(slot.result);
+  switch (slot.type) {
+    case Type::kRead: return tally_.succeeded(os::IoKind::kRead, slot.size_bytes);
+    case Type::kWrite: return tally_.succeeded(os::IoKind::kWrite, slot.size_bytes);
+    case Type::kFlush: return tally_.succeeded(os::IoKind::kFlush, 0);
+    case Type::kDiscard: return tally_.succeeded(os::IoKind::kDiscard, slot.size_bytes);
+    case Type::kWriteZeroes: return tally_.succeeded(os::IoKind::kWriteZeroes, slot.size_bytes);
+    case Type::kGetSerial: return;
+  }
+}
+
 void Relay::complain(const Slot& slot, std::string_view why) {
+  if (why.empty()) return;
   const LogCallback& sink = backing_.plan().options.log;
   if (const TimePoint now = os::coarse_now(); now - complaints_since_ > kComplaintPeriod) {
     complaints_since_ = now;

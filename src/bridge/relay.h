@@ -18,6 +18,8 @@ namespace farblock::bridge {
 struct Rules {
   std::uint64_t size_bytes = 0;
   bool write_through = false;
+  /// The disk's thread wants to hear of a flush.
+  bool awaits_flush = false;
   bool claimed = false;
   /// Without the claim, a write fails until then. After it, a write waits for new rules.
   TimePoint refuse_writes_until;
@@ -29,9 +31,9 @@ struct Rules {
 /// Thread: the worker's, but it is made and destroyed on the disk's.
 class Relay final : public os::Source {
  public:
-  /// `news` is signalled when wants_claim() becomes true, and while a ring halts or the relay is
-  /// paused, whenever a request has ended.
-  Relay(Worker& worker, const Backing& backing, Queue queue, const os::EventFd& news);
+  /// The backing's news() is signalled when wants_claim() or saw_flush() becomes true, and while a
+  /// ring halts or the relay is paused, whenever a request has ended.
+  Relay(Worker& worker, const Backing& backing, Queue queue);
 
   Result<> join();
   /// When it has no ring.
@@ -44,6 +46,7 @@ class Relay final : public os::Source {
   std::optional<std::uint16_t> halt_ring(std::uint32_t index);
 
   [[nodiscard]] bool wants_claim() const { return wants_claim_; }
+  [[nodiscard]] bool saw_flush() const { return saw_flush_; }
   [[nodiscard]] bool queue_is_empty() const { return parts_in_queue_ == 0; }
   [[nodiscard]] std::uint64_t operations() const { return operations_; }
   [[nodiscard]] fabric::Counters counters() const { return initiator::counters_of(queue_); }
@@ -58,10 +61,16 @@ class Relay final : public os::Source {
     ServedRing* ring;
     std::byte* status_byte;
     std::uint64_t offset_bytes;
+    std::uint64_t size_bytes;
+    TimePoint started;  // If it is one of those that are timed.
     std::uint32_t written_bytes;
     std::uint32_t parts;  // In the queue, and one more while others may follow.
     virtio::blk::Type type;
-    virtio::blk::Status status;
+    Errc result;
+  };
+  struct Objection {
+    Errc cause = Errc::kOk;
+    const char* why = nullptr;
   };
   struct ServedRing {
     std::uint32_t index;
@@ -73,12 +82,13 @@ class Relay final : public os::Source {
   bool take_completions();
   bool take_requests();
   bool take_from(ServedRing& served);
-  [[nodiscard]] const char* objection() const;
+  [[nodiscard]] Objection objection() const;
   bool advance_current();
   Errc start_part();
   Errc start_transfer(std::uint64_t tag);
-  void refuse(Slot& slot, virtio::blk::Status status, std::string_view why);
+  void refuse(Slot& slot, Errc cause, std::string_view why);
   void end_part(Slot& slot);
+  void count(const Slot& slot);
   void complain(const Slot& slot, std::string_view why);
 
   Worker& worker_;
@@ -87,6 +97,8 @@ class Relay final : public os::Source {
   const std::string serial_;
   Queue queue_;
   const os::EventFd& news_;
+  os::IoTally& tally_;
+  os::Sampler sampler_;
   Rules rules_;
   std::vector<std::unique_ptr<ServedRing>> rings_;
   std::size_t next_ring_ = 0;
@@ -95,6 +107,7 @@ class Relay final : public os::Source {
   bool armed_ = true;
   bool halting_ = false;
   bool wants_claim_ = false;
+  bool saw_flush_ = false;
   TimePoint complaints_since_;
   std::uint64_t complaints_ = 0;
 

@@ -10,6 +10,10 @@
 namespace farblock::bridge {
 namespace {
 
+constexpr Duration kLookEvery = std::chrono::milliseconds(500);
+// QEMU answers a notice with a question, even while it waits for the answer to another.
+constexpr Duration kQuietBeforeNotice = std::chrono::milliseconds(100);
+
 class VhostClient final : public Client {
  public:
   explicit VhostClient(os::Fd socket) : socket_(std::move(socket)) {}
@@ -29,25 +33,31 @@ class VhostClient final : public Client {
   [[nodiscard]] std::size_t memory_slots() const override { return virtio::kMemorySlots; }
 
   Result<> attach(std::unique_ptr<Backing> backing, std::vector<Worker*> workers) override {
-    auto news = os::EventFd::create();
-    FARBLOCK_TRY(news);
     auto epoll = os::Epoll::create();
     FARBLOCK_TRY(epoll);
     FARBLOCK_TRY(epoll->add(socket_.get(), EPOLLIN, nullptr));
-    FARBLOCK_TRY(epoll->add(news->fd(), EPOLLIN, nullptr));
+    FARBLOCK_TRY(epoll->add(backing->news().fd(), EPOLLIN, nullptr));
     epoll_ = std::move(*epoll);
-    device_.emplace(std::move(backing), workers, std::move(*news));
+    device_.emplace(std::move(backing), workers);
     back_end_.emplace(socket_.get(), *device_, device_->log_sink());
     return {};
   }
 
   [[nodiscard]] int fd() const override { return epoll_->fd(); }
 
+  [[nodiscard]] Duration look_again_after() const override {
+    return std::min(resize_untold_ ? kQuietBeforeNotice : kLookEvery, device_->look_again_after());
+  }
+
   Result<> advance() override {
     FARBLOCK_TRY(back_end_->check_memory());
-    if (os::wait_readable(device_->fd(), {})) device_->advance();
+    device_->advance();
     if (device_->take_resize()) resize_untold_ = true;
-    if (resize_untold_ && back_end_->announce_config_change()) resize_untold_ = false;
+    if (os::wait_readable(socket_.get(), {})) {
+      last_message_ = os::now();
+    } else if (resize_untold_ && os::now() - last_message_ >= kQuietBeforeNotice) {
+      resize_untold_ = !back_end_->announce_config_change();
+    }
     return back_end_->serve();
   }
 
@@ -61,6 +71,7 @@ class VhostClient final : public Client {
   std::optional<virtio::BackEnd> back_end_;
   std::optional<BlkDevice> device_;
   bool resize_untold_ = false;
+  TimePoint last_message_;
 };
 
 class VhostChannel final : public Channel {
@@ -82,8 +93,9 @@ class VhostChannel final : public Channel {
 
 }  // namespace
 
-Result<std::unique_ptr<Channel>> open_vhost_channel(const std::string& socket) {
-  auto listener = os::UnixListener::open(socket, SOCK_STREAM);
+Result<std::unique_ptr<Channel>> open_vhost_channel(const std::string& socket,
+                                                    const os::SocketAccess& access) {
+  auto listener = os::UnixListener::open(socket, SOCK_STREAM, access);
   FARBLOCK_TRY(listener);
   return std::make_unique<VhostChannel>(std::move(*listener));
 }

@@ -17,11 +17,21 @@ constexpr Duration kFirstPause = 1ms;
 constexpr Duration kLongestPauseAfterRefusal = 100ms;
 // Shorter than the time for which a target keeps the claim of a writer that it has lost.
 constexpr Duration kLongestPause = 500ms;
+// A key is put right by a person, and each refusal costs the target a handshake and a log line.
+constexpr Duration kPauseAfterDenial = 2s;
 // A session that ends sooner does not reset the back-off.
 constexpr Duration kStableAfter = 1s;
 
 Duration tick_period(Duration io_timeout) {
   return io_timeout == Duration::zero() ? 1s : std::clamp<Duration>(io_timeout / 32, 5ms, 1s);
+}
+
+// With another target to go to, requests must have time left to get there.
+std::chrono::milliseconds longest_silence(const DiskOptions& options, std::size_t paths) {
+  if (paths == 1) return options.control_timeout;
+  auto silence = options.control_timeout / 2;
+  if (options.io_timeout.count() != 0) silence = std::min(silence, options.io_timeout / 3);
+  return std::max(silence, 1ms);
 }
 
 }  // namespace
@@ -31,6 +41,9 @@ Attachment::Attachment(const Plan& plan, fabric::Worker& worker, Board& board, L
       worker_(worker),
       board_(board),
       ledger_(ledger),
+      paths_(plan.addresses, plan.session.last_seen.address),
+      key_(plan.disk.key),
+      expected_(plan.session.last_seen),
       write_(plan.disk.writable && plan.session.claim_at_once),
       force_(plan.disk.force) {}
 
@@ -80,6 +93,14 @@ void Attachment::reattach(Intent intent, bool write) {
   }
 }
 
+void Attachment::redirect(const std::vector<DiskAddress>& addresses,
+                          const std::optional<Key>& key) {
+  paths_ = Paths(addresses, address_.to_string());
+  key_ = key;
+  redirected_ = true;
+  if (phase_ == Phase::kPausing) enter(Phase::kPausing, {});
+}
+
 void Attachment::close() {
   closing_ = true;
   if (phase_ == Phase::kAttached) {
@@ -93,12 +114,16 @@ void Attachment::connect() {
   protocol::Hello hello;
   hello.role = static_cast<std::uint16_t>(protocol::Role::kControl);
   fabric::ConnectOptions options;
-  options.timeout = plan_.disk.control_timeout;
+  address_ = paths_.current();
+  options.key = key_in_use_ = key_;
+  redirected_ = false;
+  options.timeout = std::chrono::ceil<std::chrono::milliseconds>(
+      paths_.connect_timeout(plan_.disk.control_timeout));
   options.endpoint.private_data = bytes_of(hello);
   options.endpoint.depth = 8;
   options.endpoint.timeout = plan_.disk.control_timeout;
-  options.endpoint.keep_alive = plan_.disk.control_timeout;
-  const auto endpoint = worker_.connect(address().target, *this, options);
+  options.endpoint.keep_alive = longest_silence(plan_.disk, paths_.size());
+  const auto endpoint = worker_.connect(address_.target, *this, options);
   if (!endpoint) return give_up_attempt(endpoint.error());
   endpoint_ = *endpoint;
   enter(Phase::kConnecting, Duration::max());  // The fabric keeps this deadline.
@@ -117,7 +142,7 @@ void Attachment::ask(Control request) {
       make_error(sent, "cannot send the {}: {}", protocol::name_of(asked_), describe(sent)));
 }
 
-void Attachment::query() { ask({.step = Step::kQuery, .text = address().volume}); }
+void Attachment::query() { ask({.step = Step::kQuery, .text = address_.volume}); }
 
 void Attachment::attach() {
   using protocol::Attach;
@@ -151,9 +176,10 @@ void Attachment::on_message(fabric::Endpoint& endpoint, fabric::Message& message
   if (&endpoint != endpoint_) return;
   const auto reply = Control::parse(message.header(), message.payload());
   if (!reply) return give_up_attempt(reply.error());
+  if (reply->step == Step::kGrown) return on_grown(*reply);
   if (phase_ != Phase::kAsking || reply->sequence != sequence_ || reply->step != asked_) {
     return log(plan_.disk.log, LogLevel::kDebug, "dropped a late reply to the {} from {}",
-               protocol::name_of(reply->step), address().target);
+               protocol::name_of(reply->step), address_.target);
   }
   on_reply(*reply);
 }
@@ -184,19 +210,27 @@ void Attachment::on_facts(const Control& reply) {
   if (const auto checked = protocol::check(facts_); !checked) {
     return give_up_attempt(checked.error());
   }
-  const protocol::VolumeFacts known = board_.facts();
-  const std::uint64_t identity = ledger_.identity();
-  const char* change = nullptr;
-  if (identity != 0 && facts_.identity != identity) {
-    change = "a new RAM volume or a replaced file";
-  } else if (known.size_bytes != 0 && (facts_.size_bytes < known.size_bytes ||
-                                       facts_.block_size_bytes != known.block_size_bytes)) {
-    change = "it has shrunk or has another block size";
-  }
+  const char* change = difference();
   if (change == nullptr) return attach();
-  give_up_attempt(make_error(
-      Errc::kDataLost, "the volume is not the one that was open ({}); open the disk anew to use it",
-      change));
+  give_up_attempt(
+      make_error(Errc::kDataLost, "the volume is not the one that was open ({}); {} to use it",
+                 change, has_attached_ ? "open the disk anew" : "give only its address"),
+      true);
+}
+
+const char* Attachment::difference() const {
+  const bool elsewhere = address_.to_string() != expected_.address;
+  const std::uint64_t identity = ledger_.identity();
+  if (expected_.identity != 0 && elsewhere && facts_.identity != expected_.identity) {
+    return "this address leads to another";
+  }
+  if (identity != 0 && facts_.identity != identity) return "a new RAM volume or a replaced file";
+  const protocol::VolumeFacts known = board_.facts();
+  if (known.size_bytes != 0 &&
+      (facts_.size_bytes < known.size_bytes || facts_.block_size_bytes != known.block_size_bytes)) {
+    return "it has shrunk or has another block size";
+  }
+  return nullptr;
 }
 
 void Attachment::on_attached(const Control& reply) {
@@ -207,51 +241,98 @@ void Attachment::on_attached(const Control& reply) {
   const Era era = ledger_.note_attach(facts_.identity, *attached);
   const bool shared = (facts_.flags & protocol::VolumeFacts::kShared) != 0;
   if (write_) force_ = false;  // A volume is taken by force once, and never taken back.
-  failures_ = wrong_volumes_ = 0;
-  enter(Phase::kAttached, kStableAfter);
-  board_.publish({attached->session, address().target, era, shared}, facts_);
-  if (intent_) board_.settle(*std::exchange(intent_, std::nullopt), {});
-  if (has_attached_ && present_ == false) {
-    log(plan_.disk.log, LogLevel::kInfo, "attached to {} again", address().to_string());
+  const std::string address = address_.to_string();
+  if (has_attached_ && !status_.present) {
+    ++status_.reconnects;
+    log(plan_.disk.log, LogLevel::kInfo, "attached to {} {}", address,
+        address == expected_.address ? "again" : "instead");
+  } else if (const auto passed = paths_.failures(); passed && impatient()) {
+    log(plan_.disk.log, LogLevel::kWarning, "{}; using {}", passed->message, address);
   }
   has_attached_ = true;
-  report_presence(nullptr);
+  failures_ = 0;
+  paths_.note_success();
+  expected_ = {address, facts_.identity};
+  status_ = {.present = true,
+             .holds_claim = attached->generation != 0,
+             .last_seen = expected_,
+             .reconnects = status_.reconnects};
+  board_.set_status(status_);
+  enter(Phase::kAttached, kStableAfter);
+  board_.publish({attached->session, address_.target, era, shared, key_in_use_}, facts_);
+  if (intent_) board_.settle(*std::exchange(intent_, std::nullopt), {});
+  tell_of_change();
+}
+
+void Attachment::on_grown(const Control& notice) {
+  // Otherwise the next query tells.
+  if (phase_ != Phase::kAttached) return;
+  const auto facts = notice.body_as<protocol::VolumeFacts>().value_or(protocol::VolumeFacts{});
+  if (!protocol::check(facts) || facts.identity != facts_.identity ||
+      facts.block_size_bytes != facts_.block_size_bytes) {
+    return give_up_attempt({Errc::kProtocol, "the target's size notice is malformed"});
+  }
+  if (facts.size_bytes <= facts_.size_bytes) return;
+  facts_.size_bytes = facts.size_bytes;
+  board_.grow(facts.size_bytes);
+  tell_of_change();
 }
 
 void Attachment::on_refused(const Error& error) {
-  const bool claim_refused = asked_ == Step::kAttach && write_ && intent_ &&
-                             (error.code == Errc::kBusy || error.code == Errc::kReadOnly);
-  if (!claim_refused) return give_up_attempt(error);
-  board_.settle(*std::exchange(intent_, std::nullopt),
-                fail(error, "cannot write to {}", address().to_string()));
-  write_ = false;
-  attach();
+  const bool may_not_write = asked_ == Step::kAttach && write_ &&
+                             (error.code == Errc::kBusy || error.code == Errc::kReadOnly ||
+                              error.code == Errc::kAccessDenied);
+  if (may_not_write && intent_) {
+    board_.settle(*std::exchange(intent_, std::nullopt),
+                  fail(error, "cannot write to {}", address_.to_string()));
+    tell_of_change();
+    write_ = false;
+    return attach();
+  }
+  // The other paths lead to the same writer.
+  if (error.code == Errc::kBusy && impatient()) {
+    return end(fail(error, "cannot attach to {}", address_.to_string()).value());
+  }
+  const bool unknown = error.code == Errc::kNotFound || error.code == Errc::kInvalidArgument;
+  give_up_attempt(error, unknown && !has_attached_);
 }
 
-void Attachment::give_up_attempt(const Error& error) {
+void Attachment::give_up_attempt(const Error& error, bool lasting) {
   const bool was_attached = phase_ == Phase::kAttached;
   Error cause = make_error(error.code, "{} {}: {}", was_attached ? "lost" : "cannot attach to",
-                           address().to_string(), error.message);
-  if (!was_attached) ++failures_;
-  wrong_volumes_ = error.code == Errc::kDataLost ? wrong_volumes_ + 1 : 0;
-  const std::size_t paths = plan_.addresses.size();
-  const bool impatient = !has_attached_ && !plan_.session.wait_for_target;
-  if (closing_ || error.code == Errc::kFenced || wrong_volumes_ == paths ||
-      (impatient && failures_ == paths)) {
-    return end(std::move(cause));
+                           address_.to_string(), error.message);
+  if (closing_ || error.code == Errc::kFenced) return end(std::move(cause));
+  if (!has_attached_ && (error.code == Errc::kUnsupported || error.code == Errc::kProtocol)) {
+    lasting = true;
+  }
+  // After a redirect, what has failed is none of the present paths.
+  const bool news = redirected_ || paths_.note_failure(cause, lasting);
+  Error all = paths_.failures().value_or(cause);
+  if (paths_.all_failed_lastingly() || (impatient() && paths_.all_failed())) {
+    return end(std::move(all));
   }
 
   disconnect();
-  board_.retract(cause);
-  if (present_ != false && !impatient) {
+  status_.present = status_.holds_claim = false;
+  status_.problem = all.message;
+  board_.set_status(status_);
+  board_.retract(std::move(all));
+  if (news && !impatient()) {
     log(plan_.disk.log, LogLevel::kWarning, "{}; trying again", cause.message);
-    report_presence(&cause);
+    tell_of_change();
   }
-  if (!was_attached) path_ = (path_ + 1) % paths;
-  if (failures_ % paths != 0) return enter(Phase::kPausing, {});
-  const bool refused = error.code == Errc::kRefused || error.code == Errc::kDisconnected;
-  const Duration longest = refused ? kLongestPauseAfterRefusal : kLongestPause;
-  enter(Phase::kPausing, std::min(pause_, longest));
+  if (redirected_) return enter(Phase::kPausing, {});
+  // A target that has closed the connection may be back at once. A silent one is tried last.
+  if (!was_attached || error.code == Errc::kTimedOut) paths_.move_on();
+  if (!was_attached) ++failures_;
+  pause_after(error.code);
+}
+
+void Attachment::pause_after(Errc code) {
+  if (failures_ % paths_.size() != 0) return enter(Phase::kPausing, {});
+  if (paths_.all_denied()) return enter(Phase::kPausing, kPauseAfterDenial);
+  const bool refused = code == Errc::kRefused || code == Errc::kDisconnected;
+  enter(Phase::kPausing, std::min(pause_, refused ? kLongestPauseAfterRefusal : kLongestPause));
   pause_ = std::clamp(pause_ * 2, kFirstPause, kLongestPause);
 }
 
@@ -259,22 +340,19 @@ void Attachment::end(Error error) {
   disconnect();
   enter(Phase::kClosed, Duration::max());
   const bool abandoned = board_.standing().ended != Errc::kOk;
-  if (!closing_ && !abandoned) {
-    if (has_attached_) log(plan_.disk.log, LogLevel::kError, "{}", error.message);
-    report_presence(&error);
+  if (!closing_ && !abandoned && has_attached_) {
+    log(plan_.disk.log, LogLevel::kError, "{}", error.message);
   }
   board_.end(std::move(error));
+  tell_of_change();
 }
 
 void Attachment::disconnect() {
   if (endpoint_ != nullptr) std::exchange(endpoint_, nullptr)->abort();
 }
 
-void Attachment::report_presence(const Error* cause) {
-  const bool present = cause == nullptr;
-  if (std::exchange(present_, present) != present && plan_.session.on_presence) {
-    plan_.session.on_presence(cause);
-  }
+void Attachment::tell_of_change() const {
+  if (plan_.session.on_change) plan_.session.on_change();
 }
 
 }  // namespace farblock::initiator

@@ -7,20 +7,12 @@
 #include <vector>
 
 #include "farblock/fabric.h"
-#include "initiator/address.h"
 #include "initiator/board.h"
 #include "initiator/ledger.h"
-#include "initiator/session.h"
+#include "initiator/paths.h"
+#include "initiator/plan.h"
 
 namespace farblock::initiator {
-
-/// What does not change in a session's life.
-struct Plan {
-  std::vector<DiskAddress> addresses;
-  DiskOptions disk;  ///< With a name.
-  SessionOptions session;
-  std::uint64_t instance = 0;
-};
 
 /// It reads no clock and makes no system call: time comes in through advance(), and all I/O is the
 /// fabric worker's. Thread: that worker's. The worker must be destroyed first.
@@ -33,6 +25,8 @@ class Attachment final : private fabric::Handler {
 
   /// Leaves the present session and attaches anew. The board settles `intent` when that is done.
   void reattach(Intent intent, bool write);
+  /// See Session::redirect.
+  void redirect(const std::vector<DiskAddress>& addresses, const std::optional<Key>& key);
   /// Leaves the present session for good.
   void close();
   [[nodiscard]] bool closed() const { return phase_ == Phase::kClosed; }
@@ -55,13 +49,17 @@ class Attachment final : private fabric::Handler {
   void on_reply(const protocol::Control& reply);
   void on_facts(const protocol::Control& reply);
   void on_attached(const protocol::Control& reply);
+  void on_grown(const protocol::Control& notice);
   void on_refused(const Error& error);
   void on_deadline();
-  void give_up_attempt(const Error& error);
+  [[nodiscard]] const char* difference() const;
+  /// `lasting`: this target would always answer so.
+  void give_up_attempt(const Error& error, bool lasting = false);
+  void pause_after(Errc code);
   void end(Error error);
   void disconnect();
-  void report_presence(const Error* cause);
-  [[nodiscard]] const DiskAddress& address() const { return plan_.addresses[path_]; }
+  void tell_of_change() const;
+  [[nodiscard]] bool impatient() const { return !has_attached_ && !plan_.session.wait_for_target; }
 
   const Plan& plan_;
   fabric::Worker& worker_;
@@ -78,11 +76,16 @@ class Attachment final : private fabric::Handler {
   std::map<std::uint64_t, std::vector<std::byte>> sending_;  // Payloads, by sequence.
   protocol::VolumeFacts facts_{};
 
-  std::size_t path_ = 0;
-  std::size_t failures_ = 0;       // Attempts in a row.
-  std::size_t wrong_volumes_ = 0;  // Attempts in a row that found another volume.
+  Paths paths_;
+  std::optional<Key> key_;
+  // What the present connection was made with, which a redirect does not change.
+  DiskAddress address_;
+  std::optional<Key> key_in_use_;
+  bool redirected_ = false;
+  std::size_t failures_ = 0;  // Attempts in a row.
   Duration pause_{};
-  std::optional<bool> present_;
+  SessionStatus status_;
+  Sighting expected_;  // Of this session, or else of the one before it.
   std::optional<Intent> intent_;
   bool write_;
   bool force_;

@@ -25,6 +25,27 @@ Error Board::cause() const {
   return cause_;
 }
 
+SessionStatus Board::status() const {
+  const std::lock_guard lock(mutex_);
+  SessionStatus status = status_;
+  if (route_.ended != Errc::kOk) {
+    status.ended = true;
+    status.present = status.holds_claim = false;
+    status.problem = cause_.message;
+  }
+  return status;
+}
+
+void Board::set_status(SessionStatus status) {
+  const std::lock_guard lock(mutex_);
+  status_ = std::move(status);
+}
+
+void Board::grow(std::uint64_t size_bytes) {
+  const std::lock_guard lock(mutex_);
+  facts_.size_bytes = size_bytes;
+}
+
 void Board::announce() {
   ++route_version_;
   ++news_;
@@ -39,6 +60,7 @@ void Board::publish(Route route, const protocol::VolumeFacts& facts) {
     if (route_.ended != Errc::kOk) return;
     route_ = std::move(route);
     facts_ = facts;
+    timed_out_ = false;
   }
   announce();
 }

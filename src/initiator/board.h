@@ -23,6 +23,7 @@ struct Route {
   std::string target;
   Era era{};
   bool shared = false;
+  std::optional<Key> key;
   Errc ended = Errc::kOk;  ///< If not, there will never be a session again.
 };
 
@@ -67,8 +68,13 @@ class Board {
   [[nodiscard]] protocol::VolumeFacts facts() const;
   /// Why the session has ended, or else why the target was last lost or could not be reached.
   [[nodiscard]] Error cause() const;
+  [[nodiscard]] SessionStatus status() const;
 
   void publish(Route route, const protocol::VolumeFacts& facts);
+  void grow(std::uint64_t size_bytes);
+  void set_status(SessionStatus status);
+  /// True for one caller between two publish(), so that an outage's timeouts are logged once.
+  bool first_to_time_out() { return !timed_out_.exchange(true); }
   /// Stops all use of `session`, if it is the present one.
   void lose(std::uint64_t session, Error cause);
   /// Stops all use of the present session, if there is one.
@@ -99,6 +105,8 @@ class Board {
   Route route_;
   protocol::VolumeFacts facts_{};
   Error cause_{Errc::kTimedOut, "the target has not answered yet"};
+  SessionStatus status_;
+  std::atomic<bool> timed_out_{false};
   Intent settled_{};
   Result<> outcome_;
   const std::function<void()> on_lost_;

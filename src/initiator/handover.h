@@ -1,23 +1,29 @@
 // Following a writer that is just leaving.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
+#include <optional>
 #include <thread>
 
 #include "farblock/result.h"
+#include "os/clock.h"
 
 namespace farblock::initiator {
 
-/// Calls `claim`, which gives a Result, and again for a little over a second while that is kBusy.
 /// A bridge flushes before it lets go, so its claim outlasts the client that it was taken for.
+inline constexpr Duration kHandoverWithin = std::chrono::milliseconds(1300);
+
+/// Calls `claim`, which gives a Result, and again for kHandoverWithin while that is kBusy.
 template <typename Claim>
 auto await_handover(const Claim& claim) {
-  constexpr std::chrono::milliseconds kShortestWait{10};
-  constexpr std::chrono::milliseconds kLongestWait{640};
-  for (auto pause = kShortestWait;; pause *= 2) {
+  std::optional<TimePoint> deadline;
+  for (Duration pause = std::chrono::milliseconds(10);; pause *= 2) {
     auto claimed = claim();
-    if (claimed || claimed.error().code != Errc::kBusy || pause > kLongestWait) return claimed;
-    std::this_thread::sleep_for(pause);
+    const TimePoint now = os::now();
+    if (!deadline) deadline = now + kHandoverWithin;
+    if (claimed || claimed.error().code != Errc::kBusy || now >= *deadline) return claimed;
+    std::this_thread::sleep_for(std::min(pause, *deadline - now));
   }
 }
 

@@ -40,7 +40,7 @@ void Ledger::mirror_to(ResumeState* resume) {
 void Ledger::save() const {
   if (mirror_ == nullptr) return;
   // The process may die between any two stores. A loss goes in before the epoch that hides it.
-  word(*mirror_, kFlags) = (unflushed() ? kUnflushed : 0) | (lost_ ? kLost : 0);
+  word(*mirror_, kFlags) = (unflushed() ? kUnflushed : 0) | (lost_ || untold_ != 0 ? kLost : 0);
   word(*mirror_, kBoot) = boot_;
   word(*mirror_, kFailedSyncs) = failed_syncs_.load();
   word(*mirror_, kIdentity) = identity_;
@@ -121,8 +121,16 @@ Errc Ledger::end_flush(FlushTicket ticket, Errc status, Era era, std::uint64_t f
   if (lost_) doomed_up_to_ = begun_;
   if (lost_ || status == Errc::kOk) flushed_by_ = std::max(flushed_by_, number);
   lost_ = false;
+  if (status == Errc::kOk && number <= doomed_up_to_) status = Errc::kDataLost;
+  if (status != Errc::kOk) ++untold_;
   save();
-  return status == Errc::kOk && number <= doomed_up_to_ ? Errc::kDataLost : status;
+  return status;
+}
+
+void Ledger::note_told(std::uint32_t count) {
+  const std::lock_guard lock(mutex_);
+  untold_ -= count;
+  save();
 }
 
 }  // namespace farblock::initiator

@@ -46,6 +46,9 @@ class Ledger {
   FlushTicket begin_flush();
   /// For a flush that the target answered with `status`; what the application is to be told.
   Errc end_flush(FlushTicket ticket, Errc status, Era era, std::uint64_t failed_syncs);
+  /// The application has seen `count` of the failures that end_flush() gave. Until it has seen them
+  /// all, a successor inherits the loss.
+  void note_told(std::uint32_t count);
 
  private:
   void note_first_write(Era era, std::uint64_t failed_syncs);
@@ -67,6 +70,7 @@ class Ledger {
   std::uint64_t flushed_by_ = 1;     // The latest flush that has ended.
   std::uint64_t doomed_up_to_ = 0;   // These began before a loss was reported, and fail too.
   bool lost_ = false;
+  std::uint32_t untold_ = 0;
 };
 
 }  // namespace farblock::initiator

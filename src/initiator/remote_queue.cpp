@@ -144,6 +144,7 @@ void RemoteQueue::on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& me
   if (slot.request.kind == Kind::kFlush) {
     status =
         context_.ledger.end_flush(slot.ticket, status, link_route_.era, response->failed_syncs);
+    slot.failed_flush = status != Errc::kOk;
   } else if (slot.request.kind != Kind::kRead && status == Errc::kOk &&
              (slot.request.flags & protocol::Request::kForceUnitAccess) == 0) {
     context_.ledger.note_write(link_route_.era, response->failed_syncs);
@@ -174,6 +175,7 @@ void RemoteQueue::submit() {
 
 std::size_t RemoteQueue::poll(std::span<IoCompletion> out) {
   const auto lock = exclude_helpers();
+  confirm_failed_flushes();
   worker_->poll();
   advance();
   const std::size_t count = std::min(out.size(), done_.size());
@@ -181,6 +183,7 @@ std::size_t RemoteQueue::poll(std::span<IoCompletion> out) {
     Slot& slot = *done_[i];
     out[i] = {slot.tag, slot.status};
     slot.state = State::kFree;
+    failed_flushes_given_ += std::exchange(slot.failed_flush, false) ? 1 : 0;
     free_.push_back(&slot);
   }
   done_.erase(done_.begin(), done_.begin() + static_cast<std::ptrdiff_t>(count));
@@ -189,6 +192,7 @@ std::size_t RemoteQueue::poll(std::span<IoCompletion> out) {
 
 bool RemoteQueue::arm() {
   const auto lock = exclude_helpers();
+  confirm_failed_flushes();
   advance();
   slept_with_requests_.store(pending(), std::memory_order_relaxed);
   // Arming submits, which may make room for what waits.

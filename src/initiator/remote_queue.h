@@ -59,6 +59,7 @@ class RemoteQueue final : public QueueBackend, private fabric::Handler, private 
     TimePoint since;  // The first tick that saw it; zero until then.
     FlushTicket ticket;
     State state;
+    bool failed_flush;  // The ledger waits to hear that the application has been told.
     Errc status;
   };
 
@@ -76,6 +77,10 @@ class RemoteQueue final : public QueueBackend, private fabric::Handler, private 
   bool send_waiting();
   void on_message(fabric::Endpoint& endpoint, fabric::Message& message) override;
   void complete(Slot& slot, Errc status);
+  void confirm_failed_flushes() {
+    if (failed_flushes_given_ != 0)
+      context_.ledger.note_told(std::exchange(failed_flushes_given_, 0));
+  }
   void advance();
   [[nodiscard]] bool pending() const { return free_.size() + done_.size() < slots_.size(); }
 
@@ -106,6 +111,8 @@ class RemoteQueue final : public QueueBackend, private fabric::Handler, private 
   std::vector<Slot*> waiting_;
   std::vector<Slot*> done_;
   std::vector<Name> names_;
+  // By the last poll(). Its caller has passed them on by the time that it polls or arms again.
+  std::uint32_t failed_flushes_given_ = 0;
 
   std::uint64_t news_ = 0;
   std::uint64_t route_version_ = 0;

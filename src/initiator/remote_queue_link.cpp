@@ -68,6 +68,13 @@ RemoteQueue::~RemoteQueue() {
       sleep_until(TimePoint::max());
     }
   }
+  // Results that are dropped have told nobody.
+  for (const Slot* slot : done_) {
+    if (!slot->failed_flush) continue;
+    context_.ledger.note_loss();
+    ++failed_flushes_given_;
+  }
+  confirm_failed_flushes();
   context_.board.remove(*this);
 }
 
@@ -116,7 +123,7 @@ void RemoteQueue::fail_hopeless() {
     complete(*slot, ended ? route_.ended : Errc::kTimedOut);
     return true;
   });
-  if (count == 0 || ended) return;
+  if (count == 0 || ended || !context_.board.first_to_time_out()) return;
   log(context_.options.log, LogLevel::kError, "{} {} timed out after {:g} s: {}", count,
       count == 1 ? "request" : "requests", in_seconds(context_.options.io_timeout),
       context_.board.cause().message);
@@ -130,6 +137,7 @@ void RemoteQueue::connect() {
   hello.depth = static_cast<std::uint32_t>(slots_.size());
   fabric::ConnectOptions options;
   options.timeout = context_.options.control_timeout;
+  options.key = route_.key;
   options.endpoint.private_data = bytes_of(hello);
   options.endpoint.depth = hello.depth + kSpareDepth;
   link_route_ = route_;

@@ -1,17 +1,13 @@
 // A session: its thread, its buffers, and the calls that wait for it.
 #include "initiator/session.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <climits>
 #include <thread>
 
 #include "initiator/attachment.h"
 #include "initiator/remote_queue.h"
 #include "os/error.h"
 #include "os/fd.h"
-#include "os/random.h"
 #include "os/thread.h"
 
 namespace farblock::initiator {
@@ -94,11 +90,19 @@ class RemoteSession final : public Session, public std::enable_shared_from_this<
   [[nodiscard]] bool ended() const override { return board_.standing().ended != Errc::kOk; }
   void abandon(Error why) override { board_.end(std::move(why)); }
 
-  Result<> claim(ResumeState* resume) override {
-    const Intent intent = reattach(plan_.disk.writable, [&] { ledger_.mirror_to(resume); });
-    const Duration timeout = plan_.disk.io_timeout;
-    return board_.wait(intent, timeout == Duration::zero() ? Duration::max() : timeout);
+  [[nodiscard]] SessionStatus status() const override { return board_.status(); }
+
+  void redirect(std::vector<DiskAddress> addresses, std::optional<Key> key) override {
+    worker_->post([this, paths = std::move(addresses), secret = std::move(key)] {
+      attachment_.redirect(paths, secret);
+    });
   }
+
+  void begin_claim(ResumeState* resume) override {
+    claim_ = reattach(plan_.disk.writable, [&] { ledger_.mirror_to(resume); });
+  }
+
+  Result<> await_claim(Duration timeout) override { return board_.wait(claim_.load(), timeout); }
 
   Result<> release() override {
     Result<> flushed = ledger_.needs_flush() ? flush() : Result<>();
@@ -156,7 +160,8 @@ class RemoteSession final : public Session, public std::enable_shared_from_this<
   }
 
   Result<> flush() {
-    auto flushed = make_disk(shared_from_this(), plan_.disk).flush();
+    Disk disk = make_disk(shared_from_this(), plan_.disk);
+    auto flushed = disk.flush();
     // It is not the writer who has been told, so the writer's own next flush must fail too.
     if (!flushed && !ledger_.needs_flush()) ledger_.note_loss();
     return flushed;
@@ -210,6 +215,8 @@ class RemoteSession final : public Session, public std::enable_shared_from_this<
   std::vector<bool> indices_;  // Which are in use.
   std::uint64_t serials_ = 0;
 
+  std::atomic<Intent> claim_{};
+
   // The session's thread's.
   Attachment attachment_;
   std::uint64_t intents_ = 0;
@@ -218,35 +225,6 @@ class RemoteSession final : public Session, public std::enable_shared_from_this<
   std::jthread thread_;
 };
 
-std::string random_name() {
-  std::array<char, HOST_NAME_MAX + 1> host{};
-  gethostname(host.data(), host.size() - 1);
-  return fmt::format("{}-{}-{:012x}", host.data(), getpid(), os::random_id() >> 16);
-}
-
-Result<Plan> make_plan(const std::vector<std::string>& texts, DiskOptions options,
-                       SessionOptions session_options) {
-  auto addresses = parse_paths(texts);
-  FARBLOCK_TRY(addresses);
-  if (options.name.empty()) options.name = random_name();
-  if (!protocol::is_initiator_name(options.name)) {
-    return fail(Errc::kInvalidArgument,
-                "a client's name has at most {} bytes and no control character: '{}'",
-                protocol::kMaxNameBytes, printable(options.name));
-  }
-  if (options.control_timeout.count() <= 0 || options.io_timeout.count() < 0) {
-    return fail(Errc::kInvalidArgument,
-                "the control timeout must be above zero, and the I/O timeout zero or above");
-  }
-  // Longer ones would overflow when counted in nanoseconds.
-  constexpr std::chrono::milliseconds kLongestTimeout = std::chrono::years(10);
-  options.control_timeout = std::min(options.control_timeout, kLongestTimeout);
-  options.io_timeout = std::min(options.io_timeout, kLongestTimeout);
-  if (!options.fabric.log) options.fabric.log = options.log;
-  return Plan{std::move(*addresses), std::move(options), std::move(session_options),
-              os::random_id()};
-}
-
 }  // namespace
 
 Result<std::shared_ptr<Session>> Session::start(const std::vector<std::string>& addresses,
@@ -254,11 +232,8 @@ Result<std::shared_ptr<Session>> Session::start(const std::vector<std::string>& 
                                                 SessionOptions session_options) {
   auto plan = make_plan(addresses, options, std::move(session_options));
   FARBLOCK_TRY(plan);
-  // Several paths may need several RDMA devices.
-  const DiskAddress& first = plan->addresses.front();
-  auto domain =
-      fabric::Domain::open(addresses.size() == 1 ? first.target : first.scheme, plan->disk.fabric);
-  if (!domain) return fail(domain.error(), "cannot attach to {}", first.to_string());
+  auto domain = open_domain(*plan);
+  FARBLOCK_TRY(domain);
   auto worker = fabric::Worker::create(*domain);
   FARBLOCK_TRY(worker);
   auto session =

@@ -5,11 +5,13 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "farblock/disk.h"
 #include "farblock/fabric.h"
+#include "initiator/address.h"
 #include "initiator/backend.h"
 #include "os/clock.h"
 
@@ -22,15 +24,33 @@ struct alignas(8) ResumeState {
 };
 static_assert(sizeof(ResumeState) == 64);
 
+/// Where a volume was found.
+struct Sighting {
+  std::string address;
+  std::uint64_t identity = 0;
+};
+
 struct SessionOptions {
-  /// A writable disk takes the claim when it first attaches. If not, writes fail until claim().
+  /// A writable disk takes the claim when it first attaches. If not, writes fail until a claim.
   bool claim_at_once = true;
-  /// Keep trying to attach for the first time, as is always done later. If not, the session ends
-  /// when each address has failed once.
+  /// Keep trying to attach for the first time, as is always done later, unless each target has said
+  /// that it has no such volume. If not, the session ends when each address has failed.
   bool wait_for_target = false;
-  /// The target is there (a null `cause`), or is gone or not there yet. Called for each change,
-  /// from the session's own thread; it must not call the session's blocking functions.
-  std::function<void(const Error* cause)> on_presence;
+  /// By an earlier session. That address is tried first, and another must have that very volume.
+  Sighting last_seen;
+  /// The session has attached, lost its target or ended, a claim has its answer, or the volume has
+  /// grown. Called from the session's own thread; it must not call the session's blocking
+  /// functions.
+  std::function<void()> on_change;
+};
+
+struct SessionStatus {
+  bool present = false;  ///< The target is there.
+  bool ended = false;
+  bool holds_claim = false;
+  std::string problem;  ///< Why it is not present; empty until an attempt has failed.
+  Sighting last_seen;   ///< Empty before the first attach.
+  std::uint64_t reconnects = 0;
 };
 
 /// While the target is away, requests wait for DiskOptions::io_timeout, or without limit if that is
@@ -49,14 +69,25 @@ class Session : public Backend {
   virtual Result<> wait_attached(Duration timeout = Duration::max()) = 0;
   [[nodiscard]] virtual bool attached() const = 0;
   [[nodiscard]] virtual bool ended() const = 0;
+  [[nodiscard]] virtual SessionStatus status() const = 0;
 
-  /// Takes the claim if the disk is writable, and returns once nothing of an earlier session of
-  /// this name can touch the volume or the memory. Blocks as long as a request would. Call it with
-  /// no request in flight. `resume`, if given, is read once and then kept up to date until
-  /// release() returns or another claim() gives another.
-  /// Errors: kBusy, with the holder's name, or kReadOnly, after which the disk can still be read
-  ///   and claim() can be called again; kTimedOut; why it has ended.
-  virtual Result<> claim(ResumeState* resume = nullptr) = 0;
+  /// For the next connect; the present connection stays. The transport is the session's. No
+  /// blocking.
+  virtual void redirect(std::vector<DiskAddress> addresses, std::optional<Key> key) = 0;
+
+  /// Asks for the claim if the disk is writable, and waits for no target. Call it with no request
+  /// in flight. `resume`, if given, is read once and then kept up to date until release() returns
+  /// or another begin_claim() gives another.
+  virtual void begin_claim(ResumeState* resume) = 0;
+  /// Succeeds once the claim is held, and nothing of an earlier session of this name can touch the
+  /// volume or the memory.
+  /// Errors: kBusy, with the holder's name, kReadOnly or kAccessDenied, after which the disk can
+  ///   still be read and can ask again; kTimedOut if there is no answer yet; why it has ended.
+  virtual Result<> await_claim(Duration timeout) = 0;
+  Result<> claim(ResumeState* resume = nullptr) {
+    begin_claim(resume);
+    return await_claim(Duration::max());
+  }
 
   /// Flushes if anything is unflushed, and gives the claim up, even if that flush fails. Blocks as
   /// long as a request would. Call it with no request in flight.

@@ -49,6 +49,11 @@ Result<Bytes> config_bytes(const Message& message, const vhost::ConfigRange& ran
 }  // namespace
 
 Result<> BackEnd::serve() {
+  if (memory_in_flux_until_ && os::now() >= *memory_in_flux_until_ &&
+      !os::wait_readable(socket_, {})) {
+    memory_in_flux_until_.reset();
+    FARBLOCK_TRY(apply_all());
+  }
   auto next = reader_.read(socket_);
   FARBLOCK_TRY(next);
   if (!*next) return {};
@@ -163,8 +168,8 @@ Result<> BackEnd::set_config(const Message& message) {
 // Memory and the call and error descriptors stay: QEMU does not send all of them again.
 void BackEnd::reset() {
   halt_all();
-  if (!suspended()) device_.suspend();
   for (RingState& ring : rings_) ring = {.call = ring.call, .error = ring.error};
+  suspend_if_stopped();
   features_ = 0;
   device_.set_features(0);
   in_flight_.reset();

@@ -9,6 +9,7 @@
 #include <span>
 #include <vector>
 
+#include "os/clock.h"
 #include "virtio/device_ring.h"
 #include "virtio/vhost_user.h"
 
@@ -36,7 +37,7 @@ class Device {
   virtual Result<> relink_ring(std::uint32_t index, RingLinks links) = 0;
   /// Returns when the ring's requests have ended, with the position to go on from.
   virtual std::uint16_t halt_ring(std::uint32_t index) = 0;
-  /// The front end has stopped the last of its rings.
+  /// The front end has stopped or disabled the last of its rings.
   virtual void suspend() = 0;
 };
 
@@ -48,7 +49,8 @@ class BackEnd {
       : socket_(socket), device_(device), log_(std::move(log)) {}
 
   /// Handles the next message, if all of it has come. One that fails is refused and logged if the
-  /// front end asked for an answer. Any error returned ends the connection.
+  /// front end asked for an answer. Any error returned ends the connection. Call it at least once a
+  /// second.
   Result<> serve();
 
   /// Errors: kProtocol if the front end has shrunk its memory.
@@ -108,6 +110,7 @@ class BackEnd {
   void halt(std::uint32_t index);
   void halt_all();
   [[nodiscard]] bool suspended() const;
+  void suspend_if_stopped();
 
   int socket_;
   Device& device_;
@@ -119,6 +122,8 @@ class BackEnd {
   os::Fd back_channel_;
   GuestMemory memory_;
   std::vector<SharedFile> files_;
+  std::optional<TimePoint> memory_in_flux_until_;
+  bool device_started_ = false;
   std::shared_ptr<const DirtyLog> dirty_log_;
   std::shared_ptr<InFlightRegion> in_flight_;
   std::vector<RingState> rings_{vhost::kMaxRings};

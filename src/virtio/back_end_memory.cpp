@@ -11,6 +11,9 @@ namespace {
 
 using vhost::Message;
 
+// A front end replaces, splits or merges regions by removing and then adding, while its guest runs.
+constexpr Duration kRegionReturnsWithin = std::chrono::seconds(2);
+
 Result<os::Mapping> map_area(const Message& message, const vhost::SharedArea& area) {
   FARBLOCK_TRY(expect_fds(message, 1));
   return os::Mapping::of_peer(message.fds.front().get(), area.fd_offset_bytes, area.size_bytes,
@@ -86,6 +89,7 @@ Result<> BackEnd::remove_region(const Message& message) {
                 single->region.size_bytes, single->region.guest_address);
   }
   auto unmapped = unmap(file->slot);
+  memory_in_flux_until_ = os::now() + kRegionReturnsWithin;
   FARBLOCK_TRY(apply_all());
   return unmapped;
 }
@@ -130,7 +134,7 @@ Result<> BackEnd::set_log(const Message& message) {
   }
   dirty_log_ = next;
   FARBLOCK_TRY(apply_all());
-  return reply_number(message, 0);
+  return reply(message, bytes_of(*area));  // QEMU takes any answer, and rust-vmm only this one.
 }
 
 Result<> BackEnd::get_in_flight(Message& message) {

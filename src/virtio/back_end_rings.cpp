@@ -31,7 +31,9 @@ Result<> BackEnd::set_ring_state(const Message& message) {
     return fail(Errc::kInvalidArgument, "a ring's size is a power of two up to {}, and not {}",
                 kMaxRingSize, given->value);
   }
-  return apply(given->index);
+  auto applied = apply(given->index);
+  suspend_if_stopped();
+  return applied;
 }
 
 Result<> BackEnd::set_ring_addresses(const Message& message) {
@@ -78,7 +80,8 @@ Result<> BackEnd::stop_ring(const Message& message) {
   const auto ring = ring_at(given->index);
   FARBLOCK_TRY(ring);
   halt(given->index);
-  if (std::exchange((*ring)->kick, nullptr) && suspended()) device_.suspend();
+  (*ring)->kick.reset();
+  suspend_if_stopped();
   return reply(message, bytes_of(vhost::RingState{given->index, (*ring)->next_available}));
 }
 
@@ -98,7 +101,8 @@ RingLinks BackEnd::links_of(const RingState& state) const {
                   .kick = state.kick,
                   .call = state.call,
                   .error = state.error,
-                  .event_index = (features_ & kFeatureEventIndex) != 0};
+                  .event_index = (features_ & kFeatureEventIndex) != 0,
+                  .memory_in_flux = memory_in_flux_until_.has_value()};
   if ((features_ & vhost::kFeatureLogAll) != 0) links.log = dirty_log_;
   if ((state.addresses->flags & vhost::RingAddresses::kLogUsed) != 0) {
     links.used_log_address = state.addresses->used_log_address;
@@ -120,6 +124,7 @@ Result<> BackEnd::apply(std::uint32_t index) {
   }
   const auto journal = in_flight_ ? in_flight_->journal(index, state.size) : RingJournal();
   FARBLOCK_TRY(journal);
+  device_started_ = true;
   FARBLOCK_TRY(
       device_.start_ring({index, *wanted, state.next_available, *journal, links_of(state)}));
   state.running = wanted;
@@ -142,7 +147,12 @@ void BackEnd::halt_all() {
 
 bool BackEnd::suspended() const {
   return std::none_of(rings_.begin(), rings_.end(),
-                      [](const RingState& ring) { return ring.kick != nullptr; });
+                      [](const RingState& ring) { return ring.kick && ring.enabled; });
+}
+
+// cloud-hypervisor only disables its rings before a migration, and hangs up after it.
+void BackEnd::suspend_if_stopped() {
+  if (suspended() && std::exchange(device_started_, false)) device_.suspend();
 }
 
 }  // namespace farblock::virtio

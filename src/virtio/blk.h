@@ -69,6 +69,10 @@ std::string_view name_of(Type type);
 enum class Status : std::uint8_t { kOk = 0, kIoError = 1, kUnsupported = 2 };
 
 Errc to_errc(Status status);
+constexpr Status to_status(Errc result) {
+  if (result == Errc::kOk) return Status::kOk;
+  return result == Errc::kUnsupported ? Status::kUnsupported : Status::kIoError;
+}
 
 struct Header {
   Le32 type;

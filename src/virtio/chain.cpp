@@ -34,6 +34,7 @@ void Chain::load(const Ring& ring, std::uint16_t head, const GuestMemory& memory
   count_ = readable_ = readable_bytes_ = writable_bytes_ = 0;
   last_writable_ = nullptr;
   fault_ = nullptr;
+  lacks_memory_ = false;
   if (const char* broken = walk(ring, head, memory)) fault_ = broken;
 }
 
@@ -50,6 +51,7 @@ const char* Chain::walk(const Ring& ring, std::uint16_t head, const GuestMemory&
     if (!indirect) {
       source = {ring.table + sizeof(Descriptor) * index, sizeof(Descriptor)};
     } else if (!memory.read(*indirect + sizeof(Descriptor) * index, copy)) {
+      lacks_memory_ = true;
       return "its indirect table lies outside guest memory";
     }
     const Descriptor descriptor = *take<Descriptor>(source);
@@ -80,6 +82,7 @@ void Chain::append(const Descriptor& descriptor, const GuestMemory& memory) {
     const GuestRegion* region = memory.find(address);
     if (region == nullptr || count_ == kMaxExtents) {
       fault_ = region == nullptr ? "a descriptor lies outside guest memory" : kTooLong;
+      if (region == nullptr) lacks_memory_ = true;
       if (writes) last_writable_ = nullptr;
       return;
     }

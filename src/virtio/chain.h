@@ -63,6 +63,8 @@ class Chain {
 
   /// What is wrong with the chain; null if nothing is.
   [[nodiscard]] const char* fault() const { return fault_; }
+  /// Whether a part of it lies outside guest memory.
+  [[nodiscard]] bool lacks_memory() const { return lacks_memory_; }
   [[nodiscard]] Extents readable() const { return {extents(0, readable_), readable_bytes_}; }
   [[nodiscard]] Extents writable() const { return {extents(readable_, count_), writable_bytes_}; }
   /// The last byte that the device may write, as far as the chain could be followed; may be null.
@@ -81,6 +83,7 @@ class Chain {
   std::uint64_t writable_bytes_ = 0;
   std::byte* last_writable_ = nullptr;
   const char* fault_ = nullptr;
+  bool lacks_memory_ = false;
   std::array<Extent, kMaxExtents> extents_;
 };
 

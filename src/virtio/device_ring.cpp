@@ -22,6 +22,10 @@ DeviceRing::DeviceRing(RingSetup setup, Signaller& signaller)
     unfinished_ = recovered_.size();
     next_available_ = used_ + unfinished_;
   } else {
+    // cloud-hypervisor gives the available index, and counts on the journal for all before it.
+    const std::uint16_t skipped = next_available_ - used_;
+    const std::uint16_t offered = ring_.available_index().load() - used_;
+    if (journal_.records() && skipped <= offered && offered <= ring_.size) next_available_ = used_;
     journal_.open(ring_);
   }
   available_ = next_available_;
@@ -31,24 +35,32 @@ DeviceRing::DeviceRing(RingSetup setup, Signaller& signaller)
 void DeviceRing::relink(RingLinks links) {
   const bool new_call = links.call != links_.call;
   links_ = std::move(links);
+  awaits_memory_ = false;
   if (links_.log && !logged_chain_) logged_chain_ = std::make_unique<Chain>();
   // The last notification may have gone to the old descriptor, or died with our predecessor.
   if (new_call) signal(links_.call);
 }
 
 std::optional<std::uint16_t> DeviceRing::take(Chain& chain) {
+  if (!recovered_.empty()) {
+    const std::uint16_t head = recovered_.back();
+    recovered_.pop_back();
+    chain.load(ring_, head, links_.memory);
+    return head;
+  }
   const auto head = next_head();
-  if (head) chain.load(ring_, *head, links_.memory);
+  if (!head) return std::nullopt;
+  chain.load(ring_, *head, links_.memory);
+  if (links_.memory_in_flux && chain.lacks_memory()) {
+    awaits_memory_ = true;
+    return std::nullopt;
+  }
+  mark_taken(*head);
   return head;
 }
 
 std::optional<std::uint16_t> DeviceRing::next_head() {
-  if (!recovered_.empty()) {
-    const std::uint16_t head = recovered_.back();
-    recovered_.pop_back();
-    return head;
-  }
-  if (!taking_) return std::nullopt;
+  if (!taking_ || awaits_memory_) return std::nullopt;
   if (armed_) want_kicks(false);
   if (next_available_ == available_) {
     available_ = ring_.available_index().load();
@@ -60,11 +72,14 @@ std::optional<std::uint16_t> DeviceRing::next_head() {
   const std::uint16_t head = ring_.available_head(next_available_).load();
   if (head >= ring_.size) return give_up("a chain's head is past the end of the descriptor table");
   if (in_use_[head] != 0) return give_up("a chain was offered again while it was in use");
+  return head;
+}
+
+void DeviceRing::mark_taken(std::uint16_t head) {
   in_use_[head] = 1;
   journal_.taken(head);
   ++next_available_;
   ++unfinished_;
-  return head;
 }
 
 std::nullopt_t DeviceRing::give_up(const char* why) {
@@ -105,7 +120,7 @@ void DeviceRing::publish_batch() {
 
 bool DeviceRing::arm() {
   if (!recovered_.empty()) return false;
-  if (!taking_) return true;
+  if (!taking_ || awaits_memory_) return true;
   want_kicks(true);
   std::atomic_thread_fence(std::memory_order_seq_cst);
   return ring_.available_index().load() == next_available_;

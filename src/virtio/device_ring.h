@@ -23,6 +23,8 @@ struct RingLinks {
   std::shared_ptr<const DirtyLog> log;
   std::optional<std::uint64_t> used_log_address;
   bool event_index = false;
+  /// Memory that was removed may yet come back: a chain that lies outside `memory` waits.
+  bool memory_in_flux = false;
 };
 
 struct RingSetup {
@@ -65,6 +67,7 @@ class DeviceRing {
 
  private:
   std::optional<std::uint16_t> next_head();
+  void mark_taken(std::uint16_t head);
   std::nullopt_t give_up(const char* why);
   void publish_batch();
   void want_kicks(bool wanted);
@@ -82,6 +85,7 @@ class DeviceRing {
   std::uint32_t unfinished_ = 0;
   bool taking_ = true;
   bool armed_ = true;
+  bool awaits_memory_ = false;
   const char* fault_ = nullptr;
   std::vector<std::uint8_t> in_use_;      // By head.
   std::vector<std::uint16_t> batch_;      // Completed, and not yet published.

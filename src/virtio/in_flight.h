@@ -21,6 +21,7 @@ class RingJournal {
 
   static constexpr std::size_t words_for(std::size_t ring_size) { return kMarks + ring_size; }
 
+  [[nodiscard]] bool records() const { return words_ != nullptr; }
   /// Whether the ring's last server ended without stopping it.
   [[nodiscard]] bool interrupted() const { return words_ != nullptr && load(kOpen) != 0; }
   /// The heads that it took and never published, oldest first.

@@ -79,6 +79,11 @@ struct Ring {
     return 4 + sizeof(UsedElement) * (position & (size - 1));
   }
 
+  /// Whether a device has ever answered on it, given that a driver hands it over zeroed.
+  [[nodiscard]] bool has_been_used() const {
+    return used_index().load() != 0 || used_element(0).written_bytes != 0;
+  }
+
   bool operator==(const Ring&) const = default;
 
   std::byte* table = nullptr;

@@ -65,8 +65,8 @@ Result<std::optional<Message>> MessageReader::read(int socket) {
                   : std::span(message_.payload).subspan(received_bytes_ - sizeof(Header));
     const auto count = os::receive_with_fds(socket, room, message_.fds);
     FARBLOCK_TRY(count);
-    if (message_.fds.size() > kMaxTableRegions) {
-      return fail(Errc::kProtocol, "a message carries more than {} descriptors", kMaxTableRegions);
+    if (message_.fds.size() > kMaxMessageFds) {
+      return fail(Errc::kProtocol, "a message carries more than {} descriptors", kMaxMessageFds);
     }
     if (*count == 0) return std::optional<Message>();
     received_bytes_ += *count;

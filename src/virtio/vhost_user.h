@@ -29,7 +29,9 @@ inline constexpr std::uint64_t kProtocolMemorySlots = 1U << 15;
 /// A ring's index has 8 bits in the messages that carry its descriptors; the next says "none".
 inline constexpr std::uint32_t kMaxRings = 256;
 inline constexpr std::uint64_t kNoFd = kMaxRings;
+/// What every back end takes in one table. cloud-hypervisor sends as many as it has, up to 32.
 inline constexpr std::uint32_t kMaxTableRegions = 8;
+inline constexpr std::uint32_t kMaxMessageFds = 32;
 
 enum class Request : std::uint32_t {
   kGetFeatures = 1,

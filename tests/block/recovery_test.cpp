@@ -172,20 +172,18 @@ TEST_P(Recovery, the_next_path_is_tried_when_one_is_down) {
 TEST_P(Recovery, a_session_can_start_before_its_target_and_tells_of_its_presence) {
   serve(GetParam(), "file");
   stop_target();
-  Log presence;
-  const auto note = [log = presence.callback()](const Error* cause) {
-    log(LogLevel::kInfo, cause == nullptr ? "there" : "away");
-  };
-  const auto session =
-      must(Session::start({address()}, options(), {.wait_for_target = true, .on_presence = note}));
-  ASSERT_TRUE(presence.shows("away"));
+  std::atomic<int> changes = 0;
+  const auto session = must(Session::start(
+      {address()}, options(), {.wait_for_target = true, .on_change = [&] { ++changes; }}));
+  ASSERT_TRUE(eventually([&] { return changes == 1; }));
+  EXPECT_NE(session->status().problem.find(address()), std::string::npos);
   EXPECT_TRUE(failed_with(session->wait_attached(10ms), Errc::kTimedOut, address()));
   EXPECT_EQ(session->info().size_bytes, 0U);
   serve_again("file");
   ASSERT_OK(session->wait_attached());
+  EXPECT_TRUE(session->status().present);
   stop_target();
-  const std::vector<std::string> expected = {"away", "there", "away"};
-  EXPECT_TRUE(eventually([&] { return presence.lines_with("") == expected; }));
+  EXPECT_TRUE(eventually([&] { return changes >= 3 && !session->status().present; }));
 
   auto blocked = std::async(std::launch::async, [&] { return session->claim(); });
   EXPECT_TRUE(still_waits(blocked));

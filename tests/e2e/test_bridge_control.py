@@ -146,6 +146,7 @@ def test_write_through_syncs_each_write_also_after_a_restart(lab: Lab) -> None:
     strace += ["-e", "trace=io_uring_setup,fsync,fdatasync,pwritev2"]
     lab.target("--listen", rig.listen, "--volume", "v=file:image", prefix=strace)
     guest = Guest(rig.socket, F_FLUSH | F_CONFIG_WCE, tracks=True)
+    guest.config(0, 60)
     ring = guest.ring()
 
     def write_is_synced() -> bool:

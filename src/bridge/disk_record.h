@@ -1,0 +1,56 @@
+// What other threads may see and change of one disk, from client to client.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "bridge/bridge.h"
+#include "initiator/session.h"
+#include "os/fd.h"
+
+namespace farblock::bridge {
+
+/// Thread: any. No call waits for a target.
+class DiskRecord {
+ public:
+  DiskRecord(DiskSettings settings, std::size_t workers, os::EventFd news)
+      : settings_(std::move(settings)), tallies_(workers), news_(std::move(news)) {}
+
+  /// Starts a session that waits for its target, on the present addresses and with the present key.
+  /// The record follows it until the last copy of the pointer has gone, and must outlive it.
+  Result<std::shared_ptr<initiator::Session>> start_session(DiskOptions options);
+  /// See Bridge::change_disk.
+  Result<> change(const DiskSettings& settings);
+  void set_client(std::string name);
+  [[nodiscard]] DiskStatus status() const;
+
+  /// Wakes the disk's thread, for its session and its workers.
+  [[nodiscard]] const os::EventFd& news() const { return news_; }
+  /// Only that worker counts in it.
+  os::IoTally& tally(std::size_t worker) { return tallies_[worker]; }
+  /// Notes a request's failure. Whether it is to be logged: its cause has not come up lately.
+  bool first_failure_of_its_kind(Errc cause);
+
+ private:
+  void take_leave(const initiator::Session& session);
+
+  mutable std::mutex mutex_;
+  DiskSettings settings_;
+  initiator::Session* session_ = nullptr;
+  std::string client_;
+  // Of the sessions that are over.
+  initiator::Sighting last_seen_;
+  std::uint64_t size_bytes_ = 0;
+  std::uint64_t reconnects_ = 0;
+  std::string refusal_;
+
+  std::vector<os::IoTally> tallies_;
+  std::array<std::atomic<TimePoint>, os::kErrorCauses> last_failures_{};
+  os::EventFd news_;
+};
+
+}  // namespace farblock::bridge
