@@ -12,7 +12,9 @@ void add_status(Command program);
 void add_reload(Command program);
 
 // Tools for disks.
+void add_list(Command program);
 void add_info(Command program);
+void add_resize(Command program);
 void add_copy(Command program);
 void add_bench(Command program);
 

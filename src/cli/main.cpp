@@ -19,7 +19,9 @@ void add_commands(Command program) {
   add_reload(program);
 
   // Tools for disks.
+  add_list(program);
   add_info(program);
+  add_resize(program);
   add_copy(program);
   add_bench(program);
 

@@ -1,0 +1,13 @@
+// A snapshot in Prometheus's text format.
+#pragma once
+
+#include <string>
+
+#include "service/status.h"
+
+namespace farblock::service {
+
+/// Labels hold only what the operator configured and fixed words, never a peer's text.
+std::string metrics_text(const Snapshot& snapshot);
+
+}  // namespace farblock::service
