@@ -1,20 +1,18 @@
-// A volume's own threads, for the work that would block a worker.
+// A volume's share of the process's threads, for the work that would block a worker.
 #pragma once
 
-#include <condition_variable>
 #include <cstddef>
 #include <functional>
 #include <memory>
-#include <mutex>
-#include <thread>
-#include <vector>
 
 #include "farblock/result.h"
 #include "volume/request_list.h"
 
 namespace farblock::volume {
 
-/// Thread: any. Its threads start one another, so none inherits a worker's pinning.
+/// All crews draw on one pool, which always has a thread to spare, so none waits for another, and
+/// an idle one costs no thread. The threads start one another, so none inherits a worker's pinning.
+/// Thread: any.
 class Crew {
  public:
   /// Must end or pass on every request of its list.
@@ -24,27 +22,27 @@ class Crew {
   static Result<std::unique_ptr<Crew>> in_parallel(Job job);
   /// One call of `job` at a time, with all the requests that have gathered.
   static Result<std::unique_ptr<Crew>> in_batches(Job job);
-  /// No request may be left.
+  /// No request may be left. Waits for the calls of `job` to return.
   ~Crew();
 
   void add(Request& request);
 
  private:
-  Crew(std::size_t most_threads, Job job) : most_threads_(most_threads), job_(std::move(job)) {}
-  static Result<std::unique_ptr<Crew>> start(std::size_t most_threads, Job job);
-  Result<> add_thread();
-  void serve();
+  class Pool;
 
+  Crew(std::shared_ptr<Pool> pool, std::size_t most_threads, Job job)
+      : pool_(std::move(pool)), most_threads_(most_threads), job_(std::move(job)) {}
+  static Result<std::unique_ptr<Crew>> start(std::size_t most_threads, Job job);
+
+  const std::shared_ptr<Pool> pool_;
   const std::size_t most_threads_;
   const Job job_;
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
+  // Guarded by the pool's mutex.
   RequestList waiting_;
-  std::size_t hired_ = 1;  // Threads that run or are being started.
-  std::size_t busy_ = 0;
-  bool closing_ = false;
-  std::vector<std::jthread> threads_;  // Last, so that they are joined first.
+  std::size_t running_ = 0;
+  bool in_line_ = false;
+  Crew* next_in_line_ = nullptr;
 };
 
 }  // namespace farblock::volume

@@ -33,6 +33,9 @@ class File {
   [[nodiscard]] int write_zeroes(const Request& request) const;
   [[nodiscard]] int sync() const;
 
+  /// Sees to it that it holds `wanted_bytes`, of which it had `present_bytes`. Does not sync.
+  Result<> lengthen(std::uint64_t present_bytes, std::uint64_t wanted_bytes) const;
+
  private:
   File() = default;
   Result<> examine(const Spec& spec, const LogCallback& log);

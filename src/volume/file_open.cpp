@@ -1,4 +1,4 @@
-// Opens, locks and measures a volume's file, or creates it.
+// Opens, locks and measures a volume's file, and creates or lengthens it.
 #include <fcntl.h>
 #include <linux/fs.h>
 #include <linux/magic.h>
@@ -163,6 +163,22 @@ Result<> File::examine(const Spec& spec, const LogCallback& log) {
   info_.read_only = spec.read_only;
   info_.shared = spec.shared;
   info_.identity = identity_of(fd());
+  return {};
+}
+
+Result<> File::lengthen(std::uint64_t present_bytes, std::uint64_t wanted_bytes) const {
+  // Nothing uses the descriptor's position.
+  const off_t end = lseek(fd(), 0, SEEK_END);
+  if (end < 0) return fail_errno("cannot measure it");
+  if (std::cmp_greater_equal(end, wanted_bytes)) return {};
+  if (is_device_) {
+    return fail(Errc::kNoSpace, "its device holds only {} bytes; enlarge the device first", end);
+  }
+  // Zeros in place of what was cut off would hide the loss.
+  if (std::cmp_less(end, present_bytes)) return fail(Errc::kIo, "another process has shortened it");
+  if (ftruncate(fd(), static_cast<off_t>(wanted_bytes)) != 0) {
+    return fail_errno("cannot make its file {} bytes long", wanted_bytes);
+  }
   return {};
 }
 

@@ -2,22 +2,22 @@
 //
 // - On tmpfs, reads and writes are made in place; io_uring would pass each to a kernel thread.
 // - Elsewhere they go to the worker's io_uring, which serves cached pages at once.
-// - The volume's own threads do the rest, and redo what io_uring left unfinished.
+// - The volume's crew of threads does the rest, and redoes what io_uring left unfinished.
 // - Syncs run one at a time, each for all the requests that wait. Linux reports a failure to only
 //   one of several syncs that overlap, and the others would claim success.
 #include <atomic>
 #include <climits>
+#include <mutex>
 
 #include "os/error.h"
 #include "volume/crew.h"
+#include "volume/failure_log.h"
 #include "volume/file.h"
 #include "volume/kinds.h"
 #include "volume/ring.h"
 
 namespace farblock::volume {
 namespace {
-
-constexpr Duration kReportEvery = std::chrono::seconds(1);
 
 bool needs_sync(const Request& request) {
   return request.force_unit_access && request.operation != Operation::kRead;
@@ -26,7 +26,9 @@ bool needs_sync(const Request& request) {
 class FileVolume final : public RingVolume {
  public:
   FileVolume(File file, std::string path, LogCallback sink)
-      : file_(std::move(file)), path_(std::move(path)), log_(std::move(sink)) {}
+      : file_(std::move(file)),
+        size_bytes_(file_.info().size_bytes),
+        failures_(std::move(path), std::move(sink)) {}
 
   Result<> start() {
     auto syncer = Crew::in_batches([this](RequestList requests) { sync_for(requests); });
@@ -41,6 +43,18 @@ class FileVolume final : public RingVolume {
   [[nodiscard]] const Info& info() const override { return file_.info(); }
   [[nodiscard]] std::uint64_t failed_syncs() const override { return failed_syncs_; }
   [[nodiscard]] int fd() const override { return file_.fd(); }
+  [[nodiscard]] std::uint64_t size_bytes() const override { return size_bytes_; }
+
+  Result<> grow(std::uint64_t wanted_bytes) override {
+    const std::lock_guard lock(growth_mutex_);
+    FARBLOCK_TRY(check_growth(info(), size_bytes_, wanted_bytes));
+    FARBLOCK_TRY(file_.lengthen(size_bytes_, wanted_bytes));
+    if (const Errc synced = sync(); synced != Errc::kOk) {
+      return fail(synced, "cannot sync its new size: {}", describe(synced));
+    }
+    size_bytes_ = wanted_bytes;
+    return {};
+  }
 
   void execute(Request& request) override {
     switch (request.operation) {
@@ -91,32 +105,27 @@ class FileVolume final : public RingVolume {
     request.queue->finish_remotely(request, result);
   }
 
-  // On the syncer's thread.
+  // For the syncer.
   void sync_for(RequestList requests) {
-    const int error = file_.sync();
-    if (error != 0) ++failed_syncs_;
-    const Errc result = judge("sync", error);
+    const Errc result = sync();
     while (Request* request = requests.pop()) request->queue->finish_remotely(*request, result);
   }
 
-  // The code for an errno value. A full disk fails every write, so not all are logged.
-  Errc judge(const char* action, int error) {
-    if (error == 0) return Errc::kOk;
-    const Error cause = errno_error(error);
-    const TimePoint time = os::now();
-    if (time >= next_report_.load()) {
-      next_report_ = time + kReportEvery;
-      log(log_, LogLevel::kError, "cannot {} {}: {}", action, path_,
-          error == ENODATA ? "another process has shortened it" : cause.message);
-    }
-    return cause.code == Errc::kNoSpace ? Errc::kNoSpace : Errc::kIo;
+  Errc sync() {
+    const std::lock_guard lock(sync_mutex_);
+    const int error = file_.sync();
+    if (error != 0) ++failed_syncs_;
+    return judge("sync", error);
   }
 
+  Errc judge(const char* action, int error) { return failures_.judge(action, error); }
+
   const File file_;
-  const std::string path_;
-  const LogCallback log_;
+  std::atomic<std::uint64_t> size_bytes_;
+  FailureLog failures_;
   std::atomic<std::uint64_t> failed_syncs_{0};
-  std::atomic<TimePoint> next_report_{};
+  std::mutex growth_mutex_;
+  std::mutex sync_mutex_;
   std::unique_ptr<Crew> syncer_;
   std::unique_ptr<Crew> crew_;  // Last: it uses the syncer.
 };

@@ -1,4 +1,4 @@
-// How each kind of volume is opened. Used through volume::open().
+// How each kind of volume is opened, through volume::open(), and what the kinds share.
 #pragma once
 
 #include <memory>
@@ -9,5 +9,12 @@ namespace farblock::volume {
 
 Result<std::shared_ptr<Volume>> open_ram(const Spec& spec);
 Result<std::shared_ptr<Volume>> open_file(const Spec& spec, const LogCallback& log);
+Result<std::shared_ptr<Volume>> open_rbd(const Spec& spec, const LogCallback& log);
+
+/// "rbd:POOL/IMAGE", with its namespace and snapshot.
+std::string name_of(const RbdSpec& spec);
+
+/// The errors of Volume::grow() that no kind escapes.
+Result<> check_growth(const Info& info, std::uint64_t present_bytes, std::uint64_t wanted_bytes);
 
 }  // namespace farblock::volume

@@ -12,6 +12,7 @@
 #include "os/random.h"
 #include "os/units.h"
 #include "volume/crew.h"
+#include "volume/growing_memory.h"
 #include "volume/kinds.h"
 #include "volume/segments.h"
 
@@ -23,7 +24,8 @@ constexpr std::uint64_t kMostInlineZeroBytes = 64 * kKiB;
 
 class RamVolume final : public Volume {
  public:
-  RamVolume(const Info& info, os::Mapping mapping) : info_(info), mapping_(std::move(mapping)) {}
+  RamVolume(const Info& info, std::unique_ptr<GrowingMemory> memory)
+      : info_(info), memory_(std::move(memory)), data_(memory_->bytes().data()) {}
 
   Result<> start() {
     auto crew = Crew::in_batches([this](RequestList requests) {
@@ -38,7 +40,14 @@ class RamVolume final : public Volume {
   }
 
   [[nodiscard]] const Info& info() const override { return info_; }
-  [[nodiscard]] std::span<std::byte> memory() override { return mapping_.bytes(); }
+  [[nodiscard]] std::span<std::byte> memory() override { return memory_->bytes(); }
+  [[nodiscard]] std::uint64_t size_bytes() const override { return memory_->bytes().size(); }
+
+  Result<> grow(std::uint64_t wanted_bytes) override {
+    const std::lock_guard lock(pages_mutex_);
+    FARBLOCK_TRY(check_growth(info_, size_bytes(), wanted_bytes));
+    return memory_->grow(wanted_bytes);
+  }
 
   void keep_pages() override {
     const std::lock_guard lock(pages_mutex_);
@@ -61,14 +70,13 @@ class RamVolume final : public Volume {
 
  private:
   [[nodiscard]] std::span<std::byte> range_of(const Request& request) const {
-    return mapping_.bytes().subspan(request.offset_bytes, request.length_bytes);
+    return {data_ + request.offset_bytes, request.length_bytes};
   }
 
   // Pages that were given back read as zeros.
   bool give_back(std::uint64_t start, std::uint64_t end) {
     const std::lock_guard lock(pages_mutex_);
-    return start < end && !keeps_pages_ &&
-           madvise(mapping_.data() + start, end - start, MADV_DONTNEED) == 0;
+    return start < end && !keeps_pages_ && madvise(data_ + start, end - start, MADV_DONTNEED) == 0;
   }
 
   void clear(const Request& request) {
@@ -79,15 +87,16 @@ class RamVolume final : public Volume {
     const bool given_back = give_back(pages_start, pages_end);
     if (request.operation == Operation::kDiscard) return;
     if (given_back) {
-      std::memset(mapping_.data() + start, 0, pages_start - start);
-      std::memset(mapping_.data() + pages_end, 0, end - pages_end);
+      std::memset(data_ + start, 0, pages_start - start);
+      std::memset(data_ + pages_end, 0, end - pages_end);
     } else {
-      std::memset(mapping_.data() + start, 0, end - start);
+      std::memset(data_ + start, 0, end - start);
     }
   }
 
   const Info info_;
-  const os::Mapping mapping_;
+  const std::unique_ptr<GrowingMemory> memory_;
+  std::byte* const data_;
   std::mutex pages_mutex_;
   bool keeps_pages_ = false;
   std::unique_ptr<Crew> crew_;
@@ -115,18 +124,16 @@ Result<> load(const std::string& path, std::span<std::byte> memory) {
 }  // namespace
 
 Result<std::shared_ptr<Volume>> open_ram(const Spec& spec) {
-  auto mapping = os::Mapping::anonymous(spec.size_bytes.value_or(0));
-  FARBLOCK_TRY(mapping);
-  // A core dump would be as large as the volume, and hold its users' data.
-  madvise(mapping->data(), mapping->size(), MADV_DONTDUMP);
-  if (!spec.path.empty()) FARBLOCK_TRY(load(spec.path, mapping->bytes()));
-  const Info info{.size_bytes = mapping->size(),
+  auto memory = GrowingMemory::create(spec.size_bytes.value_or(0));
+  FARBLOCK_TRY(memory);
+  if (!spec.path.empty()) FARBLOCK_TRY(load(spec.path, (*memory)->bytes()));
+  const Info info{.size_bytes = (*memory)->bytes().size(),
                   .block_size_bytes = spec.block_size_bytes,
                   .read_only = spec.read_only,
                   .shared = spec.shared,
                   .is_ram = true,
                   .identity = os::random_id()};
-  auto volume = std::make_shared<RamVolume>(info, std::move(*mapping));
+  auto volume = std::make_shared<RamVolume>(info, std::move(*memory));
   FARBLOCK_TRY(volume->start());
   return volume;
 }

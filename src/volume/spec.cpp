@@ -1,7 +1,9 @@
 // Reads and writes the text form of a volume, and opens the kind that it names.
 #include "volume/spec.h"
 
+#include <algorithm>
 #include <bit>
+#include <charconv>
 #include <vector>
 
 #include "os/error.h"
@@ -13,6 +15,9 @@ namespace farblock::volume {
 namespace {
 
 constexpr std::string_view kOptions = "size=SIZE, block-size=SIZE, direct, read-only and shared";
+constexpr std::string_view kRbdOptions =
+    "conf=PATH, user=NAME, keyring=PATH, open-timeout=SECONDS, block-size=SIZE, read-only and "
+    "shared";
 
 Result<> take_size(Spec& spec, std::string_view text) {
   const auto size = parse_size(text);
@@ -21,12 +26,75 @@ Result<> take_size(Spec& spec, std::string_view text) {
   return {};
 }
 
+std::string with_commas_doubled(std::string_view plain) {
+  std::string text;
+  for (const char letter : plain) text.append(letter == ',' ? 2 : 1, letter);
+  return text;
+}
+
+Result<> take_image(Spec& spec, std::string_view text) {
+  const std::size_t at = text.find('@');
+  std::vector<std::string> names(1);
+  for (const char letter : text.substr(0, at)) {
+    letter == '/' ? void(names.emplace_back()) : names.back().push_back(letter);
+  }
+  const std::string_view snapshot = at == std::string_view::npos ? "" : text.substr(at + 1);
+  if (names.size() < 2 || names.size() > 3 || std::count(names.begin(), names.end(), "") != 0 ||
+      text.ends_with('@') || snapshot.find_first_of("@/") != std::string_view::npos) {
+    return fail(Errc::kInvalidArgument,
+                "'{}' names no image; write rbd:POOL/IMAGE, or in full "
+                "rbd:POOL/NAMESPACE/IMAGE@SNAPSHOT",
+                printable(text));
+  }
+  spec.kind = Kind::kRbd;
+  spec.rbd.pool = names.front();
+  if (names.size() == 3) spec.rbd.name_space = names[1];
+  spec.rbd.image = names.back();
+  spec.rbd.snapshot = snapshot;
+  spec.read_only = !snapshot.empty();
+  return {};
+}
+
+Result<> take_timeout(RbdSpec& spec, std::string_view text) {
+  constexpr double kMostSeconds = 86400;
+  double seconds = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), seconds);
+  const bool fits = seconds >= 0.001 && seconds <= kMostSeconds;
+  if (error != std::errc() || end != text.data() + text.size() || !fits) {
+    return fail(Errc::kInvalidArgument, "'{}' is not a timeout; give seconds, from 0.001 to {}",
+                printable(text), kMostSeconds);
+  }
+  spec.open_timeout = std::chrono::round<Duration>(std::chrono::duration<double>(seconds));
+  return {};
+}
+
+// Null if the option is none of those that only an RBD volume has and that take any text.
+std::string* rbd_text_of(RbdSpec& spec, std::string_view option) {
+  if (option.starts_with("conf=")) return &spec.conf;
+  if (option.starts_with("user=")) return &spec.user;
+  return option.starts_with("keyring=") ? &spec.keyring : nullptr;
+}
+
+Result<> take_rbd_option(Spec& spec, std::string_view option) {
+  if (spec.kind != Kind::kRbd) {
+    return fail(Errc::kInvalidArgument, "'{}' is for rbd: volumes only", printable(option));
+  }
+  const std::string_view value = option.substr(option.find('=') + 1);
+  if (value.empty()) return fail(Errc::kInvalidArgument, "'{}' needs a value", option);
+  std::string* const text = rbd_text_of(spec.rbd, option);
+  if (text == nullptr) return take_timeout(spec.rbd, value);
+  *text = value;
+  return {};
+}
+
 Result<> take_source(Spec& spec, std::string_view text) {
   if (text.starts_with("ram:")) return take_size(spec, text.substr(4));
+  if (text.starts_with("rbd:")) return take_image(spec, text.substr(4));
   if (!text.starts_with("file:") || text == "file:") {
-    return fail(Errc::kInvalidArgument,
-                "'{}' is not a volume; write ram:SIZE or file:PATH, such as ram:1GiB",
-                printable(text));
+    return fail(
+        Errc::kInvalidArgument,
+        "'{}' is not a volume; write rbd:POOL/IMAGE, ram:SIZE or file:PATH, such as ram:1GiB",
+        printable(text));
   }
   spec.kind = Kind::kFile;
   spec.path = text.substr(5);
@@ -34,8 +102,11 @@ Result<> take_source(Spec& spec, std::string_view text) {
 }
 
 Result<> take_option(Spec& spec, std::string_view option) {
-  if (spec.kind == Kind::kRam && (option == "direct" || option.starts_with("size="))) {
+  if (spec.kind != Kind::kFile && (option == "direct" || option.starts_with("size="))) {
     return fail(Errc::kInvalidArgument, "'{}' is for file:PATH volumes only", printable(option));
+  }
+  if (rbd_text_of(spec.rbd, option) != nullptr || option.starts_with("open-timeout=")) {
+    return take_rbd_option(spec, option);
   }
   if (option.starts_with("size=")) return take_size(spec, option.substr(5));
   if (option.starts_with("block-size=")) {
@@ -51,7 +122,7 @@ Result<> take_option(Spec& spec, std::string_view option) {
   } else {
     return fail(Errc::kInvalidArgument,
                 "'{}' is not a volume option; they are {} (write a comma in a path as ,,)",
-                printable(option), kOptions);
+                printable(option), spec.kind == Kind::kRbd ? kRbdOptions : kOptions);
   }
   return {};
 }
@@ -83,13 +154,27 @@ Result<Spec> parse_spec(std::string_view text) {
   return spec;
 }
 
+std::string name_of(const RbdSpec& spec) {
+  return fmt::format("rbd:{}/{}{}{}{}{}", spec.pool, spec.name_space,
+                     spec.name_space.empty() ? "" : "/", spec.image,
+                     spec.snapshot.empty() ? "" : "@", spec.snapshot);
+}
+
 std::string to_string(const Spec& spec) {
   std::string text;
   if (spec.kind == Kind::kRam) {
     text = fmt::format("ram:{}", spec.size_bytes.value_or(0));
+  } else if (spec.kind == Kind::kRbd) {
+    const RbdSpec& rbd = spec.rbd;
+    text = with_commas_doubled(name_of(rbd));
+    if (!rbd.conf.empty()) text += ",conf=" + with_commas_doubled(rbd.conf);
+    if (!rbd.user.empty()) text += ",user=" + with_commas_doubled(rbd.user);
+    if (!rbd.keyring.empty()) text += ",keyring=" + with_commas_doubled(rbd.keyring);
+    if (rbd.open_timeout != RbdSpec().open_timeout) {
+      text += fmt::format(",open-timeout={}", in_seconds(rbd.open_timeout));
+    }
   } else {
-    text = "file:";
-    for (const char letter : spec.path) text.append(letter == ',' ? 2 : 1, letter);
+    text = "file:" + with_commas_doubled(spec.path);
     if (spec.size_bytes) text += fmt::format(",size={}", *spec.size_bytes);
   }
   text += fmt::format(",block-size={}", spec.block_size_bytes);
@@ -100,6 +185,7 @@ std::string to_string(const Spec& spec) {
 }
 
 Result<std::shared_ptr<Volume>> open(const Spec& spec, const LogCallback& log) {
+  if (spec.kind == Kind::kRbd) return open_rbd(spec, log);
   return spec.kind == Kind::kRam ? open_ram(spec) : open_file(spec, log);
 }
 

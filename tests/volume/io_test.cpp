@@ -2,21 +2,26 @@
 #include <sys/syscall.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <set>
 
+#include "os/error.h"
 #include "os/mapping.h"
+#include "os/random.h"
 #include "rig.h"
+#include "volume/cluster.h"
 
 namespace farblock::volume {
 namespace {
 
 using namespace rig;
+using test::failed_with;
 using test::must;
 using test::random_bytes;
 
 constexpr std::size_t kSize = 2 * kMiB;
 
-enum class Backing : std::uint8_t { kRam, kTmpfs, kDisk, kDevice };
+enum class Backing : std::uint8_t { kRam, kTmpfs, kDisk, kDevice, kRbd };
 
 struct Case {
   const char* name;
@@ -28,9 +33,13 @@ struct Case {
 
 void PrintTo(const Case& one, std::ostream* out) { *out << one.name; }
 
+// tests/e2e/test_ceph.py sets it, and CEPH_CONF, when it runs this program on its cluster.
+const char* rbd_pool() { return std::getenv("FARBLOCK_TEST_POOL"); }
+
 class AnyVolume : public ::testing::TestWithParam<Case> {
  protected:
   void SetUp() override {
+    if (GetParam().backing == Backing::kRbd) return make_rbd_image();
     const std::string image = scratch_.path("image");
     write_file(image, Data(kSize));
     source_ = GetParam().backing == Backing::kRam ? "ram:2MiB" : "file:" + image;
@@ -44,8 +53,16 @@ class AnyVolume : public ::testing::TestWithParam<Case> {
   void drive(const std::function<void(Driver&)>& body, const std::string& options = "") {
     with_calls_failing({GetParam().forbidden_call}, GetParam().error, [&] {
       Driver driver(must(open_text(source_ + GetParam().options + options)));
+      Cluster* const cluster = driver.volume().cluster();
+      const Info& info = driver.volume().info();
+      if (cluster && !info.read_only && !info.shared) must(cluster->take_claim({"test"}));
       body(driver);
     });
+  }
+
+  void enlarge_device(std::size_t size_bytes) {
+    shell(fmt::format("truncate -s {} {} && losetup -c {}", size_bytes, scratch_.path("image"),
+                      device_.path()));
   }
 
   static std::size_t block_of(const Driver& driver) {
@@ -53,6 +70,13 @@ class AnyVolume : public ::testing::TestWithParam<Case> {
   }
 
  private:
+  // With small objects, so that requests cross their ends and cover whole ones.
+  void make_rbd_image() {
+    const std::string image = fmt::format("{}/{:x}", rbd_pool(), os::random_id());
+    shell(fmt::format("rbd create --size {}B --object-size 256K {}", kSize, image));
+    source_ = "rbd:" + image;
+  }
+
   test::Scratch scratch_{GetParam().backing == Backing::kTmpfs ? "/dev/shm" : kDiskFolder};
   LoopDevice device_;
   std::string source_;
@@ -138,6 +162,32 @@ TEST_P(AnyVolume, a_discard_leaves_its_neighbours) {
   });
 }
 
+TEST_P(AnyVolume, grows_and_keeps_its_content) {
+  drive([this](Driver& driver) {
+    Volume& volume = driver.volume();
+    const std::size_t block = block_of(driver);
+    const Data data = random_bytes(block, 7);
+    const std::size_t size = 3 * kSize + block;
+    ASSERT_OK(driver.write(kSize - block, data));
+    EXPECT_TRUE(failed_with(volume.grow(kSize - block), Errc::kInvalidArgument, "cannot shrink"));
+    EXPECT_TRUE(failed_with(volume.grow(size + 1), Errc::kInvalidArgument, "multiple of"));
+    EXPECT_TRUE(failed_with(volume.grow(0 - block), Errc::kNoSpace));
+    EXPECT_OK(volume.grow(kSize));
+    EXPECT_EQ(driver.write(kSize, data), Errc::kOutOfRange);
+    if (GetParam().backing == Backing::kDevice) {
+      EXPECT_TRUE(failed_with(volume.grow(size), Errc::kNoSpace, "enlarge the device first"));
+      enlarge_device(size);
+    }
+    ASSERT_OK(volume.grow(size));
+    EXPECT_EQ(volume.size_bytes(), size);
+    EXPECT_TRUE(driver.read(kSize - block, block) == data);
+    EXPECT_TRUE(driver.read(kSize, size - kSize) == Data(size - kSize));
+    ASSERT_OK(driver.write(size - block, data));
+    EXPECT_TRUE(driver.read(size - block, block) == data);
+    EXPECT_EQ(driver.write(size, data), Errc::kOutOfRange);
+  });
+}
+
 TEST_P(AnyVolume, a_wrong_request_fails_alone) {
   drive([](Driver& driver) {
     const Data block(block_of(driver));
@@ -158,6 +208,7 @@ TEST_P(AnyVolume, read_only_refuses_every_change) {
         for (const Operation operation : {Operation::kDiscard, Operation::kWriteZeroes}) {
           EXPECT_EQ(driver.run({.operation = operation, .length_bytes = 4096}), Errc::kReadOnly);
         }
+        EXPECT_TRUE(failed_with(driver.volume().grow(2 * kSize), Errc::kReadOnly));
         EXPECT_OK(driver.flush());
         EXPECT_TRUE(driver.read(0, 4096) == Data(4096));
       },
@@ -201,16 +252,22 @@ TEST_P(AnyVolume, a_request_started_on_an_armed_queue_makes_it_readable) {
 // Direct I/O on this machine's own disk may need blocks of 4 KiB.
 constexpr const char* kDirect4k = ",direct,block-size=4k";
 
-INSTANTIATE_TEST_SUITE_P(
-    On, AnyVolume,
-    ::testing::Values(Case{"ram", Backing::kRam}, Case{"tmpfs", Backing::kTmpfs},
-                      Case{"file", Backing::kDisk}, Case{"direct", Backing::kDisk, kDirect4k},
-                      Case{"device", Backing::kDevice},
-                      Case{"direct_device", Backing::kDevice, ",direct"},
-                      Case{"no_io_uring", Backing::kDisk, "", SYS_io_uring_setup},
-                      Case{"direct_no_io_uring", Backing::kDisk, kDirect4k, SYS_io_uring_enter},
-                      Case{"no_holes", Backing::kDisk, kDirect4k, SYS_fallocate, EOPNOTSUPP}),
-    [](const auto& one) { return one.param.name; });
+std::vector<Case> cases() {
+  std::vector<Case> all = {{"ram", Backing::kRam},
+                           {"tmpfs", Backing::kTmpfs},
+                           {"file", Backing::kDisk},
+                           {"direct", Backing::kDisk, kDirect4k},
+                           {"device", Backing::kDevice},
+                           {"direct_device", Backing::kDevice, ",direct"},
+                           {"no_io_uring", Backing::kDisk, "", SYS_io_uring_setup},
+                           {"direct_no_io_uring", Backing::kDisk, kDirect4k, SYS_io_uring_enter},
+                           {"no_holes", Backing::kDisk, kDirect4k, SYS_fallocate, EOPNOTSUPP}};
+  if (rbd_pool() != nullptr) all.push_back({"rbd", Backing::kRbd});
+  return all;
+}
+
+INSTANTIATE_TEST_SUITE_P(On, AnyVolume, ::testing::ValuesIn(cases()),
+                         [](const auto& one) { return one.param.name; });
 
 }  // namespace
 }  // namespace farblock::volume

@@ -30,14 +30,38 @@ TEST(Spec, a_path_may_hold_commas_spaces_and_accents) {
   EXPECT_EQ(must(parse_spec(to_string(spec))).path, spec.path);
 }
 
+TEST(Spec, names_an_rbd_image_and_how_to_reach_it) {
+  const Spec full =
+      must(parse_spec("rbd:p/n/a,,b@s,conf=/c,,d,user=u,keyring=k,open-timeout=2.5,block-size=4k"));
+  const RbdSpec expected{"p", "n", "a,b", "s", "/c,d", "u", "k", std::chrono::milliseconds(2500)};
+  EXPECT_TRUE(full.rbd == expected);
+  EXPECT_TRUE(full.read_only);
+  EXPECT_TRUE(must(parse_spec(to_string(full))) == full);
+  EXPECT_EQ(to_string(must(parse_spec("rbd:p/i"))), "rbd:p/i,block-size=512");
+}
+
 TEST(Spec, a_wrong_one_gets_the_right_form) {
-  const std::pair<const char*, const char*> cases[] = {
-      {"", "ram:SIZE or file:PATH"},       {"a.img", "ram:SIZE or file:PATH"},
-      {"file:", "ram:SIZE or file:PATH"},  {"ram:lots", "lots"},
-      {"ram:0", "multiple of 512"},        {"ram:6k,block-size=4k", "multiple of 4096"},
-      {"ram:1M,direct", "file:PATH"},      {"file:a,b", "as ,,"},
-      {"file:a,block-size=256", "512 to"}, {"file:a,block-size=128k", "to 65536"},
-      {"file:a,block-size=1000", "power"}};
+  const std::pair<const char*, const char*> cases[] = {{"", "ram:SIZE or file:PATH"},
+                                                       {"a.img", "ram:SIZE or file:PATH"},
+                                                       {"file:", "ram:SIZE or file:PATH"},
+                                                       {"ram:lots", "lots"},
+                                                       {"ram:0", "multiple of 512"},
+                                                       {"ram:6k,block-size=4k", "multiple of 4096"},
+                                                       {"ram:1M,direct", "file:PATH"},
+                                                       {"file:a,b", "as ,,"},
+                                                       {"file:a,block-size=256", "512 to"},
+                                                       {"file:a,block-size=128k", "to 65536"},
+                                                       {"file:a,block-size=1000", "power"},
+                                                       {"rbd:i", "rbd:POOL/IMAGE"},
+                                                       {"rbd:p/", "rbd:POOL/IMAGE"},
+                                                       {"rbd:a/b/c/d", "rbd:POOL/IMAGE"},
+                                                       {"rbd:p/i@", "@SNAPSHOT"},
+                                                       {"rbd:p/i,size=1M", "file:PATH"},
+                                                       {"rbd:p/i,id=me", "user=NAME"},
+                                                       {"rbd:p/i,conf=", "needs a value"},
+                                                       {"rbd:p/i,open-timeout=nan", "give seconds"},
+                                                       {"rbd:p/i,open-timeout=0", "give seconds"},
+                                                       {"ram:1M,user=me", "rbd: volumes only"}};
   for (const auto& [text, words] : cases) {
     EXPECT_TRUE(failed_with(parse_spec(text), Errc::kInvalidArgument, words)) << text;
   }
@@ -79,6 +103,17 @@ TEST(Ram, starts_with_the_content_of_a_file_that_fits) {
   EXPECT_TRUE(failed_with(open(spec), Errc::kInvalidArgument, "longer than the volume's 512"));
 }
 
+TEST(Ram, stays_in_place_when_it_grows_and_says_how_far_it_can) {
+  const auto volume = must(open_text("ram:512"));
+  const auto before = volume->memory();
+  ASSERT_OK(volume->grow(64 * kMiB));
+  EXPECT_EQ(volume->memory().data(), before.data());
+  EXPECT_EQ(volume->memory().size(), 64 * kMiB);
+  EXPECT_EQ(resident_bytes(volume->memory()), 0);
+  EXPECT_TRUE(failed_with(volume->grow(kMiB * kGiB), Errc::kNoSpace, "at most"));
+  EXPECT_EQ(volume->size_bytes(), 64 * kMiB);
+}
+
 TEST(Ram, each_has_an_identity_of_its_own) {
   EXPECT_NE(must(open_text("ram:4k"))->info().identity, must(open_text("ram:4k"))->info().identity);
 }
@@ -117,6 +152,49 @@ TEST_F(Opening, an_existing_file_keeps_its_size_and_content) {
     EXPECT_TRUE(read_file(image_) == content);
   }
   EXPECT_TRUE(log_.holds("keeps its 8192 bytes"));
+}
+
+TEST_F(Opening, a_file_that_grew_is_the_same_volume_with_its_new_size) {
+  auto volume = must(open_image(",size=1M"));
+  const std::uint64_t identity = volume->info().identity;
+  ASSERT_OK(volume->grow(kGiB));
+  volume.reset();
+  volume = must(open_image());
+  EXPECT_EQ(volume->size_bytes(), kGiB);
+  EXPECT_EQ(volume->info().identity, identity);
+  std::filesystem::resize_file(image_, kMiB);
+  EXPECT_TRUE(failed_with(volume->grow(2 * kGiB), Errc::kIo, "shortened"));
+}
+
+// On tmpfs, because ext4 ends one block short of that.
+TEST_F(Opening, a_sparse_volume_of_16_tib_takes_no_space_and_works_at_its_end) {
+  const test::Scratch scratch("/dev/shm");
+  Driver driver(must(open_text("file:" + scratch.path("image") + ",size=16TiB")));
+  const std::uint64_t last = (std::uint64_t{16} << 40) - 512;
+  const Data data = random_bytes(512, 5);
+  EXPECT_EQ(allocated_bytes(scratch.path("image")), 0);
+  ASSERT_OK(driver.write(last, data));
+  EXPECT_TRUE(driver.read(last, 512) == data);
+  EXPECT_TRUE(driver.read(last % (4 * kGiB), 512) == Data(512));
+}
+
+TEST_F(Opening, a_hundred_idle_volumes_share_one_thread) {
+  const auto threads = [] {
+    const std::filesystem::directory_iterator tasks("/proc/self/task");
+    return std::distance(begin(tasks), end(tasks));
+  };
+  std::vector<std::shared_ptr<Volume>> volumes = {must(open_text("ram:1M"))};
+  const auto with_one = threads();
+  for (int i = 0; i < 100; ++i) {
+    write_file(scratch_.path(std::to_string(i)), Data(512));
+    volumes.push_back(must(open_text("file:" + scratch_.path(std::to_string(i)))));
+  }
+  EXPECT_LE(threads(), with_one);
+  std::vector<Request> flushes(volumes.size(), {.operation = Operation::kFlush});
+  Driver driver(volumes.front());
+  for (std::size_t i = 0; i < volumes.size(); ++i) driver.queue().start(*volumes[i], flushes[i]);
+  while (driver.queue().in_flight() != 0) EXPECT_OK(driver.next().result);
+  EXPECT_TRUE(test::eventually([&] { return threads() <= with_one; }));
 }
 
 TEST_F(Opening, an_odd_size_is_refused_or_rounded_with_the_sizes) {

@@ -1,0 +1,28 @@
+// A RADOS client of one image's own, set up so that a lock can fence and a write is durable.
+#pragma once
+
+#include <rados/librados.h>
+#include <rbd/librbd.h>
+
+#include <atomic>
+#include <memory>
+
+#include "os/error.h"
+#include "volume/spec.h"
+
+namespace farblock::volume::rbd {
+
+struct Client {
+  std::unique_ptr<void, void (*)(rados_t)> rados{nullptr, rados_shutdown};
+  std::unique_ptr<void, void (*)(rados_ioctx_t)> pool{nullptr, rados_ioctx_destroy};
+  std::unique_ptr<void, int (*)(rbd_image_t)> image{nullptr, rbd_close};
+  bool watches = true;  ///< False if it may not, and so hears of no change to the image.
+};
+
+/// Blocks. Sets `connected` once a monitor has answered.
+Result<Client> connect(const Spec& spec, std::atomic<bool>& connected);
+
+/// For what a call of Ceph's returned. kDisconnected only if this client is blocklisted.
+Result<> check(int returned, const char* action);
+
+}  // namespace farblock::volume::rbd

@@ -1,0 +1,80 @@
+// An open RBD image: all that the plug-in, which alone links librbd, offers.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "farblock/result.h"
+#include "volume/spec.h"
+#include "volume/volume.h"
+
+namespace farblock::volume {
+
+inline constexpr const char* kBlocklisted = "Ceph has blocklisted this target's client";
+
+/// A volume whose requests go to an RbdImage.
+class RbdRequester : public Volume {
+ public:
+  /// On any thread. `error` is 0 or an errno value; ESHUTDOWN means blocklisted.
+  virtual void on_done(Request& request, int error) = 0;
+};
+
+/// Has its own RADOS client, with no cache. Thread: any. Every call, start() and the destructor
+/// too, may block for as long as the cluster is silent. Errors: kDisconnected if blocklisted.
+class RbdImage {
+ public:
+  /// As they were when it was opened.
+  struct Facts {
+    std::string unique_name;  ///< Tells it from every other image and snapshot, in any cluster.
+    std::uint64_t size_bytes = 0;
+  };
+
+  struct LockOwner {
+    std::string address;
+    bool alive = false;  ///< The cluster has heard from it within its watch timeout.
+  };
+
+  virtual ~RbdImage() = default;
+
+  /// Does not block.
+  [[nodiscard]] virtual const Facts& facts() const = 0;
+
+  /// Not a flush. The request's volume is an RbdRequester.
+  virtual void start(Request& request) = 0;
+
+  /// Does not block, nor may `changed`, after which size_bytes() may give another answer.
+  virtual void watch(std::function<void()> changed) = 0;
+  virtual Result<std::uint64_t> size_bytes() = 0;
+  /// Takes the lock, and keeps it, if nobody has it.
+  virtual Result<> grow(std::uint64_t size_bytes) = 0;
+
+  virtual Result<std::optional<LockOwner>> lock_owner() = 0;
+  virtual Result<bool> has_lock() = 0;
+  /// From then on it is given to nobody who asks. Errors: kBusy.
+  virtual Result<> lock() = 0;
+  virtual Result<> unlock() = 0;
+  /// Blocklists that client first. Errors: kBusy if it is not the owner any more.
+  virtual Result<> break_lock(const std::string& address) = 0;
+
+  /// Empty if there is none.
+  virtual Result<std::string> metadata(const char* key) = 0;
+  /// Only with the lock: otherwise its owner would be asked to do it.
+  virtual Result<> set_metadata(const char* key, const std::string& value) = 0;
+};
+
+/// What the plug-in exports as kRbdPluginSymbol.
+struct RbdPlugin {
+  /// Sets `connected` once a monitor has answered.
+  Result<std::unique_ptr<RbdImage>> (*open)(const Spec& spec, std::atomic<bool>& connected);
+};
+inline constexpr const char* kRbdPluginSymbol = "farblock_rbd_v1";
+
+/// Loads the plug-in, and blocks no longer than the spec's timeout. Letting go of the image never
+/// blocks: it is closed in the background, and then `closed` is called.
+Result<std::shared_ptr<RbdImage>> open_rbd_image(const Spec& spec, std::function<void()> closed);
+
+}  // namespace farblock::volume

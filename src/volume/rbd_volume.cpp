@@ -1,0 +1,83 @@
+// A volume on an RBD image: its requests.
+//
+// librbd's asynchronous calls take locks and wait in its throttles, so no worker makes them. With
+// no cache, a write is on the OSDs' disks when it finishes: a flush or FUA has nothing left to do.
+#include "os/bytes.h"
+#include "os/error.h"
+#include "volume/crew.h"
+#include "volume/failure_log.h"
+#include "volume/kinds.h"
+#include "volume/rbd_link.h"
+
+namespace farblock::volume {
+namespace {
+
+class RbdVolume final : public RbdRequester {
+ public:
+  RbdVolume(std::shared_ptr<RbdLink> link, std::string name, LogCallback sink)
+      : link_(std::move(link)), failures_(std::move(name), std::move(sink)) {}
+
+  ~RbdVolume() override {
+    crew_.reset();
+    link_->close();
+  }
+
+  Result<> start() {
+    auto crew = Crew::in_batches([this](RequestList requests) { submit(requests); });
+    FARBLOCK_TRY(crew);
+    crew_ = std::move(*crew);
+    return {};
+  }
+
+  [[nodiscard]] const Info& info() const override { return link_->info(); }
+  [[nodiscard]] std::uint64_t size_bytes() const override { return link_->size_bytes(); }
+  Result<> grow(std::uint64_t size_bytes) override { return link_->grow(size_bytes); }
+  [[nodiscard]] Cluster* cluster() override { return link_.get(); }
+
+  void execute(Request& request) override {
+    if (request.operation == Operation::kFlush) return request.queue->finish(request, Errc::kOk);
+    crew_->add(request);
+  }
+
+  void on_done(Request& request, int error) override {
+    Errc result = Errc::kDisconnected;
+    if (error == ESHUTDOWN) {
+      link_->lose(kBlocklisted);
+    } else if (error == EROFS && !info().shared) {
+      link_->lose("its lock was taken");
+    } else {
+      result = failures_.judge(request.operation == Operation::kRead ? "read" : "write", error);
+    }
+    request.queue->finish_remotely(request, result);
+  }
+
+ private:
+  void submit(RequestList requests) {
+    const std::shared_ptr<RbdImage> image = link_->image();
+    while (Request* request = requests.pop()) {
+      if (!image || (request->operation != Operation::kRead && !link_->may_write())) {
+        request->queue->finish_remotely(*request, Errc::kDisconnected);
+      } else if (!within(request->offset_bytes, request->length_bytes, link_->image_bytes())) {
+        on_done(*request, ENODATA);  // librbd would cut it short and call that success.
+      } else {
+        image->start(*request);
+      }
+    }
+  }
+
+  const std::shared_ptr<RbdLink> link_;
+  FailureLog failures_;
+  std::unique_ptr<Crew> crew_;
+};
+
+}  // namespace
+
+Result<std::shared_ptr<Volume>> open_rbd(const Spec& spec, const LogCallback& log) {
+  auto link = RbdLink::open(spec, log);
+  if (!link) return fail(link.error(), "cannot open {}", name_of(spec.rbd));
+  auto volume = std::make_shared<RbdVolume>(std::move(*link), name_of(spec.rbd), log);
+  FARBLOCK_TRY(volume->start());
+  return volume;
+}
+
+}  // namespace farblock::volume
