@@ -45,6 +45,11 @@ class FileVolume final : public RingVolume {
   [[nodiscard]] int fd() const override { return file_.fd(); }
   [[nodiscard]] std::uint64_t size_bytes() const override { return size_bytes_; }
 
+  void watch_syncs(const std::function<void(std::uint64_t)>& on_failure) override {
+    const std::lock_guard lock(sync_mutex_);
+    on_failed_sync_ = on_failure;
+  }
+
   Result<> grow(std::uint64_t wanted_bytes) override {
     const std::lock_guard lock(growth_mutex_);
     FARBLOCK_TRY(check_growth(info(), size_bytes_, wanted_bytes));
@@ -114,7 +119,10 @@ class FileVolume final : public RingVolume {
   Errc sync() {
     const std::lock_guard lock(sync_mutex_);
     const int error = file_.sync();
-    if (error != 0) ++failed_syncs_;
+    if (error != 0) {
+      const std::uint64_t count = ++failed_syncs_;
+      if (on_failed_sync_) on_failed_sync_(count);
+    }
     return judge("sync", error);
   }
 
@@ -126,6 +134,7 @@ class FileVolume final : public RingVolume {
   std::atomic<std::uint64_t> failed_syncs_{0};
   std::mutex growth_mutex_;
   std::mutex sync_mutex_;
+  std::function<void(std::uint64_t)> on_failed_sync_;
   std::unique_ptr<Crew> syncer_;
   std::unique_ptr<Crew> crew_;  // Last: it uses the syncer.
 };

@@ -4,6 +4,7 @@
 // writer who is refused disturbs nobody, and compared again once the lock is ours.
 #include "volume/rbd_claim.h"
 
+#include <algorithm>
 #include <sstream>
 #include <thread>
 
@@ -18,6 +19,8 @@ constexpr unsigned kRecordVersion = 1;
 constexpr Duration kClaimPatience = std::chrono::seconds(1);
 constexpr Duration kLookAgainAfter = std::chrono::milliseconds(100);
 constexpr unsigned kMostRaces = 20;
+// More than any image's life holds, and far from overflowing.
+constexpr std::uint64_t kMostGenerations = std::uint64_t{1} << 62;
 
 // Kept as "VERSION GENERATION held|free CLIENT HOLDER". A later release may append words.
 struct ClaimRecord {
@@ -100,6 +103,7 @@ Obstacle obstacle_to(const Cluster::Ask& ask, const Sight& sight, bool held) {
       (ask.generation < record.generation || (ask.generation == record.generation && another))) {
     return Obstacle::kSuperseded;
   }
+  if (ask.generation > std::max(record.generation, kMostGenerations)) return Obstacle::kSuperseded;
   if (ask.force && ask.generation == 0) return Obstacle::kNone;
   const bool elsewhere = !sight.ours && sight.owner && sight.owner->alive;
   if (elsewhere && sight.owner->address != record.client) return Obstacle::kStranger;

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 
@@ -67,8 +68,9 @@ class Volume {
   /// The size now. It never falls. Takes no lock.
   [[nodiscard]] virtual std::uint64_t size_bytes() const { return info().size_bytes; }
 
-  /// Blocks until the volume durably has that size; the new part reads as zeros, except on a block
-  /// device, which must have grown already. Its present size is no error. Requests go on meanwhile.
+  /// Blocks until the volume durably has that size; requests go on meanwhile. What is added reads
+  /// as zeros, unless the storage was longer already, as a block device must be. Its present size
+  /// is no error.
   /// Errors: kInvalidArgument (smaller, or not whole blocks), kReadOnly, kNoSpace, kUnsupported.
   virtual Result<> grow(std::uint64_t size_bytes);
 
@@ -86,6 +88,10 @@ class Volume {
   /// How many syncs have failed since it was opened. A failure is counted before any flush that
   /// it could affect finishes, so a flush proves nothing about writes from before a rise.
   [[nodiscard]] virtual std::uint64_t failed_syncs() const { return 0; }
+
+  /// Once, before any request. `on_failure` gets each new failed_syncs() before any request hears
+  /// of that failure, on a thread that it may block.
+  virtual void watch_syncs(const std::function<void(std::uint64_t)>& /*on_failure*/) {}
 
   /// For Queue::start(), which has checked the request and set its `queue`. Must not block. Ends
   /// the request exactly once, now or later, with Queue::finish() or Queue::finish_remotely().
