@@ -20,7 +20,7 @@ Handler& nobody() {
 Connection::Connection(WorkerState& worker, std::uint64_t id)
     : worker_(worker), ref_{worker.mailbox, &worker, id}, handler_(&nobody()) {}
 
-Connection::~Connection() = default;
+Connection::~Connection() { leave_lobby(); }
 
 void Connection::set_deadline(std::chrono::milliseconds length) {
   deadline_length_ = std::clamp(length, {}, kLongestWait);
@@ -40,15 +40,23 @@ void Connection::on_frame(Bytes head, Bytes payload) {
   }
 }
 
+void Connection::on_peers_failure(Errc code, Bytes reason) {
+  // Callers act on the code, so a peer that has proved nothing does not get to choose it.
+  const bool stranger = state_ == State::kAdopted || (gate_ && !gate_->passed());
+  if (code == Errc::kOk || (stranger && code != Errc::kNoResources)) code = Errc::kRefused;
+  if (state_ == State::kAdopted) code = Errc::kProtocol;
+  dial_ = {};
+  fail(code, printable(text_of(reason), kLongestReasonBytes));
+}
+
 bool Connection::dispatch(const wire::Prefix& prefix, Bytes fields, Bytes payload) {
   if (prefix.type == Type::kFailure) {
-    const Errc code = errc_from_wire(prefix.value);
-    dial_ = {};
-    fail(code == Errc::kOk ? Errc::kRefused : code,
-         printable(text_of(payload), kLongestReasonBytes));
+    on_peers_failure(errc_from_wire(prefix.value), payload);
     return true;
   }
-  if (state_ < State::kOpen) return on_greeting(prefix, fields, payload);
+  if (state_ < State::kOpen) {
+    return prefix.type == Type::kProof ? on_proof(fields) : on_greeting(prefix, fields, payload);
+  }
   switch (prefix.type) {
     case Type::kSend:
     case Type::kTagged:
@@ -120,7 +128,7 @@ void Connection::on_writable() {
 
 void Connection::on_failed(Error error) {
   writable_ = false;
-  if (state_ == State::kConnecting && !dial_.places.empty()) {
+  if (state_ == State::kConnecting && !dial_.places.empty() && error.code != Errc::kAccessDenied) {
     redial_ = true;
     schedule();
   } else if (state_ == State::kLeaving || state_ == State::kLingering) {
@@ -148,23 +156,29 @@ void Connection::end(Errc status, std::optional<Error> error, State next) {
 
 void Connection::fail(Errc code, std::string_view why) {
   if (!alive()) return;
-  const char* what =
-      state_ == State::kConnecting ? "cannot connect to" : "lost the connection with";
+  const char* what = "lost the connection with";
+  if (state_ == State::kConnecting) what = "cannot connect to";
+  if (state_ == State::kAdopted && code != Errc::kDisconnected) what = "turned away";
   Error error = make_error(code, "{} {}: {}", what, peer_address_, why);
   // Nobody has a handler on it yet.
-  if (listener_)
-    log(domain().log, code == Errc::kDisconnected ? LogLevel::kDebug : LogLevel::kWarning, "{}",
-        error.message);
+  if (listener_) listener_->lobby.complain(domain().log, error, worker_.provider->now());
   end(code, std::move(error));
+}
+
+void Connection::linger(const Error& error) {
+  if (!alive()) return;
+  const bool stranger = state_ == State::kAdopted;
+  const Error ours =
+      make_error(error.code, "{} {}: {}", stranger ? "turned away" : "ended the connection with",
+                 peer_address_, error.message);
+  if (stranger) listener_->lobby.complain(domain().log, ours, worker_.provider->now());
+  end(error.code, ours, State::kLingering);
+  set_deadline(kLinger);
 }
 
 void Connection::refuse(const Error& error) {
   if (!alive()) return;
-  const Error ours =
-      make_error(error.code, "ended the connection with {}: {}", peer_address_, error.message);
-  if (state_ == State::kAdopted) log(domain().log, LogLevel::kWarning, "{}", ours.message);
-  end(error.code, ours, State::kLingering);
-  set_deadline(kLinger);
+  linger(error);
   reason_ = error.message.substr(0, kLongestReasonBytes);
   outbox.send({.type = Type::kFailure, .value = static_cast<std::uint32_t>(error.code)}, {},
               bytes_of_text(reason_));
@@ -240,6 +254,7 @@ void Connection::finish() {
   ops.fail_all(status_);
   offers.fail_all(status_);
   inbox.fail_all(status_);
+  report_turned_away();
   handler_->on_closed(*this);
   inbox.drop_unexpected();
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "fabric/address.h"
+#include "fabric/gate.h"
 #include "fabric/grants.h"
 #include "fabric/inbox.h"
 #include "fabric/keys.h"
@@ -54,6 +55,8 @@ class Connection final : public Endpoint, private LinkSink {
   /// Also tells the peer why.
   void refuse(const Error& error);
   void violated(std::string_view how);
+  /// Ends it at once if it is still short of a Request.
+  void evict(const std::string& why);
   /// Ends it with no more calls to its handler.
   void abandon();
 
@@ -104,7 +107,7 @@ class Connection final : public Endpoint, private LinkSink {
 
   enum class State : std::uint8_t {
     kConnecting,  // Until the peer's kWelcome.
-    kAdopted,     // Until the peer's kHello.
+    kAdopted,     // Until the peer's kHello, which follows the proof of a key.
     kRequested,   // Until the user's answer.
     kOpen,
     kLeaving,    // We said kBye.
@@ -127,6 +130,7 @@ class Connection final : public Endpoint, private LinkSink {
   void on_writable() override;
   void on_failed(Error error) override;
   void on_drained() override;
+  Gate* gate() override { return gate_.get(); }
 
   void configure(Handler& handler, const EndpointOptions& options);
   void set_deadline(std::chrono::milliseconds length);
@@ -138,6 +142,17 @@ class Connection final : public Endpoint, private LinkSink {
   void open();
   void on_handshake_timeout();
 
+  // In admission.cpp.
+  void introduce();
+  bool on_proof(Bytes message);
+  void follow(const ProofOutcome& outcome);
+  /// For a greeting that has come. If not, the connection has been ended.
+  bool admits_peer();
+  void leave_lobby();
+  void report_turned_away();
+
+  void linger(const Error& error);
+  void on_peers_failure(Errc code, Bytes reason);
   bool dispatch(const wire::Prefix& prefix, Bytes fields, Bytes payload);
   void announce();
   void pump();
@@ -151,6 +166,7 @@ class Connection final : public Endpoint, private LinkSink {
   Handler* handler_;
   std::vector<std::byte> own_data_;  // These two are lent to the link.
   std::string reason_;
+  std::unique_ptr<Gate> gate_;  // Null with no key.
   std::unique_ptr<Link> link_;  // Before the parts, whose imports and exports must go first.
 
  public:
@@ -192,6 +208,7 @@ class Connection final : public Endpoint, private LinkSink {
   std::uint32_t peer_unexpected_bytes_ = 0;
   Dial dial_;
   std::shared_ptr<ListenerState> listener_;
+  std::uint64_t ticket_ = 0;  // Of its listener's lobby, until it makes a Request.
   std::shared_ptr<RequestState> request_;
 };
 

@@ -58,6 +58,7 @@ void Connection::connect(const Address& address, const std::optional<os::IpAddre
   client_id_ = options.client_id;
   peer_address_ = printable(address.to_string(), 256);
   dial_.source = source;
+  if (options.key) gate_ = std::make_unique<Gate>(domain().scheme, *options.key);
   if (address.host.empty()) {
     dial_.places = {{.path = address.path}};
     dial_next();
@@ -83,6 +84,7 @@ void Connection::dial(const Result<std::vector<os::IpAddress>>& ips) {
 void Connection::dial_next() {
   link_.reset();
   outbox.clear();
+  if (gate_) gate_->reset();
   while (true) {
     const Place next = std::move(dial_.places.back());
     dial_.places.pop_back();
@@ -90,7 +92,7 @@ void Connection::dial_next() {
     if (link) {
       link_ = std::move(*link);
       writable_ = alive() && !redial_;
-      return greet(Type::kHello);
+      return introduce();
     }
     if (dial_.places.empty()) return fail(link.error().code, link.error().message);
   }
@@ -102,6 +104,11 @@ void Connection::adopt(std::unique_ptr<Incoming> incoming,
   listener_ = std::move(listener);
   set_deadline(listener_->options.timeout);
   peer_address_ = "a peer of " + listener_->address;
+  ticket_ = listener_->lobby.enter(ref_);
+  if (const KeyRing& ring = listener_->options.keys;
+      farblock::detail::KeyInternals::present(ring)) {
+    gate_ = std::make_unique<Gate>(domain().scheme, ring);
+  }
   auto link = worker_.provider->adopt(std::move(incoming), *this);
   if (!link) return fail(link.error().code, link.error().message);
   link_ = std::move(*link);
@@ -127,6 +134,7 @@ bool Connection::on_greeting(const wire::Prefix& prefix, Bytes fields, Bytes pay
       !greeting || greeting->magic != wire::kMagic) {
     return false;
   }
+  if (!admits_peer()) return true;
   // A later version offers its highest, and goes by the answer.
   if (client ? greeting->version != wire::kVersion : greeting->version < wire::kVersion) {
     refuse(make_error(Errc::kProtocol,
@@ -157,8 +165,10 @@ void Connection::request() {
   const std::lock_guard lock(listener->mutex);
   if (listener->closed) return refuse({Errc::kRefused, "the listener closed"});
   state_ = State::kRequested;
+  leave_lobby();
   request_ = std::make_shared<RequestState>(
-      RequestState{this, &worker_.worker, peer_data_, client_id_, peer_address_});
+      RequestState{this, &worker_.worker, peer_data_, client_id_, peer_address_,
+                   gate_ ? std::optional(gate_->key()) : std::nullopt, key_name_});
   listener->options.on_request(Internals::make<Request>(request_));
 }
 

@@ -47,11 +47,20 @@ bool listed_for_us_alone(int fd) {
   return true;
 }
 
+// A key that was pasted in place of its path must not be repeated in a message.
+bool looks_like_a_key(std::string_view path) {
+  return path.size() == 2 * kKeyBytes &&
+         path.find_first_not_of("0123456789abcdefABCDEF") == std::string_view::npos;
+}
+
 Result<> read_private_file(const std::string& path, KeyText& text) {
   const std::string shown = printable(path);
   // A named pipe with no writer must not hang the open, and one with a writer is waited for.
   const os::Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK));
   if (!file && errno == ENOENT) {
+    if (looks_like_a_key(path)) {
+      return fail(Errc::kNotFound, "give the path of a key file, not the key itself");
+    }
     return fail(Errc::kNotFound,
                 "there is no key file {}; check the path, or make one with `farblock keygen`",
                 shown);

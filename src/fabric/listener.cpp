@@ -2,7 +2,6 @@
 #include "fabric/address.h"
 #include "fabric/connection.h"
 #include "fabric/internals.h"
-#include "fabric/secret.h"
 #include "fabric/worker.h"
 
 namespace farblock::fabric {
@@ -26,11 +25,13 @@ void hand_over(const std::shared_ptr<ListenerState>& listener, std::unique_ptr<I
 
 }  // namespace
 
-Result<Listener> WorkerState::listen(const Place& place, ListenOptions options) {
+Result<Listener> WorkerState::listen(Place place, ListenOptions options) {
   if (!options.on_request) return fail(Errc::kInvalidArgument, "a listener needs on_request");
-  if (farblock::detail::KeyInternals::present(options.keys))
-    return fail(Errc::kUnsupported, "keys are not built yet");
-  auto listener = std::make_shared<ListenerState>();
+  if (options.max_unauthenticated == 0) {
+    return fail(Errc::kInvalidArgument, "max_unauthenticated must be at least 1");
+  }
+  place.access = {options.socket_mode, options.socket_group};
+  auto listener = std::make_shared<ListenerState>(std::move(options));
   auto opened =
       provider->listen(place, [weak = std::weak_ptr(listener)](std::unique_ptr<Incoming> incoming) {
         hand_over(weak.lock(), std::move(incoming));
@@ -42,10 +43,10 @@ Result<Listener> WorkerState::listen(const Place& place, ListenOptions options) 
     address.host = bound.ip->host();
     address.port = bound.ip->port();
   }
-  listener->options = std::move(options);
   listener->address = address.to_string();
   listener->worker = this;
   listener->provider = std::move(*opened);
+  listener->provider->make_room = [lobby = &listener->lobby] { return lobby->make_room(); };
   listeners.push_back(listener.get());
   return Internals::make<Listener>(std::move(listener));
 }

@@ -26,7 +26,10 @@ namespace farblock::fabric {
 struct Place {
   std::optional<os::IpAddress> ip;
   std::string path;
+  os::SocketAccess access;  ///< Of a listener's socket file.
 };
+
+class Gate;
 
 /// A region, as a provider sees it. Thread: any. It outlives its exports, and the memory outlives
 /// it, unless revoke() has said true.
@@ -145,6 +148,8 @@ class LinkSink {
   /// After close(): nothing can touch a buffer of this link's work, nor a region through its
   /// exports. The last call.
   virtual void on_drained() = 0;
+  /// Null unless this end has a key. It outlives the link. Any call may ask.
+  virtual Gate* gate() { return nullptr; }
 
  protected:
   ~LinkSink() = default;
@@ -163,6 +168,12 @@ class Link {
   [[nodiscard]] virtual LinkLimits limits() const = 0;
   /// Such as "192.0.2.1:40312" or "process 812".
   [[nodiscard]] virtual std::string peer_name() const = 0;
+
+  /// True: with a gate, the link has it passed before it is established, and fails otherwise.
+  /// False: the core does that, in frames.
+  [[nodiscard]] virtual bool proves_keys() const { return false; }
+  /// The core has had the gate passed. Until then the peer should get no further than frames.
+  virtual Result<> on_proven() { return {}; }
 
   virtual Posted send(WorkId id, const Frame& frame) = 0;
   virtual Posted write(WorkId /*id*/, const Transfer& /*transfer*/) { return Posted::kBusy; }
@@ -200,6 +211,9 @@ class ProviderListener {
   virtual ~ProviderListener() = default;
   /// A place that peers can connect to.
   [[nodiscard]] virtual Place place() const = 0;
+
+  /// Set by the core, for when descriptors have run out: whether some will soon be free.
+  std::function<bool()> make_room;
 };
 
 using OnIncoming = std::function<void(std::unique_ptr<Incoming>)>;

@@ -7,6 +7,9 @@ namespace farblock::fabric {
 namespace {
 
 constexpr int kAcceptsPerPoll = 32;
+// A failure drops a connection if it can. After a whole backlog of them, the listener is woken only
+// by a new one, so that it cannot spin.
+constexpr unsigned kFailuresBeforeRest = SOMAXCONN;
 
 }  // namespace
 
@@ -49,10 +52,22 @@ Result<std::unique_ptr<ProviderListener>> SocketListener::start(SocketSet& socke
 
 void SocketListener::on_ready(std::uint32_t /*events*/) {
   for (int count = 0; count < kAcceptsPerPoll; ++count) {
+    // With no descriptor left the connection would be dropped. Strangers give up theirs first.
+    if (!os::Fd::duplicate(socket_) && (count != 0 || (make_room && make_room()))) return;
     auto accepted = os::accept_connection(socket_);
-    if (!accepted) log(log_, LogLevel::kWarning, "{}", accepted.error().message);
-    if (!accepted || !*accepted) return;
+    if (!accepted) return on_failure(accepted.error());
+    if (!*accepted) return;
+    if (std::exchange(failures_, 0) >= kFailuresBeforeRest) {
+      static_cast<void>(sockets_.watch(*this, socket_, EPOLLIN));
+    }
     on_socket_(std::move(*accepted));
+  }
+}
+
+void SocketListener::on_failure(const Error& error) {
+  if (failures_ == 0) log(log_, LogLevel::kWarning, "{}", error.message);
+  if (failures_ < kFailuresBeforeRest && ++failures_ == kFailuresBeforeRest) {
+    static_cast<void>(sockets_.watch(*this, socket_, EPOLLIN | EPOLLET));
   }
 }
 

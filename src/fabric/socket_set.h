@@ -66,6 +66,7 @@ class SocketListener final : public ProviderListener, private SocketSet::Member 
  private:
   SocketListener(SocketSet& sockets, int socket) : sockets_(sockets), socket_(socket) {}
   void on_ready(std::uint32_t events) override;
+  void on_failure(const Error& error);
 
   SocketSet& sockets_;
   int socket_;
@@ -73,6 +74,7 @@ class SocketListener final : public ProviderListener, private SocketSet::Member 
   Place place_;
   OnSocket on_socket_;
   LogCallback log_;
+  unsigned failures_ = 0;  // In a row.
 };
 
 }  // namespace farblock::fabric

@@ -18,6 +18,7 @@ enum class Type : std::uint8_t {
   kBye = 4,      // A graceful close. The sender waits for us to close.
   kPing = 5,
   kPong = 6,
+  kProof = 7,  // A ProofMessage, before the greetings.
   // Messages. With kLarge an Offer stands in for the payload, and `value` names it.
   kSend = 16,
   kTagged = 17,  // The tag follows the prefix, or the offer.

@@ -150,7 +150,6 @@ Result<Endpoint*> Worker::connect(std::string_view address, Handler& handler,
   const auto parsed = detail::parse_for(domain(), address);
   FARBLOCK_TRY(parsed);
   FARBLOCK_TRY(detail::check(options.endpoint));
-  if (options.key) return fail(Errc::kUnsupported, "keys are not built yet");
   std::optional<os::IpAddress> source;
   if (!options.source.empty()) {
     const auto ip = os::parse_ip(options.source, 0);

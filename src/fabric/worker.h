@@ -8,16 +8,21 @@
 #include <vector>
 
 #include "fabric/domain.h"
+#include "fabric/lobby.h"
 #include "fabric/slices.h"
 #include "os/fd.h"
 
 namespace farblock::fabric::detail {
 
 struct ListenerState {
+  explicit ListenerState(ListenOptions given)
+      : options(std::move(given)), lobby(options.max_unauthenticated) {}
+
   /// Takes no more connections, and has the pending ones rejected.
   void close();
 
-  ListenOptions options;
+  const ListenOptions options;
+  Lobby lobby;
   std::string address;
   WorkerState* worker = nullptr;  ///< Null once it is closed.
   std::unique_ptr<ProviderListener> provider;
@@ -43,7 +48,7 @@ class WorkerState {
   /// Has the deadlines looked at soon enough for one of this length.
   void expect_deadline(Duration length);
 
-  Result<Listener> listen(const Place& place, ListenOptions options);
+  Result<Listener> listen(Place place, ListenOptions options);
   /// Ends all connections, and waits a moment for them to drain.
   void shut_down();
 

@@ -87,7 +87,7 @@ Result<Fd> connect_unix(const std::string& path, int type);
 /// Sends with no SIGPIPE; how many bytes went. Errors: kQueueFull if none could, for now.
 Result<std::size_t> send_with_fds(int socket, Bytes bytes, std::span<const int> fds = {});
 
-/// How many bytes came, 0 if none is there yet. Appends the descriptors that came, 16 at most.
+/// How many bytes came, 0 if none is there yet. Appends the descriptors that came, 32 at most.
 /// Errors: kDisconnected at the end of the stream.
 Result<std::size_t> receive_with_fds(int socket, std::span<std::byte> bytes, std::vector<Fd>& fds);
 

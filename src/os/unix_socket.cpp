@@ -18,7 +18,7 @@
 namespace farblock::os {
 namespace {
 
-constexpr std::size_t kMostFds = 16;
+constexpr std::size_t kMostFds = 32;
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
 bool is_abstract(const std::string& path) { return path.starts_with('@'); }

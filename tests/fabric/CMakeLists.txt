@@ -5,3 +5,8 @@ target_precompile_headers(fabric_fixture REUSE_FROM test_support)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX "/fixture\\.cpp$")
 farblock_test(conformance USES fabric_fixture SOURCES ${sources} LABELS threads)
+
+# Again with keys, which on tcp puts every frame through TLS.
+add_test(NAME conformance_keyed COMMAND conformance_test --gtest_brief=1)
+set_tests_properties(conformance_keyed PROPERTIES TIMEOUT 600 LABELS slow ENVIRONMENT
+  "FARBLOCK_TEST_KEY=1;FARBLOCK_TEST_LISTEN=shm,tcp://127.0.0.1:0;FARBLOCK_TEST_SCALE=0.1")

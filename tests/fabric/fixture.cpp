@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <sstream>
 
+#include "fabric/secret.h"
 #include "os/clock.h"
 #include "os/socket.h"
 
@@ -81,6 +82,16 @@ std::string name_of_address(const ::testing::TestParamInfo<std::string>& address
   return name;
 }
 
+Key key_number(std::uint64_t seed) {
+  return Key::from_secret(
+      std::span<const std::byte, kKeyBytes>(test::random_bytes(kKeyBytes, seed)));
+}
+
+std::optional<Key> usual_key() {
+  if (std::getenv("FARBLOCK_TEST_KEY") == nullptr) return std::nullopt;
+  return key_number(0);
+}
+
 std::size_t scaled(std::size_t count, std::size_t least) {
   const char* given = std::getenv("FARBLOCK_TEST_SCALE");
   const double factor = given != nullptr ? std::strtod(given, nullptr) : 1;
@@ -109,6 +120,9 @@ Node::Node(const std::string& address) : Node(must(Domain::open(address, domain_
 Node::Node(const Domain& shared) : domain(shared), worker(must(Worker::create(domain))) {}
 
 Listener Node::listen(const std::string& address, ListenOptions options) const {
+  if (const auto key = usual_key(); key && !farblock::detail::KeyInternals::present(options.keys)) {
+    must(options.keys.replace({{"usual", *key}}));
+  }
   if (address.find(':') == std::string::npos) return must(worker->listen(std::move(options)));
   return must(worker->listen(address, std::move(options)));
 }
@@ -189,7 +203,9 @@ void FabricTest::listen(ListenOptions options) {
 }
 
 void FabricTest::start_connect(Recorder& near, const ConnectOptions& options) {
-  near.endpoint = must(client_node->worker->connect(listener->address(), near, options));
+  ConnectOptions keyed = options;
+  if (!keyed.key) keyed.key = usual_key();
+  near.endpoint = must(client_node->worker->connect(listener->address(), near, keyed));
 }
 
 Request FabricTest::next_request() {

@@ -3,6 +3,7 @@
 //   FARBLOCK_TEST_LISTEN  Addresses to listen on, separated by commas. A bare scheme lets the
 //                         provider choose the place.
 //   FARBLOCK_TEST_SRQ=1   Sets DomainOptions::shared_receive_queue.
+//   FARBLOCK_TEST_KEY=1   Listeners and clients that are given no key get the usual one.
 //   FARBLOCK_TEST_SCALE   A factor for the long loops, such as 0.01 on a slow link.
 #pragma once
 
@@ -23,6 +24,11 @@ std::vector<std::string> listen_addresses();
 /// Those, and unless FARBLOCK_TEST_LISTEN is set, an IPv6 address and a host name.
 std::vector<std::string> listen_addresses_of_every_form();
 std::string name_of_address(const ::testing::TestParamInfo<std::string>& address);
+
+/// The same for the same seed.
+Key key_number(std::uint64_t seed);
+/// Nothing unless FARBLOCK_TEST_KEY is set.
+std::optional<Key> usual_key();
 
 /// `count` by FARBLOCK_TEST_SCALE, and at least `least`.
 std::size_t scaled(std::size_t count, std::size_t least = 1);

@@ -9,6 +9,7 @@
 
 #include <csignal>
 #include <cstring>
+#include <filesystem>
 
 #include "os/bytes.h"
 
@@ -28,8 +29,9 @@ class Peer final : public Handler {
       : node_(address), region_(node_.zeros(kPeerRegionBytes, Access::kReadWrite)) {
     std::memset(region_.data(), kPeerFill, kPeerRegionBytes);
     const RemoteRegion::Descriptor descriptor = region_.remote().serialize();
-    must(node_.worker->connect(address, *this,
-                               {.endpoint = {.private_data = descriptor}, .timeout = 30s}));
+    must(node_.worker->connect(
+        address, *this,
+        {.endpoint = {.private_data = descriptor}, .timeout = 30s, .key = usual_key()}));
   }
 
   // Until it is killed.
@@ -98,8 +100,13 @@ bool PeerProcessTest::start_peer(const EndpointOptions& options, Namespaces name
   std::string program = "/proc/self/exe";
   std::string flag(namespaces == Namespaces::kOurs ? kPeerFlag : kUnsharedPeerFlag);
   std::string address = listener->address();
-  char* const arguments[] = {program.data(), flag.data(), address.data(), nullptr};
-  if (posix_spawn(&pid_, program.c_str(), nullptr, nullptr, arguments, environ) != 0) {
+  std::vector<char*> arguments{program.data(), flag.data(), address.data(), nullptr};
+  if (char* emulator = std::getenv("FARBLOCK_EMULATOR")) {
+    program = std::filesystem::read_symlink(program);
+    arguments.front() = program.data();
+    arguments.insert(arguments.begin(), emulator);
+  }
+  if (posix_spawnp(&pid_, arguments.front(), nullptr, nullptr, arguments.data(), environ) != 0) {
     throw std::runtime_error("cannot start the peer");
   }
   int status = 0;

@@ -22,7 +22,8 @@ using test::must;
 
 std::vector<std::string> only_shm() {
   std::vector<std::string> addresses = listen_addresses();
-  std::erase_if(addresses, [](const std::string& address) { return address != "shm"; });
+  std::erase_if(addresses,
+                [](const std::string& address) { return address != "shm" || usual_key(); });
   return addresses;
 }
 

@@ -16,7 +16,8 @@ using test::must;
 
 std::vector<std::string> only_tcp() {
   std::vector<std::string> addresses = listen_addresses();
-  std::erase_if(addresses, [](const std::string& text) { return text != "tcp://127.0.0.1:0"; });
+  std::erase_if(addresses,
+                [](const std::string& text) { return text != "tcp://127.0.0.1:0" || usual_key(); });
   return addresses;
 }
 

@@ -195,7 +195,8 @@ TEST_P(Workers, a_peer_that_stops_receiving_holds_up_no_other) {
   Recorder near;
   Recorder far;
   polled.push_back(stalled.worker.get());
-  near.endpoint = must(stalled.worker->connect(listener->address(), near, {.timeout = 30s}));
+  near.endpoint = must(
+      stalled.worker->connect(listener->address(), near, {.timeout = 30s, .key = usual_key()}));
   accept(far);
   ASSERT_TRUE(completes(near, near->read(sink.slice(0, 1), owned.remote(), 0)));
   const std::size_t reads = scaled(200, 4);

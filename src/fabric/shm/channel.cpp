@@ -52,6 +52,15 @@ Result<> Channel::send(Note note, int fd) const {
   return {};
 }
 
+Result<> Channel::send_proof(const ProofMessage& message) const {
+  struct Packet {
+    Note note;
+    ProofMessage message;
+  };
+  FARBLOCK_TRY(os::send_with_fds(socket(), bytes_of(Packet{{Note::kProof, 0}, message})));
+  return {};
+}
+
 void Channel::ring_bell() const {
   if (peer_->wake_for.exchange(0, std::memory_order_relaxed) == 0) return;
   // A full socket wakes the peer as well, and a broken one is noticed where it is read.

@@ -4,6 +4,7 @@
 #include <bitset>
 #include <memory>
 
+#include "fabric/gate.h"
 #include "fabric/shm/layout.h"
 #include "os/mapping.h"
 
@@ -31,6 +32,7 @@ class Channel {
   [[nodiscard]] bool peer_hung_up() const;
 
   Result<> send(Note note, int fd = -1) const;
+  Result<> send_proof(const ProofMessage& message) const;
 
   /// After the stores that the peer may be waiting for. The fence pairs with the one in doze().
   void wake_peer(std::uint32_t reasons) const {

@@ -68,11 +68,14 @@ static_assert(std::atomic<std::uint64_t>::is_always_lock_free);
 
 /// One packet on the socket.
 struct Note {
-  /// First, with the Layout's descriptor and kVersion. It is answered only if that differs.
+  /// With the Layout's descriptor and kVersion: first, or after the proof of a key. It is answered
+  /// only if the version differs.
   static constexpr std::uint32_t kHello = 0x6b6c6266;
   static constexpr std::uint32_t kBell = 1;
   /// With a region's descriptor and its grant's id.
   static constexpr std::uint32_t kRegion = 2;
+  /// A ProofMessage follows. No descriptor is sent or taken until both ends have passed.
+  static constexpr std::uint32_t kProof = 3;
 
   Le32 kind;
   Le32 value;

@@ -24,13 +24,14 @@ struct Links {
 
 class ShmLink final : public Link, private SocketSet::Member {
  public:
-  /// Without memory, `channel` is waiting for the peer's hello.
+  /// Without memory, `channel` is waiting for the peer's proof or hello.
   static Result<std::unique_ptr<Link>> start(Links& links, std::shared_ptr<Channel> channel,
                                              LinkSink& sink);
   ~ShmLink() override;
 
   [[nodiscard]] LinkLimits limits() const override;
   [[nodiscard]] std::string peer_name() const override;
+  [[nodiscard]] bool proves_keys() const override { return true; }
   Posted send(WorkId id, const Frame& frame) override;
   Posted write(WorkId id, const Transfer& transfer) override;
   Posted read(WorkId id, const Transfer& transfer) override;
@@ -78,6 +79,8 @@ class ShmLink final : public Link, private SocketSet::Member {
   bool read_note();
   Result<> take_note(Bytes bytes, std::vector<os::Fd>& fds);
   Result<> take_hello(std::uint32_t version, const std::vector<os::Fd>& fds);
+  Result<> follow(const ProofOutcome& outcome);
+  Result<> take_proof(Bytes message);
   os::Fd take_fd(std::uint32_t id);
 
   Links& links_;

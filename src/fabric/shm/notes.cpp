@@ -1,4 +1,4 @@
-// What an shm link reads from its socket: the hello, bells, descriptors and the peer's end.
+// What an shm link reads from its socket: proofs, the hello, bells, descriptors and the peer's end.
 #include <algorithm>
 
 #include "fabric/shm/link.h"
@@ -27,7 +27,7 @@ void ShmLink::on_ready(std::uint32_t /*events*/) {
 
 // Whether there may be more.
 bool ShmLink::read_note() {
-  std::array<std::byte, 2 * sizeof(Note)> buffer;
+  std::array<std::byte, 2 * (sizeof(Note) + sizeof(ProofMessage))> buffer;
   std::vector<os::Fd> fds;
   const auto got = os::receive_with_fds(channel_->socket(), buffer, fds);
   if (got && *got == 0) return false;
@@ -50,6 +50,7 @@ bool ShmLink::read_note() {
 Result<> ShmLink::take_note(Bytes bytes, std::vector<os::Fd>& fds) {
   const auto note = take<Note>(bytes);
   if (note && note->kind == Note::kHello) return take_hello(note->value, fds);
+  if (note && note->kind == Note::kProof && fds.empty()) return take_proof(bytes);
   if (note && bytes.empty() && state_ == State::kOpen) {
     if (note->kind == Note::kBell) return {};
     if (note->kind == Note::kRegion && fds.size() == 1 && received_fds_.size() < kMaxGrants) {
@@ -61,6 +62,22 @@ Result<> ShmLink::take_note(Bytes bytes, std::vector<os::Fd>& fds) {
                         "the peer speaks another protocol; check the socket's path");
 }
 
+Result<> ShmLink::follow(const ProofOutcome& outcome) {
+  Result<> sent = outcome.answer ? channel_->send_proof(*outcome.answer) : Result<>();
+  if (outcome.error) return farblock::fail(*outcome.error);
+  return sent;
+}
+
+Result<> ShmLink::take_proof(Bytes message) {
+  Gate* gate = sink_.gate();
+  FARBLOCK_TRY(follow(Gate::take(gate, message)));
+  if (gate->passed() && gate->is_client()) {
+    FARBLOCK_TRY(channel_->offer_memory());
+    open();
+  }
+  return {};
+}
+
 Result<> ShmLink::take_hello(std::uint32_t version, const std::vector<os::Fd>& fds) {
   if (version != kVersion) {
     if (state_ == State::kGreeting) FARBLOCK_TRY(channel_->send({Note::kHello, kVersion}));
@@ -70,6 +87,10 @@ Result<> ShmLink::take_hello(std::uint32_t version, const std::vector<os::Fd>& f
   }
   if (state_ != State::kGreeting || fds.size() != 1) {
     return farblock::fail(Errc::kProtocol, "the peer sent a malformed greeting");
+  }
+  if (const Gate* gate = sink_.gate(); gate != nullptr && !gate->passed()) {
+    if (gate->is_client()) return farblock::fail(error_at_client(Mismatch::kKeyUnwanted));
+    return follow(refusal_for(Mismatch::kKeyNeeded));
   }
   FARBLOCK_TRY(channel_->take_memory(fds.front()));
   open();

@@ -37,7 +37,7 @@ class ShmWorker final : public ProviderWorker {
     const std::string path = place.path.empty() ? fmt::format("@farblock-{:016x}{:016x}",
                                                               os::random_id(), os::random_id())
                                                 : place.path;
-    auto opened = os::UnixListener::open(path, SOCK_SEQPACKET);
+    auto opened = os::UnixListener::open(path, SOCK_SEQPACKET, place.access);
     FARBLOCK_TRY(opened);
     const auto socket = std::make_shared<os::UnixListener>(std::move(*opened));
     return SocketListener::start(
@@ -55,7 +55,9 @@ class ShmWorker final : public ProviderWorker {
     auto socket = os::connect_unix(place.path, SOCK_SEQPACKET);
     FARBLOCK_TRY(socket);
     auto channel = std::make_shared<Channel>(std::move(*socket));
-    FARBLOCK_TRY(channel->offer_memory());
+    Gate* gate = sink.gate();
+    FARBLOCK_TRY(gate != nullptr ? channel->send_proof(gate->challenge())
+                                 : channel->offer_memory());
     return ShmLink::start(links_, std::move(channel), sink);
   }
 

@@ -1,6 +1,7 @@
 // A tcp link's life: connecting, moving frames, failing and closing.
 #include "fabric/tcp/link.h"
 
+#include "fabric/tcp/tls.h"
 #include "os/error.h"
 
 namespace farblock::fabric::tcp {
@@ -20,7 +21,12 @@ TcpLink::TcpLink(Links& links, Stream stream, State state, LinkSink& sink)
       stream_(std::move(stream)),
       state_(state),
       sender_(links.counters),
-      receiver_(sink, links.counters, links.receive_buffer.data()) {
+      receiver_(sink, links.counters, links.receive_buffer.data(), links.buffers) {
+  if (Gate* gate = sink.gate()) {
+    stream_.secure(std::make_unique<Tls>(stream_.fd(), *gate, links.buffers));
+    state_ = std::min(state_, State::kProving);
+  }
+  established_ = state_ == State::kOpen;
   links_.due.add(due_);  // The first report() starts to watch the socket.
 }
 
@@ -51,7 +57,8 @@ void TcpLink::submit() {
 void TcpLink::flush() {
   if (state_ != State::kOpen || send_error_ != 0) return;
   send_error_ = sender_.flush(stream_);
-  const bool was_blocked = std::exchange(blocked_, sender_.unsent_bytes() != 0);
+  const bool was_blocked =
+      std::exchange(blocked_, sender_.unsent_bytes() != 0 || stream_.holds_output());
   if (send_error_ != 0 || sender_.has_finished(sender_.sent_bytes()) || (refused_ && !blocked_)) {
     links_.due.add(due_);
   }
@@ -62,6 +69,7 @@ void TcpLink::report() {
   if (state_ == State::kClosed) return sink_.on_drained();
   watch();
   report_finished();
+  if (state_ == State::kOpen && stream_.holds_input()) receive();
   if (state_ != State::kOpen) return;
   if (send_error_ != 0) {
     if (receive()) return links_.due.add(due_);
@@ -82,7 +90,10 @@ void TcpLink::report_finished() {
 bool TcpLink::receive() {
   if (state_ != State::kOpen) return false;
   const bool received = receiver_.receive(stream_);
-  if (!receiver_.error()) return received;
+  if (!receiver_.error()) {
+    if (stream_.holds_input()) links_.due.add(due_);
+    return received;
+  }
   report_finished();
   fail(*receiver_.error());
   return true;
@@ -99,6 +110,7 @@ bool TcpLink::poll() {
 
 void TcpLink::on_ready(std::uint32_t events) {
   if (state_ == State::kConnecting) return finish_connecting();
+  if (state_ == State::kProving) return prove();
   if ((events & EPOLLOUT) != 0) flush();
   if ((events & ~EPOLLOUT) != 0) receive();
   consider_heating();
@@ -110,7 +122,22 @@ void TcpLink::finish_connecting() {
   if (number != 0 && number != ECONNRESET && number != EPIPE) {
     return fail(connect_error(number, stream_.peer()));
   }
+  if (!stream_.is_secure()) return open();
+  state_ = State::kProving;
+  prove();
+}
+
+void TcpLink::prove() {
+  const Result<bool> ended = stream_.shake_hands();
+  if (!ended) return fail(ended.error());
+  blocked_ = stream_.holds_output();
+  watch();
+  if (*ended && state_ == State::kProving) open();
+}
+
+void TcpLink::open() {
   state_ = State::kOpen;
+  established_ = true;
   refused_ = true;
   links_.due.add(due_);
 }
@@ -152,7 +179,7 @@ void TcpLink::fail(Error error) {
 
 void TcpLink::close() {
   // The last frame may say why, and the greeting tells a peer of another version about ours.
-  if (state_ != State::kConnecting && send_error_ == 0) sender_.flush(stream_);
+  if (established_ && send_error_ == 0) sender_.flush(stream_);
   state_ = State::kClosed;
   stop();
   stream_.close();

@@ -20,6 +20,7 @@ struct Links {
   SocketSet sockets;
   os::Mapping receive_buffer;
   Counters& counters;
+  Buffers buffers;
   WorkList<TcpLink> hot;
   WorkList<TcpLink> unsent;  ///< They have frames for the next submit().
   WorkList<TcpLink> due;     ///< They have something to tell their sinks.
@@ -29,13 +30,15 @@ struct Links {
 
 class TcpLink final : public Link, private SocketSet::Member {
  public:
-  enum class State : std::uint8_t { kConnecting, kOpen, kFailed, kClosed };
+  enum class State : std::uint8_t { kConnecting, kProving, kOpen, kFailed, kClosed };
 
+  /// `state` is kConnecting, or kOpen for a stream that is connected.
   TcpLink(Links& links, Stream stream, State state, LinkSink& sink);
   ~TcpLink() override { stop(); }
 
   [[nodiscard]] LinkLimits limits() const override;
   [[nodiscard]] std::string peer_name() const override { return stream_.peer().to_string(); }
+  [[nodiscard]] bool proves_keys() const override { return true; }
   Posted send(WorkId id, const Frame& frame) override;
   void close() override;
 
@@ -53,6 +56,8 @@ class TcpLink final : public Link, private SocketSet::Member {
  private:
   void on_ready(std::uint32_t events) override;
   void finish_connecting();
+  void prove();
+  void open();
   void report_finished();
   bool receive();
   void flush();
@@ -65,8 +70,9 @@ class TcpLink final : public Link, private SocketSet::Member {
   LinkSink& sink_;
   Stream stream_;
   State state_;
-  bool refused_ = false;  // A post was given kBusy, so on_writable() is owed.
-  bool blocked_ = false;  // The socket took less than we had.
+  bool established_ = false;  // It has been open.
+  bool refused_ = false;      // A post was given kBusy, so on_writable() is owed.
+  bool blocked_ = false;      // The socket took less than we had.
   bool worked_ = false;
   int send_error_ = 0;        // Reported once all that has arrived is delivered.
   unsigned streak_ = 0;       // Events since the worker last slept,

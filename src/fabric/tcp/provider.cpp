@@ -107,6 +107,7 @@ class TcpWorker final : public ProviderWorker {
   bool arm() override {
     if (!links_.due.empty() || !links_.unsent.empty()) return false;
     ++links_.sleeps;
+    links_.buffers.trim(now());
     bool failed = false;
     links_.hot.for_each([&](TcpLink& link) { failed |= !link.cool(); });
     return !failed;

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "fabric/gate.h"
 #include "os/error.h"
 
 namespace farblock::fabric::tcp {
@@ -18,14 +19,17 @@ constexpr std::size_t kBulkPayloadBytes = 32 * kKiB;
 constexpr std::size_t kBulkReadAheadBytes = 1 * kKiB;
 constexpr unsigned kBulkFrames = 4;
 
-Error stream_error(int number) {
-  if (number == EPIPE || number == ECONNRESET) {
-    return {Errc::kDisconnected, "the peer closed the connection"};
-  }
-  return make_error(Errc::kDisconnected, "the connection broke: {}", errno_error(number).message);
-}
+// How a TLS client starts.
+constexpr std::string_view kTlsOpening = "\x16\x03";
 
 }  // namespace
+
+Error foreign_greeting(std::string_view text) {
+  const bool ours = text.starts_with(kGreeting.substr(0, kGreeting.find('/') + 1));
+  return make_error(Errc::kProtocol, "the peer speaks another protocol{}: it began with '{}'; {}",
+                    ours ? " version" : "", printable(text.substr(0, text.find('\r')), 32),
+                    ours ? "upgrade the older side" : "check the address and the port");
+}
 
 bool Receiver::receive(Stream& stream) {
   std::size_t total_bytes = 0;
@@ -40,7 +44,8 @@ bool Receiver::receive(Stream& stream) {
     if (moved.size_bytes == 0) break;
     total_bytes += moved.size_bytes;
     absorb(moved.size_bytes);
-    if (moved.size_bytes < missing + ahead) break;
+    // A plain socket has been emptied. TLS stops at the end of what one system call brought.
+    if (moved.size_bytes < missing + ahead && (!stream.is_secure() || payload_.empty())) break;
   }
   return total_bytes != 0;
 }
@@ -71,12 +76,13 @@ bool Receiver::take_greeting(Bytes& bytes) {
   if (text.starts_with(kGreeting)) {
     bytes = bytes.subspan(kGreeting.size());
     greeted_ = true;
-  } else if (!kGreeting.starts_with(text)) {
-    const bool ours = text.starts_with(kGreeting.substr(0, kGreeting.find('/') + 1));
-    error_ =
-        make_error(Errc::kProtocol, "the peer speaks another protocol{}: it began with '{}'; {}",
-                   ours ? " version" : "", printable(text.substr(0, text.find('\r')), 32),
-                   ours ? "upgrade the older side" : "check the address and the port");
+  } else if (text.starts_with(kKeyNeededLine)) {
+    error_ = error_at_client(Mismatch::kKeyNeeded);
+  } else if (text.starts_with(kTlsOpening)) {
+    error_ = error_at_listener(Mismatch::kKeyUnwanted);
+  } else if (!kGreeting.starts_with(text) && !kKeyNeededLine.starts_with(text) &&
+             !kTlsOpening.starts_with(text)) {
+    error_ = foreign_greeting(text);
   }
   return greeted_;
 }
@@ -113,9 +119,13 @@ bool Receiver::take_frame(Bytes& bytes) {
 
 void Receiver::start_payload(Bytes head, std::size_t payload_bytes, Bytes arrived) {
   std::byte* place = sink_.place(head, payload_bytes);
-  if (place == nullptr && payload_bytes > spare_.size()) {
+  if (place == nullptr && payload_bytes > kFramePayloadBytes) {
     error_ = make_error(Errc::kProtocol, "the peer sent {} bytes that have no place to go",
                         payload_bytes);
+    return;
+  }
+  if (place == nullptr && !spare_.take()) {
+    error_ = Error{Errc::kNoResources, "there is no memory for the peer's message"};
     return;
   }
   payload_ = {place != nullptr ? place : spare_.data(), payload_bytes};
@@ -131,6 +141,7 @@ void Receiver::fill_payload(std::size_t size_bytes) {
   if (filled_bytes_ < payload_.size()) return;
   filled_bytes_ = 0;
   sink_.on_frame({kept_.data(), kept_bytes_}, std::exchange(payload_, {}));
+  spare_.give_back();
 }
 
 }  // namespace farblock::fabric::tcp

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "fabric/provider.h"
+#include "fabric/tcp/buffers.h"
 #include "fabric/tcp/stream.h"
 #include "fabric/tcp/wire.h"
 
@@ -16,8 +17,8 @@ class Receiver {
  public:
   static constexpr std::size_t kSharedBufferBytes = 256 * kKiB;
 
-  Receiver(LinkSink& sink, Counters& counters, std::byte* shared_buffer)
-      : sink_(sink), counters_(counters), buffer_(shared_buffer) {}
+  Receiver(LinkSink& sink, Counters& counters, std::byte* shared_buffer, Buffers& buffers)
+      : sink_(sink), counters_(counters), buffer_(shared_buffer), spare_(buffers) {}
   Receiver(const Receiver&) = delete;
 
   /// Reads a bounded amount and delivers its frames; whether any bytes came.
@@ -44,8 +45,8 @@ class Receiver {
   std::size_t filled_bytes_ = 0;
   std::size_t kept_bytes_ = 0;  // Otherwise kept_ has the start of a frame, up to its head's end.
   std::array<std::byte, sizeof(FramePrefix) + kMaxFrameHeadBytes> kept_;
-  // For a payload that the sink has no place for. Its pages are touched only when that happens.
-  std::array<std::byte, kFramePayloadBytes> spare_;
+  Buffers::Loan spare_;  // For a payload that the sink has no place for.
+  static_assert(kFramePayloadBytes <= Buffers::kBytes);
 };
 
 }  // namespace farblock::fabric::tcp

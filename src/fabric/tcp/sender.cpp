@@ -55,20 +55,20 @@ void Sender::add_piece(std::byte* start, std::size_t size_bytes) {
 }
 
 int Sender::flush(Stream& stream) {
-  if (unsent_bytes() == 0) return 0;
+  if (unsent_bytes() == 0) return stream.holds_output() ? stream.send({}).error : 0;
   const Moved moved = stream.send({&pieces_[first_piece_], end_piece_ - first_piece_});
   if (moved.size_bytes == 0) return moved.error;
   ++counters_.doorbells;
   sent_bytes_ += moved.size_bytes;
   if (unsent_bytes() == 0) {
     staged_bytes_ = first_piece_ = end_piece_ = 0;
-    return 0;
+    return moved.error;
   }
   std::size_t rest = moved.size_bytes;
   while (rest >= pieces_[first_piece_].iov_len) rest -= pieces_[first_piece_++].iov_len;
   iovec& cut = pieces_[first_piece_];
   cut = {static_cast<std::byte*>(cut.iov_base) + rest, cut.iov_len - rest};
-  return 0;
+  return moved.error;
 }
 
 }  // namespace farblock::fabric::tcp

@@ -4,6 +4,7 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 
+#include "fabric/tcp/tls.h"
 #include "os/error.h"
 
 namespace farblock::fabric::tcp {
@@ -64,6 +65,9 @@ Stream::Stream(os::Fd socket, const os::IpAddress& peer) : socket_(std::move(soc
   }
 }
 
+Stream::Stream(Stream&&) noexcept = default;
+Stream::~Stream() = default;
+
 Result<Stream> Stream::connect(const os::IpAddress& peer,
                                const std::optional<os::IpAddress>& source) {
   os::Fd socket = open_socket(peer);
@@ -90,19 +94,37 @@ int Stream::error() const {
   return getsockopt(fd(), SOL_SOCKET, SO_ERROR, &number, &size) == 0 ? number : errno;
 }
 
-// For one piece the plain calls are cheaper: the kernel has no header and no list to copy in.
+void Stream::secure(std::unique_ptr<Tls> tls) { tls_ = std::move(tls); }
+Result<bool> Stream::shake_hands() { return tls_->shake_hands(); }
+bool Stream::holds_output() const { return tls_ && tls_->holds_output(); }
+bool Stream::holds_input() const { return tls_ && tls_->holds_input(); }
+
 Moved Stream::send(std::span<iovec> pieces) {
-  if (pieces.size() == 1) {
-    return outcome(::send(fd(), pieces[0].iov_base, pieces[0].iov_len, MSG_NOSIGNAL));
-  }
-  const msghdr message{.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
-  return outcome(sendmsg(fd(), &message, MSG_NOSIGNAL));
+  return tls_ ? tls_->send(pieces) : send_plain(fd(), pieces);
 }
 
 Moved Stream::receive(std::span<iovec> pieces) {
-  if (pieces.size() == 1) return outcome(recv(fd(), pieces[0].iov_base, pieces[0].iov_len, 0));
+  return tls_ ? tls_->receive(pieces) : receive_plain(fd(), pieces);
+}
+
+void Stream::close() {
+  tls_.reset();
+  socket_.reset();
+}
+
+// For one piece the plain calls are cheaper: the kernel has no header and no list to copy in.
+Moved send_plain(int socket, std::span<iovec> pieces) {
+  if (pieces.size() == 1) {
+    return outcome(send(socket, pieces[0].iov_base, pieces[0].iov_len, MSG_NOSIGNAL));
+  }
+  const msghdr message{.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
+  return outcome(sendmsg(socket, &message, MSG_NOSIGNAL));
+}
+
+Moved receive_plain(int socket, std::span<iovec> pieces) {
+  if (pieces.size() == 1) return outcome(recv(socket, pieces[0].iov_base, pieces[0].iov_len, 0));
   msghdr message{.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
-  return outcome(recvmsg(fd(), &message, 0));
+  return outcome(recvmsg(socket, &message, 0));
 }
 
 Error connect_error(int number, const os::IpAddress& peer) {
@@ -113,6 +135,17 @@ Error connect_error(int number, const os::IpAddress& peer) {
   }
   const Error cause = errno_error(number);
   return make_error(cause.code, "cannot reach {}: {}", peer.to_string(), cause.message);
+}
+
+Error stream_error(int number) {
+  if (number == EPIPE || number == ECONNRESET) {
+    return {Errc::kDisconnected, "the peer closed the connection"};
+  }
+  if (number == EBADMSG) {
+    return {Errc::kDisconnected,
+            "a TLS record was damaged or forged on its way; check the network"};
+  }
+  return make_error(Errc::kDisconnected, "the connection broke: {}", errno_error(number).message);
 }
 
 Result<ListeningSocket> listen_on(const os::IpAddress& address) {

@@ -1,9 +1,9 @@
-// The byte stream under a tcp link. Nothing else reads or writes the socket, so this is where TLS
-// would go.
+// The byte stream under a tcp link. Nothing else reads or writes the socket.
 #pragma once
 
 #include <sys/uio.h>
 
+#include <memory>
 #include <optional>
 #include <span>
 
@@ -17,9 +17,17 @@ struct Moved {
   int error = 0;  ///< An errno value. The end of the stream is EPIPE.
 };
 
+Moved send_plain(int socket, std::span<iovec> pieces);
+Moved receive_plain(int socket, std::span<iovec> pieces);
+
+class Tls;
+
 /// No call blocks.
 class Stream {
  public:
+  Stream(Stream&&) noexcept;
+  ~Stream();
+
   /// Starts to connect. fd() becomes writable when that has ended, and error() then says how.
   static Result<Stream> connect(const os::IpAddress& peer,
                                 const std::optional<os::IpAddress>& source);
@@ -30,19 +38,33 @@ class Stream {
   [[nodiscard]] const os::IpAddress& peer() const { return peer_; }
   [[nodiscard]] int error() const;
 
+  /// All bytes go through `tls`, once shake_hands() has said true.
+  void secure(std::unique_ptr<Tls> tls);
+  [[nodiscard]] bool is_secure() const { return tls_ != nullptr; }
+  Result<bool> shake_hands();
+
+  /// No piece is empty. With none, it only sends what it holds.
   Moved send(std::span<iovec> pieces);
   Moved receive(std::span<iovec> pieces);
-  void close() { socket_.reset(); }
+  /// Whether it has taken bytes that the socket has not: send() again when fd() is writable.
+  [[nodiscard]] bool holds_output() const;
+  /// Whether receive() has more to give, though fd() may not be readable.
+  [[nodiscard]] bool holds_input() const;
+  void close();
 
  private:
   Stream(os::Fd socket, const os::IpAddress& peer);
 
   os::Fd socket_;
   os::IpAddress peer_;
+  std::unique_ptr<Tls> tls_;
 };
 
 /// Why a connection to `peer` could not be made, from an errno value.
 Error connect_error(int number, const os::IpAddress& peer);
+
+/// Why a stream has ended, from Moved::error.
+Error stream_error(int number);
 
 struct ListeningSocket {
   os::Fd socket;

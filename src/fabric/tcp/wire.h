@@ -1,4 +1,5 @@
-// What travels on a tcp link: a greeting each way, then frames.
+// What travels on a tcp link: a greeting each way, then frames. With a key, all of it
+// is inside TLS, which starts with the first byte.
 #pragma once
 
 #include <string_view>
@@ -11,6 +12,11 @@ namespace farblock::fabric::tcp {
 
 /// A whole line, so that a server of a text protocol answers at once, and so gives itself away.
 inline constexpr std::string_view kGreeting = "farblock/1\r\n";
+/// What a listener with keys answers to a greeting that came outside TLS.
+inline constexpr std::string_view kKeyNeededLine = "farblock/1 needs a key\r\n";
+
+/// For a peer that began with `text`, which is neither.
+Error foreign_greeting(std::string_view text);
 
 /// The frame's head and payload follow, with no padding.
 struct FramePrefix {

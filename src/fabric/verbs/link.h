@@ -30,6 +30,7 @@ class VerbsLink final : public Link {
 
   [[nodiscard]] LinkLimits limits() const override;
   [[nodiscard]] std::string peer_name() const override { return id_.peer_address().to_string(); }
+  Result<> on_proven() override { return pair_->allow_access(); }
   Posted send(WorkId id, const Frame& frame) override;
   Posted write(WorkId id, const Transfer& transfer) override;
   Posted read(WorkId id, const Transfer& transfer) override;

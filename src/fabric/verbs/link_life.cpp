@@ -37,7 +37,7 @@ void VerbsLink::accept(const Hello& theirs) {
   Result<> step = watcher_.start(id_.fd());
   if (step) step = build();
   if (step) step = agree_with(theirs);
-  if (step) step = pair_->connect(id_, terms_, worker_.options());
+  if (step) step = pair_->connect(id_, terms_, worker_.options(), sink_.gate() != nullptr);
   if (step) step = id_.accept(*pair_->get(), offer());
   if (step) {
     state_ = State::kAccepted;
@@ -115,7 +115,7 @@ Result<> VerbsLink::take_answer(const CmEvent& event) {
   FARBLOCK_TRY(agree_with(*theirs));
   // On iWARP the kernel has done both.
   if (event.type == RDMA_CM_EVENT_CONNECT_RESPONSE) {
-    FARBLOCK_TRY(pair_->connect(id_, terms_, worker_.options()));
+    FARBLOCK_TRY(pair_->connect(id_, terms_, worker_.options(), sink_.gate() != nullptr));
     FARBLOCK_TRY(id_.establish());
   }
   open();

@@ -125,10 +125,13 @@ void QueuePair::amend_path(ibv_ah_attr& path, const Terms& terms,
   if (!is_roce()) path.sl = options.service_level.value_or(path.sl);
 }
 
-Result<> QueuePair::connect(const CmId& id, const Terms& terms, const DomainOptions& options) {
+Result<> QueuePair::connect(const CmId& id, const Terms& terms, const DomainOptions& options,
+                            bool guarded) {
   // The rights of remote access are known only now. We have no use for atomics.
-  FARBLOCK_TRY(enter(IBV_QPS_INIT, id, [](ibv_qp_attr& attributes) {
+  FARBLOCK_TRY(enter(IBV_QPS_INIT, id, [&](ibv_qp_attr& attributes) {
     attributes.qp_access_flags &= ~unsigned{IBV_ACCESS_REMOTE_ATOMIC};
+    if (guarded && !device_->is_iwarp())
+      withheld_access_ = std::exchange(attributes.qp_access_flags, 0);
   }));
   FARBLOCK_TRY(enter(IBV_QPS_RTR, id, [&](ibv_qp_attr& attributes) {
     attributes.path_mtu = std::min(attributes.path_mtu, terms.mtu);
@@ -138,6 +141,15 @@ Result<> QueuePair::connect(const CmId& id, const Terms& terms, const DomainOpti
   }));
   return enter(IBV_QPS_RTS, id,
                [&](ibv_qp_attr& attributes) { attributes.max_rd_atomic = terms.read_depth; });
+}
+
+Result<> QueuePair::allow_access() {
+  if (withheld_access_ == 0) return {};
+  ibv_qp_attr attributes{.qp_state = IBV_QPS_RTS, .qp_access_flags = withheld_access_};
+  if (const int error = ibv_modify_qp(get(), &attributes, IBV_QP_STATE | IBV_QP_ACCESS_FLAGS)) {
+    return fail(errno_error(error), "{} refuses to allow remote access", device_->name());
+  }
+  return {};
 }
 
 std::string QueuePair::describe() const {

@@ -37,8 +37,10 @@ class QueuePair {
   /// All but the credits.
   [[nodiscard]] Hello offer() const;
 
-  /// Makes it ready to receive and to send.
-  Result<> connect(const CmId& id, const Terms& terms, const DomainOptions& options);
+  /// Makes it ready to receive and to send. If `guarded`, the device refuses the peer's reads and
+  /// writes until allow_access(), whatever key it guesses; but on iWARP the kernel sets the rights.
+  Result<> connect(const CmId& id, const Terms& terms, const DomainOptions& options, bool guarded);
+  Result<> allow_access();
   /// Device, port, GID, MTU and class of service, as the device has them.
   [[nodiscard]] std::string describe() const;
 
@@ -60,6 +62,7 @@ class QueuePair {
   ibv_port_attr port_;
   std::optional<ibv_gid_entry> roce_v2_gid_;
   SendLimits limits_;
+  unsigned withheld_access_ = 0;
   Owned<ibv_qp> pair_;
 };
 

@@ -1,0 +1,75 @@
+// Limiting what strangers can take of descriptors, memory and the log.
+#include "fabric/lobby.h"
+
+#include <sys/resource.h>
+
+#include "fabric/connection.h"
+
+namespace farblock::fabric::detail {
+namespace {
+
+// A connection can need several descriptors.
+constexpr int kEvictedForRoom = 8;
+constexpr Duration kWarningPeriod = std::chrono::seconds(10);
+constexpr unsigned kWarningsPerPeriod = 20;
+
+std::size_t share_of_descriptors() {
+  rlimit limit{RLIM_INFINITY, RLIM_INFINITY};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return static_cast<std::size_t>(std::clamp<rlim_t>(limit.rlim_cur / 4, 1, UINT32_MAX));
+}
+
+}  // namespace
+
+Lobby::Lobby(std::size_t most) : most_(std::min(most, share_of_descriptors())) {}
+
+std::uint64_t Lobby::enter(const ConnectionRef& connection) {
+  const std::lock_guard lock(mutex_);
+  if (waiting_.size() >= most_) {
+    evict_oldest(fmt::format("it was the oldest of {} unauthenticated connections", most_));
+  }
+  waiting_.emplace(++last_ticket_, connection);
+  return last_ticket_;
+}
+
+void Lobby::leave(std::uint64_t ticket) {
+  const std::lock_guard lock(mutex_);
+  waiting_.erase(ticket);
+}
+
+bool Lobby::make_room() {
+  const std::lock_guard lock(mutex_);
+  if (waiting_.empty()) return false;
+  for (int count = 0; count < kEvictedForRoom && !waiting_.empty(); ++count) {
+    evict_oldest("it was unauthenticated when the server ran out of descriptors");
+  }
+  return true;
+}
+
+void Lobby::evict_oldest(const std::string& why) {
+  waiting_.begin()->second.post([why](Connection& connection) { connection.evict(why); });
+  waiting_.erase(waiting_.begin());
+}
+
+void Lobby::complain(const LogCallback& sink, const Error& error, TimePoint now) {
+  LogLevel level = LogLevel::kDebug;
+  std::uint64_t unsaid = 0;
+  if (error.code != Errc::kDisconnected) {
+    const std::lock_guard lock(mutex_);
+    if (now >= period_end_) {
+      period_end_ = now + kWarningPeriod;
+      warnings_ = 0;
+    }
+    if (warnings_ < kWarningsPerPeriod) {
+      ++warnings_;
+      level = LogLevel::kWarning;
+      unsaid = std::exchange(demoted_, 0);
+    } else {
+      ++demoted_;
+    }
+  }
+  if (unsaid == 0) return log(sink, level, "{}", error.message);
+  log(sink, level, "{} ({} more were turned away since the last such line)", error.message, unsaid);
+}
+
+}  // namespace farblock::fabric::detail

@@ -1,0 +1,40 @@
+// A listener's connections that are short of a Request, on whichever workers they are.
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "fabric/connection_ref.h"
+#include "os/clock.h"
+
+namespace farblock::fabric::detail {
+
+/// When it is full the oldest goes, not the newest: silent peers cannot keep a real one out.
+/// Thread: any.
+class Lobby {
+ public:
+  /// Takes no more than a share of the process's descriptors, whatever `most` is.
+  explicit Lobby(std::size_t most);
+
+  /// A ticket for leave(), which is never 0.
+  std::uint64_t enter(const ConnectionRef& connection);
+  void leave(std::uint64_t ticket);
+  /// Has a few of the oldest ended, for their descriptors; false if there are none.
+  bool make_room();
+
+  /// Logs why one was turned away. In a flood most lines are demoted, and counted in a later one.
+  void complain(const LogCallback& sink, const Error& error, TimePoint now);
+
+ private:
+  void evict_oldest(const std::string& why);
+
+  const std::size_t most_;
+  std::mutex mutex_;
+  std::map<std::uint64_t, ConnectionRef> waiting_;
+  std::uint64_t last_ticket_ = 0;
+  TimePoint period_end_;
+  unsigned warnings_ = 0;  // In this period.
+  std::uint64_t demoted_ = 0;
+};
+
+}  // namespace farblock::fabric::detail
