@@ -48,7 +48,7 @@ def host_of(rig: Rig) -> str:
 def reads(rig: Rig, io_bytes: int, depth: int) -> Sample:
     listen = f"rdma://{host_of(rig)}:0"
     target = start_remotely(rig, [rig.options.remote_farblock, "target", "--listen", listen,
-                                  "--volume", f"bench=ram:{rig.size_bytes}"])
+                                  "--insecure", "--volume", f"bench=ram:{rig.size_bytes}"])
     address = target.wait_for_line("ready").split()[1]
     flags = ["--pattern", "randread", "--io-size", io_bytes, "--depth", depth,
              "--seconds", rig.seconds, "--json"]

@@ -10,6 +10,7 @@ void add_target(Command program);
 void add_bridge(Command program);
 void add_status(Command program);
 void add_reload(Command program);
+void add_keygen(Command program);
 
 // Tools for disks.
 void add_list(Command program);

@@ -7,6 +7,7 @@ namespace farblock::cli {
 
 void add_connection_flags(Command command, DiskOptions& into) {
   into.log = log_to_standard_error();
+  add_key_flag(command, into.key);
   command.seconds("--control-timeout", into.control_timeout,
                   "For connecting and for each control step (5)");
   add_rdma_flags(command, into.fabric);

@@ -6,7 +6,7 @@
 
 namespace farblock::cli {
 
-/// --control-timeout and the RDMA flags; and sends warnings to standard error.
+/// --key-file, --control-timeout and the RDMA flags; and sends warnings to standard error.
 void add_connection_flags(Command command, DiskOptions& into);
 
 /// --io-timeout and --force.
@@ -14,6 +14,7 @@ void add_io_flags(Command command, DiskOptions& into);
 
 inline constexpr const char* kAddressForms =
     "An address is tcp://HOST[:PORT]/VOLUME, rdma://..., ucx://..., shm:SOCKET/VOLUME or\n"
-    "vhost:SOCKET. /VOLUME may be left out when the target has one volume.";
+    "vhost:SOCKET. /VOLUME may be left out when the target has one volume.\n"
+    "ADDRESS,ADDRESS gives several paths to one volume, for failover.";
 
 }  // namespace farblock::cli

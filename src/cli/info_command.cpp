@@ -4,6 +4,7 @@
 #include "cli/json.h"
 #include "cli/print.h"
 #include "os/units.h"
+#include "tools/open_disk.h"
 
 namespace farblock::cli {
 namespace {
@@ -48,7 +49,7 @@ void add_info(Command program) {
   add_connection_flags(command, flags.disk);
   command.footer(kAddressForms);
   command.run([&flags]() -> Result<> {
-    const auto disk = Disk::open(flags.address, flags.disk);
+    const auto disk = tools::open_disk(flags.address, flags.disk);
     FARBLOCK_TRY(disk);
     (flags.json ? print_info_json : print_info_text)(disk->info());
     return {};

@@ -17,6 +17,7 @@ void add_commands(Command program) {
   add_bridge(program);
   add_status(program);
   add_reload(program);
+  add_keygen(program);
 
   // Tools for disks.
   add_list(program);

@@ -7,6 +7,8 @@
 #include <cstdio>
 #include <list>
 
+#include "service/keys.h"
+
 namespace farblock::cli {
 
 struct detail::OptionState {
@@ -91,7 +93,7 @@ Result<> read_option(const CommandState& command, const OptionState& state) {
   for (const std::string& value : values) {
     if (value.empty()) return wrong_usage(command, name_of(state) + " is empty");
     if (auto read = state.reader(value); !read) {
-      return fail(Errc::kInvalidArgument, "{}: {}", name_of(state), read.error().message);
+      return fail(read.error(), "{}", name_of(state));
     }
   }
   return {};
@@ -148,13 +150,17 @@ void Command::run(std::function<Result<>()> action) { state_->action = std::move
 void Command::hold(std::shared_ptr<void> kept) { state_->kept.push_back(std::move(kept)); }
 
 Option Command::flag(const std::string& names, bool& into, const std::string& help) {
-  CLI::Option* option = state_->app->add_flag(names)->description(help)->group(state_->group);
-  option->disable_flag_override();
-  const auto set = [&into](const std::string&) -> Result<> {
+  return flag(names, help, [&into](const std::string&) -> Result<> {
     into = true;
     return {};
-  };
-  return Option(&state_->options.emplace_back(OptionState{option, "", set, false, true}));
+  });
+}
+
+Option Command::flag(const std::string& names, const std::string& help, Reader reader) {
+  CLI::Option* option = state_->app->add_flag(names)->description(help)->group(state_->group);
+  option->disable_flag_override();
+  return Option(
+      &state_->options.emplace_back(OptionState{option, "", std::move(reader), false, true}));
 }
 
 Option Command::custom(const std::string& names, const std::string& form, const std::string& help,
@@ -179,7 +185,7 @@ int run_program(int argc, char** argv, void (*declare)(Command)) {
   }
   if (outcome) return 0;
   std::fprintf(stderr, "%s: %s\n", chosen(root).back()->path.c_str(),
-               outcome.error().message.c_str());
+               service::without_keys(outcome.error().message).c_str());
   return outcome.error().code == Errc::kInvalidArgument ? kWrongUsage : kFailure;
 }
 

@@ -15,6 +15,7 @@
 
 #include "os/error.h"
 #include "os/text.h"
+#include "service/values.h"
 
 namespace farblock::cli {
 
@@ -40,10 +41,10 @@ struct Stored<std::vector<T>> : Stored<T> {
 template <typename T>
 inline constexpr std::uint64_t kMost = std::numeric_limits<typename Stored<T>::Value>::max();
 
-Result<std::uint64_t> read_count(std::string_view text, std::uint64_t least, std::uint64_t most);
-Result<std::uint64_t> read_size(std::string_view text, std::uint64_t least, std::uint64_t most);
-Result<std::chrono::milliseconds> read_seconds(std::string_view text, bool allow_zero);
-Result<std::size_t> read_choice(std::string_view text, const std::vector<std::string>& words);
+using service::read_choice;
+using service::read_count;
+using service::read_seconds;
+using service::read_size;
 
 }  // namespace detail
 
@@ -96,6 +97,8 @@ class Command {
   }
 
   Option flag(const std::string& names, bool& into, const std::string& help);
+  /// A flag with no value. `reader` gets "true".
+  Option flag(const std::string& names, const std::string& help, Reader reader);
   Option custom(const std::string& names, const std::string& form, const std::string& help,
                 Reader reader);
 

@@ -7,6 +7,7 @@
 #include "cli/commands.h"
 #include "cli/latency.h"
 #include "cli/shared_flags.h"
+#include "service/keys.h"
 
 namespace farblock::cli {
 namespace {
@@ -56,6 +57,7 @@ const tools::PerfSettings& prepared(tools::PerfSettings& settings) {
 
 tools::PerfSettings& add_settings(Command command) {
   auto& settings = command.keep<tools::PerfSettings>();
+  add_key_flag(command, settings.key);
   command.count("--cpu", settings.cpu, "The core to run on");
   add_rdma_flags(command, settings.fabric);
   return settings;
@@ -70,8 +72,13 @@ void add_server(Command command) {
       .required();
   command.text("--folder", options.folder, "PATH", "Allow persistent flushes, to files made here");
   command.size("--memory", options.memory_bytes, "The most for all clients together (1GiB)", 1);
+  auto& insecure = command.keep<bool>();
+  command.flag("--insecure", insecure, "With no key, let in everyone who can reach the address");
   auto& settings = add_settings(command);
-  command.run([&] {
+  command.run([&]() -> Result<> {
+    if (!settings.key && !insecure) FARBLOCK_TRY(service::refuse_exposed(options.address));
+    service::log_protection({options.address}, settings.key.has_value(),
+                            log_to_standard_error(true));
     return tools::serve_perf(prepared(settings), options, [](const std::string& address) {
       std::printf("ready %s\n", address.c_str());
     });

@@ -3,17 +3,48 @@
 
 #include <cstdio>
 
+#include "service/flags.h"
+#include "service/keys.h"
+
 namespace farblock::cli {
+namespace {
+
+void add_setting(Command command, const service::Setting& setting, const OnValue& on_value) {
+  const std::string flag = "--" + setting.key;
+  const std::string names =
+      setting.letter == '\0' ? flag : fmt::format("-{},{}", setting.letter, flag);
+  const auto reader = [=](const std::string& text) {
+    using Type = service::Value::Type;
+    const Type type = setting.form.empty() ? Type::kBoolean : Type::kText;
+    return on_value(setting, {.text = text, .type = type, .place = flag});
+  };
+  command.group(setting.group);
+  if (setting.form.empty()) {
+    command.flag(names, setting.help, reader);
+  } else if (const Option option = command.custom(names, setting.form, setting.help, reader);
+             setting.repeated) {
+    option.repeated();
+  }
+}
+
+Result<> take_at_once(const service::Setting& setting, const service::Value& value) {
+  return setting.take(value);
+}
+
+}  // namespace
+
+void add_flags(Command command, const service::Table& table, const OnValue& on_value) {
+  for (const service::Setting& setting : table) add_setting(command, setting, on_value);
+  command.group("Options");
+}
 
 void add_rdma_flags(Command command, fabric::DomainOptions& into) {
-  command.group("RDMA");
-  command.text("-d,--device", into.device, "DEVICE",
-               "An RDMA device's name or PCI address (the one that reaches the address)");
-  command.count("--traffic-class", into.traffic_class, "On RoCE, 0 to 255");
-  command.count("--service-level", into.service_level, "On InfiniBand, 0 to 15", 0, 15);
-  command.flag("--shared-receive-queue", into.shared_receive_queue,
-               "Let a worker's connections share one pool of receive buffers");
-  command.group("Options");
+  add_flags(command, service::rdma_settings(into), take_at_once);
+}
+
+void add_key_flag(Command command, std::optional<Key>& into) {
+  const char* const help = "The key that both sides hold, made by `farblock keygen`";
+  add_flags(command, {{"key-file", "PATH", help, service::store_key(into)}}, take_at_once);
 }
 
 LogCallback log_to_standard_error(bool verbose) {

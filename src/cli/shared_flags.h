@@ -3,8 +3,18 @@
 
 #include "cli/parser.h"
 #include "farblock/fabric_memory.h"
+#include "farblock/key.h"
+#include "service/setting.h"
 
 namespace farblock::cli {
+
+using OnValue = std::function<Result<>(const service::Setting&, const service::Value&)>;
+
+/// One flag for each setting.
+void add_flags(Command command, const service::Table& table, const OnValue& on_value);
+
+/// --key-file.
+void add_key_flag(Command command, std::optional<Key>& into);
 
 /// -d/--device, --traffic-class, --service-level and --shared-receive-queue, under a heading of
 /// their own.

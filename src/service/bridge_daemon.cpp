@@ -1,70 +1,149 @@
-// Checks a bridge's settings and runs it.
-#include <set>
+// Runs a bridge, and keeps its disks in step with its settings.
+#include <algorithm>
 
 #include "initiator/address.h"
-#include "os/error.h"
 #include "os/text.h"
-#include "os/thread.h"
-#include "service/daemons.h"
+#include "service/flags.h"
 #include "service/lifecycle.h"
-#include "service/log.h"
 
 namespace farblock::service {
 namespace {
 
-Result<> check(const bridge::Settings& settings) {
-  for (const unsigned cpu : settings.cpus) FARBLOCK_TRY(os::check_cpu(cpu));
-  std::set<std::string_view> sockets;
-  for (const bridge::DiskSettings& disk : settings.disks) {
-    FARBLOCK_TRY(initiator::parse_paths(disk.addresses));
-    if (initiator::is_disk_address(disk.socket)) {
-      return fail(Errc::kInvalidArgument,
-                  "'{}' is an address; give the socket's path alone, such as vm.sock",
-                  printable(disk.socket));
-    }
-    if (!sockets.insert(disk.socket).second) {
-      return fail(Errc::kInvalidArgument, "two disks have the socket {}; give each its own",
-                  disk.socket);
-    }
-  }
-  return {};
-}
+using bridge::DiskSettings;
+using Disks = std::vector<DiskSettings>;
+
+constexpr Duration kRemoveDiskWithin = std::chrono::seconds(3);
 
 std::string describe_limit(Duration limit) {
   return limit == Duration::zero() ? "none" : fmt::format("{:g} s", in_seconds(limit));
+}
+
+void log_disk(const DiskSettings& disk, const bridge::Settings& settings) {
+  log(settings.log, LogLevel::kInfo, "disk {}: {}{}{}", disk.socket, join(disk.addresses, " or "),
+      disk.key ? ", with a key" : "", settings.force ? ", to be taken by force" : "");
 }
 
 void log_settings(const bridge::Settings& settings) {
   log(settings.log, LogLevel::kInfo, "timeouts: control {}, I/O {}, stop {}",
       describe_limit(settings.control_timeout), describe_limit(settings.io_timeout),
       describe_limit(settings.stop_timeout));
-  for (const bridge::DiskSettings& disk : settings.disks) {
-    log(settings.log, LogLevel::kInfo, "disk {}: {}{}", disk.socket, join(disk.addresses, " or "),
-        settings.force ? ", to be taken by force" : "");
+  for (const DiskSettings& disk : settings.disks) log_disk(disk, settings);
+}
+
+DiskSettings* find_disk(Disks& disks, const std::string& socket) {
+  const auto found = std::ranges::find(disks, socket, &DiskSettings::socket);
+  return found == disks.end() ? nullptr : &*found;
+}
+
+// As far as addresses can tell. A client must not find another disk behind its socket.
+bool may_be_same_volume(const DiskSettings& old, const DiskSettings& wanted) {
+  const auto before = initiator::parse_paths(old.addresses);
+  const auto now = initiator::parse_paths(wanted.addresses);
+  return before && now && std::ranges::any_of(*now, [&](const initiator::DiskAddress& path) {
+           return std::ranges::any_of(*before, [&](const initiator::DiskAddress& earlier) {
+             return path.scheme == earlier.scheme && path.volume == earlier.volume;
+           });
+         });
+}
+
+/// Thread: one at a time.
+class DiskSet {
+ public:
+  DiskSet(bridge::Bridge& bridge, bridge::Settings settings)
+      : bridge_(bridge), settings_(std::move(settings)) {}
+
+  /// After an error nothing has changed.
+  Result<> update(Disks wanted, Changes& changes) {
+    FARBLOCK_TRY(add_new(wanted, changes));
+    Disks kept;
+    for (const DiskSettings& old : settings_.disks) {
+      if (const DiskSettings* const disk = find_disk(wanted, old.socket)) {
+        kept.push_back(*disk == old || change(old, *disk, changes) ? *disk : old);
+      } else {
+        changes.note("removed disk " + old.socket,
+                     bridge_.remove_disk(old.socket, kRemoveDiskWithin));
+      }
+    }
+    settings_.disks = std::move(kept);
+    return {};
   }
+
+ private:
+  Result<> add_new(const Disks& wanted, Changes& changes) {
+    Disks added;
+    for (const DiskSettings& disk : wanted) {
+      if (find_disk(settings_.disks, disk.socket) != nullptr) continue;
+      if (const Result<> one = bridge_.add_disk(disk); !one) {
+        for (const DiskSettings& undone : added) {
+          static_cast<void>(bridge_.remove_disk(undone.socket, kRemoveDiskWithin));
+        }
+        return fail(one.error(), "disk {}", disk.socket);
+      }
+      added.push_back(disk);
+    }
+    for (const DiskSettings& disk : added) {
+      log_disk(disk, settings_);
+      changes.note("added disk " + disk.socket);
+      settings_.disks.push_back(disk);
+    }
+    return {};
+  }
+
+  bool change(const DiskSettings& old, const DiskSettings& wanted, Changes& changes) {
+    if (!may_be_same_volume(old, wanted)) {
+      changes.needing_restart.push_back(
+          fmt::format("the volume or transport of disk {} (or remove it, reload, and add it again)",
+                      old.socket));
+      return false;
+    }
+    const Result<> changed = bridge_.change_disk(wanted);
+    changes.note("changed disk " + old.socket, changed);
+    return changed.has_value();
+  }
+
+  bridge::Bridge& bridge_;
+  bridge::Settings settings_;  ///< With the disks that run now.
+};
+
+Disks with_access(Disks disks, const os::SocketAccess& access) {
+  for (DiskSettings& disk : disks) disk.access = access;
+  return disks;
 }
 
 }  // namespace
 
-Result<> run_bridge(const BridgeSettings& settings) {
-  FARBLOCK_TRY(check(settings.bridge));
-  const LogCallback sink = open_log(settings.log_level);
-  bridge::Settings resolved = settings.bridge;
+Result<> run_bridge(const Invocation& invocation) {
+  const auto settings = load_bridge(invocation);
+  FARBLOCK_TRY(settings);
+  if (invocation.check_only) return {};
+  const ProcessSettings& process = settings->process;
+  const LogCallback sink = begin("bridge", invocation, process);
+  bridge::Settings resolved = settings->bridge;
+  resolved.disks = with_access(resolved.disks, process.sockets);
+  resolved.cpus = process.cpus;
+  resolved.fabric = process.fabric;
   resolved.log = sink;
-  begin("bridge", resolved.cpus, resolved.fabric, sink);
   log_settings(resolved);
-  for (const std::string& warning : settings.warnings) sink(LogLevel::kWarning, warning);
+  for (const std::string& warning : settings->warnings) sink(LogLevel::kWarning, warning);
 
   std::vector<std::string> addresses;
   addresses.reserve(resolved.disks.size());
-  for (const auto& disk : resolved.disks) addresses.push_back("vhost:" + disk.socket);
+  for (const DiskSettings& disk : resolved.disks) addresses.push_back("vhost:" + disk.socket);
 
   hold_stop_signals();
-  const auto bridge = bridge::Bridge::start(resolved);
-  FARBLOCK_TRY(bridge);
-  const auto stop = [&](Duration limit) { return (*bridge)->stop(limit); };
-  serve(addresses, stop, sink);
-  return {};
+  const auto started = bridge::Bridge::start(resolved);
+  FARBLOCK_TRY(started);
+  bridge::Bridge& bridge = **started;
+  DiskSet disks(bridge, resolved);
+  const auto reload = [&](const std::stop_token&) -> Result<Changes> {
+    const auto wanted = load_bridge(invocation);
+    FARBLOCK_TRY(wanted);
+    Changes changes{.needing_restart = needing_restart(process, wanted->process)};
+    FARBLOCK_TRY(disks.update(with_access(wanted->bridge.disks, process.sockets), changes));
+    return changes;
+  };
+  const auto stop = [&](Duration limit) { return bridge.stop(limit); };
+  return serve({"bridge", addresses, status_of(bridge), reload, stop}, invocation, process, sink);
 }
 
 }  // namespace farblock::service

@@ -1,139 +1,129 @@
-// Spells out the shorthands of the command line, most of which are DOCA's.
+// The settings that both daemons have, and how flags and a file combine.
 #include "service/flags.h"
 
-#include <sys/socket.h>
+#include <algorithm>
+#include <limits>
 
-#include "farblock/fabric.h"
-#include "initiator/address.h"
-#include "os/error.h"
-#include "os/fd.h"
-#include "os/folders.h"
-#include "os/text.h"
+#include "os/thread.h"
+#include "service/config_file.h"
+#include "service/metrics.h"
+#include "service/values.h"
 
 namespace farblock::service {
 namespace {
 
-constexpr std::uint32_t kDefaultBlockCount = 128;
-constexpr std::uint32_t kDefaultBlockBytes = 4096;
-constexpr const char* kDefaultVolumeName = "default";
+template <typename T>
+Setting::Take store_small(std::optional<T>& into, T most) {
+  return store(into, [most](const std::string& text) {
+    return read_count(text, 0, most).map([](std::uint64_t count) { return static_cast<T>(count); });
+  });
+}
+
+Result<> take_cpu(const Value& value, std::vector<unsigned>& into) {
+  const auto cpu = read_count(value.text, 0, std::numeric_limits<unsigned>::max());
+  FARBLOCK_TRY(cpu);
+  into.push_back(static_cast<unsigned>(*cpu));
+  return os::check_cpu(into.back());
+}
+
+auto read_log_level(const std::string& text) {
+  return read_choice(text, {"debug", "info", "warning", "error"}).map([](std::size_t index) {
+    return static_cast<LogLevel>(index);
+  });
+}
+
+}  // namespace
+
+Table rdma_settings(fabric::DomainOptions& into) {
+  Table table{
+      {.key = "device",
+       .form = "DEVICE",
+       .help = "An RDMA device's name or PCI address (the one that reaches the address)",
+       .take = store_text(into.device),
+       .letter = 'd'},
+      {"traffic-class", "N", "On RoCE, 0 to 255",
+       store_small<std::uint8_t>(into.traffic_class, 255)},
+      {"service-level", "N", "On InfiniBand, 0 to 15",
+       store_small<std::uint8_t>(into.service_level, 15)},
+      {"shared-receive-queue", "", "Let a worker's connections share one pool of receive buffers",
+       store_switch(into.shared_receive_queue)}};
+  for (Setting& setting : table) setting.group = "RDMA";
+  return table;
+}
+
+Table with_process_settings(Table own, ProcessSettings& into) {
+  const Table common{
+      {"socket-mode", "MODE", "Of the sockets that clients use (0600)",
+       store(into.sockets.mode, read_mode)},
+      {"socket-group", "GROUP", "Their group, by name or number",
+       [&into](const Value& value) {
+         into.sockets.group = value.text;
+         return os::check(into.sockets);
+       }},
+      {"metrics", "[HOST:]PORT", "Serve Prometheus metrics there (off)",
+       [&into](const Value& value) {
+         into.metrics = value.text;
+         return check_metrics_address(value.text);
+       }},
+      {.key = "cpu",
+       .form = "N",
+       .help = "One worker, pinned to this core; repeatable (up to 4, unpinned)",
+       .take = [&into](const Value& value) { return take_cpu(value, into.cpus); },
+       .repeated = true},
+      {"log-level", "WORD", "The least that is logged (info): debug, info, warning, error",
+       store(into.log_level, read_log_level)}};
+  for (const Table& part : {common, rdma_settings(into.fabric)}) {
+    own.insert(own.end(), part.begin(), part.end());
+  }
+  return own;
+}
+
+Result<> take_invocation(const Table& table, const Invocation& invocation,
+                         ProcessSettings& process) {
+  std::vector<Entry> entries;
+  if (!invocation.config_file.empty()) {
+    auto in_file = read_config_file(invocation.config_file);
+    FARBLOCK_TRY(in_file);
+    entries = std::move(*in_file);
+  }
+  for (const Entry& flag : invocation.flags) {
+    std::erase_if(entries, [&](const Entry& entry) { return entry.key == flag.key; });
+    entries.push_back(flag);
+  }
+  FARBLOCK_TRY(take_all(table, entries));
+  for (const Entry& entry : entries) {
+    if (std::ranges::find(table, entry.key, &Setting::key)->reloaded) continue;
+    for (const Value& value : entry.values) {
+      const bool off = value.type == Value::Type::kBoolean && value.text == "false";
+      if (!off) process.fixed[entry.key].push_back(value.text);
+    }
+  }
+  return {};
+}
+
+std::vector<std::string> needing_restart(const ProcessSettings& running,
+                                         const ProcessSettings& wanted) {
+  std::vector<std::string> keys;
+  for (const auto& [key, values] : wanted.fixed) {
+    const auto found = running.fixed.find(key);
+    if (found == running.fixed.end() || found->second != values) keys.push_back(key);
+  }
+  for (const auto& [key, values] : running.fixed) {
+    if (!wanted.fixed.contains(key)) keys.push_back(key);
+  }
+  return keys;
+}
 
 const char* implied_scheme(const fabric::DomainOptions& fabric) {
   return fabric.device.empty() ? "tcp" : "rdma";
 }
 
-// The IPv6 wildcard takes IPv4 too, but a kernel may be without IPv6.
-const char* every_address() {
-  return os::Fd(socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0)) ? "[::]" : "0.0.0.0";
-}
-
-Result<> add_default_volume(const TargetFlags& flags, std::vector<VolumeSettings>& volumes) {
-  if (volumes.empty()) {
-    const std::uint32_t block_bytes = flags.block_size_bytes.value_or(kDefaultBlockBytes);
-    const std::uint64_t blocks = flags.block_count.value_or(kDefaultBlockCount);
-    volumes.push_back({kDefaultVolumeName,
-                       {.size_bytes = blocks * block_bytes, .block_size_bytes = block_bytes}});
-  } else if (flags.block_count || flags.block_size_bytes) {
-    return fail(Errc::kInvalidArgument,
-                "--block-count and --block-size do not go with --volume; write "
-                "--volume NAME=ram:SIZE,block-size=SIZE");
+Table declarations_of(Table table) {
+  for (Setting& setting : table) {
+    setting.take = nullptr;
+    setting.take_table = nullptr;
   }
-  return {};
-}
-
-Result<> add_content(const std::string& path, std::vector<VolumeSettings>& volumes) {
-  std::vector<volume::Spec*> in_ram;
-  for (VolumeSettings& one : volumes) {
-    if (one.spec.kind == volume::Kind::kRam) in_ram.push_back(&one.spec);
-  }
-  if (in_ram.size() != 1) {
-    return fail(Errc::kInvalidArgument,
-                "--binary-content needs exactly one ram: volume, and there are {}", in_ram.size());
-  }
-  in_ram.front()->path = path;
-  return {};
-}
-
-// HOST:PORT[/VOLUME] gains a transport. All else stays, for the address parser to judge.
-std::string with_scheme(const std::string& address, const fabric::DomainOptions& fabric) {
-  const std::string_view host_and_port = std::string_view(address).substr(0, address.find('/'));
-  const std::size_t colon = host_and_port.find_last_not_of("0123456789");
-  const bool has_port = colon != std::string_view::npos && host_and_port[colon] == ':' &&
-                        colon + 1 < host_and_port.size();
-  if (!has_port || initiator::is_disk_address(address)) return address;
-  return fmt::format("{}://{}", implied_scheme(fabric), address);
-}
-
-Result<std::string> socket_of(const BridgeFlags& flags) {
-  if (flags.vhost_socket.empty()) return os::channel_socket(flags.command_channel_name);
-  if (flags.command_channel_name.empty()) return flags.vhost_socket;
-  return fail(Errc::kInvalidArgument,
-              "--vhost and --command-channel-name both name the disk's socket; give one");
-}
-
-}  // namespace
-
-Result<VolumeSettings> parse_volume(std::string_view text) {
-  const std::size_t equals = text.find('=');
-  if (equals == std::string_view::npos || text.find(':') < equals) {
-    return fail(Errc::kInvalidArgument,
-                "'{}' does not start with a name; write NAME=ram:SIZE or NAME=file:PATH",
-                printable(text));
-  }
-  auto spec = volume::parse_spec(text.substr(equals + 1));
-  FARBLOCK_TRY(spec);
-  return VolumeSettings{std::string(text.substr(0, equals)), std::move(*spec)};
-}
-
-Result<bridge::DiskSettings> parse_disk(std::string_view text) {
-  const std::size_t equals = text.find('=');
-  if (equals == std::string_view::npos || equals == 0 || equals + 1 == text.size()) {
-    return fail(Errc::kInvalidArgument,
-                "'{}' is not a disk; write SOCKET=ADDRESS, such as vm.sock=tcp://HOST/VOLUME",
-                printable(text));
-  }
-  return bridge::DiskSettings{std::string(text.substr(0, equals)),
-                              split_at_commas(text.substr(equals + 1))};
-}
-
-Result<TargetSettings> settings_from(const TargetFlags& flags) {
-  TargetSettings settings = flags.settings;
-  if (flags.listen_port) {
-    settings.listen.push_back(fmt::format("{}://{}:{}", implied_scheme(settings.fabric),
-                                          every_address(), *flags.listen_port));
-  }
-  if (settings.listen.empty()) {
-    settings.listen.push_back(fmt::format("tcp://127.0.0.1:{}", fabric::kDefaultPort));
-  }
-  FARBLOCK_TRY(add_default_volume(flags, settings.volumes));
-  if (!flags.binary_content.empty()) {
-    FARBLOCK_TRY(add_content(flags.binary_content, settings.volumes));
-  }
-  return settings;
-}
-
-Result<BridgeSettings> settings_from(const BridgeFlags& flags) {
-  BridgeSettings settings = flags.settings;
-  std::vector<bridge::DiskSettings>& disks = settings.bridge.disks;
-  if (!flags.storage_servers.empty()) {
-    auto socket = socket_of(flags);
-    FARBLOCK_TRY(socket);
-    disks.insert(disks.begin(), {std::move(*socket), flags.storage_servers});
-  } else if (disks.empty() || !flags.vhost_socket.empty() || !flags.command_channel_name.empty()) {
-    return fail(Errc::kInvalidArgument,
-                "--storage-server is missing; write --storage-server ADDRESS --vhost SOCKET, or "
-                "--disk SOCKET=ADDRESS");
-  }
-  for (bridge::DiskSettings& disk : disks) {
-    for (std::string& address : disk.addresses) {
-      address = with_scheme(address, settings.bridge.fabric);
-    }
-  }
-  if (!flags.representor.empty()) {
-    settings.warnings.push_back(
-        fmt::format("--representor {} has no effect: the channel is a local socket, not DOCA Comch",
-                    printable(flags.representor)));
-  }
-  return settings;
+  return table;
 }
 
 }  // namespace farblock::service

@@ -1,41 +1,36 @@
-// The daemons' flags, and the settings that their shorthands and defaults stand for.
+// The daemons' settings as users give them, by flags or in a file.
 #pragma once
 
-#include <cstdint>
-#include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "service/daemons.h"
+#include "service/setting.h"
 
 namespace farblock::service {
 
-// Errors, of all below: kInvalidArgument, in one line that shows the right form.
+// For declaring flags. They store nothing: the daemons take their flags from an Invocation.
+Table target_flags();
+Table bridge_flags();
 
-/// NAME=SPEC
-Result<VolumeSettings> parse_volume(std::string_view text);
-/// SOCKET=ADDRESS[,ADDRESS...]. Two commas in a row are one comma of an address.
-Result<bridge::DiskSettings> parse_disk(std::string_view text);
+/// --device and the other RDMA flags.
+Table rdma_settings(fabric::DomainOptions& into);
 
-struct TargetFlags {
-  TargetSettings settings;  ///< What flags give as it is.
-  std::optional<std::uint16_t> listen_port;
-  std::optional<std::uint32_t> block_count;
-  std::optional<std::uint32_t> block_size_bytes;
-  std::string binary_content;
-};
+/// A daemon's `own` settings, with those that both have.
+Table with_process_settings(Table own, ProcessSettings& into);
 
-struct BridgeFlags {
-  BridgeSettings settings;  ///< What flags give as it is.
-  std::vector<std::string> storage_servers;
-  std::string vhost_socket;
-  std::string command_channel_name;
-  std::string representor;
-};
+/// Hands the file's keys and the flags to `table`, and fills in `process.fixed`.
+Result<> take_invocation(const Table& table, const Invocation& invocation,
+                         ProcessSettings& process);
 
-Result<TargetSettings> settings_from(const TargetFlags& flags);
-/// May create the runtime folder.
-Result<BridgeSettings> settings_from(const BridgeFlags& flags);
+/// The keys that differ between the two and that only a restart can change.
+std::vector<std::string> needing_restart(const ProcessSettings& running,
+                                         const ProcessSettings& wanted);
+
+/// What a bare port or HOST:PORT means: "tcp", or with a device "rdma".
+const char* implied_scheme(const fabric::DomainOptions& fabric);
+
+/// `table` without the means to store anything.
+Table declarations_of(Table table);
 
 }  // namespace farblock::service

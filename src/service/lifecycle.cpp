@@ -3,14 +3,20 @@
 
 #include <sys/resource.h>
 #include <sys/time.h>
+#include <systemd/sd-daemon.h>
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdio>
 #include <cstdlib>
+#include <filesystem>
 
 #include "os/error.h"
 #include "os/text.h"
 #include "os/worker_count.h"
+#include "service/admin.h"
+#include "service/log.h"
+#include "service/metrics.h"
 
 namespace farblock::service {
 namespace {
@@ -18,12 +24,29 @@ namespace {
 constexpr Duration kStopWithin = std::chrono::seconds(4);
 constexpr itimerval kLastResort{.it_value = {.tv_sec = 4, .tv_usec = 700'000}};
 
-sigset_t stop_signals() {
+sigset_t signal_set(std::initializer_list<int> numbers) {
   sigset_t signals;
   sigemptyset(&signals);
-  sigaddset(&signals, SIGINT);
-  sigaddset(&signals, SIGTERM);
+  for (const int number : numbers) sigaddset(&signals, number);
   return signals;
+}
+
+void hold(std::initializer_list<int> numbers) {
+  const sigset_t signals = signal_set(numbers);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+}
+
+int next_signal() {
+  const sigset_t signals = signal_set({SIGINT, SIGTERM, SIGHUP});
+  int received = 0;
+  sigwait(&signals, &received);
+  return received;
+}
+
+[[noreturn]] void exit_at_once(int status) {
+  flush_log();
+  std::fflush(nullptr);
+  std::_Exit(status);
 }
 
 // Every connection, queue and shared region takes descriptors, and the usual soft limit is 1024.
@@ -57,41 +80,82 @@ std::string describe_rdma(const fabric::DomainOptions& fabric) {
   return join(parts, ", ");
 }
 
-}  // namespace
-
-void begin(std::string_view daemon, const std::vector<unsigned>& cpus,
-           const fabric::DomainOptions& fabric, const LogCallback& sink) {
-  raise_descriptor_limit();
-  log(sink, LogLevel::kInfo, "farblock {} {}, process {}", version(), daemon, getpid());
-  log(sink, LogLevel::kInfo, "workers: {}", describe_workers(cpus));
-  if (const std::string rdma = describe_rdma(fabric); !rdma.empty()) {
-    log(sink, LogLevel::kInfo, "rdma: {}", rdma);
-  }
+std::string absolute_or_empty(const std::string& path) {
+  std::error_code ignored;
+  return path.empty() ? "" : std::filesystem::absolute(path, ignored).string();
 }
 
-void hold_stop_signals() {
-  const sigset_t signals = stop_signals();
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-}
-
-void serve(const std::vector<std::string>& addresses, const std::function<Result<>(Duration)>& stop,
-           const LogCallback& sink) {
-  const std::string ready = fmt::format("ready {}\n", join(addresses, " "));
+void announce_ready(std::vector<std::string> words, const LogCallback& sink) {
+  words.insert(words.begin(), "ready");
+  const std::string line = join(words, " ") + "\n";
+  flush_log();  // Whoever waits for the line then finds the start in the log.
   // Not through stdio: a reader that has gone is no reason to stop, or to fail at the end.
-  if (write(STDOUT_FILENO, ready.data(), ready.size()) < 0) {
+  if (write(STDOUT_FILENO, line.data(), line.size()) < 0) {
     log(sink, LogLevel::kWarning, "cannot print the ready line: {}", errno_error(errno).message);
   }
+  sd_notify(0, "READY=1");
+}
 
-  const sigset_t signals = stop_signals();
-  int received = 0;
-  sigwait(&signals, &received);
+// All that can reach into the daemon from outside is gone when this returns.
+Result<> serve_until_stopped(const Daemon& daemon, const Invocation& invocation,
+                             const ProcessSettings& settings, const LogCallback& sink) {
+  const auto started = Reloader::start(daemon.reload, sink);
+  FARBLOCK_TRY(started);
+  Reloader& reloader = **started;
+  Result<std::unique_ptr<RequestServer>> metrics;
+  if (!settings.metrics.empty()) metrics = start_metrics(settings.metrics, daemon.status, sink);
+  FARBLOCK_TRY(metrics);
+  const auto admin = start_admin({.kind = daemon.kind,
+                                  .config_file = absolute_or_empty(invocation.config_file),
+                                  .status = daemon.status,
+                                  .reload = [&reloader] { return reloader.run(); },
+                                  .log = sink});
+  announce_ready(daemon.addresses, sink);
+
+  int received = next_signal();
+  for (; received == SIGHUP; received = next_signal()) reloader.ask();
   arm_last_resort();
+  reloader.cancel();
+  sd_notify(0, "STOPPING=1");
   log(sink, LogLevel::kInfo, "stopping on {}", received == SIGINT ? "SIGINT" : "SIGTERM");
-  if (const Result<> stopped = stop(kStopWithin); !stopped) {
-    log(sink, LogLevel::kError, "did not stop cleanly: {}", stopped.error().message);
-    std::_Exit(EXIT_FAILURE);
+  return {};
+}
+
+}  // namespace
+
+LogCallback begin(std::string_view kind, const Invocation& invocation,
+                  const ProcessSettings& settings) {
+  raise_descriptor_limit();
+  hold({SIGHUP});
+  LogCallback sink = open_log(settings.log_level);
+  log(sink, LogLevel::kInfo, "farblock {} {}, process {}", version(), kind, getpid());
+  if (!invocation.config_file.empty()) {
+    log(sink, LogLevel::kInfo, "configuration: {}", absolute_or_empty(invocation.config_file));
   }
-  log(sink, LogLevel::kInfo, "stopped");
+  log(sink, LogLevel::kInfo, "workers: {}", describe_workers(settings.cpus));
+  if (const std::string rdma = describe_rdma(settings.fabric); !rdma.empty()) {
+    log(sink, LogLevel::kInfo, "rdma: {}", rdma);
+  }
+  return sink;
+}
+
+void hold_stop_signals() { hold({SIGINT, SIGTERM}); }
+
+Result<> serve(const Daemon& daemon, const Invocation& invocation, const ProcessSettings& settings,
+               const LogCallback& sink) {
+  const Result<> served = serve_until_stopped(daemon, invocation, settings, sink);
+  if (const Result<> stopped = daemon.stop(kStopWithin); !stopped) {
+    if (!served) log(sink, LogLevel::kError, "{}", served.error().message);
+    log(sink, LogLevel::kError, "did not stop cleanly: {}", stopped.error().message);
+    exit_at_once(EXIT_FAILURE);
+  }
+  if (served) log(sink, LogLevel::kInfo, "stopped");
+  return served;
+}
+
+// The handler that is registered last runs first.
+void skip_destructors_at_exit() {
+  on_exit([](int status, void*) { exit_at_once(status); }, nullptr);
 }
 
 }  // namespace farblock::service

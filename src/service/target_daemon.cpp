@@ -1,53 +1,16 @@
-// Checks a target's settings, opens its volumes and runs it.
+// Runs a target.
 #include <algorithm>
-#include <set>
 
-#include "fabric/address.h"
-#include "os/error.h"
 #include "os/folders.h"
-#include "os/thread.h"
-#include "os/units.h"
-#include "protocol/control.h"
-#include "service/daemons.h"
+#include "os/text.h"
+#include "service/flags.h"
+#include "service/keys.h"
 #include "service/lifecycle.h"
-#include "service/log.h"
-#include "target/target.h"
+#include "service/volume_set.h"
+#include "service/volume_settings.h"
 
 namespace farblock::service {
 namespace {
-
-// A name ends an address, and addresses are listed with commas.
-Result<> check_name(const std::string& name) {
-  if (protocol::is_volume_name(name) && name.find(',') == std::string::npos) return {};
-  return fail(Errc::kInvalidArgument,
-              "'{}' cannot name a volume; use 1 to {} bytes, with no slash, comma or control "
-              "character",
-              printable(name, 64), protocol::kMaxNameBytes);
-}
-
-Result<> check(const TargetSettings& settings) {
-  for (const std::string& address : settings.listen) FARBLOCK_TRY(fabric::Address::parse(address));
-  for (const unsigned cpu : settings.cpus) FARBLOCK_TRY(os::check_cpu(cpu));
-  std::set<std::string_view> names;
-  for (const VolumeSettings& volume : settings.volumes) {
-    FARBLOCK_TRY(check_name(volume.name));
-    if (!names.insert(volume.name).second) {
-      return fail(Errc::kInvalidArgument, "two volumes are named {}; rename one", volume.name);
-    }
-  }
-  return {};
-}
-
-Result<target::NamedVolume> open_volume(const VolumeSettings& settings, const LogCallback& sink) {
-  const volume::Spec& spec = settings.spec;
-  auto volume = volume::open(spec, sink);
-  // Whatever the cause, it lies in the file and not in the settings' form.
-  if (!volume) return fail(Errc::kIo, "volume {}: {}", settings.name, volume.error().message);
-  const bool preloaded = spec.kind == volume::Kind::kRam && !spec.path.empty();
-  log(sink, LogLevel::kInfo, "volume {}: {} ({}){}", settings.name, to_string(spec),
-      format_size((*volume)->info().size_bytes), preloaded ? ", loaded from " + spec.path : "");
-  return target::NamedVolume{settings.name, std::move(*volume)};
-}
 
 std::string find_state_folder(const LogCallback& sink) {
   const auto folder = os::state_folder();
@@ -62,41 +25,78 @@ std::string find_state_folder(const LogCallback& sink) {
 }
 
 // A wildcard's listener names only one of its addresses, which hides how far it is open.
-void log_listeners(const std::vector<std::string>& asked, const std::vector<std::string>& actual,
+void log_listeners(const TargetSettings& settings, const std::vector<std::string>& actual,
                    const LogCallback& sink) {
+  const std::vector<std::string>& asked = settings.listen;
   for (std::size_t i = 0; i < actual.size(); ++i) {
     log(sink, LogLevel::kInfo, "listening on {}{}", actual[i],
         actual[i] == asked[i] ? "" : fmt::format(" (asked for {})", asked[i]));
   }
+  std::vector<std::string> names;
+  for (const NamedKey& key : settings.access.keys) names.push_back(key.name);
+  if (!names.empty()) log(sink, LogLevel::kInfo, "keys: {}", join(names, ", "));
+  log_protection(asked, !names.empty(), sink);
+}
+
+Result<std::unique_ptr<target::Target>> start_target(const TargetSettings& settings, bool has_file,
+                                                     VolumeSet& volumes, const LogCallback& sink) {
+  auto opened = volumes.open(settings);
+  FARBLOCK_TRY(opened);
+  const auto persists = [](const auto& volume) { return volume.spec.kind != volume::Kind::kRam; };
+  // A reload may bring the first volume that has state.
+  const bool has_state = has_file || std::ranges::any_of(settings.volumes, persists);
+  target::Settings resolved{.listen = settings.listen,
+                            .volumes = std::move(*opened),
+                            .access = settings.access,
+                            .sockets = settings.process.sockets,
+                            .cpus = settings.process.cpus,
+                            .fabric = settings.process.fabric,
+                            .state_folder = has_state ? find_state_folder(sink) : "",
+                            .log = sink};
+  hold_stop_signals();
+  return target::Target::start(std::move(resolved));
+}
+
+Result<> serve_target(const Invocation& invocation, const TargetSettings& settings) {
+  const LogCallback sink = begin("target", invocation, settings.process);
+  std::unique_ptr<target::Target> target;  // Outlives the threads of `volumes`, which use it.
+  VolumeSet volumes(sink);
+  auto started = start_target(settings, !invocation.config_file.empty(), volumes, sink);
+  FARBLOCK_TRY(started);
+  target = std::move(*started);
+  log_listeners(settings, target->addresses(), sink);
+  FARBLOCK_TRY(volumes.attach(*target));
+
+  const auto reload = [&](const std::stop_token& stop) -> Result<Changes> {
+    const auto wanted = load_target(invocation);
+    FARBLOCK_TRY(wanted);
+    auto changes = volumes.update(*wanted, stop);
+    FARBLOCK_TRY(changes);
+    for (std::string& key : needing_restart(settings.process, wanted->process)) {
+      changes->needing_restart.push_back(std::move(key));
+    }
+    return changes;
+  };
+  const auto stop = [&](Duration limit) {
+    volumes.release();
+    return target->stop(limit);
+  };
+  return serve({"target", target->addresses(), status_of(*target), reload, stop}, invocation,
+               settings.process, sink);
 }
 
 }  // namespace
 
-Result<> run_target(const TargetSettings& settings) {
-  FARBLOCK_TRY(check(settings));
-  const LogCallback sink = open_log(settings.log_level);
-  begin("target", settings.cpus, settings.fabric, sink);
-
-  target::Settings resolved{
-      .listen = settings.listen, .cpus = settings.cpus, .fabric = settings.fabric, .log = sink};
-  for (const VolumeSettings& one : settings.volumes) {
-    auto volume = open_volume(one, sink);
-    FARBLOCK_TRY(volume);
-    resolved.volumes.push_back(std::move(*volume));
+Result<> run_target(const Invocation& invocation) {
+  const auto settings = load_target(invocation);
+  FARBLOCK_TRY(settings);
+  if (invocation.check_only) {
+    for (const VolumeSettings& volume : settings->volumes) FARBLOCK_TRY(check_files(volume));
+    return {};
   }
-  const auto persists = [](const auto& named) { return !named.volume->info().is_ram; };
-  if (std::any_of(resolved.volumes.begin(), resolved.volumes.end(), persists)) {
-    resolved.state_folder = find_state_folder(sink);
-  }
-
-  hold_stop_signals();
-  const auto started = target::Target::start(std::move(resolved));
-  FARBLOCK_TRY(started);
-  target::Target& target = **started;
-  log_listeners(settings.listen, target.addresses(), sink);
-  const auto stop = [&](Duration limit) { return target.stop(limit); };
-  serve(target.addresses(), stop, sink);
-  return {};
+  Result<> served = serve_target(invocation, *settings);
+  if (VolumeOpening::threads_may_linger()) skip_destructors_at_exit();
+  return served;
 }
 
 }  // namespace farblock::service

@@ -10,7 +10,9 @@
 
 #include "initiator/address.h"
 #include "os/bytes.h"
+#include "os/disk_image.h"
 #include "os/error.h"
+#include "os/text.h"
 #include "os/thread.h"
 #include "tools/copy_ends.h"
 
@@ -72,20 +74,6 @@ Result<> drive(CopyEnd& end, Chunks& chunks, Handover& in, Handover& out,
   }
 }
 
-/// The name that qemu-img has for the kind of image that starts like this; null for a raw one.
-const char* image_format(std::string_view start) {
-  if (start.starts_with("QFI\xfb")) return "qcow2";
-  if (start.starts_with("KDMV") || start.starts_with("# Disk DescriptorFile")) return "vmdk";
-  return start.starts_with("vhdxfile") ? "vhdx" : nullptr;
-}
-
-std::string shell_word(const std::string& word) {
-  if (word.find_first_of(" \t\n'\"\\$`&|;<>()*?[]{}#~!") == std::string::npos) return word;
-  std::string quoted = "'";
-  for (const char letter : word) quoted += letter == '\'' ? "'\\''" : std::string(1, letter);
-  return quoted + "'";
-}
-
 bool is_socket(const std::string& path) {
   struct stat status {};
   return stat(path.c_str(), &status) == 0 && S_ISSOCK(status.st_mode);
@@ -106,7 +94,7 @@ bool resembles_address(const std::string& path) {
 /// What tells one side from every other, as far as can be known here; empty for a stream.
 Result<std::string> identity_of(const std::string& side, int standard_fd) {
   if (is_disk_address(side)) {
-    const auto address = initiator::DiskAddress::parse(side);
+    const auto address = initiator::DiskAddress::parse(split_at_commas(side).front());
     FARBLOCK_TRY(address);
     return address->to_string();
   }
@@ -217,13 +205,11 @@ class Copy {
   }
 
   void warn_of_format(Bytes start) const {
-    const char* format = image_format(text_of(start));
+    const char* format = os::image_format(text_of(start));
     if (format == nullptr) return;
     const bool has_path = options_.source != "-" && !is_disk_address(options_.source);
-    log(options_.disk.log, LogLevel::kWarning,
-        "{} is a {} image and is copied as it is, but a volume holds a raw disk; convert it with: "
-        "qemu-img convert -f {} -O raw {} disk.raw",
-        source_name_, format, format, has_path ? shell_word(options_.source) : "IMAGE");
+    log(options_.disk.log, LogLevel::kWarning, "{} is a {} image and is copied as it is, {}",
+        source_name_, format, os::how_to_convert(format, has_path ? options_.source : "IMAGE"));
   }
 
   [[nodiscard]] std::string damage() const {

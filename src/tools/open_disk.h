@@ -6,8 +6,15 @@
 
 #include "farblock/disk.h"
 #include "os/error.h"
+#include "os/text.h"
 
 namespace farblock::tools {
+
+/// `address` may be several paths to one volume, after commas. Two commas in a row are one comma.
+inline Result<Disk> open_disk(const std::string& address, const DiskOptions& options) {
+  const std::vector<std::string> paths = split_at_commas(address);
+  return paths.size() == 1 ? Disk::open(paths.front(), options) : Disk::open(paths, options);
+}
 
 /// Fails with the error of `suits`. A volume that does not suit is not taken from its writer, even
 /// with DiskOptions::force.
@@ -16,11 +23,11 @@ inline Result<Disk> open_disk(const std::string& address, const DiskOptions& opt
   if (options.force && options.writable) {
     DiskOptions looking = options;
     looking.force = looking.writable = false;
-    const auto disk = Disk::open(address, looking);
+    const auto disk = open_disk(address, looking);
     FARBLOCK_TRY(disk);
     FARBLOCK_TRY(suits(disk->info()));
   }
-  auto disk = Disk::open(address, options);
+  auto disk = open_disk(address, options);
   if (disk) FARBLOCK_TRY(suits(disk->info()));
   return disk;
 }

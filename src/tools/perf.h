@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "farblock/fabric_memory.h"
+#include "farblock/key.h"
 #include "os/units.h"
 #include "tools/histogram.h"
 
@@ -35,6 +36,7 @@ enum class PerfMode : std::uint8_t { kLatency, kBandwidth };
 /// What all three have in common. Each runs on the calling thread.
 struct PerfSettings {
   fabric::DomainOptions fabric;
+  std::optional<Key> key;
   std::optional<unsigned> cpu;
   /// Once it is set, the run ends soon and without an error.
   const std::atomic<bool>* stop = nullptr;

@@ -162,7 +162,9 @@ Result<> serve_perf(const PerfSettings& settings, const PerfServerOptions& optio
       request.reject(admitted.error().message, admitted.error().code);
     }
   };
-  const auto listener = worker.listen(options.address, {on_request});
+  fabric::ListenOptions listening{on_request};
+  if (settings.key) FARBLOCK_TRY(listening.keys.replace({{"perf", *settings.key}}));
+  const auto listener = worker.listen(options.address, listening);
   FARBLOCK_TRY(listener);
   on_ready(listener->address());
 

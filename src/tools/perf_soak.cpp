@@ -39,6 +39,7 @@ class Client final : public SoakLink {
     if (is_connected()) return fill_window();
     if (is_open() || time < retry_at_ || !soak_.wants_more()) return;
     fabric::ConnectOptions options{endpoint_options(plan_), soak_.options.timeout};
+    options.key = soak_.settings.key;
     options.endpoint.private_data = bytes_of(plan_);
     options.endpoint.timeout = options.endpoint.keep_alive = soak_.options.timeout;
     cause_ = make_error(Errc::kDisconnected, "{} closed the connection", address_);

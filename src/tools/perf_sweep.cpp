@@ -23,7 +23,7 @@ class Test final : public PerfLink {
   }
 
   Result<> connect(const std::string& address) {
-    fabric::ConnectOptions options;
+    fabric::ConnectOptions options{.key = settings_.key};
     options.endpoint.private_data = bytes_of(plan_);
     options.endpoint.depth = plan_.window;
     options.endpoint.keep_alive = kSweepKeepAlive;

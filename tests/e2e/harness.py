@@ -144,8 +144,9 @@ class Lab:
             XDG_STATE_HOME=str(self.state_folder.parent),
             UCX_NET_DEVICES="lo",
         )
-        self.env.pop("RUNTIME_DIRECTORY", None)
-        self.env.pop("STATE_DIRECTORY", None)
+        for name in ("RUNTIME_DIRECTORY", "STATE_DIRECTORY", "CREDENTIALS_DIRECTORY",
+                     "NOTIFY_SOCKET"):
+            self.env.pop(name, None)
         self._processes: list[Process] = []
 
     def __enter__(self) -> Lab:
@@ -172,6 +173,23 @@ class Lab:
     def random_file(self, name: str, size_bytes: int, seed: int = 1) -> Path:
         self.path(name).write_bytes(random.Random(seed).randbytes(size_bytes))
         return self.path(name)
+
+    def key(self, name: str) -> tuple[str, str]:
+        """The flag that gives NAME.key, which is made at its first use."""
+        if not self.path(f"{name}.key").exists():
+            self.run("keygen", f"{name}.key")
+        return "--key-file", f"{name}.key"
+
+    def own_network(self) -> list[Argument]:
+        """A prefix that runs commands in one new network namespace, which has only loopback."""
+        unshare = (require_program("unshare"), "--map-root-user", "--net")
+        up = f"{require_program('ip')} link set lo up"
+        if self.run_program(*unshare, "sh", "-c", up, status=None).returncode != 0:
+            skip_required("a network namespace cannot be made")
+        holder = self.spawn_program(*unshare, "sh", "-c", f"{up}; echo ready; exec sleep infinity")
+        holder.wait_until_ready()
+        return [require_program("nsenter"), "--target", holder.pid, "--user", "--net",
+                "--preserve-credentials"]
 
     def run_program(
         self,
@@ -239,7 +257,7 @@ class Lab:
 
     def target(self, *arguments: Argument, **options: Any) -> Process:
         """A ready target. Unless told where to listen, it takes a free loopback port."""
-        if not any(str(word).startswith("--listen") for word in arguments):
+        if not any(str(word).startswith(("--listen", "--config")) for word in arguments):
             arguments = ("--listen", "tcp://127.0.0.1:0", *arguments)
         return self.daemon("target", *arguments, **options)
 

@@ -14,7 +14,8 @@ CONTROL = 80
 
 
 def target_on(lab: Lab, *arguments: Argument, host: str = HOST, **options: object) -> Process:
-    return lab.target("--listen", f"rdma://{host}:0", *(arguments or VOLUME), **options)
+    listen = ("--listen", f"rdma://{host}:0", "--insecure")
+    return lab.target(*listen, *(arguments or VOLUME), **options)
 
 
 def limited(size_bytes: int) -> list[str]:
@@ -126,7 +127,7 @@ def test_a_low_locked_memory_limit_names_the_limit_the_need_and_the_remedy(lab):
     refused = lab.run("info", target.address, prefix=limited(64 * KIB), status=1).stderr
     assert re.search(remedy.format("64 KiB"), refused)
 
-    command = ["target", "--listen", f"rdma://{HOST}:0", "--volume", "v=ram:256MiB"]
+    command = ["target", "--listen", f"rdma://{HOST}:0", "--insecure", "--volume", "v=ram:256MiB"]
     refused = lab.run(*command, prefix=limited(128 * MIB), status=1).stderr
     assert re.search(remedy.format("128 MiB"), refused)
 
@@ -140,7 +141,7 @@ def test_a_wrong_device_or_address_is_refused_with_the_choices(lab):
 
 def test_with_a_device_bare_addresses_mean_rdma_and_the_traffic_class_applies(lab):
     settings = ["-d", DEVICE, "--traffic-class", 104]
-    target = lab.target("--listen-port", 7421, *settings)
+    target = lab.target("--listen-port", 7421, "--insecure", *settings)
     bridge = lab.bridge("--storage-server", f"{HOST}:7421", "--vhost", "v.sock", *settings)
     assert lab.json("bench", bridge.address, "--operations", 10)["errors"] == 0
     for daemon in (target, bridge):

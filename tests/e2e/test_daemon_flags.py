@@ -5,7 +5,7 @@ import socket
 import time
 
 import pytest
-from harness import KIB, MIB
+from harness import KIB, MIB, require_program
 
 RAM = ("--volume", "v=ram:1MiB")
 SERVER = ("--storage-server", "shm:t.sock/v")
@@ -70,20 +70,25 @@ def test_binary_content_that_does_not_fit_or_exist_is_refused(lab):
 
 
 def test_listen_port_takes_every_address(lab):
-    target = lab.target("--listen-port", 0)
+    network = lab.own_network()
+    target = lab.target("--listen-port", 0, "--insecure", prefix=network)
     assert "(asked for tcp://[::]:0)" in target.log() or "tcp://0.0.0.0:0)" in target.log()
     for host in ("127.0.0.1", "127.0.0.2"):
-        assert lab.json("info", f"tcp://{host}:{port_of(target)}")["size_bytes"] == 512 * KIB
+        info = lab.json("info", f"tcp://{host}:{port_of(target)}", prefix=network)
+        assert info["size_bytes"] == 512 * KIB
 
 
 def test_the_three_doca_command_lines_work_together(lab):
     lab.random_file("content", 64 * 512)
+    network = lab.own_network()
     target = lab.target(
         *("--listen-port", 0, "--cpu", LAST_CPU, "--binary-content", "content"),
-        *("--block-count", 64, "--block-size", 512),
+        *("--block-count", 64, "--block-size", 512, "--insecure"),
+        prefix=network,
     )
     bridge = lab.bridge(
-        *("--storage-server", f"127.0.0.1:{port_of(target)}", "--cpu", LAST_CPU, "-r", "3b:00.0")
+        *("--storage-server", f"127.0.0.1:{port_of(target)}", "--cpu", LAST_CPU, "-r", "3b:00.0"),
+        prefix=network,
     )
     assert bridge.address == f"vhost:{lab.runtime_folder}/doca_storage_comch"
     assert "warning: --representor 3b:00.0 has no effect" in bridge.log()
@@ -96,7 +101,7 @@ def test_the_three_doca_command_lines_work_together(lab):
 
 def test_command_channel_name_is_a_socket_in_the_runtime_folder(lab):
     lab.bridge("--storage-server", lab.target().address, "--command-channel-name", "mine")
-    assert [path.name for path in lab.runtime_folder.iterdir() if path.is_socket()] == ["mine"]
+    assert (lab.runtime_folder / "mine").is_socket()
     result = lab.json("bench", "--command-channel-name", "mine", "--operations", 10)
     assert result["operations"] == 10
 
@@ -191,8 +196,47 @@ def test_daemons_log_their_version_and_settings_unless_the_level_hides_them(lab)
     assert lab.bridge(*SERVER, "-r", "x", "--log-level", "error").log() == ""
 
 
+@pytest.mark.parametrize(
+    "daemon", [("target", "--listen", "shm:a.sock"), ("bridge", *SERVER, "--vhost", "a.sock")]
+)
+def test_sockets_are_for_their_owner_unless_a_mode_and_a_group_say_otherwise(lab, daemon):
+    group = 4242 if os.geteuid() == 0 else max(os.getgid(), *os.getgroups())
+    for flags, mode, owning_group in (
+        ((), 0o600, os.getegid()),
+        (("--socket-mode", "0660", "--socket-group", group), 0o660, group),
+    ):
+        process = lab.daemon(*daemon, *flags)
+        status = lab.path("a.sock").stat()
+        assert (status.st_mode & 0o777, status.st_gid) == (mode, owning_group)
+        assert process.stop() == 0
+    assert "no-such-group" in lab.run(*daemon, "--socket-group", "no-such-group", status=1).stderr
+
+
+@pytest.mark.parametrize("kind", ["qcow2", "vmdk", "vhdx"])
+def test_a_target_warns_of_an_image_that_is_not_raw_and_its_command_converts_it(lab, kind):
+    qemu_img = require_program("qemu-img")
+    raw = lab.random_file("raw", MIB)
+    lab.run_program(qemu_img, "convert", "-O", kind, raw, "my vm.img")
+    target = lab.target("--volume", "v=file:my vm.img,read-only", "--volume", "r=file:raw")
+    (warning,) = [line for line in target.log().splitlines() if "convert it with: " in line]
+    assert f"warning: volume v: my vm.img is a {kind} image" in warning
+    lab.run_program("sh", "-c", warning.partition("convert it with: ")[2])
+    assert lab.path("disk.raw").read_bytes()[:MIB] == raw.read_bytes()
+
+
+def test_tools_take_several_paths_to_one_volume(lab):
+    lab.target("--listen", "shm:a,b.sock", *RAM)
+    paths = "shm:down.sock/v,shm:a,,b.sock/v"
+    assert lab.json("info", paths)["size_bytes"] == MIB
+    lab.run("copy", lab.random_file("in", MIB), paths)
+    lab.run("copy", paths, "out")
+    assert lab.path("out").read_bytes() == lab.path("in").read_bytes()
+    assert lab.json("bench", paths, "--verify", "--operations", 10)["operations"] == 10
+    assert "share a transport" in lab.run("info", f"{paths},tcp://127.0.0.1:1", status=2).stderr
+
+
 def test_a_device_that_is_not_there_is_an_error_and_not_a_fall_back_to_tcp(lab):
-    done = lab.run("target", "--listen-port", 0, "--device", "absent0", status=1)
+    done = lab.run("target", "--listen-port", 0, "--insecure", "--device", "absent0", status=1)
     assert done.stdout == "" and "rdma" in done.stderr.splitlines()[-1].lower()
 
 
@@ -201,7 +245,7 @@ def test_a_device_that_is_not_there_is_an_error_and_not_a_fall_back_to_tcp(lab):
     [
         (("target", "--volume", "ram:1M"), "NAME=ram:SIZE"),
         (("target", "--volume", "file:a.img,size=1M"), "NAME=file:PATH"),
-        (("target", "--volume", "v=disk:1"), "ram:SIZE or file:PATH"),
+        (("target", "--volume", "v=disk:1"), "file:PATH"),
         (("target", "--volume", "v=ram:1M,fast"), "read-only"),
         (("target", "--volume", "v=ram:1M,two\nlines"), "read-only"),
         (("target", "--volume", "v=ram:1MB"), "4KiB"),
@@ -214,6 +258,11 @@ def test_a_device_that_is_not_there_is_an_error_and_not_a_fall_back_to_tcp(lab):
         (("target", "--block-size", 1000), "power of two"),
         (("target", *RAM, "--block-size", 512), "NAME=ram:SIZE,block-size=SIZE"),
         (("target", "--volume", "v=file:a", "--binary-content", "a"), "exactly one ram:"),
+        (("target", "--volume", "v=ram:1M,writers=a+"), "writers=alice+bob"),
+        (("target", "--volume", "v=ram:1M,readers=a"), "no key has that name"),
+        (("target", "--socket-mode", 999), "0660"),
+        (("target", "--socket-mode", "0060"), "0660"),
+        (("target", "--metrics", "here"), "PORT"),
         (("target", "--cpu", 99999), "choose from"),
         (("target", "--log-level", "loud"), "warning"),
         (("bridge",), "--storage-server ADDRESS --vhost SOCKET"),

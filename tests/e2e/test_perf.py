@@ -17,7 +17,7 @@ LARGE = 70 * KIB if RDMA_HOST else MIB + 1
 
 
 def perf_server(lab: Lab, *flags: Argument, address: str = "tcp://127.0.0.1:0") -> Process:
-    return lab.daemon("perf", "server", "--listen", address, *flags)
+    return lab.daemon("perf", "server", "--listen", address, "--insecure", *flags)
 
 
 @on_every_provider

@@ -26,7 +26,7 @@ verify() {
     farblock bench "$1" --verify --overwrite --pattern randrw --io-size 32KiB --depth 8 \
         --operations 100 --seconds 60 --json
 }
-target="farblock target --listen ucx://$GUEST_RDMA_ADDR:0 --volume v=ram:2MiB"
+target="farblock target --listen ucx://$GUEST_RDMA_ADDR:0 --insecure --volume v=ram:2MiB"
 
 daemon target env UCX_SOCKADDR_TLS_PRIORITY=rdmacm UCX_TLS=rc $target
 direct=$address served=$!

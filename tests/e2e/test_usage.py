@@ -26,7 +26,7 @@ def test_output_that_cannot_be_written_is_a_failure(lab: Lab) -> None:
 
 
 @pytest.mark.parametrize("arguments, words", [
-    ("", "info|copy|bench"),
+    ("", "copy|bench"),
     ("cpy a b", "unknown command 'cpy'"),
     ("--bogus", "unknown flag '--bogus'"),
     ("info", "ADDRESS is missing; usage: farblock info ADDRESS"),

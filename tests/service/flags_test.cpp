@@ -1,7 +1,6 @@
 // The settings that the daemons' shorthands stand for, where running them needs a fixed port or an
 // RDMA device. tests/e2e runs the others.
-#include "service/flags.h"
-
+#include "service/daemons.h"
 #include "support/testing.h"
 
 namespace farblock::service {
@@ -10,24 +9,36 @@ namespace {
 using test::must;
 using Strings = std::vector<std::string>;
 
+/// A flag with no values is a switch.
+Invocation with_flags(const std::map<std::string, Strings>& flags) {
+  Invocation invocation;
+  for (const auto& [key, texts] : flags) {
+    Entry& entry = invocation.flags.emplace_back(Entry{.key = key});
+    for (const std::string& text : texts) entry.values.push_back({text});
+    if (texts.empty()) entry.values.push_back({"true", Value::Type::kBoolean});
+  }
+  return invocation;
+}
+
 Strings addresses_for(const Strings& storage_servers, const std::string& device = "") {
-  BridgeFlags flags{.storage_servers = storage_servers, .vhost_socket = "a.sock"};
-  flags.settings.bridge.fabric.device = device;
-  return must(settings_from(flags)).bridge.disks.at(0).addresses;
+  std::map<std::string, Strings> flags{{"storage-server", storage_servers}, {"vhost", {"a.sock"}}};
+  if (!device.empty()) flags["device"] = {device};
+  return must(load_bridge(with_flags(flags))).bridge.disks.at(0).addresses;
 }
 
 TEST(TargetFlags, with_no_address_it_listens_on_loopback_only) {
-  TargetFlags flags;
-  EXPECT_EQ(must(settings_from(flags)).listen, Strings{"tcp://127.0.0.1:7420"});
-  flags.settings.fabric.device = "mlx5_0";
-  EXPECT_EQ(must(settings_from(flags)).listen, Strings{"tcp://127.0.0.1:7420"});
+  const Strings loopback{"tcp://127.0.0.1:7420"};
+  EXPECT_EQ(must(load_target({})).listen, loopback);
+  EXPECT_EQ(must(load_target(with_flags({{"device", {"mlx5_0"}}}))).listen, loopback);
+  EXPECT_EQ(must(load_target(with_flags({{"insecure", {}}}))).listen, loopback);
 }
 
 TEST(TargetFlags, listen_port_adds_every_address_and_with_a_device_means_rdma) {
-  TargetFlags flags{.settings = {.listen = {"shm:t.sock"}}, .listen_port = 12345};
+  std::map<std::string, Strings> flags{
+      {"listen", {"shm:t.sock"}}, {"listen-port", {"12345"}}, {"insecure", {}}};
   for (const std::string scheme : {"tcp", "rdma"}) {
-    flags.settings.fabric.device = scheme == "rdma" ? "03:00.0" : "";
-    const Strings listen = must(settings_from(flags)).listen;
+    if (scheme == "rdma") flags["device"] = {"03:00.0"};
+    const Strings listen = must(load_target(with_flags(flags))).listen;
     ASSERT_EQ(listen.size(), 2);
     EXPECT_EQ(listen[0], "shm:t.sock");
     EXPECT_TRUE(listen[1] == scheme + "://[::]:12345" || listen[1] == scheme + "://0.0.0.0:12345");
@@ -35,8 +46,8 @@ TEST(TargetFlags, listen_port_adds_every_address_and_with_a_device_means_rdma) {
 }
 
 TEST(TargetFlags, the_default_volume_may_pass_4_gib) {
-  const TargetFlags flags{.block_count = 1U << 20, .block_size_bytes = 65536};
-  EXPECT_EQ(must(settings_from(flags)).volumes.at(0).spec.size_bytes, std::uint64_t{1} << 36);
+  const auto flags = with_flags({{"block-count", {"1048576"}}, {"block-size", {"64k"}}});
+  EXPECT_EQ(must(load_target(flags)).volumes.at(0).spec.size_bytes, std::uint64_t{1} << 36);
 }
 
 TEST(BridgeFlags, a_bare_host_and_port_means_tcp_and_with_a_device_rdma) {
@@ -46,15 +57,19 @@ TEST(BridgeFlags, a_bare_host_and_port_means_tcp_and_with_a_device_rdma) {
 }
 
 TEST(BridgeFlags, any_other_address_is_left_as_it_is) {
-  const Strings others = {"tcp://127.0.0.1:1/vm", "shm:1/vm", "t.sock", "7420",
-                          "localhost:",           "/a:1"};
-  EXPECT_EQ(addresses_for(others, "mlx5_0"), others);
+  for (const std::string address : {"tcp://127.0.0.1:1/vm", "shm:1/vm"}) {
+    EXPECT_EQ(addresses_for({address}, "mlx5_0"), Strings{address});
+  }
+  for (const std::string address : {"t.sock", "7420", "localhost:", "/a:1"}) {
+    EXPECT_FALSE(load_bridge(with_flags({{"disk", {"a.sock=" + address}}}))) << address;
+  }
 }
 
 TEST(BridgeFlags, a_disk_takes_several_paths_and_escaped_commas) {
-  const auto disk = must(parse_disk("a b.sock=shm:x,,y=z.sock/v,tcp://localhost/v"));
+  const auto flags = with_flags({{"disk", {"a b.sock=shm:x,,y=z.sock/v,shm:t.sock/v"}}});
+  const auto disk = must(load_bridge(flags)).bridge.disks.at(0);
   EXPECT_EQ(disk.socket, "a b.sock");
-  EXPECT_EQ(disk.addresses, (Strings{"shm:x,y=z.sock/v", "tcp://localhost/v"}));
+  EXPECT_EQ(disk.addresses, (Strings{"shm:x,y=z.sock/v", "shm:t.sock/v"}));
 }
 
 }  // namespace

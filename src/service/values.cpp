@@ -1,20 +1,25 @@
-// Reading the values of flags: counts, sizes, seconds and choices.
+// Counts, sizes, seconds, choices and modes.
+#include "service/values.h"
+
 #include <algorithm>
+#include <cctype>
 #include <charconv>
 #include <cmath>
 
-#include "cli/parser.h"
+#include "os/error.h"
+#include "os/text.h"
 #include "os/units.h"
 
-namespace farblock::cli::detail {
+namespace farblock::service {
 namespace {
 
 /// Ten years: far from where a sum of nanoseconds overflows.
 constexpr double kMostSeconds = 10.0 * 365 * 24 * 3600;
 
-template <typename T>
-bool read_whole(std::string_view text, T& value) {
-  const auto [end, problem] = std::from_chars(text.data(), text.data() + text.size(), value);
+template <typename T, typename... Base>
+bool read_whole(std::string_view text, T& value, Base... base) {
+  const auto [end, problem] =
+      std::from_chars(text.data(), text.data() + text.size(), value, base...);
   return problem == std::errc() && end == text.data() + text.size();
 }
 
@@ -45,9 +50,20 @@ Result<std::chrono::milliseconds> read_seconds(std::string_view text, bool allow
 }
 
 Result<std::size_t> read_choice(std::string_view text, const std::vector<std::string>& words) {
-  const auto found = std::find(words.begin(), words.end(), text);
+  std::string lower;
+  for (const unsigned char letter : text) lower += static_cast<char>(std::tolower(letter));
+  const auto found = std::find(words.begin(), words.end(), lower);
   if (found != words.end()) return static_cast<std::size_t>(found - words.begin());
   return fail(Errc::kInvalidArgument, "'{}' is not one of {}", printable(text), join(words, ", "));
 }
 
-}  // namespace farblock::cli::detail
+Result<std::uint32_t> read_mode(std::string_view text) {
+  std::uint32_t mode = 0;
+  const std::string_view digits = text.substr(text.starts_with("0o") ? 2 : 0);
+  if (read_whole(digits, mode, 8) && mode <= 0777 && (mode & 0600) == 0600) return mode;
+  return fail(Errc::kInvalidArgument,
+              "'{}' is not an octal mode that lets the owner read and write, such as 0660",
+              printable(text));
+}
+
+}  // namespace farblock::service

@@ -1,0 +1,106 @@
+// Loads keys, and judges listeners that have none.
+#include "service/keys.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "fabric/address.h"
+#include "os/socket.h"
+#include "protocol/control.h"
+
+namespace farblock::service {
+namespace {
+
+bool holds_key(const std::string& text) { return without_keys(text) != text; }
+
+Result<Key> load_key(const Value& value, const std::string& written) {
+  const auto path = path_in(value, written);
+  FARBLOCK_TRY(path);
+  if (holds_key(std::filesystem::path(written).filename()) && access(path->c_str(), F_OK) != 0) {
+    return fail(Errc::kInvalidArgument,
+                "this looks like a key itself; give the path of the file that holds it");
+  }
+  return Key::load(*path);
+}
+
+}  // namespace
+
+Setting::Take store_key(std::optional<Key>& into) {
+  return [&into](const Value& value) {
+    return store(into, [&](const std::string& path) { return load_key(value, path); })(value);
+  };
+}
+
+Result<NamedKey> read_named_key(const Value& value) {
+  const std::size_t equals = value.text.find('=');
+  const bool named = equals < value.text.find('/');
+  const std::string path = named ? value.text.substr(equals + 1) : value.text;
+  if (path.empty()) return fail(Errc::kInvalidArgument, "the path is missing; write NAME=PATH");
+  const auto key = load_key(value, path);
+  FARBLOCK_TRY(key);
+  std::string name =
+      named ? value.text.substr(0, equals) : std::filesystem::path(path).stem().string();
+  // A name is shown in logs and status.
+  if (!protocol::is_volume_name(name) || holds_key(name)) {
+    return fail(Errc::kInvalidArgument,
+                "'{}' cannot name a key; write NAME=PATH, with a word of at most {} bytes",
+                printable(name), protocol::kMaxNameBytes);
+  }
+  return NamedKey{std::move(name), *key};
+}
+
+Result<bool> is_exposed(const std::string& address) {
+  const auto parsed = fabric::Address::parse(address);
+  FARBLOCK_TRY(parsed);
+  if (parsed->host.empty()) return parsed->scheme != "shm";
+  const auto local = os::is_loopback_only(parsed->host);
+  FARBLOCK_TRY(local);
+  return !*local;
+}
+
+Result<> refuse_exposed(const std::string& address, bool in_file) {
+  const auto exposed = is_exposed(address);
+  FARBLOCK_TRY(exposed);
+  if (!*exposed) return {};
+  return fail(Errc::kInvalidArgument,
+              "other machines can reach {}, and there is no key; make one with `farblock keygen "
+              "PATH` and add {}, or let everyone in with {}",
+              address, in_file ? "key-file = \"PATH\"" : "--key-file PATH",
+              in_file ? "insecure = true (--insecure)" : "--insecure");
+}
+
+void log_protection(const std::vector<std::string>& addresses, bool keyed,
+                    const LogCallback& sink) {
+  std::vector<std::string> seen;
+  for (const std::string& text : addresses) {
+    if (!keyed && is_exposed(text).value_or(false)) {
+      log(sink, LogLevel::kWarning, "there is no key: whoever can reach {} gets in", text);
+    }
+    const std::string scheme = fabric::Address::parse(text).value_or(fabric::Address{}).scheme;
+    if (std::ranges::count(seen, scheme) != 0) continue;
+    seen.push_back(scheme);
+    if (scheme == "tcp" && keyed) {
+      log(sink, LogLevel::kInfo, "tcp is authenticated, and encrypted with TLS 1.3");
+    } else if (scheme == "rdma" || scheme == "ucx") {
+      log(sink, LogLevel::kInfo, "{} authenticates{} but does not encrypt{}", scheme,
+          keyed ? "" : " with a key", scheme == "ucx" ? ", and it trusts its network" : "");
+    }
+  }
+}
+
+std::string without_keys(std::string_view message) {
+  constexpr std::string_view kDigits = "0123456789abcdefABCDEF";
+  constexpr std::size_t kHalfKeyDigits = kKeyBytes;
+  std::string shown;
+  while (!message.empty()) {
+    const std::size_t digits = std::min(message.find_first_not_of(kDigits), message.size());
+    const std::string_view run = message.substr(0, std::max<std::size_t>(digits, 1));
+    shown += digits < kHalfKeyDigits ? run : "[hidden: looks like a key]";
+    message.remove_prefix(run.size());
+  }
+  return shown;
+}
+
+}  // namespace farblock::service
