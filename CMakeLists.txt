@@ -26,6 +26,7 @@ if(FARBLOCK_PROGRAM)
   foreach(layer volume target bridge service tools cli)
     add_subdirectory(src/${layer})
   endforeach()
+  add_subdirectory(packaging)
 endif()
 
 if(FARBLOCK_TESTS)

@@ -33,9 +33,7 @@ check() {
   set -Ex
   # As shipped.
   systemctl start farblock-target farblock-bridge
-  local socket
-  socket=$(find /run/farblock/bridge -name 'vm*.sock')
-  farblock bench "vhost:$socket" --pattern randrw --verify --seconds 1
+  farblock bench vhost:/run/farblock/bridge/scratch.sock --pattern randrw --verify --seconds 1
   farblock status | tee /srv/status
   grep -q "$(systemctl show -P MainPID farblock-target)" /srv/status
   systemctl stop farblock-bridge farblock-target
