@@ -74,7 +74,7 @@ Result<Address> Address::parse(std::string_view text) {
 }
 
 std::string Address::to_string() const {
-  if (scheme == "shm") return "shm:" + path;
+  if (scheme == "shm") return (path.starts_with("//") ? "shm://" : "shm:") + path;
   if (!path.empty()) return fmt::format("{}://@{}", scheme, path);
   return host.find(':') == std::string::npos ? fmt::format("{}://{}:{}", scheme, host, port)
                                              : fmt::format("{}://[{}]:{}", scheme, host, port);

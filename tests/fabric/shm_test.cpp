@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <random>
 
+#include "fabric/address.h"
 #include "fabric/keys.h"
 #include "fabric/peer_process.h"
 #include "fabric/shm/ring.h"
@@ -91,6 +92,19 @@ TEST_P(Shm, a_socket_file_is_private_is_not_taken_while_it_lives_and_goes_with_i
   listener.reset();
   EXPECT_FALSE(std::filesystem::exists(path));
   EXPECT_TRUE(completes(client, client->flush()));
+}
+
+TEST_P(Shm, a_socket_file_gets_the_listeners_mode) {
+  const test::Scratch scratch;
+  listener = server_node->listen("shm:" + scratch.path("s"),
+                                 {.on_request = [](Request) {}, .socket_mode = 0660});
+  EXPECT_EQ(std::filesystem::status(scratch.path("s")).permissions(), std::filesystem::perms{0660});
+}
+
+TEST(ShmAddress, keeps_its_path_when_it_is_printed_and_parsed_again) {
+  for (const char* path : {"a", "/a", "//a", "///a"}) {
+    EXPECT_EQ(must(Address::parse(Address{.scheme = "shm", .path = path}.to_string())).path, path);
+  }
 }
 
 TEST_P(Shm, another_user_is_turned_away_from_an_abstract_socket) {

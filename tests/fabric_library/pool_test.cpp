@@ -35,6 +35,16 @@ class Pools : public LibraryTest {
   std::optional<SharedEndpoint> client;
 };
 
+TEST_P(Pools, a_listener_with_keys_accepts_only_their_holders_and_by_name) {
+  KeyRing keys;
+  ASSERT_OK(keys.replace({{"alice", key_number(1)}}));
+  listener = must(server_pool.listen(place(), keys));
+  EXPECT_TRUE(failed_with(client_pool.connect(listener.address(), patient), Errc::kAccessDenied));
+  patient.key = key_number(1);
+  connect();
+  EXPECT_EQ(server->key_name(), "alice");
+}
+
 TEST_P(Pools, many_threads_share_one_endpoint_and_its_keys_with_fewer_slots_than_calls) {
   connect({.depth = 2});
   std::array<Region, 8> regions;

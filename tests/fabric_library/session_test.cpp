@@ -45,6 +45,27 @@ std::function<void(const Event&)> noting(Log& log, const char* name) {
   };
 }
 
+TEST_P(Sessions, a_server_with_keys_sees_only_their_holders_and_by_name) {
+  KeyRing keys;
+  ASSERT_OK(keys.replace({{"alice", key_number(1)}}));
+  listen({}, {.keys = keys});
+  Log names;
+  server->handlers().before_connect = [&](Handshake& handshake) -> Result<> {
+    names.emplace_back(handshake.key_name);
+    return {};
+  };
+  ASSERT_OK(server->start());
+  client.handlers().after_connect = [](Endpoint& channel) { channel.close(); };
+  patient.key = key_number(1);
+  connect();
+  EXPECT_OK(client.run());
+  patient.key = key_number(2);
+  connect();
+  EXPECT_TRUE(failed_with(client.run(), Errc::kAccessDenied));
+  finish_server();
+  EXPECT_EQ(names, Log{"alice"});
+}
+
 TEST_P(Sessions, each_event_reaches_its_own_handler_with_its_details) {
   offer(memory);
   Log served;

@@ -31,6 +31,37 @@ TEST_F(UnixSocket, its_file_is_private_and_goes_with_the_listener) {
   EXPECT_TRUE(failed_with(connect_unix(path_, SOCK_STREAM), Errc::kRefused, "nothing listens"));
 }
 
+TEST_F(UnixSocket, it_gets_the_mode_and_group_that_were_asked_for_whatever_the_umask) {
+  const gid_t group = geteuid() == 0 ? 4321 : getegid();
+  const mode_t usual = umask(0077);
+  const auto listener = UnixListener::open(path_, SOCK_STREAM, {0660, std::to_string(group)});
+  umask(usual);
+  ASSERT_OK(listener);
+  struct stat status {};
+  ASSERT_EQ(stat(path_.c_str(), &status), 0);
+  EXPECT_EQ(status.st_mode & 07777, 0660U);
+  EXPECT_EQ(status.st_gid, group);
+}
+
+TEST_F(UnixSocket, access_that_cannot_be_given_leaves_no_file) {
+  EXPECT_OK(check({0660, "root"}));
+  EXPECT_TRUE(failed_with(UnixListener::open(path_, SOCK_STREAM, {0660, "no such group"}),
+                          Errc::kNotFound, "no such group"));
+  EXPECT_TRUE(failed_with(UnixListener::open(path_, SOCK_STREAM, {04660}), Errc::kInvalidArgument));
+  EXPECT_TRUE(failed_with(UnixListener::open("@a", SOCK_STREAM, {0660}), Errc::kInvalidArgument));
+  EXPECT_FALSE(std::filesystem::exists(path_));
+}
+
+TEST(Loopback, is_told_from_every_other_address) {
+  for (const char* host : {"127.0.0.1", "127.9.9.9", "::1", "::ffff:127.0.0.1"}) {
+    EXPECT_TRUE(must(is_loopback_only(host))) << host;
+  }
+  for (const char* host :
+       {"0.0.0.0", "0", "::", "192.0.2.127", "::ffff:192.0.2.1", "2001:db8::1"}) {
+    EXPECT_FALSE(must(is_loopback_only(host))) << host;
+  }
+}
+
 TEST_F(UnixSocket, a_dead_process_s_file_is_reused) {
   ASSERT_EQ(mknod(path_.c_str(), S_IFSOCK | 0600, 0), 0);
   EXPECT_TRUE(failed_with(connect_unix(path_, SOCK_STREAM), Errc::kRefused));

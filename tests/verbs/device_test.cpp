@@ -6,6 +6,7 @@
 
 #include "fabric/address.h"
 #include "fabric/fixture.h"
+#include "fabric/gate.h"
 #include "fabric/providers.h"
 #include "os/mapping.h"
 #include "os/units.h"
@@ -123,7 +124,9 @@ struct BareEnd final : LinkSink {
   void on_writable() override { link->send({}, {.head = bytes_of_text("hello")}); }
   void on_failed(Error cause) override { error = std::move(cause); }
   void on_drained() override {}
+  Gate* gate() override { return guard ? &*guard : nullptr; }
 
+  std::optional<Gate> guard;
   std::unique_ptr<ProviderDomain> domain;
   std::unique_ptr<ProviderWorker> worker;
   std::vector<std::byte> memory{4096};
@@ -134,12 +137,8 @@ struct BareEnd final : LinkSink {
   std::optional<Error> error;
 };
 
-TEST_P(VerbsDevice, the_key_of_another_domain_is_refused_by_the_device) {
-  const Provider& provider = *must(find_provider("rdma"));
-  BareEnd near(provider);
-  BareEnd far(provider);
-  BareEnd bystander(provider);
-  const auto run = [&](const std::function<bool()>& done) {
+struct BarePair {
+  bool run(const std::function<bool()>& done) const {
     return test::eventually([&] {
       for (const BareEnd* end : {&near, &far}) {
         end->worker->submit();
@@ -147,16 +146,50 @@ TEST_P(VerbsDevice, the_key_of_another_domain_is_refused_by_the_device) {
       }
       return done();
     });
-  };
-  std::unique_ptr<Incoming> incoming;
-  const Place place{.ip = must(os::parse_ip(must(Address::parse(GetParam())).host, 0))};
-  const auto door = must(far.worker->listen(place, [&](auto came) { incoming = std::move(came); }));
-  near.link = must(near.worker->connect(door->place(), {}, near));
-  ASSERT_EQ(near.link->send({}, {}), Posted::kBusy);
-  ASSERT_TRUE(run([&] { return incoming != nullptr; }));
-  far.link = must(far.worker->adopt(std::move(incoming), far));
-  ASSERT_TRUE(run([&] { return far.heard; }));
+  }
 
+  void connect(const std::string& address) {
+    std::unique_ptr<Incoming> incoming;
+    const Place place{.ip = must(os::parse_ip(must(Address::parse(address)).host, 0))};
+    const auto door =
+        must(far.worker->listen(place, [&](auto came) { incoming = std::move(came); }));
+    near.link = must(near.worker->connect(door->place(), {}, near));
+    ASSERT_EQ(near.link->send({}, {}), Posted::kBusy);
+    ASSERT_TRUE(run([&] { return incoming != nullptr; }));
+    far.link = must(far.worker->adopt(std::move(incoming), far));
+    ASSERT_TRUE(run([&] { return far.heard; }));
+  }
+
+  const Provider& provider = *must(find_provider("rdma"));
+  BareEnd near{provider};
+  BareEnd far{provider};
+};
+
+TEST_P(VerbsDevice, a_rightly_guessed_key_reaches_nothing_until_the_peer_is_proven) {
+  for (const bool proven : {false, true}) {
+    BarePair pair;
+    pair.far.guard.emplace("rdma", KeyRing());
+    ASSERT_NO_FATAL_FAILURE(pair.connect(GetParam()));
+    BareEnd& near = pair.near;
+    if (!near.link->limits().immediates) GTEST_SKIP() << "on iWARP the kernel sets the rights";
+    if (proven) must(pair.far.link->on_proven());
+    std::ranges::fill(pair.far.memory, std::byte{9});
+    const std::vector<std::byte> key =
+        pair.far.link->export_region(*pair.far.head.registration)->key;
+    const auto region = must(near.link->import_region(key, 4096, Access::kRead));
+    const Slice into(near.memory.data(), 4096, &near.head);
+    ASSERT_EQ(near.link->read({}, {{&into, 1}, 4096, region.get()}), Posted::kPending);
+    ASSERT_TRUE(pair.run([&] { return near.error || near.done; }));
+    EXPECT_TRUE(all_are(near.memory, proven ? 9 : 0));
+  }
+}
+
+TEST_P(VerbsDevice, the_key_of_another_domain_is_refused_by_the_device) {
+  BarePair pair;
+  ASSERT_NO_FATAL_FAILURE(pair.connect(GetParam()));
+  BareEnd& near = pair.near;
+  BareEnd& far = pair.far;
+  BareEnd bystander(pair.provider);
   const std::vector<std::byte> key = far.link->export_region(*bystander.head.registration)->key;
   EXPECT_TRUE(failed_with(near.link->import_region(Bytes(key).first(15), 4096, Access::kRead),
                           Errc::kProtocol));
@@ -164,7 +197,7 @@ TEST_P(VerbsDevice, the_key_of_another_domain_is_refused_by_the_device) {
   std::fill(bystander.memory.begin(), bystander.memory.end(), std::byte{9});
   const Slice into(near.memory.data(), 4096, &near.head);
   ASSERT_EQ(near.link->read({}, {{&into, 1}, 4096, region.get()}), Posted::kPending);
-  ASSERT_TRUE(run([&] { return near.error || near.done; }));
+  ASSERT_TRUE(pair.run([&] { return near.error || near.done; }));
   ASSERT_TRUE(near.error);
   // Soft-iWARP, which has no immediates either, ends the connection without giving a cause.
   if (near.link->limits().immediates) {
