@@ -45,7 +45,9 @@ void Registry::ask_cluster(LinkId link, Client& client, const Claim::Ask& ask) {
   if (shelf.busy || owes_drop(shelf)) return;
   shelf.busy = client.awaits_job = true;
   effects_.run([&shelf, link, volume = shelf.served->volume,
-                wanted = volume::Cluster::Ask{ask.name, ask.generation, ask.force}]() -> Event {
+                wanted = volume::Cluster::Ask{
+                    ask.name, ask.generation, ask.force,
+                    client.pending->body_as<protocol::Attach>()->instance}]() -> Event {
     const Result<std::uint64_t> generation = volume->cluster()->take_claim(wanted);
     return [&shelf, link, holder = wanted.holder, generation](Registry& self) {
       self.on_cluster_answer(shelf, link, holder, generation);

@@ -30,6 +30,9 @@ class Cluster {
     std::string holder;            ///< Any bytes that tell writers apart; shown in errors.
     std::uint64_t generation = 0;  ///< 0 asks for a new one.
     bool force = false;
+    /// Tells the holder's lives apart; 0 if unknown. One that asks several targets in turn for a
+    /// new generation gets the same, or else a late answer would supersede it.
+    std::uint64_t instance = 0;
   };
 
   /// Replaces the callbacks; when it returns, the earlier ones are not running. If the volume is

@@ -22,6 +22,9 @@ class File {
   /// On FUSE, even a call that is told not to block may wait for the filesystem's process.
   [[nodiscard]] bool always_blocks() const { return on_fuse_; }
 
+  /// Its filesystem takes one write at a time: it is a file, and written through the page cache.
+  [[nodiscard]] bool writes_in_turn() const { return !is_device_ && !info_.io_outlives_process; }
+
   /// Whether the kernel takes these segments as they are.
   [[nodiscard]] bool is_aligned(const Request& request) const;
 

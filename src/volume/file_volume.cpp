@@ -1,7 +1,10 @@
 // A volume on a file or a block device: sends each request the quickest way that cannot block.
 //
 // - On tmpfs, reads and writes are made in place; io_uring would pass each to a kernel thread.
-// - Elsewhere they go to the worker's io_uring, which serves cached pages at once.
+// - Writes to a file's page cache go to one thread. io_uring would do the same, but picks the
+// thread
+//   by a hash of the file, so a file that hangs could hold up another.
+// - Other transfers go to the worker's io_uring, which serves cached pages at once.
 // - The volume's crew of threads does the rest, and redoes what io_uring left unfinished.
 // - Syncs run one at a time, each for all the requests that wait. Linux reports a failure to only
 //   one of several syncs that overlap, and the others would claim success.
@@ -37,6 +40,11 @@ class FileVolume final : public RingVolume {
     auto crew = Crew::in_parallel([this](RequestList requests) { perform(*requests.pop()); });
     FARBLOCK_TRY(crew);
     crew_ = std::move(*crew);
+    auto writer = Crew::in_batches([this](RequestList requests) {
+      while (Request* request = requests.pop()) perform(*request);
+    });
+    FARBLOCK_TRY(writer);
+    writer_ = std::move(*writer);
     return {};
   }
 
@@ -92,11 +100,14 @@ class FileVolume final : public RingVolume {
     if (file_.always_blocks() || request.segments.size() > IOV_MAX || !file_.is_aligned(request)) {
       return crew_->add(request);
     }
+    if (request.operation == Operation::kWrite && file_.writes_in_turn()) {
+      return writer_->add(request);
+    }
     if (Ring* ring = request.queue->ring()) return ring->transfer(request);
     on_transferred(request, request.operation == Operation::kRead && file_.read_if_cached(request));
   }
 
-  // On a thread of the crew.
+  // For the crew and the writer.
   void perform(Request& request) {
     Errc result = Errc::kOk;
     switch (request.operation) {
@@ -136,7 +147,9 @@ class FileVolume final : public RingVolume {
   std::mutex sync_mutex_;
   std::function<void(std::uint64_t)> on_failed_sync_;
   std::unique_ptr<Crew> syncer_;
-  std::unique_ptr<Crew> crew_;  // Last: it uses the syncer.
+  // Last: they use the syncer.
+  std::unique_ptr<Crew> crew_;
+  std::unique_ptr<Crew> writer_;
 };
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include "volume/rbd_claim.h"
 
 #include <algorithm>
+#include <charconv>
 #include <sstream>
 #include <thread>
 
@@ -22,12 +23,13 @@ constexpr unsigned kMostRaces = 20;
 // More than any image's life holds, and far from overflowing.
 constexpr std::uint64_t kMostGenerations = std::uint64_t{1} << 62;
 
-// Kept as "VERSION GENERATION held|free CLIENT HOLDER". A later release may append words.
+// Kept as "VERSION GENERATION held|free CLIENT INSTANCE HOLDER". A later release may append words.
 struct ClaimRecord {
   std::uint64_t generation = 0;
   bool claimed = false;
   std::string client;  // The address of the RADOS client that took the lock for it.
-  std::string holder;  // As one_word() gives it.
+  std::uint64_t instance = 0;
+  std::string holder;
 
   bool operator==(const ClaimRecord&) const = default;
 };
@@ -39,6 +41,19 @@ std::string one_word(std::string_view bytes) {
     word += plain ? std::string(1, static_cast<char>(byte)) : fmt::format("%{:02X}", byte);
   }
   return word.empty() ? "%" : word;
+}
+
+std::string bytes_in(std::string_view word) {
+  std::string bytes;
+  while (!word.empty()) {
+    auto byte = static_cast<unsigned char>(word[0]);
+    const bool escaped = byte == '%';
+    if (escaped && word.size() < 3) break;
+    if (escaped) std::from_chars(word.data() + 1, word.data() + 3, byte, 16);
+    bytes += static_cast<char>(byte);
+    word.remove_prefix(escaped ? 3 : 1);
+  }
+  return bytes;
 }
 
 Result<ClaimRecord> read_record(RbdImage& image) {
@@ -53,7 +68,8 @@ Result<ClaimRecord> read_record(RbdImage& image) {
                 version);
   }
   std::string state;
-  words >> record.generation >> state >> record.client >> record.holder;
+  words >> record.generation >> state >> record.client >> record.instance >> record.holder;
+  record.holder = bytes_in(record.holder);
   record.claimed = state == "held";
   if (!words || (!record.claimed && state != "free") || record.generation >> 63 != 0) {
     return fail(Errc::kInvalidArgument,
@@ -66,8 +82,9 @@ Result<ClaimRecord> read_record(RbdImage& image) {
 
 Result<> write_record(RbdImage& image, const ClaimRecord& record) {
   return image.set_metadata(
-      kRecordKey, fmt::format("{} {} {} {} {}", kRecordVersion, record.generation,
-                              record.claimed ? "held" : "free", record.client, record.holder));
+      kRecordKey, fmt::format("{} {} {} {} {} {}", kRecordVersion, record.generation,
+                              record.claimed ? "held" : "free", record.client, record.instance,
+                              one_word(record.holder)));
 }
 
 struct Sight {
@@ -97,7 +114,7 @@ enum class Obstacle : std::uint8_t {
 
 Obstacle obstacle_to(const Cluster::Ask& ask, const Sight& sight, bool held) {
   const ClaimRecord& record = sight.record;
-  const bool another = record.holder != one_word(ask.holder);
+  const bool another = record.holder != ask.holder;
   // A later generation than the record's means that it was lost, so the ask cannot be known stale.
   if (ask.generation != 0 &&
       (ask.generation < record.generation || (ask.generation == record.generation && another))) {
@@ -144,6 +161,13 @@ Result<Sight> await_turn(RbdImage& image, const Cluster::Ask& ask, bool held) {
   }
 }
 
+std::uint64_t generation_for(const Cluster::Ask& ask, const ClaimRecord& record) {
+  if (ask.generation != 0) return ask.generation;
+  const bool has_it = record.claimed && record.holder == ask.holder && ask.instance != 0 &&
+                      record.instance == ask.instance;
+  return record.generation + (has_it ? 0 : 1);
+}
+
 // Errors: kBusy if another client was quicker.
 Result<std::uint64_t> seize(RbdImage& image, const Cluster::Ask& ask, const Sight& judged) {
   if (judged.owner && !judged.ours) FARBLOCK_TRY(image.break_lock(judged.owner->address));
@@ -153,8 +177,8 @@ Result<std::uint64_t> seize(RbdImage& image, const Cluster::Ask& ask, const Sigh
   if (!sight->ours || !sight->owner || sight->record != judged.record) {
     return fail(Errc::kBusy, "another target was quicker");
   }
-  const ClaimRecord record{ask.generation != 0 ? ask.generation : judged.record.generation + 1,
-                           true, sight->owner->address, one_word(ask.holder)};
+  const ClaimRecord record{generation_for(ask, judged.record), true, sight->owner->address,
+                           ask.instance, ask.holder};
   if (record != judged.record) FARBLOCK_TRY(write_record(image, record));
   return record.generation;
 }

@@ -99,7 +99,7 @@ TEST_F(Faults, a_file_that_was_shortened_fails_the_reads_past_its_end) {
 
 TEST_F(Faults, io_uring_is_used_unless_forbidden_and_then_the_log_says_so) {
   if (must(Queue::create())->ring() == nullptr) SKIP_REQUIRED("io_uring is forbidden here");
-  with_calls_failing({SYS_preadv, SYS_preadv2, SYS_pwritev, SYS_pwritev2}, EIO, [&] {
+  with_calls_failing({SYS_preadv, SYS_preadv2}, EIO, [&] {
     Driver driver(must(open_text("file:" + image_ + ",size=1M", log_.callback())));
     const Data data = random_bytes(4096, 3);
     ASSERT_OK(driver.write(0, data));
@@ -155,6 +155,15 @@ TEST_F(Faults, a_frozen_volume_delays_no_other_on_its_queue) {
     const Data data = random_bytes(4096, 5);
     EXPECT_OK(healthy.write(0, data, true));
     EXPECT_TRUE(healthy.read(0, 4096) == data);
+    // So many that, if files shared threads by a hash, one would share the frozen one's.
+    for (int i = 0; i < 400; ++i) {
+      write_file(scratch_.path(std::to_string(i)), block);
+      const auto other = must(open_text("file:" + scratch_.path(std::to_string(i))));
+      Request write{
+          .operation = Operation::kWrite, .length_bytes = 4096, .segments = {&segment, 1}};
+      healthy.queue().start(*other, write);
+      ASSERT_EQ(&healthy.next(), &write);
+    }
     EXPECT_EQ(healthy.queue().in_flight(), stuck.size());
 
     thawer.reset();
