@@ -222,6 +222,11 @@ class RunningTarget final : public Target {
     auto state = setup.state_file->load();
     FARBLOCK_TRY(state);
     setup.first_state = std::move(*state);
+    // If this fails, so does the registry's save, which says why and is tried again.
+    named.volume->watch_syncs(
+        [file = setup.state_file, before = setup.first_state.failed_syncs](std::uint64_t failed) {
+          static_cast<void>(file->note_failed_syncs(before + failed));
+        });
     return ServedVolume::create(std::move(setup));
   }
 

@@ -2,6 +2,7 @@
 #include "os/error.h"
 #include "protocol/control.h"
 #include "protocol/io.h"
+#include "protocol/listing.h"
 #include "support/testing.h"
 
 namespace farblock::protocol {
@@ -69,6 +70,36 @@ TEST(Request, is_checked_without_overflow) {
   EXPECT_EQ(verdict(Kind::kDiscard, 0, 4096, false), Errc::kReadOnly);
   EXPECT_EQ(verdict(Kind{5}, 0, 0), Errc::kUnsupported);
   EXPECT_EQ(check({Kind::kRead, 4, 0, 0, 0, 0}, {kSize, 512, true}), Errc::kUnsupported);
+}
+
+const VolumeFacts kFacts{4096, 1, 512, 0, 4096, 1, 1, 1, 1, 0};
+
+TEST(Listing, a_full_page_fits_a_message_and_comes_back_whole) {
+  Listing sent;
+  for (char letter = 'a'; sent.add({std::string(kMaxNameBytes, letter), kFacts});) ++letter;
+  const Control reply = sent.reply();
+  EXPECT_EQ(hex(Bytes(reply.body).first(8)), "0d00300001000000");
+  const Listing got =
+      must(Listing::parse(must(Control::parse(bytes_of(reply.head()), reply.payload())), ""));
+  EXPECT_TRUE(got.more);
+  ASSERT_EQ(got.volumes.size(), 13U);
+  EXPECT_EQ(got.volumes.back().name, std::string(kMaxNameBytes, 'm'));
+}
+
+TEST(Listing, a_page_that_is_cut_short_or_would_not_advance_is_refused) {
+  const Control good = Listing{{{"a", kFacts}, {"b", kFacts}}}.reply();
+  EXPECT_OK(Listing::parse(good, ""));
+  EXPECT_TRUE(failed_with(Listing::parse(good, "a"), Errc::kProtocol));
+  EXPECT_TRUE(failed_with(Listing::parse(Listing{{}, true}.reply(), ""), Errc::kProtocol));
+  for (const char* names : {"", "a/", "a/b", "b/a/", "a/a/", "a//", "a/b\n/"}) {
+    Control wrong = good;
+    wrong.text = names;
+    EXPECT_TRUE(failed_with(Listing::parse(wrong, ""), Errc::kProtocol)) << names;
+  }
+  for (Control cut = good; !cut.body.empty();) {
+    cut.body.pop_back();
+    EXPECT_TRUE(failed_with(Listing::parse(cut, ""), Errc::kProtocol)) << cut.body.size();
+  }
 }
 
 TEST(Names, are_short_and_printable) {

@@ -118,6 +118,10 @@ bool Client::done() const {
   return in_flight_ == 0 && (ended_ || (wanted_ == 0 && phase_ == Phase::kWorking));
 }
 
+bool Client::knows_size(std::uint64_t size_bytes) const {
+  return stack_->board.route().session == 0 || stack_->board.facts().size_bytes == size_bytes;
+}
+
 bool Client::run_session() {
   const std::uint64_t version = stack_->board.route_version();
   const bool worked = stack_->worker->poll();

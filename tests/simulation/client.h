@@ -45,6 +45,8 @@ class Client {
   [[nodiscard]] bool ended() const { return ended_ && in_flight_ == 0; }
   /// It has done all that it was asked to, or has yet to get the volume.
   [[nodiscard]] bool done() const;
+  /// True also if it is not attached.
+  [[nodiscard]] bool knows_size(std::uint64_t size_bytes) const;
 
  private:
   struct Stack;

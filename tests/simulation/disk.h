@@ -16,8 +16,9 @@ class SimDisk final : public volume::Volume {
 
   [[nodiscard]] const volume::Info& info() const override { return info_; }
   [[nodiscard]] std::uint64_t failed_syncs() const override { return failed_syncs_; }
-  void watch_syncs(std::function<void(std::uint64_t)> on_failure) {
-    on_failed_sync_ = std::move(on_failure);
+  [[nodiscard]] std::uint64_t size_bytes() const override { return info_.size_bytes + grown_bytes; }
+  void watch_syncs(const std::function<void(std::uint64_t)>& on_failure) override {
+    on_failed_sync_ = on_failure;
   }
   void execute(volume::Request& request) override;
 
@@ -28,6 +29,7 @@ class SimDisk final : public volume::Volume {
   void stall() { stalled_until_ = world_.outage(); }
 
   bool fails_next_sync = false;
+  std::uint64_t grown_bytes = 0;
 
  private:
   enum class Stage : std::uint8_t { kTransfer, kSync, kFinish };

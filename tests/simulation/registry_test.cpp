@@ -1,30 +1,102 @@
 // Orders of events that few seeds come to, played to the registry by hand.
 #include "target/registry.h"
 
+#include "os/error.h"
+#include "protocol/io.h"
 #include "simulation/disk.h"
 #include "support/testing.h"
+#include "volume/cluster.h"
 
 namespace farblock::simulation {
 namespace {
 
+// Grants every claim. It stands in for Ceph only so that the test can choose when a call returns.
+class ScriptedCluster final : public volume::Volume, public volume::Cluster {
+ public:
+  [[nodiscard]] const volume::Info& info() const override { return info_; }
+  volume::Cluster* cluster() override { return this; }
+  void execute(volume::Request& /*request*/) override { ADD_FAILURE() << "no queue is real"; }
+
+  void watch(Events /*events*/) override {}
+  Result<std::uint64_t> take_claim(const Ask& ask) override {
+    FARBLOCK_TRY(note("take " + ask.holder));
+    return ++generation_;
+  }
+  Result<> drop_claim(bool released) override { return note(released ? "release" : "drop"); }
+  Result<> reopen() override { return note("reopen"); }
+
+  std::string last_call;
+  std::optional<Errc> next_error;
+
+ private:
+  Result<> note(std::string call) {
+    last_call = std::move(call);
+    if (next_error) return fail(*std::exchange(next_error, std::nullopt), "scripted");
+    return {};
+  }
+
+  const volume::Info info_{.size_bytes = 4096, .identity = 2};
+  std::uint64_t generation_ = 0;
+};
+
+constexpr std::uint32_t kWrite = protocol::Attach::kWrite;
+
 class Sessions : public ::testing::Test, private target::Registry::Effects {
  protected:
-  Sessions() { registry_.add(served_, {}); }
+  Sessions() {
+    registry.add(served_, {});
+    registry.add(clustered, {});
+  }
 
-  void connect(std::uint64_t link) {
-    registry_.on_connected({0, link}, {"a peer"});
-    ASSERT_OK(ask(link, {.step = protocol::Step::kQuery}).status);
+  void connect(std::uint64_t link, const char* volume = "disk") {
+    registry.on_connected({0, link}, {"a peer"});
+    ASSERT_OK(ask(link, {.step = protocol::Step::kQuery, .text = volume}).value().status);
   }
 
   void disconnect(std::uint64_t link) {
-    registry_.on_disconnected({0, link}, "it broke");
-    registry_.advance({});
+    registry.on_disconnected({0, link}, "it broke");
+    settle();
   }
 
-  protocol::Control attach(std::uint64_t link, std::uint32_t flags, std::uint64_t generation) {
-    protocol::Control request{.step = protocol::Step::kAttach, .text = "client"};
+  std::optional<protocol::Control> ask(std::uint64_t link, const protocol::Control& request) {
+    registry.on_request({0, link}, request);
+    settle();
+    return take_reply();
+  }
+  std::optional<protocol::Control> take_reply() { return std::exchange(reply_, std::nullopt); }
+
+  static protocol::Control attach_request(const char* name, std::uint32_t flags,
+                                          std::uint64_t generation = 0) {
+    protocol::Control request{.step = protocol::Step::kAttach, .text = name};
     request.set_body(protocol::Attach{1, generation, flags, 0});
-    return ask(link, request);
+    return request;
+  }
+  protocol::Control attach(std::uint64_t link, std::uint32_t flags, std::uint64_t generation) {
+    return ask(link, attach_request("client", flags, generation)).value();
+  }
+
+  // A writer of the cluster's volume with one queue; its session.
+  std::uint64_t attach_through_cluster(std::uint64_t link) {
+    connect(link, "rbd");
+    EXPECT_FALSE(ask(link, attach_request("x", kWrite)));
+    EXPECT_EQ(finish_job(), "take x");
+    const auto attached = take_reply().value().body_as<protocol::Attached>().value();
+    EXPECT_EQ(attached.boot, 0U);
+    registry.on_queue_request({0, 100}, attached.session, {});
+    return attached.session;
+  }
+
+  void close_queue(std::uint64_t session) {
+    registry.on_queue_closed(session);
+    settle();
+  }
+
+  // The call to the cluster that the registry was waiting for; empty if there was none.
+  std::string finish_job() {
+    if (!job_) return "";
+    std::exchange(job_, {})()(registry);
+    settle();
+    return cluster->last_call;
   }
 
   void fail_a_sync() {
@@ -36,38 +108,42 @@ class Sessions : public ::testing::Test, private target::Registry::Effects {
     world_.run(1s);
     volume::Request* finished = nullptr;
     ASSERT_EQ(queue->poll({&finished, 1}).size(), 1U);
-    registry_.on_sync_failed(served_->id);
+    registry.on_sync_failed(served_->id);
   }
 
   // Whether the registry saves at `now`. If so, that ends with `outcome`.
   bool saves_at(TimePoint now, const Result<>& outcome) {
-    due = registry_.advance(now);
-    if (!std::exchange(saving_, false)) return false;
-    registry_.on_saved(served_->id, outcome);
-    due = registry_.advance(now);
+    due = registry.advance(now);
+    if (saving_ == 0) return false;
+    registry.on_saved(std::exchange(saving_, 0), outcome);
+    due = registry.advance(now);
     return true;
   }
+  void settle(TimePoint now = {}) { saves_at(now, {}); }
 
   std::size_t hung_up = 0;
+  std::optional<Result<target::Admission>> admitted;
   TimePoint due;
+  const std::shared_ptr<ScriptedCluster> cluster = std::make_shared<ScriptedCluster>();
+  const std::shared_ptr<target::ServedVolume> clustered =
+      test::must(target::ServedVolume::create({"rbd", cluster}));
+  target::Registry registry{{1, 5s}, *this};
 
  private:
-  protocol::Control ask(std::uint64_t link, const protocol::Control& request) {
-    registry_.on_request({0, link}, request);
-    saves_at({}, {});
-    return std::exchange(reply_, std::nullopt).value();
-  }
-
   void reply(target::LinkId /*link*/, protocol::Control given) override {
     reply_ = std::move(given);
   }
   void hang_up(target::LinkId /*link*/) override { ++hung_up; }
-  void admit(target::LinkId /*link*/, Result<target::Admission> /*admission*/) override {}
-  void close_queues(std::uint64_t /*session*/) override {}
-  void save(const target::ServedVolume& /*volume*/, const target::VolumeState& /*state*/) override {
-    saving_ = true;
+  void admit(target::LinkId /*link*/, Result<target::Admission> admission) override {
+    admitted = std::move(admission);
   }
-  void run(target::Registry::Job /*job*/) override { ADD_FAILURE() << "no step here blocks"; }
+  void close_queues(std::uint64_t /*session*/) override {}
+  void save(const target::ServedVolume& volume, const target::VolumeState& /*state*/) override {
+    saving_ = volume.id;
+  }
+  void run(target::Registry::Job job) override {
+    EXPECT_FALSE(std::exchange(job_, std::move(job))) << "two calls to the cluster at once";
+  }
   void session_over() override {}
   std::uint64_t new_session_id() override { return world_.draw(); }
 
@@ -77,13 +153,12 @@ class Sessions : public ::testing::Test, private target::Registry::Effects {
   const std::shared_ptr<SimDisk> disk_ = std::make_shared<SimDisk>(world_, model_);
   const std::shared_ptr<target::ServedVolume> served_ =
       test::must(target::ServedVolume::create({"disk", disk_}));
-  target::Registry registry_{{1, 5s}, *this};
   std::optional<protocol::Control> reply_;
-  bool saving_ = false;
+  target::Registry::Job job_;
+  std::uint64_t saving_ = 0;
 };
 
 TEST_F(Sessions, a_delayed_attach_does_not_supersede_the_writer_that_sent_it) {
-  constexpr std::uint32_t kWrite = protocol::Attach::kWrite;
   connect(1);
   connect(2);
   const auto attached = attach(2, kWrite, 0).body_as<protocol::Attached>();
@@ -109,6 +184,89 @@ TEST_F(Sessions, a_failed_sync_that_could_not_be_recorded_is_recorded_later) {
   ASSERT_LT(due, TimePoint(10s));
   EXPECT_TRUE(saves_at(due, {}));
   EXPECT_EQ(due, TimePoint::max());
+}
+
+TEST_F(Sessions, a_session_has_no_more_queues_than_the_limit) {
+  connect(1);
+  const std::uint64_t session = attach(1, 0, 0).body_as<protocol::Attached>().value().session;
+  const auto add_queue = [&] {
+    registry.on_queue_request({0, 2}, session, {});
+    return admitted.value();
+  };
+  for (std::uint32_t i = 0; i < protocol::kMaxQueues; ++i) ASSERT_OK(add_queue());
+  EXPECT_TRUE(test::failed_with(add_queue(), Errc::kNoResources, "at most 256 queues"));
+  close_queue(session);
+  EXPECT_OK(add_queue());
+}
+
+TEST_F(Sessions, a_writer_that_claims_the_highest_generation_locks_nobody_out) {
+  connect(1);
+  EXPECT_EQ(attach(1, kWrite, UINT64_MAX).status, Errc::kProtocol);
+  ASSERT_OK(attach(1, kWrite, std::uint64_t{1} << 62).status);
+  connect(2);
+  const auto next = attach(2, kWrite, 0).body_as<protocol::Attached>().value();
+  connect(3);
+  EXPECT_OK(attach(3, kWrite, next.generation).status);
+}
+
+TEST_F(Sessions, a_silent_cluster_delays_no_other_volume_and_its_failure_is_worth_a_retry) {
+  connect(1, "rbd");
+  EXPECT_FALSE(ask(1, attach_request("x", kWrite)));
+  connect(2);
+  EXPECT_OK(attach(2, kWrite, 0).status);
+  cluster->next_error = Errc::kIo;
+  EXPECT_EQ(finish_job(), "take x");
+  EXPECT_EQ(take_reply().value().status, Errc::kRefused);
+}
+
+TEST_F(Sessions, a_detach_is_answered_only_when_the_cluster_has_let_go) {
+  close_queue(attach_through_cluster(1));
+  ASSERT_TRUE(ask(1, {.step = protocol::Step::kDrain}));
+  EXPECT_FALSE(ask(1, {.step = protocol::Step::kDetach}));
+  EXPECT_EQ(finish_job(), "release");
+  EXPECT_OK(take_reply().value().status);
+  EXPECT_TRUE(registry.idle());
+}
+
+TEST_F(Sessions, a_lost_writers_lock_is_kept_until_its_requests_have_ended) {
+  const std::uint64_t session = attach_through_cluster(1);
+  disconnect(1);
+  connect(2, "rbd");
+  EXPECT_FALSE(ask(2, attach_request("y", kWrite)));
+  EXPECT_EQ(finish_job(), "");
+  close_queue(session);
+  EXPECT_EQ(finish_job(), "drop");
+  EXPECT_EQ(finish_job(), "take y");
+  EXPECT_OK(take_reply().value().status);
+}
+
+TEST_F(Sessions, a_claim_that_is_granted_to_a_client_that_left_still_fences_the_writer) {
+  const std::uint64_t session = attach_through_cluster(1);
+  connect(2, "rbd");
+  EXPECT_FALSE(ask(2, attach_request("y", kWrite | protocol::Attach::kForce)));
+  disconnect(2);
+  EXPECT_EQ(finish_job(), "take y");
+  EXPECT_EQ(hung_up, 1U);
+  close_queue(session);
+  EXPECT_EQ(finish_job(), "drop");
+}
+
+TEST_F(Sessions, a_target_that_was_shut_out_ends_its_sessions_before_it_reopens) {
+  const std::uint64_t session = attach_through_cluster(1);
+  connect(2, "rbd");
+  ASSERT_OK(attach(2, 0, 0).status);
+  registry.on_lost(clustered->id, "blocklisted");
+  registry.on_connected({0, 3}, {"a peer"});
+  EXPECT_EQ(ask(3, {.step = protocol::Step::kQuery, .text = "rbd"}).value().status, Errc::kRefused);
+  EXPECT_EQ(hung_up, 2U);
+  EXPECT_EQ(finish_job(), "");
+  close_queue(session);
+  cluster->next_error = Errc::kTimedOut;
+  EXPECT_EQ(finish_job(), "reopen");
+  EXPECT_EQ(finish_job(), "");
+  settle(due);
+  EXPECT_EQ(finish_job(), "reopen");
+  attach_through_cluster(4);
 }
 
 }  // namespace

@@ -59,6 +59,7 @@ class Scenario {
         {"the target is killed", [this] { server_.kill(); }},
         {"the target is stopped", [this] { server_.stop(); }},
         {"a power cut", [this] { server_.cut_power(); }},
+        {"the volume grows", [this] { server_.grow(); }},
         {"the disk stalls", [this] { server_.disk.stall(); }},
         {"the next sync will fail", [this] { server_.disk.fails_next_sync = true; }},
         {"the next save will fail", [this] { server_.fails_next_save = true; }}};
@@ -115,6 +116,12 @@ class Scenario {
     model_.declare_calm();
     for (Client* client : seats_) client->request(kLargestBurst);
     expect_done();
+    const auto is_told = [this](const Client* client) {
+      return client->knows_size(server_.disk.size_bytes());
+    };
+    if (!world_.run(kHang, [&] { return std::all_of(seats_.begin(), seats_.end(), is_told); })) {
+      world_.violate("a client was not told that the volume has grown");
+    }
   }
 
   void expect_done() {

@@ -60,6 +60,10 @@ class Server::Daemon final : private Registry::Effects {
     on_workers([](target::Worker& worker) { worker.drain(); });
   }
 
+  void notice_growth() {
+    tell([id = served_->id](Registry& registry) { registry.on_grown(id); });
+  }
+
   [[nodiscard]] bool empty() const {
     return registry_.idle() && std::all_of(workers_.begin(), workers_.end(), [](const auto& each) {
              return each->queue_count() == 0 && is_unused(each->staging());
@@ -234,6 +238,11 @@ void Server::cut_power() {
   disk.lose_power();
   ++boot_;
   ++model_.tally.power_cuts;
+}
+
+void Server::grow() {
+  disk.grown_bytes += kBlockBytes;
+  if (daemon_) daemon_->notice_growth();
 }
 
 bool Server::empty() const { return daemon_ && daemon_->empty(); }

@@ -25,6 +25,7 @@ class Server {
   /// As by SIGTERM: it has a while to finish the requests that it has taken.
   void stop();
   void cut_power();
+  void grow();
 
   [[nodiscard]] bool serving() const { return daemon_ != nullptr; }
   /// No session, queue or staged data is left.

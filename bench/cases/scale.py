@@ -1,0 +1,130 @@
+"""One target with 1,000 attached clients and 100 volumes, and with a tenth of each."""
+
+import json
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import ours
+from model import IOPS, Case, Goal, Measure, Metric, Sample
+from rig import Failed, Rig, Server
+
+SESSION = Metric("KiB/session")
+DESCRIPTORS = Metric("descriptors/session")
+IDLE_CPU = Metric("target % of a core")
+OPEN = Metric("ms until attached")
+VOLUMES = 100
+CLIENTS_PER_VOLUME = 10
+SETTLE_SECONDS = 3
+# On shm the target maps its clients' buffers, which are their memory.
+CLIENT_BUFFERS = "farblock-region"
+
+
+@dataclass(frozen=True)
+class Target:
+    server: Server
+    address: str
+    volumes: int
+    key: list[Path]
+
+
+def start_target(rig: Rig, transport: str, volumes: int) -> Target:
+    listen = f"shm:{rig.scratch}/target.sock" if transport == "shm" else "tcp://127.0.0.1:0"
+    command: list[object] = [rig.farblock, "target", "--listen", listen, "--cpu", rig.server_cpu,
+                             "--volume", f"busy=file:{rig.data_file()}"]
+    for number in range(volumes):
+        command += ["--volume", f"v{number}=file:{rig.scratch}/v{number}.img,size=1MiB"]
+    key = [rig.scratch / "key"] if transport == "tls" else []
+    if key:
+        rig.run([rig.farblock, "keygen", *key])
+        command += ["--key-file", *key]
+    server = rig.start(command)
+    return Target(server, server.wait_for_line("ready").split()[1], volumes, key)
+
+
+def attach_crowd(rig: Rig, target: Target) -> None:
+    """Each volume gets a writer and nine readers, which go idle after a load."""
+    for number in range(CLIENTS_PER_VOLUME):
+        crowd = rig.start([rig.program("crowd"), target.address, target.volumes,
+                           "read" if number else "write", *target.key], rig.client_cpu)
+        crowd.wait_for_line("idle")
+    time.sleep(SETTLE_SECONDS)
+
+
+def check_crowd(target: Target) -> None:
+    log = target.server.output()
+    if "ended the session" in log:
+        raise Failed(f"a client did not stay attached:\n{log[-2000:]}")
+
+
+def resident_kib(server: Server) -> int:
+    """With the page tables."""
+    process = Path(f"/proc/{server.process.pid}")
+    total, counted = 0, True
+    for line in (process / "smaps").read_text().splitlines():
+        key, *rest = line.split()
+        if not key.endswith(":"):
+            counted = CLIENT_BUFFERS not in line
+        elif key == "Rss:" and counted:
+            total += int(rest[0])
+    return total + int((process / "status").read_text().split("VmPTE:")[1].split()[0])
+
+
+def descriptors(server: Server) -> int:
+    return len(list(Path(f"/proc/{server.process.pid}/fd").iterdir()))
+
+
+def cost(transport: str, volumes: int) -> Measure:
+    def measure(rig: Rig) -> Sample:
+        target = start_target(rig, transport, volumes)
+        server, sessions = target.server, volumes * CLIENTS_PER_VOLUME
+        kib, files = resident_kib(server), descriptors(server)
+        attach_crowd(rig, target)
+        cpu_seconds = server.cpu_seconds()
+        time.sleep(rig.seconds)
+        sample = {IDLE_CPU: 100 * (server.cpu_seconds() - cpu_seconds) / rig.seconds,
+                  SESSION: (resident_kib(server) - kib) / sessions,
+                  DESCRIPTORS: (descriptors(server) - files) / sessions}
+        check_crowd(target)
+        return sample
+
+    return measure
+
+
+def busy(transport: str, crowded: bool) -> Measure:
+    def measure(rig: Rig) -> Sample:
+        target = start_target(rig, transport, VOLUMES)
+        if crowded:
+            attach_crowd(rig, target)
+        sample = ours.bench(rig, f"{target.address}/busy", ours.Load(), rig.client_cpu)
+        check_crowd(target)
+        return sample
+
+    return measure
+
+
+def sparse(size_bytes: int) -> Measure:
+    def measure(rig: Rig) -> Sample:
+        start = time.monotonic()
+        target = ours.start_target(rig, "tcp", f"file:{rig.scratch}/v.img,size={size_bytes}")
+        info = json.loads(rig.run([rig.farblock, "info", target.address, "--json"]).output)
+        if info["size_bytes"] != size_bytes:
+            raise Failed(f"the volume has {info['size_bytes']} bytes, not {size_bytes}")
+        return {OPEN: 1000 * (time.monotonic() - start)}
+
+    return measure
+
+
+CASES = [
+    *(Case(f"scale-memory-{transport}", f"{transport}, 1,000 idle sessions after load",
+           cost(transport, VOLUMES), {"a tenth": cost(transport, VOLUMES // 10)},
+           [Goal(SESSION, at_most=256), Goal(SESSION, "a tenth", at_most=1.05),
+            Goal(DESCRIPTORS, "a tenth", at_most=1.05), Goal(IDLE_CPU)])
+      for transport in ("tcp", "tls", "shm")),
+    *(Case(f"scale-busy-{transport}", f"{transport}, one busy session among 1,000 idle ones",
+           busy(transport, True), {"alone": busy(transport, False)},
+           [Goal(IOPS, "alone", at_least=0.9)])
+      for transport in ("tcp", "shm")),
+    Case("scale-sparse", "a target starts on a sparse volume of 16 TiB", sparse(2**44),
+         {"1 MiB": sparse(2**20)}, [Goal(OPEN, at_most=200), Goal(OPEN, "1 MiB")]),
+]
