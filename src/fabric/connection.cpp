@@ -161,7 +161,10 @@ void Connection::fail(Errc code, std::string_view why) {
   if (state_ == State::kAdopted && code != Errc::kDisconnected) what = "turned away";
   Error error = make_error(code, "{} {}: {}", what, peer_address_, why);
   // Nobody has a handler on it yet.
-  if (listener_) listener_->lobby.complain(domain().log, error, worker_.provider->now());
+  if (listener_) {
+    log(domain().log, code == Errc::kDisconnected ? LogLevel::kDebug : LogLevel::kWarning, "{}",
+        error.message);
+  }
   end(code, std::move(error));
 }
 
@@ -171,7 +174,7 @@ void Connection::linger(const Error& error) {
   const Error ours =
       make_error(error.code, "{} {}: {}", stranger ? "turned away" : "ended the connection with",
                  peer_address_, error.message);
-  if (stranger) listener_->lobby.complain(domain().log, ours, worker_.provider->now());
+  if (stranger) log(domain().log, LogLevel::kWarning, "{}", ours.message);
   end(error.code, ours, State::kLingering);
   set_deadline(kLinger);
 }

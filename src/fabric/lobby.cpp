@@ -1,4 +1,4 @@
-// Limiting what strangers can take of descriptors, memory and the log.
+// Limiting what strangers can take of descriptors and memory.
 #include "fabric/lobby.h"
 
 #include <sys/resource.h>
@@ -10,8 +10,6 @@ namespace {
 
 // A connection can need several descriptors.
 constexpr int kEvictedForRoom = 8;
-constexpr Duration kWarningPeriod = std::chrono::seconds(10);
-constexpr unsigned kWarningsPerPeriod = 20;
 
 std::size_t share_of_descriptors() {
   rlimit limit{RLIM_INFINITY, RLIM_INFINITY};
@@ -49,27 +47,6 @@ bool Lobby::make_room() {
 void Lobby::evict_oldest(const std::string& why) {
   waiting_.begin()->second.post([why](Connection& connection) { connection.evict(why); });
   waiting_.erase(waiting_.begin());
-}
-
-void Lobby::complain(const LogCallback& sink, const Error& error, TimePoint now) {
-  LogLevel level = LogLevel::kDebug;
-  std::uint64_t unsaid = 0;
-  if (error.code != Errc::kDisconnected) {
-    const std::lock_guard lock(mutex_);
-    if (now >= period_end_) {
-      period_end_ = now + kWarningPeriod;
-      warnings_ = 0;
-    }
-    if (warnings_ < kWarningsPerPeriod) {
-      ++warnings_;
-      level = LogLevel::kWarning;
-      unsaid = std::exchange(demoted_, 0);
-    } else {
-      ++demoted_;
-    }
-  }
-  if (unsaid == 0) return log(sink, level, "{}", error.message);
-  log(sink, level, "{} ({} more were turned away since the last such line)", error.message, unsaid);
 }
 
 }  // namespace farblock::fabric::detail

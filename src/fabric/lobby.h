@@ -5,7 +5,6 @@
 #include <mutex>
 
 #include "fabric/connection_ref.h"
-#include "os/clock.h"
 
 namespace farblock::fabric::detail {
 
@@ -22,9 +21,6 @@ class Lobby {
   /// Has a few of the oldest ended, for their descriptors; false if there are none.
   bool make_room();
 
-  /// Logs why one was turned away. In a flood most lines are demoted, and counted in a later one.
-  void complain(const LogCallback& sink, const Error& error, TimePoint now);
-
  private:
   void evict_oldest(const std::string& why);
 
@@ -32,9 +28,6 @@ class Lobby {
   std::mutex mutex_;
   std::map<std::uint64_t, ConnectionRef> waiting_;
   std::uint64_t last_ticket_ = 0;
-  TimePoint period_end_;
-  unsigned warnings_ = 0;  // In this period.
-  std::uint64_t demoted_ = 0;
 };
 
 }  // namespace farblock::fabric::detail
