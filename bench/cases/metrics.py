@@ -38,6 +38,7 @@ def read_load(through_bridge: bool, metered: bool) -> Measure:
             return daemons[-1].wait_for_line("ready").split()[1]
 
         pin = [] if through_bridge else ["--cpu", str(rig.server_cpu)]
+        client_cpu = None if through_bridge else rig.client_cpu
         address = start("target", "--listen", f"shm:{rig.scratch}/target.sock",
                         "--volume", f"v=ram:{rig.size_bytes}", *pin)
         rig.run([rig.farblock, "copy", rig.data_file(), address])
@@ -47,7 +48,7 @@ def read_load(through_bridge: bool, metered: bool) -> Measure:
         with ThreadPoolExecutor(1) as pool:
             rounds = pool.submit(scrape_until, over, daemons)
             try:
-                sample = ours.bench(rig, address, Load(), None if through_bridge else rig.client_cpu)
+                sample = ours.bench(rig, address, Load(), client_cpu)
             finally:
                 over.set()
         if metered and rig.seconds > 2 * SCRAPE_SECONDS and rounds.result() == 0:

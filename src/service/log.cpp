@@ -9,6 +9,7 @@
 #include <condition_variable>
 #include <cstdlib>
 #include <deque>
+#include <optional>
 
 #include "os/error.h"
 #include "os/thread.h"
@@ -87,7 +88,7 @@ class LogWriter {
   void flush() {
     std::unique_lock lock(mutex_);
     summarise();
-    drain(lock, kWaitForFlush);
+    if (stuck_at_ != written_ && !drain(lock, kWaitForFlush)) stuck_at_ = written_;
   }
 
  private:
@@ -180,6 +181,7 @@ class LogWriter {
   std::uint64_t written_ = 0;
   std::uint64_t lost_ = 0;
   bool behind_ = false;
+  std::optional<std::uint64_t> stuck_at_;  // The line that a flush has waited for in vain.
 };
 
 }  // namespace

@@ -117,7 +117,7 @@ std::string metrics_of(const target::Status& status) {
     page.gauge("sessions", "Initiators attached to the volume.", labels, volume.sessions.size());
     page.gauge("claimed", "1 while a writer holds the claim.", labels, volume.claim ? 1 : 0);
     page.counter("attaches_total", "Sessions begun.", labels, volume.attaches);
-    page.counter("reconnects_total", "Sessions of an initiator that had one before.", labels,
+    page.counter("reconnects_total", "Sessions that followed a lost one.", labels,
                  volume.reconnects);
     page.counter("failed_syncs_total", "Syncs that failed.", labels, volume.failed_syncs);
     page.io(labels, volume.io);
