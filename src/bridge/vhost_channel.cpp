@@ -10,7 +10,7 @@
 namespace farblock::bridge {
 namespace {
 
-constexpr Duration kLookEvery = std::chrono::milliseconds(500);
+constexpr Duration kLookAtClientEvery = std::chrono::milliseconds(500);
 // QEMU answers a notice with a question, even while it waits for the answer to another.
 constexpr Duration kQuietBeforeNotice = std::chrono::milliseconds(100);
 
@@ -46,7 +46,8 @@ class VhostClient final : public Client {
   [[nodiscard]] int fd() const override { return epoll_->fd(); }
 
   [[nodiscard]] Duration look_again_after() const override {
-    return std::min(resize_untold_ ? kQuietBeforeNotice : kLookEvery, device_->look_again_after());
+    return std::min(resize_untold_ ? kQuietBeforeNotice : kLookAtClientEvery,
+                    device_->look_again_after());
   }
 
   Result<> advance() override {
