@@ -27,6 +27,7 @@ if(FARBLOCK_PROGRAM)
     add_subdirectory(src/${layer})
   endforeach()
   add_subdirectory(packaging)
+  add_subdirectory(plugins/nbdkit)
 endif()
 
 if(FARBLOCK_TESTS)

@@ -1,0 +1,55 @@
+// A Disk that takes requests at any byte offset and length, as NBD clients send them by default.
+#pragma once
+
+#include <farblock/disk.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <shared_mutex>
+#include <span>
+
+#include "shared_queue.h"
+
+namespace farblock::nbd {
+
+/// Part of a block is changed by reading the block and writing it back, while no other change is
+/// under way. Thread: any; every call blocks.
+class ByteDisk {
+ public:
+  static Result<std::unique_ptr<ByteDisk>> open(Disk disk, bool writable);
+  ByteDisk(Disk disk, std::unique_ptr<SharedQueue> queue, bool writable);
+
+  [[nodiscard]] bool writable() const { return writable_; }
+  [[nodiscard]] std::uint32_t block_size_bytes() const { return block_size_bytes_; }
+  [[nodiscard]] std::uint64_t size_bytes() const { return disk_.info().size_bytes; }
+
+  Result<> read(std::uint64_t offset_bytes, std::span<std::byte> data);
+  Result<> write(std::uint64_t offset_bytes, std::span<const std::byte> data, IoOptions options);
+  Result<> write_zeroes(std::uint64_t offset_bytes, std::uint64_t size_bytes, IoOptions options);
+  /// Only the whole blocks inside the range.
+  Result<> discard(std::uint64_t offset_bytes, std::uint64_t size_bytes);
+  Result<> flush() { return disk_.flush(); }
+
+ private:
+  [[nodiscard]] bool fits_queue(std::size_t size_bytes) const {
+    return queue_ != nullptr && size_bytes <= queue_->max_request_bytes();
+  }
+  Result<> read_blocks(std::uint64_t offset_bytes, std::span<std::byte> data);
+  Result<> write_blocks(std::uint64_t offset_bytes, std::span<const std::byte> data,
+                        IoOptions options);
+  Result<> read_part(std::uint64_t offset_bytes, std::span<std::byte> data);
+  Result<> write_part(std::uint64_t offset_bytes, std::span<const std::byte> data,
+                      IoOptions options);
+  std::shared_lock<std::shared_mutex> lock_for_whole_blocks();
+
+  Disk disk_;
+  const std::unique_ptr<SharedQueue> queue_;  // May be null.
+  const bool writable_;
+  const std::uint32_t block_size_bytes_;
+  std::shared_mutex changing_;  // Held alone to change part of a block.
+  std::mutex turnstile_;        // Or a stream of whole blocks would keep such a change waiting.
+};
+
+}  // namespace farblock::nbd

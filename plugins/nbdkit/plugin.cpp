@@ -1,0 +1,264 @@
+// The nbdkit plugin: its parameters, and nbdkit's calls on the disk that all connections share.
+#define NBDKIT_API_VERSION 2
+#define THREAD_MODEL NBDKIT_THREAD_MODEL_PARALLEL
+
+#include <nbdkit-plugin.h>
+#include <strings.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <csignal>
+#include <filesystem>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "byte_disk.h"
+
+namespace farblock::nbd {
+namespace {
+
+constexpr const char* kHelp =
+    "address=ADDRESS     (required) The volume, such as tcp://HOST/VOLUME or shm:SOCKET/VOLUME.\n"
+    "                    Repeat it for other paths to the same volume.\n"
+    "key-file=PATH       The key that the target asks for.\n"
+    "io-timeout=SECONDS  How long requests wait for a lost target (30). 0 is without limit.";
+
+// Smaller requests cost a whole page on most storage.
+constexpr std::uint32_t kSmallestPreferredBytes = 4096;
+// What NBD clients assume of any server.
+constexpr std::uint32_t kLargestRequestBytes = 32 * 1024 * 1024;
+
+// Open from its first connection to its last, so that an idle nbdkit holds no claim.
+struct SharedDisk {
+  std::unique_ptr<ByteDisk> disk;
+  std::size_t connections = 0;
+};
+
+struct State {
+  std::vector<std::string> addresses;
+  DiskOptions options;
+  std::mutex mutex;
+  SharedDisk for_reading;  // Under `nbdkit -r`, or a filter that never writes.
+  SharedDisk for_writing;
+};
+
+State& state() {
+  static State instance;
+  return instance;
+}
+
+int errno_of(Errc code) {
+  switch (code) {
+    case Errc::kNoSpace: return ENOSPC;
+    case Errc::kReadOnly: return EROFS;
+    case Errc::kAccessDenied:
+    case Errc::kFenced: return EPERM;
+    case Errc::kInvalidArgument:
+    case Errc::kOutOfRange: return EINVAL;
+    case Errc::kNoResources: return ENOMEM;
+    case Errc::kUnsupported: return EOPNOTSUPP;
+    default: return EIO;
+  }
+}
+
+int report(const Error& error) {
+  nbdkit_error("%s", error.message.c_str());
+  nbdkit_set_error(errno_of(error.code));
+  return -1;
+}
+
+int answer(const Result<>& result) { return result ? 0 : report(result.error()); }
+
+void log_line(LogLevel level, std::string_view line) {
+  const auto log = level >= LogLevel::kWarning ? nbdkit_error : nbdkit_debug;
+  log("%.*s", static_cast<int>(line.size()), line.data());
+}
+
+// ---- Parameters ----
+
+// nbdkit leaves its working folder when it goes to the background.
+std::string with_absolute_socket(std::string_view address) {
+  const std::size_t colon = address.find(':');
+  if (colon == std::string_view::npos) return std::string(address);
+  const std::string scheme(address.substr(0, colon + 1));
+  std::string_view path = address.substr(colon + 1);
+  if (path.starts_with("//")) path.remove_prefix(2);
+  const bool local =
+      strcasecmp(scheme.c_str(), "shm:") == 0 || strcasecmp(scheme.c_str(), "vhost:") == 0;
+  if (!local || path.empty()) return std::string(address);
+  std::error_code failed;
+  const std::filesystem::path absolute = std::filesystem::absolute(path, failed);
+  return failed ? std::string(address) : scheme + absolute.string();
+}
+
+int configure(const char* key, const char* value) {
+  const std::string_view name = key;
+  if (name == "address") {
+    state().addresses.push_back(with_absolute_socket(value));
+  } else if (name == "key-file") {
+    const auto loaded = Key::load(value);
+    if (!loaded) return report(loaded.error());
+    state().options.key = *loaded;
+  } else if (name == "io-timeout") {
+    std::uint32_t seconds = 0;
+    if (nbdkit_parse_uint32_t(key, value, &seconds) == -1) return -1;
+    state().options.io_timeout = std::chrono::seconds(seconds);
+  } else {
+    nbdkit_error("unknown parameter '%s'; there are address, key-file and io-timeout", key);
+    return -1;
+  }
+  return 0;
+}
+
+int complete_configuration() {
+  state().options.log = log_line;
+  if (!state().addresses.empty()) return 0;
+  nbdkit_error("no volume is given; add address=tcp://HOST/VOLUME or address=shm:SOCKET/VOLUME");
+  return -1;
+}
+
+// ---- Opening ----
+
+Result<Disk> open_disk(bool writable) {
+  DiskOptions options = state().options;
+  options.writable = writable;
+  return Disk::open(state().addresses, options);
+}
+
+// Tries the volume while the user still sees errors. It is done in a child, because nbdkit is about
+// to fork, and what the RDMA libraries keep from their first use does not work after that.
+int try_volume() {
+  // An inherited SIG_IGN would take the child's status away.
+  const auto inherited = std::signal(SIGCHLD, SIG_DFL);
+  const pid_t child = fork();
+  if (child == 0) {
+    const auto try_to_open = [] {
+      const auto disk = open_disk(false);
+      return disk ? 0 : report(disk.error());
+    };
+    _exit(try_to_open() == 0 ? 0 : 1);
+  }
+  int status = 0;
+  const bool ended = child > 0 && TEMP_FAILURE_RETRY(waitpid(child, &status, 0)) == child;
+  if (!ended) nbdkit_error("cannot run a process to try the volume: %m");
+  if (WIFSIGNALED(status)) nbdkit_error("signal %d ended the try of the volume", WTERMSIG(status));
+  static_cast<void>(std::signal(SIGCHLD, inherited));
+  return ended && status == 0 ? 0 : -1;
+}
+
+// A volume that is read-only, or is so for our key, is exported read-only.
+Result<std::unique_ptr<ByteDisk>> open_export(bool writable) {
+  auto disk = open_disk(writable);
+  if (disk) return ByteDisk::open(std::move(*disk), writable);
+  const Errc code = disk.error().code;
+  if (!writable || (code != Errc::kReadOnly && code != Errc::kAccessDenied)) {
+    return tl::unexpected(disk.error());
+  }
+  log_line(LogLevel::kInfo, disk.error().message);
+  return open_export(false);
+}
+
+void* open_connection(int read_only) {
+  const std::lock_guard lock(state().mutex);
+  SharedDisk& shared = read_only != 0 ? state().for_reading : state().for_writing;
+  if (shared.connections == 0) {
+    auto opened = open_export(read_only == 0);
+    if (!opened) {
+      report(opened.error());
+      return nullptr;
+    }
+    shared.disk = std::move(*opened);
+  }
+  ++shared.connections;
+  return &shared;
+}
+
+void close_connection(void* handle) {
+  const std::lock_guard lock(state().mutex);
+  SharedDisk& shared = *static_cast<SharedDisk*>(handle);
+  if (--shared.connections != 0) return;
+  // The next Disk could not tell whether this one's unflushed writes were lost.
+  if (shared.disk->writable()) answer(shared.disk->flush());
+  shared.disk.reset();
+}
+
+// ---- A connection ----
+
+ByteDisk& disk_of(void* handle) { return *static_cast<SharedDisk*>(handle)->disk; }
+
+IoOptions options_of(std::uint32_t flags) {
+  return {.force_unit_access = (flags & NBDKIT_FLAG_FUA) != 0,
+          .unmap = (flags & NBDKIT_FLAG_MAY_TRIM) != 0};
+}
+
+std::int64_t size_of(void* handle) {
+  return static_cast<std::int64_t>(disk_of(handle).size_bytes());
+}
+
+int block_sizes(void* handle, std::uint32_t* minimum, std::uint32_t* preferred,
+                std::uint32_t* maximum) {
+  *minimum = 1;
+  *preferred = std::max(disk_of(handle).block_size_bytes(), kSmallestPreferredBytes);
+  *maximum = kLargestRequestBytes;
+  return 0;
+}
+
+int read_bytes(void* handle, void* data, std::uint32_t size_bytes, std::uint64_t offset_bytes,
+               std::uint32_t /*flags*/) {
+  return answer(disk_of(handle).read(offset_bytes, {static_cast<std::byte*>(data), size_bytes}));
+}
+
+int write_bytes(void* handle, const void* data, std::uint32_t size_bytes,
+                std::uint64_t offset_bytes, std::uint32_t flags) {
+  return answer(disk_of(handle).write(
+      offset_bytes, {static_cast<const std::byte*>(data), size_bytes}, options_of(flags)));
+}
+
+int zero_bytes(void* handle, std::uint32_t size_bytes, std::uint64_t offset_bytes,
+               std::uint32_t flags) {
+  return answer(disk_of(handle).write_zeroes(offset_bytes, size_bytes, options_of(flags)));
+}
+
+int flush_disk(void* handle, std::uint32_t /*flags*/) { return answer(disk_of(handle).flush()); }
+
+int trim_bytes(void* handle, std::uint32_t size_bytes, std::uint64_t offset_bytes,
+               std::uint32_t flags) {
+  if (answer(disk_of(handle).discard(offset_bytes, size_bytes)) == -1) return -1;
+  return options_of(flags).force_unit_access ? flush_disk(handle, 0) : 0;
+}
+
+nbdkit_plugin& definition() {
+  static const std::string version_text(version());
+  static nbdkit_plugin plugin = {
+      .name = "farblock",
+      .version = version_text.c_str(),
+      .description = "Exports a farblock volume.",
+      .config = configure,
+      .config_complete = complete_configuration,
+      .config_help = kHelp,
+      .open = open_connection,
+      .close = close_connection,
+      .get_size = size_of,
+      .can_write = [](void* handle) { return disk_of(handle).writable() ? 1 : 0; },
+      .can_fua = [](void*) { return NBDKIT_FUA_NATIVE; },
+      .pread = read_bytes,
+      .pwrite = write_bytes,
+      .flush = flush_disk,
+      .trim = trim_bytes,
+      .zero = zero_bytes,
+      .magic_config_key = "address",
+      .can_multi_conn = [](void*) { return 1; },
+      .get_ready = try_volume,
+      .block_size = block_sizes,
+  };
+  return plugin;
+}
+
+}  // namespace
+}  // namespace farblock::nbd
+
+NBDKIT_REGISTER_PLUGIN(farblock::nbd::definition())

@@ -1,0 +1,155 @@
+// Passing the polling of one Queue among the threads that wait for it.
+#include "shared_queue.h"
+
+#include <poll.h>
+#include <sched.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <utility>
+
+namespace farblock::nbd {
+namespace {
+
+// A near target answers within a few turns of the scheduler, which cost less than a sleep.
+constexpr int kYieldsBeforeWaiting = 4;
+// How long the poller goes on without a completion before it sleeps.
+constexpr std::chrono::microseconds kPollFor{200};
+
+void yield(std::unique_lock<std::mutex>& lock) {
+  lock.unlock();
+  sched_yield();
+  lock.lock();
+}
+
+}  // namespace
+
+Result<std::unique_ptr<SharedQueue>> SharedQueue::open(Disk& disk) {
+  const DiskInfo info = disk.info();
+  auto buffer = disk.allocate(std::size_t{kSlots} * kSlotBytes);
+  if (!buffer) return tl::unexpected(buffer.error());
+  auto queue = disk.open_queue(std::min(kSlots, info.max_depth));
+  if (!queue) return tl::unexpected(queue.error());
+  const int alarm_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+  if (alarm_fd < 0) {
+    return tl::unexpected(
+        Error{Errc::kNoResources, "cannot make an eventfd; raise the limit with `ulimit -n`"});
+  }
+  return std::unique_ptr<SharedQueue>(
+      new SharedQueue(std::move(*buffer), std::move(*queue), alarm_fd, info));
+}
+
+SharedQueue::SharedQueue(Buffer buffer, Queue queue, int alarm_fd, const DiskInfo& info)
+    : buffer_(std::move(buffer)),
+      queue_(std::move(queue)),
+      alarm_fd_(alarm_fd),
+      max_request_bytes_(std::min(kSlotBytes, info.max_request_bytes)) {
+  for (std::size_t slot = std::min(kSlots, info.max_depth); slot > 0; --slot) {
+    free_slots_.push_back(slot - 1);
+  }
+}
+
+SharedQueue::~SharedQueue() { close(alarm_fd_); }
+
+Errc SharedQueue::read(std::uint64_t offset_bytes, std::span<std::byte> data) {
+  Lock lock(mutex_);
+  const std::size_t slot = take_slot(lock);
+  Errc status = queue_.read(offset_bytes, buffer_.segment(slot * kSlotBytes, data.size()), slot);
+  if (status == Errc::kOk) status = await(lock, slot);
+  if (status == Errc::kOk) {
+    lock.unlock();
+    std::memcpy(data.data(), memory_of(slot), data.size());
+    lock.lock();
+  }
+  free_slot(slot);
+  return status;
+}
+
+Errc SharedQueue::write(std::uint64_t offset_bytes, std::span<const std::byte> data,
+                        IoOptions options) {
+  Lock lock(mutex_);
+  const std::size_t slot = take_slot(lock);
+  lock.unlock();
+  std::memcpy(memory_of(slot), data.data(), data.size());
+  lock.lock();
+  Errc status =
+      queue_.write(offset_bytes, buffer_.segment(slot * kSlotBytes, data.size()), slot, options);
+  if (status == Errc::kOk) status = await(lock, slot);
+  free_slot(slot);
+  return status;
+}
+
+std::size_t SharedQueue::take_slot(Lock& lock) {
+  slot_freed_.wait(lock, [&] { return !free_slots_.empty(); });
+  const std::size_t slot = free_slots_.back();
+  free_slots_.pop_back();
+  return slot;
+}
+
+void SharedQueue::free_slot(std::size_t slot) {
+  free_slots_.push_back(slot);
+  slot_freed_.notify_one();
+}
+
+Errc SharedQueue::await(Lock& lock, std::size_t slot) {
+  Slot& own = slots_[slot];
+  own.pending = true;
+  collect();
+  for (int yields = 0; yields < kYieldsBeforeWaiting && own.pending; ++yields) {
+    yield(lock);
+    if (own.pending) collect();
+  }
+  own.changed.wait(lock, [&] { return !own.pending || !has_poller_; });
+  if (own.pending) poll_until_done(lock, own);
+  if (!has_poller_) {
+    auto* const next = std::ranges::find_if(slots_, &Slot::pending);
+    if (next != slots_.end()) next->changed.notify_one();
+  }
+  return own.status;
+}
+
+void SharedQueue::poll_until_done(Lock& lock, const Slot& own) {
+  using Clock = std::chrono::steady_clock;
+  has_poller_ = true;
+  for (auto last_work = Clock::now(); own.pending;) {
+    if (collect()) {
+      last_work = Clock::now();
+    } else if (Clock::now() - last_work < kPollFor) {
+      yield(lock);
+    } else {
+      sleep_on_queue(lock);
+    }
+  }
+  has_poller_ = false;
+}
+
+bool SharedQueue::collect() {
+  // Polling ends the state in which the queue would wake the poller.
+  if (std::exchange(poller_sleeps_, false)) eventfd_write(alarm_fd_, 1);
+  std::array<IoCompletion, kSlots> completions;
+  const std::size_t count = queue_.poll(completions);
+  for (const IoCompletion& completion : std::span(completions).first(count)) {
+    Slot& slot = slots_[completion.tag];
+    slot.pending = false;
+    slot.status = completion.status;
+    slot.changed.notify_one();
+  }
+  return count != 0;
+}
+
+void SharedQueue::sleep_on_queue(Lock& lock) {
+  if (!queue_.arm()) return;
+  std::array<pollfd, 2> watched = {{{queue_.fd(), POLLIN, 0}, {alarm_fd_, POLLIN, 0}}};
+  poller_sleeps_ = true;
+  lock.unlock();
+  poll(watched.data(), watched.size(), -1);
+  eventfd_t count = 0;
+  if (watched[1].revents != 0) eventfd_read(alarm_fd_, &count);
+  lock.lock();
+  poller_sleeps_ = false;
+}
+
+}  // namespace farblock::nbd

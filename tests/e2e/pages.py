@@ -1,0 +1,59 @@
+"""The code blocks of the pages in docs/, and a shell that runs them as a reader would."""
+
+import re
+from collections.abc import Mapping
+
+from harness import BUILD, PATIENCE, ROOT, Lab, Process
+
+NBDKIT_PLUGIN = BUILD / "nbdkit-farblock-plugin.so"
+
+
+def blocks(page: str, heading: str, language: str = "sh") -> list[str]:
+    """Those between `heading` and the next heading."""
+    text = (ROOT / "docs" / page).read_text()
+    parts = re.findall(r"^```(\w*)\n(.*?)^```$|^#+ ([^\n]*)", text, re.M | re.S)
+    found, current = [], ""
+    for kind, code, title in parts:
+        current = title or current
+        if current == heading and kind == language:
+            found.append(code)
+    assert found, f"{page} has no {language} block under {heading!r}"
+    return found
+
+
+def block(page: str, heading: str, language: str = "sh") -> str:
+    (only,) = blocks(page, heading, language)
+    return only
+
+
+def commands(script: str) -> list[str]:
+    return script.replace("\\\n", "").splitlines()
+
+
+def replaced(text: str, replacements: Mapping[str, object]) -> str:
+    for old, new in replacements.items():
+        text = text.replace(old, str(new))
+    return text
+
+
+class Reader:
+    """Runs a page's commands in a lab, with its example hosts and sizes replaced."""
+
+    def __init__(self, lab: Lab, replacements: Mapping[str, object]) -> None:
+        self._lab = lab
+        # The plugin is not installed, so nbdkit needs its path.
+        self._replacements = {" farblock address=": f" '{NBDKIT_PLUGIN}' address=", **replacements}
+        self._env = {"PATH": f"{BUILD}:{lab.env['PATH']}:/usr/sbin:/sbin"}
+
+    def run(self, script: str, timeout: float = PATIENCE) -> None:
+        script = replaced(script, self._replacements)
+        self._lab.run_program("sh", "-ec", script, env=self._env, timeout=timeout)
+
+    def start(self, script: str) -> Process:
+        """The same for a script that ends with a daemon and `&`. Returns once that is ready."""
+        *first, last = commands(replaced(script, self._replacements))
+        assert last.endswith(" &")
+        script = "\n".join([*first, f"exec {last.removesuffix(' &')} >&3"])
+        daemon = self._lab.spawn_program("sh", "-ec", f"exec 3>&1 >&2\n{script}", env=self._env)
+        daemon.wait_until_ready()
+        return daemon
