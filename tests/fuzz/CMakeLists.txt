@@ -1,0 +1,16 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX "/(fuzzer|replay_test)\\.cpp$")
+add_library(fuzz_targets STATIC ${sources})
+set_target_properties(fuzz_targets PROPERTIES UNITY_BUILD ON)
+target_include_directories(fuzz_targets PUBLIC ..)
+target_link_libraries(fuzz_targets PUBLIC farblock_target farblock_initiator)
+
+farblock_test(fuzz USES fuzz_targets SOURCES replay_test.cpp)
+target_compile_definitions(fuzz_test PRIVATE CORPUS="${CMAKE_CURRENT_SOURCE_DIR}/corpus")
+
+if(FARBLOCK_SANITIZE MATCHES fuzzer)
+  target_compile_options(fuzz_targets PRIVATE -O1)
+  add_executable(fuzzer fuzzer.cpp)
+  target_link_libraries(fuzzer PRIVATE fuzz_targets)
+  target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
+endif()
