@@ -2,6 +2,7 @@
 
 FARBLOCK_FAULTS is the number of faults in each test; each kind comes at least once.
 FARBLOCK_FAULT_SEED chooses their order and lengths.
+FARBLOCK_VISITS is the number of clients that leave, and that are killed, in the test of leaks.
 """
 
 import os
@@ -16,8 +17,10 @@ from pathlib import Path
 import pytest
 from fault_rig import Client, Network, Volume
 from harness import KIB, Argument, Lab, Process, eventually
+from scenario_rig import TRANSPORTS, listen_address, memory_bytes
 
 FAULTS = int(os.environ.get("FARBLOCK_FAULTS", "12"))
+VISITS = int(os.environ.get("FARBLOCK_VISITS", "10"))
 SEED = int(os.environ.get("FARBLOCK_FAULT_SEED", "1"))
 
 PORT = 7420
@@ -25,10 +28,15 @@ CONTROL_TIMEOUT = ("--control-timeout", 2)
 # An outage that outlasts the control timeout is slow, so it is drawn this many times less often.
 LONG_RARITY = 30
 
+ROUTES = {f"{transport}-{route}": (transport, route == "bridged")
+          for transport in TRANSPORTS for route in ("direct", "bridged")}
+# UCX is slow to start, and a bridge drives it with the same code as a direct client does.
+if not {"FARBLOCK_FAULTS", "FARBLOCK_VISITS"} & os.environ.keys():
+    del ROUTES["ucx-direct"]
+
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.parametrize("transport", ["tcp", "shm"]),
-    pytest.mark.parametrize("bridged", [False, True], ids=["direct", "bridged"]),
+    pytest.mark.parametrize(("transport", "bridged"), list(ROUTES.values()), ids=list(ROUTES)),
 ]
 
 
@@ -39,11 +47,14 @@ class Soak:
         self.lab = lab
         self.random = random.Random(f"{SEED} {transport} {bridged}")
         # There the port also stays free while the target is down.
-        self.network = Network(lab) if transport == "tcp" else None
+        self.network = None if transport == "shm" else Network(lab)
         self.prefix = self.network.prefix if self.network else ()
+        self.cuts = ["ip protocol tcp"]
+        if transport == "tcp":  # UCX moves its data between ports of its own choosing.
+            self.cuts += [f"tcp dport {PORT}", f"tcp sport {PORT}"]
         # On tcp, small writes travel with their requests and large ones are fetched.
         self.volumes = [Volume(lab, "small", 4 * KIB), Volume(lab, "large", 128 * KIB)]
-        listen = f"tcp://127.0.0.1:{PORT}" if self.network else "shm:t.sock"
+        listen = listen_address(transport, PORT)
         addresses = [f"{listen}/{volume.name}" for volume in self.volumes]
 
         self.flags: dict[str, list[Argument]] = {"target": ["--listen", listen]}
@@ -95,8 +106,7 @@ class Soak:
 
     def partition(self, network: Network, long: bool) -> None:
         """Both directions, or only one."""
-        network.drop(self.random.choice(["ip protocol tcp", f"tcp dport {PORT}",
-                                         f"tcp sport {PORT}"]))
+        network.drop(self.random.choice(self.cuts))
         self.outage(long)
         network.heal()
 
@@ -145,18 +155,20 @@ def holdings(daemon: Process) -> Counter[str]:
                    mappings=len((folder / "maps").read_text().splitlines()))
 
 
+def resident_bytes(daemon: Process) -> int:
+    return memory_bytes(daemon, "RssAnon") + memory_bytes(daemon, "RssShmem")
+
+
 def test_clients_that_leave_or_are_killed_leave_nothing_behind(
     tmpfs_lab: Lab, transport: str, bridged: bool
 ) -> None:
     lab = tmpfs_lab
-    rounds = 12
-    # For the allocator's own. Fewer than one for each round, so that a leak shows.
+    # For the allocator's own. Fewer than one for each visit, so that a leak shows.
     allowance = Counter(mappings=8)
     volume = Volume(lab, "v", 4 * KIB)
-    listen = "tcp://127.0.0.1:0" if transport == "tcp" else "shm:t.sock"
     # Or the C library would keep the arenas and stacks of threads that have ended.
     env = {"GLIBC_TUNABLES": "glibc.malloc.arena_max=1:glibc.pthread.stack_cache_size=0"}
-    daemons = [lab.target("--listen", listen, *volume.flags, env=env)]
+    daemons = [lab.target("--listen", listen_address(transport), *volume.flags, env=env)]
     if bridged:
         daemons.append(lab.bridge("--disk", f"v.sock={daemons[0].address}/v", env=env))
     front = daemons[-1]
@@ -178,6 +190,15 @@ def test_clients_that_leave_or_are_killed_leave_nothing_behind(
 
     visit(2)  # For what a worker sets up when it is first used.
     limits = [holdings(daemon) + allowance for daemon in daemons]
-    visit(rounds)
+
+    def memory_stays_level() -> bool:
+        before = [resident_bytes(daemon) for daemon in daemons]
+        visit(VISITS)
+        grown = [resident_bytes(daemon) - was for daemon, was in zip(daemons, before)]
+        print(f"resident memory grew by {grown} bytes in {2 * VISITS} sessions")
+        return max(grown) < 256 * KIB
+
+    # A pool that meets a new peak of load grows once, and a leak every time.
+    assert any(memory_stays_level() for _ in range(4))
     for daemon, limit in zip(daemons, limits):
         assert eventually(lambda: holdings(daemon) <= limit), f"{holdings(daemon)}, over {limit}"
