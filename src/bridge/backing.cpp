@@ -94,6 +94,14 @@ Result<> Backing::remove_memory(std::uint32_t slot) {
   return {};
 }
 
+void Backing::disown() {
+  const Error why{Errc::kDataLost,
+                  "the volume is not the one that was open (a new RAM volume or a replaced file); "
+                  "restart the client to use it"};
+  if (!ended()) log(plan_.options.log, LogLevel::kError, "{}", why.message);
+  session_->abandon(why);
+}
+
 void Backing::begin_claim(initiator::ResumeState* resume) {
   const TimePoint now = os::now();
   claim_ = {resume, !std::exchange(claim_asked_, true), now, now};

@@ -57,6 +57,10 @@ class Backing {
   Result<> remove_memory(std::uint32_t slot);
   [[nodiscard]] const Buffer& buffer(std::uint32_t slot) const { return buffers_[slot]; }
 
+  [[nodiscard]] std::uint64_t identity() const { return session_->status().last_seen.identity; }
+  /// Ends the session, because a predecessor served this client another volume.
+  void disown();
+
   /// With no request under way. `resume` may be null, and is used until release().
   /// It waits for the target's first answer, but not for long.
   void begin_claim(initiator::ResumeState* resume);

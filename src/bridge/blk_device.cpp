@@ -104,6 +104,8 @@ void BlkDevice::set_in_flight(std::shared_ptr<virtio::InFlightRegion> region) {
   FARBLOCK_ASSERT(!started_);
   in_flight_ = std::move(region);
   if (!in_flight_) return;
+  if (kept()->identity == 0) kept()->identity = backing_->identity();
+  if (kept()->identity != backing_->identity()) backing_->disown();
   const WriteCache::Mode cache = kept()->cache;
   if (cache != WriteCache::Mode::kUnsettled) own_rings_.set();
   cache_.inherit(cache);
@@ -263,7 +265,6 @@ void BlkDevice::advance_claim() {
   spread_rules();
 }
 
-// On a read-only volume it still checks that this is the volume that a predecessor served.
 void BlkDevice::begin_claim() {
   claim_step_ = ClaimStep::kAsking;
   rules_.paused = true;

@@ -47,6 +47,7 @@ class BlkDevice final : public virtio::Device {
   /// What outlives the process, in the in-flight region.
   struct Kept {
     initiator::ResumeState resume;
+    std::uint64_t identity;
     std::uint64_t told_size_bytes;  // What the front end has last read.
     WriteCache::Mode cache;
   };

@@ -81,8 +81,12 @@ Result<DiskAddress> DiskAddress::parse(std::string_view text) {
 }
 
 std::string DiskAddress::to_string() const {
-  if (scheme == "vhost") return "vhost:" + target;
-  return volume.empty() ? target : target + "/" + volume;
+  if (scheme == "vhost") return (target.starts_with("//") ? "vhost://" : "vhost:") + target;
+  if (!volume.empty()) return target + "/" + volume;
+  // The socket's last part must not be taken for a volume.
+  const bool splits =
+      scheme == "shm" && find_shm_volume(target.substr(scheme.size() + 1)) != kNowhere;
+  return splits ? target + "/" : target;
 }
 
 Result<std::vector<DiskAddress>> parse_paths(const std::vector<std::string>& texts) {

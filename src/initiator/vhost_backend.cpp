@@ -33,7 +33,7 @@ Result<DiskInfo> describe_device(const VhostLink& link) {
       .block_size_bytes = block_size_bytes,
       .read_only = link.has(blk::kFeatureReadOnly),
       .max_request_bytes = static_cast<std::uint32_t>(round_down(request_bytes, block_size_bytes)),
-      .max_segments = limited(VhostQueue::kMaxSegments, blk::kFeatureSegMax, config.max_segments),
+      .max_segments = limited(VhostFrame::kMaxSegments, blk::kFeatureSegMax, config.max_segments),
       .max_queues = link.has(blk::kFeatureQueues)
                         ? limited(link.ring_count(), blk::kFeatureQueues, config.queues)
                         : 1,
@@ -47,6 +47,7 @@ class VhostBackend final : public Backend, public std::enable_shared_from_this<V
       : link_(std::move(link)), info_(std::move(info)) {}
 
   [[nodiscard]] DiskInfo info() const override {
+    link_->refresh_size();
     DiskInfo now = info_;
     now.size_bytes = link_->size_bytes();
     return now;
@@ -71,10 +72,7 @@ class VhostBackend final : public Backend, public std::enable_shared_from_this<V
     return VhostMemory::borrow(link(), memory, fd, fd_offset_bytes);
   }
 
-  [[nodiscard]] std::string explain(Errc status) const override {
-    if (status == link_->failure()) return link_->failure_message();
-    return status == Errc::kIo ? "the server's log has the cause" : "";
-  }
+  [[nodiscard]] std::string explain(Errc status) const override { return link_->explain(status); }
 
  private:
   /// The link, through a pointer that keeps this backend alive.

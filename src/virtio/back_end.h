@@ -104,6 +104,7 @@ class BackEnd {
   Result<> set_ring_fd(vhost::Message& message);
   Result<> stop_ring(const vhost::Message& message);
   [[nodiscard]] std::optional<Ring> locate(const RingState& state) const;
+  [[nodiscard]] bool is_unshared(const RingState& state) const;
   [[nodiscard]] RingLinks links_of(const RingState& state) const;
   Result<> apply(std::uint32_t index);
   Result<> apply_all();

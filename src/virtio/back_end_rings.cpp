@@ -4,6 +4,7 @@
 
 #include "virtio/back_end.h"
 #include "virtio/message_parts.h"
+#include "virtio/peer_memory.h"
 
 namespace farblock::virtio {
 
@@ -64,7 +65,7 @@ Result<> BackEnd::set_ring_fd(Message& message) {
     return fail(Errc::kUnsupported, "a ring with no kick would keep a core busy; send an eventfd");
   } else {
     ring.kick = fd;
-    if (ring.size != 0 && ring.addresses && !locate(ring)) {
+    if (is_unshared(ring)) {
       log(log_, LogLevel::kError,
           "ring {} cannot start: it is not in memory that the client has shared. Give QEMU "
           "-object memory-backend-memfd,id=ram,size=SIZE,share=on -machine memory-backend=ram",
@@ -94,6 +95,16 @@ std::optional<Ring> BackEnd::locate(const RingState& state) const {
       .size = state.size};
   if (ring.table == nullptr || ring.available == nullptr || ring.used == nullptr) return {};
   return ring;
+}
+
+// With share=off, QEMU sends a memory-backend-file's descriptor all the same.
+bool BackEnd::is_unshared(const RingState& state) const {
+  if (state.size == 0 || !state.addresses) return false;
+  if (!locate(state)) return true;
+  if (device_started_) return false;
+  const auto inode = privately_mapped_file(socket_, state.addresses->table);
+  return std::any_of(files_.begin(), files_.end(),
+                     [&](const SharedFile& file) { return file.inode == inode; });
 }
 
 RingLinks BackEnd::links_of(const RingState& state) const {

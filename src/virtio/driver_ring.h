@@ -33,6 +33,15 @@ class DriverRing {
                         : (ring_.device_flags().load() & Ring::kQuiet) == 0;
   }
 
+  /// While no device has the ring, and all that was used is taken: takes back the other offers.
+  void rewind() {
+    offered_ = published_ = used_ = taken_;
+    ring_.available_index().store(taken_);
+    ring_.used_index().store(taken_);
+    ring_.available_event().store(taken_);
+    ring_.device_flags().store(0);
+  }
+
   /// What the device wrote, unchecked.
   std::optional<UsedElement> take_used() {
     if (taken_ == used_) used_ = ring_.used_index().load();

@@ -41,6 +41,7 @@ Result<> FrontEnd::handshake() {
   auto socket = os::connect_unix(options_.socket, SOCK_STREAM);
   FARBLOCK_TRY(socket);
   socket_ = std::move(*socket);
+  usable_ = true;
   reader_ = {};
   protocol_features_ = 0;
 
@@ -57,12 +58,14 @@ Result<> FrontEnd::handshake() {
   if ((features_ & ~*offered) != 0) {
     return fail(Errc::kUnsupported, "the server has come back with fewer features");
   }
-  if (features_ == 0) features_ = *offered & (options_.wanted_features | vhost::kFeatureProtocol);
+  const bool first = features_ == 0;
+  if (first) features_ = *offered & (options_.wanted_features | vhost::kFeatureProtocol);
   FARBLOCK_TRY(tell(Request::kSetOwner));
   FARBLOCK_TRY(negotiate_protocol());
   FARBLOCK_TRY(tell(Request::kSetFeatures, bytes_of(features_)));
   if (has(vhost::kProtocolBackChannel)) FARBLOCK_TRY(open_back_channel());
-  if (has(vhost::kProtocolInFlight) || can_reconnect()) FARBLOCK_TRY(track_in_flight());
+  // A server that comes back is treated as the first one was.
+  if (first ? has(vhost::kProtocolInFlight) : tracks_requests()) FARBLOCK_TRY(track_in_flight());
   return {};
 }
 
@@ -115,19 +118,20 @@ Result<> FrontEnd::track_in_flight() {
   return tell(Request::kSetInflightFd, bytes_of(in_flight_), std::array{in_flight_fd_.get()});
 }
 
-Result<> FrontEnd::reconnect() {
-  auto restored = restore();
-  if (!restored) shutdown(socket_.get(), SHUT_RDWR);
-  return restored;
+// Its own end stays open for reading: only the back end's close shows that it has let go.
+void FrontEnd::hang_up() {
+  usable_ = false;
+  shutdown(socket_.get(), SHUT_WR);
 }
 
-Result<> FrontEnd::restore() {
+Result<> FrontEnd::reconnect() {
   FARBLOCK_TRY(handshake());
   for (const auto& entry : memory_) FARBLOCK_TRY(send_region(entry.second));
-  for (const auto& [index, plan] : rings_) {
-    if (plan) FARBLOCK_TRY(send_ring({index, ring_memory_[index]}, *plan));
-  }
   return {};
+}
+
+Result<> FrontEnd::resume_ring(std::uint32_t index) {
+  return send_ring({index, ring_memory_.at(index)}, rings_.at(index));
 }
 
 bool FrontEnd::take_notices() {
@@ -215,9 +219,9 @@ Result<FrontEnd::StartedRing> FrontEnd::start_ring(const RingPlan& plan) {
   const auto address = share(plan.memory_fd, 0, plan.memory.size());
   FARBLOCK_TRY(address);
   const std::uint64_t former = std::exchange(ring_memory_[index], *address);
-  rings_[index].reset();
-  const auto sent = send_ring({index, *address}, plan);
-  FARBLOCK_TRY(unshare(former));
+  auto sent = send_ring({index, *address}, plan);
+  if (const auto dropped = unshare(former); sent) sent = dropped;
+  if (!sent) hang_up();  // The back end may have a part of the ring.
   FARBLOCK_TRY(sent);
   rings_[index] = plan;
   return StartedRing{index, *address};
@@ -244,7 +248,6 @@ Result<> FrontEnd::send_ring(const StartedRing& started, const RingPlan& plan) {
 }
 
 Result<> FrontEnd::stop_ring(std::uint32_t index, Duration timeout) {
-  rings_[index].reset();
   FARBLOCK_TRY(
       exchange(Request::kGetVringBase, 0, bytes_of(vhost::RingState{index, 0}), {}, timeout));
   rings_.erase(index);
@@ -255,7 +258,7 @@ Result<vhost::Message> FrontEnd::exchange(Request request, std::uint32_t flags, 
                                           std::span<const int> fds, Duration timeout) {
   const auto sent = vhost::send(socket_.get(), request, flags, payload, fds);
   auto reply = sent ? await_reply(request, timeout) : fail(sent.error());
-  if (!reply) shutdown(socket_.get(), SHUT_RDWR);
+  if (!reply) hang_up();
   return reply;
 }
 
@@ -290,7 +293,9 @@ Result<std::uint64_t> FrontEnd::ask_number(Request request) {
 Result<> FrontEnd::tell(Request request, Bytes payload, std::span<const int> fds) {
   if (!has(vhost::kProtocolReplyAck)) {
     // The answer to a question shows that all before it has been dealt with.
-    FARBLOCK_TRY(vhost::send(socket_.get(), request, 0, payload, fds));
+    const auto sent = vhost::send(socket_.get(), request, 0, payload, fds);
+    if (!sent) hang_up();
+    FARBLOCK_TRY(sent);
     FARBLOCK_TRY(ask_number(Request::kGetFeatures));
     return {};
   }

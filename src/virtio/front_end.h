@@ -52,14 +52,22 @@ class FrontEnd {
 
   /// Shares the ring's memory too. Errors: kNoResources if the device has no more rings.
   Result<StartedRing> start_ring(const RingPlan& plan);
-  /// Forgets the ring even if it fails.
+  /// If it fails, the ring stays as it was.
   Result<> stop_ring(std::uint32_t index, Duration timeout);
+  /// For a ring that the present back end has not been given.
+  void forget_ring(std::uint32_t index) { rings_.erase(index); }
 
-  /// It reports a hang-up when the back end has gone, until reconnect().
+  /// False after hang_up(), until reconnect().
+  [[nodiscard]] bool usable() const { return usable_; }
+  /// Asks the back end to end the connection.
+  void hang_up();
+  /// It reports a hang-up when the back end has closed its end, until reconnect().
   [[nodiscard]] int socket() const { return socket_.get(); }
   /// Whether a back end's successor can tell which requests were under way.
-  [[nodiscard]] bool can_reconnect() const { return static_cast<bool>(in_flight_fd_); }
+  [[nodiscard]] bool tracks_requests() const { return static_cast<bool>(in_flight_fd_); }
+  /// Restores all but the rings.
   Result<> reconnect();
+  Result<> resume_ring(std::uint32_t index);
 
   /// Readable when the back end has sent a notice; -1 if it can send none.
   [[nodiscard]] int notices() const { return back_channel_.get(); }
@@ -78,7 +86,6 @@ class FrontEnd {
   Result<> negotiate_protocol();
   Result<> open_back_channel();
   Result<> track_in_flight();
-  Result<> restore();
   Result<> send_region(const Shared& shared);
   Result<> send_table();
   Result<> send_ring(const StartedRing& started, const RingPlan& plan);
@@ -94,6 +101,7 @@ class FrontEnd {
 
   Options options_;
   os::Fd socket_;
+  bool usable_ = false;
   vhost::MessageReader reader_;
   os::Fd back_channel_;
   vhost::MessageReader notice_reader_;
@@ -105,7 +113,7 @@ class FrontEnd {
   os::Fd in_flight_fd_;
   std::uint64_t next_address_ = 0;
   std::map<std::uint64_t, Shared> memory_;
-  std::map<std::uint32_t, std::optional<RingPlan>> rings_;  // No plan: its stop was not confirmed.
+  std::map<std::uint32_t, RingPlan> rings_;
   // By ring. It stays shared until the ring gets another: QEMU's back ends look a stopped ring up
   // again whenever memory is added, and hang up if it is gone.
   std::map<std::uint32_t, std::uint64_t> ring_memory_;

@@ -1,4 +1,4 @@
-farblock_test(block USES farblock_target farblock_initiator LABELS threads)
+farblock_test(block USES farblock_target farblock_bridge LABELS threads)
 add_dependencies(block_test disk_blocking disk_epoll)
 target_compile_definitions(block_test PRIVATE
   BLOCKING_EXAMPLE="$<TARGET_FILE:disk_blocking>" EPOLL_EXAMPLE="$<TARGET_FILE:disk_epoll>")

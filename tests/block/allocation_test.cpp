@@ -2,6 +2,7 @@
 #include <cstdlib>
 #include <new>
 
+#include "bridge/bridge.h"
 #include "rig.h"
 
 namespace {
@@ -64,6 +65,32 @@ TEST_P(Allocation, steady_io_allocates_nothing_at_either_end) {
     EXPECT_EQ(fewest, 0U) << name;
   }
   EXPECT_GT(allocations, 0U);
+}
+
+TEST_P(Allocation, requests_that_keep_failing_in_a_bridge_allocate_nothing_and_are_logged_once) {
+  serve_faulty(GetParam());
+  Log log;
+  const std::string socket = scratch.path("v.sock");
+  const auto bridge = must(bridge::Bridge::start(
+      {.disks = {{socket, {address()}}}, .control_timeout = 20s, .log = log.callback()}));
+  Disk disk = must(Disk::open("vhost:" + socket, options()));
+  const Buffer buffer = must(disk.allocate(kBlock));
+  Queue queue = must(disk.open_queue(1));
+  std::uint64_t fewest = UINT64_MAX;
+  std::uint64_t failures = 0;
+  for (int run = 0; run < 10 && fewest != 0; ++run) {
+    const std::uint64_t before = allocations;
+    for (int i = 0; i < 50; ++i, ++failures) {
+      faulty->fail_next(Errc::kIo);
+      ASSERT_OK(queue.write(0, buffer.segment(0, kBlock), 0));
+      ASSERT_EQ(next(queue).status, Errc::kIo);
+    }
+    fewest = std::min(fewest, allocations - before);
+  }
+  EXPECT_EQ(fewest, 0U);
+  EXPECT_EQ(log.lines_with("failed").size(), 1U);
+  const os::IoCounts counts = bridge->status().disks.at(0).io;
+  EXPECT_EQ(counts.errors[static_cast<std::size_t>(Errc::kIo)], failures);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // Runs the programs of examples/disk against a target.
 #include <cstdio>
+#include <cstdlib>
 
 #include "rig.h"
 
@@ -8,7 +9,9 @@ namespace {
 
 // What the command printed, after it has exited with 0.
 std::string output_of(const std::string& command) {
-  std::FILE* pipe = popen(command.c_str(), "r");
+  const char* emulator = std::getenv("FARBLOCK_EMULATOR");
+  const std::string whole = fmt::format("{} {}", emulator == nullptr ? "" : emulator, command);
+  std::FILE* pipe = popen(whole.c_str(), "r");
   if (pipe == nullptr) throw std::runtime_error("cannot run " + command);
   std::string output(256, '\0');
   output.resize(std::fread(output.data(), 1, output.size(), pipe));

@@ -32,6 +32,12 @@ TEST(DiskAddress, splits_into_target_and_volume) {
   EXPECT_EQ(parts_of("vhost:run/vm.sock"), "run/vm.sock ");
 }
 
+TEST(DiskAddress, is_printed_so_that_it_reads_the_same) {
+  for (const char* text : {"shm:a/b/", "shm:a//", "vhost:////a", "shm:a/b", "tcp://host/"}) {
+    EXPECT_EQ(parts_of(must(DiskAddress::parse(text)).to_string()), parts_of(text));
+  }
+}
+
 TEST(DiskAddress, means_the_same_on_shm_whether_the_target_runs_or_not) {
   const Scratch scratch;
   const std::string path = scratch.path("t.sock");

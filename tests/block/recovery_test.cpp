@@ -91,7 +91,10 @@ TEST_P(Recovery, requests_fail_at_their_deadline_and_work_resumes) {
   const TimePoint start = os::now();
   EXPECT_TRUE(failed_with(disk.write(0, second), Errc::kTimedOut, address()));
   EXPECT_GE(os::now() - start, 250ms);
-  EXPECT_TRUE(client_log.shows("1 request timed out after 0.3 s"));
+  const std::size_t logged = client_log.lines_with("1 request timed out after 0.3 s").size();
+  EXPECT_GT(logged, 0U);
+  EXPECT_TRUE(failed_with(disk.write(0, second), Errc::kTimedOut));
+  EXPECT_EQ(client_log.lines_with("request timed out").size(), logged);
   serve_again("file");
   Data back(kBlock);
   ASSERT_TRUE(eventually([&] { return disk.read(0, back).has_value(); }));
@@ -356,6 +359,30 @@ TEST_P(Recovery, a_successor_inherits_the_unflushed_writes) {
   Disk disk = disk_of(successor);
   EXPECT_TRUE(failed_with(disk.flush(), Errc::kDataLost));
   EXPECT_OK(disk.flush());
+}
+
+TEST_P(Recovery, a_successor_inherits_a_loss_until_the_failed_flush_has_been_passed_on) {
+  serve_faulty(GetParam());
+  ResumeState resume{};
+  const auto old = start_unclaimed("bridge");
+  ASSERT_OK(old->claim(&resume));
+  Disk old_disk = disk_of(old);
+  Queue queue = must(old_disk.open_queue(1));
+  ASSERT_OK(old_disk.write(0, first));
+  faulty->fail_next(Errc::kIo);
+  ASSERT_OK(queue.flush(0));
+  ASSERT_EQ(next(queue).status, Errc::kIo);
+  ResumeState not_passed_on = resume;
+  static_cast<void>(queue.arm());
+  ResumeState passed_on = resume;
+  old->abandon({Errc::kCancelled, "killed"});
+
+  for (ResumeState* inherited : {&not_passed_on, &passed_on}) {
+    const auto successor = start_unclaimed("bridge");
+    ASSERT_OK(successor->claim(inherited));
+    EXPECT_EQ(disk_of(successor).flush().has_value(), inherited == &passed_on);
+    successor->abandon({Errc::kCancelled, "killed"});
+  }
 }
 
 TEST_P(Recovery, a_claim_that_cannot_be_recorded_is_refused) {

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
-from harness import MIB, Argument, Lab, Process, free_port
+from harness import BUILD, MIB, Argument, Lab, Process, free_port, require_program, skip_required
+from vhost_guest import OK, Ring
 
 IMAGE_BYTES = 16 * MIB
 
@@ -18,7 +20,10 @@ class Rig:
         self.lab, self.bridge_flags, self.options = lab, bridge_flags, options
         self.image = lab.random_file("image", IMAGE_BYTES)
         self.content = self.image.read_bytes()
-        self.listen = "shm:t.sock" if transport == "shm" else f"tcp://127.0.0.1:{free_port()}"
+        if transport == "ucx" and not (BUILD / "libfarblock-ucx.so").exists():
+            skip_required("the ucx plug-in was not built")
+        network = f"{transport}://127.0.0.1:{free_port()}"
+        self.listen = "shm:t.sock" if transport == "shm" else network
         self.address = f"{self.listen}/v"
         self.socket: Path = lab.path("v.sock")
         self.start_target()
@@ -39,3 +44,24 @@ class Rig:
         with self.image.open("rb") as image:
             image.seek(offset)
             return image.read(size)
+
+    def trace_target(self, calls: str, *flags: str) -> Path:
+        """Restarts it under strace, without io_uring, so that its I/O is system calls."""
+        self.target.stop()
+        trace = self.lab.path("trace")
+        strace: list[Argument] = [require_program("strace"), "-fo", trace, *flags]
+        strace += ["-e", "inject=io_uring_setup:error=EPERM", "-e", f"trace=io_uring_setup,{calls}"]
+        self.target = self.lab.target(
+            "--listen", self.listen, "--volume", "v=file:image", prefix=strace
+        )
+        return trace
+
+
+class SyncTrace:
+    def __init__(self, rig: Rig) -> None:
+        self.path = rig.trace_target("fsync,fdatasync,pwritev2")
+
+    def write_is_synced(self, ring: Ring) -> bool:
+        before = len(self.path.read_text())
+        assert ring.write(0, bytes(512)) == OK
+        return bool(re.search(r"sync\(|RWF_DSYNC", self.path.read_text()[before:]))

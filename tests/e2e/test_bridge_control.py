@@ -1,8 +1,8 @@
 """What a front end may say to a bridge, and what it may not."""
 
+import ctypes
 import mmap
 import os
-import re
 import socket
 import struct
 import time
@@ -11,15 +11,17 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from bridge_rig import IMAGE_BYTES, Rig
-from harness import KIB, MIB, PATIENCE, Lab, Process, eventually, require_program
+from bridge_rig import IMAGE_BYTES, Rig, SyncTrace
+from harness import KIB, MIB, PATIENCE, Lab, Process, eventually
 from vhost_guest import (
     F_CONFIG_WCE,
     F_FLUSH,
     F_LOG_ALL,
     IOERR,
     OK,
+    PROTOCOL,
     READ,
+    USER_OFFSET,
     WRITE,
     WRITEBACK_OFFSET,
     Guest,
@@ -49,6 +51,33 @@ def test_the_configuration_can_be_read_at_any_range_within_it(lab: Lab) -> None:
         assert guest.config(offset, size) == b""
     assert not guest.set_config(0, bytes(8))
     assert guest.config(0, 96) == whole
+
+
+def test_it_offers_what_it_implements_and_describes_its_blocks(lab: Lab) -> None:
+    guest = Guest(Rig(lab).socket)
+    # SEG_MAX, BLK_SIZE, FLUSH, TOPOLOGY, CONFIG_WCE, MQ, DISCARD, WRITE_ZEROES; then the rings'.
+    assert guest.offered == sum(1 << bit for bit in (2, 6, 9, 10, 11, 12, 13, 14, 26, 28, 29, 30, 32))
+    assert guest.ask(Message.GET_PROTOCOL_FEATURES) == struct.pack("Q", PROTOCOL)
+    block, exponent, alignment, min_io = struct.unpack("<IBBH", guest.config(20, 8))
+    assert (block, exponent, alignment, block * min_io) == (512, 0, 0, 4096)
+
+
+def test_a_front_end_that_reconnects_is_told_of_growth_that_it_has_missed(lab: Lab) -> None:
+    rig = Rig(lab)
+    guest = Guest(rig.socket, tracks=True)
+    guest.config(0, 60)
+    ring = guest.ring()
+    rig.bridge.kill()
+    rig.target.kill()
+    os.truncate(rig.image, IMAGE_BYTES + MIB)
+    rig.start_target()
+    rig.start_bridge()
+    guest.connect()
+    notices, theirs = socket.socketpair()
+    notices.settimeout(PATIENCE)
+    guest.must(Message.SET_BACKEND_REQ_FD, b"", [theirs.fileno()])
+    guest.start(ring, 0)
+    assert notices.recv(12) == struct.pack("III", 2, 1, 0)
 
 
 def test_the_guest_is_told_of_a_volume_that_has_grown_and_can_use_the_new_end(lab: Lab) -> None:
@@ -122,6 +151,21 @@ def test_memory_comes_and_goes_while_requests_run(lab: Lab) -> None:
     assert eventually(lambda: guest_mappings(rig.target) <= 17)
 
 
+def test_a_request_waits_while_its_region_is_being_replaced(lab: Lab) -> None:
+    rig = Rig(lab)
+    guest = Guest(rig.socket)
+    waiting, other = guest.ring(0), guest.ring(1)
+    old, new = Region(64 * MIB, MIB), Region(64 * MIB, 2 * MIB)
+    guest.add(old)
+    guest.remove(old)
+    room = new.room(512)
+    status = waiting.begin(READ, 0, room)
+    assert other.read(0, 512) == rig.content[:512]
+    guest.add(new)
+    waiting.wait()
+    assert (guest.ram.read(status), new.read(room)) == (b"\0", rig.content[:512])
+
+
 def test_a_memory_table_replaces_the_regions_that_changed(lab: Lab) -> None:
     rig = Rig(lab)
     guest = Guest(rig.socket)
@@ -138,21 +182,13 @@ def test_a_memory_table_replaces_the_regions_that_changed(lab: Lab) -> None:
 
 def test_write_through_syncs_each_write_also_after_a_restart(lab: Lab) -> None:
     rig = Rig(lab)
-    rig.target.stop()
-    trace = lab.path("trace")
-    # Without io_uring, the target's syncs are system calls that can be counted.
-    strace: list[str | Path]
-    strace = [require_program("strace"), "-fo", trace, "-e", "inject=io_uring_setup:error=EPERM"]
-    strace += ["-e", "trace=io_uring_setup,fsync,fdatasync,pwritev2"]
-    lab.target("--listen", rig.listen, "--volume", "v=file:image", prefix=strace)
+    trace = SyncTrace(rig)
     guest = Guest(rig.socket, F_FLUSH | F_CONFIG_WCE, tracks=True)
     guest.config(0, 60)
     ring = guest.ring()
 
     def write_is_synced() -> bool:
-        before = len(trace.read_text())
-        assert ring.write(0, bytes(512)) == OK
-        return bool(re.search(r"sync\(|RWF_DSYNC", trace.read_text()[before:]))
+        return trace.write_is_synced(ring)
 
     assert (guest.config(WRITEBACK_OFFSET, 1), write_is_synced()) == (b"\1", False)
     assert guest.set_config(WRITEBACK_OFFSET, b"\0")
@@ -194,6 +230,16 @@ def test_the_dirty_log_has_the_pages_that_the_target_and_the_bridge_wrote(lab: L
 def test_a_ring_in_memory_that_is_not_shared_names_the_remedy(lab: Lab) -> None:
     rig = Rig(lab)
     Guest(rig.socket).start(Ring(Region(64 * MIB, MIB), 0, 8, 0), 0)
+    rig.bridge.wait_for_log("share=on")
+
+
+def test_a_ring_in_a_file_that_the_client_has_mapped_privately_names_it_too(lab: Lab) -> None:
+    rig = Rig(lab)
+    guest, region = Guest(rig.socket), Region(64 * MIB, MIB)
+    private = mmap.mmap(region.fd, MIB, mmap.MAP_PRIVATE)
+    region.address = ctypes.addressof(ctypes.c_char.from_buffer(private)) - USER_OFFSET
+    guest.add(region)
+    guest.start(Ring(region, 0, 8, 0), 0)
     rig.bridge.wait_for_log("share=on")
 
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from bridge_rig import Rig
+from bridge_rig import IMAGE_BYTES, Rig
 from harness import MIB, Lab, eventually
 from vhost_guest import FLUSH, IOERR, OK, READ, UNANSWERED, WRITE, Guest
 
@@ -142,7 +142,7 @@ def test_a_writer_that_was_forced_out_stays_out_after_a_restart(lab: Lab) -> Non
     assert rig.stored(0, 512) == BLOCK
 
 
-@pytest.mark.parametrize("transport", ["shm", "tcp"])
+@pytest.mark.parametrize("transport", ["shm", "tcp", "ucx"])
 def test_a_request_that_a_killed_bridge_had_taken_completes_once(lab: Lab, transport: str) -> None:
     rig = Rig(lab, transport=transport)
     guest = Guest(rig.socket, tracks=True)
@@ -195,7 +195,7 @@ def test_a_stop_waits_for_its_requests_and_holds_up_no_other_disk(lab: Lab) -> N
     assert (guest.ram.read(status), guest.ram.read(room)) == (b"\0", bytes(512))
 
 
-@pytest.mark.parametrize("transport", ["shm", "tcp"])
+@pytest.mark.parametrize("transport", ["shm", "tcp", "ucx"])
 def test_after_the_stop_timeout_requests_fail_and_their_memory_is_left_alone(
     lab: Lab, transport: str
 ) -> None:
@@ -215,6 +215,42 @@ def test_after_the_stop_timeout_requests_fail_and_their_memory_is_left_alone(
     guest.start(ring, position)
     assert ring.write(0, BLOCK) == OK
     assert guest.ram.read(room) == bytes([UNANSWERED]) * 512
+
+
+@pytest.mark.parametrize("tracks", [False, True], ids=["at_a_write", "at_the_start"])
+def test_a_claim_that_waits_for_a_dead_target_does_not_hold_up_a_stop(
+    lab: Lab, tracks: bool
+) -> None:
+    rig = Rig(lab, "--stop-timeout", 1)
+    guest = Guest(rig.socket, tracks=tracks)
+    rig.target.kill()
+    rig.bridge.wait_for_log("trying again")
+    ring = guest.ring()
+    status = ring.begin(WRITE, 0, guest.ram.put(BLOCK))
+    time.sleep(0.2)
+    position = guest.stop(ring)
+    # The write is either still on the ring, or was taken and has failed.
+    assert (position, guest.ram.read(status)[0]) in ((0, UNANSWERED), (1, IOERR))
+    rig.start_target()
+    guest.start(ring, position)
+    ring.wait()
+    assert ring.write(512, BLOCK) == OK
+
+
+def test_a_reader_is_not_given_another_volume_by_a_restarted_bridge(lab: Lab) -> None:
+    rig = Rig(lab)
+    guest = Guest(rig.socket, features=0, tracks=True)
+    ring = guest.ring()
+    rig.bridge.kill()
+    rig.target.kill()
+    rig.image.rename(lab.path("old"))
+    lab.random_file("image", IMAGE_BYTES, seed=2)
+    rig.start_target()
+    rig.start_bridge()
+    guest.connect()
+    guest.start(ring, 0)
+    assert [ring.request(READ, 0, guest.ram.room(512)) for _ in range(3)] == [IOERR] * 3
+    assert rig.bridge.log().count("not the one that was open") == 1
 
 
 def test_a_signal_drains_and_exits_and_a_paused_target_makes_that_a_failure(lab: Lab) -> None:

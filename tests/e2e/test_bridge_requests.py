@@ -105,6 +105,35 @@ def test_zeroing_and_discarding_keep_to_their_range_and_their_limits(lab: Lab) -
     assert rig.stored(3 * MIB, IMAGE_BYTES) == rig.content[3 * MIB :]
 
 
+@pytest.mark.parametrize("kind", ["ram", "direct", "no_holes"])
+def test_zeroing_works_on_each_kind_of_volume(lab: Lab, kind: str) -> None:
+    rig = Rig(lab, options=",direct" if kind == "direct" else "")
+    if kind == "ram":
+        rig.target.stop()
+        lab.target("--listen", rig.listen, "--volume", "v=ram:16MiB")
+    elif kind == "no_holes":
+        trace = rig.trace_target("fallocate", "-e", "inject=fallocate:error=EOPNOTSUPP")
+    guest = Guest(rig.socket)
+    ring = guest.ring()
+    for unmap in (0, 1):
+        assert ring.write(0, b"x" * 128 * KIB) == OK
+        assert ring.request(WRITE_ZEROES, 0, guest.ram.put(extent(512, 127 * KIB, unmap))) == OK
+        assert ring.read(0, 128 * KIB) == b"x" * 512 + bytes(127 * KIB) + b"x" * 512
+    assert kind != "no_holes" or "EOPNOTSUPP" in trace.read_text()
+
+
+def test_the_longest_range_that_is_announced_works_and_a_longer_one_fails(lab: Lab) -> None:
+    target = lab.target("--volume", "v=file:sparse,size=4GiB")
+    lab.bridge("--storage-server", target.address, "--vhost", "v.sock")
+    guest = Guest(lab.path("v.sock"))
+    ring = guest.ring()
+    for kind, place, flags in ((DISCARD, 36, 0), (WRITE_ZEROES, 48, 1)):
+        sectors, ranges = struct.unpack("<II", guest.config(place, 8))
+        assert ranges == 1
+        for size, status in ((sectors * 512, OK), (sectors * 512 + 512, IOERR)):
+            assert ring.request(kind, 0, guest.ram.put(extent(0, size, flags))) == status
+
+
 def test_the_serial_number_is_stable_and_tells_ram_from_a_file(lab: Lab) -> None:
     target = lab.target("--volume", "r=ram:1MiB", "--volume", "f=file:f,size=1MiB")
     disks = {"r1": "r", "r2": "r", "f1": "f"}

@@ -18,6 +18,7 @@ from harness import MIB, PATIENCE
 class Message(IntEnum):
     GET_FEATURES = 1
     SET_FEATURES = 2
+    SET_OWNER = 3
     SET_MEM_TABLE = 5
     SET_LOG_BASE = 6
     SET_VRING_NUM = 8
@@ -26,7 +27,9 @@ class Message(IntEnum):
     GET_VRING_BASE = 11
     SET_VRING_KICK = 12
     SET_VRING_CALL = 13
+    GET_PROTOCOL_FEATURES = 15
     SET_PROTOCOL_FEATURES = 16
+    GET_QUEUE_NUM = 17
     SET_VRING_ENABLE = 18
     SET_BACKEND_REQ_FD = 21
     GET_CONFIG = 24
@@ -169,9 +172,11 @@ class Ring:
 class Guest:
     """With `tracks`, it keeps an in-flight region as QEMU does."""
 
-    def __init__(self, path: Path, features: int = F_FLUSH, tracks: bool = False) -> None:
+    def __init__(
+        self, path: Path, features: int = F_FLUSH, tracks: bool = False, ram: Region | None = None
+    ) -> None:
         self.path, self.features, self.tracks = path, F_BASIC | features, tracks
-        self.ram = Region(MIB, 16 * MIB)
+        self.ram = ram or Region(MIB, 16 * MIB)
         self.in_flight: tuple[bytes, list[int]] | None = None
         self.connect()
 

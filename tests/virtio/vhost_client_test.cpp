@@ -27,6 +27,11 @@ class VhostClient : public ::testing::Test {
   void SetUp() override {
     std::ofstream(scratch_.path("image")).close();
     std::filesystem::resize_file(scratch_.path("image"), kImageBytes);
+    start_server();
+  }
+
+  void start_server() {
+    std::filesystem::remove(scratch_.path("pid"));
     const auto exported = [&](const char* name, const char* options) {
       return fmt::format(
           "--export=type=vhost-user-blk,id={},node-name=f,addr.type=unix,addr.path={},{}", name,
@@ -49,10 +54,12 @@ class VhostClient : public ::testing::Test {
     ASSERT_TRUE(test::eventually([&] { return std::filesystem::exists(scratch_.path("pid")); }));
   }
 
-  void TearDown() override {
+  void TearDown() override { kill_server(); }
+
+  void kill_server() {
     if (server_ == 0) return;
     kill(server_, SIGKILL);
-    waitpid(server_, nullptr, 0);
+    waitpid(std::exchange(server_, 0), nullptr, 0);
   }
 
   Disk open(std::chrono::milliseconds io_timeout = 60s) {
@@ -148,22 +155,57 @@ TEST_F(VhostClient, queues_push_back_gather_and_can_be_opened_again) {
   }
 }
 
-TEST_F(VhostClient, a_killed_server_fails_the_requests) {
+TEST_F(VhostClient, a_restarted_server_gets_the_requests_again_and_the_flush_stays_honest) {
   Disk disk = open();
-  const Buffer buffer = must(disk.allocate(4096));
-  Queue queue = must(disk.open_queue(4));
-  pause_server();
-  ASSERT_OK(queue.read(0, buffer.segment(0, 4096), 1));
-  queue.submit();
-  kill(server_, SIGKILL);
-  EXPECT_EQ(next(queue).status, Errc::kDisconnected);
-  EXPECT_TRUE(failed_with(disk.flush(), Errc::kDisconnected, "closed the connection"));
-}
-
-TEST_F(VhostClient, a_paused_server_times_out_and_cannot_touch_the_buffer_later) {
-  Disk disk = open(1s);
   const Buffer buffer = must(disk.allocate(8192));
   Queue queue = must(disk.open_queue(4));
+  for (std::uint64_t round = 0; round < 3; ++round) {
+    const auto data = test::random_bytes(4096, round);
+    const bool flushed = round != 1;
+    ASSERT_OK(disk.write(0, data, {.force_unit_access = flushed}));
+    std::copy(data.begin(), data.end(), buffer.data());
+    pause_server();
+    ASSERT_OK(queue.write(kMiB, buffer.segment(0, 4096), 1));
+    ASSERT_OK(queue.read(0, buffer.segment(4096, 4096), 2));
+    queue.submit();
+    kill_server();
+    start_server();
+    EXPECT_OK(next(queue).status);
+    EXPECT_OK(next(queue).status);
+    EXPECT_TRUE(image(kMiB, 4096) == data);
+    EXPECT_TRUE(std::equal(data.begin(), data.end(), buffer.data() + 4096));
+    if (!flushed) {
+      EXPECT_TRUE(failed_with(disk.flush(), Errc::kDataLost, "since the last flush"));
+    }
+    EXPECT_OK(disk.flush());
+  }
+}
+
+TEST_F(VhostClient, requests_time_out_while_the_server_is_gone_and_work_when_it_is_back) {
+  Disk disk = open(500ms);
+  std::vector<std::byte> block(512);
+  ASSERT_TRUE(test::eventually([&] { return disk.read(0, block).has_value(); }));
+  kill_server();
+  EXPECT_TRUE(failed_with(disk.write(0, test::random_bytes(512, 1)), Errc::kTimedOut, "has gone"));
+  start_server();
+  EXPECT_TRUE(test::eventually([&] { return disk.read(0, block).has_value(); }));
+  EXPECT_TRUE(block == std::vector<std::byte>(512));
+}
+
+TEST_F(VhostClient, a_disk_that_comes_back_smaller_is_not_resumed) {
+  Disk disk = open();
+  ASSERT_OK(disk.flush());
+  kill_server();
+  std::filesystem::resize_file(scratch_.path("image"), kImageBytes / 2);
+  start_server();
+  EXPECT_TRUE(failed_with(disk.write(0, test::random_bytes(512, 1)), Errc::kDataLost, "smaller"));
+  EXPECT_TRUE(image(0, 512) == std::vector<std::byte>(512));
+}
+
+TEST_F(VhostClient, a_paused_server_times_out_cannot_touch_the_buffer_later_and_serves_again) {
+  Disk disk = open(1s);
+  const Buffer buffer = must(disk.allocate(8192));
+  Queue queue = must(disk.open_queue(2));
   std::fill_n(buffer.data(), 8192, std::byte{0x5a});
   pause_server();
   ASSERT_OK(queue.read(0, buffer.segment(0, 4096), 1));
@@ -171,11 +213,41 @@ TEST_F(VhostClient, a_paused_server_times_out_and_cannot_touch_the_buffer_later)
   EXPECT_EQ(next(queue).status, Errc::kTimedOut);
   EXPECT_EQ(next(queue).status, Errc::kTimedOut);
   std::fill_n(buffer.data() + 4096, 4096, std::byte{0x11});
+  // This one is not offered while the earlier write may still land.
+  ASSERT_OK(queue.write(2 * kMiB, buffer.segment(4096, 4096), 3));
+  EXPECT_EQ(next(queue).status, Errc::kTimedOut);
+
   kill(server_, SIGCONT);
-  ASSERT_TRUE(test::eventually([&] { return image(kMiB, 1)[0] != std::byte{0}; }));
-  std::this_thread::sleep_for(100ms);
+  ASSERT_TRUE(test::eventually([&] {
+    return queue.write(3 * kMiB, buffer.segment(4096, 4096), 4) == Errc::kOk &&
+           next(queue).status == Errc::kOk;
+  }));
   EXPECT_EQ(image(kMiB, 1)[0], std::byte{0x5a});
+  EXPECT_EQ(image(2 * kMiB, 1)[0], std::byte{0});
   EXPECT_EQ(std::count(buffer.data(), buffer.data() + 4096, std::byte{0x5a}), 4096);
+  ASSERT_TRUE(test::eventually([&] {
+    return queue.read(3 * kMiB, buffer.segment(0, 4096), 5) == Errc::kOk &&
+           next(queue).status == Errc::kOk;
+  }));
+  EXPECT_EQ(std::count(buffer.data(), buffer.data() + 4096, std::byte{0x11}), 4096);
+}
+
+TEST_F(VhostClient, a_queue_that_is_closed_during_an_outage_gives_its_ring_back_afterwards) {
+  Disk disk = open(1s);
+  {
+    const Buffer buffer = must(disk.allocate(4096));
+    Queue queue = must(disk.open_queue(1));
+    std::fill_n(buffer.data(), 4096, std::byte{7});
+    pause_server();
+    ASSERT_OK(queue.write(0, buffer.segment(0, 4096), 1));
+    EXPECT_EQ(next(queue).status, Errc::kTimedOut);
+  }
+  kill(server_, SIGCONT);
+  EXPECT_TRUE(test::eventually([&] {
+    const auto first = disk.open_queue(1);
+    return first && disk.open_queue(1);
+  }));
+  EXPECT_EQ(image(0, 1)[0], std::byte{7});
 }
 
 }  // namespace
