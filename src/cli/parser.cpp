@@ -8,6 +8,7 @@
 #include <list>
 
 #include "service/keys.h"
+#include "service/log_text.h"
 
 namespace farblock::cli {
 
@@ -185,7 +186,7 @@ int run_program(int argc, char** argv, void (*declare)(Command)) {
   }
   if (outcome) return 0;
   std::fprintf(stderr, "%s: %s\n", chosen(root).back()->path.c_str(),
-               service::without_keys(outcome.error().message).c_str());
+               service::one_line(service::without_keys(outcome.error().message)).c_str());
   return outcome.error().code == Errc::kInvalidArgument ? kWrongUsage : kFailure;
 }
 

@@ -5,6 +5,7 @@
 
 #include "service/flags.h"
 #include "service/keys.h"
+#include "service/log_text.h"
 
 namespace farblock::cli {
 namespace {
@@ -50,8 +51,8 @@ void add_key_flag(Command command, std::optional<Key>& into) {
 LogCallback log_to_standard_error(bool verbose) {
   return [verbose](LogLevel level, std::string_view line) {
     if (level < LogLevel::kWarning && !verbose) return;
-    std::fprintf(stderr, "farblock: %s%.*s\n", level >= LogLevel::kWarning ? "warning: " : "",
-                 static_cast<int>(line.size()), line.data());
+    std::fprintf(stderr, "farblock: %s%s\n", level >= LogLevel::kWarning ? "warning: " : "",
+                 service::one_line(line).c_str());
   };
 }
 

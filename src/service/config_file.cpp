@@ -46,6 +46,11 @@ Result<> check_text(const std::string& path, std::string_view text) {
       text.substr(0, 2).find('\0') != std::string_view::npos) {
     return fail(Errc::kInvalidArgument, "{}:1: this is UTF-16, or no text; save it as UTF-8", path);
   }
+  // As a save that failed leaves it. A reload of that would remove everything.
+  if (text.find_first_not_of(" \t\r\n\xef\xbb\xbf") == std::string_view::npos) {
+    return fail(Errc::kInvalidArgument, "{}:1: the file is empty; write a setting or a # comment",
+                path);
+  }
   std::size_t number = 0;
   for (const std::string_view line : lines_of(text)) {
     ++number;
@@ -66,6 +71,7 @@ const char* advice_for(std::string_view problem, std::string_view line) {
   if (has(line, "\u201c") || has(line, "\u201d") || has(line, "\u2018")) {
     return "; use plain quotes, not curly ones";
   }
+  if (has(problem, "after '\\r'")) return "; save the file with LF or CRLF line ends";
   if (has(line, "\u00a0")) return "; replace the no-break space by a plain one";
   if (has(problem, "escape")) return "; write a backslash as \\\\, or use single quotes";
   if (has(problem, "redefine")) return "; give a key once, with a list if it has several values";

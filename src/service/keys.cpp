@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cctype>
 #include <filesystem>
 
 #include "fabric/address.h"
@@ -14,6 +15,23 @@ namespace farblock::service {
 namespace {
 
 bool holds_key(const std::string& text) { return without_keys(text) != text; }
+
+// How many of the first letters look like a secret: half of our key or more, or one of Ceph's,
+// which is 40 letters of base64.
+std::size_t secret_letters(std::string_view text) {
+  constexpr std::size_t kCephLetters = 40;
+  const auto is_base64 = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 || letter == '+' || letter == '/';
+  };
+  if (text.size() >= kCephLetters && text.starts_with("AQ") &&
+      text.substr(kCephLetters - 2, 2) == "==" &&
+      std::ranges::all_of(text.substr(0, kCephLetters - 2), is_base64)) {
+    return kCephLetters;
+  }
+  const std::size_t digits =
+      std::min(text.find_first_not_of("0123456789abcdefABCDEF"), text.size());
+  return digits < kKeyBytes ? 0 : digits;
+}
 
 Result<Key> load_key(const Value& value, const std::string& written) {
   const auto path = path_in(value, written);
@@ -91,14 +109,11 @@ void log_protection(const std::vector<std::string>& addresses, bool keyed,
 }
 
 std::string without_keys(std::string_view message) {
-  constexpr std::string_view kDigits = "0123456789abcdefABCDEF";
-  constexpr std::size_t kHalfKeyDigits = kKeyBytes;
   std::string shown;
   while (!message.empty()) {
-    const std::size_t digits = std::min(message.find_first_not_of(kDigits), message.size());
-    const std::string_view run = message.substr(0, std::max<std::size_t>(digits, 1));
-    shown += digits < kHalfKeyDigits ? run : "[hidden: looks like a key]";
-    message.remove_prefix(run.size());
+    const std::size_t secret = secret_letters(message);
+    shown += secret == 0 ? message.substr(0, 1) : "[hidden: looks like a key]";
+    message.remove_prefix(std::max<std::size_t>(secret, 1));
   }
   return shown;
 }

@@ -51,8 +51,8 @@ Result<> take_plain(const Setting& setting, const Value& value) {
     return fail(Errc::kInvalidArgument, "write true or false, with no quotes");
   }
   if (!setting.form.empty() && (value.type != Value::Type::kText || value.text.empty())) {
-    return fail(Errc::kInvalidArgument, "write {} = \"{}\", or leave the key out", setting.key,
-                setting.form);
+    return fail(Errc::kInvalidArgument, "{}write {} = \"{}\"",
+                value.type == Value::Type::kText ? "it is empty; " : "", setting.key, setting.form);
   }
   if (value.text.find('\0') != std::string::npos) {
     return fail(Errc::kInvalidArgument, "'{}' holds a NUL character", printable(value.text));

@@ -10,6 +10,7 @@
 #include "service/daemons.h"
 #include "service/reloader.h"
 #include "service/volume_opening.h"
+#include "service/volume_slot.h"
 #include "target/target.h"
 
 namespace farblock::service {
@@ -17,8 +18,7 @@ namespace farblock::service {
 /// Thread: one at a time.
 class VolumeSet {
  public:
-  explicit VolumeSet(LogCallback sink);
-  ~VolumeSet();
+  explicit VolumeSet(LogCallback sink) : sink_(std::move(sink)) {}
 
   /// Opens all at once, for Target::start(). One whose cluster has not answered within a few
   /// seconds comes as a name only.
@@ -33,18 +33,24 @@ class VolumeSet {
   Result<Changes> update(const TargetSettings& wanted, const std::stop_token& stop);
 
  private:
-  class Member;
+  /// A volume that a reload brings.
+  struct Arrival {
+    VolumeOpening attempt;
+    std::shared_ptr<volume::Volume> volume;
+    bool added = false;
+  };
 
   [[nodiscard]] bool keeps(const VolumeSettings& wanted) const;
-  Result<std::vector<target::NamedVolume>> open_new(const TargetSettings& wanted,
-                                                    const std::stop_token& stop) const;
+  Result<> refuse_served_file(const VolumeSettings& volume) const;
+  Result<> add_early(std::vector<Arrival>& arrivals, const target::Access& wanted);
+  Result<std::vector<Arrival>> bring_new(const TargetSettings& wanted, const std::stop_token& stop);
   void remove_old(const TargetSettings& wanted, Changes& changes);
-  void replace_access(const target::Access& wanted, Changes& changes);
+  bool replace_access(const target::Access& wanted, Changes& changes);
 
   LogCallback sink_;
   target::Target* target_ = nullptr;
   target::Access access_;
-  std::map<std::string, std::unique_ptr<Member>> members_;
+  std::map<std::string, std::unique_ptr<VolumeSlot>> slots_;
 };
 
 }  // namespace farblock::service

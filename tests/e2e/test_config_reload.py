@@ -8,6 +8,7 @@ import pytest
 from harness import BUILD, MIB, PATIENCE, Lab, Process, skip_required
 
 LISTEN = 'listen = "shm:t.sock"\n'
+NO_DISK = "disk = []\n"
 
 
 def volume(name: str, *lines: str) -> str:
@@ -69,7 +70,7 @@ def test_volumes_come_and_go_beside_a_busy_one_and_ram_keeps_its_data(lab):
 
 def test_disks_come_and_go_beside_a_busy_one(lab):
     target = lab.target("--listen", "shm:t.sock", "--volume", "a=ram:1M", "--volume", "b=ram:2M")
-    bridge = Configured(lab, "bridge", "")
+    bridge = Configured(lab, "bridge", NO_DISK)
     assert "added disk a.sock" in bridge.reload(disk("a", "a"))
     bench = start_verifying(lab, target, "vhost:a.sock")
     assert "added disk b.sock" in bridge.reload(disk("a", "a") + disk("b", "b"))
@@ -79,7 +80,8 @@ def test_disks_come_and_go_beside_a_busy_one(lab):
 
     assert "nothing changed" in bridge.reload(disk("b", "b") + disk("absent/c", "b"), status=1)
     assert not lab.path("b.sock").exists()
-    assert "until a restart: the volume or transport of disk a.sock" in bridge.reload(disk("a", "b"))
+    said = bridge.reload(disk("a", "b"))
+    assert "until a restart: the volume or transport of disk a.sock" in said
     assert_undisturbed(bench)
 
 
@@ -119,7 +121,7 @@ def test_a_first_key_and_a_lost_right_end_the_sessions_that_they_concern(lab):
 
 @pytest.mark.parametrize("fault, words", [
     ("lisen = 1", "target.toml:7: unknown key 'lisen'"),
-    (volume("bad", 'file = "absent.img"'), "volume bad: cannot open absent.img"),
+    (volume("bad", 'file = "absent.img"'), "volume bad: cannot serve absent.img"),
     (volume("renamed", 'file = "old.img"'), "is served as old; remove that volume and reload"),
 ], ids=["key", "file", "rename"])
 def test_a_bad_file_changes_nothing(lab, fault, words):
@@ -134,6 +136,20 @@ def test_a_bad_file_changes_nothing(lab, fault, words):
     lab.run("info", "shm:t.sock/new", status=1)
 
 
+def test_a_volume_that_opens_but_whose_state_is_damaged_changes_nothing_either(lab):
+    late = volume("late", 'file = "late.img"', 'size = "1M"')
+    target = Configured(lab, "target", LISTEN + late)
+    lab.run("copy", lab.random_file("image", MIB), "shm:t.sock")
+    target.reload(LISTEN + volume("old"))
+    (state,) = lab.state_folder.iterdir()
+    state.write_text("nonsense")
+    said = target.reload(LISTEN + volume("new") + late, status=1)
+    assert "nothing changed: volume late: " in said and state.name in said
+    lab.run("info", "shm:t.sock/old")
+    lab.run("info", "shm:t.sock/new", status=1)
+    assert "the file is empty" in target.reload("", status=1)
+
+
 def test_what_needs_a_restart_is_named_and_the_rest_is_done(lab):
     target = Configured(lab, "target", LISTEN + "traffic-class = 1\n" + volume("v"))
     said = target.reload('listen = "shm:u.sock"\n' + volume("v", 'ram = "2M"') + volume("w"))
@@ -144,7 +160,7 @@ def test_what_needs_a_restart_is_named_and_the_rest_is_done(lab):
 
 
 @pytest.mark.parametrize("kind, before, after", [
-    ("target", LISTEN, LISTEN + volume("v")), ("bridge", "", disk("v", "v")),
+    ("target", LISTEN, LISTEN + volume("v")), ("bridge", NO_DISK, disk("v", "v")),
 ], ids=["target", "bridge"])
 def test_sighup_reloads_and_systemd_hears_of_each_step(lab, kind, before, after):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
@@ -192,6 +208,15 @@ def test_ram_is_served_beside_a_cluster_that_never_answers(lab, silent_cluster):
     wrong = volume("wrong", 'file = "absent.img"')
     target.file.write_text(LISTEN + far + wrong)
     assert "volume wrong: " in lab.run("target", "--config", target.file, status=1).stderr
+
+
+@pytest.mark.slow
+def test_the_start_does_not_wait_out_a_cluster_s_timeout(lab, silent_cluster):
+    far = volume("far", *silent_cluster[0], "open-timeout = 600")
+    target = Configured(lab, "target", LISTEN + far + volume("near"))
+    lab.run("info", "shm:t.sock/near")
+    assert "has not answered yet" in lab.run("info", "shm:t.sock/far", status=1).stderr
+    assert target.process.stop() == 0
 
 
 def test_a_reload_that_waits_for_a_cluster_holds_up_neither_clients_nor_a_stop(lab, silent_cluster):

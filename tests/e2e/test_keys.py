@@ -1,12 +1,16 @@
 """Keys through the real commands: who gets in, to what, and that no output holds a key."""
 
+import base64
+import contextlib
 import os
+import re
 import signal
+import struct
 from collections.abc import Iterator
 
 import pytest
 from fabric_lab import listen_address
-from harness import KIB, MIB, Lab
+from harness import KIB, MIB, Lab, eventually
 
 RAM = ("--volume", "v=ram:1MiB")
 on_each_provider = pytest.mark.parametrize("provider", ["tcp", "shm", "ucx"])
@@ -58,9 +62,8 @@ def test_only_the_right_key_gets_in(lab, provider):
     report = lab.json("bench", target.address, *lab.key("right"), "--verify", "--queues", 2,
                       "--pattern", "randrw", "--operations", 200)
     assert (report["operations"], report["errors"]) == (200, 0)
-    assert ("ucx authenticates but does not encrypt, and it trusts its network" in target.log()) == (
-        provider == "ucx"
-    )
+    caveat = "ucx authenticates but does not encrypt, and it trusts its network"
+    assert (caveat in target.log()) == (provider == "ucx")
 
 
 def test_a_client_with_a_key_does_not_talk_to_a_target_without(lab):
@@ -73,8 +76,8 @@ def test_a_bridge_needs_the_key_and_its_client_does_not(lab, provider):
     for name, key in (("none", ()), ("wrong", lab.key("wrong"))):
         bridge = lab.bridge("--disk", f"{name}.sock={target.address}", *key)
         lab.run("info", bridge.address, "--control-timeout", 0.3, status=1)
-        bridge.wait_for_log("warning: " if "error: " not in bridge.log() else "error: ")
-        assert "key" in bridge.log().rpartition(f"{name}.sock: ")[2]
+        cause = re.compile(rf"(warning|error): {name}\.sock: .*key")
+        assert eventually(lambda: cause.search(bridge.log()))
     assert "attached" not in target.log()
 
     bridge = lab.bridge("--disk", f"v.sock={target.address}", *lab.key("right"),
@@ -103,7 +106,8 @@ def test_each_volume_has_its_readers_and_writers_and_is_hidden_from_others(lab, 
     assert lab.path("back").read_bytes() == source.read_bytes()
 
     lab.run("copy", source, diary, *lab.key("file"))
-    hidden, missing = (lab.run("info", a, *lab.key("bob"), status=1).stderr for a in (diary, absent))
+    hidden = lab.run("info", diary, *lab.key("bob"), status=1).stderr
+    missing = lab.run("info", absent, *lab.key("bob"), status=1).stderr
     assert "diary" not in missing and hidden.replace("diary", "absent") == missing
     listed = lab.run("list", target.address, *lab.key("bob")).stdout
     assert "common" in listed and "diary" not in listed
@@ -181,6 +185,10 @@ def test_a_pasted_key_is_not_repeated(lab):
         assert not any(key[i : i + 12] in done.stdout + done.stderr for i in range(52)), command
     assert "give the path of the file" in lab.run(*commands[0], status=2).stderr
 
+    ceph_key = base64.b64encode(b"\1\0" + os.urandom(26)).decode()
+    volume = ("--volume", f"v=rbd:pool/image,keyring={ceph_key}")
+    assert "cannot use [hidden" in lab.run("target", *volume, "--check", status=1).stderr
+
 
 @pytest.mark.parametrize("listen", [
     "--listen tcp://0.0.0.0:0", "--listen tcp://[::]:0", "--listen tcp://192.0.2.1",
@@ -229,8 +237,12 @@ def test_a_file_can_name_a_key_that_systemd_hands_over(lab):
     folder = lab.path("credentials")
     folder.mkdir(mode=0o700)
     (folder / "host1").write_text(secret(lab, "a"))
-    # For root's file with an access list for the service's user, the mode shows a group's right.
-    (folder / "host1").chmod(0o440 if os.geteuid() == 0 else 0o400)
+    (folder / "host1").chmod(0o400)
+    # Where it can, systemd lets the service's user in by an access list; the mode is then 0440.
+    entries = ((1, 4, -1), (2, 4, os.geteuid()), (4, 0, -1), (16, 4, -1), (32, 0, -1))
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    with contextlib.suppress(OSError):
+        os.setxattr(folder / "host1", "system.posix_acl_access", acl)
     lab.path("t.toml").write_text(
         'listen = "shm:t.sock"\nkey-file = "$CREDENTIALS_DIRECTORY/host1"\nvolume = "v=ram:1M"\n'
     )

@@ -74,3 +74,8 @@ def test_wrong_usage_gets_one_helpful_line(lab: Lab, arguments: str, words: str)
 @pytest.mark.parametrize("arguments", [("info", ""), ("bench", DISK, "--depth", "1\n2")])
 def test_empty_and_unprintable_values_get_one_line(lab: Lab, arguments: tuple[str, ...]) -> None:
     assert lab.run(*arguments, status=2).stderr.count("\n") == 1
+
+
+def test_an_error_stays_one_line_of_text_whatever_a_path_holds(lab: Lab) -> None:
+    said = lab.run("copy", "é\n\udcff", DISK, status=1).stderr
+    assert said.count("\n") == 1 and "é\\x0a\\xff" in said
