@@ -8,6 +8,7 @@ import json
 import os
 import signal
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Any
 
 import pytest
@@ -36,18 +37,19 @@ class Cluster:
         self.run("rbd", "create", "--size", size, *flags, image.name)
         return image
 
-    def blocklist(self) -> list[str]:
-        return [line.split()[0] for line in self.run("ceph", "osd", "blocklist", "ls").splitlines()]
+    def blocklist(self) -> dict[str, datetime]:
+        """Each address, with the end of its time there."""
+        lines = self.run("ceph", "osd", "blocklist", "ls").splitlines()
+        return {address: datetime.fromisoformat(end) for address, end in map(str.split, lines)}
 
     @contextlib.contextmanager
     def watch_timeout(self, seconds: int) -> Iterator[None]:
         """The clients that open an image meanwhile count as dead after so long a silence."""
-        command = ("ceph", "tell", "osd.0", "config")
-        self.run(*command, "set", "osd_client_watch_timeout", seconds)
+        self.run("ceph", "config", "set", "osd", "osd_client_watch_timeout", seconds)
         try:
             yield
         finally:
-            self.run(*command, "unset", "osd_client_watch_timeout")
+            self.run("ceph", "config", "rm", "osd", "osd_client_watch_timeout")
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

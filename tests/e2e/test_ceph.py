@@ -44,7 +44,8 @@ def test_a_user_with_profile_rbd_writes_in_a_namespace_and_a_snapshot_stays(ceph
     image = ceph.image(folder="rbd/team")
     rights = ("mon", "profile rbd", "osd", "profile rbd pool=rbd namespace=team")
     ceph.run("ceph", "auth", "get-or-create", "client.team", *rights, "-o", lab.path("clé, 1"))
-    options = f",conf={ceph.conf},user=team,keyring=clé,, 1"
+    lab.path("my $ceph.conf").write_text(ceph.conf.read_text())
+    options = ",conf=my $ceph.conf,user=team,keyring=clé,, 1"
     env = {"CEPH_CONF": str(lab.path("none"))}
     target = lab.target("--volume", f"v=rbd:{image.name}{options}", env=env)
     old, new = lab.random_file("old", 8 * MIB), lab.random_file("new", 8 * MIB, seed=2)

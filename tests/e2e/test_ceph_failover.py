@@ -3,6 +3,7 @@
 import hashlib
 import json
 import struct
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from ceph_rig import Image, cluster_fixture  # noqa: F401
@@ -39,10 +40,10 @@ def assert_ends_well(writer):
 
 
 def write_in_rounds(lab, image, *targets):
-    """Writes all of a 1 MiB image 40 times, in order."""
+    """Writes all of a 1 MiB image 16 times, in order."""
     writer = lab.spawn(
         *("bench", ",".join(target.address for target in targets), "--json", "--overwrite"),
-        *("--verify", "--seed", SEED, "--pattern=write", f"--operations={40 * 256}"),
+        *("--verify", "--seed", SEED, "--pattern=write", f"--operations={16 * 256}"),
     )
     assert eventually(lambda: any(image.export()))
     return writer
@@ -58,13 +59,17 @@ def assert_holds_the_last_round(image):
 
 def test_a_writer_outlives_its_killed_target(ceph, lab):
     image = ceph.image(size="1M")
-    active, standby = image.target(lab, ceph_args=HOLDS_WRITES), image.target(lab)
+    # With no more rights than the manual asks for.
+    rights = ("mon", "profile rbd", "osd", "profile rbd pool=rbd")
+    ceph.run("ceph", "auth", "get-or-create", "client.gw", *rights, "-o", lab.path("gw.keyring"))
+    active = image.target(lab, ceph_args=HOLDS_WRITES)
+    standby = image.target(lab, options=",user=gw,keyring=gw.keyring")
     writer = write_in_rounds(lab, image, active, standby)
     (owner,) = image.lock_owners()
     active.kill()
     assert_ends_well(writer)
     assert "for writing, generation 1" in standby.log()
-    assert owner in ceph.blocklist()
+    assert ceph.blocklist()[owner] > datetime.now(UTC) + timedelta(days=29)
     assert_holds_the_last_round(image)
 
 

@@ -1,7 +1,7 @@
 // Configures and connects a client, opens its image, and refuses one that cannot be served safely.
 #include "client.h"
 
-#include <unistd.h>
+#include <fcntl.h>
 
 #include <array>
 #include <vector>
@@ -21,8 +21,8 @@ constexpr std::array kSettings = {
     Setting{"rbd_cache", "false", true},
     Setting{"rbd_persistent_cache_mode", "disabled", true},
     Setting{"rbd_blocklist_on_break_lock", "true", true},
-    // 30 days. After Ceph's one hour, a target that is still paused could write again.
-    Setting{"rbd_blocklist_expire_seconds", "2592000", false},
+    // With any other value, librados 16 sends a command that the monitors reject.
+    Setting{"rbd_blocklist_expire_seconds", "0", true},
     // A write that has timed out can still land.
     Setting{"rados_osd_op_timeout", "0", false},
     // It makes readers take the lock.
@@ -37,11 +37,22 @@ std::string setting_of(rados_t rados, const char* name) {
   return value.data();
 }
 
-Result<> configure(rados_t rados, const RbdSpec& spec) {
-  for (const std::string& path : {spec.conf, spec.keyring}) {
-    if (!path.empty() && access(path.c_str(), R_OK) != 0) return fail_errno("cannot read {}", path);
-  }
-  const int read = rados_conf_read_file(rados, spec.conf.empty() ? nullptr : spec.conf.c_str());
+// Ceph takes a path for a list, and expands $ in it. Such a path is given by its descriptor.
+Result<std::string> path_for_ceph(const std::string& path, std::vector<os::Fd>& kept) {
+  if (path.empty()) return path;
+  os::Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!file) return fail_errno("cannot read {}", path);
+  if (path.find_first_of(",;= \t$") == std::string::npos) return path;
+  return fmt::format("/proc/self/fd/{}", kept.emplace_back(std::move(file)).get());
+}
+
+Result<> configure(Client& client, const RbdSpec& spec) {
+  rados_t rados = client.rados.get();
+  const auto conf = path_for_ceph(spec.conf, client.files);
+  FARBLOCK_TRY(conf);
+  const auto keyring = path_for_ceph(spec.keyring, client.files);
+  FARBLOCK_TRY(keyring);
+  const int read = rados_conf_read_file(rados, conf->empty() ? nullptr : conf->c_str());
   FARBLOCK_TRY(check(rados_conf_parse_env(rados, nullptr), "use CEPH_ARGS"));
   if (read != -ENOENT) {
     FARBLOCK_TRY(check(read, "read Ceph's configuration file"));
@@ -49,7 +60,7 @@ Result<> configure(rados_t rados, const RbdSpec& spec) {
     return fail(Errc::kNotFound, "there is no ceph.conf; name it with ,conf=PATH or CEPH_CONF");
   }
   if (!spec.keyring.empty()) {
-    FARBLOCK_TRY(check(rados_conf_set(rados, "keyring", spec.keyring.c_str()), "set the keyring"));
+    FARBLOCK_TRY(check(rados_conf_set(rados, "keyring", keyring->c_str()), "set the keyring"));
   }
   for (const Setting& setting : kSettings) {
     if (const int set = rados_conf_set(rados, setting.name, setting.value); set != -ENOENT) {
@@ -182,7 +193,7 @@ Result<Client> connect(const Spec& spec, std::atomic<bool>& connected) {
   rados_t rados = nullptr;
   FARBLOCK_TRY(check(rados_create2(&rados, "ceph", user.c_str(), 0), "create a Ceph client"));
   client.rados.reset(rados);
-  FARBLOCK_TRY(configure(rados, spec.rbd));
+  FARBLOCK_TRY(configure(client, spec.rbd));
   FARBLOCK_TRY(reach_monitors(rados, user));
   connected = true;
   FARBLOCK_TRY(open_pool(client, spec.rbd));

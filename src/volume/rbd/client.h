@@ -6,13 +6,16 @@
 
 #include <atomic>
 #include <memory>
+#include <vector>
 
 #include "os/error.h"
+#include "os/fd.h"
 #include "volume/spec.h"
 
 namespace farblock::volume::rbd {
 
 struct Client {
+  std::vector<os::Fd> files;  ///< Those that Ceph knows by their descriptors.
   std::unique_ptr<void, void (*)(rados_t)> rados{nullptr, rados_shutdown};
   std::unique_ptr<void, void (*)(rados_ioctx_t)> pool{nullptr, rados_ioctx_destroy};
   std::unique_ptr<void, int (*)(rbd_image_t)> image{nullptr, rbd_close};

@@ -121,7 +121,8 @@ class Image final : public RbdImage {
   Result<> unlock() override { return check(rbd_lock_release(image_), "free the image's lock"); }
 
   Result<> break_lock(const std::string& address) override {
-    const int returned = rbd_lock_break(image_, RBD_LOCK_MODE_EXCLUSIVE, address.c_str());
+    int returned = blocklist_for_long(address);
+    if (returned >= 0) returned = rbd_lock_break(image_, RBD_LOCK_MODE_EXCLUSIVE, address.c_str());
     if (returned == -EACCES || returned == -EPERM) {
       return fail(Errc::kAccessDenied,
                   "Ceph's user may not blocklist the last writer; it needs mon 'profile rbd'");
@@ -169,6 +170,18 @@ class Image final : public RbdImage {
       case Operation::kFlush: break;
     }
     return -EINVAL;
+  }
+
+  // After Ceph's one hour, a target that is still paused could write again. This has to come
+  // before librbd's own entry, because the first one for an address stays.
+  [[nodiscard]] int blocklist_for_long(const std::string& address) const {
+    constexpr int kSeconds = 30 * 24 * 3600;
+    const std::string text = fmt::format(
+        R"({{"prefix": "osd blocklist", "blocklistop": "add", "addr": "{}", "expire": {}.0}})",
+        address, kSeconds);
+    const char* command = text.c_str();
+    return rados_mon_command(client_.rados.get(), &command, 1, "", 0, nullptr, nullptr, nullptr,
+                             nullptr);
   }
 
   Result<bool> is_watching(const std::string& address) const {
