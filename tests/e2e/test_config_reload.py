@@ -46,7 +46,8 @@ def start_verifying(lab: Lab, target: Process, *arguments: str) -> Process:
 def assert_undisturbed(bench: Process) -> None:
     assert bench.running()
     bench.send(signal.SIGINT)
-    assert json.loads(bench.output())["errors"] == 0
+    report = json.loads(bench.output())
+    assert report["errors"] == 0 and report["verify"]["checked_bytes"] > 0
     assert "warning" not in bench.log()
 
 

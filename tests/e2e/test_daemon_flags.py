@@ -5,7 +5,7 @@ import socket
 import time
 
 import pytest
-from harness import KIB, MIB, require_program
+from harness import KIB, MIB, eventually, require_program
 
 RAM = ("--volume", "v=ram:1MiB")
 SERVER = ("--storage-server", "shm:t.sock/v")
@@ -157,7 +157,12 @@ def test_stop_timeout_ends_the_wait_for_a_paused_target(lab):
     target = lab.target(*RAM)
     bridge = lab.bridge("--disk", f"v.sock={target.address}", "--stop-timeout", 0.3)
     client = lab.spawn("bench", bridge.address, "--pattern", "write", "--seconds", 600)
-    target.wait_for_log("for writing")
+
+    def has_written():
+        served = [one for one in lab.json("status")["daemons"] if one["pid"] == target.pid]
+        return served[0]["volumes"][0]["io"]["written_bytes"] > 0
+
+    assert eventually(has_written)
     target.pause()
     client.kill()
     bridge.wait_for_log("waiting for 0.3 s (--stop-timeout)")
