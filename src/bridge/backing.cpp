@@ -27,10 +27,11 @@ Result<std::shared_ptr<Session>> attach(const DiskPlan& plan, const std::functio
     const initiator::SessionStatus status = (*session)->status();
     if (status.ended) FARBLOCK_TRY((*session)->wait_attached());
     if (!status.problem.empty() && !std::exchange(told, true)) {
-      log(plan.options.log, LogLevel::kInfo, "the client waits for the target");
+      log(plan.options.log, LogLevel::kInfo, "the client waits: {}", status.problem);
     }
   }
-  return fail(Errc::kCancelled, "the target did not come up");
+  const std::string problem = (*session)->status().problem;
+  return fail(Errc::kCancelled, "{}", problem.empty() ? "the target has not answered" : problem);
 }
 
 }  // namespace

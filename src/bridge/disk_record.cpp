@@ -27,6 +27,7 @@ Result<std::shared_ptr<Session>> DiskRecord::start_session(DiskOptions options) 
       .claim_at_once = false, .wait_for_target = true, .on_change = [this] { news_.signal(); }};
   if (session_ != nullptr) take_leave(*session_);
   const initiator::Sighting last_seen = last_seen_;
+  session_options.logged_problem = last_problem_;
   lock.unlock();
 
   const auto paths = initiator::parse_paths(used.addresses);
@@ -59,6 +60,7 @@ void DiskRecord::take_leave(const Session& session) {
   }
   reconnects_ += last.reconnects;
   refusal_ = last.ended && !has_attached ? last.problem : "";
+  if (has_attached || !last.problem.empty()) last_problem_ = last.problem;
   session_ = nullptr;
 }
 

@@ -47,6 +47,7 @@ class DiskRecord {
   std::uint64_t size_bytes_ = 0;
   std::uint64_t reconnects_ = 0;
   std::string refusal_;
+  std::string last_problem_;
 
   std::vector<os::IoTally> tallies_;
   std::array<std::atomic<TimePoint>, os::kErrorCauses> last_failures_{};

@@ -38,6 +38,8 @@ struct SessionOptions {
   bool wait_for_target = false;
   /// By an earlier session. That address is tried first, and another must have that very volume.
   Sighting last_seen;
+  /// An earlier session's last problem, which this one's first attach does not log again.
+  std::string logged_problem;
   /// The session has attached, lost its target or ended, a claim has its answer, or the volume has
   /// grown. Called from the session's own thread; it must not call the session's blocking
   /// functions.

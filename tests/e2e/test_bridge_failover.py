@@ -19,7 +19,7 @@ def bridge(lab: Lab, *targets: Process, timeout: float = 5) -> Process:
 
 def story(process: Process) -> list[tuple[str, str]]:
     """What its log says of each address, in order."""
-    return re.findall(r"(lost|cannot attach to|attached to) (tcp://[\d.:]+)", process.log())
+    return re.findall(r"sock: (lost|cannot attach to|attached to) (tcp://[\d.:]+)", process.log())
 
 
 def test_a_paused_target_is_left_and_tried_last_and_a_killed_one_is_left(lab: Lab) -> None:
@@ -88,6 +88,6 @@ def test_another_volume_behind_the_second_address_is_never_used(
         assert ring.read(0, 512) == content
     else:
         assert (copy.wait(), lab.path("copied").read_bytes()[:512]) == (0, content)
-    assert daemon.log().count("leads to another") == 1
+    assert len(re.findall("warning: .*leads to another", daemon.log())) == 1
     assert len([what for what, address in story(daemon) if address == right.address]) <= 2
     assert "for reading" not in wrong.log()

@@ -74,6 +74,7 @@ def test_a_client_waits_for_a_target_that_starts_later(lab: Lab) -> None:
         assert not waiting.done()
         rig.start_target()
         assert waiting.result().ring().read(0, 512) == rig.content[:512]
+    assert rig.bridge.log().count("trying again") == 1
 
 
 def test_a_client_of_an_unknown_volume_is_turned_away_with_the_cause(lab: Lab) -> None:

@@ -32,8 +32,8 @@ def test_the_pages_code_writes_lists_grows_and_reads(lab: Lab) -> None:
     code = (key + first + growing + queues).replace("tcp://127.0.0.1:7420", target.address)
     lab.path("page.cpp").write_text(PROGRAM.format(code))
     lab.run_program(
-        *(os.environ.get("CXX", "c++"), "-std=c++20", f"-I{ROOT}/include", "page.cpp", "-o", "page"),
-        *(f"-L{BUILD}", f"-Wl,-rpath,{BUILD}", "-lfarblock"),
+        *(os.environ.get("CXX", "c++"), "-std=c++20", f"-I{ROOT}/include", "page.cpp"),
+        *("-o", "page", f"-L{BUILD}", f"-Wl,-rpath,{BUILD}", "-lfarblock"),
         timeout=300,
     )
     lab.run_program("./page")
