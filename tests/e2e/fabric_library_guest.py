@@ -1,4 +1,4 @@
-"""Tests that need the guest of test_fabric_library_guest.py: its disk and its persistent memory."""
+"""Tests that need the guest of test_rdma.py: its disk and its persistent memory."""
 
 import mmap
 import os

@@ -42,7 +42,8 @@ class Reader:
     def __init__(self, lab: Lab, replacements: Mapping[str, object]) -> None:
         self._lab = lab
         # The plugin is not installed, so nbdkit needs its path.
-        self._replacements = {" farblock address=": f" '{NBDKIT_PLUGIN}' address=", **replacements}
+        self._replacements = dict(replacements)
+        self._replacements[" farblock address="] = f" '{NBDKIT_PLUGIN}' address="
         self._env = {"PATH": f"{BUILD}:{lab.env['PATH']}:/usr/sbin:/sbin"}
 
     def run(self, script: str, timeout: float = PATIENCE) -> None:

@@ -4,7 +4,8 @@ import json
 import os
 import re
 
-from harness import BUILD, FARBLOCK, KIB, MIB, ROOT, Argument, Lab, Process
+from harness import BUILD, FARBLOCK, KIB, MIB, ROOT, Argument, Lab, Process, eventually
+from rdma_cable import FAR, add_two_devices, ip
 
 HOST = os.environ["GUEST_RDMA_ADDR"]
 DEVICE = os.environ["GUEST_RDMA_DEV"]
@@ -21,10 +22,6 @@ def target_on(lab: Lab, *arguments: Argument, host: str = HOST, **options: objec
 def limited(size_bytes: int) -> list[str]:
     """A prefix. Root is held to the locked-memory limit only without this capability."""
     return ["prlimit", f"--memlock={size_bytes}", "setpriv", "--bounding-set=-ipc_lock"]
-
-
-def ip(lab: Lab, commands: str) -> None:
-    lab.run_program("ip", "-batch", "-", input=commands)
 
 
 def test_doctor_lists_the_device_and_names_a_low_locked_memory_limit(lab):
@@ -167,39 +164,21 @@ def test_the_second_host_benchmark_prints_its_ratios(lab):
     assert all(float(ratio.replace(",", "")) > 0 for _, ratio in ratios)
 
 
-NEAR, FAR = "198.51.100.1", "198.51.100.2"
-
-
-def add_two_devices(lab: Lab) -> None:
-    """`near` and `far`, on a cable whose ends differ in MTU. The rules keep packets off loopback."""
-    ends = [("near", NEAR, FAR, 9000), ("far", FAR, NEAR, 2200)]
-    ip(lab, "link add near type veth peer name far\nrule add pref 100 lookup local\nrule del pref 0")
-    for table, (name, own, other, mtu) in enumerate(ends, start=10):
-        lab.path(f"/proc/sys/net/ipv4/conf/{name}/accept_local").write_text("1")
-        ip(
-            lab,
-            f"link set {name} mtu {mtu} up\naddress add {own}/32 dev {name}\n"
-            f"rule add pref 1 iif {name} to {own} lookup local\n"
-            f"rule add pref 2 from {own} to {other} lookup {table}\n"
-            f"route add {other} dev {name} table {table}",
-        )
-    for name, *_ in ends:
-        lab.run_program("rdma", "link", "add", name, "type", "rxe", "netdev", name)
-
-
 def test_of_two_ports_the_smaller_mtu_is_chosen(lab):
     add_two_devices(lab)
-    target = target_on(lab, host=FAR)
+    target = target_on(lab, *VOLUME, "-d", "far", host=FAR)
     flags = ["-d", "near", "--verify", "--pattern", "randrw", "--operations", 50]
     assert lab.json("bench", target.address, *flags)["errors"] == 0
     assert re.search(r"far port 1, .* MTU 2048", target.log())
 
 
 def test_a_port_that_goes_down_is_named(lab):
-    client = busy_client(lab, target_on(lab))
+    target = target_on(lab)
+    client = busy_client(lab, target)
     ip(lab, "link set rdma0 down")
     try:
-        client.wait_for_log(f"port 1 of {DEVICE} is down")
+        # A side that is sending just then may hear of its failed request first.
+        assert eventually(lambda: f"port 1 of {DEVICE} is down" in client.log() + target.log())
         assert "no port of" in lab.run("doctor", "rdma", status=None).stdout
     finally:
         ip(lab, "link set rdma0 up")

@@ -145,7 +145,8 @@ def test_requests_that_end_inside_blocks_change_only_their_own_bytes(lab):
     for offset, size in ranges:
         qemu_io(lab, f"write -P 7 {offset} {size}", f"read -P 7 {offset} {size}")
         expected[offset:offset + size] = b"\7" * size
-    for offset, size, flags in [(MIB + 5, 10, ""), (2 * MIB - 5, 9000, ""), (3 * MIB + 1, MIB, "-u")]:
+    zeroed = [(MIB + 5, 10, ""), (2 * MIB - 5, 9000, ""), (3 * MIB + 1, MIB, "-u")]
+    for offset, size, flags in zeroed:
         qemu_io(lab, f"write -z {flags} {offset} {size}")
         expected[offset:offset + size] = bytes(size)
     assert lab.path("v.img").read_bytes() == expected
