@@ -5,6 +5,7 @@
 #include "initiator/blocking.h"
 #include "initiator/facade.h"
 #include "initiator/handover.h"
+#include "initiator/plan.h"
 #include "initiator/session.h"
 #include "os/error.h"
 
@@ -76,8 +77,11 @@ Result<Disk> Disk::open(const std::vector<std::string>& addresses, const DiskOpt
       return initiator::make_disk(std::move(*device), options);
     }
   }
+  // One name for all tries, so that the target sees one client.
+  const auto plan = initiator::make_plan(addresses, options);
+  FARBLOCK_TRY(plan);
   return initiator::await_handover([&]() -> Result<Disk> {
-    auto session = initiator::Session::start(addresses, options);
+    auto session = initiator::Session::start(addresses, plan->disk);
     FARBLOCK_TRY(session);
     FARBLOCK_TRY((*session)->wait_attached());
     return initiator::make_disk(std::move(*session), options);
