@@ -41,7 +41,11 @@ class Pair {
       case 4: wire_.pump(); [[fallthrough]];
       case 5: party.host.poll(); return;
       case 6: party.host.worker->submit(); return wire_.tamper(input_);
-      case 7: return party.forge();
+      case 7:
+      case 9: return party.forge();
+      case 10:
+      case 11: return intercept(&party - parties_.data());
+      case 12: party.prepare(); return settle();
       default: return party.post();
     }
   }
@@ -77,6 +81,19 @@ class Pair {
   }
 
  private:
+  // Damages one frame of an operation's exchange, where it has the context to be believed.
+  void intercept(std::size_t sender) {
+    parties_[sender].post();
+    parties_[sender].host.worker->submit();
+    for (std::size_t hops = input_.below(4); hops > 0; --hops) {
+      wire_.pump();
+      sender = 1 - sender;
+      parties_[sender].host.poll();
+    }
+    wire_.damage_latest(sender, input_);
+    settle();
+  }
+
   fabric::Listener listen(const Host& host, const std::vector<NamedKey>& keys) {
     fabric::ListenOptions options;
     if (!keys.empty()) must(options.keys.replace(keys));

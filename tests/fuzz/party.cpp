@@ -15,8 +15,9 @@ fabric::Slice slice_of(const Buffer& buffer) { return {buffer.data(), buffer.siz
 Buffer fields_for(wire::Type type, Input& input, const fabric::RemoteRegion& own,
                   const fabric::RemoteRegion& peers, std::uint64_t size_bytes) {
   using wire::Type;
+  const std::uint64_t last_bytes = peers.size_bytes - size_bytes;
   const std::uint64_t offset_bytes =
-      input.usually(input.flip() ? peers.size_bytes - size_bytes : 0);
+      input.usually(input.one_of<std::uint64_t>({0, last_bytes, last_bytes + 1}));
   switch (type) {
     case Type::kHello:
     case Type::kWelcome:
@@ -45,6 +46,12 @@ fabric::EndpointOptions Party::options() {
 
 std::size_t Party::some_size() {
   return input_.one_of<std::size_t>({16, 0, 1, 512, 4096, 8192, 9000, 65536, Host::kLargeBytes});
+}
+
+void Party::prepare() {
+  for (const fabric::Region& region : peer_.regions) {
+    if (endpoint != nullptr) static_cast<void>(endpoint->prepare(region.remote()));
+  }
 }
 
 void Party::post() {
@@ -111,8 +118,9 @@ void Party::forge() {
   static const Buffer filler(Host::kLargeBytes, std::byte{1});
   if (endpoint == nullptr) return;
   auto& connection = *static_cast<fabric::detail::Connection*>(endpoint);
-  // Types come in runs that start at multiples of 16.
-  const auto type = static_cast<wire::Type>(16 * input_.below(4) + input_.below(10));
+  // Types come in runs that start at multiples of 16. The last run reaches memory.
+  const std::size_t run = input_.one_of({0, 16, 32, 48, 48});
+  const auto type = static_cast<wire::Type>(run + input_.below(10));
   const wire::Prefix prefix{type, input_.byte(), 0,
                             static_cast<std::uint32_t>(input_.usually(input_.below(4)))};
   const std::size_t size_bytes = some_size();

@@ -16,6 +16,8 @@ class Party final : public fabric::Handler {
       : host(own), input_(input), peer_(peer), wire_(wire) {}
 
   fabric::EndpointOptions options();
+  /// Asks for the keys of all its peer's regions.
+  void prepare();
   /// Something that a correct program might do.
   void post();
   /// Sends a frame past its own core, which may not care for the answer.

@@ -12,6 +12,9 @@ namespace {
 
 using fabric::LinkSink;
 
+// Answers to replays are replayed in turn, which would multiply without end.
+constexpr std::size_t kMostFrames = 16;
+
 struct StoredFrame {
   Buffer head;
   Buffer payload;
@@ -21,6 +24,7 @@ struct LinkEnd {
   LinkSink* sink = nullptr;
   LinkEnd* peer = nullptr;
   std::deque<StoredFrame> arrived;
+  std::vector<StoredFrame> sent;
   bool closed = false;
 };
 
@@ -108,9 +112,15 @@ class TamperingWorker final : public fabric::ProviderWorker {
   };
 
   void carry(LinkEnd& from, StoredFrame frame) {
-    history_.push_back(frame);
+    from.sent.push_back(frame);
     while (input_.byte() >= 224) {
-      (input_.flip() ? from : *from.peer).arrived.push_back(input_.among(history_));
+      // One frame of any end, or all that it sent from there on.
+      const std::vector<StoredFrame>& old = input_.among(ends_).sent;
+      if (old.empty()) continue;
+      const auto first = old.begin() + input_.below(old.size());
+      const auto last = input_.flip() ? first + 1 : old.end();
+      std::deque<StoredFrame>& to = (input_.flip() ? from : *from.peer).arrived;
+      if (from.sent.size() < kMostFrames) to.insert(to.end(), first, last);
     }
     if (input_.rarely()) return;
     frame.head = input_.usually(std::move(frame.head));
@@ -122,7 +132,6 @@ class TamperingWorker final : public fabric::ProviderWorker {
   const os::EventFd never_readable_ = must(os::EventFd::create());
   fabric::OnIncoming on_incoming_;
   std::deque<LinkEnd> ends_;
-  std::vector<StoredFrame> history_;
 };
 
 class TamperingDomain final : public fabric::ProviderDomain {

@@ -15,6 +15,7 @@ namespace {
 namespace shm = fabric::shm;
 
 constexpr std::size_t kRememberedPackets = 32;
+constexpr std::size_t kHeadBytes = 48;  // Of the longest frames that have fields.
 
 // It ends with a reset, or thousands of connections a second would use up the machine's ports.
 os::Fd abrupt(os::Fd socket) {
@@ -32,6 +33,13 @@ os::IpAddress on_loopback(std::uint16_t port) { return must(os::parse_ip("127.0.
 shm::Side& side_of(const os::Mapping& shared, Input& input) {
   auto& layout = *reinterpret_cast<shm::Layout*>(shared.data());
   return input.flip() ? layout.acceptor : layout.connector;
+}
+
+// The last record that was written, or a cell shortly before it.
+shm::Cell& recent_record(shm::Side& side, std::size_t cells_before) {
+  std::size_t index = shm::kRingCells - 1;
+  while (index > 0 && (side.outgoing.cells[index].word & 0xfff00000U) != 1U << 31) --index;
+  return side.outgoing.cells[index - std::min(index, cells_before)];
 }
 
 template <typename T>
@@ -181,6 +189,19 @@ void Wire::tamper(Input& input) {
   pass_on(end, 1);
 }
 
+void Wire::damage_latest(std::size_t sender, Input& input) {
+  End& end = ends_[sender];
+  collect(end);
+  if (shared_.data() != nullptr) {
+    auto& layout = *reinterpret_cast<shm::Layout*>(shared_.data());
+    shm::Cell& cell = recent_record(sender == 0 ? layout.connector : layout.acceptor, 0);
+    input.damage(memory_of(cell).first(kHeadBytes));
+  } else if (!end.sent.empty()) {
+    Buffer& bytes = end.sent.front().bytes;
+    input.damage(std::span(bytes).first(std::min(bytes.size(), kHeadBytes)));
+  }
+}
+
 void Wire::scribble(Input& input) {
   if (shared_.data() == nullptr) return;
   shm::Side& side = side_of(shared_, input);
@@ -189,11 +210,8 @@ void Wire::scribble(Input& input) {
     case 1: return input.damage(memory_of(side.grants[input.below(4)]));
     case 2: return input.damage(memory_of(side.outgoing.consumed));
     default:
-      // A record that was written lately, and so may not have been read yet.
-      std::size_t index = shm::kRingCells - 1;
-      while (index > 0 && (side.outgoing.cells[index].word & 0xfff00000U) != 1U << 31) --index;
-      index -= std::min(index, input.below(4));
-      input.damage(memory_of(side.outgoing.cells[index]).first(input.flip() ? 64 : 8));
+      shm::Cell& cell = recent_record(side, input.below(4));
+      input.damage(memory_of(cell).first(input.flip() ? kHeadBytes : sizeof(cell.word)));
   }
 }
 

@@ -22,6 +22,8 @@ class Wire {
   /// Passes on all that has been sent; whether there was anything.
   bool pump();
   void tamper(Input& input);
+  /// The head of what the client (0) or the listener (1) has just sent.
+  void damage_latest(std::size_t sender, Input& input);
   /// Writes into the memory that the two ends share, if they do.
   void scribble(Input& input);
   /// Ends the connection, remembers what it carried, and is ready for another.
