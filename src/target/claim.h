@@ -47,7 +47,7 @@ class Claim {
         kept_until_(now + kKeptFor) {}
 
   [[nodiscard]] Verdict judge(const Ask& ask, TimePoint now) const {
-    const bool another = ask.name != holder_;
+    const bool another = ask.name != holder_ && !is_holder_with_a_key(ask.name);
     if (ask.generation != 0 && ask.generation <= generation_) {
       const bool current = ask.generation == generation_ && (!another || holder_.empty());
       return current ? Verdict::kGranted : Verdict::kSuperseded;
@@ -86,6 +86,13 @@ class Claim {
   [[nodiscard]] TimePoint kept_until() const { return kept_until_; }
 
  private:
+  // A claim from before the target had keys goes on under the key that its holder is given.
+  [[nodiscard]] bool is_holder_with_a_key(const std::string& name) const {
+    return !holder_.empty() && holder_.find(kKeyMark) == std::string::npos &&
+           name.starts_with(holder_) && name.rfind(kKeyMark) == holder_.size() + 1 &&
+           name[holder_.size()] == ' ';
+  }
+
   std::uint64_t generation_;
   bool claimed_;
   std::string holder_;

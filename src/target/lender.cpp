@@ -1,4 +1,4 @@
-// Looking for queues that have waited too long. The timer runs only while one waits or has a loan.
+// Looking for queues that have waited too long. The timer runs only while there may be work.
 #include "target/lender.h"
 
 #include "os/error.h"
@@ -8,7 +8,7 @@ namespace farblock::target {
 namespace {
 
 constexpr Duration kLookEvery = std::chrono::milliseconds(50);
-constexpr unsigned kLooksUntilUnused = 40;
+constexpr unsigned kLooksUntilUnused = 20;
 
 }  // namespace
 
@@ -47,7 +47,8 @@ bool Lender::poll() {
     waiting |= queue->is_starved();
     if (queue->is_kept_waiting()) lend(*queue);
   }
-  if (waiting || !debtors_.empty()) {
+  if (common_.can_shrink()) common_.staging.trim_after(kLooksUntilUnused);
+  if (waiting || !debtors_.empty() || common_.can_shrink()) {
     set_timer();
   } else {
     timer_->stop();

@@ -1,4 +1,5 @@
-// Lends reserves of staging memory to sessions that stuck ones keep waiting, and takes them back.
+// Lends reserves of staging memory to sessions that stuck ones keep waiting, and gives back to the
+// system what is no longer needed.
 #pragma once
 
 #include <memory>
@@ -20,9 +21,9 @@ class Lender final : private os::Source {
   static constexpr std::size_t kMostReserves = 64;
 
   /// The arguments must outlive it. `busy` holds every queue that waits for staging memory.
-  Lender(const std::vector<QueueLink*>& busy, std::span<const fabric::Domain> domains,
+  Lender(Pool& common, const std::vector<QueueLink*>& busy, std::span<const fabric::Domain> domains,
          const LogCallback& sink)
-      : busy_(busy), domains_(domains), log_(sink) {}
+      : common_(common), busy_(busy), domains_(domains), log_(sink) {}
 
   /// Without this it lends nothing.
   Result<> start(os::Loop& loop);
@@ -30,12 +31,17 @@ class Lender final : private os::Source {
   void alert() {
     if (timer_ && !due_) set_timer();
   }
+  /// A queue has taken some.
+  void note_use() {
+    if (common_.can_shrink()) alert();
+  }
 
  private:
   bool poll() override;
   void set_timer();
   void lend(QueueLink& queue);
 
+  Pool& common_;
   const std::vector<QueueLink*>& busy_;
   const std::span<const fabric::Domain> domains_;
   const LogCallback& log_;

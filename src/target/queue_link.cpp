@@ -139,7 +139,7 @@ void QueueLink::take_inline_data(Op& op, Bytes data) {
 
 void QueueLink::report_failure(const Op& op) {
   if (++failures_ > kFailuresLogged && !std::has_single_bit(failures_)) return;
-  log(worker_.settings().log, LogLevel::kWarning,
+  log(worker_.settings().log, op.failed_in_volume ? LogLevel::kDebug : LogLevel::kWarning,
       "a {} of {} bytes at offset {} by {} on volume {} failed: {} (failure {} on its queue)",
       protocol::name_of(op.wire.kind), op.wire.length_bytes.get(), op.wire.offset_bytes.get(),
       admission_.initiator, admission_.volume->name, describe(op.result), failures_);

@@ -147,6 +147,7 @@ Errc QueueLink::give_back(std::span<const protocol::Segment> segments) {
 bool QueueLink::take_staging(Op& op) {
   const auto room = share_->take(op.wire.length_bytes, port_.domain_index);
   if (!room) return false;
+  worker_.lender().note_use();
   op.block = room->ticket;
   op.local = room->region;
   op.local_offset_bytes = room->offset_bytes;
@@ -204,6 +205,7 @@ void QueueLink::judge_sync(Op& op) {
 }
 
 void QueueLink::finish_on_volume(Op& op) {
+  op.failed_in_volume = op.result != Errc::kOk;
   if (std::exchange(op.borrows, false)) {
     if (const Errc status = give_back(op.remote); op.result == Errc::kOk) op.result = status;
     worker_.wake(port_);
@@ -287,6 +289,7 @@ void QueueLink::free(Op& op) {
   for (const protocol::Segment& segment : op.remote) --regions_[segment.region].users;
   op.remote = {};
   op.posted_segments = 0;
+  op.failed_in_volume = false;
   op.stage = Stage::kFree;
   free_.push_back(&op);
 }

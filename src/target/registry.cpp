@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "os/error.h"
+#include "os/text.h"
 #include "protocol/io.h"
 
 namespace farblock::target {
@@ -12,6 +13,9 @@ using protocol::Control;
 using protocol::Step;
 
 namespace {
+
+constexpr std::size_t kMostRefusalsKept = 1024;
+constexpr Duration kRefusalsKeptFor = std::chrono::minutes(1);
 
 bool may_follow(Step step, Step expected) {
   return step == expected || step == Step::kList ||
@@ -62,18 +66,26 @@ void Registry::on_request(LinkId link, const Control& request) {
   }
 }
 
+void Registry::report_refusal(const Client& client, const Control& request, const Error& cause) {
+  ++refusals_[static_cast<std::size_t>(cause.code) % refusals_.size()];
+  // Only the operator is told the difference.
+  const bool hidden = request.step == Step::kQuery && cause.code == Errc::kNotFound &&
+                      names_.contains(request.text);
+  const std::string why =
+      hidden ? fmt::format("volume {} does not list that key", request.text) : cause.message;
+  if (reported_.size() == kMostRefusalsKept) reported_.clear();
+  const bool is_news =
+      reported_.insert(join({client.peer.key_name, printable(request.text), why}, "\n")).second;
+  log(options_.log, is_news ? LogLevel::kWarning : LogLevel::kDebug, "refused the {} of {}: {}",
+      protocol::name_of(request.step),
+      printable(holder_of(client.peer.key_name, client.peer.address)), why);
+}
+
 void Registry::answer(LinkId link, const Client& client, const Control& request,
                       Result<Control> outcome) {
   if (!outcome) {
     const Error cause = outcome.error();
-    // Only the operator is told the difference.
-    const bool hidden = request.step == Step::kQuery && cause.code == Errc::kNotFound &&
-                        names_.contains(request.text);
-    log(options_.log, LogLevel::kWarning, "refused the {} of {}: {}",
-        protocol::name_of(request.step),
-        printable(holder_of(client.peer.key_name, client.peer.address)),
-        hidden ? fmt::format("volume {} does not list that key", request.text) : cause.message);
-    ++refusals_[static_cast<std::size_t>(cause.code) % refusals_.size()];
+    report_refusal(client, request, cause);
     outcome = Control{.status = cause.code, .text = cause.message};
   }
   outcome->step = request.step;
@@ -176,6 +188,8 @@ std::size_t Registry::forget_ended_sessions() {
 }
 
 TimePoint Registry::advance(TimePoint now) {
+  if (now - reported_since_ >= kRefusalsKeptFor) reported_.clear();
+  if (reported_.empty()) reported_since_ = now;
   for (bool changed = true; changed;) {
     wake_at_ = TimePoint::max();
     for (auto& [link, client] : clients_) tend(link, client, now);

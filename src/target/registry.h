@@ -6,6 +6,7 @@
 #include <list>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -152,6 +153,7 @@ class Registry {
   // Connections and sessions; in registry.cpp.
   void answer(LinkId link, const Client& client, const protocol::Control& request,
               Result<protocol::Control> outcome);
+  void report_refusal(const Client& client, const protocol::Control& request, const Error& cause);
   void finish_step(LinkId link, Client& client, Result<protocol::Control> outcome);
   /// Null if it has gone.
   Client* end_wait_for_job(LinkId link);
@@ -214,6 +216,8 @@ class Registry {
   std::map<std::uint64_t, Session> sessions_;
   std::uint64_t connections_ = 0;
   decltype(Status::refusals) refusals_{};
+  std::set<std::string> reported_;  // Recent refusals, so that a retry is not warned of again.
+  TimePoint reported_since_;
   TimePoint wake_at_;  // Gathered during advance().
   bool stopping_ = false;
 };

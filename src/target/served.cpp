@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "os/error.h"
+#include "target/share.h"
 
 namespace farblock::target {
 namespace {
@@ -37,7 +38,7 @@ Result<> ServedVolume::catch_up() {
   const std::span<std::byte> memory = volume->memory();
   for (const fabric::Domain& domain : domains_) {
     if (memory.empty()) break;
-    if (domain.scheme() == "rdma" || domain.scheme() == "ucx") volume->keep_pages();
+    if (pins_pages(domain)) volume->keep_pages();
     auto region = domain.register_memory(memory);
     FARBLOCK_TRY(region);
     grown.regions.push_back(std::move(*region));

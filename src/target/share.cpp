@@ -12,6 +12,7 @@ Result<std::unique_ptr<Pool>> Pool::create(Result<Staging> staging,
   for (const fabric::Domain& domain : domains) {
     auto region = domain.register_memory(pool->staging.memory());
     if (!region) return fail(region.error(), "cannot set up staging memory");
+    pool->pinned |= pins_pages(domain);
     pool->regions.push_back(std::move(*region));
   }
   return pool;

@@ -12,13 +12,19 @@
 
 namespace farblock::target {
 
+/// Whether the domain's device holds on to the pages of registered memory.
+inline bool pins_pages(const fabric::Domain& domain) { return domain.scheme() == "rdma" || domain.scheme() == "ucx"; }
+
 /// Staging memory, registered once for each of the target's domains.
 struct Pool {
   static Result<std::unique_ptr<Pool>> create(Result<Staging> staging,
                                               std::span<const fabric::Domain> domains);
 
+  [[nodiscard]] bool can_shrink() const { return staging.is_swollen() && !pinned; }
+
   Staging staging;
   std::vector<fabric::Region> regions;
+  bool pinned = false;
 };
 
 /// A part of the worker's pool. Nothing can take memory back from a stuck session, so while such

@@ -1,6 +1,8 @@
 // Splitting and merging staging blocks.
 #include "target/staging.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 
 #include "os/error.h"
@@ -22,7 +24,7 @@ Result<Staging> Staging::create_private() {
 }
 
 Staging::Staging(os::Mapping memory, std::size_t share_bytes)
-    : memory_(std::move(memory)), share_bytes_(share_bytes), pages_(memory_.size() / kPageBytes) {
+    : memory_(std::move(memory)), share_bytes_(share_bytes), pages_(memory_.size() / kPageBytes), ages_(pages_.size() >> kTopOrder) {
   first_free_.fill(kNone);
   for (std::size_t end = pages_.size(); end > 0; end -= 1U << kTopOrder) {
     link(end - (1U << kTopOrder), kTopOrder);
@@ -54,7 +56,18 @@ std::optional<Staging::Block> Staging::take(std::size_t size_bytes, Account& acc
   while (order-- > wanted) link(page + (1U << order), order);
   pages_[page].order = static_cast<std::uint8_t>(wanted);
   account += kPageBytes << wanted;
+  if (std::exchange(ages_[page >> kTopOrder], 1) == 0) ++touched_chunks_;
   return Block{page};
+}
+
+void Staging::trim_after(unsigned calls) {
+  for (std::size_t chunk = 0; chunk < ages_.size() && is_swollen(); ++chunk) {
+    const Page& first = pages_[chunk << kTopOrder];
+    if (ages_[chunk] == 0 || !first.free || first.order != kTopOrder || ++ages_[chunk] <= calls) continue;
+    madvise(memory_.data() + chunk * protocol::kMaxRequestBytes, protocol::kMaxRequestBytes, MADV_DONTNEED);
+    ages_[chunk] = 0;
+    --touched_chunks_;
+  }
 }
 
 void Staging::give_back(Block block, Account& account) {

@@ -40,6 +40,12 @@ class Staging {
     return account + (kPageBytes << order_of(size_bytes)) <= share_bytes_;
   }
 
+  /// Whether more has been touched than one largest request needs.
+  [[nodiscard]] bool is_swollen() const { return touched_chunks_ > 1; }
+  /// Call it at intervals, unless a device has pinned the memory. While is_swollen(), gives the
+  /// system back what has been free and unused for `calls` of them.
+  void trim_after(unsigned calls);
+
   [[nodiscard]] std::span<std::byte> memory() const { return memory_.bytes(); }
   static std::size_t offset_of(Block block) { return static_cast<std::size_t>(block) * kPageBytes; }
 
@@ -67,6 +73,9 @@ class Staging {
   os::Mapping memory_;
   std::size_t share_bytes_;
   std::vector<Page> pages_;
+  // For each block of the top order: 0 if it is untouched, or else 1 + the trims since its last use.
+  std::vector<unsigned> ages_;
+  std::size_t touched_chunks_ = 0;
   std::array<std::uint32_t, kTopOrder + 1> first_free_{};
 };
 

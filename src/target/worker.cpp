@@ -2,6 +2,7 @@
 #include "target/worker.h"
 
 #include <sched.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <array>
@@ -26,7 +27,7 @@ Worker::Worker(Setup& setup, std::unique_ptr<Pool> pool, std::unique_ptr<volume:
       tell_(std::move(setup.tell)),
       gate_(setup.gate),
       pool_(std::move(pool)),
-      lender_(active_, setup.domains, settings_.log),
+      lender_(*pool_, active_, setup.domains, settings_.log),
       ports_(setup.domains.size()),
       volumes_(std::move(volumes)) {}
 
@@ -239,8 +240,10 @@ std::future<void> Worker::refresh_status() {
   std::promise<void> refreshed;
   std::future<void> future = refreshed.get_future();
   loop_->post([this, done = std::move(refreshed)]() mutable {
+    rusage usage{};
+    getrusage(RUSAGE_THREAD, &usage);
     const std::lock_guard lock(status_mutex_);
-    polls_ = loop_->counts();
+    status_ = {queue_count(), loop_->counts(), static_cast<std::uint64_t>(usage.ru_nvcsw)};
     done.set_value();
   });
   return future;
@@ -248,7 +251,7 @@ std::future<void> Worker::refresh_status() {
 
 WorkerStatus Worker::status() const {
   const std::lock_guard lock(status_mutex_);
-  return {queue_count(), polls_};
+  return status_;
 }
 
 void Worker::log_totals() const {

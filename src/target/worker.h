@@ -133,7 +133,7 @@ class Worker final : private os::Source {
   std::vector<QueueLink*> active_;
   Lender lender_;
   mutable std::mutex status_mutex_;
-  os::PollCounts polls_;  // As of the last refresh_status().
+  WorkerStatus status_;  // As of the last refresh_status().
   std::uint64_t last_link_ = 0;
   std::uint64_t operations_ = 0;
   bool unsubmitted_ = false;  // To the volumes.

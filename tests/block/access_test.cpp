@@ -220,12 +220,19 @@ TEST(Rights, a_volume_that_lists_nobody_is_open_unless_keys_are_told_apart) {
 class Unkeyed : public RawInitiator {};
 ON_EACH_TRANSPORT(Unkeyed);
 
-TEST_P(Unkeyed, the_first_key_ends_the_sessions_that_have_none) {
+TEST_P(Unkeyed, the_first_key_ends_the_sessions_that_have_none_and_keeps_their_claims) {
   serve(listen, "ram");
-  Wire& queue = open_queue(attach());
+  const Attachment writer = must(attach_to("v", attach_request(kForWriting)));
+  Wire& queue = open_queue(writer.session);
   ASSERT_OK(target->set_access({{{"a", key_of(1)}}}));
   EXPECT_TRUE(queue.ends());
   EXPECT_TRUE(failed_with(attach_to("v", attach_request(0)), Errc::kAccessDenied));
+  key = key_of(1);
+  const auto resume_as = [&](const char* name) {
+    return attach_to("v", attach_request(kForWriting, name, writer.generation));
+  };
+  EXPECT_TRUE(failed_with(resume_as("raw2"), Errc::kFenced));
+  EXPECT_OK(resume_as("raw"));
 }
 
 TEST_P(Unkeyed, past_the_limit_on_sessions_only_one_that_comes_back_gets_in) {

@@ -3,6 +3,7 @@
 
 #include "os/thread.h"
 #include "raw_peer.h"
+#include "target/staging.h"
 #include "target/state_file.h"
 
 namespace farblock::test {
@@ -121,6 +122,7 @@ TEST_P(Serving, the_status_has_sessions_the_claim_and_counts_that_outlast_them) 
   EXPECT_TRUE(before.volumes[0].claim.value().connected);
   EXPECT_EQ(before.connections, 2U);
   EXPECT_EQ(before.workers.size(), target->worker_count());
+  EXPECT_TRUE(eventually([&] { return target->status().workers[0].sleeps > before.workers[0].sleeps; }));
 
   ASSERT_OK(attach_to("v", attach_request(protocol::Attach::kAgain)));
   const target::VolumeStatus volume = target->status().volumes.at(0);
@@ -158,6 +160,28 @@ TEST_P(Serving, stuck_sessions_that_hold_all_staging_memory_delay_no_other_for_l
   EXPECT_TRUE(read(healthy, 0, data.size()) == data);
   faulty->resume();
   EXPECT_OK(errc_from_wire(wires.back().next_header<protocol::Response>().status));
+}
+
+TEST(Staging, gives_back_what_lies_unused_and_never_what_is_held) {
+  using target::Staging;
+  Staging staging = must(Staging::create(0));
+  std::array<Staging::Account, 3> accounts{};
+  std::vector<Staging::Block> blocks;
+  const auto last_byte = [&](std::size_t index) -> std::byte& {
+    return staging.memory()[Staging::offset_of(blocks[index]) + protocol::kMaxRequestBytes - 1];
+  };
+  for (Staging::Account& account : accounts) {
+    blocks.push_back(staging.take(protocol::kMaxRequestBytes, account).value());
+    last_byte(blocks.size() - 1) = std::byte{1};
+  }
+  for (const std::size_t index : {0, 2}) staging.give_back(blocks[index], accounts[index]);
+  staging.trim_after(2);
+  EXPECT_EQ(last_byte(0), std::byte{1});
+  staging.trim_after(2);
+  EXPECT_EQ(last_byte(0), std::byte{0});
+  EXPECT_EQ(last_byte(1), std::byte{1});
+  EXPECT_EQ(last_byte(2), std::byte{0});
+  EXPECT_FALSE(staging.is_swollen());
 }
 
 TEST(Histogram, a_time_goes_to_the_first_bucket_that_can_hold_it) {
