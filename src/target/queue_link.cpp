@@ -14,6 +14,8 @@ using protocol::Kind;
 
 // Operations on the endpoint. Requests wait their turn when it is full.
 constexpr std::uint32_t kEndpointDepth = 256;
+// There a transfer ends as it is posted, so more slots would only cost each session memory.
+constexpr std::uint32_t kEndpointDepthOnShm = 128;
 // After these, a queue's failures are logged ever more rarely.
 constexpr std::uint64_t kFailuresLogged = 16;
 
@@ -47,7 +49,8 @@ void QueueLink::take_extent() {
 void QueueLink::accept(fabric::Request& request) {
   protocol::Hello hello;
   hello.role = static_cast<std::uint16_t>(protocol::Role::kQueue);
-  const auto depth = std::min<std::uint32_t>(4 * ops_.size() + 16, kEndpointDepth);
+  const bool on_shm = port_.fabric->domain().scheme() == "shm";
+  const auto depth = std::min<std::uint32_t>(4 * ops_.size() + 16, on_shm ? kEndpointDepthOnShm : kEndpointDepth);
   const auto endpoint = request.accept(*this, {.private_data = bytes_of(hello),
                                                .depth = depth,
                                                .timeout = worker_.settings().silence_timeout});
