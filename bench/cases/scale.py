@@ -1,6 +1,7 @@
 """One target with 1,000 attached clients and 100 volumes, and with a tenth of each."""
 
 import json
+import signal
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,13 +43,15 @@ def start_target(rig: Rig, transport: str, volumes: int) -> Target:
     return Target(server, server.wait_for_line("ready").split()[1], volumes, key)
 
 
-def attach_crowd(rig: Rig, target: Target) -> None:
+def attach_crowd(rig: Rig, target: Target) -> list[Server]:
     """Each volume gets a writer and nine readers, which go idle after a load."""
+    crowds = []
     for number in range(CLIENTS_PER_VOLUME):
-        crowd = rig.start([rig.program("crowd"), target.address, target.volumes,
-                           "read" if number else "write", *target.key], rig.client_cpu)
-        crowd.wait_for_line("idle")
+        crowds.append(rig.start([rig.program("crowd"), target.address, target.volumes,
+                                 "read" if number else "write", *target.key], rig.client_cpu))
+        crowds[-1].wait_for_line("idle")
     time.sleep(SETTLE_SECONDS)
+    return crowds
 
 
 def check_crowd(target: Target) -> None:
@@ -94,10 +97,18 @@ def cost(transport: str, volumes: int) -> Measure:
 def busy(transport: str, crowded: bool) -> Measure:
     def measure(rig: Rig) -> Sample:
         target = start_target(rig, transport, VOLUMES)
-        if crowded:
-            attach_crowd(rig, target)
-        sample = ours.bench(rig, f"{target.address}/busy", ours.Load(), rig.client_cpu)
-        check_crowd(target)
+        # The timers of 1,000 clients would take much of the busy client's core, which those of
+        # other machines do not. So they are paused, for less than the target's 30 s of patience.
+        # That leaves out their keep-alives, whose cost the cases for memory show.
+        crowds = attach_crowd(rig, target) if crowded else []
+        try:
+            for crowd in crowds:
+                crowd.process.send_signal(signal.SIGSTOP)
+            sample = ours.bench(rig, f"{target.address}/busy", ours.Load(), rig.client_cpu)
+            check_crowd(target)
+        finally:
+            for crowd in crowds:
+                crowd.process.kill()
         return sample
 
     return measure
@@ -121,7 +132,7 @@ CASES = [
            [Goal(SESSION, at_most=256), Goal(SESSION, "a tenth", at_most=1.05),
             Goal(DESCRIPTORS, "a tenth", at_most=1.05), Goal(IDLE_CPU)])
       for transport in ("tcp", "tls", "shm")),
-    *(Case(f"scale-busy-{transport}", f"{transport}, one busy session among 1,000 idle ones",
+    *(Case(f"scale-busy-{transport}", f"{transport}, one busy session among 1,000 paused ones",
            busy(transport, True), {"alone": busy(transport, False)},
            [Goal(IOPS, "alone", at_least=0.9)])
       for transport in ("tcp", "shm")),

@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "os/error.h"
-#include "os/text.h"
 #include "protocol/io.h"
 
 namespace farblock::target {
@@ -74,8 +73,7 @@ void Registry::report_refusal(const Client& client, const Control& request, cons
   const std::string why =
       hidden ? fmt::format("volume {} does not list that key", request.text) : cause.message;
   if (reported_.size() == kMostRefusalsKept) reported_.clear();
-  const bool is_news =
-      reported_.insert(join({client.peer.key_name, printable(request.text), why}, "\n")).second;
+  const bool is_news = reported_.insert(client.peer.key_name + '\n' + why).second;
   log(options_.log, is_news ? LogLevel::kWarning : LogLevel::kDebug, "refused the {} of {}: {}",
       protocol::name_of(request.step),
       printable(holder_of(client.peer.key_name, client.peer.address)), why);
