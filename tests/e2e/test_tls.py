@@ -44,7 +44,7 @@ def test_only_tls_1_3_with_the_key_gets_a_greeting(lab: Lab, key: Path) -> None:
     assert "New Session Ticket" not in said
 
     for flags in (
-        [],
+        ["-tls1_3"],
         ["-psk", psk, "-psk_identity", identity(key), "-tls1_2"],
         ["-psk", secrets.token_hex(32), "-psk_identity", identity(key)],
     ):
