@@ -12,11 +12,6 @@ namespace {
 using Names = std::vector<std::string>;
 constexpr std::uint32_t kForWriting = protocol::Attach::kWrite;
 
-Key key_of(std::uint64_t seed) {
-  const Data secret = random_bytes(kKeyBytes, seed);
-  return Key::from_secret(std::span<const std::byte, kKeyBytes>(secret));
-}
-
 class Keyed : public RawInitiator {
  protected:
   // Both write "v". Only Ann knows of "own", and Bob may read "base".

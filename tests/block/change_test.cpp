@@ -9,11 +9,6 @@
 namespace farblock::test {
 namespace {
 
-Key key_of(std::uint64_t seed) {
-  const Data secret = random_bytes(kKeyBytes, seed);
-  return Key::from_secret(std::span(secret).first<kKeyBytes>());
-}
-
 class Changes : public OnEachTransport {
  protected:
   void start_bridge(std::vector<bridge::DiskSettings> disks) {

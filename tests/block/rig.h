@@ -118,4 +118,10 @@ IoCompletion next(Queue& queue);
 bool poll_until(Queue& queue, const std::function<bool()>& done);
 Buffer buffer_with(Disk& disk, const Data& content);
 
+/// The same key for the same seed.
+inline Key key_of(std::uint64_t seed) {
+  const std::vector<std::byte> secret = random_bytes(kKeyBytes, seed);
+  return Key::from_secret(std::span(secret).first<kKeyBytes>());
+}
+
 }  // namespace farblock::test
