@@ -6,7 +6,11 @@ endif()
 
 add_library(nbdkit-farblock-plugin MODULE byte_disk.cpp plugin.cpp shared_queue.cpp)
 target_link_libraries(nbdkit-farblock-plugin PRIVATE farblock::farblock PkgConfig::NBDKIT)
-set_target_properties(nbdkit-farblock-plugin PROPERTIES PREFIX "" CXX_VISIBILITY_PRESET hidden
-  INSTALL_RPATH "$ORIGIN/../..")
+
 # With nbdkit's own prefix, this is the folder in which it finds a plugin by its short name.
-install(TARGETS nbdkit-farblock-plugin LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/nbdkit/plugins)
+pkg_get_variable(folder nbdkit plugindir)
+cmake_path(RELATIVE_PATH folder BASE_DIRECTORY ${NBDKIT_PREFIX})
+file(RELATIVE_PATH to_library ${CMAKE_INSTALL_PREFIX}/${folder} ${CMAKE_INSTALL_FULL_LIBDIR})
+set_target_properties(nbdkit-farblock-plugin PROPERTIES PREFIX "" CXX_VISIBILITY_PRESET hidden
+  INSTALL_RPATH "$ORIGIN/${to_library}")
+install(TARGETS nbdkit-farblock-plugin LIBRARY DESTINATION ${folder})

@@ -88,6 +88,9 @@ def test_the_package_runs_the_main_job_for_an_ordinary_user_and_goes_away(system
     ):
         assert needed in system.run(f"farblock target {flags}", "user", status=1).stderr
 
+    system.run(f"{INSTALL} nbdkit")
+    assert "name=farblock" in system.run("nbdkit farblock --dump-plugin", "user").stdout
+
     system.run("apt-get purge -y farblock")
     assert system.run("find /etc /usr -name '*farblock*'").stdout == ""
 
