@@ -17,18 +17,23 @@ def ip(lab: Lab, commands: str) -> None:
     lab.run_program("ip", "-batch", "-", input=commands)
 
 
-def add_two_devices(lab: Lab) -> None:
-    """`near` and `far`, whose MTUs differ. The rules send what is meant for one from the other."""
-    if Path("/sys/class/net/near").exists():
-        return
-    ends = [("near", NEAR, FAR, 9000), ("far", FAR, NEAR, 2200)]
+def add_two_devices(lab: Lab, near_mtu: int = 1500, far_mtu: int = 1500) -> None:
+    """`near` and `far`, unless they exist, with these MTUs."""
+    if not Path("/sys/class/net/near").exists():
+        _lay_cable(lab)
+    ip(lab, f"link set near mtu {near_mtu}\nlink set far mtu {far_mtu}")
+
+
+def _lay_cable(lab: Lab) -> None:
+    """The rules send what is meant for one end from the other, and not over loopback."""
+    ends = [("near", NEAR, FAR), ("far", FAR, NEAR)]
     ip(lab, "link add near type veth peer name far")
     ip(lab, "rule add pref 100 lookup local\nrule del pref 0")
-    for table, (name, own, other, mtu) in enumerate(ends, start=10):
+    for table, (name, own, other) in enumerate(ends, start=10):
         Path(f"/proc/sys/net/ipv4/conf/{name}/accept_local").write_text("1")
         ip(
             lab,
-            f"link set {name} mtu {mtu} up\naddress add {own}/32 dev {name}\n"
+            f"link set {name} up\naddress add {own}/32 dev {name}\n"
             f"rule add pref 1 iif {name} to {own} lookup local\n"
             f"rule add pref 2 to {other} lookup {table}\n"
             f"route add {other} dev {name} src {own} table {table}",

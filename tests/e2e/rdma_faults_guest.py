@@ -21,10 +21,8 @@ class FarTarget:
 
     def __init__(self, lab: Lab, transport: str, *flags: object) -> None:
         add_two_devices(lab)
-        # UCX does not agree on an MTU with its peer.
         lab.env |= {"UCX_NET_DEVICES": "near:1", "UCX_TLS": "rc_verbs",
-                    "UCX_SOCKADDR_TLS_PRIORITY": "rdmacm",
-                    "UCX_RC_VERBS_PATH_MTU": "2048", "UCX_WARN_UNUSED_ENV_VARS": "n"}
+                    "UCX_SOCKADDR_TLS_PRIORITY": "rdmacm", "UCX_WARN_UNUSED_ENV_VARS": "n"}
         if transport == "rdma":
             flags += ("--device", "far")
         self.address = f"{transport}://{FAR}:{next(PORTS)}"

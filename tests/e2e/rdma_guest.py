@@ -165,7 +165,7 @@ def test_the_second_host_benchmark_prints_its_ratios(lab):
 
 
 def test_of_two_ports_the_smaller_mtu_is_chosen(lab):
-    add_two_devices(lab)
+    add_two_devices(lab, near_mtu=9000, far_mtu=2200)
     target = target_on(lab, *VOLUME, "-d", "far", host=FAR)
     flags = ["-d", "near", "--verify", "--pattern", "randrw", "--operations", 50]
     assert lab.json("bench", target.address, *flags)["errors"] == 0
