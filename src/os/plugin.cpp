@@ -30,7 +30,7 @@ std::vector<fs::path> plugin_folders() {
 
 }  // namespace
 
-Result<void*> load_plugin(const std::string& name, const char* symbol) {
+Result<void*> load_plugin(const std::string& name, const char* symbol, PluginPackages packages) {
   const std::string file = fmt::format("libfarblock-{}.so", name);
   const std::vector<fs::path> folders = plugin_folders();
   for (const fs::path& folder : folders) {
@@ -38,10 +38,15 @@ Result<void*> load_plugin(const std::string& name, const char* symbol) {
     if (!fs::exists(folder / file, ignored)) continue;
     void* plugin = dlopen((folder / file).c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
     void* address = plugin != nullptr ? dlsym(plugin, symbol) : nullptr;
-    if (address == nullptr) return fail(Errc::kUnsupported, "cannot load {}: {}", file, dlerror());
+    if (address == nullptr) {
+      return fail(Errc::kUnsupported, "cannot load {}: {}; install {}", file, dlerror(),
+                  packages.to_run);
+    }
     return address;
   }
-  return fail(Errc::kUnsupported, "the plug-in {} is not in {}", file, folders.front().string());
+  return fail(Errc::kUnsupported,
+              "the plug-in {} is not in {}; install {} and build farblock again", file,
+              folders.front().string(), packages.to_build);
 }
 
 }  // namespace farblock::os

@@ -50,7 +50,8 @@ void QueueLink::accept(fabric::Request& request) {
   protocol::Hello hello;
   hello.role = static_cast<std::uint16_t>(protocol::Role::kQueue);
   const bool on_shm = port_.fabric->domain().scheme() == "shm";
-  const auto depth = std::min<std::uint32_t>(4 * ops_.size() + 16, on_shm ? kEndpointDepthOnShm : kEndpointDepth);
+  const auto depth =
+      std::min<std::uint32_t>(4 * ops_.size() + 16, on_shm ? kEndpointDepthOnShm : kEndpointDepth);
   const auto endpoint = request.accept(*this, {.private_data = bytes_of(hello),
                                                .depth = depth,
                                                .timeout = worker_.settings().silence_timeout});

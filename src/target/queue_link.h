@@ -61,7 +61,7 @@ class QueueLink final : private fabric::Handler {
     protocol::Request wire{};
     Stage stage = Stage::kFree;
     bool borrows = false;
-    bool failed_in_volume = false;  // Which has logged the cause.
+    bool failed_in_volume = false;   // Which has logged the cause.
     std::uint64_t failed_syncs = 0;  // The volume's count, for the response.
     TimePoint arrived;               // If it is timed.
     std::optional<Share::Ticket> block;

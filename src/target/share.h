@@ -13,7 +13,9 @@
 namespace farblock::target {
 
 /// Whether the domain's device holds on to the pages of registered memory.
-inline bool pins_pages(const fabric::Domain& domain) { return domain.scheme() == "rdma" || domain.scheme() == "ucx"; }
+inline bool pins_pages(const fabric::Domain& domain) {
+  return domain.scheme() == "rdma" || domain.scheme() == "ucx";
+}
 
 /// Staging memory, registered once for each of the target's domains.
 struct Pool {

@@ -24,7 +24,10 @@ Result<Staging> Staging::create_private() {
 }
 
 Staging::Staging(os::Mapping memory, std::size_t share_bytes)
-    : memory_(std::move(memory)), share_bytes_(share_bytes), pages_(memory_.size() / kPageBytes), ages_(pages_.size() >> kTopOrder) {
+    : memory_(std::move(memory)),
+      share_bytes_(share_bytes),
+      pages_(memory_.size() / kPageBytes),
+      ages_(pages_.size() >> kTopOrder) {
   first_free_.fill(kNone);
   for (std::size_t end = pages_.size(); end > 0; end -= 1U << kTopOrder) {
     link(end - (1U << kTopOrder), kTopOrder);
@@ -63,8 +66,10 @@ std::optional<Staging::Block> Staging::take(std::size_t size_bytes, Account& acc
 void Staging::trim_after(unsigned calls) {
   for (std::size_t chunk = 0; chunk < ages_.size() && is_swollen(); ++chunk) {
     const Page& first = pages_[chunk << kTopOrder];
-    if (ages_[chunk] == 0 || !first.free || first.order != kTopOrder || ++ages_[chunk] <= calls) continue;
-    madvise(memory_.data() + chunk * protocol::kMaxRequestBytes, protocol::kMaxRequestBytes, MADV_DONTNEED);
+    if (ages_[chunk] == 0 || !first.free || first.order != kTopOrder || ++ages_[chunk] <= calls)
+      continue;
+    madvise(memory_.data() + chunk * protocol::kMaxRequestBytes, protocol::kMaxRequestBytes,
+            MADV_DONTNEED);
     ages_[chunk] = 0;
     --touched_chunks_;
   }

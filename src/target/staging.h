@@ -73,7 +73,8 @@ class Staging {
   os::Mapping memory_;
   std::size_t share_bytes_;
   std::vector<Page> pages_;
-  // For each block of the top order: 0 if it is untouched, or else 1 + the trims since its last use.
+  // For each block of the top order: 0 if it is untouched, or else 1 + the trims since its last
+  // use.
   std::vector<unsigned> ages_;
   std::size_t touched_chunks_ = 0;
   std::array<std::uint32_t, kTopOrder + 1> first_free_{};

@@ -62,8 +62,9 @@ Result<std::unique_ptr<RbdImage>> open_in_time(const RbdPlugin& plugin, const Sp
 }  // namespace
 
 Result<std::shared_ptr<RbdImage>> open_rbd_image(const Spec& spec, std::function<void()> closed) {
-  const auto symbol = os::load_plugin("rbd", kRbdPluginSymbol);
-  if (!symbol) return fail(symbol.error(), "rbd: volumes need librbd and farblock's Ceph plug-in");
+  const auto symbol =
+      os::load_plugin("rbd", kRbdPluginSymbol, {.to_build = "librbd-dev", .to_run = "librbd1"});
+  if (!symbol) return fail(symbol.error(), "rbd: volumes are not available");
   auto opened = open_in_time(*static_cast<const RbdPlugin*>(*symbol), spec);
   FARBLOCK_TRY(opened);
   return std::shared_ptr<RbdImage>(opened->release(), [tell = std::move(closed)](RbdImage* image) {

@@ -36,7 +36,7 @@ def test_ceph_s_libraries_are_loaded_only_for_an_rbd_volume(ceph, lab):
     image = ceph.image()
     assert "librados" in maps(image.target(lab))
     lab.env["FARBLOCK_PLUGIN_DIR"] = str(lab.folder)
-    assert "need librbd and farblock's Ceph plug-in" in image.refusal(lab)
+    assert "install librbd-dev" in image.refusal(lab)
 
 
 def test_a_user_with_profile_rbd_writes_in_a_namespace_and_a_snapshot_stays(ceph, lab):

@@ -136,4 +136,4 @@ def test_without_it_the_program_works_and_says_what_is_missing(lab: Lab, missing
     lab.run_program("./farblock", "info", target.address)
     error = lab.run_program("./farblock", "info", "ucx://127.0.0.1:1", status=1).stderr
     assert named in error
-    assert "libucx-dev" in error
+    assert ("libucx0" if missing == "UCX" else "libucx-dev") in error
