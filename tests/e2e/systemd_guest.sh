@@ -24,7 +24,9 @@ become_init() {
   mount --rbind /dev "$1/dev"
   cd "$1"
   mount --move . /
-  exec chroot . env container=test /lib/systemd/systemd --unit=check.service
+  # Credentials reach a service only through shared mounts.
+  exec chroot . env container=test sh -c \
+    'mount --make-rshared / && exec /lib/systemd/systemd --unit=check.service'
 }
 
 # check RDMA_ADDRESS
