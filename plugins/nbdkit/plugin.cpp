@@ -177,13 +177,22 @@ void* open_connection(int read_only) {
   return &shared;
 }
 
+void close_disk(SharedDisk& shared) {
+  // The next Disk could not tell whether this one's unflushed writes were lost.
+  if (shared.disk != nullptr && shared.disk->writable()) answer(shared.disk->flush());
+  shared.disk.reset();
+}
+
 void close_connection(void* handle) {
   const std::lock_guard lock(state().mutex);
   SharedDisk& shared = *static_cast<SharedDisk*>(handle);
-  if (--shared.connections != 0) return;
-  // The next Disk could not tell whether this one's unflushed writes were lost.
-  if (shared.disk->writable()) answer(shared.disk->flush());
-  shared.disk.reset();
+  if (--shared.connections == 0) close_disk(shared);
+}
+
+// Once nbdkit has been told to stop, it ends connections without closing them.
+void close_disks() {
+  close_disk(state().for_writing);
+  close_disk(state().for_reading);
 }
 
 // ---- A connection ----
@@ -253,6 +262,7 @@ nbdkit_plugin& definition() {
       .magic_config_key = "address",
       .can_multi_conn = [](void*) { return 1; },
       .get_ready = try_volume,
+      .cleanup = close_disks,
       .block_size = block_sizes,
   };
   return plugin;

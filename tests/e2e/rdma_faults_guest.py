@@ -44,7 +44,7 @@ def test_only_the_right_key_gets_in_and_only_a_writers_key_writes(lab, transport
     def run(*arguments: object, status: int = 0) -> str:
         return str(lab.run(*map(str, arguments), "--control-timeout", 50, status=status).stderr)
 
-    for flags in ([], ["--key-file", "wrong.key"]):
+    for flags in ((), ("--key-file", "wrong.key")):
         assert "key" in run("info", address, *flags, status=1)
     assert "attached" not in target.process.log()
     assert "may only read" in run("copy", source, address, "--key-file", "reader.key", status=1)

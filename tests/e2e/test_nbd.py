@@ -36,6 +36,12 @@ def serve(lab: Lab, options: str = "", **more: Any) -> Process:
     return lab.target("--listen", "shm:t.sock", "--volume", f"v=file:v.img{options}", **more)
 
 
+def serve_with_failing_syncs(lab: Lab) -> Process:
+    """Its log shows whether a sync was tried."""
+    strace = [require_program("strace"), "-D", "-f", "-o", "trace", "-P", lab.path("v.img")]
+    return serve(lab, prefix=[*strace, "--trace=fdatasync", "--inject=fdatasync:error=EIO"])
+
+
 def start_nbdkit(lab: Lab, *parameters: Argument) -> Process:
     nbdkit = lab.spawn_program("nbdkit", "-f", "-U", "nbd.sock", "-P", "nbdkit.pid", NBDKIT_PLUGIN,
                                *(parameters or [ADDRESS]))
@@ -172,14 +178,25 @@ def test_trim_and_zero_free_space_only_when_they_may(lab):
 
 @pytest.mark.parametrize("durable", ["write -f 0 4k", "write -f 1 1", "write -z -f 0 4k", "flush"])
 def test_fua_and_flush_reach_the_targets_storage_and_a_plain_write_does_not(lab, durable):
-    strace = [require_program("strace"), "-D", "-f", "-o", "trace", "-P", lab.path("v.img")]
-    target = serve(lab, prefix=[*strace, "--trace=fdatasync", "--inject=fdatasync:error=EIO"])
+    target = serve_with_failing_syncs(lab)
     nbdkit = start_nbdkit(lab)
     with Connection(lab) as connection:
         assert "wrote 4096" in connection.ask("write 8k 4k")
         assert "cannot sync" not in target.log()
         assert "wrote" not in connection.ask(durable)
         assert "cannot sync" in target.log() and "error: cannot" in nbdkit.log()
+
+
+@pytest.mark.parametrize("stopping", [False, True])
+def test_the_last_clients_writes_are_flushed_also_when_nbdkit_stops(lab, stopping):
+    serve_with_failing_syncs(lab)
+    nbdkit = start_nbdkit(lab)
+    with Connection(lab) as connection:
+        assert "wrote 4096" in connection.ask("write 8k 4k")
+        if stopping:
+            nbdkit.send(signal.SIGTERM)
+            assert eventually(lambda: "failed" in connection.ask("read 0 4k"))
+    nbdkit.wait_for_log("cannot flush")
 
 
 @pytest.mark.parametrize("cause", ["flag", "volume", "key"])
