@@ -1,6 +1,7 @@
 // The vhost-user-blk channel: a Unix socket whose clients each get a block device.
 #include <poll.h>
 #include <sys/epoll.h>
+#include <unistd.h>
 
 #include "bridge/blk_device.h"
 #include "bridge/channel.h"
@@ -14,14 +15,19 @@ constexpr Duration kLookAtClientEvery = std::chrono::milliseconds(500);
 // QEMU answers a notice with a question, even while it waits for the answer to another.
 constexpr Duration kQuietBeforeNotice = std::chrono::milliseconds(100);
 
+ucred peer_of(const os::Fd& socket) {
+  ucred peer{.pid = 0, .uid = static_cast<uid_t>(-1)};
+  socklen_t size = sizeof(peer);
+  getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size);
+  return peer;
+}
+
 class VhostClient final : public Client {
  public:
   explicit VhostClient(os::Fd socket) : socket_(std::move(socket)) {}
 
   [[nodiscard]] std::string name() const override {
-    ucred peer{};
-    socklen_t size = sizeof(peer);
-    getsockopt(socket_.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size);
+    const ucred peer = peer_of(socket_);
     return peer.pid == 0 ? "a process in another namespace" : fmt::format("process {}", peer.pid);
   }
 
@@ -77,7 +83,8 @@ class VhostClient final : public Client {
 
 class VhostChannel final : public Channel {
  public:
-  explicit VhostChannel(os::UnixListener listener) : listener_(std::move(listener)) {}
+  VhostChannel(os::UnixListener listener, bool is_abstract)
+      : listener_(std::move(listener)), is_abstract_(is_abstract) {}
 
   [[nodiscard]] int fd() const override { return listener_.fd(); }
 
@@ -85,11 +92,18 @@ class VhostChannel final : public Channel {
     auto socket = os::accept_connection(listener_.fd());
     FARBLOCK_TRY(socket);
     if (!*socket) return nullptr;
+    // An abstract socket has no mode to keep other users out.
+    if (const uid_t user = peer_of(*socket).uid; is_abstract_ && user != geteuid() && user != 0) {
+      return fail(Errc::kAccessDenied,
+                  "refused user {}; to admit others, give the socket a path and set its mode",
+                  user);
+    }
     return std::make_unique<VhostClient>(std::move(*socket));
   }
 
  private:
   os::UnixListener listener_;
+  bool is_abstract_;
 };
 
 }  // namespace
@@ -98,7 +112,7 @@ Result<std::unique_ptr<Channel>> open_vhost_channel(const std::string& socket,
                                                     const os::SocketAccess& access) {
   auto listener = os::UnixListener::open(socket, SOCK_STREAM, access);
   FARBLOCK_TRY(listener);
-  return std::make_unique<VhostChannel>(std::move(*listener));
+  return std::make_unique<VhostChannel>(std::move(*listener), socket.starts_with('@'));
 }
 
 }  // namespace farblock::bridge

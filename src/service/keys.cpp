@@ -73,6 +73,8 @@ Result<bool> is_exposed(const std::string& address) {
   const auto parsed = fabric::Address::parse(address);
   FARBLOCK_TRY(parsed);
   if (parsed->host.empty()) return parsed->scheme != "shm";
+  // Linux's rdma_cm takes a loopback address for the wildcard, and listens on every device.
+  if (parsed->scheme == "rdma") return true;
   const auto local = os::is_loopback_only(parsed->host);
   FARBLOCK_TRY(local);
   return !*local;

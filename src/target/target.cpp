@@ -8,6 +8,7 @@
 
 #include "fabric/address.h"
 #include "os/error.h"
+#include "os/socket.h"
 #include "os/worker_count.h"
 #include "target/coordinator.h"
 #include "target/last_flush.h"
@@ -40,6 +41,14 @@ Result<> check_settings(const Settings& settings) {
   }
   for (const unsigned cpu : settings.cpus) FARBLOCK_TRY(os::check_cpu(cpu));
   return check(settings.access, names);
+}
+
+bool all_on_loopback(const std::vector<std::string>& addresses, const std::string& scheme) {
+  return std::ranges::all_of(addresses, [&](const std::string& text) {
+    const fabric::Address address = *fabric::Address::parse(text);
+    return address.scheme != scheme ||
+           (!address.host.empty() && os::is_loopback_only(address.host).value_or(false));
+  });
 }
 
 // Flushes and closes a removed volume on another thread, since both may block.
@@ -196,10 +205,11 @@ class RunningTarget final : public Target {
         domain_of_listener_.push_back(domain_of_listener_[first]);
         continue;
       }
-      // Several listeners may need several RDMA devices.
-      const bool alone = std::count(schemes.begin(), schemes.end(), schemes[i]) == 1;
+      // Several listeners may need several devices, and UCX opens ports on each that it is given.
+      const bool narrow = std::count(schemes.begin(), schemes.end(), schemes[i]) == 1 ||
+                          all_on_loopback(settings_.listen, schemes[i]);
       auto domain =
-          fabric::Domain::open(alone ? settings_.listen[i] : schemes[i], settings_.fabric);
+          fabric::Domain::open(narrow ? settings_.listen[i] : schemes[i], settings_.fabric);
       if (!domain) return fail(domain.error(), "cannot listen on {}", settings_.listen[i]);
       domain_of_listener_.push_back(domains_.size());
       domains_.push_back(std::move(*domain));

@@ -52,7 +52,7 @@ def test_with_no_device_it_gives_the_remedy_and_the_locked_memory_limit(lab):
     "command",
     [
         ["info", "rdma://127.0.0.1:1/v"],
-        ["target", "--listen", "rdma://127.0.0.1:0", "--volume", "v=ram:1MiB"],
+        ["target", "--listen", "rdma://127.0.0.1:0", "--insecure", "--volume", "v=ram:1MiB"],
     ],
     ids=["client", "target"],
 )

@@ -6,11 +6,13 @@ import os
 import re
 import signal
 import struct
+import sys
 from collections.abc import Iterator
 
 import pytest
 from fabric_lab import listen_address
 from harness import KIB, MIB, Lab, eventually
+from test_status import NOBODY, as_nobody
 
 RAM = ("--volume", "v=ram:1MiB")
 on_each_provider = pytest.mark.parametrize("provider", ["tcp", "shm", "ucx"])
@@ -193,7 +195,7 @@ def test_a_pasted_key_is_not_repeated(lab):
 @pytest.mark.parametrize("listen", [
     "--listen tcp://0.0.0.0:0", "--listen tcp://[::]:0", "--listen tcp://192.0.2.1",
     "--listen rdma://192.0.2.1", "--listen ucx://0.0.0.0", "--listen-port 0",
-    "--listen shm:t.sock --listen tcp://0:0",
+    "--listen shm:t.sock --listen tcp://0:0", "--listen rdma://127.0.0.1",
 ])
 def test_listening_off_loopback_needs_a_key_or_insecure(lab, listen):
     command = ("target", *listen.split())
@@ -252,3 +254,14 @@ def test_a_file_can_name_a_key_that_systemd_hands_over(lab):
     target = lab.target("--config", "t.toml", env={"CREDENTIALS_DIRECTORY": str(folder)})
     lab.run("info", target.address, *lab.key("a"))
     lab.run("info", target.address, status=1)
+
+
+def test_an_abstract_socket_of_a_bridge_is_for_its_owner_only(lab):
+    nobody = as_nobody(lab)
+    name = f"farblock-test-{os.urandom(8).hex()}"
+    bridge = lab.bridge("--disk", f"@{name}={lab.target(*RAM).address}")
+    ask = f"import socket, struct; s = socket.socket(socket.AF_UNIX); s.connect('\\0{name}');"
+    ask += "s.sendall(struct.pack('<III', 1, 1, 0)); assert s.recv(1)"  # GET_FEATURES
+    lab.run_program(*nobody, sys.executable, "-c", ask, status=1)
+    bridge.wait_for_log(f"refused user {NOBODY}")
+    lab.run_program(sys.executable, "-c", ask)

@@ -59,6 +59,8 @@ std::vector<Setting> defaults(std::span<const os::IpAddress> near) {
   if (std::string devices = devices_near(near); !devices.empty()) {
     settings.push_back({"", "NET_DEVICES", std::move(devices)});
   }
+  // Linux's rdma_cm takes a loopback address for the wildcard.
+  if (stays_on_loopback(near)) settings.push_back({"", "SOCKADDR_TLS_PRIORITY", "tcp"});
   return settings;
 }
 

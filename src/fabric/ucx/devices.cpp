@@ -4,6 +4,7 @@
 #include <glob.h>
 #include <ifaddrs.h>
 
+#include <algorithm>
 #include <string_view>
 
 #include "os/error.h"
@@ -54,7 +55,12 @@ std::string rdma_ports() {
 
 }  // namespace
 
+bool stays_on_loopback(std::span<const os::IpAddress> near) {
+  return !near.empty() && std::ranges::all_of(near, &os::IpAddress::is_loopback);
+}
+
 std::string devices_near(std::span<const os::IpAddress> near) {
+  if (stays_on_loopback(near)) return "lo";
   std::string list;
   for (const os::IpAddress& address : near) {
     if (address.is_wildcard()) return {};

@@ -8,8 +8,11 @@
 
 namespace farblock::fabric::ucx {
 
-/// For UCX_NET_DEVICES: the interfaces that reach `near`, and every RDMA port. Empty if any
-/// interface may be needed.
+/// Whether `near` has addresses, and only loopback ones.
+bool stays_on_loopback(std::span<const os::IpAddress> near);
+
+/// For UCX_NET_DEVICES: the interfaces that reach `near` and, off loopback, every RDMA port. Empty
+/// if any interface may be needed.
 std::string devices_near(std::span<const os::IpAddress> near);
 
 }  // namespace farblock::fabric::ucx
