@@ -143,7 +143,7 @@ void hold_stop_signals() { hold({SIGINT, SIGTERM}); }
 
 Result<> serve(const Daemon& daemon, const Invocation& invocation, const ProcessSettings& settings,
                const LogCallback& sink) {
-  const Result<> served = serve_until_stopped(daemon, invocation, settings, sink);
+  Result<> served = serve_until_stopped(daemon, invocation, settings, sink);
   if (const Result<> stopped = daemon.stop(kStopWithin); !stopped) {
     if (!served) log(sink, LogLevel::kError, "{}", served.error().message);
     log(sink, LogLevel::kError, "did not stop cleanly: {}", stopped.error().message);

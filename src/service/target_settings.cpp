@@ -181,7 +181,7 @@ class TargetDraft {
     FARBLOCK_TRY(target::check({.keys = access.keys}));
     std::vector<std::string> names;
     for (const VolumeSettings& volume : settings_.volumes) names.push_back(volume.name);
-    const Result<> checked = target::check(access, names);
+    Result<> checked = target::check(access, names);
     if (checked) return {};
     // Only now look for the volume at fault, for its line: first by its own lists.
     for (const bool alone : {true, false}) {

@@ -49,7 +49,7 @@ void check_request(const virtio::Chain& chain, const virtio::GuestMemory& memory
 
 }  // namespace
 
-RingServer::RingServer(virtio::RingSetup setup)
+RingServer::RingServer(const virtio::RingSetup& setup)
     : ring(setup, signaller()), size_(setup.ring.size) {}
 
 void RingServer::take() {

@@ -11,7 +11,7 @@ namespace farblock::fuzz {
 
 class RingServer {
  public:
-  explicit RingServer(virtio::RingSetup setup);
+  explicit RingServer(const virtio::RingSetup& setup);
 
   /// Takes a few chains, and uses their memory.
   void take();
