@@ -60,8 +60,10 @@ class DiskSet {
       if (const DiskSettings* const disk = find_disk(wanted, old.socket)) {
         kept.push_back(*disk == old || change(old, *disk, changes) ? *disk : old);
       } else {
-        changes.note("removed disk " + old.socket,
-                     bridge_.remove_disk(old.socket, kRemoveDiskWithin));
+        // It is gone even if it did not stop well.
+        const Result<> stopped = bridge_.remove_disk(old.socket, kRemoveDiskWithin);
+        if (!stopped) changes.failures.push_back(stopped.error().message);
+        changes.note("removed disk " + old.socket);
       }
     }
     settings_.disks = std::move(kept);

@@ -24,12 +24,15 @@ Result<std::string> in_one_line(const Result<Changes>& changes) {
     return fail(changes.error().code, "not reloaded, and nothing changed: {}",
                 without_keys(changes.error().message));
   }
-  std::string line = changes->made.empty() ? "nothing changed" : join(changes->made, ", ");
+  // A change that failed may be half made.
+  std::vector<std::string> parts = changes->failures;
+  if (!changes->made.empty()) parts.push_back(join(changes->made, ", "));
+  if (parts.empty()) parts.emplace_back("nothing changed");
   if (!changes->needing_restart.empty()) {
-    line += "; unchanged until a restart: " + join(changes->needing_restart, ", ");
+    parts.push_back("unchanged until a restart: " + join(changes->needing_restart, ", "));
   }
-  if (changes->failures.empty()) return line;
-  return fail(Errc::kIo, "reloaded with failures: {}; {}", join(changes->failures, "; "), line);
+  if (changes->failures.empty()) return join(parts, "; ");
+  return fail(Errc::kIo, "reloaded with failures: {}", join(parts, "; "));
 }
 
 }  // namespace

@@ -2,11 +2,13 @@
 #include "service/volume_set.h"
 
 #include <algorithm>
+#include <tuple>
 
 namespace farblock::service {
 namespace {
 
 using std::chrono::seconds;
+using target::Right;
 
 /// How long volumes that are open wait for a cluster before they are served without it.
 constexpr Duration kClusterGrace = seconds(5);
@@ -38,8 +40,26 @@ bool allows_more(const target::Access& old, const target::Access& wanted,
   return std::ranges::any_of(old.keys, [&](const NamedKey& named) {
     const bool stays = wanted.admits(named.key, named.name);
     return old.right_of(named.name, volume) >
-           (stays ? wanted.right_of(named.name, volume) : target::Right::kNone);
+           (stays ? wanted.right_of(named.name, volume) : Right::kNone);
   });
+}
+
+bool is_same_storage(const volume::Spec& one, const volume::Spec& other) {
+  const auto place = [](const volume::Spec& spec) {
+    const volume::RbdSpec& rbd = spec.rbd;
+    return std::tie(spec.kind, spec.path, rbd.conf, rbd.pool, rbd.name_space, rbd.image,
+                    rbd.snapshot);
+  };
+  return place(one) == place(other);
+}
+
+// By name, so that a key can still be rotated.
+Right right_by_name(const target::Access& access, const std::string& key_name,
+                    const std::string& volume) {
+  const bool gets_in =
+      access.keys.empty() ||
+      std::ranges::find(access.keys, key_name, &NamedKey::name) != access.keys.end();
+  return gets_in ? access.right_of(key_name, volume) : Right::kNone;
 }
 
 // Notes each key of `keys` that `others` does not have.
@@ -110,6 +130,23 @@ Result<> VolumeSet::refuse_served_file(const VolumeSettings& volume) const {
   return {};
 }
 
+// The volume would keep its storage, and a right that is meant for the new one would open the old.
+Result<> VolumeSet::refuse_handover(const VolumeSettings& volume,
+                                    const target::Access& wanted) const {
+  const volume::Spec& served = slots_.at(volume.name)->settings().spec;
+  if (is_same_storage(served, volume.spec)) return {};
+  for (const NamedKey& key : wanted.keys) {
+    if (wanted.right_of(key.name, volume.name) <= right_by_name(access_, key.name, volume.name)) {
+      continue;
+    }
+    return fail(Errc::kBusy,
+                "{} {}: it is still {}, which this would open to key {}; remove the volume and "
+                "reload first",
+                volume.place, volume.name, to_string(served), key.name);
+  }
+  return {};
+}
+
 // The target may yet refuse a volume, for its state file or its memory. So each is added while all
 // can still be taken back, unless the old keys and lists would let in someone whom the new do not.
 Result<> VolumeSet::add_early(std::vector<Arrival>& arrivals, const target::Access& wanted) {
@@ -125,13 +162,16 @@ Result<> VolumeSet::add_early(std::vector<Arrival>& arrivals, const target::Acce
 
 Result<std::vector<VolumeSet::Arrival>> VolumeSet::bring_new(const TargetSettings& wanted,
                                                              const std::stop_token& stop) {
+  // Decided once, since a volume that is being tried again may open at any moment.
+  std::vector<const VolumeSettings*> coming;
   for (const VolumeSettings& volume : wanted.volumes) {
-    if (!keeps(volume)) FARBLOCK_TRY(refuse_served_file(volume));
+    const bool kept = keeps(volume);
+    FARBLOCK_TRY(kept ? refuse_handover(volume, wanted.access) : refuse_served_file(volume));
+    if (!kept) coming.push_back(&volume);
   }
   std::vector<Arrival> arrivals;
-  for (const VolumeSettings& volume : wanted.volumes) {
-    if (!keeps(volume)) arrivals.push_back({VolumeOpening(volume, sink_)});
-  }
+  arrivals.reserve(coming.size());
+  for (const VolumeSettings* volume : coming) arrivals.push_back({VolumeOpening(*volume, sink_)});
   const TimePoint deadline = os::now() + kReloadOpensWithin;
   Result<> all;
   for (Arrival& arrival : arrivals) {
@@ -150,11 +190,15 @@ Result<std::vector<VolumeSet::Arrival>> VolumeSet::bring_new(const TargetSetting
   return fail(all.error());
 }
 
-void VolumeSet::remove_old(const TargetSettings& wanted, Changes& changes) {
+void VolumeSet::remove_old(const TargetSettings& wanted, const std::vector<Arrival>& arrivals,
+                           Changes& changes) {
   std::vector<std::string> names;
   for (const auto& [name, slot] : slots_) {
     const VolumeSettings* const volume = find_volume(wanted, name);
-    if (volume == nullptr || !keeps(*volume)) {
+    const auto replaces = [volume](const Arrival& arrival) {
+      return arrival.attempt.settings().name == volume->name;
+    };
+    if (volume == nullptr || std::ranges::any_of(arrivals, replaces)) {
       names.push_back(name);
     } else if (volume->spec != slot->settings().spec) {
       changes.needing_restart.push_back(
@@ -195,7 +239,7 @@ Result<Changes> VolumeSet::update(const TargetSettings& wanted, const std::stop_
 
   // In this order nobody gets a right that neither the old settings nor the new give.
   Changes changes;
-  remove_old(wanted, changes);
+  remove_old(wanted, *arrivals, changes);
   const bool guarded = replace_access(wanted.access, changes);
   for (const Arrival& arrival : *arrivals) {
     const VolumeSettings& volume = arrival.attempt.settings();

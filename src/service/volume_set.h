@@ -42,9 +42,11 @@ class VolumeSet {
 
   [[nodiscard]] bool keeps(const VolumeSettings& wanted) const;
   Result<> refuse_served_file(const VolumeSettings& volume) const;
+  Result<> refuse_handover(const VolumeSettings& volume, const target::Access& wanted) const;
   Result<> add_early(std::vector<Arrival>& arrivals, const target::Access& wanted);
   Result<std::vector<Arrival>> bring_new(const TargetSettings& wanted, const std::stop_token& stop);
-  void remove_old(const TargetSettings& wanted, Changes& changes);
+  void remove_old(const TargetSettings& wanted, const std::vector<Arrival>& arrivals,
+                  Changes& changes);
   bool replace_access(const target::Access& wanted, Changes& changes);
 
   LogCallback sink_;

@@ -29,7 +29,7 @@ class Configured:
         self.file.write_text(text)
         self.process = lab.daemon(kind, "--config", self.file.name)
 
-    def reload(self, text: str, status: int = 0) -> str:
+    def reload(self, text: str, status: int | None = 0) -> str:
         self.file.write_text(text)
         done = self.lab.run("reload", self.process.pid, status=status)
         return str(done.stdout + done.stderr)
@@ -84,6 +84,16 @@ def test_disks_come_and_go_beside_a_busy_one(lab):
     said = bridge.reload(disk("a", "b"))
     assert "until a restart: the volume or transport of disk a.sock" in said
     assert_undisturbed(bench)
+
+
+def test_a_disk_that_cannot_drain_is_still_reported_as_removed(lab):
+    target = lab.target("--listen", "shm:t.sock", "--volume", "a=ram:1M")
+    bridge = Configured(lab, "bridge", disk("a", "a"))
+    start_verifying(lab, target, "vhost:a.sock")
+    target.pause()
+    said = bridge.reload(NO_DISK, status=1)
+    assert "did not drain" in said and "removed disk a.sock" in said
+    assert "nothing changed" not in said
 
 
 def test_a_key_is_rotated_under_a_busy_disk(lab):
@@ -149,6 +159,23 @@ def test_a_volume_that_opens_but_whose_state_is_damaged_changes_nothing_either(l
     lab.run("info", "shm:t.sock/old")
     lab.run("info", "shm:t.sock/new", status=1)
     assert "the file is empty" in target.reload("", status=1)
+
+
+@pytest.mark.parametrize("keys_before", [["alice.key"], ["alice.key", "bob.key"]])
+def test_a_name_that_passes_to_another_key_and_file_does_not_open_the_old_file(lab, keys_before):
+    alice, bob = lab.key("alice"), lab.key("bob")
+    keys = LISTEN + 'key-file = ["alice.key", "bob.key"]\n'
+
+    def served(file: str, writer: str, size: str = "1M") -> str:
+        return volume("v", f'file = "{file}"', f'size = "{size}"', f'writers = "{writer}"')
+
+    target = Configured(lab, "target", f"{LISTEN}key-file = {keys_before}\n{served('a', 'alice')}")
+    said = target.reload(keys + served("b", "bob"), status=None)
+    lab.run("info", "shm:t.sock/v", *bob, status=1)
+    lab.run("info", "shm:t.sock/v", *alice)
+    assert "nothing changed" in said and "would open to key bob; remove the volume" in said
+    assert "changed who may use v" in target.reload(keys + served("a", "bob", size="2M"))
+    lab.run("info", "shm:t.sock/v", *bob)
 
 
 def test_what_needs_a_restart_is_named_and_the_rest_is_done(lab):
