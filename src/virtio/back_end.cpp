@@ -10,9 +10,9 @@ using vhost::Header;
 using vhost::Message;
 using vhost::Request;
 
-constexpr std::uint64_t kTransportFeatures = kFeatureVersion1 | kFeatureIndirect |
-                                             kFeatureEventIndex | vhost::kFeatureProtocol |
-                                             vhost::kFeatureLogAll;
+constexpr std::uint64_t kTransportFeatures = kFeatureVersion1 | kFeatureAnyLayout |
+                                             kFeatureIndirect | kFeatureEventIndex |
+                                             vhost::kFeatureProtocol | vhost::kFeatureLogAll;
 constexpr std::uint64_t kProtocolFeatures = vhost::kProtocolQueues | vhost::kProtocolSharedLog |
                                             vhost::kProtocolReplyAck | vhost::kProtocolBackChannel |
                                             vhost::kProtocolConfig | vhost::kProtocolInFlight |
@@ -54,6 +54,7 @@ Result<> BackEnd::serve() {
     memory_in_flux_until_.reset();
     FARBLOCK_TRY(apply_all());
   }
+  FARBLOCK_TRY(start_kicked_rings());
   auto next = reader_.read(socket_);
   FARBLOCK_TRY(next);
   if (!*next) return {};
@@ -178,7 +179,7 @@ void BackEnd::reset() {
 
 bool BackEnd::announce_config_change() {
   if (suspended()) return false;
-  if (!back_channel_) return true;
+  if (!back_channel_ || (protocol_features_ & vhost::kProtocolConfig) == 0) return true;
   if (const auto sent = vhost::send(back_channel_.get(), vhost::kConfigChanged, 0); !sent) {
     log(log_, LogLevel::kWarning, "cannot tell the client of the change: {}", sent.error().message);
     back_channel_.reset();

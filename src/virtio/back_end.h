@@ -60,6 +60,8 @@ class BackEnd {
 
  private:
   struct RingState {
+    [[nodiscard]] bool ready() const { return given.size && given.base && given.addresses; }
+
     std::uint32_t size = 0;
     std::uint16_t next_available = 0;
     std::optional<vhost::RingAddresses> addresses;
@@ -67,6 +69,13 @@ class BackEnd {
     std::shared_ptr<const os::Fd> call;
     std::shared_ptr<const os::Fd> error;
     bool enabled = false;
+    // A ring must not be touched before its first kick, which a front end that resumes it may never
+    // send. So it is also taken to be ready once all three have been given since it last stopped.
+    struct {
+      bool size = false;
+      bool base = false;
+      bool addresses = false;
+    } given;
     std::optional<Ring> running;  // Where the device is serving it.
   };
   struct SharedFile {
@@ -108,6 +117,7 @@ class BackEnd {
   [[nodiscard]] RingLinks links_of(const RingState& state) const;
   Result<> apply(std::uint32_t index);
   Result<> apply_all();
+  Result<> start_kicked_rings();
   void halt(std::uint32_t index);
   void halt_all();
   [[nodiscard]] bool suspended() const;

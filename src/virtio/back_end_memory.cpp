@@ -134,6 +134,12 @@ Result<> BackEnd::set_log(const Message& message) {
   }
   dirty_log_ = next;
   FARBLOCK_TRY(apply_all());
+  // In a migration, QEMU up to 7.1 starts the rings first. What they wrote meanwhile is unknown.
+  if (next && (features_ & vhost::kFeatureLogAll) != 0 && device_started_) {
+    for (const SharedFile& file : files_) {
+      next->mark(file.region.guest_address, file.region.size_bytes);
+    }
+  }
   return reply(message, bytes_of(*area));  // QEMU takes any answer, and rust-vmm only this one.
 }
 

@@ -26,8 +26,10 @@ Result<> BackEnd::set_ring_state(const Message& message) {
   } else if (message.header.request == Request::kSetVringBase) {
     halt(given->index);
     (*ring)->next_available = given->value;
+    (*ring)->given.base = true;
   } else if (std::has_single_bit(given->value) && given->value <= kMaxRingSize) {
     (*ring)->size = given->value;
+    (*ring)->given.size = true;
   } else {
     return fail(Errc::kInvalidArgument, "a ring's size is a power of two up to {}, and not {}",
                 kMaxRingSize, given->value);
@@ -43,6 +45,7 @@ Result<> BackEnd::set_ring_addresses(const Message& message) {
   const auto ring = ring_at(given->index);
   FARBLOCK_TRY(ring);
   (*ring)->addresses = *given;
+  (*ring)->given.addresses = true;
   return apply(given->index);
 }
 
@@ -82,6 +85,7 @@ Result<> BackEnd::stop_ring(const Message& message) {
   FARBLOCK_TRY(ring);
   halt(given->index);
   (*ring)->kick.reset();
+  (*ring)->given = {};
   suspend_if_stopped();
   return reply(message, bytes_of(vhost::RingState{given->index, (*ring)->next_available}));
 }
@@ -99,7 +103,7 @@ std::optional<Ring> BackEnd::locate(const RingState& state) const {
 
 // With share=off, QEMU sends a memory-backend-file's descriptor all the same.
 bool BackEnd::is_unshared(const RingState& state) const {
-  if (state.size == 0 || !state.addresses) return false;
+  if (!state.ready() || state.size == 0 || !state.addresses) return false;
   if (!locate(state)) return true;
   if (device_started_) return false;
   const auto inode = privately_mapped_file(socket_, state.addresses->table);
@@ -124,7 +128,7 @@ RingLinks BackEnd::links_of(const RingState& state) const {
 // A ring whose memory is missing waits for it: a front end replaces a region in two steps.
 Result<> BackEnd::apply(std::uint32_t index) {
   RingState& state = rings_[index];
-  const auto wanted = state.kick && state.enabled ? locate(state) : std::nullopt;
+  const auto wanted = state.kick && state.enabled && state.ready() ? locate(state) : std::nullopt;
   if (state.running != wanted) halt(index);
   if (!wanted) return {};
   if (state.running) return device_.relink_ring(index, links_of(state));
@@ -144,6 +148,17 @@ Result<> BackEnd::apply(std::uint32_t index) {
 
 Result<> BackEnd::apply_all() {
   for (std::uint32_t index = 0; index < rings_.size(); ++index) FARBLOCK_TRY(apply(index));
+  return {};
+}
+
+Result<> BackEnd::start_kicked_rings() {
+  for (std::uint32_t index = 0; index < rings_.size(); ++index) {
+    RingState& state = rings_[index];
+    if (!state.kick || state.ready() || !os::wait_readable(state.kick->get(), {})) continue;
+    if (os::wait_readable(socket_, {})) break;  // What was sent before the kick comes first.
+    state.given = {true, true, true};
+    FARBLOCK_TRY(apply(index));
+  }
   return {};
 }
 

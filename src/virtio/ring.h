@@ -10,6 +10,8 @@
 
 namespace farblock::virtio {
 
+/// What version 1 implies. QEMU offers it to a legacy driver whether or not the back end does.
+inline constexpr std::uint64_t kFeatureAnyLayout = std::uint64_t{1} << 27;
 inline constexpr std::uint64_t kFeatureIndirect = std::uint64_t{1} << 28;
 inline constexpr std::uint64_t kFeatureEventIndex = std::uint64_t{1} << 29;
 inline constexpr std::uint64_t kFeatureVersion1 = std::uint64_t{1} << 32;

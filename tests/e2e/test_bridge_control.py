@@ -56,7 +56,7 @@ def test_the_configuration_can_be_read_at_any_range_within_it(lab: Lab) -> None:
 def test_it_offers_what_it_implements_and_describes_its_blocks(lab: Lab) -> None:
     guest = Guest(Rig(lab).socket)
     # SEG_MAX, BLK_SIZE, FLUSH, TOPOLOGY, CONFIG_WCE, MQ, DISCARD, WRITE_ZEROES; then the rings'.
-    bits = (2, 6, 9, 10, 11, 12, 13, 14, 26, 28, 29, 30, 32)
+    bits = (2, 6, 9, 10, 11, 12, 13, 14, 26, 27, 28, 29, 30, 32)
     assert guest.offered == sum(1 << bit for bit in bits)
     assert guest.ask(Message.GET_PROTOCOL_FEATURES) == struct.pack("Q", PROTOCOL)
     block, exponent, alignment, min_io = struct.unpack("<IBBH", guest.config(20, 8))

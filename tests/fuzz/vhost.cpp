@@ -114,8 +114,9 @@ class FrontEnd {
     switch (input_.below(8)) {
       case 0: return send(Request::kAddMemReg);
       case 1:
-        for (const Request request : {Request::kSetVringNum, Request::kSetVringAddr,
-                                      Request::kSetVringKick, Request::kSetVringEnable}) {
+        for (const Request request :
+             {Request::kSetVringNum, Request::kSetVringBase, Request::kSetVringAddr,
+              Request::kSetVringKick, Request::kSetVringEnable}) {
           send(request);
         }
         return;
