@@ -104,6 +104,7 @@ void Backing::disown() {
 }
 
 void Backing::begin_claim(initiator::ResumeState* resume) {
+  if (resume == nullptr) resume = &own_resume_;
   const TimePoint now = os::now();
   claim_ = {resume, !std::exchange(claim_asked_, true), now, now};
   session_->begin_claim(resume);
@@ -148,6 +149,7 @@ Result<> Backing::release() {
   claim_ = {};
   const Watchdog limit = watchdog();
   const auto released = session_->release();
+  owes_flush_ = !released;
   if (!released) return fail(released.error(), "the last writes may not be durable");
   return {};
 }
@@ -171,7 +173,9 @@ Result<> Backing::renew() {
   }
   buffers_ = std::move(buffers);
   disk_ = std::move(disk);
+  const std::uint64_t served = identity();
   session_ = *session;
+  if (identity() != served) disown();
   return {};
 }
 

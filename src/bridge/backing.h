@@ -58,7 +58,7 @@ class Backing {
   [[nodiscard]] const Buffer& buffer(std::uint32_t slot) const { return buffers_[slot]; }
 
   [[nodiscard]] std::uint64_t identity() const { return session_->status().last_seen.identity; }
-  /// Ends the session, because a predecessor served this client another volume.
+  /// Ends the session, because this client has been served another volume before.
   void disown();
 
   /// With no request under way. `resume` may be null, and is used until release().
@@ -71,6 +71,8 @@ class Backing {
   [[nodiscard]] Duration look_again_after() const;
   /// With no request under way. Flushes, and gives the claim up if it was asked for.
   Result<> release();
+  /// Whether the last release() has left writes in doubt. A claim must then precede any flush.
+  [[nodiscard]] bool owes_flush() const { return owes_flush_; }
 
   /// For a wait that must end within the stop timeout.
   [[nodiscard]] Watchdog watchdog() const { return {session_, plan_}; }
@@ -98,9 +100,11 @@ class Backing {
   Backing(DiskPlan& plan, std::shared_ptr<initiator::Session> session, std::size_t memory_slots);
 
   DiskPlan& plan_;
+  initiator::ResumeState own_resume_{};  // For a client that keeps none; it outlives a renew().
   std::shared_ptr<initiator::Session> session_;
   Disk disk_;
   bool claim_asked_ = false;
+  bool owes_flush_ = false;
   OpenClaim claim_;
   std::map<std::uint32_t, ClientMemory> memory_;
   std::vector<Buffer> buffers_;

@@ -171,7 +171,7 @@ std::uint16_t BlkDevice::halt_ring(std::uint32_t index) {
 void BlkDevice::start() {
   started_ = true;
   rules_ = {};
-  if (in_flight_ && negotiated(blk::kFeatureFlush)) {
+  if ((in_flight_ || backing_->owes_flush()) && negotiated(blk::kFeatureFlush)) {
     begin_claim();
     advance_claim();
   }

@@ -112,8 +112,10 @@ void DiskServer::describe_volume(initiator::Session& probe) const {
       return log(plan_.options.log, LogLevel::kWarning, "{}; each client will try again",
                  probe.status().problem);
     }
-    if (stopping() || os::wait_readable(channel_->fd(), {})) return;
-    sleep_until_readable({stop_.fd(), channel_->fd(), news.fd()}, milliseconds(-1));
+    // A client lets the first attempt end: the target would warn of one that is broken off.
+    const int clients = probe.status().problem.empty() ? -1 : channel_->fd();
+    if (stopping() || (clients >= 0 && os::wait_readable(clients, {}))) return;
+    sleep_until_readable({stop_.fd(), clients, news.fd()}, milliseconds(-1));
   }
   const DiskInfo info = probe.info();
   log(plan_.options.log, LogLevel::kInfo, "the volume has {} in blocks of {} bytes{}, over {}",

@@ -107,7 +107,10 @@ class RemoteSession final : public Session, public std::enable_shared_from_this<
   Result<> release() override {
     Result<> flushed = ledger_.needs_flush() ? flush() : Result<>();
     const bool was_attached = attached();
-    const Intent intent = reattach(false, [&] { ledger_.note_release(); });
+    // A claim that is not handed back may have been taken over. Only its generation can tell, so
+    // that stays in the resume state.
+    const Intent intent = reattach(
+        false, [&] { was_attached ? ledger_.note_release() : ledger_.mirror_to(nullptr); });
     // If the target does not hear of it, the claim ends with the connection.
     if (was_attached) static_cast<void>(board_.wait(intent, plan_.disk.control_timeout));
     return flushed;

@@ -163,6 +163,20 @@ def test_a_lost_target_is_logged_once_and_so_is_its_return(lab):
     assert sum("attached to" in line for line in lines(rig.bridge.log(), "info")) == 1
 
 
+def test_a_client_that_comes_during_a_bridges_first_look_causes_no_warning(lab):
+    target = lab.target(*RAM)
+    target.pause()
+    bridge = lab.bridge("--disk", f"v.sock={target.address}", "--control-timeout", PATIENCE)
+    with socket.socket(socket.AF_UNIX) as client:
+        client.connect(str(lab.path("v.sock")))
+        target.resume()
+        bridge.wait_for_log("has attached")
+    assert "the volume has 4 MiB" in bridge.log()
+    for daemon in (bridge, target):
+        daemon.stop()
+        assert not complaints(daemon)
+
+
 def test_a_killed_client_is_logged_once(lab):
     target = lab.target(*RAM)
     load = ("--pattern", "randrw", "--queues", 4, "--seconds", 600)

@@ -167,3 +167,72 @@ def test_a_guest_gets_errors_from_a_ram_volume_that_came_back_empty(
     target.restart()
     assert [ring.request(READ, 0, ring.ram.room(512)), ring.write(0, B)] == [IOERR, IOERR]
     assert "not the one that was open" in bridge.log()
+
+
+each_front_end = pytest.mark.parametrize("tracks", [False, True], ids=["plain", "tracking"])
+
+
+@pytest.mark.slow
+@each_front_end
+@pytest.mark.parametrize("reboots", [False, True], ids=["process", "host"])
+def test_a_flush_stays_honest_after_a_stop_that_gave_up_on_the_target(
+    lab: Lab, tracks: bool, reboots: bool
+) -> None:
+    target = Target(lab, [listen_address("tcp")], *FILE)
+    bridge = lab.bridge("--disk", f"v.sock={target.address}", "--stop-timeout", 1)
+    guest = Guest(lab.path("v.sock"), tracks=tracks)
+    ring = guest.ring()
+    assert ring.write(0, A) == OK
+    target.process.kill()
+    position = guest.stop(ring)
+    bridge.wait_for_log("may not be durable")
+    if reboots:
+        target.prefix = after_a_reboot(lab)
+    target.start()
+    guest.start(ring, position)
+    assert [ring.request(FLUSH), ring.request(FLUSH)] == [IOERR if reboots else OK, OK]
+
+
+@pytest.mark.slow
+@each_front_end
+def test_a_new_ram_volume_is_not_resumed_after_a_stop_that_gave_up_on_the_target(
+    lab: Lab, tracks: bool
+) -> None:
+    target = Target(lab, [listen_address("tcp")], "--volume", "v=ram:1MiB")
+    bridge = lab.bridge("--disk", f"v.sock={target.address}", "--stop-timeout", 1)
+    guest = Guest(lab.path("v.sock"), tracks=tracks)
+    ring = guest.ring()
+    assert ring.write(0, A) == OK
+    target.process.kill()
+    position = guest.stop(ring)
+    target.start()
+    guest.start(ring, position)
+    assert [ring.request(READ, 0, ring.ram.room(512)), ring.write(0, B)] == [IOERR, IOERR]
+    assert "not the one that was open" in bridge.log()
+
+
+@pytest.mark.parametrize("is_told", [False, True], ids=["cut_off", "told"])
+def test_a_guest_that_lost_its_volume_stays_out_after_its_bridge_restarts(
+    lab: Lab, is_told: bool
+) -> None:
+    target = Target(lab, [listen_address("tcp")], *FILE)
+    disk = ("--disk", f"v.sock={target.address}")
+    bridge = lab.bridge(*disk)
+    guest = Guest(lab.path("v.sock"), tracks=True)
+    ring = guest.ring()
+    assert [ring.write(0, A), ring.request(FLUSH)] == [OK, OK]
+    lab.path("block").write_bytes(B)
+    if not is_told:
+        target.process.kill()
+        bridge.wait_for_log("trying again")
+        assert bridge.stop() == 0
+        target.start()
+    lab.run("copy", "--force", "block", target.address)
+    if is_told:
+        bridge.wait_for_log("has taken volume v over")
+        assert bridge.stop() == 0
+    lab.bridge(*disk)
+    guest.connect()
+    guest.start(ring, ring.used_index())
+    assert ring.write(0, A) == IOERR
+    assert stored(lab) == B
