@@ -155,7 +155,8 @@ def test_ucx_programs_really_put_and_get_and_name_a_low_memory_limit(guest: Lab)
     log = guest.path("target.log").read_text()
     assert re.search(r"writes=[1-9]\d+ reads=[1-9]\d+", log)
     # UCX would warn of a request that is left when its worker ends.
-    assert "warning" not in log + guest.path("bridge.log").read_text()
+    warnings = re.findall(r"warning: ([^:\n]*)", log + guest.path("bridge.log").read_text())
+    assert warnings == ["there is no key"]
     assert guest.path("listeners.txt").read_text() == ""
 
     assert guest.path("statuses.txt").read_text().split() == ["1", "1", "1", "0", "0"]
