@@ -103,7 +103,7 @@ SCRIPTS = {
     "library": LIBRARY,
     "ucx_programs": UCX_PROGRAMS,
     "ucx_suites": UCX_SUITES,
-    "commands": "pytest pages_guest.py rdma_guest.py rdma_faults_guest.py",
+    "commands": "pytest pages_guest.py loopback_guest.py rdma_guest.py rdma_faults_guest.py",
 }
 
 

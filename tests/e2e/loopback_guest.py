@@ -1,0 +1,28 @@
+"""What a loopback address opens beside an RDMA device. Runs only in the guest of test_rdma.py."""
+
+import os
+import re
+
+import pytest
+
+HOST = os.environ["GUEST_RDMA_ADDR"]
+PATIENT = ("--control-timeout", 50)
+
+
+def test_rdma_listens_on_every_device_and_so_needs_a_key(lab):
+    listen = ("--listen", "rdma://127.0.0.1:7425")
+    assert "--insecure" in lab.run("target", *listen, status=2).stderr
+    lab.target(*listen, "--insecure")
+    lab.run("info", f"rdma://{HOST}:7425", *PATIENT)
+
+
+@pytest.mark.parametrize("listeners", [1, 2])
+def test_ucx_opens_nothing_but_loopback(lab, listeners):
+    del lab.env["UCX_NET_DEVICES"]
+    target = lab.target(*("--listen", "ucx://127.0.0.1:0") * listeners, "--cpu", 0)
+    assert " with tcp/lo;" in target.log()
+    sockets = lab.run_program("ss", "-Hltnp").stdout
+    assert set(re.findall(rf"(\S+):\d+ .*pid={target.pid},", sockets)) == {"127.0.0.1"}
+    on_devices = lab.run_program("rdma", "resource", "show", "cm_id").stdout
+    assert target.address.removeprefix("ucx://") not in on_devices
+    lab.run("info", target.address, *PATIENT)
