@@ -5,7 +5,7 @@ import signal
 import socket
 
 import pytest
-from harness import BUILD, MIB, PATIENCE, Lab, Process, skip_required
+from harness import BUILD, MIB, PATIENCE, Lab, Process, eventually, skip_required
 
 LISTEN = 'listen = "shm:t.sock"\n'
 NO_DISK = "disk = []\n"
@@ -43,7 +43,13 @@ def start_verifying(lab: Lab, target: Process, *arguments: str) -> Process:
     return bench
 
 
-def assert_undisturbed(bench: Process) -> None:
+def assert_undisturbed(lab: Lab, bench: Process) -> None:
+    def operations() -> int:
+        daemons = lab.json("status")["daemons"]
+        return sum(each["io"]["operations"] for one in daemons for each in one.get("volumes", []))
+
+    enough = operations() + 500
+    assert eventually(lambda: operations() > enough)
     assert bench.running()
     bench.send(signal.SIGINT)
     report = json.loads(bench.output())
@@ -64,7 +70,7 @@ def test_volumes_come_and_go_beside_a_busy_one_and_ram_keeps_its_data(lab):
         assert leaver.wait() == 1
         lab.run("info", "shm:t.sock/extra", status=1)
     assert "nothing changed" in target.reload(steady)
-    assert_undisturbed(bench)
+    assert_undisturbed(lab, bench)
     lab.run("copy", "shm:t.sock/kept", "back")
     assert lab.path("back").read_bytes() == lab.path("image").read_bytes()
 
@@ -83,7 +89,7 @@ def test_disks_come_and_go_beside_a_busy_one(lab):
     assert not lab.path("b.sock").exists()
     said = bridge.reload(disk("a", "b"))
     assert "until a restart: the volume or transport of disk a.sock" in said
-    assert_undisturbed(bench)
+    assert_undisturbed(lab, bench)
 
 
 def test_a_disk_that_cannot_drain_is_still_reported_as_removed(lab):
@@ -109,7 +115,7 @@ def test_a_key_is_rotated_under_a_busy_disk(lab):
     assert "changed disk v.sock" in bridge.reload(disk("v", "v", 'key-file = "new.key"'))
     assert "removed key host" in target.reload(accepting("new"))
     target.process.wait_for_log("for writing", 2)
-    assert_undisturbed(bench)
+    assert_undisturbed(lab, bench)
     lab.run("info", "shm:t.sock", *old, status=1)
     assert "no key is left" in target.reload(accepting(), status=1)
     lab.run("info", "shm:t.sock", status=1)

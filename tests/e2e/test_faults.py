@@ -174,10 +174,9 @@ def test_clients_that_leave_or_are_killed_leave_nothing_behind(
     front = daemons[-1]
 
     def all_have_left() -> bool:
-        target, last = daemons[0].log(), front.log()
-        ended = target.count("detached ") + target.count("ended the session")
-        return (target.count("attached ") <= ended
-                and last.count("has attached") == last.count("has detached"))
+        status = lab.json("status")["daemons"]
+        return not any([*(each["sessions"] for one in status for each in one.get("volumes", [])),
+                        *(each["client"] for one in status for each in one.get("disks", []))])
 
     def visit(times: int) -> None:
         for _ in range(times):
@@ -186,7 +185,7 @@ def test_clients_that_leave_or_are_killed_leave_nothing_behind(
                 client = Client(lab, volume, front.address, *(() if bridged else ["--force"]))
                 client.await_progress()
                 end(client)
-                assert eventually(all_have_left)
+        assert eventually(all_have_left)
 
     visit(2)  # For what a worker sets up when it is first used.
     limits = [holdings(daemon) + allowance for daemon in daemons]

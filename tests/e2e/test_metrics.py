@@ -61,7 +61,7 @@ class MeteredRig(Rig):
 def test_metrics_are_off_unless_asked_for_and_then_on_loopback(lab):
     off, on = lab.target(*RAM), lab.target(*RAM, *METRICS)
     assert "metrics" not in off.log() and "metrics" not in thread_names(off)
-    assert place_of(on)[0] == "127.0.0.1" and "metrics" in thread_names(on)
+    assert place_of(on)[0] == "127.0.0.1" and eventually(lambda: "metrics" in thread_names(on))
 
 
 def test_both_daemons_count_what_a_client_did_and_pass_promtool(lab):
