@@ -4,7 +4,7 @@ import mmap
 import os
 
 from fabric_lab import example, lines_of_log, listen_address, serve
-from harness import Lab
+from harness import DISK_FOLDER, Lab
 
 LOG = example("04_persistent_log")
 
@@ -18,7 +18,7 @@ def device_content(path: str) -> bytes:
 
 
 def test_data_written_by_rdma_is_on_the_disk_when_its_flush_completes() -> None:
-    with Lab("/var/tmp") as lab:
+    with Lab(DISK_FOLDER) as lab:
         server = serve(lab, LOG, "server", listen_address("rdma"), "log")
         # After the first sync the page is clean, and the device's writes do not dirty it again.
         lines = [os.urandom(16).hex() for _ in range(3)]
@@ -30,7 +30,7 @@ def test_data_written_by_rdma_is_on_the_disk_when_its_flush_completes() -> None:
 
 
 def test_a_dax_file_is_synced_by_libpmem2() -> None:
-    with Lab("/mnt") as lab:
+    with Lab("/run/dax") as lab:
         strace = ["strace", "-f", "--seccomp-bpf", "-o", "trace", "-e", "trace=msync,mmap"]
         server = serve(lab, *strace, LOG, "server", "tcp://127.0.0.1:0", "log")
         lab.run_program(LOG, "client", server.address, "one", "two")
@@ -41,7 +41,7 @@ def test_a_dax_file_is_synced_by_libpmem2() -> None:
 
 
 def test_a_dax_file_is_synced_by_msync_where_libpmem2_cannot_be_loaded() -> None:
-    with Lab("/mnt") as lab:
+    with Lab("/run/dax") as lab:
         lab.path("libpmem2.so.1").write_text("not a library")
         strace = ["strace", "-f", "--seccomp-bpf", "-o", "trace", "-e", "trace=msync"]
         strace += ["-E", f"LD_LIBRARY_PATH={lab.folder}"]

@@ -29,6 +29,8 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("FARBLOCK_BUILD", ROOT / "build/release")).resolve()
 FARBLOCK = BUILD / "farblock"
+# On a real disk, which /tmp may not be.
+DISK_FOLDER = os.environ.get("FARBLOCK_DISK_FOLDER", "/var/tmp")
 
 KIB = 1024
 MIB = 1024 * KIB

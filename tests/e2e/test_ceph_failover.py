@@ -208,17 +208,18 @@ def test_a_record_that_cannot_be_read_admits_no_writer(ceph, lab):
 GUEST = """
 set -ex
 mkfs.ext4 -q /dev/vda
-mount /dev/vda /mnt
-cp source /mnt/copy
+mkdir /run/disk
+mount /dev/vda /run/disk
+cp source /run/disk/copy
 until [ -e enough ]; do
-    fio --name=verified --filename=/mnt/load --size=2M --rw=randwrite --bsrange=512-16k \
+    fio --name=verified --filename=/run/disk/load --size=2M --rw=randwrite --bsrange=512-16k \
         --ioengine=libaio --direct=1 --iodepth=32 --verify=crc32c --verify_fatal=1 \
         --verify_state_save=0 --minimal
     echo >>rounds
 done
-sha256sum </mnt/load >load.sum
-fstrim /mnt
-umount /mnt
+sha256sum </run/disk/load >load.sum
+fstrim /run/disk
+umount /run/disk
 dd if=/dev/vda bs=1M iflag=direct | sha256sum >disk.sum
 """
 

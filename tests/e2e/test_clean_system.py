@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from harness import BUILD, ROOT, Lab, require_program, skip_required
+from harness import BUILD, DISK_FOLDER, ROOT, Lab, require_program, skip_required
 
 pytestmark = pytest.mark.clean
 
@@ -57,7 +57,7 @@ class System:
 def base() -> Iterator[Path]:
     if os.geteuid() != 0:
         skip_required("debootstrap needs root")
-    with Lab("/var/tmp") as lab:
+    with Lab(DISK_FOLDER) as lab:
         root = lab.path("root")
         if made_before := os.environ.get("FARBLOCK_DEBIAN_ROOT"):
             lab.run_program("cp", "-a", made_before, root)
@@ -71,7 +71,7 @@ def base() -> Iterator[Path]:
 
 @pytest.fixture
 def system(base: Path) -> Iterator[System]:
-    with Lab("/var/tmp") as lab:
+    with Lab(DISK_FOLDER) as lab:
         lab.run_program("cp", "-a", base, "root", timeout=LONG)
         yield System(lab, lab.path("root"))
 

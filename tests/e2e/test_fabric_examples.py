@@ -12,7 +12,7 @@ from fabric_lab import (
     require_provider,
     serve,
 )
-from harness import ROOT, Lab, Process, eventually, require_program
+from harness import DISK_FOLDER, ROOT, Lab, Process, eventually, require_program
 
 LOG = example("04_persistent_log")
 
@@ -20,7 +20,7 @@ LOG = example("04_persistent_log")
 @pytest.fixture
 def disk_lab() -> Iterator[Lab]:
     """A lab on a disk, which /tmp may not be."""
-    with Lab("/var/tmp") as made:
+    with Lab(DISK_FOLDER) as made:
         yield made
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from harness import (BUILD, KIB, MIB, Argument, Lab, Process, eventually, free_port,
+from harness import DISK_FOLDER, (BUILD, KIB, MIB, Argument, Lab, Process, eventually, free_port,
                      require_program, skip_required)
 from pages import NBDKIT_PLUGIN, Reader, block
 
@@ -27,7 +27,7 @@ def lab() -> Iterator[Lab]:
         skip_required("the nbdkit plugin was not built")
     for program in ("nbdkit", "nbdinfo", "nbdcopy", "qemu-img", "qemu-io", "fio"):
         require_program(program)
-    with Lab("/var/tmp") as made:
+    with Lab(DISK_FOLDER) as made:
         made.random_file("v.img", SIZE)
         yield made
 

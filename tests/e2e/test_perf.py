@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 from fabric_lab import RDMA_HOST, example, listen_address, on_every_provider, serve
-from harness import KIB, MIB, Argument, Lab, Process, eventually
+from harness import DISK_FOLDER, KIB, MIB, Argument, Lab, Process, eventually
 
 OPERATIONS = ["send", "tagged", "active", "write", "write-immediate", "atomic-write", "read"]
 OPERATIONS += ["flush", "persistent-flush"]
@@ -22,7 +22,7 @@ def perf_server(lab: Lab, *flags: Argument, address: str = "tcp://127.0.0.1:0") 
 
 @on_every_provider
 def test_the_sweep_measures_each_operation_at_each_size(lab: Lab, provider: str) -> None:
-    server = perf_server(lab, "--folder", "/var/tmp", address=listen_address(provider))
+    server = perf_server(lab, "--folder", DISK_FOLDER, address=listen_address(provider))
     sizes = [LARGE] if RDMA_HOST else [1, LARGE]
     flags = [word for name in OPERATIONS for word in ("--operation", name)]
     flags += [word for size in sizes for word in ("--size", str(size))]

@@ -33,14 +33,15 @@ verbs_device_test --gtest_brief=1
 grep -Hx 0 /sys/class/infiniband/$GUEST_RDMA_DEV/ports/1/hw_counters/send_rnr_err
 """
 
-# /var/tmp becomes ext4 on a disk, and /mnt ext4 with DAX on RAM that poses as persistent memory.
+# /run/disk is ext4 on a disk, and /run/dax ext4 with DAX on RAM that poses as persistent memory.
 LIBRARY = """
 modprobe -a ext4 nd_e820 nd_pmem
 mkfs.ext4 -q -b 4096 /dev/pmem0
-mount -o dax /dev/pmem0 /mnt
-mount /dev/vda /var/tmp
-trap 'umount /mnt /var/tmp' EXIT
-export TMPDIR=/var/tmp
+mkdir /run/dax /run/disk
+mount -o dax /dev/pmem0 /run/dax
+mount /dev/vda /run/disk
+trap 'umount /run/dax /run/disk' EXIT
+export TMPDIR=/run/disk FARBLOCK_DISK_FOLDER=/run/disk
 FARBLOCK_TEST_LISTEN=rdma://$GUEST_RDMA_ADDR:0 FARBLOCK_TEST_SCALE=0.05 \\
     fabric_library_test --gtest_brief=1
 pytest --assert=plain -k 'rdma or dax' test_fabric_examples.py test_perf.py fabric_library_guest.py

@@ -5,7 +5,7 @@ import socket
 import time
 
 import pytest
-from harness import MIB, PATIENCE, Lab, eventually, require_program
+from harness import DISK_FOLDER, MIB, PATIENCE, Lab, eventually, require_program
 
 VOLUME = "v=file:v.img"
 
@@ -13,7 +13,7 @@ VOLUME = "v=file:v.img"
 @pytest.fixture
 def lab():
     """On a filesystem with a device behind it, which /tmp need not be, and with an image."""
-    with Lab("/var/tmp") as made:
+    with Lab(DISK_FOLDER) as made:
         made.random_file("v.img", MIB)
         yield made
 
