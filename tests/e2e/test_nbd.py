@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from harness import DISK_FOLDER, (BUILD, KIB, MIB, Argument, Lab, Process, eventually, free_port,
-                     require_program, skip_required)
+from harness import (BUILD, DISK_FOLDER, KIB, MIB, Argument, Lab, Process, eventually,
+                     free_port, require_program, skip_required)
 from pages import NBDKIT_PLUGIN, Reader, block
 
 SIZE = 8 * MIB
