@@ -97,7 +97,7 @@ def test_the_package_runs_the_main_job_for_an_ordinary_user_and_goes_away(system
 
 def test_the_units_serve_under_systemd_with_rdma(system: System) -> None:
     system.install_package()
-    system.run(f"{INSTALL} systemd ibverbs-providers")
+    system.run(f"{INSTALL} systemd librdmacm1 ibverbs-providers")
     assert system.run("systemd-analyze verify --man=no farblock-{target,bridge}.service").stderr == ""
     shutil.copy(ROOT / "tests/e2e/systemd_guest.sh", system.root / "srv")
     work = system.lab.path("work")
