@@ -13,8 +13,8 @@ bool leave_shared_pages(std::span<std::byte> bytes, int fd) {
       MAP_FAILED) {
     return false;
   }
-  if (madvise(bytes.data(), bytes.size(), MADV_POPULATE_WRITE) == 0) return true;
-  for (std::size_t at = 0; at < bytes.size(); at += os::page_bytes()) {  // Before Linux 5.14.
+  // Not MADV_POPULATE_WRITE, which an emulator may accept and ignore.
+  for (std::size_t at = 0; at < bytes.size(); at += os::page_bytes()) {
     __atomic_fetch_or(reinterpret_cast<volatile std::uint8_t*>(&bytes[at]), 0, __ATOMIC_SEQ_CST);
   }
   return true;
