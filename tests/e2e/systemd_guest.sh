@@ -64,7 +64,7 @@ address = "rdma://$1/vm"
 TOML
   systemctl daemon-reload
   systemctl start farblock-target farblock-bridge
-  farblock bench vhost:/run/farblock/bridge/rdma.sock --pattern randrw --verify --seconds 1
+  farblock bench vhost:/run/farblock/bridge/rdma.sock --pattern randrw --verify --overwrite --seconds 1
 
   printf '[[volume]]\nname = "more"\nram = "1MiB"\n' >>/etc/farblock/target.toml
   systemctl reload farblock-target

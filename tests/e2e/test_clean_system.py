@@ -129,6 +129,6 @@ def test_a_clone_runs_the_main_job_and_another_project_can_fetch_the_library(
         mkfifo ready
         ../farblock/build/release/farblock target --listen shm:t.sock --volume v=ram:1M >ready &
         read -r _ <ready
-        build/blocking shm:t.sock/v""",
+        build/blocking shm:t.sock/v hello""",
         "user",
     )
