@@ -51,13 +51,15 @@ class AnyVolume : public ::testing::TestWithParam<Case> {
   }
 
   void drive(const std::function<void(Driver&)>& body, const std::string& options = "") {
-    with_calls_failing({GetParam().forbidden_call}, GetParam().error, [&] {
+    const auto run = [&] {
       Driver driver(must(open_text(source_ + GetParam().options + options)));
       Cluster* const cluster = driver.volume().cluster();
       const Info& info = driver.volume().info();
       if (cluster && !info.read_only && !info.shared) must(cluster->take_claim({"test"}));
       body(driver);
-    });
+    };
+    if (GetParam().forbidden_call < 0) return run();
+    with_calls_failing({GetParam().forbidden_call}, GetParam().error, run);
   }
 
   void enlarge_device(std::size_t size_bytes) {
