@@ -43,15 +43,16 @@ struct End {
   }
 
   void doorbell() {
-    buffers->posted += std::exchange(buffers->released, 0);
     const bool sends = unsent > 0 && credits.can_send();
+    if (!sends && !credits.update_due()) return;
+    buffers->posted += std::exchange(buffers->released, 0);
     for (; unsent > 0 && credits.can_send(); --unsent) {
       credits.spend();
       transmit({false, 0});
     }
     if (sends) {
       peer->inbox.back().credits = credits.take_grant();
-    } else if (credits.update_due()) {
+    } else {
       transmit({true, credits.take_update()});
       ++updates;
     }
@@ -183,7 +184,7 @@ TEST(ByteRing, pieces_are_contiguous_and_wait_for_the_oldest) {
   const auto first = ring.take(40);
   ASSERT_EQ(ring.take(40)->offset_bytes, 40U);
   EXPECT_FALSE(ring.take(30));
-  ring.give_back(*first);
+  ring.give_back(first->held_bytes);
   const auto wrapped = ring.take(30);
   ASSERT_TRUE(wrapped);
   EXPECT_EQ(wrapped->offset_bytes, 0U);
@@ -232,7 +233,7 @@ TEST(SendLedger, a_full_queue_or_buffer_always_has_a_completion_on_its_way) {
         ledger.complete(signalled.front());
         signalled.pop_front();
         ++completions;
-        while (const auto ended = ledger.retire()) ring.give_back(*ended);
+        while (const auto ended = ledger.retire()) ring.give_back(ended->held_bytes);
       }
       const std::uint32_t number = ledger.next_number();
       if (ledger.add(*piece, {.buffer_bytes = piece->held_bytes})) signalled.push_back(number);

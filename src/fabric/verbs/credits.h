@@ -43,7 +43,7 @@ class Credits {
   /// A peer that has spent a credit of the last update has also reposted the buffer that the update
   /// used. Waiting for that is what lets one receive serve all updates.
   [[nodiscard]] bool update_due() const {
-    return owed_ > 0 && peer_credits() <= window_ / 4 && arrived_ > granted_before_update_;
+    return peer_credits() <= window_ / 4 && owed_ > 0 && arrived_ > granted_before_update_;
   }
 
   std::uint32_t take_update() {

@@ -111,22 +111,26 @@ bool Hub::poll() {
   return worked;
 }
 
-void Hub::dispatch(const ibv_wc& completion) {
+inline void Hub::dispatch(const ibv_wc& completion) {
   const WorkTag tag = WorkTag::unpack(completion.wr_id);
   if (tag.kind == WorkTag::Kind::kSharedReceive) {
-    // A flush may be that of a pair that has gone, and whose number is in use again.
-    const bool flushed = completion.status == IBV_WC_WR_FLUSH_ERR;
-    if (VerbsLink* link = flushed ? nullptr : link_of_pair(completion.qp_num)) {
-      link->on_received(completion, tag.number);
-    } else {
-      shared_->pool.release(tag.number);
-    }
+    dispatch_shared(completion, tag.number);
   } else if (VerbsLink* link = seats_[tag.link]) {
     if (tag.kind == WorkTag::Kind::kSend) {
       link->on_sent(completion, tag.number);
     } else {
       link->on_received(completion, tag.number);
     }
+  }
+}
+
+void Hub::dispatch_shared(const ibv_wc& completion, std::uint32_t buffer) {
+  // A flush may be that of a pair that has gone, and whose number is in use again.
+  const bool flushed = completion.status == IBV_WC_WR_FLUSH_ERR;
+  if (VerbsLink* link = flushed ? nullptr : link_of_pair(completion.qp_num)) {
+    link->on_received(completion, buffer);
+  } else {
+    shared_->pool.release(buffer);
   }
 }
 

@@ -50,6 +50,7 @@ class Hub {
  private:
   Result<CompletionQueue*> reserve(std::uint32_t entries);
   void dispatch(const ibv_wc& completion);
+  void dispatch_shared(const ibv_wc& completion, std::uint32_t buffer);
   void take_channel_event();
   void on_event(const DeviceEvent& event);
   void on_port_event(std::uint32_t port);

@@ -35,15 +35,15 @@ LinkLimits VerbsLink::limits() const {
   return {.one_sided = true, .immediates = terms_.immediates};
 }
 
-Posted VerbsLink::send(WorkId /*id*/, const Frame& frame) {
+[[gnu::flatten]] Posted VerbsLink::send(WorkId /*id*/, const Frame& frame) {
   return note(state_ == State::kOpen ? sender_->send(frame) : Posted::kBusy);
 }
 
-Posted VerbsLink::write(WorkId id, const Transfer& transfer) {
+[[gnu::flatten]] Posted VerbsLink::write(WorkId id, const Transfer& transfer) {
   return note(state_ == State::kOpen ? sender_->write(id, transfer) : Posted::kBusy);
 }
 
-Posted VerbsLink::read(WorkId id, const Transfer& transfer) {
+[[gnu::flatten]] Posted VerbsLink::read(WorkId id, const Transfer& transfer) {
   return note(state_ == State::kOpen ? sender_->read(id, transfer) : Posted::kBusy);
 }
 
@@ -67,10 +67,14 @@ void VerbsLink::tell_if_writable() {
 }
 
 void VerbsLink::flush() {
+  to_flush_.leave();
   if (state_ != State::kOpen) return;
-  int error = receives().post(pair_->get());
+  int error = receives_->post(pair_->get());
   if (error == 0) error = sender_->ring_doorbell(pair_->get());
-  if (error == 0) return;
+  if (error != 0) on_refused_post(error);
+}
+
+[[gnu::cold]] void VerbsLink::on_refused_post(int error) {
   // Some devices refuse posts once the peer has gone.
   fail(make_error(Errc::kDisconnected, "{} takes no more work: {}", hub_->adapter().device->name(),
                   errno_error(error).message));
@@ -80,55 +84,59 @@ void VerbsLink::flush() {
 void VerbsLink::on_sent(const ibv_wc& completion, std::uint32_t number) {
   if (state_ > State::kFailing) return;
   if (completion.status != IBV_WC_SUCCESS) return on_bad_completion(completion.status);
-  sender_->complete(number);
-  while (const std::optional<WorkId> id = sender_->next_done()) sink_.on_done(*id);
-  sender_->resume();
-  worker_.to_flush.add(to_flush_);
+  sender_->complete(number, sink_);
+  if (sender_->wants_doorbell()) worker_.to_flush.add(to_flush_);
   tell_if_writable();
 }
 
 void VerbsLink::on_received(const ibv_wc& completion, std::uint32_t buffer) {
   if (state_ == State::kAccepted && completion.status == IBV_WC_SUCCESS) open();
-  if (state_ > State::kFailing) {
-    receives().release(buffer);
-  } else if (completion.status != IBV_WC_SUCCESS) {
-    receives().release(buffer);
-    on_bad_completion(completion.status);
-  } else if (completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM) {
-    receives().release(buffer);
-    if (!admit()) return;
-    release_credit();
-    sink_.on_immediate(be32toh(completion.imm_data), completion.byte_len);
-  } else {
-    take_message(buffer, completion.byte_len);
+  if (state_ > State::kFailing || completion.status != IBV_WC_SUCCESS ||
+      completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM) [[unlikely]] {
+    return take_other(completion, buffer);
   }
+  take_message(buffer, completion.byte_len);
+}
+
+/// A receive that leaves nothing to read in its buffer.
+void VerbsLink::take_other(const ibv_wc& completion, std::uint32_t buffer) {
+  receives_->release(buffer);
+  if (state_ > State::kFailing) return;
+  if (completion.status != IBV_WC_SUCCESS) return on_bad_completion(completion.status);
+  if (!admit()) return;
+  release_credit();
+  sink_.on_immediate(be32toh(completion.imm_data), completion.byte_len);
 }
 
 /// A handler may submit, so a frame's buffer and its credit are released only after it returns.
-void VerbsLink::take_message(std::uint32_t buffer, std::size_t size_bytes) {
-  Bytes message(receives().data(buffer), size_bytes);
+inline void VerbsLink::take_message(std::uint32_t buffer, std::size_t size_bytes) {
+  Bytes message(receives_->data(buffer), size_bytes);
   const std::optional<MessageHeader> header = take<MessageHeader>(message);
   if (!header) {
-    violated("a message is too short");
-  } else {
-    credits_.earn(header->credits);
-    if (static_cast<MessageKind>(header->kind.get()) != MessageKind::kCredits && admit()) {
-      deliver(*header, message);
-      release_credit();
-    }
+    receives_->release(buffer);
+    return violated("a message is too short");
   }
-  receives().release(buffer);
-  worker_.to_flush.add(to_flush_);
-  if (header && header->credits > 0) tell_if_writable();
+  const std::uint32_t credits = header->credits;
+  credits_.earn(credits);
+  if (static_cast<MessageKind>(header->kind.get()) != MessageKind::kCredits && admit()) {
+    deliver(*header, message);
+    release_credit();
+  }
+  receives_->release(buffer);
+  if (blocked_ && credits > 0) tell_if_writable();
 }
 
-void VerbsLink::deliver(const MessageHeader& header, Bytes rest) {
+inline void VerbsLink::deliver(const MessageHeader& header, Bytes rest) {
   const auto kind = static_cast<MessageKind>(header.kind.get());
   const std::size_t head_bytes = header.head_bytes;
-  if (kind == MessageKind::kFrame && head_bytes <= std::min(rest.size(), kMaxFrameHeadBytes) &&
-      rest.size() - head_bytes <= kMinFramePayloadBytes) {
+  if (kind == MessageKind::kFrame && head_bytes <= kMaxFrameHeadBytes &&
+      head_bytes <= rest.size() && rest.size() - head_bytes <= kMinFramePayloadBytes) [[likely]] {
     return sink_.on_frame(rest.first(head_bytes), rest.subspan(head_bytes));
   }
+  deliver_immediate(kind, rest);
+}
+
+void VerbsLink::deliver_immediate(MessageKind kind, Bytes rest) {
   const std::optional<ImmediateBody> body = take<ImmediateBody>(rest);
   if (kind != MessageKind::kImmediate || !body) return violated("a message is malformed");
   sink_.on_immediate(body->immediate, body->size_bytes);
@@ -140,9 +148,13 @@ bool VerbsLink::admit() {
   return had_credit;
 }
 
-void VerbsLink::release_credit() {
-  credits_.release(seat_->shared != nullptr ? seat_->shared->lender.adjust(credits_) : 0);
-  worker_.to_flush.add(to_flush_);
+inline void VerbsLink::release_credit() {
+  if (seat_->shared != nullptr) {
+    credits_.release(seat_->shared->lender.adjust(credits_));
+  } else {
+    credits_.release();
+  }
+  if (credits_.update_due()) worker_.to_flush.add(to_flush_);
 }
 
 void VerbsLink::on_bad_completion(ibv_wc_status status) {
@@ -153,7 +165,7 @@ void VerbsLink::on_bad_completion(ibv_wc_status status) {
   if (flushed) cause_is_a_guess_ = true;
 }
 
-void VerbsLink::violated(const char* how) {
+[[gnu::cold]] void VerbsLink::violated(const char* how) {
   state_ = State::kFailed;
   to_wind_down_.leave();
   sink_.on_failed(make_error(Errc::kProtocol, "the peer broke the rdma protocol: {}", how));

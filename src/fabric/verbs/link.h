@@ -51,7 +51,8 @@ class VerbsLink final : public Link {
   [[nodiscard]] std::uint32_t port() const { return id_.get()->port_num; }
 
   // For the worker.
-  /// Posts the free receive buffers, and then the chain.
+  /// Posts the free receive buffers, and then the chain. The peer can use those buffers only with
+  /// the credits that the chain brings, so they are no reason for a flush.
   void flush();
   /// Takes the next step of failing or closing, if its time has come; false while it waits for
   /// the device.
@@ -74,11 +75,13 @@ class VerbsLink final : public Link {
 
   Posted note(Posted outcome);
   void tell_if_writable();
-  [[nodiscard]] ReceivePool& receives() { return seat_->shared ? seat_->shared->pool : *own_; }
+  void take_other(const ibv_wc& completion, std::uint32_t buffer);
   void take_message(std::uint32_t buffer, std::size_t size_bytes);
   void deliver(const MessageHeader& header, Bytes rest);
+  void deliver_immediate(MessageKind kind, Bytes rest);
   bool admit();
   void release_credit();
+  void on_refused_post(int error);
   void on_bad_completion(ibv_wc_status status);
   void violated(const char* how);
 
@@ -112,6 +115,7 @@ class VerbsLink final : public Link {
   Hub* hub_ = nullptr;
   std::optional<Hub::Seat> seat_;
   std::optional<ReceivePool> own_;
+  ReceivePool* receives_ = nullptr;  // Its own, or the shared one.
   std::unique_ptr<Sender> sender_;
   std::optional<QueuePair> pair_;
 

@@ -79,9 +79,10 @@ Result<> VerbsLink::build() {
   seat_ = *seat;
   if (seat->shared == nullptr) {
     credits_ = Credits(capacity - kUpdateReceives);
-    own_.emplace(adapter, WorkTag{WorkTag::Kind::kReceive, seat->number});
+    own_.emplace(adapter, WorkTag{WorkTag::Kind::kReceive, seat->number}, capacity);
     FARBLOCK_TRY(own_->grow(capacity));
   }
+  receives_ = own_ ? &*own_ : &seat->shared->pool;
   auto pair = QueuePair::create(adapter, id_, seat->completions->get(),
                                 seat->shared != nullptr ? seat->shared->get() : nullptr, capacity);
   FARBLOCK_TRY(pair);
@@ -90,7 +91,7 @@ Result<> VerbsLink::build() {
   sender_ = std::move(*sender);
   pair_ = std::move(*pair);
   hub_->add_pair(pair_->get()->qp_num, *this);
-  if (const int error = receives().post(pair_->get())) {
+  if (const int error = receives_->post(pair_->get())) {
     return farblock::fail(errno_error(error), "cannot post receives to {}", adapter.device->name());
   }
   return {};

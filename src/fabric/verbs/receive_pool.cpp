@@ -17,13 +17,14 @@ constexpr std::size_t kUsualReceiveRequestBytes = 32;
 }  // namespace
 
 Result<> ReceivePool::grow(std::uint32_t count) {
+  FARBLOCK_ASSERT(size() + count <= buffers_.capacity());
   auto block = PinnedBuffer::create(adapter_, count * kMessageBytes, IBV_ACCESS_LOCAL_WRITE);
   FARBLOCK_TRY(block);
-  released_.reserve(size() + count);
   for (std::uint32_t place = 0; place < count; ++place) {
     tag_.number = size();
-    ranges_.push_back(block->range(place * kMessageBytes, kMessageBytes));
-    requests_.push_back({.wr_id = tag_.pack(), .num_sge = 1});
+    Buffer& buffer = buffers_.emplace_back();
+    buffer.range = block->range(place * kMessageBytes, kMessageBytes);
+    buffer.request = {.wr_id = tag_.pack(), .sg_list = &buffer.range, .num_sge = 1};
     release(tag_.number);
   }
   blocks_.push_back(std::move(*block));
@@ -31,21 +32,17 @@ Result<> ReceivePool::grow(std::uint32_t count) {
 }
 
 int ReceivePool::post(ibv_qp* pair) {
-  if (released_.empty()) return 0;
-  ibv_recv_wr* chain = nullptr;
-  for (const std::uint32_t number : released_) {
-    requests_[number].sg_list = &ranges_[number];
-    requests_[number].next = chain;
-    chain = &requests_[number];
-  }
-  released_.clear();
+  ibv_recv_wr* chain = std::exchange(released_, nullptr);
+  if (chain == nullptr) return 0;
   ibv_recv_wr* refused = nullptr;
   return pair->srq != nullptr ? ibv_post_srq_recv(pair->srq, chain, &refused)
                               : ibv_post_recv(pair, chain, &refused);
 }
 
 SharedReceives::SharedReceives(const Adapter& adapter, std::uint32_t capacity)
-    : pool(adapter, {WorkTag::Kind::kSharedReceive}), lender(kLentBuffers), capacity_(capacity) {}
+    : pool(adapter, {WorkTag::Kind::kSharedReceive}, capacity),
+      lender(kLentBuffers),
+      capacity_(capacity) {}
 
 Result<std::unique_ptr<SharedReceives>> SharedReceives::create(const Adapter& adapter) {
   const ibv_device_attr& limits = adapter.device->limits();

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "fabric/verbs/completion_queue.h"
@@ -16,27 +17,37 @@ namespace farblock::fabric::verbs {
 class ReceivePool {
  public:
   /// Its completions carry `tag`, with the buffer's number.
-  ReceivePool(const Adapter& adapter, WorkTag tag) : adapter_(adapter), tag_(tag) {}
+  ReceivePool(const Adapter& adapter, WorkTag tag, std::uint32_t capacity)
+      : adapter_(adapter), tag_(tag) {
+    buffers_.reserve(capacity);
+  }
 
   /// Adds buffers, which count as released.
   Result<> grow(std::uint32_t count);
-  [[nodiscard]] std::uint32_t size() const { return static_cast<std::uint32_t>(requests_.size()); }
+  [[nodiscard]] std::uint32_t size() const { return static_cast<std::uint32_t>(buffers_.size()); }
 
   [[nodiscard]] const std::byte* data(std::uint32_t number) const {
-    return reinterpret_cast<const std::byte*>(ranges_[number].addr);
+    return reinterpret_cast<const std::byte*>(buffers_[number].range.addr);
   }
-  void release(std::uint32_t number) { released_.push_back(number); }
+  void release(std::uint32_t number) {
+    ibv_recv_wr& request = buffers_[number].request;
+    request.next = std::exchange(released_, &request);
+  }
 
   /// Posts the released buffers, in one call, to the pair or its shared queue; an errno value.
   int post(ibv_qp* pair);
 
  private:
+  struct Buffer {
+    ibv_recv_wr request;
+    ibv_sge range;
+  };
+
   const Adapter& adapter_;
   WorkTag tag_;
   std::vector<PinnedBuffer> blocks_;
-  std::vector<ibv_sge> ranges_;
-  std::vector<ibv_recv_wr> requests_;
-  std::vector<std::uint32_t> released_;
+  std::vector<Buffer> buffers_;  // They never move.
+  ibv_recv_wr* released_ = nullptr;
 };
 
 /// A shared receive queue. It holds a buffer for every credit that any of its links has given out.

@@ -31,7 +31,8 @@ class ByteRing {
     return piece;
   }
 
-  void give_back(Piece oldest) { held_bytes_ -= oldest.held_bytes; }
+  /// Those of the oldest piece.
+  void give_back(std::uint32_t held_bytes) { held_bytes_ -= held_bytes; }
 
  private:
   std::uint32_t size_bytes_;
@@ -42,7 +43,7 @@ class ByteRing {
 /// What one work request takes, and who waits for it.
 struct SendCost {
   std::uint32_t buffer_bytes = 0;
-  std::uint64_t moved_bytes = 0;
+  std::uint32_t moved_bytes = 0;
   bool awaited = false;      ///< Its end must become known even if nothing more is posted.
   bool must_signal = false;  ///< A later completion would not prove that it has ended.
 };
@@ -60,21 +61,21 @@ class SendLedger {
 
   /// `depth` is a power of two.
   SendLedger(std::uint32_t depth, std::uint32_t buffer_bytes)
-      : slots_(depth), buffer_bytes_(buffer_bytes) {}
+      : slots_(depth),
+        mask_(depth - 1),
+        allowance_{depth / 4, buffer_bytes / 4, kProgressBytes},
+        quiet_(allowance_) {}
 
-  [[nodiscard]] std::size_t free_slots() const { return slots_.size() - (next_ - oldest_); }
+  [[nodiscard]] std::uint32_t free_slots() const { return mask_ + 1 - (next_ - oldest_); }
   [[nodiscard]] Number next_number() const { return next_; }
 
   /// Takes a free slot; whether the request must be signalled.
   bool add(const Entry& entry, const SendCost& cost) {
     slot(next_++) = {entry, false};
-    ++quiet_.requests;
-    quiet_.buffer_bytes += cost.buffer_bytes;
-    quiet_.moved_bytes += cost.moved_bytes;
-    quiet_.awaited |= cost.awaited;
-    return signal_newest_if(cost.must_signal || quiet_.requests >= slots_.size() / 4 ||
-                            quiet_.buffer_bytes >= buffer_bytes_ / 4 ||
-                            quiet_.moved_bytes >= kProgressBytes);
+    if (cost.awaited) quiet_.awaited = true;
+    return signal_newest_if(cost.must_signal || uses_up(quiet_.requests, 1) ||
+                            uses_up(quiet_.buffer_bytes, cost.buffer_bytes) ||
+                            uses_up(quiet_.moved_bytes, cost.moved_bytes));
   }
 
   /// Before a doorbell: whether the newest request must be signalled after all.
@@ -97,29 +98,34 @@ class SendLedger {
     bool awaits_completion = false;
   };
 
-  /// The requests since the last signalled one.
+  /// What may still be posted before the next signalled request.
   struct Quiet {
-    std::uint32_t requests = 0;
-    std::uint32_t buffer_bytes = 0;
-    std::uint64_t moved_bytes = 0;
-    bool awaited = false;
+    std::int64_t requests = 0;
+    std::int64_t buffer_bytes = 0;
+    std::int64_t moved_bytes = 0;
+    bool awaited = false;  // One since the last signalled request is.
   };
 
-  Slot& slot(Number number) { return slots_[number & (slots_.size() - 1)]; }
+  Slot& slot(Number number) { return slots_[number & mask_]; }
+
+  static bool uses_up(std::int64_t& left, std::int64_t cost) {
+    return cost != 0 && (left -= cost) <= 0;
+  }
 
   bool signal_newest_if(bool needed) {
     if (needed) {
       slot(next_ - 1).awaits_completion = true;
-      quiet_ = {};
+      quiet_ = allowance_;
     }
     return needed;
   }
 
   std::vector<Slot> slots_;
-  std::uint32_t buffer_bytes_;
+  Number mask_;
   Number oldest_ = 0;
   Number proven_ = 0;  // One past the newest request that has completed.
   Number next_ = 0;
+  Quiet allowance_;
   Quiet quiet_;
 };
 

@@ -78,7 +78,7 @@ Result<Hub*> VerbsWorker::hub_for(ibv_context* device) {
 }
 
 void VerbsWorker::submit() {
-  to_flush.drain([](VerbsLink& link) { link.flush(); });
+  to_flush.for_each([](VerbsLink& link) { link.flush(); });
 }
 
 /// Completions cost no system call. Other events do, so a busy worker looks for them once in each
