@@ -15,10 +15,11 @@ class Metric:
     """Something measured, named with its unit."""
 
     name: str
+    more_is_better: bool = False
 
 
-IOPS = Metric("operations/s")
-BANDWIDTH = Metric("MiB/s")
+IOPS = Metric("operations/s", more_is_better=True)
+BANDWIDTH = Metric("MiB/s", more_is_better=True)
 LATENCY = Metric("latency, us")
 CPU = Metric("CPU us/operation")
 
@@ -33,13 +34,16 @@ Measure = Callable[[Rig], Sample]
 class Goal:
     """A bound on our figure divided by that of the peer `against`, or without one on our figure.
 
-    With no bound, the ratio is only shown.
+    Of several peers, the one with the best median counts. With no bound, the ratio is only shown.
     """
 
     metric: Metric
-    against: str | None = None
+    against: str | tuple[str, ...] | None = None
     at_least: float | None = None
     at_most: float | None = None
+
+    def peers(self) -> tuple[str, ...]:
+        return (self.against,) if isinstance(self.against, str) else self.against or ()
 
     def met_by(self, value: float) -> bool:
         return ((self.at_least is None or value >= self.at_least)
@@ -55,6 +59,10 @@ class Case:
     goals: Sequence[Goal]
     # Runs only when it is asked for by name, such as one that needs a second host.
     on_request: bool = False
+    # Is a row of the main table, which the name `headline` selects.
+    headline: bool = False
+    # The title of the panel in which --plot draws a point for each side.
+    panel: str | None = None
 
 
 def throughput(iops: float, io_bytes: int, depth: int, cpu_seconds: float,

@@ -1,11 +1,13 @@
 """farblock's side of the cases for disks."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from model import Sample, throughput
-from rig import Rig, Server
+from rig import SPARE_BYTES, Failed, Rig, Service
+
+VERIFY_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -16,53 +18,90 @@ class Load:
     io_bytes: int = 4096
     depth: int = 32
 
-
-@dataclass(frozen=True)
-class Daemon:
-    server: Server
-    address: str
+    @property
+    def writes(self) -> bool:
+        return "read" not in self.pattern
 
 
-def _start_daemon(rig: Rig, *arguments: object, cpu: int | None = None) -> Daemon:
+def _start_daemon(rig: Rig, *arguments: object, cpu: int | None = None) -> Service:
     pin = [] if cpu is None else ["--cpu", str(cpu)]
     server = rig.start([rig.farblock, *arguments, *pin])
-    return Daemon(server, server.wait_for_line("ready").split()[1])
+    return Service(server, server.wait_for_line("ready").split()[1])
 
 
-def start_target(rig: Rig, transport: str, volume: str, cpu: int | None = None) -> Daemon:
-    listen = f"shm:{rig.scratch}/target.sock" if transport == "shm" else "tcp://127.0.0.1:0"
+def start_target(rig: Rig, transport: str, volume: str, cpu: int | None = None,
+                 name: str = "target") -> Service:
+    listen = f"shm:{rig.scratch}/{name}.sock" if transport == "shm" else "tcp://127.0.0.1:0"
     return _start_daemon(rig, "target", "--listen", listen, "--volume", f"v={volume}", cpu=cpu)
 
 
-def start_bridge(rig: Rig, target: Daemon) -> Daemon:
+def start_bridge(rig: Rig, target: Service, name: str = "bridge") -> Service:
     return _start_daemon(rig, "bridge", "--storage-server", target.address,
-                         "--vhost", rig.scratch / "bridge.sock")
+                         "--vhost", rig.scratch / f"{name}.sock")
 
 
-def _bench_command(rig: Rig, address: str, load: Load) -> list[object]:
+def _bench_command(rig: Rig, address: str, load: Load, cpu: int | None) -> list[object]:
     return [rig.farblock, "bench", address, "--pattern", load.pattern, "--io-size", load.io_bytes,
-            "--depth", load.depth, "--json"]
+            "--depth", load.depth, "--json", *([] if cpu is None else ["--cpu", cpu])]
 
 
 def bench(rig: Rig, address: str, load: Load, cpu: int | None = None) -> Sample:
-    pin = [] if cpu is None else ["--cpu", str(cpu)]
-    done = rig.run([*_bench_command(rig, address, load), "--seconds", rig.seconds, *pin])
+    done = rig.run([*_bench_command(rig, address, load, cpu), "--seconds", rig.seconds])
     report = json.loads(done.output)
     return throughput(report["iops"], load.io_bytes, load.depth, done.cpu_seconds,
                       report["operations"])
 
 
-def verify(rig: Rig, address: str, load: Load, content: Path) -> None:
-    """Fails the run unless the same load also gets the right data."""
-    how = ["--verify"] if "write" in load.pattern else ["--storage-plain-content", str(content)]
-    rig.run([*_bench_command(rig, address, load), "--seconds", 0.2, *how])
+def _check(rig: Rig, address: str, load: Load, cpu: int | None, *how: object) -> None:
+    """A mismatch shows in the exit status, which fails the run."""
+    done = rig.run([*_bench_command(rig, address, load, cpu), "--seconds", VERIFY_SECONDS, *how])
+    if json.loads(done.output)["verify"]["checked_bytes"] == 0:
+        raise Failed(f"no data of {address} was verified:\n{done.output}")
 
 
-def direct(rig: Rig, transport: str, volume: str, load: Load, content: Path) -> Sample:
-    """A client and a target, each pinned to a core. A ram volume is filled from `content`."""
-    target = start_target(rig, transport, volume, rig.server_cpu)
-    if volume.startswith("ram:"):
+def verify(rig: Rig, address: str, load: Load, *flags: object, cpu: int | None = None) -> None:
+    """Writes stamps and reads them, at the size and depth of `load`. It spoils the volume."""
+    _check(rig, address, replace(load, pattern="randrw"), cpu, "--verify", "--overwrite", *flags)
+
+
+def compare(rig: Rig, address: str, load: Load, content: Path, cpu: int | None = None) -> None:
+    """Fails the run unless the reads of `load` get what `content` holds."""
+    _check(rig, address, load, cpu, "--storage-plain-content", content)
+
+
+def _verify_direct(rig: Rig, transport: str, spare_volume: str, load: Load) -> None:
+    target = start_target(rig, transport, spare_volume, rig.server_cpu, name="spare")
+    verify(rig, target.address, load, cpu=rig.client_cpu)
+
+
+def verify_bridged(rig: Rig, transport: str, load: Load) -> None:
+    """With a target and a bridge of its own, to leave the data file as it is."""
+    target = start_target(rig, transport, f"file:{rig.spare_file()}", name="spare")
+    verify(rig, start_bridge(rig, target, name="spare-bridge").address, load)
+
+
+def on_ram(rig: Rig, transport: str, load: Load, content: Path) -> Sample:
+    """A client and a target, each pinned to a core, with a volume filled from `content`."""
+    def start() -> Service:
+        target = start_target(rig, transport, f"ram:{content.stat().st_size}", rig.server_cpu)
         rig.run([rig.farblock, "copy", content, target.address])
-    sample = bench(rig, target.address, load, rig.client_cpu)
-    verify(rig, target.address, load, content)
+        return target
+
+    address = rig.keep((transport, content, load.writes), start).address
+    sample = bench(rig, address, load, rig.client_cpu)
+    if load.writes:
+        verify(rig, address, load, cpu=rig.client_cpu)
+    else:
+        compare(rig, address, load, content, rig.client_cpu)
+        _verify_direct(rig, transport, f"ram:{SPARE_BYTES}", load)
+    return sample
+
+
+def on_disk(rig: Rig, transport: str, load: Load, folder: Path) -> Sample:
+    """The same for reads of a file in `folder`, past the page cache."""
+    path = rig.data_file(folder)
+    address = start_target(rig, transport, f"file:{path},direct", rig.server_cpu).address
+    sample = bench(rig, address, load, rig.client_cpu)
+    compare(rig, address, load, path, rig.client_cpu)
+    _verify_direct(rig, transport, f"file:{rig.spare_file(folder)},direct", load)
     return sample

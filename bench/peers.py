@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import subprocess
 from functools import cache
@@ -27,7 +28,10 @@ def io_demo(rig: Rig, load: Load) -> Sample:
     """UCX's storage demonstration, on active messages. Its data never leaves the cache."""
     port = free_port()
     # Of the thresholds, segment sizes and chunk sizes that were tried, these were the fastest.
+    # Registering the buffers beforehand (-z) changed nothing.
     env = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo", "UCX_ZCOPY_THRESH": "1k"}
+    if load.io_bytes >= 2**18:
+        env |= {"UCX_TCP_TX_SEG_SIZE": "256k", "UCX_TCP_RX_SEG_SIZE": "256k"}
     common = [need("io_demo", "ucx-utils"), "-A", "-p", port, "-k", load.io_bytes,
               "-d", f"{load.io_bytes}:{load.io_bytes}"]
     rig.start(common, rig.server_cpu, env).wait_for_port(port)
@@ -43,29 +47,37 @@ def io_demo(rig: Rig, load: Load) -> Sample:
                       iops * (rig.seconds + 0.05))
 
 
-def iperf3(rig: Rig, load: Load) -> Sample:
-    """One stream from server to client, sent from and received into one buffer."""
+def iperf3(rig: Rig, load: Load, zero_copy: bool) -> Sample:
+    """One stream from server to client, sent from and received into one buffer.
+
+    `zero_copy` sends with sendfile(2). Fixed socket buffers and shorter writes were no faster.
+    """
     port = free_port()
     program = need("iperf3", "iperf3")
     rig.start([program, "--server", "--bind", "127.0.0.1", "--port", port],
               rig.server_cpu).wait_for_port(port)
     done = rig.run([program, "--client", "127.0.0.1", "--port", port, "--reverse", "--json",
-                    "--length", load.io_bytes, "--time", math.ceil(rig.seconds)], rig.client_cpu)
+                    "--length", load.io_bytes, "--time", math.ceil(rig.seconds),
+                    *(["--zerocopy"] if zero_copy else [])], rig.client_cpu)
     received = json.loads(done.output)["end"]["sum_received"]
     operations = received["bytes"] / load.io_bytes
     return throughput(operations / received["seconds"], load.io_bytes, load.depth,
                       done.cpu_seconds, operations)
 
 
-def fio(rig: Rig, path: Path, load: Load) -> Sample:
-    """Local direct I/O through io_uring. CPU time counts fio's start-up too."""
+def fio(rig: Rig, path: Path, load: Load, batch: int) -> Sample:
+    """Local direct I/O through io_uring. CPU time counts fio's start-up too.
+
+    A submission thread on the other core (sqthread_poll) was slower, and hipri needs a driver with
+    polled queues. The tunable gives large buffers transparent huge pages, as farblock's have.
+    """
     done = rig.run([
         need("fio", "fio"), "--name=local", f"--filename={path}", "--readonly", "--direct=1",
-        "--ioengine=io_uring", "--registerfiles", f"--rw={load.pattern}", f"--bs={load.io_bytes}",
-        f"--iodepth={load.depth}", f"--iodepth_batch_submit={load.depth}",
-        f"--iodepth_batch_complete_max={load.depth}", "--norandommap", "--randrepeat=0",
+        "--ioengine=io_uring", "--registerfiles", "--fixedbufs", f"--rw={load.pattern}",
+        f"--bs={load.io_bytes}", f"--iodepth={load.depth}", f"--iodepth_batch_submit={batch}",
+        f"--iodepth_batch_complete_max={batch}", "--norandommap", "--randrepeat=0",
         "--time_based", f"--runtime={math.ceil(rig.seconds * 1000)}ms", "--output-format=json"],
-        rig.client_cpu)
+        rig.client_cpu, {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"})
     reads = json.loads(done.output)["jobs"][0]["read"]
     return throughput(reads["iops"], load.io_bytes, load.depth, done.cpu_seconds,
                       reads["total_ios"])
@@ -85,24 +97,37 @@ def blkio_bench(rig: Rig, socket: Path, load: Load) -> Sample:
     seconds = math.ceil(rig.seconds)
     done = rig.run([_libblkio() / "bin/blkio-bench", f"--readwrite={load.pattern}",
                     f"--blocksize={load.io_bytes}", f"--iodepth={load.depth}",
-                    f"--runtime={seconds}", "virtio-blk-vhost-user", f"path={socket}"])
+                    f"--runtime={seconds}", "virtio-blk-vhost-user", f"path={socket}"],
+                   patience_seconds=3)
     iops = json.loads(done.output)["aggregate"]["kiops"] * 1000
     return throughput(iops, load.io_bytes, load.depth, done.cpu_seconds, iops * seconds)
 
 
 def _storage_daemon(rig: Rig, blockdev: str, load: Load) -> Sample:
+    """Its iothread polls for the default time: neither 0 nor 1 ms was clearly faster."""
     # A new one for each run: 7.2 sometimes refuses connections after a busy client has left.
     socket, pid_file = rig.scratch / "daemon.sock", rig.scratch / "daemon.pid"
-    rig.start([
+    daemon = rig.start([
         need("qemu-storage-daemon", "qemu-system-common"), "--object", "iothread,id=io",
         "--blockdev", f"node-name=disk,{blockdev}", "--export",
         "vhost-user-blk,id=export,node-name=disk,iothread=io,writable=on,addr.type=unix,"
-        f"addr.path={socket}", "--pidfile", pid_file]).wait_until(pid_file.exists)
-    return blkio_bench(rig, socket, load)
+        f"addr.path={socket}", "--pidfile", pid_file])
+    daemon.wait_until(pid_file.exists)
+    try:
+        return blkio_bench(rig, socket, load)
+    finally:
+        daemon.kill()  # In that state it ignores SIGTERM too.
 
 
 def storage_daemon_on_file(rig: Rig, load: Load, aio: str) -> Sample:
-    return _storage_daemon(rig, f"driver=file,filename={rig.data_file()},aio={aio}", load)
+    path, direct = rig.data_file(), aio == "native"
+    if direct:
+        try:
+            os.close(os.open(path, os.O_RDONLY | os.O_DIRECT))
+        except OSError as error:
+            raise Unavailable("it needs O_DIRECT on tmpfs, which came with Linux 6.6") from error
+    uncached = ",cache.direct=on" if direct else ""
+    return _storage_daemon(rig, f"driver=file,filename={path},aio={aio}{uncached}", load)
 
 
 def storage_daemon_on_nbdkit(rig: Rig, load: Load, threads: int) -> Sample:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from statistics import median
 
-from model import Case, Goal, Sample
+from model import Case, Goal, Metric, Sample
 
 OURS = "farblock"
 
@@ -16,12 +16,22 @@ class Outcome:
     # For each side that did not run, why.
     absent: dict[str, str] = field(default_factory=dict)
 
+    def rival(self, goal: Goal) -> str | None:
+        """The best of the goal's peers that ran."""
+        ran = [peer for peer in goal.peers() if peer in self.samples]
+        best = max if goal.metric.more_is_better else min
+        return best(ran, key=lambda peer: self.median(peer, goal.metric)) if ran else None
+
+    def median(self, side: str, metric: Metric) -> float:
+        return median(sample[metric] for sample in self.samples[side])
+
     def values(self, goal: Goal) -> list[float]:
         """One for each round, so that both figures of a ratio saw the same machine."""
         ours = [sample[goal.metric] for sample in self.samples.get(OURS, [])]
         if goal.against is None:
             return ours
-        theirs = [sample[goal.metric] for sample in self.samples.get(goal.against, [])]
+        rival = self.rival(goal)
+        theirs = [sample[goal.metric] for sample in self.samples[rival]] if rival else []
         return [our / their for our, their in zip(ours, theirs)]
 
     def missed(self) -> bool:
@@ -35,7 +45,12 @@ def _number(value: float) -> str:
 
 def _goal_line(outcome: Outcome, goal: Goal) -> str:
     times = "x" if goal.against else ""
-    subject = goal.metric.name + (f" against {goal.against}" if goal.against else "")
+    subject = goal.metric.name
+    if goal.against:
+        subject += f" against {outcome.rival(goal) or ' or '.join(goal.peers())}"
+    ran = sum(peer in outcome.samples for peer in goal.peers())
+    if ran > 1:
+        subject += f" (the best of {ran})"
     values = outcome.values(goal)
     if not values:
         return f"{subject}: not measured"
@@ -54,8 +69,8 @@ def as_text(outcome: Outcome) -> str:
     metrics = list(dict.fromkeys(metric for runs in outcome.samples.values() for metric in runs[0]))
     rows = [["", *(metric.name for metric in metrics)]]
     for side, runs in outcome.samples.items():
-        rows.append([side, *(_number(median(run[metric] for run in runs)) if metric in runs[0]
-                             else "" for metric in metrics)])
+        rows.append([side, *(_number(outcome.median(side, metric)) if metric in runs[0] else ""
+                             for metric in metrics)])
     widths = [max(len(cell) for cell in column) for column in zip(*rows)]
     for row in rows if metrics else []:
         cells = [cell.rjust(width) for cell, width in zip(row[1:], widths[1:])]
@@ -72,7 +87,8 @@ def as_json(outcome: Outcome) -> dict[str, object]:
         "samples": {side: [{metric.name: value for metric, value in run.items()} for run in runs]
                     for side, runs in outcome.samples.items()},
         "absent": outcome.absent,
-        "goals": [{"metric": goal.metric.name, "against": goal.against, "at_least": goal.at_least,
-                   "at_most": goal.at_most, "values": outcome.values(goal)}
+        "goals": [{"metric": goal.metric.name, "against": outcome.rival(goal) or goal.against,
+                   "at_least": goal.at_least, "at_most": goal.at_most,
+                   "values": outcome.values(goal)}
                   for goal in outcome.case.goals],
     }

@@ -4,11 +4,12 @@ import argparse
 import os
 import resource
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 START_SECONDS = 60
 STOP_SECONDS = 10
+TMPFS = Path("/dev/shm")
+SPARE_BYTES = 32 * 2**20
 
 Command = Sequence[object]
 
@@ -33,6 +36,13 @@ class Finished:
     output: str
     # Of the program and of every running server, for as long as the program ran.
     cpu_seconds: float
+
+
+@dataclass(frozen=True)
+class Watched:
+    output: str
+    # How many the program and every running server kept busy, start-up and exit aside.
+    cores: float
 
 
 @dataclass(frozen=True)
@@ -73,11 +83,25 @@ class Server:
 
     def stop(self) -> None:
         self.process.terminate()
+        self.process.send_signal(signal.SIGCONT)
         try:
             self.process.wait(STOP_SECONDS)
         except subprocess.TimeoutExpired:
-            self.process.kill()
-            self.process.wait()
+            pass
+        finally:
+            self.kill()
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+
+@dataclass(frozen=True)
+class Service:
+    """A server that is ready, and where its clients find it."""
+
+    server: Server
+    address: str
 
 
 def free_port() -> int:
@@ -113,6 +137,8 @@ class Rig:
         self._cleanup = cleanup
         self._folders: dict[Path, Path] = {}
         self._servers: list[Server] = []
+        self._kept: dict[Hashable, Service] = {}
+        self._wanted: set[Hashable] = set()
 
     def program(self, name: str) -> Path:
         """What was built from programs/NAME.cpp."""
@@ -121,28 +147,67 @@ class Rig:
             raise Unavailable(f"{path} is missing; build the target bench_programs")
         return path
 
-    def data_file(self, parent: Path = Path("/dev/shm")) -> Path:
-        """A file of `size_bytes` of random data that all runs share; on tmpfs by default."""
-        path = self._folder(parent) / "data.img"
+    def random_file(self, name: str, size_bytes: int, parent: Path = TMPFS) -> Path:
+        """Made on first use, and the same for all later runs."""
+        path = self._folder(parent) / name
         if not path.exists():
-            if shutil.disk_usage(parent).free < self.size_bytes + 2**24:
+            if shutil.disk_usage(parent).free < size_bytes + 2**24:
                 raise Unavailable(f"{parent} is too full; free some space or lower --size-mib")
             with path.open("wb") as file:
-                for _ in range(self.size_bytes >> 20):
+                for _ in range(size_bytes >> 20):
                     file.write(os.urandom(2**20))
                 file.flush()
                 os.fsync(file.fileno())
         return path
 
+    def data_file(self, parent: Path = TMPFS) -> Path:
+        """A file of `size_bytes` of random data that all runs share."""
+        return self.random_file("data.img", self.size_bytes, parent)
+
+    def spare_file(self, parent: Path = TMPFS) -> Path:
+        """A small file that any run may overwrite."""
+        return self.random_file("spare.img", SPARE_BYTES, parent)
+
     @contextmanager
     def one_run(self) -> Iterator[None]:
-        with tempfile.TemporaryDirectory(dir=self._folder(Path("/dev/shm"))) as scratch:
+        with tempfile.TemporaryDirectory(dir=self._folder(TMPFS)) as scratch:
             self.scratch = Path(scratch)
             try:
                 yield
             finally:
-                while self._servers:
-                    self._servers.pop().stop()
+                servers, self._servers = self._servers, []
+                # The newest first, and all of them even if one is interrupted.
+                with ExitStack() as ending:
+                    for server in servers:
+                        if any(server is kept.server for kept in self._kept.values()):
+                            ending.callback(server.process.send_signal, signal.SIGSTOP)
+                        else:
+                            ending.callback(server.stop)
+
+    def keep(self, key: Hashable, start: Callable[[], Service]) -> Service:
+        """A server that is slow to set up, for all runs that ask with this `key`.
+
+        It is suspended between them, so that one that spins takes nothing from the other sides.
+        """
+        self._wanted.add(key)
+        if key in self._kept:
+            self._kept[key].server.process.send_signal(signal.SIGCONT)
+            self._servers.append(self._kept[key].server)
+            return self._kept[key]
+        scratch, self.scratch = self.scratch, Path(tempfile.mkdtemp(dir=self._folder(TMPFS)))
+        try:
+            self._kept[key] = start()
+        finally:
+            self.scratch = scratch
+        self._cleanup.callback(self._kept[key].server.kill)
+        return self._kept[key]
+
+    def end_case(self, failed: bool) -> None:
+        """Ends the kept servers, except those that a good case used: the next may want them."""
+        for key in list(self._kept):
+            if failed or key not in self._wanted:
+                self._kept.pop(key).server.kill()
+        self._wanted.clear()
 
     def start(self, command: Command, cpu: int | None = None,
               env: Mapping[str, str] | None = None) -> Server:
@@ -155,8 +220,8 @@ class Rig:
         self._servers.append(Server(process, Path(log)))
         return self._servers[-1]
 
-    def run(self, command: Command, cpu: int | None = None,
-            env: Mapping[str, str] | None = None) -> Finished:
+    def run(self, command: Command, cpu: int | None = None, env: Mapping[str, str] | None = None,
+            patience_seconds: float = 300) -> Finished:
         """Runs a client to its end."""
         servers = [server for server in self._servers if server.process.poll() is None]
 
@@ -168,13 +233,33 @@ class Rig:
         try:
             done = subprocess.run(words, env=self._environment(env), cwd=self.scratch, text=True,
                                   stdin=subprocess.DEVNULL, capture_output=True, check=False,
-                                  timeout=2 * self.seconds + 300)
+                                  timeout=2 * self.seconds + patience_seconds)
         except subprocess.TimeoutExpired as error:
             raise Failed(f"{' '.join(words)} did not end") from error
         if done.returncode != 0:
             raise Failed(f"{' '.join(words)} ended with status {done.returncode}:\n"
                          f"{done.stdout}{done.stderr}")
         return Finished(done.stdout, cpu_seconds() - before)
+
+    def watch(self, command: Command, working: Callable[[Server], bool], cpu: int | None = None,
+              env: Mapping[str, str] | None = None) -> Watched:
+        """Lets a client work for `seconds`, and then has it report and end with SIGINT."""
+        client = self.start(command, cpu, env)
+        client.wait_until(lambda: working(client))
+        servers = [server for server in self._servers if server.process.poll() is None]
+        start, before = time.monotonic(), sum(server.cpu_seconds() for server in servers)
+        time.sleep(self.seconds)
+        cores = (sum(server.cpu_seconds() for server in servers) - before) / (
+            time.monotonic() - start)
+        ended_early = client.process.poll() is not None
+        client.process.send_signal(signal.SIGINT)
+        try:
+            status = client.process.wait(STOP_SECONDS)
+        except subprocess.TimeoutExpired as error:
+            raise Failed(f"{client.process.args!r} did not end") from error
+        if ended_early or status != 0:
+            raise Failed(f"{client.process.args!r} ended with status {status}:\n{client.output()}")
+        return Watched(client.output(), cores)
 
     def _folder(self, parent: Path) -> Path:
         if parent not in self._folders:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import ours
 import peers
+import spdk
 from model import BANDWIDTH, IOPS, LATENCY, Case, Goal, Measure, Sample
 from ours import Load
 from rig import Rig
@@ -24,55 +25,64 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def ram(transport: str, load: Load) -> Measure:
-    return lambda rig: ours.direct(rig, transport, f"ram:{rig.size_bytes}", load, rig.data_file())
+    return lambda rig: ours.on_ram(rig, transport, load, rig.data_file())
 
 
 def small_ram(rig: Rig) -> Sample:
-    content = rig.scratch / "small.img"
-    with rig.data_file().open("rb") as data:
-        content.write_bytes(data.read(SMALL_VOLUME_BYTES))
-    return ours.direct(rig, "tcp", f"ram:{SMALL_VOLUME_BYTES}", LARGE, content)
+    return ours.on_ram(rig, "tcp", LARGE, rig.random_file("small.img", SMALL_VOLUME_BYTES))
 
 
 def floor(program: str, mode: str, load: Load) -> Measure:
     return lambda rig: peers.floor(rig, program, mode, load)
 
 
+def over_tcp(load: Load, with_io_demo: bool) -> dict[str, Measure]:
+    sides: dict[str, Measure] = {"SPDK": lambda rig: spdk.nvme_tcp(rig, load)}
+    if with_io_demo:
+        sides["io_demo"] = lambda rig: peers.io_demo(rig, load)
+    return sides | {"plain TCP": floor("tcp_floor", "write" if load.writes else "read", load)}
+
+
 def on_real_disk(name: str, title: str, load: Load) -> Case:
-    def through_target(rig: Rig) -> Sample:
-        path = rig.data_file(rig.options.disk_folder)
-        return ours.direct(rig, "shm", f"file:{path},direct", load, path)
+    def fio(batch: int) -> Measure:
+        return lambda rig: peers.fio(rig, rig.data_file(rig.options.disk_folder), load, batch)
 
-    return Case(name, title, through_target,
-                {"fio": lambda rig: peers.fio(rig, rig.data_file(rig.options.disk_folder), load)},
-                [Goal(IOPS, "fio", at_least=0.9)])
+    # Which is faster depends on the disk and on the size of a request.
+    sides = {"fio, in batches": fio(load.depth), "fio, one by one": fio(1)}
+    return Case(name, title, lambda rig: ours.on_disk(rig, "shm", load, rig.options.disk_folder),
+                sides, [Goal(IOPS, tuple(sides), at_least=0.9)], headline=True)
 
 
+CACHED_PEERS: dict[str, Measure] = {
+    "iperf3": lambda rig: peers.iperf3(rig, LARGE, zero_copy=False),
+    "iperf3 --zerocopy": lambda rig: peers.iperf3(rig, LARGE, zero_copy=True),
+    "io_demo": lambda rig: peers.io_demo(rig, LARGE),
+}
+
+# Cases that can share their kept servers follow each other.
 CASES = [
-    Case("tcp-read", "tcp, RAM, 4 KiB random read, depth 32", ram("tcp", READ),
-         {"io_demo": lambda rig: peers.io_demo(rig, READ),
-          "plain TCP": floor("tcp_floor", "read", READ)},
-         [Goal(IOPS, "io_demo", at_least=2.5), Goal(IOPS, "plain TCP")]),
     Case("tcp-write", "tcp, RAM, 4 KiB random write, depth 32", ram("tcp", WRITE),
-         {"plain TCP": floor("tcp_floor", "write", WRITE)},
-         [Goal(IOPS, "plain TCP")]),
+         over_tcp(WRITE, with_io_demo=False),
+         [Goal(IOPS, "SPDK", at_least=2), Goal(IOPS, "plain TCP")], headline=True),
+    Case("tcp-read", "tcp, RAM, 4 KiB random read, depth 32", ram("tcp", READ),
+         over_tcp(READ, with_io_demo=True),
+         [Goal(IOPS, "SPDK", at_least=2), Goal(IOPS, "io_demo"), Goal(IOPS, "plain TCP")],
+         headline=True),
     Case("tcp-latency", "tcp, RAM, 4 KiB random read, depth 1", ram("tcp", ONE),
-         {"io_demo": lambda rig: peers.io_demo(rig, ONE),
-          "plain TCP": floor("tcp_floor", "read", ONE)},
-         [Goal(LATENCY, "io_demo", at_most=1), Goal(LATENCY, "plain TCP")]),
+         over_tcp(ONE, with_io_demo=True),
+         [Goal(LATENCY, "SPDK", at_most=0.5), Goal(LATENCY, "io_demo", at_most=1),
+          Goal(LATENCY, "plain TCP")], headline=True),
     Case("tcp-large", "tcp, RAM, 1 MiB random read, depth 4", ram("tcp", LARGE),
-         {"plain TCP": floor("tcp_floor", "read", LARGE)},
-         [Goal(BANDWIDTH, "plain TCP")]),
+         over_tcp(LARGE, with_io_demo=False),
+         [Goal(BANDWIDTH, "SPDK", at_least=1.5), Goal(BANDWIDTH, "plain TCP")], headline=True),
     Case("tcp-large-cached", "tcp, 4 MiB of RAM, 1 MiB random read, depth 4", small_ram,
-         {"iperf3": lambda rig: peers.iperf3(rig, LARGE),
-          "io_demo": lambda rig: peers.io_demo(rig, LARGE)},
-         [Goal(BANDWIDTH, "iperf3", at_least=1), Goal(BANDWIDTH, "io_demo", at_least=1)]),
+         CACHED_PEERS, [Goal(BANDWIDTH, tuple(CACHED_PEERS), at_least=1)], headline=True),
     Case("shm-read", "shm, RAM, 4 KiB random read, depth 32", ram("shm", READ),
          {"memcpy": floor("memory_floor", "copy", READ)},
-         [Goal(IOPS, "memcpy", at_least=0.6), Goal(IOPS, "memcpy", at_least=0.85)]),
+         [Goal(IOPS, "memcpy", at_least=0.85)], headline=True),
     Case("shm-latency", "shm, RAM, 4 KiB random read, depth 1", ram("shm", ONE),
          {"copy and round trip": floor("memory_floor", "round-trip", ONE)},
-         [Goal(LATENCY, "copy and round trip", at_most=1.5)]),
+         [Goal(LATENCY, "copy and round trip", at_most=1.5)], headline=True),
     on_real_disk("file-read", "shm, direct file on disk, 4 KiB random read, depth 32", READ),
     on_real_disk("file-large", "shm, direct file on disk, 1 MiB random read, depth 4", LARGE),
 ]

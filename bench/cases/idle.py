@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import ours
+import spdk
 from model import Case, Goal, Measure, Metric, Sample
 from rig import Failed, Rig, Server
 
@@ -26,13 +27,17 @@ def resident_mib(server: Server, aside: tuple[str, ...]) -> float:
     return total_kib / 1024
 
 
-def watch(rig: Rig, servers: dict[str, Server]) -> Sample:
+def cpu_shares(rig: Rig, servers: dict[str, Server]) -> Sample:
     time.sleep(SETTLE_SECONDS)
     start = time.monotonic()
     before = {name: server.cpu_seconds() for name, server in servers.items()}
     time.sleep(rig.seconds)
-    sample = {CPU_SHARE[name]: 100 * (server.cpu_seconds() - before[name])
-              / (time.monotonic() - start) for name, server in servers.items()}
+    return {CPU_SHARE[name]: 100 * (server.cpu_seconds() - before[name])
+            / (time.monotonic() - start) for name, server in servers.items()}
+
+
+def watch(rig: Rig, servers: dict[str, Server]) -> Sample:
+    sample = dict(cpu_shares(rig, servers))
     volume_and_client = (str(rig.data_file()), "farblock-copy")
     return sample | {MEMORY[name]: resident_mib(server, volume_and_client)
                      for name, server in servers.items()}
@@ -54,9 +59,15 @@ def idle(transport: str, after_load: bool) -> Measure:
             sample = watch(rig, {"target": target.server, "bridge": bridge.server})
             if client.process.poll() is not None:
                 raise Failed(f"the client did not stay attached:\n{client.output()}")
+        ours.verify_bridged(rig, transport, ours.Load())
         return sample
 
     return measure
+
+
+def spdk_polling(rig: Rig) -> Sample:
+    """Its default. It has filled its disk, and has no client any more."""
+    return cpu_shares(rig, {"target": spdk.target(rig, spdk.best_settings(ours.Load())).server})
 
 
 GOALS = [*(Goal(metric, at_most=1) for metric in CPU_SHARE.values()),
@@ -64,6 +75,8 @@ GOALS = [*(Goal(metric, at_most=1) for metric in CPU_SHARE.values()),
 
 CASES = [
     Case("idle", "bridge and tcp, attached and idle", idle("tcp", False), {}, GOALS),
-    Case("idle-after-tcp", "bridge and tcp, idle after load", idle("tcp", True), {}, GOALS),
-    Case("idle-after-shm", "bridge and shm, idle after load", idle("shm", True), {}, GOALS),
+    Case("idle-after-tcp", "bridge and tcp, idle after load", idle("tcp", True),
+         {"SPDK": spdk_polling}, GOALS, headline=True),
+    Case("idle-after-shm", "bridge and shm, idle after load", idle("shm", True), {}, GOALS,
+         headline=True),
 ]

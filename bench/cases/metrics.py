@@ -53,6 +53,7 @@ def read_load(through_bridge: bool, metered: bool) -> Measure:
                 over.set()
         if metered and rig.seconds > 2 * SCRAPE_SECONDS and rounds.result() == 0:
             raise Failed("the metrics were never scraped")
+        ours.verify(rig, address, Load())
         return sample
 
     return measure

@@ -3,6 +3,7 @@
 import json
 import re
 
+import ours
 from model import BANDWIDTH, IOPS, Case, Goal, Measure, Sample, throughput
 from ours import Load
 from rig import Failed, Rig, need
@@ -27,6 +28,7 @@ def ram(transport: str, load: Load, keyed: bool) -> Measure:
                  "--io-size", load.io_bytes, "--json", *key]
         done = rig.run([*bench, "--seconds", rig.seconds, "--cpu", rig.client_cpu])
         rig.run([*bench, "--seconds", 0.2, "--storage-plain-content", rig.data_file()])
+        ours.verify(rig, address, load, *key)
         report = json.loads(done.output)
         return throughput(report["iops"], load.io_bytes, load.depth, done.cpu_seconds,
                           report["operations"])
