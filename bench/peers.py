@@ -7,6 +7,7 @@ import re
 import subprocess
 from functools import cache
 from pathlib import Path
+from statistics import mean
 
 from model import Sample, throughput
 from ours import Load
@@ -35,16 +36,15 @@ def io_demo(rig: Rig, load: Load) -> Sample:
     common = [need("io_demo", "ucx-utils"), "-A", "-p", port, "-k", load.io_bytes,
               "-d", f"{load.io_bytes}:{load.io_bytes}"]
     rig.start(common, rig.server_cpu, env).wait_for_port(port)
-    # It reports whole intervals only, so it gets a little time to end the last.
-    done = rig.run([*common, "-o", "read", "-w", load.depth, "-a", load.depth, "-i", 0,
-                    "-P", rig.seconds, "-l", f"{rig.seconds + 0.05}s", "127.0.0.1"],
-                   rig.client_cpu, env)
-    found = re.search(r"\| read ([\d.e+]+) MBs .*? total:(\d+)", done.output)
-    if not found:
+    # It reports whole intervals only, and the first, in which it warms up, is left out.
+    done = rig.watch([*common, "-o", "read", "-w", load.depth, "-a", load.depth, "-i", 0,
+                      "-P", rig.seconds / 8, "127.0.0.1"],
+                     lambda client: " MBs " in client.output(), rig.client_cpu, env, status=255)
+    rates = [float(rate) for rate in re.findall(r"\| read ([\d.e+]+) MBs", done.output)[1:]]
+    if not rates:
         raise Failed(f"io_demo printed no result:\n{done.output}")
-    iops = float(found[1]) * 2**20 / load.io_bytes
-    return throughput(iops, load.io_bytes, load.depth, done.cpu_seconds,
-                      iops * (rig.seconds + 0.05))
+    iops = mean(rates) * 2**20 / load.io_bytes
+    return throughput(iops, load.io_bytes, load.depth, done.cores, iops)
 
 
 def iperf3(rig: Rig, load: Load, zero_copy: bool) -> Sample:

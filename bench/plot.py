@@ -1,5 +1,6 @@
 """Latency against throughput, as SVG: a panel for each Case.panel, and a line for each side."""
 
+import re
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -54,7 +55,7 @@ def draw(outcomes: Sequence[Outcome], path: Path) -> None:
         "set ylabel 'mean latency, µs'",
         "set xrange [0:*]",
         "set logscale y",
-        "set grid linecolor '#dddddd' dashtype solid",
+        "set grid linecolor '#dddddd'",
         "set border 3",
         "set tics nomirror",
         # The same room for every key, so that the panels line up.
@@ -67,7 +68,8 @@ def draw(outcomes: Sequence[Outcome], path: Path) -> None:
                           capture_output=True, encoding="utf-8", check=False)
     if done.returncode != 0:
         raise Failed(f"gnuplot ended with status {done.returncode}:\n{done.stderr}")
+    without_empty_groups = re.sub(r"<g [^>]*>\s*</g>\n", "", done.stdout)
     try:
-        path.write_text(done.stdout, encoding="utf-8")
+        path.write_text(without_empty_groups, encoding="utf-8")
     except OSError as error:
         raise Failed(f"cannot write {path}: {error.strerror}") from error

@@ -242,8 +242,8 @@ class Rig:
         return Finished(done.stdout, cpu_seconds() - before)
 
     def watch(self, command: Command, working: Callable[[Server], bool], cpu: int | None = None,
-              env: Mapping[str, str] | None = None) -> Watched:
-        """Lets a client work for `seconds`, and then has it report and end with SIGINT."""
+              env: Mapping[str, str] | None = None, status: int = 0) -> Watched:
+        """Lets a client work for `seconds`, then sends SIGINT, on which it ends with `status`."""
         client = self.start(command, cpu, env)
         client.wait_until(lambda: working(client))
         servers = [server for server in self._servers if server.process.poll() is None]
@@ -254,11 +254,11 @@ class Rig:
         ended_early = client.process.poll() is not None
         client.process.send_signal(signal.SIGINT)
         try:
-            status = client.process.wait(STOP_SECONDS)
+            got = client.process.wait(STOP_SECONDS)
         except subprocess.TimeoutExpired as error:
             raise Failed(f"{client.process.args!r} did not end") from error
-        if ended_early or status != 0:
-            raise Failed(f"{client.process.args!r} ended with status {status}:\n{client.output()}")
+        if ended_early or got != status:
+            raise Failed(f"{client.process.args!r} ended with status {got}:\n{client.output()}")
         return Watched(client.output(), cores)
 
     def _folder(self, parent: Path) -> Path:

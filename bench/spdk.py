@@ -46,7 +46,7 @@ def best_settings(load: Load) -> Settings:
     The shared buffers are not used with `zcopy`.
     """
     if load.writes:
-        # Fewer completions for each poll help too, but by less, and the gains do not add up.
+        # Fewer completions for each poll help less than the larger capsule, and not on top of it.
         return Settings(zero_copy_send=False, in_capsule_bytes=8192)
     return Settings(zero_copy_send=load.io_bytes < MIB)
 

@@ -25,9 +25,9 @@ def bridged(load: Load) -> Case:
     return Case(f"curve-bridge-{load.depth}",
                 f"bridge, shm, file on tmpfs, 4 KiB random read, depth {load.depth}",
                 through_bridge("shm", load),
-                {"farblock over tcp": through_bridge("tcp", load),
-                 "qemu-storage-daemon": on_file(load, "native"),
-                 "qemu-storage-daemon to nbdkit": on_nbdkit(load, threads=1)},
+                {"qemu-storage-daemon": on_file(load, "native"),
+                 "qemu-storage-daemon to nbdkit": on_nbdkit(load, threads=1),
+                 "farblock over tcp": through_bridge("tcp", load)},
                 [], on_request=True, panel="Bridge, file on tmpfs, blkio-bench")
 
 
