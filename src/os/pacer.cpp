@@ -2,12 +2,16 @@
 #include "os/pacer.h"
 
 #include <sched.h>
+#include <sys/resource.h>
+
+#include <utility>
 
 namespace farblock::os {
 namespace {
 
 constexpr Duration kYieldEvery = std::chrono::microseconds(10);
-// A yield that finds nobody else is one system call; one that does is two context switches.
+// A yield that lets another thread run takes at least this. In a virtual machine, so can one that
+// does not.
 constexpr Duration kSwitchTakes = std::chrono::nanoseconds(1500);
 constexpr std::uint32_t kYieldsAfterSharing = 64;
 
@@ -20,12 +24,19 @@ bool Pacer::look() {
   if (shared_for_ == 0 && start - last_yield_ < kYieldEvery) return false;
   sched_yield();
   last_yield_ = now();
-  if (last_yield_ - start >= kSwitchTakes) {
+  if (shared_for_ > 0) --shared_for_;
+  if (shared_for_ < kYieldsAfterSharing / 2 && last_yield_ - start >= kSwitchTakes &&
+      was_switched_out()) {
     shared_for_ = kYieldsAfterSharing;
-  } else if (shared_for_ > 0) {
-    --shared_for_;
   }
   return false;
+}
+
+// Since this was last asked.
+bool Pacer::was_switched_out() {
+  rusage usage{};
+  return getrusage(RUSAGE_THREAD, &usage) != 0 ||
+         std::exchange(switches_, usage.ru_nivcsw) != usage.ru_nivcsw;
 }
 
 }  // namespace farblock::os

@@ -43,9 +43,11 @@ class Pacer {
   static constexpr std::uint32_t kSpinsPerLook = 32;
 
   bool look();
+  bool was_switched_out();
 
   std::uint32_t misses_ = 0;
   std::uint32_t shared_for_ = 0;  // Yields left before the core counts as ours alone.
+  long switches_ = 0;
   TimePoint idle_since_;
   TimePoint last_yield_;
 };
