@@ -1,5 +1,6 @@
 // Endpoint's calls, passed to the parts of its Connection.
 #include "fabric/connection.h"
+#include "fabric/op_shortcuts.h"
 
 namespace farblock::fabric {
 
@@ -35,12 +36,12 @@ Errc Endpoint::receive_tagged(std::uint64_t tag, std::uint64_t mask, Slices buff
 Errc Endpoint::cancel_receive(std::uint64_t context) { return self(this).inbox.cancel(context); }
 
 Errc Endpoint::send_active(std::span<const std::byte> header, Slices payload, Post post) {
-  return self(this).ops.post({OpKind::kActive, post, payload, header});
+  return self(this).ops.post_active(header, payload, post);
 }
 
 Errc Endpoint::write(Slices source, const RemoteRegion& region, std::uint64_t offset_bytes,
                      Post post) {
-  return self(this).ops.post({OpKind::kWrite, post, source, {}, &region, offset_bytes});
+  return self(this).ops.post_write(source, region, offset_bytes, post);
 }
 
 Errc Endpoint::write_with_immediate(Slices source, const RemoteRegion& region,

@@ -36,9 +36,14 @@ class Keys {
 
   /// The key's entry, which lasts until release(). Asks the owner if need be.
   CachedKey& acquire(const RemoteRegion::Key& key) {
-    CachedKey& entry = last_ != nullptr && last_->key == key ? *last_ : find_or_ask(key);
+    CachedKey& entry = last_used(key) != nullptr ? *last_ : find_or_ask(key);
     ++entry.users;
     return entry;
+  }
+
+  /// Null unless `key` is the one that was looked up last.
+  [[nodiscard]] CachedKey* last_used(const RemoteRegion::Key& key) const {
+    return last_ != nullptr && last_->key == key ? last_ : nullptr;
   }
 
   void release(CachedKey& entry) {

@@ -48,11 +48,16 @@ Errc OpQueue::validate(const OpRequest& request, std::uint64_t& size_bytes) cons
                                                                               : Errc::kOutOfRange;
 }
 
+bool OpQueue::has_room() const { return tail_ - head_ + connection_.offers.slots() < depth_; }
+
 Errc OpQueue::post(const OpRequest& request) {
-  if (!connection_.takes_posts()) return Errc::kDisconnected;
+  return connection_.takes_posts() ? enqueue(request) : Errc::kDisconnected;
+}
+
+Errc OpQueue::enqueue(const OpRequest& request) {
   std::uint64_t size_bytes = 0;
   if (const Errc status = validate(request, size_bytes); status != Errc::kOk) return status;
-  if (tail_ - head_ + connection_.offers.slots() >= depth_) return Errc::kQueueFull;
+  if (!has_room()) return Errc::kQueueFull;
 
   const std::uint64_t sequence = tail_++;
   Op& op = at(sequence);

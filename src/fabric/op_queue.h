@@ -49,6 +49,10 @@ class OpQueue {
   void start(std::uint32_t credit_bytes);
 
   Errc post(const OpRequest& request);
+  // The same for these two kinds, but faster. In op_shortcuts.h.
+  inline Errc post_active(Bytes header, std::span<const Slice> payload, Post post);
+  inline Errc post_write(std::span<const Slice> source, const RemoteRegion& region,
+                         std::uint64_t offset_bytes, Post post);
   /// Starts what was waiting for the link, a key, credit or a fence.
   void pump();
 
@@ -86,6 +90,15 @@ class OpQueue {
   Op& at(std::uint64_t sequence) { return ops_[sequence & mask_]; }
   [[nodiscard]] WorkId next_id() const { return WorkId{next_ << 1 | 1}; }
   [[nodiscard]] Errc validate(const OpRequest& request, std::uint64_t& size_bytes) const;
+  [[nodiscard]] bool has_room() const;
+  Errc enqueue(const OpRequest& request);
+
+  [[nodiscard]] inline bool is_clear_for(Post post) const;
+  inline bool send_header_at_once(Bytes header, Post post);
+  inline bool write_at_once(const Slice& source, const RemoteRegion& region,
+                            std::uint64_t offset_bytes, Post post);
+  inline void note_started(OpKind kind, Post post, std::uint64_t size_bytes, CachedKey* key,
+                           Posted posted);
 
   // These work on the operation `next_`. False: it has to wait, and they are called again.
   bool start_next();
