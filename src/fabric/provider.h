@@ -46,6 +46,8 @@ class Registration {
   bool usable_locally = true;
   /// Peers' writes may leave its pages clean, so the core dirties them before a sync.
   bool bypasses_page_tables = false;
+  /// Set by the core; see fabric/late_reads.h.
+  bool allows_late_reads = false;
 };
 
 namespace detail {

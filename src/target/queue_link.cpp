@@ -5,7 +5,9 @@
 #include <bit>
 #include <cstring>
 
+#include "os/cache.h"
 #include "os/error.h"
+#include "volume/mapped_file.h"
 
 namespace farblock::target {
 namespace {
@@ -19,6 +21,12 @@ constexpr std::uint32_t kEndpointDepthOnShm = 128;
 // After these, a queue's failures are logged ever more rarely.
 constexpr std::uint64_t kFailuresLogged = 16;
 
+bool is_on_shm(const Port& port) { return port.fabric->domain().scheme() == "shm"; }
+
+bool copies_with_the_processor(const Port& port) {
+  return is_on_shm(port) || port.fabric->domain().scheme() == "tcp";
+}
+
 }  // namespace
 
 QueueLink::QueueLink(Worker& worker, Port& port, LinkId id, Admission admission,
@@ -28,6 +36,7 @@ QueueLink::QueueLink(Worker& worker, Port& port, LinkId id, Admission admission,
       id_(id),
       admission_(std::move(admission)),
       bounds_{0, admission_.volume->volume->info().block_size_bytes, admission_.writable},
+      mapped_file_(admission_.volume->volume->mapped_file()),
       share_(std::move(share)),
       tally_(admission_.volume->tally(id.worker)),
       pass_(std::move(pass)),
@@ -44,14 +53,18 @@ void QueueLink::take_extent() {
   const ServedVolume::Extent& extent = admission_.volume->extent();
   bounds_.size_bytes = extent.size_bytes;
   if (!extent.regions.empty()) ram_ = &extent.regions[port_.domain_index];
+  if (mapped_file_ != nullptr) {
+    copied_from_ = mapped_file_->bytes();
+  } else if (ram_ != nullptr && copies_with_the_processor(port_)) {
+    copied_from_ = {ram_->data(), extent.size_bytes};
+  }
 }
 
 void QueueLink::accept(fabric::Request& request) {
   protocol::Hello hello;
   hello.role = static_cast<std::uint16_t>(protocol::Role::kQueue);
-  const bool on_shm = port_.fabric->domain().scheme() == "shm";
-  const auto depth =
-      std::min<std::uint32_t>(4 * ops_.size() + 16, on_shm ? kEndpointDepthOnShm : kEndpointDepth);
+  const auto depth = std::min<std::uint32_t>(
+      4 * ops_.size() + 16, is_on_shm(port_) ? kEndpointDepthOnShm : kEndpointDepth);
   const auto endpoint = request.accept(*this, {.private_data = bytes_of(hello),
                                                .depth = depth,
                                                .timeout = worker_.settings().silence_timeout});
@@ -85,7 +98,9 @@ void QueueLink::on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& mess
   }
   if (op.result != Errc::kOk) return make_ready(op, Stage::kRespond);
   if (op.wire.kind == Kind::kWrite && !payload.empty()) return take_inline_data(op, payload);
+  const bool first = ready_.empty();
   make_ready(op, Stage::kNew);
+  if (first) prefetch_next();
 }
 
 void QueueLink::name_region(Bytes header) {
@@ -131,7 +146,7 @@ void QueueLink::take_inline_data(Op& op, Bytes data) {
     op.result = Errc::kInvalidArgument;
     make_ready(op, Stage::kRespond);
   } else if (ram_ != nullptr) {
-    std::memcpy(ram_->data() + op.wire.offset_bytes, data.data(), data.size());
+    os::copy_to_cold(ram_->data() + op.wire.offset_bytes, data);
     make_ready(op, Stage::kRespond);
   } else if (starved_.empty() && take_staging(op)) {
     std::memcpy(op.only_piece.iov_base, data.data(), data.size());

@@ -116,11 +116,14 @@ class QueueLink final : private fabric::Handler {
   void activate();
   bool step(Op& op);
   bool begin(Op& op);
-  void look_ahead(unsigned pages) const;
+  // More at a time only waits for memory, which the processor's own prefetcher does as well.
+  void prefetch_next(std::size_t most_bytes = 1024) const;
+  void look_up_pages() const;
   bool borrow(Op& op);
   Errc give_back(std::span<const protocol::Segment> segments);
   bool take_staging(Op& op);
   void drop_staging(Op& op);
+  bool read_in_place(Op& op);
   void begin_staged(Op& op);
   void start_on_volume(Op& op);
   void judge_sync(Op& op);
@@ -139,6 +142,8 @@ class QueueLink final : private fabric::Handler {
   const Admission admission_;
   protocol::Bounds bounds_;
   const fabric::Region* ram_ = nullptr;  // Null unless the volume is in RAM.
+  volume::MappedFile* const mapped_file_;
+  Bytes copied_from_;  // The volume's bytes, if it is this thread that copies them.
   const std::shared_ptr<Share> share_;
   os::IoTally& tally_;
   os::Sampler sampler_;

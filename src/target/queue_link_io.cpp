@@ -1,12 +1,16 @@
 // A request's way: between the initiator's memory and the volume, and on to its response.
 //
 // Data takes the shortest of three paths. It moves straight to and from a RAM volume's memory; or
-// the volume works on the initiator's memory, borrowed; or it passes through staging memory.
+// the volume works on the initiator's memory, borrowed; or it passes through staging memory. On the
+// last two, a file in RAM is read here and now, through its mapping.
 #include <algorithm>
+#include <bit>
 
+#include "os/cache.h"
 #include "os/error.h"
 #include "target/queue_link.h"
 #include "target/registry.h"
+#include "volume/mapped_file.h"
 
 namespace farblock::target {
 namespace {
@@ -14,13 +18,10 @@ namespace {
 using protocol::Kind;
 
 // The initiator gets to work on the first responses of a batch while we are at the rest.
-constexpr unsigned kStepsPerSubmit = 16;
-// The start of the next copy's source is fetched ahead. More than this only waits for memory, which
-// the processor's own prefetcher does as well during the copy.
-constexpr std::size_t kPrefetchBytes = 1024;
-constexpr std::size_t kLineBytes = 64;
-// The pages of this many requests are looked up at once, so that the misses overlap.
-constexpr unsigned kPagesAhead = 8;
+// This many of 4 KiB, with their heads, fill one TCP packet of the largest size.
+constexpr unsigned kStepsPerSubmit = 15;
+// Half of the next copy's prefetch is issued before this copy, and the rest after it.
+constexpr std::size_t kEarlyPrefetchBytes = 512;
 
 constexpr volume::Operation operation_of(Kind kind) {
   switch (kind) {
@@ -53,13 +54,16 @@ bool QueueLink::advance() {
     ++steps;
   }
   while (!ready_.empty()) {
+    if (!copied_from_.empty() && steps % kStepsPerSubmit == 0) look_up_pages();
     Op& op = ready_.pop();
-    if (ram_ != nullptr) look_ahead(steps % kPagesAhead == 0 ? kPagesAhead : 0);
+    prefetch_next(kEarlyPrefetchBytes);
     if (!step(op)) {
       if (open_) ready_.push_front(op);
       break;
     }
     if (++steps % kStepsPerSubmit == 0) port_.fabric->submit();
+    // The disk starts on the first requests while we prepare the others.
+    if (std::has_single_bit(steps)) worker_.submit_to_volumes();
   }
   if (steps != 0 || !ready_.empty()) port_.fabric->submit();
   if (steps != 0) worker_.wake(port_);
@@ -69,27 +73,31 @@ bool QueueLink::advance() {
   return steps != 0;
 }
 
-void QueueLink::look_ahead(unsigned pages) const {
-  const auto prefetch = [this](const Op& op, std::size_t most_bytes) {
-    if (op.stage != Stage::kNew || op.remote.empty()) return;
-    const std::byte* const start = ram_->data() + op.wire.offset_bytes;
-    const std::size_t size_bytes = std::min<std::size_t>(op.wire.length_bytes, most_bytes);
-    for (std::size_t at = 0; at < size_bytes; at += kLineBytes) {
-      __builtin_prefetch(start + at, 0, 2);
-      asm volatile("");  // GCC drops the call of a function that only prefetches.
-    }
-  };
-  if (ready_.empty()) return;
-  for (const Op* op = &ready_.front(); op != nullptr && pages > 0; op = op->behind, --pages) {
-    prefetch(*op, kLineBytes);
+// Those of a whole batch at once, so that the misses in the page tables overlap.
+void QueueLink::look_up_pages() const {
+  const Op* op = &ready_.front();
+  for (unsigned left = kStepsPerSubmit; left > 0 && (op = op->behind) != nullptr; --left) {
+    const std::uint64_t offset_bytes = op->wire.offset_bytes;
+    if (offset_bytes < copied_from_.size()) os::prefetch_line(&copied_from_[offset_bytes]);
   }
-  prefetch(ready_.front(), kPrefetchBytes);
+}
+
+void QueueLink::prefetch_next(std::size_t most_bytes) const {
+  if (copied_from_.empty() || ready_.empty() || ready_.front().stage != Stage::kNew) return;
+  const protocol::Request& next = ready_.front().wire;
+  const std::size_t size_bytes = std::min<std::uint64_t>(next.length_bytes, most_bytes);
+  if (within(next.offset_bytes, size_bytes, copied_from_.size())) {
+    os::prefetch_range(copied_from_.data() + next.offset_bytes, size_bytes);
+  }
 }
 
 bool QueueLink::step(Op& op) {
   switch (op.stage) {
     case Stage::kNew: return begin(op);
-    case Stage::kPush: return post_transfers(op) && respond(op);
+    case Stage::kPush:
+      if (!post_transfers(op)) return false;
+      prefetch_next();
+      return respond(op);
     case Stage::kPull:
       if (!post_transfers(op)) return false;
       op.stage = Stage::kPulling;
@@ -107,9 +115,13 @@ bool QueueLink::begin(Op& op) {
     op.stage = reads ? Stage::kPush : Stage::kPull;
     return step(op);
   }
-  if (op.remote.empty() || (may_borrow_ && borrow(op))) {
+  if (op.remote.empty()) {
+    start_on_volume(op);
+  } else if (may_borrow_ && borrow(op)) {
+    if (read_in_place(op)) return step(op);
     start_on_volume(op);
   } else if (starved_.empty() && take_staging(op)) {
+    if (read_in_place(op)) return step(op);
     begin_staged(op);
   } else {
     starved_.push(op);
@@ -168,6 +180,20 @@ bool QueueLink::is_kept_waiting() {
 void QueueLink::take_loan(std::unique_ptr<Pool> reserve) {
   share_->lend(std::move(reserve));
   worker_.wake(port_);
+}
+
+bool QueueLink::read_in_place(Op& op) {
+  if (mapped_file_ == nullptr || op.wire.kind != Kind::kRead ||
+      !mapped_file_->read(op.wire.offset_bytes, op.wire.length_bytes, op.segments)) {
+    return false;
+  }
+  op.stage = Stage::kPush;
+  if (std::exchange(op.borrows, false)) {
+    op.result = give_back(op.remote);
+    op.stage = Stage::kRespond;
+    prefetch_next();
+  }
+  return true;
 }
 
 void QueueLink::begin_staged(Op& op) {

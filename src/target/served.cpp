@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "fabric/late_reads.h"
 #include "os/error.h"
 #include "target/share.h"
 
@@ -41,6 +42,7 @@ Result<> ServedVolume::catch_up() {
     if (pins_pages(domain)) volume->keep_pages();
     auto region = domain.register_memory(memory);
     FARBLOCK_TRY(region);
+    fabric::allow_late_reads(*region);  // The read is still in flight for its initiator.
     grown.regions.push_back(std::move(*region));
     grown.size_bytes = std::min<std::uint64_t>(grown.size_bytes, memory.size());
   }

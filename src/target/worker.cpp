@@ -115,11 +115,14 @@ bool Worker::advance() {
     if (link->stays_active()) active_[kept++] = link;
   }
   active_.resize(kept);
-  if (std::exchange(unsubmitted_, false)) {
-    volumes_->submit();
-    loop_->wake(*this);
-  }
+  submit_to_volumes();
   return worked;
+}
+
+void Worker::submit_to_volumes() {
+  if (!std::exchange(unsubmitted_, false)) return;
+  volumes_->submit();
+  loop_->wake(*this);
 }
 
 void Worker::start_on_volume(volume::Volume& volume, volume::Request& request) {

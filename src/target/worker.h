@@ -92,6 +92,7 @@ class Worker final : private os::Source {
   Staging& staging() { return pool_->staging; }
   Lender& lender() { return lender_; }
   void start_on_volume(volume::Volume& volume, volume::Request& request);
+  void submit_to_volumes();
   /// Has QueueLink::advance() called after each poll, for as long as it is busy.
   void activate(QueueLink& link) { active_.push_back(&link); }
   /// After a post to one of the port's endpoints.

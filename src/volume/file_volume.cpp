@@ -2,8 +2,7 @@
 //
 // - On tmpfs, reads and writes are made in place; io_uring would pass each to a kernel thread.
 // - Writes to a file's page cache go to one thread. io_uring would do the same, but picks the
-// thread
-//   by a hash of the file, so a file that hangs could hold up another.
+//   thread by a hash of the file, so a file that hangs could hold up another.
 // - Other transfers go to the worker's io_uring, which serves cached pages at once.
 // - The volume's crew of threads does the rest, and redoes what io_uring left unfinished.
 // - Syncs run one at a time, each for all the requests that wait. Linux reports a failure to only
@@ -17,6 +16,7 @@
 #include "volume/failure_log.h"
 #include "volume/file.h"
 #include "volume/kinds.h"
+#include "volume/mapped_file.h"
 #include "volume/ring.h"
 
 namespace farblock::volume {
@@ -31,6 +31,7 @@ class FileVolume final : public RingVolume {
   FileVolume(File file, std::string path, LogCallback sink)
       : file_(std::move(file)),
         size_bytes_(file_.info().size_bytes),
+        mapped_(file_.in_memory() ? MappedFile::create(file_.fd(), size_bytes_) : nullptr),
         failures_(std::move(path), std::move(sink)) {}
 
   Result<> start() {
@@ -52,6 +53,8 @@ class FileVolume final : public RingVolume {
   [[nodiscard]] std::uint64_t failed_syncs() const override { return failed_syncs_; }
   [[nodiscard]] int fd() const override { return file_.fd(); }
   [[nodiscard]] std::uint64_t size_bytes() const override { return size_bytes_; }
+
+  [[nodiscard]] MappedFile* mapped_file() override { return mapped_.get(); }
 
   void watch_syncs(const std::function<void(std::uint64_t)>& on_failure) override {
     const std::lock_guard lock(sync_mutex_);
@@ -117,6 +120,10 @@ class FileVolume final : public RingVolume {
       case Operation::kWriteZeroes: result = judge("zero", file_.write_zeroes(request)); break;
       case Operation::kFlush: break;
     }
+    if (mapped_ && (request.operation == Operation::kDiscard ||
+                    request.operation == Operation::kWriteZeroes)) {
+      mapped_->forget(request.offset_bytes, request.length_bytes);
+    }
     if (result == Errc::kOk && needs_sync(request)) return syncer_->add(request);
     request.queue->finish_remotely(request, result);
   }
@@ -141,6 +148,7 @@ class FileVolume final : public RingVolume {
 
   const File file_;
   std::atomic<std::uint64_t> size_bytes_;
+  const std::unique_ptr<MappedFile> mapped_;
   FailureLog failures_;
   std::atomic<std::uint64_t> failed_syncs_{0};
   std::mutex growth_mutex_;

@@ -38,6 +38,7 @@ enum class Operation : std::uint8_t {
 };
 
 class Cluster;
+class MappedFile;
 class Queue;
 class Volume;
 
@@ -80,6 +81,10 @@ class Volume {
   /// A RAM volume's bytes, which callers may read and write in place, with no queue; otherwise
   /// empty. Page-aligned. After grow() it is longer, and starts at the same address.
   [[nodiscard]] virtual std::span<std::byte> memory() { return {}; }
+
+  /// Null unless it is a file in RAM, which callers may try to read through this, with no queue.
+  /// Lives as long as the volume.
+  [[nodiscard]] virtual MappedFile* mapped_file() { return nullptr; }
 
   /// Call it before memory() is registered with a device that pins pages. From then on, discards
   /// do not give pages back, which would leave the device with the old ones.

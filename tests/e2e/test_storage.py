@@ -1,6 +1,7 @@
 """A target's file volumes beside QEMU's programs, and with syncs that are slow or fail."""
 
 import contextlib
+import os
 import socket
 import time
 
@@ -137,3 +138,22 @@ def test_what_goes_to_a_closed_stream_does_not_reach_the_volume(lab, closing):
     target = lab.spawn("target", "--listen", "shm:t.sock", "--volume", "v=file:v.img", prefix=shell)
     assert eventually(lambda: lab.run("info", "shm:t.sock", status=None).returncode == 0)
     assert (target.stop(), image.read_bytes()) == (0, content)
+
+
+@pytest.mark.parametrize("listen", ["shm:t.sock", "tcp://127.0.0.1:0"])
+def test_a_sparse_file_in_ram_is_read_whole_stays_sparse_and_may_be_shortened(listen):
+    with Lab("/dev/shm") as lab:
+        image = lab.random_file("v.img", 8 * MIB)
+        os.truncate(image, 16 * MIB)
+        allocated = image.stat().st_blocks
+        target = lab.daemon("target", "--listen", listen, "--volume", VOLUME)
+        reads = ("bench", target.address, "--pattern", "read", "--operations", 8192)
+        lab.path("copy").write_bytes(image.read_bytes())
+        result = lab.json(*reads, "--storage-plain-content", "copy")
+        assert result["verify"]["checked_bytes"] == 32 * MIB
+        assert image.stat().st_blocks == allocated
+
+        os.truncate(image, 2 * MIB + 512)
+        lab.run(*reads, status=1)
+        assert "has shortened it" in target.log()
+        lab.run(*reads[:-1], 512, "--storage-plain-content", "copy")

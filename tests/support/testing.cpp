@@ -1,10 +1,15 @@
 // The helpers of support/testing.h.
 #include "support/testing.h"
 
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
+#include <future>
 #include <thread>
 
 namespace farblock::test {
@@ -50,6 +55,25 @@ Scratch::Scratch(const std::string& parent)
 Scratch::~Scratch() {
   std::error_code ignored;
   std::filesystem::remove_all(root_, ignored);
+}
+
+void with_calls_failing(std::initializer_list<long> calls, int error,
+                        const std::function<void()>& body) {
+  std::vector<sock_filter> filter = {
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr))};
+  for (const long call : calls) {
+    filter.push_back(BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, static_cast<__u32>(call), 0, 1));
+    filter.push_back(BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | static_cast<__u32>(error)));
+  }
+  filter.push_back(BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW));
+  const sock_fprog program{static_cast<unsigned short>(filter.size()), filter.data()};
+  std::async(std::launch::async, [&] {
+    if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 ||
+        prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) != 0) {
+      throw std::runtime_error("cannot install a seccomp filter");
+    }
+    body();
+  }).get();
 }
 
 bool in_ci() {

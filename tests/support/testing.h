@@ -6,6 +6,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <initializer_list>
 #include <ostream>
 #include <string>
 #include <vector>
@@ -62,6 +63,10 @@ class Scratch {
  private:
   std::string root_;
 };
+
+/// Runs `body` on a thread for which, and for whose threads, seccomp fails these system calls.
+void with_calls_failing(std::initializer_list<long> calls, int error,
+                        const std::function<void()>& body);
 
 bool in_ci();
 

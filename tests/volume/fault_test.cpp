@@ -77,7 +77,7 @@ TEST_F(Faults, lost_writes_fail_the_flush_and_are_counted) {
 }
 
 TEST_F(Faults, force_unit_access_fails_when_its_sync_does) {
-  with_calls_failing({SYS_fdatasync}, EIO, [&] {
+  test::with_calls_failing({SYS_fdatasync}, EIO, [&] {
     Driver driver(must(open_text("file:" + image_ + ",size=1M")));
     EXPECT_OK(driver.write(0, Data(512)));
     EXPECT_EQ(driver.write(0, Data(512), true), Errc::kIo);
@@ -99,14 +99,14 @@ TEST_F(Faults, a_file_that_was_shortened_fails_the_reads_past_its_end) {
 
 TEST_F(Faults, io_uring_is_used_unless_forbidden_and_then_the_log_says_so) {
   if (must(Queue::create())->ring() == nullptr) SKIP_REQUIRED("io_uring is forbidden here");
-  with_calls_failing({SYS_preadv, SYS_preadv2}, EIO, [&] {
+  test::with_calls_failing({SYS_preadv, SYS_preadv2}, EIO, [&] {
     Driver driver(must(open_text("file:" + image_ + ",size=1M", log_.callback())));
     const Data data = random_bytes(4096, 3);
     ASSERT_OK(driver.write(0, data));
     EXPECT_TRUE(driver.read(0, 4096) == data);
   });
   EXPECT_FALSE(log_.holds("io_uring"));
-  with_calls_failing({SYS_io_uring_setup}, ENOSYS, [&] {
+  test::with_calls_failing({SYS_io_uring_setup}, ENOSYS, [&] {
     EXPECT_EQ(must(Queue::create())->ring(), nullptr);
     EXPECT_OK(open_text("file:" + image_, log_.callback()));
   });

@@ -59,7 +59,7 @@ class AnyVolume : public ::testing::TestWithParam<Case> {
       body(driver);
     };
     if (GetParam().forbidden_call < 0) return run();
-    with_calls_failing({GetParam().forbidden_call}, GetParam().error, run);
+    test::with_calls_failing({GetParam().forbidden_call}, GetParam().error, run);
   }
 
   void enlarge_device(std::size_t size_bytes) {

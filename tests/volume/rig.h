@@ -1,7 +1,6 @@
-// What the volume tests share: a driver for a queue, and real devices, mounts and filters.
+// What the volume tests share: a driver for a queue, and real devices and mounts.
 #pragma once
 
-#include <initializer_list>
 #include <mutex>
 
 #include "os/fd.h"
@@ -71,9 +70,5 @@ class LoopDevice {
 
 /// Runs `body` on a thread whose mounts nobody else sees; false, and not at all, without the right.
 bool with_private_mounts(const std::function<void()>& body);
-
-/// Runs `body` on a thread for which, and for whose threads, seccomp fails these system calls.
-void with_calls_failing(std::initializer_list<long> calls, int error,
-                        const std::function<void()>& body);
 
 }  // namespace farblock::volume::rig

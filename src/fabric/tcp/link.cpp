@@ -10,8 +10,14 @@ namespace {
 // Leaving the epoll set and coming back costs two system calls, so a link has to earn it.
 constexpr unsigned kEventsToHeat = 4;
 
-// A long batch leaves in parts, so that the peer works on one while we prepare the next.
-constexpr std::size_t kEarlyFlushBytes = 64 * kKiB;
+// A long batch leaves in parts, so that the peer works on one while we prepare the next. A part
+// should fit one of the kernel's packets, which hold a little less than 64 KiB.
+constexpr std::size_t kPartBytes = 63 * kKiB;
+
+bool starts_a_part(const Frame& frame, std::size_t unsent_bytes) {
+  return !Sender::is_small(frame) && unsent_bytes >= kPartBytes / 2 &&
+         unsent_bytes + frame.payload_bytes > kPartBytes;
+}
 
 }  // namespace
 
@@ -20,7 +26,7 @@ TcpLink::TcpLink(Links& links, Stream stream, State state, LinkSink& sink)
       sink_(sink),
       stream_(std::move(stream)),
       state_(state),
-      sender_(links.counters),
+      sender_(links.counters, links.pipes, /*lends_pages=*/sink.gate() == nullptr),
       receiver_(sink, links.counters, links.receive_buffer.data(), links.buffers) {
   if (Gate* gate = sink.gate()) {
     stream_.secure(std::make_unique<Tls>(stream_.fd(), *gate, links.buffers));
@@ -39,7 +45,7 @@ Posted TcpLink::send(WorkId id, const Frame& frame) {
     refused_ = true;
     return Posted::kBusy;
   }
-  if (!blocked_ && !Sender::is_small(frame) && sender_.unsent_bytes() >= kEarlyFlushBytes) flush();
+  if (!blocked_ && starts_a_part(frame, sender_.unsent_bytes())) flush();
   Posted posted = sender_.add(id, frame);
   if (posted == Posted::kBusy && !blocked_) {
     flush();
@@ -182,6 +188,7 @@ void TcpLink::close() {
   if (established_ && send_error_ == 0) sender_.flush(stream_);
   state_ = State::kClosed;
   stop();
+  sender_.drop();
   stream_.close();
   links_.due.add(due_);
 }

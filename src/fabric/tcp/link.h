@@ -21,6 +21,7 @@ struct Links {
   os::Mapping receive_buffer;
   Counters& counters;
   Buffers buffers;
+  Pipes pipes;
   WorkList<TcpLink> hot;
   WorkList<TcpLink> unsent;  ///< They have frames for the next submit().
   WorkList<TcpLink> due;     ///< They have something to tell their sinks.

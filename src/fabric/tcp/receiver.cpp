@@ -89,21 +89,30 @@ bool Receiver::take_greeting(Bytes& bytes) {
 
 // False if more bytes are needed first.
 bool Receiver::take_frame(Bytes& bytes) {
-  Bytes rest = bytes;
+  const bool in_train = !train_.empty();
+  const auto cut_short = [&] {
+    if (in_train) error_ = Error{Errc::kProtocol, "the peer sent a train that ends inside a head"};
+    return false;
+  };
+  Bytes rest = in_train ? train_ : bytes;
   const auto prefix = take<FramePrefix>(rest);
-  if (!prefix) return false;
+  if (!prefix) return cut_short();
   const std::size_t head_bytes = prefix->head_bytes;
   const std::size_t payload_bytes = prefix->payload_bytes;
+  if (head_bytes == kTrain && !in_train && payload_bytes <= kMaxTrainHeadBytes) {
+    return take_train(bytes, rest, payload_bytes);
+  }
   if (head_bytes > kMaxFrameHeadBytes || payload_bytes > kPlacedPayloadBytes) {
     error_ =
         make_error(Errc::kProtocol, "the peer sent a frame of {} + {} bytes, which is too large",
                    head_bytes, payload_bytes);
     return false;
   }
-  if (rest.size() < head_bytes) return false;
+  if (rest.size() < head_bytes) return cut_short();
   const Bytes head = rest.first(head_bytes);
-  const Bytes arrived = rest.subspan(head_bytes, std::min(payload_bytes, rest.size() - head_bytes));
-  bytes = rest.subspan(head_bytes + arrived.size());
+  (in_train ? train_ : bytes) = rest.subspan(head_bytes);
+  const Bytes arrived = bytes.first(std::min(payload_bytes, bytes.size()));
+  bytes = bytes.subspan(arrived.size());
   if (payload_bytes >= kBulkPayloadBytes) {
     bulk_frames_ = kBulkFrames;
   } else if (bulk_frames_ != 0) {
@@ -115,6 +124,14 @@ bool Receiver::take_frame(Bytes& bytes) {
   }
   start_payload(head, payload_bytes, arrived);
   return !error_ && payload_.empty();
+}
+
+bool Receiver::take_train(Bytes& bytes, Bytes rest, std::size_t heads_bytes) {
+  if (rest.size() < heads_bytes) return false;
+  std::memcpy(train_room_.data(), rest.data(), heads_bytes);
+  train_ = {train_room_.data(), heads_bytes};
+  bytes = rest.subspan(heads_bytes);
+  return true;
 }
 
 void Receiver::start_payload(Bytes head, std::size_t payload_bytes, Bytes arrived) {

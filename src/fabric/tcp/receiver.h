@@ -31,6 +31,7 @@ class Receiver {
   void parse(Bytes bytes);
   bool take_greeting(Bytes& bytes);
   bool take_frame(Bytes& bytes);
+  bool take_train(Bytes& bytes, Bytes rest, std::size_t heads_bytes);
   void start_payload(Bytes head, std::size_t payload_bytes, Bytes arrived);
   void fill_payload(std::size_t size_bytes);
 
@@ -44,9 +45,12 @@ class Receiver {
   std::span<std::byte> payload_;  // Of the frame that is being filled, whose head is in kept_.
   std::size_t filled_bytes_ = 0;
   std::size_t kept_bytes_ = 0;  // Otherwise kept_ has the start of a frame, up to its head's end.
-  std::array<std::byte, sizeof(FramePrefix) + kMaxFrameHeadBytes> kept_;
-  Buffers::Loan spare_;  // For a payload that the sink has no place for.
+  Bytes train_;                 // The heads of a train that are still to be delivered.
+  Buffers::Loan spare_;         // For a payload that the sink has no place for.
   static_assert(kFramePayloadBytes <= Buffers::kBytes);
+  std::array<std::byte, sizeof(FramePrefix) + kMaxTrainHeadBytes> kept_;
+  std::array<std::byte, kMaxTrainHeadBytes> train_room_;
+  static_assert(kMaxFrameHeadBytes <= kMaxTrainHeadBytes);
 };
 
 }  // namespace farblock::fabric::tcp

@@ -1,24 +1,35 @@
 // Turns frames into the pieces of one gathering send.
 #include "fabric/tcp/sender.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "fabric/tcp/wire.h"
 
 namespace farblock::fabric::tcp {
 
-Sender::Sender(Counters& counters) : counters_(counters) { stage(bytes_of_text(kGreeting)); }
+Sender::Sender(Counters& counters, Pipes& pipes, bool lends_pages)
+    : counters_(counters), splicer_(pipes), lends_pages_(lends_pages) {
+  stage(bytes_of_text(kGreeting));
+}
 
 Posted Sender::add(WorkId id, const Frame& frame) {
   const bool copied = is_small(frame);
   const std::size_t head_bytes = frame.head.size() + frame.body.size();
   const std::size_t bytes = sizeof(FramePrefix) + head_bytes + (copied ? frame.payload_bytes : 0);
   const std::size_t pieces = 1 + (copied ? 0 : frame.payload.size());
-  if (staged_bytes_ + bytes > kStagingBytes || end_piece_ + pieces > kMaxPieces ||
-      (!copied && next_loan_ - oldest_loan_ == kMaxLoans)) {
+  if (staged_bytes_ + sizeof(FramePrefix) + bytes > kStagingBytes ||
+      end_piece_ + pieces > kMaxPieces || (!copied && next_loan_ - oldest_loan_ == kMaxLoans)) {
     return Posted::kBusy;
   }
   ++counters_.work_requests;
+  const bool lends = !copied && can_lend(frame);
+  if (train_ &&
+      ((!lends && frame.payload_bytes != 0) || train_->heads_bytes + bytes > kMaxTrainHeadBytes)) {
+    close_train();
+  }
+  if (lends && !train_) open_train();
+  if (train_) train_->payload_bytes += frame.payload_bytes;
   stage(bytes_of(FramePrefix{static_cast<std::uint32_t>(head_bytes),
                              static_cast<std::uint32_t>(frame.payload_bytes)}));
   stage(frame.head);
@@ -33,12 +44,42 @@ Posted Sender::add(WorkId id, const Frame& frame) {
   return Posted::kPending;
 }
 
+bool Sender::can_lend(const Frame& frame) const {
+  return lends_pages_ && std::ranges::all_of(frame.payload, [](const Slice& slice) {
+           const Registration* registration = registration_of(slice);
+           return registration != nullptr && registration->allows_late_reads;
+         });
+}
+
+void Sender::open_train() {
+  std::byte* const prefix = staging_.data() + staged_bytes_;
+  stage(bytes_of(FramePrefix{}));
+  train_ = {.heads_piece = end_piece_ - 1, .first_loan = next_loan_, .prefix = prefix};
+}
+
+void Sender::close_train() {
+  if (!train_) return;
+  const FramePrefix prefix{kTrain, static_cast<std::uint32_t>(train_->heads_bytes)};
+  std::memcpy(train_->prefix, &prefix, sizeof(prefix));
+  // Later heads have moved the payloads back.
+  for (std::size_t i = train_->first_loan; i != next_loan_; ++i) {
+    loans_[i % kMaxLoans].end = added_bytes_;
+  }
+  if (train_->payload_bytes >= kLentTrainBytes) {
+    for (std::size_t i = train_->heads_piece + 1; i != end_piece_; ++i) lent_[i] = true;
+  }
+  train_.reset();
+}
+
 void Sender::stage(Bytes bytes) {
   if (bytes.empty()) return;
   std::byte* start = staging_.data() + staged_bytes_;
   std::memcpy(start, bytes.data(), bytes.size());
   staged_bytes_ += bytes.size();
-  add_piece(start, bytes.size());
+  if (!train_) return add_piece(start, bytes.size());
+  pieces_[train_->heads_piece].iov_len += bytes.size();
+  train_->heads_bytes += bytes.size();
+  added_bytes_ += bytes.size();
 }
 
 void Sender::add_piece(std::byte* start, std::size_t size_bytes) {
@@ -56,19 +97,45 @@ void Sender::add_piece(std::byte* start, std::size_t size_bytes) {
 
 int Sender::flush(Stream& stream) {
   if (unsent_bytes() == 0) return stream.holds_output() ? stream.send({}).error : 0;
-  const Moved moved = stream.send({&pieces_[first_piece_], end_piece_ - first_piece_});
-  if (moved.size_bytes == 0) return moved.error;
-  ++counters_.doorbells;
-  sent_bytes_ += moved.size_bytes;
+  close_train();
+  const std::uint64_t sent_before = sent_bytes_;
+  Moved moved;
+  for (bool full = false; !full && moved.error == 0 && unsent_bytes() != 0;) {
+    moved = send_run(stream, full);
+  }
+  if (sent_bytes_ != sent_before) ++counters_.doorbells;
   if (unsent_bytes() == 0) {
     staged_bytes_ = first_piece_ = end_piece_ = 0;
-    return moved.error;
+    lent_.reset();
   }
-  std::size_t rest = moved.size_bytes;
-  while (rest >= pieces_[first_piece_].iov_len) rest -= pieces_[first_piece_++].iov_len;
-  iovec& cut = pieces_[first_piece_];
-  cut = {static_cast<std::byte*>(cut.iov_base) + rest, cut.iov_len - rest};
   return moved.error;
+}
+
+// The first pieces, as far as all are lent or none is.
+Moved Sender::send_run(Stream& stream, bool& full) {
+  const bool lent = lent_[first_piece_];
+  std::size_t end = lent_.none() ? end_piece_ : first_piece_ + 1;
+  while (end < end_piece_ && lent_[end] == lent) ++end;
+  const std::span<iovec> run(&pieces_[first_piece_], end - first_piece_);
+  if (const auto spliced = lent ? splicer_.send(stream.fd(), run) : std::nullopt) {
+    skip(spliced->size_bytes);
+    full = splicer_.is_blocked();
+    return *spliced;
+  }
+  const Moved moved = end < end_piece_ ? send_plain(stream.fd(), run, true) : stream.send(run);
+  skip(moved.size_bytes);
+  full = first_piece_ != end;
+  return moved;
+}
+
+void Sender::skip(std::size_t size_bytes) {
+  sent_bytes_ += size_bytes;
+  while (size_bytes != 0 && size_bytes >= pieces_[first_piece_].iov_len) {
+    size_bytes -= pieces_[first_piece_++].iov_len;
+  }
+  if (size_bytes == 0) return;
+  iovec& cut = pieces_[first_piece_];
+  cut = {static_cast<std::byte*>(cut.iov_base) + size_bytes, cut.iov_len - size_bytes};
 }
 
 }  // namespace farblock::fabric::tcp

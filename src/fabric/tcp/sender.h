@@ -2,24 +2,30 @@
 #pragma once
 
 #include <array>
+#include <bitset>
+#include <optional>
 
 #include "fabric/provider.h"
+#include "fabric/tcp/pipes.h"
 #include "fabric/tcp/stream.h"
 #include "os/units.h"
 
 namespace farblock::fabric::tcp {
 
 /// Heads and small payloads are copied; larger payloads go to the kernel from where they lie.
+/// Those that allow late reads travel in trains, whose pages the kernel gets with no copy.
 class Sender {
  public:
   /// Starts with the greeting.
-  explicit Sender(Counters& counters);
+  Sender(Counters& counters, Pipes& pipes, bool lends_pages);
   Sender(const Sender&) = delete;
 
   /// kBusy if there is no room. It comes back once all is sent, and finished work is taken.
   Posted add(WorkId id, const Frame& frame);
   /// Sends what the stream takes. An errno value, or 0.
   int flush(Stream& stream);
+  /// After the last flush().
+  void drop() { splicer_.drop(); }
 
   [[nodiscard]] std::size_t unsent_bytes() const { return added_bytes_ - sent_bytes_; }
   [[nodiscard]] std::uint64_t sent_bytes() const { return sent_bytes_; }
@@ -35,6 +41,8 @@ class Sender {
  private:
   // Up to here a copy costs less than two more pieces for the kernel and a completion.
   static constexpr std::size_t kCopiedPayloadBytes = 1 * kKiB;
+  // For less, the two more system calls that lending takes cost more than the copy.
+  static constexpr std::size_t kLentTrainBytes = 56 * kKiB;
   static constexpr std::size_t kStagingBytes = 16 * kKiB;
   static constexpr std::size_t kMaxPieces = 192;
   static constexpr std::size_t kMaxLoans = 128;
@@ -44,10 +52,28 @@ class Sender {
     std::uint64_t end;  // Its payload is free when this much of the stream has been sent.
   };
 
+  /// The one that still takes frames. Its heads are the last bytes that were staged.
+  struct Train {
+    std::size_t heads_piece;
+    std::size_t first_loan;
+    std::byte* prefix;
+    std::size_t heads_bytes;
+    std::size_t payload_bytes;
+  };
+
+  [[nodiscard]] bool can_lend(const Frame& frame) const;
+  void open_train();
+  void close_train();
   void stage(Bytes bytes);
   void add_piece(std::byte* start, std::size_t size_bytes);
+  Moved send_run(Stream& stream, bool& full);
+  void skip(std::size_t size_bytes);
 
   Counters& counters_;
+  Pipes::Splicer splicer_;
+  const bool lends_pages_;
+  std::optional<Train> train_;
+  std::bitset<kMaxPieces> lent_;
   std::uint64_t added_bytes_ = 0;
   std::uint64_t sent_bytes_ = 0;
   std::size_t staged_bytes_ = 0;

@@ -25,12 +25,6 @@ bool stays_on_this_machine(const os::Fd& socket, const os::IpAddress& peer) {
          own.host() == peer.host();
 }
 
-Moved outcome(ssize_t result) {
-  if (result > 0) return {.size_bytes = static_cast<std::size_t>(result)};
-  if (result == 0) return {.error = EPIPE};
-  return {.error = errno == EAGAIN || errno == EINTR ? 0 : errno};
-}
-
 Result<> bind_source(const os::Fd& socket, const os::IpAddress& source, const os::IpAddress& peer) {
   if (source.family() != peer.family()) {
     return fail(Errc::kInvalidArgument,
@@ -112,19 +106,26 @@ void Stream::close() {
   socket_.reset();
 }
 
+Moved moved_by(ssize_t result) {
+  if (result > 0) return {.size_bytes = static_cast<std::size_t>(result)};
+  if (result == 0) return {.error = EPIPE};
+  return {.error = errno == EAGAIN || errno == EINTR ? 0 : errno};
+}
+
 // For one piece the plain calls are cheaper: the kernel has no header and no list to copy in.
-Moved send_plain(int socket, std::span<iovec> pieces) {
+Moved send_plain(int socket, std::span<iovec> pieces, bool more) {
+  const int flags = MSG_NOSIGNAL | (more ? MSG_MORE : 0);
   if (pieces.size() == 1) {
-    return outcome(send(socket, pieces[0].iov_base, pieces[0].iov_len, MSG_NOSIGNAL));
+    return moved_by(send(socket, pieces[0].iov_base, pieces[0].iov_len, flags));
   }
   const msghdr message{.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
-  return outcome(sendmsg(socket, &message, MSG_NOSIGNAL));
+  return moved_by(sendmsg(socket, &message, flags));
 }
 
 Moved receive_plain(int socket, std::span<iovec> pieces) {
-  if (pieces.size() == 1) return outcome(recv(socket, pieces[0].iov_base, pieces[0].iov_len, 0));
+  if (pieces.size() == 1) return moved_by(recv(socket, pieces[0].iov_base, pieces[0].iov_len, 0));
   msghdr message{.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
-  return outcome(recvmsg(socket, &message, 0));
+  return moved_by(recvmsg(socket, &message, 0));
 }
 
 Error connect_error(int number, const os::IpAddress& peer) {

@@ -17,7 +17,10 @@ struct Moved {
   int error = 0;  ///< An errno value. The end of the stream is EPIPE.
 };
 
-Moved send_plain(int socket, std::span<iovec> pieces);
+/// Of a system call that has just given `result`.
+Moved moved_by(ssize_t result);
+/// With `more`, the kernel waits for the next call before it sends a packet that is not full.
+Moved send_plain(int socket, std::span<iovec> pieces, bool more = false);
 Moved receive_plain(int socket, std::span<iovec> pieces);
 
 class Tls;

@@ -25,6 +25,11 @@ struct FramePrefix {
 };
 static_assert(sizeof(FramePrefix) == 8);
 
+/// With this as `head_bytes`, a *train* follows: `payload_bytes` of whole frames' prefixes and
+/// heads, and then those frames' payloads in the same order.
+inline constexpr std::uint32_t kTrain = UINT32_MAX;
+inline constexpr std::size_t kMaxTrainHeadBytes = 4 * kKiB;
+
 inline constexpr std::size_t kFramePayloadBytes = 64 * kKiB;
 inline constexpr std::size_t kPlacedPayloadBytes = 1 * kMiB;
 
