@@ -11,16 +11,17 @@ from statistics import mean
 
 from model import Sample, throughput
 from ours import Load
-from rig import ROOT, Failed, Rig, Unavailable, free_port, need
+from rig import ROOT, Failed, Placement, Rig, Unavailable, free_port, need
 
 
-def floor(rig: Rig, program: str, mode: str, load: Load) -> Sample:
+def floor(rig: Rig, program: str, mode: str, load: Load, one_core: bool = False) -> Sample:
     """One of the floors in programs/."""
-    if mode != "copy" and rig.server_cpu == rig.client_cpu:
+    if not one_core and mode != "copy" and rig.server_cpu == rig.client_cpu:
         raise Unavailable("it needs two cores")
     report = json.loads(rig.run([
         rig.program(program), mode, rig.size_bytes, load.io_bytes, load.depth,
-        math.ceil(rig.seconds * 1000), rig.server_cpu, rig.client_cpu]).output)
+        math.ceil(rig.seconds * 1000), rig.server_cpu,
+        rig.server_cpu if one_core else rig.client_cpu]).output)
     return throughput(report["operations"] / report["seconds"], load.io_bytes, load.depth,
                       report["cpu_seconds"], report["operations"])
 
@@ -92,18 +93,18 @@ def _libblkio() -> Path:
     return Path(got.stdout.strip())
 
 
-def blkio_bench(rig: Rig, socket: Path, load: Load) -> Sample:
+def blkio_bench(rig: Rig, socket: Path, load: Load, cpu: int | None = None) -> Sample:
     """The outside client of both the bridge and qemu-storage-daemon. It sleeps when it waits."""
     seconds = math.ceil(rig.seconds)
     done = rig.run([_libblkio() / "bin/blkio-bench", f"--readwrite={load.pattern}",
                     f"--blocksize={load.io_bytes}", f"--iodepth={load.depth}",
                     f"--runtime={seconds}", "virtio-blk-vhost-user", f"path={socket}"],
-                   patience_seconds=3)
+                   cpu, patience_seconds=3)
     iops = json.loads(done.output)["aggregate"]["kiops"] * 1000
     return throughput(iops, load.io_bytes, load.depth, done.cpu_seconds, iops * seconds)
 
 
-def _storage_daemon(rig: Rig, blockdev: str, load: Load) -> Sample:
+def _storage_daemon(rig: Rig, blockdev: str, load: Load, placement: Placement) -> Sample:
     """Its iothread polls for the default time: neither 0 nor 1 ms was clearly faster."""
     # A new one for each run: 7.2 sometimes refuses connections after a busy client has left.
     socket, pid_file = rig.scratch / "daemon.sock", rig.scratch / "daemon.pid"
@@ -111,15 +112,15 @@ def _storage_daemon(rig: Rig, blockdev: str, load: Load) -> Sample:
         need("qemu-storage-daemon", "qemu-system-common"), "--object", "iothread,id=io",
         "--blockdev", f"node-name=disk,{blockdev}", "--export",
         "vhost-user-blk,id=export,node-name=disk,iothread=io,writable=on,addr.type=unix,"
-        f"addr.path={socket}", "--pidfile", pid_file])
+        f"addr.path={socket}", "--pidfile", pid_file], rig.cpu(placement.daemon))
     daemon.wait_until(pid_file.exists)
     try:
-        return blkio_bench(rig, socket, load)
+        return blkio_bench(rig, socket, load, rig.cpu(placement.client))
     finally:
         daemon.kill()  # In that state it ignores SIGTERM too.
 
 
-def storage_daemon_on_file(rig: Rig, load: Load, aio: str) -> Sample:
+def storage_daemon_on_file(rig: Rig, load: Load, aio: str, placement: Placement) -> Sample:
     path, direct = rig.data_file(), aio == "native"
     if direct:
         try:
@@ -127,12 +128,15 @@ def storage_daemon_on_file(rig: Rig, load: Load, aio: str) -> Sample:
         except OSError as error:
             raise Unavailable("it needs O_DIRECT on tmpfs, which came with Linux 6.6") from error
     uncached = ",cache.direct=on" if direct else ""
-    return _storage_daemon(rig, f"driver=file,filename={path},aio={aio}{uncached}", load)
+    return _storage_daemon(rig, f"driver=file,filename={path},aio={aio}{uncached}", load,
+                           placement)
 
 
-def storage_daemon_on_nbdkit(rig: Rig, load: Load, threads: int) -> Sample:
+def storage_daemon_on_nbdkit(rig: Rig, load: Load, threads: int, placement: Placement) -> Sample:
     port = free_port()
     rig.start([need("nbdkit", "nbdkit"), "--foreground", "--ipaddr", "127.0.0.1", "--port", port,
-               "--threads", threads, "file", rig.data_file()]).wait_for_port(port)
+               "--threads", threads, "file", rig.data_file()],
+              rig.cpu(placement.server)).wait_for_port(port)
     return _storage_daemon(
-        rig, f"driver=nbd,server.type=inet,server.host=127.0.0.1,server.port={port}", load)
+        rig, f"driver=nbd,server.type=inet,server.host=127.0.0.1,server.port={port}", load,
+        placement)

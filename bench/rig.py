@@ -1,6 +1,7 @@
 """The machine as the cases see it: programs, scratch files, processes and their CPU time."""
 
 import argparse
+import enum
 import os
 import resource
 import shutil
@@ -29,6 +30,23 @@ class Unavailable(Exception):
 
 class Failed(Exception):
     """A program failed, or printed something unexpected."""
+
+
+class Core(enum.Enum):
+    """Where a process runs."""
+
+    ANY = enum.auto()
+    SERVER = enum.auto()
+    CLIENT = enum.auto()
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Of a disk's client, of the daemon that it talks to, and of any server behind that."""
+
+    client: Core = Core.ANY
+    daemon: Core = Core.ANY
+    server: Core = Core.ANY
 
 
 @dataclass(frozen=True)
@@ -139,6 +157,9 @@ class Rig:
         self._servers: list[Server] = []
         self._kept: dict[Hashable, Service] = {}
         self._wanted: set[Hashable] = set()
+
+    def cpu(self, core: Core) -> int | None:
+        return {Core.SERVER: self.server_cpu, Core.CLIENT: self.client_cpu}.get(core)
 
     def program(self, name: str) -> Path:
         """What was built from programs/NAME.cpp."""

@@ -7,7 +7,7 @@ blkio-bench runs only for whole seconds, so the bridge's runs are rounded up.
 
 from dataclasses import replace
 
-from cases.bridge import against_spdk, on_file, on_nbdkit, through_bridge
+from cases.bridge import APART, against_spdk, on_file, on_nbdkit, through_bridge
 from cases.direct import over_tcp, ram
 from model import IOPS, Case
 from ours import Load
@@ -25,8 +25,8 @@ def bridged(load: Load) -> Case:
     return Case(f"curve-bridge-{load.depth}",
                 f"bridge, shm, file on tmpfs, 4 KiB random read, depth {load.depth}",
                 through_bridge("shm", load),
-                {"qemu-storage-daemon": on_file(load, "native"),
-                 "qemu-storage-daemon to nbdkit": on_nbdkit(load, threads=1),
+                {"qemu-storage-daemon": on_file(load, "native", APART),
+                 "qemu-storage-daemon to nbdkit": on_nbdkit(load, 1, APART),
                  "farblock over tcp": through_bridge("tcp", load)},
                 [], on_request=True, panel="Bridge, file on tmpfs, blkio-bench")
 

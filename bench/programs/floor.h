@@ -1,6 +1,9 @@
 // What the floor programs share: their arguments, their data and their report.
 #pragma once
 
+#include <fmt/format.h>
+
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <ctime>
@@ -26,11 +29,10 @@ T must(Result<T> result) {
 }
 
 struct FloorArguments {
-  /// MODE is one of the two words that the program knows.
-  FloorArguments(int argc, char** argv, const std::string& one, const std::string& other) {
-    if (argc != 8 || (argv[1] != one && argv[1] != other)) {
-      die(std::string("usage: ") + argv[0] + " " + one + "|" + other +
-          " VOLUME_BYTES IO_BYTES DEPTH MILLISECONDS SERVER_CPU CLIENT_CPU");
+  FloorArguments(int argc, char** argv, std::initializer_list<std::string_view> modes) {
+    if (argc != 8 || std::ranges::count(modes, argv[1]) == 0) {
+      die(fmt::format("usage: {} {} VOLUME_BYTES IO_BYTES DEPTH MILLISECONDS SERVER_CPU CLIENT_CPU",
+                      argv[0], fmt::join(modes, "|")));
     }
     const auto number = [&](int index) { return std::strtoull(argv[index], nullptr, 10); };
     mode = argv[1];

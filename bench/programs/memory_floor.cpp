@@ -1,5 +1,9 @@
 // The floor under `shm`. `copy`: one core copies from random places. `round-trip`: another core
-// asks for each copy through one cache line, and is answered through a second.
+// asks for each copy through one cache line, and is answered through a second. `wake-up`: the
+// asker sleeps on an eventfd for its answer, as a virtio client does; both may be on one core.
+#include <sched.h>
+#include <sys/eventfd.h>
+
 #include <atomic>
 #include <cstring>
 #include <thread>
@@ -36,32 +40,58 @@ class Copier {
   std::uint64_t copies_ = 0;
 };
 
-void measure_round_trips(const FloorArguments& arguments, Copier& copier) {
-  constexpr std::uint64_t kStop = UINT64_MAX;
-  struct alignas(kFalseSharingBytes) Line {
-    std::atomic<std::uint64_t> count = 0;
-  } asked, answered;
+struct alignas(kFalseSharingBytes) Line {
+  std::atomic<std::uint64_t> count = 0;
+};
 
+template <typename Answer, typename Await>
+void measure_exchanges(const FloorArguments& arguments, Copier& copier, Answer answer,
+                       Await await) {
+  constexpr std::uint64_t kStop = UINT64_MAX;
+  const bool shares_a_core = arguments.server_cpu == arguments.client_cpu;
+  Line asked;
   const std::jthread server([&] {
     must(os::pin_this_thread(arguments.server_cpu));
     std::uint64_t done = 0;
     for (std::uint64_t wanted = 0; wanted != kStop;
          wanted = asked.count.load(std::memory_order_acquire)) {
-      if (wanted == done) {
-        os::relax_cpu();
-      } else {
+      if (wanted != done) {
         done = copier.copy_one();
-        answered.count.store(done, std::memory_order_release);
+        answer(done);
+      } else if (shares_a_core) {
+        sched_yield();
+      } else {
+        os::relax_cpu();
       }
     }
   });
   must(os::pin_this_thread(arguments.client_cpu));
   measure(arguments.duration, [&, count = std::uint64_t{0}]() mutable {
     asked.count.store(++count, std::memory_order_release);
-    while (answered.count.load(std::memory_order_acquire) != count) os::relax_cpu();
+    await(count);
     return count;
   });
   asked.count = kStop;
+}
+
+void measure_round_trips(const FloorArguments& arguments, Copier& copier) {
+  Line answered;
+  measure_exchanges(
+      arguments, copier,
+      [&](std::uint64_t count) { answered.count.store(count, std::memory_order_release); },
+      [&](std::uint64_t count) {
+        while (answered.count.load(std::memory_order_acquire) != count) os::relax_cpu();
+      });
+}
+
+void measure_wake_ups(const FloorArguments& arguments, Copier& copier) {
+  const os::Fd bell(eventfd(0, 0));
+  measure_exchanges(
+      arguments, copier, [&](std::uint64_t) { eventfd_write(bell.get(), 1); },
+      [&](std::uint64_t) {
+        eventfd_t rings = 0;
+        if (eventfd_read(bell.get(), &rings) != 0) die("cannot read an eventfd");
+      });
 }
 
 }  // namespace
@@ -69,12 +99,14 @@ void measure_round_trips(const FloorArguments& arguments, Copier& copier) {
 
 int main(int argc, char** argv) {
   using namespace farblock::bench;
-  const FloorArguments arguments(argc, argv, "copy", "round-trip");
+  const FloorArguments arguments(argc, argv, {"copy", "round-trip", "wake-up"});
   must(farblock::os::pin_this_thread(arguments.server_cpu));
   Copier copier(arguments);
   if (arguments.mode == "copy") {
     measure(arguments.duration, [&] { return copier.copy_one(); });
-  } else {
+  } else if (arguments.mode == "round-trip") {
     measure_round_trips(arguments, copier);
+  } else {
+    measure_wake_ups(arguments, copier);
   }
 }

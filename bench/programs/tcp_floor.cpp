@@ -108,4 +108,4 @@ void run(const FloorArguments& arguments) {
 }  // namespace
 }  // namespace farblock::bench
 
-int main(int argc, char** argv) { farblock::bench::run({argc, argv, "read", "write"}); }
+int main(int argc, char** argv) { farblock::bench::run({argc, argv, {"read", "write"}}); }
