@@ -100,7 +100,7 @@ void QueueLink::on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& mess
   if (op.wire.kind == Kind::kWrite && !payload.empty()) return take_inline_data(op, payload);
   const bool first = ready_.empty();
   make_ready(op, Stage::kNew);
-  if (first) prefetch_next();
+  if (first) prefetch_next(kPrefetchBytes);
 }
 
 void QueueLink::name_region(Bytes header) {

@@ -116,8 +116,10 @@ class QueueLink final : private fabric::Handler {
   void activate();
   bool step(Op& op);
   bool begin(Op& op);
-  // More at a time only waits for memory, which the processor's own prefetcher does as well.
-  void prefetch_next(std::size_t most_bytes = 1024) const;
+  // By measurement. More only waits for memory, as the processor's own prefetcher does as well.
+  static constexpr std::size_t kPrefetchBytes = 1024;
+  static constexpr std::size_t kPrefetchBytesAfterCopy = 2048;
+  void prefetch_next(std::size_t most_bytes) const;
   void look_up_pages() const;
   bool borrow(Op& op);
   Errc give_back(std::span<const protocol::Segment> segments);

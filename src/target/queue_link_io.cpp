@@ -20,8 +20,6 @@ using protocol::Kind;
 // The initiator gets to work on the first responses of a batch while we are at the rest.
 // This many of 4 KiB, with their heads, fill one TCP packet of the largest size.
 constexpr unsigned kStepsPerSubmit = 15;
-// Half of the next copy's prefetch is issued before this copy, and the rest after it.
-constexpr std::size_t kEarlyPrefetchBytes = 512;
 
 constexpr volume::Operation operation_of(Kind kind) {
   switch (kind) {
@@ -56,7 +54,7 @@ bool QueueLink::advance() {
   while (!ready_.empty()) {
     if (!copied_from_.empty() && steps % kStepsPerSubmit == 0) look_up_pages();
     Op& op = ready_.pop();
-    prefetch_next(kEarlyPrefetchBytes);
+    prefetch_next(kPrefetchBytes);
     if (!step(op)) {
       if (open_) ready_.push_front(op);
       break;
@@ -96,7 +94,7 @@ bool QueueLink::step(Op& op) {
     case Stage::kNew: return begin(op);
     case Stage::kPush:
       if (!post_transfers(op)) return false;
-      prefetch_next();
+      prefetch_next(kPrefetchBytesAfterCopy);
       return respond(op);
     case Stage::kPull:
       if (!post_transfers(op)) return false;
@@ -191,7 +189,7 @@ bool QueueLink::read_in_place(Op& op) {
   if (std::exchange(op.borrows, false)) {
     op.result = give_back(op.remote);
     op.stage = Stage::kRespond;
-    prefetch_next();
+    prefetch_next(kPrefetchBytesAfterCopy);
   }
   return true;
 }
