@@ -97,10 +97,10 @@ def on_ram(rig: Rig, transport: str, load: Load, content: Path) -> Sample:
     return sample
 
 
-def on_disk(rig: Rig, transport: str, load: Load, folder: Path) -> Sample:
+def on_disk(rig: Rig, transport: str, load: Load, folder: Path, target_cpu: int) -> Sample:
     """The same for reads of a file in `folder`, past the page cache."""
     path = rig.data_file(folder)
-    address = start_target(rig, transport, f"file:{path},direct", rig.server_cpu).address
+    address = start_target(rig, transport, f"file:{path},direct", target_cpu).address
     sample = bench(rig, address, load, rig.client_cpu)
     compare(rig, address, load, path, rig.client_cpu)
     _verify_direct(rig, transport, f"file:{rig.spare_file(folder)},direct", load)

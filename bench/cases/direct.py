@@ -44,13 +44,29 @@ def over_tcp(load: Load, with_io_demo: bool) -> dict[str, Measure]:
 
 
 def on_real_disk(name: str, title: str, load: Load) -> Case:
+    """Client and target share the one core that fio has.
+
+    A virtual disk can be slower while more cores are busy, which the last two sides show.
+    """
     def fio(batch: int) -> Measure:
         return lambda rig: peers.fio(rig, rig.data_file(rig.options.disk_folder), load, batch)
 
+    def fio_beside_a_busy_core(rig: Rig) -> Sample:
+        rig.start(["sh", "-c", "while :; do :; done"], rig.server_cpu)
+        return fio(1)(rig)
+
+    def on_one_core(rig: Rig) -> Sample:
+        return ours.on_disk(rig, "shm", load, rig.options.disk_folder, rig.client_cpu)
+
+    def on_two_cores(rig: Rig) -> Sample:
+        return ours.on_disk(rig, "shm", load, rig.options.disk_folder, rig.server_cpu)
+
     # Which is faster depends on the disk and on the size of a request.
     sides = {"fio, in batches": fio(load.depth), "fio, one by one": fio(1)}
-    return Case(name, title, lambda rig: ours.on_disk(rig, "shm", load, rig.options.disk_folder),
-                sides, [Goal(IOPS, tuple(sides), at_least=0.9)], headline=True)
+    others = {"fio, beside a busy core": fio_beside_a_busy_core,
+              "farblock on two cores": on_two_cores}
+    return Case(name, title, on_one_core, sides | others,
+                [Goal(IOPS, tuple(sides), at_least=0.9)], headline=True)
 
 
 CACHED_PEERS: dict[str, Measure] = {
