@@ -53,7 +53,7 @@ Both take these options.
 
 *--listen* _ADDRESS_
 	Where to listen; repeatable (tcp://127.0.0.1:7420). Anywhere but on loopback
-	and shm, it needs a key or *--insecure*.
+	and shm, it needs a key or *--insecure*. No rdma address counts as loopback.
 
 *--volume* _NAME_=_SPEC_
 	A volume to serve; repeatable. _SPEC_ is *ram:*_SIZE_, *file:*_PATH_ or

@@ -44,7 +44,8 @@ Each is a table *[[volume]]*.
 
 *readers*, *writers*
 	The names of the keys that may read, and of those that may also write. With
-	neither, every key may do both.
+	neither, every key may do both; but that is an error if another volume has a
+	list and the keys have several names.
 
 *conf*, *user*, *keyring*, *open-timeout*
 	For Ceph: its configuration file, user and keyring, and the seconds to wait

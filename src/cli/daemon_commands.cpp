@@ -34,12 +34,12 @@ void add_target(Command program) {
   add_daemon(command, service::target_flags(), service::run_target);
   command.footer(
       "ADDRESS: tcp://HOST[:PORT], rdma://HOST[:PORT], ucx://HOST[:PORT] or shm:SOCKET;\n"
-      "         any but loopback and shm needs --key-file or --insecure\n"
+      "         any but shm and loopback, and any rdma, needs --key-file or --insecure\n"
       "SPEC:    ram:SIZE, file:PATH or rbd:POOL/IMAGE, then any of ,block-size=SIZE ,read-only\n"
       "         ,shared ,readers=KEY+KEY ,writers=KEY+KEY\n"
       "         for file: ,size=SIZE (creates a missing file) ,direct\n"
       "         for rbd:  ,conf=PATH ,user=NAME ,keyring=PATH ,open-timeout=SECONDS\n\n"
-      "  farblock target --listen shm:t.sock --volume scratch=ram:1GiB --volume vm=file:vm.img");
+      "  farblock target --listen shm:t.sock --volume a=ram:1GiB --volume b=file:b.img,size=8GiB");
 }
 
 void add_bridge(Command program) {

@@ -22,14 +22,8 @@ Result<std::string> read_volume_name(const std::string& name) {
               printable(name, 64), protocol::kMaxNameBytes);
 }
 
-std::string with_commas_doubled(std::string_view part) {
-  std::string text;
-  for (const char letter : part) text.append(letter == ',' ? 2 : 1, letter);
-  return text;
-}
-
 Result<volume::Spec> spec_of(std::vector<std::string> parts) {
-  for (std::string& part : parts) part = with_commas_doubled(part);
+  for (std::string& part : parts) part = volume::with_commas_doubled(part);
   return volume::parse_spec(join(parts, ","));
 }
 

@@ -26,12 +26,6 @@ Result<> take_size(Spec& spec, std::string_view text) {
   return {};
 }
 
-std::string with_commas_doubled(std::string_view plain) {
-  std::string text;
-  for (const char letter : plain) text.append(letter == ',' ? 2 : 1, letter);
-  return text;
-}
-
 Result<> take_image(Spec& spec, std::string_view text) {
   const std::size_t at = text.find('@');
   std::vector<std::string> names(1);
@@ -128,6 +122,12 @@ Result<> take_option(Spec& spec, std::string_view option) {
 }
 
 }  // namespace
+
+std::string with_commas_doubled(std::string_view plain) {
+  std::string text;
+  for (const char letter : plain) text.append(letter == ',' ? 2 : 1, letter);
+  return text;
+}
 
 Result<std::uint32_t> parse_block_size(std::string_view text) {
   const auto size = parse_size(text);

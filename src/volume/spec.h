@@ -64,4 +64,7 @@ std::string to_string(const Spec& spec);
 /// kTimedOut if a cluster does not answer, which may be worth another try.
 Result<std::shared_ptr<Volume>> open(const Spec& spec, const LogCallback& log = {});
 
+/// As a path or a name has to stand in a spec's text.
+std::string with_commas_doubled(std::string_view plain);
+
 }  // namespace farblock::volume
