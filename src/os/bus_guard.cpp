@@ -18,6 +18,8 @@ namespace {
 // whenever the slot does, so that the handler can tell a torn read.
 struct Slot {
   std::atomic<bool> damaged;  // First: a pointer to it is a pointer to the slot.
+  std::atomic<bool>
+      writable;  // Only writable memory counts against the limits, which may refuse it.
   std::atomic<std::uint32_t> version;
   std::atomic<std::uintptr_t> begin;
   std::atomic<std::size_t> size_bytes;
@@ -40,7 +42,8 @@ void on_bus_error(int signal, siginfo_t* info, void* /*context*/) {
     const std::size_t size_bytes = slot.size_bytes;
     if (version % 2 == 0 || version != slot.version || address - begin >= size_bytes) continue;
     slot.damaged = true;
-    if (mmap(reinterpret_cast<void*>(begin), size_bytes, PROT_READ | PROT_WRITE,
+    if (mmap(reinterpret_cast<void*>(begin), size_bytes,
+             PROT_READ | (slot.writable ? PROT_WRITE : 0),
              MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) == MAP_FAILED) {
       break;
     }
@@ -66,13 +69,14 @@ Result<> install_bus_guard() {
 
 bool bus_guard_installed() { return installed; }
 
-std::atomic<bool>* guard_range(std::span<std::byte> range) {
+std::atomic<bool>* guard_range(std::span<std::byte> range, bool writable) {
   const std::lock_guard lock(slots_mutex);
   std::size_t index = 0;
   while (index < slots_used && slots[index].version % 2 != 0) ++index;
   if (index == slots.size()) return nullptr;
   Slot& slot = slots[index];
   slot.damaged = false;
+  slot.writable = writable;
   slot.begin = reinterpret_cast<std::uintptr_t>(range.data());
   slot.size_bytes = range.size();
   ++slot.version;

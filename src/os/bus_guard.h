@@ -10,7 +10,7 @@ namespace farblock::os {
 bool bus_guard_installed();
 
 /// The flag that a fault in `range` sets; null if the table is full.
-std::atomic<bool>* guard_range(std::span<std::byte> range);
+std::atomic<bool>* guard_range(std::span<std::byte> range, bool writable);
 void unguard_range(std::atomic<bool>* flag);
 
 }  // namespace farblock::os

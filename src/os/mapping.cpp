@@ -127,7 +127,7 @@ Result<Mapping> Mapping::of_peer(int fd, std::uint64_t offset_bytes, std::size_t
   }
   auto mapping = of_file(fd, offset_bytes, size_bytes, protection);
   if (mapping && needs_guard) {
-    mapping->damaged_ = guard_range(mapping->whole_);
+    mapping->damaged_ = guard_range(mapping->whole_, protection == Protection::kReadWrite);
     if (mapping->damaged_ == nullptr) return fail(Errc::kNoResources, "too many shared mappings");
   }
   return mapping;

@@ -46,7 +46,7 @@ class Mapping {
   static Result<Mapping> of_file(int fd, std::uint64_t offset_bytes, std::size_t size_bytes,
                                  Protection protection);
 
-  /// The same for a peer's file, which must hold the whole range. If the peer shrinks it later,
+  /// The same for a file that others can change, which must hold the whole range. If it shrinks,
   /// the first access that faults turns the mapping into private zeros and sets damaged().
   /// Errors: kUnsupported if the file can shrink and install_bus_guard() was not called.
   static Result<Mapping> of_peer(int fd, std::uint64_t offset_bytes, std::size_t size_bytes,

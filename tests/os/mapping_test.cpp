@@ -68,6 +68,16 @@ TEST(BusGuard, a_mapping_that_takes_a_damaged_one_s_place_starts_whole) {
   }
 }
 
+TEST(BusGuard, a_read_only_mapping_is_replaced_with_memory_that_no_limit_counts) {
+  ASSERT_OK(install_bus_guard());
+  const Fd file = shrinkable_file(kGiB);
+  const auto mapping = must(Mapping::of_peer(file.get(), 0, kGiB, Protection::kRead));
+  ASSERT_EQ(ftruncate(file.get(), 0), 0);
+  load(mapping.data());
+  EXPECT_TRUE(mapping.damaged());
+  EXPECT_FALSE(is_accessible(mapping.bytes(), Protection::kReadWrite));
+}
+
 TEST(BusGuard, any_other_bus_error_still_ends_the_process) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   ASSERT_OK(install_bus_guard());
