@@ -112,6 +112,9 @@ class FileVolume final : public RingVolume {
 
   // For the crew and the writer.
   void perform(Request& request) {
+    const bool unmaps = mapped_ && (request.operation == Operation::kDiscard ||
+                                    request.operation == Operation::kWriteZeroes);
+    if (unmaps) mapped_->forget(request.offset_bytes, request.length_bytes);
     Errc result = Errc::kOk;
     switch (request.operation) {
       case Operation::kRead: result = judge("read", file_.transfer(request)); break;
@@ -120,10 +123,7 @@ class FileVolume final : public RingVolume {
       case Operation::kWriteZeroes: result = judge("zero", file_.write_zeroes(request)); break;
       case Operation::kFlush: break;
     }
-    if (mapped_ && (request.operation == Operation::kDiscard ||
-                    request.operation == Operation::kWriteZeroes)) {
-      mapped_->forget(request.offset_bytes, request.length_bytes);
-    }
+    if (unmaps) mapped_->forget(request.offset_bytes, request.length_bytes);
     if (result == Errc::kOk && needs_sync(request)) return syncer_->add(request);
     request.queue->finish_remotely(request, result);
   }

@@ -11,7 +11,9 @@
 
 namespace farblock::volume {
 
-/// It keeps out of holes, since reading one through a mapping fills it. Thread: any.
+/// It avoids holes, since reading one through a mapping fills it; only a read that races with the
+/// making of one can. After a fault, as in a file that was shortened, it reads no more.
+/// Thread: any.
 class MappedFile {
  public:
   /// Of the first `size_bytes`. Null if that is not possible, as without os::install_bus_guard().
@@ -20,7 +22,7 @@ class MappedFile {
   /// False if the range has to be read in the usual way; `segments` may then hold anything.
   [[nodiscard]] bool read(std::uint64_t offset_bytes, std::uint64_t length_bytes,
                           std::span<const iovec> segments);
-  /// After anything that may have made a hole in the range.
+  /// Before and after anything that may make a hole in the range.
   void forget(std::uint64_t offset_bytes, std::uint64_t length_bytes);
 
   /// Only to prefetch from.

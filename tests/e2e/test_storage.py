@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import time
+from pathlib import Path
 
 import pytest
 from harness import DISK_FOLDER, MIB, PATIENCE, Lab, eventually, require_program
@@ -152,6 +153,8 @@ def test_a_sparse_file_in_ram_is_read_whole_stays_sparse_and_may_be_shortened(li
         result = lab.json(*reads, "--storage-plain-content", "copy")
         assert result["verify"]["checked_bytes"] == 32 * MIB
         assert image.stat().st_blocks == allocated
+        status = Path(f"/proc/{target.pid}/status").read_text()
+        assert int(status.split("RssShmem:")[1].split()[0]) * 1024 >= 8 * MIB, "it was not mapped"
 
         os.truncate(image, 2 * MIB + 512)
         lab.run(*reads, status=1)

@@ -101,7 +101,7 @@ TEST_P(LateReads, only_a_region_that_allows_it_is_read_late_and_never_through_tl
 }
 
 TEST_P(LateReads, lent_and_copied_payloads_keep_their_order) {
-  const Region copied = client_node->zeros(kMiB);
+  const Region copied = client_node->noise(kMiB);
   Pair& pair = add_pair();
   std::vector<std::byte> expected(kMiB);
   const std::vector<std::byte> dice = test::random_bytes(3000, 1);
@@ -112,9 +112,20 @@ TEST_P(LateReads, lent_and_copied_payloads_keep_their_order) {
     std::copy_n(part.data, part.size_bytes, expected.data() + at);
     ASSERT_OK(when_there_is_room(
         [&] { return pair.near->write(part, pair.owned.remote(), at, {.silent = true}); }));
+    if (i % 60 != 57) continue;
+    ASSERT_TRUE(completes(pair.near, when_there_is_room([&] { return pair.near->flush(); })));
+    ASSERT_TRUE(same_bytes(bytes_in(pair.owned).first(kMiB), expected));
   }
-  ASSERT_TRUE(completes(pair.near, when_there_is_room([&] { return pair.near->flush(); })));
-  EXPECT_TRUE(same_bytes(bytes_in(pair.owned).first(kMiB), expected));
+}
+
+TEST_P(LateReads, the_first_writes_of_a_long_batch_complete_before_the_last_is_sent) {
+  Pair& pair = add_pair();
+  constexpr std::size_t kWrites = 48;
+  for (std::size_t i = 0; i < kWrites; ++i) {
+    ASSERT_OK(pair.near->write(source.slice(0, kMiB), pair.owned.remote(), 0));
+  }
+  ASSERT_TRUE(run_until([&] { return pair.near.completions.size() >= kWrites / 2; }));
+  EXPECT_LT(pair.near.completions.size(), kWrites);
 }
 
 TEST_P(LateReads, full_sockets_that_outnumber_the_pipes_lose_nothing) { flood(0); }

@@ -1,7 +1,10 @@
 // Making, withdrawing and checking a host's regions.
 #include "fuzz/host.h"
 
+#include <csignal>
 #include <map>
+
+#include "fabric/late_reads.h"
 
 namespace farblock::fuzz {
 
@@ -21,6 +24,8 @@ Host::Host(std::string_view scheme)
   regions[kReadOnlyHeap] = must(domain.register_memory(read_only_, {Access::kRead}));
   regions[kReadOnlyShared] = must(domain.allocate(kLargeBytes, Access::kRead));
   std::memset(local.data(), 1, kLargeBytes);
+  std::signal(SIGPIPE, SIG_IGN);
+  fabric::allow_late_reads(local);  // So that tcp makes trains.
   renew(kHeap);
   renew(kFile);
 }

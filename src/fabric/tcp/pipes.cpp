@@ -13,7 +13,8 @@
 namespace farblock::fabric::tcp {
 namespace {
 
-// All of a user's pipes share 64 MiB by default. A link that gets no pipe copies.
+// All of a user's pipes share 64 MiB by default. A link that gets no pipe copies, and a worker that
+// has met that limit asks for no more.
 constexpr unsigned kMostPipes = 4;
 constexpr int kPipeBytes = 256 * kKiB;
 

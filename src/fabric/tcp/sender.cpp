@@ -25,7 +25,8 @@ Posted Sender::add(WorkId id, const Frame& frame) {
   ++counters_.work_requests;
   const bool lends = !copied && can_lend(frame);
   if (train_ &&
-      ((!lends && frame.payload_bytes != 0) || train_->heads_bytes + bytes > kMaxTrainHeadBytes)) {
+      ((!lends && frame.payload_bytes != 0) || train_->heads_bytes + bytes > kMaxTrainHeadBytes ||
+       train_->payload_bytes >= kFullTrainBytes)) {
     close_train();
   }
   if (lends && !train_) open_train();

@@ -13,7 +13,7 @@
 namespace farblock::fabric::tcp {
 
 /// Heads and small payloads are copied; larger payloads go to the kernel from where they lie.
-/// Those that allow late reads travel in trains, whose pages the kernel gets with no copy.
+/// Those that allow late reads travel in trains, and a long train's pages are lent to the kernel.
 class Sender {
  public:
   /// Starts with the greeting.
@@ -43,6 +43,8 @@ class Sender {
   static constexpr std::size_t kCopiedPayloadBytes = 1 * kKiB;
   // For less, the two more system calls that lending takes cost more than the copy.
   static constexpr std::size_t kLentTrainBytes = 56 * kKiB;
+  // A train's frames finish together, so a longer one could make a slow link look stalled.
+  static constexpr std::size_t kFullTrainBytes = 1 * kMiB;
   static constexpr std::size_t kStagingBytes = 16 * kKiB;
   static constexpr std::size_t kMaxPieces = 192;
   static constexpr std::size_t kMaxLoans = 128;
