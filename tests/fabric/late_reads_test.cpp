@@ -103,7 +103,7 @@ TEST_P(LateReads, only_a_region_that_allows_it_is_read_late_and_never_through_tl
 TEST_P(LateReads, lent_and_copied_payloads_keep_their_order) {
   const Region copied = client_node->noise(kMiB);
   Pair& pair = add_pair();
-  std::vector<std::byte> expected(kMiB);
+  std::vector<std::byte> expected(pair.owned.data(), pair.owned.data() + kMiB);
   const std::vector<std::byte> dice = test::random_bytes(3000, 1);
   for (std::size_t i = 0; i < dice.size(); i += 3) {
     const auto roll = [&](int which) { return std::to_integer<std::size_t>(dice[i + which]); };
