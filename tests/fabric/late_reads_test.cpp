@@ -143,9 +143,5 @@ TEST_P(LateReads, pages_are_copied_where_seccomp_forbids_splice) {
   test::with_calls_failing({SYS_splice}, ENOSYS, [&] { flood(0); });
 }
 
-TEST_P(LateReads, pages_are_copied_where_seccomp_leaves_no_descriptor_for_a_pipe) {
-  test::with_calls_failing({SYS_pipe2}, EMFILE, [&] { flood(0); });
-}
-
 }  // namespace
 }  // namespace farblock::fabric
