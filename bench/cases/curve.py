@@ -7,7 +7,7 @@ blkio-bench runs only for whole seconds, so the bridge's runs are rounded up.
 
 from dataclasses import replace
 
-from cases.bridge import APART, against_spdk, on_file, on_nbdkit, through_bridge
+from cases.bridge import APART, ONE_CORE, against_spdk, on_file, on_nbdkit, through_bridge
 from cases.direct import over_tcp, ram
 from model import IOPS, Case
 from ours import Load
@@ -26,6 +26,7 @@ def bridged(load: Load) -> Case:
                 f"bridge, shm, file on tmpfs, 4 KiB random read, depth {load.depth}",
                 through_bridge("shm", load),
                 {"qemu-storage-daemon": on_file(load, "native", APART),
+                 "qemu-storage-daemon, one core": on_file(load, "native", ONE_CORE),
                  "qemu-storage-daemon to nbdkit": on_nbdkit(load, 1, APART),
                  "farblock over tcp": through_bridge("tcp", load)},
                 [], on_request=True, panel="Bridge, file on tmpfs, blkio-bench")

@@ -62,12 +62,17 @@ def on_real_disk(name: str, title: str, load: Load) -> Case:
         return ours.on_disk(rig, "shm", load, rig.options.disk_folder, rig.server_cpu)
 
     # Which is faster depends on the disk and on the size of a request.
-    sides = {"fio, in batches": fio(load.depth), "fio, one by one": fio(1)}
-    others = {"fio, beside a busy core": fio_beside_a_busy_core,
-              "farblock on two cores": on_two_cores}
-    return Case(name, title, on_one_core, sides | others,
+    sides = {"fio, in batches": fio(load.depth), "fio, one by one": fio(1),
+             "fio, beside a busy core": fio_beside_a_busy_core}
+    return Case(name, title, on_one_core, sides | {"farblock on two cores": on_two_cores},
                 [Goal(IOPS, tuple(sides), at_least=0.9)], headline=True)
 
+
+def lent(load: Load) -> dict[str, Measure]:
+    return {"plain TCP, lent": floor("tcp_floor", "lent-read", load)}
+
+
+READ_FLOORS = ("plain TCP", "plain TCP, lent")
 
 CACHED_PEERS: dict[str, Measure] = {
     "iperf3": lambda rig: peers.iperf3(rig, LARGE, zero_copy=False),
@@ -81,16 +86,16 @@ CASES = [
          over_tcp(WRITE, with_io_demo=False),
          [Goal(IOPS, "SPDK", at_least=2), Goal(IOPS, "plain TCP")], headline=True),
     Case("tcp-read", "tcp, RAM, 4 KiB random read, depth 32", ram("tcp", READ),
-         over_tcp(READ, with_io_demo=True),
-         [Goal(IOPS, "SPDK", at_least=2), Goal(IOPS, "io_demo"), Goal(IOPS, "plain TCP")],
+         over_tcp(READ, with_io_demo=True) | lent(READ),
+         [Goal(IOPS, "SPDK", at_least=2), Goal(IOPS, "io_demo"), Goal(IOPS, READ_FLOORS)],
          headline=True),
     Case("tcp-latency", "tcp, RAM, 4 KiB random read, depth 1", ram("tcp", ONE),
          over_tcp(ONE, with_io_demo=True),
          [Goal(LATENCY, "SPDK", at_most=0.5), Goal(LATENCY, "io_demo", at_most=1),
           Goal(LATENCY, "plain TCP")], headline=True),
     Case("tcp-large", "tcp, RAM, 1 MiB random read, depth 4", ram("tcp", LARGE),
-         over_tcp(LARGE, with_io_demo=False),
-         [Goal(BANDWIDTH, "SPDK", at_least=1.5), Goal(BANDWIDTH, "plain TCP")], headline=True),
+         over_tcp(LARGE, with_io_demo=False) | lent(LARGE),
+         [Goal(BANDWIDTH, "SPDK", at_least=1.5), Goal(BANDWIDTH, READ_FLOORS)], headline=True),
     Case("tcp-large-cached", "tcp, 4 MiB of RAM, 1 MiB random read, depth 4", small_ram,
          CACHED_PEERS, [Goal(BANDWIDTH, tuple(CACHED_PEERS), at_least=1)], headline=True),
     Case("shm-read", "shm, RAM, 4 KiB random read, depth 32", ram("shm", READ),

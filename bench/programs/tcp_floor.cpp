@@ -1,10 +1,14 @@
 // The floor under `tcp`: two spinning threads move requests and data over loopback with no
 // protocol, as many in each system call as are ready, straight from and to their places.
+// `lent-read` hands the volume's pages to the socket with no copy.
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <array>
+#include <optional>
 #include <thread>
 
 #include "floor.h"
@@ -17,6 +21,35 @@ namespace {
 
 constexpr std::size_t kRequestBytes = 16;
 
+class Lender {
+ public:
+  Lender() {
+    std::array<int, 2> ends{};
+    if (pipe(ends.data()) != 0 || fcntl(ends[0], F_SETPIPE_SZ, 256 * 1024) < 0) {
+      die("cannot make a pipe: " + errno_error(errno).message);
+    }
+    out_ = os::Fd(ends[0]);
+    in_ = os::Fd(ends[1]);
+  }
+
+  /// As sendmsg(). What the socket did not take waits in the pipe for the next call.
+  ssize_t send(int socket, const msghdr& message) {
+    if (piped_bytes_ == 0) {
+      piped_bytes_ = vmsplice(in_.get(), message.msg_iov, message.msg_iovlen, SPLICE_F_NONBLOCK);
+      if (piped_bytes_ < 0) die("cannot lend pages: " + errno_error(errno).message);
+    }
+    const ssize_t sent =
+        splice(out_.get(), nullptr, socket, nullptr, piped_bytes_, SPLICE_F_NONBLOCK);
+    if (sent > 0) piped_bytes_ -= sent;
+    return sent;
+  }
+
+ private:
+  os::Fd out_;
+  os::Fd in_;
+  ssize_t piped_bytes_ = 0;
+};
+
 /// One direction of a connection, at one end: messages of one size, each with a place in memory.
 class Flow {
  public:
@@ -28,7 +61,9 @@ class Flow {
 
   [[nodiscard]] std::uint64_t messages() const { return bytes_ / message_bytes_; }
 
-  /// One system call, for the messages before number `limit`.
+  void lend_pages() { lender_.emplace(); }
+
+  /// One send or receive, for the messages before number `limit`.
   void move(int socket, bool sending, std::uint64_t limit) {
     std::size_t count = 0;
     std::size_t skip = bytes_ % message_bytes_;
@@ -40,8 +75,9 @@ class Flow {
     }
     if (count == 0) return;
     msghdr message{.msg_iov = parts_.data(), .msg_iovlen = count};
-    const ssize_t moved =
-        sending ? sendmsg(socket, &message, MSG_DONTWAIT) : recvmsg(socket, &message, MSG_DONTWAIT);
+    const ssize_t moved = lender_   ? lender_->send(socket, message)
+                          : sending ? sendmsg(socket, &message, 0)
+                                    : recvmsg(socket, &message, 0);
     if (moved < 0 && errno != EAGAIN) die(errno_error(errno).message);
     if (moved > 0) bytes_ += moved;
   }
@@ -55,6 +91,7 @@ class Flow {
   std::size_t message_bytes_;
   std::size_t places_;
   bool scattered_;
+  std::optional<Lender> lender_;
   std::uint64_t bytes_ = 0;
   std::array<iovec, 64> parts_{};
 };
@@ -71,15 +108,19 @@ std::array<os::Fd, 2> connect_over_loopback() {
   }
   std::array<os::Fd, 2> ends{std::move(client), os::Fd(accept(listener.get(), nullptr, nullptr))};
   const int on = 1;
-  for (const os::Fd& end : ends) setsockopt(end.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+  for (const os::Fd& end : ends) {
+    setsockopt(end.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+    fcntl(end.get(), F_SETFL, O_NONBLOCK);
+  }
   return ends;
 }
 
 void run(const FloorArguments& arguments) {
   const std::size_t depth = arguments.depth;
-  const bool reading = arguments.mode == "read";
+  const bool reading = arguments.mode != "write";
   const std::array<os::Fd, 2> ends = connect_over_loopback();
   Flow volume(arguments.volume_bytes, arguments.io_bytes, /*scattered=*/true);
+  if (arguments.mode == "lent-read") volume.lend_pages();
 
   const std::jthread server([&](const std::stop_token& stop) {
     must(os::pin_this_thread(arguments.server_cpu));
@@ -108,4 +149,6 @@ void run(const FloorArguments& arguments) {
 }  // namespace
 }  // namespace farblock::bench
 
-int main(int argc, char** argv) { farblock::bench::run({argc, argv, {"read", "write"}}); }
+int main(int argc, char** argv) {
+  farblock::bench::run({argc, argv, {"read", "lent-read", "write"}});
+}
