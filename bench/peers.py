@@ -70,7 +70,7 @@ def fio(rig: Rig, path: Path, load: Load, batch: int) -> Sample:
     """Local direct I/O through io_uring. CPU time counts fio's start-up too.
 
     A submission thread on the other core (sqthread_poll) was slower, and hipri needs a driver with
-    polled queues. The tunable and the alignment give its buffers huge pages, as farblock's have.
+    polled queues. The tunable and the alignment give large buffers huge pages, as farblock's have.
     """
     done = rig.run([
         need("fio", "fio"), "--name=local", f"--filename={path}", "--readonly", "--direct=1",
@@ -78,7 +78,7 @@ def fio(rig: Rig, path: Path, load: Load, batch: int) -> Sample:
         f"--bs={load.io_bytes}", f"--iodepth={load.depth}", f"--iodepth_batch_submit={batch}",
         f"--iodepth_batch_complete_max={batch}", "--norandommap", "--randrepeat=0",
         "--time_based", f"--runtime={math.ceil(rig.seconds * 1000)}ms", "--output-format=json",
-        f"--iomem_align={2**21}"],
+        *([f"--iomem_align={2**21}"] if load.io_bytes >= 2**18 else [])],
         rig.client_cpu, {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"})
     reads = json.loads(done.output)["jobs"][0]["read"]
     return throughput(reads["iops"], load.io_bytes, load.depth, done.cpu_seconds,

@@ -46,7 +46,7 @@ def over_tcp(load: Load, with_io_demo: bool) -> dict[str, Measure]:
 def on_real_disk(name: str, title: str, load: Load) -> Case:
     """Client and target share the one core that fio has.
 
-    A virtual disk can be slower while more cores are busy, which the last two sides show.
+    A virtual disk can be slower while more cores are busy, which two more sides show.
     """
     def fio(batch: int) -> Measure:
         return lambda rig: peers.fio(rig, rig.data_file(rig.options.disk_folder), load, batch)
@@ -64,7 +64,8 @@ def on_real_disk(name: str, title: str, load: Load) -> Case:
     # Which is faster depends on the disk and on the size of a request.
     sides = {"fio, in batches": fio(load.depth), "fio, one by one": fio(1),
              "fio, beside a busy core": fio_beside_a_busy_core}
-    return Case(name, title, on_one_core, sides | {"farblock on two cores": on_two_cores},
+    others = {"farblock on two cores": on_two_cores, "memcpy": floor("memory_floor", "copy", load)}
+    return Case(name, title, on_one_core, sides | others,
                 [Goal(IOPS, tuple(sides), at_least=0.9)], headline=True)
 
 
