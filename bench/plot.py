@@ -59,8 +59,8 @@ def draw(outcomes: Sequence[Outcome], path: Path) -> None:
         "set border 3",
         "set tics nomirror",
         # The same room for every key, so that the panels line up.
-        "set bmargin 8",
-        "set key below vertical maxrows 4 Left reverse samplen 2",
+        "set bmargin 9",
+        "set key below vertical maxrows 5 Left reverse samplen 2",
     ]
     for title, lines in panels.items():
         script += _panel_script(title, lines)
