@@ -62,6 +62,12 @@ std::vector<std::string> listen_addresses() {
   return addresses;
 }
 
+std::vector<std::string> tcp_addresses() {
+  std::vector<std::string> addresses = listen_addresses();
+  std::erase_if(addresses, [](const std::string& text) { return !text.starts_with("tcp"); });
+  return addresses;
+}
+
 std::vector<std::string> listen_addresses_of_every_form() {
   std::vector<std::string> addresses = listen_addresses();
   if (std::getenv("FARBLOCK_TEST_LISTEN") == nullptr) {

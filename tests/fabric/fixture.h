@@ -23,6 +23,8 @@ inline void PrintTo(Operation operation, std::ostream* out) {
 std::vector<std::string> listen_addresses();
 /// Those, and unless FARBLOCK_TEST_LISTEN is set, an IPv6 address and a host name.
 std::vector<std::string> listen_addresses_of_every_form();
+/// Those of listen_addresses() that are on tcp.
+std::vector<std::string> tcp_addresses();
 std::string name_of_address(const ::testing::TestParamInfo<std::string>& address);
 
 /// The same for the same seed.

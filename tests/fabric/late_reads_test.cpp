@@ -13,12 +13,6 @@
 namespace farblock::fabric {
 namespace {
 
-std::vector<std::string> those_on_tcp() {
-  std::vector<std::string> addresses = listen_addresses();
-  std::erase_if(addresses, [](const std::string& text) { return !text.starts_with("tcp"); });
-  return addresses;
-}
-
 class LateReads : public FabricTest {
  protected:
   // More than a socket takes.
@@ -92,7 +86,7 @@ class LateReads : public FabricTest {
   Region source;
   std::list<Pair> pairs;
 };
-FABRIC_SUITE_ON(LateReads, those_on_tcp());
+FABRIC_SUITE_ON(LateReads, tcp_addresses());
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(LateReads);
 
 TEST_P(LateReads, only_a_region_that_allows_it_is_read_late_and_never_through_tls) {

@@ -5,12 +5,6 @@
 namespace farblock::fabric {
 namespace {
 
-std::vector<std::string> tls_addresses() {
-  std::vector<std::string> addresses = listen_addresses();
-  std::erase_if(addresses, [](const std::string& text) { return !text.starts_with("tcp"); });
-  return addresses;
-}
-
 class Encrypted : public GuardedTest {
  protected:
   /// Sends and reads back noise. How many of its 16-byte blocks the relay saw in each direction.
@@ -37,7 +31,7 @@ class Encrypted : public GuardedTest {
 
   static constexpr std::size_t kSessionBytes = 40'000;
 };
-FABRIC_SUITE_ON(Encrypted, tls_addresses());
+FABRIC_SUITE_ON(Encrypted, tcp_addresses());
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Encrypted);
 
 TEST_P(Encrypted, a_capture_holds_no_payload_and_no_private_data) {

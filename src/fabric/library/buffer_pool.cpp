@@ -1,12 +1,12 @@
 // The pool of registered buffers: a lock-free stack of indices.
 #include "farblock/fabric_pool.h"
 #include "os/bytes.h"
+#include "os/cache.h"
 #include "os/error.h"
 
 namespace farblock::fabric {
 namespace {
 
-constexpr std::size_t kCacheLineBytes = 64;
 constexpr std::uint32_t kTaken = 0xffffffff;
 
 // The top of the stack has an index in its low half. The high half counts changes, so that a thread
@@ -42,7 +42,7 @@ Result<BufferPool> BufferPool::create(const Domain& domain, std::uint32_t count,
   }
   auto state = std::make_unique<detail::BufferPoolState>();
   state->buffer_bytes = buffer_bytes;
-  state->stride_bytes = round_up(buffer_bytes, kCacheLineBytes);
+  state->stride_bytes = round_up(buffer_bytes, os::kCacheLineBytes);
   auto region = domain.allocate(count * state->stride_bytes, access);
   FARBLOCK_TRY(region);
   state->region = std::move(*region);
