@@ -24,6 +24,14 @@ struct DiskSettings {
   std::vector<std::string> addresses;  ///< Paths to one volume, tried in turn.
   std::optional<Key> key;
   os::SocketAccess access;  ///< Of the socket.
+  /// Its clients see a read-only disk, and never ask for the claim.
+  bool read_only = false;
+  /// What the guest reads as the serial number. Empty: one that is made from the first address.
+  std::string serial;
+  /// How long requests wait for a target before they fail. Zero: without limit.
+  std::chrono::milliseconds io_timeout{0};
+  /// Takes the volume from its present writer, once each time that this is turned on.
+  bool force = false;
 
   bool operator==(const DiskSettings&) const = default;
 };
@@ -86,7 +94,8 @@ class Bridge {
   /// Errors: as for start(); nothing is then added.
   virtual Result<> add_disk(const DiskSettings& disk) = 0;
   /// Gives the disk of that socket new addresses and a new key for its next connect; its client
-  /// notices nothing. They must lead to the same volume. Nothing changes if it fails.
+  /// notices nothing. They must lead to the same volume. Its other settings hold from its next
+  /// client on. Nothing changes if it fails.
   /// Errors: kNotFound; kInvalidArgument for a wrong address, another transport or other `access`.
   virtual Result<> change_disk(const DiskSettings& disk) = 0;
   /// As stop(), for one disk, whose client is cut off. It is gone even if that fails, and what is
