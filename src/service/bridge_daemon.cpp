@@ -14,20 +14,34 @@ using Disks = std::vector<DiskSettings>;
 
 constexpr Duration kRemoveDiskWithin = std::chrono::seconds(3);
 
-std::string describe_limit(Duration limit) {
-  return limit == Duration::zero() ? "none" : fmt::format("{:g} s", in_seconds(limit));
-}
-
 void log_disk(const DiskSettings& disk, const bridge::Settings& settings) {
-  log(settings.log, LogLevel::kInfo, "disk {}: {}{}{}", disk.socket, join(disk.addresses, " or "),
-      disk.key ? ", with a key" : "", settings.force ? ", to be taken by force" : "");
+  std::string line = fmt::format("disk {}: {}", disk.socket, join(disk.addresses, " or "));
+  if (disk.key) line += ", with a key";
+  if (disk.read_only) line += ", read-only";
+  if (!disk.serial.empty()) line += ", serial number " + disk.serial;
+  if (disk.io_timeout != Duration::zero()) {
+    line += fmt::format(", I/O timeout {:g} s", in_seconds(disk.io_timeout));
+  }
+  if (disk.force) line += ", to be taken by force";
+  log(settings.log, LogLevel::kInfo, "{}", line);
 }
 
 void log_settings(const bridge::Settings& settings) {
-  log(settings.log, LogLevel::kInfo, "timeouts: control {}, I/O {}, stop {}",
-      describe_limit(settings.control_timeout), describe_limit(settings.io_timeout),
-      describe_limit(settings.stop_timeout));
+  log(settings.log, LogLevel::kInfo, "timeouts: control {:g} s, stop {:g} s",
+      in_seconds(settings.control_timeout), in_seconds(settings.stop_timeout));
   for (const DiskSettings& disk : settings.disks) log_disk(disk, settings);
+}
+
+// Says which of the changes do not reach a client that is attached now.
+std::string describe_change(const DiskSettings& old, const DiskSettings& wanted) {
+  std::vector<std::string> later;
+  if (old.read_only != wanted.read_only) later.emplace_back("read-only");
+  if (old.serial != wanted.serial) later.emplace_back("serial");
+  if (old.io_timeout != wanted.io_timeout) later.emplace_back("io-timeout");
+  if (old.force != wanted.force) later.emplace_back("force");
+  if (later.empty()) return "changed disk " + old.socket;
+  return fmt::format("changed disk {} ({} from its next client on)", old.socket,
+                     join(later, " and "));
 }
 
 DiskSettings* find_disk(Disks& disks, const std::string& socket) {
@@ -99,7 +113,7 @@ class DiskSet {
       return false;
     }
     const Result<> changed = bridge_.change_disk(wanted);
-    changes.note("changed disk " + old.socket, changed);
+    changes.note(describe_change(old, wanted), changed);
     return changed.has_value();
   }
 

@@ -1,4 +1,5 @@
 // The bridge's settings, and what their shorthands and defaults stand for.
+#include <algorithm>
 #include <filesystem>
 #include <set>
 
@@ -8,6 +9,7 @@
 #include "service/flags.h"
 #include "service/keys.h"
 #include "service/values.h"
+#include "virtio/blk.h"
 
 namespace farblock::service {
 namespace {
@@ -31,15 +33,36 @@ Result<std::string> socket_in(const Value& value, const std::string& socket) {
   return socket.starts_with('@') ? socket : path_in(value, socket);
 }
 
-Setting::Take store_seconds(std::chrono::milliseconds& into, bool allow_zero) {
+template <typename T>
+Setting::Take store_seconds(T& into, bool allow_zero) {
   return store(into, [=](const std::string& text) { return read_seconds(text, allow_zero); });
 }
+
+// A guest makes a file name of it, under /dev/disk/by-id.
+Result<std::string> read_serial(const std::string& text) {
+  const auto plain = [](char letter) { return letter > ' ' && letter <= '~' && letter != '/'; };
+  if (text.size() <= virtio::blk::kSerialBytes && std::ranges::all_of(text, plain)) return text;
+  return fail(Errc::kInvalidArgument,
+              "'{}' is not a serial number; write at most {} ASCII characters, with no space or /",
+              printable(text), virtio::blk::kSerialBytes);
+}
+
+/// What the bridge sets for every disk that does not say otherwise.
+struct DiskDefaults {
+  std::optional<Key> key;
+  std::chrono::milliseconds io_timeout{0};
+  bool force = false;
+};
 
 /// A disk while it is read. Its addresses can be judged only once --device is known.
 struct DiskDraft {
   std::string socket;
   std::vector<Value> addresses;
   std::optional<Key> key;
+  bool read_only = false;
+  std::string serial;
+  std::optional<std::chrono::milliseconds> io_timeout;
+  std::optional<bool> force;
   std::string place;
 
   Setting::Take take_socket() {
@@ -60,8 +83,17 @@ struct DiskDraft {
     const Table keys{
         {"socket", "PATH", "", take_socket()},
         {.key = "address", .form = "ADDRESS", .take = take_address(), .repeated = true},
-        {"key-file", "PATH", "", store_key(key)}};
+        {"key-file", "PATH", "", store_key(key)},
+        {"read-only", "", "", store_switch(read_only)},
+        {"serial", "TEXT", "", store(serial, read_serial)},
+        {"io-timeout", "SECONDS", "", store_seconds(io_timeout, true)},
+        {"force", "", "", store_switch(force)}};
     FARBLOCK_TRY(take_all(keys, table.fields, outer));
+    if (read_only && force.value_or(false)) {
+      return fail(Errc::kInvalidArgument,
+                  "{}: a read-only disk takes no volume from its writer; remove force or read-only",
+                  table.place);
+    }
     if (!socket.empty() && !addresses.empty()) return {};
     return fail(Errc::kInvalidArgument, "{}: add {}", table.place,
                 socket.empty() ? "socket = \"PATH\"" : "address = \"tcp://HOST/VOLUME\"");
@@ -83,8 +115,14 @@ struct DiskDraft {
     return take_socket()(part);
   }
 
-  [[nodiscard]] Result<bridge::DiskSettings> finish(const fabric::DomainOptions& fabric) const {
-    bridge::DiskSettings disk{.socket = socket, .key = key};
+  [[nodiscard]] Result<bridge::DiskSettings> finish(const DiskDefaults& defaults,
+                                                    const fabric::DomainOptions& fabric) const {
+    bridge::DiskSettings disk{.socket = socket,
+                              .key = key ? key : defaults.key,
+                              .read_only = read_only,
+                              .serial = serial,
+                              .io_timeout = io_timeout.value_or(defaults.io_timeout),
+                              .force = !read_only && force.value_or(defaults.force)};
     for (const Value& value : addresses) {
       const auto address = address_in(value, with_scheme(value.text, fabric));
       if (!address) return fail(address.error(), "{}", value.place);
@@ -104,38 +142,43 @@ class BridgeDraft {
     const auto disk_table = [this](const Value& value, const Table& outer) {
       return disks_.emplace_back().take_table(value, outer);
     };
-    Table own{
-        {.key = "storage-server",
-         .form = "ADDRESS",
-         .help = "The volume; repeat it for other paths to the same one",
-         .take = first_.take_address(),
-         .repeated = true,
-         .reloaded = true},
-        {.key = "vhost",
-         .form = "SOCKET",
-         .help = "Where that volume is offered",
-         .take = first_.take_socket(),
-         .reloaded = true},
-        {.key = "disk",
-         .form = "SOCKET=ADDRESS",
-         .help = "A disk, with other paths after commas; repeatable",
-         .take = disk,
-         .repeated = true,
-         .reloaded = true,
-         .take_table = disk_table},
-        {.key = "key-file",
-         .form = "PATH",
-         .help = "The key that the targets ask for",
-         .take = store_key(key_),
-         .reloaded = true},
-        {"force", "", "Take each volume from its present writer", store_switch(bridge.force)},
-        {"control-timeout", "SECONDS", "For connecting, and for each control step (5)",
-         store_seconds(bridge.control_timeout, false)},
-        {"io-timeout", "SECONDS", "How long requests wait for a lost target (0: without limit)",
-         store_seconds(bridge.io_timeout, true)},
-        {"stop-timeout", "SECONDS",
-         "How long a client that stops a ring waits for its requests (60)",
-         store_seconds(bridge.stop_timeout, false)}};
+    Table own{{.key = "storage-server",
+               .form = "ADDRESS",
+               .help = "The volume; repeat it for other paths to the same one",
+               .take = first_.take_address(),
+               .repeated = true,
+               .reloaded = true},
+              {.key = "vhost",
+               .form = "SOCKET",
+               .help = "Where that volume is offered",
+               .take = first_.take_socket(),
+               .reloaded = true},
+              {.key = "disk",
+               .form = "SOCKET=ADDRESS",
+               .help = "A disk, with other paths after commas; repeatable",
+               .take = disk,
+               .repeated = true,
+               .reloaded = true,
+               .take_table = disk_table},
+              {.key = "key-file",
+               .form = "PATH",
+               .help = "The key that the targets ask for",
+               .take = store_key(defaults_.key),
+               .reloaded = true},
+              {.key = "force",
+               .help = "Take each volume from its present writer",
+               .take = store_switch(defaults_.force),
+               .reloaded = true},
+              {"control-timeout", "SECONDS", "For connecting, and for each control step (5)",
+               store_seconds(bridge.control_timeout, false)},
+              {.key = "io-timeout",
+               .form = "SECONDS",
+               .help = "How long requests wait for a lost target (0: without limit)",
+               .take = store_seconds(defaults_.io_timeout, true),
+               .reloaded = true},
+              {"stop-timeout", "SECONDS",
+               "How long a client that stops a ring waits for its requests (60)",
+               store_seconds(bridge.stop_timeout, false)}};
     Table all = with_process_settings(std::move(own), settings_.process);
     const char* const doca = "As in DOCA's comch_to_rdma_zero_copy";
     all.push_back(
@@ -159,9 +202,10 @@ class BridgeDraft {
     FARBLOCK_TRY(take_invocation(table(), invocation, settings_.process));
     FARBLOCK_TRY(add_first_disk(invocation));
     std::set<std::filesystem::path> sockets;
-    for (DiskDraft& draft : disks_) {
-      if (!draft.key) draft.key = key_;
-      auto disk = draft.finish(settings_.process.fabric);
+    settings_.bridge.force = defaults_.force;
+    settings_.bridge.io_timeout = defaults_.io_timeout;
+    for (const DiskDraft& draft : disks_) {
+      auto disk = draft.finish(defaults_, settings_.process.fabric);
       FARBLOCK_TRY(disk);
       if (!sockets.insert(std::filesystem::path(disk->socket).lexically_normal()).second) {
         return fail(Errc::kInvalidArgument, "{}: two disks have the socket {}; give each its own",
@@ -206,7 +250,7 @@ class BridgeDraft {
   BridgeSettings settings_;
   DiskDraft first_;  ///< Of --storage-server and --vhost.
   std::vector<DiskDraft> disks_;
-  std::optional<Key> key_;
+  DiskDefaults defaults_;
   std::string channel_;
 };
 

@@ -134,8 +134,4 @@ Setting::Take store_path(std::string& into) {
   };
 }
 
-Setting::Take store_switch(bool& into) {
-  return store(into, [](const std::string& text) { return Result<bool>(text == "true"); });
-}
-
 }  // namespace farblock::service

@@ -72,6 +72,11 @@ Setting::Take store(T& into, Read read) {
 
 Setting::Take store_text(std::string& into);
 Setting::Take store_path(std::string& into);
-Setting::Take store_switch(bool& into);
+
+/// `T` is bool, or an optional one.
+template <typename T>
+Setting::Take store_switch(T& into) {
+  return store(into, [](const std::string& text) { return Result<bool>(text == "true"); });
+}
 
 }  // namespace farblock::service

@@ -54,7 +54,7 @@ def test_both_daemons_run_from_files_whose_paths_are_relative_to_them(lab, encod
     bridge = lab.bridge("--config", "été/bridge.toml")
     assert (target.address, bridge.address) == ("shm:été/t.sock", "vhost:été/disques/vm.sock")
     assert lab.path("été/t.sock").stat().st_mode & 0o777 == 0o640
-    assert "I/O 2.5 s" in bridge.log()
+    assert "I/O timeout 2.5 s" in bridge.log()
     small = lab.json("info", f"{target.addresses[1]}/small", *lab.key("été/ma clé"))
     keys = ("size_bytes", "block_size_bytes", "read_only")
     assert [small[key] for key in keys] == [64 * KIB, 4096, True]

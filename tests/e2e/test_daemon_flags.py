@@ -194,7 +194,7 @@ def test_daemons_log_their_version_and_settings_unless_the_level_hides_them(lab)
         assert "traffic class 106, service level 3, shared receive queue" in daemon.log()
     assert "volume v: ram:1048576,block-size=512" in target.log()
     assert f"listening on {target.address}" in target.log()
-    assert "control 5 s, I/O none, stop 7 s" in bridge.log()
+    assert "control 5 s, stop 7 s" in bridge.log()
     assert "disk v.sock: shm:t.sock/v" in bridge.log()
 
     assert lab.target("--log-level", "warning").log() == ""
