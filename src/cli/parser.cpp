@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <list>
 
+#include "os/spelling.h"
 #include "service/keys.h"
 #include "service/log_text.h"
 
@@ -41,13 +42,16 @@ constexpr int kWrongUsage = 2;
 /// "--depth", for a flag with aliases too.
 std::string name_of(const OptionState& state) { return state.option->get_name(); }
 
+std::vector<std::string> subcommand_names(const CommandState& command) {
+  std::vector<std::string> names;
+  names.reserve(command.subcommands.size());
+  for (const auto& sub : command.subcommands) names.push_back(sub.app->get_name());
+  return names;
+}
+
 std::string usage_of(const CommandState& command) {
   std::string usage = command.path;
-  if (!command.subcommands.empty()) {
-    std::vector<std::string> names;
-    for (const auto& sub : command.subcommands) names.push_back(sub.app->get_name());
-    usage += " " + join(names, "|");
-  }
+  if (!command.subcommands.empty()) usage += " " + join(subcommand_names(command), "|");
   for (const auto& state : command.options) {
     if (state.option->get_positional()) {
       usage += state.required ? " " + name_of(state) : " [" + name_of(state) + "]";
@@ -74,12 +78,31 @@ std::vector<const CommandState*> chosen(const CommandState& root) {
   return chain;
 }
 
+/// The end of an error about `typed`; empty if none of `names` is near it.
+std::string suggestion(std::string_view typed, const std::vector<std::string>& names,
+                       std::string_view prefix) {
+  const auto nearest = nearest_word(typed, names);
+  return nearest ? fmt::format("; the nearest valid one is '{}{}'", prefix, *nearest) : "";
+}
+
+std::string flag_suggestion(const CommandState& command, std::string_view typed) {
+  std::vector<std::string> names;
+  for (const CLI::Option* option : std::as_const(*command.app).get_options()) {
+    names.insert(names.end(), option->get_lnames().begin(), option->get_lnames().end());
+  }
+  typed.remove_prefix(std::min(typed.find_first_not_of('-'), typed.size()));
+  return suggestion(typed.substr(0, typed.find('=')), names, "--");
+}
+
 Result<> refuse_leftovers(const CommandState& command) {
   for (const std::string& word : command.app->remaining()) {
     if (word == "--") continue;
+    const bool is_flag = word.size() > 1 && word.front() == '-';
     const char* kind = command.subcommands.empty() ? "unexpected argument" : "unknown command";
-    if (word.size() > 1 && word.front() == '-') kind = "unknown flag";
-    return wrong_usage(command, fmt::format("{} '{}'", kind, printable(word)));
+    return wrong_usage(command,
+                       fmt::format("{} '{}'{}", is_flag ? "unknown flag" : kind, printable(word),
+                                   is_flag ? flag_suggestion(command, word)
+                                           : suggestion(word, subcommand_names(command), "")));
   }
   return {};
 }

@@ -15,6 +15,7 @@
 
 #include "os/error.h"
 #include "os/text.h"
+#include "os/units.h"
 #include "service/values.h"
 
 namespace farblock::cli {
@@ -43,7 +44,6 @@ inline constexpr std::uint64_t kMost = std::numeric_limits<typename Stored<T>::V
 
 using service::read_choice;
 using service::read_count;
-using service::read_seconds;
 using service::read_size;
 
 }  // namespace detail
@@ -123,12 +123,12 @@ class Command {
                  [=](const std::string& value) { return detail::read_size(value, least, most); });
   }
 
-  /// Such as 5 or 0.25, into std::chrono::milliseconds or anything finer.
+  /// Such as 5, 0.25 or 500ms, into std::chrono::milliseconds or anything finer.
   template <typename T>
   Option seconds(const std::string& names, T& into, const std::string& help,
                  Zero zero = Zero::kRefused) {
     return typed(names, into, "SECONDS", help, [=](const std::string& value) {
-      return detail::read_seconds(value, zero == Zero::kAllowed);
+      return parse_duration(value, zero == Zero::kAllowed);
     });
   }
 

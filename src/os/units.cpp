@@ -1,8 +1,11 @@
-// Parsing and printing sizes.
+// Parsing and printing sizes, and parsing durations.
 #include "os/units.h"
 
 #include <algorithm>
+#include <array>
 #include <cctype>
+#include <charconv>
+#include <cmath>
 #include <limits>
 
 #include "os/error.h"
@@ -12,6 +15,11 @@ namespace {
 
 constexpr std::string_view kPrefixes = "KMGTPE";
 constexpr std::size_t kMostDigits = 19;  // Fits 64 bits, and 128 after any unit.
+
+constexpr auto kMillisecondsOfUnit = std::to_array<std::pair<std::string_view, double>>(
+    {{"", 1e3}, {"ms", 1}, {"s", 1e3}, {"m", 60e3}, {"min", 60e3}, {"h", 3600e3}});
+/// Ten years: far from where a sum of nanoseconds overflows.
+constexpr double kMostMilliseconds = 10 * 365 * 24 * 3600e3;
 
 Failure bad_size(std::string_view text, std::string_view why) {
   return fail(Errc::kInvalidArgument, "'{}' {}; write a size as 4096, 4k, 4KiB or 1GiB",
@@ -64,6 +72,23 @@ std::string format_size(std::uint64_t size_bytes) {
   std::size_t prefix = 0;
   for (; value >= kKiB; value /= kKiB) ++prefix;
   return fmt::format("{:.4g} {}iB", value, kPrefixes[prefix]);
+}
+
+Result<std::chrono::milliseconds> parse_duration(std::string_view text, bool allow_zero) {
+  double number = 0;
+  const auto [end, problem] = std::from_chars(text.data(), text.data() + text.size(), number);
+  std::string_view unit = text.substr(end - text.data());
+  if (unit.size() > 1 && unit.front() == ' ') unit.remove_prefix(1);
+  for (const auto& [name, factor] : kMillisecondsOfUnit) {
+    const double count = number * factor;
+    if (problem != std::errc() || name != unit || count > kMostMilliseconds) continue;
+    if (count > 0) return std::chrono::milliseconds(std::max(1L, std::lround(count)));
+    if (count == 0 && allow_zero) return std::chrono::milliseconds(0);
+  }
+  return fail(Errc::kInvalidArgument,
+              "'{}' is not a number of seconds{}, such as 5 or 0.5, or a time such as 500ms, 30s "
+              "or 2m",
+              printable(text), allow_zero ? "" : " above zero");
 }
 
 }  // namespace farblock

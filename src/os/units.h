@@ -1,6 +1,7 @@
-// Sizes as people write and read them.
+// Sizes and durations as people write and read them.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -19,5 +20,9 @@ Result<std::uint64_t> parse_size(std::string_view text);
 
 /// "4 KiB" or "1.5 GiB"; "511 bytes" below 1 KiB. May round.
 std::string format_size(std::uint64_t size_bytes);
+
+/// Reads 5 or 0.5 as seconds, and 500ms, 30s, "30 s", 2m, 2min or 1.5h. Only zero gives zero.
+/// Errors: kInvalidArgument, in one line that shows the right form.
+Result<std::chrono::milliseconds> parse_duration(std::string_view text, bool allow_zero);
 
 }  // namespace farblock
