@@ -1,46 +1,13 @@
 """QEMU on a bridge's disk: firmware, the numbers of queues, and docs/qemu.md."""
 
-from pathlib import Path
-
 import pytest
-from harness import MIB, Lab, Process, eventually, require_program
+from boot_disk import CHECKED_AFTER, EXIT_PORT, BootDisk
+from harness import MIB, require_program
 from linux_guest import Linux, make_boot_files
-from pages import Reader, block
-from qemu_machine import BRIDGE_COMMAND, Machine
+from pages import block
+from qemu_machine import Machine
 
 pytestmark = pytest.mark.guest
-
-EXIT_PORT = ("-device", "isa-debug-exit,iobase=0xf4")
-# So many rounds after boot_sector.s has read into a page, it looks at it again.
-CHECKED_AFTER = 64
-
-
-class BootDisk:
-    """A volume with boot_sector.s on it, behind the page's bridge."""
-
-    def __init__(self, lab: Lab) -> None:
-        self._lab = lab
-        lab.run_program("as", "--32", "-o", "boot.o", Path(__file__).with_name("boot_sector.s"))
-        lab.run_program("ld", "-melf_i386", "-Ttext=0x7c00", "--oformat=binary", "-o", "boot",
-                        "boot.o")
-        self.image = lab.path("vm.img")
-        self.image.write_bytes(lab.path("boot").read_bytes().ljust(MIB, b"\0"))
-        lab.run("keygen", "vm.key")
-        self.target = lab.target("--key-file", "vm.key", "--volume", "vm=file:vm.img")
-        self.bridge = self.start_bridge("vm.sock")
-
-    def start_bridge(self, socket: str) -> Process:
-        replacements = {"tcp://storage1": self.target.address, "vm.sock": socket}
-        return Reader(self._lab, replacements).start(BRIDGE_COMMAND)
-
-    def rounds(self) -> int:
-        with self.image.open("rb") as image:
-            return int.from_bytes(image.read(516)[512:], "little")
-
-    def assert_is_used_by(self, machine: Machine, rounds: int = 10) -> None:
-        start = self.rounds()
-        assert eventually(lambda: self.rounds() > start + rounds or not machine.process.running())
-        assert machine.process.running(), "the guest found wrong data, or an I/O error"
 
 
 @pytest.mark.parametrize("cpus, options", [(1, ""), (4, ""), (16, ""), (4, ",queue-size=1024")])
