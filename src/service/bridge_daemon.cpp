@@ -151,7 +151,7 @@ Result<> run_bridge(const Invocation& invocation) {
   FARBLOCK_TRY(started);
   bridge::Bridge& bridge = **started;
   DiskSet disks(bridge, resolved);
-  const auto reload = [&](const std::stop_token&) -> Result<Changes> {
+  const auto reload = [&](const auto& /*request*/) -> Result<Changes> {
     const auto wanted = load_bridge(invocation);
     FARBLOCK_TRY(wanted);
     Changes changes{.needing_restart = needing_restart(process, wanted->process)};
