@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "bridge/names.h"
 #include "initiator/handover.h"
 #include "os/error.h"
 #include "os/thread.h"
@@ -61,6 +62,7 @@ Watchdog::~Watchdog() {
 
 Result<std::unique_ptr<Backing>> Backing::open(DiskPlan& plan, std::size_t memory_slots,
                                                const std::function<bool()>& wanted) {
+  plan.record->update(plan.options, plan.serial);
   auto session = attach(plan, wanted);
   FARBLOCK_TRY(session);
   return std::unique_ptr<Backing>(new Backing(plan, std::move(*session), memory_slots));
@@ -71,6 +73,16 @@ Backing::Backing(DiskPlan& plan, std::shared_ptr<Session> session, std::size_t m
       session_(std::move(session)),
       disk_(initiator::make_disk(session_, plan.options)),
       buffers_(memory_slots) {}
+
+DiskInfo Backing::info() const {
+  DiskInfo info = session_->info();
+  if (!plan_.options.writable) info.read_only = true;
+  return info;
+}
+
+std::string Backing::serial() const {
+  return plan_.serial.empty() ? serial_number(plan_.first_address, info().in_ram) : plan_.serial;
+}
 
 std::string Backing::explain(Errc status) const {
   if (status == Errc::kTimedOut || session_->ended()) return "";

@@ -21,6 +21,7 @@ struct DiskPlan {
   DiskOptions options;  ///< Its log names the socket. `force` is cleared once it has been used.
   Duration stop_timeout{};
   std::unique_ptr<DiskRecord> record;
+  std::string serial;  ///< As it was set; empty for the default.
 };
 
 /// Ends a session, so that whatever waits for it fails, unless it is destroyed in time.
@@ -44,7 +45,10 @@ class Backing {
                                                const std::function<bool()>& wanted);
 
   [[nodiscard]] const DiskPlan& plan() const { return plan_; }
-  [[nodiscard]] DiskInfo info() const { return session_->info(); }
+  /// Read-only if the volume or the disk is.
+  [[nodiscard]] DiskInfo info() const;
+  /// What the guest reads as the disk's serial number.
+  [[nodiscard]] std::string serial() const;
   /// Signalled when the claim has its answer and when the volume has grown.
   [[nodiscard]] const os::EventFd& news() const { return plan_.record->news(); }
   /// Why a request has failed with `status`; empty if the session has logged that itself.

@@ -77,9 +77,18 @@ Result<> DiskRecord::change(const DiskSettings& settings) {
                 settings.socket);
   }
   if (settings == settings_) return {};
+  if (settings.force != settings_.force) force_changed_ = true;
   settings_ = settings;
   if (session_ != nullptr) session_->redirect(std::move(*paths), settings.key);
   return {};
+}
+
+void DiskRecord::update(DiskOptions& options, std::string& serial) {
+  const std::lock_guard lock(mutex_);
+  options.writable = !settings_.read_only;
+  options.io_timeout = settings_.io_timeout;
+  if (std::exchange(force_changed_, false)) options.force = settings_.force;
+  serial = settings_.serial;
 }
 
 void DiskRecord::set_client(std::string name) {

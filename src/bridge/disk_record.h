@@ -25,6 +25,9 @@ class DiskRecord {
   Result<std::shared_ptr<initiator::Session>> start_session(DiskOptions options);
   /// See Bridge::change_disk.
   Result<> change(const DiskSettings& settings);
+  /// Brings what a new client gets up to date with the settings. `force` is set only when its
+  /// setting has changed, so that a takeover which has been made is not made again.
+  void update(DiskOptions& options, std::string& serial);
   void set_client(std::string name);
   [[nodiscard]] DiskStatus status() const;
 
@@ -40,6 +43,7 @@ class DiskRecord {
 
   mutable std::mutex mutex_;
   DiskSettings settings_;
+  bool force_changed_ = true;
   initiator::Session* session_ = nullptr;
   std::string client_;
   // Of the sessions that are over.
