@@ -60,6 +60,10 @@ struct IoCounts {
   std::array<std::uint64_t, kIoKinds> bytes{};       ///< Of those.
   std::array<std::uint64_t, kErrorCauses> errors{};  ///< By Errc: those that failed.
   Histogram latency;
+  /// Requests that change the volume, whatever their result. If these are equal, none was under
+  /// way.
+  std::uint64_t changes_begun = 0;
+  std::uint64_t changes_ended = 0;
 };
 
 /// One worker's counts for one volume or disk. Thread: as Counter.
@@ -76,7 +80,21 @@ class alignas(kFalseSharingBytes) IoTally {
     latency_ns_.add(static_cast<std::uint64_t>(latency.count()));
   }
 
+  /// Before a request can change the volume, and once it no longer can. The fences order the counts
+  /// with the volume's data; they are no instruction on x86.
+  void begin_change() {
+    changes_begun_.add();
+    std::atomic_thread_fence(std::memory_order_release);
+  }
+  void end_change() {
+    std::atomic_thread_fence(std::memory_order_release);
+    changes_ended_.add();
+  }
+
   void add_to(IoCounts& total) const {
+    total.changes_ended += changes_ended_.get();
+    std::atomic_thread_fence(std::memory_order_acquire);
+    total.changes_begun += changes_begun_.get();
     for (std::size_t i = 0; i < kIoKinds; ++i) {
       total.operations[i] += done_[i].operations.get();
       total.bytes[i] += done_[i].bytes.get();
@@ -92,6 +110,8 @@ class alignas(kFalseSharingBytes) IoTally {
     Counter bytes;
   };
 
+  Counter changes_begun_;
+  Counter changes_ended_;
   std::array<Done, kIoKinds> done_;
   Counter latency_ns_;
   std::array<Counter, Histogram::kBuckets> buckets_;
