@@ -28,6 +28,7 @@ ServedVolume::ServedVolume(Setup setup)
 
 Result<std::shared_ptr<ServedVolume>> ServedVolume::create(Setup setup) {
   auto served = std::make_shared<ServedVolume>(std::move(setup));
+  if (served->state_file) served->state_file->reserve();
   FARBLOCK_TRY(served->catch_up());
   return served;
 }

@@ -20,7 +20,8 @@ namespace {
 constexpr std::uint64_t kMagic = 0x45544154534b4246;  // "FBKSTATE"
 constexpr std::uint32_t kVersion = 1;
 
-// The holder's name follows it. A later release may append more without raising the version.
+// The holder's name follows it, then the note's length (2 bytes) and the note, then zeros. Release
+// 0.1.0 writes and reads only up to the name. More may be appended without raising the version.
 struct Record {
   Le64 magic;
   Le32 version;
@@ -42,15 +43,27 @@ bool write_count(const os::Fd& file, Le64 failed_syncs) {
   return write_at(file, bytes_of(failed_syncs), offsetof(Record, failed_syncs));
 }
 
-// On failure it is not open, and errno says why.
-os::Fd write_draft(const std::string& path, const VolumeState& state) {
+// Padded to a sector, so that a later state fits the same space and a power cut cannot tear it.
+std::string content_of(const VolumeState& state) {
+  constexpr std::size_t kSectorBytes = 512;
   const Record record{kMagic,
                       kVersion,
                       static_cast<std::uint16_t>(state.claimed),
                       static_cast<std::uint16_t>(state.holder.size()),
                       state.generation,
                       state.failed_syncs};
-  const std::string content = std::string(text_of(bytes_of(record))) + state.holder;
+  const Le16 note_bytes = static_cast<std::uint16_t>(state.note.size());
+  std::string content = std::string(text_of(bytes_of(record))) + state.holder +
+                        std::string(text_of(bytes_of(note_bytes))) + state.note;
+  content.resize(round_up(content.size(), kSectorBytes));
+  return content;
+}
+
+bool is_out_of_space() { return errno == ENOSPC || errno == EDQUOT; }
+
+// On failure it is not open, and errno says why.
+os::Fd write_draft(const std::string& path, const VolumeState& state) {
+  const std::string content = content_of(state);
   os::Fd file(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
   if (!file || !write_at(file, bytes_of_text(content), 0) || fdatasync(file.get()) != 0) return {};
   return file;
@@ -82,24 +95,43 @@ Result<VolumeState> StateFile::load() const {
     return fail(Errc::kIo, "the state file {} is damaged; stop the volume's writers and remove it",
                 path_);
   }
-  return VolumeState{record->generation, record->failed_syncs, record->claimed != 0,
-                     std::string(text_of(rest.first(record->holder_bytes)))};
+  VolumeState state{record->generation, record->failed_syncs, record->claimed != 0,
+                    std::string(text_of(rest.first(record->holder_bytes)))};
+  rest = rest.subspan(record->holder_bytes);
+  const std::uint16_t note_bytes = take<Le16>(rest).value_or(0);
+  state.note = text_of(rest).substr(0, note_bytes);
+  return state;
+}
+
+void StateFile::reserve() {
+  if (access(path_.c_str(), F_OK) != 0 && errno == ENOENT) static_cast<void>(save({}));
 }
 
 Result<> StateFile::save(const VolumeState& state) {
   const std::string draft = path_ + ".new";
   const os::Fd file = write_draft(draft, state);
-  if (!file) return cannot_write(path_);
-  {
+  const auto replace = [&] {
     const std::lock_guard lock(mutex_);
-    if ((noted_ > state.failed_syncs && !write_count(file, noted_)) ||
-        std::rename(draft.c_str(), path_.c_str()) != 0) {
-      return cannot_write(path_);
-    }
-  }
+    return (noted_ <= state.failed_syncs || write_count(file, noted_)) &&
+           std::rename(draft.c_str(), path_.c_str()) == 0;
+  };
+  if (!file || !replace()) return is_out_of_space() ? save_in_place(state) : cannot_write(path_);
   const std::string parent = path_.substr(0, path_.rfind('/') + 1);
   const os::Fd folder(open(parent.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (!folder || fsync(folder.get()) != 0) return cannot_write(path_);
+  return {};
+}
+
+Result<> StateFile::save_in_place(VolumeState state) {
+  const Failure no_space = cannot_write(path_);
+  const os::Fd file(open(path_.c_str(), O_WRONLY | O_CLOEXEC));
+  if (!file) return no_space;
+  {
+    const std::lock_guard lock(mutex_);
+    state.failed_syncs = std::max(state.failed_syncs, noted_);
+    if (!write_at(file, bytes_of_text(content_of(state)), 0)) return cannot_write(path_);
+  }
+  if (fdatasync(file.get()) != 0) return cannot_write(path_);
   return {};
 }
 

@@ -14,6 +14,7 @@ struct VolumeState {
   std::uint64_t failed_syncs = 0;
   bool claimed = false;  ///< The writer of `generation` has not let go.
   std::string holder;    ///< That writer; see holder_of().
+  std::string note;      ///< The registry's own bytes about the last writer; at most 128.
 
   bool operator==(const VolumeState&) const = default;
 };
@@ -28,6 +29,9 @@ class StateFile {
 
   /// A missing file is a new volume's state.
   [[nodiscard]] Result<VolumeState> load() const;
+  /// Makes the file if there is none, so that save() needs no free space later. A failure is left
+  /// for that save() to report.
+  void reserve();
   /// Durable on return. A crash leaves the old state or the new.
   Result<> save(const VolumeState& state);
   /// Overwrites just that count, which needs no free space and waits for no disk. It outlives the
@@ -35,6 +39,8 @@ class StateFile {
   Result<> note_failed_syncs(std::uint64_t count);
 
  private:
+  Result<> save_in_place(VolumeState state);
+
   const std::string path_;
   std::mutex mutex_;  // Keeps a note from going to a file that is being replaced.
   std::uint64_t noted_ = 0;
