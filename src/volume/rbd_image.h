@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -29,7 +30,8 @@ class RbdImage {
  public:
   /// As they were when it was opened.
   struct Facts {
-    std::string unique_name;  ///< Tells it from every other image and snapshot, in any cluster.
+    /// Tells it from every other image and snapshot, in any cluster. Not zero.
+    std::uint64_t identity = 0;
     std::uint64_t size_bytes = 0;
   };
 
@@ -48,7 +50,11 @@ class RbdImage {
 
   /// Does not block, nor may `changed`, after which size_bytes() may give another answer.
   virtual void watch(std::function<void()> changed) = 0;
+  /// Errors: also kDisconnected if it hears of no changes, and has to be opened anew to see one.
   virtual Result<std::uint64_t> size_bytes() = 0;
+  /// Of the first `size_bytes`. A rollback changes it, and so do most writes; snapshots and growth
+  /// do not. It takes a few hundred small requests at most.
+  virtual Result<std::uint64_t> fingerprint(std::uint64_t size_bytes) = 0;
   /// Takes the lock, and keeps it, if nobody has it.
   virtual Result<> grow(std::uint64_t size_bytes) = 0;
 
@@ -57,8 +63,17 @@ class RbdImage {
   /// From then on it is given to nobody who asks. Errors: kBusy.
   virtual Result<> lock() = 0;
   virtual Result<> unlock() = 0;
-  /// Blocklists that client first. Errors: kBusy if it is not the owner any more.
+  /// Blocklists that client first, for Ceph's default time.
+  /// Errors: kBusy if it is not the owner any more.
   virtual Result<> break_lock(const std::string& address) = 0;
+
+  // Errors, of these three: kAccessDenied if Ceph's user may not.
+
+  /// Changes nothing if that client has an entry already.
+  virtual Result<> blocklist(const std::string& address, std::chrono::seconds time) = 0;
+  virtual Result<> unblocklist(const std::string& address) = 0;
+  /// Zero if it has no entry.
+  virtual Result<std::chrono::seconds> blocklisted_for(const std::string& address) = 0;
 
   /// Empty if there is none.
   virtual Result<std::string> metadata(const char* key) = 0;
@@ -71,7 +86,7 @@ struct RbdPlugin {
   /// Sets `connected` once a monitor has answered.
   Result<std::unique_ptr<RbdImage>> (*open)(const Spec& spec, std::atomic<bool>& connected);
 };
-inline constexpr const char* kRbdPluginSymbol = "farblock_rbd_v1";
+inline constexpr const char* kRbdPluginSymbol = "farblock_rbd_v2";
 
 /// Loads the plug-in, and blocks no longer than the spec's timeout. Letting go of the image never
 /// blocks: it is closed in the background, and then `closed` is called.

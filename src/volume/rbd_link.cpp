@@ -1,13 +1,12 @@
 // Opens the image, follows its size, and notices that this target was fenced.
 #include "volume/rbd_link.h"
 
-#include <xxhash.h>
-
 #include "os/bytes.h"
 #include "os/error.h"
 #include "os/thread.h"
 #include "volume/kinds.h"
 #include "volume/rbd_claim.h"
+#include "volume/rbd_record.h"
 
 namespace farblock::volume {
 
@@ -32,7 +31,6 @@ void RbdLink::close() {
     events_ = {};
     log_ = {};
   }
-  lose(image(), "it is closed");
   std::unique_lock lock(bell_->mutex);
   bell_->closing = true;
   bell_->rung.notify_all();
@@ -72,24 +70,40 @@ auto RbdLink::with_image(Action action) {
   return outcome;
 }
 
+Result<Cluster::Record> RbdLink::read_claim() {
+  return with_image([&](RbdImage& current) -> Result<Record> {
+    const auto record = read_rbd_record(current);
+    FARBLOCK_TRY(record);
+    const bool ours = held_ && record->client == client_;
+    return Record{record->generation, record->claimed, ours, record->holder, record->note};
+  });
+}
+
 Result<std::uint64_t> RbdLink::take_claim(const Ask& ask) {
   return with_image([&](RbdImage& current) -> Result<std::uint64_t> {
-    auto generation = take_rbd_claim(current, ask, held_);
-    FARBLOCK_TRY(generation);
+    FARBLOCK_TRY(measure(current));
+    if (image_bytes_ < size_bytes_) {
+      return fail(ask.generation == 0 ? Errc::kBusy : Errc::kFenced,
+                  "the image has been shrunk; restart the target to serve it at its new size");
+    }
+    const auto grant = take_rbd_claim(current, ask, {held_, client_});
+    FARBLOCK_TRY(grant);
+    client_ = grant->client;
     // The writer may know of growth through another target.
     static_cast<void>(measure(current));
     const std::lock_guard lock(mutex_);
     if (!image_) return fail(Errc::kDisconnected, "{}", why_lost_);
     held_ = true;
-    return generation;
+    return grant->generation;
   });
 }
 
-Result<> RbdLink::drop_claim(bool released) {
+Result<> RbdLink::let_go(bool released, const std::optional<std::string>& note) {
   if (!held_) return {};
   return with_image([&](RbdImage& current) -> Result<> {
+    FARBLOCK_TRY(measure(current));
     held_ = false;
-    auto dropped = drop_rbd_claim(current, released);
+    auto dropped = drop_rbd_claim(current, released, note);
     // Closing the image is the other way to be rid of its lock.
     return dropped ? dropped : fail(Errc::kDisconnected, "{}", dropped.error().message);
   });
@@ -100,9 +114,8 @@ Result<> RbdLink::grow(std::uint64_t size_bytes) {
     FARBLOCK_TRY(measure(current));
     FARBLOCK_TRY(check_growth(info_, size_bytes_, size_bytes));
     if (size_bytes <= image_bytes_) return {};
-    const Result<> grown = current.grow(size_bytes);
-    if (!may_write()) FARBLOCK_TRY(drop_rbd_claim(current, false));
-    FARBLOCK_TRY(grown);
+    FARBLOCK_TRY(may_write() ? current.grow(size_bytes)
+                             : grow_unclaimed_rbd_image(current, size_bytes, {false, client_}));
     return measure(current);
   });
 }
@@ -118,13 +131,12 @@ Result<> RbdLink::reopen() {
   FARBLOCK_TRY(opened);
   count(1);
   const RbdImage::Facts& facts = (*opened)->facts();
-  const std::uint64_t identity = XXH64(facts.unique_name.data(), facts.unique_name.size(), 0) | 1;
   if (info_.identity == 0) {
     const auto usable = usable_image_size(facts.size_bytes);
     FARBLOCK_TRY(usable);
-    info_.identity = identity;
+    info_.identity = facts.identity;
     size_bytes_ = info_.size_bytes = *usable;
-  } else if (identity != info_.identity) {
+  } else if (facts.identity != info_.identity) {
     return fail(Errc::kNotFound, "another image has taken its name; restart to serve that one");
   }
   (*opened)->watch([bell = bell_] {
@@ -153,24 +165,32 @@ Result<std::uint64_t> RbdLink::usable_image_size(std::uint64_t image_bytes) cons
   return usable;
 }
 
+// librbd lets any client shrink the image. Should it grow again, its writer would find zeros.
 Result<> RbdLink::measure(RbdImage& current) {
   const auto size = current.size_bytes();
   FARBLOCK_TRY(size);
-  const std::lock_guard lock(mutex_);
-  if (&current == image_.get()) note_size(*size);
-  return {};
+  std::unique_lock lock(mutex_);
+  if (&current != image_.get() || !note_size(*size) || !held_) return {};
+  lock.unlock();
+  // If this fails, the lock goes with no record of the content, which keeps the writer out too.
+  static_cast<void>(record_rbd_shrink(current));
+  return fail(Errc::kDisconnected, "it was shrunk under its writer");
 }
 
-void RbdLink::note_size(std::uint64_t image_bytes) {
+bool RbdLink::note_size(std::uint64_t image_bytes) {
   const std::uint64_t usable = round_down(image_bytes, info_.block_size_bytes);
-  if (image_bytes_.exchange(usable) > usable) {
+  const bool shrunk = image_bytes_.exchange(usable) > usable;
+  if (shrunk) {
     log(log_, LogLevel::kError,
-        "{} was shrunk to {} bytes while it is served with {}; requests past its end fail",
+        "{} was shrunk to {} bytes while it is served with {}; it takes no writer until the target "
+        "is restarted",
         name_of(spec_.rbd), image_bytes, size_bytes_.load());
   }
-  if (usable <= size_bytes_) return;
-  size_bytes_ = usable;
-  if (events_.grown) events_.grown();
+  if (usable > size_bytes_) {
+    size_bytes_ = usable;
+    if (events_.grown) events_.grown();
+  }
+  return shrunk;
 }
 
 // A target that is fenced while idle hears of it in no other way.
@@ -178,7 +198,7 @@ void RbdLink::tend() {
   std::unique_lock lock(bell_->mutex);
   while (true) {
     bell_->rung.wait_for(lock, kCheckLockEvery, [this] { return bell_->look || bell_->closing; });
-    if (bell_->closing) return;
+    if (bell_->closing) break;
     bell_->look = false;
     lock.unlock();
     static_cast<void>(with_image([this](RbdImage& current) -> Result<> {
@@ -193,6 +213,10 @@ void RbdLink::tend() {
     }));
     lock.lock();
   }
+  lock.unlock();
+  // Closing the image would free the lock too, but record nothing for a writer that comes back.
+  static_cast<void>(let_go(false, std::nullopt));
+  lose(image(), "it is closed");
 }
 
 }  // namespace farblock::volume

@@ -35,8 +35,11 @@ class RbdLink final : public Cluster, public std::enable_shared_from_this<RbdLin
   Result<> grow(std::uint64_t size_bytes);
 
   void watch(Events events) override;
+  Result<Record> read_claim() override;
   Result<std::uint64_t> take_claim(const Ask& ask) override;
-  Result<> drop_claim(bool released) override;
+  Result<> drop_claim(bool released, const std::string& note) override {
+    return let_go(released, note);
+  }
   Result<> reopen() override;
 
  private:
@@ -52,7 +55,8 @@ class RbdLink final : public Cluster, public std::enable_shared_from_this<RbdLin
   void tend();
   [[nodiscard]] Result<std::uint64_t> usable_image_size(std::uint64_t image_bytes) const;
   Result<> measure(RbdImage& current);
-  void note_size(std::uint64_t image_bytes);  // With `mutex_` held.
+  bool note_size(std::uint64_t image_bytes);  // With `mutex_` held. Whether it has shrunk.
+  Result<> let_go(bool released, const std::optional<std::string>& note);
   void lose(const std::shared_ptr<RbdImage>& image, std::string why);
   template <typename Action>
   auto with_image(Action action);
@@ -64,7 +68,8 @@ class RbdLink final : public Cluster, public std::enable_shared_from_this<RbdLin
   std::atomic<std::uint64_t> image_bytes_{0};
   std::atomic<bool> held_{false};
 
-  std::mutex turn_;  // Held through each series of blocking calls.
+  std::mutex turn_;     // Held through each series of blocking calls.
+  std::string client_;  // See RbdStanding::client. With `turn_` held.
 
   mutable std::mutex mutex_;  // For what follows; never held while the cluster is waited for.
   std::shared_ptr<RbdImage> image_;

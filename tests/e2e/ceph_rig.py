@@ -72,8 +72,11 @@ class Image:
     def export(self) -> bytes:
         return bytes(self.rbd("export --no-progress", "-", text=False))
 
+    def locks(self) -> Any:
+        return json.loads(self.rbd("lock ls", "--format=json"))
+
     def lock_owners(self) -> list[str]:
-        return [lock["address"] for lock in json.loads(self.rbd("lock ls", "--format=json"))]
+        return [lock["address"] for lock in self.locks()]
 
     def target(self, lab: Lab, *flags: Argument, options: str = "", ceph_args: str = "") -> Process:
         """A ready target with this image as its volume v."""

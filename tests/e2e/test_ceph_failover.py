@@ -69,7 +69,7 @@ def test_a_writer_outlives_its_killed_target(ceph, lab):
     active.kill()
     assert_ends_well(writer)
     assert "for writing, generation 1" in standby.log()
-    assert ceph.blocklist()[owner] > datetime.now(UTC) + timedelta(days=29)
+    assert ceph.blocklist()[owner] > datetime.now(UTC) + timedelta(days=4 * 365)
     assert_holds_the_last_round(image)
 
 

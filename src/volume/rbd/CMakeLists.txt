@@ -12,6 +12,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(farblock-rbd MODULE ${sources})
 target_include_directories(farblock-rbd PRIVATE ${PROJECT_BINARY_DIR}/layers/volume)
 target_include_directories(farblock-rbd SYSTEM PRIVATE ${RBD_INCLUDE_DIR})
-target_link_libraries(farblock-rbd PRIVATE farblock_os ${RBD_LIBRARY} ${RADOS_LIBRARY})
+target_link_libraries(farblock-rbd PRIVATE farblock_os PkgConfig::xxhash ${RBD_LIBRARY}
+                      ${RADOS_LIBRARY})
 target_link_options(farblock-rbd PRIVATE LINKER:--exclude-libs,ALL LINKER:-Bsymbolic)
 install(TARGETS farblock-rbd LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/farblock)

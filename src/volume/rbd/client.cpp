@@ -97,25 +97,26 @@ Result<> open_pool(Client& client, const RbdSpec& spec) {
   }
   FARBLOCK_TRY(check(returned, "open its pool"));
   client.pool.reset(pool);
+  client.name_space = spec.name_space;
   rados_ioctx_set_namespace(pool, spec.name_space.c_str());
   return {};
 }
 
 Result<> open_image(Client& client, const RbdSpec& spec) {
   client.image.reset();
-  rbd_image_t image = nullptr;
-  const int returned = (client.watches ? rbd_open : rbd_open_read_only)(
-      client.pool.get(), spec.image.c_str(), &image,
-      spec.snapshot.empty() ? nullptr : spec.snapshot.c_str());
-  if (returned == -ENOENT) {
-    return fail(Errc::kNotFound, "there is no such {}; see `rbd ls --long`",
-                spec.snapshot.empty() ? "image" : "image or snapshot");
-  }
-  if (returned == -EPERM || returned == -EACCES) {
-    return fail(Errc::kAccessDenied, "Ceph's user may not use it; it needs `profile rbd` there");
-  }
-  FARBLOCK_TRY(check(returned, "open it"));
-  client.image.reset(image);
+  auto image = open_handle(client, spec);
+  FARBLOCK_TRY(image);
+  client.image = std::move(*image);
+  return {};
+}
+
+// By its id, since the name may have passed to another image meanwhile.
+Result<> open_reader(Client& client) {
+  std::array<char, 256> id{};
+  FARBLOCK_TRY(check(rbd_get_id(client.image.get(), id.data(), id.size()), "read its id"));
+  rbd_image_t reader = nullptr;
+  FARBLOCK_TRY(check(rbd_open_by_id(client.pool.get(), id.data(), &reader, nullptr), "open it"));
+  client.reader.reset(reader);
   return {};
 }
 
@@ -173,7 +174,11 @@ Result<> open_checked(Client& client, const Spec& spec) {
   }
   FARBLOCK_TRY(opened);
   if (!only_reads && !spec.shared) FARBLOCK_TRY(check_features(features));
-  return spec.rbd.snapshot.empty() ? check_overrides(client.image.get()) : Result<>();
+  if (spec.rbd.snapshot.empty()) FARBLOCK_TRY(check_overrides(client.image.get()));
+  // With journaling every handle takes the lock, even to read.
+  const bool needs_reader = !only_reads && (features & RBD_FEATURE_EXCLUSIVE_LOCK) != 0 &&
+                            (features & RBD_FEATURE_JOURNALING) == 0;
+  return needs_reader ? open_reader(client) : Result<>();
 }
 
 }  // namespace
@@ -184,6 +189,22 @@ Result<> check(int returned, const char* action) {
   Error cause = errno_error(-returned);
   if (cause.code == Errc::kDisconnected) cause.code = Errc::kIo;
   return fail(cause, "cannot {}", action);
+}
+
+Result<ImageHandle> open_handle(const Client& client, const RbdSpec& spec) {
+  rbd_image_t image = nullptr;
+  const int returned = (client.watches ? rbd_open : rbd_open_read_only)(
+      client.pool.get(), spec.image.c_str(), &image,
+      spec.snapshot.empty() ? nullptr : spec.snapshot.c_str());
+  if (returned == -ENOENT) {
+    return fail(Errc::kNotFound, "there is no such {}; see `rbd ls --long`",
+                spec.snapshot.empty() ? "image" : "image or snapshot");
+  }
+  if (returned == -EPERM || returned == -EACCES) {
+    return fail(Errc::kAccessDenied, "Ceph's user may not use it; it needs `profile rbd` there");
+  }
+  FARBLOCK_TRY(check(returned, "open it"));
+  return ImageHandle(image, rbd_close);
 }
 
 Result<Client> connect(const Spec& spec, std::atomic<bool>& connected) {

@@ -14,16 +14,26 @@
 
 namespace farblock::volume::rbd {
 
+using ImageHandle = std::unique_ptr<void, int (*)(rbd_image_t)>;
+
 struct Client {
   std::vector<os::Fd> files;  ///< Those that Ceph knows by their descriptors.
   std::unique_ptr<void, void (*)(rados_t)> rados{nullptr, rados_shutdown};
   std::unique_ptr<void, void (*)(rados_ioctx_t)> pool{nullptr, rados_ioctx_destroy};
-  std::unique_ptr<void, int (*)(rbd_image_t)> image{nullptr, rbd_close};
+  std::string name_space;
+  ImageHandle image{nullptr, rbd_close};
+  /// The image once more, for reads, if `image` may take the lock. The lock's owner answers a read
+  /// of an absent object from its own object map, which is out of date once it has been fenced.
+  /// This handle never has the lock, so it always asks an OSD, and that refuses a fenced client.
+  ImageHandle reader{nullptr, rbd_close};
   bool watches = true;  ///< False if it may not, and so hears of no change to the image.
 };
 
 /// Blocks. Sets `connected` once a monitor has answered.
 Result<Client> connect(const Spec& spec, std::atomic<bool>& connected);
+
+/// Another handle, which watches the image if the client does. Errors: kNotFound, kAccessDenied.
+Result<ImageHandle> open_handle(const Client& client, const RbdSpec& spec);
 
 /// For what a call of Ceph's returned. kDisconnected only if this client is blocklisted.
 Result<> check(int returned, const char* action);

@@ -1,10 +1,14 @@
 // volume/rbd_image.h in librbd's calls, and the plug-in's entry.
+#include <xxhash.h>
+
 #include <algorithm>
 #include <array>
 #include <mutex>
 #include <vector>
 
+#include "blocklist.h"
 #include "client.h"
+#include "fingerprint.h"
 #include "volume/rbd_image.h"
 
 namespace farblock::volume::rbd {
@@ -32,34 +36,54 @@ Result<> check_race(int returned, const char* action) {
   return check(returned, action);
 }
 
+Result<std::string> id_of(rbd_image_t image) {
+  std::array<char, 256> id{};
+  FARBLOCK_TRY(check(rbd_get_id(image, id.data(), id.size()), "read its id (is it format 1?)"));
+  return id.data();
+}
+
+Result<RbdImage::Facts> facts_of(const Client& client, rbd_image_t image, const RbdSpec& spec) {
+  std::array<char, 64> cluster{};
+  FARBLOCK_TRY(check(rados_cluster_fsid(client.rados.get(), cluster.data(), cluster.size()),
+                     "read the cluster's id"));
+  const auto id = id_of(image);
+  FARBLOCK_TRY(id);
+  std::uint64_t snapshot = 0;
+  if (!spec.snapshot.empty()) {
+    FARBLOCK_TRY(
+        check(rbd_snap_get_id(image, spec.snapshot.c_str(), &snapshot), "read the snapshot's id"));
+  }
+  const std::string name =
+      fmt::format("rbd {} {} {} {} {}", cluster.data(), rados_ioctx_get_id(client.pool.get()),
+                  spec.name_space, *id, snapshot);
+  RbdImage::Facts facts{.identity = XXH64(name.data(), name.size(), 0) | 1};
+  FARBLOCK_TRY(check(rbd_get_size(image, &facts.size_bytes), "read its size"));
+  return facts;
+}
+
 class Image final : public RbdImage {
  public:
-  explicit Image(Client client) : client_(std::move(client)), image_(client_.image.get()) {}
+  Image(Client client, RbdSpec spec)
+      : spec_(std::move(spec)),
+        client_(std::move(client)),
+        image_(client_.image.get()),
+        reader_(client_.reader ? client_.reader.get() : image_) {}
 
   ~Image() override {
-    if (watch_) rbd_update_unwatch(image_, *watch_);
+    for (const auto& [handle, watch] : watches_) rbd_update_unwatch(handle, watch);
   }
 
-  Result<> examine(const RbdSpec& spec) {
-    if (client_.watches) {
-      std::uint64_t handle = 0;
-      FARBLOCK_TRY(check(rbd_update_watch(image_, &handle, on_update, this), "watch it"));
-      watch_ = handle;
+  Result<> examine() {
+    for (rbd_image_t handle : {image_, client_.reader.get()}) {
+      if (handle == nullptr || !client_.watches) continue;
+      std::uint64_t watch = 0;
+      FARBLOCK_TRY(check(rbd_update_watch(handle, &watch, on_update, this), "watch it"));
+      watches_.emplace_back(handle, watch);
     }
-    std::array<char, 64> cluster{};
-    std::array<char, 256> id{};
-    std::uint64_t snapshot = 0;
-    FARBLOCK_TRY(check(rados_cluster_fsid(client_.rados.get(), cluster.data(), cluster.size()),
-                       "read the cluster's id"));
-    FARBLOCK_TRY(check(rbd_get_id(image_, id.data(), id.size()), "read its id (is it format 1?)"));
-    if (!spec.snapshot.empty()) {
-      FARBLOCK_TRY(check(rbd_snap_get_id(image_, spec.snapshot.c_str(), &snapshot),
-                         "read the snapshot's id"));
-    }
-    facts_.unique_name =
-        fmt::format("rbd {} {} {} {} {}", cluster.data(), rados_ioctx_get_id(client_.pool.get()),
-                    spec.name_space, id.data(), snapshot);
-    return check(rbd_get_size(image_, &facts_.size_bytes), "read its size");
+    const auto facts = facts_of(client_, reader_, spec_);
+    FARBLOCK_TRY(facts);
+    facts_ = *facts;
+    return {};
   }
 
   [[nodiscard]] const Facts& facts() const override { return facts_; }
@@ -79,10 +103,20 @@ class Image final : public RbdImage {
     changed_ = std::move(changed);
   }
 
+  // The two handles hear of growth one after the other.
   Result<std::uint64_t> size_bytes() override {
-    std::uint64_t size = 0;
-    FARBLOCK_TRY(check(rbd_get_size(image_, &size), "read the image's size"));
-    return size;
+    if (!client_.watches) FARBLOCK_TRY(look_for_changes());
+    std::uint64_t for_writes = 0;
+    std::uint64_t for_reads = 0;
+    FARBLOCK_TRY(check(rbd_get_size(image_, &for_writes), "read the image's size"));
+    FARBLOCK_TRY(check(rbd_get_size(reader_, &for_reads), "read the image's size"));
+    return std::min(for_writes, for_reads);
+  }
+
+  Result<std::uint64_t> fingerprint(std::uint64_t size_bytes) override {
+    const auto id = id_of(image_);
+    FARBLOCK_TRY(id);
+    return fingerprint_of(client_, *id, size_bytes);
   }
 
   Result<> grow(std::uint64_t size_bytes) override {
@@ -121,13 +155,24 @@ class Image final : public RbdImage {
   Result<> unlock() override { return check(rbd_lock_release(image_), "free the image's lock"); }
 
   Result<> break_lock(const std::string& address) override {
-    int returned = blocklist_for_long(address);
-    if (returned >= 0) returned = rbd_lock_break(image_, RBD_LOCK_MODE_EXCLUSIVE, address.c_str());
+    const int returned = rbd_lock_break(image_, RBD_LOCK_MODE_EXCLUSIVE, address.c_str());
     if (returned == -EACCES || returned == -EPERM) {
       return fail(Errc::kAccessDenied,
                   "Ceph's user may not blocklist the last writer; it needs mon 'profile rbd'");
     }
     return check_race(returned, "break the image's lock");
+  }
+
+  Result<> blocklist(const std::string& address, std::chrono::seconds time) override {
+    return add_to_blocklist(client_.rados.get(), address, time);
+  }
+
+  Result<> unblocklist(const std::string& address) override {
+    return remove_from_blocklist(client_.rados.get(), address);
+  }
+
+  Result<std::chrono::seconds> blocklisted_for(const std::string& address) override {
+    return time_left_on_blocklist(client_.rados.get(), address);
   }
 
   Result<std::string> metadata(const char* key) override {
@@ -159,7 +204,7 @@ class Image final : public RbdImage {
     const int count = static_cast<int>(request.segments.size());
     switch (request.operation) {
       case Operation::kRead:
-        return rbd_aio_readv(image_, request.segments.data(), count, offset, completion);
+        return rbd_aio_readv(reader_, request.segments.data(), count, offset, completion);
       case Operation::kWrite:
         return rbd_aio_writev(image_, request.segments.data(), count, offset, completion);
       case Operation::kDiscard:
@@ -172,16 +217,17 @@ class Image final : public RbdImage {
     return -EINVAL;
   }
 
-  // After Ceph's one hour, a target that is still paused could write again. This has to come
-  // before librbd's own entry, because the first one for an address stays.
-  [[nodiscard]] int blocklist_for_long(const std::string& address) const {
-    constexpr int kSeconds = 30 * 24 * 3600;
-    const std::string text = fmt::format(
-        R"({{"prefix": "osd blocklist", "blocklistop": "add", "addr": "{}", "expire": {}.0}})",
-        address, kSeconds);
-    const char* command = text.c_str();
-    return rados_mon_command(client_.rados.get(), &command, 1, "", 0, nullptr, nullptr, nullptr,
-                             nullptr);
+  // A handle that does not watch would read zeros from an image or a snapshot that was removed.
+  [[nodiscard]] Result<> look_for_changes() const {
+    const auto fresh = open_handle(client_, spec_);
+    if (!fresh && fresh.error().code == Errc::kNotFound) {
+      return fail(Errc::kDisconnected, "it has been removed or renamed");
+    }
+    FARBLOCK_TRY(fresh);
+    const auto now = facts_of(client_, fresh->get(), spec_);
+    FARBLOCK_TRY(now);
+    if (now->identity == facts_.identity && now->size_bytes == facts_.size_bytes) return {};
+    return fail(Errc::kDisconnected, "it has been resized or replaced");
   }
 
   Result<bool> is_watching(const std::string& address) const {
@@ -202,22 +248,24 @@ class Image final : public RbdImage {
 
   std::mutex mutex_;
   std::function<void()> changed_;
+  const RbdSpec spec_;
   const Client client_;
   void* const image_;
-  std::optional<std::uint64_t> watch_;
+  void* const reader_;
+  std::vector<std::pair<rbd_image_t, std::uint64_t>> watches_;
   Facts facts_;
 };
 
 Result<std::unique_ptr<RbdImage>> open_for_volume(const Spec& spec, std::atomic<bool>& connected) {
   auto client = connect(spec, connected);
   FARBLOCK_TRY(client);
-  auto image = std::make_unique<Image>(std::move(*client));
-  FARBLOCK_TRY(image->examine(spec.rbd));
+  auto image = std::make_unique<Image>(std::move(*client), spec.rbd);
+  FARBLOCK_TRY(image->examine());
   return std::unique_ptr<RbdImage>(std::move(image));
 }
 
 }  // namespace
 
-extern "C" const RbdPlugin farblock_rbd_v1 = {open_for_volume};
+extern "C" const RbdPlugin farblock_rbd_v2 = {open_for_volume};
 
 }  // namespace farblock::volume::rbd

@@ -1,0 +1,94 @@
+// Hashes the image's time of modification and the versions of a sample of its objects.
+//
+// librbd keeps no count of changes. A rollback gives every object that exists a new version, so a
+// sample shows it. Other writers renew the time of modification, but at most once a minute. Neither
+// changes when a snapshot is made or removed, or when the image grows.
+#include "fingerprint.h"
+
+#include <xxhash.h>
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+namespace farblock::volume::rbd {
+namespace {
+
+// Partition tables and superblocks are near the start, so half of the sample is taken there.
+std::vector<std::uint64_t> sample_of(std::uint64_t objects) {
+  constexpr std::uint64_t kHalf = 128;
+  const std::uint64_t first = std::min(objects, kHalf);
+  const std::uint64_t spread = std::min(objects - first, kHalf);
+  std::vector<std::uint64_t> numbers;
+  for (std::uint64_t i = 0; i < first; ++i) numbers.push_back(i);
+  for (std::uint64_t i = 1; i <= spread; ++i) {
+    numbers.push_back(first - 1 + (objects - first) * i / spread);
+  }
+  return numbers;
+}
+
+// librbd would answer with the time that it read when it opened the image.
+Result<std::string> modification_time(const Client& client, const std::string& id) {
+  std::array<char, 64> encoded{};
+  const int size = rados_exec(client.pool.get(), ("rbd_header." + id).c_str(), "rbd",
+                              "get_modify_timestamp", "", 0, encoded.data(), encoded.size());
+  FARBLOCK_TRY(check(size, "read when the image was modified"));
+  return std::string(encoded.data(), size);
+}
+
+// An object that does not exist has the version 0.
+Result<std::string> versions_of(rados_ioctx_t pool, const std::vector<std::string>& objects) {
+  std::vector<rados_completion_t> asked;
+  int failure = 0;
+  for (const std::string& object : objects) {
+    rados_completion_t completion = nullptr;
+    failure = rados_aio_create_completion2(nullptr, nullptr, &completion);
+    if (failure < 0) break;
+    failure = rados_aio_stat(pool, object.c_str(), completion, nullptr, nullptr);
+    if (failure < 0) {
+      rados_aio_release(completion);
+      break;
+    }
+    asked.push_back(completion);
+  }
+  std::string versions;
+  for (rados_completion_t completion : asked) {
+    rados_aio_wait_for_complete(completion);
+    const int returned = rados_aio_get_return_value(completion);
+    if (returned < 0 && returned != -ENOENT) failure = returned;
+    versions += fmt::format(" {}", returned < 0 ? 0 : rados_aio_get_version(completion));
+    rados_aio_release(completion);
+  }
+  FARBLOCK_TRY(check(failure, "read the versions of the image's objects"));
+  return versions;
+}
+
+}  // namespace
+
+Result<std::uint64_t> fingerprint_of(const Client& client, const std::string& id,
+                                     std::uint64_t size_bytes) {
+  rbd_image_t image = client.image.get();
+  rbd_image_info_t info{};
+  FARBLOCK_TRY(check(rbd_stat(image, &info, sizeof(info)), "examine the image"));
+  std::array<char, 256> prefix{};
+  FARBLOCK_TRY(check(rbd_get_block_name_prefix(image, prefix.data(), prefix.size()),
+                     "read the names of the image's objects"));
+  std::vector<std::string> objects;
+  for (const std::uint64_t number : sample_of((size_bytes + info.obj_size - 1) / info.obj_size)) {
+    objects.push_back(fmt::format("{}.{:016x}", prefix.data(), number));
+  }
+
+  rados_ioctx_t opened = nullptr;
+  FARBLOCK_TRY(check(rados_ioctx_create2(client.rados.get(), rbd_get_data_pool_id(image), &opened),
+                     "open the image's data pool"));
+  const decltype(client.pool) data_pool(opened, rados_ioctx_destroy);
+  rados_ioctx_set_namespace(opened, client.name_space.c_str());
+  const auto versions = versions_of(opened, objects);
+  FARBLOCK_TRY(versions);
+  const auto modified = modification_time(client, id);
+  FARBLOCK_TRY(modified);
+  const std::string both = *modified + *versions;
+  return XXH64(both.data(), both.size(), 0);
+}
+
+}  // namespace farblock::volume::rbd
