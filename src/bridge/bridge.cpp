@@ -25,11 +25,8 @@ Result<DiskPlan> plan_for(const DiskSettings& disk, const Settings& settings, st
   };
   return DiskPlan{.socket = disk.socket,
                   .first_address = disk.addresses.front(),
-                  .options = {.writable = true,
-                              .force = settings.force,
-                              .name = initiator_name(disk.socket),
+                  .options = {.name = initiator_name(disk.socket),
                               .control_timeout = settings.control_timeout,
-                              .io_timeout = settings.io_timeout,
                               .fabric = settings.fabric,
                               .log = log_with_socket},
                   .stop_timeout = settings.stop_timeout,

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include "bridge/names.h"
 #include "os/error.h"
 
 namespace farblock::bridge {
@@ -26,7 +25,7 @@ Relay::Relay(Worker& worker, const Backing& backing, Queue queue)
     : worker_(worker),
       backing_(backing),
       info_(backing.info()),
-      serial_(serial_number(backing.plan().first_address, info_.in_ram)),
+      serial_(backing.serial()),
       queue_(std::move(queue)),
       news_(backing.news()),
       tally_(backing.plan().record->tally(worker.number)),

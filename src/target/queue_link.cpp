@@ -86,6 +86,7 @@ void QueueLink::on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& mess
   Op& op = *free_.back();
   free_.pop_back();
   op.wire = *request;
+  if (may_change_volume(op)) tally_.begin_change();
   Bytes payload = message.payload();
   op.arrived = sampler_.start();
   op.result = protocol::check(op.wire, bounds_);

@@ -136,6 +136,10 @@ class QueueLink final : private fabric::Handler {
   bool accepted(Errc status);
   void on_completion(fabric::Endpoint& endpoint, const fabric::Completion& completion) override;
   void free(Op& op);
+  /// Whether the volume's write mark counts it.
+  [[nodiscard]] bool may_change_volume(const Op& op) const {
+    return protocol::changes_volume(op.wire.kind) && bounds_.writable;
+  }
   Lists& lists_of(const Op& op) { return lists_[&op - ops_.data()]; }
 
   Worker& worker_;

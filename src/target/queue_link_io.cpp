@@ -309,6 +309,7 @@ void QueueLink::on_completion(fabric::Endpoint& /*endpoint*/,
 }
 
 void QueueLink::free(Op& op) {
+  if (may_change_volume(op)) tally_.end_change();
   drop_staging(op);
   for (const protocol::Segment& segment : op.remote) --regions_[segment.region].users;
   op.remote = {};

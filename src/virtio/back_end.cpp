@@ -139,6 +139,7 @@ Result<> BackEnd::set_protocol_features(const Message& message) {
   const auto features = features_in(message, kProtocolFeatures);
   FARBLOCK_TRY(features);
   protocol_features_ = *features;
+  device_.set_protocol_features(protocol_features_);
   return {};
 }
 

@@ -23,6 +23,8 @@ class Device {
   /// The device's own; those of the rings are added to them.
   [[nodiscard]] virtual std::uint64_t offered_features() const = 0;
   virtual void set_features(std::uint64_t features) = 0;
+  /// The vhost-user protocol's own features, as the front end has chosen them.
+  virtual void set_protocol_features(std::uint64_t /*features*/) {}
   virtual std::vector<std::byte> config() = 0;
   /// The range lies within config(). On a migration, read-only fields may be among the bytes.
   virtual Result<> write_config(std::uint32_t offset_bytes, Bytes bytes, bool migration) = 0;
@@ -33,6 +35,10 @@ class Device {
   /// While no ring runs.
   virtual Result<> remove_memory(std::uint32_t slot) = 0;
 
+  /// Before each start_ring(), for that ring and every other that is set up and not yet running.
+  /// `guest_address` is its descriptor table's. `ring` is valid only during the call.
+  virtual void expect_ring(std::uint32_t /*index*/, const Ring& /*ring*/,
+                           std::uint64_t /*guest_address*/) {}
   virtual Result<> start_ring(RingSetup setup) = 0;
   virtual Result<> relink_ring(std::uint32_t index, RingLinks links) = 0;
   /// Returns when the ring's requests have ended, with the position to go on from.
@@ -115,6 +121,7 @@ class BackEnd {
   [[nodiscard]] std::optional<Ring> locate(const RingState& state) const;
   [[nodiscard]] bool is_unshared(const RingState& state) const;
   [[nodiscard]] RingLinks links_of(const RingState& state) const;
+  void announce_rings();
   Result<> apply(std::uint32_t index);
   Result<> apply_all();
   Result<> start_kicked_rings();

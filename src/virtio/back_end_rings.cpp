@@ -11,6 +11,15 @@ namespace farblock::virtio {
 using vhost::Message;
 using vhost::Request;
 
+namespace {
+
+bool is_aligned(const Ring& ring) {
+  return reinterpret_cast<std::uintptr_t>(ring.available) % 2 == 0 &&
+         reinterpret_cast<std::uintptr_t>(ring.used) % 2 == 0;
+}
+
+}  // namespace
+
 Result<BackEnd::RingState*> BackEnd::ring_at(std::uint64_t index) {
   if (index < rings_.size()) return &rings_[index];
   return fail(Errc::kInvalidArgument, "there is no ring {}; there are {}", index, rings_.size());
@@ -125,6 +134,15 @@ RingLinks BackEnd::links_of(const RingState& state) const {
   return links;
 }
 
+void BackEnd::announce_rings() {
+  for (std::uint32_t index = 0; index < rings_.size(); ++index) {
+    const RingState& state = rings_[index];
+    const auto ring = state.kick && state.ready() && !state.running ? locate(state) : std::nullopt;
+    if (!ring || !is_aligned(*ring)) continue;
+    device_.expect_ring(index, *ring, memory_.guest_address_of(ring->table));
+  }
+}
+
 // A ring whose memory is missing waits for it: a front end replaces a region in two steps.
 Result<> BackEnd::apply(std::uint32_t index) {
   RingState& state = rings_[index];
@@ -133,12 +151,10 @@ Result<> BackEnd::apply(std::uint32_t index) {
   if (!wanted) return {};
   if (state.running) return device_.relink_ring(index, links_of(state));
 
-  if (reinterpret_cast<std::uintptr_t>(wanted->available) % 2 != 0 ||
-      reinterpret_cast<std::uintptr_t>(wanted->used) % 2 != 0) {
-    return fail(Errc::kProtocol, "ring {} is at an odd address", index);
-  }
+  if (!is_aligned(*wanted)) return fail(Errc::kProtocol, "ring {} is at an odd address", index);
   const auto journal = in_flight_ ? in_flight_->journal(index, state.size) : RingJournal();
   FARBLOCK_TRY(journal);
+  announce_rings();
   device_started_ = true;
   FARBLOCK_TRY(
       device_.start_ring({index, *wanted, state.next_available, *journal, links_of(state)}));

@@ -39,6 +39,17 @@ std::byte* GuestMemory::find_user(std::uint64_t user_address, std::size_t size_b
   return nullptr;
 }
 
+std::uint64_t GuestMemory::guest_address_of(const std::byte* byte) const {
+  const auto offset_in = [byte](const GuestRegion& region) {
+    return reinterpret_cast<std::uintptr_t>(byte) -
+           reinterpret_cast<std::uintptr_t>(region.bytes.data());
+  };
+  const auto region = std::ranges::find_if(
+      regions_, [&](const GuestRegion& each) { return offset_in(each) < each.bytes.size(); });
+  FARBLOCK_ASSERT(region != regions_.end());
+  return region->guest_address + offset_in(*region);
+}
+
 bool GuestMemory::read(std::uint64_t guest_address, std::span<std::byte> out) const {
   while (!out.empty()) {
     const GuestRegion* region = find(guest_address);

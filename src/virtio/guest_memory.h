@@ -41,6 +41,9 @@ class GuestMemory {
   /// Null unless one region holds the whole range.
   [[nodiscard]] std::byte* find_user(std::uint64_t user_address, std::size_t size_bytes) const;
 
+  /// Of a byte that find_user() has given.
+  [[nodiscard]] std::uint64_t guest_address_of(const std::byte* byte) const;
+
   /// False if a part of the range is in no region.
   [[nodiscard]] bool read(std::uint64_t guest_address, std::span<std::byte> out) const;
 
