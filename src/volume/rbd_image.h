@@ -77,7 +77,7 @@ class RbdImage {
 
   /// Empty if there is none.
   virtual Result<std::string> metadata(const char* key) = 0;
-  /// Only with the lock: otherwise its owner would be asked to do it.
+  /// Only with the lock. Other clients are not notified.
   virtual Result<> set_metadata(const char* key, const std::string& value) = 0;
 };
 

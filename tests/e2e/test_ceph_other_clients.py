@@ -6,7 +6,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from ceph_rig import Cluster, Image, cluster_fixture  # noqa: F401
 from harness import MIB, Lab, eventually, free_port
-from vhost_guest import FLUSH, IOERR, OK, READ, Guest
+from pages import block, replaced
+from vhost_guest import FLUSH, GET_ID, IOERR, OK, READ, Guest
 
 pytestmark = pytest.mark.slow
 
@@ -102,7 +103,9 @@ def test_snapshots_and_growth_while_the_target_is_stopped_are_only_a_pause(ceph,
 
 def test_a_lock_that_another_client_has_broken_is_fenced_for_good(ceph, lab):
     image = ceph.image()
-    served = Served(lab, image)
+    ceph.run("sh", "-ec", replaced(block("ceph.md", "The Ceph user"),
+                                   {"pool=vms": "pool=rbd", "/etc/ceph": lab.folder}))
+    served = Served(lab, image, ",user=farblock,keyring=ceph.client.farblock.keyring")
     served.target.kill()
     address = break_lock(image)
     assert not is_fenced_for_years(ceph, address)
@@ -150,9 +153,17 @@ def test_a_reader_on_a_fenced_target_sees_what_the_new_writer_wrote(ceph, lab):
     reader = Guest(lab.path("reader.sock")).ring()
     assert reader.read(SECOND_OBJECT, BLOCK) == bytes(BLOCK)
     lab.bridge("--disk", f"winner.sock={image.target(lab).address}", "--force")
+    # Paused, so that the read reaches it before it has heard of its fate.
+    served.target.pause()
     winner = Guest(lab.path("winner.sock"), tracks=True).ring()
     assert winner.write(SECOND_OBJECT, b"w" * BLOCK) == OK
-    assert reader.read(SECOND_OBJECT, BLOCK) == b"w" * BLOCK
+    room = reader.ram.room(BLOCK)
+    status = reader.begin(READ, SECOND_OBJECT, room)
+    # The bridge answers this itself, once it has sent the read on.
+    assert reader.request(GET_ID, 0, reader.ram.room(20)) == OK
+    served.target.resume()
+    reader.wait()
+    assert (reader.ram.read(status)[0], reader.ram.read(room)) == (OK, b"w" * BLOCK)
 
 
 def test_a_guest_does_not_go_on_with_an_image_that_was_shrunk_and_grown_again(ceph, lab):
@@ -208,3 +219,13 @@ def test_a_reader_that_may_not_watch_follows_growth_and_notices_a_removal(ceph, 
     image.rbd("rm")
     target.wait_for_log("removed or renamed")
     assert size() is None
+
+
+def test_a_silent_standby_does_not_keep_a_target_from_stopping(ceph, lab):
+    image = ceph.image()
+    served = Served(lab, image)
+    image.target(lab).pause()
+    assert served.target.stop() == 0
+    assert not image.lock_owners()
+    served.start_target()
+    assert served.write(b"later") == OK

@@ -35,6 +35,9 @@ Result<Client> connect(const Spec& spec, std::atomic<bool>& connected);
 /// Another handle, which watches the image if the client does. Errors: kNotFound, kAccessDenied.
 Result<ImageHandle> open_handle(const Client& client, const RbdSpec& spec);
 
+/// The object that holds the metadata of the image with that id.
+inline std::string header_object(const std::string& id) { return "rbd_header." + id; }
+
 /// For what a call of Ceph's returned. kDisconnected only if this client is blocklisted.
 Result<> check(int returned, const char* action);
 

@@ -30,7 +30,7 @@ std::vector<std::uint64_t> sample_of(std::uint64_t objects) {
 // librbd would answer with the time that it read when it opened the image.
 Result<std::string> modification_time(const Client& client, const std::string& id) {
   std::array<char, 64> encoded{};
-  const int size = rados_exec(client.pool.get(), ("rbd_header." + id).c_str(), "rbd",
+  const int size = rados_exec(client.pool.get(), header_object(id).c_str(), "rbd",
                               "get_modify_timestamp", "", 0, encoded.data(), encoded.size());
   FARBLOCK_TRY(check(size, "read when the image was modified"));
   return std::string(encoded.data(), size);

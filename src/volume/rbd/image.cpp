@@ -9,6 +9,7 @@
 #include "blocklist.h"
 #include "client.h"
 #include "fingerprint.h"
+#include "os/bytes.h"
 #include "volume/rbd_image.h"
 
 namespace farblock::volume::rbd {
@@ -35,6 +36,13 @@ Result<> check_race(int returned, const char* action) {
   }
   return check(returned, action);
 }
+
+// Ceph's encoding of a count, and of a string.
+std::string encoded(std::uint32_t count) {
+  const Le32 little = count;
+  return {reinterpret_cast<const char*>(&little), sizeof(little)};
+}
+std::string encoded(const std::string& text) { return encoded(text.size()) + text; }
 
 Result<std::string> id_of(rbd_image_t image) {
   std::array<char, 256> id{};
@@ -188,8 +196,20 @@ class Image final : public RbdImage {
     return std::string(value.data());
   }
 
+  // As rbd_metadata_set() does it, but that then notifies every client of the image, and waits 5 s
+  // for one that is silent. No client caches a key of ours.
   Result<> set_metadata(const char* key, const std::string& value) override {
-    return check(rbd_metadata_set(image_, key, value.c_str()), "write the image's metadata");
+    const auto id = id_of(image_);
+    FARBLOCK_TRY(id);
+    const std::string one_pair = encoded(1) + encoded(key) + encoded(value);
+    const std::unique_ptr<void, void (*)(rados_write_op_t)> write(rados_create_write_op(),
+                                                                  rados_release_write_op);
+    rados_write_op_assert_exists(write.get());
+    rados_write_op_exec(write.get(), "rbd", "metadata_set", one_pair.data(), one_pair.size(),
+                        nullptr);
+    return check(rados_write_op_operate(write.get(), client_.pool.get(), header_object(*id).c_str(),
+                                        nullptr, 0),
+                 "write the image's metadata");
   }
 
  private:
