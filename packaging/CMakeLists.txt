@@ -6,7 +6,7 @@ install(FILES systemd/sysusers.conf DESTINATION lib/sysusers.d RENAME farblock.c
 install(FILES completion.bash DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions
   RENAME farblock)
 install(FILES target.toml bridge.toml DESTINATION ${CMAKE_INSTALL_DOCDIR}/examples)
-install(FILES ../README.md TYPE DOC)
+install(FILES ../README.md ../CHANGELOG.md TYPE DOC)
 install(DIRECTORY ../docs TYPE DOC)
 
 find_program(SCDOC scdoc)

@@ -24,7 +24,7 @@ An _ADDRESS_ is *tcp://*_HOST_[:_PORT_]/_VOLUME_, the same with *rdma://* or
 7420. /_VOLUME_ may be left out when the target has one volume. Several
 addresses, joined by commas, are paths to one volume.
 
-A _SIZE_ reads as 4096, 4k or 4KiB.
+A _SIZE_ reads as 4096, 4k or 4KiB, and _SECONDS_ as 5, 500ms, 30s, 2min or 1h.
 
 # DAEMONS
 
@@ -34,7 +34,8 @@ Both take these options.
 	Read settings from _FILE_; see *farblock.toml*(5).
 
 *--check*
-	Validate the settings, and exit.
+	Validate the settings, and exit. If root checks a file in /etc/farblock, it
+	does so as the user farblock, which the units run as.
 
 *--socket-mode* _MODE_, *--socket-group* _GROUP_
 	Who may use the Unix sockets. By default, only their owner.

@@ -14,6 +14,8 @@ Every flag of the daemon is a key of the same name, above the first table; see
 *farblock*(1). A switch is true or false, and a repeatable flag takes one value
 or a list. A flag on the command line replaces the key of its name.
 
+A duration is a number of seconds, or text with a unit, such as "30s".
+
 A relative path is relative to the file. A path may start with
 $CREDENTIALS_DIRECTORY, $RUNTIME_DIRECTORY or $STATE_DIRECTORY.
 
@@ -61,8 +63,17 @@ Each is a table *[[disk]]*.
 *address*
 	The volume. A list gives several paths to it.
 
-*key-file*
+*key-file*, *io-timeout*, *force*
 	In place of the bridge's.
+
+*read-only*
+	Offer a read-only disk, which never takes the volume's claim.
+
+*serial*
+	The serial number that the guest sees: up to 20 ASCII characters. By default
+	it is made from the first address.
+
+A reload changes the last four for the disk's next client.
 
 # EXAMPLE
 

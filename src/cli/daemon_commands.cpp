@@ -3,13 +3,30 @@
 #include "cli/print.h"
 #include "cli/shared_flags.h"
 #include "service/flags.h"
+#include "service/service_user.h"
 
 namespace farblock::cli {
 namespace {
 
+using RunDaemon = Result<> (*)(const service::Invocation&);
+
+Result<> check_settings(const service::Invocation& invocation, RunDaemon run) {
+  const auto user = service::become_service_user_for(invocation.config_file);
+  FARBLOCK_TRY(user);
+  Result<> checked = run(invocation);
+  if (checked) {
+    print_out("the settings are valid{}\n",
+              user->empty() ? "" : " for the service's user " + *user);
+  } else if (!user->empty() && checked.error().code != Errc::kInvalidArgument) {
+    checked.error().message += fmt::format(
+        " (checked as the service's user; give it its keys and volumes with `chown {}: FILE`)",
+        *user);
+  }
+  return checked;
+}
+
 // Flags are only collected here: the daemon judges them with its file, and again at each reload.
-void add_daemon(Command command, const service::Table& table,
-                Result<> (*run)(const service::Invocation&)) {
+void add_daemon(Command command, const service::Table& table, RunDaemon run) {
   auto& invocation = command.keep<service::Invocation>();
   command.text("--config", invocation.config_file, "FILE",
                "Settings in TOML; a flag replaces the key of its name");
@@ -20,10 +37,8 @@ void add_daemon(Command command, const service::Table& table,
     flags.back().values.push_back(value);
     return Result<>();
   });
-  command.run([&invocation, run]() -> Result<> {
-    FARBLOCK_TRY(run(invocation));
-    if (invocation.check_only) print_out("the settings are valid\n");
-    return {};
+  command.run([&invocation, run] {
+    return invocation.check_only ? check_settings(invocation, run) : run(invocation);
   });
 }
 
