@@ -42,12 +42,8 @@ struct Settings {
   std::vector<unsigned> cpus;
   /// For connecting to a target, and for each control step.
   std::chrono::milliseconds control_timeout = std::chrono::seconds(5);
-  /// How long requests wait for a target before they fail. Zero: without limit.
-  std::chrono::milliseconds io_timeout{0};
   /// How long a ring that is being stopped waits for its requests before they are failed.
   std::chrono::milliseconds stop_timeout = std::chrono::seconds(60);
-  /// Each disk takes its volume from the present writer, once.
-  bool force = false;
   fabric::DomainOptions fabric;
   LogCallback log;
 };

@@ -6,6 +6,7 @@
 #include "initiator/address.h"
 #include "os/folders.h"
 #include "os/text.h"
+#include "os/units.h"
 #include "service/flags.h"
 #include "service/keys.h"
 #include "service/values.h"
@@ -35,7 +36,7 @@ Result<std::string> socket_in(const Value& value, const std::string& socket) {
 
 template <typename T>
 Setting::Take store_seconds(T& into, bool allow_zero) {
-  return store(into, [=](const std::string& text) { return read_seconds(text, allow_zero); });
+  return store(into, [=](const std::string& text) { return parse_duration(text, allow_zero); });
 }
 
 // A guest makes a file name of it, under /dev/disk/by-id.
@@ -202,8 +203,6 @@ class BridgeDraft {
     FARBLOCK_TRY(take_invocation(table(), invocation, settings_.process));
     FARBLOCK_TRY(add_first_disk(invocation));
     std::set<std::filesystem::path> sockets;
-    settings_.bridge.force = defaults_.force;
-    settings_.bridge.io_timeout = defaults_.io_timeout;
     for (const DiskDraft& draft : disks_) {
       auto disk = draft.finish(defaults_, settings_.process.fabric);
       FARBLOCK_TRY(disk);

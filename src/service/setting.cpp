@@ -4,10 +4,12 @@
 #include <strings.h>
 
 #include <algorithm>
-#include <cctype>
+#include <array>
 #include <cstdlib>
 #include <filesystem>
-#include <numeric>
+
+#include "os/spelling.h"
+#include "os/text.h"
 
 namespace farblock::service {
 namespace {
@@ -17,33 +19,41 @@ const Setting* find_setting(const Table& table, const std::string& key) {
   return found == table.end() ? nullptr : &*found;
 }
 
-// The edits that turn `typed` into `key`. Leaving letters out counts for less than others, so that
-// "key" is nearer to "key-file" than to "cpu".
-std::size_t edit_cost(std::string_view typed, std::string_view key) {
-  constexpr std::size_t kWrongLetter = 3;
-  std::vector<std::size_t> row(key.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const unsigned char written : typed) {
-    const int letter = written == '_' ? '-' : std::tolower(written);
-    std::size_t diagonal = std::exchange(row[0], row[0] + kWrongLetter);
-    for (std::size_t i = 1; i < row.size(); ++i) {
-      const std::size_t replaced = diagonal + (letter == key[i - 1] ? 0 : kWrongLetter);
-      diagonal = std::exchange(row[i], std::min({replaced, row[i] + kWrongLetter, row[i - 1] + 1}));
-    }
-  }
-  return row.back();
-}
+// What other programs call a setting. The first that the table has is suggested.
+constexpr std::array<std::pair<std::string_view, const char*>, 10> kOtherNames = {
+    {{"path", "file"},
+     {"device", "file"},
+     {"dev", "file"},
+     {"filename", "file"},
+     {"path", "socket"},
+     {"vhost", "socket"},
+     {"storage-server", "address"},
+     {"target", "address"},
+     {"volume", "address"},
+     {"ro", "read-only"}}};
 
 Failure unknown_key(const Entry& entry, const Table& table, const Table& outer) {
+  const auto unknown = [&](const std::string& remedy) {
+    return fail(Errc::kInvalidArgument, "{}: unknown key '{}'; {}", entry.line,
+                printable(entry.key), remedy);
+  };
+  const auto suggest = [&](const std::string& key) {
+    return unknown(fmt::format("the nearest valid one is '{}'", key));
+  };
+  for (const auto& [other, key] : kOtherNames) {
+    if (entry.key == other && find_setting(table, key) != nullptr) return suggest(key);
+  }
   if (find_setting(outer, entry.key) != nullptr) {
     return fail(Errc::kInvalidArgument,
                 "{}: '{}' is a key of the whole daemon; move it above the first [[table]]",
                 entry.line, entry.key);
   }
-  const auto nearest = std::ranges::min_element(
-      table, {}, [&](const Setting& setting) { return edit_cost(entry.key, setting.key); });
-  return fail(Errc::kInvalidArgument, "{}: unknown key '{}'; the nearest valid one is '{}'",
-              entry.line, printable(entry.key), nearest->key);
+  std::vector<std::string> keys(table.size());
+  std::ranges::transform(table, keys.begin(), &Setting::key);
+  if (const auto nearest = nearest_word(entry.key, keys)) return suggest(*nearest);
+  return unknown(outer.empty()
+                     ? "above the first [[table]], the keys are the flags that --help lists"
+                     : "this table's keys are " + join(keys, ", "));
 }
 
 Result<> take_plain(const Setting& setting, const Value& value) {

@@ -1,10 +1,9 @@
-// Counts, sizes, seconds, choices and modes.
+// Counts, sizes, choices and modes.
 #include "service/values.h"
 
 #include <algorithm>
 #include <cctype>
 #include <charconv>
-#include <cmath>
 
 #include "os/error.h"
 #include "os/text.h"
@@ -12,9 +11,6 @@
 
 namespace farblock::service {
 namespace {
-
-/// Ten years: far from where a sum of nanoseconds overflows.
-constexpr double kMostSeconds = 10.0 * 365 * 24 * 3600;
 
 template <typename T, typename... Base>
 bool read_whole(std::string_view text, T& value, Base... base) {
@@ -37,16 +33,6 @@ Result<std::uint64_t> read_size(std::string_view text, std::uint64_t least, std:
   if (!size || (*size >= least && *size <= most)) return size;
   return fail(Errc::kInvalidArgument, "'{}' is not a size from {} to {}", printable(text),
               format_size(least), format_size(most));
-}
-
-Result<std::chrono::milliseconds> read_seconds(std::string_view text, bool allow_zero) {
-  double seconds = 0;
-  if (read_whole(text, seconds) && seconds <= kMostSeconds) {
-    if (seconds > 0) return std::chrono::milliseconds(std::max(1L, std::lround(seconds * 1000)));
-    if (seconds == 0 && allow_zero) return std::chrono::milliseconds(0);
-  }
-  return fail(Errc::kInvalidArgument, "'{}' is not a number of seconds{}, such as 5 or 0.5",
-              printable(text), allow_zero ? "" : " above zero");
 }
 
 Result<std::size_t> read_choice(std::string_view text, const std::vector<std::string>& words) {

@@ -1,7 +1,6 @@
 // Reading the values of flags and of a configuration file's keys.
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -15,7 +14,6 @@ namespace farblock::service {
 
 Result<std::uint64_t> read_count(std::string_view text, std::uint64_t least, std::uint64_t most);
 Result<std::uint64_t> read_size(std::string_view text, std::uint64_t least, std::uint64_t most);
-Result<std::chrono::milliseconds> read_seconds(std::string_view text, bool allow_zero);
 /// The index of `text`, in any letter case, among `words`, which are in lower case.
 Result<std::size_t> read_choice(std::string_view text, const std::vector<std::string>& words);
 /// A socket's permissions, in octal: 660, 0660 or 0o660.

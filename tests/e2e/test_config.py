@@ -123,6 +123,26 @@ def test_a_flag_replaces_the_key_of_its_name(lab):
     assert lab.json("info", "shm:c.sock/v")["size_bytes"] == 3 * MIB
 
 
+def test_every_duration_may_have_a_unit(lab):
+    lab.path("b.toml").write_text('io-timeout = "30s"\ncontrol-timeout = "1500ms"\n'
+                                  '[[disk]]\nsocket = "a.sock"\naddress = "shm:t.sock"\n'
+                                  '[[disk]]\nsocket = "b.sock"\naddress = "shm:t.sock"\n'
+                                  'io-timeout = "1h"\n')
+    log = lab.bridge("--config", "b.toml", "--stop-timeout", "2min").log()
+    assert "control 1.5 s, stop 120 s" in log
+    limits = re.findall(r"disk (\w)\.sock: .* I/O timeout (\d+) s", log)
+    assert limits == [("a", "30"), ("b", "3600")]
+
+
+@pytest.mark.parametrize("daemon, typed, meant", [
+    ("target", "--lisen", "--listen"), ("bridge", "--iotimeout", "--io-timeout"),
+    ("bridge", "--colour", None),
+])
+def test_a_mistyped_flag_gets_the_nearest_one_unless_that_is_far_off(lab, daemon, typed, meant):
+    refusal = lab.run(daemon, typed, "1", status=2).stderr
+    assert re.findall("nearest valid one is '(.*?)'", refusal) == ([meant] if meant else [])
+
+
 VOLUME = '[[volume]]\nname = "v"\n'
 DISK = '[[disk]]\nsocket = "v.sock"\n'
 
@@ -133,6 +153,10 @@ DISK = '[[disk]]\nsocket = "v.sock"\n'
     ("target", 'key = "a.key"', 1, "'key-file'"),
     ("target", '[[volumes]]\nname = "v"', 1, "'volume'"),
     ("target", VOLUME + 'ram = "1M"\nreadonly = true', 4, "'read-only'"),
+    ("target", VOLUME + 'path = "a.img"', 3, "unknown key 'path'; the nearest valid one is 'file'"),
+    ("target", VOLUME + 'device = "/dev/sdq"', 3, "the nearest valid one is 'file'"),
+    ("target", VOLUME + 'colour = "red"', 3, "'colour'; this table's keys are name, ram, file"),
+    ("target", 'colour = "red"', 1, "'colour'; above the first [[table]], the keys are the flags"),
     ("target", VOLUME + 'ram = "1M"\nlisten = "shm:t"', 4, "above the first [[table]]"),
     ("target", '[volume.vm]\nram = "1M"', 1, "[[volume]]"),
     ("target", 'listen = [\n"shm:t",\n"7420"]', 3, "tcp://HOST"),
@@ -164,6 +188,8 @@ DISK = '[[disk]]\nsocket = "v.sock"\n'
     ("target", "\n" + VOLUME + 'ram = "1M"\nwriters = ["bob"]', 2, "no key has that name"),
     ("target", 2 * (VOLUME + 'ram = "1M"\n'), 4, "two volumes are named v"),
     ("bridge", "iotimeout = 1", 1, "'io-timeout'"),
+    ("bridge", 'io-timeout = "soon"', 1, "30s"),
+    ("bridge", '[[disk]]\npath = "v.sock"', 2, "the nearest valid one is 'socket'"),
     ("bridge", DISK, 1, "add address"),
     ("bridge", DISK + 'addresses = ["shm:t"]', 3, "'address'"),
     ("bridge", DISK + 'address = ["shm:t",\n"tcp://127.0.0.1"]', 4, "share a transport"),
