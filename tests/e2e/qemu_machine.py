@@ -1,8 +1,11 @@
 """QEMU, started by the command of docs/qemu.md in software emulation, and its monitor."""
 
+import functools
 import json
+import re
 import shlex
 import socket
+import subprocess
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +13,14 @@ from harness import PATIENCE, Argument, Lab, Process, eventually, require_progra
 from pages import block, commands, replaced
 
 BRIDGE_COMMAND, QEMU_COMMAND = commands(block("qemu.md", "Command line"))
+
+
+@functools.cache
+def reconnect_option() -> str:
+    """The page's option, or what the page says that QEMU takes before 9.2."""
+    command = [require_program("qemu-system-x86_64"), "--version"]
+    version = re.findall(r"\d+", subprocess.check_output(command, text=True))[:2]
+    return "reconnect-ms=1000" if tuple(map(int, version)) >= (9, 2) else "reconnect=1"
 
 
 def connect(lab: Lab, name: str, server: Process, timeout: float = PATIENCE) -> Any:
@@ -27,12 +38,11 @@ class Machine:
 
     def __init__(self, lab: Lab, name: str, *flags: Argument, memory_mib: int = 32,
                  changes: Mapping[str, str] | None = None) -> None:
-        require_program("qemu-system-x86_64")
         # In software emulation, QEMU 7.2 migrates memory without some of the processor's own writes
         # if its size is a multiple of 256 KiB. scripts/guest-run says why it has a single thread.
         memory = f"{memory_mib * 1024 + 8}K"
         changes = {"kvm": "tcg,thread=single", "4G": memory, "vm.sock": f"{name}.sock",
-                   **(changes or {})}
+                   "reconnect-ms=1000": reconnect_option(), **(changes or {})}
         self.process = lab.spawn_program(
             *shlex.split(replaced(QEMU_COMMAND, changes)), "-nodefaults", "-display", "none",
             "-qmp", f"unix:{name}.qmp,server=on,wait=off", *flags)

@@ -17,6 +17,7 @@ import pytest
 from harness import MIB, Lab, eventually, free_port, require_program
 from linux_guest import GUEST_PATIENCE, Linux, make_boot_files
 from pages import Reader, block
+from qemu_machine import reconnect_option
 
 pytestmark = pytest.mark.guest
 
@@ -63,7 +64,7 @@ class Site:
         self.start_bridge()
         self.guest = Linux(
             self.lab, self.host, 4, *flags,
-            "-chardev", f"socket,id=b,path={self.host}-b.sock,reconnect=1",
+            "-chardev", f"socket,id=b,path={self.host}-b.sock,{reconnect_option()}",
             "-device", "vhost-user-blk-pci,chardev=b,queue-size=1024")
 
     def _completed(self) -> list[list[int]]:
