@@ -6,6 +6,7 @@
 #include <cstdio>
 
 #include "cli/commands.h"
+#include "os/core_dump.h"
 #include "os/mapping.h"
 
 namespace farblock::cli {
@@ -50,6 +51,7 @@ int main(int argc, char** argv) {
     std::fputs("farblock: a standard stream is closed, and /dev/null cannot be opened\n", stderr);
     return 1;
   }
+  farblock::os::keep_memory_out_of_core_dumps();
   // A closed pipe or a file-size limit is an error to report, as any other.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
