@@ -80,6 +80,7 @@ void Mapping::swap(Mapping& other) noexcept {
   std::swap(whole_, other.whole_);
   std::swap(bytes_, other.bytes_);
   std::swap(damaged_, other.damaged_);
+  std::swap(file_, other.file_);
 }
 
 Result<Mapping> Mapping::anonymous(std::size_t size_bytes) {
@@ -88,6 +89,7 @@ Result<Mapping> Mapping::anonymous(std::size_t size_bytes) {
   if (start == MAP_FAILED)
     return fail_errno("cannot reserve {} of memory", format_size(size_bytes));
   if (size_bytes >= kHugePageAdviceBytes) madvise(start, size_bytes, MADV_HUGEPAGE);
+  madvise(start, size_bytes, MADV_DONTDUMP);
   Mapping mapping;
   mapping.whole_ = mapping.bytes_ = {static_cast<std::byte*>(start), size_bytes};
   return mapping;
@@ -106,6 +108,7 @@ Result<Mapping> Mapping::of_file(int fd, std::uint64_t offset_bytes, std::size_t
       mmap(nullptr, length, PROT_READ | (protection == Protection::kRead ? 0 : PROT_WRITE),
            MAP_SHARED, fd, static_cast<off_t>(offset_bytes - lead));
   if (start == MAP_FAILED) return fail_errno("cannot map {}", format_size(size_bytes));
+  madvise(start, length, MADV_DONTDUMP);
   Mapping mapping;
   mapping.whole_ = {static_cast<std::byte*>(start), length};
   mapping.bytes_ = mapping.whole_.subspan(lead, size_bytes);
@@ -126,10 +129,15 @@ Result<Mapping> Mapping::of_peer(int fd, std::uint64_t offset_bytes, std::size_t
     return fail(Errc::kUnsupported, "the shared file can shrink; seal it with F_SEAL_SHRINK");
   }
   auto mapping = of_file(fd, offset_bytes, size_bytes, protection);
-  if (mapping && needs_guard) {
-    mapping->damaged_ = guard_range(mapping->whole_, protection == Protection::kReadWrite);
-    if (mapping->damaged_ == nullptr) return fail(Errc::kNoResources, "too many shared mappings");
-  }
+  // A sealed file, too, lacks a page if the system has no memory for it.
+  if (!mapping || !bus_guard_installed()) return mapping;
+  if (needs_guard) mapping->file_ = Fd::duplicate(fd).value_or(Fd());
+  mapping->damaged_ = guard_range({.bytes = mapping->whole_,
+                                   .writable = protection == Protection::kReadWrite,
+                                   .unit_bytes = huge_page_bytes(fd).value_or(page_bytes()),
+                                   .fd = mapping->file_.get(),
+                                   .file_bytes = offset_bytes + size_bytes});
+  if (mapping->damaged_ == nullptr) return fail(Errc::kNoResources, "too many shared mappings");
   return mapping;
 }
 

@@ -1,4 +1,4 @@
-// Owners of memory mappings, and the guard against a peer that shrinks a mapped file.
+// Owners of memory mappings.
 #pragma once
 
 #include <atomic>
@@ -29,6 +29,7 @@ enum class Protection : std::uint8_t { kRead, kReadWrite };
 /// Whether all of `memory` is mapped with at least this protection. True if /proc cannot tell.
 bool is_accessible(std::span<const std::byte> memory, Protection protection);
 
+/// Its memory is left out of core files.
 class Mapping {
  public:
   Mapping() = default;
@@ -46,8 +47,8 @@ class Mapping {
   static Result<Mapping> of_file(int fd, std::uint64_t offset_bytes, std::size_t size_bytes,
                                  Protection protection);
 
-  /// The same for a file that others can change, which must hold the whole range. If it shrinks,
-  /// the first access that faults turns the mapping into private zeros and sets damaged().
+  /// The same for a file that others can change, which must hold the whole range. An access to a
+  /// page that is missing sets damaged(); see os/bus_guard.h.
   /// Errors: kUnsupported if the file can shrink and install_bus_guard() was not called.
   static Result<Mapping> of_peer(int fd, std::uint64_t offset_bytes, std::size_t size_bytes,
                                  Protection protection);
@@ -68,6 +69,7 @@ class Mapping {
   std::span<std::byte> whole_;
   std::span<std::byte> bytes_;
   std::atomic<bool>* damaged_ = nullptr;
+  Fd file_;  // Of a peer's that can shrink, to tell why a page is missing.
 };
 
 }  // namespace farblock::os

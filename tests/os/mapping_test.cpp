@@ -4,6 +4,11 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <fstream>
+#include <vector>
+
+#include "os/bus_guard.h"
 #include "os/units.h"
 #include "support/testing.h"
 
@@ -68,14 +73,48 @@ TEST(BusGuard, a_mapping_that_takes_a_damaged_one_s_place_starts_whole) {
   }
 }
 
-TEST(BusGuard, a_read_only_mapping_is_replaced_with_memory_that_no_limit_counts) {
+TEST(BusGuard, the_pages_beside_a_missing_one_stay_the_file_s) {
   ASSERT_OK(install_bus_guard());
-  const Fd file = shrinkable_file(kGiB);
-  const auto mapping = must(Mapping::of_peer(file.get(), 0, kGiB, Protection::kRead));
+  const Fd file = shrinkable_file(kMiB);
+  const auto mapping = must(Mapping::of_peer(file.get(), 0, kMiB, Protection::kReadWrite));
+  std::ranges::fill(mapping.bytes(), std::byte{7});
+  ASSERT_EQ(ftruncate(file.get(), kMiB / 2), 0);
+  load(mapping.data() + kMiB / 2);
+  EXPECT_TRUE(any_damage() && is_damaged(mapping.data()));
+  EXPECT_EQ(load(mapping.data() + kMiB / 2 - 1), std::byte{7});
+  EXPECT_EQ(why_missing(mapping.data()), "the file behind it has shrunk");
+}
+
+TEST(BusGuard, a_check_or_a_copy_that_meets_a_missing_page_changes_nothing) {
+  ASSERT_OK(install_bus_guard());
+  const Fd file = shrinkable_file(kMiB);
+  const auto mapping = must(Mapping::of_peer(file.get(), 0, kMiB, Protection::kReadWrite));
+  std::ranges::fill(mapping.bytes(), std::byte{7});
+  ASSERT_EQ(ftruncate(file.get(), kMiB / 2), 0);
+  std::vector<std::byte> copy(kMiB, std::byte{1});
+  const Bytes present = mapping.bytes().first(kMiB / 2);
+  const Bytes one_more = mapping.bytes().subspan(1, kMiB / 2);
+  for (const bool for_writing : {false, true}) {
+    EXPECT_TRUE(pages_present(present, for_writing));
+    EXPECT_FALSE(pages_present(one_more, for_writing));
+  }
+  EXPECT_FALSE(copy_if_present(copy.data(), one_more));
+  EXPECT_EQ(std::ranges::count(copy, std::byte{1}), kMiB);
+  EXPECT_FALSE(mapping.damaged());
+  EXPECT_TRUE(copy_if_present(copy.data(), present));
+  EXPECT_EQ(std::ranges::count(copy, std::byte{7}), kMiB / 2);
+}
+
+TEST(BusGuard, many_missing_pages_do_not_use_up_the_process_s_mappings) {
+  ASSERT_OK(install_bus_guard());
+  constexpr std::size_t kFaults = 5000;
+  const std::size_t size_bytes = kFaults * 2 * page_bytes();
+  const Fd file = shrinkable_file(size_bytes);
+  const auto mapping = must(Mapping::of_peer(file.get(), 0, size_bytes, Protection::kRead));
   ASSERT_EQ(ftruncate(file.get(), 0), 0);
-  load(mapping.data());
-  EXPECT_TRUE(mapping.damaged());
-  EXPECT_FALSE(is_accessible(mapping.bytes(), Protection::kReadWrite));
+  for (std::size_t at = 0; at < size_bytes; at += 2 * page_bytes()) load(mapping.data() + at);
+  std::ifstream maps("/proc/self/maps");
+  EXPECT_LT(std::count(std::istreambuf_iterator<char>(maps), {}, '\n'), kFaults);
 }
 
 TEST(BusGuard, any_other_bus_error_still_ends_the_process) {
