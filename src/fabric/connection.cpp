@@ -1,6 +1,8 @@
 // An open connection: routing its frames, watching its deadlines, and ending it.
 #include "fabric/connection.h"
 
+#include "os/bus_guard.h"
+
 namespace farblock::fabric::detail {
 namespace {
 
@@ -168,6 +170,16 @@ void Connection::fail(Errc code, std::string_view why) {
   end(code, std::move(error));
 }
 
+bool Connection::can_read(std::span<const Slice> payload) {
+  for (const Slice& slice : payload) {
+    if (os::pages_present({slice.data, slice.size_bytes}, false)) continue;
+    fail(Errc::kIo, fmt::format("a page of the memory that was to be sent is missing: {}",
+                                os::why_missing(slice.data)));
+    return false;
+  }
+  return true;
+}
+
 void Connection::linger(const Error& error) {
   if (!alive()) return;
   const bool stranger = state_ == State::kAdopted;
@@ -295,8 +307,11 @@ Duration Connection::tick(TimePoint now) {
       end(status_);
     }
   }
-  if (state_ != State::kOpen)
-    return deadline_ == TimePoint::max() ? Duration::max() : deadline_length_;
+  if (state_ == State::kConnecting && now >= dial_.move_on_at) move_on_from_silent_place();
+  if (state_ != State::kOpen) {
+    return deadline_ == TimePoint::max() ? Duration::max()
+                                         : std::min(deadline_length_, dial_.share);
+  }
   watch(now);
   return options_.keep_alive.count() > 0 ? std::min(options_.keep_alive, options_.timeout)
                                          : options_.timeout;

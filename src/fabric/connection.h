@@ -50,6 +50,8 @@ class Connection final : public Endpoint, private LinkSink {
   void adopt(std::unique_ptr<Incoming> incoming, std::shared_ptr<ListenerState> listener);
   bool accept(Handler& handler, const EndpointOptions& options);
 
+  [[nodiscard]] const std::optional<os::IpAddress>& found_ip() const { return found_ip_; }
+
   // Ending it. The first cause stands.
   void fail(Errc code, std::string_view why);
   /// Also tells the peer why.
@@ -99,6 +101,10 @@ class Connection final : public Endpoint, private LinkSink {
     return posted;
   }
   Posted send_frame(WorkId id, const Frame& frame) {
+    if (frame.payload_bytes != 0 && domain().has_guarded_memory.load(std::memory_order_relaxed) &&
+        !can_read(frame.payload)) {
+      return Posted::kBusy;
+    }
     return with_link([&](Link& link) { return link.send(id, frame); });
   }
 
@@ -121,6 +127,12 @@ class Connection final : public Endpoint, private LinkSink {
   struct Dial {
     std::vector<Place> places;  // Still to try, the next one last.
     std::optional<os::IpAddress> source;
+    std::string looking_up;  // The host's name, until its addresses are known.
+    // So many of `places` have had their share of the time without an answer. They come last.
+    std::size_t silent_places = 0;
+    // While others have not been tried: the present one's share, and when that ends.
+    Duration share = Duration::max();
+    TimePoint move_on_at = TimePoint::max();
   };
 
   void on_frame(Bytes head, Bytes payload) override;
@@ -136,6 +148,7 @@ class Connection final : public Endpoint, private LinkSink {
   void set_deadline(std::chrono::milliseconds length);
   void dial(const Result<std::vector<os::IpAddress>>& ips);
   void dial_next();
+  void move_on_from_silent_place();
   void greet(wire::Type type);
   bool on_greeting(const wire::Prefix& prefix, Bytes fields, Bytes payload);
   void request();
@@ -151,6 +164,8 @@ class Connection final : public Endpoint, private LinkSink {
   void leave_lobby();
   void report_turned_away();
 
+  /// Whether no page is missing. If one is, the connection has been ended.
+  bool can_read(std::span<const Slice> payload);
   void linger(const Error& error);
   void on_peers_failure(Errc code, Bytes reason);
   bool dispatch(const wire::Prefix& prefix, Bytes fields, Bytes payload);
@@ -207,6 +222,7 @@ class Connection final : public Endpoint, private LinkSink {
   std::uint64_t client_id_ = 0;
   std::uint32_t peer_unexpected_bytes_ = 0;
   Dial dial_;
+  std::optional<os::IpAddress> found_ip_;  // Of a host's name: the one that was dialled last.
   std::shared_ptr<ListenerState> listener_;
   std::uint64_t ticket_ = 0;  // Of its listener's lobby, until it makes a Request.
   std::shared_ptr<RequestState> request_;

@@ -5,11 +5,14 @@
 #include <sys/stat.h>
 
 #include "fabric/address.h"
+#include "fabric/dialling.h"
 #include "fabric/internals.h"
 #include "fabric/persistence.h"
 #include "fabric/providers.h"
+#include "os/bus_guard.h"
 #include "os/error.h"
 #include "os/random.h"
+#include "os/resolver.h"
 #include "os/units.h"
 
 namespace farblock::fabric {
@@ -91,7 +94,11 @@ Domain make_domain(std::string_view scheme, std::unique_ptr<ProviderDomain> prov
   return Internals::make<Domain>(std::move(state));
 }
 
-Result<Domain> Domain::open(std::string_view address, DomainOptions options) {
+namespace {
+
+// With `lookup_timeout`, it is for a domain that will not listen.
+Result<Domain> open_near(std::string_view address, DomainOptions options,
+                         std::optional<Duration> lookup_timeout) {
   if (options.service_level.value_or(0) > kLargestServiceLevel) {
     return fail(Errc::kInvalidArgument, "there is no service level {}; choose from 0 to {}",
                 *options.service_level, kLargestServiceLevel);
@@ -104,13 +111,27 @@ Result<Domain> Domain::open(std::string_view address, DomainOptions options) {
   const auto provider = find_provider(parsed->scheme);
   FARBLOCK_TRY(provider);
   std::vector<os::IpAddress> near;
-  if (!parsed->host.empty()) {
+  if (!parsed->host.empty() && !(lookup_timeout && parsed->scheme == "tcp")) {
+    auto found = lookup_timeout ? os::resolve_within(parsed->host, parsed->port, *lookup_timeout)
+                                : os::resolve(parsed->host, parsed->port);
+    if (!found && found.error().code == Errc::kTimedOut) return fail(found.error());
     // A name that cannot be found now is reported by listen() or connect().
-    if (auto found = os::resolve(parsed->host, parsed->port)) near = std::move(*found);
+    if (found) near = std::move(*found);
   }
   auto opened = (*provider)->open(near, options);
   FARBLOCK_TRY(opened);
   return make_domain(parsed->scheme, std::move(*opened), std::move(options.log));
+}
+
+}  // namespace
+
+Result<Domain> Domain::open(std::string_view address, DomainOptions options) {
+  return open_near(address, std::move(options), std::nullopt);
+}
+
+Result<Domain> open_client_domain(std::string_view address, DomainOptions options,
+                                  Duration lookup_timeout) {
+  return open_near(address, std::move(options), lookup_timeout);
 }
 
 std::string_view Domain::scheme() const { return state_->scheme; }
@@ -141,6 +162,7 @@ Result<Region> Domain::register_memory(std::span<std::byte> memory,
                 written ? "write to memory that is read-only here; map it with PROT_WRITE"
                         : "read memory that is unreadable here; map it with PROT_READ");
   }
+  if (os::is_guarded(memory.data())) state_->has_guarded_memory = true;
   return add_region(state_, memory, options);
 }
 

@@ -93,6 +93,8 @@ class DomainState {
   std::unique_ptr<ProviderDomain> provider;
   std::uint64_t instance = 0;
   LogCallback log;
+  /// One of its regions has been another process's file, whose pages can go missing.
+  std::atomic<bool> has_guarded_memory{false};
 
  private:
   std::mutex mutex_;

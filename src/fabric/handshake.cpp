@@ -1,6 +1,8 @@
 // Making a connection: finding the peer, the greetings, and the listener's answer.
 #include "fabric/connection.h"
+#include "fabric/dialling.h"
 #include "fabric/internals.h"
+#include "os/resolver.h"
 
 namespace farblock::fabric::detail {
 namespace {
@@ -65,11 +67,11 @@ void Connection::connect(const Address& address, const std::optional<os::IpAddre
   } else if (const auto ip = os::parse_ip(address.host, address.port)) {
     dial(std::vector{*ip});
   } else {
-    const auto started = os::run_in_background([address, waiting = ref_] {
-      waiting.post([ips = os::resolve(address.host, address.port)](Connection& connection) {
-        connection.dial(ips);
-      });
-    });
+    dial_.looking_up = address.host;
+    const auto started =
+        os::resolve_in_background(address.host, address.port, [waiting = ref_](const auto& ips) {
+          waiting.post([ips](Connection& connection) { connection.dial(ips); });
+        });
     if (!started) fail(started.error().code, started.error().message);
   }
 }
@@ -77,6 +79,7 @@ void Connection::connect(const Address& address, const std::optional<os::IpAddre
 void Connection::dial(const Result<std::vector<os::IpAddress>>& ips) {
   if (state_ != State::kConnecting) return;
   if (!ips) return fail(ips.error().code, ips.error().message);
+  if (!std::exchange(dial_.looking_up, {}).empty()) found_ip_ = ips->front();
   for (auto ip = ips->rbegin(); ip != ips->rend(); ++ip) dial_.places.push_back({.ip = *ip});
   dial_next();
 }
@@ -88,6 +91,16 @@ void Connection::dial_next() {
   while (true) {
     const Place next = std::move(dial_.places.back());
     dial_.places.pop_back();
+    dial_.silent_places = std::min(dial_.silent_places, dial_.places.size());
+    if (found_ip_) found_ip_ = next.ip;
+    // An address that drops all packets must leave time for the host's others.
+    dial_.move_on_at = TimePoint::max();
+    if (const std::size_t untried = dial_.places.size() - dial_.silent_places; untried != 0) {
+      const TimePoint now = worker_.provider->now();
+      dial_.share = (deadline_ - now) / static_cast<Duration::rep>(untried + 1);
+      dial_.move_on_at = now + dial_.share;
+      worker_.expect_deadline(dial_.share);
+    }
     auto link = worker_.provider->connect(next, dial_.source, *this);
     if (link) {
       link_ = std::move(*link);
@@ -96,6 +109,16 @@ void Connection::dial_next() {
     }
     if (dial_.places.empty()) return fail(link.error().code, link.error().message);
   }
+}
+
+void Connection::move_on_from_silent_place() {
+  dial_.move_on_at = TimePoint::max();
+  if (redial_) return;
+  dial_.places.insert(dial_.places.begin(), {.ip = found_ip_});
+  ++dial_.silent_places;
+  writable_ = false;
+  redial_ = true;
+  schedule();
 }
 
 void Connection::adopt(std::unique_ptr<Incoming> incoming,
@@ -209,6 +232,8 @@ void Connection::on_handshake_timeout() {
     refuse(make_error(Errc::kTimedOut, "the request was not answered within {:g} s", seconds));
   } else if (state_ == State::kAdopted) {
     fail(Errc::kTimedOut, fmt::format("no greeting within {:g} s", seconds));
+  } else if (!dial_.looking_up.empty()) {
+    fail(Errc::kTimedOut, os::lookup_timed_out(dial_.looking_up, deadline_length_).message);
   } else {
     fail(Errc::kTimedOut,
          fmt::format("no answer within {:g} s; check that the server runs and can be reached",
@@ -217,3 +242,10 @@ void Connection::on_handshake_timeout() {
 }
 
 }  // namespace farblock::fabric::detail
+
+std::optional<std::string> farblock::fabric::numeric_address(const Endpoint& endpoint) {
+  const auto& connection = static_cast<const detail::Connection&>(endpoint);
+  const std::optional<os::IpAddress>& ip = connection.found_ip();
+  if (!ip) return std::nullopt;
+  return fmt::format("{}://{}", connection.domain().scheme, ip->to_string());
+}

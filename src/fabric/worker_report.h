@@ -1,4 +1,4 @@
-// What a daemon's worker has done, as the line that is logged at a detach.
+// What a daemon's worker has done, as a line of the log.
 #pragma once
 
 #include <cstddef>
@@ -28,9 +28,10 @@ struct WorkerReport {
   Counters counters;
 };
 
-inline void log_report(const LogCallback& sink, const WorkerReport& report) {
+inline void log_report(const LogCallback& sink, const WorkerReport& report,
+                       LogLevel level = LogLevel::kDebug) {
   const Counters& counters = report.counters;
-  log(sink, LogLevel::kInfo,
+  log(sink, level,
       "worker={} core={} operations={} poll_hits={} poll_misses={} work_requests={} doorbells={} "
       "signalled={} writes={} reads={} copied_bytes={}",
       report.worker, report.core, report.operations, report.polls.hits, report.polls.misses,

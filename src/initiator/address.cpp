@@ -9,6 +9,7 @@
 #include "fabric/address.h"
 #include "fabric/providers.h"
 #include "os/error.h"
+#include "os/socket.h"
 #include "protocol/control.h"
 
 namespace farblock::initiator {
@@ -78,6 +79,11 @@ Result<DiskAddress> DiskAddress::parse(std::string_view text) {
   FARBLOCK_TRY(target);
   address.target = target->to_string();
   return address;
+}
+
+bool DiskAddress::has_host_name() const {
+  const auto parsed = fabric::Address::parse(target);
+  return parsed && !parsed->host.empty() && !os::parse_ip(parsed->host, parsed->port);
 }
 
 std::string DiskAddress::to_string() const {

@@ -19,6 +19,8 @@ struct DiskAddress {
   /// Errors: kInvalidArgument, in one line that shows the right form.
   static Result<DiskAddress> parse(std::string_view text);
   [[nodiscard]] std::string to_string() const;
+  /// Whether it takes a name server to find the target.
+  [[nodiscard]] bool has_host_name() const;
 };
 
 /// The paths to one volume of a target: at least one, and all of one transport.

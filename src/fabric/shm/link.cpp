@@ -3,6 +3,7 @@
 
 #include <sys/stat.h>
 
+#include "os/bus_guard.h"
 #include "os/error.h"
 
 namespace farblock::fabric::shm {
@@ -81,7 +82,7 @@ std::byte* ShmLink::begin_access(Import& region) {
     owed_wakes_ |= kWakeForMarks;
     links_.unsubmitted.add(unsubmitted_);
   } else if (import.damaged()) {
-    fail_as_shrunk();
+    fail_for_missing_page(import);
   } else if (!channel_->peer_closed()) {  // If it has, poll() delivers its last frames first.
     fail({Errc::kAccessDenied, "the peer has withdrawn the region"});
   }
@@ -90,7 +91,7 @@ std::byte* ShmLink::begin_access(Import& region) {
 
 Posted ShmLink::end_access(Import& region, std::size_t size_bytes, std::uint64_t& counter) {
   if (static_cast<ShmImport&>(region).damaged()) {
-    fail_as_shrunk();
+    fail_for_missing_page(region);
     return Posted::kBusy;
   }
   ++counter;
@@ -115,7 +116,11 @@ Posted ShmLink::read(WorkId /*id*/, const Transfer& transfer) {
   if (remote == nullptr) return refuse();
   remote += transfer.offset_bytes;
   for (const Slice& slice : transfer.local) {
-    std::memcpy(slice.data, remote, slice.size_bytes);
+    // The destination may be a volume, which must never get a substitute's zeros.
+    if (!os::copy_if_present(slice.data, {remote, slice.size_bytes})) {
+      fail_for_missing_page(*transfer.region);
+      return Posted::kBusy;
+    }
     remote += slice.size_bytes;
   }
   // Whatever the caller does on seeing these bytes, such as another read, comes after.
@@ -245,7 +250,10 @@ void ShmLink::fail(Error error) {
   sink_.on_failed(std::move(error));
 }
 
-void ShmLink::fail_as_shrunk() { fail({Errc::kIo, "the peer shrank the file behind its region"}); }
+void ShmLink::fail_for_missing_page(const Import& region) {
+  fail(make_error(Errc::kIo, "a page of the peer's memory is missing: {}",
+                  static_cast<const ShmImport&>(region).why_missing()));
+}
 
 void ShmLink::close() {
   if (unsubmitted_.listed()) submit();

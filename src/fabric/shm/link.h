@@ -64,7 +64,7 @@ class ShmLink final : public Link, private SocketSet::Member {
   void heat();
   void cool();
   void fail(Error error);
-  void fail_as_shrunk();
+  void fail_for_missing_page(const Import& region);
   [[nodiscard]] bool peer_ended() const { return hung_up_ || channel_->peer_closed(); }
   [[nodiscard]] bool is_drained() const { return hung_up_ || !channel_->is_marked(); }
   bool poll_open();

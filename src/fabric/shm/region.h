@@ -7,6 +7,7 @@
 
 #include "fabric/shm/channel.h"
 #include "fabric/work_list.h"
+#include "os/bus_guard.h"
 
 namespace farblock::fabric::shm {
 
@@ -63,6 +64,7 @@ class ShmImport final : public Import {
   }
 
   [[nodiscard]] bool damaged() const { return mapping_.damaged(); }
+  [[nodiscard]] std::string_view why_missing() const { return os::why_missing(mapping_.data()); }
 
  private:
   [[nodiscard]] bool marked() const { return holds_ != 0 || in_batch_.listed(); }

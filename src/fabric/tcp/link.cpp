@@ -26,7 +26,7 @@ TcpLink::TcpLink(Links& links, Stream stream, State state, LinkSink& sink)
       sink_(sink),
       stream_(std::move(stream)),
       state_(state),
-      sender_(links.counters, links.pipes, /*lends_pages=*/sink.gate() == nullptr),
+      sender_(links.counters, links.pipes, stream_),
       receiver_(sink, links.counters, links.receive_buffer.data(), links.buffers) {
   if (Gate* gate = sink.gate()) {
     stream_.secure(std::make_unique<Tls>(stream_.fd(), *gate, links.buffers));
@@ -78,6 +78,7 @@ void TcpLink::report() {
   if (state_ == State::kOpen && stream_.holds_input()) receive();
   if (state_ != State::kOpen) return;
   if (send_error_ != 0) {
+    if (send_error_ == EFAULT) return fail(stream_error(EFAULT));
     if (receive()) return links_.due.add(due_);
     return fail(
         make_error(Errc::kDisconnected, "cannot send: {}", errno_error(send_error_).message));

@@ -8,8 +8,8 @@
 
 namespace farblock::fabric::tcp {
 
-Sender::Sender(Counters& counters, Pipes& pipes, bool lends_pages)
-    : counters_(counters), splicer_(pipes), lends_pages_(lends_pages) {
+Sender::Sender(Counters& counters, Pipes& pipes, const Stream& stream)
+    : counters_(counters), splicer_(pipes), stream_(stream) {
   stage(bytes_of_text(kGreeting));
 }
 
@@ -45,11 +45,16 @@ Posted Sender::add(WorkId id, const Frame& frame) {
   return Posted::kPending;
 }
 
-bool Sender::can_lend(const Frame& frame) const {
-  return lends_pages_ && std::ranges::all_of(frame.payload, [](const Slice& slice) {
-           const Registration* registration = registration_of(slice);
-           return registration != nullptr && registration->allows_late_reads;
-         });
+bool Sender::can_lend(const Frame& frame) {
+  const auto allows_it = [](const Slice& slice) {
+    const Registration* registration = registration_of(slice);
+    return registration != nullptr && registration->allows_late_reads;
+  };
+  if (!lends_pages_.value_or(true) || !std::ranges::all_of(frame.payload, allows_it)) return false;
+  // A page that was lent cannot be taken back: its holder sees what is written to it later, also
+  // after the connection has ended. So it goes only to those who are trusted with this process.
+  if (!lends_pages_) lends_pages_ = !stream_.is_secure() && stream_.peer_is_own_user_or_root();
+  return lends_pages_.value_or(false);
 }
 
 void Sender::open_train() {
@@ -98,6 +103,7 @@ void Sender::add_piece(std::byte* start, std::size_t size_bytes) {
 
 int Sender::flush(Stream& stream) {
   if (unsent_bytes() == 0) return stream.holds_output() ? stream.send({}).error : 0;
+  if (has_damage({&pieces_[first_piece_], end_piece_ - first_piece_})) return EFAULT;
   close_train();
   const std::uint64_t sent_before = sent_bytes_;
   Moved moved;

@@ -16,8 +16,8 @@ namespace farblock::fabric::tcp {
 /// Those that allow late reads travel in trains, and a long train's pages are lent to the kernel.
 class Sender {
  public:
-  /// Starts with the greeting.
-  Sender(Counters& counters, Pipes& pipes, bool lends_pages);
+  /// Starts with the greeting. `stream` is the one that flush() gets.
+  Sender(Counters& counters, Pipes& pipes, const Stream& stream);
   Sender(const Sender&) = delete;
 
   /// kBusy if there is no room. It comes back once all is sent, and finished work is taken.
@@ -63,7 +63,7 @@ class Sender {
     std::size_t payload_bytes;
   };
 
-  [[nodiscard]] bool can_lend(const Frame& frame) const;
+  bool can_lend(const Frame& frame);
   void open_train();
   void close_train();
   void stage(Bytes bytes);
@@ -73,7 +73,8 @@ class Sender {
 
   Counters& counters_;
   Pipes::Splicer splicer_;
-  const bool lends_pages_;
+  const Stream& stream_;
+  std::optional<bool> lends_pages_;  // Decided at the first frame that could be lent.
   std::optional<Train> train_;
   std::bitset<kMaxPieces> lent_;
   std::uint64_t added_bytes_ = 0;

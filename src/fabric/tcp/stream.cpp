@@ -4,8 +4,12 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 
+#include <algorithm>
+
 #include "fabric/tcp/tls.h"
+#include "os/bus_guard.h"
 #include "os/error.h"
+#include "os/tcp_peer.h"
 
 namespace farblock::fabric::tcp {
 namespace {
@@ -88,6 +92,14 @@ int Stream::error() const {
   return getsockopt(fd(), SOL_SOCKET, SO_ERROR, &number, &size) == 0 ? number : errno;
 }
 
+bool Stream::peer_is_own_user_or_root() const {
+  os::IpAddress own;
+  socklen_t size = sizeof(own.storage);
+  return getsockname(fd(), reinterpret_cast<sockaddr*>(&own.storage), &size) == 0 &&
+         (peer_.is_loopback() || own.host() == peer_.host()) &&
+         os::is_own_user_or_root(os::tcp_peer_user(own, peer_));
+}
+
 void Stream::secure(std::unique_ptr<Tls> tls) { tls_ = std::move(tls); }
 Result<bool> Stream::shake_hands() { return tls_->shake_hands(); }
 bool Stream::holds_output() const { return tls_ && tls_->holds_output(); }
@@ -104,6 +116,12 @@ Moved Stream::receive(std::span<iovec> pieces) {
 void Stream::close() {
   tls_.reset();
   socket_.reset();
+}
+
+bool has_damage(std::span<const iovec> pieces) {
+  return os::any_damage() && std::ranges::any_of(pieces, [](const iovec& piece) {
+           return os::is_damaged(piece.iov_base);
+         });
 }
 
 Moved moved_by(ssize_t result) {
@@ -141,6 +159,9 @@ Error connect_error(int number, const os::IpAddress& peer) {
 Error stream_error(int number) {
   if (number == EPIPE || number == ECONNRESET) {
     return {Errc::kDisconnected, "the peer closed the connection"};
+  }
+  if (number == EFAULT) {
+    return {Errc::kDisconnected, "a page of a buffer on this side is missing"};
   }
   if (number == EBADMSG) {
     return {Errc::kDisconnected,

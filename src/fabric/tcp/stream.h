@@ -23,6 +23,9 @@ Moved moved_by(ssize_t result);
 Moved send_plain(int socket, std::span<iovec> pieces, bool more = false);
 Moved receive_plain(int socket, std::span<iovec> pieces);
 
+/// Whether a piece lies in a damaged mapping, so that its bytes must not be sent.
+bool has_damage(std::span<const iovec> pieces);
+
 class Tls;
 
 /// No call blocks.
@@ -40,6 +43,8 @@ class Stream {
   [[nodiscard]] int fd() const { return socket_.get(); }
   [[nodiscard]] const os::IpAddress& peer() const { return peer_; }
   [[nodiscard]] int error() const;
+  /// Whether the peer is a process of this machine that runs as our user or as root.
+  [[nodiscard]] bool peer_is_own_user_or_root() const;
 
   /// All bytes go through `tls`, once shake_hands() has said true.
   void secure(std::unique_ptr<Tls> tls);

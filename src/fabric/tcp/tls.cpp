@@ -160,6 +160,11 @@ Moved Tls::send(std::span<iovec> pieces) {
       return {sealed_bytes, send_error_};
     }
     if (!seal(record)) break;
+    if (has_damage(pieces)) {
+      out_.drop(out_.bytes().size());
+      send_error_ = EFAULT;
+      break;
+    }
     sealed_bytes += record.size();
   }
   flush();
