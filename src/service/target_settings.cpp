@@ -50,7 +50,7 @@ class TargetDraft {
                .reloaded = true},
               {.key = "insecure",
                .help = "With no key, let in everyone who can reach an address",
-               .take = store_switch(insecure_),
+               .take = store_switch(settings_.access.insecure),
                .reloaded = true}};
     Table all = with_process_settings(std::move(own), settings_.process);
     for (Setting& setting : doca_settings()) {
@@ -136,7 +136,7 @@ class TargetDraft {
     }
     for (const Value& listener : listeners_) {
       settings_.listen.push_back(listener.text);
-      if (insecure_ || !settings_.access.keys.empty()) continue;
+      if (settings_.access.insecure || !settings_.access.keys.empty()) continue;
       const Result<> allowed = refuse_exposed(listener.text, !listener.file.empty());
       if (!allowed) return fail(allowed.error(), "{}", listener.place);
     }
@@ -196,7 +196,6 @@ class TargetDraft {
 
   TargetSettings settings_;
   std::vector<Value> listeners_;
-  bool insecure_ = false;
   std::optional<Value> port_;
   std::optional<std::uint64_t> block_count_;
   std::optional<std::uint32_t> block_size_bytes_;

@@ -28,6 +28,8 @@ struct Access {
   std::vector<NamedKey> keys;
   /// By the volume's name, whether it is served yet or not.
   std::map<std::string, Rights> rights;
+  /// With no key, a loopback port admits every user, and not only the target's own and root.
+  bool insecure = false;
 
   /// Whether a peer that proved `key`, then named `key_name`, would get in under that name now.
   [[nodiscard]] bool admits(const std::optional<Key>& key, const std::string& key_name) const;

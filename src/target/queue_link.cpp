@@ -40,8 +40,7 @@ QueueLink::QueueLink(Worker& worker, Port& port, LinkId id, Admission admission,
       share_(std::move(share)),
       tally_(admission_.volume->tally(id.worker)),
       pass_(std::move(pass)),
-      ops_(depth),
-      lists_(new Lists[depth]) {
+      ops_(depth) {
   for (auto op = ops_.rbegin(); op != ops_.rend(); ++op) {
     op->link = this;
     free_.push_back(&*op);
@@ -121,7 +120,13 @@ void QueueLink::name_region(Bytes header) {
 Errc QueueLink::take_segments(Op& op, Bytes& header, Bytes& payload) {
   const std::size_t count = op.wire.segment_count;
   Bytes& list = count <= protocol::kHeaderSegments ? header : payload;
-  protocol::Segment* const segments = count <= 1 ? &op.only_segment : lists_of(op).segments.data();
+  if (count > 1) op.list = share_->lists.take(count);
+  protocol::Segment* const segments = count > 1 ? op.list.segments : &op.only_segment;
+  if (segments == nullptr) {
+    report_failure(op, "its session has too many segments in flight; use fewer or shorter queues");
+    op.cause_logged = true;
+    return Errc::kNoResources;
+  }
   const auto needed = op.wire.kind == Kind::kRead ? fabric::Access::kWrite : fabric::Access::kRead;
   std::size_t kept = 0;
   std::uint64_t total_bytes = 0;
@@ -157,12 +162,12 @@ void QueueLink::take_inline_data(Op& op, Bytes data) {
   }
 }
 
-void QueueLink::report_failure(const Op& op) {
+void QueueLink::report_failure(const Op& op, std::string_view why) {
   if (++failures_ > kFailuresLogged && !std::has_single_bit(failures_)) return;
-  log(worker_.settings().log, op.failed_in_volume ? LogLevel::kDebug : LogLevel::kWarning,
+  log(worker_.settings().log, op.cause_logged ? LogLevel::kDebug : LogLevel::kWarning,
       "a {} of {} bytes at offset {} by {} on volume {} failed: {} (failure {} on its queue)",
       protocol::name_of(op.wire.kind), op.wire.length_bytes.get(), op.wire.offset_bytes.get(),
-      admission_.initiator, admission_.volume->name, describe(op.result), failures_);
+      admission_.initiator, admission_.volume->name, why, failures_);
 }
 
 void QueueLink::expel(std::string_view why) {

@@ -10,7 +10,8 @@
 namespace farblock::target {
 
 /// Requests are taken in during the fabric's poll, and worked on as a batch in advance(). After
-/// construction nothing allocates but the naming of a region. Thread: its worker's.
+/// construction nothing allocates but the naming of a region, and its share's lists as they grow.
+/// Thread: its worker's.
 class QueueLink final : private fabric::Handler {
  public:
   QueueLink(Worker& worker, Port& port, LinkId id, Admission admission, std::uint32_t depth,
@@ -49,19 +50,13 @@ class QueueLink final : private fabric::Handler {
     kRespond,
   };
 
-  // Room for an operation of several segments.
-  struct Lists {
-    std::array<protocol::Segment, protocol::kMaxSegments> segments;
-    std::array<iovec, protocol::kMaxSegments> borrowed;
-  };
-
   struct Op : volume::Request {
     QueueLink* link = nullptr;
     Op* behind = nullptr;  // In a Line.
     protocol::Request wire{};
     Stage stage = Stage::kFree;
     bool borrows = false;
-    bool failed_in_volume = false;   // Which has logged the cause.
+    bool cause_logged = false;       // Of its failure.
     std::uint64_t failed_syncs = 0;  // The volume's count, for the response.
     TimePoint arrived;               // If it is timed.
     std::optional<Share::Ticket> block;
@@ -70,6 +65,7 @@ class QueueLink final : private fabric::Handler {
     const fabric::Region* local = nullptr;
     std::uint64_t local_offset_bytes = 0;
     std::size_t posted_segments = 0;
+    SegmentLists::List list;  // If it has several segments.
     protocol::Segment only_segment{};
     iovec only_piece{};
   };
@@ -105,7 +101,7 @@ class QueueLink final : private fabric::Handler {
   void take_extent();
   Errc take_segments(Op& op, Bytes& header, Bytes& payload);
   void take_inline_data(Op& op, Bytes data);
-  void report_failure(const Op& op);
+  void report_failure(const Op& op, std::string_view why);
   void expel(std::string_view why);
   void on_error(fabric::Endpoint& endpoint, const Error& error) override;
   void on_closed(fabric::Endpoint& endpoint) override;
@@ -122,6 +118,7 @@ class QueueLink final : private fabric::Handler {
   void prefetch_next(std::size_t most_bytes) const;
   void look_up_pages() const;
   bool borrow(Op& op);
+  bool has_all_pages(Op& op);
   Errc give_back(std::span<const protocol::Segment> segments);
   bool take_staging(Op& op);
   void drop_staging(Op& op);
@@ -140,7 +137,6 @@ class QueueLink final : private fabric::Handler {
   [[nodiscard]] bool may_change_volume(const Op& op) const {
     return protocol::changes_volume(op.wire.kind) && bounds_.writable;
   }
-  Lists& lists_of(const Op& op) { return lists_[&op - ops_.data()]; }
 
   Worker& worker_;
   Port& port_;
@@ -165,7 +161,6 @@ class QueueLink final : private fabric::Handler {
   std::uint64_t failures_ = 0;
 
   std::vector<Op> ops_;
-  std::unique_ptr<Lists[]> lists_;  // Costs memory only where it is used.
   std::vector<Op*> free_;
   Line ready_;
   Line starved_;  // For staging memory.

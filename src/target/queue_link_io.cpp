@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "os/bus_guard.h"
 #include "os/cache.h"
 #include "os/error.h"
 #include "target/queue_link.h"
@@ -29,6 +30,13 @@ constexpr volume::Operation operation_of(Kind kind) {
     case Kind::kWriteZeroes: return volume::Operation::kWriteZeroes;
     default: return volume::Operation::kFlush;
   }
+}
+
+bool has_whole_sectors(std::span<const protocol::Segment> segments) {
+  constexpr std::uint32_t kSectorBytes = 512;
+  return std::ranges::all_of(segments, [](const protocol::Segment& segment) {
+    return segment.length_bytes % kSectorBytes == 0;
+  });
 }
 
 }  // namespace
@@ -107,7 +115,9 @@ bool QueueLink::step(Op& op) {
 bool QueueLink::begin(Op& op) {
   const bool reads = op.wire.kind == Kind::kRead;
   // A byte stream that breaks off would leave part of a block written, so its writes are staged.
-  if (ram_ != nullptr && !op.remote.empty() && (reads || one_sided_)) {
+  // So are those that could break off between two segments of one sector.
+  if (ram_ != nullptr && !op.remote.empty() &&
+      (reads || (one_sided_ && has_whole_sectors(op.remote)))) {
     op.local = ram_;
     op.local_offset_bytes = op.wire.offset_bytes;
     op.stage = reads ? Stage::kPush : Stage::kPull;
@@ -117,6 +127,13 @@ bool QueueLink::begin(Op& op) {
     start_on_volume(op);
   } else if (may_borrow_ && borrow(op)) {
     if (read_in_place(op)) return step(op);
+    // The kernel would write as far as the missing page, which can be the middle of a sector.
+    if (!reads && !has_all_pages(op)) {
+      op.borrows = false;
+      static_cast<void>(give_back(op.remote));
+      op.stage = Stage::kRespond;
+      return step(op);
+    }
     start_on_volume(op);
   } else if (starved_.empty() && take_staging(op)) {
     if (read_in_place(op)) return step(op);
@@ -130,7 +147,7 @@ bool QueueLink::begin(Op& op) {
 
 bool QueueLink::borrow(Op& op) {
   const auto access = op.wire.kind == Kind::kRead ? fabric::Access::kWrite : fabric::Access::kRead;
-  iovec* const pieces = op.remote.size() == 1 ? &op.only_piece : lists_of(op).borrowed.data();
+  iovec* const pieces = op.remote.size() == 1 ? &op.only_piece : op.list.pieces;
   for (std::size_t i = 0; i < op.remote.size(); ++i) {
     const protocol::Segment& segment = op.remote[i];
     std::byte* const memory = endpoint_->borrow(regions_[segment.region].region,
@@ -143,6 +160,21 @@ bool QueueLink::borrow(Op& op) {
   }
   op.segments = {pieces, op.remote.size()};
   op.borrows = true;
+  return true;
+}
+
+// For one that borrows. If not, it has failed.
+bool QueueLink::has_all_pages(Op& op) {
+  for (const iovec& piece : op.segments) {
+    const Bytes memory(static_cast<const std::byte*>(piece.iov_base), piece.iov_len);
+    if (os::pages_present(memory, op.wire.kind == Kind::kRead)) continue;
+    op.cause_logged = false;
+    report_failure(op, fmt::format("a page of the client's memory is missing: {}",
+                                   os::why_missing(memory.data())));
+    op.cause_logged = true;
+    op.result = Errc::kIo;
+    return false;
+  }
   return true;
 }
 
@@ -187,7 +219,8 @@ bool QueueLink::read_in_place(Op& op) {
   }
   op.stage = Stage::kPush;
   if (std::exchange(op.borrows, false)) {
-    op.result = give_back(op.remote);
+    if (os::any_damage()) has_all_pages(op);
+    if (const Errc status = give_back(op.remote); op.result == Errc::kOk) op.result = status;
     op.stage = Stage::kRespond;
     prefetch_next(kPrefetchBytesAfterCopy);
   }
@@ -229,8 +262,9 @@ void QueueLink::judge_sync(Op& op) {
 }
 
 void QueueLink::finish_on_volume(Op& op) {
-  op.failed_in_volume = op.result != Errc::kOk;
+  op.cause_logged = op.result != Errc::kOk;  // By the volume.
   if (std::exchange(op.borrows, false)) {
+    if (op.result != Errc::kOk) has_all_pages(op);
     if (const Errc status = give_back(op.remote); op.result == Errc::kOk) op.result = status;
     worker_.wake(port_);
   }
@@ -289,7 +323,7 @@ void QueueLink::count(const Op& op) {
   os::Sampler::finish(op.arrived, tally_);
   if (op.result != Errc::kOk) [[unlikely]] {
     tally_.failed(op.result);
-    return report_failure(op);
+    return report_failure(op, describe(op.result));
   }
   static_assert(static_cast<int>(Kind::kWriteZeroes) == static_cast<int>(os::IoKind::kWriteZeroes));
   tally_.succeeded(static_cast<os::IoKind>(op.wire.kind),
@@ -314,7 +348,8 @@ void QueueLink::free(Op& op) {
   for (const protocol::Segment& segment : op.remote) --regions_[segment.region].users;
   op.remote = {};
   op.posted_segments = 0;
-  op.failed_in_volume = false;
+  if (op.list.segments != nullptr) share_->lists.give_back(std::exchange(op.list, {}));
+  op.cause_logged = false;
   op.stage = Stage::kFree;
   free_.push_back(&op);
 }

@@ -1,4 +1,4 @@
-// The staging memory that one session may use on one worker.
+// The memory that one session may use on one worker.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "farblock/fabric_memory.h"
+#include "target/segment_lists.h"
 #include "target/staging.h"
 
 namespace farblock::target {
@@ -66,6 +67,8 @@ class Share {
   void lend(std::unique_ptr<Pool> reserve);
   /// Call it at intervals. Frees the reserve once it has been unused for `calls` of them.
   bool end_loan_after(unsigned calls);
+
+  SegmentLists lists;
 
  private:
   static constexpr std::uint64_t kCommon = std::uint64_t{1} << 32;

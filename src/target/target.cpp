@@ -12,6 +12,7 @@
 #include "os/worker_count.h"
 #include "target/coordinator.h"
 #include "target/last_flush.h"
+#include "target/local_users.h"
 #include "target/worker.h"
 #include "volume/cluster.h"
 
@@ -149,6 +150,11 @@ class RunningTarget final : public Target {
     }
     keyed_ = !access.keys.empty();
     gate_.divide_among_keys(access.has_several_names());
+    if (std::exchange(insecure_, access.insecure) != access.insecure) {
+      for (const auto& worker : workers_) {
+        worker->thread().call([&] { worker->admit_other_users(insecure_); });
+      }
+    }
     // The registry goes first: it looks at each key again, and would not know a new one.
     coordinator_->call([&](Registry& registry) { registry.set_access(access); });
     return keyed_ ? keys_.replace(access.keys) : Result<>();
@@ -177,7 +183,10 @@ class RunningTarget final : public Target {
     const Duration patience = timeout / 4 * 3;
     const bool drained = idle.wait_until(after(start, patience)) == std::future_status::ready;
     for (const auto& worker : workers_) {
-      worker->thread().call([&] { worker->close_queues(std::nullopt); });
+      worker->thread().call([&] {
+        worker->close_queues(std::nullopt);
+        worker->log_totals(LogLevel::kInfo);
+      });
     }
     last_flush_.emplace();
     for (const auto& [name, served] : volumes_) {
@@ -277,14 +286,17 @@ class RunningTarget final : public Target {
       options.socket_group = settings_.sockets.group;
       options.on_turned_away = [this](Errc cause) { gate_.count_refusal(cause); };
       options.place = [this, domain]() -> fabric::Worker& { return least_busy().fabric(domain); };
-      options.on_request = [this, domain](fabric::Request request) {
+      // Set below, before this thread can accept a connection.
+      const auto port = std::make_shared<std::optional<os::IpAddress>>();
+      options.on_request = [this, domain, port](fabric::Request request) {
         const auto worker = std::find_if(workers_.begin(), workers_.end(), [&](const auto& each) {
           return &each->fabric(domain) == &request.worker();
         });
-        (*worker)->on_request(std::move(request));
+        (*worker)->on_request(std::move(request), *port);
       };
       auto listener = workers_.front()->fabric(domain).listen(settings_.listen[i], options);
       FARBLOCK_TRY(listener);
+      *port = loopback_port(listener->address());
       addresses_.push_back(listener->address());
       listeners_.push_back(std::move(*listener));
     }
@@ -313,6 +325,7 @@ class RunningTarget final : public Target {
   std::vector<std::size_t> domain_of_listener_;
   std::mutex changing_;
   bool keyed_ = false;
+  bool insecure_ = false;
   std::map<std::string, std::shared_ptr<ServedVolume>> volumes_;  // Null while one is not open.
   std::optional<LastFlush> last_flush_;       // Outlives a stop() that gave up on it.
   std::unique_ptr<Coordinator> coordinator_;  // Keeps removed volumes, which workers may still use.

@@ -11,6 +11,7 @@
 #include "fabric/worker_report.h"
 #include "os/error.h"
 #include "target/control_link.h"
+#include "target/local_users.h"
 #include "target/queue_link.h"
 #include "target/registry.h"
 
@@ -139,8 +140,19 @@ Port& Worker::port_of(const fabric::Request& request) {
                        [&](const Port& port) { return port.fabric.get() == &request.worker(); });
 }
 
-void Worker::on_request(fabric::Request request) {
-  const Result<> taken = take_in(request);
+void Worker::admit_other_users(bool admitted) {
+  admits_other_users_ = admitted;
+  if (admitted) return;
+  for (const LinkId link : std::exchange(other_users_, {})) hang_up(link);
+}
+
+void Worker::on_request(fabric::Request request,
+                        const std::optional<os::IpAddress>& loopback_port) {
+  Result<> own_user;
+  if (loopback_port && !request.key()) {
+    own_user = check_local_user(*loopback_port, request.peer_address());
+  }
+  const Result<> taken = own_user || admits_other_users_ ? take_in(request, !own_user) : own_user;
   if (taken) return;
   log(settings_.log, LogLevel::kWarning, "refused {}: {}", request.peer_address(),
       taken.error().message);
@@ -152,7 +164,7 @@ void Worker::refuse(fabric::Request& request, const Error& cause) {
   request.reject(cause.message, cause.code);
 }
 
-Result<> Worker::take_in(fabric::Request& request) {
+Result<> Worker::take_in(fabric::Request& request, bool of_other_user) {
   const auto hello = protocol::parse_hello(request.private_data());
   FARBLOCK_TRY(hello);
   auto pass = gate_.enter(request.key_name());
@@ -163,6 +175,7 @@ Result<> Worker::take_in(fabric::Request& request) {
     auto control = std::make_unique<ControlLink>(*this, port_of(request), link, std::move(*pass));
     FARBLOCK_TRY(control->accept(request));
     controls_.emplace(link, std::move(control));
+    if (of_other_user) other_users_.insert(link);
     return {};
   }
   if (role != protocol::Role::kQueue) {
@@ -210,6 +223,7 @@ void Worker::admit(LinkId link, Result<Admission> admission) {
 void Worker::retire(LinkId link) {
   loop_->post([this, link] {
     controls_.erase(link);
+    other_users_.erase(link);
     const auto queue = queues_.find(link);
     if (queue == queues_.end()) return;
     const std::uint64_t session = queue->second->session();
@@ -257,10 +271,11 @@ WorkerStatus Worker::status() const {
   return status_;
 }
 
-void Worker::log_totals() const {
+void Worker::log_totals(LogLevel level) const {
   fabric::Counters sum;
   for (const Port& port : ports_) sum += port.fabric->counters();
-  fabric::log_report(settings_.log, {index_, sched_getcpu(), operations_, loop_->counts(), sum});
+  fabric::log_report(settings_.log, {index_, sched_getcpu(), operations_, loop_->counts(), sum},
+                     level);
 }
 
 }  // namespace farblock::target

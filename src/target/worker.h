@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "farblock/fabric.h"
@@ -72,7 +73,10 @@ class Worker final : private os::Source {
   [[nodiscard]] WorkerStatus status() const;
 
   // For the listeners.
-  void on_request(fabric::Request request);
+  /// `loopback_port` is the listener's, if it is one.
+  void on_request(fabric::Request request, const std::optional<os::IpAddress>& loopback_port = {});
+  /// Whether such a port lets in other users that have no key. If not, their sessions end.
+  void admit_other_users(bool admitted);
   /// After its fabric workers were used from outside their polls.
   void wake_ports();
 
@@ -84,7 +88,7 @@ class Worker final : private os::Source {
   void close_queues(std::optional<std::uint64_t> session);
   /// Each queue closes once it has answered the requests that it has taken.
   void drain();
-  void log_totals() const;
+  void log_totals(LogLevel level = LogLevel::kDebug) const;
 
   // For its links.
   [[nodiscard]] const Settings& settings() const { return settings_; }
@@ -114,7 +118,7 @@ class Worker final : private os::Source {
   Result<> open_port(const fabric::Domain& domain, Port& port);
   Result<> watch_sources();
   Port& port_of(const fabric::Request& request);
-  Result<> take_in(fabric::Request& request);
+  Result<> take_in(fabric::Request& request, bool of_other_user);
   void refuse(fabric::Request& request, const Error& cause);
   std::shared_ptr<Share> share_of(std::uint64_t session) const;
 
@@ -131,6 +135,7 @@ class Worker final : private os::Source {
   std::map<LinkId, std::unique_ptr<ControlLink>> controls_;
   std::map<LinkId, std::unique_ptr<QueueLink>> queues_;
   std::map<LinkId, Applicant> applicants_;  // Queues that await the registry's word.
+  std::set<LinkId> other_users_;            // Of `controls_`.
   std::vector<QueueLink*> active_;
   Lender lender_;
   mutable std::mutex status_mutex_;
@@ -139,6 +144,7 @@ class Worker final : private os::Source {
   std::uint64_t operations_ = 0;
   bool unsubmitted_ = false;  // To the volumes.
   bool draining_ = false;
+  bool admits_other_users_ = false;
   std::atomic<unsigned> queue_count_{0};
   os::Loop* loop_ = nullptr;  // Still valid while thread_ is being destroyed.
 
