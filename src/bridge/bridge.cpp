@@ -1,12 +1,15 @@
 // Starts and stops a bridge's workers and disks.
 #include "bridge/bridge.h"
 
+#include <sched.h>
+
 #include <algorithm>
 #include <mutex>
 #include <span>
 
 #include "bridge/disk_server.h"
 #include "bridge/names.h"
+#include "fabric/worker_report.h"
 #include "os/error.h"
 #include "os/mapping.h"
 #include "os/text.h"
@@ -124,7 +127,9 @@ class RunningBridge final : public Bridge {
 
   Result<> stop(Duration limit) override {
     const TimePoint deadline = after(os::now(), limit);
-    FARBLOCK_TRY(stop_disks(disks_, limit));
+    const Result<> stopped = stop_disks(disks_, limit);
+    log_totals();
+    FARBLOCK_TRY(stopped);
     forget_the_gone();
     return stop_disks(leaving_, std::max(deadline - os::now(), Duration::zero()));
   }
@@ -135,6 +140,17 @@ class RunningBridge final : public Bridge {
                                     [&](const auto& disk) { return disk->socket() == socket; });
     if (found != disks_.end()) return found;
     return fail(Errc::kNotFound, "no disk is served at {}", socket);
+  }
+
+  void log_totals() const {
+    for (const Worker& worker : workers_) {
+      worker.thread->call([&] {
+        fabric::log_report(settings_.log,
+                           {worker.number, sched_getcpu(), worker.operations,
+                            worker.thread->loop().counts(), worker.counters},
+                           LogLevel::kInfo);
+      });
+    }
   }
 
   void forget_the_gone() {

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 
+#include "fabric/providers.h"
 #include "os/error.h"
 #include "os/thread.h"
 #include "os/units.h"
@@ -26,14 +27,26 @@ void sleep_until_readable(const std::array<int, 3>& fds, milliseconds timeout) {
   poll(watched.data(), watched.size(), static_cast<int>(timeout.count()));
 }
 
+Result<std::shared_ptr<initiator::Session>> start_probe(const DiskPlan& plan) {
+  return plan.record->start_session({.control_timeout = plan.options.control_timeout,
+                                     .fabric = plan.options.fabric,
+                                     .log = plan.options.log});
+}
+
 }  // namespace
 
 Result<std::unique_ptr<DiskServer>> DiskServer::start(DiskPlan plan,
                                                       std::unique_ptr<Channel> channel,
                                                       std::vector<Worker*> workers) {
-  auto probe = plan.record->start_session({.control_timeout = plan.options.control_timeout,
-                                           .fabric = plan.options.fabric,
-                                           .log = plan.options.log});
+  const auto address = initiator::DiskAddress::parse(plan.first_address);
+  FARBLOCK_TRY(address);
+  // A session may wait for the name server as it starts, which other disks must not.
+  Result<std::shared_ptr<initiator::Session>> probe;
+  if (address->has_host_name()) {
+    FARBLOCK_TRY(fabric::find_provider(address->scheme));
+  } else {
+    probe = start_probe(plan);
+  }
   FARBLOCK_TRY(probe);
   auto stop = os::EventFd::create();
   FARBLOCK_TRY(stop);
@@ -43,7 +56,7 @@ Result<std::unique_ptr<DiskServer>> DiskServer::start(DiskPlan plan,
   server->outcome_ = outcome.get_future();
   auto thread = os::start_thread("fb-disk", [running = server.get(), session = std::move(*probe),
                                              promise = std::move(outcome)]() mutable {
-    running->describe_volume(*std::exchange(session, nullptr));
+    running->describe_volume(std::move(session));
     promise.set_value(running->run());
   });
   FARBLOCK_TRY(thread);
@@ -105,7 +118,16 @@ std::optional<Result<>> DiskServer::attend(Client& client) {
 }
 
 // Shows a wrong address or key at once, not when the first client comes.
-void DiskServer::describe_volume(initiator::Session& probe) const {
+void DiskServer::describe_volume(std::shared_ptr<initiator::Session> session) const {
+  if (!session) {
+    auto started = start_probe(plan_);
+    if (!started) {
+      return log(plan_.options.log, LogLevel::kWarning, "{}; each client will try again",
+                 started.error().message);
+    }
+    session = std::move(*started);
+  }
+  const initiator::Session& probe = *session;
   const os::EventFd& news = plan_.record->news();
   for (news.clear(); probe.info().size_bytes == 0; news.clear()) {
     if (probe.ended()) {

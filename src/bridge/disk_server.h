@@ -32,7 +32,8 @@ class DiskServer {
              os::EventFd stop);
 
   Result<> run();
-  void describe_volume(initiator::Session& probe) const;
+  /// Starts a session for that if `session` is null.
+  void describe_volume(std::shared_ptr<initiator::Session> session) const;
   std::unique_ptr<Client> accept();
   /// How the stop went, if the bridge has stopped meanwhile.
   std::optional<Result<>> attend(Client& client);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "fabric/worker_report.h"
 #include "os/error.h"
 
 namespace farblock::bridge {
@@ -36,6 +37,8 @@ Result<> Relay::join() { return worker_.thread->loop().watch(*this, queue_.fd())
 void Relay::leave() {
   worker_.thread->loop().unwatch(queue_.fd());
   worker_.thread->loop().forget(*this);
+  worker_.operations += operations_;
+  worker_.counters += counters();
 }
 
 void Relay::set_rules(const Rules& rules) {
@@ -76,7 +79,7 @@ std::optional<std::uint16_t> Relay::halt_ring(std::uint32_t index) {
   const auto served = find(index);
   virtio::DeviceRing& ring = (*served)->ring;
   ring.stop_taking();
-  halting_ = !ring.drained();
+  halting_ = !sees_damage() && !ring.drained();
   if (halting_) return std::nullopt;
   const std::uint16_t position = ring.close();
   worker_.thread->loop().unwatch(ring.links().kick->get());
@@ -85,8 +88,16 @@ std::optional<std::uint16_t> Relay::halt_ring(std::uint32_t index) {
   return position;
 }
 
+bool Relay::look_for_damage() {
+  damaged_ = std::ranges::any_of(rings_, [](const auto& served) { return served->ring.damaged(); });
+  if (damaged_) news_.signal();
+  return damaged_;
+}
+
 bool Relay::poll() {
+  if (sees_damage()) return false;
   const auto publish = [this] {
+    if (sees_damage()) return;  // A read's data or a status may not have reached the guest.
     for (const auto& served : rings_) served->ring.publish();
   };
   const bool completed = take_completions();
@@ -101,6 +112,7 @@ bool Relay::poll() {
 }
 
 bool Relay::arm() {
+  if (sees_damage()) return true;
   armed_ = true;
   if (!rules_.paused && current_ == nullptr) {
     for (const auto& served : rings_) {
@@ -147,6 +159,7 @@ bool Relay::take_from(ServedRing& served) {
     const auto head = served.ring.take(chain_);
     if (!head) break;
     request_ = virtio::blk::Request::parse(chain_);
+    if (sees_damage()) break;  // Its header may be a substitute's zeros.
     Slot& slot = served.slots[*head];
     slot = {.ring = &served,
             .status_byte = chain_.last_writable(),

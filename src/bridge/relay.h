@@ -31,8 +31,9 @@ struct Rules {
 /// Thread: the worker's, but it is made and destroyed on the disk's.
 class Relay final : public os::Source {
  public:
-  /// The backing's news() is signalled when wants_claim() or saw_flush() becomes true, and while a
-  /// ring halts or the relay is paused, whenever a request has ended.
+  /// The backing's news() is signalled when wants_claim() or saw_flush() becomes true, when the
+  /// guest's memory is found damaged, and while a ring halts or the relay is paused, whenever a
+  /// request has ended.
   Relay(Worker& worker, const Backing& backing, Queue queue);
 
   Result<> join();
@@ -43,6 +44,7 @@ class Relay final : public os::Source {
   Result<> add_ring(virtio::RingSetup setup);
   Result<> relink_ring(std::uint32_t index, virtio::RingLinks links);
   /// Takes no more from the ring. Once its requests have ended, removes it and gives its position.
+  /// If the guest's memory is damaged it does so at once, and leaves them in the ring's journal.
   std::optional<std::uint16_t> halt_ring(std::uint32_t index);
 
   [[nodiscard]] bool wants_claim() const { return wants_claim_; }
@@ -79,6 +81,9 @@ class Relay final : public os::Source {
   };
 
   std::vector<std::unique_ptr<ServedRing>>::iterator find(std::uint32_t index);
+  /// Once it has said true, the relay starts and answers nothing more.
+  bool sees_damage() { return damaged_ || (os::any_damage() && look_for_damage()); }
+  bool look_for_damage();
   bool take_completions();
   bool take_requests();
   bool take_from(ServedRing& served);
@@ -106,6 +111,7 @@ class Relay final : public os::Source {
   std::uint64_t operations_ = 0;
   bool armed_ = true;
   bool halting_ = false;
+  bool damaged_ = false;
   bool wants_claim_ = false;
   bool saw_flush_ = false;
   TimePoint complaints_since_;

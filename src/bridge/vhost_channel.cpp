@@ -22,6 +22,15 @@ ucred peer_of(const os::Fd& socket) {
   return peer;
 }
 
+// Firecracker does not pass the block size on, so its guests would send parts of blocks.
+virtio::RequiredFeature required_for(const DiskInfo& info) {
+  if (info.block_size_bytes == virtio::blk::kSectorBytes) return {};
+  return {virtio::blk::kFeatureBlockSize,
+          fmt::format("the volume has blocks of {} bytes, and this client ignores the block size, "
+                      "as Firecracker does; serve the volume with block-size=512",
+                      info.block_size_bytes)};
+}
+
 class VhostClient final : public Client {
  public:
   explicit VhostClient(os::Fd socket) : socket_(std::move(socket)) {}
@@ -44,8 +53,9 @@ class VhostClient final : public Client {
     FARBLOCK_TRY(epoll->add(socket_.get(), EPOLLIN, nullptr));
     FARBLOCK_TRY(epoll->add(backing->news().fd(), EPOLLIN, nullptr));
     epoll_ = std::move(*epoll);
+    virtio::RequiredFeature required = required_for(backing->info());
     device_.emplace(std::move(backing), workers);
-    back_end_.emplace(socket_.get(), *device_, device_->log_sink());
+    back_end_.emplace(socket_.get(), *device_, device_->log_sink(), std::move(required));
     return {};
   }
 

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <memory>
 
+#include "farblock/fabric.h"
 #include "os/loop.h"
 #include "virtio/signaller.h"
 
@@ -13,6 +14,9 @@ struct Worker {
   std::size_t number;
   std::unique_ptr<virtio::Signaller> signaller;
   std::unique_ptr<os::LoopThread> thread;
+  // Of the relays that have left it. Thread: its own.
+  std::uint64_t operations = 0;
+  fabric::Counters counters;
 };
 
 }  // namespace farblock::bridge

@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "os/clock.h"
@@ -41,25 +42,34 @@ class Device {
                            std::uint64_t /*guest_address*/) {}
   virtual Result<> start_ring(RingSetup setup) = 0;
   virtual Result<> relink_ring(std::uint32_t index, RingLinks links) = 0;
-  /// Returns when the ring's requests have ended, with the position to go on from.
+  /// Returns when the ring's requests have ended, with the position to go on from; at once if the
+  /// guest's memory is damaged.
   virtual std::uint16_t halt_ring(std::uint32_t index) = 0;
   /// The front end has stopped or disabled the last of its rings.
   virtual void suspend() = 0;
+};
+
+/// A feature without which a guest cannot use the device. A front end that leaves it out is refused
+/// when it starts a ring, unless it can track requests in flight: QEMU and cloud-hypervisor pass
+/// every feature on, so there it is only one driver, such as the firmware's, that does without.
+struct RequiredFeature {
+  std::uint64_t feature = 0;
+  std::string why;  ///< With the remedy.
 };
 
 /// Thread: one. Its owner ends the device's rings before it destroys the back end.
 class BackEnd {
  public:
   /// `socket` stays the caller's.
-  BackEnd(int socket, Device& device, LogCallback log)
-      : socket_(socket), device_(device), log_(std::move(log)) {}
+  BackEnd(int socket, Device& device, LogCallback log, RequiredFeature required = {})
+      : socket_(socket), device_(device), log_(std::move(log)), required_(std::move(required)) {}
 
   /// Handles the next message, if all of it has come. One that fails is refused and logged if the
   /// front end asked for an answer. Any error returned ends the connection. Call it at least once a
   /// second.
   Result<> serve();
 
-  /// Errors: kProtocol if the front end has shrunk its memory.
+  /// Errors: kProtocol if memory that the front end has shared is damaged.
   [[nodiscard]] Result<> check_memory() const;
   /// False if the front end cannot be told yet, because the device is suspended.
   bool announce_config_change();
@@ -133,6 +143,7 @@ class BackEnd {
   int socket_;
   Device& device_;
   LogCallback log_;
+  RequiredFeature required_;
   vhost::MessageReader reader_;
   bool replied_ = false;  // To the message in hand.
   std::uint64_t features_ = 0;
@@ -142,6 +153,7 @@ class BackEnd {
   std::vector<SharedFile> files_;
   std::optional<TimePoint> memory_in_flux_until_;
   bool device_started_ = false;
+  bool started_since_log_ = false;  // The device has run without the present dirty log.
   std::shared_ptr<const DirtyLog> dirty_log_;
   std::shared_ptr<InFlightRegion> in_flight_;
   std::vector<RingState> rings_{vhost::kMaxRings};

@@ -35,8 +35,15 @@ Result<vhost::InFlightArea> in_flight_area(Message& message) {
 }  // namespace
 
 Result<> BackEnd::check_memory() const {
-  if (!memory_.damaged()) return {};
-  return fail(Errc::kProtocol, "the client has shrunk a file that it shared as memory");
+  const GuestRegion* const region = memory_.damaged();
+  for (const os::Mapping* mapping : {region != nullptr ? region->mapping.get() : nullptr,
+                                     dirty_log_ ? &dirty_log_->mapping() : nullptr,
+                                     in_flight_ ? &in_flight_->mapping() : nullptr}) {
+    if (mapping == nullptr || !mapping->damaged()) continue;
+    return fail(Errc::kProtocol, "a page of the client's memory is missing: {}",
+                os::why_missing(mapping->data()));
+  }
+  return {};
 }
 
 Result<> BackEnd::map(const vhost::Region& region, int fd) {
@@ -62,6 +69,7 @@ Result<> BackEnd::map(const vhost::Region& region, int fd) {
 
 Result<> BackEnd::unmap(std::uint32_t slot) {
   halt_all();
+  FARBLOCK_TRY(check_memory());
   FARBLOCK_TRY(device_.remove_memory(slot));
   memory_.remove(slot);
   std::erase_if(files_, [&](const SharedFile& file) { return file.slot == slot; });
@@ -132,10 +140,13 @@ Result<> BackEnd::set_log(const Message& message) {
     FARBLOCK_TRY(bitmap);
     next = std::make_shared<const DirtyLog>(std::move(*bitmap));
   }
+  FARBLOCK_TRY(check_memory());
   dirty_log_ = next;
   FARBLOCK_TRY(apply_all());
   // In a migration, QEMU up to 7.1 starts the rings first. What they wrote meanwhile is unknown.
-  if (next && (features_ & vhost::kFeatureLogAll) != 0 && device_started_) {
+  // A log that only replaces the one in use, as cloud-hypervisor's do at each pass, misses nothing.
+  const bool missed_writes = std::exchange(started_since_log_, !next) && device_started_;
+  if (next && (features_ & vhost::kFeatureLogAll) != 0 && missed_writes) {
     for (const SharedFile& file : files_) {
       next->mark(file.region.guest_address, file.region.size_bytes);
     }

@@ -96,6 +96,7 @@ Result<> BackEnd::stop_ring(const Message& message) {
   (*ring)->kick.reset();
   (*ring)->given = {};
   suspend_if_stopped();
+  FARBLOCK_TRY(check_memory());  // With damaged memory, the ring's requests are left unfinished.
   return reply(message, bytes_of(vhost::RingState{given->index, (*ring)->next_available}));
 }
 
@@ -151,11 +152,15 @@ Result<> BackEnd::apply(std::uint32_t index) {
   if (!wanted) return {};
   if (state.running) return device_.relink_ring(index, links_of(state));
 
+  if ((features_ & required_.feature) != required_.feature &&
+      (protocol_features_ & vhost::kProtocolInFlight) == 0) {
+    return fail(Errc::kProtocol, "{}", required_.why);
+  }
   if (!is_aligned(*wanted)) return fail(Errc::kProtocol, "ring {} is at an odd address", index);
   const auto journal = in_flight_ ? in_flight_->journal(index, state.size) : RingJournal();
   FARBLOCK_TRY(journal);
   announce_rings();
-  device_started_ = true;
+  if (!std::exchange(device_started_, true)) started_since_log_ = true;
   FARBLOCK_TRY(
       device_.start_ring({index, *wanted, state.next_available, *journal, links_of(state)}));
   state.running = wanted;

@@ -51,6 +51,7 @@ std::optional<std::uint16_t> DeviceRing::take(Chain& chain) {
   const auto head = next_head();
   if (!head) return std::nullopt;
   chain.load(ring_, *head, links_.memory);
+  if (damaged()) return std::nullopt;
   if (links_.memory_in_flux && chain.lacks_memory()) {
     awaits_memory_ = true;
     return std::nullopt;
@@ -83,6 +84,7 @@ void DeviceRing::mark_taken(std::uint16_t head) {
 }
 
 std::nullopt_t DeviceRing::give_up(const char* why) {
+  if (damaged()) return std::nullopt;  // It is not the driver's fault.
   fault_ = why;
   taking_ = false;
   signal(links_.error);

@@ -45,6 +45,9 @@ class DeviceRing {
   void relink(RingLinks links);
   [[nodiscard]] const RingLinks& links() const { return links_; }
 
+  /// Once it is, nothing that was read from the guest's memory may be used, and nothing published.
+  [[nodiscard]] bool damaged() const { return links_.memory.damaged() != nullptr; }
+
   /// The head of the next chain, which is loaded into `chain`.
   std::optional<std::uint16_t> take(Chain& chain);
   /// The driver sees it after publish().

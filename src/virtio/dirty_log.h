@@ -15,6 +15,8 @@ class DirtyLog {
 
   explicit DirtyLog(os::Mapping bitmap) : bitmap_(std::move(bitmap)) {}
 
+  [[nodiscard]] const os::Mapping& mapping() const { return bitmap_; }
+
   /// After the write. Pages beyond the bitmap are left out.
   void mark(std::uint64_t guest_address, std::uint64_t size_bytes) const {
     auto* bits = reinterpret_cast<std::uint8_t*>(bitmap_.data());

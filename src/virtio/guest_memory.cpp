@@ -63,9 +63,11 @@ bool GuestMemory::read(std::uint64_t guest_address, std::span<std::byte> out) co
   return true;
 }
 
-bool GuestMemory::damaged() const {
-  return std::any_of(regions_.begin(), regions_.end(),
-                     [](const GuestRegion& region) { return region.mapping->damaged(); });
+const GuestRegion* GuestMemory::find_damaged() const {
+  const auto found = std::ranges::find_if(regions_, [](const GuestRegion& region) {
+    return region.mapping && region.mapping->damaged();
+  });
+  return found == regions_.end() ? nullptr : &*found;
 }
 
 }  // namespace farblock::virtio

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "farblock/result.h"
+#include "os/bus_guard.h"
 #include "os/mapping.h"
 
 namespace farblock::virtio {
@@ -47,10 +48,14 @@ class GuestMemory {
   /// False if a part of the range is in no region.
   [[nodiscard]] bool read(std::uint64_t guest_address, std::span<std::byte> out) const;
 
-  /// Whether the front end has shrunk a file under one of the regions.
-  [[nodiscard]] bool damaged() const;
+  /// A region of which a page was found missing, as os/bus_guard.h describes; null if there is
+  /// none.
+  [[nodiscard]] const GuestRegion* damaged() const {
+    return os::any_damage() ? find_damaged() : nullptr;
+  }
 
  private:
+  [[nodiscard]] const GuestRegion* find_damaged() const;
   [[nodiscard]] std::vector<GuestRegion>::const_iterator first_above(std::uint64_t address) const {
     return std::upper_bound(regions_.begin(), regions_.end(), address,
                             [](std::uint64_t value, const GuestRegion& region) {

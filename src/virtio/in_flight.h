@@ -65,6 +65,7 @@ class InFlightRegion {
   [[nodiscard]] Result<RingJournal> journal(std::uint32_t ring, std::uint32_t ring_size) const;
   /// For the device's own use; zeros at first, and aligned to 64 bytes.
   [[nodiscard]] std::span<std::byte> device_state() const;
+  [[nodiscard]] const os::Mapping& mapping() const { return mapping_; }
 
  private:
   InFlightRegion() = default;

@@ -2,9 +2,11 @@
 #include "virtio/signaller.h"
 
 #include <linux/aio_abi.h>
+#include <linux/magic.h>
 #include <poll.h>
 #include <sys/eventfd.h>
 #include <sys/syscall.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <array>
@@ -19,14 +21,14 @@ constexpr unsigned kReapEvery = 64;
 }  // namespace
 
 Result<> check_eventfd(int fd) {
-  std::array<char, 64> kind;
-  const ssize_t length =
-      readlink(fmt::format("/proc/self/fd/{}", fd).c_str(), kind.data(), kind.size());
-  if (length < 0) return fail_errno("cannot examine a descriptor through /proc");
-  const std::string_view name(kind.data(), length);
-  if (name == "anon_inode:[eventfd]") return {};
-  return fail(Errc::kInvalidArgument, "the descriptor is {}, and must be an eventfd",
-              printable(name));
+  // Timers, epoll sets and their kin are on the same filesystem, but refuse the write. Adding zero
+  // to an eventfd never blocks, and changes nothing.
+  struct statfs filesystem {};
+  if (fstatfs(fd, &filesystem) == 0 && filesystem.f_type == ANON_INODE_FS_MAGIC &&
+      eventfd_write(fd, 0) == 0) {
+    return {};
+  }
+  return fail(Errc::kInvalidArgument, "the descriptor must be an eventfd");
 }
 
 Result<std::unique_ptr<Signaller>> Signaller::create() {

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import select
 import socket
 import struct
 import time
@@ -300,10 +301,12 @@ def test_a_client_that_shrinks_its_memory_loses_only_its_connection(
         ring.begin(READ, 0, room)
         os.ftruncate(guest.ram.fd if shrinks_ring else data.fd, 0)
         rig.bridge.resume()
-        if shrinks_ring or transport == "tcp":
+        if shrinks_ring:
             assert guest.hung_up()
-        else:  # Only the target touches the data, and the request fails.
-            ring.wait()
+        else:  # The request fails, or the connection if the bridge itself has touched the data.
+            assert eventually(
+                lambda: ring.used_index() == 2 or select.select([guest.socket], [], [], 0)[0]
+            )
         guest.close()
     rig.bridge.wait_for_log("has shrunk")
     assert Guest(rig.socket).ring().read(0, 512) == rig.content[:512]

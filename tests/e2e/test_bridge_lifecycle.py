@@ -44,7 +44,7 @@ def test_the_next_client_follows_at_once_and_a_second_is_refused(lab: Lab) -> No
     assert ring.read(0, 512) == BLOCK
 
 
-def test_each_worker_reports_at_a_detach_and_no_payload_was_copied(lab: Lab) -> None:
+def test_each_worker_reports_only_at_the_exit_and_no_payload_was_copied(lab: Lab) -> None:
     cpu = min(os.sched_getaffinity(0))
     rig = Rig(lab, "--cpu", cpu, "--cpu", cpu)
     guest = Guest(rig.socket)
@@ -54,6 +54,9 @@ def test_each_worker_reports_at_a_detach_and_no_payload_was_copied(lab: Lab) -> 
             assert ring.write(0, ring.read(0, MIB // 4)) == OK
     guest.close()
     rig.bridge.wait_for_log("has detached")
+    assert "worker=" not in rig.bridge.log() + rig.target.log()
+    assert rig.bridge.stop() == rig.target.stop() == 0
+    assert rig.target.log().count("worker=0 ") == 1
     lines = re.findall(
         rf"worker=(\d) core={cpu} operations=(\d+) poll_hits=[1-9]\d* poll_misses=\d+"
         r" .* copied_bytes=(\d+)",

@@ -177,6 +177,23 @@ def test_cloud_hypervisor_migrates_while_its_source_is_only_paused(lab: Lab) -> 
     assert "being written by" not in other.log()
 
 
+def test_a_new_dirty_log_for_each_pass_holds_only_what_was_written_in_it(lab: Lab) -> None:
+    machine = CloudHypervisor(Rig(lab).socket)
+    machine.activate()
+    machine.start_dirty_log(Region(0, 4 * KIB))
+    for reads in (False, True, False):
+        log, area = Region(0, 4 * KIB), struct.pack("QQ", 4 * KIB, 0)
+        machine.exchange(Message.SET_LOG_BASE, area, [log.fd], 16)
+        used_pages = {(ring.used + end) // 4096 for ring in machine.rings for end in (0, 1029)}
+        room = machine.ram.room(64 * KIB)
+        if reads:
+            assert machine.rings[0].request(READ, 0, room) == OK
+        bits = int.from_bytes(log.bytes[:], "little")
+        dirty = {page for page in range(bits.bit_length()) if bits >> page & 1} - used_pages
+        written = set(range(room.address // 4096, (room.address + room.size) // 4096 + 1))
+        assert dirty == (written - used_pages if reads else set())
+
+
 def test_a_destination_waits_for_a_source_that_is_slow_to_let_go(lab: Lab) -> None:
     rig = Rig(lab)
     rig.other_bridge("other.sock")
