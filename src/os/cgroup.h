@@ -1,0 +1,19 @@
+// The limits that this process's control groups put on it, in versions 1 and 2 of cgroups.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+
+namespace farblock::os {
+
+// Each gives the tightest limit of the process's group and of those above it that are visible, or
+// nothing if there is none. `process` is the process's folder in /proc.
+
+/// How many cores' worth of time it may use: 0.5 for systemd's `CPUQuota=50%`.
+std::optional<double> cgroup_cpu_quota(const std::filesystem::path& process = "/proc/self");
+/// Swap is not counted.
+std::optional<std::uint64_t> cgroup_memory_limit_bytes(
+    const std::filesystem::path& process = "/proc/self");
+
+}  // namespace farblock::os
