@@ -22,6 +22,8 @@ IOPS = Metric("operations/s", more_is_better=True)
 BANDWIDTH = Metric("MiB/s", more_is_better=True)
 LATENCY = Metric("latency, us")
 CPU = Metric("CPU us/operation")
+P99 = Metric("p99, us")
+DAEMON_CPU = Metric("daemons, % of a core")
 
 Sample = Mapping[Metric, float]
 

@@ -1,10 +1,11 @@
 """farblock's side of the cases for disks."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from model import Sample, throughput
+from model import DAEMON_CPU, LATENCY, P99, Sample, throughput
 from rig import SPARE_BYTES, Failed, Rig, Service
 
 VERIFY_SECONDS = 0.1
@@ -17,6 +18,9 @@ class Load:
     pattern: str = "randread"
     io_bytes: int = 4096
     depth: int = 32
+    queues: int = 1
+    # Requests a second. With none, as many as the depth allows.
+    rate: int | None = None
 
     @property
     def writes(self) -> bool:
@@ -30,26 +34,34 @@ def _start_daemon(rig: Rig, *arguments: object, cpu: int | None = None) -> Servi
 
 
 def start_target(rig: Rig, transport: str, volume: str, cpu: int | None = None,
-                 name: str = "target") -> Service:
+                 name: str = "target", flags: Sequence[object] = ()) -> Service:
     listen = f"shm:{rig.scratch}/{name}.sock" if transport == "shm" else "tcp://127.0.0.1:0"
-    return _start_daemon(rig, "target", "--listen", listen, "--volume", f"v={volume}", cpu=cpu)
+    return _start_daemon(rig, "target", "--listen", listen, "--volume", f"v={volume}", *flags,
+                         cpu=cpu)
 
 
-def start_bridge(rig: Rig, target: Service, name: str = "bridge") -> Service:
+def start_bridge(rig: Rig, target: Service, name: str = "bridge",
+                 flags: Sequence[object] = ()) -> Service:
     return _start_daemon(rig, "bridge", "--storage-server", target.address,
-                         "--vhost", rig.scratch / f"{name}.sock")
+                         "--vhost", rig.scratch / f"{name}.sock", *flags)
 
 
 def _bench_command(rig: Rig, address: str, load: Load, cpu: int | None) -> list[object]:
     return [rig.farblock, "bench", address, "--pattern", load.pattern, "--io-size", load.io_bytes,
-            "--depth", load.depth, "--json", *([] if cpu is None else ["--cpu", cpu])]
+            "--depth", load.depth, "--queues", load.queues, "--json",
+            *([] if cpu is None else ["--cpu", cpu]),
+            *([] if load.rate is None else ["--rate", load.rate])]
 
 
 def bench(rig: Rig, address: str, load: Load, cpu: int | None = None) -> Sample:
     done = rig.run([*_bench_command(rig, address, load, cpu), "--seconds", rig.seconds])
     report = json.loads(done.output)
-    return throughput(report["iops"], load.io_bytes, load.depth, done.cpu_seconds,
-                      report["operations"])
+    sample = dict(throughput(report["iops"], load.io_bytes, load.depth * load.queues,
+                             done.cpu_seconds, report["operations"]))
+    if load.rate is not None:  # The queue is not kept full, so the rate does not give the latency.
+        sample[LATENCY] = report["latency_us"]["mean"]
+    return sample | {P99: report["latency_us"]["p99"],
+                     DAEMON_CPU: 100 * done.server_cpu_seconds / report["seconds"]}
 
 
 def _check(rig: Rig, address: str, load: Load, cpu: int | None, *how: object) -> None:

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import signal
 import subprocess
 from functools import cache
 from pathlib import Path
@@ -105,39 +106,45 @@ def blkio_bench(rig: Rig, socket: Path, load: Load, cpu: int | None = None) -> S
     return throughput(iops, load.io_bytes, load.depth, done.cpu_seconds, iops * seconds)
 
 
-def _storage_daemon(rig: Rig, blockdev: str, load: Load, placement: Placement) -> Sample:
-    """Its iothread polls for the default time: neither 0 nor 1 ms was clearly faster."""
+def start_storage_daemon(rig: Rig, blockdev: str, placement: Placement) -> Path:
+    """Gives its socket. Its iothread polls for the default time: neither 0 nor 1 ms was faster."""
     # A new one for each run: 7.2 sometimes refuses connections after a busy client has left.
     socket, pid_file = rig.scratch / "daemon.sock", rig.scratch / "daemon.pid"
     daemon = rig.start([
         need("qemu-storage-daemon", "qemu-system-common"), "--object", "iothread,id=io",
         "--blockdev", f"node-name=disk,{blockdev}", "--export",
         "vhost-user-blk,id=export,node-name=disk,iothread=io,writable=on,addr.type=unix,"
-        f"addr.path={socket}", "--pidfile", pid_file], rig.cpu(placement.daemon))
+        f"addr.path={socket}", "--pidfile", pid_file], rig.cpu(placement.daemon),
+        ends_on=signal.SIGKILL)  # In that state it ignores SIGTERM too.
     daemon.wait_until(pid_file.exists)
-    try:
-        return blkio_bench(rig, socket, load, rig.cpu(placement.client))
-    finally:
-        daemon.kill()  # In that state it ignores SIGTERM too.
+    return socket
 
 
-def storage_daemon_on_file(rig: Rig, load: Load, aio: str, placement: Placement) -> Sample:
+def file_blockdev(rig: Rig, aio: str) -> str:
+    """The data file, for start_storage_daemon()."""
     path, direct = rig.data_file(), aio == "native"
     if direct:
         try:
             os.close(os.open(path, os.O_RDONLY | os.O_DIRECT))
         except OSError as error:
             raise Unavailable("it needs O_DIRECT on tmpfs, which came with Linux 6.6") from error
-    uncached = ",cache.direct=on" if direct else ""
-    return _storage_daemon(rig, f"driver=file,filename={path},aio={aio}{uncached}", load,
-                           placement)
+    return f"driver=file,filename={path},aio={aio}{',cache.direct=on' if direct else ''}"
 
 
-def storage_daemon_on_nbdkit(rig: Rig, load: Load, threads: int, placement: Placement) -> Sample:
+def nbdkit_blockdev(rig: Rig, threads: int, placement: Placement) -> str:
+    """The same through an nbdkit, which it starts."""
     port = free_port()
     rig.start([need("nbdkit", "nbdkit"), "--foreground", "--ipaddr", "127.0.0.1", "--port", port,
                "--threads", threads, "file", rig.data_file()],
               rig.cpu(placement.server)).wait_for_port(port)
-    return _storage_daemon(
-        rig, f"driver=nbd,server.type=inet,server.host=127.0.0.1,server.port={port}", load,
-        placement)
+    return f"driver=nbd,server.type=inet,server.host=127.0.0.1,server.port={port}"
+
+
+def storage_daemon_on_file(rig: Rig, load: Load, aio: str, placement: Placement) -> Sample:
+    socket = start_storage_daemon(rig, file_blockdev(rig, aio), placement)
+    return blkio_bench(rig, socket, load, rig.cpu(placement.client))
+
+
+def storage_daemon_on_nbdkit(rig: Rig, load: Load, threads: int, placement: Placement) -> Sample:
+    socket = start_storage_daemon(rig, nbdkit_blockdev(rig, threads, placement), placement)
+    return blkio_bench(rig, socket, load, rig.cpu(placement.client))

@@ -54,6 +54,8 @@ class Finished:
     output: str
     # Of the program and of every running server, for as long as the program ran.
     cpu_seconds: float
+    # The servers' part of that.
+    server_cpu_seconds: float
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class Watched:
 class Server:
     process: "subprocess.Popen[bytes]"
     log: Path
+    ends_on: signal.Signals
 
     def output(self) -> str:
         return self.log.read_text(errors="replace")
@@ -100,7 +103,7 @@ class Server:
         self.wait_until(listening)
 
     def stop(self) -> None:
-        self.process.terminate()
+        self.process.send_signal(self.ends_on)
         self.process.send_signal(signal.SIGCONT)
         try:
             self.process.wait(STOP_SECONDS)
@@ -153,6 +156,8 @@ class Rig:
         # On tmpfs, and empty at the start of each run.
         self.scratch = Path()
         self._cleanup = cleanup
+        self._run_cleanup = ExitStack()
+        self._cgroup: Path | None = None
         self._folders: dict[Path, Path] = {}
         self._servers: list[Server] = []
         self._kept: dict[Hashable, Service] = {}
@@ -191,7 +196,7 @@ class Rig:
 
     @contextmanager
     def one_run(self) -> Iterator[None]:
-        with tempfile.TemporaryDirectory(dir=self._folder(TMPFS)) as scratch:
+        with tempfile.TemporaryDirectory(dir=self._folder(TMPFS)) as scratch, self._run_cleanup:
             self.scratch = Path(scratch)
             try:
                 yield
@@ -204,6 +209,29 @@ class Rig:
                             ending.callback(server.process.send_signal, signal.SIGSTOP)
                         else:
                             ending.callback(server.stop)
+
+    def after_run(self, action: Callable[[], None]) -> None:
+        """Once the servers of this run have ended."""
+        self._run_cleanup.callback(action)
+
+    @contextmanager
+    def starting_in(self, cgroup: Path) -> Iterator[None]:
+        """The servers that start meanwhile are in this cgroup from their first instruction."""
+        self._cgroup = cgroup
+        try:
+            yield
+        finally:
+            self._cgroup = None
+
+    @contextmanager
+    def busy_tasks(self, count: int) -> Iterator[None]:
+        """Runs tasks that never sleep. Their processor time counts for no side."""
+        with ExitStack() as ending:
+            for _ in range(count):
+                task = subprocess.Popen(["sha1sum", "/dev/zero"])
+                ending.callback(task.wait)
+                ending.callback(task.kill)
+            yield
 
     def keep(self, key: Hashable, start: Callable[[], Service]) -> Service:
         """A server that is slow to set up, for all runs that ask with this `key`.
@@ -231,14 +259,17 @@ class Rig:
         self._wanted.clear()
 
     def start(self, command: Command, cpu: int | None = None,
-              env: Mapping[str, str] | None = None) -> Server:
+              env: Mapping[str, str] | None = None,
+              ends_on: signal.Signals = signal.SIGTERM) -> Server:
         """Starts a server, which is stopped at the end of the run."""
         descriptor, log = tempfile.mkstemp(".log", dir=self.scratch)
+        if self._cgroup:
+            command = ["sh", "-c", 'echo $$ >"$0/cgroup.procs" && exec "$@"', self._cgroup, *command]
         with open(descriptor, "wb") as file:
             process = subprocess.Popen(self._words(command, cpu), env=self._environment(env),
                                        cwd=self.scratch, stdin=subprocess.DEVNULL, stdout=file,
                                        stderr=file)
-        self._servers.append(Server(process, Path(log)))
+        self._servers.append(Server(process, Path(log), ends_on))
         return self._servers[-1]
 
     def run(self, command: Command, cpu: int | None = None, env: Mapping[str, str] | None = None,
@@ -246,11 +277,11 @@ class Rig:
         """Runs a client to its end."""
         servers = [server for server in self._servers if server.process.poll() is None]
 
-        def cpu_seconds() -> float:
-            return _children_cpu_seconds() + sum(server.cpu_seconds() for server in servers)
+        def server_seconds() -> float:
+            return sum(server.cpu_seconds() for server in servers)
 
         words = self._words(command, cpu)
-        before = cpu_seconds()
+        client_before, servers_before = _children_cpu_seconds(), server_seconds()
         try:
             done = subprocess.run(words, env=self._environment(env), cwd=self.scratch, text=True,
                                   stdin=subprocess.DEVNULL, capture_output=True, check=False,
@@ -260,7 +291,9 @@ class Rig:
         if done.returncode != 0:
             raise Failed(f"{' '.join(words)} ended with status {done.returncode}:\n"
                          f"{done.stdout}{done.stderr}")
-        return Finished(done.stdout, cpu_seconds() - before)
+        in_servers = server_seconds() - servers_before
+        return Finished(done.stdout, _children_cpu_seconds() - client_before + in_servers,
+                        in_servers)
 
     def watch(self, command: Command, working: Callable[[Server], bool], cpu: int | None = None,
               env: Mapping[str, str] | None = None, status: int = 0) -> Watched:

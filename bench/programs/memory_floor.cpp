@@ -9,7 +9,7 @@
 #include <thread>
 
 #include "floor.h"
-#include "os/pacer.h"
+#include "os/waiter.h"
 
 namespace farblock::bench {
 namespace {

@@ -5,7 +5,7 @@ if(NOT NBDKIT_FOUND)
 endif()
 
 add_library(nbdkit-farblock-plugin MODULE byte_disk.cpp plugin.cpp shared_queue.cpp)
-target_link_libraries(nbdkit-farblock-plugin PRIVATE farblock::farblock PkgConfig::NBDKIT)
+target_link_libraries(nbdkit-farblock-plugin PRIVATE farblock::farblock farblock_os PkgConfig::NBDKIT)
 
 # With nbdkit's own prefix, this is the folder in which it finds a plugin by its short name.
 pkg_get_variable(folder nbdkit plugindir)

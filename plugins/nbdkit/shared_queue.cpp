@@ -2,7 +2,6 @@
 #include "shared_queue.h"
 
 #include <poll.h>
-#include <sched.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -11,19 +10,13 @@
 #include <cstring>
 #include <utility>
 
+#include "os/waiter.h"
+
 namespace farblock::nbd {
 namespace {
 
 // A near target answers within a few turns of the scheduler, which cost less than a sleep.
 constexpr int kYieldsBeforeWaiting = 4;
-// How long the poller goes on without a completion before it sleeps.
-constexpr std::chrono::microseconds kPollFor{200};
-
-void yield(std::unique_lock<std::mutex>& lock) {
-  lock.unlock();
-  sched_yield();
-  lock.lock();
-}
 
 }  // namespace
 
@@ -46,8 +39,9 @@ SharedQueue::SharedQueue(Buffer buffer, Queue queue, int alarm_fd, const DiskInf
     : buffer_(std::move(buffer)),
       queue_(std::move(queue)),
       alarm_fd_(alarm_fd),
-      max_request_bytes_(std::min(kSlotBytes, info.max_request_bytes)) {
-  for (std::size_t slot = std::min(kSlots, info.max_depth); slot > 0; --slot) {
+      max_request_bytes_(std::min(kSlotBytes, info.max_request_bytes)),
+      depth_(std::min(kSlots, info.max_depth)) {
+  for (std::size_t slot = depth_; slot > 0; --slot) {
     free_slots_.push_back(slot - 1);
   }
 }
@@ -98,8 +92,13 @@ Errc SharedQueue::await(Lock& lock, std::size_t slot) {
   Slot& own = slots_[slot];
   own.pending = true;
   collect();
-  for (int yields = 0; yields < kYieldsBeforeWaiting && own.pending; ++yields) {
-    yield(lock);
+  // A request that is alone has nobody to yield to, and its thread becomes the poller at once.
+  const bool alone = free_slots_.size() + 1 == depth_;
+  for (int yields = 0; !alone && yields < kYieldsBeforeWaiting && own.pending; ++yields) {
+    lock.unlock();
+    const bool yielded = os::Waiter::of_this_thread().yield();
+    lock.lock();
+    if (!yielded) break;
     if (own.pending) collect();
   }
   own.changed.wait(lock, [&] { return !own.pending || !has_poller_; });
@@ -112,16 +111,19 @@ Errc SharedQueue::await(Lock& lock, std::size_t slot) {
 }
 
 void SharedQueue::poll_until_done(Lock& lock, const Slot& own) {
-  using Clock = std::chrono::steady_clock;
   has_poller_ = true;
-  for (auto last_work = Clock::now(); own.pending;) {
-    if (collect()) {
-      last_work = Clock::now();
-    } else if (Clock::now() - last_work < kPollFor) {
-      yield(lock);
-    } else {
-      sleep_on_queue(lock);
-    }
+  os::Waiter& waiter = os::Waiter::of_this_thread();
+  const auto progressed = [&] { return !own.pending || collect(); };
+  while (own.pending) {
+    if (progressed()) continue;
+    waiter.begin(os::Awaited::kAnswer);
+    do {
+      lock.unlock();
+      const bool polls = waiter.keep_polling();
+      lock.lock();
+      if (!polls && own.pending) sleep_on_queue(lock);
+    } while (!progressed());
+    waiter.end();
   }
   has_poller_ = false;
 }

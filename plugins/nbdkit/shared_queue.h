@@ -56,6 +56,7 @@ class SharedQueue {
   Queue queue_;         // Goes first, so that the buffer is free by then.
   const int alarm_fd_;  // An eventfd that ends sleep_on_queue().
   const std::size_t max_request_bytes_;
+  const std::size_t depth_;
 
   std::mutex mutex_;  // For the queue, and all below.
   std::array<Slot, kSlots> slots_;

@@ -70,7 +70,8 @@ class RunningBridge final : public Bridge {
       if (cpu) FARBLOCK_TRY(os::check_cpu(*cpu));
       auto signaller = virtio::Signaller::create();
       FARBLOCK_TRY(signaller);
-      auto thread = os::LoopThread::start(fmt::format("fb-worker-{}", number), cpu);
+      auto thread =
+          os::LoopThread::start(fmt::format("fb-worker-{}", number), {cpu, settings_.busy_poll});
       FARBLOCK_TRY(thread);
       workers_.push_back({number, std::move(*signaller), std::move(*thread)});
     }

@@ -13,9 +13,9 @@
 #include "farblock/key.h"
 #include "farblock/result.h"
 #include "os/clock.h"
-#include "os/pacer.h"
 #include "os/socket.h"
 #include "os/tally.h"
+#include "os/waiter.h"
 
 namespace farblock::bridge {
 
@@ -40,6 +40,7 @@ struct Settings {
   std::vector<DiskSettings> disks;  ///< May be empty.
   /// One pinned worker for each. Empty: up to four unpinned workers.
   std::vector<unsigned> cpus;
+  bool busy_poll = false;  ///< The workers never sleep.
   /// For connecting to a target, and for each control step.
   std::chrono::milliseconds control_timeout = std::chrono::seconds(5);
   /// How long a ring that is being stopped waits for its requests before they are failed.

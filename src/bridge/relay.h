@@ -55,6 +55,7 @@ class Relay final : public os::Source {
 
   bool poll() override;
   bool arm() override;
+  [[nodiscard]] bool awaits_answer() const override { return !queue_is_empty(); }
 
  private:
   struct ServedRing;

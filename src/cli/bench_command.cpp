@@ -55,6 +55,7 @@ Result<> refuse_both(bool both, std::string_view one, std::string_view other) {
 
 Result<> refuse_conflicts(const Flags& flags) {
   const tools::BenchOptions& bench = flags.bench;
+  FARBLOCK_TRY(refuse_both(bench.rate != 0 && bench.batch_size != 0, "--rate", "--batch-size"));
   FARBLOCK_TRY(refuse_both(flags.pattern && flags.strategy, "--pattern", "--execution-strategy"));
   FARBLOCK_TRY(
       refuse_both(bench.io_size_bytes && bench.blocks_per_io, "--io-size", "--blocks-per-io"));
@@ -146,6 +147,8 @@ void add_own_flags(Command command, Flags& flags) {
                 kMostQueues);
   command.count("--cpu", bench.cpus, "Pin a queue's thread to this core; may be repeated");
   command.count("--batch-size", bench.batch_size, "Requests for each submit (all that are ready)",
+                1);
+  command.count("--rate", bench.rate, "Requests a second, over all queues (as many as possible)",
                 1);
   command.seconds("--seconds", bench.duration, "How long to run (5)");
   command.count("--operations", bench.operations, "End after this many, over all queues", 1);

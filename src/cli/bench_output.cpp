@@ -31,8 +31,10 @@ void print_bench_text(const tools::BenchOptions& options, std::string_view patte
                       const tools::BenchReport& report) {
   const tools::BenchCounts& total = report.total;
   const double seconds = in_seconds(report.elapsed);
-  print_out("{} of {} over {}, depth {}, {} queue{}\n", pattern, format_size(report.io_size_bytes),
-            report.transport, options.depth, options.queues, options.queues == 1 ? "" : "s");
+  print_out("{} of {} over {}, depth {}, {} queue{}{}\n", pattern,
+            format_size(report.io_size_bytes), report.transport, options.depth, options.queues,
+            options.queues == 1 ? "" : "s",
+            options.rate == 0 ? "" : fmt::format(", paced at {} a second", options.rate));
   print_out("operations     {} in {:.3f} s\n", operations_of(total), seconds);
   print_out("IOPS           {:.0f}\n", ratio(operations_of(total), seconds));
   print_out("bandwidth      {}/s\n",
@@ -76,6 +78,7 @@ void print_bench_json(const tools::BenchOptions& options, std::string_view patte
                             {"latency_us", latency_json(total.latencies)},
                             {"poll_hit_rate", hit_rate(total.polls)},
                             {"queues", queues}});
+  if (options.rate != 0) json.set("rate", options.rate);
   if (report.verified) {
     json.set("verify", Json::object({{"checked_bytes", report.findings.checked_bytes},
                                      {"unchecked_bytes", report.findings.unchecked_bytes},

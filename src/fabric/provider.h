@@ -17,6 +17,7 @@
 #include "farblock/fabric.h"
 #include "os/bytes.h"
 #include "os/clock.h"
+#include "os/fd.h"
 #include "os/socket.h"
 
 namespace farblock::fabric {
@@ -244,6 +245,9 @@ class ProviderWorker {
   /// The next poll() looks at everything that can have made fd() readable, and clears it.
   virtual bool arm() = 0;
   [[nodiscard]] virtual int fd() const = 0;
+  /// If fd() is an epoll set whose members with a null token are left alone, that set. The core
+  /// then adds its own descriptors to it, since each level of nested sets makes a wake-up slower.
+  [[nodiscard]] virtual const os::Epoll* shared_epoll() const { return nullptr; }
 
   /// The clock of the core's deadlines; a simulation brings its own.
   [[nodiscard]] virtual TimePoint now() const { return os::coarse_now(); }

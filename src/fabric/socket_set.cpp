@@ -31,10 +31,14 @@ void SocketSet::forget(Member& member, int socket) {
 
 bool SocketSet::dispatch() {
   batch_ = epoll_.wait(events_, 0);
+  bool called = false;
   for (const epoll_event& event : batch_) {
-    if (event.data.ptr != nullptr) static_cast<Member*>(event.data.ptr)->on_ready(event.events);
+    if (event.data.ptr == nullptr) continue;
+    static_cast<Member*>(event.data.ptr)->on_ready(event.events);
+    called = true;
   }
-  return !std::exchange(batch_, {}).empty();
+  batch_ = {};
+  return called;
 }
 
 Result<std::unique_ptr<ProviderListener>> SocketListener::start(SocketSet& sockets, int socket,

@@ -30,7 +30,7 @@ class SocketSet {
 
   explicit SocketSet(os::Epoll epoll) : epoll_(std::move(epoll)) {}
 
-  [[nodiscard]] int fd() const { return epoll_.fd(); }
+  [[nodiscard]] const os::Epoll& epoll() const { return epoll_; }
   /// Makes no system call if these are the events that it watches already.
   Result<> watch(Member& member, int socket, std::uint32_t events);
   /// Also from inside dispatch().

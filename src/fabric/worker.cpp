@@ -3,10 +3,12 @@
 
 #include <sys/epoll.h>
 
+#include <algorithm>
+
 #include "fabric/address.h"
 #include "fabric/connection.h"
 #include "fabric/internals.h"
-#include "os/pacer.h"
+#include "os/waiter.h"
 
 namespace farblock::fabric {
 namespace detail {
@@ -25,6 +27,8 @@ constexpr Duration kLateTick = milliseconds(50);
 constexpr Duration kCatchUp = milliseconds(20);
 constexpr Duration kDrainAtEnd = std::chrono::seconds(1);
 constexpr std::size_t kLargestPooledCopyBytes = 64 * 1024;
+// A worker with more is taken for a server, which waits for requests. That saves looking at each.
+constexpr std::size_t kMaxClientConnections = 16;
 
 }  // namespace
 
@@ -35,7 +39,8 @@ void ConnectionRef::post(std::function<void(Connection&)> task) const {
 }
 
 WorkerState::WorkerState(Worker& owner, Domain of, std::unique_ptr<ProviderWorker> driver,
-                         os::Epoll epoll, os::TimerFd timer, std::shared_ptr<os::Mailbox> letters)
+                         std::optional<os::Epoll> epoll, os::TimerFd timer,
+                         std::shared_ptr<os::Mailbox> letters)
     : worker(owner),
       domain(std::move(of)),
       domain_state(*Internals::state(domain)),
@@ -118,6 +123,12 @@ bool WorkerState::arm() {
   return true;
 }
 
+bool WorkerState::awaits_answer() const {
+  return connections_.size() <= kMaxClientConnections &&
+         std::ranges::any_of(connections_,
+                             [](const auto& entry) { return !entry.second->ops.empty(); });
+}
+
 }  // namespace detail
 
 Worker::Worker() = default;
@@ -129,18 +140,24 @@ Worker::~Worker() {
 Result<std::unique_ptr<Worker>> Worker::create(const Domain& domain) {
   auto provider = detail::Internals::state(domain)->provider->create_worker();
   FARBLOCK_TRY(provider);
-  auto epoll = os::Epoll::create();
-  FARBLOCK_TRY(epoll);
+  std::optional<os::Epoll> own_epoll;
+  const os::Epoll* epoll = (*provider)->shared_epoll();
+  if (epoll == nullptr) {
+    auto made = os::Epoll::create();
+    FARBLOCK_TRY(made);
+    epoll = &own_epoll.emplace(std::move(*made));
+    FARBLOCK_TRY(epoll->add((*provider)->fd(), EPOLLIN, nullptr));
+  }
   auto timer = os::TimerFd::create();
   FARBLOCK_TRY(timer);
   auto mailbox = os::Mailbox::create();
   FARBLOCK_TRY(mailbox);
-  for (const int fd : {(*provider)->fd(), timer->fd(), (*mailbox)->fd()}) {
+  for (const int fd : {timer->fd(), (*mailbox)->fd()}) {
     FARBLOCK_TRY(epoll->add(fd, EPOLLIN, nullptr));
   }
   std::unique_ptr<Worker> worker(new Worker);
   worker->state_ = std::make_unique<detail::WorkerState>(*worker, domain, std::move(*provider),
-                                                         std::move(*epoll), std::move(*timer),
+                                                         std::move(own_epoll), std::move(*timer),
                                                          std::move(*mailbox));
   return worker;
 }
@@ -170,15 +187,13 @@ int Worker::fd() const { return state_->fd(); }
 
 bool Worker::wait(std::chrono::nanoseconds timeout) {
   if (poll()) return true;
-  const TimePoint deadline = after(os::now(), timeout);
-  os::Pacer pacer;
-  bool sleepy = false;
-  for (Duration left = timeout; left > Duration::zero(); left = deadline - os::now()) {
-    sleepy = sleepy || pacer.miss();
-    if (sleepy && arm()) os::wait_readable(fd(), left);
-    if (poll()) return true;
-  }
-  return false;
+  if (timeout <= Duration::zero()) return false;
+  return os::Waiter::of_this_thread().wait(
+      state_->awaits_answer() ? os::Awaited::kAnswer : os::Awaited::kRequest, timeout,
+      [this] { return poll(); },
+      [this](Duration left) {
+        if (arm()) os::wait_readable(fd(), left);
+      });
 }
 
 void Worker::post(std::function<void()> task) { state_->mailbox->post(std::move(task)); }

@@ -4,6 +4,7 @@
 #include <memory>
 #include <memory_resource>
 #include <mutex>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
@@ -33,13 +34,16 @@ struct ListenerState {
 
 class WorkerState {
  public:
-  WorkerState(Worker& owner, Domain of, std::unique_ptr<ProviderWorker> driver, os::Epoll epoll,
-              os::TimerFd timer, std::shared_ptr<os::Mailbox> letters);
+  WorkerState(Worker& owner, Domain of, std::unique_ptr<ProviderWorker> driver,
+              std::optional<os::Epoll> epoll, os::TimerFd timer,
+              std::shared_ptr<os::Mailbox> letters);
   ~WorkerState();
 
   bool poll();
   bool arm();
-  [[nodiscard]] int fd() const { return epoll_.fd(); }
+  [[nodiscard]] int fd() const { return epoll_ ? epoll_->fd() : provider->fd(); }
+  /// Whether an operation other than a receive is under way.
+  [[nodiscard]] bool awaits_answer() const;
 
   Connection& add_connection();
   [[nodiscard]] Connection* find(std::uint64_t id) const;
@@ -65,7 +69,7 @@ class WorkerState {
   bool service_due();
   void tick(TimePoint now);
 
-  os::Epoll epoll_;
+  std::optional<os::Epoll> epoll_;  // Unless the provider has one to share.
   os::TimerFd timer_;
   std::unordered_map<std::uint64_t, std::unique_ptr<Connection>> connections_;
   std::vector<Connection*> due_;

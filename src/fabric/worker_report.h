@@ -6,7 +6,7 @@
 
 #include "farblock/fabric.h"
 #include "os/error.h"
-#include "os/pacer.h"
+#include "os/waiter.h"
 
 namespace farblock::fabric {
 

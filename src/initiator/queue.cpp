@@ -4,7 +4,7 @@
 #include "os/bytes.h"
 #include "os/error.h"
 #include "os/fd.h"
-#include "os/pacer.h"
+#include "os/waiter.h"
 
 namespace farblock {
 namespace {
@@ -12,8 +12,6 @@ namespace {
 using initiator::IoKind;
 using initiator::IoRequest;
 using initiator::QueueBackend;
-
-constexpr unsigned kMissesPerClockRead = 16;
 
 Errc start_range(QueueBackend& backend, const IoRequest& request) {
   const QueueBackend::Checks& checks = backend.checks;
@@ -97,17 +95,11 @@ std::size_t Queue::poll(std::span<IoCompletion> out) { return backend_->poll(out
 std::size_t Queue::wait(std::span<IoCompletion> out, std::chrono::nanoseconds timeout) {
   std::size_t count = poll(out);
   if (count != 0 || out.empty() || timeout <= Duration::zero()) return count;
-  const TimePoint deadline = after(os::now(), timeout);
-  os::Pacer pacer;
-  for (unsigned misses = 1; (count = poll(out)) == 0; ++misses) {
-    const bool sleepy = pacer.miss();
-    if (!sleepy && misses % kMissesPerClockRead != 0) continue;
-    const Duration left = deadline - os::now();
-    if (left <= Duration::zero()) break;
-    if (!sleepy) continue;
-    if (arm()) os::wait_readable(fd(), left);
-    pacer.reset();
-  }
+  os::Waiter::of_this_thread().wait(
+      os::Awaited::kAnswer, timeout, [&] { return (count = poll(out)) != 0; },
+      [&](Duration left) {
+        if (arm()) os::wait_readable(fd(), left);
+      });
   return count;
 }
 

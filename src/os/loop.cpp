@@ -16,6 +16,8 @@ namespace {
 constexpr Duration kCollectEvery = std::chrono::microseconds(50);
 constexpr Duration kCoolEvery = std::chrono::milliseconds(1);
 constexpr unsigned kMissesPerClockRead = 8;
+// With busy polling, idle sources stay hot unless there are so many that they delay the others.
+constexpr std::size_t kMaxIdleHotSources = 16;
 
 }  // namespace
 
@@ -81,33 +83,54 @@ void Loop::collect(int timeout_ms) {
   }
 }
 
+// Between polls: hears from the sources that were left alone, and leaves idle ones alone.
+void Loop::attend_to_others(std::size_t most_idle_hot) {
+  const TimePoint time = now();
+  if (time - collected_ < kCollectEvery) return;
+  collected_ = time;
+  collect(0);
+  if (time - cooled_ < kCoolEvery) return;
+  cooled_ = time;
+  if (hot_.size() > most_idle_hot) cool(false);
+}
+
+Awaited Loop::awaited() const {
+  const auto awaits = [](const Source* source) { return source && source->awaits_answer(); };
+  return std::ranges::any_of(hot_, awaits) ? Awaited::kAnswer : Awaited::kRequest;
+}
+
 void Loop::run() {
-  Pacer pacer;
-  TimePoint collected = now();
-  TimePoint cooled = collected;
-  bool busy = false;  // Whether work came in quick succession, so that more is likely.
+  Waiter waiter;
+  bool waiting = false;
   while (!stopped_) {
     if (poll_hot()) {
       ++counts_.hits;
-      pacer.reset();
-    } else if (++counts_.misses; !busy || pacer.miss()) {
-      cool(true);
-      const TimePoint start = now();
-      collect(hot_.empty() ? -1 : 0);
-      // A timer's tick or a lone request is not worth polling after.
-      busy = now() - start < kCoolEvery;
-      pacer.reset();
-      continue;
-    } else if (counts_.misses % kMissesPerClockRead != 0) {
+      if (std::exchange(waiting, false)) waiter.end();
+      attend_to_others(0);
       continue;
     }
-    const TimePoint time = now();
-    if (time - collected < kCollectEvery) continue;
-    collected = time;
-    collect(0);
-    if (time - cooled < kCoolEvery) continue;
-    cooled = time;
-    cool(false);
+    ++counts_.misses;
+    if (!std::exchange(waiting, true)) waiter.begin(awaited());
+    if (!waiter.keep_polling()) {
+      cool(true);
+      collect(hot_.empty() ? -1 : 0);
+      collected_ = cooled_ = now();
+    } else if (counts_.misses % kMissesPerClockRead == 0) {
+      attend_to_others(0);
+    }
+  }
+  stopped_ = false;
+}
+
+void Loop::run_busy() {
+  while (!stopped_) {
+    if (poll_hot()) {
+      ++counts_.hits;
+    } else if (++counts_.misses % kMissesPerClockRead != 0) {
+      relax_cpu();
+      continue;
+    }
+    attend_to_others(kMaxIdleHotSources);
   }
   stopped_ = false;
 }
@@ -117,16 +140,18 @@ void Loop::stop() {
 }
 
 Result<std::unique_ptr<LoopThread>> LoopThread::start(const std::string& name,
-                                                      std::optional<unsigned> cpu) {
+                                                      const LoopOptions& options) {
   auto loop = Loop::create();
   FARBLOCK_TRY(loop);
-  auto thread = start_thread(name, [running = loop->get()] { running->run(); });
+  auto thread = start_thread(name, [running = loop->get(), busy = options.busy_poll] {
+    busy ? running->run_busy() : running->run();
+  });
   FARBLOCK_TRY(thread);
   std::unique_ptr<LoopThread> started(new LoopThread);
   started->loop_ = std::move(*loop);
   started->thread_ = std::move(*thread);
   Result<> pinned;
-  if (cpu) started->call([&] { pinned = pin_this_thread(*cpu); });
+  if (options.cpu) started->call([&] { pinned = pin_this_thread(*options.cpu); });
   FARBLOCK_TRY(pinned);
   return started;
 }

@@ -10,8 +10,8 @@
 
 #include "farblock/result.h"
 #include "os/fd.h"
-#include "os/pacer.h"
 #include "os/thread.h"
+#include "os/waiter.h"
 
 namespace farblock::os {
 
@@ -27,10 +27,20 @@ class Source {
   /// False if there is work already. The next poll() ends this state and clears the descriptors.
   virtual bool arm() { return true; }
 
+  /// Whether it has started something, such as a request to a peer, whose end poll() will find.
+  [[nodiscard]] virtual bool awaits_answer() const { return false; }
+
  private:
   friend class Loop;
   bool hot_ = false;
   bool worked_ = false;  // Since the loop last looked for idle sources.
+};
+
+/// Where and how a Loop's thread runs.
+struct LoopOptions {
+  std::optional<unsigned> cpu;  ///< The core that it is pinned to.
+  /// It neither sleeps nor yields, for a core that nothing else needs.
+  bool busy_poll = false;
 };
 
 /// Thread: only its own, unless a call says otherwise. Sources may add, wake and remove sources.
@@ -59,8 +69,10 @@ class Loop {
   void post(Task task) { mailbox_->post(std::move(task)); }
   [[nodiscard]] const std::shared_ptr<Mailbox>& mailbox() const { return mailbox_; }
 
-  /// Until stop().
+  /// Until stop(). With no work it polls while that pays, and then sleeps.
   void run();
+  /// The same, but it never sleeps.
+  void run_busy();
   /// Any thread. Tasks posted before it still run.
   void stop();
 
@@ -71,11 +83,15 @@ class Loop {
   bool poll_hot();
   void cool(bool even_busy);
   void collect(int timeout_ms);
+  void attend_to_others(std::size_t most_idle_hot);
+  [[nodiscard]] Awaited awaited() const;
 
   Epoll epoll_;
   std::shared_ptr<Mailbox> mailbox_;
   std::vector<Source*> hot_;  // Forgotten ones are null until the next cool().
   PollCounts counts_;
+  TimePoint collected_;
+  TimePoint cooled_;
   bool stopped_ = false;
 };
 
@@ -83,7 +99,7 @@ class Loop {
 class LoopThread {
  public:
   static Result<std::unique_ptr<LoopThread>> start(const std::string& name,
-                                                   std::optional<unsigned> cpu = {});
+                                                   const LoopOptions& options = {});
   ~LoopThread();
 
   [[nodiscard]] Loop& loop() const { return *loop_; }

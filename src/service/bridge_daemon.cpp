@@ -137,6 +137,7 @@ Result<> run_bridge(const Invocation& invocation) {
   bridge::Settings resolved = settings->bridge;
   resolved.disks = with_access(resolved.disks, process.sockets);
   resolved.cpus = process.cpus;
+  resolved.busy_poll = process.busy_poll;
   resolved.fabric = process.fabric;
   resolved.log = sink;
   log_settings(resolved);

@@ -26,6 +26,7 @@ struct Invocation {
 struct ProcessSettings {
   /// One pinned worker for each. Empty: up to four unpinned workers.
   std::vector<unsigned> cpus;
+  bool busy_poll = false;  ///< The workers never sleep.
   fabric::DomainOptions fabric;
   os::SocketAccess sockets;
   LogLevel log_level = LogLevel::kInfo;

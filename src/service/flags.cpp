@@ -70,6 +70,8 @@ Table with_process_settings(Table own, ProcessSettings& into) {
        .help = "One worker, pinned to this core; repeatable (up to 4, unpinned)",
        .take = [&into](const Value& value) { return take_cpu(value, into.cpus); },
        .repeated = true},
+      {"busy-poll", "", "Workers never sleep; for cores that nothing else needs",
+       store_switch(into.busy_poll)},
       {"log-level", "WORD", "The least that is logged (info): debug, info, warning, error",
        store(into.log_level, read_log_level)}};
   for (const Table& part : {common, rdma_settings(into.fabric)}) {

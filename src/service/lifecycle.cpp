@@ -132,7 +132,8 @@ LogCallback begin(std::string_view kind, const Invocation& invocation,
   if (!invocation.config_file.empty()) {
     log(sink, LogLevel::kInfo, "configuration: {}", absolute_or_empty(invocation.config_file));
   }
-  log(sink, LogLevel::kInfo, "workers: {}", describe_workers(settings.cpus));
+  log(sink, LogLevel::kInfo, "workers: {}{}", describe_workers(settings.cpus),
+      settings.busy_poll ? ", busy polling" : "");
   if (const std::string rdma = describe_rdma(settings.fabric); !rdma.empty()) {
     log(sink, LogLevel::kInfo, "rdma: {}", rdma);
   }

@@ -50,6 +50,7 @@ Result<std::unique_ptr<target::Target>> start_target(const TargetSettings& setti
                             .access = settings.access,
                             .sockets = settings.process.sockets,
                             .cpus = settings.process.cpus,
+                            .busy_poll = settings.process.busy_poll,
                             .fabric = settings.process.fabric,
                             .state_folder = has_state ? find_state_folder(sink) : "",
                             .log = sink};

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "os/pacer.h"
 #include "os/tally.h"
+#include "os/waiter.h"
 
 namespace farblock::target {
 

@@ -266,9 +266,14 @@ class RunningTarget final : public Target {
     const std::vector<unsigned>& cpus = settings_.cpus;
     const std::size_t count = os::worker_count(cpus);
     for (std::size_t i = 0; i < count; ++i) {
-      auto worker = Worker::start({i, cpus.empty() ? std::nullopt : std::optional(cpus[i]),
-                                   settings_.staging_bytes / count, domains_, settings_, gate_,
-                                   coordinator_->teller()});
+      auto worker = Worker::start(
+          {i,
+           {cpus.empty() ? std::nullopt : std::optional(cpus[i]), settings_.busy_poll},
+           settings_.staging_bytes / count,
+           domains_,
+           settings_,
+           gate_,
+           coordinator_->teller()});
       FARBLOCK_TRY(worker);
       workers_.push_back(std::move(*worker));
     }

@@ -42,6 +42,7 @@ struct Settings {
   ConnectionLimits limits;
   /// One pinned worker for each. Empty: up to four unpinned workers.
   std::vector<unsigned> cpus;
+  bool busy_poll = false;  ///< The workers never sleep.
   /// If its log callback is empty, `log` is used.
   fabric::DomainOptions fabric;
   /// Where generations and counts of failed syncs outlive the process. Empty: they do not.

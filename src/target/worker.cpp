@@ -60,7 +60,7 @@ Result<std::unique_ptr<Worker>> Worker::start(Setup setup) {
   auto assembled = assemble(setup);
   FARBLOCK_TRY(assembled);
   std::unique_ptr<Worker> worker = std::move(*assembled);
-  auto thread = os::LoopThread::start(fmt::format("fb-worker-{}", setup.index), setup.cpu);
+  auto thread = os::LoopThread::start(fmt::format("fb-worker-{}", setup.index), setup.thread);
   FARBLOCK_TRY(thread);
   worker->thread_ = std::move(*thread);
   worker->loop_ = &worker->thread_->loop();

@@ -45,7 +45,7 @@ class Worker final : private os::Source {
  public:
   struct Setup {
     std::size_t index;
-    std::optional<unsigned> cpu;
+    os::LoopOptions thread;
     std::size_t staging_bytes;
     // These three outlive the worker.
     std::span<const fabric::Domain> domains;
@@ -125,6 +125,7 @@ class Worker final : private os::Source {
   // As the source for the volumes.
   bool poll() override;
   bool arm() override { return volumes_->arm(); }
+  [[nodiscard]] bool awaits_answer() const override { return volumes_->in_flight() != 0; }
   bool advance();
 
   const std::size_t index_;

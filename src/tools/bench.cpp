@@ -148,6 +148,8 @@ class Bench {
     const auto share = [&](std::uint64_t total) {
       return share_before(total, index + 1, options_.queues) - before(total);
     };
+    // The queues take turns.
+    const std::chrono::duration<double> spacing(options_.rate == 0 ? 0 : 1.0 / options_.rate);
     return {
         .pattern = options_.pattern,
         .unit_bytes = report_.io_size_bytes,
@@ -155,6 +157,8 @@ class Bench {
         .first_unit = shares_range() ? 0 : before(units_),
         .units = shares_range() ? units_ : share(units_),
         .batch_size = options_.batch_size,
+        .interval = spacing * options_.queues,
+        .first_due = spacing * index,
         .seed = Random::mix(Random::mix(report_.seed) + index),
         .verifier = verifier_.get(),
         .operations = share(options_.operations.value_or(options_.duration ? UINT64_MAX : units_)),
@@ -178,6 +182,7 @@ class Bench {
       job.only = std::move(timed[neighbour].written);
       job.operations = std::count(job.only.begin(), job.only.end(), true);
       job.duration = Duration::max();
+      job.interval = {};
       return job;
     });
     FARBLOCK_TRY(outcomes);

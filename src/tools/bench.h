@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "farblock/disk.h"
-#include "os/pacer.h"
+#include "os/waiter.h"
 #include "tools/histogram.h"
 
 namespace farblock::tools {
@@ -37,6 +37,8 @@ struct BenchOptions {
   std::vector<unsigned> cpus;
   /// Requests for each submit, at most `depth`. Zero: as many as have completed.
   std::uint32_t batch_size = 0;
+  /// Requests a second, of all queues together, evenly spaced. Zero: as many as `depth` allows.
+  std::uint32_t rate = 0;
 
   /// The run ends at the first of these; with neither, after one pass over the volume.
   std::optional<Duration> duration;

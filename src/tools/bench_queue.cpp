@@ -2,9 +2,11 @@
 #include "tools/bench_queue.h"
 
 #include <sched.h>
+#include <sys/prctl.h>
 
 #include <algorithm>
 #include <numeric>
+#include <thread>
 
 #include "os/error.h"
 #include "os/fd.h"
@@ -13,6 +15,9 @@
 
 namespace farblock::tools {
 namespace {
+
+// The longest that a run goes without a look at whether it has been interrupted.
+constexpr Duration kLongestWait = std::chrono::milliseconds(100);
 
 class Runner {
  public:
@@ -34,15 +39,21 @@ class Runner {
   }
 
   QueueOutcome run() {
+    if (is_paced()) prctl(PR_SET_TIMERSLACK, 1UL);  // Or each sleep may end 50 µs late.
     now_ = outcome_.start = os::now();
     const TimePoint deadline = after(now_, job_.duration);
     while (true) {
       if (now_ >= deadline || must_stop()) left_ = 0;
       while (start_batch()) {
       }
-      if (free_.size() == slots_.size()) break;
-      const std::size_t count = wait();
+      if (is_idle() && left_ == 0) break;
+      const bool awaits_turn = is_paced() && left_ != 0 && !free_.empty();
+      const std::size_t count =
+          wait(awaits_turn ? std::min(std::min(due(), deadline) - os::now(), kLongestWait)
+                           : kLongestWait);
+      const bool was_full = free_.empty();
       now_ = os::now();
+      if (was_full) full_until_ = now_;
       for (const IoCompletion& completion : std::span(completions_).first(count)) {
         complete(static_cast<std::uint32_t>(completion.tag), completion.status);
       }
@@ -66,6 +77,14 @@ class Runner {
            (job_.interrupted != nullptr && job_.interrupted->load(std::memory_order_relaxed));
   }
 
+  [[nodiscard]] bool is_idle() const { return free_.size() == slots_.size(); }
+  [[nodiscard]] bool is_paced() const { return job_.interval.count() != 0; }
+
+  /// When the next request of a paced run is to start.
+  [[nodiscard]] TimePoint due() const {
+    return outcome_.start + std::chrono::round<Duration>(job_.first_due + job_.interval * started_);
+  }
+
   /// False if there is no room for a whole one, or nothing is left to do.
   bool start_batch() {
     const std::size_t whole =
@@ -81,6 +100,7 @@ class Runner {
   }
 
   bool start_one() {
+    if (is_paced() && due() > now_) return false;
     const std::uint32_t index = free_.back();
     Slot& slot = slots_[index];
     if (!prepare(slot, index)) return false;
@@ -90,7 +110,9 @@ class Runner {
       note_failure(slot, status);
       return false;
     }
-    slot.start = now_;
+    // The time for which a full queue has held a request back is part of its latency.
+    slot.start = is_paced() && due() < full_until_ ? due() : now_;
+    ++started_;
     free_.pop_back();
     --left_;
     return true;
@@ -131,21 +153,23 @@ class Runner {
     return true;
   }
 
-  /// Spins, yields and sleeps as the daemons do, since they may need this core.
-  std::size_t wait() {
-    os::PollCounts& polls = outcome_.counts.polls;
-    while (true) {
-      if (const std::size_t count = queue_.poll(completions_); count > 0) {
-        ++polls.hits;
-        pacer_.reset();
-        return count;
-      }
-      ++polls.misses;
-      if (pacer_.miss()) {
-        if (queue_.arm()) os::wait_readable(queue_.fd(), std::chrono::seconds(1));
-        pacer_.reset();
-      }
+  /// As Queue::wait(), but it counts its polls.
+  std::size_t wait(Duration timeout) {
+    if (is_idle()) {
+      std::this_thread::sleep_for(timeout);
+      return 0;
     }
+    std::size_t count = 0;
+    const auto poll = [&] {
+      count = queue_.poll(completions_);
+      ++(count != 0 ? outcome_.counts.polls.hits : outcome_.counts.polls.misses);
+      return count != 0;
+    };
+    if (poll()) return count;
+    waiter_.wait(os::Awaited::kAnswer, timeout, poll, [&](Duration left) {
+      if (queue_.arm()) os::wait_readable(queue_.fd(), left);
+    });
+    return count;
   }
 
   void complete(std::uint32_t index, Errc status) {
@@ -199,8 +223,10 @@ class Runner {
   Random random_;
   std::uint64_t cursor_ = 0;
   std::uint64_t left_;
+  std::uint64_t started_ = 0;
   TimePoint now_;
-  os::Pacer pacer_;
+  TimePoint full_until_;  // When the queue last had no room.
+  os::Waiter waiter_;
   QueueOutcome outcome_;
 };
 

@@ -21,6 +21,9 @@ struct QueueJob {
   std::uint64_t first_unit = 0;
   std::uint64_t units = 0;
   std::uint32_t batch_size = 0;
+  /// If not zero, request N is due at `first_due` plus N of these after the start.
+  std::chrono::duration<double> interval{};
+  std::chrono::duration<double> first_due{};
   std::uint64_t seed = 0;
   Verifier* verifier = nullptr;
   /// For a sequential pattern: the units of the range to visit. Empty: all.

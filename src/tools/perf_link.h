@@ -2,10 +2,11 @@
 #pragma once
 
 #include <memory>
+#include <thread>
 
 #include "farblock/fabric.h"
 #include "os/bytes.h"
-#include "os/pacer.h"
+#include "os/waiter.h"
 #include "tools/perf.h"
 
 namespace farblock::tools {
@@ -36,9 +37,17 @@ inline constexpr Duration kPerfTick = std::chrono::milliseconds(50);
 Result<std::unique_ptr<fabric::Worker>> open_perf_worker(const PerfSettings& settings,
                                                          const std::string& address);
 
-/// Polls once and never sleeps, for a thread that waits for memory to change: no event tells of it.
-inline void spin(fabric::Worker& worker, os::Pacer& pacer) {
-  if (worker.poll() || pacer.miss()) pacer.reset();
+/// For a thread that waits for memory to change, which no event tells of: polls until the worker
+/// has work or `changed` gives true, for at most kPerfTick. Where others would sleep it yields, or
+/// takes a nap if another task wants the core.
+template <typename Changed>
+void watch_memory(fabric::Worker& worker, Changed changed) {
+  os::Waiter& waiter = os::Waiter::of_this_thread();
+  const auto poll = [&] { return changed() || worker.poll(); };
+  if (poll()) return;
+  waiter.wait(os::Awaited::kAnswer, kPerfTick, poll, [&](Duration /*left*/) {
+    if (!waiter.yield()) std::this_thread::sleep_for(std::chrono::microseconds(1));
+  });
 }
 
 /// One end of a test. Its region has the buffer that data arrives in, then the one it leaves from.
@@ -49,6 +58,10 @@ class PerfLink : public fabric::Handler {
 
   /// Whether the peer's operations show only in memory, so that look() must be called for them.
   [[nodiscard]] bool watches_memory() const { return watches_memory_; }
+  [[nodiscard]] bool memory_changed() const {
+    return std::atomic_ref(*watched_).load(std::memory_order_acquire) ==
+           static_cast<std::byte>(arrivals_ + 1);
+  }
 
  protected:
   /// One of the plan's operations. Of a write and a flush, only the flush follows `silent`.
@@ -56,8 +69,7 @@ class PerfLink : public fabric::Handler {
   /// Keeps the plan's window of receives posted.
   void replenish();
   void look() {
-    const auto seen = std::atomic_ref(*watched_).load(std::memory_order_acquire);
-    if (seen == static_cast<std::byte>(arrivals_ + 1)) arrive();
+    if (memory_changed()) arrive();
   }
 
   /// One more of the peer's operations has arrived.

@@ -168,7 +168,6 @@ Result<> serve_perf(const PerfSettings& settings, const PerfServerOptions& optio
   FARBLOCK_TRY(listener);
   on_ready(listener->address());
 
-  os::Pacer pacer;
   while (!settings.stopped()) {
     bool watching = false;
     for (Responder* responder : roster.responders) {
@@ -176,7 +175,11 @@ Result<> serve_perf(const PerfSettings& settings, const PerfServerOptions& optio
       watching |= responder->watches_memory();
     }
     if (watching) {
-      spin(worker, pacer);
+      watch_memory(worker, [&] {
+        return std::ranges::any_of(roster.responders, [](const Responder* responder) {
+          return responder->watches_memory() && responder->memory_changed();
+        });
+      });
     } else {
       worker.wait(kPerfTick);
     }

@@ -60,10 +60,9 @@ class Test final : public PerfLink {
   /// False if the test has failed or was stopped first.
   template <typename Condition>
   bool await(Condition met) {
-    os::Pacer pacer;
     while (!error_ && !met()) {
       if (watches_memory()) {
-        spin(worker_, pacer);
+        watch_memory(worker_, [this] { return memory_changed(); });
         look();
       } else {
         worker_.wait(kPerfTick);

@@ -23,7 +23,9 @@ constexpr std::size_t kSmallestPageBytes = 4 * kKiB;
 // Many files beyond this could use up the process's addresses.
 constexpr std::uint64_t kLargestMappedBytes = 256 * kGiB;
 constexpr std::uint8_t kWhole = UINT8_MAX;
-constexpr std::uint8_t kReadsBetweenLooks = kWhole - 1;
+// Looking at a chunk and mapping it costs as much as some dozens of reads, so one that is hardly
+// used is left alone. The count goes round, and a chunk with a hole is looked at again after a lap.
+constexpr std::uint8_t kLookAtRead = 16;
 
 // mincore() tells others that every page is there.
 bool may_ask_for_holes(int fd) {
@@ -70,7 +72,9 @@ bool MappedFile::is_whole(std::uint64_t chunk) {
   const auto state = state_of(states_, chunk);
   std::uint8_t seen = state.load(std::memory_order_relaxed);
   if (seen == kWhole) return true;
-  const std::uint8_t next = seen != 0 ? seen - 1 : examine(chunk) ? kWhole : kReadsBetweenLooks;
+  const std::uint8_t next = seen != kLookAtRead ? (seen + 1) % kWhole
+                            : examine(chunk)    ? kWhole
+                                                : seen + 1;
   return state.compare_exchange_strong(seen, next) && next == kWhole;
 }
 
@@ -90,7 +94,7 @@ void MappedFile::forget(std::uint64_t offset_bytes, std::uint64_t length_bytes) 
   const std::uint64_t end = std::min<std::uint64_t>(offset_bytes + length_bytes, file_.size());
   for (std::uint64_t chunk = offset_bytes / kMappedChunkBytes; chunk * kMappedChunkBytes < end;
        ++chunk) {
-    state_of(states_, chunk).store(kReadsBetweenLooks);
+    state_of(states_, chunk).store(kLookAtRead + 1);
   }
 }
 

@@ -35,7 +35,7 @@ class MappedFile {
   [[nodiscard]] bool examine(std::uint64_t chunk) const;
 
   const os::Mapping file_;
-  const os::Mapping states_;  // A byte for each chunk: kWhole, or the reads until the next look.
+  const os::Mapping states_;  // A byte for each chunk: kWhole, or a count of its reads.
 };
 
 }  // namespace farblock::volume

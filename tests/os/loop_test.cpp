@@ -2,6 +2,7 @@
 #include "os/loop.h"
 
 #include <future>
+#include <random>
 
 #include "support/testing.h"
 
@@ -96,10 +97,45 @@ class Looping : public ::testing::Test {
 TEST_F(Looping, no_wake_up_is_lost_between_polling_and_sleeping) {
   watch(first_);
   for (int round = 1; round <= 300; ++round) {
-    std::this_thread::sleep_for(Pacer::kPollFor * (round % 20) / 10);
+    std::this_thread::sleep_for(PollPolicy::kMaxWindow * (round % 20) / 10);
     first_.add();
     ASSERT_TRUE(eventually([&] { return first_.taken == round; }));
   }
+}
+
+// Each round follows the last at once or after a pause, so the loop keeps changing its mind.
+TEST_F(Looping, no_wake_up_is_lost_while_the_load_changes) {
+  watch(first_);
+  std::minstd_rand random(1);
+  for (int round = 1; round <= 20'000; ++round) {
+    const Duration pause(round / 200 % 2 == 0 ? 0 : random() % 100'000);
+    for (const TimePoint end = now() + pause; now() < end;) relax_cpu();
+    first_.add();
+    const auto taken = [&] { return first_.taken == round; };
+    const auto nap = [](Duration) { std::this_thread::sleep_for(std::chrono::microseconds(1)); };
+    ASSERT_TRUE(
+        Waiter::of_this_thread().wait(Awaited::kAnswer, std::chrono::seconds(30), taken, nap));
+  }
+}
+
+TEST_F(Looping, with_busy_polling_an_idle_source_is_polled_on_and_tasks_still_run) {
+  thread_ = must(LoopThread::start("test-loop", {.busy_poll = true}));
+  watch(first_);
+  std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  const int before = first_.polls;
+  EXPECT_TRUE(eventually([&] { return first_.polls > before + 1000; }));
+  first_.add();
+  EXPECT_TRUE(eventually([&] { return first_.taken == 1; }));
+}
+
+TEST_F(Looping, with_busy_polling_many_idle_sources_are_left_alone_and_still_heard) {
+  std::vector<Counter> counters(40);
+  thread_ = must(LoopThread::start("test-loop", {.busy_poll = true}));
+  for (Counter& counter : counters) watch(counter);
+  EXPECT_TRUE(eventually([&] { return is_left_alone(counters.front()); }));
+  counters.front().add();
+  EXPECT_TRUE(eventually([&] { return counters.front().taken == 1; }));
+  thread_.reset();
 }
 
 TEST_F(Looping, an_idle_source_is_left_alone_and_still_heard_beside_a_busy_one) {
@@ -141,9 +177,9 @@ TEST_F(Looping, tasks_of_many_threads_all_run_before_it_stops) {
 TEST(LoopThread, is_pinned_to_its_core_and_refuses_one_that_is_not_there) {
   const unsigned cpu = usable_cpus().back();
   std::vector<unsigned> allowed;
-  must(LoopThread::start("test-loop", cpu))->call([&] { allowed = usable_cpus(); });
+  must(LoopThread::start("test-loop", {cpu}))->call([&] { allowed = usable_cpus(); });
   EXPECT_EQ(allowed, std::vector{cpu});
-  EXPECT_TRUE(test::failed_with(LoopThread::start("test-loop", 100'000), Errc::kInvalidArgument,
+  EXPECT_TRUE(test::failed_with(LoopThread::start("test-loop", {100'000}), Errc::kInvalidArgument,
                                 "choose from"));
 }
 

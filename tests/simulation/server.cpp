@@ -86,7 +86,7 @@ class Server::Daemon final : private Registry::Effects {
   void add_worker() {
     os::Loop& loop = *loops_.emplace_back(os::Loop::create().value());
     const target::Worker::Setup setup{workers_.size(),
-                                      std::nullopt,
+                                      {},
                                       target::Staging::kSmallestBytes,
                                       {&domain_, 1},
                                       settings_,

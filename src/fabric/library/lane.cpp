@@ -2,6 +2,7 @@
 #include "fabric/library/lane.h"
 
 #include "fabric/connection.h"
+#include "fabric/internals.h"
 #include "os/error.h"
 
 namespace farblock::fabric::detail {
@@ -11,14 +12,14 @@ Result<std::shared_ptr<Lane>> Lane::start(const Domain& domain, std::optional<un
   FARBLOCK_TRY(worker);
   auto bell = os::EventFd::create();
   FARBLOCK_TRY(bell);
-  auto thread = os::LoopThread::start("fb-pool", cpu);
+  auto thread = os::LoopThread::start("fb-pool", {cpu});
   FARBLOCK_TRY(thread);
   auto lane = std::make_shared<Lane>(std::move(*worker), std::move(*bell));
   lane->thread_ = std::move(*thread);
   Result<> watched;
   lane->call([&] {
     watched = lane->thread_->loop().watch(*lane, lane->worker_->fd());
-    if (watched) watched = lane->thread_->loop().watch(*lane, lane->bell_.fd());
+    if (watched) watched = lane->thread_->loop().watch_edges(*lane, lane->bell_.fd());
   });
   FARBLOCK_TRY(watched);
   return lane;
@@ -55,10 +56,7 @@ bool Lane::take_calls() {
 }
 
 bool Lane::poll() {
-  if (std::exchange(armed_, false)) {
-    asleep_ = false;
-    bell_.clear();
-  }
+  if (std::exchange(armed_, false)) asleep_ = false;
   const bool took = take_calls();
   return worker_->poll() || took;
 }
@@ -68,6 +66,8 @@ bool Lane::arm() {
   asleep_ = true;
   return inbox_.load() == nullptr && worker_->arm();
 }
+
+bool Lane::awaits_answer() const { return Internals::state(*worker_)->awaits_answer(); }
 
 Result<std::unique_ptr<PoolConnection>> PoolConnection::open(std::shared_ptr<Lane> lane,
                                                              const Begin& begin) {

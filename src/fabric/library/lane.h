@@ -27,6 +27,7 @@ class Lane final : private os::Source {
  private:
   bool poll() override;
   bool arm() override;
+  [[nodiscard]] bool awaits_answer() const override;
   bool take_calls();
 
   std::unique_ptr<Worker> worker_;

@@ -49,18 +49,16 @@ void Pending::refuse(Errc code) { finish({arguments_.operation, code}); }
 bool Pending::wait_for(std::chrono::nanoseconds timeout) {
   const auto ended = [this] { return state_.load(std::memory_order_acquire) == kEnded; };
   if (ended() || timeout <= Duration::zero()) return ended();
-  const TimePoint deadline = after(os::now(), timeout);
-  for (os::Pacer pacer; !ended() && !pacer.miss();) {
-  }
-  while (!ended()) {
-    const Duration left = deadline - os::now();
-    if (left <= Duration::zero()) return false;
+  const auto sleep = [this](Duration left) {
     const timespec span{left.count() / 1'000'000'000, left.count() % 1'000'000'000};
     std::uint32_t running = kRunning;
     state_.compare_exchange_strong(running, kAwaited, std::memory_order_relaxed);
     futex(&state_, FUTEX_WAIT_PRIVATE, kAwaited, &span);
-  }
-  return true;
+  };
+  const bool receives = arguments_.operation == Operation::kReceive;
+  return os::Waiter::of_this_thread().wait(receives ? os::Awaited::kRequest : os::Awaited::kAnswer,
+                                           timeout, ended, sleep) ||
+         ended();
 }
 
 Completion Pending::wait() {

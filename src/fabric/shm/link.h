@@ -76,7 +76,8 @@ class ShmLink final : public Link, private SocketSet::Member {
 
   // In notes.cpp.
   void on_ready(std::uint32_t events) override;
-  bool read_note();
+  enum class Read : std::uint8_t { kNothing, kBell, kOther };
+  Read read_note();
   Result<> take_note(Bytes bytes, std::vector<os::Fd>& fds);
   Result<> take_hello(std::uint32_t version, const std::vector<os::Fd>& fds);
   Result<> follow(const ProofOutcome& outcome);

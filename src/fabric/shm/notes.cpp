@@ -10,6 +10,7 @@ namespace {
 constexpr int kNotesPerPoll = 64;
 // More than a socket holds: the descriptor that a key names was sent before the key.
 constexpr int kNotesPerImport = 4096;
+constexpr Note kBell{Note::kBell, 0};
 
 }  // namespace
 
@@ -20,31 +21,36 @@ ucred credentials_of(int socket) {
   return peer;
 }
 
+// A bell is nearly always alone, so no system call is spent on looking behind it. If there is more,
+// the socket stays ready.
 void ShmLink::on_ready(std::uint32_t /*events*/) {
-  for (int notes = 0; notes < kNotesPerPoll && read_note(); ++notes) {
+  for (int notes = 0; notes < kNotesPerPoll && read_note() == Read::kOther; ++notes) {
   }
 }
 
-// Whether there may be more.
-bool ShmLink::read_note() {
+ShmLink::Read ShmLink::read_note() {
   std::array<std::byte, 2 * (sizeof(Note) + sizeof(ProofMessage))> buffer;
   std::vector<os::Fd> fds;
   const auto got = os::receive_with_fds(channel_->socket(), buffer, fds);
-  if (got && *got == 0) return false;
+  if (got && *got == 0) return Read::kNothing;
   heat();
   if (got) {
-    if (state_ > State::kOpen) return true;
+    if (state_ > State::kOpen) return Read::kOther;
+    if (state_ == State::kOpen &&
+        std::ranges::equal(std::span(buffer).first(*got), bytes_of(kBell))) {
+      return Read::kBell;
+    }
     if (auto taken = take_note({buffer.data(), *got}, fds); !taken) fail(taken.error());
-    return true;
+    return Read::kOther;
   }
   if (got.error().code != Errc::kDisconnected) {
     fail(got.error());
-    return false;
+    return Read::kNothing;
   }
   hung_up_ = true;
   links_.sockets.forget(*this, channel_->socket());
   if (state_ == State::kGreeting) fail({Errc::kDisconnected, "the peer closed the connection"});
-  return false;
+  return Read::kNothing;
 }
 
 Result<> ShmLink::take_note(Bytes bytes, std::vector<os::Fd>& fds) {
@@ -107,7 +113,7 @@ os::Fd ShmLink::take_fd(std::uint32_t id) {
       received_fds_.erase(received_fds_.begin(), found + 1);
       return fd;
     }
-    if (!read_note()) break;
+    if (read_note() == Read::kNothing) break;
   }
   return {};
 }

@@ -85,7 +85,8 @@ class ShmWorker final : public ProviderWorker {
     return idle;
   }
 
-  [[nodiscard]] int fd() const override { return links_.sockets.fd(); }
+  [[nodiscard]] int fd() const override { return shared_epoll()->fd(); }
+  [[nodiscard]] const os::Epoll* shared_epoll() const override { return &links_.sockets.epoll(); }
 
  private:
   bool should_look() {

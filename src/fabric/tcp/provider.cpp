@@ -113,7 +113,8 @@ class TcpWorker final : public ProviderWorker {
     return !failed;
   }
 
-  [[nodiscard]] int fd() const override { return links_.sockets.fd(); }
+  [[nodiscard]] int fd() const override { return shared_epoll()->fd(); }
+  [[nodiscard]] const os::Epoll* shared_epoll() const override { return &links_.sockets.epoll(); }
 
  private:
   static Failure not_an_address(const Place& place) {

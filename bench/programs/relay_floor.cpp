@@ -1,0 +1,82 @@
+// The floor under a bridge at depth 1: three threads pass a number from a client through a relay to
+// a server and back, with no protocol and no data. Each sleeps on an eventfd, and is signalled only
+// if it sleeps. `sleep`: at once. `poll`: after polling. `pinned`: the client and the relay share a
+// core, and so poll only for the server, which has the other; otherwise no thread is pinned.
+#include <sys/eventfd.h>
+
+#include <atomic>
+#include <thread>
+
+#include "floor.h"
+#include "os/waiter.h"
+
+namespace farblock::bench {
+namespace {
+
+constexpr std::uint64_t kStop = UINT64_MAX;
+
+// Numbers, from one thread to another.
+class alignas(kFalseSharingBytes) Hop {
+ public:
+  explicit Hop(bool polls) : window_(polls ? os::PollPolicy::kContendedWindow : Duration()) {}
+
+  void send(std::uint64_t number) {
+    number_ = number;
+    if (asleep_ && asleep_.exchange(false)) eventfd_write(bell_.get(), 1);
+  }
+
+  std::uint64_t receive() {
+    for (const TimePoint end = os::now() + window_; number_ == seen_ && os::now() < end;) {
+      os::relax_cpu();
+    }
+    while (number_ == seen_) {
+      asleep_ = true;
+      eventfd_t rings = 0;
+      if (number_ == seen_) eventfd_read(bell_.get(), &rings);
+      asleep_ = false;
+    }
+    return seen_ = number_;
+  }
+
+ private:
+  const Duration window_;
+  const os::Fd bell_{eventfd(0, 0)};
+  std::atomic<std::uint64_t> number_ = 0;
+  std::atomic<bool> asleep_ = false;
+  std::uint64_t seen_ = 0;
+};
+
+void measure_relay(const FloorArguments& arguments) {
+  const bool pinned = arguments.mode == "pinned";
+  const auto place = [&](unsigned cpu) {
+    if (pinned) must(os::pin_this_thread(cpu));
+  };
+  Hop asked(arguments.mode == "poll");
+  Hop relayed(arguments.mode != "sleep");
+  Hop served(arguments.mode != "sleep");
+  Hop answered(arguments.mode == "poll");
+  const std::jthread server([&] {
+    place(arguments.server_cpu);
+    for (std::uint64_t number = 0; number != kStop;) served.send(number = relayed.receive());
+  });
+  const std::jthread relay([&] {
+    place(arguments.client_cpu);
+    for (std::uint64_t number = 0; number != kStop;) {
+      relayed.send(asked.receive());
+      answered.send(number = served.receive());
+    }
+  });
+  place(arguments.client_cpu);
+  measure(arguments.duration, [&, count = std::uint64_t{0}]() mutable {
+    asked.send(++count);
+    return answered.receive();
+  });
+  asked.send(kStop);
+}
+
+}  // namespace
+}  // namespace farblock::bench
+
+int main(int argc, char** argv) {
+  farblock::bench::measure_relay({argc, argv, {"sleep", "poll", "pinned"}});
+}
