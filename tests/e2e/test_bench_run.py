@@ -93,3 +93,14 @@ def test_an_unknown_case_is_wrong_usage(lab: Lab) -> None:
 
 def test_a_plot_of_no_curve_is_wrong_usage(lab: Lab) -> None:
     assert "curve-*" in lab.run_program(RUN, "--plot", "out.svg", "shm-read", status=2).stderr
+
+
+@pytest.mark.slow
+def test_busy_and_paced_cases_give_processor_time_and_p99_for_both_sides(lab: Lab) -> None:
+    done = run_briefly(lab, "busy-all-tcp-32", "paced-tcp-1000")
+    assert done.returncode in (0, 3), done.stdout + done.stderr
+    assert len(results(lab)) == 2
+    for case in results(lab).values():
+        for side in ("farblock", "qemu-storage-daemon on nbdkit"):
+            (sample,) = case["samples"][side]
+            assert sample["p99, us"] > 0 and sample["daemons, % of a core"] > 0
