@@ -55,6 +55,7 @@ Both take these options.
 *--listen* _ADDRESS_
 	Where to listen; repeatable (tcp://127.0.0.1:7420). Anywhere but on loopback
 	and shm, it needs a key or *--insecure*. No rdma address counts as loopback.
+	With neither, loopback admits only the target's own user and root.
 
 *--volume* _NAME_=_SPEC_
 	A volume to serve; repeatable. _SPEC_ is *ram:*_SIZE_, *file:*_PATH_ or
@@ -67,7 +68,7 @@ Both take these options.
 	the file's, without its ending.
 
 *--insecure*
-	With no key, let in everyone who can reach an address.
+	With no key, let in everyone who can reach an address, other local users too.
 
 ## farblock bridge
 
