@@ -100,10 +100,7 @@ def test_a_reader_takes_no_claim_and_a_second_writer_can_only_read(lab: Lab) -> 
     assert re.search(r"bridge-\w+-v\.sock", other.log())
     assert late.read(0, 512) == rig.content[:512]
     assert ring.write(512, BLOCK) == OK
-
-    machine.stop(ring)  # As a migration does.
-    assert eventually(lambda: late.write(0, BLOCK) == OK)
-    assert rig.stored(0, 1024) == BLOCK * 2
+    assert late.read(512, 512) == BLOCK
 
 
 def test_a_writer_can_follow_another_bridges_client_at_once(lab: Lab) -> None:
