@@ -109,6 +109,9 @@ struct EndpointOptions {
   std::chrono::milliseconds keep_alive{0};
   /// How much of the peer's messages may wait here for a receive. Past that, its sends wait.
   std::uint32_t unexpected_bytes = 256 * 1024;
+  /// An operation on a withdrawn region ends the connection too, so that nothing succeeds after
+  /// any failure. That holds for both ends if either asks for it.
+  bool end_on_any_failure = false;
 };
 
 struct ConnectOptions {

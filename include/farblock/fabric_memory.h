@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -118,6 +119,10 @@ struct RegionOptions {
   std::uint64_t fd_offset_bytes = 0;
   /// Allows persistent flushes. Needs `fd`, of a file on stable storage.
   bool persistent = false;
+  /// Set it to false for memory whose pages someone may take away, as a balloon does to a guest's.
+  /// A device that has pinned such a page goes on using the old one. So where the provider would
+  /// have to pin the memory, it is refused with kUnsupported.
+  bool may_pin = true;
 };
 
 struct DomainOptions {
@@ -128,6 +133,15 @@ struct DomainOptions {
   /// `rdma`: a worker's endpoints share one pool of receive buffers.
   bool shared_receive_queue = false;
   LogCallback log;
+  /// `rdma`, but not iWARP: how long the device waits before it sends a lost packet again. It is
+  /// rounded up to 4.096 µs times a power of two. Seven such waits in a row end the connection.
+  /// Empty: 67 ms.
+  std::optional<std::chrono::milliseconds> ack_timeout;
+  /// `rdma`: lets the device write to the domain's regions out of order, which is faster on some
+  /// machines. A completion or a message still proves that all earlier data is there, but two
+  /// writes to one place may swap. So leave it off where regions take atomic writes. A Disk turns
+  /// it on.
+  bool relaxed_ordering = false;
 };
 
 /// One provider, and the regions that its workers' peers can reach. Copies name the same domain.
@@ -141,6 +155,10 @@ class Domain {
 
   /// "shm", "tcp", "rdma" or "ucx".
   [[nodiscard]] std::string_view scheme() const;
+  /// Whether its workers open TCP ports through which anyone, with or without a key, can read this
+  /// process's memory or crash it. Only `ucx` does, where it has no RDMA device. Opening a domain
+  /// opens no port yet.
+  [[nodiscard]] bool exposes_memory() const;
 
   /// New zeroed memory, of the kind that is fastest on this provider.
   [[nodiscard]] Result<Region> allocate(std::size_t size_bytes,

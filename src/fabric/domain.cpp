@@ -135,6 +135,7 @@ Result<Domain> open_client_domain(std::string_view address, DomainOptions option
 }
 
 std::string_view Domain::scheme() const { return state_->scheme; }
+bool Domain::exposes_memory() const { return state_->provider->exposes_memory(); }
 
 Result<Region> Domain::allocate(std::size_t size_bytes, Access access) const {
   FARBLOCK_TRY(check_size(size_bytes));

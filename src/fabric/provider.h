@@ -49,6 +49,9 @@ class Registration {
   bool bypasses_page_tables = false;
   /// Set by the core; see fabric/late_reads.h.
   bool allows_late_reads = false;
+  /// revoke() breaks the links that go on using the region, as a device does with a stale key. The
+  /// core then calls it only when the peers have dropped their keys, or have had time to.
+  bool revoke_breaks_links = false;
 };
 
 namespace detail {
@@ -115,6 +118,8 @@ enum class Posted : std::uint8_t {
   kDone,     ///< Taken, and its buffers are free (a read's is filled). No on_done() follows.
   kPending,  ///< Taken. on_done() follows, with no further post needed, unless the link ends.
   kBusy,     ///< Not taken. on_writable() follows, unless the link ends.
+  /// Of a read or write: not taken, since the peer has withdrawn the region. The link goes on.
+  kWithdrawn,
 };
 
 struct LinkLimits {
@@ -126,6 +131,8 @@ struct LinkLimits {
   bool one_sided = false;
   /// Whether both ends can carry an immediate with a write.
   bool immediates = false;
+  /// Whether writes of the same bytes land in posting order.
+  bool ordered_writes = false;
 };
 
 /// The core's side of a link. A provider calls it only from ProviderWorker::poll(), with one
@@ -171,6 +178,8 @@ class Link {
   [[nodiscard]] virtual LinkLimits limits() const = 0;
   /// Such as "192.0.2.1:40312" or "process 812".
   [[nodiscard]] virtual std::string peer_name() const = 0;
+  /// Our end's IP address and port, if it has one. Asked once the first frame has arrived.
+  [[nodiscard]] virtual std::optional<os::IpAddress> local_address() const { return std::nullopt; }
 
   /// True: with a gate, the link has it passed before it is established, and fails otherwise.
   /// False: the core does that, in frames.
@@ -195,6 +204,10 @@ class Link {
                                                         Access /*access*/) {
     return std::unique_ptr<Import>();
   }
+
+  /// Memory that its work borrows may have been freed: from now on the processor must not touch
+  /// any, not in close() either, which follows. It may come from inside any of the sink's calls.
+  virtual void drop_work() {}
 
   /// Ends the link at once; unsent work may be lost. The only call to the sink after this is
   /// on_drained(), which comes with no help from a peer that is gone. No Import is held.
@@ -229,6 +242,7 @@ class ProviderWorker {
   /// `on_incoming` is called from poll(), and adopts nothing until poll() has returned.
   virtual Result<std::unique_ptr<ProviderListener>> listen(const Place& place,
                                                            OnIncoming on_incoming) = 0;
+  /// `source` is the address to connect from. If its port is 0, any port will do.
   virtual Result<std::unique_ptr<Link>> connect(const Place& place,
                                                 const std::optional<os::IpAddress>& source,
                                                 LinkSink& sink) = 0;
@@ -253,9 +267,12 @@ class ProviderWorker {
   [[nodiscard]] virtual TimePoint now() const { return os::coarse_now(); }
 
   Counters counters;
+  /// The core that will poll it, if that is known and another thread sets it up. Set by the core.
+  std::optional<unsigned> cpu;
 };
 
-/// Thread: any. Outlives its workers and registrations.
+/// Thread: any. Outlives its workers and registrations. In a child of fork(), the core neither
+/// calls nor destroys anything that the parent's provider made.
 class ProviderDomain {
  public:
   virtual ~ProviderDomain() = default;
@@ -265,6 +282,8 @@ class ProviderDomain {
                                                                 const RegionOptions& options) = 0;
   /// Whether memory for peers should be allocated with a descriptor.
   [[nodiscard]] virtual bool shares_descriptors() const { return false; }
+  /// See Domain::exposes_memory().
+  [[nodiscard]] virtual bool exposes_memory() const { return false; }
 };
 
 /// What `farblock doctor` says of a provider.

@@ -11,6 +11,7 @@
 #include <system_error>
 
 #include "os/error.h"
+#include "os/fork.h"
 
 namespace farblock::os {
 namespace {
@@ -145,8 +146,7 @@ void Mailbox::close() { take_all(true); }
 
 Result<> run_in_background(Task task) {
   // Never destroyed: its threads may still be blocked when the process exits.
-  static auto* const pool = new BackgroundPool;
-  return pool->run(std::move(task));
+  return per_process<BackgroundPool>().run(std::move(task));
 }
 
 }  // namespace farblock::os

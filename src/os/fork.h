@@ -1,0 +1,72 @@
+// Telling a child of fork() from its parent, whose connections and threads it must leave alone.
+//
+// All of this rests on pthread_atfork(), so it does not see a raw clone() or _Fork().
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+
+#include "farblock/result.h"
+
+namespace farblock::os {
+
+/// Remembers the process that it was made in. Asking makes no system call. Thread: any.
+class ProcessMark {
+ public:
+  /// Whether this is a child of that process.
+  [[nodiscard]] bool inherited() const { return forks_then_ != forks; }
+
+ private:
+  friend class ForkHook;
+  static std::uint32_t forks_so_far();
+
+  static inline std::uint32_t forks = 0;  // Changes only in a child, while it has one thread.
+  std::uint32_t forks_then_ = forks_so_far();
+};
+
+/// The error for a child's call on its parent's `object`, such as "Disk".
+Error inherited_error(const char* object);
+
+/// While it exists, fork() runs `in_child` in the child. That may do what a signal handler may.
+/// Thread: any. Making and destroying one takes a process-wide lock.
+class ForkHook {
+ public:
+  explicit ForkHook(std::function<void()> in_child);
+  ForkHook(const ForkHook&) = delete;
+  ForkHook& operator=(const ForkHook&) = delete;
+  ~ForkHook();
+
+ private:
+  friend class ProcessMark;
+  static void install();
+  static void run_all();
+
+  std::function<void()> in_child_;
+  ForkHook* next_ = nullptr;
+  ForkHook** link_ = nullptr;  // What points to it. Null once it has run.
+};
+
+/// Keeps children from holding `socket` open, which would hide its end from the peer. There its
+/// number stands for a placeholder. Destroy the hook before closing the socket.
+std::function<void()> close_in_child(int socket);
+
+/// The process's one T, which is never destroyed. A child makes its own, since its parent's may be
+/// locked, or count on threads that are gone.
+template <typename T>
+T& per_process() {
+  struct Marked {
+    ProcessMark mark;
+    T value;
+    Marked* parents;  // Kept reachable, for leak checkers.
+  };
+  static std::atomic<Marked*> present{nullptr};
+  Marked* found = present.load(std::memory_order_acquire);
+  if (found != nullptr && !found->mark.inherited()) return found->value;
+  auto* const made = new Marked{{}, {}, found};
+  if (present.compare_exchange_strong(found, made)) return made->value;
+  delete made;
+  return found->value;
+}
+
+}  // namespace farblock::os
