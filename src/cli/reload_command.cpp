@@ -14,6 +14,7 @@ constexpr Duration kReloadWithin = std::chrono::seconds(90);
 
 struct ReloadFlags {
   std::string which;
+  bool force = false;
   std::chrono::milliseconds timeout = std::chrono::seconds(5);
 };
 
@@ -62,7 +63,8 @@ Result<> reload_daemons(const ReloadFlags& flags) {
   }
   if (chosen.empty() && failed.empty()) return nothing_to_reload(flags.which, found);
 
-  const auto answers = service::ask_daemons(chosen, service::kAskReload, kReloadWithin);
+  const auto answers = service::ask_daemons(
+      chosen, flags.force ? service::kAskForcedReload : service::kAskReload, kReloadWithin);
   for (std::size_t i = 0; i < answers.size(); ++i) {
     if (answers[i]) {
       print_out("{}: {}\n", daemon_title(chosen[i]),
@@ -83,6 +85,7 @@ void add_reload(Command program) {
   auto& flags = command.keep<ReloadFlags>();
   command.text("DAEMON", flags.which, "PID|FILE",
                "Only the one with this process id or configuration file");
+  command.flag("--force", flags.force, "Also remove RAM volumes that hold data or are in use");
   command.seconds("--timeout", flags.timeout, "How long to wait for a sign of life (5)");
   command.footer("A daemon whose file is wrong stays as it was, and the exit status is 1.");
   command.run([&flags] { return reload_daemons(flags); });

@@ -63,6 +63,7 @@ void print_volume(const Json& volume) {
                             format_size(volume["size_bytes"].count()),
                             volume["read_only"].is_true() ? ", read-only" : "",
                             volume["shared"].is_true() ? ", shared" : ""));
+  print_fact("cause", volume["error"].text());
   if (const Json claim = volume["claim"]; !claim.is_null()) {
     print_fact("claim", fmt::format("{}{}, generation {}{}", claim["initiator"].text(),
                                     clause(", key ", claim["key"]), claim["generation"].count(),

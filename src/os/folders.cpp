@@ -33,6 +33,17 @@ Result<std::string> ensure(const std::string& path, const char* remedy) {
   return path;
 }
 
+// In a folder that everyone can write, another user may have made it first.
+Result<std::string> ensure_own(const char* parent, const char* remedy) {
+  auto path = ensure(fmt::format("{}/farblock-{}", parent, geteuid()), remedy);
+  struct stat status {};
+  if (path && (lstat(path->c_str(), &status) != 0 || !S_ISDIR(status.st_mode) ||
+               status.st_uid != geteuid() || (status.st_mode & (S_IWGRP | S_IWOTH)) != 0)) {
+    return fail(Errc::kAccessDenied, "others control {}; remove it, or set {}", *path, remedy);
+  }
+  return path;
+}
+
 }  // namespace
 
 Result<std::string> runtime_folder() {
@@ -40,13 +51,7 @@ Result<std::string> runtime_folder() {
     return ensure(first_of(*list), "RUNTIME_DIRECTORY");
   if (const auto base = variable("XDG_RUNTIME_DIR"))
     return ensure(*base + "/farblock", "XDG_RUNTIME_DIR");
-  auto path = ensure(fmt::format("/tmp/farblock-{}", geteuid()), "XDG_RUNTIME_DIR");
-  struct stat status {};
-  if (path && (lstat(path->c_str(), &status) != 0 || !S_ISDIR(status.st_mode) ||
-               status.st_uid != geteuid() || (status.st_mode & (S_IWGRP | S_IWOTH)) != 0)) {
-    return fail(Errc::kAccessDenied, "others control {}; remove it, or set XDG_RUNTIME_DIR", *path);
-  }
-  return path;
+  return ensure_own("/tmp", "XDG_RUNTIME_DIR");
 }
 
 Result<std::string> channel_socket(const std::string& name) {
@@ -69,5 +74,7 @@ Result<std::string> state_folder() {
     return ensure(*home + "/.local/state/farblock", "XDG_STATE_HOME");
   return fail(Errc::kNotFound, "there is no folder for state; set HOME or XDG_STATE_HOME");
 }
+
+Result<std::string> fallback_state_folder() { return ensure_own("/var/tmp", "XDG_STATE_HOME"); }
 
 }  // namespace farblock::os

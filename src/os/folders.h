@@ -16,5 +16,7 @@ Result<std::string> channel_socket(const std::string& name);
 
 /// $STATE_DIRECTORY, $XDG_STATE_HOME/farblock or ~/.local/state/farblock; made if it is missing.
 Result<std::string> state_folder();
+/// For where that fails: /var/tmp/farblock-UID; made if it is missing.
+Result<std::string> fallback_state_folder();
 
 }  // namespace farblock::os

@@ -34,7 +34,9 @@ class AdminDesk {
   Json answer(std::string_view request) {
     if (request == kAskConfigFile) return introduce();
     if (request == kAskStatus) return status();
-    if (request == kAskReload) return reload();
+    if (request == kAskReload) return reload(settings_.reload);
+    if (request == kAskForcedReload && settings_.forced_reload)
+      return reload(settings_.forced_reload);
     return Json::object({{"error", "it does not know this request; restart it after an upgrade"}});
   }
 
@@ -58,12 +60,12 @@ class AdminDesk {
     return entry;
   }
 
-  Json reload() {
+  Json reload(const std::function<Result<std::string>()>& run) {
     if (settings_.config_file.empty()) {
       return Json::object({{"error", "it has no configuration file; start it with --config"}});
     }
     const std::lock_guard lock(reloading_);
-    const Result<std::string> changes = settings_.reload();
+    const Result<std::string> changes = run();
     if (!changes) return Json::object({{"error", changes.error().message}});
     return Json::object({{"changes", *changes}});
   }

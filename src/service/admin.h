@@ -18,6 +18,8 @@ struct AdminSettings {
   /// Reads the file again, and says in one line what changed. It may block, and it logs its own
   /// result. Thread: the admin socket's own, one call at a time, maybe beside a call of `status`.
   std::function<Result<std::string>()> reload;
+  /// The same, for `farblock reload --force`.
+  std::function<Result<std::string>()> forced_reload;
   LogCallback log;
 };
 

@@ -19,6 +19,8 @@ inline constexpr std::string_view kAskConfigFile = "config";
 inline constexpr std::string_view kAskStatus = "status";
 /// The answer has "changes".
 inline constexpr std::string_view kAskReload = "reload";
+/// The same, and it may destroy data.
+inline constexpr std::string_view kAskForcedReload = "reload force";
 
 /// Asks all at once; one result for each, in their order, within `timeout`.
 /// Errors: kRefused if the daemon has gone meanwhile; kTimedOut; kIo with its own words.

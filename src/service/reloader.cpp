@@ -28,6 +28,7 @@ Result<std::string> in_one_line(const Result<Changes>& changes) {
   std::vector<std::string> parts = changes->failures;
   if (!changes->made.empty()) parts.push_back(join(changes->made, ", "));
   if (parts.empty()) parts.emplace_back("nothing changed");
+  parts.insert(parts.end(), changes->advice.begin(), changes->advice.end());
   if (!changes->needing_restart.empty()) {
     parts.push_back("unchanged until a restart: " + join(changes->needing_restart, ", "));
   }
@@ -55,14 +56,14 @@ Result<std::unique_ptr<Reloader>> Reloader::start(Reload reload, LogCallback sin
   return reloader;
 }
 
-Result<std::string> Reloader::run() {
+Result<std::string> Reloader::run(bool force) {
   const std::lock_guard lock(running_);
   if (stop_.stop_requested()) return fail(Errc::kCancelled, "not reloaded: it is stopping");
   announce_reload();
-  const Result<Changes> changes = reload_(stop_.get_token());
+  const Result<Changes> changes = reload_({stop_.get_token(), force});
   Result<std::string> line = in_one_line(changes);
   if (line) {
-    const bool whole = changes->needing_restart.empty();
+    const bool whole = changes->needing_restart.empty() && changes->advice.empty();
     log(sink_, whole ? LogLevel::kInfo : LogLevel::kWarning, "reloaded: {}", *line);
   } else {
     log(sink_, LogLevel::kError, "{}", line.error().message);

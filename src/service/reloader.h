@@ -18,14 +18,20 @@ namespace farblock::service {
 struct Changes {
   std::vector<std::string> made;
   std::vector<std::string> needing_restart;
+  std::vector<std::string> advice;    ///< On what neither a reload nor a restart does.
   std::vector<std::string> failures;  ///< After the point where it could still turn back.
 
   /// Notes `what` as made, or with the cause as failed.
   void note(const std::string& what, const Result<>& outcome = {});
 };
 
-/// After an error nothing has changed. It gives up waiting when the daemon is to stop.
-using Reload = std::function<Result<Changes>(const std::stop_token&)>;
+struct ReloadRequest {
+  std::stop_token stop;  ///< The daemon is to stop, so give up waiting.
+  bool force = false;    ///< Data may be destroyed.
+};
+
+/// After an error nothing has changed.
+using Reload = std::function<Result<Changes>(const ReloadRequest&)>;
 
 /// Thread: any.
 class Reloader {
@@ -36,8 +42,8 @@ class Reloader {
   ~Reloader() { cancel(); }
 
   /// Reloads, logs the outcome, and gives it in one line.
-  Result<std::string> run();
-  /// Has its own thread call run().
+  Result<std::string> run(bool force = false);
+  /// Has its own thread call run(), without force.
   void ask();
   /// Cuts the reload under way short, and refuses later ones.
   void cancel() { stop_.request_stop(); }

@@ -3,10 +3,6 @@
 
 namespace farblock::service {
 
-StatusSource status_of(target::Target& target) {
-  return [&target] { return Snapshot{os::now(), target.status()}; };
-}
-
 StatusSource status_of(bridge::Bridge& bridge) {
   return [&bridge] { return Snapshot{os::now(), bridge.status()}; };
 }

@@ -20,7 +20,6 @@ struct Snapshot {
 using StatusSource = std::function<Snapshot()>;
 
 /// The daemon must outlive the result and its copies.
-StatusSource status_of(target::Target& target);
 StatusSource status_of(bridge::Bridge& bridge);
 
 /// The word for an Errc's number in JSON and in metrics, such as "no_space"; empty if it is no

@@ -118,6 +118,7 @@ void add_daemon(Json& entry, const target::Status& before, const target::Status&
     const auto earlier = earlier_counts(before.volumes, volume, &target::VolumeStatus::name);
     volumes.push(Json::object({{"name", volume.name},
                                {"state", volume.state},
+                               {"error", text_or_null(volume.cause)},
                                {"size_bytes", volume.size_bytes},
                                {"block_size_bytes", volume.block_size_bytes},
                                {"read_only", volume.read_only},

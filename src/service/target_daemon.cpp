@@ -6,6 +6,7 @@
 #include "service/flags.h"
 #include "service/keys.h"
 #include "service/lifecycle.h"
+#include "service/volume_conflicts.h"
 #include "service/volume_set.h"
 #include "service/volume_settings.h"
 
@@ -13,10 +14,13 @@ namespace farblock::service {
 namespace {
 
 std::string find_state_folder(const LogCallback& sink) {
-  const auto folder = os::state_folder();
+  auto folder = os::state_folder();
   if (!folder) {
-    log(sink, LogLevel::kWarning,
-        "writers' generations and failed syncs will be forgotten at a restart: {}",
+    log(sink, LogLevel::kWarning, "{}", folder.error().message);
+    folder = os::fallback_state_folder();
+  }
+  if (!folder) {
+    log(sink, LogLevel::kWarning, "volumes and their writers will be forgotten at a restart: {}",
         folder.error().message);
     return "";
   }
@@ -40,11 +44,12 @@ void log_listeners(const TargetSettings& settings, const std::vector<std::string
 
 Result<std::unique_ptr<target::Target>> start_target(const TargetSettings& settings, bool has_file,
                                                      VolumeSet& volumes, const LogCallback& sink) {
-  auto opened = volumes.open(settings);
-  FARBLOCK_TRY(opened);
   const auto persists = [](const auto& volume) { return volume.spec.kind != volume::Kind::kRam; };
   // A reload may bring the first volume that has state.
   const bool has_state = has_file || std::ranges::any_of(settings.volumes, persists);
+  const std::string state_folder = has_state ? find_state_folder(sink) : "";
+  auto opened = volumes.open(settings, state_folder);
+  FARBLOCK_TRY(opened);
   target::Settings resolved{.listen = settings.listen,
                             .volumes = std::move(*opened),
                             .access = settings.access,
@@ -52,7 +57,7 @@ Result<std::unique_ptr<target::Target>> start_target(const TargetSettings& setti
                             .cpus = settings.process.cpus,
                             .busy_poll = settings.process.busy_poll,
                             .fabric = settings.process.fabric,
-                            .state_folder = has_state ? find_state_folder(sink) : "",
+                            .state_folder = state_folder,
                             .log = sink};
   hold_stop_signals();
   return target::Target::start(std::move(resolved));
@@ -68,10 +73,10 @@ Result<> serve_target(const Invocation& invocation, const TargetSettings& settin
   log_listeners(settings, target->addresses(), sink);
   FARBLOCK_TRY(volumes.attach(*target));
 
-  const auto reload = [&](const std::stop_token& stop) -> Result<Changes> {
+  const auto reload = [&](const ReloadRequest& request) -> Result<Changes> {
     const auto wanted = load_target(invocation);
     FARBLOCK_TRY(wanted);
-    auto changes = volumes.update(*wanted, stop);
+    auto changes = volumes.update(*wanted, request);
     FARBLOCK_TRY(changes);
     for (std::string& key : needing_restart(settings.process, wanted->process)) {
       changes->needing_restart.push_back(std::move(key));
@@ -82,8 +87,9 @@ Result<> serve_target(const Invocation& invocation, const TargetSettings& settin
     volumes.release();
     return target->stop(limit);
   };
-  return serve({"target", target->addresses(), status_of(*target), reload, stop}, invocation,
-               settings.process, sink);
+  const auto status = [&] { return Snapshot{os::now(), volumes.status()}; };
+  return serve({"target", target->addresses(), status, reload, stop}, invocation, settings.process,
+               sink);
 }
 
 }  // namespace
@@ -91,9 +97,10 @@ Result<> serve_target(const Invocation& invocation, const TargetSettings& settin
 Result<> run_target(const Invocation& invocation) {
   const auto settings = load_target(invocation);
   FARBLOCK_TRY(settings);
+  FARBLOCK_TRY(check_together(settings->volumes));
   if (invocation.check_only) {
     for (const VolumeSettings& volume : settings->volumes) FARBLOCK_TRY(check_files(volume));
-    return {};
+    return check_files_differ(settings->volumes);
   }
   Result<> served = serve_target(invocation, *settings);
   if (VolumeOpening::threads_may_linger()) skip_destructors_at_exit();

@@ -1,19 +1,16 @@
 // Runs volume::open() in the background.
 #include "service/volume_opening.h"
 
-#include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <array>
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
 
-#include "os/disk_image.h"
-#include "os/fd.h"
 #include "os/thread.h"
 #include "os/units.h"
+#include "target/state_file.h"
 
 namespace farblock::service {
 namespace {
@@ -21,22 +18,21 @@ namespace {
 std::atomic<unsigned> attempts_under_way{0};
 std::atomic<bool> ceph_was_loaded{false};
 
-// Closing this second descriptor leaves the volume's locks, which belong to its own, alone.
-void warn_of_image(const VolumeSettings& settings, const LogCallback& sink) {
-  const std::string& path = settings.spec.path;
-  const os::Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
-  std::array<char, os::kImageSignatureBytes> start{};
-  if (!file || pread(file.get(), start.data(), start.size(), 0) <= 0) return;
-  const char* const format = os::image_format({start.data(), start.size()});
-  if (format == nullptr) return;
-  log(sink, LogLevel::kWarning, "volume {}: {} is a {} image and is served as it is, {}",
-      settings.name, path, format, os::how_to_convert(format, path));
+// The target reads it again; here a damaged one is the trouble of this volume alone.
+Result<> prepare_state_file(const volume::Volume& volume, const std::string& state_folder) {
+  const volume::Info& info = volume.info();
+  if (state_folder.empty() || info.read_only) return {};
+  target::StateFile file(target::state_path(state_folder, info.identity));
+  FARBLOCK_TRY(file.load());
+  file.reserve();
+  return {};
 }
 
 }  // namespace
 
 struct VolumeOpening::State {
   VolumeSettings settings;
+  std::string state_folder;
   std::mutex mutex;
   std::condition_variable_any ended;
   std::optional<Opened> outcome;
@@ -47,9 +43,12 @@ struct VolumeOpening::State {
     struct stat status {};
     const bool missing = spec.kind == volume::Kind::kFile &&
                          lstat(spec.path.c_str(), &status) != 0 && errno == ENOENT;
-    Opened opened = volume::open(spec, sink);
-    if (opened) warn_of_image(settings, sink);
+    Opened opened = volume::open(spec, sink, {state_folder, settings.name});
     const bool made = missing && opened.has_value();
+    if (opened && spec.kind == volume::Kind::kFile) {
+      const Result<> prepared = prepare_state_file(**opened, state_folder);
+      if (!prepared) opened = fail(prepared.error());
+    }
     end(std::move(opened), made);
   }
 
@@ -62,10 +61,12 @@ struct VolumeOpening::State {
   }
 };
 
-VolumeOpening::VolumeOpening(VolumeSettings settings, const LogCallback& sink)
+VolumeOpening::VolumeOpening(VolumeSettings settings, std::string state_folder,
+                             const LogCallback& sink)
     : state_(std::make_shared<State>()) {
   if (settings.spec.kind == volume::Kind::kRbd) ceph_was_loaded = true;
   state_->settings = std::move(settings);
+  state_->state_folder = std::move(state_folder);
   ++attempts_under_way;
   // Not the shared pool: many clusters that do not answer would fill it.
   auto thread = os::start_thread("fb-open", [state = state_, sink] { state->run(sink); });
@@ -73,6 +74,10 @@ VolumeOpening::VolumeOpening(VolumeSettings settings, const LogCallback& sink)
 }
 
 const VolumeSettings& VolumeOpening::settings() const { return state_->settings; }
+
+VolumeOpening VolumeOpening::again(const LogCallback& sink) const {
+  return {state_->settings, state_->state_folder, sink};
+}
 
 std::optional<Opened> VolumeOpening::take(TimePoint deadline, const std::stop_token& stop) {
   std::unique_lock lock(state_->mutex);

@@ -13,13 +13,14 @@ namespace farblock::service {
 
 using Opened = Result<std::shared_ptr<volume::Volume>>;
 
-/// One attempt, which warns of a file that is no raw disk. Nobody has to wait for it: a volume that
-/// nobody takes is closed again.
+/// One attempt. Nobody has to wait for it: a volume that nobody takes is closed again.
 class VolumeOpening {
  public:
-  VolumeOpening(VolumeSettings settings, const LogCallback& sink);
+  VolumeOpening(VolumeSettings settings, std::string state_folder, const LogCallback& sink);
 
   [[nodiscard]] const VolumeSettings& settings() const;
+  /// Starts another attempt at the same volume.
+  [[nodiscard]] VolumeOpening again(const LogCallback& sink) const;
 
   /// Hands the outcome over, once. Nothing if the deadline or a stop comes first.
   std::optional<Opened> take(TimePoint deadline, const std::stop_token& stop = {});

@@ -68,6 +68,8 @@ struct VolumeDraft {
                                     {"direct", ""},
                                     {"read-only", ""},
                                     {"shared", ""},
+                                    {"format", "FORMAT"},
+                                    {"id", "TEXT"},
                                     {"conf", "PATH"},
                                     {"user", "NAME"},
                                     {"keyring", "PATH"},

@@ -14,8 +14,30 @@ constexpr Duration kSlowestRetry = std::chrono::seconds(15);
 
 }  // namespace
 
+void VolumeSlot::hold(const std::shared_ptr<volume::Volume>& volume) {
+  const std::lock_guard lock(mutex_);
+  volume_ = volume;
+  open_ = true;
+}
+
+std::optional<volume::Volume::Damage> VolumeSlot::damage() const {
+  const std::lock_guard lock(mutex_);
+  const auto volume = volume_.lock();
+  return volume ? volume->damage() : std::nullopt;
+}
+
+void VolumeSlot::amend(target::VolumeStatus& status) const {
+  if (const auto damaged = damage()) {
+    status.state = "failed";
+    status.cause = damaged->cause;
+  } else if (status.state == "opening" && failed_to_open_ &&
+             settings_.spec.kind != volume::Kind::kRbd) {
+    status.state = "failed";
+  }
+}
+
 void VolumeSlot::postpone(VolumeOpening attempt, std::optional<Opened> outcome) {
-  open_ = false;
+  failed_to_open_ = outcome.has_value();
   attempt_ = std::move(attempt);
   outcome_ = std::move(outcome);
 }
@@ -41,13 +63,14 @@ void VolumeSlot::retry(target::Target& target, const LogCallback& sink) {
     const std::string why = without_keys(added.error().message);
     if (std::exchange(logged, why) != why) {
       static_cast<void>(target.add_volume({.name = settings_.name, .why_not_open = why}));
+      failed_to_open_ = true;
       log(sink, LogLevel::kError, "volume {} is not served, and will be tried again: {}",
           settings_.name, why);
     }
     // Its outcome is gone, so this is a sleep that a stop cuts short.
     static_cast<void>(attempt_->take(os::now() + pause, stop_.get_token()));
     if (stop_.stop_requested()) return;
-    attempt_.emplace(settings_, sink);
+    attempt_ = attempt_->again(sink);
   }
 }
 
@@ -55,7 +78,7 @@ Result<> VolumeSlot::hand_over(const Opened& opened, target::Target& target,
                                const LogCallback& sink) {
   FARBLOCK_TRY(opened);
   FARBLOCK_TRY(target.add_volume({settings_.name, *opened}));
-  open_ = true;
+  hold(*opened);
   log_volume(settings_, **opened, sink);
   return {};
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <mutex>
 #include <optional>
 #include <stop_token>
 #include <thread>
@@ -21,6 +22,13 @@ class VolumeSlot {
   [[nodiscard]] const VolumeSettings& settings() const { return settings_; }
   [[nodiscard]] bool is_open() const { return open_; }
 
+  /// It is open, and the target has it.
+  void hold(const std::shared_ptr<volume::Volume>& volume);
+  /// Thread: any.
+  [[nodiscard]] std::optional<volume::Volume::Damage> damage() const;
+  /// Has `status` say so if the volume has failed, which the target does not know. Thread: any.
+  void amend(target::VolumeStatus& status) const;
+
   /// It is not open: `attempt` is under way, or has ended with `outcome`.
   void postpone(VolumeOpening attempt, std::optional<Opened> outcome);
 
@@ -32,7 +40,10 @@ class VolumeSlot {
   Result<> hand_over(const Opened& opened, target::Target& target, const LogCallback& sink);
 
   const VolumeSettings settings_;
-  std::atomic<bool> open_ = true;
+  std::atomic<bool> open_ = false;
+  std::atomic<bool> failed_to_open_ = false;
+  mutable std::mutex mutex_;
+  std::weak_ptr<volume::Volume> volume_;  // Guarded by `mutex_`.
   std::stop_source stop_;
   // These two are the thread's, once it runs.
   std::optional<VolumeOpening> attempt_;

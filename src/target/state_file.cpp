@@ -13,6 +13,7 @@
 #include "os/error.h"
 #include "os/fd.h"
 #include "os/random.h"
+#include "os/small_file.h"
 
 namespace farblock::target {
 namespace {
@@ -43,9 +44,9 @@ bool write_count(const os::Fd& file, Le64 failed_syncs) {
   return write_at(file, bytes_of(failed_syncs), offsetof(Record, failed_syncs));
 }
 
-// Padded to a sector, so that a later state fits the same space and a power cut cannot tear it.
+// Unless the names are very long, all that changes lies in one sector, which a power cut does not
+// tear.
 std::string content_of(const VolumeState& state) {
-  constexpr std::size_t kSectorBytes = 512;
   const Record record{kMagic,
                       kVersion,
                       static_cast<std::uint16_t>(state.claimed),
@@ -55,8 +56,7 @@ std::string content_of(const VolumeState& state) {
   const Le16 note_bytes = static_cast<std::uint16_t>(state.note.size());
   std::string content = std::string(text_of(bytes_of(record))) + state.holder +
                         std::string(text_of(bytes_of(note_bytes))) + state.note;
-  content.resize(round_up(content.size(), kSectorBytes));
-  return content;
+  return os::padded_to_a_block(std::move(content));
 }
 
 bool is_out_of_space() { return errno == ENOSPC || errno == EDQUOT; }
@@ -64,7 +64,7 @@ bool is_out_of_space() { return errno == ENOSPC || errno == EDQUOT; }
 // On failure it is not open, and errno says why.
 os::Fd write_draft(const std::string& path, const VolumeState& state) {
   const std::string content = content_of(state);
-  os::Fd file(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
+  os::Fd file = os::open_for_overwriting(path, O_TRUNC);
   if (!file || !write_at(file, bytes_of_text(content), 0) || fdatasync(file.get()) != 0) return {};
   return file;
 }
@@ -74,10 +74,6 @@ Failure cannot_write(const std::string& path) {
 }
 
 }  // namespace
-
-std::string state_path(const std::string& folder, std::uint64_t identity) {
-  return fmt::format("{}/volume-{:016x}", folder, identity);
-}
 
 Result<VolumeState> StateFile::load() const {
   const os::Fd file(open(path_.c_str(), O_RDONLY | O_CLOEXEC));

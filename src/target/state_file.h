@@ -6,6 +6,7 @@
 #include <string>
 
 #include "farblock/result.h"
+#include "volume/spec.h"
 
 namespace farblock::target {
 
@@ -19,8 +20,7 @@ struct VolumeState {
   bool operator==(const VolumeState&) const = default;
 };
 
-/// Where in `folder` the state of the volume with this identity is kept.
-std::string state_path(const std::string& folder, std::uint64_t identity);
+using volume::state_path;
 
 /// Thread: any, and one save() at a time. Every call blocks.
 class StateFile {

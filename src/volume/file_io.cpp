@@ -8,6 +8,9 @@
 #include <array>
 #include <cerrno>
 
+#include "os/bytes.h"
+#include "os/disk_image.h"
+#include "os/error.h"
 #include "os/mapping.h"
 #include "os/units.h"
 #include "volume/file.h"
@@ -26,14 +29,25 @@ int error_of(Call call) {
   return 0;
 }
 
-int move_all(int fd, Operation operation, std::span<const iovec> segments, std::uint64_t offset,
-             std::uint64_t length) {
+// The rest of a volume's last block, beyond the end of its file, reads as zeros.
+bool is_padding(const File& file, std::uint64_t offset, std::uint64_t end) {
+  return offset >= file.length_bytes() && end <= file.info().size_bytes;
+}
+
+int move_all(const File& file, Operation operation, std::span<const iovec> segments,
+             std::uint64_t offset, std::uint64_t length) {
   const auto move = operation == Operation::kRead ? preadv : pwritev;
   SegmentCursor cursor(segments);
   for (const std::uint64_t end = offset + length; offset < end;) {
     const std::span<const iovec> next = cursor.next();
-    const ssize_t moved = move(fd, next.data(), static_cast<int>(next.size()), offset);
+    const ssize_t moved = move(file.fd(), next.data(), static_cast<int>(next.size()), offset);
     if (moved < 0 && errno == EINTR) continue;
+    // Direct I/O may object to the odd offset before it finds the file's end.
+    const bool at_end = moved == 0 || (moved < 0 && errno == EINVAL);
+    if (at_end && operation == Operation::kRead && is_padding(file, offset, end)) {
+      cursor.fill_with_zeros(end - offset);
+      return 0;
+    }
     if (moved <= 0) return moved < 0 ? errno : ENODATA;
     cursor.skip(moved);
     offset += moved;
@@ -41,9 +55,10 @@ int move_all(int fd, Operation operation, std::span<const iovec> segments, std::
   return 0;
 }
 
-int move_all(int fd, Operation operation, std::span<std::byte> bytes, std::uint64_t offset) {
+int move_all(const File& file, Operation operation, std::span<std::byte> bytes,
+             std::uint64_t offset) {
   const iovec segment{bytes.data(), bytes.size()};
-  return move_all(fd, operation, {&segment, 1}, offset, bytes.size());
+  return move_all(file, operation, {&segment, 1}, offset, bytes.size());
 }
 
 // Calls `step(chunk, offset)` along the request's range, with this thread's page-aligned buffer.
@@ -89,12 +104,12 @@ bool File::is_aligned(const Request& request) const {
 int File::transfer(const Request& request) const {
   const Operation operation = request.operation;
   if (is_aligned(request)) {
-    return move_all(fd(), operation, request.segments, request.offset_bytes, request.length_bytes);
+    return move_all(*this, operation, request.segments, request.offset_bytes, request.length_bytes);
   }
   SegmentCursor cursor(request.segments);
   return in_chunks(request, [&](std::span<std::byte> chunk, std::uint64_t offset) {
     if (operation == Operation::kWrite) cursor.copy_to(chunk);
-    const int error = move_all(fd(), operation, chunk, offset);
+    const int error = move_all(*this, operation, chunk, offset);
     if (operation == Operation::kRead && error == 0) cursor.fill_from(chunk);
     return error;
   });
@@ -122,12 +137,36 @@ int File::write_zeroes(const Request& request) const {
   if (!is_unsupported(error)) return error;
   return in_chunks(request, [&](std::span<std::byte> chunk, std::uint64_t offset) {
     if (offset == request.offset_bytes) std::memset(chunk.data(), 0, chunk.size());
-    return move_all(fd(), Operation::kWrite, chunk, offset);
+    return move_all(*this, Operation::kWrite, chunk, offset);
   });
 }
 
 int File::sync() const {
-  return error_of([&] { return fdatasync(fd()); });
+  const auto sync_through = [](int fd) { return error_of([fd] { return fdatasync(fd); }); };
+  if (!sync_fd_) return sync_through(fd());
+  // A remote filesystem may keep data or errors with the descriptor that wrote.
+  const int own = is_local_ ? 0 : sync_through(fd());
+  const int any = sync_through(sync_fd_.get());
+  return own != 0 ? own : any;
+}
+
+Result<const char*> File::read_format() const {
+  // Whole blocks, for direct I/O.
+  const std::uint64_t block_bytes = info_.block_size_bytes;
+  const auto read_at = [&](std::uint64_t offset) -> Result<std::string> {
+    const std::uint64_t start = round_down(offset, block_bytes);
+    std::string blocks(std::min(2 * block_bytes, info_.size_bytes - start), '\0');
+    const iovec segment{blocks.data(), blocks.size()};
+    const Request request{
+        .offset_bytes = start, .length_bytes = blocks.size(), .segments = {&segment, 1}};
+    if (const int error = transfer(request)) return fail(errno_error(error), "cannot read it");
+    return blocks.substr(offset - start, os::kImageSignatureBytes);
+  };
+  const auto start = read_at(0);
+  FARBLOCK_TRY(start);
+  const auto end = read_at(std::min(length_bytes_, info_.size_bytes) - os::kImageSignatureBytes);
+  FARBLOCK_TRY(end);
+  return os::image_format(*start, *end);
 }
 
 }  // namespace farblock::volume

@@ -11,11 +11,12 @@
 #include <thread>
 
 #include "os/bytes.h"
+#include "os/disk_image.h"
 #include "os/error.h"
 #include "os/random.h"
 #include "volume/file.h"
-#include "volume/identity.h"
 #include "volume/image_lock.h"
+#include "volume/kinds.h"
 
 namespace farblock::volume {
 namespace {
@@ -80,23 +81,27 @@ Result<> set_first_size(int fd, const std::string& path, std::uint64_t size_byte
   return {};
 }
 
-Result<std::uint64_t> usable_size(const Spec& spec, std::uint64_t size_bytes,
+Result<std::uint64_t> usable_size(const Spec& spec, std::uint64_t size_bytes, bool is_device,
                                   const LogCallback& sink) {
-  const std::uint64_t usable = round_down(size_bytes, spec.block_size_bytes);
-  if (usable == 0) {
+  if (size_bytes < spec.block_size_bytes) {
     return fail(Errc::kInvalidArgument,
                 "it holds {} bytes, less than one block of {} bytes; lengthen it with `truncate`",
                 size_bytes, spec.block_size_bytes);
   }
   if (spec.size_bytes && *spec.size_bytes != size_bytes) {
-    log(sink, LogLevel::kWarning, "{} exists and keeps its {} bytes; size={} is not applied",
-        spec.path, size_bytes, *spec.size_bytes);
+    log(sink, LogLevel::kWarning, "{} exists and keeps its {} bytes; size={} is not applied{}",
+        spec.path, size_bytes, *spec.size_bytes,
+        *spec.size_bytes > size_bytes ? "; grow it with `farblock resize`" : "");
   }
+  const std::uint64_t usable = is_device ? round_down(size_bytes, spec.block_size_bytes)
+                                         : round_up(size_bytes, spec.block_size_bytes);
   if (usable != size_bytes) {
-    log(sink, LogLevel::kWarning,
-        "{} holds {} bytes, which is not whole blocks of {}: only the first {} bytes are served; "
-        "lengthen it to {} to serve all",
-        spec.path, size_bytes, spec.block_size_bytes, usable, usable + spec.block_size_bytes);
+    log(sink, LogLevel::kWarning, "{} holds {} bytes, which is not whole blocks of {}: {}",
+        spec.path, size_bytes, spec.block_size_bytes,
+        is_device
+            ? fmt::format("only the first {} bytes are served; a smaller block-size serves all",
+                          usable)
+            : fmt::format("it is served as {} bytes, with zeros at the end", usable));
   }
   return usable;
 }
@@ -120,6 +125,25 @@ DirectRules direct_rules_of(int fd) {
 
 }  // namespace
 
+bool is_on_local_filesystem(int fd) {
+  constexpr long kZfs = 0x2fc12fc1;
+  constexpr long kBcachefs = 0xca451a4e;
+  struct statfs filesystem {};
+  if (fstatfs(fd, &filesystem) != 0) return false;
+  switch (filesystem.f_type) {
+    case EXT4_SUPER_MAGIC:
+    case XFS_SUPER_MAGIC:
+    case BTRFS_SUPER_MAGIC:
+    case F2FS_SUPER_MAGIC:
+    case kZfs:
+    case kBcachefs:
+    case OVERLAYFS_SUPER_MAGIC:
+    case TMPFS_MAGIC:
+    case RAMFS_MAGIC: return true;
+    default: return false;
+  }
+}
+
 Result<File> File::open(const Spec& spec, const LogCallback& log) {
   const bool existed = access(spec.path.c_str(), F_OK) == 0;
   auto fd = open_and_lock(spec);
@@ -141,6 +165,13 @@ Result<> File::examine(const Spec& spec, const LogCallback& log) {
   in_memory_ =
       !is_device_ && (filesystem.f_type == TMPFS_MAGIC || filesystem.f_type == RAMFS_MAGIC);
   on_fuse_ = !is_device_ && filesystem.f_type == FUSE_SUPER_MAGIC;
+  is_local_ = !is_device_ && is_on_local_filesystem(fd());
+  if (!is_device_ && !in_memory_ && !on_fuse_ && !spec.read_only)
+    FARBLOCK_TRY(open_for_syncs(spec));
+  // An archive of a blank disk can be shorter than one block.
+  if (!is_device_ && !spec.raw && std::cmp_less(status.st_size, spec.block_size_bytes)) {
+    FARBLOCK_TRY(check_raw(os::read_image_format(fd()).value_or(nullptr), spec.path));
+  }
   if (spec.direct) FARBLOCK_TRY(make_direct(spec));
 
   auto size_bytes = static_cast<std::uint64_t>(status.st_size);
@@ -155,15 +186,29 @@ Result<> File::examine(const Spec& spec, const LogCallback& log) {
   } else if (size_bytes == 0 && spec.size_bytes && !spec.read_only) {
     size_bytes = *spec.size_bytes;
     FARBLOCK_TRY(set_first_size(fd(), spec.path, size_bytes));
+    is_new_ = true;
   }
-  const auto usable = usable_size(spec, size_bytes, log);
+  length_bytes_ = size_bytes;
+  const auto usable = usable_size(spec, size_bytes, is_device_, log);
   FARBLOCK_TRY(usable);
   info_.size_bytes = *usable;
   info_.block_size_bytes = spec.block_size_bytes;
   info_.read_only = spec.read_only;
   info_.shared = spec.shared;
-  info_.identity = identity_of(fd());
   return {};
+}
+
+// Linux reports a failed write-back once to each open file, and on NFS a later write can be the
+// call that gets it (see nfs_file_write). So syncs have an open file that nothing else uses.
+Result<> File::open_for_syncs(const Spec& spec) {
+  sync_fd_.reset(::open(spec.path.c_str(), O_RDWR | O_CLOEXEC | O_NOCTTY));
+  struct stat first {};
+  struct stat second {};
+  if (!sync_fd_ || fstat(fd(), &first) != 0 || fstat(sync_fd_.get(), &second) != 0) {
+    return fail_errno("cannot open it a second time");
+  }
+  if (first.st_dev == second.st_dev && first.st_ino == second.st_ino) return {};
+  return fail(Errc::kBusy, "it was replaced while it was being opened; try again");
 }
 
 Result<> File::lengthen(std::uint64_t present_bytes, std::uint64_t wanted_bytes) const {

@@ -8,11 +8,15 @@
 namespace farblock::volume {
 
 Result<std::shared_ptr<Volume>> open_ram(const Spec& spec);
-Result<std::shared_ptr<Volume>> open_file(const Spec& spec, const LogCallback& log);
+Result<std::shared_ptr<Volume>> open_file(const Spec& spec, const LogCallback& log,
+                                          const Home& home);
 Result<std::shared_ptr<Volume>> open_rbd(const Spec& spec, const LogCallback& log);
 
 /// "rbd:POOL/IMAGE", with its namespace and snapshot.
 std::string name_of(const RbdSpec& spec);
+
+/// Errors: kUnsupported, with the command that converts `path`, unless `format` is null.
+Result<> check_raw(const char* format, const std::string& path);
 
 /// The errors of Volume::grow() that no kind escapes.
 Result<> check_growth(const Info& info, std::uint64_t present_bytes, std::uint64_t wanted_bytes);

@@ -79,6 +79,7 @@ bool MappedFile::is_whole(std::uint64_t chunk) {
 }
 
 bool MappedFile::examine(std::uint64_t chunk) const {
+  if (stopped_) return false;
   std::byte* const start = file_.data() + chunk * kMappedChunkBytes;
   std::array<unsigned char, kMappedChunkBytes / kSmallestPageBytes> room{};
   const auto pages = std::span(room).first(kMappedChunkBytes / os::page_bytes());
@@ -88,6 +89,11 @@ bool MappedFile::examine(std::uint64_t chunk) const {
   }
   madvise(start, kMappedChunkBytes, MADV_POPULATE_READ);  // One call in place of many faults.
   return true;
+}
+
+void MappedFile::stop_reading() {
+  stopped_ = true;
+  forget(0, file_.size());
 }
 
 void MappedFile::forget(std::uint64_t offset_bytes, std::uint64_t length_bytes) {

@@ -3,6 +3,7 @@
 
 #include <sys/uio.h>
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -24,6 +25,8 @@ class MappedFile {
                           std::span<const iovec> segments);
   /// Before and after anything that may make a hole in the range.
   void forget(std::uint64_t offset_bytes, std::uint64_t length_bytes);
+  /// From now on, read() gives false.
+  void stop_reading();
 
   /// Only to prefetch from.
   [[nodiscard]] std::span<const std::byte> bytes() const { return file_.bytes(); }
@@ -36,6 +39,7 @@ class MappedFile {
 
   const os::Mapping file_;
   const os::Mapping states_;  // A byte for each chunk: kWhole, or a count of its reads.
+  std::atomic<bool> stopped_{false};
 };
 
 }  // namespace farblock::volume

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "os/bytes.h"
+#include "os/disk_image.h"
 #include "os/error.h"
 #include "os/mapping.h"
 #include "os/random.h"
@@ -14,6 +15,7 @@
 #include "volume/crew.h"
 #include "volume/growing_memory.h"
 #include "volume/kinds.h"
+#include "volume/ram_budget.h"
 #include "volume/segments.h"
 
 namespace farblock::volume {
@@ -24,8 +26,12 @@ constexpr std::uint64_t kMostInlineZeroBytes = 64 * kKiB;
 
 class RamVolume final : public Volume {
  public:
-  RamVolume(const Info& info, std::unique_ptr<GrowingMemory> memory)
-      : info_(info), memory_(std::move(memory)), data_(memory_->bytes().data()) {}
+  RamVolume(const Info& info, std::unique_ptr<RamShare> share,
+            std::unique_ptr<GrowingMemory> memory)
+      : info_(info),
+        share_(std::move(share)),
+        memory_(std::move(memory)),
+        data_(memory_->bytes().data()) {}
 
   Result<> start() {
     auto crew = Crew::in_batches([this](RequestList requests) {
@@ -46,7 +52,10 @@ class RamVolume final : public Volume {
   Result<> grow(std::uint64_t wanted_bytes) override {
     const std::lock_guard lock(pages_mutex_);
     FARBLOCK_TRY(check_growth(info_, size_bytes(), wanted_bytes));
-    return memory_->grow(wanted_bytes);
+    FARBLOCK_TRY(share_->resize(wanted_bytes));
+    Result<> grown = memory_->grow(wanted_bytes);
+    if (!grown) FARBLOCK_TRY(share_->resize(size_bytes()));
+    return grown;
   }
 
   void keep_pages() override {
@@ -95,6 +104,7 @@ class RamVolume final : public Volume {
   }
 
   const Info info_;
+  const std::unique_ptr<RamShare> share_;
   const std::unique_ptr<GrowingMemory> memory_;
   std::byte* const data_;
   std::mutex pages_mutex_;
@@ -102,14 +112,15 @@ class RamVolume final : public Volume {
   std::unique_ptr<Crew> crew_;
 };
 
-Result<> load(const std::string& path, std::span<std::byte> memory) {
+// Gives the number of bytes that the file has.
+Result<std::size_t> load(const std::string& path, std::span<std::byte> memory) {
   const os::Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (!file) return fail_errno("cannot open {}", path);
   std::byte beyond{};
   for (std::span<std::byte> rest = memory;;) {
     const ssize_t got =
         rest.empty() ? read(file.get(), &beyond, 1) : read(file.get(), rest.data(), rest.size());
-    if (got == 0) return {};
+    if (got == 0) return memory.size() - rest.size();
     if (got < 0 && errno == EINTR) continue;
     if (got < 0) return fail_errno("cannot read {}", path);
     if (rest.empty()) {
@@ -121,19 +132,34 @@ Result<> load(const std::string& path, std::span<std::byte> memory) {
   }
 }
 
+Result<> load_first_content(const Spec& spec, std::span<std::byte> memory) {
+  const auto size_bytes = load(spec.path, memory);
+  FARBLOCK_TRY(size_bytes);
+  if (spec.raw) return {};
+  const Bytes content = memory.first(*size_bytes);
+  const std::size_t signature_bytes = std::min(*size_bytes, os::kImageSignatureBytes);
+  const Result<> raw = check_raw(os::image_format(text_of(content.first(signature_bytes)),
+                                                  text_of(content.last(signature_bytes))),
+                                 spec.path);
+  if (!raw) return fail(raw.error(), "cannot load {}", spec.path);
+  return {};
+}
+
 }  // namespace
 
 Result<std::shared_ptr<Volume>> open_ram(const Spec& spec) {
+  auto share = std::make_unique<RamShare>();
+  FARBLOCK_TRY(share->resize(spec.size_bytes.value_or(0)));
   auto memory = GrowingMemory::create(spec.size_bytes.value_or(0));
   FARBLOCK_TRY(memory);
-  if (!spec.path.empty()) FARBLOCK_TRY(load(spec.path, (*memory)->bytes()));
+  if (!spec.path.empty()) FARBLOCK_TRY(load_first_content(spec, (*memory)->bytes()));
   const Info info{.size_bytes = (*memory)->bytes().size(),
                   .block_size_bytes = spec.block_size_bytes,
                   .read_only = spec.read_only,
                   .shared = spec.shared,
                   .is_ram = true,
                   .identity = os::random_id()};
-  auto volume = std::make_shared<RamVolume>(info, std::move(*memory));
+  auto volume = std::make_shared<RamVolume>(info, std::move(share), std::move(*memory));
   FARBLOCK_TRY(volume->start());
   return volume;
 }

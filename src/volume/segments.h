@@ -39,6 +39,14 @@ class SegmentCursor {
     }
   }
 
+  void fill_with_zeros(std::size_t size_bytes) {
+    while (size_bytes != 0) {
+      const std::span<std::byte> piece = take(size_bytes);
+      std::memset(piece.data(), 0, piece.size());
+      size_bytes -= piece.size();
+    }
+  }
+
   void copy_to(std::span<std::byte> destination) {
     while (!destination.empty()) {
       const std::span<std::byte> piece = take(destination.size());

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <charconv>
 #include <vector>
 
 #include "os/error.h"
@@ -14,7 +13,8 @@
 namespace farblock::volume {
 namespace {
 
-constexpr std::string_view kOptions = "size=SIZE, block-size=SIZE, direct, read-only and shared";
+constexpr std::string_view kOptions =
+    "size=SIZE, block-size=SIZE, direct, read-only, shared, format=raw and id=TEXT";
 constexpr std::string_view kRbdOptions =
     "conf=PATH, user=NAME, keyring=PATH, open-timeout=SECONDS, block-size=SIZE, read-only and "
     "shared";
@@ -50,15 +50,13 @@ Result<> take_image(Spec& spec, std::string_view text) {
 }
 
 Result<> take_timeout(RbdSpec& spec, std::string_view text) {
-  constexpr double kMostSeconds = 86400;
-  double seconds = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), seconds);
-  const bool fits = seconds >= 0.001 && seconds <= kMostSeconds;
-  if (error != std::errc() || end != text.data() + text.size() || !fits) {
-    return fail(Errc::kInvalidArgument, "'{}' is not a timeout; give seconds, from 0.001 to {}",
-                printable(text), kMostSeconds);
+  const auto timeout = parse_duration(text, false);
+  if (!timeout || *timeout > std::chrono::hours(24)) {
+    return fail(Errc::kInvalidArgument,
+                "'{}' is not a timeout; give seconds, or a time such as 30s, of up to 24h",
+                printable(text));
   }
-  spec.open_timeout = std::chrono::round<Duration>(std::chrono::duration<double>(seconds));
+  spec.open_timeout = *timeout;
   return {};
 }
 
@@ -78,6 +76,27 @@ Result<> take_rbd_option(Spec& spec, std::string_view option) {
   std::string* const text = rbd_text_of(spec.rbd, option);
   if (text == nullptr) return take_timeout(spec.rbd, value);
   *text = value;
+  return {};
+}
+
+Result<> take_format(Spec& spec, std::string_view format) {
+  if (format != "raw") {
+    return fail(Errc::kInvalidArgument,
+                "'{}' cannot be served; convert the image with `qemu-img convert -O raw`, or write "
+                "format=raw if it is a raw disk",
+                printable(format));
+  }
+  spec.raw = true;
+  return {};
+}
+
+Result<> take_id(Spec& spec, std::string_view id) {
+  if (spec.kind != Kind::kFile) {
+    return fail(Errc::kInvalidArgument,
+                "id= is for file:PATH volumes only; a RAM volume is always new");
+  }
+  if (id.empty()) return fail(Errc::kInvalidArgument, "'id=' needs a value, such as id=vm-disk-1");
+  spec.id = id;
   return {};
 }
 
@@ -103,6 +122,10 @@ Result<> take_option(Spec& spec, std::string_view option) {
     return take_rbd_option(spec, option);
   }
   if (option.starts_with("size=")) return take_size(spec, option.substr(5));
+  if (spec.kind != Kind::kRbd) {
+    if (option.starts_with("format=")) return take_format(spec, option.substr(7));
+    if (option.starts_with("id=")) return take_id(spec, option.substr(3));
+  }
   if (option.starts_with("block-size=")) {
     const auto size = parse_block_size(option.substr(11));
     FARBLOCK_TRY(size);
@@ -181,12 +204,18 @@ std::string to_string(const Spec& spec) {
   if (spec.direct) text += ",direct";
   if (spec.read_only) text += ",read-only";
   if (spec.shared) text += ",shared";
+  if (spec.raw) text += ",format=raw";
+  if (!spec.id.empty()) text += ",id=" + with_commas_doubled(spec.id);
   return text;
 }
 
-Result<std::shared_ptr<Volume>> open(const Spec& spec, const LogCallback& log) {
+std::string state_path(const std::string& folder, std::uint64_t identity) {
+  return fmt::format("{}/volume-{:016x}", folder, identity);
+}
+
+Result<std::shared_ptr<Volume>> open(const Spec& spec, const LogCallback& log, const Home& home) {
   if (spec.kind == Kind::kRbd) return open_rbd(spec, log);
-  return spec.kind == Kind::kRam ? open_ram(spec) : open_file(spec, log);
+  return spec.kind == Kind::kRam ? open_ram(spec) : open_file(spec, log, home);
 }
 
 }  // namespace farblock::volume

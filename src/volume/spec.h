@@ -40,6 +40,10 @@ struct Spec {
   bool direct = false;
   bool read_only = false;
   bool shared = false;
+  /// kRam, kFile: its content is a raw disk, even if it looks like an image of another format.
+  bool raw = false;
+  /// kFile: if not empty, the user's word for which volume it is, in place of all that is detected.
+  std::string id;
   /// How long a file's locks are waited for: a killed target holds them until its I/O has ended.
   Duration lock_timeout = std::chrono::seconds(2);
   RbdSpec rbd;
@@ -48,8 +52,8 @@ struct Spec {
 };
 
 /// Reads `ram:SIZE`, `file:PATH` or `rbd:POOL[/NAMESPACE]/IMAGE[@SNAPSHOT]`, then options after
-/// commas: size=, block-size=, direct, read-only, shared; for rbd, conf=, user=, keyring= and
-/// open-timeout=SECONDS. Two commas in a row are one comma of a path.
+/// commas: size=, block-size=, direct, read-only, shared, format=raw, id=; for rbd, conf=, user=,
+/// keyring= and open-timeout=SECONDS. Two commas in a row are one comma of a path.
 /// Errors: kInvalidArgument, with the right form.
 Result<Spec> parse_spec(std::string_view text);
 
@@ -59,10 +63,24 @@ Result<std::uint32_t> parse_block_size(std::string_view text);
 /// In the form that parse_spec() reads.
 std::string to_string(const Spec& spec);
 
+/// Where a file volume is remembered from one process to the next.
+struct Home {
+  std::string state_folder;  ///< Empty: nowhere, so a snapshot or a restore is not noticed.
+  std::string name;          ///< The volume's.
+};
+
+/// Where in `folder` a target keeps the claim of the volume with this identity.
+std::string state_path(const std::string& folder, std::uint64_t identity);
+
+/// Whether a file or a device has been served from the spec's path. Does not touch that path.
+bool was_served(const Spec& spec, const Home& home);
+
 /// May block, for an RBD image until its timeout. The volume keeps `log`, for the causes of its
 /// failures. Errors: kBusy if another process uses the file; kNotFound; kInvalidArgument;
-/// kTimedOut if a cluster does not answer, which may be worth another try.
-Result<std::shared_ptr<Volume>> open(const Spec& spec, const LogCallback& log = {});
+/// kUnsupported for an image that is not raw; kNoSpace if a RAM volume does not fit; kTimedOut if a
+/// cluster does not answer, which may be worth another try.
+Result<std::shared_ptr<Volume>> open(const Spec& spec, const LogCallback& log = {},
+                                     const Home& home = {});
 
 /// As a path or a name has to stand in a spec's text.
 std::string with_commas_doubled(std::string_view plain);

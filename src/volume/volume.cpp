@@ -1,6 +1,7 @@
 // What volumes of all kinds have in common.
 #include "volume/volume.h"
 
+#include "os/disk_image.h"
 #include "os/error.h"
 #include "volume/kinds.h"
 
@@ -8,6 +9,13 @@ namespace farblock::volume {
 
 Result<> Volume::grow(std::uint64_t /*size_bytes*/) {
   return fail(Errc::kUnsupported, "this kind of volume cannot grow");
+}
+
+Result<> check_raw(const char* format, const std::string& path) {
+  if (format == nullptr) return {};
+  return fail(Errc::kUnsupported,
+              "it looks like {} (add ,format=raw to its volume if it is raw), {}", format,
+              os::how_to_convert(format, path));
 }
 
 Result<> check_growth(const Info& info, std::uint64_t present_bytes, std::uint64_t wanted_bytes) {

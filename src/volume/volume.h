@@ -7,7 +7,9 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
+#include <string>
 
 #include "farblock/result.h"
 
@@ -21,7 +23,7 @@ struct Info {
   bool shared = false;  ///< Several initiators may write at once.
   bool is_ram = false;
   /// Never zero. The same for the same file in the next process, and for the same RBD image on
-  /// every host; another for every RAM volume and for a file or an image that was replaced.
+  /// every host; another for every RAM volume, and for storage that was replaced or restored.
   std::uint64_t identity = 0;
   /// Any segments work. Those whose addresses and lengths are multiples of this are not copied.
   std::uint32_t memory_alignment_bytes = 1;
@@ -62,6 +64,13 @@ struct Request {
 /// Thread: any. It must outlive the requests started on it.
 class Volume {
  public:
+  /// What another process has done to a volume's file. Writes and flushes then fail for good.
+  struct Damage {
+    std::string cause;  ///< With the remedy.
+    /// The file has only lost its name: reads go on, and closing it may lose its data.
+    bool holds_data = false;
+  };
+
   virtual ~Volume() = default;
 
   [[nodiscard]] virtual const Info& info() const = 0;
@@ -97,6 +106,13 @@ class Volume {
   /// Once, before any request. `on_failure` gets each new failed_syncs() before any request hears
   /// of that failure, on a thread that it may block.
   virtual void watch_syncs(const std::function<void(std::uint64_t)>& /*on_failure*/) {}
+
+  /// Whether a client is attached or holds the claim. Only then does another process's write to
+  /// the storage count as damage. Thread: one. Never blocks.
+  virtual void set_in_use(bool /*in_use*/) {}
+
+  /// Never blocks.
+  [[nodiscard]] virtual std::optional<Damage> damage() const { return std::nullopt; }
 
   /// For Queue::start(), which has checked the request and set its `queue`. Must not block. Ends
   /// the request exactly once, now or later, with Queue::finish() or Queue::finish_remotely().

@@ -158,7 +158,7 @@ def test_a_volume_that_opens_but_whose_state_is_damaged_changes_nothing_either(l
     target = Configured(lab, "target", LISTEN + late)
     lab.run("copy", lab.random_file("image", MIB), "shm:t.sock")
     target.reload(LISTEN + volume("old"))
-    (state,) = lab.state_folder.iterdir()
+    (state,) = lab.state_folder.glob("volume-*")
     state.write_text("nonsense")
     said = target.reload(LISTEN + volume("new") + late, status=1)
     assert "nothing changed: volume late: " in said and state.name in said
@@ -186,9 +186,10 @@ def test_a_name_that_passes_to_another_key_and_file_does_not_open_the_old_file(l
 
 def test_what_needs_a_restart_is_named_and_the_rest_is_done(lab):
     target = Configured(lab, "target", LISTEN + "traffic-class = 1\n" + volume("v"))
-    said = target.reload('listen = "shm:u.sock"\n' + volume("v", 'ram = "2M"') + volume("w"))
+    changed = volume("v", 'ram = "2M"', "shared = true")
+    said = target.reload('listen = "shm:u.sock"\n' + changed + volume("w"))
     done, _, waiting = said.partition("unchanged until a restart: ")
-    assert "added volume w" in done
+    assert "added volume w" in done and "`farblock resize ADDRESS/v" in done
     assert all(word in waiting for word in ("volume v", "listen", "traffic-class"))
     assert lab.json("info", "shm:t.sock/v")["size_bytes"] == MIB
 

@@ -5,7 +5,7 @@ import socket
 import time
 
 import pytest
-from harness import KIB, MIB, eventually, require_program
+from harness import KIB, MIB, eventually
 
 RAM = ("--volume", "v=ram:1MiB")
 SERVER = ("--storage-server", "shm:t.sock/v")
@@ -215,18 +215,6 @@ def test_sockets_are_for_their_owner_unless_a_mode_and_a_group_say_otherwise(lab
         assert (status.st_mode & 0o777, status.st_gid) == (mode, owning_group)
         assert process.stop() == 0
     assert "no-such-group" in lab.run(*daemon, "--socket-group", "no-such-group", status=1).stderr
-
-
-@pytest.mark.parametrize("kind", ["qcow2", "vmdk", "vhdx"])
-def test_a_target_warns_of_an_image_that_is_not_raw_and_its_command_converts_it(lab, kind):
-    qemu_img = require_program("qemu-img")
-    raw = lab.random_file("raw", MIB)
-    lab.run_program(qemu_img, "convert", "-O", kind, raw, "my vm.img")
-    target = lab.target("--volume", "v=file:my vm.img,read-only", "--volume", "r=file:raw")
-    (warning,) = [line for line in target.log().splitlines() if "convert it with: " in line]
-    assert f"warning: volume v: my vm.img is a {kind} image" in warning
-    lab.run_program("sh", "-c", warning.partition("convert it with: ")[2])
-    assert lab.path("disk.raw").read_bytes()[:MIB] == raw.read_bytes()
 
 
 def test_tools_take_several_paths_to_one_volume(lab):

@@ -7,6 +7,7 @@ import time
 
 import pytest
 from harness import MIB, require_program
+from volume_rig import Mounts
 
 # A daemon ends within 5 s of its signal; the rest is for a loaded machine.
 STOP_SECONDS = 15
@@ -106,7 +107,9 @@ def test_a_daemon_outlives_the_reader_of_its_log(lab):
 
 
 def test_a_target_with_no_state_folder_serves_and_says_what_it_forgets(lab):
-    target = lab.target(*FILE, env={"XDG_STATE_HOME": "", "HOME": ""})
+    mounts = Mounts(lab)
+    mounts.shell("mount -t tmpfs -o ro none /var/tmp")
+    target = lab.target(*FILE, env={"XDG_STATE_HOME": "", "HOME": ""}, prefix=mounts.prefix)
     assert "forgotten at a restart" in target.log()
     lab.run("copy", lab.random_file("image", MIB), target.address)
 

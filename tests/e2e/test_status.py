@@ -89,8 +89,9 @@ def test_status_shows_who_holds_the_claim_and_what_was_done(lab):
     assert "127.0.0.1:" in session.pop("peer")
     writer = {"initiator": disk["initiator"], "key": None}
     assert volume == {
-        "name": "v", "state": "serving", "size_bytes": 16 * MIB, "block_size_bytes": 512,
-        "read_only": False, "shared": False, "reconnects": 0, "failed_syncs": 0, "io": io,
+        "name": "v", "state": "serving", "error": None, "size_bytes": 16 * MIB,
+        "block_size_bytes": 512, "read_only": False, "shared": False, "reconnects": 0,
+        "failed_syncs": 0, "io": io,
         "claim": writer | {"generation": 1, "connected": True},
         "sessions": [
             writer | {"transport": "tcp", "state": "attached", "read_only": False, "queues": 1}

@@ -158,5 +158,5 @@ def test_a_sparse_file_in_ram_is_read_whole_stays_sparse_and_may_be_shortened(li
 
         os.truncate(image, 2 * MIB + 512)
         lab.run(*reads, status=1)
-        assert "has shortened it" in target.log()
-        lab.run(*reads[:-1], 512, "--storage-plain-content", "copy")
+        target.wait_for_log("has shortened it; ")
+        lab.run(*reads[:-1], 512, status=1)

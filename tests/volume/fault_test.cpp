@@ -1,11 +1,13 @@
 // File volumes on storage that is full, failing, frozen or restricted.
 #include <sys/syscall.h>
+#include <unistd.h>
 
 #include <cstdio>
 #include <filesystem>
 
 #include "os/error.h"
 #include "rig.h"
+#include "volume/ring.h"
 
 namespace farblock::volume {
 namespace {
@@ -76,6 +78,26 @@ TEST_F(Faults, lost_writes_fail_the_flush_and_are_counted) {
   });
 }
 
+// On NFS a write can take the error in this way; see File::open_for_syncs().
+TEST_F(Faults, a_write_back_error_that_the_writing_descriptor_has_reported_still_fails_the_flush) {
+  with_mounts([&] {
+    // The filesystem's own blocks are there, and no room is left for its files'.
+    shell(fmt::format(
+        "mount -t tmpfs -o size=4M none {0}; cd {0}; mkdir inner; truncate -s 32M thin; "
+        "mkfs.ext4 -q -b 4096 -O ^has_journal -E nodiscard thin; mount -o loop,errors=continue "
+        "thin inner",
+        mounted_));
+    Driver driver(must(open_text("file:" + mounted_ + "/inner/volume,size=16M")));
+    ASSERT_OK(driver.write(0, random_bytes(8 * kMiB, 2)));
+    const int writing = static_cast<RingVolume&>(driver.volume()).fd();
+    ASSERT_NE(fdatasync(writing), 0);
+    shell("mount -o remount,size=64M " + mounted_);
+    EXPECT_NE(driver.flush(), Errc::kOk);
+    EXPECT_EQ(driver.volume().failed_syncs(), 1);
+    EXPECT_OK(driver.flush());
+  });
+}
+
 TEST_F(Faults, force_unit_access_fails_when_its_sync_does) {
   test::with_calls_failing({SYS_fdatasync}, EIO, [&] {
     Driver driver(must(open_text("file:" + image_ + ",size=1M")));
@@ -94,7 +116,8 @@ TEST_F(Faults, a_file_that_was_shortened_fails_the_reads_past_its_end) {
   std::filesystem::resize_file(image_, 4096);
   EXPECT_THROW(driver.read(0, 8192), std::runtime_error);
   EXPECT_TRUE(log_.holds("has shortened it"));
-  EXPECT_TRUE(driver.read(0, 4096) == Data(4096));
+  EXPECT_EQ(driver.flush(), Errc::kIo);
+  EXPECT_THROW(driver.read(0, 4096), std::runtime_error);
 }
 
 TEST_F(Faults, io_uring_is_used_unless_forbidden_and_then_the_log_says_so) {

@@ -18,8 +18,10 @@ using test::must;
 using test::random_bytes;
 
 TEST(Spec, reads_every_option) {
-  const Spec spec = must(parse_spec("file:a.img,size=1M,block-size=4k,direct,read-only,shared"));
-  EXPECT_EQ(to_string(spec), "file:a.img,size=1048576,block-size=4096,direct,read-only,shared");
+  const Spec spec = must(
+      parse_spec("file:a.img,size=1M,block-size=4k,direct,read-only,shared,id=a,,b,format=raw"));
+  EXPECT_EQ(to_string(spec),
+            "file:a.img,size=1048576,block-size=4096,direct,read-only,shared,format=raw,id=a,,b");
   EXPECT_EQ(to_string(must(parse_spec("ram:1GiB"))), "ram:1073741824,block-size=512");
 }
 
@@ -31,8 +33,8 @@ TEST(Spec, a_path_may_hold_commas_spaces_and_accents) {
 }
 
 TEST(Spec, names_an_rbd_image_and_how_to_reach_it) {
-  const Spec full =
-      must(parse_spec("rbd:p/n/a,,b@s,conf=/c,,d,user=u,keyring=k,open-timeout=2.5,block-size=4k"));
+  const Spec full = must(
+      parse_spec("rbd:p/n/a,,b@s,conf=/c,,d,user=u,keyring=k,open-timeout=2500ms,block-size=4k"));
   const RbdSpec expected{"p", "n", "a,b", "s", "/c,d", "u", "k", std::chrono::milliseconds(2500)};
   EXPECT_TRUE(full.rbd == expected);
   EXPECT_TRUE(full.read_only);
@@ -52,6 +54,9 @@ TEST(Spec, a_wrong_one_gets_the_right_form) {
                                                        {"file:a,block-size=256", "512 to"},
                                                        {"file:a,block-size=128k", "to 65536"},
                                                        {"file:a,block-size=1000", "power"},
+                                                       {"file:a,format=qcow2", "qemu-img convert"},
+                                                       {"file:a,id=", "needs a value"},
+                                                       {"ram:1M,id=a", "file:PATH"},
                                                        {"rbd:i", "rbd:POOL/IMAGE"},
                                                        {"rbd:p/", "rbd:POOL/IMAGE"},
                                                        {"rbd:a/b/c/d", "rbd:POOL/IMAGE"},
@@ -178,12 +183,12 @@ TEST_F(Opening, a_sparse_volume_of_16_tib_takes_no_space_and_works_at_its_end) {
   EXPECT_TRUE(driver.read(last % (4 * kGiB), 512) == Data(512));
 }
 
-TEST_F(Opening, a_hundred_idle_volumes_share_one_thread) {
+TEST_F(Opening, a_hundred_idle_volumes_share_their_threads) {
   const auto threads = [] {
     const std::filesystem::directory_iterator tasks("/proc/self/task");
     return std::distance(begin(tasks), end(tasks));
   };
-  std::vector<std::shared_ptr<Volume>> volumes = {must(open_text("ram:1M"))};
+  std::vector<std::shared_ptr<Volume>> volumes = {must(open_image(",size=1M"))};
   const auto with_one = threads();
   for (int i = 0; i < 100; ++i) {
     write_file(scratch_.path(std::to_string(i)), Data(512));
@@ -203,9 +208,26 @@ TEST_F(Opening, an_odd_size_is_refused_or_rounded_with_the_sizes) {
   make_image(511);
   EXPECT_TRUE(failed_with(open_image(), Errc::kInvalidArgument, "511 bytes"));
   make_image(123456789);
-  EXPECT_EQ(must(open_image())->info().size_bytes, 123456512);
-  EXPECT_TRUE(log_.holds("123456789 bytes") && log_.holds("first 123456512 bytes"));
+  EXPECT_EQ(must(open_image())->info().size_bytes, 123457024);
+  EXPECT_TRUE(log_.holds("123456789 bytes") && log_.holds("served as 123457024 bytes"));
   EXPECT_EQ(std::filesystem::file_size(image_), 123456789);
+}
+
+TEST_F(Opening, the_last_bytes_of_an_odd_file_are_served_with_zeros_after_them) {
+  const test::Scratch in_ram("/dev/shm");
+  for (const auto& [path, options] :
+       {std::pair{image_, ""}, {image_, ",direct"}, {in_ram.path("image"), ""}}) {
+    Data content = random_bytes(5000, 6);
+    write_file(path, content);
+    content.resize(8192);
+    Driver driver(must(open_text("file:" + path + ",block-size=4k" + options)));
+    EXPECT_TRUE(driver.read(0, 8192) == content) << path << options;
+    EXPECT_OK(driver.flush());
+    const Data last = random_bytes(4096, 7);
+    ASSERT_OK(driver.write(4096, last));
+    EXPECT_TRUE(driver.read(4096, 4096) == last);
+    EXPECT_OK(driver.volume().grow(kMiB));
+  }
 }
 
 TEST_F(Opening, what_is_no_file_or_block_device_is_refused) {

@@ -1,0 +1,221 @@
+// The checks of a served file, and the steps between idle and writing.
+#include "volume/file_watch.h"
+
+#include <fcntl.h>
+#include <sys/sysmacros.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "os/error.h"
+
+namespace farblock::volume {
+namespace {
+
+// Flushes make the watch idle once in each interval, after a burst of several.
+constexpr Duration kIdleInterval = std::chrono::milliseconds(100);
+constexpr int kIdleBurst = 16;
+
+bool is_same_inode(const struct stat& named, const struct statx& open) {
+  return named.st_ino == open.stx_ino &&
+         named.st_dev == makedev(open.stx_dev_major, open.stx_dev_minor);
+}
+
+// Without symbolic links, which may be pointed elsewhere for the next start. A reader loses nothing
+// when its file's name goes, and that is how a new version of an image is published.
+std::string name_to_watch(const File& file, const std::string& path) {
+  std::error_code ignored;
+  std::string real = std::filesystem::canonical(path, ignored);
+  struct stat named {};
+  struct statx open {};
+  const bool leads_here = stat(real.c_str(), &named) == 0 &&
+                          statx(file.fd(), "", AT_EMPTY_PATH, STATX_INO, &open) == 0 &&
+                          is_same_inode(named, open);
+  if (!leads_here || file.is_device() || file.info().read_only) real.clear();
+  return real;
+}
+
+// An NFS client does not delete an open file, but renames it to .nfsXXXX until it is closed.
+bool is_deleted_at_close(int fd) {
+  std::error_code ignored;
+  const std::string name =
+      std::filesystem::read_symlink(fmt::format("/proc/self/fd/{}", fd), ignored).filename();
+  return name.starts_with(".nfs");
+}
+
+}  // namespace
+
+FileWatch::FileWatch(const File& file, MappedFile* mapped, const std::string& path,
+                     Recognition recognition, LogCallback sink)
+    : file_(file),
+      mapped_(mapped),
+      stamper_(file),
+      path_(path),
+      real_path_(name_to_watch(file, path)),
+      sink_(std::move(sink)),
+      length_bytes_(std::min(file.length_bytes(), file.info().size_bytes)),
+      writes_(recognition.record.phase == StorageRecord::Phase::kWriting ? 0 : kIdle),
+      record_(std::move(recognition.record)),
+      writer_(std::move(recognition.writer)) {}
+
+Result<> FileWatch::start() {
+  // Asking a server could hang, and hold up the other volumes' ticks.
+  if (!file_.is_local()) return {};
+  auto ticker = Ticker::start([this] {
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    if (lock) tick();
+  });
+  FARBLOCK_TRY(ticker);
+  ticker_ = std::move(*ticker);
+  return {};
+}
+
+FileWatch::~FileWatch() {
+  ticker_.reset();
+  if (!writer_ || file_.info().read_only || (writes_ & kFailed) != 0) return;
+  // Without the last sync, this one could take an error that is the next target's to report.
+  if (synced_mark_ != mark()) {
+    if (file_.is_local() && check()) go_idle(mark());
+    return;
+  }
+  // fdatasync has left the file's mtime unstored.
+  if (!check() || (!file_.is_device() && fsync(file_.fd()) != 0)) return;
+  record_.stamp = stamper_.take_with_content();
+  save(StorageRecord::Phase::kClosed);
+}
+
+bool FileWatch::admit_write(const Request& request) {
+  if ((writes_ & (kIdle | kFailed)) == 0 && !ends_file(request)) return true;
+  const std::lock_guard lock(mutex_);
+  if (!check()) return false;
+  if ((writes_ & kIdle) != 0) {
+    save(StorageRecord::Phase::kWriting);
+    writes_ &= ~kIdle;
+  }
+  return true;
+}
+
+bool FileWatch::may_go_idle_at_flush() const {
+  return (writes_ & (kIdle | kInFlightMask)) == 0 && (file_.is_local() || file_.is_device()) &&
+         idle_budget_used_until_.load() < os::coarse_now() + kIdleBurst * kIdleInterval;
+}
+
+bool FileWatch::confirm_sync(std::uint64_t mark) {
+  const std::lock_guard lock(mutex_);
+  if (!check()) return false;
+  if ((mark & kInFlightMask) == 0) synced_mark_ = mark;
+  if (may_go_idle_at_flush() && go_idle(mark)) {
+    idle_budget_used_until_ =
+        std::max(idle_budget_used_until_.load(), os::coarse_now()) + kIdleInterval;
+  }
+  return true;
+}
+
+bool FileWatch::confirm_quickly() const {
+  struct stat status {};
+  return (writes_ & kFailed) == 0 && !may_go_idle_at_flush() && fstat(file_.fd(), &status) == 0 &&
+         status.st_nlink != 0 && std::cmp_greater_equal(status.st_size, length_bytes_.load());
+}
+
+void FileWatch::set_in_use(bool in_use) {
+  if (in_use == (in_use_since_.load() != Duration::max())) return;
+  in_use_since_ = in_use ? wall_time() : Duration::max();
+}
+
+std::optional<Volume::Damage> FileWatch::damage() const {
+  if ((writes_ & kFailed) == 0) return std::nullopt;
+  return damage_;
+}
+
+void FileWatch::tick() {
+  if (!check() || (writes_ & kIdle) != 0) return;
+  const std::uint64_t now = mark();
+  if (std::exchange(ticked_mark_, now) == now && go_idle(now)) return;
+  record_.stamp = stamper_.take();
+  save(StorageRecord::Phase::kWriting);
+}
+
+bool FileWatch::check() {
+  if (!admits_reads_) return false;
+  // Read first: the file is lengthened before this is raised.
+  const std::uint64_t least_bytes = length_bytes_;
+  // Asking NFS for the times would write its cache out.
+  const unsigned wanted =
+      STATX_INO | STATX_NLINK | STATX_SIZE | (file_.is_local() ? STATX_MTIME | STATX_CTIME : 0);
+  struct statx status {};
+  if (file_.is_device()) {
+    status.stx_size = lseek(file_.fd(), 0, SEEK_END);
+  } else if (statx(file_.fd(), "", AT_EMPTY_PATH, wanted, &status) != 0) {
+    if (errno == ESTALE || errno == ENOENT) fail_volume("deleted", false);
+    return false;
+  }
+  if (status.stx_size < least_bytes) {
+    fail_volume("shortened", false);
+  } else if (!file_.is_device()) {
+    check_content(status);
+    check_name(status);
+  }
+  return (writes_ & kFailed) == 0;
+}
+
+void FileWatch::check_name(const struct statx& status) {
+  if (file_.info().read_only) return;
+  struct stat named {};
+  const bool has_name = !real_path_.empty() && stat(real_path_.c_str(), &named) == 0;
+  if (has_name && !is_same_inode(named, status)) return fail_volume("replaced", true);
+  if (has_name) return;
+  // Otherwise it was only moved.
+  if (status.stx_nlink == 0 || (!file_.is_local() && is_deleted_at_close(file_.fd()))) {
+    fail_volume("deleted", true);
+  }
+}
+
+void FileWatch::check_content(const struct statx& status) {
+  if (!file_.is_local() || (writes_ & kIdle) == 0) return;
+  const Stamp stamp{status.stx_size,
+                    to_duration({status.stx_mtime.tv_sec, status.stx_mtime.tv_nsec})};
+  if (!stamp.differs_from(record_.stamp)) return;
+  // A file may be enlarged for `farblock resize`, and filled before a client comes.
+  const Duration changed = to_duration({status.stx_ctime.tv_sec, status.stx_ctime.tv_nsec});
+  if (stamp.size_bytes <= record_.stamp.size_bytes && changed >= in_use_since_.load()) {
+    return fail_volume("written", false);
+  }
+  record_.stamp = stamp;
+  save(record_.phase);
+}
+
+void FileWatch::fail_volume(const char* what, bool holds_data) {
+  if (!holds_data) {
+    admits_reads_ = false;
+    if (mapped_ != nullptr) mapped_->stop_reading();
+    save(StorageRecord::Phase::kChanged);
+  }
+  if ((writes_ & kFailed) != 0) return;
+  damage_ = {
+      fmt::format("cannot serve {}: another process has {} it; {}", path_, what,
+                  holds_data ? "it can still be read, so save it with `farblock copy` before "
+                               "the target stops"
+                             : "put it right, and run `farblock reload` or restart"),
+      holds_data};
+  writes_ |= kFailed;
+  log(sink_, LogLevel::kError, "{}", damage_.cause);
+}
+
+// A write that begins after the exchange waits for the mutex, so the stamp is exact.
+bool FileWatch::go_idle(std::uint64_t mark) {
+  if ((mark & kInFlightMask) != 0 || !writes_.compare_exchange_strong(mark, mark | kIdle)) {
+    return false;
+  }
+  record_.stamp = stamper_.take();
+  save(StorageRecord::Phase::kIdle);
+  return true;
+}
+
+void FileWatch::save(StorageRecord::Phase phase) {
+  record_.phase = phase;
+  record_.saved_at = wall_time();
+  if (writer_) writer_->save_without_hanging(record_);
+}
+
+}  // namespace farblock::volume
