@@ -108,7 +108,7 @@ def their_sides(transport: str, host: Host, load: Load,
             f"{name}, one core": side(Placement(Core.CLIENT, Core.CLIENT, Core.CLIENT))}
 
 
-def relay_floors(host: Host) -> dict[str, Measure]:
+def relay_floors(transport: str, host: Host) -> dict[str, Measure]:
     def side(mode: str) -> Measure:
         def measure(rig: Rig) -> Sample:
             with rig.busy_tasks(host.busy_tasks):
@@ -116,15 +116,16 @@ def relay_floors(host: Host) -> dict[str, Measure]:
 
         return measure
 
-    return {f"bare relay, {mode}": side(mode) for mode in ("sleep", "poll", "pinned")}
+    modes = ("sleep", "poll", "pinned") if transport == "shm" else ("tcp",)
+    return {f"bare relay, {mode}": side(mode) for mode in modes}
 
 
 def busy(transport: str, how_many: str, depth: int, outside_client: bool = False) -> Case:
     host, load = Host(BUSY_TASKS[how_many]), Load(depth=depth)
     rivals = their_sides(transport, host, load, outside_client)
-    floors = relay_floors(host) if depth == 1 and transport == "shm" else {}
+    floors = relay_floors(transport, host) if depth == 1 and how_many == "all" else {}
     goals = [Goal(IOPS, tuple(rivals), at_least=1 if how_many == "all" else None)]
-    goals += [Goal(IOPS, tuple(floors))] if floors else []
+    goals += [Goal(IOPS, other) for other in (next(iter(rivals)), *floors)]
     return Case(f"busy-{how_many}-{transport}-{depth}{'-blkio' if outside_client else ''}",
                 f"bridge, {transport}, 4 KiB random read, depth {depth}, beside "
                 f"{host.busy_tasks} of `sha1sum /dev/zero`",

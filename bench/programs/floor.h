@@ -2,8 +2,11 @@
 #pragma once
 
 #include <fmt/format.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <ctime>
@@ -11,7 +14,9 @@
 #include <string_view>
 
 #include "os/clock.h"
+#include "os/error.h"
 #include "os/mapping.h"
+#include "os/socket.h"
 #include "os/thread.h"
 #include "tools/random.h"
 
@@ -61,6 +66,23 @@ inline os::Mapping random_memory(std::size_t size_bytes) {
   os::Mapping memory = must(os::Mapping::anonymous(round_up(size_bytes, 8)));
   tools::Random(size_bytes).fill(memory.bytes());
   return memory;
+}
+
+/// The two ends of a TCP connection.
+inline std::array<os::Fd, 2> connect_over_loopback() {
+  os::IpAddress address = must(os::parse_ip("127.0.0.1", 0));
+  socklen_t size = address.size();
+  const os::Fd listener(socket(AF_INET, SOCK_STREAM, 0));
+  os::Fd client(socket(AF_INET, SOCK_STREAM, 0));
+  if (bind(listener.get(), address.get(), size) != 0 || listen(listener.get(), 1) != 0 ||
+      getsockname(listener.get(), reinterpret_cast<sockaddr*>(&address.storage), &size) != 0 ||
+      connect(client.get(), address.get(), size) != 0) {
+    die("cannot connect over loopback: " + errno_error(errno).message);
+  }
+  std::array<os::Fd, 2> ends{std::move(client), os::Fd(accept(listener.get(), nullptr, nullptr))};
+  const int on = 1;
+  for (const os::Fd& end : ends) setsockopt(end.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+  return ends;
 }
 
 /// Calls `step`, which gives the operations so far, for `duration`; prints the totals as JSON.

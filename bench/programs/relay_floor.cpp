@@ -2,10 +2,12 @@
 // a server and back, with no protocol and no data. Each sleeps on an eventfd, and is signalled only
 // if it sleeps. `sleep`: at once. `poll`: after polling. `pinned`: the client and the relay share a
 // core, and so poll only for the server, which has the other; otherwise no thread is pinned.
+// `tcp`: as `sleep`, but the relay and the server block on a TCP socket, and data comes back.
 #include <sys/eventfd.h>
 
 #include <atomic>
 #include <thread>
+#include <vector>
 
 #include "floor.h"
 #include "os/waiter.h"
@@ -46,6 +48,35 @@ class alignas(kFalseSharingBytes) Hop {
   std::uint64_t seen_ = 0;
 };
 
+void measure_client(const FloorArguments& arguments, Hop& asked, Hop& answered) {
+  measure(arguments.duration, [&, count = std::uint64_t{0}]() mutable {
+    asked.send(++count);
+    return answered.receive();
+  });
+  asked.send(kStop);
+}
+
+void measure_tcp_relay(const FloorArguments& arguments) {
+  const std::array<os::Fd, 2> ends = connect_over_loopback();
+  Hop asked(false);
+  Hop answered(false);
+  const std::jthread server([&, fd = ends[1].get()] {
+    const std::vector<std::byte> data(arguments.io_bytes);
+    for (std::uint64_t number = 0; recv(fd, &number, sizeof(number), MSG_WAITALL) > 0;) {
+      send(fd, data.data(), data.size(), 0);
+    }
+  });
+  const std::jthread relay([&, fd = ends[0].get()] {
+    std::vector<std::byte> data(arguments.io_bytes);
+    for (std::uint64_t number = 0; (number = asked.receive()) != kStop; answered.send(number)) {
+      send(fd, &number, sizeof(number), 0);
+      if (recv(fd, data.data(), data.size(), MSG_WAITALL) <= 0) die("the server has gone");
+    }
+    shutdown(fd, SHUT_WR);
+  });
+  measure_client(arguments, asked, answered);
+}
+
 void measure_relay(const FloorArguments& arguments) {
   const bool pinned = arguments.mode == "pinned";
   const auto place = [&](unsigned cpu) {
@@ -67,16 +98,14 @@ void measure_relay(const FloorArguments& arguments) {
     }
   });
   place(arguments.client_cpu);
-  measure(arguments.duration, [&, count = std::uint64_t{0}]() mutable {
-    asked.send(++count);
-    return answered.receive();
-  });
-  asked.send(kStop);
+  measure_client(arguments, asked, answered);
 }
 
 }  // namespace
 }  // namespace farblock::bench
 
 int main(int argc, char** argv) {
-  farblock::bench::measure_relay({argc, argv, {"sleep", "poll", "pinned"}});
+  using namespace farblock::bench;
+  const FloorArguments arguments(argc, argv, {"sleep", "poll", "pinned", "tcp"});
+  arguments.mode == "tcp" ? measure_tcp_relay(arguments) : measure_relay(arguments);
 }

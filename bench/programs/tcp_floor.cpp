@@ -2,8 +2,6 @@
 // protocol, as many in each system call as are ready, straight from and to their places.
 // `lent-read` hands the volume's pages to the socket with no copy.
 #include <fcntl.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -14,7 +12,6 @@
 #include "floor.h"
 #include "os/error.h"
 #include "os/fd.h"
-#include "os/socket.h"
 
 namespace farblock::bench {
 namespace {
@@ -96,29 +93,11 @@ class Flow {
   std::array<iovec, 64> parts_{};
 };
 
-std::array<os::Fd, 2> connect_over_loopback() {
-  os::IpAddress address = must(os::parse_ip("127.0.0.1", 0));
-  socklen_t size = address.size();
-  const os::Fd listener(socket(AF_INET, SOCK_STREAM, 0));
-  os::Fd client(socket(AF_INET, SOCK_STREAM, 0));
-  if (bind(listener.get(), address.get(), size) != 0 || listen(listener.get(), 1) != 0 ||
-      getsockname(listener.get(), reinterpret_cast<sockaddr*>(&address.storage), &size) != 0 ||
-      connect(client.get(), address.get(), size) != 0) {
-    die("cannot connect over loopback: " + errno_error(errno).message);
-  }
-  std::array<os::Fd, 2> ends{std::move(client), os::Fd(accept(listener.get(), nullptr, nullptr))};
-  const int on = 1;
-  for (const os::Fd& end : ends) {
-    setsockopt(end.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
-    fcntl(end.get(), F_SETFL, O_NONBLOCK);
-  }
-  return ends;
-}
-
 void run(const FloorArguments& arguments) {
   const std::size_t depth = arguments.depth;
   const bool reading = arguments.mode != "write";
   const std::array<os::Fd, 2> ends = connect_over_loopback();
+  for (const os::Fd& end : ends) fcntl(end.get(), F_SETFL, O_NONBLOCK);
   Flow volume(arguments.volume_bytes, arguments.io_bytes, /*scattered=*/true);
   if (arguments.mode == "lent-read") volume.lend_pages();
 
