@@ -66,7 +66,9 @@ void QueueLink::accept(fabric::Request& request) {
       4 * ops_.size() + 16, is_on_shm(port_) ? kEndpointDepthOnShm : kEndpointDepth);
   const auto endpoint = request.accept(*this, {.private_data = bytes_of(hello),
                                                .depth = depth,
-                                               .timeout = worker_.settings().silence_timeout});
+                                               .timeout = worker_.settings().silence_timeout,
+                                               // A response follows its data unchecked.
+                                               .end_on_any_failure = true});
   if (!endpoint) return retire_if_quiet();
   endpoint_ = *endpoint;
   open_ = true;
