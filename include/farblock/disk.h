@@ -1,6 +1,7 @@
 // The client library: a remote disk, through blocking calls or asynchronous queues.
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -52,6 +53,8 @@ struct DiskInfo {
   bool read_only = false;
   /// The volume is known to live only in its target's memory.
   bool in_ram = false;
+  /// The volume is known to let several clients write at once.
+  bool shared = false;
   /// Of a queue's read or write. A discard or write-zeroes may be any length.
   std::uint32_t max_request_bytes = 0;
   std::uint32_t max_segments = 0;
@@ -152,6 +155,20 @@ class Queue {
   std::unique_ptr<initiator::QueueBackend> backend_;
 };
 
+/// How far a volume had been written at one moment. Only written_between() reads it.
+struct WriteMark {
+  std::array<std::byte, 48> bytes{};
+};
+
+enum class Written : std::uint8_t { kNo, kYes, kUnknown };
+
+/// Whether any client's write, discard or write-zeroes ran at any time between two marks. If none
+/// did, reads that began after the first and ended before the second have seen one state.
+/// kUnknown: on `vhost:`, or an older target; after a restart or failover of the target, if a
+/// writer was or has been attached; for an RBD image that is shared, or written through another
+/// target.
+Written written_between(const WriteMark& earlier, const WriteMark& later);
+
 /// An open volume. Thread: any; every call blocks. It stays attached until it and all its queues
 /// and buffers are gone. It installs no signal handler.
 class Disk {
@@ -179,6 +196,9 @@ class Disk {
   Result<> discard(std::uint64_t offset_bytes, std::uint64_t size_bytes);
   Result<> write_zeroes(std::uint64_t offset_bytes, std::uint64_t size_bytes,
                         IoOptions options = {});
+
+  /// One round trip to the target, which is waited for as by a request. It needs no right to write.
+  Result<WriteMark> write_mark();
 
   /// A queue for up to `depth` requests at once.
   Result<Queue> open_queue(std::uint32_t depth = 128);

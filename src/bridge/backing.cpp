@@ -108,29 +108,30 @@ Result<> Backing::remove_memory(std::uint32_t slot) {
 }
 
 void Backing::disown() {
-  const Error why{Errc::kDataLost,
-                  "the volume is not the one that was open (a new RAM volume or a replaced file); "
-                  "restart the client to use it"};
+  const Error why{
+      Errc::kDataLost,
+      "the volume is not the one that was open (a new RAM volume, or a replaced or restored file); "
+      "restart the client to use it"};
   if (!ended()) log(plan_.options.log, LogLevel::kError, "{}", why.message);
   session_->abandon(why);
 }
 
-void Backing::begin_claim(initiator::ResumeState* resume) {
-  if (resume == nullptr) resume = &own_resume_;
+void Backing::begin_claim(initiator::ResumeState& resume, initiator::Wish wish) {
   const TimePoint now = os::now();
-  claim_ = {resume, !std::exchange(claim_asked_, true), now, now};
-  session_->begin_claim(resume);
-  const Duration moment = std::min<Duration>(plan_.options.control_timeout, plan_.stop_timeout);
-  if (session_->status().present) static_cast<void>(session_->await_claim(moment));
+  claim_ = {&resume, std::move(wish), !std::exchange(claim_asked_, true), now, now};
+  session_->begin_claim(&resume, claim_.wish);
+  if (claim_.wish.migrated || !session_->status().present) return;
+  static_cast<void>(
+      session_->await_claim(std::min<Duration>(plan_.options.control_timeout, plan_.stop_timeout)));
 }
 
-std::optional<Result<>> Backing::claim_outcome(bool migrating) {
+std::optional<Result<>> Backing::claim_outcome() {
   const TimePoint now = os::now();
   if (claim_.ask_again) {
     if (now < *claim_.ask_again) return std::nullopt;
     claim_.ask_again.reset();
     claim_.asked = now;
-    session_->begin_claim(claim_.resume);
+    session_->begin_claim(claim_.resume, claim_.wish);
   }
   Result<> claimed = session_->await_claim(Duration::zero());
   if (claimed) {
@@ -144,9 +145,10 @@ std::optional<Result<>> Backing::claim_outcome(bool migrating) {
                 session_->status().problem);
   }
   const Duration waited = now - claim_.since;
-  const Duration patience =
-      initiator::kHandoverWithin + (migrating ? plan_.stop_timeout : Duration());
-  if (claimed.error().code != Errc::kBusy || !claim_.first || waited >= patience) return claimed;
+  if (claimed.error().code != Errc::kBusy || !claim_.first ||
+      waited >= initiator::kHandoverWithin) {
+    return claimed;
+  }
   claim_.ask_again = now + std::clamp(waited, kShortestClaimPause, kLongestClaimPause);
   return std::nullopt;
 }
@@ -156,11 +158,11 @@ Duration Backing::look_again_after() const {
   return std::max(*claim_.ask_again - os::now(), Duration::zero());
 }
 
-Result<> Backing::release() {
+Result<> Backing::release(initiator::Wish wish) {
   if (!std::exchange(claim_asked_, false)) return {};
   claim_ = {};
   const Watchdog limit = watchdog();
-  const auto released = session_->release();
+  const auto released = session_->release(std::move(wish));
   owes_flush_ = !released;
   if (!released) return fail(released.error(), "the last writes may not be durable");
   return {};

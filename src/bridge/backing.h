@@ -65,16 +65,22 @@ class Backing {
   /// Ends the session, because this client has been served another volume before.
   void disown();
 
-  /// With no request under way. `resume` may be null, and is used until release().
-  /// It waits for the target's first answer, but not for long.
-  void begin_claim(initiator::ResumeState* resume);
-  /// Nothing while the claim is open. A first claim that is refused is asked for again, in case the
-  /// holder is leaving: for a moment, or if `migrating`, for as long as a bridge may take to stop.
-  std::optional<Result<>> claim_outcome(bool migrating);
+  /// With no request under way. `resume` is used until release(). Unless the guest has migrated, it
+  /// waits for the target's first answer, but not for long.
+  void begin_claim(initiator::ResumeState& resume, initiator::Wish wish);
+  /// With no request under way. Gives up a claim that was kept for a pause.
+  void begin_reading(initiator::Wish wish) { session_->begin_reading(std::move(wish)); }
+  /// See initiator::Wish::read_since.
+  [[nodiscard]] std::optional<protocol::WriteMark> reading_since() const {
+    return session_->status().reading_since;
+  }
+  /// Nothing while the claim is open. A first claim that is refused is asked for again for a
+  /// moment, in case the holder is leaving.
+  std::optional<Result<>> claim_outcome();
   /// The longest wait before the next claim_outcome(), unless news() comes first.
   [[nodiscard]] Duration look_again_after() const;
-  /// With no request under way. Flushes, and gives the claim up if it was asked for.
-  Result<> release();
+  /// With no request under way. If the claim was asked for: flushes, and gives it up or pauses.
+  Result<> release(initiator::Wish wish);
   /// Whether the last release() has left writes in doubt. A claim must then precede any flush.
   [[nodiscard]] bool owes_flush() const { return owes_flush_; }
 
@@ -95,6 +101,7 @@ class Backing {
 
   struct OpenClaim {
     initiator::ResumeState* resume = nullptr;
+    initiator::Wish wish;
     bool first = false;
     TimePoint since;
     TimePoint asked;
@@ -104,7 +111,6 @@ class Backing {
   Backing(DiskPlan& plan, std::shared_ptr<initiator::Session> session, std::size_t memory_slots);
 
   DiskPlan& plan_;
-  initiator::ResumeState own_resume_{};  // For a client that keeps none; it outlives a renew().
   std::shared_ptr<initiator::Session> session_;
   Disk disk_;
   bool claim_asked_ = false;

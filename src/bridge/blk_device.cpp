@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "bridge/names.h"
 #include "fabric/worker_report.h"
 #include "os/error.h"
 #include "os/units.h"
@@ -40,7 +41,10 @@ BlkDevice::BlkDevice(std::unique_ptr<Backing> backing, const std::vector<Worker*
     : backing_(std::move(backing)),
       usable_lanes_(std::clamp<std::size_t>(backing_->info().max_queues, 1, workers.size())),
       announced_size_bytes_(backing_->info().size_bytes),
-      told_size_bytes_(announced_size_bytes_) {
+      told_size_bytes_(announced_size_bytes_),
+      reads_before_(backing_->plan().record->reads()) {
+  kept_->name_id = name_id(backing_->plan().socket);
+  history_.keep_in(kept_->history, true);
   for (Worker* worker : workers) lanes_.push_back({worker, nullptr, polls_of(worker)});
 }
 
@@ -55,6 +59,10 @@ std::uint64_t BlkDevice::offered_features() const {
 void BlkDevice::set_features(std::uint64_t features) {
   features_ = features;
   spread_rules();
+}
+
+void BlkDevice::set_protocol_features(std::uint64_t features) {
+  can_migrate_ = (features & virtio::vhost::kProtocolSharedLog) != 0;
 }
 
 std::vector<std::byte> BlkDevice::config() {
@@ -95,37 +103,48 @@ Result<> BlkDevice::write_config(std::uint32_t offset_bytes, Bytes bytes, bool m
   return {};
 }
 
-BlkDevice::Kept* BlkDevice::kept() const {
-  static_assert(sizeof(Kept) <= virtio::InFlightRegion::kDeviceStateBytes);
-  return reinterpret_cast<Kept*>(in_flight_->device_state().data());
-}
-
+// A front end shows a reset of the device by dropping its region, or by giving a new one.
 void BlkDevice::set_in_flight(std::shared_ptr<virtio::InFlightRegion> region) {
+  static_assert(sizeof(Kept) <= virtio::InFlightRegion::kDeviceStateBytes);
   FARBLOCK_ASSERT(!started_);
+  const Kept previous = *kept_;
+  own_kept_ = {};
   in_flight_ = std::move(region);
-  if (!in_flight_) return;
-  if (kept()->identity == 0) kept()->identity = backing_->identity();
-  if (kept()->identity != backing_->identity()) backing_->disown();
-  const WriteCache::Mode cache = kept()->cache;
+  kept_ = in_flight_ ? reinterpret_cast<Kept*>(in_flight_->device_state().data()) : &own_kept_;
+  const bool fresh = kept_->identity == 0;
+  history_.keep_in(kept_->history, fresh);
+  if (fresh) {
+    // The guest starts anew, but has still to hear if its earlier writes are lost.
+    kept_->resume = previous.resume;
+    kept_->resume.forget_claim();
+    kept_->name_id = previous.name_id;
+    kept_->identity = backing_->identity();
+    own_rings_.reset();
+    was_reset_ = has_run_;
+    reads_before_ = backing_->plan().record->reads();
+  } else if (!has_run_) {
+    reads_before_.reset();
+  }
+  if (kept_->name_id == 0) kept_->name_id = former_name_id(backing_->plan().socket);
+  if (kept_->identity != backing_->identity()) backing_->disown();
+  const WriteCache::Mode cache = kept_->cache;
   if (cache != WriteCache::Mode::kUnsettled) own_rings_.set();
   cache_.inherit(cache);
   // A front end that reconnects does not read the configuration again, unless it is told to.
-  if (const std::uint64_t told = kept()->told_size_bytes; told != 0 && !config_was_read_) {
+  if (const std::uint64_t told = kept_->told_size_bytes; told != 0 && !config_was_read_) {
     announced_size_bytes_ = told_size_bytes_ = told;
   }
   keep();
 }
 
 void BlkDevice::keep() const {
-  if (!in_flight_) return;
-  kept()->told_size_bytes = told_size_bytes_;
-  kept()->cache = cache_.mode();
+  kept_->told_size_bytes = told_size_bytes_;
+  kept_->cache = cache_.mode();
 }
 
 void BlkDevice::note_ring(const virtio::RingSetup& setup) {
   const bool foreign = !own_rings_[setup.index] && setup.ring.has_been_used();
   own_rings_.set(setup.index);
-  if (foreign) migrating_ = true;
   cache_.note_ring_start(foreign || !config_was_read_);
   keep();
 }
@@ -135,13 +154,25 @@ Result<> BlkDevice::add_memory(const virtio::GuestRegion& region, int fd,
   return backing_->add_memory(region.slot, region.bytes, fd, fd_offset_bytes);
 }
 
+void BlkDevice::expect_ring(std::uint32_t index, const virtio::Ring& ring,
+                            std::uint64_t guest_address) {
+  const auto last = static_cast<std::uint16_t>(ring.used_index().load() - 1);
+  const bool foreign = !own_rings_[index] && ring.used_element(last).written_bytes != 0;
+  history_.note_start(index, ring, guest_address, foreign && !(started_ && rules_.claimed));
+}
+
 Result<> BlkDevice::start_ring(virtio::RingSetup setup) {
   if (running_.empty() && backing_->abandoned()) {
     suspend();
     FARBLOCK_TRY(backing_->renew());
   }
   note_ring(setup);
-  if (!started_) start();
+  if (!started_) {
+    start();
+  } else if (claim_step_ == ClaimStep::kAsking && history_.has_migrated() &&
+             asked_at_ != history_.wish(asked_for_).started_at) {
+    begin_claim(asked_for_);  // Its front end sets the rings up one by one.
+  }
   const std::uint32_t index = setup.index;
   Lane& lane = lane_of(index);
   if (!lane.relay) FARBLOCK_TRY(open_relay(lane));
@@ -165,34 +196,61 @@ std::uint16_t BlkDevice::halt_ring(std::uint32_t index) {
     for (advance(); !(position = halt()); advance()) await_news();
   }
   std::erase(running_, index);
+  history_.note_stop(index, *position);
   return *position;
+}
+
+bool BlkDevice::is_running_system() const {
+  return in_flight_ && (negotiated(blk::kFeatureFlush) || can_migrate_);
+}
+
+initiator::Wish BlkDevice::wish_for(Access access) const {
+  initiator::Wish wish = history_.wish(access);
+  wish.name = initiator_name(backing_->plan().socket, kept_->name_id);
+  if (access == Access::kWrite && history_.has_migrated() && is_running_system()) {
+    wish.migrated = backing_->plan().stop_timeout;
+  }
+  wish.marks_reads = started_ && backing_->plan().options.writable;
+  return wish;
 }
 
 void BlkDevice::start() {
   started_ = true;
   rules_ = {};
-  if ((in_flight_ || backing_->owes_flush()) && negotiated(blk::kFeatureFlush)) {
-    begin_claim();
-    advance_claim();
+  const bool is_successor = !std::exchange(has_run_, true);
+  const bool was_reset = std::exchange(was_reset_, false);
+  const bool has_claim = kept_->resume.has_claim();
+  if (has_claim || is_running_system() ||
+      (backing_->owes_flush() && negotiated(blk::kFeatureFlush))) {
+    // QEMU starts the rings for a restarted bridge even if its guest is paused, and would then not
+    // stop them for a migration.
+    begin_claim(is_successor && has_claim && kept_->paused != 0 ? Access::kStandBy
+                                                                : Access::kWrite);
+    return advance_claim();
   }
+  initiator::Wish wish = wish_for(Access::kRead);
+  if (was_reset || wish.name != backing_->plan().options.name) {
+    backing_->begin_reading(std::move(wish));
+  }
+  history_.note_reading(backing_->reading_since());
 }
 
-Result<> BlkDevice::stop() {
-  started_ = false;
+Result<> BlkDevice::stop(Access afterwards) {
+  if (std::exchange(started_, false) && afterwards == Access::kPause) kept_->paused = 1;
   claim_step_ = ClaimStep::kNone;
   for (Lane& lane : lanes_) close_relay(lane);
-  return backing_->release();
+  return backing_->release(wish_for(afterwards));
 }
 
 void BlkDevice::suspend() {
-  if (const auto stopped = stop(); !stopped) {
+  if (const auto stopped = stop(Access::kPause); !stopped) {
     log(log_sink(), LogLevel::kError, "{}", stopped.error().message);
   }
 }
 
 Result<> BlkDevice::finish() {
   while (!running_.empty()) halt_ring(running_.back());
-  auto stopped = stop();
+  auto stopped = stop(Access::kRead);
   for (const Lane& lane : lanes_) report(lane);
   return stopped;
 }
@@ -228,6 +286,7 @@ void BlkDevice::await_news() {
 void BlkDevice::advance() {
   const bool has_news = os::wait_readable(backing_->news().fd(), {});
   if (has_news) backing_->news().clear();
+  if (has_news && started_ && !rules_.claimed) history_.note_reading(backing_->reading_since());
   if (has_news && rules_.awaits_flush &&
       any_relay([](const Relay& relay) { return relay.saw_flush(); })) {
     cache_.note_flush();
@@ -248,15 +307,20 @@ void BlkDevice::advance_claim() {
   }
   if (claim_step_ == ClaimStep::kDraining) {
     if (any_relay([](const Relay& relay) { return !relay.queue_is_empty(); })) return;
-    begin_claim();
+    begin_claim(Access::kWrite);
   }
-  const auto claimed = backing_->claim_outcome(migrating_);
+  const auto claimed = backing_->claim_outcome();
   if (!claimed) return;
   claim_step_ = ClaimStep::kNone;
-  migrating_ = false;
   rules_.paused = false;
-  rules_.claimed = claimed->has_value();
-  rules_.refuse_writes_until = os::now() + kAskAgainAfter;
+  if (*claimed) {
+    history_.note_claim();
+  } else {
+    history_.note_reading(backing_->reading_since());
+  }
+  // After a standby, the first write asks for the rest of the claim.
+  rules_.claimed = *claimed && asked_for_ == Access::kWrite;
+  rules_.refuse_writes_until = *claimed ? TimePoint() : os::now() + kAskAgainAfter;
   const std::string refusal = *claimed ? "" : claimed->error().message;
   if (std::exchange(claim_refusal_, refusal) != refusal && !refusal.empty() &&
       !backing_->info().read_only && !backing_->ended()) {
@@ -265,10 +329,15 @@ void BlkDevice::advance_claim() {
   spread_rules();
 }
 
-void BlkDevice::begin_claim() {
+void BlkDevice::begin_claim(Access access) {
   claim_step_ = ClaimStep::kAsking;
   rules_.paused = true;
-  backing_->begin_claim(in_flight_ ? &kept()->resume : nullptr);
+  if (reads_before_ == backing_->plan().record->reads()) history_.note_no_reads();
+  if (access == Access::kWrite) kept_->paused = 0;
+  initiator::Wish wish = wish_for(access);
+  asked_for_ = access;
+  asked_at_ = wish.started_at;
+  backing_->begin_claim(kept_->resume, std::move(wish));
 }
 
 void BlkDevice::spread_rules() {

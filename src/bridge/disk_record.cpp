@@ -122,6 +122,12 @@ DiskStatus DiskRecord::status() const {
   return status;
 }
 
+std::uint64_t DiskRecord::reads() const {
+  os::IoCounts counts;
+  for (const os::IoTally& tally : tallies_) tally.add_to(counts);
+  return counts.operations[static_cast<std::size_t>(os::IoKind::kRead)];
+}
+
 bool DiskRecord::first_failure_of_its_kind(Errc cause) {
   const TimePoint now = os::coarse_now();
   const TimePoint last =

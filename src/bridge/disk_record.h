@@ -35,6 +35,8 @@ class DiskRecord {
   [[nodiscard]] const os::EventFd& news() const { return news_; }
   /// Only that worker counts in it.
   os::IoTally& tally(std::size_t worker) { return tallies_[worker]; }
+  /// How many have succeeded, for all clients so far.
+  [[nodiscard]] std::uint64_t reads() const;
   /// Notes a request's failure. Whether it is to be logged: its cause has not come up lately.
   bool first_failure_of_its_kind(Errc cause);
 

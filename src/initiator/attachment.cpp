@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "fabric/dialling.h"
 #include "os/error.h"
 
 namespace farblock::initiator {
@@ -37,11 +38,13 @@ Attachment::Attachment(const Plan& plan, fabric::Worker& worker, Board& board, L
       paths_(plan.addresses, plan.session.last_seen.address),
       key_(plan.disk.key),
       expected_(plan.session.last_seen),
-      write_(plan.disk.writable && plan.session.claim_at_once),
+      wish_{.access = plan.session.claim_at_once ? Wish::Access::kWrite : Wish::Access::kRead,
+            .marks_reads = plan.disk.writable && !plan.session.claim_at_once},
       force_(plan.disk.force) {}
 
 TimePoint Attachment::advance(TimePoint now) {
   if (closed()) return TimePoint::max();
+  now_ = now;
   if (now >= next_tick_) {
     board_.tick(now);
     next_tick_ = now + tick_period(plan_.disk.io_timeout);
@@ -51,6 +54,7 @@ TimePoint Attachment::advance(TimePoint now) {
   } else if (phase_ == Phase::kAttached && standing.session == 0) {
     give_up_attempt(board_.cause());
   }
+  if (phase_ == Phase::kAttached && !open_mark_) serve_marks();
   for (;;) {
     if (limit_) deadline_ = after(now, *std::exchange(limit_, std::nullopt));
     if (now < deadline_) return std::min(deadline_, next_tick_);
@@ -75,13 +79,18 @@ void Attachment::on_deadline() {
   }
 }
 
-void Attachment::reattach(Intent intent, bool write) {
+void Attachment::reattach(Intent intent, Wish wish) {
   intent_ = intent;
-  write_ = write;
+  wish_ = std::move(wish);
+  if (!wish_.migrated) refused_since_.reset();
+  status_.reading_since.reset();
+  board_.set_status(status_);
   if (phase_ == Phase::kAttached) {
     leave();
-  } else if (phase_ == Phase::kAsking && asked_ == Step::kAttach) {
+  } else if (phase_ == Phase::kAsking && (asked_ == Step::kAttach || asked_ == Step::kMark)) {
     disconnect();  // Its answer would be to the former intent.
+    enter(Phase::kPausing, {});
+  } else if (phase_ == Phase::kPausing && refused_since_) {
     enter(Phase::kPausing, {});
   }
 }
@@ -98,7 +107,7 @@ void Attachment::close() {
   closing_ = true;
   if (phase_ == Phase::kAttached) {
     leave();
-  } else if (phase_ != Phase::kAsking || asked_ < Step::kDrain) {
+  } else if (phase_ != Phase::kAsking || (asked_ != Step::kDrain && asked_ != Step::kDetach)) {
     end({Errc::kCancelled, "the disk was closed"});
   }
 }
@@ -106,6 +115,7 @@ void Attachment::close() {
 void Attachment::connect() {
   protocol::Hello hello;
   hello.role = static_cast<std::uint16_t>(protocol::Role::kControl);
+  hello.features = protocol::kFeatureHistory;
   fabric::ConnectOptions options;
   address_ = paths_.current();
   options.key = key_in_use_ = key_;
@@ -122,29 +132,48 @@ void Attachment::connect() {
   enter(Phase::kConnecting, Duration::max());  // The fabric keeps this deadline.
 }
 
-void Attachment::ask(Control request) {
-  asked_ = request.step;
+bool Attachment::send(Control request) {
   request.sequence = ++sequence_;
-  enter(Phase::kAsking, plan_.disk.control_timeout);
   const std::vector<std::byte>& payload = sending_[sequence_] = request.payload();
   const Errc sent = endpoint_->send_active(
       bytes_of(request.head()), fabric::Slice(payload.data(), payload.size()), {sequence_});
-  if (sent == Errc::kOk) return;
+  if (sent == Errc::kOk) return true;
   sending_.erase(sequence_);
   give_up_attempt(
-      make_error(sent, "cannot send the {}: {}", protocol::name_of(asked_), describe(sent)));
+      make_error(sent, "cannot send the {}: {}", protocol::name_of(request.step), describe(sent)));
+  return false;
 }
 
-void Attachment::query() { ask({.step = Step::kQuery, .text = address_.volume}); }
+void Attachment::ask(Control request) {
+  asked_ = request.step;
+  enter(Phase::kAsking, plan_.disk.control_timeout);
+  if (send(std::move(request))) asked_sequence_ = sequence_;
+}
 
-void Attachment::attach() {
-  using protocol::Attach;
-  const std::uint32_t flags = (write_ ? Attach::kWrite : 0) |
-                              (write_ && force_ ? Attach::kForce : 0) |
-                              (has_attached_ ? Attach::kAgain : 0);
-  Control request{.step = Step::kAttach, .text = plan_.disk.name};
-  request.set_body(Attach{plan_.instance, write_ ? ledger_.generation() : 0, flags, 0});
-  ask(std::move(request));
+// An address with no volume stays on the one that it has found, also when the target has more.
+void Attachment::query() {
+  volume_ = address_.volume.empty() ? expected_.volume : address_.volume;
+  ask({.step = Step::kQuery, .text = volume_});
+}
+
+void Attachment::serve_marks() {
+  const auto wanted = board_.marks_wanted();
+  if (!wanted) return;
+  if (!has_history_) return board_.give_mark(*wanted, {});
+  Control request{.step = Step::kMark};
+  request.set_body(protocol::MarkRequest{protocol::MarkRequest::kLasting});
+  if (send(std::move(request))) open_mark_ = OpenMark{sequence_, *wanted};
+}
+
+void Attachment::on_mark(const Control& reply) {
+  const auto mark = reply.body_as<protocol::WriteMark>();
+  if (reply.status != Errc::kOk) return give_up_attempt({reply.status, printable(reply.text)});
+  if (!mark) return give_up_attempt({Errc::kProtocol, "the target's write mark is malformed"});
+  if (open_mark_ && reply.sequence == open_mark_->sequence) {
+    return board_.give_mark(std::exchange(open_mark_, std::nullopt)->wanted, *mark);
+  }
+  wish_.read_since = mark;
+  attach();
 }
 
 void Attachment::leave() {
@@ -154,9 +183,9 @@ void Attachment::leave() {
 
 void Attachment::on_connected(fabric::Endpoint& endpoint) {
   if (&endpoint != endpoint_) return;
-  if (const auto hello = protocol::parse_hello(endpoint.peer_data()); !hello) {
-    return give_up_attempt(hello.error());
-  }
+  const auto hello = protocol::parse_hello(endpoint.peer_data());
+  if (!hello) return give_up_attempt(hello.error());
+  has_history_ = (hello->features & protocol::kFeatureHistory) != 0;
   query();
 }
 
@@ -170,7 +199,8 @@ void Attachment::on_message(fabric::Endpoint& endpoint, fabric::Message& message
   const auto reply = Control::parse(message.header(), message.payload());
   if (!reply) return give_up_attempt(reply.error());
   if (reply->step == Step::kGrown) return on_grown(*reply);
-  if (phase_ != Phase::kAsking || reply->sequence != sequence_ || reply->step != asked_) {
+  if (open_mark_ && reply->sequence == open_mark_->sequence) return on_mark(*reply);
+  if (phase_ != Phase::kAsking || reply->sequence != asked_sequence_ || reply->step != asked_) {
     return log(plan_.disk.log, LogLevel::kDebug, "dropped a late reply to the {} from {}",
                protocol::name_of(reply->step), address_.target);
   }
@@ -192,7 +222,8 @@ void Attachment::on_reply(const Control& reply) {
   switch (reply.step) {
     case Step::kQuery: return on_facts(reply);
     case Step::kAttach: return on_attached(reply);
-    case Step::kDrain: return ask({.step = Step::kDetach});
+    case Step::kDrain: return detach();
+    case Step::kMark: return on_mark(reply);
     case Step::kDetach: return closing_ ? end({Errc::kCancelled, "the disk was closed"}) : query();
     default: return;
   }
@@ -203,6 +234,7 @@ void Attachment::on_facts(const Control& reply) {
   if (const auto checked = protocol::check(facts_); !checked) {
     return give_up_attempt(checked.error());
   }
+  if (protocol::is_volume_name(reply.text)) volume_ = reply.text;
   const char* change = difference();
   if (change == nullptr) return attach();
   give_up_attempt(
@@ -217,7 +249,8 @@ const char* Attachment::difference() const {
   if (expected_.identity != 0 && elsewhere && facts_.identity != expected_.identity) {
     return "this address leads to another";
   }
-  if (identity != 0 && facts_.identity != identity) return "a new RAM volume or a replaced file";
+  if (identity != 0 && facts_.identity != identity)
+    return "a new RAM volume, or a replaced or restored file";
   const protocol::VolumeFacts known = board_.facts();
   if (known.size_bytes != 0 &&
       (facts_.size_bytes < known.size_bytes || facts_.block_size_bytes != known.block_size_bytes)) {
@@ -231,9 +264,17 @@ void Attachment::on_attached(const Control& reply) {
   if (!attached || attached->session == 0) {
     return give_up_attempt({Errc::kProtocol, "the target's answer to the attach is malformed"});
   }
-  const Era era = ledger_.note_attach(facts_.identity, *attached);
+  const auto inheritance = reply.appended_to<protocol::Attached, protocol::Inheritance>();
+  const Era era = ledger_.note_attach(facts_.identity, *attached,
+                                      inheritance.value_or(protocol::Inheritance{}));
   const bool shared = (facts_.flags & protocol::VolumeFacts::kShared) != 0;
-  if (write_) force_ = false;  // A volume is taken by force once, and never taken back.
+  if (claiming_) {
+    force_ = false;  // A volume is taken by force once, and never taken back.
+    wish_.migrated.reset();
+    wish_.read_since.reset();
+    refused_since_.reset();
+  }
+  attached_as_ = name();
   const std::string address = address_.to_string();
   if (has_attached_ && !status_.present) {
     ++status_.reconnects;
@@ -245,14 +286,17 @@ void Attachment::on_attached(const Control& reply) {
   has_attached_ = true;
   failures_ = 0;
   paths_.note_success();
-  expected_ = {address, facts_.identity};
+  expected_ = {address, facts_.identity, volume_};
   status_ = {.present = true,
              .holds_claim = attached->generation != 0,
              .last_seen = expected_,
-             .reconnects = status_.reconnects};
+             .reconnects = status_.reconnects,
+             .reading_since = wish_.read_since};
   board_.set_status(status_);
   enter(Phase::kAttached, kStableAfter);
-  board_.publish({attached->session, address_.target, era, shared, key_in_use_}, facts_);
+  // The queues go where this connection went, with no lookup of their own.
+  const std::string reached = fabric::numeric_address(*endpoint_).value_or(address_.target);
+  board_.publish({attached->session, reached, era, shared, key_in_use_}, facts_);
   if (intent_) board_.settle(*std::exchange(intent_, std::nullopt), {});
   tell_of_change();
 }
@@ -272,6 +316,7 @@ void Attachment::on_grown(const Control& notice) {
 }
 
 void Attachment::disconnect() {
+  open_mark_.reset();
   if (endpoint_ != nullptr) std::exchange(endpoint_, nullptr)->abort();
 }
 

@@ -24,7 +24,7 @@ class Attachment final : private fabric::Handler {
   TimePoint advance(TimePoint now);
 
   /// Leaves the present session and attaches anew. The board settles `intent` when that is done.
-  void reattach(Intent intent, bool write);
+  void reattach(Intent intent, Wish wish);
   /// See Session::redirect.
   void redirect(const std::vector<DiskAddress>& addresses, const std::optional<Key>& key);
   /// Leaves the present session for good.
@@ -42,13 +42,16 @@ class Attachment final : private fabric::Handler {
 
   void enter(Phase phase, Duration limit);
   void connect();
+  /// False if the attempt has failed.
+  bool send(protocol::Control request);
   void ask(protocol::Control request);
   void query();
-  void attach();
+  void serve_marks();
   void leave();
   void on_reply(const protocol::Control& reply);
   void on_facts(const protocol::Control& reply);
   void on_attached(const protocol::Control& reply);
+  void on_mark(const protocol::Control& reply);
   void on_grown(const protocol::Control& notice);
   void on_refused(const Error& error);
   void on_deadline();
@@ -61,6 +64,24 @@ class Attachment final : private fabric::Handler {
   void tell_of_change() const;
   [[nodiscard]] bool impatient() const { return !has_attached_ && !plan_.session.wait_for_target; }
 
+  // In attachment_claim.cpp.
+  [[nodiscard]] bool wants_claim() const;
+  [[nodiscard]] protocol::WriterNote note() const;
+  [[nodiscard]] const std::string& name() const {
+    return wish_.name.empty() ? plan_.disk.name : wish_.name;
+  }
+  void attach();
+  void detach();
+  /// False if it is a failure like any other.
+  bool on_claim_refused(const Error& error);
+  void await_source(const Error& refusal);
+
+  /// A mark for the board's callers, which is asked for beside the other steps.
+  struct OpenMark {
+    std::uint32_t sequence;
+    std::uint64_t wanted;
+  };
+
   const Plan& plan_;
   fabric::Worker& worker_;
   Board& board_;
@@ -68,11 +89,15 @@ class Attachment final : private fabric::Handler {
 
   Phase phase_ = Phase::kPausing;
   std::optional<Duration> limit_ = Duration::zero();  // Of this phase, until advance() dates it.
+  TimePoint now_;
   TimePoint deadline_;
   TimePoint next_tick_;
   fabric::Endpoint* endpoint_ = nullptr;
   protocol::Step asked_{};
+  std::uint32_t asked_sequence_ = 0;
   std::uint32_t sequence_ = 0;
+  std::optional<OpenMark> open_mark_;
+  bool has_history_ = false;  // The target has protocol::kFeatureHistory.
   std::map<std::uint64_t, std::vector<std::byte>> sending_;  // Payloads, by sequence.
   protocol::VolumeFacts facts_{};
 
@@ -87,7 +112,11 @@ class Attachment final : private fabric::Handler {
   SessionStatus status_;
   Sighting expected_;  // Of this session, or else of the one before it.
   std::optional<Intent> intent_;
-  bool write_;
+  Wish wish_;
+  bool claiming_ = false;                   // In the last attach that was sent.
+  std::optional<TimePoint> refused_since_;  // Of a guest that has migrated.
+  std::string attached_as_;                 // The name of the last attach that succeeded.
+  std::string volume_;                      // The name in the last query.
   bool force_;
   bool has_attached_ = false;
   bool closing_ = false;

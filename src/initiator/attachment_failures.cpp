@@ -21,15 +21,11 @@ constexpr Duration kPauseAfterDenial = 2s;
 }  // namespace
 
 void Attachment::on_refused(const Error& error) {
-  const bool may_not_write = asked_ == Step::kAttach && write_ &&
-                             (error.code == Errc::kBusy || error.code == Errc::kReadOnly ||
-                              error.code == Errc::kAccessDenied);
-  if (may_not_write && intent_) {
-    board_.settle(*std::exchange(intent_, std::nullopt),
-                  fail(error, "cannot write to {}", address_.to_string()));
-    tell_of_change();
-    write_ = false;
-    return attach();
+  if (asked_ == Step::kAttach && claiming_ && on_claim_refused(error)) return;
+  // The only volume may have another name by now, or on this path. Its identity will tell.
+  if (asked_ == Step::kQuery && error.code == Errc::kNotFound && volume_ != address_.volume) {
+    volume_.clear();
+    return ask({.step = Step::kQuery});
   }
   // The other paths lead to the same writer.
   if (error.code == Errc::kBusy && impatient()) {
@@ -61,7 +57,10 @@ void Attachment::give_up_attempt(const Error& error, bool lasting) {
   board_.retract(std::move(all));
   if (news && !impatient()) {
     if (has_attached_ || plan_.session.logged_problem.find(cause.message) == std::string::npos) {
-      log(plan_.disk.log, LogLevel::kWarning, "{}; trying again", cause.message);
+      // The target hangs up on a paused guest's source when the guest goes on elsewhere.
+      const bool is_routine = was_attached && wish_.access == Wish::Access::kPause;
+      log(plan_.disk.log, is_routine ? LogLevel::kInfo : LogLevel::kWarning, "{}; trying again",
+          cause.message);
     }
     tell_of_change();
   }

@@ -9,6 +9,7 @@
 
 #include "farblock/disk.h"
 #include "farblock/fabric.h"
+#include "protocol/history.h"
 
 namespace farblock::initiator {
 
@@ -66,6 +67,8 @@ class Backend {
   virtual Result<std::shared_ptr<Memory>> allocate(std::size_t size_bytes) = 0;
   virtual Result<std::shared_ptr<Memory>> register_memory(std::span<std::byte> memory, int fd,
                                                           std::uint64_t fd_offset_bytes) = 0;
+  /// See Disk::write_mark. By default one that says nothing.
+  virtual Result<protocol::WriteMark> write_mark() { return protocol::WriteMark{}; }
   /// Why a request has just completed with `status`, if more is known than the code says.
   [[nodiscard]] virtual std::string explain(Errc /*status*/) const { return ""; }
 };

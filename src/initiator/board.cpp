@@ -75,7 +75,7 @@ void Board::lose(std::uint64_t session, Error cause) {
   lock.unlock();
   // Even if another thread came first: no queue may use the session once this call has returned.
   announce();
-  if (present) on_lost_();
+  if (present) wake_control_();
 }
 
 void Board::retract(Error cause) {
@@ -98,7 +98,7 @@ void Board::end(Error cause) {
     cause_ = std::move(cause);
   }
   announce();
-  on_lost_();
+  wake_control_();
 }
 
 void Board::tick(TimePoint now) {
@@ -129,6 +129,32 @@ Result<> Board::wait(std::optional<Intent> intent, Duration timeout) const {
   if (!intent) return {};
   if (settled_ > *intent) return fail(Errc::kCancelled, "a later claim or release came first");
   return outcome_;
+}
+
+Result<protocol::WriteMark> Board::await_mark(Duration timeout) {
+  std::unique_lock lock(mutex_);
+  const std::uint64_t number = ++marks_wanted_;
+  lock.unlock();
+  wake_control_();
+  lock.lock();
+  const auto over = [&] { return route_.ended != Errc::kOk || marks_given_ >= number; };
+  if (!changed_.wait_until(lock, after(os::now(), timeout), over)) {
+    return fail(Errc::kTimedOut, "gave up after {:g} s: {}", in_seconds(timeout), cause_.message);
+  }
+  if (route_.ended != Errc::kOk) return fail(cause_);
+  return mark_;
+}
+
+std::optional<std::uint64_t> Board::marks_wanted() const {
+  const std::lock_guard lock(mutex_);
+  return marks_wanted_ > marks_given_ ? std::optional(marks_wanted_) : std::nullopt;
+}
+
+void Board::give_mark(std::uint64_t wanted, const protocol::WriteMark& mark) {
+  const std::lock_guard lock(mutex_);
+  marks_given_ = wanted;
+  mark_ = mark;
+  changed_.notify_all();
 }
 
 bool Board::add(Watcher& watcher, std::size_t limit) {

@@ -53,8 +53,8 @@ class Watcher {
 /// Thread: any. A queue takes no lock unless route_version() has changed.
 class Board {
  public:
-  /// `on_lost` wakes the control thread.
-  explicit Board(std::function<void()> on_lost) : on_lost_(std::move(on_lost)) {}
+  /// `wake_control` wakes the control thread.
+  explicit Board(std::function<void()> wake_control) : wake_control_(std::move(wake_control)) {}
 
   /// Changes whenever route_version() or time() does.
   [[nodiscard]] std::uint64_t news() const { return news_.load(std::memory_order_acquire); }
@@ -88,6 +88,14 @@ class Board {
   /// Errors: kTimedOut; why the session has ended; the intent's own.
   Result<> wait(std::optional<Intent> intent, Duration timeout) const;
 
+  /// Blocks until the control thread has had a mark that it asked for after this call began.
+  /// Errors: kTimedOut; why the session has ended.
+  Result<protocol::WriteMark> await_mark(Duration timeout);
+  /// How many callers have wanted a mark so far, if one of them still waits.
+  [[nodiscard]] std::optional<std::uint64_t> marks_wanted() const;
+  /// For the first `wanted` callers.
+  void give_mark(std::uint64_t wanted, const protocol::WriteMark& mark);
+
   /// False, and nothing is added, if there are `limit` watchers already.
   bool add(Watcher& watcher, std::size_t limit);
   void remove(Watcher& watcher);
@@ -109,7 +117,10 @@ class Board {
   std::atomic<bool> timed_out_{false};
   Intent settled_{};
   Result<> outcome_;
-  const std::function<void()> on_lost_;
+  std::uint64_t marks_wanted_ = 0;
+  std::uint64_t marks_given_ = 0;
+  protocol::WriteMark mark_;
+  const std::function<void()> wake_control_;
 
   // Recursive, because a watcher that is helped along may lose its session. Taken before mutex_.
   mutable std::recursive_mutex watchers_mutex_;

@@ -1,6 +1,8 @@
 // Disk and Buffer, over any backend.
 #include "farblock/disk.h"
 
+#include <bit>
+
 #include "initiator/address.h"
 #include "initiator/blocking.h"
 #include "initiator/facade.h"
@@ -109,6 +111,22 @@ Result<> Disk::discard(std::uint64_t offset_bytes, std::uint64_t size_bytes) {
 Result<> Disk::write_zeroes(std::uint64_t offset_bytes, std::uint64_t size_bytes,
                             IoOptions options) {
   return state_->blocking.run({IoKind::kWriteZeroes, options, offset_bytes, size_bytes});
+}
+
+Result<WriteMark> Disk::write_mark() {
+  const auto mark = state_->backend->write_mark();
+  FARBLOCK_TRY(mark);
+  return std::bit_cast<WriteMark>(*mark);
+}
+
+Written written_between(const WriteMark& earlier, const WriteMark& later) {
+  switch (protocol::written_between(std::bit_cast<protocol::WriteMark>(earlier),
+                                    std::bit_cast<protocol::WriteMark>(later))) {
+    case protocol::Written::kNo: return Written::kNo;
+    case protocol::Written::kYes: return Written::kYes;
+    case protocol::Written::kUnknown: break;
+  }
+  return Written::kUnknown;
 }
 
 Result<Queue> Disk::open_queue(std::uint32_t depth) {

@@ -7,7 +7,7 @@ namespace farblock::initiator {
 namespace {
 
 // The words of a ResumeState.
-enum Word : std::size_t { kFormat, kIdentity, kGeneration, kBoot, kFailedSyncs, kFlags };
+enum Word : std::size_t { kFormat, kIdentity, kGeneration, kBoot, kFailedSyncs, kFlags, kRecord };
 
 constexpr std::uint64_t kFormatV1 = 0x0153'4552'4b4c'4246;  // "FBLKRES", 1
 constexpr std::uint64_t kUnflushed = 1;
@@ -18,6 +18,10 @@ std::atomic_ref<std::uint64_t> word(ResumeState& state, Word index) {
 }
 
 }  // namespace
+
+bool ResumeState::has_claim() const { return words[kGeneration] != 0; }
+
+void ResumeState::forget_claim() { words[kGeneration] = 0; }
 
 void Ledger::mirror_to(ResumeState* resume) {
   const std::lock_guard lock(mutex_);
@@ -31,6 +35,7 @@ void Ledger::mirror_to(ResumeState* resume) {
       // The next attach compares this epoch with the target's.
       written_after_ = begun_;
       boot_ = word(*resume, kBoot);
+      record_ = word(*resume, kRecord);
       failed_syncs_ = word(*resume, kFailedSyncs).load();
     }
   }
@@ -42,6 +47,7 @@ void Ledger::save() const {
   // The process may die between any two stores. A loss goes in before the epoch that hides it.
   word(*mirror_, kFlags) = (unflushed() ? kUnflushed : 0) | (lost_ || untold_ != 0 ? kLost : 0);
   word(*mirror_, kBoot) = boot_;
+  word(*mirror_, kRecord) = record_;
   word(*mirror_, kFailedSyncs) = failed_syncs_.load();
   word(*mirror_, kIdentity) = identity_;
   word(*mirror_, kGeneration) = generation_;
@@ -63,17 +69,32 @@ bool Ledger::needs_flush() const {
   return unflushed() || lost_;
 }
 
-Era Ledger::note_attach(std::uint64_t identity, const protocol::Attached& attached) {
+protocol::WriterNote Ledger::note() const {
+  using protocol::WriterNote;
+  const std::lock_guard lock(mutex_);
+  return {.boot = boot_,
+          .failed_syncs = failed_syncs_.load(),
+          .flags = (unflushed() ? WriterNote::kUnflushed : 0) |
+                   (lost_ || untold_ != 0 ? WriterNote::kLost : 0)};
+}
+
+Era Ledger::note_attach(std::uint64_t identity, const protocol::Attached& attached,
+                        const protocol::Inheritance& inheritance) {
   const std::lock_guard lock(mutex_);
   identity_ = identity;
-  generation_ = attached.generation;
-  if (attached.boot != boot_ || attached.failed_syncs.get() != failed_syncs_) {
+  if (attached.generation != 0) generation_ = attached.generation;
+  const bool record_was_lost =
+      record_ != 0 && inheritance.record != 0 && inheritance.record != record_;
+  if (inheritance.record != 0) record_ = inheritance.record;
+  if (attached.boot != boot_ || attached.failed_syncs.get() != failed_syncs_ || record_was_lost) {
     if (unflushed()) lost_ = true;
     boot_ = attached.boot;
     failed_syncs_ = attached.failed_syncs.get();
     ++era_;
     noted_in_.store(Era{}, std::memory_order_release);
   }
+  if ((inheritance.flags & protocol::WriterNote::kUnflushed) != 0) written_after_ = begun_;
+  if ((inheritance.flags & protocol::WriterNote::kLost) != 0) lost_ = true;
   save();
   return Era{era_};
 }
@@ -81,7 +102,6 @@ Era Ledger::note_attach(std::uint64_t identity, const protocol::Attached& attach
 void Ledger::note_release() {
   const std::lock_guard lock(mutex_);
   generation_ = 0;
-  save();
   mirror_ = nullptr;
 }
 

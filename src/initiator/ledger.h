@@ -8,6 +8,7 @@
 
 #include "initiator/session.h"
 #include "protocol/control.h"
+#include "protocol/history.h"
 
 namespace farblock::initiator {
 
@@ -25,12 +26,18 @@ class Ledger {
 
   /// 0 before the first attach.
   [[nodiscard]] std::uint64_t identity() const;
-  /// 0 without a claim.
+  /// Of the last claim; 0 if there is none to go on from.
   [[nodiscard]] std::uint64_t generation() const;
   /// Whether a flush has anything to make durable, or to report.
   [[nodiscard]] bool needs_flush() const;
 
-  Era note_attach(std::uint64_t identity, const protocol::Attached& attached);
+  /// The epoch and the flags, for a continuation on another host.
+  [[nodiscard]] protocol::WriterNote note() const;
+
+  /// An attach with no claim keeps the generation, so that a later claim goes on from it.
+  Era note_attach(std::uint64_t identity, const protocol::Attached& attached,
+                  const protocol::Inheritance& inheritance = {});
+  /// Stops the mirroring, and forgets the generation, which stays in the resume state.
   void note_release();
   /// Makes the next flush fail.
   void note_loss();
@@ -63,6 +70,7 @@ class Ledger {
   std::uint64_t identity_ = 0;
   std::uint64_t generation_ = 0;
   std::uint64_t boot_ = 0;
+  std::uint64_t record_ = 0;
   std::uint64_t era_ = 1;
   // These four are tickets.
   std::uint64_t begun_ = 1;

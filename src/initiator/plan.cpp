@@ -7,6 +7,7 @@
 #include <array>
 #include <climits>
 
+#include "fabric/dialling.h"
 #include "os/error.h"
 #include "os/random.h"
 #include "protocol/control.h"
@@ -14,10 +15,14 @@
 namespace farblock::initiator {
 namespace {
 
-std::string random_name() {
+std::string host_name() {
   std::array<char, HOST_NAME_MAX + 1> host{};
   gethostname(host.data(), host.size() - 1);
-  return fmt::format("{}-{}-{:012x}", host.data(), getpid(), os::random_id() >> 16);
+  return host.data();
+}
+
+std::string random_name() {
+  return fmt::format("{}-{}-{:012x}", host_name(), getpid(), os::random_id() >> 16);
 }
 
 }  // namespace
@@ -41,14 +46,22 @@ Result<Plan> make_plan(const std::vector<std::string>& addresses, DiskOptions op
   options.control_timeout = std::min(options.control_timeout, kLongestTimeout);
   options.io_timeout = std::min(options.io_timeout, kLongestTimeout);
   if (!options.fabric.log) options.fabric.log = options.log;
-  return Plan{std::move(*paths), std::move(options), std::move(session_options), os::random_id()};
+  return Plan{std::move(*paths), std::move(options), std::move(session_options), os::random_id(),
+              host_name()};
 }
 
 Result<fabric::Domain> open_domain(const Plan& plan) {
   // Several paths may need several RDMA devices.
   const DiskAddress& first = plan.addresses.front();
-  auto domain = fabric::Domain::open(plan.addresses.size() == 1 ? first.target : first.scheme,
-                                     plan.disk.fabric);
+  // One that waits for its target can do without the name for now, and must stay quick to stop.
+  const bool patient = plan.session.wait_for_target;
+  const Duration lookup_timeout = std::min<Duration>(
+      plan.disk.control_timeout, patient ? std::chrono::seconds(2) : Duration::max());
+  auto domain = fabric::open_client_domain(plan.addresses.size() == 1 ? first.target : first.scheme,
+                                           plan.disk.fabric, lookup_timeout);
+  if (!domain && domain.error().code == Errc::kTimedOut && patient) {
+    domain = fabric::Domain::open(first.scheme, plan.disk.fabric);
+  }
   if (!domain) return fail(domain.error(), "cannot attach to {}", first.to_string());
   return domain;
 }

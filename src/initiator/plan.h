@@ -17,6 +17,7 @@ struct Plan {
   DiskOptions disk;  ///< With a name.
   SessionOptions session;
   std::uint64_t instance = 0;
+  std::string host;  ///< This one's name.
 };
 
 /// Errors: kInvalidArgument.

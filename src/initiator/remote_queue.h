@@ -87,8 +87,10 @@ class RemoteQueue final : public QueueBackend, private fabric::Handler, private 
   // The connection; in remote_queue_link.cpp.
   void catch_up();
   void check_deadlines(TimePoint now);
+  [[nodiscard]] bool has_request_older_than(Duration age) const;
   [[nodiscard]] bool expired(const Slot& slot) const;
   void fail_hopeless();
+  bool lacks_a_page(Slot& slot);
   void connect();
   void lose(Error cause);
   void disconnect();
@@ -121,7 +123,8 @@ class RemoteQueue final : public QueueBackend, private fabric::Handler, private 
   Link link_ = Link::kNone;
   fabric::Endpoint* endpoint_ = nullptr;
   std::size_t inline_write_bytes_ = 0;
-  Duration patience_;  // With a sent request, before the session is given up.
+  Duration patience_;   // With a sent request that has no deadline, before the link is given up.
+  TimePoint up_since_;  // The first tick that saw the present connection up; zero until then.
   std::atomic<TimePoint> time_{};
   std::atomic<bool> slept_with_requests_{false};
 

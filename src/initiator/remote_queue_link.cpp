@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "initiator/remote_queue.h"
+#include "os/bus_guard.h"
 #include "os/error.h"
 #include "os/fd.h"
 
@@ -38,8 +39,7 @@ RemoteQueue::RemoteQueue(QueueContext context, std::unique_ptr<fabric::Worker> w
     : context_(std::move(context)),
       slots_(depth),
       lists_(new protocol::Segment[std::size_t{depth} * protocol::kMaxSegments]),
-      patience_(context_.options.io_timeout.count() == 0 ? kFirstPatience
-                                                         : context_.options.io_timeout),
+      patience_(kFirstPatience),
       helped_(worker->domain().scheme() == "ucx"),
       worker_(std::move(worker)) {
   waiting_.reserve(depth);
@@ -96,18 +96,31 @@ void RemoteQueue::catch_up() {
 
 void RemoteQueue::check_deadlines(TimePoint now) {
   time_.store(now);
-  if (!pending()) return;
-  bool stalled = false;
-  for (Slot& slot : slots_) {
+  if (link_ == Link::kUp && up_since_ == TimePoint()) up_since_ = now;
+  const Duration timeout = context_.options.io_timeout;
+  const bool limited = timeout != Duration::zero();
+  Duration longest{};
+  for (Slot& slot : pending() ? std::span(slots_) : std::span<Slot>()) {
     if (slot.since == TimePoint()) slot.since = now;
-    if (slot.state == State::kSent && now - slot.since > patience_) stalled = true;
+    if (slot.state != State::kSent || link_ != Link::kUp) continue;
+    // The wait for a target counts towards a request's deadline, but is no stall of this link.
+    longest = std::max(longest, now - (limited ? slot.since : std::max(slot.since, up_since_)));
   }
-  if (stalled && link_ == Link::kUp) {
-    lose(make_error(Errc::kTimedOut, "a request had no answer for {:g} s", in_seconds(patience_)));
+  if (const Duration limit = limited ? timeout : patience_; longest > limit) {
+    lose(make_error(Errc::kTimedOut, "a request had no answer for {:g} s", in_seconds(limit)));
     // A request that simply takes this long gets through in the end.
-    if (context_.options.io_timeout.count() == 0) patience_ *= 2;
+    if (!limited) patience_ *= 2;
+  } else if (patience_ != kFirstPatience && !has_request_older_than(kFirstPatience)) {
+    patience_ = kFirstPatience;
   }
   fail_hopeless();
+}
+
+bool RemoteQueue::has_request_older_than(Duration age) const {
+  return pending() && std::any_of(slots_.begin(), slots_.end(), [&](const Slot& slot) {
+           return (slot.state == State::kWaiting || slot.state == State::kSent) &&
+                  time_.load() - slot.since > age;
+         });
 }
 
 bool RemoteQueue::expired(const Slot& slot) const {
@@ -150,6 +163,7 @@ void RemoteQueue::connect() {
 void RemoteQueue::on_connected(fabric::Endpoint& endpoint) {
   if (link_ != Link::kConnecting) return;
   link_ = Link::kUp;
+  up_since_ = {};
   const fabric::Limits limits = endpoint.limits();
   inline_write_bytes_ = limits.one_sided ? 0 : limits.inline_bytes;
   for (Name& known : names_) known.sent = false;
@@ -171,6 +185,20 @@ void RemoteQueue::on_error(fabric::Endpoint& /*endpoint*/, const Error& error) {
   if (link_ != Link::kClosing) lose(error);
 }
 
+// Such a request ends the connection, and would end the next one too if it were replayed.
+bool RemoteQueue::lacks_a_page(Slot& slot) {
+  for (const protocol::Segment& segment : segments_of(slot)) {
+    const Bytes memory =
+        names_[segment.region].memory->bytes.subspan(segment.offset_bytes, segment.length_bytes);
+    if (os::pages_present(memory, slot.request.kind == protocol::Kind::kRead)) continue;
+    log(context_.options.log, LogLevel::kError,
+        "a request failed, because a page of the client's memory is missing: {}",
+        os::why_missing(memory.data()));
+    return true;
+  }
+  return false;
+}
+
 void RemoteQueue::on_closed(fabric::Endpoint& /*endpoint*/) {
   if (std::exchange(link_, Link::kNone) != Link::kClosing) {
     lose({Errc::kDisconnected, "the target closed a queue"});
@@ -178,7 +206,9 @@ void RemoteQueue::on_closed(fabric::Endpoint& /*endpoint*/) {
   endpoint_ = nullptr;
   for (Slot& slot : slots_) {
     if (slot.state != State::kSent) continue;
-    if (link_route_.shared && protocol::changes_volume(slot.request.kind)) {
+    if (lacks_a_page(slot)) {
+      complete(slot, Errc::kIo);
+    } else if (link_route_.shared && protocol::changes_volume(slot.request.kind)) {
       // It may have landed, and another writer may have overwritten it since.
       complete(slot, expired(slot) ? Errc::kTimedOut : Errc::kDisconnected);
     } else {

@@ -45,6 +45,7 @@ class RemoteSession final : public Session, public std::enable_shared_from_this<
             facts.block_size_bytes,
             (facts.flags & VolumeFacts::kReadOnly) != 0,
             (facts.flags & VolumeFacts::kInRam) != 0,
+            (facts.flags & VolumeFacts::kShared) != 0,
             facts.max_request_bytes,
             std::min<std::uint32_t>(facts.max_segments, protocol::kMaxSegments),
             facts.max_queues,
@@ -98,19 +99,27 @@ class RemoteSession final : public Session, public std::enable_shared_from_this<
     });
   }
 
-  void begin_claim(ResumeState* resume) override {
-    claim_ = reattach(plan_.disk.writable, [&] { ledger_.mirror_to(resume); });
+  Result<protocol::WriteMark> write_mark() override {
+    const Duration timeout = plan_.disk.io_timeout;
+    return board_.await_mark(timeout == Duration::zero() ? Duration::max() : timeout);
+  }
+
+  void begin_claim(ResumeState* resume, Wish wish) override {
+    claim_ = reattach(std::move(wish), [&] { ledger_.mirror_to(resume); });
+  }
+
+  void begin_reading(Wish wish) override {
+    reattach(std::move(wish), [&] { ledger_.note_release(); });
   }
 
   Result<> await_claim(Duration timeout) override { return board_.wait(claim_.load(), timeout); }
 
-  Result<> release() override {
+  Result<> release(Wish wish) override {
     Result<> flushed = ledger_.needs_flush() ? flush() : Result<>();
     const bool was_attached = attached();
-    // A claim that is not handed back may have been taken over. Only its generation can tell, so
-    // that stays in the resume state.
+    const bool pauses = wish.access == Wish::Access::kPause;
     const Intent intent = reattach(
-        false, [&] { was_attached ? ledger_.note_release() : ledger_.mirror_to(nullptr); });
+        std::move(wish), [&] { pauses ? ledger_.mirror_to(nullptr) : ledger_.note_release(); });
     // If the target does not hear of it, the claim ends with the connection.
     if (was_attached) static_cast<void>(board_.wait(intent, plan_.disk.control_timeout));
     return flushed;
@@ -146,13 +155,13 @@ class RemoteSession final : public Session, public std::enable_shared_from_this<
   // `prepare` runs on the session's thread, so that no answer to an attach can come between the
   // two.
   template <typename Prepare>
-  Intent reattach(bool write, const Prepare& prepare) {
+  Intent reattach(Wish wish, const Prepare& prepare) {
     std::mutex mutex;
     std::condition_variable done;
     std::optional<Intent> intent;
     worker_->post([&] {
       prepare();
-      attachment_.reattach(Intent{++intents_}, write);
+      attachment_.reattach(Intent{++intents_}, std::move(wish));
       const std::lock_guard lock(mutex);
       intent = Intent{intents_};
       done.notify_one();

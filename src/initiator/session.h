@@ -13,6 +13,7 @@
 #include "farblock/fabric.h"
 #include "initiator/address.h"
 #include "initiator/backend.h"
+#include "initiator/wish.h"
 #include "os/clock.h"
 
 namespace farblock::initiator {
@@ -20,6 +21,11 @@ namespace farblock::initiator {
 /// What a successor of this process needs to go on where it ended. It may lie in memory that is
 /// shared with others, and is valid whenever the process dies. All zeros: nothing to resume.
 struct alignas(8) ResumeState {
+  /// These two only while no session keeps it up to date.
+  [[nodiscard]] bool has_claim() const;
+  /// Makes the next claim a new one. What is unflushed or lost stays so.
+  void forget_claim();
+
   std::array<std::uint64_t, 8> words;
 };
 static_assert(sizeof(ResumeState) == 64);
@@ -28,6 +34,7 @@ static_assert(sizeof(ResumeState) == 64);
 struct Sighting {
   std::string address;
   std::uint64_t identity = 0;
+  std::string volume;  ///< Its name there.
 };
 
 struct SessionOptions {
@@ -53,6 +60,7 @@ struct SessionStatus {
   std::string problem;  ///< Why it is not present; empty until an attempt has failed.
   Sighting last_seen;   ///< Empty before the first attach.
   std::uint64_t reconnects = 0;
+  std::optional<protocol::WriteMark> reading_since;  ///< See Wish::read_since.
 };
 
 /// While the target is away, requests wait for DiskOptions::io_timeout, or without limit if that is
@@ -80,20 +88,26 @@ class Session : public Backend {
   /// Asks for the claim if the disk is writable, and waits for no target. Call it with no request
   /// in flight. `resume`, if given, is read once and then kept up to date until release() returns
   /// or another begin_claim() gives another.
-  virtual void begin_claim(ResumeState* resume) = 0;
+  virtual void begin_claim(ResumeState* resume, Wish wish) = 0;
+  /// Attaches anew with no claim, and waits for no target. Call it with no request in flight.
+  virtual void begin_reading(Wish wish) = 0;
   /// Succeeds once the claim is held, and nothing of an earlier session of this name can touch the
   /// volume or the memory.
-  /// Errors: kBusy, with the holder's name, kReadOnly or kAccessDenied, after which the disk can
-  ///   still be read and can ask again; kTimedOut if there is no answer yet; why it has ended.
+  /// Errors: kBusy, with the holder's name, kDataLost (see Wish::read_since), kReadOnly or
+  /// kAccessDenied, after which the disk can still be read and can ask again; kTimedOut if there is
+  /// no answer yet; why it has ended.
   virtual Result<> await_claim(Duration timeout) = 0;
   Result<> claim(ResumeState* resume = nullptr) {
-    begin_claim(resume);
+    begin_claim(resume, {.access = Wish::Access::kWrite});
     return await_claim(Duration::max());
   }
 
-  /// Flushes if anything is unflushed, and gives the claim up, even if that flush fails. Blocks as
-  /// long as a request would. Call it with no request in flight.
-  virtual Result<> release() = 0;
+  /// Flushes if anything is unflushed, and stops writing, even if that flush fails: it gives the
+  /// claim up, unless `wish` is for a pause. The resume state keeps the generation, so a claim that
+  /// goes on from it is refused if another writer has come between. Blocks as long as a request
+  /// would. Call it with no request in flight.
+  virtual Result<> release(Wish wish) = 0;
+  Result<> release() { return release({}); }
 
   /// Ends the session, without blocking. Blocked calls return `why`, and each request completes
   /// with its code, from its queue's poll(), as soon as nothing can touch its memory.

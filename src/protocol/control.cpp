@@ -35,6 +35,7 @@ std::string name_of(Step step) {
     case Step::kList: return "list";
     case Step::kResize: return "resize";
     case Step::kGrown: return "size notice";
+    case Step::kMark: return "mark";
   }
   return fmt::format("step {}", static_cast<unsigned>(step));
 }

@@ -23,7 +23,7 @@ struct Hello {
   Le32 magic = kMagic;
   Le16 version = kVersion;
   Le16 role = 0;
-  Le64 features = 0;  ///< Each side's offer; a feature is on if both offer it. None is defined yet.
+  Le64 features = 0;  ///< Each side's offer; a feature is on if both offer it. See history.h.
   Le64 session = 0;   ///< Of a queue: Attached::session.
   Le32 depth = 0;     ///< Of a queue: the most requests that it has unanswered.
   Le32 reserved = 0;
@@ -45,6 +45,8 @@ enum class Step : std::uint16_t {
   /// Not a reply: the target's notice to an attached initiator, with sequence 0 and VolumeFacts as
   /// its body. It also follows the attach's reply if the volume has grown since the query.
   kGrown = 7,
+  /// After a query, also while another step is in progress. See history.h for both bodies.
+  kMark = 8,
 };
 
 /// Such as "attach", or "step 9" for one that this version does not know.
@@ -134,6 +136,17 @@ struct Control {
   [[nodiscard]] std::optional<T> body_as() const {
     Bytes bytes = body;
     return take<T>(bytes);
+  }
+
+  template <WireStruct T>
+  void append_to_body(const T& value) {
+    body.insert(body.end(), bytes_of(value).begin(), bytes_of(value).end());
+  }
+  /// Nothing if the sender has appended no T to its `First`.
+  template <WireStruct First, WireStruct T>
+  [[nodiscard]] std::optional<T> appended_to() const {
+    Bytes bytes = body;
+    return take<First>(bytes) ? take<T>(bytes) : std::nullopt;
   }
 };
 

@@ -38,6 +38,7 @@ class Claim {
     kWait,        ///< Ask again at kept_until().
     kHeld,        ///< By holder().
     kSuperseded,  ///< Another writer has had the volume since that generation.
+    kUnrecorded,  ///< The record of that generation is lost, so another writer may have had it.
   };
 
   Claim(std::uint64_t generation, bool claimed, TimePoint now, std::string holder = {})
@@ -48,13 +49,11 @@ class Claim {
 
   [[nodiscard]] Verdict judge(const Ask& ask, TimePoint now) const {
     const bool another = ask.name != holder_ && !is_holder_with_a_key(ask.name);
-    if (ask.generation != 0 && ask.generation <= generation_) {
+    if (ask.generation > generation_) return Verdict::kUnrecorded;
+    if (ask.generation != 0) {
       const bool current = ask.generation == generation_ && (!another || holder_.empty());
       return current ? Verdict::kGranted : Verdict::kSuperseded;
     }
-    // A later generation than ours means that our state was lost, so it cannot be known stale. It
-    // gets no more than a new writer would.
-    if (ask.generation != 0 && another && session_ != 0) return Verdict::kSuperseded;
     if (!claimed_ || !another || ask.force) return Verdict::kGranted;
     if (session_ != 0) return Verdict::kHeld;
     return now < kept_until_ ? Verdict::kWait : Verdict::kGranted;
@@ -80,6 +79,8 @@ class Claim {
   }
 
   [[nodiscard]] std::uint64_t generation() const { return generation_; }
+  /// The holder's; 0 if it has none.
+  [[nodiscard]] std::uint64_t session() const { return session_; }
   [[nodiscard]] bool claimed() const { return claimed_; }
   /// The last one; empty if none is known.
   [[nodiscard]] const std::string& holder() const { return holder_; }

@@ -2,6 +2,7 @@
 #include "target/control_link.h"
 
 #include "os/error.h"
+#include "protocol/history.h"
 #include "target/registry.h"
 
 namespace farblock::target {
@@ -16,6 +17,7 @@ constexpr std::uint32_t kRoomForNotices = 8;
 Result<> ControlLink::accept(fabric::Request& request) {
   protocol::Hello hello;
   hello.role = static_cast<std::uint16_t>(protocol::Role::kControl);
+  hello.features = protocol::kFeatureHistory;
   const std::chrono::milliseconds silence = worker_.settings().silence_timeout;
   Peer peer{request.peer_address(), std::string(port_.fabric->domain().scheme()), request.key(),
             request.key_name()};

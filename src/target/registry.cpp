@@ -30,8 +30,9 @@ void Registry::set_access(Access access) {
     if (!access_.admits(client.peer.key, client.peer.key_name)) {
       dismiss(link, client, "its key is no longer valid");
     } else if (client.shelf != nullptr) {
-      const bool writes =
-          client.awaits_job || (client.session != 0 && sessions_.at(client.session).writable);
+      const Session* session = client.session != 0 ? &sessions_.at(client.session) : nullptr;
+      const bool writes = client.awaits_job ||
+                          (session != nullptr && (session->writable || session->generation != 0));
       if (right_of(client, client.shelf->served->name) < (writes ? Right::kWrite : Right::kRead)) {
         dismiss(link, client, "its key has lost the right to that");
       }
@@ -51,7 +52,12 @@ void Registry::on_request(LinkId link, const Control& request) {
   const auto found = clients_.find(link);
   if (found == clients_.end()) return;
   Client& client = found->second;
-  if (client.pending) {
+  if (request.step == Step::kMark) {
+    if (client.mark_request) {
+      return answer(link, client, request, fail(Errc::kProtocol, "a mark is still in progress"));
+    }
+    client.mark_request = request;
+  } else if (client.pending) {
     answer(link, client, request,
            fail(Errc::kProtocol, "received {} while {} is still in progress",
                 protocol::name_of(request.step), protocol::name_of(client.pending->step)));
@@ -73,7 +79,10 @@ void Registry::report_refusal(const Client& client, const Control& request, cons
   const std::string why =
       hidden ? fmt::format("volume {} does not list that key", request.text) : cause.message;
   if (reported_.size() == kMostRefusalsKept) reported_.clear();
-  const bool is_news = reported_.insert(client.peer.key_name + '\n' + why).second;
+  // The source of a migration finds out in this way that its guest has left.
+  const auto terms = request.appended_to<protocol::Attach, protocol::AttachTerms>();
+  const bool has_moved_on = cause.code == Errc::kFenced && terms && terms->note.position != 0;
+  const bool is_news = !has_moved_on && reported_.insert(client.peer.key_name + '\n' + why).second;
   log(options_.log, is_news ? LogLevel::kWarning : LogLevel::kDebug, "refused the {} of {}: {}",
       protocol::name_of(request.step),
       printable(holder_of(client.peer.key_name, client.peer.address)), why);
@@ -143,7 +152,8 @@ void Registry::dismiss(LinkId link, Client& client, std::string why) {
 
 void Registry::end_session(Client& client, TimePoint now) {
   Session& session = sessions_.at(std::exchange(client.session, 0));
-  log(options_.log, stopping_ ? LogLevel::kInfo : LogLevel::kWarning,
+  const bool paused = session.generation != 0 && !session.writable;
+  log(options_.log, stopping_ || paused ? LogLevel::kInfo : LogLevel::kWarning,
       "ended the session of {} on volume {}: {}", printable(session.holder),
       session.shelf->served->name, *client.gone);
   session.shelf->claim.lose(session.id, now);
@@ -155,7 +165,9 @@ void Registry::tend(LinkId link, Client& client, TimePoint now) {
   if (stopping_ && (client.session == 0 || sessions_.at(client.session).queues == 0)) {
     dismiss(link, client, "the target is stopping");
   }
-  if (client.gone || client.awaits_job) return;
+  if (client.gone) return;
+  tend_mark(link, client);
+  if (client.awaits_job) return;
   if (client.pending) {
     Outcome outcome = work_on(link, client, now);
     if (!outcome) return;

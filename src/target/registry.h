@@ -12,8 +12,10 @@
 
 #include "protocol/control.h"
 #include "target/claim.h"
+#include "target/history.h"
 #include "target/served.h"
 #include "target/target.h"
+#include "volume/cluster.h"
 
 namespace farblock::target {
 
@@ -95,9 +97,12 @@ class Registry {
     std::shared_ptr<ServedVolume> served;
     Claim claim;  // With a cluster, which judges claims itself, only a record of the last grant.
     VolumeState durable;
+    History history;            // With a cluster, the same.
+    std::uint64_t counter = 0;  // See protocol::WriteMark.
     std::optional<VolumeState> saving;
     bool save_wanted = false;
-    TimePoint save_again_at{};     // If a count of failed syncs is still unsaved by then.
+    bool save_failed = false;
+    TimePoint save_again_at{};     // If the state is still unsaved by then.
     std::uint64_t claimed_on = 0;  // Client::serial of the last grant.
     std::vector<Session*> sessions;
     bool busy = false;  // With a Job.
@@ -124,12 +129,14 @@ class Registry {
     Peer peer;
     std::string initiator;
     std::string holder;  // holder_of() both.
+    std::string whereabouts;
     std::uint64_t instance;
-    bool writable;
+    bool writable;             // Not while it is paused.
     std::uint64_t generation;  // 0 without a claim.
     std::optional<LinkId> link;
     std::uint32_t queues = 0;
-    bool open = true;  // Its queues may go on.
+    bool open = true;             // Its queues may go on.
+    std::uint32_t inherited = 0;  // See protocol::Inheritance::flags.
   };
 
   // A control connection.
@@ -137,9 +144,11 @@ class Registry {
     Peer peer;
     std::uint64_t serial = 0;  // Rises with each connection.
     protocol::Step expected = protocol::Step::kQuery;
-    std::optional<protocol::Control> pending;  // The request that is being worked on.
-    bool awaits_job = false;                   // Whose event goes on with `pending`.
-    std::optional<std::string> gone;           // Why.
+    std::optional<protocol::Control> pending;       // The request that is being worked on.
+    bool awaits_job = false;                        // Whose event goes on with `pending`.
+    std::optional<protocol::Control> mark_request;  // May be worked on beside `pending`.
+    bool awaits_mark = false;                       // From a job.
+    std::optional<std::string> gone;                // Why.
     std::optional<TimePoint> attach_by;
     Shelf* shelf = nullptr;
     std::uint64_t session = 0;
@@ -171,7 +180,9 @@ class Registry {
   Outcome resize(LinkId link, Client& client);
   void on_resized(Shelf& shelf, LinkId link, const Result<>& outcome);
   Outcome drain(Client& client);
-  Outcome detach(Client& client);
+  Outcome detach(Client& client, TimePoint now);
+  void let_go_of_claim(Shelf& shelf, const Session& session, const protocol::Control& request,
+                       TimePoint now);
   [[nodiscard]] Right right_of(const Client& client, const std::string& volume) const;
   [[nodiscard]] Result<std::string> find_name(const Client& client, const std::string& asked) const;
   [[nodiscard]] protocol::VolumeFacts facts_for(const Client& client, const Shelf& shelf) const;
@@ -184,21 +195,48 @@ class Registry {
   [[nodiscard]] Result<> check_room(const Client& client, const std::string& holder) const;
   [[nodiscard]] Result<> check_order(const Client& client, const std::string& holder) const;
   Result<bool> judge(const Shelf& shelf, const Claim::Ask& ask, TimePoint now);
+  [[nodiscard]] static Applicant applicant_of(const Client& client);
+  [[nodiscard]] CacheEpoch epoch_of(const Shelf& shelf) const;
   /// `claim` is null for a session without one.
-  void begin_session(LinkId link, Client& client, const Claim::Ask* claim);
+  void begin_session(LinkId link, Client& client, const Claim::Ask* claim,
+                     const Succession& succession = {});
   void fence(Session& session, const std::string& by);
   static bool excludes(const Session& newer, const Session& older);
 
+  // Write marks; in registry_marks.cpp.
+  void tend_mark(LinkId link, Client& client);
+  void ask_cluster_for_mark(LinkId link, Client& client);
+  void finish_mark(LinkId link, Client& client, const Result<protocol::WriteMark>& mark);
+  static bool has_writer(const Shelf& shelf);
+  /// By what this target has seen.
+  static protocol::WriteMark mark_of(const Shelf& shelf);
+  static protocol::WriteMark mark_in_cluster(protocol::WriteMark own,
+                                             const volume::Cluster::Record& record);
+
   // Volumes; in registry_volumes.cpp.
+  /// Whether the session must not begin before the state has been saved with success.
+  static bool needs_saved_state(const Session& session);
+  /// Whether a change of the history has yet to have its first try at being saved.
+  static bool is_saving_history(const Shelf& shelf);
   Shelf* shelf_of(std::uint64_t volume);
   void dismiss_all_of(const Shelf& shelf, const std::string& why);
   void save(Shelf& shelf, TimePoint now);
   void tend_shelves(TimePoint now);
 
   // Claims that a cluster keeps; in registry_cluster.cpp.
-  void ask_cluster(LinkId link, Client& client, const Claim::Ask& ask);
+  struct ClusterGrant {
+    std::uint64_t generation = 0;
+    Succession succession;
+    History history;
+  };
+  void ask_cluster(LinkId link, Client& client);
+  /// Blocks. `history` gives all of the new note but the writer's part.
+  static Result<ClusterGrant> take_from_cluster(volume::Cluster& cluster,
+                                                const Applicant& applicant,
+                                                const protocol::WriteMark& own_mark,
+                                                History history);
   void on_cluster_answer(Shelf& shelf, LinkId link, const std::string& holder,
-                         const Result<std::uint64_t>& generation);
+                         const Result<ClusterGrant>& grant);
   static bool owes_drop(const Shelf& shelf);
   void tend_cluster(Shelf& shelf, TimePoint now);
   void drop_claim(Shelf& shelf);

@@ -11,9 +11,6 @@ using protocol::Control;
 
 namespace {
 
-// More than any volume's life holds, and far from overflowing.
-constexpr std::uint64_t kMaxGeneration = std::uint64_t{1} << 62;
-
 bool needs_claim(const Attach& attach, const ServedVolume& served) {
   return (attach.flags & Attach::kWrite) != 0 && !served.volume->info().shared;
 }
@@ -88,18 +85,21 @@ Result<> Registry::check_order(const Client& client, const std::string& holder) 
 }
 
 Result<bool> Registry::judge(const Shelf& shelf, const Claim::Ask& ask, TimePoint now) {
-  if (ask.generation > std::max(kMaxGeneration, shelf.claim.generation())) {
-    return fail(Errc::kProtocol, "the attach is malformed");
-  }
   const std::string& volume = shelf.served->name;
   const std::string holder = printable(shelf.claim.holder());
   switch (shelf.claim.judge(ask, now)) {
     case Claim::Verdict::kGranted: return true;
     case Claim::Verdict::kWait: wake_by(shelf.claim.kept_until()); return false;
     case Claim::Verdict::kHeld:
-      return fail(Errc::kBusy,
-                  "volume {} is being written by {}; stop that writer, or take over with --force",
-                  volume, holder);
+      return fail(
+          Errc::kBusy,
+          "volume {} is being written by {} {}; stop that writer, or take over with --force",
+          volume, holder, sessions_.at(shelf.claim.session()).whereabouts);
+    case Claim::Verdict::kUnrecorded:
+      return fail(Errc::kFenced,
+                  "the target has lost its record of volume {}'s writers, and cannot know that no "
+                  "other has had it; keep its state folder, and restart this client",
+                  volume);
     case Claim::Verdict::kSuperseded: break;
   }
   return fail(Errc::kFenced, "{} has taken volume {} over",
@@ -118,25 +118,46 @@ void Registry::fence(Session& session, const std::string& by) {
           fmt::format("fenced by a new session of {}", printable(by)));
 }
 
-void Registry::begin_session(LinkId link, Client& client, const Claim::Ask* claim) {
-  const Attach attach = *client.pending->body_as<Attach>();
-  const std::string& name = client.pending->text;
+Applicant Registry::applicant_of(const Client& client) {
+  const Control& request = *client.pending;
+  return {holder_of(client.peer.key_name, request.text), *request.body_as<Attach>(),
+          request.appended_to<Attach, protocol::AttachTerms>()};
+}
+
+CacheEpoch Registry::epoch_of(const Shelf& shelf) const {
+  // A cluster's volume has no cache on this host.
+  if (shelf.served->volume->cluster() != nullptr) return {};
+  return {options_.boot, shelf.served->failed_syncs()};
+}
+
+void Registry::begin_session(LinkId link, Client& client, const Claim::Ask* claim,
+                             const Succession& succession) {
+  const auto [holder, attach, terms] = applicant_of(client);
+  const bool paused = claim != nullptr && terms && terms->note.position != 0;
   Shelf& shelf = *client.shelf;
   client.session = effects_.new_session_id();
   client.attach_by.reset();
-  Session& session = sessions_[client.session] = {.id = client.session,
-                                                  .shelf = &shelf,
-                                                  .peer = client.peer,
-                                                  .initiator = name,
-                                                  .holder = holder_of(client.peer.key_name, name),
-                                                  .instance = attach.instance,
-                                                  .writable = (attach.flags & Attach::kWrite) != 0,
-                                                  .generation = 0,
-                                                  .link = link};
+  Session& session =
+      sessions_[client.session] = {.id = client.session,
+                                   .shelf = &shelf,
+                                   .peer = client.peer,
+                                   .initiator = client.pending->text,
+                                   .holder = holder,
+                                   .whereabouts = whereabouts_of(terms, client.peer.address),
+                                   .instance = attach.instance,
+                                   .writable = (attach.flags & Attach::kWrite) != 0 && !paused,
+                                   .generation = 0,
+                                   .link = link,
+                                   .inherited = succession.inherited};
+  if ((attach.flags & Attach::kWrite) != 0 && shelf.served->volume->cluster() == nullptr) {
+    if (session.writable) shelf.history.stamp = 0;
+    if (shelf.history.record == 0) shelf.history.record = effects_.new_session_id();
+    shelf.save_wanted = true;
+  }
   if (claim != nullptr) {
     shelf.claim.grant(*claim, session.id);
     shelf.claimed_on = client.serial;
-    shelf.save_wanted = true;
+    shelf.history.writer = succession.note;
     session.generation = shelf.claim.generation();
   }
   for (Session* older : shelf.sessions) {
@@ -147,22 +168,26 @@ void Registry::begin_session(LinkId link, Client& client, const Claim::Ask* clai
 
 Result<bool> Registry::open_session(LinkId link, Client& client, TimePoint now) {
   FARBLOCK_TRY(check_attach(client));
-  const std::string holder = holder_of(client.peer.key_name, client.pending->text);
-  FARBLOCK_TRY(check_order(client, holder));
-  FARBLOCK_TRY(check_room(client, holder));
-  const Attach attach = *client.pending->body_as<Attach>();
-  const ServedVolume& served = *client.shelf->served;
-  if (!needs_claim(attach, served)) {
+  const Applicant applicant = applicant_of(client);
+  FARBLOCK_TRY(check_order(client, applicant.holder));
+  FARBLOCK_TRY(check_room(client, applicant.holder));
+  const Shelf& shelf = *client.shelf;
+  if (!needs_claim(applicant.attach, *shelf.served)) {
     begin_session(link, client, nullptr);
     return true;
   }
-  const Claim::Ask ask{holder, attach.generation, (attach.flags & Attach::kForce) != 0};
-  if (served.volume->cluster() != nullptr) {
-    ask_cluster(link, client, ask);
+  if (shelf.served->volume->cluster() != nullptr) {
+    ask_cluster(link, client);
     return false;
   }
-  auto granted = judge(*client.shelf, ask, now);
-  if (granted && *granted) begin_session(link, client, &ask);
+  const auto succession = judge_succession(
+      applicant, {shelf.claim.holder(), shelf.history.writer, mark_of(shelf)}, epoch_of(shelf));
+  if (!succession) return fail(succession.error(), "volume {}", shelf.served->name);
+  const bool force = (applicant.attach.flags & Attach::kForce) != 0;
+  const Claim::Ask ask{applicant.holder, applicant.attach.generation,
+                       force || succession->continues_paused};
+  auto granted = judge(shelf, ask, now);
+  if (granted && *granted) begin_session(link, client, &ask, *succession);
   return granted;
 }
 
@@ -178,21 +203,26 @@ Registry::Outcome Registry::attach(LinkId link, Client& client, TimePoint now) {
   const bool fenced = std::none_of(
       shelf.sessions.begin(), shelf.sessions.end(),
       [&](const Session* other) { return excludes(session, *other) && other->queues != 0; });
-  if (!fenced || session.generation > shelf.durable.generation) return std::nullopt;
+  const bool wants_to_write = session.writable || session.generation != 0;
+  if (!fenced || needs_saved_state(session) || (wants_to_write && is_saving_history(shelf))) {
+    return std::nullopt;
+  }
 
   log(options_.log, LogLevel::kInfo, "attached {} ({}) to volume {} for {}",
       printable(session.holder), client.peer.address, served.name,
-      session.generation != 0 ? fmt::format("writing, generation {}", session.generation)
+      session.generation != 0 ? fmt::format("writing, generation {}{}", session.generation,
+                                            session.writable ? "" : ", paused")
       : session.writable      ? "writing, shared"
                               : "reading");
   ++shelf.attaches;
   const bool again = (client.pending->body_as<Attach>()->flags & Attach::kAgain) != 0;
   if (!std::exchange(client.has_attached, true) && again) ++shelf.reconnects;
   client.expected = protocol::Step::kDrain;
-  // A cluster's volume has no cache on this host.
-  const std::uint64_t boot = served.volume->cluster() != nullptr ? 0 : options_.boot;
+  const CacheEpoch epoch = epoch_of(shelf);
   Control reply;
-  reply.set_body(protocol::Attached{session.id, session.generation, boot, served.failed_syncs()});
+  reply.set_body(
+      protocol::Attached{session.id, session.generation, epoch.boot, epoch.failed_syncs});
+  reply.append_to_body(protocol::Inheritance{shelf.history.record, session.inherited});
   return reply;
 }
 

@@ -10,6 +10,7 @@ namespace farblock::target {
 namespace {
 
 constexpr Duration kAskClusterAgainAfter = std::chrono::seconds(1);
+constexpr unsigned kMostRacesForClaim = 20;
 
 }  // namespace
 
@@ -39,40 +40,73 @@ bool Registry::owes_drop(const Shelf& shelf) {
          });
 }
 
-void Registry::ask_cluster(LinkId link, Client& client, const Claim::Ask& ask) {
+Result<Registry::ClusterGrant> Registry::take_from_cluster(volume::Cluster& cluster,
+                                                           const Applicant& applicant,
+                                                           const protocol::WriteMark& own_mark,
+                                                           History history) {
+  for (unsigned race = 0; race < kMostRacesForClaim; ++race) {
+    const auto record = cluster.read_claim();
+    FARBLOCK_TRY(record);
+    const History last = History::parse(record->note);
+    const auto succession = judge_succession(
+        applicant, {record->holder, last.writer, mark_in_cluster(own_mark, *record)}, {});
+    FARBLOCK_TRY(succession);
+    history.writer = succession->note;
+    const auto generation =
+        cluster.take_claim({.holder = applicant.holder,
+                            .generation = applicant.attach.generation,
+                            .force = (applicant.attach.flags & protocol::Attach::kForce) != 0,
+                            .instance = applicant.attach.instance,
+                            .note = history.note(),
+                            .judged = *record,
+                            .succeeds_paused = succession->continues_paused});
+    if (generation) return ClusterGrant{*generation, *succession, history};
+    const auto& [code, cause] = generation.error();
+    if (code == Errc::kBusy && record->claimed && !last.whereabouts.empty()) {
+      return fail(code, "{} (its last writer attached {})", cause, last.whereabouts);
+    }
+    if (code != Errc::kCancelled) return fail(generation.error());
+  }
+  return fail(Errc::kTimedOut, "other writers keep claiming it");
+}
+
+void Registry::ask_cluster(LinkId link, Client& client) {
   Shelf& shelf = *client.shelf;
   // Until the drop, the cluster takes a writer that has gone for one that is still there.
   if (shelf.busy || owes_drop(shelf)) return;
   shelf.busy = client.awaits_job = true;
-  effects_.run([&shelf, link, volume = shelf.served->volume,
-                wanted = volume::Cluster::Ask{
-                    ask.name, ask.generation, ask.force,
-                    client.pending->body_as<protocol::Attach>()->instance}]() -> Event {
-    const Result<std::uint64_t> generation = volume->cluster()->take_claim(wanted);
-    return [&shelf, link, holder = wanted.holder, generation](Registry& self) {
-      self.on_cluster_answer(shelf, link, holder, generation);
-    };
+  const Applicant applicant = applicant_of(client);
+  const bool paused = applicant.terms && applicant.terms->note.position != 0;
+  const History history{.stamp = paused ? effects_.new_session_id() : 0,
+                        .whereabouts = whereabouts_of(applicant.terms, client.peer.address)};
+  effects_.run([&shelf, link, volume = shelf.served->volume, applicant, history,
+                mark = mark_of(shelf)]() -> Event {
+    return [&shelf, link, holder = applicant.holder,
+            grant = take_from_cluster(*volume->cluster(), applicant, mark, history)](
+               Registry& self) { self.on_cluster_answer(shelf, link, holder, grant); };
   });
 }
 
 void Registry::on_cluster_answer(Shelf& shelf, LinkId link, const std::string& holder,
-                                 const Result<std::uint64_t>& generation) {
+                                 const Result<ClusterGrant>& grant) {
   shelf.busy = false;
   Client* const client = end_wait_for_job(link);
   if (shelf.lost) return;
-  if (!generation) {
+  if (!grant) {
     if (client == nullptr) return;
-    const auto& [code, cause] = generation.error();
-    const bool is_verdict = code == Errc::kBusy || code == Errc::kFenced;
+    const auto& [code, cause] = grant.error();
+    const bool is_verdict = code == Errc::kBusy || code == Errc::kFenced || code == Errc::kDataLost;
     return finish_step(
         link, *client,
         fail(is_verdict ? code : Errc::kRefused, "volume {}: {}", shelf.served->name, cause));
   }
-  shelf.locked = true;
-  const Claim::Ask granted{holder, *generation, false};
+  // While it was unlocked, other targets may have written.
+  if (!std::exchange(shelf.locked, true)) shelf.counter = effects_.new_session_id();
+  shelf.history = grant->history;
+  const Claim::Ask granted{holder, grant->generation, false};
   if (client != nullptr) {
     const Result<> in_order = check_order(*client, holder);
-    if (in_order) return begin_session(link, *client, &granted);
+    if (in_order) return begin_session(link, *client, &granted, grant->succession);
     finish_step(link, *client, fail(in_order.error()));
   }
   // Nobody takes the claim up, but the earlier writer has lost it all the same.
@@ -84,18 +118,18 @@ void Registry::on_cluster_answer(Shelf& shelf, LinkId link, const std::string& h
 
 void Registry::drop_claim(Shelf& shelf) {
   shelf.busy = true;
-  effects_.run(
-      [&shelf, volume = shelf.served->volume, released = !shelf.claim.claimed()]() -> Event {
-        return [&shelf, outcome = volume->cluster()->drop_claim(released)](Registry& self) {
-          shelf.busy = false;
-          if (!shelf.locked) return;  // It was lost meanwhile.
-          // Closing the volume lets go of it too.
-          shelf.failed = shelf.locked = !outcome && !self.stopping_ && !shelf.let_go;
-          if (outcome) return;
-          log(self.options_.log, LogLevel::kWarning, "cannot give up the claim on volume {}: {}",
-              shelf.served->name, outcome.error().message);
-        };
-      });
+  effects_.run([&shelf, volume = shelf.served->volume, released = !shelf.claim.claimed(),
+                note = shelf.history.note()]() -> Event {
+    return [&shelf, outcome = volume->cluster()->drop_claim(released, note)](Registry& self) {
+      shelf.busy = false;
+      if (!shelf.locked) return;  // It was lost meanwhile.
+      // Closing the volume lets go of it too.
+      shelf.failed = shelf.locked = !outcome && !self.stopping_ && !shelf.let_go;
+      if (outcome) return;
+      log(self.options_.log, LogLevel::kWarning, "cannot give up the claim on volume {}: {}",
+          shelf.served->name, outcome.error().message);
+    };
+  });
 }
 
 void Registry::reopen(Shelf& shelf) {

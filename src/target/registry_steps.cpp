@@ -26,7 +26,7 @@ Registry::Outcome Registry::work_on(LinkId link, Client& client, TimePoint now) 
     case Step::kDrain: return drain(client);
     case Step::kList: return list(client);
     case Step::kResize: return resize(link, client);
-    default: return detach(client);
+    default: return detach(client, now);
   }
 }
 
@@ -153,14 +153,31 @@ Registry::Outcome Registry::drain(Client& client) {
   return Control{};
 }
 
-Registry::Outcome Registry::detach(Client& client) {
+void Registry::let_go_of_claim(Shelf& shelf, const Session& session, const Control& request,
+                               TimePoint now) {
+  if (shelf.claim.session() != session.id) return;
+  const auto detach = request.body_as<protocol::Detach>();
+  const bool keeps = detach && (detach->flags & protocol::Detach::kKeepClaim) != 0;
+  if (keeps) {
+    shelf.claim.lose(session.id, now);
+  } else {
+    shelf.claim.release(session.id);
+  }
+  if (detach) shelf.history.writer = in_epoch(detach->note, epoch_of(shelf));
+  // A cluster's record can be stamped only under the lock, and not when a reader asks.
+  if (!keeps && shelf.served->volume->cluster() != nullptr) {
+    shelf.history.stamp = effects_.new_session_id();
+  }
+  shelf.save_wanted = true;
+}
+
+Registry::Outcome Registry::detach(Client& client, TimePoint now) {
   Shelf& shelf = *client.shelf;
   if (client.session != 0) {
     Session& session = sessions_.at(std::exchange(client.session, 0));
     log(options_.log, LogLevel::kInfo, "detached {} from volume {}", printable(session.holder),
         shelf.served->name);
-    shelf.claim.release(session.id);
-    if (session.generation != 0) shelf.save_wanted = true;
+    let_go_of_claim(shelf, session, *client.pending, now);
     session.link.reset();
   }
   // The next writer may come through another target, as soon as this one has its answer.

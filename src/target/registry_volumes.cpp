@@ -18,8 +18,8 @@ void Registry::announce(const std::string& name, std::string why_not_open) {
 void Registry::add(std::shared_ptr<ServedVolume> volume, TimePoint now) {
   const VolumeState& state = volume->first_state;
   Name& name = names_[volume->name];
-  shelves_.push_back(
-      {std::move(volume), Claim(state.generation, state.claimed, now, state.holder), state});
+  shelves_.push_back({std::move(volume), Claim(state.generation, state.claimed, now, state.holder),
+                      state, History::parse(state.note), effects_.new_session_id()});
   name = {&shelves_.back()};
 }
 
@@ -46,16 +46,33 @@ void Registry::on_sync_failed(std::uint64_t volume) {
   if (Shelf* shelf = shelf_of(volume)) shelf->save_wanted = true;
 }
 
+// A generation that a restart would forget could let a superseded writer back in, and a stamp that
+// it would remember would tell a reader that nothing was written.
+bool Registry::needs_saved_state(const Session& session) {
+  const Shelf& shelf = *session.shelf;
+  if (shelf.served->volume->cluster() != nullptr) return false;
+  return session.generation > shelf.durable.generation ||
+         (session.writable && History::parse(shelf.durable.note).stamp != 0);
+}
+
+bool Registry::is_saving_history(const Shelf& shelf) {
+  if (shelf.served->volume->cluster() != nullptr) return false;
+  const std::string note = shelf.history.note();
+  if (shelf.saving && shelf.saving->note != note) return true;
+  return (shelf.saving || shelf.save_wanted) && shelf.durable.note != note;
+}
+
 void Registry::save(Shelf& shelf, TimePoint now) {
   if (shelf.saving) return;
-  // Linux will not report that failure again, so a restart must not forget it.
-  const bool owed = shelf.served->failed_syncs() != shelf.durable.failed_syncs;
+  // Linux will not report a failed sync again, so a restart must not forget it.
+  const bool owed = shelf.served->failed_syncs() != shelf.durable.failed_syncs || shelf.save_failed;
   if (!std::exchange(shelf.save_wanted, false) && !(owed && now >= shelf.save_again_at)) {
     if (owed) wake_by(shelf.save_again_at);
     return;
   }
   const VolumeState state{shelf.claim.generation(), shelf.served->failed_syncs(),
-                          shelf.claim.claimed(), shelf.claim.holder()};
+                          shelf.claim.claimed(), shelf.claim.holder(), shelf.history.note()};
+  shelf.save_failed = false;
   if (state == shelf.durable) return;
   shelf.saving = state;
   shelf.save_again_at = now + kSaveAgainAfter;
@@ -69,12 +86,12 @@ void Registry::on_saved(std::uint64_t volume, const Result<>& outcome) {
     shelf.durable = std::move(state);
     return;
   }
+  shelf.save_failed = true;
   log(options_.log, LogLevel::kError, "volume {}: {}", shelf.served->name, outcome.error().message);
-  // A generation that a restart would forget could let a superseded writer back in.
   for (auto& [link, client] : clients_) {
     if (client.session == 0 || client.shelf != &shelf) continue;
     Session& session = sessions_.at(client.session);
-    if (session.generation <= shelf.durable.generation) continue;
+    if (client.expected != protocol::Step::kAttach || !needs_saved_state(session)) continue;
     finish_step(link, client, fail(outcome.error(), "cannot record the claim"));
     shelf.claim.release(std::exchange(client.session, 0));
     session.link.reset();

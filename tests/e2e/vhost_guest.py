@@ -141,7 +141,9 @@ class Ring:
     def wait(self) -> tuple[int, int]:
         """The next used chain's head and length."""
         while self.used_index() == self.taken:
-            assert select.select([self.call], [], [], PATIENCE)[0], "no notification came"
+            notified = select.poll()
+            notified.register(self.call, select.POLLIN)
+            assert notified.poll(PATIENCE * 1000), "no notification came"
             os.read(self.call, 8)
         element = self.ram.read(Span(self.used + 4 + 8 * (self.taken % self.size), 8))
         self.taken = (self.taken + 1) % 65536
@@ -188,11 +190,16 @@ class Guest:
         self.must(Message.SET_PROTOCOL_FEATURES, struct.pack("Q", PROTOCOL))
         self.set_features(self.features)
         if self.tracks and not self.in_flight:
-            self.send(Message.GET_INFLIGHT_FD, struct.pack("QQHH4x", 0, 0, 4, 256))
-            self.in_flight = self.receive()
-        if self.in_flight:
+            self.renew_in_flight()
+        elif self.in_flight:
             self.must(Message.SET_INFLIGHT_FD, *self.in_flight)
         self.add(self.ram)
+
+    def renew_in_flight(self) -> None:
+        """As QEMU does after a reset of the device."""
+        self.send(Message.GET_INFLIGHT_FD, struct.pack("QQHH4x", 0, 0, 4, 256))
+        self.in_flight = self.receive()
+        self.must(Message.SET_INFLIGHT_FD, *self.in_flight)
 
     def close(self) -> None:
         self.socket.close()

@@ -160,12 +160,16 @@ void Client::steer_claim() {
   world_.trace("{} {}", application_.name, writes_ ? "releases" : "claims");
   if (writes_) {
     stack_->ledger.note_release();
+    guest_.resume.forget_claim();
     application_.tenure = 0;
   } else {
     stack_->ledger.mirror_to(&guest_.resume);
     phase_ = Phase::kClaiming;
   }
-  stack_->attachment.reattach(Intent{++intents_}, !std::exchange(writes_, false));
+  stack_->attachment.reattach(
+      Intent{++intents_},
+      {.access = std::exchange(writes_, false) ? initiator::Wish::Access::kRead
+                                               : initiator::Wish::Access::kWrite});
   process_.stir();
 }
 

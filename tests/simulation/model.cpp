@@ -24,7 +24,7 @@ bool wrote(const Io& io, std::size_t block, std::span<const std::byte> data) {
 Tally& Tally::operator+=(const Tally& other) {
   for (const auto count : {&Tally::reads, &Tally::writes, &Tally::flushes, &Tally::replayed_writes,
                            &Tally::reported_losses, &Tally::timeouts, &Tally::takeovers,
-                           &Tally::failed_syncs, &Tally::power_cuts}) {
+                           &Tally::failed_syncs, &Tally::power_cuts, &Tally::lost_records}) {
     this->*count += other.*count;
   }
   return *this;
@@ -119,7 +119,9 @@ void Model::check_failure(const Io& io) {
       excused = io.owner->has_deadline && io.started < calm_since_;
       break;
     case Errc::kIo: excused = tally.failed_syncs != 0 && (flushes || io.force_unit_access); break;
-    case Errc::kDataLost: excused = flushes && tally.failed_syncs + tally.power_cuts != 0; break;
+    case Errc::kDataLost:
+      excused = flushes && tally.failed_syncs + tally.power_cuts + tally.lost_records != 0;
+      break;
     case Errc::kDisconnected: excused = shared && !flushes && io.kind != IoKind::kRead; break;
     case Errc::kFenced: return fenced(*io.owner);
     default: break;

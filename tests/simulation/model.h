@@ -61,6 +61,8 @@ struct Tally {
   std::uint64_t takeovers = 0;
   std::uint64_t failed_syncs = 0;
   std::uint64_t power_cuts = 0;
+  std::uint64_t lost_records =
+      0;  ///< Restarts of a target whose state was never saved, or is gone.
 
   Tally& operator+=(const Tally& other);
 };

@@ -22,7 +22,10 @@ class ScriptedCluster final : public volume::Volume, public volume::Cluster {
     FARBLOCK_TRY(note("take " + ask.holder));
     return ++generation_;
   }
-  Result<> drop_claim(bool released) override { return note(released ? "release" : "drop"); }
+  Result<Record> read_claim() override { return Record{.generation = generation_}; }
+  Result<> drop_claim(bool released, const std::string& /*note*/) override {
+    return note(released ? "release" : "drop");
+  }
   Result<> reopen() override { return note("reopen"); }
 
   std::string last_call;
@@ -199,14 +202,11 @@ TEST_F(Sessions, a_session_has_no_more_queues_than_the_limit) {
   EXPECT_OK(add_queue());
 }
 
-TEST_F(Sessions, a_writer_that_claims_the_highest_generation_locks_nobody_out) {
+TEST_F(Sessions, a_generation_that_is_not_on_record_is_refused_and_locks_nobody_out) {
   connect(1);
-  EXPECT_EQ(attach(1, kWrite, UINT64_MAX).status, Errc::kProtocol);
-  ASSERT_OK(attach(1, kWrite, std::uint64_t{1} << 62).status);
-  connect(2);
-  const auto next = attach(2, kWrite, 0).body_as<protocol::Attached>().value();
-  connect(3);
-  EXPECT_OK(attach(3, kWrite, next.generation).status);
+  EXPECT_EQ(attach(1, kWrite, UINT64_MAX).status, Errc::kFenced);
+  EXPECT_EQ(attach(1, kWrite, 1).status, Errc::kFenced);
+  EXPECT_EQ(attach(1, kWrite, 0).body_as<protocol::Attached>().value().generation, 1U);
 }
 
 TEST_F(Sessions, a_silent_cluster_delays_no_other_volume_and_its_failure_is_worth_a_retry) {

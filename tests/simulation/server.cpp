@@ -201,6 +201,7 @@ Server::~Server() {
 
 void Server::start() {
   world_.trace("the target starts");
+  if (!processes_.empty() && state_file_.note.empty()) ++model_.tally.lost_records;
   Process& process = processes_.emplace_back(world_);
   disk.open(process);
   daemon_ = std::make_unique<Daemon>(*this, process);

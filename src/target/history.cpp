@@ -1,0 +1,114 @@
+// Storing a volume's history, and judging an attach by it.
+#include "target/history.h"
+
+#include <cstring>
+
+#include "os/error.h"
+
+namespace farblock::target {
+namespace {
+
+using protocol::WriteMark;
+using protocol::WriterNote;
+
+// The holder's whereabouts follow it.
+struct StoredHistory {
+  WriterNote writer;
+  Le64 stamp = 0;
+  Le64 record = 0;
+  Le32 has_writer = 0;
+  Le32 whereabouts_bytes = 0;
+};
+static_assert(sizeof(StoredHistory) == 64);
+
+constexpr std::size_t kMostWhereaboutsBytes = 200;
+
+// Where the counts cannot tell, only a volume that nobody has claimed meanwhile is unchanged.
+bool is_outdated(const WriteMark& since, const WriteMark& now) {
+  if (since.identity == 0) return false;
+  const protocol::Written written = protocol::written_between(since, now);
+  if (written != protocol::Written::kUnknown) return written == protocol::Written::kYes;
+  return since.generation != now.generation || (since.flags & WriteMark::kClaimed) != 0;
+}
+
+}  // namespace
+
+History History::parse(std::string_view note) {
+  Bytes rest = bytes_of_text(note);
+  const auto stored = take<StoredHistory>(rest);
+  if (!stored || stored->whereabouts_bytes > rest.size()) return {};
+  return {stored->has_writer != 0 ? std::optional(stored->writer) : std::nullopt, stored->stamp,
+          stored->record, printable(text_of(rest.first(stored->whereabouts_bytes)))};
+}
+
+std::string History::note() const {
+  if (!writer && stamp == 0 && record == 0 && whereabouts.empty()) return "";
+  const std::string place = whereabouts.substr(0, kMostWhereaboutsBytes);
+  const StoredHistory stored{writer.value_or(WriterNote{}), stamp, record, writer ? 1U : 0U,
+                             static_cast<std::uint32_t>(place.size())};
+  return std::string(text_of(bytes_of(stored))) + place;
+}
+
+WriterNote in_epoch(WriterNote note, CacheEpoch epoch) {
+  std::uint32_t flags = note.flags & (WriterNote::kUnflushed | WriterNote::kLost);
+  if ((flags & WriterNote::kUnflushed) != 0 &&
+      (note.boot != epoch.boot || note.failed_syncs != epoch.failed_syncs)) {
+    flags |= WriterNote::kLost;
+  }
+  // One that runs may write at any time, and may never get to say so.
+  if (note.position == 0) flags |= WriterNote::kUnflushed;
+  return {note.guest, note.position, epoch.boot, epoch.failed_syncs, flags};
+}
+
+Result<Succession> judge_succession(const Applicant& applicant, const Predecessor& predecessor,
+                                    CacheEpoch epoch) {
+  const std::optional<WriterNote>& last = predecessor.note;
+  const bool is_new = applicant.attach.generation == 0;
+  const bool last_is_paused = last && last->position != 0;
+  if (!applicant.terms) {
+    // A bridge that sends no terms cannot show that its guest is the paused one. It claims only
+    // after it has attached to read, which no other client does.
+    const bool is_bridge = (applicant.attach.flags & protocol::Attach::kAgain) != 0;
+    return Succession{.continues_paused = is_new && is_bridge && last_is_paused};
+  }
+  const protocol::AttachTerms& terms = *applicant.terms;
+  Succession succession{.note = in_epoch(terms.note, epoch)};
+  if (!is_new) return succession;
+
+  const bool migrated = (terms.flags & protocol::AttachTerms::kMigrated) != 0;
+  const bool same_guest = last && last->guest != 0 && last->guest == terms.note.guest;
+  succession.continues_paused = last_is_paused && last->position == terms.started_at;
+  // A source that was killed or cut off could not say where its guest stopped.
+  if (succession.continues_paused || (migrated && same_guest && !last_is_paused)) {
+    succession.inherited = in_epoch(*last, epoch).flags;
+    succession.note->flags = succession.note->flags | succession.inherited;
+    return succession;
+  }
+  if ((applicant.attach.flags & protocol::Attach::kForce) != 0) return succession;
+  // It may yet turn out to be this guest's source, if the two have not seen the same first ring.
+  if (migrated && last && last->guest != 0 && !last_is_paused) {
+    return fail(Errc::kBusy, "its last writer, {}, has not paused", printable(predecessor.holder));
+  }
+  if (migrated && (last || predecessor.mark.generation == 0)) {
+    return fail(Errc::kDataLost,
+                "this guest was migrated or restored, and was not the volume's last writer in that "
+                "state; restart the guest, or go on regardless with --force");
+  }
+  // The last claim under its own name was granted on these very terms.
+  if (predecessor.holder != applicant.holder && is_outdated(terms.read_since, predecessor.mark)) {
+    return fail(Errc::kDataLost,
+                "{} may have written to it since this client began to read it; restart the client",
+                printable(predecessor.holder));
+  }
+  return succession;
+}
+
+std::string whereabouts_of(const std::optional<protocol::AttachTerms>& terms,
+                           const std::string& address) {
+  const std::string host =
+      terms ? std::string(terms->host.data(), strnlen(terms->host.data(), terms->host.size())) : "";
+  return printable(host.empty() ? "from " + address
+                                : fmt::format("on host {}, from {}", host, address));
+}
+
+}  // namespace farblock::target
