@@ -11,6 +11,7 @@
 #include "bridge/names.h"
 #include "fabric/worker_report.h"
 #include "os/error.h"
+#include "os/exit_deadline.h"
 #include "os/mapping.h"
 #include "os/text.h"
 #include "os/worker_count.h"
@@ -38,20 +39,47 @@ Result<DiskPlan> plan_for(const DiskSettings& disk, const Settings& settings, st
 
 using Disks = std::vector<std::unique_ptr<DiskServer>>;
 
+// A disk's last flush needs a new connection, and a target takes only so many of those at once.
+constexpr std::size_t kStoppingAtOnce = 32;
+// A disk that takes longer lets the next one begin beside it.
+constexpr Duration kStopTurn = std::chrono::milliseconds(500);
+constexpr Duration kLookAtStopsEvery = std::chrono::milliseconds(10);
+
+// Gives up when no disk has begun or ended its stop for `limit`.
 Result<> stop_disks(std::span<const std::unique_ptr<DiskServer>> disks, Duration limit) {
-  const TimePoint deadline = after(os::now(), limit);
-  for (const auto& disk : disks) disk->begin_stop();
-  std::vector<std::string> late;
+  struct Stopping {
+    const DiskServer* disk;
+    TimePoint since;
+  };
+  std::vector<Stopping> stopping;
   Result<> outcome;
-  for (const auto& disk : disks) {
-    const auto stopped = disk->await_stop(deadline);
-    if (!stopped) {
-      late.push_back(disk->socket());
-    } else if (!*stopped && outcome) {
-      outcome = fail(stopped->error(), "{}", disk->socket());
+  TimePoint deadline;
+  const auto note_progress = [&] {
+    deadline = after(os::now(), limit);
+    os::renew_exit_deadline();
+  };
+  const auto has_ended = [&](const Stopping& each) {
+    const auto stopped = each.disk->await_stop({});
+    if (stopped && !*stopped && outcome)
+      outcome = fail(stopped->error(), "{}", each.disk->socket());
+    return stopped.has_value();
+  };
+  while (!disks.empty() || (!stopping.empty() && os::now() < deadline)) {
+    const TimePoint now = os::now();
+    std::size_t busy = std::ranges::count_if(
+        stopping, [now](const Stopping& each) { return now - each.since < kStopTurn; });
+    for (; busy < kStoppingAtOnce && !disks.empty(); ++busy, disks = disks.subspan(1)) {
+      disks.front()->begin_stop();
+      stopping.push_back({disks.front().get(), now});
+      note_progress();
     }
+    static_cast<void>(stopping.front().disk->await_stop(now + kLookAtStopsEvery));
+    if (std::erase_if(stopping, has_ended) != 0) note_progress();
   }
-  if (late.empty()) return outcome;
+  if (stopping.empty()) return outcome;
+  std::vector<std::string> late;
+  late.reserve(stopping.size());
+  for (const Stopping& each : stopping) late.push_back(each.disk->socket());
   return fail(Errc::kTimedOut, "{} did not drain and flush within {:g} s; check the target",
               join(late, ", "), in_seconds(limit));
 }
@@ -103,15 +131,21 @@ class RunningBridge final : public Bridge {
     return (**found)->record().change(disk);
   }
 
-  Result<> remove_disk(const std::string& socket, Duration limit) override {
-    const auto found = find(socket);
-    FARBLOCK_TRY(found);
-    {
+  Result<> remove_disk(const std::string& socket, Duration limit) {
+    return remove_disks({socket}, limit);
+  }
+
+  Result<> remove_disks(const std::vector<std::string>& sockets, Duration limit) {
+    for (const std::string& socket : sockets) FARBLOCK_TRY(find(socket));
+    const std::size_t first = leaving_.size();
+    for (const std::string& socket : sockets) {
+      const auto found = find(socket);
+      if (!found) continue;  // It was named twice.
       const std::lock_guard lock(mutex_);
       leaving_.push_back(std::move(**found));
       disks_.erase(*found);
     }
-    auto stopped = stop_disks({&leaving_.back(), 1}, limit);
+    auto stopped = stop_disks(std::span(leaving_).subspan(first), limit);
     forget_the_gone();
     return stopped;
   }

@@ -2,7 +2,6 @@
 #include "service/lifecycle.h"
 
 #include <sys/resource.h>
-#include <sys/time.h>
 #include <systemd/sd-daemon.h>
 #include <unistd.h>
 
@@ -12,6 +11,7 @@
 #include <filesystem>
 
 #include "os/error.h"
+#include "os/exit_deadline.h"
 #include "os/text.h"
 #include "os/worker_count.h"
 #include "service/admin.h"
@@ -22,7 +22,7 @@ namespace farblock::service {
 namespace {
 
 constexpr Duration kStopWithin = std::chrono::seconds(4);
-constexpr itimerval kLastResort{.it_value = {.tv_sec = 4, .tv_usec = 700'000}};
+constexpr Duration kExitWithin = std::chrono::milliseconds(4700);
 
 sigset_t signal_set(std::initializer_list<int> numbers) {
   sigset_t signals;
@@ -55,12 +55,6 @@ void raise_descriptor_limit() {
   if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
   limit.rlim_cur = limit.rlim_max;
   setrlimit(RLIMIT_NOFILE, &limit);
-}
-
-// For a hang that no deadline covers, such as a log that nobody reads.
-void arm_last_resort() {
-  std::signal(SIGALRM, [](int) { std::_Exit(EXIT_FAILURE); });
-  setitimer(ITIMER_REAL, &kLastResort, nullptr);
 }
 
 std::string describe_workers(const std::vector<unsigned>& cpus) {
@@ -105,16 +99,18 @@ Result<> serve_until_stopped(const Daemon& daemon, const Invocation& invocation,
   Result<std::unique_ptr<RequestServer>> metrics;
   if (!settings.metrics.empty()) metrics = start_metrics(settings.metrics, daemon.status, sink);
   FARBLOCK_TRY(metrics);
-  const auto admin = start_admin({.kind = daemon.kind,
-                                  .config_file = absolute_or_empty(invocation.config_file),
-                                  .status = daemon.status,
-                                  .reload = [&reloader] { return reloader.run(); },
-                                  .log = sink});
+  const auto admin =
+      start_admin({.kind = daemon.kind,
+                   .config_file = absolute_or_empty(invocation.config_file),
+                   .status = daemon.status,
+                   .reload = [&reloader] { return reloader.run(); },
+                   .forced_reload = [&reloader] { return reloader.run(/*force=*/true); },
+                   .log = sink});
   announce_ready(daemon.addresses, sink);
 
   int received = next_signal();
   for (; received == SIGHUP; received = next_signal()) reloader.ask();
-  arm_last_resort();
+  os::set_exit_deadline(kExitWithin);
   reloader.cancel();
   sd_notify(0, "STOPPING=1");
   log(sink, LogLevel::kInfo, "stopping on {}", received == SIGINT ? "SIGINT" : "SIGTERM");
