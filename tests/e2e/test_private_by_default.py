@@ -99,6 +99,32 @@ def test_a_key_or_insecure_lets_others_in_and_a_reload_puts_them_out(lab: Lab) -
     assert users.refusal(OTHER, keyed.address, "--key-file", f"{OTHER}.key") == ""
 
 
+def test_what_the_daemons_create_is_for_their_user_alone_whatever_the_umask(lab: Lab) -> None:
+    no_umask = ("sh", "-c", 'umask 0 && exec "$@"', "-")
+    volume = ("--volume", "v=file:v.img,size=1MiB")
+    target = lab.target("--listen", "shm:t.sock", *volume, prefix=no_umask)
+    lab.bridge("--disk", f"v.sock={target.address}", prefix=no_umask)
+    lab.run("keygen", "k.key", prefix=no_umask)
+    assert Guest(lab.path("v.sock"), tracks=True).ring().write(0, bytes(512)) == OK
+    made = [lab.path(name) for name in ("t.sock", "v.sock", "v.img", "k.key")]
+    for folder in (lab.runtime_folder, lab.state_folder):
+        assert any(folder.iterdir())
+        made += [folder, *folder.iterdir()]
+    assert [path for path in made if path.stat().st_mode & 0o077] == []
+
+
+def test_a_ram_volume_s_own_pages_are_lent_to_no_other_user(lab: Lab) -> None:
+    """Whoever holds a lent page sees later writes to it, also after being disconnected."""
+    users, trace = Users(lab), lab.path("trace")
+    strace = (require_program("strace"), "-fo", trace, "-e", "trace=vmsplice")
+    flags = ("--listen", "tcp://127.0.0.1:0", "--insecure", "--volume", "v=ram:1MiB")
+    target = users.target(*flags, prefix=strace)
+    for user, lent in ((OTHER, False), (SERVICE, True)):
+        reads = ("bench", target.address, "--io-size", "256KiB", "--operations", 8)
+        lab.run_program(*users.command(user), *reads)
+        assert ("vmsplice(" in trace.read_text()) == lent
+
+
 def abort_and_take_core(lab: Lab, process: Process) -> bytes:
     resource.prlimit(process.pid, resource.RLIMIT_CORE, (1024 * MIB, 1024 * MIB))
     process.send(signal.SIGABRT)

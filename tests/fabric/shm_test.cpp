@@ -222,7 +222,8 @@ TEST_P(Shm, a_file_that_its_owner_shrinks_fails_the_access_and_not_the_process) 
   ASSERT_NE(lent, nullptr);
   ASSERT_EQ(truncate(scratch.path("f").c_str(), 0), 0);
   ASSERT_OK(client->read(copy.slice(), owned.remote(), 0));
-  EXPECT_EQ(*static_cast<const volatile std::byte*>(lent), std::byte{0});
+  const std::byte substitute = *static_cast<const volatile std::byte*>(lent);
+  EXPECT_EQ(substitute, std::byte{0});
   EXPECT_EQ(client->give_back(owned.remote()), Errc::kIo);
   EXPECT_TRUE(fails_with(client, Errc::kIo, "has shrunk"));
   EXPECT_EQ(next(client).status, Errc::kIo);
