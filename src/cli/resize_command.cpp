@@ -12,13 +12,34 @@ namespace {
 struct ResizeFlags {
   std::string address;
   std::uint64_t size_bytes = 0;
+  bool relative = false;  // `size_bytes` is added to the present size.
   DiskOptions disk;
 };
+
+Result<> read_new_size(std::string_view text, ResizeFlags& into) {
+  into.relative = text.starts_with('+');
+  const auto size = service::read_size(text.substr(into.relative ? 1 : 0), 1, INT64_MAX);
+  FARBLOCK_TRY(size);
+  into.size_bytes = *size;
+  return {};
+}
+
+Result<std::uint64_t> wanted_size(const std::vector<std::string>& addresses,
+                                  const ResizeFlags& flags) {
+  if (!flags.relative) return flags.size_bytes;
+  const auto volumes = list_volumes(addresses, flags.disk);
+  FARBLOCK_TRY(volumes);
+  if (volumes->size() == 1) return volumes->front().size_bytes + flags.size_bytes;
+  return fail(Errc::kNotFound, "{} has {} volumes; add /VOLUME, as `farblock list` shows it",
+              flags.address, volumes->size());
+}
 
 Result<> grow_volume(const ResizeFlags& flags) {
   const std::vector<std::string> addresses = split_at_commas(flags.address);
   FARBLOCK_TRY(initiator::parse_paths(addresses));
-  const auto volume = resize_volume(addresses, flags.size_bytes, flags.disk);
+  const auto size = wanted_size(addresses, flags);
+  FARBLOCK_TRY(size);
+  const auto volume = resize_volume(addresses, *size, flags.disk);
   // A size that does not suit the volume is no mistake in the command's form.
   if (!volume) return fail(Errc::kIo, "{}", volume.error().message);
   print_out("volume {} has {} ({} bytes)\n", service::one_line(volume->name),
@@ -32,7 +53,9 @@ void add_resize(Command program) {
   Command command = program.subcommand("resize", "Grow a volume, even one in use");
   auto& flags = command.keep<ResizeFlags>();
   command.text("ADDRESS", flags.address, "ADDRESS", "The volume").required();
-  command.size("SIZE", flags.size_bytes, "Its new size, in whole blocks; never smaller", 1)
+  command
+      .custom("SIZE", "SIZE", "Its new size, or +SIZE to add; whole blocks, never smaller",
+              [&flags](const std::string& text) { return read_new_size(text, flags); })
       .required();
   add_connection_flags(command, flags.disk);
   command.footer(
