@@ -154,7 +154,8 @@ void add_own_flags(Command command, Flags& flags) {
   command.count("--operations", bench.operations, "End after this many, over all queues", 1);
   command.flag("--verify", bench.verify, "Stamp what is written and check what is read");
   command.count("--seed", bench.seed, "For the offsets and the stamps (random)");
-  command.flag("--overwrite", bench.overwrite, "Allow writes to a volume that is not ram");
+  command.flag("--overwrite", bench.overwrite,
+               "Allow writes to a volume that is not ram, is shared, or is taken by --force");
   command.flag("--json", flags.json, "Print JSON");
   add_io_flags(command, bench.disk);
   add_connection_flags(command, bench.disk);

@@ -78,13 +78,18 @@ class Bench {
       return fail(Errc::kInvalidArgument, "{} allows at most {} queues, not {}", options_.address,
                   info.max_queues, options_.queues);
     }
-    if (writes(options_.pattern) && !info.in_ram && !options_.overwrite) {
-      return fail(Errc::kAccessDenied,
-                  "this would destroy the data on {}, which is not known to be a ram volume; add "
-                  "--overwrite to allow that",
-                  options_.address);
-    }
-    return {};
+    const char* reason = reason_to_keep_data(info);
+    if (!writes(options_.pattern) || options_.overwrite || reason == nullptr) return {};
+    return fail(Errc::kAccessDenied,
+                "this would destroy the data on {}, which {}; add --overwrite to allow that",
+                options_.address, reason);
+  }
+
+  /// Null for a RAM volume whose claim keeps us out for as long as it has another writer.
+  [[nodiscard]] const char* reason_to_keep_data(const DiskInfo& info) const {
+    if (!info.in_ram) return "is not known to be a ram volume";
+    if (info.shared) return "is shared, so other clients may be using it";
+    return options_.disk.force ? "--force would take from its writer" : nullptr;
   }
 
   Result<> plan_io_size(const DiskInfo& info) {

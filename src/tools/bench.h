@@ -51,7 +51,7 @@ struct BenchOptions {
   std::string content_path;
   /// For offsets and stamps. If one is given, a run that only reads accepts no other in a stamp.
   std::optional<std::uint64_t> seed;
-  /// Allows writes to a volume that is not in RAM.
+  /// Allows writes to a volume that is not in RAM, is shared, or is taken by force.
   bool overwrite = false;
 };
 

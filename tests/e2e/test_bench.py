@@ -131,6 +131,14 @@ def test_writing_to_a_file_needs_overwrite(lab: Lab, flags: str) -> None:
     assert lab.json("bench", f"{target.address}/ram", *words)["writes"] > 0
 
 
+def test_writing_to_a_shared_ram_volume_needs_overwrite(lab: Lab) -> None:
+    address = lab.target("--volume", "v=ram:1MiB,shared").address
+    writing = ["bench", address, "--pattern", "write", "--operations", "50"]
+    assert "is shared" in lab.run(*writing, status=1).stderr
+    assert lab.run("copy", address, "-", text=False).stdout == bytes(MIB)
+    assert lab.json(*writing, "--overwrite")["writes"] == 50
+
+
 def test_only_writers_compete_for_a_volume(lab: Lab) -> None:
     address = ram_volume(lab)
     writing = ["bench", address, "--pattern", "write", "--depth", "1"]
@@ -138,8 +146,9 @@ def test_only_writers_compete_for_a_volume(lab: Lab) -> None:
     assert eventually(lambda: is_running(first.pid))
     lab.run("bench", address, "--operations", 10, "--force")
     lab.run(*writing, "--operations", 10, status=1)
+    assert "--overwrite" in lab.run(*writing, "--operations", 10, "--force", status=1).stderr
     assert first.running()
-    lab.run(*writing, "--operations", 10, "--force")
+    lab.run(*writing, "--operations", 10, "--force", "--overwrite")
     assert json.loads(first.output())["errors"] == 1 and first.wait() == 1
 
 
