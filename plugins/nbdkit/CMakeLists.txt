@@ -4,8 +4,13 @@ if(NOT NBDKIT_FOUND)
   return()
 endif()
 
-add_library(nbdkit-farblock-plugin MODULE byte_disk.cpp plugin.cpp shared_queue.cpp)
-target_link_libraries(nbdkit-farblock-plugin PRIVATE farblock::farblock farblock_os PkgConfig::NBDKIT)
+pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
+add_library(nbdkit-farblock-plugin MODULE
+  byte_disk.cpp client_check.cpp consistent_reader.cpp plugin.cpp shared_queue.cpp)
+# Like the other plug-ins it has its own copy of the os layer, for waiting and for parameters.
+target_link_libraries(nbdkit-farblock-plugin PRIVATE
+  farblock::farblock farblock_os PkgConfig::NBDKIT PkgConfig::xxhash)
+target_link_options(nbdkit-farblock-plugin PRIVATE LINKER:--exclude-libs,ALL)
 
 # With nbdkit's own prefix, this is the folder in which it finds a plugin by its short name.
 pkg_get_variable(folder nbdkit plugindir)

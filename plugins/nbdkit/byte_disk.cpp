@@ -59,6 +59,22 @@ ByteDisk::ByteDisk(Disk disk, std::unique_ptr<SharedQueue> queue, bool writable)
       writable_(writable),
       block_size_bytes_(disk_.info().block_size_bytes) {}
 
+// A vhost-user-blk server does not say whether its volume is shared.
+std::uint32_t ByteDisk::alignment_bytes() const {
+  const DiskInfo info = disk_.info();
+  return writable_ && (info.shared || info.transport == "vhost") ? block_size_bytes_ : 1;
+}
+
+Result<> ByteDisk::check_alignment(std::uint64_t offset_bytes, std::uint64_t size_bytes) const {
+  const bool whole_blocks =
+      offset_bytes % block_size_bytes_ == 0 && size_bytes % block_size_bytes_ == 0;
+  if (whole_blocks || alignment_bytes() == 1) return {};
+  return tl::unexpected(Error{Errc::kInvalidArgument,
+                              "cannot write part of a block of a volume that may be shared; have "
+                              "the client use blocks of " +
+                                  std::to_string(block_size_bytes_) + " bytes"});
+}
+
 Result<> ByteDisk::read(std::uint64_t offset_bytes, std::span<std::byte> data) {
   return for_pieces(offset_bytes, data.size(), block_size_bytes_, [&](const Piece& piece) {
     const auto part = data.subspan(piece.skip_bytes, piece.size_bytes);
@@ -69,6 +85,7 @@ Result<> ByteDisk::read(std::uint64_t offset_bytes, std::span<std::byte> data) {
 
 Result<> ByteDisk::write(std::uint64_t offset_bytes, std::span<const std::byte> data,
                          IoOptions options) {
+  if (auto aligned = check_alignment(offset_bytes, data.size()); !aligned) return aligned;
   return for_pieces(offset_bytes, data.size(), block_size_bytes_, [&](const Piece& piece) {
     const auto part = data.subspan(piece.skip_bytes, piece.size_bytes);
     if (!piece.whole_blocks) return write_part(piece.offset_bytes, part, options);
@@ -79,6 +96,7 @@ Result<> ByteDisk::write(std::uint64_t offset_bytes, std::span<const std::byte> 
 
 Result<> ByteDisk::write_zeroes(std::uint64_t offset_bytes, std::uint64_t size_bytes,
                                 IoOptions options) {
+  if (auto aligned = check_alignment(offset_bytes, size_bytes); !aligned) return aligned;
   return for_pieces(offset_bytes, size_bytes, block_size_bytes_, [&](const Piece& piece) {
     if (!piece.whole_blocks) {
       return write_part(piece.offset_bytes, std::vector<std::byte>(piece.size_bytes),

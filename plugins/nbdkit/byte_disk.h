@@ -15,7 +15,8 @@
 namespace farblock::nbd {
 
 /// Part of a block is changed by reading the block and writing it back, while no other change is
-/// under way. Thread: any; every call blocks.
+/// under way. That could undo the write of another client, so a volume that may have several
+/// writers refuses it with kInvalidArgument. Thread: any; every call blocks.
 class ByteDisk {
  public:
   static Result<std::unique_ptr<ByteDisk>> open(Disk disk, bool writable);
@@ -24,6 +25,8 @@ class ByteDisk {
   [[nodiscard]] bool writable() const { return writable_; }
   [[nodiscard]] std::uint32_t block_size_bytes() const { return block_size_bytes_; }
   [[nodiscard]] std::uint64_t size_bytes() const { return disk_.info().size_bytes; }
+  /// The block size if part of a block cannot be changed, and otherwise 1.
+  [[nodiscard]] std::uint32_t alignment_bytes() const;
 
   Result<> read(std::uint64_t offset_bytes, std::span<std::byte> data);
   Result<> write(std::uint64_t offset_bytes, std::span<const std::byte> data, IoOptions options);
@@ -31,11 +34,13 @@ class ByteDisk {
   /// Only the whole blocks inside the range.
   Result<> discard(std::uint64_t offset_bytes, std::uint64_t size_bytes);
   Result<> flush() { return disk_.flush(); }
+  Result<WriteMark> write_mark() { return disk_.write_mark(); }
 
  private:
   [[nodiscard]] bool fits_queue(std::size_t size_bytes) const {
     return queue_ != nullptr && size_bytes <= queue_->max_request_bytes();
   }
+  Result<> check_alignment(std::uint64_t offset_bytes, std::uint64_t size_bytes) const;
   Result<> read_blocks(std::uint64_t offset_bytes, std::span<std::byte> data);
   Result<> write_blocks(std::uint64_t offset_bytes, std::span<const std::byte> data,
                         IoOptions options);

@@ -4,10 +4,12 @@
 
 #include <nbdkit-plugin.h>
 #include <strings.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <csignal>
 #include <filesystem>
@@ -17,6 +19,12 @@
 #include <vector>
 
 #include "byte_disk.h"
+#include "client_check.h"
+#include "consistent_reader.h"
+#include "os/error.h"
+#include "os/spelling.h"
+#include "os/text.h"
+#include "os/units.h"
 
 namespace farblock::nbd {
 namespace {
@@ -25,7 +33,10 @@ constexpr const char* kHelp =
     "address=ADDRESS     (required) The volume, such as tcp://HOST/VOLUME or shm:SOCKET/VOLUME.\n"
     "                    Repeat it for other paths to the same volume.\n"
     "key-file=PATH       The key that the target asks for.\n"
-    "io-timeout=SECONDS  How long requests wait for a lost target (30). 0 is without limit.";
+    "io-timeout=SECONDS  How long requests wait for a lost target (30). 0 is without limit.\n"
+    "allow-inconsistent=true\n"
+    "                    Let a read-only export go on while another client writes the volume.\n"
+    "insecure=true       Serve everyone who can reach nbdkit, also on the network.";
 
 // Smaller requests cost a whole page on most storage.
 constexpr std::uint32_t kSmallestPreferredBytes = 4096;
@@ -35,12 +46,17 @@ constexpr std::uint32_t kLargestRequestBytes = 32 * 1024 * 1024;
 // Open from its first connection to its last, so that an idle nbdkit holds no claim.
 struct SharedDisk {
   std::unique_ptr<ByteDisk> disk;
+  std::unique_ptr<ConsistentReader> reader;  // Null if reads are not checked.
   std::size_t connections = 0;
 };
 
 struct State {
   std::vector<std::string> addresses;
   DiskOptions options;
+  bool allow_inconsistent = false;
+  bool insecure = false;
+  ClientCheck clients;
+  std::atomic<bool> closing_flush_failed = false;  // Until a client's flush has reported it.
   std::mutex mutex;
   SharedDisk for_reading;  // Under `nbdkit -r`, or a filter that never writes.
   SharedDisk for_writing;
@@ -95,6 +111,15 @@ std::string with_absolute_socket(std::string_view address) {
   return failed ? std::string(address) : scheme + absolute.string();
 }
 
+Error unknown_parameter(std::string_view name) {
+  const std::vector<std::string> names{"address", "key-file", "io-timeout", "allow-inconsistent",
+                                       "insecure"};
+  const auto nearest = nearest_word(name, names);
+  return make_error(
+      Errc::kInvalidArgument, "unknown parameter '{}'; {}", printable(name),
+      nearest ? "the nearest valid one is '" + *nearest + "'" : "there are " + join(names, ", "));
+}
+
 int configure(const char* key, const char* value) {
   const std::string_view name = key;
   if (name == "address") {
@@ -104,21 +129,33 @@ int configure(const char* key, const char* value) {
     if (!loaded) return report(loaded.error());
     state().options.key = *loaded;
   } else if (name == "io-timeout") {
-    std::uint32_t seconds = 0;
-    if (nbdkit_parse_uint32_t(key, value, &seconds) == -1) return -1;
-    state().options.io_timeout = std::chrono::seconds(seconds);
+    const auto timeout = parse_duration(value, true);
+    if (!timeout) return report(fail(timeout.error(), "io-timeout").value());
+    state().options.io_timeout = *timeout;
+  } else if (name == "allow-inconsistent" || name == "insecure") {
+    const int chosen = nbdkit_parse_bool(value);
+    if (chosen == -1) return -1;
+    (name == "insecure" ? state().insecure : state().allow_inconsistent) = chosen != 0;
   } else {
-    nbdkit_error("unknown parameter '%s'; there are address, key-file and io-timeout", key);
-    return -1;
+    return report(unknown_parameter(name));
   }
   return 0;
 }
 
 int complete_configuration() {
   state().options.log = log_line;
-  if (!state().addresses.empty()) return 0;
-  nbdkit_error("no volume is given; add address=tcp://HOST/VOLUME or address=shm:SOCKET/VOLUME");
-  return -1;
+  if (state().addresses.empty()) {
+    nbdkit_error("no volume is given; add address=tcp://HOST/VOLUME or address=shm:SOCKET/VOLUME");
+    return -1;
+  }
+  // nbdkit has set 0022, whatever the user had, and the command of --run would inherit that for its
+  // copy of the volume.
+  umask(0077);
+  if (state().insecure) return 0;
+  const auto clients = ClientCheck::for_this_server();
+  if (!clients) return report(clients.error());
+  state().clients = *clients;
+  return 0;
 }
 
 // ---- Opening ----
@@ -172,6 +209,9 @@ void* open_connection(int read_only) {
       return nullptr;
     }
     shared.disk = std::move(*opened);
+    if (!shared.disk->writable() && !state().allow_inconsistent) {
+      shared.reader = std::make_unique<ConsistentReader>(*shared.disk);
+    }
   }
   ++shared.connections;
   return &shared;
@@ -179,7 +219,10 @@ void* open_connection(int read_only) {
 
 void close_disk(SharedDisk& shared) {
   // The next Disk could not tell whether this one's unflushed writes were lost.
-  if (shared.disk != nullptr && shared.disk->writable()) answer(shared.disk->flush());
+  if (shared.disk != nullptr && shared.disk->writable() && answer(shared.disk->flush()) == -1) {
+    state().closing_flush_failed = true;
+  }
+  shared.reader.reset();
   shared.disk.reset();
 }
 
@@ -210,7 +253,7 @@ std::int64_t size_of(void* handle) {
 
 int block_sizes(void* handle, std::uint32_t* minimum, std::uint32_t* preferred,
                 std::uint32_t* maximum) {
-  *minimum = 1;
+  *minimum = disk_of(handle).alignment_bytes();
   *preferred = std::max(disk_of(handle).block_size_bytes(), kSmallestPreferredBytes);
   *maximum = kLargestRequestBytes;
   return 0;
@@ -218,7 +261,10 @@ int block_sizes(void* handle, std::uint32_t* minimum, std::uint32_t* preferred,
 
 int read_bytes(void* handle, void* data, std::uint32_t size_bytes, std::uint64_t offset_bytes,
                std::uint32_t /*flags*/) {
-  return answer(disk_of(handle).read(offset_bytes, {static_cast<std::byte*>(data), size_bytes}));
+  const SharedDisk& shared = *static_cast<SharedDisk*>(handle);
+  const std::span bytes(static_cast<std::byte*>(data), size_bytes);
+  return answer(shared.reader != nullptr ? shared.reader->read(offset_bytes, bytes)
+                                         : shared.disk->read(offset_bytes, bytes));
 }
 
 int write_bytes(void* handle, const void* data, std::uint32_t size_bytes,
@@ -232,7 +278,11 @@ int zero_bytes(void* handle, std::uint32_t size_bytes, std::uint64_t offset_byte
   return answer(disk_of(handle).write_zeroes(offset_bytes, size_bytes, options_of(flags)));
 }
 
-int flush_disk(void* handle, std::uint32_t /*flags*/) { return answer(disk_of(handle).flush()); }
+int flush_disk(void* handle, std::uint32_t /*flags*/) {
+  if (answer(disk_of(handle).flush()) == -1) return -1;
+  if (!disk_of(handle).writable() || !state().closing_flush_failed.exchange(false)) return 0;
+  return report({Errc::kDataLost, "cannot flush: writes of earlier connections may be lost"});
+}
 
 int trim_bytes(void* handle, std::uint32_t size_bytes, std::uint64_t offset_bytes,
                std::uint32_t flags) {
@@ -261,6 +311,7 @@ nbdkit_plugin& definition() {
       .zero = zero_bytes,
       .magic_config_key = "address",
       .can_multi_conn = [](void*) { return 1; },
+      .preconnect = [](int) { return answer(state().clients.admit()); },
       .get_ready = try_volume,
       .cleanup = close_disks,
       .block_size = block_sizes,

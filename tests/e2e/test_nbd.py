@@ -62,10 +62,11 @@ def qemu_io(lab: Lab, *requests: str, status: int = 0) -> str:
 class Connection:
     """A qemu-io that stays connected, and flushes only when asked to."""
 
-    def __init__(self, lab: Lab) -> None:
+    def __init__(self, lab: Lab, *flags: str) -> None:
         self._popen = subprocess.Popen(
-            ["timeout", "300", "qemu-io", "-f", "raw", "-t", "writeback", URI], cwd=lab.folder,
-            stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, bufsize=0)
+            ["timeout", "300", "qemu-io", "-f", "raw", "-t", "writeback", *flags, URI],
+            cwd=lab.folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT, bufsize=0)
         self._until_prompt()
 
     def __enter__(self) -> "Connection":
@@ -199,6 +200,30 @@ def test_the_last_clients_writes_are_flushed_also_when_nbdkit_stops(lab, stoppin
     nbdkit.wait_for_log("cannot flush")
 
 
+def test_a_failed_flush_after_the_last_client_fails_the_next_clients_flush(lab):
+    target = serve_with_failing_syncs(lab)
+    nbdkit = start_nbdkit(lab)
+    with Connection(lab) as connection:
+        assert "wrote 4096" in connection.ask("write 8k 4k")
+    nbdkit.wait_for_log("cannot flush")
+    target.kill()
+    serve(lab)
+    with Connection(lab) as connection:
+        assert "wrote 4096" in connection.ask("write 0 4k")
+        connection.ask("flush")
+    assert "earlier connections" in nbdkit.log()
+    qemu_io(lab, "write 0 4k", "flush")
+
+
+def test_the_pages_import_fails_if_its_data_cannot_be_made_durable(lab):
+    lab.random_file("raw", MIB)
+    lab.run_program("qemu-img", "convert", "-O", "qcow2", "raw", "debian.qcow2")
+    address = serve_with_failing_syncs(lab).address
+    reader = Reader(lab, {"tcp://storage1/vm key-file=vm.key": address})
+    with pytest.raises(AssertionError, match="qemu-img: error while writing"):
+        reader.run(block("nbd.md", "Import an image"))
+
+
 @pytest.mark.parametrize("cause", ["flag", "volume", "key"])
 def test_an_export_is_read_only_by_the_flag_the_volume_or_the_key(lab, cause):
     lab.run("keygen", "k.key")
@@ -248,7 +273,7 @@ def test_a_full_filesystem_is_enospc(lab):
 
 def test_a_lost_target_is_eio_after_the_timeout_and_work_resumes(lab):
     target = serve(lab)
-    start_nbdkit(lab, ADDRESS, "io-timeout=1")
+    start_nbdkit(lab, ADDRESS, "io-timeout=1000ms")
     with Connection(lab) as connection:
         assert eventually(lambda: "wrote" in connection.ask("write -P 7 0 4k"))
         target.kill()
@@ -307,7 +332,8 @@ def test_wrong_parameters_are_reported_before_nbdkit_goes_to_the_background(lab)
         ("key", [target.address, "key-file=wrong.key"]),
         ("missing.key", [target.address, "key-file=missing.key"]),
         ("io-timeout", [target.address, "io-timeout=-1"]),
-        ("unknown parameter 'size'", [target.address, "size=1"]),
+        ("the nearest valid one is 'key-file'", [target.address, "keyfile=right.key"]),
+        ("unknown parameter 'size'; there are", [target.address, "size=1"]),
     ]:
         done = lab.run_program("nbdkit", "-U", "nbd.sock", NBDKIT_PLUGIN, *parameters, status=1)
         assert words in done.stderr and not lab.path("nbd.sock").exists()

@@ -1,0 +1,106 @@
+// Write marks where the server has them, and checksums elsewhere.
+#include "consistent_reader.h"
+
+#include <xxhash.h>
+
+#include <algorithm>
+#include <random>
+#include <string>
+
+namespace farblock::nbd {
+namespace {
+
+// The largest block size.
+constexpr std::uint64_t kSmallestPartBytes = 64 * 1024;
+// 128 MiB of checksums. A volume of over 1 TiB has larger parts.
+constexpr std::uint64_t kMostParts = 16 * 1024 * 1024;
+constexpr std::uint64_t kScanBytes = 4 * 1024 * 1024;
+
+Result<> verdict(Written written) {
+  if (written == Written::kNo) return {};
+  return tl::unexpected(Error{
+      Errc::kBusy, std::string(written == Written::kYes ? "the volume was written"
+                                                        : "the volume may have been written") +
+                       " after the first read, so a copy would mix old and new data; stop or "
+                       "pause its writer and connect again, or add allow-inconsistent=true"});
+}
+
+}  // namespace
+
+Result<> ConsistentReader::read(std::uint64_t offset_bytes, std::span<std::byte> data) {
+  if (!begun_) {
+    if (auto begun = begin(); !begun) return begun;
+  }
+  if (!checksums_.empty()) return read_and_compare(offset_bytes, data);
+  if (auto result = disk_.read(offset_bytes, data); !result) return result;
+  return confirm_unwritten();
+}
+
+Result<> ConsistentReader::begin() {
+  const std::lock_guard lock(mutex_);
+  if (begun_) return {};
+  const auto first = disk_.write_mark();
+  const auto second = first ? disk_.write_mark() : first;
+  if (!second) return tl::unexpected(second.error());
+  first_mark_ = *second;
+  if (written_between(*first, *second) == Written::kUnknown) {
+    if (auto taken = take_checksums(); !taken) return taken;
+  }
+  begun_ = true;
+  return {};
+}
+
+Result<> ConsistentReader::take_checksums() {
+  seed_ = std::random_device()();
+  summed_bytes_ = disk_.size_bytes();
+  part_bytes_ = kSmallestPartBytes;
+  while (summed_bytes_ / part_bytes_ > kMostParts) part_bytes_ *= 2;
+  std::vector<std::uint64_t> checksums;
+  std::vector<std::byte> buffer(std::max(kScanBytes, part_bytes_));
+  for (std::uint64_t offset = 0; offset < summed_bytes_; offset += buffer.size()) {
+    const auto data = std::span(buffer).first(std::min(buffer.size(), summed_bytes_ - offset));
+    if (auto result = disk_.read(offset, data); !result) return result;
+    for (std::size_t at = 0; at < data.size(); at += part_bytes_) {
+      checksums.push_back(checksum(data.subspan(at)));
+    }
+  }
+  checksums_ = std::move(checksums);
+  return {};
+}
+
+Result<> ConsistentReader::read_and_compare(std::uint64_t offset_bytes, std::span<std::byte> data) {
+  const std::uint64_t end_bytes = offset_bytes + data.size();
+  if (end_bytes > summed_bytes_) return verdict(Written::kUnknown);  // It has grown.
+  const std::uint64_t first_part = offset_bytes / part_bytes_;
+  const std::uint64_t end_part = (end_bytes + part_bytes_ - 1) / part_bytes_;
+  const std::uint64_t start_bytes = first_part * part_bytes_;
+  std::vector<std::byte> parts(std::min(end_part * part_bytes_, summed_bytes_) - start_bytes);
+  if (auto result = disk_.read(start_bytes, parts); !result) return result;
+  for (std::uint64_t part = first_part; part < end_part; ++part) {
+    if (checksum(std::span(parts).subspan((part - first_part) * part_bytes_)) != checksums_[part]) {
+      return verdict(Written::kYes);
+    }
+  }
+  std::copy_n(parts.data() + (offset_bytes - start_bytes), data.size(), data.data());
+  return {};
+}
+
+// Any mark that was started after our read had ended will do, so threads that wait here share one.
+Result<> ConsistentReader::confirm_unwritten() {
+  const std::uint64_t too_early = marks_started_;
+  const std::lock_guard lock(mutex_);
+  if (written_ == Written::kNo && last_mark_ <= too_early) {
+    const std::uint64_t number = ++marks_started_;
+    const auto mark = disk_.write_mark();
+    if (!mark) return tl::unexpected(mark.error());
+    written_ = written_between(first_mark_, *mark);
+    last_mark_ = number;
+  }
+  return verdict(written_);
+}
+
+std::uint64_t ConsistentReader::checksum(std::span<const std::byte> data) const {
+  return XXH3_64bits_withSeed(data.data(), std::min(data.size(), part_bytes_), seed_);
+}
+
+}  // namespace farblock::nbd
