@@ -101,11 +101,26 @@ Both take these options.
 *farblock info* _ADDRESS_ [*--json*]
 	Show a disk's size and limits.
 
-*farblock resize* _ADDRESS_ _SIZE_
-	Grow a volume, even one in use.
+*farblock resize* _ADDRESS_ [+]_SIZE_
+	Grow a volume, even one in use, to _SIZE_ or by +_SIZE_.
 
-*farblock copy* _SOURCE_ _DESTINATION_
-	Copy raw bytes. Each side is a file, a device, an address or "-".
+## farblock copy SOURCE DESTINATION
+
+Copies raw bytes. Each side is a file, a device, an address or "-". Exit status
+0 means that the copy is whole, flushed, and a state that the source was in. An
+existing file stays whole until the complete copy replaces it. A new file allows
+no more than the source file does; from any other source its mode is 0600.
+
+*--raw*
+	Copy a VM image or a compressed file as it is. Otherwise it is refused, with
+	the command that converts it.
+
+*--allow-inconsistent*
+	Succeed even if the source is written during the copy.
+
+*--in-place*
+	Write over an existing file. That needs no room for a second one, but a
+	failure leaves a mix of both.
 
 ## farblock bench ADDRESS
 
@@ -118,6 +133,9 @@ Measures a disk, and verifies its data.
 	The size of a request (4KiB), requests in flight on each queue (32), queues
 	(1), and requests for each submit (all that are ready).
 
+*--rate* _N_
+	Start this many requests a second, over all queues (as many as possible).
+
 *--seconds* _SECONDS_, *--operations* _N_
 	When to end (after 5 s).
 
@@ -125,7 +143,8 @@ Measures a disk, and verifies its data.
 	Stamp what is written and check what is read.
 
 *--overwrite*
-	Allow writes to a volume that is not in RAM. They destroy its content.
+	Allow writes to a volume that is not in RAM, is shared, or is taken by
+	*--force*. They destroy its content.
 
 # COMMANDS FOR THE FABRIC
 

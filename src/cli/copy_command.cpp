@@ -22,12 +22,19 @@ class ProgressLine {
   }
 
   void update(std::uint64_t done_bytes, std::optional<std::uint64_t> total_bytes) {
+    if (done_bytes <= done_bytes_) start_second_pass();
     done_bytes_ = done_bytes;
     total_bytes_ = total_bytes;
     if (os::now() - drawn_ >= std::chrono::milliseconds(200)) draw();
   }
 
  private:
+  void start_second_pass() {
+    draw();
+    std::fputs("\nreading the source again, to see that it has not changed\n", stderr);
+    start_ = os::now();
+  }
+
   void draw() {
     drawn_ = os::now();
     const auto done = static_cast<double>(done_bytes_);
@@ -68,6 +75,11 @@ void add_copy(Command program) {
       .required();
   command.text("DESTINATION", options.destination, "", "The same, with - for standard output")
       .required();
+  command.flag("--raw", options.raw, "Copy a VM image or a compressed file as it is");
+  command.flag("--allow-inconsistent", options.allow_inconsistent,
+               "Succeed even if the source is written meanwhile");
+  command.flag("--in-place", options.in_place,
+               "Write over an existing file; a failure leaves it damaged");
   add_io_flags(command, options.disk);
   add_connection_flags(command, options.disk);
   command.footer(kAddressForms);

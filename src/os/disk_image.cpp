@@ -74,7 +74,7 @@ constexpr auto kDecompressors = std::to_array<std::pair<std::string_view, std::s
     {"lzip", "lzip -dc"},
     {"lzop", "lzop -dc"},
     {"zip", "unzip -p"},
-    {"7z", "7z e -so"},
+    {"7z", "7zr e -so"},
 });
 
 template <typename Signatures>

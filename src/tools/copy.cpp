@@ -1,17 +1,20 @@
 // One thread reads chunks and another writes them, so that neither end waits for the other.
 #include "tools/copy.h"
 
+#include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <array>
 #include <condition_variable>
+#include <filesystem>
 #include <mutex>
 
 #include "initiator/address.h"
 #include "os/bytes.h"
 #include "os/disk_image.h"
 #include "os/error.h"
+#include "os/random.h"
 #include "os/text.h"
 #include "os/thread.h"
 #include "tools/copy_ends.h"
@@ -20,6 +23,9 @@ namespace farblock::tools {
 namespace {
 
 using initiator::is_disk_address;
+
+/// How often a copy asks whether its source has been written, so as to fail early.
+constexpr auto kWatchPeriod = std::chrono::seconds(1);
 
 /// Counts the slots that one thread has handed to the other.
 class Handover {
@@ -121,9 +127,10 @@ class Copy {
     FARBLOCK_TRY(check_sides());
     FARBLOCK_TRY(allocate());
     FARBLOCK_TRY(open_ends());
-    if (const auto moved = move_chunks(); !moved) {
-      return fail(moved.error().code, "{}; {}", moved.error().message, damage());
-    }
+    Result<> done = move_chunks();
+    if (done) done = refuse_image(os::image_format({}, last_bytes_));
+    if (done) done = check_consistency();
+    if (!done) return fail(done.error().code, "{}; {}", done.error().message, damage());
     return destination_->commit(written_bytes_);
   }
 
@@ -155,6 +162,18 @@ class Copy {
     source_ = std::move(*source);
     total_bytes_ = source_->size_bytes();
 
+    if (checks_format()) {
+      // With `force`, opening the destination already takes it from its writer.
+      const auto format = source_->image_format(options_.disk.force);
+      FARBLOCK_TRY(format);
+      FARBLOCK_TRY(refuse_image(*format));
+    }
+
+    // While we hold a source device, the kernel refuses a destination that overlaps it.
+    std::error_code ignored;
+    const os::Fd held(std::filesystem::is_block_file(options_.source, ignored)
+                          ? open(options_.source.c_str(), O_RDONLY | O_EXCL | O_CLOEXEC)
+                          : -1);
     const FitCheck fits = [this](std::uint64_t capacity_bytes) -> Result<> {
       if (total_bytes_.value_or(0) <= capacity_bytes) return {};
       return fail(Errc::kNoSpace,
@@ -164,7 +183,8 @@ class Copy {
     auto destination =
         is_disk_address(options_.destination)
             ? open_disk_destination(options_.destination, options_.disk, memory_, fits)
-            : open_file_destination(options_.destination, destination_name_, fits);
+            : open_file_destination(options_.destination, destination_name_,
+                                    {fits, source_->permissions(), options_.in_place});
     FARBLOCK_TRY(destination);
     destination_ = std::move(*destination);
     capacity_bytes_ = destination_->size_bytes();
@@ -195,24 +215,78 @@ class Copy {
   }
 
   /// On the reader's thread, before a chunk is written.
-  Result<> admit(const Chunk& chunk) const {
-    if (chunk.offset_bytes == 0 && !chunk.hole) warn_of_format({chunk.data, chunk.size_bytes});
-    if (!capacity_bytes_ || within(chunk.offset_bytes, chunk.size_bytes, *capacity_bytes_)) {
-      return {};
+  Result<> admit(const Chunk& chunk) {
+    if (capacity_bytes_ && !within(chunk.offset_bytes, chunk.size_bytes, *capacity_bytes_)) {
+      return fail(Errc::kNoSpace, "{} does not fit in {} ({} bytes)", source_name_,
+                  destination_name_, *capacity_bytes_);
     }
-    return fail(Errc::kNoSpace, "{} does not fit in {} ({} bytes)", source_name_, destination_name_,
-                *capacity_bytes_);
+    if (checks_format()) FARBLOCK_TRY(look_for_signature(chunk));
+    if (options_.allow_inconsistent) return {};
+    digest_.add(chunk);
+    if (os::coarse_now() - watched_ < kWatchPeriod) return {};
+    watched_ = os::coarse_now();
+    const auto written = source_->written();
+    FARBLOCK_TRY(written);
+    return *written == Written::kYes ? source_was_written() : Result<>();
   }
 
-  void warn_of_format(Bytes start) const {
-    const char* format = os::image_format(text_of(start));
-    if (format == nullptr) return;
-    const bool has_path = options_.source != "-" && !is_disk_address(options_.source);
-    log(options_.disk.log, LogLevel::kWarning, "{} is a {} image and is copied as it is, {}",
-        source_name_, format, os::how_to_convert(format, has_path ? options_.source : "IMAGE"));
+  /// A volume holds whatever its guest wrote, so only files and pipes are judged.
+  [[nodiscard]] bool checks_format() const {
+    return !options_.raw && !is_disk_address(options_.source);
+  }
+
+  /// A pipe's header and footer are seen only as they pass.
+  Result<> look_for_signature(const Chunk& chunk) {
+    if (chunk.hole) {
+      last_bytes_.clear();
+      return {};
+    }
+    const std::string_view text = text_of({chunk.data, chunk.size_bytes});
+    last_bytes_.erase(0,
+                      last_bytes_.size() - std::min(last_bytes_.size(), os::kImageSignatureBytes));
+    last_bytes_ += text.substr(text.size() - std::min(text.size(), os::kImageSignatureBytes));
+    return chunk.offset_bytes == 0 ? refuse_image(os::image_format(text)) : Result<>();
+  }
+
+  Result<> refuse_image(const char* format) const {
+    if (format == nullptr) return {};
+    const bool has_path = options_.source != "-" && total_bytes_;
+    return fail(Errc::kUnsupported,
+                "{} is not a raw disk but has the format {}; add --raw to copy its bytes as they "
+                "are, or convert it with: {}",
+                source_name_, format,
+                os::convert_command(format, has_path ? options_.source : "IMAGE"));
+  }
+
+  /// If nobody can tell whether the source was written, it is read again. Two equal passes show
+  /// that it held the copy's content at the moment between them.
+  Result<> check_consistency() {
+    if (options_.allow_inconsistent) return {};
+    const auto written = source_->written();
+    FARBLOCK_TRY(written);
+    if (*written != Written::kUnknown) {
+      return *written == Written::kYes ? source_was_written() : Result<>();
+    }
+    source_->rewind();
+    ContentDigest again(seed_);
+    Handover slots(kChunkSlots);
+    FARBLOCK_TRY(drive(*source_, chunks_, slots, slots, [&](const Chunk& chunk) {
+      again.add(chunk);
+      if (options_.progress) options_.progress(chunk.offset_bytes + chunk.size_bytes, total_bytes_);
+      return Result<>();
+    }));
+    return again == digest_ ? Result<>() : source_was_written();
+  }
+
+  [[nodiscard]] Result<> source_was_written() const {
+    return fail(Errc::kBusy,
+                "{} was written during the copy, which would mix old and new data; stop or pause "
+                "its writer, or add --allow-inconsistent",
+                source_name_);
   }
 
   [[nodiscard]] std::string damage() const {
+    if (destination_->is_atomic()) return fmt::format("{} is left as it was", destination_name_);
     if (written_bytes_ == 0 && !write_failed_) return "nothing was written";
     return fmt::format("the first {} bytes were written{}", written_bytes_,
                        write_failed_ ? ", and perhaps some more" : "");
@@ -229,6 +303,10 @@ class Copy {
   std::optional<std::uint64_t> capacity_bytes_;
   std::uint64_t written_bytes_ = 0;
   bool write_failed_ = false;
+  std::string last_bytes_;  // Of what has been read; enough to hold a footer.
+  const std::uint64_t seed_ = os::random_id();
+  ContentDigest digest_{seed_};
+  TimePoint watched_ = os::coarse_now();
 };
 
 }  // namespace

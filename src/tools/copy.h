@@ -16,14 +16,22 @@ struct CopyOptions {
   std::string destination;
   /// For both sides. Only the destination is opened for writing. Warnings go to its log.
   DiskOptions disk;
-  /// Called often, on the caller's thread. A pipe has no total.
+  /// Copy a file that looks like a virtual machine's image or a compressed file as it is.
+  bool raw = false;
+  /// Succeed even if the source is written during the copy.
+  bool allow_inconsistent = false;
+  /// Write over a destination file, in place of replacing it with a new one at the end.
+  bool in_place = false;
+  /// Called often, on the caller's thread. A pipe has no total. It starts again from zero if the
+  /// source has to be read a second time.
   std::function<void(std::uint64_t done_bytes, std::optional<std::uint64_t> total_bytes)> progress;
 };
 
 /// Copies all of the source to the start of the destination, and makes it durable. A destination
-/// file takes the source's size; the rest of a disk or a device stays as it was.
-/// Errors: kNoSpace if the source does not fit, before any write unless the source is a pipe. The
-///   message of a failure in mid-copy says how much was written.
+/// file is replaced as a whole; the rest of a disk or a device stays as it was.
+/// Errors: kNoSpace if the source does not fit, before any write unless the source is a pipe;
+///   kUnsupported if it is not raw; kBusy if it was written meanwhile. The message of a failure in
+///   mid-copy says how much was written.
 Result<> copy(const CopyOptions& options);
 
 }  // namespace farblock::tools

@@ -108,7 +108,8 @@ class Requests {
 
 class DiskSource final : public CopySource {
  public:
-  explicit DiskSource(Requests requests) : requests_(std::move(requests)) {}
+  DiskSource(Disk disk, Requests requests, const WriteMark& first_mark)
+      : disk_(std::move(disk)), requests_(std::move(requests)), first_mark_(first_mark) {}
 
   Result<> start(Chunk& chunk) override {
     chunk.offset_bytes = next_bytes_;
@@ -127,9 +128,17 @@ class DiskSource final : public CopySource {
   [[nodiscard]] std::optional<std::uint64_t> size_bytes() const override {
     return requests_.info().size_bytes;
   }
+  Result<Written> written() override {
+    const auto mark = disk_.write_mark();
+    FARBLOCK_TRY(mark);
+    return written_between(first_mark_, *mark);
+  }
+  void rewind() override { next_bytes_ = 0; }
 
  private:
+  Disk disk_;
   Requests requests_;
+  WriteMark first_mark_;
   std::uint64_t next_bytes_ = 0;
 };
 
@@ -194,17 +203,15 @@ class DiskDestination final : public CopyDestination {
   std::optional<bool> can_zero_;
 };
 
-Result<Requests> open_requests(const std::string& address, const DiskOptions& options,
-                               const ChunkMemory& memory, const FitCheck& fits) {
-  auto disk = open_disk(address, options, [&](const DiskInfo& info) -> Result<> {
+Result<Disk> open_for_chunks(const std::string& address, const DiskOptions& options,
+                             const FitCheck& fits) {
+  return open_disk(address, options, [&](const DiskInfo& info) -> Result<> {
     if (kChunkUnitBytes % info.block_size_bytes != 0) {
       return fail(Errc::kUnsupported, "{} has blocks of {} bytes; only powers of two up to {} work",
                   address, info.block_size_bytes, kChunkUnitBytes);
     }
     return fits ? fits(info.size_bytes) : Result<>();
   });
-  FARBLOCK_TRY(disk);
-  return Requests::open(address, *disk, memory);
 }
 
 }  // namespace
@@ -213,9 +220,13 @@ Result<std::unique_ptr<CopySource>> open_disk_source(const std::string& address,
                                                      DiskOptions options,
                                                      const ChunkMemory& memory) {
   options.writable = options.force = false;
-  auto requests = open_requests(address, options, memory, {});
+  auto disk = open_for_chunks(address, options, {});
+  FARBLOCK_TRY(disk);
+  const auto mark = disk->write_mark();
+  FARBLOCK_TRY(mark);
+  auto requests = Requests::open(address, *disk, memory);
   FARBLOCK_TRY(requests);
-  return std::make_unique<DiskSource>(std::move(*requests));
+  return std::make_unique<DiskSource>(std::move(*disk), std::move(*requests), *mark);
 }
 
 Result<std::unique_ptr<CopyDestination>> open_disk_destination(const std::string& address,
@@ -223,7 +234,9 @@ Result<std::unique_ptr<CopyDestination>> open_disk_destination(const std::string
                                                                const ChunkMemory& memory,
                                                                const FitCheck& fits) {
   options.writable = true;
-  auto requests = open_requests(address, options, memory, fits);
+  auto disk = open_for_chunks(address, options, fits);
+  FARBLOCK_TRY(disk);
+  auto requests = Requests::open(address, *disk, memory);
   FARBLOCK_TRY(requests);
   return std::make_unique<DiskDestination>(std::move(*requests), memory.slot(kSpareSlot));
 }

@@ -12,6 +12,7 @@
 #include "os/fd.h"
 #include "os/mapping.h"
 #include "os/units.h"
+#include "tools/copy_permissions.h"
 
 namespace farblock::tools {
 
@@ -64,12 +65,23 @@ class CopySource : public CopyEnd {
   virtual void end_after(std::uint64_t /*size_bytes*/) {}
   /// Any thread: a pipe ends now.
   virtual void cancel() {}
+
+  /// The most that a new file with this content may allow.
+  [[nodiscard]] virtual Permissions permissions() const { return {}; }
+  /// Before the first chunk: see os::image_format(). A pipe is looked at only with `wait`.
+  virtual Result<const char*> image_format(bool /*wait*/) { return nullptr; }
+  /// Whether anything has written the source since it was opened. Never kUnknown for a pipe.
+  virtual Result<Written> written() = 0;
+  /// After the last chunk: the next one is the first again. Not for a pipe.
+  virtual void rewind() {}
 };
 
 class CopyDestination : public CopyEnd {
  public:
   /// Makes the whole copy durable.
   virtual Result<> commit(std::uint64_t size_bytes) = 0;
+  /// Whether the destination stays as it was until commit().
+  [[nodiscard]] virtual bool is_atomic() const { return false; }
 };
 
 /// Fails if the source is known to be larger than this.
@@ -83,12 +95,17 @@ Result<std::unique_ptr<CopyDestination>> open_disk_destination(const std::string
                                                                const ChunkMemory& memory,
                                                                const FitCheck& fits);
 
+struct FileDestinationOptions {
+  FitCheck fits;
+  Permissions permissions;  ///< For a file that does not exist yet.
+  bool in_place = false;    ///< See CopyOptions.
+};
+
 // `path` may be "-". `name` is for messages.
 Result<std::unique_ptr<CopySource>> open_file_source(const std::string& path,
                                                      const std::string& name);
-Result<std::unique_ptr<CopyDestination>> open_file_destination(const std::string& path,
-                                                               const std::string& name,
-                                                               const FitCheck& fits);
+Result<std::unique_ptr<CopyDestination>> open_file_destination(
+    const std::string& path, const std::string& name, const FileDestinationOptions& options);
 
 /// A part of a chunk that is all zeros, or that has no whole unit of zeros.
 struct Run {
@@ -100,5 +117,17 @@ struct Run {
 /// Cuts `chunk` into runs, at multiples of `unit_bytes` or of a page if that is more.
 Result<> for_each_run(const Chunk& chunk, std::size_t unit_bytes,
                       const std::function<Result<>(const Run&)>& take);
+
+/// A checksum of chunks, the same however they are cut and wherever zeros are holes.
+class ContentDigest {
+ public:
+  explicit ContentDigest(std::uint64_t seed) : seed_(seed) {}
+  void add(const Chunk& chunk);
+  bool operator==(const ContentDigest&) const = default;
+
+ private:
+  std::uint64_t seed_;
+  std::uint64_t sum_ = 0;
+};
 
 }  // namespace farblock::tools

@@ -132,7 +132,7 @@ def test_a_second_writer_is_refused_until_it_forces_and_the_loser_stays_out(ceph
     for target in (second, first):
         refusal = lab.run("copy", source, target.address, status=1).stderr
         assert f"being written by {holder};" in refusal and "--force" in refusal
-    lab.run("copy", second.address, "a-reader-needs-no-claim")
+    lab.run("copy", "--allow-inconsistent", second.address, "a-reader-needs-no-claim")
     assert loser.running() and image.lock_owners() == owners
 
     # Stopped, so that it comes back to a volume that is free again.

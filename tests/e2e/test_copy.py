@@ -5,7 +5,6 @@ import pty
 import random
 import re
 import select
-import shlex
 import socket
 import struct
 import subprocess
@@ -271,13 +270,14 @@ def test_nothing_is_copied_onto_itself(lab: Lab) -> None:
     address = serve(lab, "file:v.img")
     assert "the same" in lab.run("copy", address, address, status=2).stderr
     assert "in use" in lab.run("copy", address, "v.img", status=1).stderr
-    lab.run("copy", "v.img", address)
+    assert "was written" in lab.run("copy", "v.img", address, status=1).stderr
     assert lab.path("v.img").read_bytes() == data
 
 
 def test_a_file_survives_a_copy_from_a_server_that_does_not_lock_it(lab: Lab) -> None:
     data = sparse_file(lab, "v.img").read_bytes()
-    lab.run("copy", storage_daemon.serve(lab, storage_daemon.file_node("v.img")), "v.img")
+    address = storage_daemon.serve(lab, storage_daemon.file_node("v.img"))
+    assert "in use" in lab.run("copy", address, "v.img", status=1).stderr
     assert lab.path("v.img").read_bytes() == data
 
 
@@ -332,10 +332,12 @@ def test_a_failed_flush_is_a_failure(lab: Lab) -> None:
 def test_a_file_and_its_folder_are_synced_after_the_last_write(lab: Lab) -> None:
     lab.random_file("in.img", 2 * MIB)
     lab.run("copy", "in.img", "out.img", env={"ASAN_OPTIONS": "detect_leaks=0"},
-            prefix=[require_program("strace"), "-y", "-o", "trace", "-e", "write,fsync"])
-    calls = re.findall(r"^(\w+)\(\d+<([^>]*)>", lab.path("trace").read_text(), re.M)
-    out = str(lab.path("out.img"))
-    assert calls[-3:] == [("write", out), ("fsync", out), ("fsync", str(lab.folder))]
+            prefix=[require_program("strace"), "-y", "-o", "trace", "-e", "write,fsync,/^rename"])
+    calls = re.findall(r"^(write|fsync|rename)\w*\((?:\d+<([^>]*)>)?",
+                       lab.path("trace").read_text(), re.M)
+    new = calls[-4][1]
+    assert calls[-4:] == [("write", new), ("fsync", new), ("rename", ""),
+                          ("fsync", str(lab.folder))]
 
 
 def test_progress_shows_on_a_terminal_and_data_does_not(lab: Lab) -> None:
@@ -348,14 +350,3 @@ def test_progress_shows_on_a_terminal_and_data_does_not(lab: Lab) -> None:
         while not shown.endswith(b"\n"):
             shown += screen.read(4096)
     assert b"\r512 KiB of 4 MiB (12%)" in shown and b"\r4 MiB of 4 MiB (100%)" in shown
-
-
-@pytest.mark.parametrize("kind", ["qcow2", "vmdk", "vhdx"])
-def test_an_image_that_is_not_raw_gets_a_warning_whose_command_works(lab: Lab, kind: str) -> None:
-    raw = lab.random_file("in.img", MIB).read_bytes()
-    name = f"bob's disk.{kind}"
-    lab.run_program(require_program("qemu-img"), "convert", "-O", kind, "in.img", name)
-    warning = lab.run("copy", name, "out.img").stderr
-    assert lab.path("out.img").read_bytes() == lab.path(name).read_bytes()
-    lab.run_program(*shlex.split(warning[warning.index("qemu-img convert"):]))
-    assert lab.path("disk.raw").read_bytes() == raw

@@ -1,0 +1,159 @@
+"""`farblock copy` gives exit status 0 only for a state that its source was in."""
+
+import mmap
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+import storage_daemon
+from harness import KIB, MIB, Lab, eventually, skip_required
+from test_copy import copy_from_pipe, loop_device, serve  # noqa: F401
+from test_upgrade import OLD
+
+# More than a copy holds in memory.
+SIZE = 8 * MIB
+NEW = b"n" * 4 * KIB
+
+
+def copy_around(lab: Lab, source: str, meanwhile: Callable[[], object],
+                *flags: str) -> tuple[int, str]:
+    """Calls `meanwhile` when the source's start has been read and its end has not."""
+    copy = lab.spawn("copy", source, "-", *flags)
+    assert copy.popen.stdout and len(copy.popen.stdout.read(MIB)) == MIB, copy.log()
+    meanwhile()
+    copy.popen.stdout.read()
+    return copy.wait(), copy.log()
+
+
+def check_torn(outcome: tuple[int, str]) -> None:
+    assert outcome[0] == 1 and "was written during the copy" in outcome[1], outcome
+
+
+def write_start(path: Path | str) -> None:
+    with open(path, "r+b", 0) as file:
+        file.write(NEW)
+        os.fsync(file.fileno())
+
+
+@pytest.mark.parametrize("way", ["tcp", "shm", "bridge"])
+def test_a_volume_that_is_written_meanwhile(lab: Lab, way: str) -> None:
+    lab.random_file("v.img", SIZE)
+    target = lab.target("--listen", "shm:t.sock" if way == "shm" else "tcp://127.0.0.1:0",
+                        "--volume", "v=file:v.img,shared")
+    source = target.address
+    if way == "bridge":
+        source = lab.bridge("--disk", f"v.sock={target.address}").address
+
+    def write(data: bytes) -> Callable[[], object]:
+        return lambda: lab.run("copy", "-", target.address, input=data, text=False)
+
+    check_torn(copy_around(lab, source, write(NEW)))
+    check_torn(copy_around(lab, source, write(bytes(4 * KIB))))
+    assert copy_around(lab, source, write(NEW), "--allow-inconsistent") == (0, "")
+
+
+def test_another_vhost_user_servers_disk_that_is_written_meanwhile(lab: Lab) -> None:
+    image = lab.random_file("v.img", SIZE)
+    source = storage_daemon.serve(lab, storage_daemon.file_node("v.img"))
+    check_torn(copy_around(lab, source, lambda: write_start(image)))
+
+
+@pytest.mark.slow
+def test_a_volume_of_the_last_releases_target_which_counts_no_writes(lab: Lab) -> None:
+    if not OLD.exists():
+        skip_required("the last release is not built; run scripts/build-released")
+    lab.random_file("v.img", SIZE)
+    target = lab.spawn_program(OLD, "target", "--listen", "shm:t.sock", "--volume", "v=file:v.img")
+    target.wait_until_ready()
+    assert copy_around(lab, target.address, lambda: None) == (0, "")
+    check_torn(copy_around(lab, target.address,
+                           lambda: lab.run("copy", "-", target.address, input=NEW, text=False)))
+
+
+def test_a_writer_that_is_idle_does_no_harm(lab: Lab) -> None:
+    image = lab.random_file("v.img", SIZE)
+    address = serve(lab, "file:v.img")
+    with copy_from_pipe(lab, address) as (_, pipe):
+        pipe.write(b"x" * MIB)
+        assert eventually(lambda: image.read_bytes()[:MIB] == b"x" * MIB)
+        assert eventually(lambda: lab.run("copy", address, "out.img", status=None).returncode == 0)
+        assert copy_around(lab, address, lambda: None) == (0, "")
+        assert copy_around(lab, "v.img", lambda: None) == (0, "")
+    assert lab.path("out.img").read_bytes() == image.read_bytes()
+
+
+@pytest.mark.parametrize("written", [False, True])
+def test_a_target_that_restarts_meanwhile(lab: Lab, written: bool) -> None:
+    lab.random_file("v.img", SIZE)
+    arguments = ("--listen", "shm:t.sock", "--volume", "v=file:v.img")
+    target = lab.target(*arguments)
+
+    def restart() -> None:
+        if written:
+            lab.run("copy", "-", target.address, input=NEW, text=False)
+        target.kill()
+        lab.target(*arguments)
+
+    outcome = copy_around(lab, target.address, restart)
+    if written:
+        check_torn(outcome)
+    else:
+        assert outcome[0] == 0
+
+
+def test_a_file_that_is_written_or_grows_meanwhile(lab: Lab) -> None:
+    image = lab.random_file("in.img", SIZE)
+    check_torn(copy_around(lab, "in.img", lambda: write_start(image)))
+    check_torn(copy_around(lab, "in.img", lambda: os.truncate(image, 2 * SIZE)))
+    assert copy_around(lab, "in.img", image.read_bytes) == (0, "")
+    assert copy_around(lab, "in.img", lambda: image.chmod(0o600)) == (0, "")
+    assert copy_around(lab, "in.img", lambda: os.truncate(image, SIZE))[0] == 1
+
+
+def test_a_long_copy_fails_soon_after_the_write_and_not_at_its_end(lab: Lab) -> None:
+    image = lab.random_file("in.img", SIZE)
+    copy = lab.spawn("copy", "in.img", "-")
+    assert copy.popen.stdout and copy.popen.stdout.read(MIB)
+    write_start(image)
+    time.sleep(1.1)  # It looks once a second.
+    assert len(copy.popen.stdout.read()) < SIZE - MIB
+    check_torn((copy.wait(), copy.log()))
+
+
+@pytest.mark.parametrize("mapped", ["before", "meanwhile"])
+def test_a_write_that_leaves_the_files_time_as_it_was(lab: Lab, mapped: str) -> None:
+    image = lab.random_file("in.img", SIZE)
+    first = image.stat()
+
+    def map_image() -> mmap.mmap:
+        with image.open("r+b") as file:
+            return mmap.mmap(file.fileno(), 0)
+
+    early = map_image() if mapped == "before" else None
+
+    def write() -> None:
+        with early or map_image() as memory:
+            memory[:len(NEW)] = NEW
+        os.utime(image, ns=(first.st_atime_ns, first.st_mtime_ns))
+
+    check_torn(copy_around(lab, "in.img", write))
+
+
+def test_a_device_that_is_written_behind_its_cache(lab: Lab, loop_device: str) -> None:
+    check_torn(copy_around(lab, loop_device, lambda: write_start(lab.path("device.img"))))
+
+
+@pytest.mark.parametrize("source", ["file", "volume"])
+def test_a_source_that_nobody_writes_is_read_once(lab: Lab, source: str) -> None:
+    lab.random_file("in.img", SIZE)
+    reader, terminal = os.openpty()
+    with open(reader, "rb", 0) as screen, open(terminal, "wb", 0) as stream:
+        lab.run("copy", "in.img" if source == "file" else serve(lab, "file:in.img"), "out.img",
+                stderr=stream)
+        stream.write(b"end")
+        shown = b""
+        while not shown.endswith(b"end"):
+            shown += screen.read(4096)
+    assert b"100%" in shown and b"again" not in shown
