@@ -1,7 +1,7 @@
 // libpmem2, which is loaded only when a DAX file is met.
 #include "fabric/dax.h"
 
-#if __has_include(<libpmem2.h>)
+#ifdef FARBLOCK_HAS_LIBPMEM2
 
 #include <dlfcn.h>
 #include <fcntl.h>
