@@ -11,8 +11,9 @@ target_link_libraries(farblock_library PUBLIC tl::expected PRIVATE ${public_laye
 target_include_directories(farblock_library PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(farblock_library PUBLIC cxx_std_20)
+# SOVERSION and the name in exports.map go up together, when a public type's layout changes.
 set_target_properties(farblock_library PROPERTIES OUTPUT_NAME farblock EXPORT_NAME farblock
-  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+  VERSION ${PROJECT_VERSION} SOVERSION 1)
 
 set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 target_link_options(farblock_library PRIVATE LINKER:--version-script=${exports}

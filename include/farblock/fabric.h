@@ -20,6 +20,7 @@ namespace farblock::fabric {
 
 namespace detail {
 class Connection;
+class KeptMessage;
 class WorkerState;
 struct ListenerState;
 struct RequestState;
@@ -52,10 +53,21 @@ struct Completion {
   std::uint64_t tag;       ///< Of a tagged receive: the sender's tag.
 };
 
-/// An active message, during Handler::on_message. One that is not accepted is dropped. On `shm`
-/// the views lie in memory that the peer can still write: copy first, then check the copy.
+/// An active message. One that is neither accepted nor kept is dropped when Handler::on_message
+/// returns. On `shm` the views that the handler gets lie in memory that the peer can still write:
+/// copy first, then check the copy.
 class Message {
  public:
+  /// A copy is kept, as by keep().
+  Message(const Message& other);
+  Message& operator=(const Message& other);
+  ~Message() = default;
+
+  /// The same message with a header and inline payload of its own, to read or accept after the
+  /// handler has returned. It is dropped with its last copy, on any thread; until then a larger
+  /// payload stays with the sender, whose send waits. This allocates.
+  [[nodiscard]] Message keep() const { return *this; }
+
   [[nodiscard]] std::span<const std::byte> header() const { return header_; }
   [[nodiscard]] std::size_t payload_bytes() const { return payload_bytes_; }
   /// Whether the payload came with the header. Up to Limits::inline_bytes it always does.
@@ -64,16 +76,21 @@ class Message {
   [[nodiscard]] std::span<const std::byte> payload() const { return payload_; }
 
   /// Has the payload put into `buffer`, which is borrowed until a kReceive completion.
-  /// Errors: kInvalidArgument if it is too small or this is a second call; kQueueFull.
+  /// It takes none of the endpoint's slots. Thread: the worker's.
+  /// Errors: kInvalidArgument if it is too small or this is a second call; kDisconnected.
   Errc accept(Slices buffer, std::uint64_t context = 0);
 
  private:
   friend struct detail::Internals;
-  Message() = default;
+  Message(std::span<const std::byte> head, std::span<const std::byte> body, std::size_t body_bytes,
+          void* arrival)
+      : header_(head), payload_(body), payload_bytes_(body_bytes), arrival_(arrival) {}
+
   std::span<const std::byte> header_;
   std::span<const std::byte> payload_;
   std::size_t payload_bytes_ = 0;
   void* arrival_ = nullptr;
+  mutable std::shared_ptr<detail::KeptMessage> kept_;
 };
 
 /// What happens on an endpoint. Called only from Worker::poll(). A handler may post, connect,
@@ -92,13 +109,14 @@ class Handler {
   /// The failed completions follow when their buffers are safe, which can be much later.
   virtual void on_error(Endpoint& /*endpoint*/, const Error& /*error*/) {}
   /// The last call. Every operation has ended, and the peer can touch no region through this
-  /// endpoint, which is destroyed on return.
+  /// endpoint, which is destroyed on return. After the peer's close() it waits for the messages
+  /// that have come to be received, or for our close(), abort() or timeout.
   virtual void on_closed(Endpoint& /*endpoint*/) {}
 };
 
 struct EndpointOptions {
   /// At most kMaxPrivateDataBytes, for the peer's peer_data(). Copied by the call.
-  std::span<const std::byte> private_data;
+  std::span<const std::byte> private_data{};
   /// Slots for unfinished operations, and as many again for receives. A post with no slot is
   /// refused.
   std::uint32_t depth = 256;
@@ -107,7 +125,8 @@ struct EndpointOptions {
   /// If not zero: a quiet peer is probed, and the connection fails when it has been silent for this
   /// long. The peer's worker must be polled to answer.
   std::chrono::milliseconds keep_alive{0};
-  /// How much of the peer's messages may wait here for a receive. Past that, its sends wait.
+  /// How much of the peer's messages may wait here for a receive, and how much of its active ones
+  /// may be kept. Past that, its sends wait.
   std::uint32_t unexpected_bytes = 256 * 1024;
   /// An operation on a withdrawn region ends the connection too, so that nothing succeeds after
   /// any failure. That holds for both ends if either asks for it.
@@ -115,13 +134,14 @@ struct EndpointOptions {
 };
 
 struct ConnectOptions {
-  EndpointOptions endpoint;
+  EndpointOptions endpoint{};
   std::chrono::milliseconds timeout = std::chrono::seconds(5);
-  std::string source;           ///< A local IP address to connect from.
+  /// The local address to connect from: IP, IP:PORT or [IPV6]:PORT. `shm` has no use for it.
+  std::string source{};
   std::uint64_t client_id = 0;  ///< Any number, for the listener.
   /// Both sides prove that they hold it, before all else; on `tcp` the connection is then
   /// encrypted. If only one side has a key, or they differ, on_error() gets kAccessDenied.
-  std::optional<Key> key;
+  std::optional<Key> key{};
 };
 
 /// What an endpoint's provider and peer allow. Known once it is connected.
@@ -135,13 +155,13 @@ struct Limits {
 /// One connection. Its worker owns it, from connect() or accept() until on_closed() returns.
 ///
 /// Thread: its worker's. No call blocks. Posts leave at the next Worker::submit() or poll(), and
-/// may
-///   be made before the connection is.
+///   may be made before the connection is.
 /// Ownership: slices are borrowed until the operation completes, or a later one that is ordered
 ///   with it; all else is copied.
 /// Completion: a post that returns kOk ends exactly once; any other does not start. Reads, writes,
 ///   flushes and inline sends complete in posting order. Larger sends and all receives complete
-///   when matched. A failure ends the connection, and nothing later succeeds.
+///   when matched. A failure ends the connection, and nothing later succeeds, unless its cause is a
+///   withdrawn region: then it fails only the flush, atomic write or read that would speak for it.
 /// Errors, of every post: kQueueFull (poll, then retry); kDisconnected; kInvalidArgument (a bad
 ///   slice, or too many). With a RemoteRegion also kOutOfRange and kAccessDenied.
 class Endpoint {
@@ -163,13 +183,20 @@ class Endpoint {
   Errc cancel_receive(std::uint64_t context);
 
   /// For the peer's Handler::on_message. It succeeds whether the peer accepts the payload or not.
-  Errc send_active(std::span<const std::byte> header, Slices payload = {}, Post post = {});
+  Errc send_active(std::span<const std::byte> header, Slices payload = {}, Post post = {}) {
+    return post_active(header, payload, post);
+  }
 
-  Errc write(Slices source, const RemoteRegion& region, std::uint64_t offset_bytes, Post post = {});
+  Errc write(Slices source, const RemoteRegion& region, std::uint64_t offset_bytes,
+             Post post = {}) {
+    return post_write(source, region, offset_bytes, post);
+  }
   Errc write_with_immediate(Slices source, const RemoteRegion& region, std::uint64_t offset_bytes,
                             std::uint32_t immediate, Post post = {});
   Errc read(Slices destination, const RemoteRegion& region, std::uint64_t offset_bytes,
-            Post post = {});
+            Post post = {}) {
+    return post_read(destination, region, offset_bytes, post);
+  }
   /// Stores `value`, little-endian, all at once at an 8-byte-aligned address. Always a fence.
   Errc atomic_write(std::uint64_t value, const RemoteRegion& region, std::uint64_t offset_bytes,
                     Post post = {});
@@ -211,6 +238,8 @@ class Endpoint {
   [[nodiscard]] std::uint64_t peer_instance() const;
   [[nodiscard]] std::uint64_t client_id() const;
   [[nodiscard]] const std::string& peer_address() const;
+  /// Our end, such as "192.0.2.1:40312", once it is connected. Empty where it has no IP address.
+  [[nodiscard]] const std::string& local_address() const;
   /// That of the Request that it came from; empty on a client.
   [[nodiscard]] const std::string& key_name() const;
   [[nodiscard]] Worker& worker() const;
@@ -222,6 +251,13 @@ class Endpoint {
   friend class detail::Connection;
   Endpoint() = default;
   ~Endpoint() = default;
+
+  // The busiest calls take their list in registers, which a Slices does not fit.
+  Errc post_active(std::span<const std::byte> header, std::span<const Slice> payload, Post post);
+  Errc post_write(std::span<const Slice> source, const RemoteRegion& region,
+                  std::uint64_t offset_bytes, Post post);
+  Errc post_read(std::span<const Slice> destination, const RemoteRegion& region,
+                 std::uint64_t offset_bytes, Post post);
 };
 
 /// A peer that asks to connect. Answer now or later, on the thread of worker(). It is rejected when
@@ -235,6 +271,8 @@ class Request {
   [[nodiscard]] std::span<const std::byte> private_data() const;
   [[nodiscard]] std::uint64_t client_id() const;
   [[nodiscard]] const std::string& peer_address() const;
+  /// As Endpoint's: the address that the peer has reached.
+  [[nodiscard]] const std::string& local_address() const;
   /// The key that the peer has proved to hold, and the listener's name for it. Both are empty if
   /// the listener asks for none.
   [[nodiscard]] const std::optional<Key>& key() const;
@@ -254,22 +292,22 @@ class Request {
 
 struct ListenOptions {
   /// Called from the poll() of the worker that has the connection.
-  std::function<void(Request)> on_request;
+  std::function<void(Request)> on_request{};
   /// Picks that worker, of the same domain, for each new connection. Empty: the listener's own.
-  std::function<Worker&()> place;
+  std::function<Worker&()> place{};
   /// For the peer to introduce itself and for its Request to be answered.
   std::chrono::milliseconds timeout = std::chrono::seconds(5);
   /// Who gets as far as a Request. Keep a copy, to replace the keys while listening.
-  KeyRing keys;
+  KeyRing keys{};
   /// How many connections may be short of a Request. One more ends the oldest of them.
   std::uint32_t max_unauthenticated = 256;
   /// Of an `shm` listener's socket file. The group is a name or a number; empty: the process's own.
   std::uint32_t socket_mode = 0600;
-  std::string socket_group;
+  std::string socket_group{};
   /// Optional: a connection ended short of a Request, with this code: kAccessDenied for a missing
   /// or wrong key, kTimedOut, kNoResources past the limit, kProtocol, kDisconnected. For counting;
   /// the domain's log has the words. Called like `on_request`.
-  std::function<void(Errc)> on_turned_away;
+  std::function<void(Errc)> on_turned_away{};
 };
 
 /// Listens until it is destroyed. Thread: its worker's.
@@ -298,7 +336,8 @@ struct Counters {
   std::uint64_t copied_bytes = 0;   ///< Payload that the fabric copied with the processor.
 };
 
-/// Drives any number of endpoints and listeners. Thread: one at a time, except for post().
+/// Drives any number of endpoints and listeners. Thread: one at a time, except for post(). A
+/// thread that calls it or its endpoints while another is in such a call aborts the program.
 class Worker {
  public:
   static Result<std::unique_ptr<Worker>> create(const Domain& domain);
@@ -317,6 +356,16 @@ class Worker {
   /// Errors: kInvalidArgument only.
   Result<Endpoint*> connect(std::string_view address, Handler& handler,
                             const ConnectOptions& options = {});
+
+  /// As Endpoint::receive_tagged(), for a message from any of its endpoints, present or future,
+  /// that has no matching receive of its own. That endpoint's handler gets the completion. It takes
+  /// none of their slots, and outlasts them. Errors: kInvalidArgument; kQueueFull if 32768 are
+  /// unmatched.
+  Errc receive_tagged(std::uint64_t tag, std::uint64_t mask, Slices buffer,
+                      std::uint64_t context = 0);
+  /// Ends those that are unmatched and have this context. Their buffers are free at once, and no
+  /// completion follows. Errors: kNotFound.
+  Errc cancel_receive(std::uint64_t context);
 
   /// Sends off what was posted, as one batch.
   void submit();

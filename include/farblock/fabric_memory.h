@@ -5,11 +5,13 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <type_traits>
 
 #include "farblock/result.h"
 
@@ -29,13 +31,18 @@ constexpr bool allows(Access granted, Access wanted) {
 }
 
 /// A range of our own memory. Reads and writes need one that came from a Region of the endpoint's
-/// domain. Messages take any memory.
+/// domain. Messages take any memory. Every operation refuses a slice whose Region is gone.
 struct Slice {
   Slice() = default;
   Slice(const void* start, std::size_t length_bytes, const detail::RegionHead* owner = nullptr)
       : data(static_cast<std::byte*>(const_cast<void*>(start))),
         size_bytes(length_bytes),
         region(owner) {}
+  /// The bytes of a span of plain values.
+  template <typename T, std::size_t kCount>
+  requires(!std::is_same_v<std::remove_const_t<T>, Slice> && std::is_trivially_copyable_v<T>)
+      Slice(std::span<T, kCount> values)
+      : Slice(values.data(), values.size_bytes()) {}
 
   std::byte* data = nullptr;
   std::size_t size_bytes = 0;
@@ -45,13 +52,45 @@ struct Slice {
 /// The most slices in one operation.
 inline constexpr std::size_t kMaxSlices = 32;
 
-/// One slice or a list of them, as an argument. The list itself is copied by the call.
+/// An argument: one slice, a std::span of bytes, `{data, size}`, `{a, b}`, or a container of
+/// slices. The list itself is copied by the call.
 class Slices : public std::span<const Slice> {
  public:
-  Slices() = default;
+  Slices() {}
   Slices(const Slice& one) : span(&one, 1) {}
   template <typename List, typename = decltype(std::span<const Slice>(std::declval<const List&>()))>
   Slices(const List& list) : span(list) {}
+  Slices(const Slice* first, std::size_t count) : span(first, count) {}
+
+  // These hold the list themselves, so that a variable of this type does not point to a temporary.
+  Slices(Slice&& one) { hold({&one, 1}); }
+  Slices(std::initializer_list<Slice> list) { hold({list.begin(), list.size()}); }
+  Slices(const void* start, std::size_t length_bytes) : Slices{Slice(start, length_bytes)} {}
+  template <typename T, std::size_t kCount>
+  requires std::is_constructible_v<Slice, std::span<T, kCount>> Slices(std::span<T, kCount> values)
+      : Slices{Slice(values)} {}
+
+  Slices(const Slices& other) : span() { *this = other; }
+  Slices& operator=(const Slices& other) {
+    if (this == &other) return *this;
+    span::operator=(other);
+    if (other.data() == other.room_.slices) hold(other);
+    return *this;
+  }
+  ~Slices() = default;
+
+ private:
+  void hold(std::span<const Slice> list) {
+    const Slice refused(nullptr, 1);
+    if (list.size() > kMaxSlices) list = {&refused, 1};
+    std::uninitialized_copy(list.begin(), list.end(), room_.slices);
+    span::operator=({room_.slices, list.size()});
+  }
+
+  union Room {
+    Room() {}  // Left uninitialised: one is made for every post.
+    Slice slices[kMaxSlices];
+  } room_;
 };
 
 /// A peer's region: a plain value, the same on every provider and safe in any thread. Whoever
@@ -70,23 +109,25 @@ struct RemoteRegion {
     bool operator==(const Key&) const = default;
   };
 
-  Key key;
+  Key key{};
   std::uint64_t size_bytes = 0;
   Access access = Access::kLocal;
   bool persistent = false;
 };
 
-/// Registered memory. Thread: any. It must outlive the operations that use its slices.
+/// Registered memory. Thread: any.
 class Region {
  public:
   Region() = default;
-  Region(Region&&) noexcept = default;
+  /// Leaves `other` empty, and every operation refuses the slices that it then gives.
+  Region(Region&& other) noexcept;
   Region& operator=(Region&& other) noexcept;
-  /// Starts to withdraw it. Memory that the domain allocated or mapped goes once that is safe;
-  /// free your own only after withdraw() has said kOk.
+  /// Starts to withdraw it. Memory that the domain allocated or mapped stays until our unfinished
+  /// operations and the peers are done with it. Free your own only after withdraw() has said kOk;
+  /// an endpoint whose operations still use it now fails with kInvalidArgument.
   ~Region();
 
-  explicit operator bool() const { return state_ != nullptr; }
+  explicit operator bool() const { return !bytes_.empty(); }
   [[nodiscard]] std::byte* data() const { return bytes_.data(); }
   [[nodiscard]] std::size_t size_bytes() const { return bytes_.size(); }
 
@@ -99,10 +140,11 @@ class Region {
 
   [[nodiscard]] RemoteRegion remote() const;
 
-  /// Takes every peer's access away, without blocking. A peer that uses the region later loses its
-  /// connection with kAccessDenied.
-  /// Returns: kOk once no peer can touch the memory. kBusy while one is in mid-access, or on `ucx`
-  ///   has not yet agreed: keep its worker polling, or close its endpoint, and call again.
+  /// Takes every peer's access away, without blocking. A peer's later operations on the region fail
+  /// with kAccessDenied, and its connection goes on.
+  /// Returns: kOk once nothing can touch the memory. kBusy while an operation of ours uses it, a
+  ///   posted receive too, or a peer is in mid-access or has yet to drop its RDMA key: keep the
+  ///   worker polling, or close the endpoint, and call again.
   Errc withdraw();
 
  private:
@@ -114,10 +156,11 @@ class Region {
 struct RegionOptions {
   Access access = Access::kLocal;
   /// The file that the memory is a shared mapping of, if any. With it, a peer on `shm` reaches the
-  /// memory directly. The region keeps a duplicate.
+  /// memory directly. The region keeps a duplicate. If the memory is not such a mapping at that
+  /// offset, the log says so, and peers reach it as they do the heap.
   int fd = -1;
   std::uint64_t fd_offset_bytes = 0;
-  /// Allows persistent flushes. Needs `fd`, of a file on stable storage.
+  /// Allows persistent flushes. Needs the right `fd` and offset, of a file on stable storage.
   bool persistent = false;
   /// Set it to false for memory whose pages someone may take away, as a balloon does to a guest's.
   /// A device that has pinned such a page goes on using the old one. So where the provider would
@@ -127,16 +170,16 @@ struct RegionOptions {
 
 struct DomainOptions {
   /// `rdma`: a device's name or PCI address. Empty: it follows from each address.
-  std::string device;
-  std::optional<std::uint8_t> traffic_class;  ///< `rdma` over RoCE.
-  std::optional<std::uint8_t> service_level;  ///< `rdma` over InfiniBand, 0 to 15.
+  std::string device{};
+  std::optional<std::uint8_t> traffic_class{};  ///< `rdma` over RoCE.
+  std::optional<std::uint8_t> service_level{};  ///< `rdma` over InfiniBand, 0 to 15.
   /// `rdma`: a worker's endpoints share one pool of receive buffers.
   bool shared_receive_queue = false;
-  LogCallback log;
+  LogCallback log{};
   /// `rdma`, but not iWARP: how long the device waits before it sends a lost packet again. It is
   /// rounded up to 4.096 µs times a power of two. Seven such waits in a row end the connection.
   /// Empty: 67 ms.
-  std::optional<std::chrono::milliseconds> ack_timeout;
+  std::optional<std::chrono::milliseconds> ack_timeout{};
   /// `rdma`: lets the device write to the domain's regions out of order, which is faster on some
   /// machines. A completion or a message still proves that all earlier data is there, but two
   /// writes to one place may swap. So leave it off where regions take atomic writes. A Disk turns
@@ -146,8 +189,14 @@ struct DomainOptions {
 
 /// One provider, and the regions that its workers' peers can reach. Copies name the same domain.
 /// Thread: any. Its calls may block.
+/// Fork: in a child, the calls of a domain and of all that was made from it fail with
+///   kDisconnected, and their destructors do nothing. The child can open a domain of its own.
 class Domain {
  public:
+  Domain(const Domain&) = default;  // In place of a move too, so that no Domain is ever empty.
+  Domain& operator=(const Domain&) = default;
+  ~Domain() = default;
+
   /// `address` is any address of the provider, or only its scheme: "shm", "tcp", "rdma" or "ucx".
   /// With a host, `rdma` uses just the device that reaches it.
   /// Errors: kInvalidArgument; kUnsupported or kNotFound if the provider cannot work here.

@@ -32,7 +32,7 @@ class [[nodiscard]] Pending {
  public:
   Pending(const Pending&) = delete;
   Pending& operator=(const Pending&) = delete;
-  /// Cancels, and waits: afterwards the operation's buffers are free.
+  /// Cancels, and waits: afterwards the operation's buffers are free, unless it is silent.
   ~Pending();
 
   /// Blocks until it has ended. A post that the endpoint refused ends with that code.
@@ -48,7 +48,7 @@ class [[nodiscard]] Pending {
   friend class detail::PoolConnection;
 
   struct Arguments {
-    Errc (*post)(Endpoint&, Slices, const Arguments&, std::uint64_t context);
+    Errc (*post)(Endpoint&, Slices, const Arguments&, Post how);
     Operation operation;
     RemoteRegion region;
     std::uint64_t offset_bytes;
@@ -58,14 +58,17 @@ class [[nodiscard]] Pending {
     bool tagged;
   };
 
-  Pending(detail::PoolConnection& connection, Slices data, const Arguments& arguments);
+  Pending(detail::PoolConnection& connection, std::span<const Slice> data, Post how,
+          const Arguments& arguments);
   void finish(const Completion& completion);
   void refuse(Errc code);
 
   detail::PoolConnection& connection_;
   Arguments arguments_;
+  Post how_;
+  const void* thread_;
   std::array<Slice, kMaxSlices> slices_;
-  std::size_t slice_count_;
+  std::size_t slice_count_ = 0;
   Pending* next_ = nullptr;
   Completion completion_{};
   std::atomic<std::uint32_t> state_{0};
@@ -75,6 +78,10 @@ class [[nodiscard]] Pending {
 /// take effect in the order that they were made. None is refused for want of a slot: it waits its
 /// turn. All threads share one cache of the peer's keys. It drops active messages and immediates
 /// that the peer sends.
+///
+/// A silent call ends as soon as the worker has taken it, so its Pending need not be kept. Its
+/// buffers stay borrowed until a later call frees them, as on an Endpoint. If it fails, the next
+/// flush of every thread does.
 class SharedEndpoint {
  public:
   SharedEndpoint(SharedEndpoint&&) noexcept;
@@ -82,22 +89,25 @@ class SharedEndpoint {
   /// Closes, and waits for the end.
   ~SharedEndpoint();
 
-  Pending send(Slices data) const;
+  Pending send(Slices data, Post post = {}) const;
   /// Messages that came before the peer's close() can still be received after it.
   Pending receive(Slices buffer) const;
-  Pending send_tagged(std::uint64_t tag, Slices data) const;
+  Pending send_tagged(std::uint64_t tag, Slices data, Post post = {}) const;
   Pending receive_tagged(std::uint64_t tag, std::uint64_t mask, Slices buffer) const;
   /// `header` is borrowed too.
-  Pending send_active(std::span<const std::byte> header, Slices payload = {}) const;
-  Pending write(Slices source, const RemoteRegion& region, std::uint64_t offset_bytes) const;
+  Pending send_active(std::span<const std::byte> header, Slices payload = {}, Post post = {}) const;
+  Pending write(Slices source, const RemoteRegion& region, std::uint64_t offset_bytes,
+                Post post = {}) const;
   Pending write_with_immediate(Slices source, const RemoteRegion& region,
-                               std::uint64_t offset_bytes, std::uint32_t immediate) const;
-  Pending read(Slices destination, const RemoteRegion& region, std::uint64_t offset_bytes) const;
-  Pending atomic_write(std::uint64_t value, const RemoteRegion& region,
-                       std::uint64_t offset_bytes) const;
-  Pending flush() const;
+                               std::uint64_t offset_bytes, std::uint32_t immediate,
+                               Post post = {}) const;
+  Pending read(Slices destination, const RemoteRegion& region, std::uint64_t offset_bytes,
+               Post post = {}) const;
+  Pending atomic_write(std::uint64_t value, const RemoteRegion& region, std::uint64_t offset_bytes,
+                       Post post = {}) const;
+  Pending flush(Post post = {}) const;
   Pending flush_persistent(const RemoteRegion& region, std::uint64_t offset_bytes,
-                           std::uint64_t size_bytes) const;
+                           std::uint64_t size_bytes, Post post = {}) const;
 
   /// As Endpoint's; calls that still wait their turn end with kDisconnected.
   void close() const;
@@ -108,12 +118,15 @@ class SharedEndpoint {
   [[nodiscard]] std::span<const std::byte> peer_data() const;
   [[nodiscard]] std::uint64_t peer_instance() const;
   [[nodiscard]] std::uint64_t client_id() const;
+  [[nodiscard]] const std::string& peer_address() const;
+  [[nodiscard]] const std::string& local_address() const;
   [[nodiscard]] const std::string& key_name() const;
 
  private:
   friend class PoolListener;
   friend class WorkerPool;
   explicit SharedEndpoint(std::unique_ptr<detail::PoolConnection> connection);
+  [[nodiscard]] detail::PoolConnection& connection() const;
   std::unique_ptr<detail::PoolConnection> connection_;
 };
 
@@ -139,13 +152,17 @@ class PoolListener {
 struct WorkerPoolOptions {
   std::size_t workers = 1;
   /// If not empty: one pinned worker for each, in place of `workers`.
-  std::vector<unsigned> cpus;
+  std::vector<unsigned> cpus{};
 };
 
 /// Workers on threads of their own, which take new connections in turn and sleep when idle. They
 /// live until the pool and all its endpoints and listeners are gone. Thread: any number at once.
 class WorkerPool {
  public:
+  WorkerPool(const WorkerPool&) = default;  // In place of a move too, so that none is ever empty.
+  WorkerPool& operator=(const WorkerPool&) = default;
+  ~WorkerPool() = default;
+
   static Result<WorkerPool> create(const Domain& domain, const WorkerPoolOptions& options = {});
 
   /// Blocks until the connection is made, or has failed.
@@ -165,7 +182,7 @@ class WorkerPool {
 class BufferPool {
  public:
   /// Buffers start on a cache line; on a page if their size is a multiple of that.
-  static Result<BufferPool> create(const Domain& domain, std::uint32_t count,
+  static Result<BufferPool> create(const Domain& domain, std::uint64_t count,
                                    std::size_t buffer_bytes, Access access = Access::kLocal);
   BufferPool(BufferPool&&) noexcept;
   BufferPool& operator=(BufferPool&&) noexcept;
@@ -173,10 +190,12 @@ class BufferPool {
 
   /// The index of a free buffer, if there is one: the last that was given back.
   [[nodiscard]] std::optional<std::uint32_t> take() const;
+  /// A buffer that an operation still uses becomes free when that has ended.
   /// Errors: kInvalidArgument if that buffer is not out.
   Errc give_back(std::uint64_t index) const;
 
-  /// A wrong index or length gives a slice that every operation refuses.
+  /// A wrong index or length, or a buffer that has been given back, gives a slice that every
+  /// operation refuses.
   [[nodiscard]] Slice slice(std::uint64_t index, std::size_t length_bytes) const;
   [[nodiscard]] Slice slice(std::uint64_t index) const;
   /// Where a peer finds that buffer in region().remote().
@@ -185,6 +204,7 @@ class BufferPool {
 
  private:
   explicit BufferPool(std::unique_ptr<detail::BufferPoolState> state);
+  [[nodiscard]] detail::BufferPoolState& state() const;
   std::unique_ptr<detail::BufferPoolState> state_;
 };
 

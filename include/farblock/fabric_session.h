@@ -43,37 +43,39 @@ struct Handshake {
 /// call Session::stop() or close(). A channel is valid until `disconnected` has returned.
 struct SessionHandlers {
   /// An error refuses the connection. On a server, the client gets its code and message.
-  std::function<Result<>(Handshake&)> before_connect;
+  std::function<Result<>(Handshake&)> before_connect{};
   /// Before the channel's first message: the place to post receives.
-  std::function<void(Endpoint& channel)> after_connect;
+  std::function<void(Endpoint& channel)> after_connect{};
   /// Once, when SessionOptions::peers channels are connected, in the order that they were begun.
-  std::function<void(std::span<Endpoint* const> channels)> established;
+  std::function<void(std::span<Endpoint* const> channels)> established{};
 
   // These see only successes, and no silent operation.
-  std::function<void(const Event&)> send_done;
-  std::function<void(const Event&)> message_received;  ///< A receive, or an accepted payload.
-  std::function<void(const Event&)> immediate_received;
-  std::function<void(const Event&)> write_done;  ///< Atomic writes too.
-  std::function<void(const Event&)> read_done;
-  std::function<void(const Event&)> flush_done;
+  std::function<void(const Event&)> send_done{};
+  std::function<void(const Event&)> message_received{};  ///< A receive, or an accepted payload.
+  std::function<void(const Event&)> immediate_received{};
+  std::function<void(const Event&)> write_done{};  ///< Atomic writes too.
+  std::function<void(const Event&)> read_done{};
+  std::function<void(const Event&)> flush_done{};
   /// As Handler::on_message.
-  std::function<void(Endpoint& channel, Message&)> active_message;
+  std::function<void(Endpoint& channel, Message&)> active_message{};
 
   /// An operation, silent or not, that failed, was cancelled or was truncated. Its buffer is free.
-  std::function<void(const Event&)> operation_failed;
+  std::function<void(const Event&)> operation_failed{};
   /// The channel failed or could not be made. Other channels go on.
-  std::function<void(Endpoint& channel, const Error&)> error;
+  std::function<void(Endpoint& channel, const Error&)> error{};
   /// The last call for a channel, whether it was closed, failed or never connected.
-  std::function<void(Endpoint& channel)> disconnected;
+  std::function<void(Endpoint& channel)> disconnected{};
 };
 
 struct SessionOptions {
   /// How many channels `established` waits for. It is no limit.
   std::size_t peers = 1;
   /// The core that start() pins its thread to.
-  std::optional<unsigned> cpu;
+  std::optional<unsigned> cpu{};
   /// Whom a server lets in. A client's key is in its ConnectOptions.
-  KeyRing keys;
+  KeyRing keys{};
+  /// Your own word for it, in description().
+  std::string name{};
 };
 
 /// What servers and clients share. Nothing happens until run() or start().
@@ -108,8 +110,15 @@ class Session {
   [[nodiscard]] std::span<Endpoint* const> channels() const;
   [[nodiscard]] Worker& worker() const;
 
+  /// Any thread. No other session of this process has had it, and it is never 0.
+  [[nodiscard]] std::uint64_t id() const;
+  /// Any thread. One line for a log, whose wording may change:
+  /// "server session 3 'name' on tcp://192.0.2.1:7420, 1 channel: 192.0.2.7:40312".
+  [[nodiscard]] std::string description() const;
+
  protected:
-  explicit Session(std::unique_ptr<detail::SessionState> state);
+  explicit Session(std::unique_ptr<detail::SessionState> made);
+  [[nodiscard]] detail::SessionState& state() const;
   std::unique_ptr<detail::SessionState> state_;
 };
 
@@ -125,7 +134,7 @@ class ServerSession : public Session {
   [[nodiscard]] const std::string& address() const;
 
  private:
-  explicit ServerSession(std::unique_ptr<detail::SessionState> state);
+  explicit ServerSession(std::unique_ptr<detail::SessionState> made);
 };
 
 class ClientSession : public Session {
@@ -137,7 +146,7 @@ class ClientSession : public Session {
   Result<Endpoint*> connect(std::string_view address, const ConnectOptions& options = {});
 
  private:
-  explicit ClientSession(std::unique_ptr<detail::SessionState> state);
+  explicit ClientSession(std::unique_ptr<detail::SessionState> made);
 };
 
 }  // namespace farblock::fabric

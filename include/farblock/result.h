@@ -7,6 +7,11 @@
 #include <string_view>
 #include <tl/expected.hpp>
 
+// Such a program would link, and then disagree with the library on what a std::string is.
+#if defined(__GLIBCXX__) && !_GLIBCXX_USE_CXX11_ABI
+#error "farblock's calls pass the std::string of C++11: build without -D_GLIBCXX_USE_CXX11_ABI=0"
+#endif
+
 namespace farblock {
 
 /// Why something failed. The I/O path carries only this. The numbers travel on the wire.
@@ -41,7 +46,7 @@ std::string_view describe(Errc code);
 /// A code, and one line that says what failed, the cause and the remedy.
 struct Error {
   Errc code = Errc::kIo;
-  std::string message;
+  std::string message{};
 };
 
 /// A value or an Error.

@@ -73,6 +73,16 @@ Result<Address> Address::parse(std::string_view text) {
   return address;
 }
 
+Result<os::IpAddress> parse_source(const std::string& text) {
+  if (auto bare = os::parse_ip(text, 0)) return bare;
+  if (const auto parts = Address::parse("tcp://" + text + (text.ends_with(']') ? ":0" : ""))) {
+    if (auto with_port = os::parse_ip(parts->host, parts->port)) return with_port;
+  }
+  return fail(Errc::kInvalidArgument,
+              "the source '{}' is not an IP address; write one such as 192.0.2.1 or 192.0.2.1:5000",
+              printable(text));
+}
+
 std::string Address::to_string() const {
   if (scheme == "shm") return (path.starts_with("//") ? "shm://" : "shm:") + path;
   if (!path.empty()) return fmt::format("{}://@{}", scheme, path);

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "farblock/fabric.h"
+#include "os/socket.h"
 
 namespace farblock::fabric {
 
@@ -20,5 +21,8 @@ struct Address {
   static Result<Address> parse(std::string_view text);
   [[nodiscard]] std::string to_string() const;
 };
+
+/// ConnectOptions::source. With no port, the port is 0. Errors: kInvalidArgument.
+Result<os::IpAddress> parse_source(const std::string& text);
 
 }  // namespace farblock::fabric

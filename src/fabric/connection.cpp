@@ -67,6 +67,8 @@ bool Connection::dispatch(const wire::Prefix& prefix, Bytes fields, Bytes payloa
     case Type::kPull:
     case Type::kTaken: return offers.on_frame(prefix, fields);
     case Type::kCredit:
+    case Type::kPause:
+    case Type::kDenied:
     case Type::kReadData:
     case Type::kFlushed:
     case Type::kSettled: return ops.on_frame(prefix, payload);
@@ -75,14 +77,17 @@ bool Connection::dispatch(const wire::Prefix& prefix, Bytes fields, Bytes payloa
     case Type::kRevoke: schedule(); return keys.on_frame(prefix, fields, payload);
     case Type::kImmediate: {
       const auto length = take<wire::Named>(fields);
+      const auto region = take<wire::Named>(fields);
+      if (region && grants.has_dropped_write_to(region->id)) return true;
       if (length) on_immediate(prefix.value, length->id);
       return length.has_value();
     }
-    case Type::kFlush: outbox.send({.type = Type::kFlushed, .value = prefix.value}); return true;
-    case Type::kSettle: outbox.send({Type::kSettled}); return true;
     case Type::kPing: outbox.send({Type::kPong}); return true;
     case Type::kPong: return true;
-    case Type::kBye: end(Errc::kDisconnected); return true;
+    case Type::kBye:
+      keeps_messages_ = !closing_ && !serves_pool_;
+      end(Errc::kDisconnected);
+      return true;
     default: return grants.on_frame(prefix, fields, payload);
   }
 }
@@ -205,8 +210,35 @@ void Connection::violated(std::string_view how) {
 
 void Connection::abandon() {
   handler_ = &nobody();
+  stop_keeping_messages();
   // A refusal that has reached the link is given its moment.
   if (state_ != State::kLingering) end(Errc::kCancelled);
+}
+
+void Connection::end_if_memory_is_abandoned() {
+  if (!ops.uses_abandoned_memory() && !offers.uses_abandoned_memory() &&
+      !inbox.uses_abandoned_memory()) {
+    return;
+  }
+  fail(Errc::kInvalidArgument,
+       "a Region was destroyed while operations still used its memory; destroy it only after "
+       "withdraw() has said kOk");
+  if (link_ && link_state_ == LinkState::kInUse) link_->drop_work();
+}
+
+void Connection::end_in_child() {
+  end(Errc::kDisconnected, os::inherited_error("Endpoint"));
+  keeps_messages_ = false;
+  if (!std::exchange(reported_, true) && error_) handler_->on_error(*this, *error_);
+  ops.fail_all(status_);
+  offers.fail_all(status_);
+  inbox.fail_all(status_);
+  handler_->on_closed(*this);
+}
+
+void Connection::serve_pool() {
+  serves_pool_ = true;
+  ops.keep_strict_order();
 }
 
 void Connection::announce() {
@@ -215,6 +247,7 @@ void Connection::announce() {
 }
 
 void Connection::close_gracefully() {
+  stop_keeping_messages();
   if (!takes_posts()) return;
   closing_ = true;
   if (state_ == State::kOpen) set_deadline(options_.timeout);
@@ -234,6 +267,7 @@ void Connection::pump() {
 bool Connection::service() {
   const bool link_gone = !link_ || link_state_ == LinkState::kDrained;
   if (link_gone && state_ == State::kEnding && reported_) {
+    if (waits_for_receives()) return true;
     finish();  // It stays marked as scheduled, so nothing that a handler does can queue it again.
     return false;
   }
@@ -263,12 +297,30 @@ bool Connection::service() {
   return true;
 }
 
-void Connection::finish() {
+void Connection::stop_keeping_messages() {
+  if (std::exchange(keeps_messages_, false)) schedule();
+}
+
+bool Connection::waits_for_receives() {
+  if (!keeps_messages_ || inbox.unreceived() == 0) return false;
+  fail_operations();
+  if (!keeps_messages_ || inbox.unreceived() == 0) return false;
+  set_deadline(options_.timeout);
+  scheduled_ = false;
+  return true;
+}
+
+void Connection::fail_operations() {
   outbox.clear();
   grants.clear();
   ops.fail_all(status_);
   offers.fail_all(status_);
   inbox.fail_all(status_);
+}
+
+void Connection::finish() {
+  keeps_messages_ = false;
+  fail_operations();
   report_turned_away();
   handler_->on_closed(*this);
   inbox.drop_unexpected();
@@ -304,6 +356,12 @@ Duration Connection::tick(TimePoint now) {
       fail(Errc::kTimedOut,
            fmt::format("closing took more than {:g} s", in_seconds(deadline_length_)));
     } else {
+      if (keeps_messages_) {
+        log(domain().log, LogLevel::kWarning,
+            "dropped {} messages of {}: no receive came in {:g} s", inbox.unreceived(),
+            peer_address_, in_seconds(deadline_length_));
+      }
+      stop_keeping_messages();
       end(status_);
     }
   }

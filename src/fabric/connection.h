@@ -33,6 +33,7 @@ struct RequestState {
   std::vector<std::byte> private_data;
   std::uint64_t client_id = 0;
   std::string peer_address;
+  std::string local_address;
   std::optional<Key> key;
   std::string key_name;
 };
@@ -61,6 +62,14 @@ class Connection final : public Endpoint, private LinkSink {
   void evict(const std::string& why);
   /// Ends it with no more calls to its handler.
   void abandon();
+  /// Ends it if one of its operations uses memory that may be gone.
+  void end_if_memory_is_abandoned();
+  /// In a child of fork(): tells the handler that it has ended, and leaves the link alone.
+  void end_in_child();
+
+  /// For a SharedEndpoint: operations take effect in posting order, and on_closed() does not wait
+  /// for receives.
+  void serve_pool();
 
   /// Does what schedule() was called for. False when the connection is over, and is to be
   /// destroyed.
@@ -74,9 +83,16 @@ class Connection final : public Endpoint, private LinkSink {
   // For its parts.
   [[nodiscard]] bool takes_posts() const { return state_ <= State::kOpen && !closing_; }
   [[nodiscard]] bool alive() const { return state_ <= State::kLeaving; }
+  /// The peer has closed, and its messages can still be received.
+  [[nodiscard]] bool keeps_messages() const { return keeps_messages_; }
+  /// Whether both ends have named a feature of fabric/wire.h.
+  [[nodiscard]] bool has_feature(std::uint64_t feature) const {
+    return (own_features() & peer_features_ & feature) != 0;
+  }
+  [[nodiscard]] WorkerState& worker_state() const { return worker_; }
   [[nodiscard]] const ConnectionRef& ref() const { return ref_; }
   [[nodiscard]] DomainState& domain() const { return worker_.domain_state; }
-  [[nodiscard]] Pool<Spill>& spills() const { return worker_.spills; }
+  [[nodiscard]] ArgumentStore& argument_store() const { return worker_.argument_store; }
   [[nodiscard]] std::pmr::memory_resource& copies() const { return worker_.copies; }
   [[nodiscard]] Handler& handler() const { return *handler_; }
   [[nodiscard]] const EndpointOptions& options() const { return options_; }
@@ -144,6 +160,9 @@ class Connection final : public Endpoint, private LinkSink {
   void on_drained() override;
   Gate* gate() override { return gate_.get(); }
 
+  [[nodiscard]] std::uint64_t own_features() const {
+    return wire::kPauses | (options_.end_on_any_failure ? 0 : wire::kDenials);
+  }
   void configure(Handler& handler, const EndpointOptions& options);
   void set_deadline(std::chrono::milliseconds length);
   void dial(const Result<std::vector<os::IpAddress>>& ips);
@@ -174,6 +193,9 @@ class Connection final : public Endpoint, private LinkSink {
   void close_gracefully();
   void end(Errc status, std::optional<Error> error = {}, State next = State::kEnding);
   void watch(TimePoint now);
+  void stop_keeping_messages();
+  bool waits_for_receives();
+  void fail_operations();
   void finish();
 
   WorkerState& worker_;
@@ -200,6 +222,8 @@ class Connection final : public Endpoint, private LinkSink {
   bool scheduled_ = false;
   bool unannounced_ = false;  // on_connected() is owed.
   bool closing_ = false;
+  bool serves_pool_ = false;
+  bool keeps_messages_ = false;
   bool redial_ = false;    // When the link has drained, try the next place.
   bool reported_ = false;  // The end has been; nothing succeeds any more.
   LinkLimits limits_;
@@ -217,8 +241,10 @@ class Connection final : public Endpoint, private LinkSink {
 
   std::vector<std::byte> peer_data_;
   std::string peer_address_;
+  std::string local_address_;
   std::string key_name_;
   std::uint64_t peer_instance_ = 0;
+  std::uint64_t peer_features_ = 0;
   std::uint64_t client_id_ = 0;
   std::uint32_t peer_unexpected_bytes_ = 0;
   Dial dial_;

@@ -2,6 +2,7 @@
 #include "fabric/domain.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 
 #include "fabric/address.h"
@@ -9,8 +10,10 @@
 #include "fabric/internals.h"
 #include "fabric/persistence.h"
 #include "fabric/providers.h"
+#include "fabric/worker.h"
 #include "os/bus_guard.h"
 #include "os/error.h"
+#include "os/mapped_file.h"
 #include "os/random.h"
 #include "os/resolver.h"
 #include "os/units.h"
@@ -25,18 +28,50 @@ namespace {
 
 constexpr unsigned kLargestServiceLevel = 15;
 
-Result<> check_size(std::size_t size_bytes) {
+constexpr std::uint64_t kChecksumMask = 0xffffff;
+
+std::uint64_t checksum_of(const RemoteRegion::Key& key, std::uint64_t instance) {
+  constexpr std::uint64_t kMultiplier = 0x9e3779b97f4a7c15;  // 2^64 divided by the golden ratio.
+  return (((key.id ^ instance) * kMultiplier + (key.secret & ~kChecksumMask)) * kMultiplier) >> 40;
+}
+
+Result<> check_new_region(const DomainState& domain, std::size_t size_bytes) {
+  if (domain.process.inherited()) return fail(os::inherited_error("Domain"));
   if (size_bytes != 0) return {};
   return fail(Errc::kInvalidArgument, "a region cannot be empty; give it at least one byte");
 }
 
+// A peer on `shm` maps the file, and a persistent flush syncs it, so it must hold the same bytes.
+Result<> check_file(const DomainState& domain, std::span<std::byte> memory,
+                    RegionOptions& options) {
+  // Guarded memory is a mapping of our own making.
+  if (options.fd < 0 || os::is_guarded(memory.data())) return {};
+  const Result<> checked = os::check_maps_file(memory, options.fd, options.fd_offset_bytes);
+  if (checked) return {};
+  if (options.persistent) {
+    if (checked.error().code == Errc::kUnsupported) return {};
+    return fail(checked.error(), "this memory cannot persist");
+  }
+  log(domain.log, LogLevel::kWarning, "registering {} without its descriptor: {}",
+      format_size(memory.size()), checked.error().message);
+  options.fd = -1;
+  return {};
+}
+
+// A child that wrote to shared memory would change what its parent sends.
+void make_private_in_child(RegionState& region) {
+  region.fork_hook.emplace([&region] {
+    static_cast<void>(mmap(region.bytes.data(), region.bytes.size(), PROT_READ | PROT_WRITE,
+                           MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, region.file.get(), 0));
+  });
+}
+
 Result<Region> add_region(const std::shared_ptr<DomainState>& domain, std::span<std::byte> memory,
                           RegionOptions options, os::Mapping mapping = {}) {
-  auto region = std::make_shared<RegionState>();
-  region->domain = domain;
-  region->bytes = memory;
+  domain->free_dropped_regions();
+  auto region = std::make_shared<RegionState>(domain, memory);
   region->mapping = std::move(mapping);
-  region->remote = {.key = {os::random_id(), os::random_id()},
+  region->remote = {.key = domain->issue_key(),
                     .size_bytes = memory.size(),
                     .access = options.access,
                     .persistent = options.persistent};
@@ -49,9 +84,9 @@ Result<Region> add_region(const std::shared_ptr<DomainState>& domain, std::span<
   }
   auto registration = domain->provider->register_memory(memory, options);
   FARBLOCK_TRY(registration);
-  region->registration = std::move(*registration);
+  region->handle.registration = std::move(*registration);
   if (options.access != Access::kLocal) domain->add(region);
-  return Internals::make_region(std::move(region), memory);
+  return Internals::make_region({region, &region->handle}, memory);
 }
 
 Result<Region> add_mapped_region(const std::shared_ptr<DomainState>& domain, std::size_t size_bytes,
@@ -65,6 +100,55 @@ Result<Region> add_mapped_region(const std::shared_ptr<DomainState>& domain, std
 }
 
 }  // namespace
+
+DomainState::~DomainState() {
+  if (process.inherited()) os::leave_to_parent(provider);
+}
+
+RemoteRegion::Key DomainState::issue_key() const {
+  RemoteRegion::Key key{os::random_id(), os::random_id() & ~kChecksumMask};
+  key.secret |= checksum_of(key, instance);
+  return key;
+}
+
+bool DomainState::has_issued(const RemoteRegion::Key& key) const {
+  return (key.secret & kChecksumMask) == checksum_of(key, instance);
+}
+
+void DomainState::keep_dropped(std::shared_ptr<RegionState> region) {
+  const std::lock_guard lock(mutex_);
+  dropped_.push_back(std::move(region));
+  has_dropped_ = true;
+}
+
+void DomainState::free_dropped_regions() {
+  if (!has_dropped_) return;
+  // One caller at a time, or the last worker to end could miss a region that another is holding.
+  const std::lock_guard turn(workers_mutex_);
+  std::unique_lock lock(mutex_);
+  std::vector<std::shared_ptr<RegionState>> regions = std::exchange(dropped_, {});
+  lock.unlock();
+  std::erase_if(regions, [](const auto& region) { return !region->has_work_left(); });
+  lock.lock();
+  dropped_.insert(dropped_.end(), regions.begin(), regions.end());
+  has_dropped_ = !dropped_.empty();
+}
+
+detail::Shard DomainState::add_worker(detail::WorkerState& worker) {
+  const std::lock_guard lock(workers_mutex_);
+  workers_.push_back(&worker);
+  return detail::Shard{1 + workers_so_far_++ % (detail::kShards - 1)};
+}
+
+void DomainState::remove_worker(detail::WorkerState& worker) {
+  const std::lock_guard lock(workers_mutex_);
+  std::erase(workers_, &worker);
+}
+
+void DomainState::report_abandoned_memory() {
+  const std::lock_guard lock(workers_mutex_);
+  for (detail::WorkerState* worker : workers_) worker->on_abandoned_memory();
+}
 
 void DomainState::add(const std::shared_ptr<RegionState>& region) {
   const std::lock_guard lock(mutex_);
@@ -131,25 +215,31 @@ Result<Domain> Domain::open(std::string_view address, DomainOptions options) {
 
 Result<Domain> open_client_domain(std::string_view address, DomainOptions options,
                                   Duration lookup_timeout) {
-  return open_near(address, std::move(options), lookup_timeout);
+  Result<Domain> domain = open_near(address, std::move(options), lookup_timeout);
+  // Its idle queues are not polled, so they would pass no request to drop a key on.
+  if (domain) Internals::state(*domain)->waits_for_peers = false;
+  return domain;
 }
 
 std::string_view Domain::scheme() const { return state_->scheme; }
 bool Domain::exposes_memory() const { return state_->provider->exposes_memory(); }
 
 Result<Region> Domain::allocate(std::size_t size_bytes, Access access) const {
-  FARBLOCK_TRY(check_size(size_bytes));
+  FARBLOCK_TRY(check_new_region(*state_, size_bytes));
   Result<os::Fd> shared;
   if (access != Access::kLocal && state_->provider->shares_descriptors()) {
     shared = os::create_sealed_memory("farblock-region", size_bytes);
   }
   FARBLOCK_TRY(shared);
-  return add_mapped_region(state_, size_bytes, {.access = access, .fd = shared->get()});
+  Result<Region> region =
+      add_mapped_region(state_, size_bytes, {.access = access, .fd = shared->get()});
+  if (region && *shared) make_private_in_child(*detail::state_of(Internals::state(*region)));
+  return region;
 }
 
 Result<Region> Domain::register_memory(std::span<std::byte> memory,
                                        const RegionOptions& options) const {
-  FARBLOCK_TRY(check_size(memory.size()));
+  FARBLOCK_TRY(check_new_region(*state_, memory.size()));
   if (options.persistent && !detail::can_persist(options.fd)) {
     return fail(
         Errc::kUnsupported,
@@ -164,12 +254,14 @@ Result<Region> Domain::register_memory(std::span<std::byte> memory,
                         : "read memory that is unreadable here; map it with PROT_READ");
   }
   if (os::is_guarded(memory.data())) state_->has_guarded_memory = true;
-  return add_region(state_, memory, options);
+  RegionOptions checked = options;
+  FARBLOCK_TRY(check_file(*state_, memory, checked));
+  return add_region(state_, memory, checked);
 }
 
 Result<Region> Domain::map_file(const std::string& path, std::size_t size_bytes,
                                 Access access) const {
-  FARBLOCK_TRY(check_size(size_bytes));
+  FARBLOCK_TRY(check_new_region(*state_, size_bytes));
   const os::Fd file(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, S_IRUSR | S_IWUSR));
   struct stat status {};
   if (!file || fstat(file.get(), &status) != 0) return fail_errno("cannot open {}", path);

@@ -13,7 +13,7 @@ Grants::Grant::Grant(Grants& grants, std::shared_ptr<RegionState> granted,
     : owner(grants),
       region(std::move(granted)),
       exported(std::move(direct)),
-      whole(region->bytes.data(), region->bytes.size(), region.get()) {}
+      whole(region->bytes.data(), region->bytes.size(), &region->handle) {}
 
 Grants::Grant::~Grant() {
   exported.reset();
@@ -58,6 +58,7 @@ Grants::Grant* Grants::enter(const wire::Range& range, Access wanted) {
              !within(range.offset_bytes, range.size_bytes, grant->whole.size_bytes)) {
     connection_.refuse({Errc::kOutOfRange, "an access ran past the region's end"});
   } else if (grant == nullptr || !grant->enter()) {
+    if (connection_.has_feature(wire::kDenials)) return nullptr;
     connection_.refuse({Errc::kAccessDenied, "the region's key is wrong, or it was withdrawn"});
   } else {
     return grant;
@@ -86,7 +87,9 @@ bool Grants::on_ask(Bytes fields) {
   if (region && find(ask->region) != nullptr) return false;
   std::unique_ptr<Export> exported;
   if (!region || !region->add_holder(connection_.ref(), connection_.link(), exported)) {
-    connection_.outbox.send({Type::kDeny}, bytes_of(wire::Named{ask->region}));
+    const bool withdrawn = connection_.domain().has_issued({ask->region, ask->secret});
+    connection_.outbox.send({Type::kDeny, withdrawn ? wire::kWithdrawn : std::uint8_t{0}},
+                            bytes_of(wire::Named{ask->region}));
     return true;
   }
   const Grant& grant =
@@ -115,7 +118,30 @@ std::byte* Grants::place(Bytes fields, std::size_t payload_bytes) {
   const auto target = take<wire::Target>(fields);
   if (!target || placing_ != nullptr) return nullptr;
   placing_ = enter({target->region, target->offset_bytes, payload_bytes}, Access::kWrite);
-  return placing_ != nullptr ? placing_->whole.data + target->offset_bytes : nullptr;
+  if (placing_ != nullptr) return placing_->whole.data + target->offset_bytes;
+  if (!connection_.alive()) return nullptr;
+  // The stream must get past the payload, which on_write() then drops. Other links may be filling
+  // the same buffer, so it never moves.
+  std::vector<std::byte>& discarded = connection_.worker_state().discarded;
+  if (discarded.empty()) discarded.resize(connection_.chunk_bytes(true));
+  return payload_bytes <= discarded.size() ? discarded.data() : nullptr;
+}
+
+bool Grants::has_dropped_write_to(std::uint64_t region_id) {
+  if (!dropped_write_) return false;
+  const Grant* grant = find(region_id);
+  return grant == nullptr || grant->region->withdrawn();
+}
+
+void Grants::deny(std::uint32_t token) {
+  if (connection_.alive()) connection_.outbox.send({.type = Type::kDenied, .value = token});
+}
+
+void Grants::on_flush(const wire::Prefix& prefix) {
+  if ((prefix.flags & wire::kForRead) == 0 && std::exchange(dropped_write_, false)) {
+    return deny(prefix.value);
+  }
+  connection_.outbox.send({.type = Type::kFlushed, .value = prefix.value});
 }
 
 bool Grants::on_write(const wire::Prefix& prefix, Bytes fields, Bytes payload) {
@@ -127,10 +153,14 @@ bool Grants::on_write(const wire::Prefix& prefix, Bytes fields, Bytes payload) {
   const bool word = prefix.type == Type::kWriteWord;
   const auto value = word ? take<std::uint64_t>(fields) : std::nullopt;
   if (!target || word != value.has_value()) return false;
+  if (word && dropped_write_) return true;  // It may not land unless the writes before it have.
   Grant* grant =
       enter({target->region, target->offset_bytes, word ? sizeof(*value) : payload.size()},
             Access::kWrite);
-  if (grant == nullptr) return true;
+  if (grant == nullptr) {
+    dropped_write_ = true;
+    return true;
+  }
   std::byte* const address = grant->whole.data + target->offset_bytes;
   if (!word) {
     connection_.count_copy(scatter(payload, grant->slices(), target->offset_bytes));
@@ -152,6 +182,8 @@ bool Grants::on_read(const wire::Prefix& prefix, Bytes fields) {
                               range->offset_bytes, range->size_bytes,
                               (prefix.flags & wire::kPlaced) != 0);
     grant->release();
+  } else {
+    deny(prefix.value);
   }
   return true;
 }
@@ -159,8 +191,11 @@ bool Grants::on_read(const wire::Prefix& prefix, Bytes fields) {
 bool Grants::on_sync(const wire::Prefix& prefix, Bytes fields) {
   const auto range = take<wire::Range>(fields);
   if (!range || syncs_.size() == kMaxDepth) return false;
-  Grant* grant = enter(*range, Access::kLocal);
-  if (grant == nullptr) return true;
+  Grant* grant = std::exchange(dropped_write_, false) ? nullptr : enter(*range, Access::kLocal);
+  if (grant == nullptr) {
+    deny(prefix.value);
+    return true;
+  }
   if (grant->region->remote.persistent) {
     syncs_.push({prefix.value, grant->region, *range});
     if (syncs_.size() == 1) start_sync();
@@ -173,7 +208,7 @@ bool Grants::on_sync(const wire::Prefix& prefix, Bytes fields) {
 
 void Grants::start_sync() {
   const auto started = os::run_in_background([sync = syncs_.front(), ref = connection_.ref()] {
-    Result<> outcome = fail(Errc::kAccessDenied, "the region was withdrawn before its sync");
+    std::optional<Result<>> outcome;
     if (sync.region->enter()) {
       outcome = persist(*sync.region, sync.range.offset_bytes, sync.range.size_bytes);
       sync.region->leave();
@@ -183,10 +218,14 @@ void Grants::start_sync() {
   if (!started) connection_.refuse(started.error());
 }
 
-void Grants::finish_sync(const Result<>& outcome) {
-  if (!outcome) connection_.refuse(outcome.error());
+void Grants::finish_sync(const std::optional<Result<>>& outcome) {
+  if (outcome && !*outcome) connection_.refuse(outcome->error());
+  if (!outcome && !connection_.has_feature(wire::kDenials)) {
+    connection_.refuse({Errc::kAccessDenied, "the region was withdrawn before its sync"});
+  }
   if (!connection_.alive()) return;
-  connection_.outbox.send({.type = Type::kFlushed, .value = syncs_.pop().token});
+  connection_.outbox.send(
+      {.type = outcome ? Type::kFlushed : Type::kDenied, .value = syncs_.pop().token});
   if (!syncs_.empty()) start_sync();
   connection_.schedule();
 }
@@ -197,6 +236,11 @@ bool Grants::on_frame(const wire::Prefix& prefix, Bytes fields, Bytes payload) {
     case Type::kWriteWord: return on_write(prefix, fields, payload);
     case Type::kRead: return on_read(prefix, fields);
     case Type::kSync: return on_sync(prefix, fields);
+    case Type::kFlush: on_flush(prefix); return true;
+    case Type::kSettle:
+      connection_.outbox.send(
+          {Type::kSettled, dropped_write_ ? wire::kDroppedWrite : std::uint8_t{0}});
+      return true;
     case Type::kAsk: return on_ask(fields);
     case Type::kDropped: return on_dropped(fields);
     default: return false;

@@ -19,6 +19,9 @@ class Grants {
   /// Where the payload of a kWrite goes; null if it is not allowed.
   std::byte* place(Bytes fields, std::size_t payload_bytes);
 
+  /// Whether the write that an immediate belongs to has been dropped.
+  [[nodiscard]] bool has_dropped_write_to(std::uint64_t region_id);
+
   /// Asks the peer to drop its key.
   void revoke(std::uint64_t region_id);
   [[nodiscard]] bool syncing() const { return !syncs_.empty(); }
@@ -52,7 +55,8 @@ class Grants {
   };
 
   Grant* find(std::uint64_t region_id);
-  /// The grant, entered; or null, after ending the connection with the cause.
+  /// The grant, entered; or null, after ending the connection with the cause, unless that is a
+  /// withdrawn region and the connection outlives those.
   Grant* enter(const wire::Range& range, Access wanted);
   /// Erases it, as soon as it is out of use.
   void drop(Grant& grant);
@@ -62,14 +66,18 @@ class Grants {
   bool on_write(const wire::Prefix& prefix, Bytes fields, Bytes payload);
   bool on_read(const wire::Prefix& prefix, Bytes fields);
   bool on_sync(const wire::Prefix& prefix, Bytes fields);
+  void on_flush(const wire::Prefix& prefix);
+  void deny(std::uint32_t token);
   void start_sync();
-  void finish_sync(const Result<>& outcome);
+  /// With no outcome, the region was withdrawn first.
+  void finish_sync(const std::optional<Result<>>& outcome);
 
   Connection& connection_;
   std::unordered_map<std::uint64_t, Grant> grants_;
   Grant* last_ = nullptr;
-  Grant* placing_ = nullptr;  // Entered for a payload that is on its way in.
-  Fifo<Sync> syncs_;          // The first is running.
+  Grant* placing_ = nullptr;    // Entered for a payload that is on its way in.
+  Fifo<Sync> syncs_;            // The first is running.
+  bool dropped_write_ = false;  // Since the last flush, which is the first chance to say so.
 };
 
 }  // namespace farblock::fabric::detail

@@ -142,7 +142,7 @@ void Connection::adopt(std::unique_ptr<Incoming> incoming,
 void Connection::greet(Type type) {
   const wire::Greeting greeting{.magic = wire::kMagic,
                                 .version = wire::kVersion,
-                                .features = 0,
+                                .features = own_features(),
                                 .instance = domain().instance,
                                 .client_id = client_id_,
                                 .unexpected_bytes = options_.unexpected_bytes,
@@ -169,6 +169,8 @@ bool Connection::on_greeting(const wire::Prefix& prefix, Bytes fields, Bytes pay
     return false;
   peer_data_.assign(payload.begin(), payload.end());
   peer_instance_ = greeting->instance;
+  peer_features_ = greeting->features;
+  if (const auto local = link_->local_address()) local_address_ = local->to_string();
   peer_unexpected_bytes_ = greeting->unexpected_bytes;
   limits_ = link_->limits();
   if (client) {
@@ -190,7 +192,7 @@ void Connection::request() {
   state_ = State::kRequested;
   leave_lobby();
   request_ = std::make_shared<RequestState>(
-      RequestState{this, &worker_.worker, peer_data_, client_id_, peer_address_,
+      RequestState{this, &worker_.worker, peer_data_, client_id_, peer_address_, local_address_,
                    gate_ ? std::optional(gate_->key()) : std::nullopt, key_name_});
   listener->options.on_request(Internals::make<Request>(request_));
 }

@@ -4,14 +4,7 @@
 #include "fabric/connection.h"
 #include "fabric/internals.h"
 
-namespace farblock::fabric {
-
-Errc Message::accept(Slices buffer, std::uint64_t context) {
-  auto& arrival = *static_cast<detail::Inbox::Arrival*>(arrival_);
-  return arrival.inbox->accept(arrival, buffer, context);
-}
-
-namespace detail {
+namespace farblock::fabric::detail {
 namespace {
 
 using wire::Type;
@@ -22,49 +15,107 @@ std::uint64_t cost_of(const Inbox::Arrival& arrival) {
 
 }  // namespace
 
-Errc Inbox::make_receive(std::span<const Slice> buffer, std::uint64_t context, Receive*& made) {
-  const std::optional<std::uint64_t> room_bytes = total_size(buffer);
-  if (!room_bytes) return Errc::kInvalidArgument;
-  if (!connection_.alive()) return Errc::kDisconnected;
-  if (pool_.in_use() >= connection_.options().depth) return Errc::kQueueFull;
-  made = &pool_.acquire(*this);
-  made->arguments.slices = buffer;
-  made->arguments.keep(connection_.spills());
-  made->completion = {Operation::kReceive, Errc::kOk, context, 0, 0};
-  made->room_bytes = *room_bytes;
-  made->state = Receive::State::kPosted;
-  return Errc::kOk;
+Inbox::Receive& Inbox::make_receive(std::span<const Slice> buffer, std::uint64_t room_bytes,
+                                    std::uint64_t context) {
+  Receive& made = pool_.acquire(*this);
+  made.arguments.slices = buffer;
+  made.arguments.keep(connection_.argument_store());
+  made.completion = {Operation::kReceive, Errc::kOk, context, 0, 0};
+  made.room_bytes = room_bytes;
+  made.state = Receive::State::kPosted;
+  return made;
+}
+
+std::optional<std::size_t> Inbox::find_unexpected(Lane& lane, std::uint64_t tag,
+                                                  std::uint64_t mask) {
+  const bool alive = connection_.alive();
+  if (!alive && !connection_.keeps_messages()) return std::nullopt;
+  for (std::size_t i = 0; i < lane.unexpected.size(); ++i) {
+    const Arrival& arrival = lane.unexpected[i].arrival;
+    if (((arrival.tag ^ tag) & mask) == 0 && (alive || !arrival.offer)) return i;
+  }
+  return std::nullopt;
+}
+
+void Inbox::match_unexpected(Receive& receive, Lane& lane, std::size_t index) {
+  const Arrival arrival = lane.unexpected.take(index).arrival;
+  match(receive, arrival);
+  return_credit(arrival);
+  free_copy(arrival);
+  connection_.schedule();
 }
 
 Errc Inbox::receive(bool tagged, std::uint64_t tag, std::uint64_t mask,
                     std::span<const Slice> buffer, std::uint64_t context) {
-  Receive* receive = nullptr;
-  if (const Errc status = make_receive(buffer, context, receive); status != Errc::kOk)
-    return status;
+  const std::optional<std::uint64_t> room_bytes = total_size(buffer);
+  if (!room_bytes) return Errc::kInvalidArgument;
   Lane& lane = lanes_[tagged ? 1 : 0];
-  for (std::size_t i = 0; i < lane.unexpected.size(); ++i) {
-    if (((lane.unexpected[i].tag ^ tag) & mask) != 0) continue;
-    const Arrival arrival = lane.unexpected.take(i);
-    match(*receive, arrival);
-    return_credit(arrival);
-    free_copy(arrival);
-    connection_.schedule();
+  const std::optional<std::size_t> waiting = find_unexpected(lane, tag, mask);
+  if (!waiting && !connection_.alive()) return Errc::kDisconnected;
+  if (slots_ >= connection_.options().depth) return Errc::kQueueFull;
+  Receive& receive = make_receive(buffer, *room_bytes, context);
+  receive.has_slot = true;
+  ++slots_;
+  if (waiting) {
+    match_unexpected(receive, lane, *waiting);
     return Errc::kOk;
   }
-  receive->completion.tag = tag;
-  receive->mask = mask;
-  lane.posted.push(receive);
+  receive.completion.tag = tag;
+  receive.mask = mask;
+  lane.posted.push(&receive);
   return Errc::kOk;
 }
 
+std::optional<Inbox::Waiting> Inbox::oldest_tagged(std::uint64_t tag, std::uint64_t mask) {
+  Lane& lane = lanes_[1];
+  if (lane.unexpected.empty()) has_tagged_.leave();
+  const std::optional<std::size_t> index = find_unexpected(lane, tag, mask);
+  if (!index) return std::nullopt;
+  return Waiting{*index, lane.unexpected[*index].number};
+}
+
+void Inbox::receive_for_worker(Waiting waiting, std::span<const Slice> buffer,
+                               std::uint64_t room_bytes, std::uint64_t context) {
+  match_unexpected(make_receive(buffer, room_bytes, context), lanes_[1], waiting.index);
+}
+
+// It takes no slot here. The send holds one of the peer's until it is done, so the peer waits.
 Errc Inbox::accept(Arrival& arrival, std::span<const Slice> buffer, std::uint64_t context) {
-  if (arrival.accepted || total_size(buffer) < arrival.size_bytes) return Errc::kInvalidArgument;
-  Receive* receive = nullptr;
-  if (const Errc status = make_receive(buffer, context, receive); status != Errc::kOk)
-    return status;
+  if (!connection_.worker_state().admit()) return Errc::kDisconnected;
+  const std::optional<std::uint64_t> room_bytes = total_size(buffer);
+  if (arrival.accepted || !room_bytes || *room_bytes < arrival.size_bytes) {
+    return Errc::kInvalidArgument;
+  }
+  if (fetching_ > kMaxDepth) connection_.violated("it has more sends under way than it can have");
+  if (!connection_.alive()) return Errc::kDisconnected;
   arrival.accepted = true;
-  match(*receive, arrival);
+  match(make_receive(buffer, *room_bytes, context), arrival);
   return Errc::kOk;
+}
+
+std::weak_ptr<void> Inbox::weak_self() {
+  if (!self_) self_ = std::make_shared<char>();
+  return self_;
+}
+
+void Inbox::on_kept(std::size_t cost_bytes) {
+  kept_bytes_ += cost_bytes;
+  if (kept_bytes_ > connection_.options().unexpected_bytes &&
+      connection_.has_feature(wire::kPauses) && !std::exchange(peer_paused_, true)) {
+    connection_.outbox.send({.type = Type::kPause, .value = 1});
+  }
+}
+
+void Inbox::on_no_longer_kept(std::size_t cost_bytes) {
+  kept_bytes_ -= cost_bytes;
+  if (kept_bytes_ <= connection_.options().unexpected_bytes / 2 &&
+      std::exchange(peer_paused_, false)) {
+    connection_.outbox.send({.type = Type::kPause, .value = 0});
+  }
+}
+
+void Inbox::decline(std::uint32_t offer_id) {
+  connection_.outbox.send({.type = Type::kTaken, .value = offer_id});
 }
 
 Errc Inbox::cancel(std::uint64_t context) {
@@ -110,18 +161,28 @@ void Inbox::on_active(Bytes header, Arrival& arrival) {
   deliver();
   Message message = Internals::make_message(header, arrival.payload, arrival.size_bytes, &arrival);
   if (connection_.alive()) connection_.handler().on_message(connection_, message);
-  if (arrival.offer && !arrival.accepted) {
-    connection_.outbox.send({.type = Type::kTaken, .value = arrival.offer_id});
-  }
+  if (arrival.offer && !arrival.accepted) decline(arrival.offer_id);
   deliver();
+}
+
+Inbox::Receive* Inbox::take_posted(Lane& lane, std::uint64_t tag) {
+  for (std::size_t i = 0; i < lane.posted.size(); ++i) {
+    const Receive& posted = *lane.posted[i];
+    if (((posted.completion.tag ^ tag) & posted.mask) == 0) return lane.posted.take(i);
+  }
+  SharedReceives& workers = connection_.worker_state().receives;
+  SharedReceives::Receive* shared = &lane == &lanes_[1] ? workers.take(tag) : nullptr;
+  if (shared == nullptr) return nullptr;
+  Receive& receive = make_receive(shared->arguments.slices, shared->room_bytes, shared->context);
+  workers.release(*shared);
+  return &receive;
 }
 
 bool Inbox::on_matchable(Lane& lane, Arrival& arrival) {
   charged_bytes_ += cost_of(arrival);
   if (charged_bytes_ > connection_.options().unexpected_bytes) return false;
-  for (std::size_t i = 0; i < lane.posted.size(); ++i) {
-    if (((lane.posted[i]->completion.tag ^ arrival.tag) & lane.posted[i]->mask) != 0) continue;
-    match(*lane.posted.take(i), arrival);
+  if (Receive* receive = take_posted(lane, arrival.tag)) {
+    match(*receive, arrival);
     return_credit(arrival);
     deliver();
     return true;
@@ -132,7 +193,8 @@ bool Inbox::on_matchable(Lane& lane, Arrival& arrival) {
     connection_.count_copy(size_bytes);
     arrival.payload = {static_cast<const std::byte*>(copy), size_bytes};
   }
-  lane.unexpected.push(arrival);
+  SharedReceives& workers = connection_.worker_state().receives;
+  lane.unexpected.push({arrival, &lane == &lanes_[1] ? workers.note_unexpected(has_tagged_) : 0});
   return true;
 }
 
@@ -179,6 +241,13 @@ void Inbox::pump() {
   while (!waiting_.empty() && connection_.alive() && start_fetch(*waiting_.front())) waiting_.pop();
 }
 
+void Inbox::start_pull(Receive& receive) {
+  receive.state = Receive::State::kPulling;
+  const std::uint8_t flags = receive.slices().size() == 1 ? wire::kPlaced : 0;
+  connection_.outbox.send({.type = Type::kPull, .flags = flags, .value = receive.offer_id},
+                          bytes_of(wire::Pull{receive.room_bytes, receive.index, 0}));
+}
+
 bool Inbox::start_fetch(Receive& receive) {
   const CachedKey* key = receive.key;
   if (receive.room_bytes == 0) {
@@ -188,10 +257,7 @@ bool Inbox::start_fetch(Receive& receive) {
   if (key != nullptr && key->state == CachedKey::State::kAsked) return false;
   if (key == nullptr || !key->direct ||
       key->check(receive.offer_offset_bytes, receive.room_bytes, Access::kRead) != Errc::kOk) {
-    receive.state = Receive::State::kPulling;
-    const std::uint8_t flags = receive.slices().size() == 1 ? wire::kPlaced : 0;
-    connection_.outbox.send({.type = Type::kPull, .flags = flags, .value = receive.offer_id},
-                            bytes_of(wire::Pull{receive.room_bytes, receive.index, 0}));
+    start_pull(receive);
     return true;
   }
   const Cut local(receive.slices(), 0, receive.room_bytes);
@@ -202,6 +268,7 @@ bool Inbox::start_fetch(Receive& receive) {
   if (posted == Posted::kBusy) return false;
   receive.state = Receive::State::kReading;
   if (posted == Posted::kDone) finish_fetch(receive);
+  if (posted == Posted::kWithdrawn) start_pull(receive);  // The send keeps its bytes.
   return true;
 }
 
@@ -242,7 +309,8 @@ void Inbox::finish(Receive& receive) {
 
 void Inbox::complete(Receive& receive) {
   const Completion completion = receive.completion;
-  receive.arguments.drop(connection_.spills());
+  receive.arguments.drop(connection_.argument_store());
+  if (std::exchange(receive.has_slot, false)) --slots_;
   pool_.release(receive);
   connection_.complete(completion);
 }
@@ -256,16 +324,34 @@ void Inbox::fail_all(Errc status) {
   deliver();
   for (std::size_t i = 0; i < pool_.capacity(); ++i) {
     Receive* receive = pool_.find(i);
-    if (receive != nullptr && receive->state != Receive::State::kPosted) fail_one(*receive);
+    if (receive != nullptr && receive->is_fetching()) fail_one(*receive);
   }
   for (Fifo<Receive*>& unmatched : posted) {
     while (!unmatched.empty()) fail_one(*unmatched.pop());
   }
+  deliver();  // The handlers may have received messages that were waiting.
+}
+
+bool Inbox::uses_abandoned_memory() const {
+  for (std::size_t i = 0; i < pool_.capacity(); ++i) {
+    const Receive* receive = pool_.find(i);
+    if (receive != nullptr && receive->state != Receive::State::kFinished &&
+        receive->arguments.is_abandoned()) {
+      return true;
+    }
+  }
+  return false;
+}
+
+std::size_t Inbox::unreceived() {
+  std::size_t count = 0;
+  for_each_unexpected([&](bool /*tagged*/, const Arrival& arrival) { count += !arrival.offer; });
+  return count;
 }
 
 void Inbox::drop_unexpected() {
   for (Lane& lane : lanes_) {
-    while (!lane.unexpected.empty()) free_copy(lane.unexpected.pop());
+    while (!lane.unexpected.empty()) free_copy(lane.unexpected.pop().arrival);
   }
 }
 
@@ -273,14 +359,10 @@ Duration Inbox::stall(TimePoint now) const {
   Receive* oldest = nullptr;
   for (std::size_t i = 0; i < pool_.capacity() && fetching(); ++i) {
     Receive* receive = pool_.find(i);
-    if (receive == nullptr || receive->state == Receive::State::kPosted ||
-        receive->state == Receive::State::kFinished) {
-      continue;
-    }
+    if (receive == nullptr || !receive->is_fetching()) continue;
     if (oldest == nullptr || receive->turn < oldest->turn) oldest = receive;
   }
   return oldest != nullptr ? oldest->stall.since(oldest->filled_bytes, now) : Duration();
 }
 
-}  // namespace detail
-}  // namespace farblock::fabric
+}  // namespace farblock::fabric::detail

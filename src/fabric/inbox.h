@@ -8,6 +8,7 @@
 #include "fabric/outbox.h"
 #include "fabric/slices.h"
 #include "fabric/stall.h"
+#include "fabric/work_list.h"
 
 namespace farblock::fabric::detail {
 
@@ -24,12 +25,31 @@ class Inbox {
     bool accepted = false;
   };
 
+  /// A tagged message that has found no receive.
+  struct Waiting {
+    std::size_t index;
+    std::uint64_t number;  ///< Among all of the worker's.
+  };
+
   explicit Inbox(Connection& connection) : connection_(connection) {}
+  [[nodiscard]] Connection& connection() const { return connection_; }
 
   Errc receive(bool tagged, std::uint64_t tag, std::uint64_t mask, std::span<const Slice> buffer,
                std::uint64_t context);
   Errc accept(Arrival& arrival, std::span<const Slice> buffer, std::uint64_t context);
   Errc cancel(std::uint64_t context);
+
+  // For SharedReceives.
+  std::optional<Waiting> oldest_tagged(std::uint64_t tag, std::uint64_t mask);
+  void receive_for_worker(Waiting waiting, std::span<const Slice> buffer, std::uint64_t room_bytes,
+                          std::uint64_t context);
+
+  // For kept messages.
+  /// Expires with this inbox.
+  std::weak_ptr<void> weak_self();
+  void on_kept(std::size_t cost_bytes);
+  void on_no_longer_kept(std::size_t cost_bytes);
+  void decline(std::uint32_t offer_id);
 
   // False if the frame is malformed.
   bool on_message(const wire::Prefix& prefix, Bytes fields, Bytes payload);
@@ -43,6 +63,9 @@ class Inbox {
     while (!finished_.empty()) complete(*finished_.pop());
   }
   void fail_all(Errc status);
+  [[nodiscard]] bool uses_abandoned_memory() const;
+  /// How many messages wait for a receive, with their payloads here.
+  [[nodiscard]] std::size_t unreceived();
   [[nodiscard]] bool fetching() const { return fetching_ != 0; }
   /// Of the oldest fetch. The others are waiting their turn.
   [[nodiscard]] Duration stall(TimePoint now) const;
@@ -53,7 +76,7 @@ class Inbox {
   void for_each_unexpected(Visit visit) {
     for (Lane& lane : lanes_) {
       for (std::size_t i = 0; i < lane.unexpected.size(); ++i)
-        visit(&lane == &lanes_[1], lane.unexpected[i]);
+        visit(&lane == &lanes_[1], lane.unexpected[i].arrival);
     }
   }
   void drop_unexpected();
@@ -67,6 +90,9 @@ class Inbox {
     void retain() override {}
     void release() override { owner.finish_fetch(*this); }
     [[nodiscard]] std::span<const Slice> slices() const override { return arguments.slices; }
+    [[nodiscard]] bool is_fetching() const {
+      return state != State::kPosted && state != State::kFinished;
+    }
 
     Inbox& owner;
     Arguments arguments;
@@ -82,15 +108,26 @@ class Inbox {
     std::uint32_t index = 0;
     State state = State::kPosted;
     bool in_use = false;
+    bool has_slot = false;  // Of the endpoint's depth.
+  };
+
+  struct Unexpected {
+    Arrival arrival;  // Its payload is a copy.
+    std::uint64_t number = 0;
   };
 
   /// Plain messages are matched as tagged ones are, with a mask of zero, but apart from them.
   struct Lane {
     Fifo<Receive*> posted;
-    Fifo<Arrival> unexpected;  // Their payloads are copies.
+    Fifo<Unexpected> unexpected;
   };
 
-  Errc make_receive(std::span<const Slice> buffer, std::uint64_t context, Receive*& made);
+  Receive& make_receive(std::span<const Slice> buffer, std::uint64_t room_bytes,
+                        std::uint64_t context);
+  std::optional<std::size_t> find_unexpected(Lane& lane, std::uint64_t tag, std::uint64_t mask);
+  void match_unexpected(Receive& receive, Lane& lane, std::size_t index);
+  Receive* take_posted(Lane& lane, std::uint64_t tag);
+  void start_pull(Receive& receive);
   bool on_matchable(Lane& lane, Arrival& arrival);
   void on_active(Bytes header, Arrival& arrival);
   void match(Receive& receive, const Arrival& arrival);
@@ -107,6 +144,11 @@ class Inbox {
   std::array<Lane, 2> lanes_;  // Plain, and tagged.
   Fifo<Receive*> waiting_;
   Fifo<Receive*> finished_;
+  WorkList<Inbox>::Entry has_tagged_{this};
+  std::shared_ptr<void> self_;
+  std::size_t slots_ = 0;
+  std::size_t kept_bytes_ = 0;
+  bool peer_paused_ = false;
   std::size_t fetching_ = 0;
   std::uint64_t turns_ = 0;
   std::uint64_t charged_bytes_ = 0;  // Of the peer's credit.

@@ -28,12 +28,7 @@ struct Internals {
 
   static Message make_message(std::span<const std::byte> header, std::span<const std::byte> payload,
                               std::size_t payload_bytes, void* arrival) {
-    Message message;
-    message.header_ = header;
-    message.payload_ = payload;
-    message.payload_bytes_ = payload_bytes;
-    message.arrival_ = arrival;
-    return message;
+    return {header, payload, payload_bytes, arrival};  // Never by a copy, which would keep it.
   }
 };
 

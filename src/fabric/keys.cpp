@@ -90,7 +90,8 @@ bool Keys::on_frame(const wire::Prefix& prefix, Bytes fields, Bytes payload) {
   CachedKey* entry = named ? find(named->id) : nullptr;
   const bool denied = prefix.type == wire::Type::kDeny;
   if (entry == nullptr || entry->state != (denied ? State::kAsked : State::kGranted)) return false;
-  entry->state = denied ? State::kDenied : State::kRevoked;
+  const State refusal = (prefix.flags & wire::kWithdrawn) != 0 ? State::kWithdrawn : State::kDenied;
+  entry->state = denied ? refusal : State::kRevoked;
   if (entry->users == 0) drop(*entry);
   return true;
 }

@@ -10,7 +10,13 @@
 namespace farblock::fabric::detail {
 
 struct CachedKey {
-  enum class State : std::uint8_t { kAsked, kGranted, kDenied, kRevoked };
+  enum class State : std::uint8_t {
+    kAsked,
+    kGranted,
+    kDenied,     ///< The owner never made it.
+    kWithdrawn,  ///< Before it could be granted.
+    kRevoked,    ///< Afterwards, so the owner waits to hear that we have dropped it.
+  };
 
   RemoteRegion::Key key;
   State state = State::kAsked;

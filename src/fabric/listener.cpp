@@ -12,6 +12,10 @@ using detail::WorkerState;
 
 namespace {
 
+const detail::RequestState& facts_of(const std::shared_ptr<detail::RequestState>& request) {
+  return os::not_moved_from(request, "a Request");
+}
+
 void hand_over(const std::shared_ptr<ListenerState>& listener, std::unique_ptr<Incoming> incoming) {
   WorkerState* worker = listener->worker;
   if (listener->options.place) {
@@ -26,6 +30,7 @@ void hand_over(const std::shared_ptr<ListenerState>& listener, std::unique_ptr<I
 }  // namespace
 
 Result<Listener> WorkerState::listen(Place place, ListenOptions options) {
+  if (!admit()) return fail(os::inherited_error("Worker"));
   if (!options.on_request) return fail(Errc::kInvalidArgument, "a listener needs on_request");
   if (options.max_unauthenticated == 0) {
     return fail(Errc::kInvalidArgument, "max_unauthenticated must be at least 1");
@@ -54,6 +59,7 @@ Result<Listener> WorkerState::listen(Place place, ListenOptions options) {
 void ListenerState::close() {
   const std::lock_guard lock(mutex);
   if (closed.exchange(true)) return;
+  static_cast<void>(worker->admit());
   provider.reset();
   worker->expect_deadline({});
   std::erase(std::exchange(worker, nullptr)->listeners, this);
@@ -85,10 +91,13 @@ Listener& Listener::operator=(Listener&& other) noexcept {
 }
 
 Listener::~Listener() {
-  if (state_) state_->close();
+  if (!state_) return;
+  state_->process.inherited() ? os::leave_to_parent(state_) : state_->close();
 }
 
-const std::string& Listener::address() const { return state_->address; }
+const std::string& Listener::address() const {
+  return os::not_moved_from(state_, "a Listener").address;
+}
 
 Request& Request::operator=(Request&& other) noexcept {
   const Request old(std::move(*this));
@@ -98,16 +107,20 @@ Request& Request::operator=(Request&& other) noexcept {
 
 Request::~Request() { reject("the request was dropped unanswered"); }
 
-std::span<const std::byte> Request::private_data() const { return state_->private_data; }
-std::uint64_t Request::client_id() const { return state_->client_id; }
-const std::string& Request::peer_address() const { return state_->peer_address; }
-const std::optional<Key>& Request::key() const { return state_->key; }
-const std::string& Request::key_name() const { return state_->key_name; }
-Worker& Request::worker() const { return *state_->worker; }
+std::span<const std::byte> Request::private_data() const { return facts_of(state_).private_data; }
+std::uint64_t Request::client_id() const { return facts_of(state_).client_id; }
+const std::string& Request::peer_address() const { return facts_of(state_).peer_address; }
+const std::string& Request::local_address() const { return facts_of(state_).local_address; }
+const std::optional<Key>& Request::key() const { return facts_of(state_).key; }
+const std::string& Request::key_name() const { return facts_of(state_).key_name; }
+Worker& Request::worker() const { return *facts_of(state_).worker; }
 
 Result<Endpoint*> Request::accept(Handler& handler, const EndpointOptions& options) {
   FARBLOCK_TRY(detail::check(options));
   detail::Connection* connection = state_ ? state_->connection : nullptr;
+  if (connection != nullptr && !connection->worker_state().admit()) {
+    return fail(os::inherited_error("Request"));
+  }
   if (connection == nullptr || !connection->accept(handler, options)) {
     return fail(Errc::kDisconnected, "the request has been answered, or its peer has left");
   }
@@ -115,7 +128,8 @@ Result<Endpoint*> Request::accept(Handler& handler, const EndpointOptions& optio
 }
 
 void Request::reject(std::string_view reason, Errc code) {
-  if (!state_ || state_->connection == nullptr) return;
+  if (!state_ || state_->connection == nullptr || !state_->connection->worker_state().admit())
+    return;
   state_->connection->refuse({code == Errc::kOk ? Errc::kRefused : code, std::string(reason)});
 }
 

@@ -16,7 +16,7 @@ Offers::Offered& Offers::add(std::span<const Slice> slices, std::uint64_t size_b
                              const Post& post, std::uint64_t sequence) {
   Offered& offered = pool_.acquire(*this);
   offered.arguments.slices = slices;
-  offered.arguments.keep(connection_.spills());
+  offered.arguments.keep(connection_.argument_store());
   offered.post = post;
   offered.sequence = sequence;
   offered.size_bytes = size_bytes;
@@ -28,7 +28,7 @@ Offers::Offered& Offers::add(std::span<const Slice> slices, std::uint64_t size_b
 
 wire::Offer Offers::describe(const Offered& offered) const {
   const Slice& first = offered.slices().front();
-  const RegionState* region = region_of(first);
+  const RegionState* region = first.region != nullptr ? handle_of(first)->state : nullptr;
   if (!connection_.link_limits().one_sided || first.size_bytes != offered.size_bytes ||
       !connection_.domain().has_registered(first) ||
       !allows(region->remote.access, Access::kRead)) {
@@ -74,7 +74,7 @@ void Offers::complete(Offered& offered, Errc status) {
   const Completion completion{Operation::kSend, status, offered.post.context, offered.size_bytes,
                               0};
   const bool report = !offered.post.silent || status != Errc::kOk;
-  offered.arguments.drop(connection_.spills());
+  offered.arguments.drop(connection_.argument_store());
   if (std::exchange(offered.has_slot, false)) --slots_;
   pool_.release(offered);
   if (report) connection_.complete(completion);
@@ -89,6 +89,14 @@ void Offers::fail_all(Errc status) {
   for (std::size_t i = 0; i < pool_.capacity(); ++i) {
     if (Offered* offered = pool_.find(i)) complete(*offered, status);
   }
+}
+
+bool Offers::uses_abandoned_memory() const {
+  for (std::size_t i = 0; i < pool_.capacity(); ++i) {
+    const Offered* offered = pool_.find(i);
+    if (offered != nullptr && offered->users != 0 && offered->arguments.is_abandoned()) return true;
+  }
+  return false;
 }
 
 Duration Offers::stall(TimePoint now) const {

@@ -47,6 +47,7 @@ class Offers {
   bool on_frame(const wire::Prefix& prefix, Bytes fields);
   void deliver();
   void fail_all(Errc status);
+  [[nodiscard]] bool uses_abandoned_memory() const;
   /// Of the oldest. The others are waiting their turn.
   [[nodiscard]] Duration stall(TimePoint now) const;
 

@@ -21,8 +21,14 @@ void OpQueue::set_depth(std::uint32_t depth) {
   ops_ = std::make_unique<Op[]>(mask_ + 1);
 }
 
+void OpQueue::keep_strict_order() {
+  order_ = std::make_unique<StrictOrder>();
+  choose_shortcuts();
+}
+
 void OpQueue::start(std::uint32_t credit_bytes) {
   started_ = true;
+  choose_shortcuts();
   credit_bytes_ = credit_bytes;
   pump();
 }
@@ -75,9 +81,13 @@ Errc OpQueue::enqueue(const OpRequest& request) {
   op.awaits_answer = op.moved = false;
 
   const bool started = next_ == sequence && started_ && start_next();
-  if (!started || op.awaits_answer) op.arguments.keep(connection_.spills());
+  if (started) op.arguments.header = {};
+  // A large send that has started is its offer's to keep.
+  if (op.parts != 0 && (!started || op.offered == nullptr)) {
+    op.arguments.keep(connection_.argument_store());
+  }
   if (op.parts != 0 || head_ != sequence) return Errc::kOk;
-  if (op.post.silent) {
+  if (op.post.silent && !denials_.any()) {
     retire(Errc::kOk);
   } else {
     connection_.schedule();
@@ -126,8 +136,23 @@ bool OpQueue::on_frame(const wire::Prefix& prefix, Bytes payload) {
     case wire::Type::kSettled:
       if (!settling_) return false;
       settling_ = unflushed_ = owner_has_writes_ = false;
+      if ((prefix.flags & wire::kDroppedWrite) != 0) {
+        denials_.note();
+        denials_.owner_dropped_write = true;
+      }
       pump();
       return true;
+    case wire::Type::kPause:
+      paused_ = prefix.value != 0;
+      choose_shortcuts();
+      pump();
+      return true;
+    case wire::Type::kDenied:
+      op = awaiting(prefix.value);
+      if (op == nullptr || !connection_.has_feature(wire::kDenials)) return false;
+      if (op->kind != OpKind::kRead) denials_.owner_dropped_write = false;
+      deny(*op);
+      break;
     case wire::Type::kReadData:
       op = reading(prefix.value, payload.size());
       if (op == nullptr) return false;
@@ -144,11 +169,21 @@ bool OpQueue::on_frame(const wire::Prefix& prefix, Bytes payload) {
   return true;
 }
 
+bool OpQueue::fails_by_denial(Op& op, std::uint64_t sequence) {
+  const bool denied = std::exchange(op.denied, false);
+  if (op.kind <= OpKind::kActive) return false;
+  if (op.kind == OpKind::kRead) return denials_.fails_read(denied, op.post.silent);
+  if (op.kind >= OpKind::kFlush)
+    return denials_.fails_flush(denied, op.post.silent, sequence, tail_);
+  return denials_.fails_write(denied, op.post.silent, tail_);
+}
+
 void OpQueue::retire(Errc status) {
   Op& op = at(head_++);
+  if (denials_.any() && fails_by_denial(op, head_ - 1)) status = Errc::kAccessDenied;
   const Completion completion{kReportedAs[static_cast<std::size_t>(op.kind)], status,
                               op.post.context, op.size_bytes, 0};
-  op.arguments.drop(connection_.spills());
+  op.arguments.drop(connection_.argument_store());
   if (op.key != nullptr) connection_.keys.release(*op.key);
   if (op.offered != nullptr) {
     connection_.offers.take_slot(*op.offered, head_ - 1);
@@ -166,6 +201,13 @@ void OpQueue::deliver() {
 
 void OpQueue::fail_all(Errc status) {
   while (head_ != tail_) retire(status);
+}
+
+bool OpQueue::uses_abandoned_memory() {
+  for (std::uint64_t sequence = head_; sequence != tail_; ++sequence) {
+    if (at(sequence).parts != 0 && at(sequence).arguments.is_abandoned()) return true;
+  }
+  return false;
 }
 
 Duration OpQueue::stall(TimePoint now) {

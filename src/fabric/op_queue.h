@@ -3,10 +3,12 @@
 
 #include <memory>
 
+#include "fabric/denials.h"
 #include "fabric/keys.h"
 #include "fabric/offers.h"
 #include "fabric/slices.h"
 #include "fabric/stall.h"
+#include "fabric/strict_order.h"
 
 namespace farblock::fabric::detail {
 
@@ -45,6 +47,8 @@ class OpQueue {
 
   /// Before the first post.
   void set_depth(std::uint32_t depth);
+  /// Before the first post: no operation takes effect before an earlier one.
+  void keep_strict_order();
   /// Lets operations start, with this much credit for messages.
   void start(std::uint32_t credit_bytes);
 
@@ -66,6 +70,7 @@ class OpQueue {
   void deliver();
   void fail_all(Errc status);
 
+  [[nodiscard]] bool uses_abandoned_memory();
   [[nodiscard]] bool empty() const { return head_ == tail_; }
   [[nodiscard]] std::uint64_t posted() const { return tail_; }
   [[nodiscard]] std::uint64_t retired() const { return head_; }
@@ -84,7 +89,8 @@ class OpQueue {
     std::uint32_t parts;       // Work and answers still to come, and one more until it has started.
     OpKind kind;
     bool awaits_answer;
-    bool moved;  // All its data has been handed to the link.
+    bool moved;   // All its data has been handed to the link.
+    bool denied;  // It has failed alone, for a withdrawn region. Cleared when it is reported.
   };
 
   Op& at(std::uint64_t sequence) { return ops_[sequence & mask_]; }
@@ -103,6 +109,7 @@ class OpQueue {
   // These work on the operation `next_`. False: it has to wait, and they are called again.
   bool start_next();
   bool passes_fence();
+  bool is_in_turn(const Op& op);
   bool settled();
   bool start_message(Op& op);
   bool start_remote(Op& op);
@@ -110,6 +117,8 @@ class OpQueue {
   bool start_direct(Op& op);
   bool write_in_frames(Op& op);
   bool ask_owner(Op& op, wire::Type type, Bytes fields = {}, std::uint8_t flags = 0);
+  bool on_withdrawn(Op& op);
+  bool deny(Op& op);
   bool taken(Op& op, Posted posted);
   bool send(Op& op, const Frame& frame);
 
@@ -117,6 +126,8 @@ class OpQueue {
   Op* awaiting(std::uint32_t token);
   Op* reading(std::uint32_t token, std::size_t payload_bytes);
   void retire(Errc status);
+  [[gnu::cold]] bool fails_by_denial(Op& op, std::uint64_t sequence);
+  void choose_shortcuts() { takes_shortcuts_ = started_ && !paused_ && !order_; }
 
   Connection& connection_;
   std::unique_ptr<Op[]> ops_;
@@ -129,9 +140,13 @@ class OpQueue {
   std::uint64_t running_ = 0;  // Started, and not finished.
   std::uint64_t credit_bytes_ = 0;
   bool started_ = false;
+  bool paused_ = false;  // The peer is keeping too many active messages.
+  bool takes_shortcuts_ = false;
   bool unflushed_ = false;         // A write or send may not have taken effect yet.
   bool owner_has_writes_ = false;  // One of those went in frames, which direct work can overtake.
   bool settling_ = false;
+  Denials denials_;
+  std::unique_ptr<StrictOrder> order_;  // Null on a plain Endpoint.
   Stall stall_;
 };
 

@@ -7,7 +7,7 @@
 namespace farblock::fabric::detail {
 
 inline bool OpQueue::is_clear_for(Post post) const {
-  return next_ == tail_ && started_ && !post.fence && has_room();
+  return next_ == tail_ && takes_shortcuts_ && !post.fence && has_room();
 }
 
 inline void OpQueue::note_started(OpKind kind, Post post, std::uint64_t size_bytes, CachedKey* key,
@@ -56,7 +56,9 @@ inline bool OpQueue::write_at_once(const Slice& source, const RemoteRegion& regi
   const Posted posted = connection_.with_link([&](Link& link) {
     return link.write(next_id(), {{&source, 1}, size_bytes, key->direct.get(), offset_bytes});
   });
-  if (posted == Posted::kBusy) return false;
+  if (posted > Posted::kPending) return false;
+  if (posted == Posted::kPending)
+    at(next_).arguments.count_use(source, connection_.argument_store());
   note_started(OpKind::kWrite, post, size_bytes, key, posted);
   return true;
 }

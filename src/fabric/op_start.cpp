@@ -12,6 +12,7 @@ bool OpQueue::start_next() {
     if (!passes_fence()) return false;
     op.post.fence = false;  // Its own first frames must not hold up its last.
   }
+  if (order_ && !is_in_turn(op)) return false;
   bool started = false;
   if (op.kind <= OpKind::kActive) {
     started = start_message(op);
@@ -32,13 +33,49 @@ bool OpQueue::passes_fence() {
   return !unflushed_ || !connection_.link_limits().one_sided || settled();
 }
 
+bool OpQueue::is_in_turn(const Op& op) {
+  StrictOrder& order = *order_;
+  if (op.kind == OpKind::kRead) order.last_read = next_ + 1;
+  if (op.kind >= OpKind::kRead) return true;
+  // The owner takes a read's bytes as late as it likes. Until they are here, nothing may change
+  // them, or tell the peer that it may.
+  if (head_ < order.last_read) return false;
+  const LinkLimits& limits = connection_.link_limits();
+  if (op.kind <= OpKind::kActive || !limits.one_sided || limits.ordered_writes ||
+      order.last_write == next_ + 1) {
+    return true;
+  }
+  const StrictOrder::Write write{op.key->key.id, op.offset_bytes, op.offset_bytes + op.size_bytes};
+  if (order.conflicts(write)) {
+    if (running_ != 0 || (unflushed_ && !settled())) return false;
+    order.write_count = 0;
+  }
+  order.writes[order.write_count++] = write;
+  order.last_write = next_ + 1;
+  return true;
+}
+
 // Sends a flush of our own. Its answer clears the flags that led here.
 bool OpQueue::settled() {
   if (!std::exchange(settling_, true)) connection_.outbox.send({Type::kSettle});
   return false;
 }
 
+bool OpQueue::deny(Op& op) {
+  op.denied = true;
+  denials_.note();
+  return true;
+}
+
+bool OpQueue::on_withdrawn(Op& op) {
+  if (connection_.has_feature(wire::kDenials)) return deny(op);
+  // Earlier operations end on their own merits.
+  if (running_ == 0) connection_.fail(Errc::kAccessDenied, "the peer has withdrawn the region");
+  return false;
+}
+
 bool OpQueue::taken(Op& op, Posted posted) {
+  if (posted == Posted::kWithdrawn) return on_withdrawn(op);
   if (posted == Posted::kPending) ++op.parts;
   return posted != Posted::kBusy;
 }
@@ -67,7 +104,7 @@ bool OpQueue::start_message(Op& op) {
   const std::uint64_t payload_bytes = large ? 0 : op.size_bytes;
   const std::uint64_t cost_bytes =
       op.kind == OpKind::kActive ? 0 : payload_bytes + wire::kMessageOverheadBytes;
-  if (cost_bytes > credit_bytes_) return false;
+  if (op.kind == OpKind::kActive ? paused_ : cost_bytes > credit_bytes_) return false;
 
   constexpr std::array kTypes = {Type::kSend, Type::kTagged, Type::kActive};
   const Le64 tag = op.value;
@@ -87,7 +124,10 @@ bool OpQueue::start_message(Op& op) {
   frame.payload = payload.pieces();
   frame.payload_bytes = payload_bytes;
   if (!send(op, frame)) return false;
-  if (large) op.offered->sent = true;
+  if (large) {
+    op.offered->sent = true;
+    op.arguments.drop(connection_.argument_store());  // The offer can end first.
+  }
   credit_bytes_ -= cost_bytes;
   unflushed_ = true;
   return true;
@@ -98,11 +138,16 @@ bool OpQueue::start_remote(Op& op) {
   if (key.state == CachedKey::State::kAsked) return false;
   if (const Errc status = key.check(op.offset_bytes, op.size_bytes, access_for(op.kind));
       status != Errc::kOk) {
+    if (key.state >= CachedKey::State::kWithdrawn) return on_withdrawn(op);
     if (running_ != 0) return false;  // Earlier operations end on their own merits.
     connection_.fail(status, key.state == CachedKey::State::kGranted
                                  ? "its region does not allow an access that the descriptor did"
                                  : "the region's key is wrong, or it was withdrawn");
     return false;
+  }
+  if (denials_.any() && op.kind == OpKind::kWriteWord) {
+    if (head_ != next_) return false;
+    if (denials_.stops_atomic_write(next_)) return deny(op);
   }
   const wire::Range range{key.key.id, op.offset_bytes, op.size_bytes};
   if (op.kind == OpKind::kSync) return ask_owner(op, Type::kSync, bytes_of(range));
@@ -111,17 +156,19 @@ bool OpQueue::start_remote(Op& op) {
       key.direct && op.size_bytes != 0 && connection_.domain().reaches(op.arguments.slices);
   if (op.kind == OpKind::kRead && !direct) {
     // Even an empty read proves that earlier writes arrived.
-    if (op.size_bytes == 0) return ask_owner(op, Type::kFlush);
+    if (op.size_bytes == 0) return ask_owner(op, Type::kFlush, {}, wire::kForRead);
     return ask_owner(op, Type::kRead, bytes_of(range),
                      op.arguments.slices.size() == 1 ? wire::kPlaced : 0);
   }
   if (!op.moved && !(direct ? start_direct(op) : write_in_frames(op))) return false;
   op.moved = true;
   unflushed_ = unflushed_ || op.kind != OpKind::kRead;
-  if (op.kind != OpKind::kWriteWithImmediate || (direct && carries_immediate(op))) return true;
+  if (op.kind != OpKind::kWriteWithImmediate || op.denied || (direct && carries_immediate(op)))
+    return true;
   const wire::Prefix prefix{.type = Type::kImmediate,
                             .value = static_cast<std::uint32_t>(op.value)};
-  return send(op, {bytes_of(prefix), bytes_of(wire::Named{op.size_bytes})});
+  const std::array fields{wire::Named{op.size_bytes}, wire::Named{key.key.id}};
+  return send(op, {bytes_of(prefix), bytes_of(fields)});
 }
 
 bool OpQueue::carries_immediate(const Op& op) const {

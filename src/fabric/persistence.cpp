@@ -42,7 +42,8 @@ Result<> sync(RegionState& region, std::uint64_t offset_bytes, std::uint64_t siz
     return {};
   }
   const std::span<std::byte> pages = pages_of(region.bytes.subspan(offset_bytes, size_bytes));
-  if (region.registration->bypasses_page_tables && allows(region.remote.access, Access::kWrite)) {
+  if (region.handle.registration->bypasses_page_tables &&
+      allows(region.remote.access, Access::kWrite)) {
     FARBLOCK_TRY(mark_dirty(pages));
   }
   if (msync(pages.data(), pages.size(), MS_SYNC) != 0) return fail_errno("the sync failed");

@@ -8,6 +8,7 @@
 #include <span>
 
 #include "fabric/containers.h"
+#include "fabric/region_handle.h"
 #include "farblock/fabric.h"
 #include "os/bytes.h"
 
@@ -19,40 +20,92 @@ using SliceArray = std::array<Slice, kMaxSlices>;
 struct Spill {
   SliceArray slices;
   std::array<std::byte, kMaxHeaderBytes> header;
+  Shard shard{};
   std::uint32_t index = 0;
   bool in_use = false;
 };
 
-/// The arguments of an operation. They point into the caller's memory until keep(). Not movable.
+/// What a worker's operations keep their arguments with.
+struct ArgumentStore {
+  Shard shard;
+  Pool<Spill> spills;
+};
+
+/// The arguments of an operation. They point into the caller's memory until keep(). From then until
+/// drop(), the slices count as uses of their regions.
 struct Arguments {
+  Arguments() = default;
+  Arguments(const Arguments&) = delete;
+  Arguments& operator=(const Arguments&) = delete;
+  ~Arguments() { end_uses(); }
+
   std::span<const Slice> slices;
   Bytes header;
 
-  void keep(Pool<Spill>& spills) {
-    if (slices.size() > 1 || !header.empty()) spill_ = &spills.acquire();
-    Slice* const room = spill_ != nullptr ? spill_->slices.data() : &only_;
+  void keep(ArgumentStore& store) {
+    if (slices.size() > 1 || !header.empty()) return keep_in_spill(store);
+    if (slices.empty()) return;
+    only_ = slices.front();
+    slices = {&only_, 1};
+    if (only_.region != nullptr) count_use(only_, store);
+  }
+
+  /// In place of keep(), for one slice of a region that only the link still needs.
+  void count_use(const Slice& slice, const ArgumentStore& store) {
+    count_ = &handle_of(slice)->count_for(slice, store.shard);
+    count_->fetch_add(1, std::memory_order_relaxed);
+  }
+
+  void drop(ArgumentStore& store) {
+    end_uses();
+    if (spill_ != nullptr) store.spills.release(*std::exchange(spill_, nullptr));
+  }
+
+  /// Whether it uses memory that may be gone.
+  [[nodiscard]] bool is_abandoned() const {
+    if (spill_ == nullptr) return count_ != nullptr && (*count_ & kAbandoned) != 0;
+    return std::ranges::any_of(slices, [this](const Slice& slice) {
+      return slice.region != nullptr &&
+             (handle_of(slice)->count_for(slice, spill_->shard) & kAbandoned) != 0;
+    });
+  }
+
+ private:
+  void keep_in_spill(ArgumentStore& store) {
+    spill_ = &store.spills.acquire();
+    spill_->shard = store.shard;
+    Slice* const room = spill_->slices.data();
     slices = {room, std::copy(slices.begin(), slices.end(), room)};
+    begin_use(slices, store.shard);
     if (header.empty()) return;
     std::memcpy(spill_->header.data(), header.data(), header.size());
     header = {spill_->header.data(), header.size()};
   }
 
-  void drop(Pool<Spill>& spills) {
-    if (spill_ != nullptr) spills.release(*std::exchange(spill_, nullptr));
+  void end_uses() {
+    if (count_ != nullptr) {
+      std::exchange(count_, nullptr)->fetch_sub(1, std::memory_order_release);
+    } else if (spill_ != nullptr) {
+      end_use(slices, spill_->shard);
+    }
   }
 
- private:
   Slice only_;
+  UseCount* count_ = nullptr;  // Without a spill.
   Spill* spill_ = nullptr;
 };
 
-/// Nothing if the list is too long or too large, or has a slice with no memory.
+/// Nothing if the list is too long or too large, or has a slice with no memory, or of a region that
+/// is gone.
 inline std::optional<std::uint64_t> total_size(std::span<const Slice> slices) {
   if (slices.size() > kMaxSlices) return std::nullopt;
   std::uint64_t total_bytes = 0;
   for (const Slice& slice : slices) {
     if (!within(total_bytes, slice.size_bytes, kMaxTransferBytes)) return std::nullopt;
     if (slice.data == nullptr && slice.size_bytes != 0) return std::nullopt;
+    if (slice.region != nullptr && handle_of(slice)->dropped.load(std::memory_order_relaxed)) {
+      return std::nullopt;
+    }
     total_bytes += slice.size_bytes;
   }
   return total_bytes;

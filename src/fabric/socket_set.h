@@ -9,6 +9,7 @@
 
 #include "fabric/provider.h"
 #include "os/fd.h"
+#include "os/fork.h"
 
 namespace farblock::fabric {
 
@@ -71,6 +72,7 @@ class SocketListener final : public ProviderListener, private SocketSet::Member 
   SocketSet& sockets_;
   int socket_;
   std::shared_ptr<void> owner_;
+  os::ForkHook fork_hook_{os::close_in_child(socket_)};
   Place place_;
   OnSocket on_socket_;
   LogCallback log_;

@@ -27,6 +27,7 @@ enum class Type : std::uint8_t {
   kPull = 20,    // Pull: stream offer `value` to me.
   kTaken = 21,   // Offer `value` is no longer needed.
   kPulled = 22,  // The next payload for the receive `value`.
+  kPause = 23,   // With kPauses: send no active message while `value` is 1.
   // Keys.
   kAsk = 32,      // Ask.
   kGrant = 33,    // Grant: `value` is the rights, the payload the provider's key, if kDirect.
@@ -36,7 +37,7 @@ enum class Type : std::uint8_t {
   // One-sided operations, carried out by the owner. `value` names the operation in the answer.
   kWrite = 48,      // Target, and the payload.
   kWriteWord = 49,  // The same with 8 bytes, stored all at once.
-  kImmediate = 50,  // Named, holding the write's length; `value` is the immediate.
+  kImmediate = 50,  // Two Named: the write's length and its region. `value` is the immediate.
   kRead = 51,       // Range.
   kReadData = 52,   // The next payload.
   kFlush = 53,
@@ -44,11 +45,20 @@ enum class Type : std::uint8_t {
   kFlushed = 55,
   kSettle = 56,  // A flush of the core's own, before a fence.
   kSettled = 57,
+  kDenied = 58,  // With kDenials, in place of kReadData or kFlushed: a region was withdrawn.
 };
 
-inline constexpr std::uint8_t kLarge = 1;   // Of a message.
-inline constexpr std::uint8_t kPlaced = 1;  // Of kPull and kRead: answer in placed frames.
-inline constexpr std::uint8_t kDirect = 1;  // Of kGrant.
+inline constexpr std::uint8_t kLarge = 1;      // Of a message.
+inline constexpr std::uint8_t kPlaced = 1;     // Of kPull and kRead: answer in placed frames.
+inline constexpr std::uint8_t kDirect = 1;     // Of kGrant.
+inline constexpr std::uint8_t kWithdrawn = 1;  // Of kDeny: the key was right, once.
+inline constexpr std::uint8_t kForRead = 1;    // Of kFlush: it is an empty read, and proves less.
+inline constexpr std::uint8_t kDroppedWrite = 1;  // Of kSettled: the next flush will be denied.
+
+// Features.
+/// The owner drops an access to a withdrawn region, instead of ending the connection.
+inline constexpr std::uint64_t kDenials = 1;
+inline constexpr std::uint64_t kPauses = 2;
 
 struct Prefix {
   Type type;
@@ -61,7 +71,7 @@ struct Prefix {
 struct Greeting {
   Le32 magic;
   Le32 version;
-  Le64 features;  // None yet. One is in use when both sides name it.
+  Le64 features;  // One is in use when both sides name it.
   Le64 instance;
   Le64 client_id;
   Le32 unexpected_bytes;

@@ -48,9 +48,46 @@ WorkerState::WorkerState(Worker& owner, Domain of, std::unique_ptr<ProviderWorke
       mailbox(std::move(letters)),
       copies({.largest_required_pool_block = kLargestPooledCopyBytes}),
       epoll_(std::move(epoll)),
-      timer_(std::move(timer)) {}
+      timer_(std::move(timer)) {
+  argument_store.shard = domain_state.add_worker(*this);
+}
 
-WorkerState::~WorkerState() = default;
+WorkerState::~WorkerState() {
+  domain_state.remove_worker(*this);
+  connections_.clear();
+  receives.clear();
+  domain_state.free_dropped_regions();
+}
+
+bool WorkerState::admit_slowly() {
+  if (!caller.admit_slowly()) return false;
+  if (memory_abandoned_.exchange(false)) end_uses_of_abandoned_memory();
+  return true;
+}
+
+void WorkerState::on_abandoned_memory() {
+  // From a handler, the rest of this poll would come before the next call's check.
+  if (caller.is_this_thread() && caller.is_in(os::CallerCheck::kPoll)) {
+    return end_uses_of_abandoned_memory();
+  }
+  memory_abandoned_ = true;
+  caller.interrupt();
+}
+
+void WorkerState::end_uses_of_abandoned_memory() {
+  for (const auto& [id, connection] : connections_) connection->end_if_memory_is_abandoned();
+  receives.remove_abandoned();
+}
+
+bool WorkerState::end_connections_in_child() {
+  // A thread that was in mid-call is not in the child, and has left its work half done.
+  if (caller.is_in(os::CallerCheck::kPoll) || caller.is_in(os::CallerCheck::kPost) ||
+      std::exchange(ended_in_child_, true)) {
+    return false;
+  }
+  for (const auto& [id, connection] : connections_) connection->end_in_child();
+  return !connections_.empty();
+}
 
 void WorkerState::shut_down() {
   while (!listeners.empty()) listeners.back()->close();
@@ -81,6 +118,7 @@ void WorkerState::tick(TimePoint now) {
   catching_up_ = !catching_up_ && now - next_tick_ > kLateTick;
   next_tick_ = catching_up_ ? now + kCatchUp : TimePoint::max();
   if (catching_up_) return;
+  domain_state.free_dropped_regions();
   Duration shortest = Duration::max();
   for (const auto& [id, connection] : connections_)
     shortest = std::min(shortest, connection->tick(now));
@@ -91,13 +129,20 @@ bool WorkerState::service_due() {
   if (due_.empty()) return false;
   serving_.swap(due_);
   for (Connection* connection : serving_) {
-    if (!connection->service()) connections_.erase(connection->ref().id);
+    if (connection->service()) continue;
+    connections_.erase(connection->ref().id);
+    domain_state.free_dropped_regions();
   }
   serving_.clear();
   return true;
 }
 
 bool WorkerState::poll() {
+  if (!admit()) return end_connections_in_child();
+  if (caller.is_in(os::CallerCheck::kPoll)) {
+    os::misuse("a fabric Worker", "was polled from one of its own handlers");
+  }
+  const os::CallerCheck::Call call(caller, os::CallerCheck::kPoll);
   bool worked = mailbox->run();
   worked |= service_due();
   provider->submit();
@@ -114,6 +159,7 @@ bool WorkerState::poll() {
 }
 
 bool WorkerState::arm() {
+  if (!admit()) return false;
   provider->submit();
   if (!due_.empty() || !mailbox->empty() || !provider->arm() || !due_.empty()) return false;
   if (timer_set_for_ != next_tick_) {
@@ -134,10 +180,21 @@ bool WorkerState::awaits_answer() const {
 Worker::Worker() = default;
 
 Worker::~Worker() {
-  if (state_) state_->shut_down();
+  if (!state_) return;
+  if (!state_->admit()) {
+    os::leave_to_parent(state_);
+    return;
+  }
+  if (state_->caller.is_in(os::CallerCheck::kPoll)) {
+    os::misuse("a fabric Worker", "was destroyed from one of its own handlers");
+  }
+  state_->shut_down();
 }
 
 Result<std::unique_ptr<Worker>> Worker::create(const Domain& domain) {
+  if (detail::Internals::state(domain)->process.inherited()) {
+    return fail(os::inherited_error("Domain"));
+  }
   auto provider = detail::Internals::state(domain)->provider->create_worker();
   FARBLOCK_TRY(provider);
   std::optional<os::Epoll> own_epoll;
@@ -164,15 +221,14 @@ Result<std::unique_ptr<Worker>> Worker::create(const Domain& domain) {
 
 Result<Endpoint*> Worker::connect(std::string_view address, Handler& handler,
                                   const ConnectOptions& options) {
+  if (!state_->admit()) return fail(os::inherited_error("Worker"));
   const auto parsed = detail::parse_for(domain(), address);
   FARBLOCK_TRY(parsed);
   FARBLOCK_TRY(detail::check(options.endpoint));
   std::optional<os::IpAddress> source;
   if (!options.source.empty()) {
-    const auto ip = os::parse_ip(options.source, 0);
-    if (!ip)
-      return fail(Errc::kInvalidArgument, "the source {}; write one such as 192.0.2.1",
-                  ip.error().message);
+    const auto ip = parse_source(options.source);
+    FARBLOCK_TRY(ip);
     source = *ip;
   }
   detail::Connection& connection = state_->add_connection();
@@ -180,14 +236,29 @@ Result<Endpoint*> Worker::connect(std::string_view address, Handler& handler,
   return &connection;
 }
 
-void Worker::submit() { state_->provider->submit(); }
+Errc Worker::receive_tagged(std::uint64_t tag, std::uint64_t mask, Slices buffer,
+                            std::uint64_t context) {
+  if (!state_->admit()) return Errc::kDisconnected;
+  const os::CallerCheck::Call call(state_->caller, os::CallerCheck::kPost);
+  return state_->receives.post(tag, mask, buffer, context);
+}
+
+Errc Worker::cancel_receive(std::uint64_t context) {
+  return state_->admit() ? state_->receives.cancel(context) : Errc::kDisconnected;
+}
+
+void Worker::submit() {
+  if (state_->admit()) state_->provider->submit();
+}
+
 bool Worker::poll() { return state_->poll(); }
 bool Worker::arm() { return state_->arm(); }
 int Worker::fd() const { return state_->fd(); }
 
 bool Worker::wait(std::chrono::nanoseconds timeout) {
   if (poll()) return true;
-  if (timeout <= Duration::zero()) return false;
+  if (timeout <= Duration::zero() || state_->caller.inherited()) return false;
+  const os::CallerCheck::Call call(state_->caller, os::CallerCheck::kWait);
   return os::Waiter::of_this_thread().wait(
       state_->awaits_answer() ? os::Awaited::kAnswer : os::Awaited::kRequest, timeout,
       [this] { return poll(); },
@@ -196,7 +267,10 @@ bool Worker::wait(std::chrono::nanoseconds timeout) {
       });
 }
 
-void Worker::post(std::function<void()> task) { state_->mailbox->post(std::move(task)); }
+void Worker::post(std::function<void()> task) {
+  if (!state_->caller.inherited()) state_->mailbox->post(std::move(task));
+}
+
 const Domain& Worker::domain() const { return state_->domain; }
 Counters Worker::counters() const { return state_->provider->counters; }
 

@@ -10,8 +10,10 @@
 
 #include "fabric/domain.h"
 #include "fabric/lobby.h"
+#include "fabric/shared_receives.h"
 #include "fabric/slices.h"
 #include "os/fd.h"
+#include "os/misuse.h"
 
 namespace farblock::fabric::detail {
 
@@ -30,6 +32,7 @@ struct ListenerState {
   /// Other workers hold this while they call `on_request`, so that no call outlives the Listener.
   std::recursive_mutex mutex;
   std::atomic<bool> closed = false;
+  const os::ProcessMark process;
 };
 
 class WorkerState {
@@ -38,6 +41,11 @@ class WorkerState {
               std::optional<os::Epoll> epoll, os::TimerFd timer,
               std::shared_ptr<os::Mailbox> letters);
   ~WorkerState();
+
+  /// At the start of each of the user's calls. False in a child of fork(); see os::CallerCheck.
+  [[nodiscard]] bool admit() { return __builtin_expect(caller.is_usual(), 1) || admit_slowly(); }
+  /// Any thread: operations may be using memory that is gone. They end before any more I/O.
+  void on_abandoned_memory();
 
   bool poll();
   bool arm();
@@ -56,16 +64,22 @@ class WorkerState {
   /// Ends all connections, and waits a moment for them to drain.
   void shut_down();
 
+  os::CallerCheck caller{"a fabric Worker or one of its endpoints"};
   Worker& worker;
   const Domain domain;
   DomainState& domain_state;
   const std::unique_ptr<ProviderWorker> provider;
   const std::shared_ptr<os::Mailbox> mailbox;
-  Pool<Spill> spills;
+  ArgumentStore argument_store;
+  SharedReceives receives{argument_store};
+  std::vector<std::byte> discarded;               ///< Where writes to withdrawn regions go.
   std::pmr::unsynchronized_pool_resource copies;  ///< Of unexpected messages.
   std::vector<ListenerState*> listeners;
 
  private:
+  [[gnu::cold]] bool admit_slowly();
+  void end_uses_of_abandoned_memory();
+  bool end_connections_in_child();
   bool service_due();
   void tick(TimePoint now);
 
@@ -78,6 +92,8 @@ class WorkerState {
   TimePoint next_tick_ = TimePoint::max();
   TimePoint timer_set_for_ = TimePoint::max();
   bool catching_up_ = false;
+  bool ended_in_child_ = false;
+  std::atomic<bool> memory_abandoned_{false};
 };
 
 }  // namespace farblock::fabric::detail

@@ -61,6 +61,16 @@ ForkHook::~ForkHook() {
   if (next_ != nullptr) next_->link_ = link_;
 }
 
+void keep_for_ever(const void* object) {
+  struct Kept {
+    const void* object;
+    Kept* earlier;
+  };
+  static std::atomic<Kept*> last{nullptr};
+  auto* const kept = new Kept{object, nullptr};
+  kept->earlier = last.exchange(kept);
+}
+
 std::function<void()> close_in_child(int socket) {
   return [socket] {
     // First, so that there is a number for the placeholder even at the limit of descriptors.

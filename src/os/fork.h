@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <utility>
 
 #include "farblock/result.h"
 
@@ -50,6 +51,15 @@ class ForkHook {
 /// Keeps children from holding `socket` open, which would hide its end from the peer. There its
 /// number stands for a placeholder. Destroy the hook before closing the socket.
 std::function<void()> close_in_child(int socket);
+
+/// Never frees `object`, and keeps it reachable, for leak checkers.
+void keep_for_ever(const void* object);
+
+/// For a destructor in a child: empties a smart pointer without destroying what it owns.
+template <typename Pointer>
+void leave_to_parent(Pointer& owner) {
+  keep_for_ever(new Pointer(std::move(owner)));
+}
 
 /// The process's one T, which is never destroyed. A child makes its own, since its parent's may be
 /// locked, or count on threads that are gone.

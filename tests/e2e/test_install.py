@@ -58,7 +58,7 @@ def test_programs_build_by_cmake_and_by_pkg_config_and_find_the_plugins(
     version = lab.run_program("pkg-config", "--modversion", "farblock").stdout
     assert lab.run_program("out/version").stdout == version
     for program in ("out/server", "./client"):
-        loaded = re.search(r"libfarblock\.so\.0 => (\S+)", lab.run_program("ldd", program).stdout)
+        loaded = re.search(r"libfarblock\.so\.1 => (\S+)", lab.run_program("ldd", program).stdout)
         assert loaded and Path(loaded[1]).resolve().parent == libraries
     for provider in ("shm", "tcp", "ucx"):
         server = serve(lab, "out/server", listen_address(provider))

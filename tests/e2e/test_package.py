@@ -40,7 +40,7 @@ def commands(lab: Lab, *command: str) -> Iterator[tuple[tuple[str, ...], str]]:
 def test_it_holds_every_part(root: Path) -> None:
     for pattern in (
         "usr/bin/farblock",
-        "usr/lib/**/libfarblock.so.0",
+        "usr/lib/**/libfarblock.so.1",
         "usr/lib/**/farblock/libfarblock-verbs.so",
         "usr/lib/**/farblock/libfarblock-ucx.so",
         "usr/lib/**/farblock/libfarblock-rbd.so",

@@ -2,6 +2,8 @@
 #include "fabric/fixture.h"
 
 #include <poll.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -119,6 +121,18 @@ AssertionResult same_bytes(std::span<const std::byte> actual, std::span<const st
 AssertionResult all_are(std::span<const std::byte> actual, unsigned char value) {
   const std::string expected(actual.size(), static_cast<char>(value));
   return same_bytes(actual, bytes_of_text(expected));
+}
+
+AssertionResult holds_in_a_child(const std::function<bool()>& check) {
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(60);
+    _exit(check() ? 0 : 1);
+  }
+  int status = 0;
+  require(child > 0 && waitpid(child, &status, 0) == child, "cannot fork");
+  if (status == 0) return AssertionSuccess();
+  return AssertionFailure() << "the child's wait status is " << status;
 }
 
 Node::Node(const std::string& address) : Node(must(Domain::open(address, domain_options()))) {}

@@ -43,6 +43,9 @@ inline Slice slice_of(std::span<const std::byte> bytes) { return {bytes.data(), 
                                       std::span<const std::byte> expected);
 ::testing::AssertionResult all_are(std::span<const std::byte> actual, unsigned char value);
 
+/// Runs `check` in a child of fork(), which then ends with no destructors.
+::testing::AssertionResult holds_in_a_child(const std::function<bool()>& check);
+
 /// A domain and a worker. A step that fails ends the test.
 struct Node {
   explicit Node(const std::string& address);

@@ -68,7 +68,10 @@ TEST_P(LostPeer, a_running_writer_touches_nothing_after_the_region_is_withdrawn)
   ASSERT_TRUE(start_peer());
   command(Command::kWriteForEver, memory);
   expect_no_late_write(memory, [&] { return memory.withdraw() == Errc::kOk; });
-  EXPECT_TRUE(run_until([&] { return server.closed; }));
+  // A device ends the connection if the peer was too slow to drop its key.
+  if (scheme() == "shm" || scheme() == "tcp") {
+    EXPECT_TRUE(completes(server, server->flush()));
+  }
 }
 
 TEST_P(LostPeer, a_killed_peer_ends_every_operation_and_frees_every_region) {

@@ -244,6 +244,200 @@ TEST_P(Messages, an_active_one_shows_its_header_and_goes_where_the_handler_says)
   EXPECT_EQ(client->send_active(random_bytes(kMaxHeaderBytes + 1, 1)), Errc::kInvalidArgument);
 }
 
+TEST_P(Messages, every_active_one_is_accepted_by_a_receiver_with_few_slots) {
+  constexpr std::size_t kPayloadSize = 128 * kKiB;
+  constexpr std::size_t kWindow = 64;
+  const std::size_t count = scaled(5000, 200);
+  connect({.depth = kWindow}, {.depth = 16});
+  std::uint64_t unused = 0;
+  for (int slot = 0; slot < 16; ++slot) ASSERT_OK(server->receive({&unused, sizeof(unused)}));
+  const Region source = client_node->noise(kPayloadSize + count);
+  const Region buffers = server_node->zeros(2 * kWindow * kPayloadSize);
+  const auto buffer_of = [&](std::uint64_t number) {
+    return buffers.slice(number % (2 * kWindow) * kPayloadSize, kPayloadSize);
+  };
+  std::size_t intact = 0;
+  server.after_message = [&](Message& message) {
+    const std::uint64_t number = server.messages.size() - 1;
+    EXPECT_OK(message.accept(buffer_of(number), number));
+  };
+  server.after_completion = [&](const Completion& done) {
+    intact += done.status == Errc::kOk &&
+              same_bytes({buffer_of(done.context).data, kPayloadSize},
+                         bytes_in(source).subspan(done.context, kPayloadSize));
+  };
+  for (std::size_t number = 0; number < count; ++number) {
+    ASSERT_OK(when_there_is_room([&] {
+      return client->send_active({}, source.slice(number, kPayloadSize), {.silent = true});
+    }));
+  }
+  ASSERT_TRUE(run_until([&] { return server.completions.size() == count; }));
+  EXPECT_EQ(intact, count);
+  EXPECT_TRUE(client.completions.empty());
+  server.after_completion = nullptr;
+}
+
+TEST_P(Messages, a_kept_or_copied_one_is_read_and_accepted_after_its_handler) {
+  connect();
+  std::vector<Message> kept;
+  server.after_message = [&](Message& message) {
+    kept.push_back(kept.empty() ? message.keep() : Message(message));
+  };
+  const auto small = random_bytes(100, 1);
+  const auto large = random_bytes(200'001, 2);
+  ASSERT_TRUE(completes(client, client->send_active(bytes_of_text("small"), slice_of(small))));
+  ASSERT_OK(client->send_active(bytes_of_text("large"), slice_of(large)));
+  ASSERT_TRUE(run_until([&] { return kept.size() == 2; }));
+
+  // These reuse the link's buffers, in which the first two arrived.
+  server.after_message = nullptr;
+  const auto filler = random_bytes(4096, 3);
+  for (int i = 0; i < 100; ++i)
+    ASSERT_TRUE(completes(client, client->send_active({}, slice_of(filler))));
+  ASSERT_TRUE(completes(client, client->flush()));
+  EXPECT_EQ(client->finished(), 1U) << "the large send did not wait";
+
+  EXPECT_EQ(text_of(kept[0].header()), "small");
+  EXPECT_TRUE(same_bytes(kept[0].payload(), small));
+  EXPECT_EQ(text_of(kept[1].header()), "large");
+  std::vector<std::byte> buffer(large.size());
+  Message twin = kept[1];
+  EXPECT_EQ(kept[1].accept({buffer.data(), 10}), Errc::kInvalidArgument);
+  ASSERT_TRUE(completes(server, kept[1].accept(slice_of(buffer))));
+  EXPECT_TRUE(same_bytes(buffer, large));
+  EXPECT_EQ(twin.accept(slice_of(buffer)), Errc::kInvalidArgument);
+  EXPECT_OK(next(client).status);
+  ASSERT_TRUE(completes(server, kept[0].accept(slice_of(buffer))));
+  EXPECT_TRUE(same_bytes(std::span(buffer).first(100), small));
+}
+
+TEST_P(Messages, a_kept_one_is_declined_when_it_is_dropped_and_outlives_its_worker) {
+  connect();
+  std::vector<Message> kept;
+  server.after_message = [&](Message& message) { kept.push_back(message); };
+  std::vector<std::byte> large = random_bytes(200'001, 1);
+  ASSERT_OK(client->send_active(bytes_of_text("first"), slice_of(large), {.context = 1}));
+  ASSERT_OK(client->send_active(bytes_of_text("second"), slice_of(large), {.context = 2}));
+  ASSERT_TRUE(run_until([&] { return kept.size() == 2; }));
+  kept.pop_back();
+  const Completion declined = next(client);
+  EXPECT_OK(declined.status);
+  EXPECT_EQ(declined.context, 2U);
+
+  polled.pop_back();
+  listener.reset();
+  server_node.reset();
+  EXPECT_EQ(text_of(kept[0].header()), "first");
+  EXPECT_EQ(kept[0].accept(slice_of(large)), Errc::kDisconnected);
+  EXPECT_EQ(next(client).status, Errc::kDisconnected);
+}
+
+TEST_P(Messages, past_the_bound_on_kept_ones_the_sender_waits_and_none_is_lost) {
+  connect({}, {.unexpected_bytes = 128 * kKiB});
+  std::vector<Message> kept;
+  server.after_message = [&](Message& message) { kept.push_back(message); };
+  const auto payload = random_bytes(4096, 1);
+  std::size_t sent = 0;
+  // The round trip lets the sender hear of the bound before it sends more.
+  for (; sent < 32; ++sent) {
+    ASSERT_OK(client->send_active({}, slice_of(payload), {.silent = true}));
+  }
+  ASSERT_TRUE(completes(client, client->flush()));
+  for (; sent < 40; ++sent) {
+    ASSERT_OK(client->send_active({}, slice_of(payload), {.silent = true}));
+  }
+  settle();
+  EXPECT_EQ(kept.size(), 32U);
+  kept.clear();
+  EXPECT_TRUE(run_until([&] { return server.messages.size() == sent; }));
+}
+
+TEST_P(Messages, a_workers_receive_takes_the_oldest_match_of_any_endpoint) {
+  Recorder other_client;
+  Recorder other_server;
+  Worker& worker = *server_node->worker;
+  std::vector<std::byte> buffer(200'001);
+  ASSERT_OK(worker.receive_tagged(7, kAllBits, slice_of(buffer), 70));
+  connect();
+  connect(other_client, other_server);
+  const auto large = random_bytes(buffer.size(), 1);
+  ASSERT_TRUE(completes(other_client, other_client->send_tagged(7, slice_of(large))));
+  EXPECT_EQ(next(other_server).context, 70U);
+  EXPECT_TRUE(same_bytes(buffer, large));
+
+  // These wait, in this order.
+  for (const auto& [from, tag] : {std::pair{&other_client, 1}, {&client, 2}, {&other_client, 3}}) {
+    ASSERT_OK((*from)->send_tagged(tag, {"x", 1}, {.silent = true}));
+    ASSERT_TRUE(completes(*from, (*from)->flush()));
+  }
+  for (const auto& [at, tag] : {std::pair{&other_server, 1U}, {&server, 2U}, {&other_server, 3U}}) {
+    ASSERT_OK(worker.receive_tagged(0, 0, slice_of(buffer)));
+    EXPECT_EQ(next(*at).tag, tag);
+  }
+  other_client->close();
+  EXPECT_TRUE(run_until([&] { return other_client.closed && other_server.closed; }));
+}
+
+TEST_P(Messages, an_endpoints_receive_comes_before_its_workers_which_can_be_cancelled) {
+  connect();
+  Worker& worker = *server_node->worker;
+  std::array<char, 3> letters{'.', '.', '.'};
+  ASSERT_OK(worker.receive_tagged(0, 0, {&letters[0], 1}, 1));
+  ASSERT_OK(worker.receive_tagged(0, 0, {&letters[1], 1}, 2));
+  ASSERT_OK(server->receive_tagged(0, 0, {&letters[2], 1}, 3));
+  EXPECT_OK(worker.cancel_receive(1));
+  EXPECT_EQ(worker.cancel_receive(1), Errc::kNotFound);
+  ASSERT_OK(client->send({"p", 1}));
+  ASSERT_OK(client->send_tagged(5, {"a", 1}));
+  ASSERT_OK(client->send_tagged(5, {"b", 1}));
+  EXPECT_EQ(next(server).context, 3U);
+  EXPECT_EQ(next(server).context, 2U);
+  EXPECT_EQ(std::string_view(letters.data(), 3), ".ba");
+}
+
+TEST_P(Messages, those_that_came_before_the_peers_close_can_be_received_after_it) {
+  connect();
+  ASSERT_OK(client->send({"last", 4}));
+  ASSERT_OK(client->send_tagged(1, {"word", 4}));
+  client->close();
+  ASSERT_TRUE(run_until([&] { return client.closed; }));
+  settle();
+  std::string text = "........";
+  ASSERT_TRUE(completes(server, server->receive({text.data(), 4})));
+  EXPECT_EQ(server->receive({text.data(), 4}), Errc::kDisconnected);
+  ASSERT_TRUE(completes(server, server_node->worker->receive_tagged(0, 0, {&text[4], 4})));
+  EXPECT_EQ(text, "lastword");
+  EXPECT_TRUE(run_until([&] { return server.closed; }));
+  EXPECT_FALSE(server.error);
+}
+
+TEST_P(Messages, lists_and_spans_are_arguments_and_can_be_held_in_a_variable) {
+  connect();
+  std::array<char, 6> text{};
+  const auto arrives = [&](const Slices& data) {
+    const Completion done = transfer(data, std::span(text));
+    return std::string(text.data(), done.size_bytes);
+  };
+  const Slice first("abc", 3);
+  const Slice second("de", 2);
+  const std::array both{second, first};
+  const std::array<std::uint16_t, 2> words{0x4141, 0x4242};
+  EXPECT_EQ(arrives({first, second}), "abcde");
+  EXPECT_EQ(arrives({{"x", 1}, std::span(words)}), "xAABB");
+  EXPECT_EQ(arrives(std::span(words)), "AABB");
+  EXPECT_EQ(arrives(std::span(both)), "deabc");
+  EXPECT_EQ(arrives({both.data(), 1}), "de");
+
+  std::vector<Slices> held;
+  for (const char* letters : {"12", "34", "56"}) {
+    const Slices one = Slice(letters, 2);
+    const Slices two = {Slice(letters, 1), first};
+    held.insert(held.end(), {one, two});
+  }
+  EXPECT_EQ(arrives(held[0]), "12");
+  EXPECT_EQ(arrives(held[3]), "3abc");
+}
+
 TEST_P(Messages, a_declined_payload_is_dropped_and_its_send_succeeds) {
   connect();
   const Region data = client_node->noise(4 * kMiB, Access::kRead);

@@ -80,6 +80,41 @@ TEST_P(Regions, part_of_a_shared_file_is_reached_at_its_offset) {
   EXPECT_TRUE(all_are(whole.bytes().subspan(kOffset + kSize), 0));
 }
 
+TEST_P(Regions, a_wrong_offset_or_a_private_mapping_still_gives_the_right_data) {
+  const os::Fd file = must(os::create_sealed_memory("test", 3 * kSize));
+  const auto shared = must(os::Mapping::of_file(file.get(), 0, kSize, os::Protection::kReadWrite));
+  expect_write_and_read(must(server_node->domain.register_memory(
+      shared.bytes(), {.access = Access::kReadWrite, .fd = file.get(), .fd_offset_bytes = 4096})));
+
+  std::memset(shared.data(), 0, kSize);
+  void* const start = mmap(nullptr, kSize, PROT_READ | PROT_WRITE, MAP_PRIVATE, file.get(), 0);
+  ASSERT_NE(start, MAP_FAILED);
+  expect_write_and_read(must(server_node->domain.register_memory(
+      {static_cast<std::byte*>(start), kSize}, {.access = Access::kReadWrite, .fd = file.get()})));
+  EXPECT_TRUE(all_are(shared.bytes(), 0));
+  munmap(start, kSize);
+}
+
+TEST_P(Regions, a_wrong_offset_or_a_private_mapping_cannot_be_persistent) {
+  const test::Scratch scratch;
+  const Region mapped =
+      must(server_node->domain.map_file(scratch.path("file"), kSize, Access::kWrite));
+  if (!mapped.remote().persistent) GTEST_SKIP() << "the temporary folder is not on stable storage";
+  const os::Fd file(open(scratch.path("file").c_str(), O_RDWR));
+  const auto offer = [&](std::span<std::byte> memory, std::uint64_t offset_bytes) {
+    return server_node->domain.register_memory(
+        memory, {.fd = file.get(), .fd_offset_bytes = offset_bytes, .persistent = true});
+  };
+  void* const start = mmap(nullptr, kSize, PROT_READ | PROT_WRITE, MAP_PRIVATE, file.get(), 0);
+  ASSERT_NE(start, MAP_FAILED);
+  EXPECT_TRUE(failed_with(offer({static_cast<std::byte*>(start), kSize}, 0), Errc::kInvalidArgument,
+                          "MAP_SHARED"));
+  munmap(start, kSize);
+  EXPECT_TRUE(
+      failed_with(offer(bytes_in(mapped), 4096), Errc::kInvalidArgument, "fd_offset_bytes"));
+  EXPECT_OK(offer(bytes_in(mapped).subspan(4096), 4096));
+}
+
 TEST_P(Regions, a_mapped_file_gets_the_writes_and_is_persistent_unless_in_ram) {
   const test::Scratch in_ram("/dev/shm");
   const std::string path = in_ram.path("file");
@@ -202,25 +237,6 @@ TEST_P(Regions, after_a_failure_nothing_later_succeeds) {
   }
   EXPECT_TRUE(all_are(bytes_in(owned), 0));
   EXPECT_TRUE(server.messages.empty());
-}
-
-TEST_P(Regions, a_withdrawn_region_costs_its_user_the_connection) {
-  Region owned = server_node->zeros(kSize, Access::kReadWrite);
-  const RemoteRegion remote = owned.remote();
-  ASSERT_TRUE(completes(client, client->read(copy.slice(), remote, 0)));
-  ASSERT_TRUE(withdraw(owned));
-  EXPECT_OK(owned.withdraw());
-  expect_write_fails(owned, remote, Errc::kAccessDenied);
-}
-
-TEST_P(Regions, a_region_that_is_gone_cannot_be_used) {
-  Region owned = server_node->zeros(kSize, Access::kReadWrite);
-  const RemoteRegion remote = owned.remote();
-  ASSERT_TRUE(completes(client, client->read(copy.slice(), remote, 0)));
-  owned = server_node->zeros(kSize, Access::kReadWrite);
-  settle();
-  ASSERT_TRUE(completes(client, client->flush()));
-  expect_write_fails(owned, remote, Errc::kAccessDenied);
 }
 
 TEST_P(Regions, many_come_and_go_on_one_connection) {

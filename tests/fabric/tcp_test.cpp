@@ -66,6 +66,24 @@ TEST_P(Tcp, the_source_address_is_used_and_a_wrong_one_is_explained) {
   EXPECT_TRUE(fails_with(mixed, Errc::kInvalidArgument, "same IP version"));
 }
 
+TEST_P(Tcp, both_ends_know_their_local_address_and_a_client_can_choose_its_port) {
+  const std::string source =
+      server_node->listen("tcp://127.0.0.2:0", {.on_request = [](Request) {}}).address().substr(6);
+  start_connect(client, {.source = source});
+  Request request = next_request();
+  EXPECT_EQ(request.peer_address(), source);
+  EXPECT_EQ("tcp://" + request.local_address(), listener->address());
+  must(request.accept(server));
+  ASSERT_TRUE(run_until([&] { return client.connected && server.connected; }));
+  EXPECT_EQ(client->local_address(), source);
+  EXPECT_EQ(server->local_address(), request.local_address());
+  for (const char* wrong : {"localhost", "127.0.0.1:65536", "127.0.0.1:"}) {
+    EXPECT_TRUE(
+        failed_with(client_node->worker->connect(listener->address(), client, {.source = wrong}),
+                    Errc::kInvalidArgument, "source"));
+  }
+}
+
 TEST_P(Tcp, a_port_in_use_is_explained_and_is_free_as_soon_as_its_server_is_gone) {
   connect();
   const std::string address = listener->address();

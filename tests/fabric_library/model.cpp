@@ -95,16 +95,18 @@ void Model::completed(const Completion& completion) {
   state.failed = completion.status != Errc::kOk;
   require(!std::exchange(state.reported, true), id, "an operation ends once");
   require(state.failed || !state.step.silent, id, "a silent operation reports only a failure");
-  require(state.failed || !any_failure_, id, "after a failure nothing succeeds");
+  require(state.failed || !any_failure_ || goes_on_, id, "after a failure nothing succeeds");
   require(!state.failed || !state.released, id, "what a later success has proved does not fail");
   any_failure_ = any_failure_ || state.failed;
   release(id);
   if (!state.ordered) return;
   require(std::exchange(last_ordered_, id) < id, id, "completions come in posting order");
+  const bool flush = state.step.kind == Step::kFlush || state.step.kind == Step::kPersist;
+  // A flush that has failed has told of the writes before it, so no later one speaks for them.
+  if (state.failed && flush && goes_on_) visible_ = std::max(visible_, id);
   if (state.failed) return;
   buffers_free(id);
-  const int kind = state.step.kind;
-  if (kind == Step::kRead || kind == Step::kFlush || kind == Step::kPersist) require_visible(id);
+  if (flush || (state.step.kind == Step::kRead && !goes_on_)) require_visible(id);
 }
 
 // Overlapping writes are fenced, so a byte only ever passes to a later step.
@@ -112,6 +114,7 @@ void Model::require_visible(std::size_t up_to_id) {
   for (; visible_ < up_to_id; ++visible_) {
     const std::size_t id = visible_ + 1;
     const Step& step = states_[id].step;
+    if (goes_on_ && states_[id].failed) continue;
     if (step.kind == Step::kAtomic) {
       require(writer_of(memory_[kDataBytes]) >= id, up_to_id, "earlier atomic writes are visible");
     }
@@ -126,11 +129,12 @@ void Model::require_visible(std::size_t up_to_id) {
 void Model::immediate_arrived(std::size_t id, std::size_t size_bytes) {
   std::size_t next = last_immediate_ + 1;
   while (next <= posted_ && states_[next].step.kind != Step::kWriteImmediate) ++next;
+  if (goes_on_) next = std::max(next, id);
   if (id != next || id > posted_) return require(false, id, "immediates arrive once, in order");
   require(size_bytes == states_[id].step.size_bytes, id, "an immediate brings its write's length");
   last_immediate_ = id;
   states_[id].arrived = true;
-  require_visible(id);
+  if (!goes_on_ || size_bytes != 0) require_visible(id);
 }
 
 void Model::message_arrived(std::size_t id, std::span<const std::byte> data) {
@@ -141,7 +145,7 @@ void Model::message_arrived(std::size_t id, std::span<const std::byte> data) {
   }
   require(right, id, "a message arrives as it was sent");
   state.arrived = true;
-  if (right) require_visible(id);
+  if (right && !goes_on_) require_visible(id);
 }
 
 void Model::look_at_word() {
@@ -181,7 +185,8 @@ void Model::conclude(bool flawless) {
     const State& state = states_[id];
     const bool arrives = state.step.kind == Step::kSend || state.step.kind == Step::kWriteImmediate;
     require(state.reported || state.step.silent, id, "an accepted operation ends");
-    require(state.failed || !state.ordered || !behind_failure, id, "all fail behind a failure");
+    require(state.failed || !state.ordered || !behind_failure || goes_on_, id,
+            "all fail behind a failure");
     behind_failure = behind_failure || (state.failed && state.ordered);
     require(!flawless || !state.failed, id, "nothing fails without a cause");
     require(!flawless || !arrives || state.arrived, id, "a graceful close delivers everything");

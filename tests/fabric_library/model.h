@@ -51,6 +51,9 @@ class Model {
   void look_at_word();
   /// From now on nothing may change the owner's memory.
   void memory_is_safe();
+  /// The region is being withdrawn, and that will not end the connection. From now on only a flush
+  /// speaks for the writes before it.
+  void goes_on_after_failures() { goes_on_ = true; }
 
   /// After both ends have closed. `flawless`: nothing was done that could make a step fail.
   void conclude(bool flawless);
@@ -86,6 +89,7 @@ class Model {
   std::size_t last_word_ = 0;
   std::size_t visible_ = 0;
   bool any_failure_ = false;
+  bool goes_on_ = false;
 };
 
 }  // namespace farblock::fabric

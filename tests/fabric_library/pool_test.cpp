@@ -107,6 +107,97 @@ TEST_P(Pools, the_other_calls_reach_the_peer) {
   EXPECT_EQ(text_of(bytes_in(remote).subspan(8, 16)), "efghabcd12345678");
 }
 
+TEST_P(Pools, a_read_gives_the_old_bytes_and_the_last_of_two_writes_stays) {
+  connect();
+  for (const std::size_t size : {std::size_t{4096}, std::size_t{1} << 20}) {
+    const Region remote = must(server_domain.allocate(size, Access::kReadWrite));
+    const Region own = must(client_domain.allocate(3 * size));
+    for (unsigned char round = 1; round <= scaled(50, 5); ++round) {
+      std::memset(own.data() + size, 0xff, size);
+      std::memset(own.data() + 2 * size, round, size);
+      Pending read = client->read(own.slice(0, size), remote.remote(), 0);
+      Pending first = client->write(own.slice(size, size), remote.remote(), 0);
+      Pending last = client->write(own.slice(2 * size, size), remote.remote(), 0);
+      ASSERT_OK(last.wait().status);
+      ASSERT_OK(read.wait().status);
+      ASSERT_TRUE(all_are(bytes_in(own).first(size), round - 1));
+    }
+    ASSERT_OK(client->flush().wait().status);
+  }
+}
+
+TEST_P(Pools, silent_calls_outnumber_the_slots_and_a_fence_waits_for_a_large_send) {
+  connect({.depth = 2});
+  const Region remote = must(server_domain.allocate(64 * 2048, Access::kReadWrite));
+  const Region own = must(client_domain.allocate(2 * remote.size_bytes()));
+  const auto data = test::random_bytes(remote.size_bytes(), 1);
+  std::copy(data.begin(), data.end(), own.data());
+  for (std::size_t at = 0; at < data.size(); at += 2048) {
+    static_cast<void>(client->write(own.slice(at, 2048), remote.remote(), at, {.silent = true}));
+  }
+  const Completion read =
+      client->read(own.slice(data.size(), data.size()), remote.remote(), 0, {.context = 9}).wait();
+  EXPECT_OK(read.status);
+  EXPECT_EQ(read.context, 9U);
+  EXPECT_TRUE(same_bytes(bytes_in(own).last(data.size()), data));
+
+  Pending large = client->send(slice_of(data));
+  Pending fenced = client->flush({.fence = true});
+  EXPECT_FALSE(fenced.wait_for(30ms));
+  std::vector<std::byte> buffer(data.size());
+  EXPECT_OK(server->receive(std::span(buffer)).wait().status);
+  EXPECT_OK(fenced.wait().status);
+  EXPECT_OK(large.wait().status);
+}
+
+TEST_P(Pools, a_failed_silent_write_fails_the_next_flush_of_each_thread) {
+  connect();
+  const Region own = must(client_domain.allocate(8));
+  const RemoteRegion gone = must(server_domain.allocate(8, Access::kWrite)).remote();
+  static_cast<void>(client->write(own.slice(), gone, 0, {.silent = true}));
+  std::jthread([&] { EXPECT_EQ(client->flush().wait().status, Errc::kAccessDenied); }).join();
+  EXPECT_EQ(client->flush().wait().status, Errc::kAccessDenied);
+  EXPECT_OK(client->flush().wait().status);
+
+  static_cast<void>(client->write(own.slice(0, 9), gone, 0, {.silent = true}));
+  EXPECT_NE(client->flush().wait().status, Errc::kOk) << "a refused post went unnoticed";
+  EXPECT_FALSE(client->error());
+}
+
+TEST_P(Pools, a_buffer_that_is_given_back_in_use_is_not_handed_out_until_that_ends) {
+  connect();
+  const BufferPool pool = must(BufferPool::create(server_domain, 1, 8));
+  ASSERT_EQ(pool.take(), 0);
+  Pending receive = server->receive(pool.slice(0));
+  EXPECT_OK(pool.give_back(0));
+  EXPECT_EQ(pool.take(), std::nullopt);
+  EXPECT_EQ(server->send(pool.slice(0)).wait().status, Errc::kInvalidArgument);
+  EXPECT_OK(client->send({"x", 1}).wait().status);
+  EXPECT_OK(receive.wait().status);
+  EXPECT_EQ(pool.take(), 0);
+  EXPECT_TRUE(failed_with(BufferPool::create(server_domain, (std::uint64_t{1} << 32) + 1, 8),
+                          Errc::kInvalidArgument));
+}
+
+TEST_P(Pools, a_child_of_fork_gets_errors_and_leaves_its_parent_unharmed) {
+  connect();
+  std::uint64_t word = 0;
+  Pending receive = client->receive({&word, 8});
+  EXPECT_TRUE(holds_in_a_child([&] {
+    const bool refused = receive.wait().status == Errc::kDisconnected &&
+                         client->flush().wait().status == Errc::kDisconnected &&
+                         failed_with(*client->error(), Errc::kDisconnected, "fork()") &&
+                         !client_pool.connect(listener.address()) && !listener.accept(30s) &&
+                         !server_pool.listen(place());
+    client.reset();
+    server.reset();
+    const PoolListener last = std::move(listener);
+    return refused;
+  }));
+  EXPECT_OK(server->send({"12345678", 8}).wait().status);
+  EXPECT_OK(receive.wait().status);
+}
+
 TEST_P(Pools, a_refused_post_ends_with_its_code_and_keeps_the_connection) {
   connect();
   const Region remote = must(server_domain.allocate(64, Access::kRead));

@@ -66,6 +66,38 @@ TEST_P(Sessions, a_server_with_keys_sees_only_their_holders_and_by_name) {
   EXPECT_EQ(names, Log{"alice"});
 }
 
+TEST_P(Sessions, each_has_its_own_id_and_describes_itself_to_any_thread) {
+  listen({}, {.name = "new\nline"});
+  EXPECT_NE(server->id(), 0U);
+  EXPECT_NE(server->id(), client.id());
+  const std::string start = fmt::format("server session {} '{}' on {}, ", server->id(),
+                                        printable("new\nline"), server->address());
+  EXPECT_EQ(server->description(), start + "0 channels");
+  ASSERT_OK(server->start());
+  connect();
+  ASSERT_OK(client.start());
+  EXPECT_TRUE(eventually([&] { return server->description().starts_with(start + "1 channel: "); }));
+  EXPECT_TRUE(client.description().starts_with(fmt::format("client session {} on", client.id())));
+  finish_server();
+  EXPECT_OK(client.join());
+  EXPECT_EQ(server->description(), start + "0 channels");
+}
+
+TEST_P(Sessions, a_child_of_fork_cannot_run_one_and_can_destroy_it) {
+  listen();
+  ASSERT_OK(server->start());
+  EXPECT_TRUE(holds_in_a_child([&] {
+    const bool refused = failed_with(client.run(), Errc::kDisconnected, "fork()") &&
+                         !client.connect(server->address()) && !server->join();
+    server.reset();
+    return refused;
+  }));
+  client.handlers().after_connect = [](Endpoint& channel) { channel.close(); };
+  connect();
+  EXPECT_OK(client.run());
+  finish_server();
+}
+
 TEST_P(Sessions, each_event_reaches_its_own_handler_with_its_details) {
   offer(memory);
   Log served;

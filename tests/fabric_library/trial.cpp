@@ -68,10 +68,13 @@ class Run {
     return must(domain.register_memory(heap_, {.access = Access::kReadWrite}));
   }
 
+  [[nodiscard]] bool ends_on_any_failure() const { return trial_.steps.size() % 2 == 0; }
+
   void connect(const std::string& address) {
     const auto on_request = [this](Request request) { (void)request.accept(far_); };
     const Listener listener = owner_.listen(address, {.on_request = on_request, .timeout = 30s});
     ConnectOptions options{.endpoint = {.depth = trial_.depth}, .timeout = 30s};
+    options.endpoint.end_on_any_failure = ends_on_any_failure();
     if (trial_.fault == Trial::kOwnerStalls) options.endpoint.timeout = 20ms;
     near_.endpoint = must(initiator_.worker->connect(listener.address(), near_, options));
     poll_until([this] { return near_.closed || (near_.connected && far_.connected); });
@@ -108,6 +111,7 @@ class Run {
       case Trial::kOwnerStalls: stalled_ = true; return;
       case Trial::kRegionWithdrawn:
         withdrawing_ = true;
+        if (!ends_on_any_failure()) model_.goes_on_after_failures();
         poll(0);
         return;
       case Trial::kWrongKey: key_is_wrong_ = true; return;

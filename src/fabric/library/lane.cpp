@@ -14,7 +14,11 @@ Result<std::shared_ptr<Lane>> Lane::start(const Domain& domain, std::optional<un
   FARBLOCK_TRY(bell);
   auto thread = os::LoopThread::start("fb-pool", {cpu});
   FARBLOCK_TRY(thread);
-  auto lane = std::make_shared<Lane>(std::move(*worker), std::move(*bell));
+  const std::shared_ptr<Lane> lane(new Lane(std::move(*worker), std::move(*bell)),
+                                   [](Lane* unused) {
+                                     std::unique_ptr<Lane> owner(unused);
+                                     if (owner->inherited()) os::leave_to_parent(owner);
+                                   });
   lane->thread_ = std::move(*thread);
   Result<> watched;
   lane->call([&] {
@@ -58,7 +62,10 @@ bool Lane::take_calls() {
 bool Lane::poll() {
   if (std::exchange(armed_, false)) asleep_ = false;
   const bool took = take_calls();
-  return worker_->poll() || took;
+  const bool worked = worker_->poll();
+  // Silent operations give their slots back with no completion.
+  if (worked) backlogged_.drain([](PoolConnection& connection) { connection.retry(); });
+  return worked || took;
 }
 
 bool Lane::arm() {
@@ -71,12 +78,14 @@ bool Lane::awaits_answer() const { return Internals::state(*worker_)->awaits_ans
 
 Result<std::unique_ptr<PoolConnection>> PoolConnection::open(std::shared_ptr<Lane> lane,
                                                              const Begin& begin) {
+  if (lane->inherited()) return fail(os::inherited_error("WorkerPool"));
   auto connection = std::make_unique<PoolConnection>(std::move(lane));
   PoolConnection& self = *connection;
   self.lane_->call([&] {
     const auto endpoint = begin(self);
     if (endpoint) {
       self.endpoint_ = *endpoint;
+      static_cast<Connection*>(*endpoint)->serve_pool();
     } else {
       self.error_ = endpoint.error();
       self.closed_ = true;
@@ -108,14 +117,19 @@ void PoolConnection::drain(Backlog& backlog) {
       end_after_close(*call);
       continue;
     }
-    const Errc posted =
-        call->arguments_.post(*endpoint_, std::span(call->slices_.data(), call->slice_count_),
-                              call->arguments_, reinterpret_cast<std::uintptr_t>(call));
+    // A silent call ends here, so a report of its failure must not lead back to it.
+    Post how = call->how_;
+    how.context = how.silent ? 0 : reinterpret_cast<std::uintptr_t>(call);
+    const Errc posted = call->arguments_.post(
+        *endpoint_, std::span(call->slices_.data(), call->slice_count_), call->arguments_, how);
     // A receive that comes too late waits for on_closed(), which may leave it a message.
-    if (posted == Errc::kQueueFull || (posted == Errc::kDisconnected && &backlog == &receives_))
+    if (posted == Errc::kQueueFull || (posted == Errc::kDisconnected && &backlog == &receives_)) {
+      if (&backlog == &operations_) lane_->retry_later(backlogged_);
       return;
+    }
     backlog.first = call->next_;
-    if (posted != Errc::kOk) call->refuse(posted);
+    if (posted != Errc::kOk && how.silent) note_loss();
+    if (posted != Errc::kOk || how.silent) call->refuse(posted);
   }
   backlog.end = &backlog.first;
 }
@@ -154,6 +168,7 @@ void PoolConnection::cancel(Pending& receive) {
 }
 
 void PoolConnection::end(bool graceful) {
+  if (inherited()) return;
   lane_->call([&] {
     ended_by_us_ = true;
     if (endpoint_ == nullptr) return;
@@ -162,6 +177,7 @@ void PoolConnection::end(bool graceful) {
 }
 
 std::optional<Error> PoolConnection::error() {
+  if (inherited()) return os::inherited_error("SharedEndpoint");
   const std::lock_guard lock(mutex_);
   return error_;
 }
@@ -171,13 +187,33 @@ void PoolConnection::on_connected(Endpoint& endpoint) {
   peer_data.assign(endpoint.peer_data().begin(), endpoint.peer_data().end());
   peer_instance = endpoint.peer_instance();
   client_id = endpoint.client_id();
+  peer_address = endpoint.peer_address();
+  local_address = endpoint.local_address();
   key_name = endpoint.key_name();
   connected_ = true;
   changed_.notify_all();
 }
 
+void PoolConnection::note_loss() { told_of_loss_.emplace(); }
+
+// Whose write was lost is not known, and one thread's flush must not use up another's warning.
+bool PoolConnection::is_news_to(const void* thread) {
+  if (!told_of_loss_ || std::ranges::count(*told_of_loss_, thread) != 0) return false;
+  told_of_loss_->push_back(thread);
+  return true;
+}
+
 void PoolConnection::on_completion(Endpoint& /*endpoint*/, const Completion& completion) {
-  reinterpret_cast<Pending*>(completion.context)->finish(completion);
+  auto* const call = reinterpret_cast<Pending*>(completion.context);
+  const bool flush = completion.operation == Operation::kFlush;
+  if (call == nullptr || (flush && completion.status != Errc::kOk)) note_loss();
+  if (call != nullptr) {
+    Completion outcome = completion;
+    if (flush && is_news_to(call->thread_) && outcome.status == Errc::kOk) {
+      outcome.status = Errc::kAccessDenied;
+    }
+    call->finish(outcome);
+  }
   drain(completion.operation == Operation::kReceive ? receives_ : operations_);
 }
 
@@ -188,6 +224,7 @@ void PoolConnection::on_error(Endpoint& /*endpoint*/, const Error& error) {
 
 void PoolConnection::on_closed(Endpoint& endpoint) {
   endpoint_ = nullptr;
+  backlogged_.leave();
   // Another thread cannot be sure to post its receive in time, as a handler can.
   const auto keep = [this](bool tagged, const Inbox::Arrival& arrival) {
     if (arrival.offer) return;

@@ -5,7 +5,9 @@
 #include <deque>
 #include <mutex>
 
+#include "fabric/work_list.h"
 #include "farblock/fabric_pool.h"
+#include "os/fork.h"
 #include "os/loop.h"
 
 namespace farblock::fabric::detail {
@@ -21,8 +23,12 @@ class Lane final : private os::Source {
   void submit(Pending& call);
   /// Runs `task` on the lane's thread, after all calls submitted so far, and waits for it.
   void call(os::Task task);
+  /// The lane's thread: calls the connection's retry() when the worker has done something.
+  void retry_later(WorkList<PoolConnection>::Entry& connection) { backlogged_.add(connection); }
   /// To be used on the lane's thread only.
   [[nodiscard]] Worker& worker() const { return *worker_; }
+  /// Whether this is a child of fork(), which does not have the lane's thread.
+  [[nodiscard]] bool inherited() const { return process_.inherited(); }
 
  private:
   bool poll() override;
@@ -30,11 +36,13 @@ class Lane final : private os::Source {
   [[nodiscard]] bool awaits_answer() const override;
   bool take_calls();
 
+  os::ProcessMark process_;
   std::unique_ptr<Worker> worker_;
   os::EventFd bell_;
   std::atomic<Pending*> inbox_{nullptr};  // Newest first.
   std::atomic<bool> asleep_{false};
   bool armed_ = false;
+  WorkList<PoolConnection> backlogged_;
   std::unique_ptr<os::LoopThread> thread_;  // Last, so that it ends first.
 };
 
@@ -50,8 +58,11 @@ class PoolConnection final : public Handler {
   ~PoolConnection() override;
 
   [[nodiscard]] Lane& lane() const { return *lane_; }
+  [[nodiscard]] bool inherited() const { return lane_->inherited(); }
   /// The lane's thread: posts `call`, now or when there is a slot.
   void start(Pending& call);
+  /// The lane's thread: posts the calls for which there are slots now.
+  void retry() { drain(operations_); }
   void cancel(Pending& receive);
   void end(bool graceful);
   [[nodiscard]] std::optional<Error> error();
@@ -60,6 +71,8 @@ class PoolConnection final : public Handler {
   std::vector<std::byte> peer_data;
   std::uint64_t peer_instance = 0;
   std::uint64_t client_id = 0;
+  std::string peer_address;
+  std::string local_address;
   std::string key_name;
 
  private:
@@ -81,14 +94,19 @@ class PoolConnection final : public Handler {
   void on_error(Endpoint& endpoint, const Error& error) override;
   void on_closed(Endpoint& endpoint) override;
   void drain(Backlog& backlog);
+  void note_loss();
+  bool is_news_to(const void* thread);
   void end_after_close(Pending& call);
 
   std::shared_ptr<Lane> lane_;
   Endpoint* endpoint_ = nullptr;  // The lane's alone, like the backlogs. Null once it is closed.
   Backlog operations_;
   Backlog receives_;
+  WorkList<PoolConnection>::Entry backlogged_{this};
   std::deque<Leftover> leftovers_;
   bool ended_by_us_ = false;
+  // Once an operation has failed after its call had ended: the threads whose flush has said so.
+  std::optional<std::vector<const void*>> told_of_loss_;
 
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -5,6 +5,7 @@
 
 #include "farblock/fabric_session.h"
 #include "os/error.h"
+#include "os/misuse.h"
 #include "os/thread.h"
 
 namespace farblock::fabric {
@@ -27,6 +28,9 @@ class SessionState final : public Handler {
       : options_(options), worker_(std::move(worker)) {}
 
   ~SessionState() override {
+    if (thread_.get_id() == std::this_thread::get_id()) {
+      os::misuse("a Session", "was destroyed from one of its own handlers");
+    }
     stop();
     if (thread_.joinable()) thread_.join();
   }
@@ -55,11 +59,13 @@ class SessionState final : public Handler {
   }
 
   Result<> run() {
+    if (inherited()) return fail(os::inherited_error("Session"));
     FARBLOCK_TRY(claim());
     return poll_until_done();
   }
 
   Result<> start() {
+    if (inherited()) return fail(os::inherited_error("Session"));
     if (thread_.joinable()) {
       return fail(Errc::kBusy, "the session has a thread already: join() it first");
     }
@@ -79,6 +85,7 @@ class SessionState final : public Handler {
   }
 
   Result<> join() {
+    if (inherited()) return fail(os::inherited_error("Session"));
     if (!thread_.joinable() || thread_.get_id() == std::this_thread::get_id()) {
       return fail(Errc::kInvalidArgument, "join() is for the thread that called start()");
     }
@@ -87,6 +94,7 @@ class SessionState final : public Handler {
   }
 
   void stop() {
+    if (inherited()) return;
     // The run can end at once, and its thread destroy the session, which then waits here.
     const std::lock_guard lock(stop_mutex_);
     stopping_ = true;
@@ -104,9 +112,24 @@ class SessionState final : public Handler {
   [[nodiscard]] const std::string& address() const { return address_; }
   [[nodiscard]] std::span<Endpoint* const> channels() const { return connected_; }
 
+  [[nodiscard]] bool inherited() const { return process_.inherited(); }
+
+  [[nodiscard]] std::string description() {
+    std::string text = fmt::format("{} session {}", address_.empty() ? "client" : "server", id);
+    if (!options_.name.empty()) text += fmt::format(" '{}'", printable(options_.name));
+    if (inherited()) return text + " of the parent process";
+    const std::lock_guard lock(summary_mutex_);
+    return fmt::format("{} on {}, {}", text,
+                       address_.empty() ? worker_->domain().scheme() : address_, summary_);
+  }
+
+  const std::uint64_t id = ++sessions_so_far;
   SessionHandlers handlers;
 
  private:
+  static constexpr std::size_t kPeersInSummary = 4;
+  static inline std::atomic<std::uint64_t> sessions_so_far{0};
+
   struct Member {
     Endpoint* channel;
     bool connected;
@@ -152,6 +175,13 @@ class SessionState final : public Handler {
     for (const Member& member : members_) {
       if (member.connected) connected_.push_back(member.channel);
     }
+    const std::size_t count = connected_.size();
+    const std::lock_guard lock(summary_mutex_);
+    summary_ = fmt::format("{} channel{}", count, count == 1 ? "" : "s");
+    for (std::size_t i = 0; i < std::min(count, kPeersInSummary); ++i) {
+      summary_ += (i == 0 ? ": " : ", ") + connected_[i]->peer_address();
+    }
+    if (count > kPeersInSummary) summary_ += ", ...";
   }
 
   void on_connected(Endpoint& channel) override {
@@ -208,6 +238,7 @@ class SessionState final : public Handler {
     if (handlers.disconnected) handlers.disconnected(channel);
   }
 
+  os::ProcessMark process_;
   SessionOptions options_;
   std::unique_ptr<Worker> worker_;
   std::optional<Listener> listener_;
@@ -216,6 +247,8 @@ class SessionState final : public Handler {
   std::vector<std::byte> accept_data_;
   std::vector<Member> members_;
   std::vector<Endpoint*> connected_;
+  std::mutex summary_mutex_;
+  std::string summary_ = "0 channels";  // Of connected_, for other threads.
   bool established_ = false;
   Result<> first_failure_;
   Result<> outcome_;  // Of thread_.
@@ -227,46 +260,58 @@ class SessionState final : public Handler {
 
 }  // namespace detail
 
-Session::Session(std::unique_ptr<detail::SessionState> state) : state_(std::move(state)) {}
+Session::Session(std::unique_ptr<detail::SessionState> made) : state_(std::move(made)) {}
 Session::Session(Session&&) noexcept = default;
-Session& Session::operator=(Session&&) noexcept = default;
-Session::~Session() = default;
 
-SessionHandlers& Session::handlers() const { return state_->handlers; }
-Result<> Session::run() { return state_->run(); }
-Result<> Session::start() { return state_->start(); }
-Result<> Session::join() { return state_->join(); }
-void Session::stop() { state_->stop(); }
-void Session::close() { state_->close(); }
-void Session::post(std::function<void()> task) { state_->worker().post(std::move(task)); }
-std::span<Endpoint* const> Session::channels() const { return state_->channels(); }
-Worker& Session::worker() const { return state_->worker(); }
+Session& Session::operator=(Session&& other) noexcept {
+  Session old(std::move(other));
+  std::swap(state_, old.state_);
+  return *this;
+}
 
-ServerSession::ServerSession(std::unique_ptr<detail::SessionState> state)
-    : Session(std::move(state)) {}
+Session::~Session() {
+  if (state_ && state_->inherited()) os::leave_to_parent(state_);
+}
+
+detail::SessionState& Session::state() const { return os::not_moved_from(state_, "a Session"); }
+
+SessionHandlers& Session::handlers() const { return state().handlers; }
+Result<> Session::run() { return state().run(); }
+Result<> Session::start() { return state().start(); }
+Result<> Session::join() { return state().join(); }
+void Session::stop() { state().stop(); }
+void Session::close() { state().close(); }
+void Session::post(std::function<void()> task) { state().worker().post(std::move(task)); }
+std::span<Endpoint* const> Session::channels() const { return state().channels(); }
+Worker& Session::worker() const { return state().worker(); }
+std::uint64_t Session::id() const { return state().id; }
+std::string Session::description() const { return state().description(); }
+
+ServerSession::ServerSession(std::unique_ptr<detail::SessionState> made)
+    : Session(std::move(made)) {}
 
 Result<ServerSession> ServerSession::listen(const Domain& domain, std::string_view address,
                                             const EndpointOptions& endpoint,
                                             const SessionOptions& options) {
-  auto state = detail::SessionState::create(domain, options);
-  FARBLOCK_TRY(state);
-  FARBLOCK_TRY((*state)->listen(address, endpoint));
-  return ServerSession(std::move(*state));
+  auto made = detail::SessionState::create(domain, options);
+  FARBLOCK_TRY(made);
+  FARBLOCK_TRY((*made)->listen(address, endpoint));
+  return ServerSession(std::move(*made));
 }
 
-const std::string& ServerSession::address() const { return state_->address(); }
+const std::string& ServerSession::address() const { return state().address(); }
 
-ClientSession::ClientSession(std::unique_ptr<detail::SessionState> state)
-    : Session(std::move(state)) {}
+ClientSession::ClientSession(std::unique_ptr<detail::SessionState> made)
+    : Session(std::move(made)) {}
 
 Result<ClientSession> ClientSession::create(const Domain& domain, const SessionOptions& options) {
-  auto state = detail::SessionState::create(domain, options);
-  FARBLOCK_TRY(state);
-  return ClientSession(std::move(*state));
+  auto made = detail::SessionState::create(domain, options);
+  FARBLOCK_TRY(made);
+  return ClientSession(std::move(*made));
 }
 
 Result<Endpoint*> ClientSession::connect(std::string_view address, const ConnectOptions& options) {
-  return state_->connect(address, options);
+  return state().connect(address, options);
 }
 
 }  // namespace farblock::fabric

@@ -6,6 +6,8 @@
 #include <algorithm>
 
 #include "fabric/library/lane.h"
+#include "fabric/slices.h"
+#include "os/misuse.h"
 
 namespace farblock::fabric {
 namespace {
@@ -20,13 +22,22 @@ void futex(std::atomic<std::uint32_t>* word, int operation, std::uint32_t value,
 
 }  // namespace
 
-Pending::Pending(detail::PoolConnection& connection, Slices data, const Arguments& arguments)
-    : connection_(connection), arguments_(arguments), slice_count_(data.size()) {
-  if (data.size() > kMaxSlices) {
-    refuse(Errc::kInvalidArgument);
+Pending::Pending(detail::PoolConnection& connection, std::span<const Slice> data, Post how,
+                 const Arguments& arguments)
+    : connection_(connection),
+      arguments_(arguments),
+      how_(how),
+      thread_(__builtin_thread_pointer()) {
+  if (connection.inherited()) {
+    refuse(Errc::kDisconnected);
     return;
   }
+  // The worker refuses a bad list, so that it also knows when a silent call has failed.
+  const Slice refused(nullptr, 1);
+  if (!detail::total_size(data)) data = {&refused, 1};
+  slice_count_ = data.size();
   std::copy(data.begin(), data.end(), slices_.begin());
+  detail::begin_use(data, detail::kCallersShard);
   connection.lane().submit(*this);
 }
 
@@ -37,7 +48,8 @@ Pending::~Pending() {
 
 void Pending::finish(const Completion& completion) {
   completion_ = completion;
-  completion_.context = 0;
+  completion_.context = how_.context;
+  detail::end_use({slices_.data(), slice_count_}, detail::kCallersShard);
   std::atomic<std::uint32_t>* word = &state_;
   if (word->exchange(kEnded, std::memory_order_release) == kAwaited) {
     futex(word, FUTEX_WAKE_PRIVATE, 1);
@@ -48,6 +60,7 @@ void Pending::refuse(Errc code) { finish({arguments_.operation, code}); }
 
 bool Pending::wait_for(std::chrono::nanoseconds timeout) {
   const auto ended = [this] { return state_.load(std::memory_order_acquire) == kEnded; };
+  if (!ended() && connection_.inherited()) refuse(Errc::kDisconnected);
   if (ended() || timeout <= Duration::zero()) return ended();
   const auto sleep = [this](Duration left) {
     const timespec span{left.count() / 1'000'000'000, left.count() % 1'000'000'000};
@@ -73,101 +86,123 @@ void Pending::cancel() {
 SharedEndpoint::SharedEndpoint(std::unique_ptr<detail::PoolConnection> connection)
     : connection_(std::move(connection)) {}
 SharedEndpoint::SharedEndpoint(SharedEndpoint&&) noexcept = default;
-SharedEndpoint& SharedEndpoint::operator=(SharedEndpoint&&) noexcept = default;
-SharedEndpoint::~SharedEndpoint() = default;
 
-Pending SharedEndpoint::send(Slices data) const {
-  const auto post = [](Endpoint& to, Slices slices, const Pending::Arguments&, std::uint64_t id) {
-    return to.send(slices, {id});
+SharedEndpoint& SharedEndpoint::operator=(SharedEndpoint&& other) noexcept {
+  SharedEndpoint old(std::move(other));
+  std::swap(connection_, old.connection_);
+  return *this;
+}
+
+SharedEndpoint::~SharedEndpoint() {
+  if (connection_ && connection_->inherited()) os::leave_to_parent(connection_);
+}
+
+detail::PoolConnection& SharedEndpoint::connection() const {
+  return os::not_moved_from(connection_, "a SharedEndpoint");
+}
+
+Pending SharedEndpoint::send(Slices data, Post post) const {
+  const auto start = [](Endpoint& to, Slices slices, const Pending::Arguments&, Post how) {
+    return to.send(slices, how);
   };
-  return {*connection_, data, {post, Operation::kSend}};
+  return {connection(), data, post, {start, Operation::kSend}};
 }
 
 Pending SharedEndpoint::receive(Slices buffer) const {
-  const auto post = [](Endpoint& to, Slices slices, const Pending::Arguments&, std::uint64_t id) {
-    return to.receive(slices, id);
+  const auto start = [](Endpoint& to, Slices slices, const Pending::Arguments&, Post how) {
+    return to.receive(slices, how.context);
   };
-  return {*connection_, buffer, {post, Operation::kReceive}};
+  return {connection(), buffer, {}, {start, Operation::kReceive}};
 }
 
-Pending SharedEndpoint::send_tagged(std::uint64_t tag, Slices data) const {
-  const auto post = [](Endpoint& to, Slices slices, const auto& with, std::uint64_t id) {
-    return to.send_tagged(with.value, slices, {id});
+Pending SharedEndpoint::send_tagged(std::uint64_t tag, Slices data, Post post) const {
+  const auto start = [](Endpoint& to, Slices slices, const auto& with, Post how) {
+    return to.send_tagged(with.value, slices, how);
   };
-  return {*connection_, data, {.post = post, .operation = Operation::kSend, .value = tag}};
+  return {connection(), data, post, {.post = start, .operation = Operation::kSend, .value = tag}};
 }
 
 Pending SharedEndpoint::receive_tagged(std::uint64_t tag, std::uint64_t mask, Slices buffer) const {
-  const auto post = [](Endpoint& to, Slices slices, const auto& with, std::uint64_t id) {
-    return to.receive_tagged(with.value, with.mask, slices, id);
+  const auto start = [](Endpoint& to, Slices slices, const auto& with, Post how) {
+    return to.receive_tagged(with.value, with.mask, slices, how.context);
   };
-  return {
-      *connection_,
-      buffer,
-      {.post = post, .operation = Operation::kReceive, .value = tag, .mask = mask, .tagged = true}};
+  return {connection(),
+          buffer,
+          {},
+          {.post = start,
+           .operation = Operation::kReceive,
+           .value = tag,
+           .mask = mask,
+           .tagged = true}};
 }
 
-Pending SharedEndpoint::send_active(std::span<const std::byte> header, Slices payload) const {
-  const auto post = [](Endpoint& to, Slices slices, const auto& with, std::uint64_t id) {
-    return to.send_active(with.header, slices, {id});
+Pending SharedEndpoint::send_active(std::span<const std::byte> header, Slices payload,
+                                    Post post) const {
+  const auto start = [](Endpoint& to, Slices slices, const auto& with, Post how) {
+    return to.send_active(with.header, slices, how);
   };
-  return {*connection_, payload, {.post = post, .operation = Operation::kSend, .header = header}};
+  return {connection(),
+          payload,
+          post,
+          {.post = start, .operation = Operation::kSend, .header = header}};
 }
 
-Pending SharedEndpoint::write(Slices source, const RemoteRegion& region,
-                              std::uint64_t offset_bytes) const {
-  const auto post = [](Endpoint& to, Slices slices, const auto& with, std::uint64_t id) {
-    return to.write(slices, with.region, with.offset_bytes, {id});
+Pending SharedEndpoint::write(Slices source, const RemoteRegion& region, std::uint64_t offset_bytes,
+                              Post post) const {
+  const auto start = [](Endpoint& to, Slices slices, const auto& with, Post how) {
+    return to.write(slices, with.region, with.offset_bytes, how);
   };
-  return {*connection_, source, {post, Operation::kWrite, region, offset_bytes}};
+  return {connection(), source, post, {start, Operation::kWrite, region, offset_bytes}};
 }
 
 Pending SharedEndpoint::write_with_immediate(Slices source, const RemoteRegion& region,
-                                             std::uint64_t offset_bytes,
-                                             std::uint32_t immediate) const {
-  const auto post = [](Endpoint& to, Slices slices, const auto& with, std::uint64_t id) {
-    return to.write_with_immediate(slices, with.region, with.offset_bytes, with.value, {id});
+                                             std::uint64_t offset_bytes, std::uint32_t immediate,
+                                             Post post) const {
+  const auto start = [](Endpoint& to, Slices slices, const auto& with, Post how) {
+    return to.write_with_immediate(slices, with.region, with.offset_bytes, with.value, how);
   };
-  return {*connection_, source, {post, Operation::kWrite, region, offset_bytes, immediate}};
+  return {connection(), source, post, {start, Operation::kWrite, region, offset_bytes, immediate}};
 }
 
 Pending SharedEndpoint::read(Slices destination, const RemoteRegion& region,
-                             std::uint64_t offset_bytes) const {
-  const auto post = [](Endpoint& to, Slices slices, const auto& with, std::uint64_t id) {
-    return to.read(slices, with.region, with.offset_bytes, {id});
+                             std::uint64_t offset_bytes, Post post) const {
+  const auto start = [](Endpoint& to, Slices slices, const auto& with, Post how) {
+    return to.read(slices, with.region, with.offset_bytes, how);
   };
-  return {*connection_, destination, {post, Operation::kRead, region, offset_bytes}};
+  return {connection(), destination, post, {start, Operation::kRead, region, offset_bytes}};
 }
 
 Pending SharedEndpoint::atomic_write(std::uint64_t value, const RemoteRegion& region,
-                                     std::uint64_t offset_bytes) const {
-  const auto post = [](Endpoint& to, Slices, const auto& with, std::uint64_t id) {
-    return to.atomic_write(with.value, with.region, with.offset_bytes, {id});
+                                     std::uint64_t offset_bytes, Post post) const {
+  const auto start = [](Endpoint& to, Slices, const auto& with, Post how) {
+    return to.atomic_write(with.value, with.region, with.offset_bytes, how);
   };
-  return {*connection_, {}, {post, Operation::kAtomicWrite, region, offset_bytes, value}};
+  return {connection(), {}, post, {start, Operation::kAtomicWrite, region, offset_bytes, value}};
 }
 
-Pending SharedEndpoint::flush() const {
-  const auto post = [](Endpoint& to, Slices, const Pending::Arguments&, std::uint64_t id) {
-    return to.flush({id});
+Pending SharedEndpoint::flush(Post post) const {
+  const auto start = [](Endpoint& to, Slices, const Pending::Arguments&, Post how) {
+    return to.flush(how);
   };
-  return {*connection_, {}, {post, Operation::kFlush}};
+  return {connection(), {}, post, {start, Operation::kFlush}};
 }
 
 Pending SharedEndpoint::flush_persistent(const RemoteRegion& region, std::uint64_t offset_bytes,
-                                         std::uint64_t size_bytes) const {
-  const auto post = [](Endpoint& to, Slices, const auto& with, std::uint64_t id) {
-    return to.flush_persistent(with.region, with.offset_bytes, with.value, {id});
+                                         std::uint64_t size_bytes, Post post) const {
+  const auto start = [](Endpoint& to, Slices, const auto& with, Post how) {
+    return to.flush_persistent(with.region, with.offset_bytes, with.value, how);
   };
-  return {*connection_, {}, {post, Operation::kFlush, region, offset_bytes, size_bytes}};
+  return {connection(), {}, post, {start, Operation::kFlush, region, offset_bytes, size_bytes}};
 }
 
-void SharedEndpoint::close() const { connection_->end(true); }
-void SharedEndpoint::abort() const { connection_->end(false); }
-std::optional<Error> SharedEndpoint::error() const { return connection_->error(); }
-std::span<const std::byte> SharedEndpoint::peer_data() const { return connection_->peer_data; }
-std::uint64_t SharedEndpoint::peer_instance() const { return connection_->peer_instance; }
-std::uint64_t SharedEndpoint::client_id() const { return connection_->client_id; }
-const std::string& SharedEndpoint::key_name() const { return connection_->key_name; }
+void SharedEndpoint::close() const { connection().end(true); }
+void SharedEndpoint::abort() const { connection().end(false); }
+std::optional<Error> SharedEndpoint::error() const { return connection().error(); }
+std::span<const std::byte> SharedEndpoint::peer_data() const { return connection().peer_data; }
+std::uint64_t SharedEndpoint::peer_instance() const { return connection().peer_instance; }
+std::uint64_t SharedEndpoint::client_id() const { return connection().client_id; }
+const std::string& SharedEndpoint::peer_address() const { return connection().peer_address; }
+const std::string& SharedEndpoint::local_address() const { return connection().local_address; }
+const std::string& SharedEndpoint::key_name() const { return connection().key_name; }
 
 }  // namespace farblock::fabric

@@ -3,6 +3,7 @@
 
 #include "fabric/library/lane.h"
 #include "os/error.h"
+#include "os/misuse.h"
 
 namespace farblock::fabric {
 namespace detail {
@@ -16,6 +17,8 @@ class PoolState {
     while (&(*lane)->worker() != &worker) ++lane;
     return *lane;
   }
+
+  [[nodiscard]] bool inherited() const { return lanes.front()->inherited(); }
 
   std::vector<std::shared_ptr<Lane>> lanes;
 
@@ -60,6 +63,7 @@ class PoolListenerState {
   }
 
   Result<std::unique_ptr<PoolConnection>> accept(Duration timeout, const EndpointOptions& options) {
+    if (inherited()) return fail(os::inherited_error("PoolListener"));
     const TimePoint deadline = after(os::now(), timeout);
     while (std::optional<Waiting> waiting = dequeue(deadline)) {
       auto connection = PoolConnection::open(pool_->lane_of(*waiting->worker), [&](Handler& to) {
@@ -70,6 +74,8 @@ class PoolListenerState {
     }
     return fail(Errc::kTimedOut, "no peer connected to {} in {} s", address, in_seconds(timeout));
   }
+
+  [[nodiscard]] bool inherited() const { return pool_->inherited(); }
 
   std::string address;
 
@@ -111,14 +117,24 @@ class PoolListenerState {
 PoolListener::PoolListener(std::unique_ptr<detail::PoolListenerState> state)
     : state_(std::move(state)) {}
 PoolListener::PoolListener(PoolListener&&) noexcept = default;
-PoolListener& PoolListener::operator=(PoolListener&&) noexcept = default;
-PoolListener::~PoolListener() = default;
 
-const std::string& PoolListener::address() const { return state_->address; }
+PoolListener& PoolListener::operator=(PoolListener&& other) noexcept {
+  PoolListener old(std::move(other));
+  std::swap(state_, old.state_);
+  return *this;
+}
+
+PoolListener::~PoolListener() {
+  if (state_ && state_->inherited()) os::leave_to_parent(state_);
+}
+
+const std::string& PoolListener::address() const {
+  return os::not_moved_from(state_, "a PoolListener").address;
+}
 
 Result<SharedEndpoint> PoolListener::accept(std::chrono::nanoseconds timeout,
                                             const EndpointOptions& options) const {
-  auto connection = state_->accept(timeout, options);
+  auto connection = os::not_moved_from(state_, "a PoolListener").accept(timeout, options);
   FARBLOCK_TRY(connection);
   return SharedEndpoint(std::move(*connection));
 }
@@ -148,6 +164,7 @@ Result<SharedEndpoint> WorkerPool::connect(std::string_view address,
 }
 
 Result<PoolListener> WorkerPool::listen(std::string_view address, const KeyRing& keys) const {
+  if (state_->inherited()) return fail(os::inherited_error("WorkerPool"));
   auto state = std::make_unique<detail::PoolListenerState>(state_);
   FARBLOCK_TRY(state->listen(address, keys));
   return PoolListener(std::move(state));

@@ -6,6 +6,7 @@
 
 #include "fabric/gate.h"
 #include "fabric/shm/layout.h"
+#include "os/fork.h"
 #include "os/mapping.h"
 
 namespace farblock::fabric::shm {
@@ -59,6 +60,7 @@ class Channel {
   void ring_bell() const;
 
   os::Fd socket_;
+  os::ForkHook fork_hook_{os::close_in_child(socket_.get())};
   os::Mapping memory_;
   Side* own_ = nullptr;
   Side* peer_ = nullptr;

@@ -48,7 +48,7 @@ void ShmLink::open() {
 }
 
 LinkLimits ShmLink::limits() const {
-  return {.frame_payload_bytes = kFramePayloadBytes, .one_sided = true};
+  return {.frame_payload_bytes = kFramePayloadBytes, .one_sided = true, .ordered_writes = true};
 }
 
 std::string ShmLink::peer_name() const {
@@ -81,12 +81,19 @@ std::byte* ShmLink::begin_access(Import& region) {
   if (start != nullptr) {
     owed_wakes_ |= kWakeForMarks;
     links_.unsubmitted.add(unsubmitted_);
-  } else if (import.damaged()) {
-    fail_for_missing_page(import);
-  } else if (!channel_->peer_closed()) {  // If it has, poll() delivers its last frames first.
-    fail({Errc::kAccessDenied, "the peer has withdrawn the region"});
   }
   return start;
+}
+
+// Why begin_access() gave nothing.
+Posted ShmLink::refuse_access(const Import& region) {
+  if (state_ != State::kOpen || hung_up_) return refuse();
+  if (static_cast<const ShmImport&>(region).damaged()) {
+    fail_for_missing_page(region);
+  } else if (!channel_->peer_closed()) {  // If it has, poll() delivers its last frames first.
+    return Posted::kWithdrawn;
+  }
+  return refuse();
 }
 
 Posted ShmLink::end_access(Import& region, std::size_t size_bytes, std::uint64_t& counter) {
@@ -102,7 +109,7 @@ Posted ShmLink::end_access(Import& region, std::size_t size_bytes, std::uint64_t
 
 Posted ShmLink::write(WorkId /*id*/, const Transfer& transfer) {
   std::byte* remote = begin_access(*transfer.region);
-  if (remote == nullptr) return refuse();
+  if (remote == nullptr) return refuse_access(*transfer.region);
   remote += transfer.offset_bytes;
   for (const Slice& slice : transfer.local) {
     std::memcpy(remote, slice.data, slice.size_bytes);
@@ -113,7 +120,7 @@ Posted ShmLink::write(WorkId /*id*/, const Transfer& transfer) {
 
 Posted ShmLink::read(WorkId /*id*/, const Transfer& transfer) {
   const std::byte* remote = begin_access(*transfer.region);
-  if (remote == nullptr) return refuse();
+  if (remote == nullptr) return refuse_access(*transfer.region);
   remote += transfer.offset_bytes;
   for (const Slice& slice : transfer.local) {
     // The destination may be a volume, which must never get a substitute's zeros.
@@ -131,7 +138,7 @@ Posted ShmLink::read(WorkId /*id*/, const Transfer& transfer) {
 Posted ShmLink::write_word(WorkId /*id*/, Import& region, std::uint64_t offset_bytes,
                            std::uint64_t word) {
   std::byte* remote = begin_access(region);
-  if (remote == nullptr) return refuse();
+  if (remote == nullptr) return refuse_access(region);
   auto* target = reinterpret_cast<std::uint64_t*>(remote + offset_bytes);
   // The peer chose the offset into its file, and some processors trap on a misaligned store.
   if (reinterpret_cast<std::uintptr_t>(target) % sizeof(word) != 0) {

@@ -70,6 +70,7 @@ class ShmLink final : public Link, private SocketSet::Member {
   bool poll_open();
   bool receive();
   Posted refuse();
+  Posted refuse_access(const Import& region);
 
   std::byte* begin_access(Import& region);
   Posted end_access(Import& region, std::size_t size_bytes, std::uint64_t& counter);

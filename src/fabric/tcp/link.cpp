@@ -184,12 +184,19 @@ void TcpLink::fail(Error error) {
   sink_.on_failed(std::move(error));
 }
 
+// It stays in its lists, which the worker may be walking.
+void TcpLink::drop_work() {
+  state_ = std::max(state_, State::kFailed);
+  send_error_ = ECANCELED;
+}
+
 void TcpLink::close() {
   // The last frame may say why, and the greeting tells a peer of another version about ours.
   if (established_ && send_error_ == 0) sender_.flush(stream_);
   state_ = State::kClosed;
   stop();
   sender_.drop();
+  fork_hook_.reset();
   stream_.close();
   links_.due.add(due_);
 }

@@ -6,6 +6,7 @@
 #include "fabric/tcp/receiver.h"
 #include "fabric/tcp/sender.h"
 #include "fabric/work_list.h"
+#include "os/fork.h"
 #include "os/mapping.h"
 
 namespace farblock::fabric::tcp {
@@ -39,8 +40,12 @@ class TcpLink final : public Link, private SocketSet::Member {
 
   [[nodiscard]] LinkLimits limits() const override;
   [[nodiscard]] std::string peer_name() const override { return stream_.peer().to_string(); }
+  [[nodiscard]] std::optional<os::IpAddress> local_address() const override {
+    return stream_.local();
+  }
   [[nodiscard]] bool proves_keys() const override { return true; }
   Posted send(WorkId id, const Frame& frame) override;
+  void drop_work() override;
   void close() override;
 
   /// For a link of Links::unsent.
@@ -70,6 +75,7 @@ class TcpLink final : public Link, private SocketSet::Member {
   Links& links_;
   LinkSink& sink_;
   Stream stream_;
+  std::optional<os::ForkHook> fork_hook_{os::close_in_child(stream_.fd())};
   State state_;
   bool established_ = false;  // It has been open.
   bool refused_ = false;      // A post was given kBusy, so on_writable() is owed.

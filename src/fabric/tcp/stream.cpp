@@ -22,13 +22,6 @@ void set_option(const os::Fd& socket, int level, int name, int value) {
   setsockopt(socket.get(), level, name, &value, sizeof(value));
 }
 
-bool stays_on_this_machine(const os::Fd& socket, const os::IpAddress& peer) {
-  os::IpAddress own;
-  socklen_t size = sizeof(own.storage);
-  return getsockname(socket.get(), reinterpret_cast<sockaddr*>(&own.storage), &size) == 0 &&
-         own.host() == peer.host();
-}
-
 Result<> bind_source(const os::Fd& socket, const os::IpAddress& source, const os::IpAddress& peer) {
   if (source.family() != peer.family()) {
     return fail(Errc::kInvalidArgument,
@@ -37,8 +30,10 @@ Result<> bind_source(const os::Fd& socket, const os::IpAddress& source, const os
   }
   // Leaves the port to connect(), which can use one port for many peers.
   set_option(socket, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1);
+  // A chosen port can be used again while an earlier connection from it is in TIME_WAIT.
+  if (source.port() != 0) set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
   if (bind(socket.get(), source.get(), source.size()) == 0) return {};
-  if (errno != EADDRNOTAVAIL) return fail_errno("cannot connect from {}", source.host());
+  if (errno != EADDRNOTAVAIL) return fail_errno("cannot connect from {}", source.to_string());
   return fail(Errc::kNotFound, "cannot connect from {}: it is not an address of this machine",
               source.host());
 }
@@ -57,7 +52,7 @@ Failure listen_failure(const os::IpAddress& address) {
 Stream::Stream(os::Fd socket, const os::IpAddress& peer) : socket_(std::move(socket)), peer_(peer) {
   set_option(socket_, IPPROTO_TCP, TCP_NODELAY, 1);
   // Nothing congests there, and an algorithm that paces, such as BBR, only adds timers.
-  if (stays_on_this_machine(socket_, peer_)) {
+  if (const auto own = local(); own && own->host() == peer_.host()) {
     constexpr std::string_view kUnpaced = "reno";
     setsockopt(fd(), IPPROTO_TCP, TCP_CONGESTION, kUnpaced.data(), kUnpaced.size());
   }
@@ -86,6 +81,13 @@ Result<Stream> Stream::adopt(os::Fd socket) {
   return Stream(std::move(socket), peer);
 }
 
+std::optional<os::IpAddress> Stream::local() const {
+  os::IpAddress own;
+  socklen_t size = sizeof(own.storage);
+  if (getsockname(fd(), reinterpret_cast<sockaddr*>(&own.storage), &size) != 0) return std::nullopt;
+  return own;
+}
+
 int Stream::error() const {
   int number = 0;
   socklen_t size = sizeof(number);
@@ -93,11 +95,9 @@ int Stream::error() const {
 }
 
 bool Stream::peer_is_own_user_or_root() const {
-  os::IpAddress own;
-  socklen_t size = sizeof(own.storage);
-  return getsockname(fd(), reinterpret_cast<sockaddr*>(&own.storage), &size) == 0 &&
-         (peer_.is_loopback() || own.host() == peer_.host()) &&
-         os::is_own_user_or_root(os::tcp_peer_user(own, peer_));
+  const std::optional<os::IpAddress> own = local();
+  return own && (peer_.is_loopback() || own->host() == peer_.host()) &&
+         os::is_own_user_or_root(os::tcp_peer_user(*own, peer_));
 }
 
 void Stream::secure(std::unique_ptr<Tls> tls) { tls_ = std::move(tls); }

@@ -42,6 +42,7 @@ class Stream {
 
   [[nodiscard]] int fd() const { return socket_.get(); }
   [[nodiscard]] const os::IpAddress& peer() const { return peer_; }
+  [[nodiscard]] std::optional<os::IpAddress> local() const;
   [[nodiscard]] int error() const;
   /// Whether the peer is a process of this machine that runs as our user or as root.
   [[nodiscard]] bool peer_is_own_user_or_root() const;

@@ -1,0 +1,71 @@
+"""The code of docs/fabric.md, and the flags that the headers take."""
+
+import os
+import re
+
+import pytest
+from harness import BUILD, ROOT, Lab
+from pages import block
+
+COMPILER = (os.environ.get("CXX", "c++"), "-std=c++20", f"-I{ROOT}/include")
+
+PROGRAM = """
+#include <farblock/fabric_pool.h>
+#include <farblock/fabric_session.h>
+
+#include <deque>
+
+using namespace farblock;
+using namespace farblock::fabric;
+
+@Keeping an active message@
+
+struct Serving : Later {
+  void on_completion(Endpoint&, const Completion& done) override { received = done.size_bytes; }
+  std::size_t received = 0;
+};
+
+int main() {
+  const std::string address = "shm:page.sock";
+  Handler handler;
+  Serving serving;
+  const Domain domain = Domain::open(address).value();
+  const auto worker = Worker::create(domain).value();
+  Worker& server = *worker;
+  Worker& client = *worker;
+  const auto answer = [&](Request request) { request.accept(serving).value(); };
+@Keys@
+  if (!set || !listener || !endpoint) return 1;
+  Endpoint& channel = **endpoint;
+@Messages@
+  if (one != Errc::kOk || two != Errc::kOk || any != Errc::kOk) return 2;
+  if (channel.send_active({}, std::span(text)) != Errc::kOk) return 3;
+  while (serving.kept.empty()) {
+    if (!worker->wait(std::chrono::seconds(30))) return 4;
+  }
+  return serving.received == sizeof(words) + text.size() && buffer[16] == std::byte{'h'} ? 0 : 5;
+}
+"""
+
+
+@pytest.mark.slow
+def test_the_pages_code_compiles_with_no_warning_and_runs(lab: Lab) -> None:
+    code, count = re.subn(r"@(.+)@", lambda found: block("fabric.md", found[1], "cpp"), PROGRAM)
+    assert count == (ROOT / "docs/fabric.md").read_text().count("```cpp")
+    lab.path("page.cpp").write_text(code)
+    lab.run("keygen", "alice.key")
+    lab.run_program(
+        *(*COMPILER, "-O2", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "page.cpp"),
+        *("-o", "page", f"-L{BUILD}", f"-Wl,-rpath,{BUILD}", "-lfarblock"),
+        timeout=300,
+    )
+    lab.run_program("./page")
+
+
+@pytest.mark.parametrize("header", sorted(os.listdir(ROOT / "include/farblock")))
+def test_the_old_string_abi_fails_to_build_and_says_why(lab: Lab, header: str) -> None:
+    lab.path("old.cpp").write_text(f"#include <farblock/{header}>\n")
+    built = lab.run_program(
+        *COMPILER, "-D_GLIBCXX_USE_CXX11_ABI=0", "-E", "old.cpp", "-o", "old.ii", status=1
+    )
+    assert "build without -D_GLIBCXX_USE_CXX11_ABI=0" in built.stderr
