@@ -7,13 +7,19 @@ option(FARBLOCK_TESTS "Build the tests, the examples and the benchmarks' program
 option(FARBLOCK_WERROR "Treat warnings as errors" OFF)
 set(FARBLOCK_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize= takes them")
 
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11
+   OR CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 14)
+  message(FATAL_ERROR "farblock needs GCC 11 or Clang 14, or later, and this is "
+          "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}; choose another with CXX=")
+endif()
+
 include(GNUInstallDirs)
 include(cmake/layers.cmake)
 
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
-find_package(fmt REQUIRED)
-find_package(tl-expected REQUIRED)
+find_package(fmt 8.1 REQUIRED)
+find_package(tl-expected 1.0 REQUIRED)
 
 # Bottom layer first.
 foreach(layer os fabric virtio protocol initiator)

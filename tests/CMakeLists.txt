@@ -1,4 +1,4 @@
-find_package(GTest REQUIRED)
+find_package(GTest 1.11 REQUIRED)
 
 file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
 add_library(test_support STATIC ${support})
@@ -6,7 +6,7 @@ target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 # In an object of its own, so that a suite can bring another main().
 set_source_files_properties(support/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(test_support PUBLIC farblock_os GTest::gtest)
-target_precompile_headers(test_support PRIVATE <gtest/gtest.h> <fmt/core.h> <tl/expected.hpp>
+target_precompile_headers(test_support PRIVATE <gtest/gtest.h> <fmt/format.h> <tl/expected.hpp>
   <chrono> <filesystem> <functional> <future> <random> <span> <thread>)
 # Test code builds several times faster unoptimised; what it tests keeps its own options.
 add_compile_options(-O0)

@@ -1,7 +1,7 @@
 // What `status` and `reload` say about the daemons that they find.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <string>
 

@@ -1,7 +1,7 @@
 // Latencies as the commands print them.
 #include "cli/latency.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace farblock::cli {
 namespace {

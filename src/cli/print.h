@@ -1,7 +1,7 @@
 // Printing text. fmt::print would throw where a stream is closed or full.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdio>
 #include <utility>

@@ -1,7 +1,7 @@
 // Making and passing on errors, and asserting our own invariants.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cerrno>
 #include <string>

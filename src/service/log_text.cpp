@@ -1,7 +1,7 @@
 // Telling harmless UTF-8 from other bytes.
 #include "service/log_text.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 #include <bit>

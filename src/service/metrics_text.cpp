@@ -1,7 +1,7 @@
 // The names, labels and meanings of the metrics.
 #include "service/metrics_text.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <map>
 

@@ -18,6 +18,11 @@
 #include "volume/image_lock.h"
 #include "volume/kinds.h"
 
+// Linux's headers have it since 5.17, and RHEL 9's do not.
+#ifndef FUSE_SUPER_MAGIC
+#define FUSE_SUPER_MAGIC 0x65735546
+#endif
+
 namespace farblock::volume {
 namespace {
 

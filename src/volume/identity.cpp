@@ -2,7 +2,7 @@
 #include "volume/identity.h"
 
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <linux/btrfs.h>
 #include <linux/fs.h>
 #include <linux/loop.h>

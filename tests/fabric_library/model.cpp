@@ -1,7 +1,7 @@
 // The rules of the model.
 #include "model.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstring>
