@@ -2,6 +2,8 @@
 #include <poll.h>
 #include <ucs/debug/log_def.h>
 
+#include <algorithm>
+#include <atomic>
 #include <csignal>
 #include <thread>
 
@@ -170,6 +172,60 @@ TEST_P(UcxLinks, a_listener_that_has_closed_refuses) {
   a.link = must(client->connect(place, {}, a.sink));
   ASSERT_TRUE(run([&] { return a.sink.error.has_value(); }));
   EXPECT_EQ(a.sink.error->code, Errc::kRefused);
+}
+
+// A caller sends its request only when it polls. By then UCX has accepted its TCP connection.
+TEST_P(UcxLinks, a_request_that_arrives_after_its_listener_has_closed_is_refused) {
+  a.link = must(client->connect(listener->place(), {}, a.sink));
+  b.link = must(other->connect(listener->place(), {}, b.sink));
+  ASSERT_TRUE(run({other.get(), server.get()}, [&] { return !arrived.empty(); }));
+  listener.reset();
+  ASSERT_TRUE(run([&] { return a.sink.error.has_value(); }));
+  EXPECT_EQ(a.sink.error->code, Errc::kRefused);
+  EXPECT_EQ(arrived.size(), 1);
+}
+
+// A new connection has an event queued for it, and the number of its closed socket soon belongs to
+// another worker; see async_pause.h.
+TEST_P(UcxLinks, threads_close_and_open_connections_at_the_same_time) {
+  const bool cheap = GetParam() == By::kSocket && std::getenv("GUEST_RDMA_ADDR") == nullptr;
+  std::atomic<int> calling = cheap ? 4 : 2;
+  const auto call_and_hang_up = [&, place = listener->place()] {
+    const auto caller = must(domain->create_worker());
+    for (int round = 0; round < (cheap ? 20 : 1); ++round) {
+      std::vector<End> ends(cheap ? 16 : 2);
+      for (End& end : ends) end.link = must(caller->connect(place, {}, end.sink));
+      for (End& end : ends) end.link->close();
+      EXPECT_TRUE(run({caller.get()}, [&] {
+        return std::ranges::all_of(ends, [](const End& end) { return end.sink.drained; });
+      }));
+    }
+    --calling;
+  };
+  std::vector<std::jthread> threads(calling);
+  for (std::jthread& thread : threads) thread = std::jthread(call_and_hang_up);
+  while (calling != 0) {
+    if (!server->poll()) std::this_thread::yield();
+    arrived.clear();
+  }
+}
+
+// UCX's emulation of a get needs the owner to poll. A device does not.
+TEST_P(UcxLinks, with_a_device_a_read_needs_nothing_of_the_owner) {
+  constexpr std::size_t kBytes = 65536;
+  join(a, b, *server);
+  Memory source(*domain, kBytes, Access::kRead);
+  Memory sink(*domain, kBytes, Access::kLocal);
+  std::ranges::copy(test::random_bytes(kBytes, 1), source.bytes.begin());
+  const auto exported = b.link->export_region(*source.head.registration);
+  const auto region = must(a.link->import_region(exported->key, kBytes, Access::kRead));
+  std::vector polled = {client.get()};
+  if (!a.link->limits().one_sided) polled.push_back(server.get());
+
+  const Slice slice = sink.slice(0, kBytes);
+  ASSERT_EQ(a.link->read({}, {{&slice, 1}, kBytes, region.get(), 0}), Posted::kPending);
+  ASSERT_TRUE(run(polled, [&] { return a.sink.done == 1; }));
+  EXPECT_EQ(sink.bytes, source.bytes);
 }
 
 TEST_P(UcxLinks, a_receiver_that_does_not_poll_stops_the_sender_and_loses_nothing) {

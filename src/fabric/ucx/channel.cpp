@@ -39,9 +39,11 @@ Result<> Channel::open(Engine& engine, ucp_ep_params_t params) {
   params.field_mask |= UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
   params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
   params.err_handler.arg = this;
-  params.err_handler.cb = [](void* channel, ucp_ep_h /*endpoint*/, ucs_status_t status) {
-    static_cast<Channel*>(channel)->note(status);
-  };
+  params.err_handler.cb = on_failure;
+  const bool has_socket = engine.context().connects_over_tcp() &&
+                          (params.field_mask & UCP_EP_PARAM_FIELD_REMOTE_ADDRESS) == 0;
+  socket_owner_ = has_socket ? &engine : nullptr;
+  const AsyncPause pause(has_socket);
   const Complaint complaint;
   ucp_ep_h endpoint = nullptr;
   const ucs_status_t status = ucp_ep_create(engine.get(), &params, &endpoint);
@@ -53,6 +55,7 @@ Result<> Channel::open(Engine& engine, ucp_ep_params_t params) {
 
 void Channel::close() {
   if (endpoint_ == nullptr) return;
+  if (socket_owner_ != nullptr) socket_owner_->expect_socket_close();
   start(closing_, [&](ucp_request_param_t& params) {
     params.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
     params.flags = UCP_EP_CLOSE_FLAG_FORCE;
@@ -65,6 +68,13 @@ bool Channel::has_rdma() const {
   const std::string report =
       capture_report([&](FILE* stream) { ucp_ep_print_info(endpoint_, stream); });
   return report.find(":rc_") != std::string::npos || report.find(":dc_") != std::string::npos;
+}
+
+std::optional<os::IpAddress> Channel::local_address() const {
+  ucp_ep_attr_t attributes{};
+  attributes.field_mask = UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR;
+  if (!usable() || ucp_ep_query(endpoint_, &attributes) != UCS_OK) return std::nullopt;
+  return os::IpAddress{attributes.local_sockaddr};
 }
 
 void Channel::send(Request& request, Topic topic, Bytes message) {
@@ -96,6 +106,12 @@ void Channel::on_complete(void* handle, ucs_status_t status, void* request) {
   ucp_request_free(handle);
   --ended.channel_->running_;
   ended.channel_->note(status);
+}
+
+void Channel::on_failure(void* channel, ucp_ep_h /*endpoint*/, ucs_status_t status) {
+  Channel& self = *static_cast<Channel*>(channel);
+  if (self.socket_owner_ != nullptr) self.socket_owner_->expect_socket_close();
+  self.note(status);
 }
 
 void Channel::note(ucs_status_t status) {

@@ -71,6 +71,9 @@ class Channel {
   /// connected.
   [[nodiscard]] bool has_rdma() const;
 
+  /// Nothing for an endpoint by worker address, or one that is not usable.
+  [[nodiscard]] std::optional<os::IpAddress> local_address() const;
+
   /// Starts an operation: `call` gets the parameters, may add to them, and returns what UCX does.
   template <typename Call>
   void start(Request& request, Call call) {
@@ -87,10 +90,12 @@ class Channel {
  private:
   static void on_complete(void* handle, ucs_status_t status, void* request);
   Result<> open(Engine& engine, ucp_ep_params_t params);
+  static void on_failure(void* channel, ucp_ep_h endpoint, ucs_status_t status);
   void track(Request& request, ucs_status_ptr_t outcome);
   void note(ucs_status_t status);
 
   Observer& observer_;
+  Engine* socket_owner_ = nullptr;  // Null unless the endpoint is the TCP connection manager's.
   ucp_ep_h endpoint_ = nullptr;
   ucs_status_t status_ = UCS_OK;  // The first failure.
   std::size_t running_ = 0;

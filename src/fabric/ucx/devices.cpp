@@ -3,9 +3,12 @@
 
 #include <glob.h>
 #include <ifaddrs.h>
+#include <net/if_arp.h>
 
 #include <algorithm>
-#include <string_view>
+#include <filesystem>
+#include <fstream>
+#include <vector>
 
 #include "os/error.h"
 
@@ -37,23 +40,51 @@ std::string interface_of(const std::string& host) {
   return name.substr(0, name.find(':'));  // Without an alias's label.
 }
 
-// Each as ",DEVICE:PORT".
-std::string rdma_ports() {
-  constexpr std::string_view kFolder = "/sys/class/infiniband/";
-  std::string list;
+std::vector<std::filesystem::path> paths_matching(const char* pattern) {
+  std::vector<std::filesystem::path> paths;
   glob_t found{};
-  if (glob(fmt::format("{}*/ports/*", kFolder).c_str(), 0, nullptr, &found) == 0) {
-    for (const char* path : std::span(found.gl_pathv, found.gl_pathc)) {
-      const std::string_view rest = path + kFolder.size();
-      list +=
-          fmt::format(",{}:{}", rest.substr(0, rest.find('/')), rest.substr(rest.rfind('/') + 1));
-    }
+  if (glob(pattern, 0, nullptr, &found) == 0) {
+    paths.assign(found.gl_pathv, found.gl_pathv + found.gl_pathc);
   }
   globfree(&found);
+  return paths;
+}
+
+// Empty if it cannot be read, as an unused entry of a port's table cannot.
+std::string first_word_of(const std::filesystem::path& path) {
+  std::string word;
+  std::ifstream(path) >> word;
+  return word;
+}
+
+// Each as ",DEVICE:PORT".
+std::string rdma_ports() {
+  std::string list;
+  for (const auto& port : paths_matching("/sys/class/infiniband/*/ports/*")) {
+    const std::filesystem::path device = port.parent_path().parent_path();
+    list += fmt::format(",{}:{}", device.filename().string(), port.filename().string());
+  }
   return list;
 }
 
+// A RoCE port lists its interfaces, with their bonds and VLANs. InfiniBand's have their own type.
+bool has_rdma(const std::string& interface) {
+  if (interface.empty()) return false;
+  const std::string type = first_word_of(fmt::format("/sys/class/net/{}/type", interface));
+  return type == std::to_string(ARPHRD_INFINIBAND) ||
+         std::ranges::any_of(paths_matching("/sys/class/infiniband/*/ports/*/gid_attrs/ndevs/*"),
+                             [&](const auto& entry) { return first_word_of(entry) == interface; });
+}
+
 }  // namespace
+
+bool on_rdma_device(std::span<const os::IpAddress> near) {
+  // Linux's rdma_cm takes a loopback address for the wildcard.
+  if (stays_on_loopback(near) || rdma_ports().empty()) return false;
+  return near.empty() || std::ranges::any_of(near, [](const os::IpAddress& address) {
+           return address.is_wildcard() || has_rdma(interface_of(source_host_for(address)));
+         });
+}
 
 bool stays_on_loopback(std::span<const os::IpAddress> near) {
   return !near.empty() && std::ranges::all_of(near, &os::IpAddress::is_loopback);

@@ -11,6 +11,10 @@ namespace farblock::fabric::ucx {
 /// Whether `near` has addresses, and only loopback ones.
 bool stays_on_loopback(std::span<const os::IpAddress> near);
 
+/// Whether an InfiniBand or RoCE device reaches any of `near`. For a wildcard, or no address,
+/// whether there is any RDMA device.
+bool on_rdma_device(std::span<const os::IpAddress> near);
+
 /// For UCX_NET_DEVICES: the interfaces that reach `near` and, off loopback, every RDMA port. Empty
 /// if any interface may be needed.
 std::string devices_near(std::span<const os::IpAddress> near);

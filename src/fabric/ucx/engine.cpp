@@ -38,18 +38,21 @@ ucs_status_t Engine::learn_address() {
   return UCS_OK;
 }
 
-Result<std::unique_ptr<Engine>> Engine::create(ucp_context_h context, Receiver& receiver) {
+Result<std::unique_ptr<Engine>> Engine::create(const Context& context, Receiver& receiver) {
   Result<PinClaim> pins = PinClaim::for_worker(context);
   FARBLOCK_TRY(pins);
   ucp_worker_params_t params{};
   params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
   params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
 
+  const AsyncPause pause;
   const Complaint complaint;
   std::unique_ptr<Engine> engine;
   ucp_worker_h worker = nullptr;
-  ucs_status_t status = ucp_worker_create(context, &params, &worker);
-  if (status == UCS_OK) engine = std::make_unique<Engine>(worker, std::move(*pins), receiver);
+  ucs_status_t status = ucp_worker_create(context.get(), &params, &worker);
+  if (status == UCS_OK) {
+    engine = std::make_unique<Engine>(context, worker, std::move(*pins), receiver);
+  }
   if (status == UCS_OK) status = engine->subscribe<Topic::kFrames>();
   if (status == UCS_OK) status = engine->subscribe<Topic::kKnock>();
   if (status == UCS_OK) status = engine->subscribe<Topic::kWelcome>();
@@ -57,6 +60,16 @@ Result<std::unique_ptr<Engine>> Engine::create(ucp_context_h context, Receiver& 
   if (status == UCS_OK) status = ucp_worker_get_efd(worker, &engine->fd_);
   if (status != UCS_OK) return fail(complaint.explain(status), "cannot make a UCX worker");
   return engine;
+}
+
+Engine::~Engine() {
+  const AsyncPause pause;
+  ucp_worker_destroy(worker_);
+}
+
+void Engine::expect_socket_close() {
+  closes_socket_ = true;
+  if (in_progress_ && !pause_) pause_.emplace();
 }
 
 }  // namespace farblock::fabric::ucx

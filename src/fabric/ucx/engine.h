@@ -5,8 +5,11 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
+#include "fabric/ucx/async_pause.h"
+#include "fabric/ucx/context.h"
 #include "fabric/ucx/pin_claim.h"
 #include "farblock/result.h"
 #include "os/bytes.h"
@@ -32,30 +35,51 @@ class Engine {
     ~Receiver() = default;
   };
 
-  static Result<std::unique_ptr<Engine>> create(ucp_context_h context, Receiver& receiver);
-  Engine(ucp_worker_h worker, PinClaim pins, Receiver& receiver)
-      : worker_(worker), pins_(std::move(pins)), receiver_(receiver) {}
+  static Result<std::unique_ptr<Engine>> create(const Context& context, Receiver& receiver);
+  Engine(const Context& context, ucp_worker_h worker, PinClaim pins, Receiver& receiver)
+      : context_(context), worker_(worker), pins_(std::move(pins)), receiver_(receiver) {}
   Engine(const Engine&) = delete;
-  ~Engine() { ucp_worker_destroy(worker_); }
+  ~Engine();
 
+  [[nodiscard]] const Context& context() const { return context_; }
   [[nodiscard]] ucp_worker_h get() const { return worker_; }
   [[nodiscard]] int fd() const { return fd_; }
   [[nodiscard]] Bytes address() const { return address_; }
 
-  bool progress() { return ucp_worker_progress(worker_) != 0; }
+  bool progress() {
+    if (closes_socket_) [[unlikely]] {
+      closes_socket_ = false;
+      pause_.emplace();
+    }
+    in_progress_ = true;
+    const bool worked = ucp_worker_progress(worker_) != 0;
+    in_progress_ = false;
+    pause_.reset();
+    return worked;
+  }
   /// Only after a progress() that found nothing.
   bool arm() { return ucp_worker_arm(worker_) == UCS_OK; }
+
+  /// An endpoint of the TCP connection manager has been closed, or has failed. UCX closes its
+  /// socket in this progress or the next, so those run under an AsyncPause.
+  void expect_socket_close();
+  /// Whether this progress holds up other threads. It should then call nothing that may be slow.
+  [[nodiscard]] bool paused() const { return pause_.has_value(); }
 
  private:
   template <Topic kTopic>
   ucs_status_t subscribe();
   ucs_status_t learn_address();
 
+  const Context& context_;
   ucp_worker_h worker_;
   PinClaim pins_;
   Receiver& receiver_;
   int fd_ = -1;
   std::vector<std::byte> address_;
+  bool in_progress_ = false;
+  bool closes_socket_ = false;
+  std::optional<AsyncPause> pause_;
 };
 
 }  // namespace farblock::fabric::ucx

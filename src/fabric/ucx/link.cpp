@@ -49,19 +49,22 @@ Result<> UcxLink::enlist(Result<> opened) {
 Result<> UcxLink::connect(Engine& engine, const os::IpAddress& peer,
                           const std::optional<os::IpAddress>& source) {
   called_ = true;
+  engine_ = &engine;
   return enlist(channel_.connect(engine, peer, source));
 }
 
 Result<> UcxLink::accept(Engine& engine, ucp_conn_request_h request) {
+  engine_ = &engine;
   return enlist(channel_.accept(engine, request));
 }
 
-Result<> UcxLink::knock(ucp_context_h context, const Sealed& listener) {
+Result<> UcxLink::knock(const Context& context, const Sealed& listener) {
   called_ = true;
   stage_ = Stage::kKnocking;
   auto engine = Engine::create(context, *this);
   FARBLOCK_TRY(engine);
   own_engine_ = std::move(*engine);
+  engine_ = own_engine_.get();
   agenda_.engines.push_back(own_engine_.get());
   FARBLOCK_TRY(agenda_.epoll.add(own_engine_->fd(), EPOLLIN, nullptr));
   if (auto opened = enlist(channel_.connect(*own_engine_, listener.content)); !opened) {
@@ -74,6 +77,7 @@ Result<> UcxLink::knock(ucp_context_h context, const Sealed& listener) {
 }
 
 Result<> UcxLink::welcome(Engine& engine, Bytes caller) {
+  engine_ = &engine;
   FARBLOCK_TRY(enlist(channel_.connect(engine, caller)));
   greeting_ = seal(kAddressLabel, {0, engine.address()});
   channel_.send(greeting_request_, Topic::kWelcome, greeting_);
@@ -147,7 +151,7 @@ void UcxLink::on_message(Topic topic, ucp_ep_h /*sender*/, Bytes message) {
   if (topic == Topic::kFrames) {
     learn_transport();
     const bool may_deliver = std::exchange(agenda_.may_deliver, false);
-    inbox_.receive(message, may_deliver && stage_ != Stage::kKnocking);
+    inbox_.receive(message, may_deliver && stage_ != Stage::kKnocking && !engine_->paused());
     agenda_.may_deliver = may_deliver;
     if (inbox_.state() != Inbox::State::kOpen || inbox_.keeps_any()) on_change();
   } else if (topic == Topic::kWelcome && stage_ == Stage::kKnocking && !answer_) {
@@ -204,7 +208,8 @@ std::optional<Error> UcxLink::problem() const {
   const std::string cause = error_of(channel_.status()).message;
   if (called_ && inbox_.state() == Inbox::State::kSilent) {
     return make_error(Errc::kRefused,
-                      "connection refused: nothing takes UCX connections there ({})", cause);
+                      "connection refused: nothing takes UCX connections there ({}){}", cause,
+                      own_engine_ ? "" : engine_->context().hint());
   }
   return make_error(Errc::kDisconnected, "the connection was lost: {}", cause);
 }
@@ -213,6 +218,12 @@ void UcxLink::give_up(Error error) {
   stage_ = Stage::kFailed;
   inbox_.mute();
   sink_.on_failed(std::move(error));
+}
+
+// UCX copies a short put or get with the processor, when the device has room for it.
+void UcxLink::drop_work() {
+  transfers_.abandon_reads();
+  if (transfers_.any_posted()) hang_up();
 }
 
 void UcxLink::close() {

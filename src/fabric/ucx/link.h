@@ -29,11 +29,14 @@ class UcxLink final : public Link, public Engine::Receiver, private Channel::Obs
   Result<> connect(Engine& engine, const os::IpAddress& peer,
                    const std::optional<os::IpAddress>& source);
   Result<> accept(Engine& engine, ucp_conn_request_h request);
-  Result<> knock(ucp_context_h context, const Sealed& listener);
+  Result<> knock(const Context& context, const Sealed& listener);
   Result<> welcome(Engine& engine, Bytes caller);
 
   [[nodiscard]] LinkLimits limits() const override;
   [[nodiscard]] std::string peer_name() const override { return peer_name_; }
+  [[nodiscard]] std::optional<os::IpAddress> local_address() const override {
+    return channel_.local_address();
+  }
   Posted send(WorkId id, const Frame& frame) override;
   Posted write(WorkId id, const Transfer& transfer) override;
   Posted read(WorkId id, const Transfer& transfer) override;
@@ -42,6 +45,7 @@ class UcxLink final : public Link, public Engine::Receiver, private Channel::Obs
   std::unique_ptr<Export> export_region(Registration& region) override;
   Result<std::unique_ptr<Import>> import_region(Bytes key, std::uint64_t size_bytes,
                                                 Access access) override;
+  void drop_work() override;
   void close() override;
 
   // For the worker, when the link is taken from the agenda's list of that name.
@@ -81,6 +85,7 @@ class UcxLink final : public Link, public Engine::Receiver, private Channel::Obs
   TimePoint leave_by_;
   std::optional<std::uint64_t> refused_at_;  // The headway when a post was refused.
 
+  Engine* engine_ = nullptr;  // The worker's, or our own.
   std::unique_ptr<Engine> own_engine_;
   std::vector<std::byte> listener_address_;
   std::vector<std::byte> greeting_;  // Our knock or welcome.

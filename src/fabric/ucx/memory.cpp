@@ -25,10 +25,10 @@ class UcxRegistration::CountedExport final : public Export {
   std::atomic<std::size_t>& count_;
 };
 
-Result<std::unique_ptr<Registration>> UcxRegistration::create(ucp_context_h context,
+Result<std::unique_ptr<Registration>> UcxRegistration::create(const Context& context,
                                                               std::span<std::byte> memory,
                                                               Access access) {
-  auto region = std::make_unique<UcxRegistration>(context, memory);
+  auto region = std::make_unique<UcxRegistration>(context.get(), memory);
   const Complaint complaint;
   ucs_status_t status = region->map(access);
   if (status != UCS_OK && complaint.system_error == EFAULT) {

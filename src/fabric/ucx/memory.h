@@ -16,7 +16,7 @@ namespace farblock::fabric::ucx {
 /// reach only when every peer has given its key up or lost its endpoint.
 class UcxRegistration final : public Registration {
  public:
-  static Result<std::unique_ptr<Registration>> create(ucp_context_h context,
+  static Result<std::unique_ptr<Registration>> create(const Context& context,
                                                       std::span<std::byte> memory, Access access);
   UcxRegistration(ucp_context_h context, std::span<std::byte> memory)
       : context_(context), memory_(memory) {}

@@ -1,12 +1,15 @@
 // Adds up the claims, and compares them with the limit.
 #include "fabric/ucx/pin_claim.h"
 
+#include <strings.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 
 #include <atomic>
+#include <cstdlib>
+#include <fstream>
+#include <string>
 
-#include "fabric/ucx/context.h"
 #include "os/error.h"
 #include "os/units.h"
 
@@ -28,13 +31,48 @@ bool may_lock(std::uint64_t size_bytes) {
   return true;
 }
 
+// UCX's choice (ucs_cpu_prefer_relaxed_order): AMD's Zen servers and, in 1.13, Fujitsu's A64FX. Its
+// list of models grows with each version, so every Zen processor counts here.
+bool prefers_relaxed_ordering(std::istream& cpuinfo) {
+  constexpr long kFirstZenFamily = 0x17;
+  bool amd = false;
+  for (std::string line; std::getline(cpuinfo, line) && !line.empty();) {
+    if (line.starts_with("CPU implementer")) return line.ends_with("0x46");
+    if (line.starts_with("vendor_id")) amd = line.ends_with("AuthenticAMD");
+    if (line.starts_with("cpu family")) {
+      return amd && std::strtol(&line[line.find(':') + 1], nullptr, 10) >= kFirstZenFamily;
+    }
+  }
+  return false;
+}
+
+unsigned registrations_here() {
+  const char* setting = std::getenv("UCX_IB_PCI_RELAXED_ORDERING");
+  std::ifstream cpuinfo("/proc/cpuinfo");
+  return registrations_per_range(
+      setting != nullptr ? setting : std::getenv("UCX_PCI_RELAXED_ORDERING"), cpuinfo);
+}
+
 }  // namespace
 
-Result<PinClaim> PinClaim::take(ucp_context_h context, std::uint64_t size_bytes) {
+unsigned registrations_per_range(const char* relaxed_ordering, std::istream& cpuinfo) {
+  if (relaxed_ordering == nullptr || strcasecmp(relaxed_ordering, "auto") == 0) {
+    return prefers_relaxed_ordering(cpuinfo) ? 2 : 1;
+  }
+  for (const char* off : {"off", "no", "n", "0"}) {
+    if (strcasecmp(relaxed_ordering, off) == 0) return 1;
+  }
+  return 2;
+}
+
+Result<PinClaim> PinClaim::take(const Context& context, std::uint64_t size_bytes) {
   PinClaim claim;
   rlimit limit{};
-  if (getrlimit(RLIMIT_MEMLOCK, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return claim;
-  claim.size_bytes_ = size_bytes * count_rdma_ports(context);
+  if (context.count_rdma_ports() == 0 || getrlimit(RLIMIT_MEMLOCK, &limit) != 0 ||
+      limit.rlim_cur == RLIM_INFINITY) {
+    return claim;
+  }
+  claim.size_bytes_ = size_bytes * context.count_rdma_ports() * registrations_here();
   const std::uint64_t needed_bytes = claimed_bytes += claim.size_bytes_;
   if (claim.size_bytes_ == 0 || needed_bytes <= limit.rlim_cur || may_lock(needed_bytes)) {
     return claim;
@@ -46,7 +84,7 @@ Result<PinClaim> PinClaim::take(ucp_context_h context, std::uint64_t size_bytes)
       format_size(limit.rlim_cur), format_size(needed_bytes));
 }
 
-Result<PinClaim> PinClaim::for_worker(ucp_context_h context) {
+Result<PinClaim> PinClaim::for_worker(const Context& context) {
   return take(context, kWorkerPinBytes);
 }
 

@@ -1,6 +1,10 @@
 // The plug-in's entry points, and its domain.
 #include "fabric/provider.h"
 
+#include <unistd.h>
+
+#include <atomic>
+
 #include "fabric/ucx/context.h"
 #include "fabric/ucx/memory.h"
 #include "fabric/ucx/pin_claim.h"
@@ -11,46 +15,67 @@
 namespace farblock::fabric::ucx {
 namespace {
 
+// UCX has one thread for all contexts. If that runs at a fork(), the child waits for it in vain.
+std::atomic<unsigned> open_domains{0};
+std::atomic<pid_t> process_of_domains{0};
+
 class UcxDomain final : public ProviderDomain {
  public:
-  UcxDomain(std::unique_ptr<LogRoute> route, Context context, int family)
-      : route_(std::move(route)), context_(std::move(context)), family_(family) {}
+  UcxDomain(std::unique_ptr<LogRoute> route, Context context)
+      : route_(std::move(route)), context_(std::move(context)) {
+    process_of_domains = getpid();
+    ++open_domains;
+  }
+  ~UcxDomain() override { --open_domains; }
 
   Result<std::unique_ptr<ProviderWorker>> create_worker() override {
-    return ucx::create_worker(context_.get(), family_);
+    return ucx::create_worker(context_);
   }
 
   Result<std::unique_ptr<Registration>> register_memory(std::span<std::byte> memory,
                                                         const RegionOptions& options) override {
-    return UcxRegistration::create(context_.get(), memory, options.access);
+    if (!options.may_pin && context_.pins_memory()) {
+      return fail(Errc::kUnsupported, "UCX pins the memory that it registers with an RDMA device");
+    }
+    return UcxRegistration::create(context_, memory, options.access);
   }
+
+  [[nodiscard]] bool exposes_memory() const override { return context_.opens_tcp_ports(); }
 
  private:
   std::unique_ptr<LogRoute> route_;
   Context context_;
-  int family_;
 };
 
 Result<std::unique_ptr<ProviderDomain>> open(std::span<const os::IpAddress> near,
                                              const DomainOptions& options) {
+  if (open_domains != 0 && process_of_domains != getpid()) {
+    return fail(Errc::kUnsupported,
+                "UCX cannot work in a child of fork() whose parent was using it; fork before "
+                "opening a ucx address, or call exec()");
+  }
   auto route = std::make_unique<LogRoute>(options.log);
-  auto context = open_context(near);
+  auto context = Context::open(near);
   FARBLOCK_TRY(context);
-  FARBLOCK_TRY(PinClaim::for_worker(context->get()));
-  log(options.log, LogLevel::kInfo,
-      "UCX {} with {}; ucx trusts its network: whoever can reach its ports can reach this "
-      "process's memory",
-      ucp_get_version_string(), transports_of(*context));
+  FARBLOCK_TRY(PinClaim::for_worker(*context));
+  const bool tcp = context->opens_tcp_ports();
+  log(options.log, tcp ? LogLevel::kWarning : LogLevel::kInfo,
+      "UCX {} with {}; ucx trusts its network: whoever can reach its {} can read this process's "
+      "memory or crash it, key or no key",
+      ucp_get_version_string(), context->transports(), tcp ? "TCP ports" : "RDMA ports");
   return std::unique_ptr<ProviderDomain>(
-      std::make_unique<UcxDomain>(std::move(route), std::move(*context), family_for(near)));
+      std::make_unique<UcxDomain>(std::move(route), std::move(*context)));
 }
 
 Diagnosis diagnose() {
   Diagnosis diagnosis;
   diagnosis.findings.push_back(fmt::format("UCX {}", ucp_get_version_string()));
-  if (auto context = open_context({})) {
-    diagnosis.findings.push_back("transports: " + transports_of(*context));
-    if (const auto pins = PinClaim::for_worker(context->get()); !pins) {
+  if (auto context = Context::open({})) {
+    diagnosis.findings.push_back("transports: " + context->transports());
+    if (context->opens_tcp_ports()) {
+      diagnosis.findings.emplace_back("it opens TCP ports, so a target needs --insecure");
+    }
+    if (const auto pins = PinClaim::for_worker(*context); !pins) {
       diagnosis.problem = pins.error();
     }
   } else {

@@ -31,7 +31,7 @@ Routes& routes() {
   return *all;
 }
 
-thread_local Complaint* complaint = nullptr;
+thread_local Complaint* current_complaint = nullptr;
 
 bool is_set(const char* variable) { return std::getenv(variable) != nullptr; }
 
@@ -51,10 +51,10 @@ ucs_log_func_rc_t on_log(const char* /*file*/, unsigned /*line*/, const char* /*
   std::array<char, 1024> text{};
   std::vsnprintf(text.data(), text.size(), format, arguments);
   const bool serious = level <= UCS_LOG_LEVEL_WARN;
-  const bool kept = level <= UCS_LOG_LEVEL_ERROR && complaint != nullptr;
-  if (kept && complaint->text.empty()) {
-    complaint->text = printable(text.data());
-    complaint->system_error = system_error;
+  const bool kept = level <= UCS_LOG_LEVEL_ERROR && current_complaint != nullptr;
+  if (kept && current_complaint->text.empty()) {
+    current_complaint->text = printable(text.data());
+    current_complaint->system_error = system_error;
   }
   // Only our own defaults are reported so, when the user has left their transport out.
   const bool needless = std::string_view(text.data()).starts_with("invalid configuration");
@@ -127,9 +127,9 @@ Error error_of(ucs_status_t status) {
   }
 }
 
-Complaint::Complaint() { complaint = this; }
+Complaint::Complaint() { current_complaint = this; }
 
-Complaint::~Complaint() { complaint = nullptr; }
+Complaint::~Complaint() { current_complaint = nullptr; }
 
 Error Complaint::explain(ucs_status_t status) const {
   Error error = error_of(status);

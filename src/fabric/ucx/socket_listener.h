@@ -9,12 +9,15 @@
 
 #include "fabric/provider.h"
 #include "fabric/ucx/engine.h"
+#include "os/thread.h"
 
 namespace farblock::fabric::ucx {
 
 struct WaitingRoom;
 
+/// `engine` and `mailbox` are the worker's, which runs both from its poll().
 Result<std::unique_ptr<ProviderListener>> listen_on_socket(Engine& engine,
+                                                           std::shared_ptr<os::Mailbox> mailbox,
                                                            const os::IpAddress& address,
                                                            OnIncoming on_incoming);
 

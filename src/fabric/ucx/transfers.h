@@ -32,6 +32,8 @@ class Transfers {
   /// The oldest work, if it has succeeded.
   std::optional<WorkId> take_done();
   [[nodiscard]] bool any_done() const;
+  /// Whether UCX has been given any work that is not yet taken as done.
+  [[nodiscard]] bool any_posted() const { return taken_ < added_; }
   /// Grows whenever something that refused a post may have changed.
   [[nodiscard]] std::uint64_t headway() const { return taken_ + landed_; }
   /// Reads that have not started never will.

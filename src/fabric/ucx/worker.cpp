@@ -20,10 +20,9 @@ constexpr const char* kNameOfWorker = "a UCX worker";
 
 class UcxWorker final : public ProviderWorker, private Engine::Receiver {
  public:
-  UcxWorker(ucp_context_h context, int family, os::Epoll epoll, os::TimerFd timer,
+  UcxWorker(const Context& context, os::Epoll epoll, os::TimerFd timer,
             std::shared_ptr<os::Mailbox> mailbox)
       : context_(context),
-        family_(family),
         agenda_{counters, std::move(epoll)},
         timer_(std::move(timer)),
         mailbox_(std::move(mailbox)) {}
@@ -44,8 +43,8 @@ class UcxWorker final : public ProviderWorker, private Engine::Receiver {
   Result<std::unique_ptr<ProviderListener>> listen(const Place& place,
                                                    OnIncoming on_incoming) override {
     if (place.ip) {
-      FARBLOCK_TRY(check_family(*place.ip));
-      auto listener = listen_on_socket(*engine_, *place.ip, std::move(on_incoming));
+      FARBLOCK_TRY(check_address(*place.ip));
+      auto listener = listen_on_socket(*engine_, mailbox_, *place.ip, std::move(on_incoming));
       if (!listener)
         return fail(listener.error(), "cannot listen on ucx://{}", place.ip->to_string());
       return listener;
@@ -59,7 +58,7 @@ class UcxWorker final : public ProviderWorker, private Engine::Receiver {
                                         const std::optional<os::IpAddress>& source,
                                         LinkSink& sink) override {
     if (place.ip) {
-      FARBLOCK_TRY(check_family(*place.ip));
+      FARBLOCK_TRY(check_address(*place.ip));
       return make_link(sink, place.ip->to_string(),
                        [&](UcxLink& link) { return link.connect(*engine_, *place.ip, source); });
     }
@@ -119,12 +118,17 @@ class UcxWorker final : public ProviderWorker, private Engine::Receiver {
   [[nodiscard]] int fd() const override { return agenda_.epoll.fd(); }
 
  private:
-  [[nodiscard]] Result<> check_family(const os::IpAddress& address) const {
-    if (address.family() == family_) return {};
+  [[nodiscard]] Result<> check_address(const os::IpAddress& address) const {
+    // Linux's rdma_cm takes a loopback address for the wildcard.
+    if (address.is_loopback() && !context_.connects_over_tcp()) {
+      return fail(Errc::kUnsupported, "no RDMA device has the loopback address {}{}",
+                  address.host(), context_.hint());
+    }
+    if (address.family() == context_.family()) return {};
     return fail(Errc::kUnsupported,
                 "ucx uses one IP family at a time, and {} is of the other; choose it with "
                 "UCX_TCP_AF_PRIO={}",
-                address.host(), family_ == AF_INET ? "inet6" : "inet");
+                address.host(), context_.family() == AF_INET ? "inet6" : "inet");
   }
 
   template <typename Open>
@@ -154,8 +158,7 @@ class UcxWorker final : public ProviderWorker, private Engine::Receiver {
     }
   }
 
-  ucp_context_h context_;
-  int family_;
+  const Context& context_;
   Agenda agenda_;
   os::TimerFd timer_;
   bool timer_started_ = false;
@@ -166,14 +169,14 @@ class UcxWorker final : public ProviderWorker, private Engine::Receiver {
 
 }  // namespace
 
-Result<std::unique_ptr<ProviderWorker>> create_worker(ucp_context_h context, int family) {
+Result<std::unique_ptr<ProviderWorker>> create_worker(const Context& context) {
   auto epoll = os::Epoll::create();
   FARBLOCK_TRY(epoll);
   auto timer = os::TimerFd::create();
   FARBLOCK_TRY(timer);
   auto mailbox = os::Mailbox::create();
   FARBLOCK_TRY(mailbox);
-  auto worker = std::make_unique<UcxWorker>(context, family, std::move(*epoll), std::move(*timer),
+  auto worker = std::make_unique<UcxWorker>(context, std::move(*epoll), std::move(*timer),
                                             std::move(*mailbox));
   FARBLOCK_TRY(worker->start());
   return std::unique_ptr<ProviderWorker>(std::move(worker));
