@@ -1,6 +1,7 @@
 """farblock on a Debian that has nothing else: from the package, under systemd, and from a clone.
 
-The clone is of the last commit. Needs root and Debian's mirror.
+The next Debian builds the clone too, and runs its quick tests. The clone is of the last commit.
+Needs root and Debian's mirror.
 """
 
 import os
@@ -8,6 +9,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,18 @@ pytestmark = pytest.mark.clean
 LONG = 1800
 INSTALL = "apt-get install -y -qq --no-install-recommends"
 DONE = "The image came back unchanged"
+
+# The folder becomes the root of the mount namespace. After a plain chroot, the kernel would let
+# the tests inside make no namespaces of their own.
+ENTER = """
+mount --bind "$0" "$0"
+cd "$0"
+mount --rbind /dev dev
+mount --rbind /sys sys
+mount -t proc proc proc
+mount --move . /
+exec chroot . "$@"
+"""
 
 FETCHING_PROJECT = """
 cmake_minimum_required(VERSION 3.25)
@@ -40,9 +54,8 @@ class System:
     def run(
         self, script: str, user: str = "root", status: int = 0
     ) -> subprocess.CompletedProcess[str]:
-        enter = 'mount --rbind /dev "$0/dev" && mount -t proc proc "$0/proc" && exec chroot "$0" "$@"'
         return self.lab.run_program(
-            *("unshare", "--mount", "--pid", "--fork", "sh", "-c", enter, self.root),
+            *("unshare", "--mount", "--pid", "--fork", "sh", "-ec", ENTER, self.root),
             *("su", "--login", user, "-c", f"set -e; export DEBIAN_FRONTEND=noninteractive; {script}"),
             status=status,
             timeout=LONG,
@@ -53,20 +66,28 @@ class System:
         self.run(f"{INSTALL} /srv/farblock_*.deb")
 
 
-@pytest.fixture(scope="module")
-def base() -> Iterator[Path]:
+@contextmanager
+def new_system(release: str) -> Iterator[System]:
+    """FARBLOCK_DEBIAN_ROOTS can name a folder that has a debootstrap root for each release."""
     if os.geteuid() != 0:
         skip_required("debootstrap needs root")
     with Lab(DISK_FOLDER) as lab:
         root = lab.path("root")
-        if made_before := os.environ.get("FARBLOCK_DEBIAN_ROOT"):
-            lab.run_program("cp", "-a", made_before, root)
+        if made_before := os.environ.get("FARBLOCK_DEBIAN_ROOTS"):
+            lab.run_program("cp", "-a", Path(made_before, release), root, timeout=LONG)
         else:
             debootstrap = require_program("debootstrap")
-            lab.run_program(debootstrap, "--variant=minbase", "bookworm", root, timeout=LONG)
+            lab.run_program(debootstrap, "--variant=minbase", release, root, timeout=LONG)
         lab.run_program("git", "clone", "--bare", "--no-local", ROOT, root / "srv/farblock.git")
-        System(lab, root).run("useradd -m user; chown -R user /srv/farblock.git; apt-get update")
-        yield root
+        made = System(lab, root)
+        made.run("useradd -m user; chown -R user /srv/farblock.git; apt-get update")
+        yield made
+
+
+@pytest.fixture(scope="module")
+def base() -> Iterator[Path]:
+    with new_system("bookworm") as made:
+        yield made.root
 
 
 @pytest.fixture
@@ -132,3 +153,14 @@ def test_a_clone_runs_the_main_job_and_another_project_can_fetch_the_library(
         build/blocking shm:t.sock/v hello""",
         "user",
     )
+
+
+def test_debian_13_builds_a_clone_and_passes_the_quick_tests() -> None:
+    with new_system("trixie") as system:
+        # The tests start Ceph and the like themselves, so no package may start its service.
+        policy = system.root / "usr/sbin/policy-rc.d"
+        policy.write_text("#!/bin/sh\nexit 101\n")
+        policy.chmod(0o755)
+        system.run(f"{INSTALL} git; chown -R root /srv/farblock.git")
+        system.run("git clone file:///srv/farblock.git /srv/farblock")
+        system.run("/srv/farblock/scripts/test --quick >&2")
