@@ -69,6 +69,8 @@ Both take these options.
 
 *--insecure*
 	With no key, let in everyone who can reach an address, other local users too.
+	A ucx address that is not on an RDMA device needs it even with a key, because
+	whoever reaches UCX's TCP ports can read the target's memory or crash it.
 
 ## farblock bridge
 

@@ -8,6 +8,7 @@
 #include "cli/latency.h"
 #include "cli/shared_flags.h"
 #include "service/keys.h"
+#include "service/ucx_ports.h"
 
 namespace farblock::cli {
 namespace {
@@ -73,9 +74,11 @@ void add_server(Command command) {
   command.text("--folder", options.folder, "PATH", "Allow persistent flushes, to files made here");
   command.size("--memory", options.memory_bytes, "The most for all clients together (1GiB)", 1);
   auto& insecure = command.keep<bool>();
-  command.flag("--insecure", insecure, "With no key, let in everyone who can reach the address");
+  command.flag("--insecure", insecure,
+               "Allow ucx over TCP and, with no key, let in everyone who can reach the address");
   auto& settings = add_settings(command);
   command.run([&]() -> Result<> {
+    if (!insecure) FARBLOCK_TRY(service::refuse_ucx_over_tcp(options.address));
     if (!settings.key && !insecure) FARBLOCK_TRY(service::refuse_exposed(options.address));
     service::log_protection({options.address}, settings.key.has_value(),
                             log_to_standard_error(true));

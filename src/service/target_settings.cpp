@@ -8,6 +8,7 @@
 #include "os/fd.h"
 #include "service/flags.h"
 #include "service/keys.h"
+#include "service/ucx_ports.h"
 #include "service/values.h"
 #include "service/volume_settings.h"
 
@@ -30,28 +31,29 @@ class TargetDraft {
     const auto volume_table = [this](const Value& value, const Table& outer) {
       return add(read_volume_table(value, outer));
     };
-    Table own{{.key = "listen",
-               .form = "ADDRESS",
-               .help = "Where to listen; repeatable (tcp://127.0.0.1:7420)",
-               .take = [this](const Value& value) { return take_listener(value); },
-               .repeated = true},
-              {.key = "volume",
-               .form = "NAME=SPEC",
-               .help = "A volume to serve; repeatable",
-               .take = volume,
-               .repeated = true,
-               .reloaded = true,
-               .take_table = volume_table},
-              {.key = "key-file",
-               .form = "[NAME=]PATH",
-               .help = "Let in only the holders of these keys; repeatable",
-               .take = [this](const Value& value) { return take_key(value); },
-               .repeated = true,
-               .reloaded = true},
-              {.key = "insecure",
-               .help = "With no key, let in everyone who can reach an address",
-               .take = store_switch(settings_.access.insecure),
-               .reloaded = true}};
+    Table own{
+        {.key = "listen",
+         .form = "ADDRESS",
+         .help = "Where to listen; repeatable (tcp://127.0.0.1:7420)",
+         .take = [this](const Value& value) { return take_listener(value); },
+         .repeated = true},
+        {.key = "volume",
+         .form = "NAME=SPEC",
+         .help = "A volume to serve; repeatable",
+         .take = volume,
+         .repeated = true,
+         .reloaded = true,
+         .take_table = volume_table},
+        {.key = "key-file",
+         .form = "[NAME=]PATH",
+         .help = "Let in only the holders of these keys; repeatable",
+         .take = [this](const Value& value) { return take_key(value); },
+         .repeated = true,
+         .reloaded = true},
+        {.key = "insecure",
+         .help = "Allow ucx over TCP and, with no key, let in everyone who can reach an address",
+         .take = store_switch(settings_.access.insecure),
+         .reloaded = true}};
     Table all = with_process_settings(std::move(own), settings_.process);
     for (Setting& setting : doca_settings()) {
       setting.group = "As in DOCA's target_rdma";
@@ -136,8 +138,12 @@ class TargetDraft {
     }
     for (const Value& listener : listeners_) {
       settings_.listen.push_back(listener.text);
-      if (settings_.access.insecure || !settings_.access.keys.empty()) continue;
-      const Result<> allowed = refuse_exposed(listener.text, !listener.file.empty());
+      if (settings_.access.insecure) continue;
+      const bool in_file = !listener.file.empty();
+      Result<> allowed = refuse_ucx_over_tcp(listener.text, in_file);
+      if (allowed && settings_.access.keys.empty()) {
+        allowed = refuse_exposed(listener.text, in_file);
+      }
       if (!allowed) return fail(allowed.error(), "{}", listener.place);
     }
     if (listeners_.empty()) {

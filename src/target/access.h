@@ -29,6 +29,7 @@ struct Access {
   /// By the volume's name, whether it is served yet or not.
   std::map<std::string, Rights> rights;
   /// With no key, a loopback port admits every user, and not only the target's own and root.
+  /// It also allows UCX's TCP ports, which no key protects.
   bool insecure = false;
 
   /// Whether a peer that proved `key`, then named `key_name`, would get in under that name now.

@@ -10,7 +10,7 @@ namespace {
 
 std::optional<os::IpAddress> tcp_end_of(const std::string& address) {
   const auto parsed = fabric::Address::parse(address);
-  if (!parsed || (parsed->scheme != "tcp" && parsed->scheme != "ucx")) return std::nullopt;
+  if (!parsed || parsed->scheme != "tcp") return std::nullopt;
   const auto ip = os::parse_ip(parsed->host, parsed->port);
   return ip ? std::optional(*ip) : std::nullopt;
 }

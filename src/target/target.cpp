@@ -220,6 +220,11 @@ class RunningTarget final : public Target {
       auto domain =
           fabric::Domain::open(narrow ? settings_.listen[i] : schemes[i], settings_.fabric);
       if (!domain) return fail(domain.error(), "cannot listen on {}", settings_.listen[i]);
+      if (domain->exposes_memory() && !settings_.access.insecure) {
+        return fail(Errc::kInvalidArgument,
+                    "cannot listen on {}: UCX would open TCP ports, which needs --insecure",
+                    settings_.listen[i]);
+      }
       domain_of_listener_.push_back(domains_.size());
       domains_.push_back(std::move(*domain));
     }

@@ -258,7 +258,14 @@ class Lab:
         return process
 
     def target(self, *arguments: Argument, **options: Any) -> Process:
-        """A ready target. Unless told where to listen, it takes a free loopback port."""
+        """A ready target. Unless told where to listen, it takes a free loopback port.
+
+        UCX serves loopback over TCP, so such a listener gets the --insecure that it needs.
+        """
+        if "--insecure" not in arguments and any(
+            str(word).startswith("ucx://127.") for word in arguments
+        ):
+            arguments = (*arguments, "--insecure")
         if not any(str(word).startswith(("--listen", "--config")) for word in arguments):
             arguments = ("--listen", "tcp://127.0.0.1:0", *arguments)
         return self.daemon("target", *arguments, **options)

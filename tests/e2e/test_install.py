@@ -68,7 +68,7 @@ def test_programs_build_by_cmake_and_by_pkg_config_and_find_the_plugins(
 
 def test_the_installed_program_finds_the_plugins(lab: Lab, prefix: Path) -> None:
     program = prefix / "bin/farblock"
-    server = serve(lab, program, "perf", "server", "--listen", listen_address("ucx"))
+    server = serve(lab, program, "perf", "server", "--listen", listen_address("ucx"), "--insecure")
     assert f"{library_folder(prefix)}/farblock/" in Path(f"/proc/{server.pid}/maps").read_text()
 
 

@@ -194,7 +194,7 @@ def test_a_pasted_key_is_not_repeated(lab):
 
 @pytest.mark.parametrize("listen", [
     "--listen tcp://0.0.0.0:0", "--listen tcp://[::]:0", "--listen tcp://192.0.2.1",
-    "--listen rdma://192.0.2.1", "--listen ucx://0.0.0.0", "--listen-port 0",
+    "--listen rdma://192.0.2.1", "--listen-port 0",
     "--listen shm:t.sock --listen tcp://0:0", "--listen rdma://127.0.0.1",
 ])
 def test_listening_off_loopback_needs_a_key_or_insecure(lab, listen):

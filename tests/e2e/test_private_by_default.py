@@ -50,9 +50,7 @@ def check_admission(users: Users, address: str) -> None:
     assert REFUSAL in refusal and f"user {OTHER}" in refusal and "--insecure" in refusal
 
 
-@pytest.mark.parametrize(
-    "host", ["tcp://127.0.0.1", "tcp://127.0.0.2", "tcp://[::1]", "ucx://127.0.0.1"]
-)
+@pytest.mark.parametrize("host", ["tcp://127.0.0.1", "tcp://127.0.0.2", "tcp://[::1]"])
 def test_a_keyless_target_on_loopback_admits_only_its_own_user_and_root(
     lab: Lab, host: str
 ) -> None:

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -77,9 +78,47 @@ def test_the_target_outlives_killed_clients_and_then_sleeps(lab: Lab) -> None:
     assert eventually(sleeps)
 
 
+@pytest.mark.parametrize("host", ["127.0.0.1", "0.0.0.0"])
+@pytest.mark.parametrize("server", ["target", "target --check", "perf server"])
+def test_a_tcp_port_needs_insecure_even_with_a_key(lab: Lab, server: str, host: str) -> None:
+    network = lab.own_network()
+    for key in ((), lab.key("a")):
+        command = (*server.split(), "--listen", f"ucx://{host}:0", *key)
+        refusal = lab.run(*command, status=2, prefix=network).stderr
+        assert "key or no key" in refusal and "--insecure" in refusal and "tcp://" in refusal
+
+
+def test_a_reload_cannot_take_insecure_away_from_an_open_tcp_port(lab: Lab) -> None:
+    settings = 'listen = ["ucx://127.0.0.1:0"]\n'
+    lab.path("t.toml").write_text(settings + "insecure = true\n")
+    target = lab.target("--config", "t.toml")
+    lab.path("t.toml").write_text(settings)
+    os.kill(target.pid, signal.SIGHUP)
+    assert eventually(lambda: "insecure = true (--insecure)" in target.log())
+    assert target.stop() == 0
+
+
+def test_a_client_over_tcp_is_told_of_its_own_open_port(lab: Lab) -> None:
+    told = lab.run("info", start_target(lab).address).stderr
+    assert "whoever can reach its TCP ports" in told
+
+
+@pytest.mark.slow
+def test_a_target_stops_cleanly_while_clients_reconnect(lab: Lab) -> None:
+    target = start_target(lab)
+    soak = ("bench", target.address, "--pattern", "randread", "--depth", 1, "--seconds", 120)
+    clients = [lab.spawn(*soak) for _ in range(4)]
+    assert eventually(lambda: target.log().count("attached") >= len(clients))
+    for attempt in range(12):
+        time.sleep(attempt * 0.02)  # Only to stop it at different steps of reconnecting.
+        assert target.stop() == 0
+        target = start_target(lab, target.address)
+    assert all(client.running() for client in clients)
+
+
 def test_a_port_that_is_closed_or_taken_is_named(lab: Lab) -> None:
     target = start_target(lab)
-    second = lab.run("target", "--listen", target.address, "--volume", "v=ram:1MiB", status=1)
+    second = lab.run("target", "--listen", target.address, "--insecure", status=1)
     assert "in use" in second.stderr
     assert target.stop() == 0
     refused = lab.run("info", target.address, status=1).stderr
@@ -88,7 +127,7 @@ def test_a_port_that_is_closed_or_taken_is_named(lab: Lab) -> None:
 
 
 def test_an_address_of_the_other_ip_family_is_refused(lab: Lab) -> None:
-    mixed = ("--listen", "ucx://127.0.0.1:0", "--listen", "ucx://[::1]:0", "--volume", "v=ram:1MiB")
+    mixed = ("--listen", "ucx://127.0.0.1:0", "--listen", "ucx://[::1]:0", "--insecure")
     assert "UCX_TCP_AF_PRIO=inet6" in lab.run("target", *mixed, status=1).stderr
     refused = lab.run("info", "ucx://[::1]:1", env={"UCX_TCP_AF_PRIO": "inet"}, status=1)
     assert "UCX_TCP_AF_PRIO=inet6" in refused.stderr
