@@ -16,8 +16,8 @@ void add_flags(Command command, const service::Table& table, const OnValue& on_v
 /// --key-file.
 void add_key_flag(Command command, std::optional<Key>& into);
 
-/// -d/--device, --traffic-class, --service-level and --shared-receive-queue, under a heading of
-/// their own.
+/// -d/--device, --traffic-class, --service-level, --ack-timeout and --shared-receive-queue, under a
+/// heading of their own.
 void add_rdma_flags(Command command, fabric::DomainOptions& into);
 
 /// For a tool: prints warnings and errors on standard error, and with `verbose` all else too.

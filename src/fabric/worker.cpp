@@ -1,5 +1,6 @@
 // A worker's poll, its sleep, and its look at the deadlines.
 #include "fabric/worker.h"
+#include "os/placement.h"
 
 #include <sys/epoll.h>
 
@@ -197,6 +198,7 @@ Result<std::unique_ptr<Worker>> Worker::create(const Domain& domain) {
   }
   auto provider = detail::Internals::state(domain)->provider->create_worker();
   FARBLOCK_TRY(provider);
+  (*provider)->cpu = os::SetUpFor::cpu();
   std::optional<os::Epoll> own_epoll;
   const os::Epoll* epoll = (*provider)->shared_epoll();
   if (epoll == nullptr) {

@@ -45,6 +45,8 @@ Result<Plan> make_plan(const std::vector<std::string>& addresses, DiskOptions op
   constexpr std::chrono::milliseconds kLongestTimeout = std::chrono::years(10);
   options.control_timeout = std::min(options.control_timeout, kLongestTimeout);
   options.io_timeout = std::min(options.io_timeout, kLongestTimeout);
+  // Only a response says that a buffer is filled, and no request is an atomic write.
+  options.fabric.relaxed_ordering = true;
   if (!options.fabric.log) options.fabric.log = options.log;
   return Plan{std::move(*paths), std::move(options), std::move(session_options), os::random_id(),
               host_name()};

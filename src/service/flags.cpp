@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "os/thread.h"
+#include "os/units.h"
 #include "service/config_file.h"
 #include "service/metrics.h"
 #include "service/values.h"
@@ -45,6 +46,9 @@ Table rdma_settings(fabric::DomainOptions& into) {
        store_small<std::uint8_t>(into.traffic_class, 255)},
       {"service-level", "N", "On InfiniBand, 0 to 15",
        store_small<std::uint8_t>(into.service_level, 15)},
+      {"ack-timeout", "SECONDS", "How long the device waits before it resends a lost packet (67ms)",
+       store(into.ack_timeout,
+             [](const std::string& text) { return parse_duration(text, false); })},
       {"shared-receive-queue", "", "Let a worker's connections share one pool of receive buffers",
        store_switch(into.shared_receive_queue)}};
   for (Setting& setting : table) setting.group = "RDMA";

@@ -70,6 +70,9 @@ std::string describe_rdma(const fabric::DomainOptions& fabric) {
   if (!fabric.device.empty()) parts.push_back("device " + fabric.device);
   if (fabric.traffic_class) parts.push_back(fmt::format("traffic class {}", *fabric.traffic_class));
   if (fabric.service_level) parts.push_back(fmt::format("service level {}", *fabric.service_level));
+  if (const auto timeout = fabric.ack_timeout) {
+    parts.push_back(fmt::format("ACK timeout {} ms", timeout->count()));
+  }
   if (fabric.shared_receive_queue) parts.emplace_back("shared receive queue");
   return join(parts, ", ");
 }

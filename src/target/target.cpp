@@ -217,8 +217,9 @@ class RunningTarget final : public Target {
       // Several listeners may need several devices, and UCX opens ports on each that it is given.
       const bool narrow = std::count(schemes.begin(), schemes.end(), schemes[i]) == 1 ||
                           all_on_loopback(settings_.listen, schemes[i]);
-      auto domain =
-          fabric::Domain::open(narrow ? settings_.listen[i] : schemes[i], settings_.fabric);
+      fabric::DomainOptions options = settings_.fabric;
+      options.relaxed_ordering = true;  // Data is used only after its read has completed.
+      auto domain = fabric::Domain::open(narrow ? settings_.listen[i] : schemes[i], options);
       if (!domain) return fail(domain.error(), "cannot listen on {}", settings_.listen[i]);
       if (domain->exposes_memory() && !settings_.access.insecure) {
         return fail(Errc::kInvalidArgument,

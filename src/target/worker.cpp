@@ -10,6 +10,7 @@
 
 #include "fabric/worker_report.h"
 #include "os/error.h"
+#include "os/placement.h"
 #include "target/control_link.h"
 #include "target/local_users.h"
 #include "target/queue_link.h"
@@ -33,6 +34,7 @@ Worker::Worker(Setup& setup, std::unique_ptr<Pool> pool, std::unique_ptr<volume:
       volumes_(std::move(volumes)) {}
 
 Result<std::unique_ptr<Worker>> Worker::assemble(Setup& setup) {
+  const os::SetUpFor placement(setup.thread.cpu);
   auto pool = Pool::create(Staging::create(setup.staging_bytes), setup.domains);
   FARBLOCK_TRY(pool);
   auto volumes = volume::Queue::create();

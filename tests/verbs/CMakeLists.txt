@@ -11,3 +11,6 @@ farblock_test(verbs SOURCES decisions_test.cpp USES farblock_verbs_objects)
 farblock_test(verbs_device SOURCES device_test.cpp USES fabric_fixture)
 add_dependencies(verbs_device_test farblock-verbs)
 set_tests_properties(verbs_device PROPERTIES DISABLED ON)
+
+add_library(verbs_card_shim MODULE card_shim.cpp)
+target_link_libraries(verbs_card_shim PRIVATE PkgConfig::VERBS ${CMAKE_DL_LIBS})

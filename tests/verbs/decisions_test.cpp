@@ -1,13 +1,18 @@
 // The verbs provider's decisions, which need no device: credits, signalling, splitting and terms.
 #include <arpa/inet.h>
+#include <fcntl.h>
+#include <sys/mman.h>
 
 #include <deque>
 #include <random>
 
 #include "fabric/verbs/credits.h"
+#include "fabric/verbs/on_demand.h"
 #include "fabric/verbs/send_ledger.h"
 #include "fabric/verbs/splitter.h"
 #include "fabric/verbs/terms.h"
+#include "fabric/verbs/topology.h"
+#include "os/fd.h"
 #include "support/testing.h"
 
 namespace farblock::fabric::verbs {
@@ -325,6 +330,41 @@ TEST(Terms, foreign_private_data_is_refused_and_a_reject_is_explained) {
   EXPECT_TRUE(failed_with(explain_reject(padding), Errc::kRefused, "no farblock listens"));
   EXPECT_TRUE(failed_with(explain_reject(bytes_of(newer)), Errc::kUnsupported, "version 2"));
   EXPECT_TRUE(failed_with(explain_reject(bytes_of(exhausted)), Errc::kNoResources, "locked"));
+}
+
+TEST(AckTimeout, is_rounded_up_to_what_a_device_takes_and_never_turned_off) {
+  using std::chrono::milliseconds;
+  EXPECT_EQ(ack_timeout_exponent(kDefaultAckTimeout), 14);
+  EXPECT_EQ(ack_timeout_exponent(milliseconds(68)), 15);
+  EXPECT_EQ(ack_timeout_exponent(milliseconds(1)), 8);
+  EXPECT_EQ(ack_timeout_exponent(milliseconds(0)), 1);
+  EXPECT_EQ(ack_timeout_exponent(milliseconds::max()), 31);
+}
+
+TEST(Tickets, follow_the_hello_and_are_zero_if_the_peer_sends_none) {
+  const PrivateData data{.ticket = {7, 8}};
+  EXPECT_EQ(parse_ticket(bytes_of(data)).answer, 8U);
+  EXPECT_EQ(parse_ticket(bytes_of(data.hello)).request, 0U);
+  EXPECT_EQ(parse_ticket(bytes_of(data).first(sizeof data - 1)).request, 0U);
+}
+
+TEST(OnDemand, only_memory_that_no_disk_backs_is_prefetched) {
+  const os::Fd shared(memfd_create("guest", MFD_CLOEXEC));
+  EXPECT_TRUE(may_prefetch(-1));
+  EXPECT_TRUE(may_prefetch(shared.get()));
+  EXPECT_FALSE(has_huge_pages(shared.get()));
+  const os::Fd other(open("/proc/self/comm", O_RDWR | O_CLOEXEC));
+  ASSERT_GE(other.get(), 0);
+  EXPECT_FALSE(may_prefetch(other.get()));
+}
+
+TEST(Topology, the_cores_near_a_device_get_its_first_vectors) {
+  const std::vector<unsigned> local = parse_cpu_list("2-3,6,8-9");
+  EXPECT_EQ(local, (std::vector<unsigned>{2, 3, 6, 8, 9}));
+  std::vector<unsigned> ranks;
+  for (unsigned cpu = 0; cpu <= 10; ++cpu) ranks.push_back(interrupt_rank(local, cpu));
+  EXPECT_EQ(ranks, (std::vector<unsigned>{5, 6, 0, 1, 7, 8, 2, 9, 3, 4, 10}));
+  EXPECT_EQ(interrupt_rank(parse_cpu_list(""), 3), 3U);
 }
 
 }  // namespace

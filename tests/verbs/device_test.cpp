@@ -149,10 +149,8 @@ struct BarePair {
   }
 
   void connect(const std::string& address) {
-    std::unique_ptr<Incoming> incoming;
     const Place place{.ip = must(os::parse_ip(must(Address::parse(address)).host, 0))};
-    const auto door =
-        must(far.worker->listen(place, [&](auto came) { incoming = std::move(came); }));
+    door = must(far.worker->listen(place, [this](auto came) { incoming = std::move(came); }));
     near.link = must(near.worker->connect(door->place(), {}, near));
     ASSERT_EQ(near.link->send({}, {}), Posted::kBusy);
     ASSERT_TRUE(run([&] { return incoming != nullptr; }));
@@ -160,28 +158,74 @@ struct BarePair {
     ASSERT_TRUE(run([&] { return far.heard; }));
   }
 
+  /// In the core's order, and until the client has been heard again.
+  void prove() {
+    must(far.link->on_proven());
+    must(near.link->on_proven());
+    far.heard = false;
+    near.on_writable();
+    ASSERT_TRUE(run([&] { return far.heard; }));
+    EXPECT_EQ(incoming, nullptr);
+    EXPECT_TRUE(near.link->limits().one_sided && far.link->limits().one_sided);
+  }
+
+  /// Whether `reader` gets any of the memory of `owner`, given the right rkey.
+  bool reads(BareEnd& reader, BareEnd& owner) const {
+    std::ranges::fill(owner.memory, std::byte{9});
+    const std::vector<std::byte> key = owner.link->export_region(*owner.head.registration)->key;
+    const auto region = must(reader.link->import_region(key, 4096, Access::kRead));
+    const Slice into(reader.memory.data(), 4096, &reader.head);
+    EXPECT_EQ(reader.link->read({}, {{&into, 1}, 4096, region.get()}), Posted::kPending);
+    EXPECT_TRUE(run([&] { return reader.error || reader.done; }));
+    return !all_are(reader.memory, 0);
+  }
+
   const Provider& provider = *must(find_provider("rdma"));
   BareEnd near{provider};
   BareEnd far{provider};
+  std::unique_ptr<Incoming> incoming;
+  std::unique_ptr<ProviderListener> door;
 };
 
 TEST_P(VerbsDevice, a_rightly_guessed_key_reaches_nothing_until_the_peer_is_proven) {
   for (const bool proven : {false, true}) {
-    BarePair pair;
-    pair.far.guard.emplace("rdma", KeyRing());
-    ASSERT_NO_FATAL_FAILURE(pair.connect(GetParam()));
-    BareEnd& near = pair.near;
-    if (!near.link->limits().immediates) GTEST_SKIP() << "on iWARP the kernel sets the rights";
-    if (proven) must(pair.far.link->on_proven());
-    std::ranges::fill(pair.far.memory, std::byte{9});
-    const std::vector<std::byte> key =
-        pair.far.link->export_region(*pair.far.head.registration)->key;
-    const auto region = must(near.link->import_region(key, 4096, Access::kRead));
-    const Slice into(near.memory.data(), 4096, &near.head);
-    ASSERT_EQ(near.link->read({}, {{&into, 1}, 4096, region.get()}), Posted::kPending);
-    ASSERT_TRUE(pair.run([&] { return near.error || near.done; }));
-    EXPECT_TRUE(all_are(near.memory, proven ? 9 : 0));
+    for (const bool by_client : {false, true}) {
+      SCOPED_TRACE(testing::Message() << "proven " << proven << ", by the client " << by_client);
+      BarePair pair;
+      pair.near.guard.emplace("rdma", key_number(1));
+      pair.far.guard.emplace("rdma", KeyRing());
+      ASSERT_NO_FATAL_FAILURE(pair.connect(GetParam()));
+      if (proven) {
+        ASSERT_NO_FATAL_FAILURE(pair.prove());
+      }
+      BareEnd& reader = by_client ? pair.near : pair.far;
+      BareEnd& owner = by_client ? pair.far : pair.near;
+      EXPECT_EQ(pair.reads(reader, owner), proven);
+    }
   }
+}
+
+// An isolated reader would fail on its own side, so this one has no key, as an intruder has none.
+TEST_P(VerbsDevice, a_peer_without_a_key_reaches_nothing_at_either_end) {
+  for (const bool by_client : {false, true}) {
+    BarePair pair;
+    BareEnd& owner = by_client ? pair.far : pair.near;
+    owner.guard.emplace("rdma", key_number(1));
+    ASSERT_NO_FATAL_FAILURE(pair.connect(GetParam()));
+    EXPECT_FALSE(pair.reads(by_client ? pair.near : pair.far, owner)) << by_client;
+  }
+}
+
+TEST_P(VerbsDevice, a_proven_peer_that_takes_no_ticket_has_direct_access_only_where_that_is_safe) {
+  BarePair pair;
+  pair.far.guard.emplace("rdma", KeyRing());
+  ASSERT_NO_FATAL_FAILURE(pair.connect(GetParam()));
+  const bool isolated = !pair.far.link->limits().one_sided;
+  must(pair.far.link->on_proven());
+  EXPECT_EQ(pair.far.link->limits().one_sided, !isolated);
+  ASSERT_NE(pair.far.link->send({}, {.head = bytes_of_text("welcome")}), Posted::kBusy);
+  ASSERT_TRUE(pair.run([&] { return pair.near.heard; }));
+  EXPECT_EQ(pair.reads(pair.near, pair.far), !isolated);
 }
 
 TEST_P(VerbsDevice, the_key_of_another_domain_is_refused_by_the_device) {

@@ -15,12 +15,14 @@ constexpr int kResolveTimeoutMs = 2000;
 constexpr std::uint8_t kRetries = 6;
 /// Without limit. Credits keep a receive ready, but a page fault of the peer's is reported alike.
 constexpr std::uint8_t kNotReadyRetries = 7;
+/// IB_CM_REJ_STALE_CONN, which rdma-core's headers lack.
+constexpr int kStaleConnection = 10;
 
-rdma_conn_param parameters(const ibv_qp& pair, const Hello& hello) {
-  return {.private_data = &hello,
-          .private_data_len = sizeof hello,
-          .responder_resources = hello.read_depth,
-          .initiator_depth = hello.read_depth,
+rdma_conn_param parameters(const ibv_qp& pair, const PrivateData& data) {
+  return {.private_data = &data,
+          .private_data_len = sizeof data,
+          .responder_resources = data.hello.read_depth,
+          .initiator_depth = data.hello.read_depth,
           .retry_count = kRetries,
           .rnr_retry_count = kNotReadyRetries,
           .srq = static_cast<std::uint8_t>(pair.srq != nullptr),
@@ -42,6 +44,7 @@ Result<> CmId::open_channel() {
   channel_.reset(rdma_create_event_channel());
   if (!channel_) return fail_errno("cannot open the RDMA connection manager");
   set_non_blocking(fd());
+  fork_hook_ = std::make_unique<os::ForkHook>(os::close_in_child(fd()));
   return {};
 }
 
@@ -105,15 +108,15 @@ Result<> CmId::resolve_route() {
   return checked(rdma_resolve_route(get(), kResolveTimeoutMs), "find an RDMA route");
 }
 
-Result<> CmId::connect(const ibv_qp& pair, const Hello& hello) {
-  rdma_conn_param offer = parameters(pair, hello);
+Result<> CmId::connect(const ibv_qp& pair, const PrivateData& data) {
+  rdma_conn_param offer = parameters(pair, data);
   return checked(rdma_connect(get(), &offer), "ask for a connection");
 }
 
 Result<> CmId::establish() { return checked(rdma_establish(get()), "confirm the connection"); }
 
-Result<> CmId::accept(const ibv_qp& pair, const Hello& hello) {
-  rdma_conn_param answer = parameters(pair, hello);
+Result<> CmId::accept(const ibv_qp& pair, const PrivateData& data) {
+  rdma_conn_param answer = parameters(pair, data);
   return checked(rdma_accept(get(), &answer), "accept the connection");
 }
 
@@ -132,11 +135,22 @@ os::IpAddress CmId::local_address() const {
 
 os::IpAddress CmId::peer_address() const { return os::IpAddress::from(rdma_get_peer_addr(get())); }
 
+bool is_stale_reject(const CmEvent& event) {
+  return event.type == RDMA_CM_EVENT_REJECTED && event.status == kStaleConnection;
+}
+
 Error explain(const CmEvent& event) {
+  if (is_stale_reject(event)) {
+    return {Errc::kRefused,
+            "the peer's kernel still holds an earlier connection of ours; try again"};
+  }
   switch (event.type) {
     case RDMA_CM_EVENT_DISCONNECTED: return {Errc::kDisconnected, "the peer closed the connection"};
     case RDMA_CM_EVENT_REJECTED: return explain_reject(event.private_data);
     case RDMA_CM_EVENT_DEVICE_REMOVAL: return {Errc::kDisconnected, "the RDMA device was removed"};
+    case RDMA_CM_EVENT_ADDR_CHANGE:
+      return {Errc::kDisconnected,
+              "our address has moved to another port, as in a bond's failover"};
     case RDMA_CM_EVENT_ADDR_ERROR:
     case RDMA_CM_EVENT_ROUTE_ERROR:
       return make_error(Errc::kNotFound,

@@ -1,12 +1,14 @@
 // An identifier of the RDMA connection manager, which is to RDMA what a socket is to TCP.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
 #include "fabric/verbs/handles.h"
 #include "fabric/verbs/wire.h"
 #include "farblock/result.h"
+#include "os/fork.h"
 #include "os/socket.h"
 
 namespace farblock::fabric::verbs {
@@ -27,7 +29,13 @@ class CmId {
   static Result<CmId> take_over(Owned<rdma_cm_id> requester);
 
   CmId(CmId&&) noexcept = default;
-  CmId& operator=(CmId&&) = delete;
+  /// `other` gets the old identifier, which must go before its channel does.
+  CmId& operator=(CmId&& other) noexcept {
+    channel_.swap(other.channel_);
+    fork_hook_.swap(other.fork_hook_);
+    id_.swap(other.id_);
+    return *this;
+  }
 
   [[nodiscard]] rdma_cm_id* get() const { return id_.get(); }
   /// Readable while an event waits.
@@ -42,10 +50,10 @@ class CmId {
   // The steps of connecting. An event answers each of the first three.
   Result<> resolve_address(std::optional<os::IpAddress> source, os::IpAddress peer);
   Result<> resolve_route();
-  Result<> connect(const ibv_qp& pair, const Hello& hello);
+  Result<> connect(const ibv_qp& pair, const PrivateData& data);
   Result<> establish();
 
-  Result<> accept(const ibv_qp& pair, const Hello& hello);
+  Result<> accept(const ibv_qp& pair, const PrivateData& data);
   void reject(Refusal refusal);
   /// Tells the peer. Harmless in any state.
   void disconnect();
@@ -58,8 +66,13 @@ class CmId {
   Result<> open_channel();
 
   Owned<rdma_event_channel> channel_;
+  std::unique_ptr<os::ForkHook> fork_hook_;
   Owned<rdma_cm_id> id_;
 };
+
+/// Whether the peer's kernel has rejected us because it still has a connection to a queue pair of
+/// our number, as it may after we have restarted. It drops that one as it rejects us.
+bool is_stale_reject(const CmEvent& event);
 
 /// What an event that ends a connection, or an attempt at one, means.
 Error explain(const CmEvent& event);

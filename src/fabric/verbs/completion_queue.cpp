@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "fabric/verbs/memory.h"
+#include "fabric/verbs/topology.h"
 #include "os/error.h"
 
 namespace farblock::fabric::verbs {
@@ -12,10 +13,10 @@ namespace {
 
 constexpr std::size_t kUsualEntryBytes = 64;
 
-/// Spreads the interrupts of a process's queues over the device's vectors.
+/// Spreads the interrupts of workers that are not pinned over the device's vectors.
 int next_vector(const Device& device) {
   static std::atomic<unsigned> queues{0};
-  return static_cast<int>(queues++ % std::max(device.context()->num_comp_vectors, 1));
+  return static_cast<int>(queues++ % device.completion_vectors());
 }
 
 }  // namespace
@@ -23,10 +24,11 @@ int next_vector(const Device& device) {
 Result<std::unique_ptr<CompletionQueue>> CompletionQueue::create(const Device& device,
                                                                  ibv_comp_channel* channel,
                                                                  std::uint32_t capacity,
-                                                                 std::uint32_t headroom) {
+                                                                 std::uint32_t headroom,
+                                                                 std::optional<unsigned> cpu) {
   auto made = std::make_unique<CompletionQueue>();
   made->queue_.reset(ibv_create_cq(device.context(), static_cast<int>(capacity), made.get(),
-                                   channel, next_vector(device)));
+                                   channel, cpu ? vector_for(device, *cpu) : next_vector(device)));
   if (!made->queue_) {
     return fail(
         pinning_error("create a completion queue", device, capacity * kUsualEntryBytes, errno));

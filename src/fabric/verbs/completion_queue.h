@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "fabric/verbs/device.h"
@@ -34,11 +35,13 @@ class CompletionQueue {
   /// Names the completions that were in the queue at some moment.
   enum class Mark : std::uint64_t {};
 
-  /// `headroom` entries of `capacity` are never reserved.
+  /// `headroom` entries of `capacity` are never reserved. `cpu` is the core that polls it, if that
+  /// is always the same.
   static Result<std::unique_ptr<CompletionQueue>> create(const Device& device,
                                                          ibv_comp_channel* channel,
                                                          std::uint32_t capacity,
-                                                         std::uint32_t headroom);
+                                                         std::uint32_t headroom,
+                                                         std::optional<unsigned> cpu);
 
   [[nodiscard]] ibv_cq* get() const { return queue_.get(); }
 

@@ -12,6 +12,7 @@
 #include "fabric/verbs/cm_id.h"
 #include "fabric/verbs/handles.h"
 #include "os/error.h"
+#include "os/fork.h"
 
 namespace farblock::fabric::verbs {
 namespace {
@@ -58,11 +59,17 @@ DeviceEvent copy_of(const ibv_async_event& event) {
 
 Result<std::vector<Device*>> Device::all() {
   struct Known {
+    os::ProcessMark mark;
     std::mutex mutex;
     std::deque<Device> devices;
     std::vector<ibv_context**> lists;  // A context stays open while a list holds it.
   };
   static Known& known = *new Known;  // Workers may outlive static destructors.
+  // librdmacm would hand a child its parent's open devices, with their events and their doorbells.
+  if (known.mark.inherited()) {
+    return fail(Errc::kUnsupported,
+                "a child of fork() cannot use RDMA once its parent has; fork first, or call exec");
+  }
   const std::lock_guard lock(known.mutex);
 
   int count = 0;
@@ -122,6 +129,14 @@ bool Device::pages_on_demand() const {
   const ibv_odp_caps& offered = attributes_.odp_caps;
   return (offered.general_caps & IBV_ODP_SUPPORT) != 0 &&
          (offered.per_transport_caps.rc_odp_caps & kNeeded) == kNeeded;
+}
+
+/// Linux's irdma and bnxt_re leave both rights on whatever they are asked, and on iWARP the kernel
+/// sets them itself. No query tells, so only devices whose drivers pass the flags on are trusted.
+bool Device::obeys_access_flags() const {
+  constexpr std::uint32_t kMellanox = 0x0002c9;
+  constexpr std::uint32_t kSoftRoce = 0xffffff;
+  return !is_iwarp() && (limits().vendor_id == kMellanox || limits().vendor_id == kSoftRoce);
 }
 
 Result<ibv_port_attr> Device::port(std::uint8_t number) const {

@@ -3,6 +3,7 @@
 
 #include <infiniband/verbs.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <functional>
@@ -44,6 +45,11 @@ class Device {
     return context_->device->transport_type == IBV_TRANSPORT_IWARP;
   }
   [[nodiscard]] bool pages_on_demand() const;
+  /// Whether it is known to refuse remote reads and writes on a queue pair whose flags forbid them.
+  [[nodiscard]] bool obeys_access_flags() const;
+  [[nodiscard]] unsigned completion_vectors() const {
+    return static_cast<unsigned>(std::max(context_->num_comp_vectors, 1));
+  }
 
   [[nodiscard]] Result<ibv_port_attr> port(std::uint8_t number) const;
   [[nodiscard]] std::vector<ibv_gid_entry> gids() const;

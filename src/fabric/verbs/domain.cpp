@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "fabric/verbs/topology.h"
 #include "fabric/verbs/worker.h"
 #include "os/error.h"
 
@@ -28,9 +29,11 @@ Result<Devices> devices_near(const Devices& all, std::span<const os::IpAddress> 
   for (const os::IpAddress& address : near) {
     if (address.is_wildcard() || is_loopback(address)) return all;
     const Result<os::IpAddress> local = local_address_towards(address);
-    const ibv_context* context = local ? device_of(*local) : nullptr;
+    if (!local) continue;
+    const ibv_context* context = device_of(*local);
     for (Device* device : all) {
-      if (device->context() == context && std::count(chosen.begin(), chosen.end(), device) == 0) {
+      if ((device->context() == context || can_have_address(*device, *local)) &&
+          std::count(chosen.begin(), chosen.end(), device) == 0) {
         chosen.push_back(device);
       }
     }
@@ -47,8 +50,7 @@ void announce(Device& device, const LogCallback& sink) {
   if (device.pages_on_demand()) {
     log(sink, LogLevel::kInfo, "{} pages shared memory on demand", device.name());
   } else {
-    log(sink, LogLevel::kInfo,
-        "{} has no on-demand paging, so registered memory is pinned: give its guests no balloon",
+    log(sink, LogLevel::kInfo, "{} has no on-demand paging, so registered memory is pinned",
         device.name());
   }
 }
@@ -57,6 +59,9 @@ void announce(Device& device, const LogCallback& sink) {
 
 Result<std::unique_ptr<ProviderDomain>> VerbsDomain::open(std::span<const os::IpAddress> near,
                                                           const DomainOptions& options) {
+  if (options.ack_timeout && options.ack_timeout->count() <= 0) {
+    return fail(Errc::kInvalidArgument, "the ACK timeout must be at least 1 ms");
+  }
   const Result<Devices> all = Device::all();
   FARBLOCK_TRY(all);
   const bool named = !options.device.empty();
@@ -80,7 +85,7 @@ Result<std::unique_ptr<ProviderWorker>> VerbsDomain::create_worker() {
 
 Result<std::unique_ptr<Registration>> VerbsDomain::register_memory(std::span<std::byte> memory,
                                                                    const RegionOptions& options) {
-  return VerbsRegistration::create(adapters_, memory, options);
+  return VerbsRegistration::create(adapters_, memory, options, options_.relaxed_ordering);
 }
 
 Result<const Adapter*> VerbsDomain::adapter_for(ibv_context* device) const {

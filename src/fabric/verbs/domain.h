@@ -8,13 +8,15 @@
 
 #include "fabric/provider.h"
 #include "fabric/verbs/memory.h"
+#include "fabric/verbs/tickets.h"
 
 namespace farblock::fabric::verbs {
 
-/// Thread: any. It does not change after open().
+/// Thread: any. Only its tickets change after open().
 class VerbsDomain final : public ProviderDomain {
  public:
-  /// Uses the device that `options` names, or else those that reach `near`, or else all.
+  /// Uses the device that `options` names, or else those that reach `near` now or after a bond's
+  /// failover, or else all.
   static Result<std::unique_ptr<ProviderDomain>> open(std::span<const os::IpAddress> near,
                                                       const DomainOptions& options);
   explicit VerbsDomain(DomainOptions options) : options_(std::move(options)) {}
@@ -24,6 +26,8 @@ class VerbsDomain final : public ProviderDomain {
                                                         const RegionOptions& options) override;
 
   [[nodiscard]] const DomainOptions& options() const { return options_; }
+  [[nodiscard]] Tickets& tickets() const { return tickets_; }
+  [[nodiscard]] bool has_several_devices() const { return adapters_.size() > 1; }
   /// Errors: kInvalidArgument if the domain does not use that device.
   [[nodiscard]] Result<const Adapter*> adapter_for(ibv_context* device) const;
   [[nodiscard]] Result<os::IpAddress> first_address() const;
@@ -34,6 +38,7 @@ class VerbsDomain final : public ProviderDomain {
   DomainOptions options_;
   std::vector<Adapter> adapters_;
   std::vector<os::IpAddress> named_device_addresses_;
+  mutable Tickets tickets_;
 };
 
 }  // namespace farblock::fabric::verbs

@@ -29,9 +29,11 @@ Hub::~Hub() { adapter_.device->unsubscribe(this); }
 
 Result<std::unique_ptr<Hub>> Hub::create(const Adapter& adapter, const DomainOptions& options,
                                          const os::Epoll& epoll,
-                                         const std::shared_ptr<os::Mailbox>& mailbox) {
+                                         const std::shared_ptr<os::Mailbox>& mailbox,
+                                         std::optional<unsigned> cpu) {
   Device& device = *adapter.device;
   auto hub = std::make_unique<Hub>(adapter, options, epoll);
+  hub->cpu_ = cpu;
   hub->channel_.reset(ibv_create_comp_channel(device.context()));
   if (!hub->channel_) return fail_errno("cannot create a completion channel on {}", device.name());
   set_non_blocking(hub->channel_->fd);
@@ -52,11 +54,11 @@ Result<std::unique_ptr<Hub>> Hub::create(const Adapter& adapter, const DomainOpt
   return hub;
 }
 
-Result<Hub::Seat> Hub::join(VerbsLink& link, std::uint32_t requests) {
+Result<Hub::Seat> Hub::join(VerbsLink& link, std::uint32_t requests, bool isolated) {
   const Result<CompletionQueue*> queue = reserve(requests);
   FARBLOCK_TRY(queue);
   Seat seat{.completions = *queue, .entries = requests};
-  if (shared_ && !shared_->broken && shared_->has_room()) {
+  if (shared_ && !isolated && !shared_->broken && shared_->has_room()) {
     if (Result<> joined = shared_->join(); !joined) {
       seat.completions->unreserve(requests);
       return fail(joined.error());
@@ -88,7 +90,7 @@ Result<CompletionQueue*> Hub::reserve(std::uint32_t entries) {
   // Drivers add one entry, and round up to a power of two.
   const auto capacity =
       std::min<std::uint64_t>(std::bit_ceil(wanted + headroom) - 1, device.limits().max_cqe);
-  auto added = CompletionQueue::create(device, channel_.get(), capacity, headroom);
+  auto added = CompletionQueue::create(device, channel_.get(), capacity, headroom, cpu_);
   FARBLOCK_TRY(added);
   if (!(*added)->reserve(entries)) {
     return fail(Errc::kNoResources, "the completion queues of {} are too small", device.name());

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
@@ -29,16 +30,19 @@ class Hub {
   };
 
   /// The device's events come through `mailbox`, which must be closed before the hub goes.
+  /// `cpu` is the worker's core, if it is pinned.
   static Result<std::unique_ptr<Hub>> create(const Adapter& adapter, const DomainOptions& options,
                                              const os::Epoll& epoll,
-                                             const std::shared_ptr<os::Mailbox>& mailbox);
+                                             const std::shared_ptr<os::Mailbox>& mailbox,
+                                             std::optional<unsigned> cpu);
   Hub(const Adapter& adapter, const DomainOptions& options, const os::Epoll& epoll);
   ~Hub();
 
   [[nodiscard]] const Adapter& adapter() const { return adapter_; }
 
-  /// For a link that can have up to `requests` posted.
-  Result<Seat> join(VerbsLink& link, std::uint32_t requests);
+  /// For a link that can have up to `requests` posted. One that is `isolated` is outside the
+  /// protection domain of the shared receive queue.
+  Result<Seat> join(VerbsLink& link, std::uint32_t requests, bool isolated);
   void leave(const Seat& seat);
   /// Shared receives and the device's events know a link only by its queue pair's number.
   void add_pair(std::uint32_t number, VerbsLink& link) { by_pair_[number] = &link; }
@@ -60,6 +64,7 @@ class Hub {
 
   const Adapter& adapter_;
   const DomainOptions& options_;
+  std::optional<unsigned> cpu_;
   Owned<ibv_comp_channel> channel_;
   std::vector<std::unique_ptr<CompletionQueue>> queues_;
   std::unique_ptr<SharedReceives> shared_;

@@ -32,7 +32,7 @@ Error explain(ibv_wc_status status) {
 }  // namespace
 
 LinkLimits VerbsLink::limits() const {
-  return {.one_sided = true, .immediates = terms_.immediates};
+  return {.one_sided = !isolated_, .immediates = terms_.immediates};
 }
 
 [[gnu::flatten]] Posted VerbsLink::send(WorkId /*id*/, const Frame& frame) {

@@ -1,4 +1,11 @@
 // One reliable connection: a queue pair from its handshake to its drain.
+//
+// A peer that has yet to prove its key must reach no memory, even with an rkey that it has guessed.
+// Where the device obeys a queue pair's access flags, they see to that. On any other device the
+// proof runs on an *isolated* queue pair, whose protection domain holds no region. The listener's
+// accept brings a Ticket, which becomes valid with the proof. The client then makes a second
+// connection with it, and the link goes on there. If the peer takes no tickets, the link stays
+// isolated, and the core moves all data in frames.
 #pragma once
 
 #include <cstdint>
@@ -12,6 +19,7 @@
 #include "fabric/verbs/hub.h"
 #include "fabric/verbs/queue_pair.h"
 #include "fabric/verbs/sender.h"
+#include "fabric/verbs/tickets.h"
 #include "fabric/work_list.h"
 
 namespace farblock::fabric::verbs {
@@ -30,7 +38,10 @@ class VerbsLink final : public Link {
 
   [[nodiscard]] LinkLimits limits() const override;
   [[nodiscard]] std::string peer_name() const override { return id_.peer_address().to_string(); }
-  Result<> on_proven() override { return pair_->allow_access(); }
+  [[nodiscard]] std::optional<os::IpAddress> local_address() const override {
+    return id_.local_address();
+  }
+  Result<> on_proven() override;
   Posted send(WorkId id, const Frame& frame) override;
   Posted write(WorkId id, const Transfer& transfer) override;
   Posted read(WorkId id, const Transfer& transfer) override;
@@ -67,9 +78,11 @@ class VerbsLink final : public Link {
     kOpen,
     kFailing,  // Delivers what came before the failure.
     kFailed,
+    kProven,     // Until the client's second connection comes.
     kStopping,   // Until the pair takes no more from the shared receive queue.
     kReturning,  // Until the shared buffers that it took are back.
     kDestroyed,  // Until no completion of the pair's is left.
+    kPausing,    // Until it is time to connect again.
     kDrained,
   };
 
@@ -85,6 +98,7 @@ class VerbsLink final : public Link {
   void on_bad_completion(ibv_wc_status status);
   void violated(const char* how);
 
+  Result<> dial();
   void take_cm_event();
   Result<> advance(const CmEvent& event);
   Result<> build();
@@ -92,7 +106,12 @@ class VerbsLink final : public Link {
   Result<> take_answer(const CmEvent& event);
   Result<> agree_with(const Hello& theirs);
   [[nodiscard]] Hello offer() const;
+  [[nodiscard]] bool guarded() const { return sink_.gate() != nullptr && !proven_; }
   void open();
+  void take_second_connection(VerbsIncoming& incoming);
+  void start_over(Duration pause);
+  void begin_again();
+  void disconnect();
   void wait_for_completions(State next);
   void destroy_pair();
   void leave_hub();
@@ -103,6 +122,18 @@ class VerbsLink final : public Link {
   bool blocked_ = false;  // A post gave kBusy.
   Terms terms_;
   Credits credits_{kMinWindow};
+
+  // Of a client.
+  std::optional<os::IpAddress> peer_;
+  std::optional<os::IpAddress> source_;
+  unsigned stale_rejects_ = 0;
+
+  bool isolated_ = false;
+  bool proven_ = false;
+  Ticket ticket_;
+  std::shared_ptr<Tickets::Receiver> ticket_receiver_;
+  std::unique_ptr<VerbsIncoming> second_connection_;  // Until the first has drained.
+  std::optional<TimePoint> begin_again_at_;
 
   Error cause_;
   bool cause_is_a_guess_ = false;

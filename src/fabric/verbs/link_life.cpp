@@ -4,6 +4,7 @@
 #include "fabric/verbs/link.h"
 #include "fabric/verbs/worker.h"
 #include "os/error.h"
+#include "os/random.h"
 
 namespace farblock::fabric::verbs {
 namespace {
@@ -11,6 +12,10 @@ namespace {
 /// How long a closed pair is given to say that it takes no more shared receives. Soft-RoCE before
 /// Linux 6.12 may never say so.
 constexpr Duration kLastReceiveWait = std::chrono::milliseconds(100);
+
+constexpr unsigned kMostStaleRejects = 5;
+/// It doubles with each reject.
+constexpr Duration kFirstStalePause = std::chrono::milliseconds(10);
 
 }  // namespace
 
@@ -26,19 +31,30 @@ VerbsLink::~VerbsLink() {
 }
 
 Result<> VerbsLink::connect(const os::IpAddress& peer, const std::optional<os::IpAddress>& source) {
+  peer_ = peer;
+  source_ = source;
+  return dial();
+}
+
+Result<> VerbsLink::dial() {
   FARBLOCK_TRY(watcher_.start(id_.fd()));
   if (const auto value = worker_.options().traffic_class) {
     FARBLOCK_TRY(id_.set_type_of_service(*value));
   }
-  return id_.resolve_address(source, peer);
+  return id_.resolve_address(source_, *peer_);
 }
 
 void VerbsLink::accept(const Hello& theirs) {
   Result<> step = watcher_.start(id_.fd());
   if (step) step = build();
   if (step) step = agree_with(theirs);
-  if (step) step = pair_->connect(id_, terms_, worker_.options(), sink_.gate() != nullptr);
-  if (step) step = id_.accept(*pair_->get(), offer());
+  if (step) step = pair_->connect(id_, terms_, worker_.options(), guarded());
+  if (guarded() && (theirs.capabilities & kTakesTickets) != 0 &&
+      (isolated_ || (theirs.capabilities & kIsIsolated) != 0)) {
+    ticket_ = {os::random_id(), os::random_id()};
+  }
+  const Ticket shown = proven_ ? Ticket{.answer = ticket_.answer} : ticket_;
+  if (step) step = id_.accept(*pair_->get(), {offer(), shown});
   if (step) {
     state_ = State::kAccepted;
   } else {
@@ -56,6 +72,10 @@ void VerbsLink::take_cm_event() {
 
 Result<> VerbsLink::advance(const CmEvent& event) {
   const bool connecting = state_ == State::kConnecting;
+  if (connecting && is_stale_reject(event) && stale_rejects_ < kMostStaleRejects) {
+    start_over(kFirstStalePause * (1 << stale_rejects_++));
+    return {};
+  }
   switch (event.type) {
     case RDMA_CM_EVENT_ADDR_RESOLVED: return connecting ? id_.resolve_route() : Result<>();
     case RDMA_CM_EVENT_ROUTE_RESOLVED: return connecting ? ask_to_connect() : Result<>();
@@ -71,10 +91,12 @@ Result<> VerbsLink::build() {
   const Result<Hub*> hub = worker_.hub_for(id_.get()->verbs);
   FARBLOCK_TRY(hub);
   hub_ = *hub;
-  const Adapter& adapter = hub_->adapter();
+  isolated_ = guarded() && hub_->adapter().isolated != nullptr;
+  const Adapter& adapter = isolated_ ? *hub_->adapter().isolated : hub_->adapter();
   const auto capacity =
       std::min<std::uint32_t>(kMaxWindow + kUpdateReceives, adapter.device->limits().max_qp_wr);
-  const Result<Hub::Seat> seat = hub_->join(*this, send_depth_for(*adapter.device) + capacity);
+  const Result<Hub::Seat> seat =
+      hub_->join(*this, send_depth_for(*adapter.device) + capacity, isolated_);
   FARBLOCK_TRY(seat);
   seat_ = *seat;
   if (seat->shared == nullptr) {
@@ -100,6 +122,8 @@ Result<> VerbsLink::build() {
 Hello VerbsLink::offer() const {
   Hello hello = pair_->offer();
   hello.credits = static_cast<std::uint16_t>(credits_.window());
+  hello.capabilities = static_cast<std::uint16_t>(
+      hello.capabilities | (guarded() ? kTakesTickets : 0) | (isolated_ ? kIsIsolated : 0));
   // An accept may not promise more reads than were asked for.
   if (terms_.read_depth > 0) hello.read_depth = terms_.read_depth;
   return hello;
@@ -107,16 +131,23 @@ Hello VerbsLink::offer() const {
 
 Result<> VerbsLink::ask_to_connect() {
   FARBLOCK_TRY(build());
-  return id_.connect(*pair_->get(), offer());
+  return id_.connect(*pair_->get(), {offer(), {.request = ticket_.request}});
 }
 
 Result<> VerbsLink::take_answer(const CmEvent& event) {
   const Result<Hello> theirs = parse_hello(event.private_data);
   FARBLOCK_TRY(theirs);
+  const Ticket shown = parse_ticket(event.private_data);
+  if (guarded()) {
+    ticket_ = shown;
+  } else if (proven_ && shown.answer != ticket_.answer) {
+    return farblock::fail(Errc::kAccessDenied,
+                          "another server has answered than the one that proved its key");
+  }
   FARBLOCK_TRY(agree_with(*theirs));
   // On iWARP the kernel has done both.
   if (event.type == RDMA_CM_EVENT_CONNECT_RESPONSE) {
-    FARBLOCK_TRY(pair_->connect(id_, terms_, worker_.options(), sink_.gate() != nullptr));
+    FARBLOCK_TRY(pair_->connect(id_, terms_, worker_.options(), guarded()));
     FARBLOCK_TRY(id_.establish());
   }
   open();
@@ -133,10 +164,65 @@ Result<> VerbsLink::agree_with(const Hello& theirs) {
 
 void VerbsLink::open() {
   state_ = State::kOpen;
-  if (const LogCallback& sink = worker_.options().log) {
+  if (const LogCallback& sink = worker_.options().log; sink && (proven_ || ticket_.request == 0)) {
     log(sink, LogLevel::kInfo, "rdma connection with {}: {}", peer_name(), pair_->describe());
   }
   tell_if_writable();
+}
+
+Result<> VerbsLink::on_proven() {
+  if (state_ != State::kOpen) return {};  // It has failed, and the sink is about to hear that.
+  proven_ = true;
+  if (ticket_.request == 0) {
+    if (!isolated_) return pair_->allow_access();
+    log(worker_.options().log, LogLevel::kWarning,
+        "{} runs an older farblock, with which {} cannot guard its memory, so data moves in "
+        "messages, which is slow; upgrade that peer",
+        peer_name(), hub_->adapter().device->name());
+  } else if (peer_) {
+    start_over({});
+  } else {
+    ticket_receiver_ = std::make_shared<Tickets::Receiver>(
+        [this](VerbsIncoming& incoming) { take_second_connection(incoming); });
+    worker_.tickets().validate(ticket_.request, worker_.mailbox(), ticket_receiver_);
+    flush();  // Our own proof, on which the client comes.
+    if (state_ == State::kOpen) state_ = State::kProven;
+  }
+  return {};
+}
+
+void VerbsLink::take_second_connection(VerbsIncoming& incoming) {
+  if (state_ != State::kProven) return;
+  second_connection_ = std::make_unique<VerbsIncoming>(incoming.take_id(), incoming.hello());
+  start_over({});
+}
+
+/// Drains the queue pair, and then makes another. The sink hears nothing of it.
+void VerbsLink::start_over(Duration pause) {
+  begin_again_at_ = os::now() + pause;
+  disconnect();
+}
+
+void VerbsLink::begin_again() {
+  begin_again_at_.reset();
+  sender_.reset();
+  receives_ = nullptr;
+  own_.reset();
+  terms_ = {};
+  credits_ = Credits(kMinWindow);
+  last_receive_taken_ = false;
+  state_ = State::kConnecting;
+  if (const std::unique_ptr<VerbsIncoming> incoming = std::move(second_connection_)) {
+    id_ = incoming->take_id();
+    return accept(incoming->hello());
+  }
+  {
+    // The old one goes with this block, since it holds the source port.
+    Result<CmId> id = CmId::create();
+    if (!id) return fail(id.error());
+    id_ = std::move(*id);
+  }
+  if (const Result<> dialled = dial(); !dialled) fail(dialled.error());
 }
 
 void VerbsLink::on_pair_event(ibv_event_type type) {
@@ -172,9 +258,15 @@ void VerbsLink::wait_for_completions(State next) {
   worker_.to_wind_down.add(to_wind_down_);
 }
 
+void VerbsLink::close() {
+  begin_again_at_.reset();
+  second_connection_.reset();
+  disconnect();
+}
+
 /// Counting flushed completions would not do: soft-iWARP loses some. Once the pair is destroyed,
 /// the device can touch no memory on its behalf.
-void VerbsLink::close() {
+void VerbsLink::disconnect() {
   watcher_.stop();
   id_.disconnect();
   if (pair_) pair_->stop();
@@ -189,6 +281,7 @@ void VerbsLink::close() {
 }
 
 std::optional<TimePoint> VerbsLink::waits_until() const {
+  if (state_ == State::kPausing) return begin_again_at_;
   if (state_ != State::kStopping || last_receive_taken_) return std::nullopt;
   return stop_deadline_;
 }
@@ -203,6 +296,14 @@ bool VerbsLink::wind_down() {
   if (state_ == State::kReturning) {
     destroy_pair();
     wait_for_completions(State::kDestroyed);
+    return true;
+  }
+  if (begin_again_at_) {
+    state_ = State::kPausing;
+    leave_hub();
+    if (os::now() < *begin_again_at_) return false;
+    to_wind_down_.leave();
+    begin_again();
     return true;
   }
   to_wind_down_.leave();

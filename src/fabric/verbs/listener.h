@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "fabric/provider.h"
 #include "fabric/verbs/cm_id.h"
@@ -28,6 +29,7 @@ class VerbsIncoming final : public Incoming {
   Hello hello_;
 };
 
+/// When its address moves to another device of the domain, it listens there.
 class VerbsListener final : public ProviderListener {
  public:
   /// With no `address`, on the first one of the domain's devices.
@@ -35,18 +37,26 @@ class VerbsListener final : public ProviderListener {
                                                         const os::Epoll& epoll,
                                                         std::optional<os::IpAddress> address,
                                                         OnIncoming on_incoming);
-  VerbsListener(const VerbsDomain& domain, const os::Epoll& epoll, CmId id, OnIncoming on_incoming);
+  VerbsListener(const VerbsDomain& domain, const os::Epoll& epoll, const os::IpAddress& address,
+                os::TimerFd timer, OnIncoming on_incoming);
 
-  [[nodiscard]] Place place() const override { return {.ip = id_.local_address()}; }
+  [[nodiscard]] Place place() const override { return {.ip = address_}; }
 
  private:
+  Result<> listen();
+  void listen_again();
+  void look_for_address();
   void take_event();
   Result<> admit(CmEvent request);
 
   const VerbsDomain& domain_;
   OnIncoming on_incoming_;
-  CmId id_;
+  os::IpAddress address_;
+  std::optional<CmId> id_;  // Empty while it cannot listen.
+  std::string problem_;     // Why not, as last logged.
+  os::TimerFd timer_;
   Watcher watcher_;
+  Watcher timer_watcher_;
 };
 
 }  // namespace farblock::fabric::verbs

@@ -3,6 +3,7 @@
 
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cinttypes>
 #include <cstdio>
@@ -10,6 +11,7 @@
 #include <mutex>
 #include <string>
 
+#include "fabric/verbs/on_demand.h"
 #include "fabric/verbs/wire.h"
 #include "os/error.h"
 #include "os/thread.h"
@@ -20,6 +22,8 @@ namespace {
 
 /// Unpinning more than this takes long enough to stall a worker.
 constexpr std::size_t kQuickUnpinBytes = 64 * kMiB;
+/// A region's withdrawal waits for at most one such step.
+constexpr std::size_t kPrefetchStepBytes = 8 * kMiB;
 
 /// Soft-iWARP goes on placing a segment into a region that was deregistered meanwhile. So on iWARP
 /// a region is safe only when each peer has let go of it, or its link has drained.
@@ -57,36 +61,49 @@ bool is_read_only(std::span<std::byte> memory) {
   return false;
 }
 
-/// Never with relaxed ordering, which would let a message overtake the writes before it.
-unsigned access_flags(Access access) {
+/// Even with relaxed ordering, the completion of a message shows that the writes before it are
+/// visible; see ibv_reg_mr(3). A device or a kernel that lacks it ignores the flag.
+unsigned access_flags(Access access, bool relaxed_ordering) {
   return IBV_ACCESS_LOCAL_WRITE | (allows(access, Access::kRead) ? IBV_ACCESS_REMOTE_READ : 0) |
-         (allows(access, Access::kWrite) ? IBV_ACCESS_REMOTE_WRITE : 0);
+         (allows(access, Access::kWrite) ? IBV_ACCESS_REMOTE_WRITE : 0) |
+         (relaxed_ordering ? IBV_ACCESS_RELAXED_ORDERING : 0);
+}
+
+Owned<ibv_mr> try_to_register(const Adapter& adapter, std::span<std::byte> memory, unsigned flags) {
+  return Owned<ibv_mr>(ibv_reg_mr(adapter.protection.get(), memory.data(), memory.size(), flags));
+}
+
+/// Null if the device cannot do that with this memory.
+Owned<ibv_mr> register_on_demand(const Adapter& adapter, std::span<std::byte> memory,
+                                 unsigned flags, bool huge_pages) {
+  if (!adapter.device->pages_on_demand() || is_read_only(memory)) return nullptr;
+  flags |= IBV_ACCESS_ON_DEMAND;
+  if (huge_pages) {
+    if (auto region = try_to_register(adapter, memory, flags | IBV_ACCESS_HUGETLB)) return region;
+  }
+  return try_to_register(adapter, memory, flags);
 }
 
 /// Null if the kernel will not pin this kind of memory.
-Result<Owned<ibv_mr>> register_with(const Adapter& adapter, std::span<std::byte> memory,
-                                    const RegionOptions& options) {
+Result<Owned<ibv_mr>> register_pinned(const Adapter& adapter, std::span<std::byte> memory,
+                                      const RegionOptions& options, unsigned flags) {
   const Device& device = *adapter.device;
+  if (!options.may_pin) {
+    return fail(Errc::kUnsupported, "{} cannot page this memory on demand", device.name());
+  }
   if (memory.size() > device.limits().max_mr_size) {
     return fail(Errc::kNoResources, "cannot register {} with {}, which takes at most {} at once",
                 format_size(memory.size()), device.name(),
                 format_size(device.limits().max_mr_size));
   }
-  const auto attempt = [&](unsigned flags) {
-    return Owned<ibv_mr>(ibv_reg_mr(adapter.protection.get(), memory.data(), memory.size(), flags));
-  };
-  const unsigned flags = access_flags(options.access);
-  // Memory with a descriptor is a guest's or a file's, whose pages someone may want to reclaim.
-  if (options.fd >= 0 && device.pages_on_demand() && !is_read_only(memory)) {
-    if (auto region = attempt(flags | IBV_ACCESS_ON_DEMAND)) return region;
-  }
-  if (auto region = attempt(flags)) return region;
+  if (auto region = try_to_register(adapter, memory, flags)) return region;
   int number = errno;
   if (number == EFAULT && is_read_only(memory)) {
     if (allows(options.access, Access::kWrite)) {
       return fail(Errc::kInvalidArgument, "cannot let peers write to memory that is read-only");
     }
-    if (auto region = attempt(flags & ~unsigned{IBV_ACCESS_LOCAL_WRITE})) return region;
+    flags &= ~unsigned{IBV_ACCESS_LOCAL_WRITE};
+    if (auto region = try_to_register(adapter, memory, flags)) return region;
     number = errno;
   }
   if (number == EFAULT || number == EOPNOTSUPP) return Owned<ibv_mr>();
@@ -94,12 +111,21 @@ Result<Owned<ibv_mr>> register_with(const Adapter& adapter, std::span<std::byte>
                             memory.size(), number));
 }
 
-}  // namespace
-
-Result<Adapter> Adapter::open(Device& device, std::size_t index) {
+Result<Adapter> with_new_protection_domain(Device& device, std::size_t index) {
   Owned<ibv_pd> protection(ibv_alloc_pd(device.context()));
   if (!protection) return fail_errno("cannot create a protection domain on {}", device.name());
   return Adapter{&device, std::move(protection), index};
+}
+
+}  // namespace
+
+Result<Adapter> Adapter::open(Device& device, std::size_t index) {
+  Result<Adapter> adapter = with_new_protection_domain(device, index);
+  if (!adapter || device.obeys_access_flags()) return adapter;
+  Result<Adapter> empty = with_new_protection_domain(device, index);
+  FARBLOCK_TRY(empty);
+  adapter->isolated = std::make_unique<Adapter>(std::move(*empty));
+  return adapter;
 }
 
 Error pinning_error(std::string_view action, const Device& device, std::size_t size_bytes,
@@ -133,9 +159,20 @@ Result<PinnedBuffer> PinnedBuffer::create(const Adapter& adapter, std::size_t si
   return buffer;
 }
 
-/// Shared with the thread that unpins a large region.
+/// Shared with the threads that unpin a large region, and that prefetch one.
 struct VerbsRegistration::Pins {
+  void prefetch_all(std::size_t index, std::span<std::byte> rest, bool huge_pages) {
+    while (!rest.empty() && !releasing) {
+      const std::span<std::byte> step = rest.first(std::min(rest.size(), kPrefetchStepBytes));
+      rest = rest.subspan(step.size());
+      const std::lock_guard lock(mutex);
+      // Huge pages are set aside for their file already, so mapping them all takes no memory.
+      if (released || !prefetch(*regions[index], step, huge_pages)) return;
+    }
+  }
+
   void release() {
+    releasing = true;
     const std::lock_guard lock(mutex);
     regions.clear();
     released = true;
@@ -156,11 +193,23 @@ VerbsRegistration::~VerbsRegistration() { pins_->release(); }
 
 Result<std::unique_ptr<Registration>> VerbsRegistration::create(std::span<const Adapter> adapters,
                                                                 std::span<std::byte> memory,
-                                                                const RegionOptions& options) {
+                                                                const RegionOptions& options,
+                                                                bool relaxed_ordering) {
   auto made = std::make_unique<VerbsRegistration>(memory, options.access);
   std::vector<Owned<ibv_mr>> regions;
+  std::vector<std::size_t> paged_on_demand;
+  const unsigned flags = access_flags(options.access, relaxed_ordering);
+  const bool huge_pages = has_huge_pages(options.fd);
+  // Memory with a descriptor is a guest's or a file's, whose pages someone may want to reclaim.
+  const bool reclaimable = options.fd >= 0 || !options.may_pin;
   for (const Adapter& adapter : adapters) {
-    Result<Owned<ibv_mr>> region = register_with(adapter, memory, options);
+    Result<Owned<ibv_mr>> region =
+        reclaimable ? register_on_demand(adapter, memory, flags, huge_pages) : nullptr;
+    if (*region != nullptr) {
+      paged_on_demand.push_back(regions.size());
+    } else {
+      region = register_pinned(adapter, memory, options, flags);
+    }
     FARBLOCK_TRY(region);
     if (*region == nullptr) return made;
     made->keys_.push_back({(*region)->lkey, (*region)->rkey});
@@ -168,13 +217,22 @@ Result<std::unique_ptr<Registration>> VerbsRegistration::create(std::span<const 
   }
   made->pins_->regions = std::move(regions);
   made->usable_locally = true;
+  made->revoke_breaks_links = true;
   made->bypasses_page_tables = options.fd >= 0;
+  made->on_demand_ = !paged_on_demand.empty();
+  if (!made->on_demand_ || !(huge_pages || may_prefetch(options.fd))) return made;
+  for (const std::size_t index : paged_on_demand) {
+    // Without it the first accesses are only slower.
+    static_cast<void>(os::run_in_background([pins = made->pins_, index, memory, huge_pages] {
+      pins->prefetch_all(index, memory, huge_pages);
+    }));
+  }
   return made;
 }
 
 bool VerbsRegistration::revoke() {
   if (!pins_->releasing.exchange(true)) {
-    const bool quick = !usable_locally || memory_.size() <= kQuickUnpinBytes;
+    const bool quick = !usable_locally || (!on_demand_ && memory_.size() <= kQuickUnpinBytes);
     if (quick || !os::run_in_background([pins = pins_] { pins->release(); })) pins_->release();
   }
   return pins_->released && iwarp_exports_ == 0;

@@ -22,6 +22,9 @@ struct Adapter {
   Device* device = nullptr;
   Owned<ibv_pd> protection;
   std::size_t index = 0;  ///< Among its domain's adapters.
+  /// A protection domain with no region in it, for peers that have yet to prove their key. Null if
+  /// the device obeys a queue pair's access flags, which then keep such peers out.
+  std::unique_ptr<Adapter> isolated;
 };
 
 /// "cannot `action` with DEVICE: CAUSE", for a call that pins about `size_bytes` and failed with
@@ -57,7 +60,8 @@ class VerbsRegistration final : public Registration {
 
   static Result<std::unique_ptr<Registration>> create(std::span<const Adapter> adapters,
                                                       std::span<std::byte> memory,
-                                                      const RegionOptions& options);
+                                                      const RegionOptions& options,
+                                                      bool relaxed_ordering);
   VerbsRegistration(std::span<std::byte> memory, Access access);
   ~VerbsRegistration() override;
 
@@ -77,6 +81,7 @@ class VerbsRegistration final : public Registration {
 
   std::span<std::byte> memory_;
   Access access_;
+  bool on_demand_ = false;
   std::vector<Keys> keys_;
   std::shared_ptr<Pins> pins_;
   std::atomic<std::size_t> iwarp_exports_{0};

@@ -130,7 +130,7 @@ Result<> QueuePair::connect(const CmId& id, const Terms& terms, const DomainOpti
   // The rights of remote access are known only now. We have no use for atomics.
   FARBLOCK_TRY(enter(IBV_QPS_INIT, id, [&](ibv_qp_attr& attributes) {
     attributes.qp_access_flags &= ~unsigned{IBV_ACCESS_REMOTE_ATOMIC};
-    if (guarded && !device_->is_iwarp())
+    if (guarded && device_->obeys_access_flags())
       withheld_access_ = std::exchange(attributes.qp_access_flags, 0);
   }));
   FARBLOCK_TRY(enter(IBV_QPS_RTR, id, [&](ibv_qp_attr& attributes) {
@@ -139,8 +139,11 @@ Result<> QueuePair::connect(const CmId& id, const Terms& terms, const DomainOpti
     attributes.min_rnr_timer = kNotReadyDelay;
     amend_path(attributes.ah_attr, terms, options);
   }));
-  return enter(IBV_QPS_RTS, id,
-               [&](ibv_qp_attr& attributes) { attributes.max_rd_atomic = terms.read_depth; });
+  return enter(IBV_QPS_RTS, id, [&](ibv_qp_attr& attributes) {
+    attributes.max_rd_atomic = terms.read_depth;
+    // The connection manager's own is 0.5 to 2 s, which is what one lost packet would cost.
+    attributes.timeout = ack_timeout_exponent(options.ack_timeout.value_or(kDefaultAckTimeout));
+  });
 }
 
 Result<> QueuePair::allow_access() {
@@ -157,15 +160,17 @@ std::string QueuePair::describe() const {
   if (device_->is_iwarp()) return text + ", iWARP";
   ibv_qp_attr attributes{};
   ibv_qp_init_attr unused{};
-  if (ibv_query_qp(get(), &attributes, IBV_QP_AV | IBV_QP_PATH_MTU, &unused) != 0) return text;
+  if (ibv_query_qp(get(), &attributes, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_TIMEOUT, &unused) != 0)
+    return text;
   const ibv_ah_attr& path = attributes.ah_attr;
   if (ibv_gid_entry gid{};
       ibv_query_gid_ex(device_->context(), port_number_, path.grh.sgid_index, &gid, 0) == 0) {
     text += ", " + describe_gid(gid);
   }
-  return fmt::format("{}, MTU {}, {} {}", text, mtu_bytes(attributes.path_mtu),
+  return fmt::format("{}, MTU {}, {} {}, ACK timeout {} ms", text, mtu_bytes(attributes.path_mtu),
                      is_roce() ? "traffic class" : "service level",
-                     is_roce() ? path.grh.traffic_class : path.sl);
+                     is_roce() ? path.grh.traffic_class : path.sl,
+                     ack_timeout_of(attributes.timeout) / std::chrono::milliseconds(1));
 }
 
 void QueuePair::stop() {

@@ -37,11 +37,11 @@ class QueuePair {
   /// All but the credits.
   [[nodiscard]] Hello offer() const;
 
-  /// Makes it ready to receive and to send. If `guarded`, the device refuses the peer's reads and
-  /// writes until allow_access(), whatever key it guesses; but on iWARP the kernel sets the rights.
+  /// Makes it ready to receive and to send. If `guarded`, a device that obeys_access_flags()
+  /// refuses the peer's reads and writes until allow_access(), whatever key it guesses.
   Result<> connect(const CmId& id, const Terms& terms, const DomainOptions& options, bool guarded);
   Result<> allow_access();
-  /// Device, port, GID, MTU and class of service, as the device has them.
+  /// Device, port, GID, MTU, class of service and ACK timeout, as the device has them.
   [[nodiscard]] std::string describe() const;
 
   /// Moves it to the error state, in which it starts nothing more.

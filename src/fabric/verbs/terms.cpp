@@ -25,6 +25,20 @@ Result<Hello> parse_hello(Bytes private_data) {
   return *hello;
 }
 
+Ticket parse_ticket(Bytes private_data) {
+  return take<PrivateData>(private_data).value_or(PrivateData{}).ticket;
+}
+
+std::uint8_t ack_timeout_exponent(std::chrono::milliseconds wanted) {
+  constexpr std::uint8_t kLargest = 31;
+  std::uint8_t exponent = 1;
+  while (exponent < kLargest &&
+         std::chrono::floor<std::chrono::milliseconds>(ack_timeout_of(exponent)) < wanted) {
+    ++exponent;
+  }
+  return exponent;
+}
+
 Result<Terms> agree(const Hello& ours, const Hello& theirs) {
   if (theirs.credits == 0 || theirs.read_depth == 0 || theirs.mtu < IBV_MTU_256) {
     return fail(Errc::kProtocol, "the peer offers no receives, no reads or no MTU");

@@ -3,6 +3,7 @@
 
 #include <infiniband/verbs.h>
 
+#include <chrono>
 #include <optional>
 #include <span>
 #include <string>
@@ -24,6 +25,9 @@ struct Terms {
 /// Errors: kProtocol if it is not ours; kUnsupported for another version.
 Result<Hello> parse_hello(Bytes private_data);
 
+/// Of the same private data; zeros if it has none.
+Ticket parse_ticket(Bytes private_data);
+
 /// Errors: kProtocol if the peer's offer cannot work.
 Result<Terms> agree(const Hello& ours, const Hello& theirs);
 
@@ -37,6 +41,16 @@ std::optional<ibv_gid_entry> roce_v2_twin(std::span<const ibv_gid_entry> table, 
 
 /// "GID 3 (::ffff:192.0.2.1, RoCE v2)".
 std::string describe_gid(const ibv_gid_entry& entry);
+
+inline constexpr std::chrono::milliseconds kDefaultAckTimeout{67};
+
+/// What a queue pair's `timeout` attribute stands for.
+constexpr std::chrono::nanoseconds ack_timeout_of(std::uint8_t exponent) {
+  return std::chrono::nanoseconds(std::int64_t{4096} << exponent);
+}
+
+/// The attribute for at least `wanted`, or else the largest. Never 0, which turns the timer off.
+std::uint8_t ack_timeout_exponent(std::chrono::milliseconds wanted);
 
 constexpr unsigned mtu_bytes(ibv_mtu mtu) { return 128U << mtu; }
 

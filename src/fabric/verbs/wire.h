@@ -14,6 +14,10 @@ inline constexpr std::uint16_t kVersion = 1;
 inline constexpr std::uint16_t kHasImmediates = 1;
 /// The sender's address has a RoCE v2 GID.
 inline constexpr std::uint16_t kHasRoceV2 = 2;
+/// The sender has a key, and can go on to a second connection once that is proved. See link.h.
+inline constexpr std::uint16_t kTakesTickets = 4;
+/// The sender can use no region on this connection, so it wants the second one.
+inline constexpr std::uint16_t kIsIsolated = 8;
 
 enum class Refusal : std::uint16_t { kUnstated, kDevice, kNoResources };
 
@@ -29,6 +33,20 @@ struct Hello {
   Le16 reserved = 0;
 };
 static_assert(sizeof(Hello) == 16 && WireStruct<Hello>);
+
+/// Follows the Hello. The accept of a first connection has both random numbers. The request for
+/// the second has only `request`, and its accept only `answer`. Zero stands for none.
+struct Ticket {
+  Le64 request = 0;
+  Le64 answer = 0;
+};
+
+struct PrivateData {
+  Hello hello;
+  Ticket ticket;
+};
+// A request on InfiniBand or RoCE has room for 56 bytes.
+static_assert(sizeof(PrivateData) == 32 && WireStruct<PrivateData>);
 
 enum class MessageKind : std::uint16_t {
   kFrame,      ///< Its head and its payload follow.

@@ -4,6 +4,7 @@
 #include "fabric/verbs/link.h"
 #include "fabric/verbs/listener.h"
 #include "os/error.h"
+#include "os/placement.h"
 
 namespace farblock::fabric::verbs {
 namespace {
@@ -72,7 +73,7 @@ Result<Hub*> VerbsWorker::hub_for(ibv_context* device) {
   for (const auto& hub : hubs_) {
     if (&hub->adapter() == *adapter) return hub.get();
   }
-  auto hub = Hub::create(**adapter, options(), epoll_, mailbox_);
+  auto hub = Hub::create(**adapter, options(), epoll_, mailbox_, cpu ? cpu : os::pinned_cpu());
   FARBLOCK_TRY(hub);
   return hubs_.emplace_back(std::move(*hub)).get();
 }

@@ -34,6 +34,8 @@ class VerbsWorker final : public ProviderWorker {
   // For its links.
   [[nodiscard]] const os::Epoll& epoll() const { return epoll_; }
   [[nodiscard]] const DomainOptions& options() const { return domain_.options(); }
+  [[nodiscard]] Tickets& tickets() const { return domain_.tickets(); }
+  [[nodiscard]] const std::shared_ptr<os::Mailbox>& mailbox() const { return mailbox_; }
   Result<Hub*> hub_for(ibv_context* device);
   WorkList<VerbsLink> to_flush;
   WorkList<VerbsLink> to_wind_down;
