@@ -76,7 +76,7 @@ if [ "$daemon" = target ]; then
 else
     start peer "$farblock" $target
     start counted counted bridge --storage-server "$address" --vhost /dev/shm/v.sock \\
-        --control-timeout 60
+        --fixed-memory --control-timeout 60
 fi
 left=0
 for flags; do

@@ -70,6 +70,7 @@ Result<std::unique_ptr<Backing>> Backing::open(DiskPlan& plan, std::size_t memor
 
 Backing::Backing(DiskPlan& plan, std::shared_ptr<Session> session, std::size_t memory_slots)
     : plan_(plan),
+      fixed_memory_(plan.record->has_fixed_memory()),
       session_(std::move(session)),
       disk_(initiator::make_disk(session_, plan.options)),
       buffers_(memory_slots) {}
@@ -94,11 +95,59 @@ Result<> Backing::add_memory(std::uint32_t slot, std::span<std::byte> memory, in
                              std::uint64_t fd_offset_bytes) {
   auto copy = os::Fd::duplicate(fd);
   FARBLOCK_TRY(copy);
-  auto buffer = disk_.register_memory(memory, fd, fd_offset_bytes);
+  ClientMemory added{memory, std::move(*copy), fd_offset_bytes};
+  auto buffer = register_with(*session_, added);
   FARBLOCK_TRY(buffer);
   buffers_[slot] = std::move(*buffer);
-  memory_[slot] = {memory, std::move(*copy), fd_offset_bytes};
+  memory_[slot] = std::move(added);
   return {};
+}
+
+Result<Buffer> Backing::register_with(Session& session, const ClientMemory& memory) {
+  if (copies()) return Buffer();
+  fabric::RegionOptions options{.fd = memory.fd.get(), .fd_offset_bytes = memory.fd_offset_bytes};
+  options.may_pin = false;
+  Result<Buffer> buffer = session.register_buffer(memory.bytes, options);
+  if (buffer) {
+    const bool rdma = session.info().transport == "rdma";
+    note_memory_use(rdma ? MemoryUse::kOnDemand : MemoryUse::kDirect);
+  }
+  if (buffer || buffer.error().code != Errc::kUnsupported) return buffer;
+  if (!fixed_memory_) {
+    note_memory_use(MemoryUse::kCopied, buffer.error().message);
+    return Buffer();
+  }
+  options.may_pin = true;
+  buffer = session.register_buffer(memory.bytes, options);
+  if (buffer) note_memory_use(MemoryUse::kPinned);
+  return buffer;
+}
+
+void Backing::note_memory_use(MemoryUse use, std::string_view why) {
+  if (use <= memory_use_) return;
+  memory_use_ = use;
+  plan_.record->set_memory_use(use);
+  const LogCallback& sink = plan_.options.log;
+  if (use == MemoryUse::kCopied) {
+    log(sink, LogLevel::kInfo,
+        "guest memory: copied through the bridge's buffers, since {}; for zero copy, set "
+        "fixed-memory if the guest has no balloon, free page reporting or virtio-mem",
+        why);
+  } else if (use == MemoryUse::kPinned) {
+    log(sink, LogLevel::kInfo,
+        "guest memory: pinned, as fixed-memory allows; a balloon, free page reporting or "
+        "virtio-mem would corrupt this guest's data");
+  } else if (use == MemoryUse::kOnDemand) {
+    log(sink, LogLevel::kInfo, "guest memory: on-demand paging, with zero copy");
+  } else {
+    log(sink, LogLevel::kDebug, "guest memory: direct, and not pinned");
+  }
+}
+
+Result<std::unique_ptr<BounceBuffer>> Backing::make_bounce_buffer() {
+  auto buffer = disk_.allocate(BounceBuffer::kBytes);
+  if (!buffer) return fail(buffer.error(), "cannot make a buffer for the guest's data");
+  return std::make_unique<BounceBuffer>(std::move(*buffer));
 }
 
 Result<> Backing::remove_memory(std::uint32_t slot) {
@@ -181,7 +230,7 @@ Result<> Backing::renew() {
   Disk disk = initiator::make_disk(*session, plan_.options);
   std::vector<Buffer> buffers(buffers_.size());
   for (const auto& [slot, memory] : memory_) {
-    auto buffer = disk.register_memory(memory.bytes, memory.fd.get(), memory.fd_offset_bytes);
+    auto buffer = register_with(**session, memory);
     FARBLOCK_TRY(buffer);
     buffers[slot] = std::move(*buffer);
   }

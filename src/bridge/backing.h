@@ -8,6 +8,7 @@
 #include <thread>
 #include <vector>
 
+#include "bridge/bounce_buffer.h"
 #include "bridge/disk_record.h"
 #include "initiator/session.h"
 #include "os/fd.h"
@@ -59,6 +60,10 @@ class Backing {
   Result<> add_memory(std::uint32_t slot, std::span<std::byte> memory, int fd,
                       std::uint64_t fd_offset_bytes);
   Result<> remove_memory(std::uint32_t slot);
+  /// Whether some memory could not be registered safely. Once that is so, it stays so: buffer() may
+  /// be empty, and each queue needs a BounceBuffer before it meets that memory.
+  [[nodiscard]] bool copies() const { return memory_use_ == MemoryUse::kCopied; }
+  Result<std::unique_ptr<BounceBuffer>> make_bounce_buffer();
   [[nodiscard]] const Buffer& buffer(std::uint32_t slot) const { return buffers_[slot]; }
 
   [[nodiscard]] std::uint64_t identity() const { return session_->status().last_seen.identity; }
@@ -109,8 +114,12 @@ class Backing {
   };
 
   Backing(DiskPlan& plan, std::shared_ptr<initiator::Session> session, std::size_t memory_slots);
+  Result<Buffer> register_with(initiator::Session& session, const ClientMemory& memory);
+  void note_memory_use(MemoryUse use, std::string_view why = {});
 
   DiskPlan& plan_;
+  const bool fixed_memory_;
+  MemoryUse memory_use_ = MemoryUse::kNone;
   std::shared_ptr<initiator::Session> session_;
   Disk disk_;
   bool claim_asked_ = false;

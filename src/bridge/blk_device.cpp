@@ -8,6 +8,7 @@
 #include "bridge/names.h"
 #include "fabric/worker_report.h"
 #include "os/error.h"
+#include "os/placement.h"
 #include "os/units.h"
 
 namespace farblock::bridge {
@@ -151,7 +152,16 @@ void BlkDevice::note_ring(const virtio::RingSetup& setup) {
 
 Result<> BlkDevice::add_memory(const virtio::GuestRegion& region, int fd,
                                std::uint64_t fd_offset_bytes) {
-  return backing_->add_memory(region.slot, region.bytes, fd, fd_offset_bytes);
+  FARBLOCK_TRY(backing_->add_memory(region.slot, region.bytes, fd, fd_offset_bytes));
+  // It may be the first memory that must be copied, and rings may be running.
+  for (Lane& lane : lanes_) {
+    if (!lane.relay) continue;
+    if (Result<> given = give_bounce_buffer(lane.worker, *lane.relay); !given) {
+      FARBLOCK_TRY(backing_->remove_memory(region.slot));
+      return given;
+    }
+  }
+  return {};
 }
 
 void BlkDevice::expect_ring(std::uint32_t index, const virtio::Ring& ring,
@@ -255,10 +265,22 @@ Result<> BlkDevice::finish() {
   return stopped;
 }
 
+Result<> BlkDevice::give_bounce_buffer(Worker* worker, Relay& relay) {
+  if (!backing_->copies() || on(worker, [&] { return relay.copies(); })) return {};
+  const os::SetUpFor placement(on(worker, os::pinned_cpu));
+  auto buffer = backing_->make_bounce_buffer();
+  FARBLOCK_TRY(buffer);
+  worker->thread->call([&] { relay.copy_through(std::move(*buffer)); });
+  return {};
+}
+
 Result<> BlkDevice::open_relay(Lane& lane) {
-  auto queue = backing_->open_queue(std::min(kQueueDepth, backing_->info().max_depth));
+  const os::SetUpFor placement(on(lane.worker, os::pinned_cpu));
+  const std::uint32_t depth = std::min(kQueueDepth, backing_->info().max_depth);
+  auto queue = backing_->open_queue(depth);
   FARBLOCK_TRY(queue);
-  auto relay = std::make_unique<Relay>(*lane.worker, *backing_, std::move(*queue));
+  auto relay = std::make_unique<Relay>(*lane.worker, *backing_, std::move(*queue), depth);
+  FARBLOCK_TRY(give_bounce_buffer(lane.worker, *relay));
   FARBLOCK_TRY(on(lane.worker, [&] { return relay->join(); }));
   lane.relay = std::move(relay);
   return {};

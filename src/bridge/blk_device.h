@@ -78,6 +78,7 @@ class BlkDevice final : public virtio::Device {
   void start();
   Result<> stop(Access afterwards);
   Result<> open_relay(Lane& lane);
+  Result<> give_bounce_buffer(Worker* worker, Relay& relay);
   static void close_relay(Lane& lane);
   void note_ring(const virtio::RingSetup& setup);
   void advance_claim();

@@ -32,6 +32,8 @@ struct DiskSettings {
   std::chrono::milliseconds io_timeout{0};
   /// Takes the volume from its present writer, once each time that this is turned on.
   bool force = false;
+  /// Nothing takes pages from the client's memory, as a balloon does, so a device may pin it.
+  bool fixed_memory = false;
 
   bool operator==(const DiskSettings&) const = default;
 };
@@ -54,6 +56,17 @@ enum class DiskState : std::uint8_t { kIdle, kConnecting, kConnected, kReconnect
 inline constexpr std::array<const char*, 5> kDiskStateNames = {"idle", "connecting", "connected",
                                                                "reconnecting", "failed"};
 
+/// How data gets into and out of a client's memory. If its regions differ, the later one holds.
+enum class MemoryUse : std::uint8_t {
+  kNone,      ///< No client has shared any.
+  kDirect,    ///< The transport pins nothing.
+  kOnDemand,  ///< The RDMA device pages it in.
+  kPinned,    ///< See DiskSettings::fixed_memory.
+  kCopied,    ///< Through the bridge's own buffers.
+};
+inline constexpr std::array<const char*, 5> kMemoryUseNames = {"", "direct", "on-demand", "pinned",
+                                                               "copied"};
+
 struct DiskStatus {
   std::string socket;
   std::string name;  ///< As the target knows it.
@@ -63,6 +76,7 @@ struct DiskStatus {
   std::string error;           ///< Why it is not connected, if something went wrong.
   std::string client;          ///< Such as "process 4711"; empty if there is none.
   bool holds_claim = false;
+  MemoryUse guest_memory = MemoryUse::kNone;
   std::uint64_t size_bytes = 0;  ///< As last seen; 0 if the volume never was.
   // These only rise while the disk exists.
   std::uint64_t reconnects = 0;

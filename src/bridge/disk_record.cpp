@@ -94,6 +94,17 @@ void DiskRecord::update(DiskOptions& options, std::string& serial) {
 void DiskRecord::set_client(std::string name) {
   const std::lock_guard lock(mutex_);
   client_ = std::move(name);
+  memory_use_ = MemoryUse::kNone;
+}
+
+bool DiskRecord::has_fixed_memory() const {
+  const std::lock_guard lock(mutex_);
+  return settings_.fixed_memory;
+}
+
+void DiskRecord::set_memory_use(MemoryUse use) {
+  const std::lock_guard lock(mutex_);
+  memory_use_ = use;
 }
 
 DiskStatus DiskRecord::status() const {
@@ -103,6 +114,7 @@ DiskStatus DiskRecord::status() const {
                     .state = refusal_.empty() ? DiskState::kIdle : DiskState::kFailed,
                     .error = refusal_,
                     .client = client_,
+                    .guest_memory = memory_use_,
                     .size_bytes = size_bytes_,
                     .reconnects = reconnects_};
   for (const os::IoTally& tally : tallies_) tally.add_to(status.io);

@@ -29,6 +29,9 @@ class DiskRecord {
   /// setting has changed, so that a takeover which has been made is not made again.
   void update(DiskOptions& options, std::string& serial);
   void set_client(std::string name);
+  [[nodiscard]] bool has_fixed_memory() const;
+  /// It holds until the next set_client().
+  void set_memory_use(MemoryUse use);
   [[nodiscard]] DiskStatus status() const;
 
   /// Wakes the disk's thread, for its session and its workers.
@@ -48,6 +51,7 @@ class DiskRecord {
   bool force_changed_ = true;
   initiator::Session* session_ = nullptr;
   std::string client_;
+  MemoryUse memory_use_ = MemoryUse::kNone;
   // Of the sessions that are over.
   initiator::Sighting last_seen_;
   std::uint64_t size_bytes_ = 0;

@@ -1,4 +1,5 @@
-// Relays requests and their results. The payload stays where the guest put it.
+// Relays requests and their results. The payload stays where the guest put it, unless the relay
+// has a bounce buffer.
 #include "bridge/relay.h"
 
 #include <algorithm>
@@ -16,18 +17,28 @@ constexpr std::size_t kBatch = 64;
 constexpr std::uint64_t kMostComplaints = 20;
 constexpr std::chrono::seconds kComplaintPeriod{10};
 
+// A part's tag is the address of its Slot, which is even, or its place in the bounce buffer.
+constexpr std::uint64_t tag_of(BounceBuffer::Place place) {
+  return static_cast<std::uint64_t>(place) << 1 | 1;
+}
+constexpr bool names_place(std::uint64_t tag) { return (tag & 1) != 0; }
+constexpr BounceBuffer::Place place_in(std::uint64_t tag) {
+  return static_cast<BounceBuffer::Place>(tag >> 1);
+}
+
 constexpr bool changes_volume(Type type) {
   return type == Type::kWrite || type == Type::kDiscard || type == Type::kWriteZeroes;
 }
 
 }  // namespace
 
-Relay::Relay(Worker& worker, const Backing& backing, Queue queue)
+Relay::Relay(Worker& worker, const Backing& backing, Queue queue, std::uint32_t queue_depth)
     : worker_(worker),
       backing_(backing),
       info_(backing.info()),
       serial_(backing.serial()),
       queue_(std::move(queue)),
+      queue_depth_(queue_depth),
       news_(backing.news()),
       tally_(backing.plan().record->tally(worker.number)),
       segments_(info_.max_segments) {}
@@ -129,7 +140,9 @@ bool Relay::take_completions() {
   const std::size_t count = queue_.poll(completions);
   parts_in_queue_ -= count;
   for (const IoCompletion& completion : std::span(completions).first(count)) {
-    Slot& slot = *reinterpret_cast<Slot*>(completion.tag);
+    std::uint64_t tag = completion.tag;
+    if (names_place(tag)) tag = bounce_->end(place_in(tag), completion.status == Errc::kOk);
+    Slot& slot = *reinterpret_cast<Slot*>(tag);
     if (completion.status != Errc::kOk && slot.result == Errc::kOk) {
       slot.result = completion.status;
       if (slot.result == Errc::kDataLost ||
@@ -248,7 +261,8 @@ Errc Relay::start_part() {
       return queue_.write_zeroes(
           request_.offset_bytes, request_.size_bytes, tag,
           {.force_unit_access = rules_.write_through, .unmap = request_.unmap});
-    default: return start_transfer(tag);
+    default:
+      return bounce_ && !request_.data.empty() ? start_copied_transfer(tag) : start_transfer(tag);
   }
 }
 
@@ -280,6 +294,31 @@ Errc Relay::start_transfer(std::uint64_t tag) {
   if (started == Errc::kOk) {
     request_.data = rest;
     request_.offset_bytes += size_bytes;
+  }
+  return started;
+}
+
+[[gnu::noinline]] Errc Relay::start_copied_transfer(std::uint64_t tag) {
+  if (parts_in_queue_ >= queue_depth_) return Errc::kQueueFull;  // Before any copy is made in vain.
+  const auto size_bytes = static_cast<std::uint32_t>(
+      round_down(std::min<std::uint64_t>({request_.data.size_bytes(), info_.max_request_bytes,
+                                          BounceBuffer::kMaxPlaceBytes}),
+                 info_.block_size_bytes));
+  if (size_bytes == 0) return Errc::kInvalidArgument;
+  const bool is_read = request_.type == Type::kRead;
+  virtio::Extents rest = request_.data;
+  const auto place = bounce_->begin(rest, size_bytes, is_read, tag);
+  // After damage the copy may hold a substitute's zeros, and the request waits for ever.
+  if (!place || sees_damage()) return Errc::kQueueFull;
+  const Segment segment = bounce_->segment(*place);
+  const Errc started = is_read ? queue_.read(request_.offset_bytes, segment, tag_of(*place))
+                               : queue_.write(request_.offset_bytes, segment, tag_of(*place),
+                                              {.force_unit_access = rules_.write_through});
+  if (started == Errc::kOk) {
+    request_.data = rest;
+    request_.offset_bytes += size_bytes;
+  } else {
+    bounce_->end(*place, false);
   }
   return started;
 }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "bridge/backing.h"
+#include "bridge/bounce_buffer.h"
 #include "bridge/worker.h"
 #include "virtio/blk_request.h"
 #include "virtio/device_ring.h"
@@ -34,12 +35,15 @@ class Relay final : public os::Source {
   /// The backing's news() is signalled when wants_claim() or saw_flush() becomes true, when the
   /// guest's memory is found damaged, and while a ring halts or the relay is paused, whenever a
   /// request has ended.
-  Relay(Worker& worker, const Backing& backing, Queue queue);
+  Relay(Worker& worker, const Backing& backing, Queue queue, std::uint32_t queue_depth);
 
   Result<> join();
   /// When it has no ring.
   void leave();
   void set_rules(const Rules& rules);
+  /// From now on all data goes through `buffer`. At most once.
+  void copy_through(std::unique_ptr<BounceBuffer> buffer) { bounce_ = std::move(buffer); }
+  [[nodiscard]] bool copies() const { return bounce_ != nullptr; }
 
   Result<> add_ring(virtio::RingSetup setup);
   Result<> relink_ring(std::uint32_t index, virtio::RingLinks links);
@@ -92,6 +96,7 @@ class Relay final : public os::Source {
   bool advance_current();
   Errc start_part();
   Errc start_transfer(std::uint64_t tag);
+  Errc start_copied_transfer(std::uint64_t tag);
   void refuse(Slot& slot, Errc cause, std::string_view why);
   void end_part(Slot& slot);
   void count(const Slot& slot);
@@ -101,7 +106,9 @@ class Relay final : public os::Source {
   const Backing& backing_;
   const DiskInfo info_;
   const std::string serial_;
+  std::unique_ptr<BounceBuffer> bounce_;  // Outlives the queue, whose requests borrow it.
   Queue queue_;
+  const std::uint32_t queue_depth_;
   const os::EventFd& news_;
   os::IoTally& tally_;
   os::Sampler sampler_;

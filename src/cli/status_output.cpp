@@ -91,6 +91,7 @@ void print_disk(const Json& disk) {
     print_fact("address", address.text() + (address.text() == in_use ? ", in use" : ""));
   }
   print_fact("client", disk["client"].text());
+  print_fact("memory", disk["guest_memory"].text());
   if (disk["holds_claim"].is_true()) print_fact("claim", "held, as " + disk["initiator"].text());
   print_traffic(disk);
 }

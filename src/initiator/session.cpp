@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "initiator/attachment.h"
+#include "initiator/facade.h"
 #include "initiator/remote_queue.h"
 #include "os/error.h"
 #include "os/fd.h"
@@ -68,6 +69,12 @@ class RemoteSession final : public Session, public std::enable_shared_from_this<
                                                   std::uint64_t fd_offset_bytes) override {
     return adopt(
         domain_.register_memory(memory, {fabric::Access::kReadWrite, fd, fd_offset_bytes}));
+  }
+
+  Result<Buffer> register_buffer(std::span<std::byte> memory,
+                                 fabric::RegionOptions options) override {
+    options.access = fabric::Access::kReadWrite;
+    return Internals::make_buffer(*this, adopt(domain_.register_memory(memory, options)));
   }
 
   [[nodiscard]] std::string explain(Errc status) const override {

@@ -81,6 +81,10 @@ class Session : public Backend {
   [[nodiscard]] virtual bool ended() const = 0;
   [[nodiscard]] virtual SessionStatus status() const = 0;
 
+  /// Disk::register_memory, with all of the fabric's options but `access`.
+  virtual Result<Buffer> register_buffer(std::span<std::byte> memory,
+                                         fabric::RegionOptions options) = 0;
+
   /// For the next connect; the present connection stays. The transport is the session's. No
   /// blocking.
   virtual void redirect(std::vector<DiskAddress> addresses, std::optional<Key> key) = 0;

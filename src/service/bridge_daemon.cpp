@@ -23,6 +23,7 @@ void log_disk(const DiskSettings& disk, const bridge::Settings& settings) {
     line += fmt::format(", I/O timeout {:g} s", in_seconds(disk.io_timeout));
   }
   if (disk.force) line += ", to be taken by force";
+  if (disk.fixed_memory) line += ", for a guest with fixed memory";
   log(settings.log, LogLevel::kInfo, "{}", line);
 }
 
@@ -39,6 +40,7 @@ std::string describe_change(const DiskSettings& old, const DiskSettings& wanted)
   if (old.serial != wanted.serial) later.emplace_back("serial");
   if (old.io_timeout != wanted.io_timeout) later.emplace_back("io-timeout");
   if (old.force != wanted.force) later.emplace_back("force");
+  if (old.fixed_memory != wanted.fixed_memory) later.emplace_back("fixed-memory");
   if (later.empty()) return "changed disk " + old.socket;
   return fmt::format("changed disk {} ({} from its next client on)", old.socket,
                      join(later, " and "));

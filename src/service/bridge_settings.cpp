@@ -53,6 +53,7 @@ struct DiskDefaults {
   std::optional<Key> key;
   std::chrono::milliseconds io_timeout{0};
   bool force = false;
+  bool fixed_memory = false;
 };
 
 /// A disk while it is read. Its addresses can be judged only once --device is known.
@@ -64,6 +65,7 @@ struct DiskDraft {
   std::string serial;
   std::optional<std::chrono::milliseconds> io_timeout;
   std::optional<bool> force;
+  std::optional<bool> fixed_memory;
   std::string place;
 
   Setting::Take take_socket() {
@@ -88,7 +90,8 @@ struct DiskDraft {
         {"read-only", "", "", store_switch(read_only)},
         {"serial", "TEXT", "", store(serial, read_serial)},
         {"io-timeout", "SECONDS", "", store_seconds(io_timeout, true)},
-        {"force", "", "", store_switch(force)}};
+        {"force", "", "", store_switch(force)},
+        {"fixed-memory", "", "", store_switch(fixed_memory)}};
     FARBLOCK_TRY(take_all(keys, table.fields, outer));
     if (read_only && force.value_or(false)) {
       return fail(Errc::kInvalidArgument,
@@ -123,7 +126,8 @@ struct DiskDraft {
                               .read_only = read_only,
                               .serial = serial,
                               .io_timeout = io_timeout.value_or(defaults.io_timeout),
-                              .force = !read_only && force.value_or(defaults.force)};
+                              .force = !read_only && force.value_or(defaults.force),
+                              .fixed_memory = fixed_memory.value_or(defaults.fixed_memory)};
     for (const Value& value : addresses) {
       const auto address = address_in(value, with_scheme(value.text, fabric));
       if (!address) return fail(address.error(), "{}", value.place);
@@ -169,6 +173,10 @@ class BridgeDraft {
               {.key = "force",
                .help = "Take each volume from its present writer",
                .take = store_switch(defaults_.force),
+               .reloaded = true},
+              {.key = "fixed-memory",
+               .help = "No guest has a balloon, so RDMA may pin its memory and copy nothing",
+               .take = store_switch(defaults_.fixed_memory),
                .reloaded = true},
               {"control-timeout", "SECONDS", "For connecting, and for each control step (5)",
                store_seconds(bridge.control_timeout, false)},

@@ -139,6 +139,7 @@ void add_daemon(Json& entry, const bridge::Status& before, const bridge::Status&
     const auto earlier = earlier_counts(before.disks, disk, &bridge::DiskStatus::socket);
     Json addresses = Json::array();
     for (const std::string& address : disk.addresses) addresses.push(address);
+    const std::string memory_use = bridge::kMemoryUseNames[static_cast<int>(disk.guest_memory)];
     disks.push(Json::object({{"socket", disk.socket},
                              {"initiator", disk.name},
                              {"state", bridge::kDiskStateNames[static_cast<int>(disk.state)]},
@@ -147,6 +148,7 @@ void add_daemon(Json& entry, const bridge::Status& before, const bridge::Status&
                              {"address_in_use", text_or_null(disk.address_in_use)},
                              {"client", text_or_null(disk.client)},
                              {"holds_claim", disk.holds_claim},
+                             {"guest_memory", text_or_null(memory_use)},
                              {"size_bytes", disk.size_bytes},
                              {"reconnects", disk.reconnects},
                              {"io", io_json(earlier, disk.io, between)}}));

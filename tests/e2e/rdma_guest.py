@@ -58,7 +58,8 @@ def last_counters(log: str) -> dict[str, int]:
 def costs(lab: Lab, pattern: str, depth: int, count: int) -> tuple[dict[str, int], dict[str, int]]:
     """The counters of a target and of a bridge, after `count` requests of 4 KiB."""
     target = target_on(lab, *VOLUME, "--cpu", 0)
-    bridge = lab.bridge("--storage-server", target.address, "--vhost", "v.sock", "--cpu", 0)
+    bridge = lab.bridge("--storage-server", target.address, "--vhost", "v.sock", "--cpu", 0,
+                        "--fixed-memory")
     flags = ("--pattern", pattern, "--depth", depth, "--operations", count, "--seconds", 60)
     assert lab.json("bench", bridge.address, *flags, "--cpu", 1)["operations"] == count
     assert bridge.stop() == 0 and target.stop() == 0

@@ -33,6 +33,11 @@ verbs_device_test --gtest_brief=1
 grep -Hx 0 /sys/class/infiniband/$GUEST_RDMA_DEV/ports/1/hw_counters/send_rnr_err
 """
 
+# A card that leaves remote access on, so that each keyed connection is proved on an isolated one.
+OPEN_CARD = """
+export LD_PRELOAD=$FARBLOCK_BUILD/libverbs_card_shim.so FARBLOCK_TEST_CARD=open-access
+"""
+
 # /run/disk is ext4 on a disk, and /run/dax ext4 with DAX on RAM that poses as persistent memory.
 LIBRARY = """
 modprobe -a ext4 nd_e820 nd_pmem
@@ -100,11 +105,13 @@ FARBLOCK_TEST_LISTEN=ucx://$GUEST_RDMA_ADDR:0 FARBLOCK_TEST_SCALE=0.002 \
 # In this order: the last one adds devices.
 SCRIPTS = {
     "verbs_own_receives": "export FARBLOCK_TEST_SRQ=0" + VERBS_SUITES,
-    "verbs_shared_receives": "export FARBLOCK_TEST_SRQ=1 FARBLOCK_TEST_KEY=1" + VERBS_SUITES,
+    "verbs_shared_receives": OPEN_CARD + "export FARBLOCK_TEST_SRQ=1 FARBLOCK_TEST_KEY=1"
+    + VERBS_SUITES,
     "library": LIBRARY,
     "ucx_programs": UCX_PROGRAMS,
     "ucx_suites": UCX_SUITES,
-    "commands": "pytest pages_guest.py loopback_guest.py rdma_guest.py rdma_faults_guest.py",
+    "commands": "pytest pages_guest.py loopback_guest.py rdma_guest.py rdma_memory_guest.py "
+    "rdma_faults_guest.py rdma_cards_guest.py",
 }
 
 

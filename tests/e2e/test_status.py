@@ -100,6 +100,7 @@ def test_status_shows_who_holds_the_claim_and_what_was_done(lab):
     assert disk == {
         "socket": "v.sock", "initiator": writer["initiator"], "state": "connected", "error": None,
         "addresses": [rig.address], "address_in_use": rig.address, "holds_claim": True,
+        "guest_memory": "direct",
         "client": f"process {os.getpid()}", "size_bytes": 16 * MIB, "reconnects": 0, "io": io,
     }
 
