@@ -80,6 +80,11 @@ Both take these options.
 *--disk* _SOCKET_=_ADDRESS_
 	The same; repeatable, for many disks.
 
+*--fixed-memory*
+	No guest has a balloon, free page reporting or virtio-mem, so an RDMA device
+	that cannot page on demand may pin its memory. Otherwise the bridge copies
+	the data. If a guest does have one, this option corrupts its data.
+
 *--stop-timeout* _SECONDS_
 	How long a client that stops a ring waits for its requests (60).
 
@@ -187,6 +192,9 @@ Measures a disk, and verifies its data.
 
 *--traffic-class* _N_, *--service-level* _N_
 	For RoCE and for InfiniBand.
+
+*--ack-timeout* _SECONDS_
+	How long an RDMA device waits before it resends a lost packet (67ms).
 
 *--shared-receive-queue*
 	Let a worker's RDMA connections share one pool of receive buffers.

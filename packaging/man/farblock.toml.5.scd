@@ -63,7 +63,7 @@ Each is a table *[[disk]]*.
 *address*
 	The volume. A list gives several paths to it.
 
-*key-file*, *io-timeout*, *force*
+*key-file*, *io-timeout*, *force*, *fixed-memory*
 	In place of the bridge's.
 
 *read-only*
@@ -73,7 +73,7 @@ Each is a table *[[disk]]*.
 	The serial number that the guest sees: up to 20 ASCII characters. By default
 	it is made from the first address.
 
-A reload changes the last four for the disk's next client.
+A reload changes the last five for the disk's next client.
 
 # EXAMPLE
 
