@@ -217,7 +217,7 @@ void Connection::abandon() {
 
 void Connection::end_if_memory_is_abandoned() {
   if (!ops.uses_abandoned_memory() && !offers.uses_abandoned_memory() &&
-      !inbox.uses_abandoned_memory()) {
+      !inbox.uses_abandoned_memory() && !grants.uses_abandoned_memory()) {
     return;
   }
   fail(Errc::kInvalidArgument,

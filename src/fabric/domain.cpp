@@ -5,6 +5,9 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#include <algorithm>
+#include <thread>
+
 #include "fabric/address.h"
 #include "fabric/dialling.h"
 #include "fabric/internals.h"
@@ -27,6 +30,9 @@ using detail::RegionState;
 namespace {
 
 constexpr unsigned kLargestServiceLevel = 15;
+
+// The wait has a bound because the worker's handler may be waiting for this very thread.
+constexpr Duration kLongestWaitForPoll = std::chrono::seconds(1);
 
 constexpr std::uint64_t kChecksumMask = 0xffffff;
 
@@ -146,8 +152,15 @@ void DomainState::remove_worker(detail::WorkerState& worker) {
 }
 
 void DomainState::report_abandoned_memory() {
-  const std::lock_guard lock(workers_mutex_);
+  std::unique_lock lock(workers_mutex_);
   for (detail::WorkerState* worker : workers_) worker->on_abandoned_memory();
+  const TimePoint deadline = os::now() + kLongestWaitForPoll;
+  while (std::ranges::any_of(workers_, &detail::WorkerState::may_touch_abandoned_memory) &&
+         os::now() < deadline) {
+    lock.unlock();
+    std::this_thread::sleep_for(std::chrono::microseconds(50));
+    lock.lock();
+  }
 }
 
 void DomainState::add(const std::shared_ptr<RegionState>& region) {

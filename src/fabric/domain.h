@@ -28,6 +28,9 @@ class RegionState {
   /// Whether an unfinished operation of ours borrows a slice of it.
   [[nodiscard]] bool is_in_use() const;
 
+  /// Whether its Region is gone and the memory is the caller's, who may have freed it.
+  [[nodiscard]] bool is_abandoned() const { return handle.dropped && mapping.data() == nullptr; }
+
   /// Around each access that the core makes for a peer. False once the region is withdrawn.
   [[nodiscard]] bool enter() {
     if ((gate_.fetch_add(1, std::memory_order_acquire) & kWithdrawn) == 0) return true;
@@ -105,7 +108,8 @@ class DomainState {
   /// Gives it the shard in which it counts its uses of regions.
   Shard add_worker(WorkerState& worker);
   void remove_worker(WorkerState& worker);
-  /// Tells each worker that memory which its operations use may be gone.
+  /// Tells each worker that memory which it uses may be gone, and waits for those that other
+  /// threads are polling to take note.
   void report_abandoned_memory();
 
   /// Whether reads and writes of this domain may use `slice`.

@@ -133,6 +133,12 @@ bool Grants::has_dropped_write_to(std::uint64_t region_id) {
   return grant == nullptr || grant->region->withdrawn();
 }
 
+bool Grants::uses_abandoned_memory() const {
+  return std::ranges::any_of(grants_, [](const auto& entry) {
+    return entry.second.users != 0 && entry.second.region->is_abandoned();
+  });
+}
+
 void Grants::deny(std::uint32_t token) {
   if (connection_.alive()) connection_.outbox.send({.type = Type::kDenied, .value = token});
 }

@@ -22,6 +22,9 @@ class Grants {
   /// Whether the write that an immediate belongs to has been dropped.
   [[nodiscard]] bool has_dropped_write_to(std::uint64_t region_id);
 
+  /// Whether an access of the peer's is under way in memory that may be gone.
+  [[nodiscard]] bool uses_abandoned_memory() const;
+
   /// Asks the peer to drop its key.
   void revoke(std::uint64_t region_id);
   [[nodiscard]] bool syncing() const { return !syncs_.empty(); }

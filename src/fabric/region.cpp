@@ -92,7 +92,7 @@ void RegionState::remove_holder(const ConnectionRef& holder) {
 
 bool RegionState::may_revoke() const {
   if (!handle.registration->revoke_breaks_links) return true;
-  if (handle.dropped && mapping.data() == nullptr) return true;  // The caller is about to free it.
+  if (is_abandoned()) return true;
   return !is_in_use() && (holders_.empty() || !domain->waits_for_peers ||
                           os::now() >= withdrawn_at_ + kTimeToDropKey);
 }
@@ -122,11 +122,12 @@ bool RegionState::has_work_left() {
 // operations the domain does.
 void RegionState::drop(const std::shared_ptr<RegionState>& region) {
   region->handle.dropped = true;
-  if (region->mapping.data() == nullptr && region->is_in_use()) {
+  const bool has_work = region->has_work_left();  // First, so that no further access begins.
+  if (region->is_abandoned() && (region->is_in_use() || region->gate_ != kWithdrawn)) {
     for (detail::UseCount& count : region->counts_) count |= detail::kAbandoned;
     region->domain->report_abandoned_memory();
   }
-  if (!region->has_work_left()) return;
+  if (!has_work) return;
   region->domain->keep_dropped(region);
   region->domain->free_dropped_regions();  // Its last user may have ended meanwhile.
 }

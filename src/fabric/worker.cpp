@@ -75,6 +75,11 @@ void WorkerState::on_abandoned_memory() {
   caller.interrupt();
 }
 
+bool WorkerState::may_touch_abandoned_memory() const {
+  return memory_abandoned_ && !caller.is_this_thread() &&
+         (caller.is_in(os::CallerCheck::kPoll) || caller.is_in(os::CallerCheck::kPost));
+}
+
 void WorkerState::end_uses_of_abandoned_memory() {
   for (const auto& [id, connection] : connections_) connection->end_if_memory_is_abandoned();
   receives.remove_abandoned();

@@ -46,6 +46,8 @@ class WorkerState {
   [[nodiscard]] bool admit() { return __builtin_expect(caller.is_usual(), 1) || admit_slowly(); }
   /// Any thread: operations may be using memory that is gone. They end before any more I/O.
   void on_abandoned_memory();
+  /// Any thread: whether another thread is in a call that began before on_abandoned_memory().
+  [[nodiscard]] bool may_touch_abandoned_memory() const;
 
   bool poll();
   bool arm();

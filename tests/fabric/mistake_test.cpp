@@ -1,10 +1,13 @@
 // Ordinary mistakes of a caller, each of which gives an error or the right data.
 #include <sys/mman.h>
 
+#include <atomic>
 #include <cstring>
+#include <thread>
 
 #include "fabric/fixture.h"
 #include "os/bytes.h"
+#include "os/clock.h"
 #include "os/mapping.h"
 
 namespace farblock::fabric {
@@ -72,6 +75,41 @@ TEST_P(Mistakes, the_callers_own_memory_is_left_alone_once_its_region_is_destroy
   EXPECT_TRUE(fails_with(client, Errc::kInvalidArgument, "a Region was destroyed"));
   EXPECT_EQ(next(client).status, Errc::kInvalidArgument);
   EXPECT_TRUE(all_are(bytes_in(owned), 0));
+}
+
+TEST_P(Mistakes, a_peers_read_gets_nothing_that_was_put_there_after_the_region_was_destroyed) {
+  if (scheme() != "shm" && scheme() != "tcp") GTEST_SKIP() << "no worker serves this read";
+  // More than the link holds, so that the read is still being served.
+  std::vector<std::byte> heap(std::size_t{64} << 20, std::byte{1});
+  const Region copy = client_node->zeros(heap.size());
+  Region region = must(server_node->domain.register_memory(heap, {.access = Access::kRead}));
+  ASSERT_OK(client->read(copy.slice(), region.remote(), 0));
+  ASSERT_TRUE(run_until([&] { return *copy.data() == std::byte{1}; }));
+  region = {};
+  std::memset(heap.data(), 2, heap.size());
+  EXPECT_NE(next(client).status, Errc::kOk);
+  EXPECT_EQ(std::memchr(copy.data(), 2, copy.size_bytes()), nullptr);
+  EXPECT_TRUE(fails_with(server, Errc::kInvalidArgument, "a Region was destroyed"));
+}
+
+TEST_P(Mistakes, destroying_a_region_in_use_waits_for_the_poll_of_another_thread) {
+  std::vector<std::byte> heap(8);
+  Region region = must(client_node->domain.register_memory(heap));
+  ASSERT_OK(client->receive(region.slice()));
+  std::atomic<bool> polling = false;
+  std::atomic<bool> task_ended = false;
+  client_node->worker->post([&] {
+    polling = true;
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    task_ended = true;
+  });
+  std::jthread poller([&] { client_node->worker->poll(); });
+  ASSERT_TRUE(test::eventually([&] { return polling.load(); }));
+  const TimePoint start = os::now();
+  region = {};
+  EXPECT_TRUE(task_ended || os::now() - start >= std::chrono::seconds(1));
+  poller.join();
+  EXPECT_TRUE(fails_with(client, Errc::kInvalidArgument, "a Region was destroyed"));
 }
 
 TEST_P(Mistakes, a_slice_of_a_destroyed_or_moved_from_region_is_refused) {

@@ -98,7 +98,8 @@ TEST_P(Withdrawal, no_flush_atomic_write_or_read_speaks_for_a_silent_one_that_fa
 }
 
 TEST_P(Withdrawal, a_write_that_crosses_it_fails_the_flush_and_lets_no_atomic_write_land) {
-  if (scheme() != "shm" && scheme() != "tcp") return;  // A device would have the write land first.
+  if (scheme() != "shm" && scheme() != "tcp")
+    GTEST_SKIP() << "a withdrawal waits for the peer here";
   prepare();
   ASSERT_OK(doomed.withdraw());
   ASSERT_OK(client->write_with_immediate(source.slice(), gone, 0, 7, {.silent = true}));
