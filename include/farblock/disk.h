@@ -5,11 +5,13 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <vector>
 
 #include "farblock/fabric_memory.h"
@@ -23,6 +25,27 @@ class DiskState;
 class Memory;
 class QueueBackend;
 struct Internals;
+
+/// Names a Buffer, also one that is gone. Only the library looks into it.
+class MemoryRef {
+ public:
+  MemoryRef() = default;
+  MemoryRef(const Memory* memory, std::uint64_t id = 0) : memory_(memory), id_(id) {}
+  operator const Memory*() const { return memory_; }
+  const Memory* operator->() const { return memory_; }
+  [[nodiscard]] std::uint64_t id() const { return id_; }
+
+ private:
+  const Memory* memory_ = nullptr;
+  std::uint64_t id_ = 0;
+};
+
+template <typename T>
+concept PlainValue = std::is_trivially_copyable_v<T>;
+template <typename T>
+concept WritableValue = PlainValue<T> && !std::is_const_v<T>;
+template <typename T>
+concept Text = std::is_convertible_v<T, std::string_view>;
 }  // namespace initiator
 
 struct DiskOptions {
@@ -31,17 +54,17 @@ struct DiskOptions {
   /// Take the volume from its present writer, whose writes then fail with kFenced.
   bool force = false;
   /// This client's name, which the target shows to others. Empty: a random one.
-  std::string name;
+  std::string name{};
   /// For a target that asks for one; see Key::load. `vhost:` has no use for it.
-  std::optional<Key> key;
+  std::optional<Key> key{};
   /// For connecting, and for each control step. A target that is silent for this long is given up;
   /// after half of it, if the disk has several addresses.
   std::chrono::milliseconds control_timeout = std::chrono::seconds(5);
   /// How long requests wait, through reconnects, before they fail. Zero: without limit.
   std::chrono::milliseconds io_timeout = std::chrono::seconds(30);
   /// RDMA settings. If its log callback is empty, `log` is used.
-  fabric::DomainOptions fabric;
-  LogCallback log;
+  fabric::DomainOptions fabric{};
+  LogCallback log{};
 };
 
 struct DiskInfo {
@@ -60,12 +83,12 @@ struct DiskInfo {
   std::uint32_t max_segments = 0;
   std::uint32_t max_queues = 0;
   std::uint32_t max_depth = 0;
-  std::string transport;  ///< "shm", "tcp", "rdma", "ucx" or "vhost".
+  std::string transport{};  ///< "shm", "tcp", "rdma", "ucx" or "vhost".
 };
 
-/// A range of a Buffer, at any alignment.
+/// A range of a Buffer, at any alignment. Once that is released or destroyed, requests refuse it.
 struct Segment {
-  const initiator::Memory* memory = nullptr;
+  initiator::MemoryRef memory{};
   std::uint64_t offset_bytes = 0;
   std::uint32_t size_bytes = 0;
 };
@@ -74,24 +97,30 @@ struct Segment {
 class Buffer {
  public:
   Buffer() = default;
-  Buffer(Buffer&&) noexcept = default;
+  /// Leaves `other` empty. Segments that it gave stay valid.
+  Buffer(Buffer&& other) noexcept;
   Buffer& operator=(Buffer&& other) noexcept;
-  /// Calls release(). Its requests must have completed.
+  /// Calls release(). If a request still uses it, allocated memory is kept for that request, which
+  /// goes on. Registered memory cannot be kept, so the program is aborted.
   ~Buffer();
 
   [[nodiscard]] std::byte* data() const { return bytes_.data(); }
   [[nodiscard]] std::size_t size_bytes() const { return bytes_.size(); }
-  [[nodiscard]] Segment segment(std::uint64_t offset_bytes, std::uint32_t length_bytes) const {
-    return {memory_.get(), offset_bytes, length_bytes};
+  /// Requests refuse a range that is not inside the buffer, or whose length needs over 32 bits.
+  [[nodiscard]] Segment segment(std::uint64_t offset_bytes, std::uint64_t length_bytes) const {
+    return {ref_, offset_bytes,
+            length_bytes > UINT32_MAX ? UINT32_MAX : static_cast<std::uint32_t>(length_bytes)};
   }
 
   /// Takes the target's access away, and leaves the buffer empty. Blocks.
-  /// Errors: kTimedOut if a stopped target may yet touch the memory; it can be called again.
+  /// Errors: kBusy if a request uses it, and nothing changes; kTimedOut if a stopped target may yet
+  ///   touch the memory. It can be called again.
   Result<> release();
 
  private:
   friend struct initiator::Internals;
   std::shared_ptr<initiator::Memory> memory_;
+  initiator::MemoryRef ref_;
   std::span<std::byte> bytes_;
 };
 
@@ -105,14 +134,17 @@ struct IoCompletion {
   Errc status;  ///< The target's own result, or why it could not be had.
 };
 
-/// Asynchronous requests. Thread: one at a time. Only wait() and the destructor block.
+/// Asynchronous requests. Only wait() and the destructor block.
 ///
+/// Thread: one at a time. A call during another thread's call aborts, as does one after a move.
 /// Ownership: a request borrows its segments' memory until it completes; the list is copied.
 /// Completion: a request that returns kOk completes exactly once, in any order; others do not
-/// start. Errors: kQueueFull (take completions, then retry); kInvalidArgument (not whole blocks,
-/// too large,
-///   or a segment outside its buffer); kReadOnly (the disk was not opened for writing). A request
-///   past the end completes with kOutOfRange.
+///   start. A request past the end completes with kOutOfRange.
+/// Errors: kQueueFull (take completions, then retry); kInvalidArgument (not whole blocks, too
+///   large, or a segment that is outside its buffer, or whose buffer is gone or another disk's);
+///   kReadOnly (the disk was not opened for writing).
+/// Fork: in a child, new requests fail and unfinished ones complete with kDisconnected. wait() does
+///   not sleep, and arm() gives false.
 class Queue {
  public:
   Queue(Queue&&) noexcept;
@@ -124,11 +156,19 @@ class Queue {
   Errc read(std::uint64_t offset_bytes, const Segment& segment, std::uint64_t tag) {
     return read(offset_bytes, {&segment, 1}, tag);
   }
+  Errc read(std::uint64_t offset_bytes, std::initializer_list<Segment> segments,
+            std::uint64_t tag) {
+    return read(offset_bytes, {segments.begin(), segments.size()}, tag);
+  }
   Errc write(std::uint64_t offset_bytes, std::span<const Segment> segments, std::uint64_t tag,
              IoOptions options = {});
   Errc write(std::uint64_t offset_bytes, const Segment& segment, std::uint64_t tag,
              IoOptions options = {}) {
     return write(offset_bytes, {&segment, 1}, tag, options);
+  }
+  Errc write(std::uint64_t offset_bytes, std::initializer_list<Segment> segments, std::uint64_t tag,
+             IoOptions options = {}) {
+    return write(offset_bytes, {segments.begin(), segments.size()}, tag, options);
   }
   /// Makes every write durable that has completed, on any queue.
   Errc flush(std::uint64_t tag);
@@ -170,7 +210,9 @@ enum class Written : std::uint8_t { kNo, kYes, kUnknown };
 Written written_between(const WriteMark& earlier, const WriteMark& later);
 
 /// An open volume. Thread: any; every call blocks. It stays attached until it and all its queues
-/// and buffers are gone. It installs no signal handler.
+/// and buffers are gone. It installs no signal handler. A call after a move from it aborts.
+/// Fork: in a child, the calls of a disk and of its queues fail at once with kDisconnected, and
+///   destructors leave everything to the parent. info() gives what it gave at the open.
 class Disk {
  public:
   /// `address`: tcp://HOST[:PORT]/VOLUME, rdma://…, ucx://…, shm:SOCKET/VOLUME or vhost:SOCKET.
@@ -181,17 +223,38 @@ class Disk {
   /// goes over to another when it loses that one.
   static Result<Disk> open(const std::vector<std::string>& addresses,
                            const DiskOptions& options = {});
+  static Result<Disk> open(std::initializer_list<std::string_view> addresses,
+                           const DiskOptions& options = {}) {
+    return open(std::vector<std::string>(addresses.begin(), addresses.end()), options);
+  }
+  template <initiator::Text T, std::size_t kCount>
+  static Result<Disk> open(std::span<T, kCount> addresses, const DiskOptions& options = {}) {
+    return open(std::vector<std::string>(addresses.begin(), addresses.end()), options);
+  }
 
   Disk(Disk&&) noexcept = default;
   Disk& operator=(Disk&&) noexcept = default;
   ~Disk() = default;
 
   [[nodiscard]] DiskInfo info() const;
+  /// Why every request fails from now on, if that is so: kDataLost if the volume came back as
+  /// another, kFenced, or kDisconnected in a child of fork(). It is empty after a flush that failed
+  /// with kDataLost because writes were lost: the disk works, and they can be made again.
+  [[nodiscard]] std::optional<Error> failure() const;
 
   /// Whole blocks, of any length, from and to any memory.
   Result<> read(std::uint64_t offset_bytes, std::span<std::byte> data);
   Result<> write(std::uint64_t offset_bytes, std::span<const std::byte> data,
                  IoOptions options = {});
+  /// The same for the bytes of a span of plain values.
+  template <initiator::WritableValue T, std::size_t kCount>
+  Result<> read(std::uint64_t offset_bytes, std::span<T, kCount> data) {
+    return read(offset_bytes, std::span<std::byte>(std::as_writable_bytes(data)));
+  }
+  template <initiator::PlainValue T, std::size_t kCount>
+  Result<> write(std::uint64_t offset_bytes, std::span<T, kCount> data, IoOptions options = {}) {
+    return write(offset_bytes, std::span<const std::byte>(std::as_bytes(data)), options);
+  }
   Result<> flush();
   Result<> discard(std::uint64_t offset_bytes, std::uint64_t size_bytes);
   Result<> write_zeroes(std::uint64_t offset_bytes, std::uint64_t size_bytes,
@@ -206,9 +269,17 @@ class Disk {
   /// New zeroed memory, page-aligned.
   Result<Buffer> allocate(std::size_t size_bytes);
   /// The caller's memory, which must outlive the buffer. If it is a shared mapping, give its file:
-  /// without one, `shm:` costs a copy and `vhost:` refuses it with kUnsupported.
+  /// without one, `shm:` costs a copy and `vhost:` refuses it with kUnsupported. If the memory is
+  /// not a shared mapping of `fd` at that offset, `vhost:` refuses it with kInvalidArgument, and
+  /// the others log a warning and do without the file.
   Result<Buffer> register_memory(std::span<std::byte> memory, int fd = -1,
                                  std::uint64_t fd_offset_bytes = 0);
+  template <initiator::WritableValue T, std::size_t kCount>
+  Result<Buffer> register_memory(std::span<T, kCount> memory, int fd = -1,
+                                 std::uint64_t fd_offset_bytes = 0) {
+    return register_memory(std::span<std::byte>(std::as_writable_bytes(memory)), fd,
+                           fd_offset_bytes);
+  }
 
  private:
   friend struct initiator::Internals;
@@ -217,7 +288,7 @@ class Disk {
 };
 
 struct VolumeInfo {
-  std::string name;
+  std::string name{};
   std::uint64_t size_bytes = 0;
   std::uint32_t block_size_bytes = 0;
   bool read_only = false;  ///< For everyone, or for this key.
@@ -231,10 +302,21 @@ struct VolumeInfo {
 /// The volumes that the key may use, by name. If the address names a volume, only that one.
 Result<std::vector<VolumeInfo>> list_volumes(const std::vector<std::string>& addresses,
                                              const DiskOptions& options = {});
+template <initiator::Text T, std::size_t kCount>
+Result<std::vector<VolumeInfo>> list_volumes(std::span<T, kCount> addresses,
+                                             const DiskOptions& options = {}) {
+  return list_volumes(std::vector<std::string>(addresses.begin(), addresses.end()), options);
+}
 
 /// Grows a volume, also while another client writes to it. Attached disks follow. It waits for
 /// `io_timeout`. Errors: kInvalidArgument (smaller, or not whole blocks), kReadOnly, kNoSpace.
 Result<VolumeInfo> resize_volume(const std::vector<std::string>& addresses,
                                  std::uint64_t size_bytes, const DiskOptions& options = {});
+template <initiator::Text T, std::size_t kCount>
+Result<VolumeInfo> resize_volume(std::span<T, kCount> addresses, std::uint64_t size_bytes,
+                                 const DiskOptions& options = {}) {
+  return resize_volume(std::vector<std::string>(addresses.begin(), addresses.end()), size_bytes,
+                       options);
+}
 
 }  // namespace farblock

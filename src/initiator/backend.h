@@ -4,11 +4,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
 #include "farblock/disk.h"
 #include "farblock/fabric.h"
+#include "initiator/buffer_table.h"
+#include "os/misuse.h"
 #include "protocol/history.h"
 
 namespace farblock::initiator {
@@ -21,7 +24,8 @@ class Memory {
   virtual Result<> release() = 0;
 
   std::span<std::byte> bytes;
-  const class Backend* owner = nullptr;
+  std::shared_ptr<BufferTable> table;  ///< Its disk's.
+  bool allocated = false;              ///< It is the library's memory, not the caller's.
 };
 
 enum class IoKind : std::uint8_t { kRead, kWrite, kFlush, kDiscard, kWriteZeroes };
@@ -38,7 +42,8 @@ struct IoRequest {
 /// What stands behind a Queue, with the same contract. It keeps its backend alive.
 class QueueBackend {
  public:
-  virtual ~QueueBackend() = default;
+  QueueBackend(std::size_t depth, std::size_t max_segments) : buffers(depth, max_segments) {}
+  virtual ~QueueBackend();
 
   /// Queue has checked the request against `checks`, though not against the volume's end.
   virtual Errc start(const IoRequest& request) = 0;
@@ -47,15 +52,21 @@ class QueueBackend {
   [[nodiscard]] virtual int fd() const = 0;
   virtual bool arm() = 0;
   [[nodiscard]] virtual fabric::Counters counters() const { return {}; }
+  /// poll() for a child of fork(): completes each request with kDisconnected, and touches nothing
+  /// that the parent shares.
+  virtual std::size_t fail_inherited(std::span<IoCompletion> out) = 0;
 
   /// Filled in by Disk::open_queue.
   struct Checks {
-    const class Backend* owner = nullptr;
+    std::shared_ptr<BufferTable> table;
     std::uint32_t block_size_bytes = 0;
     std::uint32_t max_request_bytes = 0;
     std::uint32_t max_segments = 0;
     bool writable = false;
   } checks;
+  os::CallerCheck caller{"a Queue"};
+  /// The backend sets a request's at its start, and clears them at its end.
+  QueueBuffers buffers;
 };
 
 /// Thread: any; every call may block.
@@ -71,6 +82,10 @@ class Backend {
   virtual Result<protocol::WriteMark> write_mark() { return protocol::WriteMark{}; }
   /// Why a request has just completed with `status`, if more is known than the code says.
   [[nodiscard]] virtual std::string explain(Errc /*status*/) const { return ""; }
+  /// See Disk::failure.
+  [[nodiscard]] virtual std::optional<Error> failure() const = 0;
+
+  const std::shared_ptr<BufferTable> buffers = std::make_shared<BufferTable>();
 };
 
 /// Any vhost-user-blk server, at the socket `path`.

@@ -31,7 +31,7 @@ class BlockingCalls::Lane {
   static Result<std::unique_ptr<Lane>> open(Backend& backend, const DiskInfo& info, bool writable) {
     auto queue = Internals::open_queue(backend, std::min(kPieces, info.max_depth), writable);
     FARBLOCK_TRY(queue);
-    auto bounce = Internals::make_buffer(backend, backend.allocate(kPieces * kPieceBytes));
+    auto bounce = Internals::allocate(backend, kPieces * kPieceBytes);
     FARBLOCK_TRY(bounce);
     return std::make_unique<Lane>(std::move(*bounce), std::move(*queue), info);
   }

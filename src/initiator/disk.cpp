@@ -1,4 +1,4 @@
-// Disk and Buffer, over any backend.
+// Disk, over any backend.
 #include "farblock/disk.h"
 
 #include <bit>
@@ -10,6 +10,7 @@
 #include "initiator/plan.h"
 #include "initiator/session.h"
 #include "os/error.h"
+#include "os/misuse.h"
 
 namespace farblock {
 namespace initiator {
@@ -17,10 +18,15 @@ namespace initiator {
 class DiskState {
  public:
   DiskState(std::shared_ptr<Backend> opened, bool may_write)
-      : backend(std::move(opened)), writable(may_write), blocking(*backend, writable) {}
+      : backend(std::move(opened)),
+        writable(may_write),
+        first_info(backend->info()),
+        blocking(*backend, writable) {}
 
   const std::shared_ptr<Backend> backend;
   const bool writable;
+  const os::ProcessMark process;
+  const DiskInfo first_info;  // For a child of fork().
   BlockingCalls blocking;
 };
 
@@ -30,40 +36,35 @@ Disk Internals::make_disk(std::shared_ptr<DiskState> state) {
   return disk;
 }
 
-Result<Buffer> Internals::make_buffer(const Backend& backend,
-                                      Result<std::shared_ptr<Memory>> memory) {
-  FARBLOCK_TRY(memory);
-  Buffer buffer;
-  buffer.memory_ = std::move(*memory);
-  buffer.memory_->owner = &backend;
-  buffer.bytes_ = buffer.memory_->bytes;
-  return buffer;
-}
-
 Disk make_disk(std::shared_ptr<Backend> backend, const DiskOptions& options) {
-  return Internals::make_disk(std::make_shared<DiskState>(std::move(backend), options.writable));
+  const auto destroy = [](DiskState* state) {
+    if (state->process.inherited()) return os::keep_for_ever(state);
+    delete state;
+  };
+  return Internals::make_disk({new DiskState(std::move(backend), options.writable), destroy});
 }
 
 }  // namespace initiator
 
+using initiator::DiskState;
 using initiator::Internals;
 using initiator::IoKind;
 
-Buffer& Buffer::operator=(Buffer&& other) noexcept {
-  Buffer taken(std::move(other));
-  std::swap(memory_, taken.memory_);
-  std::swap(bytes_, taken.bytes_);
-  return *this;
+namespace {
+
+// A child of fork() may not go further: the locks, threads and connections are its parent's.
+Result<> check_caller(const std::shared_ptr<DiskState>& state) {
+  if (!os::not_moved_from(state, "a Disk").process.inherited()) return {};
+  return fail(os::inherited_error("Disk"));
 }
 
-Buffer::~Buffer() { static_cast<void>(release()); }
-
-Result<> Buffer::release() {
-  if (memory_ != nullptr) FARBLOCK_TRY(memory_->release());
-  memory_.reset();
-  bytes_ = {};
-  return {};
+Result<> run(const std::shared_ptr<DiskState>& state, const initiator::IoRequest& request,
+             std::byte* data = nullptr) {
+  FARBLOCK_TRY(check_caller(state));
+  return state->blocking.run(request, data);
 }
+
+}  // namespace
 
 Result<Disk> Disk::open(std::string_view address, const DiskOptions& options) {
   return open(std::vector{std::string(address)}, options);
@@ -90,30 +91,38 @@ Result<Disk> Disk::open(const std::vector<std::string>& addresses, const DiskOpt
   });
 }
 
-DiskInfo Disk::info() const { return state_->backend->info(); }
+DiskInfo Disk::info() const {
+  return check_caller(state_) ? state_->backend->info() : state_->first_info;
+}
+
+std::optional<Error> Disk::failure() const {
+  const Result<> checked = check_caller(state_);
+  return checked ? state_->backend->failure() : checked.error();
+}
 
 Result<> Disk::read(std::uint64_t offset_bytes, std::span<std::byte> data) {
-  return state_->blocking.run({IoKind::kRead, {}, offset_bytes, data.size()}, data.data());
+  return run(state_, {IoKind::kRead, {}, offset_bytes, data.size()}, data.data());
 }
 
 Result<> Disk::write(std::uint64_t offset_bytes, std::span<const std::byte> data,
                      IoOptions options) {
-  return state_->blocking.run({IoKind::kWrite, options, offset_bytes, data.size()},
-                              const_cast<std::byte*>(data.data()));
+  return run(state_, {IoKind::kWrite, options, offset_bytes, data.size()},
+             const_cast<std::byte*>(data.data()));
 }
 
-Result<> Disk::flush() { return state_->blocking.run({IoKind::kFlush}); }
+Result<> Disk::flush() { return run(state_, {IoKind::kFlush}); }
 
 Result<> Disk::discard(std::uint64_t offset_bytes, std::uint64_t size_bytes) {
-  return state_->blocking.run({IoKind::kDiscard, {}, offset_bytes, size_bytes});
+  return run(state_, {IoKind::kDiscard, {}, offset_bytes, size_bytes});
 }
 
 Result<> Disk::write_zeroes(std::uint64_t offset_bytes, std::uint64_t size_bytes,
                             IoOptions options) {
-  return state_->blocking.run({IoKind::kWriteZeroes, options, offset_bytes, size_bytes});
+  return run(state_, {IoKind::kWriteZeroes, options, offset_bytes, size_bytes});
 }
 
 Result<WriteMark> Disk::write_mark() {
+  FARBLOCK_TRY(check_caller(state_));
   const auto mark = state_->backend->write_mark();
   FARBLOCK_TRY(mark);
   return std::bit_cast<WriteMark>(*mark);
@@ -130,6 +139,7 @@ Written written_between(const WriteMark& earlier, const WriteMark& later) {
 }
 
 Result<Queue> Disk::open_queue(std::uint32_t depth) {
+  FARBLOCK_TRY(check_caller(state_));
   auto queue = Internals::open_queue(*state_->backend, depth, state_->writable);
   // Earlier blocking calls may be holding the last of the disk's queues.
   if (queue || !state_->blocking.close_idle()) return queue;
@@ -137,13 +147,21 @@ Result<Queue> Disk::open_queue(std::uint32_t depth) {
 }
 
 Result<Buffer> Disk::allocate(std::size_t size_bytes) {
+  FARBLOCK_TRY(check_caller(state_));
   if (size_bytes == 0) return fail(Errc::kInvalidArgument, "cannot allocate an empty buffer");
-  return Internals::make_buffer(*state_->backend, state_->backend->allocate(size_bytes));
+  if (size_bytes > PTRDIFF_MAX) {
+    return fail(Errc::kInvalidArgument, "cannot allocate {} bytes; was the size negative?",
+                size_bytes);
+  }
+  state_->backend->buffers->release_unused();
+  return Internals::allocate(*state_->backend, size_bytes);
 }
 
 Result<Buffer> Disk::register_memory(std::span<std::byte> memory, int fd,
                                      std::uint64_t fd_offset_bytes) {
+  FARBLOCK_TRY(check_caller(state_));
   if (memory.empty()) return fail(Errc::kInvalidArgument, "cannot register an empty buffer");
+  state_->backend->buffers->release_unused();
   return Internals::make_buffer(*state_->backend,
                                 state_->backend->register_memory(memory, fd, fd_offset_bytes));
 }

@@ -12,31 +12,54 @@ namespace {
 using initiator::IoKind;
 using initiator::IoRequest;
 using initiator::QueueBackend;
+using os::CallerCheck;
 
-Errc start_range(QueueBackend& backend, const IoRequest& request) {
+QueueBackend& backend_in(const std::unique_ptr<QueueBackend>& backend) {
+  return os::not_moved_from(backend, "a Queue");
+}
+
+// False in a child of fork().
+bool admit(QueueBackend& backend) { return __builtin_expect(backend.caller.admit(), 1); }
+
+[[gnu::always_inline]] inline Errc start(QueueBackend& backend, const IoRequest& request) {
+  if (!admit(backend)) return Errc::kDisconnected;
+  const CallerCheck::Call call(backend.caller, CallerCheck::kPost);
+  return backend.start(request);
+}
+
+[[gnu::always_inline]] inline Errc start_range(QueueBackend& backend, const IoRequest& request) {
   const QueueBackend::Checks& checks = backend.checks;
   if (request.kind != IoKind::kRead && !checks.writable) return Errc::kReadOnly;
   if (((request.offset_bytes | request.size_bytes) & (checks.block_size_bytes - 1)) != 0) {
     return Errc::kInvalidArgument;
   }
-  return backend.start(request);
+  return start(backend, request);
 }
 
-Errc start_transfer(QueueBackend& backend, IoRequest request) {
+[[gnu::always_inline]] inline Errc start_transfer(QueueBackend& backend, IoRequest request) {
   const QueueBackend::Checks& checks = backend.checks;
   if (request.segments.size() > checks.max_segments) return Errc::kInvalidArgument;
+  const initiator::BufferTable& table = *checks.table;
+  std::uint64_t size_bytes = 0;
   for (const Segment& segment : request.segments) {
-    if (segment.memory == nullptr || segment.memory->owner != checks.owner ||
+    if (!table.has(segment.memory.id()) ||
         !within(segment.offset_bytes, segment.size_bytes, segment.memory->bytes.size())) {
       return Errc::kInvalidArgument;
     }
-    request.size_bytes += segment.size_bytes;
+    size_bytes += segment.size_bytes;
   }
-  if (request.size_bytes > checks.max_request_bytes) return Errc::kInvalidArgument;
+  if (size_bytes > checks.max_request_bytes) return Errc::kInvalidArgument;
+  request.size_bytes = size_bytes;
   return start_range(backend, request);
 }
 
 }  // namespace
+
+initiator::QueueBackend::~QueueBackend() {
+  if (!checks.table) return;
+  checks.table->remove_queue(buffers);
+  checks.table->release_unused();
+}
 
 Result<Queue> initiator::Internals::open_queue(Backend& backend, std::uint32_t depth,
                                                bool writable) {
@@ -52,8 +75,9 @@ Result<Queue> initiator::Internals::open_queue(Backend& backend, std::uint32_t d
   FARBLOCK_TRY(opened);
   Queue queue;
   queue.backend_ = std::move(*opened);
-  queue.backend_->checks = {&backend, info.block_size_bytes, info.max_request_bytes,
+  queue.backend_->checks = {backend.buffers, info.block_size_bytes, info.max_request_bytes,
                             info.max_segments, writable};
+  backend.buffers->add_queue(queue.backend_->buffers);
   return queue;
 }
 
@@ -63,48 +87,77 @@ fabric::Counters initiator::counters_of(const Queue& queue) {
 
 Queue::Queue() = default;
 Queue::Queue(Queue&&) noexcept = default;
-Queue& Queue::operator=(Queue&&) noexcept = default;
-Queue::~Queue() = default;
+
+Queue& Queue::operator=(Queue&& other) noexcept {
+  Queue taken(std::move(other));
+  std::swap(backend_, taken.backend_);
+  return *this;
+}
+
+Queue::~Queue() {
+  if (backend_ && !admit(*backend_)) os::leave_to_parent(backend_);
+}
 
 Errc Queue::read(std::uint64_t offset_bytes, std::span<const Segment> segments, std::uint64_t tag) {
-  return start_transfer(*backend_, {IoKind::kRead, {}, offset_bytes, 0, segments, tag});
+  return start_transfer(backend_in(backend_), {IoKind::kRead, {}, offset_bytes, 0, segments, tag});
 }
 
 Errc Queue::write(std::uint64_t offset_bytes, std::span<const Segment> segments, std::uint64_t tag,
                   IoOptions options) {
-  return start_transfer(*backend_, {IoKind::kWrite, options, offset_bytes, 0, segments, tag});
+  return start_transfer(backend_in(backend_),
+                        {IoKind::kWrite, options, offset_bytes, 0, segments, tag});
 }
 
 Errc Queue::flush(std::uint64_t tag) {
-  return backend_->start({IoKind::kFlush, {}, 0, 0, {}, tag});
+  return start(backend_in(backend_), {IoKind::kFlush, {}, 0, 0, {}, tag});
 }
 
 Errc Queue::discard(std::uint64_t offset_bytes, std::uint64_t size_bytes, std::uint64_t tag) {
-  return start_range(*backend_, {IoKind::kDiscard, {}, offset_bytes, size_bytes, {}, tag});
+  return start_range(backend_in(backend_),
+                     {IoKind::kDiscard, {}, offset_bytes, size_bytes, {}, tag});
 }
 
 Errc Queue::write_zeroes(std::uint64_t offset_bytes, std::uint64_t size_bytes, std::uint64_t tag,
                          IoOptions options) {
-  return start_range(*backend_, {IoKind::kWriteZeroes, options, offset_bytes, size_bytes, {}, tag});
+  return start_range(backend_in(backend_),
+                     {IoKind::kWriteZeroes, options, offset_bytes, size_bytes, {}, tag});
 }
 
-void Queue::submit() { backend_->submit(); }
+void Queue::submit() {
+  QueueBackend& backend = backend_in(backend_);
+  if (!admit(backend)) return;
+  const CallerCheck::Call call(backend.caller, CallerCheck::kPost);
+  backend.submit();
+}
 
-std::size_t Queue::poll(std::span<IoCompletion> out) { return backend_->poll(out); }
+std::size_t Queue::poll(std::span<IoCompletion> out) {
+  QueueBackend& backend = backend_in(backend_);
+  if (!admit(backend)) return backend.fail_inherited(out);
+  const CallerCheck::Call call(backend.caller, CallerCheck::kPoll);
+  return backend.poll(out);
+}
 
 std::size_t Queue::wait(std::span<IoCompletion> out, std::chrono::nanoseconds timeout) {
-  std::size_t count = poll(out);
+  QueueBackend& backend = backend_in(backend_);
+  if (!admit(backend)) return backend.fail_inherited(out);
+  const CallerCheck::Call call(backend.caller, CallerCheck::kWait);
+  std::size_t count = backend.poll(out);
   if (count != 0 || out.empty() || timeout <= Duration::zero()) return count;
   os::Waiter::of_this_thread().wait(
-      os::Awaited::kAnswer, timeout, [&] { return (count = poll(out)) != 0; },
+      os::Awaited::kAnswer, timeout, [&] { return (count = backend.poll(out)) != 0; },
       [&](Duration left) {
-        if (arm()) os::wait_readable(fd(), left);
+        if (backend.arm()) os::wait_readable(backend.fd(), left);
       });
   return count;
 }
 
-int Queue::fd() const { return backend_->fd(); }
+int Queue::fd() const { return backend_in(backend_).fd(); }
 
-bool Queue::arm() { return backend_->arm(); }
+bool Queue::arm() {
+  QueueBackend& backend = backend_in(backend_);
+  if (!admit(backend)) return false;
+  const CallerCheck::Call call(backend.caller, CallerCheck::kPoll);
+  return backend.arm();
+}
 
 }  // namespace farblock

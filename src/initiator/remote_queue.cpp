@@ -68,6 +68,7 @@ Errc RemoteQueue::start(const IoRequest& request) {
                   request.size_bytes};
   protocol::Segment* named = segments_of(slot).data();
   for (const Segment& segment : request.segments) *named++ = name(segment);
+  slot.buffers->set(request.segments);
   slot.tag = request.tag;
   slot.since = {};
   if (request.kind == IoKind::kFlush) slot.ticket = context_.ledger.begin_flush();
@@ -153,6 +154,7 @@ void RemoteQueue::on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& me
 }
 
 void RemoteQueue::complete(Slot& slot, Errc status) {
+  slot.buffers->clear();
   slot.state = State::kDone;
   slot.status = status;
   done_.push_back(&slot);
@@ -178,16 +180,35 @@ std::size_t RemoteQueue::poll(std::span<IoCompletion> out) {
   confirm_failed_flushes();
   worker_->poll();
   advance();
+  if (done_.empty()) return 0;
   const std::size_t count = std::min(out.size(), done_.size());
   for (std::size_t i = 0; i < count; ++i) {
     Slot& slot = *done_[i];
     out[i] = {slot.tag, slot.status};
     slot.state = State::kFree;
-    failed_flushes_given_ += std::exchange(slot.failed_flush, false) ? 1 : 0;
+    if (slot.failed_flush) [[unlikely]] {
+      slot.failed_flush = false;
+      ++failed_flushes_given_;
+    }
     free_.push_back(&slot);
   }
   done_.erase(done_.begin(), done_.begin() + static_cast<std::ptrdiff_t>(count));
   return count;
+}
+
+std::size_t RemoteQueue::fail_inherited(std::span<IoCompletion> out) {
+  std::size_t count = 0;
+  for (Slot& slot : slots_) {
+    if (count == out.size()) break;
+    if (std::exchange(slot.state, State::kFree) == State::kFree) continue;
+    out[count++] = {slot.tag, Errc::kDisconnected};
+  }
+  return count;
+}
+
+fabric::Counters RemoteQueue::counters() const {
+  const auto lock = exclude_helpers();
+  return worker_->counters();
 }
 
 bool RemoteQueue::arm() {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "farblock/fabric.h"
@@ -35,6 +36,7 @@ struct QueueContext {
 class RemoteQueue final : public QueueBackend, private fabric::Handler, private Watcher {
  public:
   /// Connects too, if the target is there.
+  /// Errors: kNoResources at the disk's limit of queues, or the process's of descriptors.
   static Result<std::unique_ptr<RemoteQueue>> open(QueueContext context,
                                                    const fabric::Domain& domain,
                                                    std::uint32_t depth);
@@ -46,7 +48,8 @@ class RemoteQueue final : public QueueBackend, private fabric::Handler, private 
   std::size_t poll(std::span<IoCompletion> out) override;
   [[nodiscard]] int fd() const override { return worker_->fd(); }
   bool arm() override;
-  [[nodiscard]] fabric::Counters counters() const override { return worker_->counters(); }
+  [[nodiscard]] fabric::Counters counters() const override;
+  std::size_t fail_inherited(std::span<IoCompletion> out) override;
 
  private:
   enum class State : std::uint8_t { kFree, kWaiting, kSent, kDone };
@@ -55,6 +58,7 @@ class RemoteQueue final : public QueueBackend, private fabric::Handler, private 
   struct Slot {
     protocol::Request request;  // Its id is the slot's index, under a count of the slot's uses.
     protocol::Segment only_segment;
+    RequestBuffers* buffers;
     std::uint64_t tag;
     TimePoint since;  // The first tick that saw it; zero until then.
     FlushTicket ticket;
@@ -63,7 +67,7 @@ class RemoteQueue final : public QueueBackend, private fabric::Handler, private 
     Errc status;
   };
 
-  struct Name {
+  struct alignas(32) Name {                // So that indexing is a shift.
     const RemoteMemory* memory = nullptr;  // Valid while a request uses it.
     std::uint64_t serial = 0;
     bool sent = false;  // On the present connection.
@@ -92,6 +96,7 @@ class RemoteQueue final : public QueueBackend, private fabric::Handler, private 
   void fail_hopeless();
   bool lacks_a_page(Slot& slot);
   void connect();
+  void fail_link(const Error& cause);
   void lose(Error cause);
   void disconnect();
   void sleep_until(TimePoint deadline);
@@ -101,7 +106,7 @@ class RemoteQueue final : public QueueBackend, private fabric::Handler, private 
   void wake() override;
   [[nodiscard]] bool sleeps_through(TimePoint tick) const override;
   void help_withdraw() override;
-  std::unique_lock<std::mutex> exclude_helpers() {
+  std::unique_lock<std::mutex> exclude_helpers() const {
     return helped_ ? std::unique_lock(helper_mutex_) : std::unique_lock<std::mutex>();
   }
 
@@ -122,6 +127,8 @@ class RemoteQueue final : public QueueBackend, private fabric::Handler, private 
   Route link_route_;  // The one that the endpoint was made for.
   Link link_ = Link::kNone;
   fabric::Endpoint* endpoint_ = nullptr;
+  bool opening_ = false;
+  std::optional<Error> open_failure_;
   std::size_t inline_write_bytes_ = 0;
   Duration patience_;   // With a sent request that has no deadline, before the link is given up.
   TimePoint up_since_;  // The first tick that saw the present connection up; zero until then.
@@ -130,7 +137,7 @@ class RemoteQueue final : public QueueBackend, private fabric::Handler, private 
 
   // On `ucx` a buffer is withdrawn only if every queue is polled, and an idle one may never be.
   const bool helped_;
-  std::mutex helper_mutex_;
+  mutable std::mutex helper_mutex_;
   std::unique_ptr<fabric::Worker> worker_;  // Goes first: its operations point into the above.
 };
 

@@ -5,6 +5,7 @@
 #include "os/bus_guard.h"
 #include "os/error.h"
 #include "os/fd.h"
+#include "os/spare_descriptors.h"
 
 namespace farblock::initiator {
 namespace {
@@ -14,6 +15,7 @@ constexpr Duration kFirstPatience = std::chrono::seconds(30);
 // Room on the endpoint for naming regions.
 constexpr std::uint32_t kSpareDepth = 16;
 constexpr Duration kLookAgainAfter = std::chrono::milliseconds(100);
+constexpr std::size_t kDescriptorsToConnect = 4;
 
 }  // namespace
 
@@ -29,14 +31,18 @@ Result<std::unique_ptr<RemoteQueue>> RemoteQueue::open(QueueContext context,
   }
   const auto lock = queue->exclude_helpers();
   queue->catch_up();
+  queue->opening_ = true;
   queue->connect();
   while (queue->link_ == Link::kConnecting) queue->sleep_until(TimePoint::max());
+  queue->opening_ = false;
+  if (const auto& failure = queue->open_failure_) return fail(*failure);
   return queue;
 }
 
 RemoteQueue::RemoteQueue(QueueContext context, std::unique_ptr<fabric::Worker> worker,
                          std::uint32_t depth)
-    : context_(std::move(context)),
+    : QueueBackend(depth, protocol::kMaxSegments),
+      context_(std::move(context)),
       slots_(depth),
       lists_(new protocol::Segment[std::size_t{depth} * protocol::kMaxSegments]),
       patience_(kFirstPatience),
@@ -46,6 +52,7 @@ RemoteQueue::RemoteQueue(QueueContext context, std::unique_ptr<fabric::Worker> w
   done_.reserve(depth);
   for (std::uint32_t index = depth; index-- > 0;) {
     slots_[index].request.id = index;
+    slots_[index].buffers = &buffers[index];
     free_.push_back(&slots_[index]);
   }
 }
@@ -68,6 +75,8 @@ RemoteQueue::~RemoteQueue() {
       sleep_until(TimePoint::max());
     }
   }
+  // Until here another thread's help_withdraw() could complete requests.
+  context_.board.remove(*this);
   // Results that are dropped have told nobody.
   for (const Slot* slot : done_) {
     if (!slot->failed_flush) continue;
@@ -75,7 +84,6 @@ RemoteQueue::~RemoteQueue() {
     ++failed_flushes_given_;
   }
   confirm_failed_flushes();
-  context_.board.remove(*this);
 }
 
 void RemoteQueue::sleep_until(TimePoint deadline) {
@@ -155,7 +163,7 @@ void RemoteQueue::connect() {
   options.endpoint.depth = hello.depth + kSpareDepth;
   link_route_ = route_;
   const auto endpoint = worker_->connect(route_.target, *this, options);
-  if (!endpoint) return lose(endpoint.error());
+  if (!endpoint) return fail_link(endpoint.error());
   endpoint_ = *endpoint;
   link_ = Link::kConnecting;
 }
@@ -167,6 +175,16 @@ void RemoteQueue::on_connected(fabric::Endpoint& endpoint) {
   const fabric::Limits limits = endpoint.limits();
   inline_write_bytes_ = limits.one_sided ? 0 : limits.inline_bytes;
   for (Name& known : names_) known.sent = false;
+}
+
+// A new queue waits for a target that is away, but no new session would bring it descriptors. The
+// cause's code cannot tell: a busy target refuses with kNoResources too, and UCX reports kIo.
+void RemoteQueue::fail_link(const Error& cause) {
+  if (!opening_ || link_ == Link::kUp) return lose(cause);
+  const Result<> spare = os::check_spare_descriptors(kDescriptorsToConnect);
+  if (spare) return lose(cause);
+  open_failure_ = fail(spare.error(), "cannot connect a queue").value();
+  disconnect();
 }
 
 // Ends the whole session: only its fence proves that what was sent can no longer land.
@@ -182,7 +200,7 @@ void RemoteQueue::disconnect() {
 }
 
 void RemoteQueue::on_error(fabric::Endpoint& /*endpoint*/, const Error& error) {
-  if (link_ != Link::kClosing) lose(error);
+  if (link_ != Link::kClosing) fail_link(error);
 }
 
 // Such a request ends the connection, and would end the next one too if it were replayed.

@@ -93,6 +93,10 @@ class RemoteSession final : public Session, public std::enable_shared_from_this<
     return "";
   }
 
+  [[nodiscard]] std::optional<Error> failure() const override {
+    return ended() ? std::optional(board_.cause()) : std::nullopt;
+  }
+
   Result<> wait_attached(Duration timeout) override { return board_.wait(std::nullopt, timeout); }
   [[nodiscard]] bool attached() const override { return board_.standing().session != 0; }
   [[nodiscard]] bool ended() const override { return board_.standing().ended != Errc::kOk; }

@@ -5,6 +5,7 @@
 #include "initiator/backend.h"
 #include "initiator/vhost_queue.h"
 #include "os/error.h"
+#include "os/mapped_file.h"
 #include "os/units.h"
 
 namespace farblock::initiator {
@@ -69,10 +70,21 @@ class VhostBackend final : public Backend, public std::enable_shared_from_this<V
       return fail(Errc::kUnsupported,
                   "a vhost: server reaches only shared memory; give its file, or use allocate()");
     }
+    // The server maps the file, so it would read and write other bytes than the caller's.
+    const Result<> checked = os::check_maps_file(memory, fd, fd_offset_bytes);
+    if (!checked && checked.error().code != Errc::kUnsupported) {
+      return fail(checked.error(), "cannot share memory with a vhost: server");
+    }
     return VhostMemory::borrow(link(), memory, fd, fd_offset_bytes);
   }
 
   [[nodiscard]] std::string explain(Errc status) const override { return link_->explain(status); }
+
+  [[nodiscard]] std::optional<Error> failure() const override {
+    const Errc code = link_->failure();
+    if (code == Errc::kOk) return std::nullopt;
+    return Error{code, link_->explain(code)};
+  }
 
  private:
   /// The link, through a pointer that keeps this backend alive.

@@ -8,11 +8,13 @@
 namespace farblock::initiator {
 namespace {
 
+bool map_privately(std::span<std::byte> bytes, int fd) {
+  return mmap(bytes.data(), bytes.size(), PROT_READ | PROT_WRITE, MAP_FIXED | MAP_PRIVATE, fd, 0) !=
+         MAP_FAILED;
+}
+
 bool leave_shared_pages(std::span<std::byte> bytes, int fd) {
-  if (mmap(bytes.data(), bytes.size(), PROT_READ | PROT_WRITE, MAP_FIXED | MAP_PRIVATE, fd, 0) ==
-      MAP_FAILED) {
-    return false;
-  }
+  if (!map_privately(bytes, fd)) return false;
   // Not MADV_POPULATE_WRITE, which an emulator may accept and ignore.
   for (std::size_t at = 0; at < bytes.size(); at += os::page_bytes()) {
     __atomic_fetch_or(reinterpret_cast<volatile std::uint8_t*>(&bytes[at]), 0, __ATOMIC_SEQ_CST);
@@ -38,6 +40,10 @@ Result<std::shared_ptr<VhostMemory>> VhostMemory::allocate(std::shared_ptr<Vhost
   own.fd_ = std::move(*fd);
   own.mapping_ = std::move(*mapping);
   own.twin_ = std::move(*twin);
+  // A child that wrote to shared memory would change what its parent writes to the disk.
+  own.fork_hook_.emplace([&own] {
+    if (!own.moved_out_) map_privately(own.mapping_.bytes(), own.fd_.get());
+  });
   return memory;
 }
 

@@ -4,9 +4,11 @@
 #include <atomic>
 #include <memory>
 #include <mutex>
+#include <optional>
 
 #include "initiator/backend.h"
 #include "initiator/vhost_link.h"
+#include "os/fork.h"
 #include "os/mapping.h"
 
 namespace farblock::initiator {
@@ -41,6 +43,7 @@ class VhostMemory final : public Memory {
   os::Fd fd_;
   os::Mapping mapping_;
   os::Mapping twin_;
+  std::optional<os::ForkHook> fork_hook_;
   std::uint64_t address_ = 0;
   mutable std::atomic<bool> detached_{false};
   mutable std::mutex detaching_;

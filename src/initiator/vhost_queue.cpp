@@ -62,7 +62,8 @@ Result<std::unique_ptr<VhostQueue>> VhostQueue::open(std::shared_ptr<VhostLink> 
 
 VhostQueue::VhostQueue(std::shared_ptr<VhostLink> link, std::shared_ptr<VhostRing> shared,
                        std::uint32_t block_size_bytes)
-    : link_(std::move(link)),
+    : QueueBackend(shared->frames.size(), VhostFrame::kMaxSegments),
+      link_(std::move(link)),
       shared_(std::move(shared)),
       ring_(shared_->ring, link_->has(virtio::kFeatureEventIndex)),
       block_size_bytes_(block_size_bytes),
@@ -76,7 +77,14 @@ VhostQueue::~VhostQueue() {
   for (std::size_t id = 0; id < slots_.size(); ++id) {
     if (slots_[id].state == State::kWaiting) finish(id, Errc::kCancelled);
   }
-  while (free_.size() < slots_.size()) wait_for_one();
+  while (free_.size() < slots_.size()) {
+    const Errc status = wait_for_one().status;
+    // A result that is dropped has told nobody, so the next flush must fail in its place.
+    if (slots_[free_.back()].type == blk::Type::kFlush &&
+        (status == Errc::kDataLost || status == Errc::kIo)) {
+      link_->ledger().note_loss();
+    }
+  }
   link_->retire(*shared_);
 }
 
@@ -114,10 +122,11 @@ Errc VhostQueue::start(const IoRequest& request) {
           .type = virtio_type(request.kind),
           .unmap = request.kind == IoKind::kWriteZeroes && request.options.unmap,
           .forced = request.options.force_unit_access};
+  buffers[id].set(request.segments);
   Piece* const pieces = pieces_of(id).data();
   for (const Segment& segment : request.segments) {
     if (segment.size_bytes == 0) continue;
-    pieces[slot.piece_count++] = {static_cast<const VhostMemory*>(segment.memory),
+    pieces[slot.piece_count++] = {&static_cast<const VhostMemory&>(*segment.memory),
                                   segment.offset_bytes, segment.size_bytes};
   }
   if (const Errc status = verdict(request); status != Errc::kOk) {
@@ -209,6 +218,7 @@ void VhostQueue::submit() {
 }
 
 void VhostQueue::finish(std::uint16_t id, Errc status) {
+  buffers[id].clear();
   slots_[id].state = State::kIdle;
   slots_[id].status = status;
   finished_.push_back(id);
@@ -260,6 +270,7 @@ std::size_t VhostQueue::poll(std::span<IoCompletion> out) {
   if (link_->news() != news_) catch_up();
   take_answers();
   submit();
+  if (finished_.empty()) return 0;
   const std::size_t count = std::min(out.size(), finished_.size());
   for (std::size_t i = 0; i < count; ++i) {
     const std::uint16_t id = finished_[i];
@@ -267,6 +278,18 @@ std::size_t VhostQueue::poll(std::span<IoCompletion> out) {
     free_.push_back(id);
   }
   finished_.erase(finished_.begin(), finished_.begin() + count);
+  return count;
+}
+
+std::size_t VhostQueue::fail_inherited(std::span<IoCompletion> out) {
+  for (const std::uint16_t id : finished_) slots_[id].state = State::kWaiting;
+  finished_.clear();
+  std::size_t count = 0;
+  for (Slot& slot : slots_) {
+    if (count == out.size()) break;
+    if (std::exchange(slot.state, State::kIdle) == State::kIdle) continue;
+    out[count++] = {slot.tag, Errc::kDisconnected};
+  }
   return count;
 }
 

@@ -22,6 +22,7 @@ class VhostQueue final : public QueueBackend {
   std::size_t poll(std::span<IoCompletion> out) override;
   [[nodiscard]] int fd() const override { return shared_->call.fd(); }
   bool arm() override;
+  std::size_t fail_inherited(std::span<IoCompletion> out) override;
 
   /// Blocks. Empty if the device has none. Not while other requests are under way.
   Result<std::string> read_serial();

@@ -40,7 +40,9 @@ Result<std::unique_ptr<FrontEnd>> FrontEnd::connect(Options options) {
 Result<> FrontEnd::handshake() {
   auto socket = os::connect_unix(options_.socket, SOCK_STREAM);
   FARBLOCK_TRY(socket);
+  fork_hook_.reset();
   socket_ = std::move(*socket);
+  fork_hook_.emplace(os::close_in_child(socket_.get()));
   usable_ = true;
   reader_ = {};
   protocol_features_ = 0;

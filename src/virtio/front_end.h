@@ -4,8 +4,10 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 
+#include "os/fork.h"
 #include "virtio/ring.h"
 #include "virtio/vhost_user.h"
 
@@ -101,6 +103,7 @@ class FrontEnd {
 
   Options options_;
   os::Fd socket_;
+  std::optional<os::ForkHook> fork_hook_;  // A server has one client, and must see its end.
   bool usable_ = false;
   vhost::MessageReader reader_;
   os::Fd back_channel_;

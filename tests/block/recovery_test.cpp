@@ -146,8 +146,11 @@ TEST_P(Recovery, a_buffer_that_was_handed_back_is_never_touched) {
 TEST_P(Recovery, a_new_ram_volume_is_not_resumed) {
   serve(GetParam(), "ram");
   Disk disk = open();
+  EXPECT_FALSE(disk.failure());
   restart("ram");
   EXPECT_TRUE(failed_with(disk.write(0, first), Errc::kDataLost, "not the one that was open"));
+  EXPECT_TRUE(failed_with(disk.flush(), Errc::kDataLost));
+  EXPECT_TRUE(failed_with(disk.failure().value_or(Error{}), Errc::kDataLost, "not the one"));
 }
 
 TEST_P(Recovery, a_replaced_file_is_not_resumed) {
@@ -322,6 +325,7 @@ TEST_P(Recovery, a_failed_sync_fails_the_next_flush_of_each_writer_once) {
   // The count outlives the process.
   restart("file,shared");
   EXPECT_TRUE(failed_with(bystander.flush(), Errc::kDataLost, "may be gone"));
+  EXPECT_FALSE(bystander.failure());
   EXPECT_OK(bystander.flush());
 }
 

@@ -176,9 +176,22 @@ TEST_F(VhostClient, a_restarted_server_gets_the_requests_again_and_the_flush_sta
     EXPECT_TRUE(std::equal(data.begin(), data.end(), buffer.data() + 4096));
     if (!flushed) {
       EXPECT_TRUE(failed_with(disk.flush(), Errc::kDataLost, "since the last flush"));
+      EXPECT_FALSE(disk.failure());
     }
     EXPECT_OK(disk.flush());
   }
+}
+
+TEST_F(VhostClient, a_loss_is_still_reported_if_the_queue_of_the_failed_flush_was_closed) {
+  Disk disk = open();
+  ASSERT_OK(disk.write(0, test::random_bytes(512, 1)));
+  kill_server();
+  start_server();
+  std::vector<std::byte> block(512);
+  ASSERT_OK(disk.read(0, block));
+  ASSERT_OK(must(disk.open_queue(1)).flush(0));
+  EXPECT_TRUE(failed_with(disk.flush(), Errc::kDataLost));
+  EXPECT_OK(disk.flush());
 }
 
 TEST_F(VhostClient, requests_time_out_while_the_server_is_gone_and_work_when_it_is_back) {
@@ -199,6 +212,7 @@ TEST_F(VhostClient, a_disk_that_comes_back_smaller_is_not_resumed) {
   std::filesystem::resize_file(scratch_.path("image"), kImageBytes / 2);
   start_server();
   EXPECT_TRUE(failed_with(disk.write(0, test::random_bytes(512, 1)), Errc::kDataLost, "smaller"));
+  EXPECT_TRUE(failed_with(disk.failure().value_or(Error{}), Errc::kDataLost, "smaller"));
   EXPECT_TRUE(image(0, 512) == std::vector<std::byte>(512));
 }
 

@@ -11,6 +11,7 @@
 #include "fabric/ucx/runtime.h"
 #include "fabric/ucx/worker.h"
 #include "os/error.h"
+#include "os/spare_descriptors.h"
 
 namespace farblock::fabric::ucx {
 namespace {
@@ -18,6 +19,14 @@ namespace {
 // UCX has one thread for all contexts. If that runs at a fork(), the child waits for it in vain.
 std::atomic<unsigned> open_domains{0};
 std::atomic<pid_t> process_of_domains{0};
+
+// UCX aborts if it runs out of descriptors at the wrong step.
+Result<> check_descriptors() {
+  constexpr std::size_t kNeeded = 32;
+  const Result<> spare = os::check_spare_descriptors(kNeeded);
+  if (spare) return {};
+  return fail(spare.error(), "UCX needs {} free descriptors", kNeeded);
+}
 
 class UcxDomain final : public ProviderDomain {
  public:
@@ -29,6 +38,7 @@ class UcxDomain final : public ProviderDomain {
   ~UcxDomain() override { --open_domains; }
 
   Result<std::unique_ptr<ProviderWorker>> create_worker() override {
+    FARBLOCK_TRY(check_descriptors());
     return ucx::create_worker(context_);
   }
 
@@ -54,6 +64,7 @@ Result<std::unique_ptr<ProviderDomain>> open(std::span<const os::IpAddress> near
                 "UCX cannot work in a child of fork() whose parent was using it; fork before "
                 "opening a ucx address, or call exec()");
   }
+  FARBLOCK_TRY(check_descriptors());
   auto route = std::make_unique<LogRoute>(options.log);
   auto context = Context::open(near);
   FARBLOCK_TRY(context);
