@@ -187,6 +187,7 @@ class Copy {
                                     {fits, source_->permissions(), options_.in_place});
     FARBLOCK_TRY(destination);
     destination_ = std::move(*destination);
+    if (total_bytes_) FARBLOCK_TRY(destination_->check_end(*total_bytes_));
     capacity_bytes_ = destination_->size_bytes();
     if (capacity_bytes_) source_->end_after(*capacity_bytes_ + 1);
     return {};
@@ -220,6 +221,7 @@ class Copy {
       return fail(Errc::kNoSpace, "{} does not fit in {} ({} bytes)", source_name_,
                   destination_name_, *capacity_bytes_);
     }
+    FARBLOCK_TRY(destination_->check_end(chunk.offset_bytes + chunk.size_bytes));
     if (checks_format()) FARBLOCK_TRY(look_for_signature(chunk));
     if (options_.allow_inconsistent) return {};
     digest_.add(chunk);

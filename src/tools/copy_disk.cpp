@@ -166,6 +166,14 @@ class DiskDestination final : public CopyDestination {
   [[nodiscard]] std::optional<std::uint64_t> size_bytes() const override {
     return requests_.info().size_bytes;
   }
+  // The rest of the last block is read and written back, which could undo another client's write.
+  [[nodiscard]] Result<> check_end(std::uint64_t size_bytes) const override {
+    if (!requests_.info().shared || size_bytes % block_bytes_ == 0) return {};
+    return fail(Errc::kUnsupported,
+                "a shared volume takes only whole blocks, and the source has {} bytes; pad it to "
+                "a multiple of {}",
+                size_bytes, block_bytes_);
+  }
   Result<> commit(std::uint64_t /*size_bytes*/) override {
     return requests_.perform(Verb::kFlush, {});
   }

@@ -78,6 +78,8 @@ class CopySource : public CopyEnd {
 
 class CopyDestination : public CopyEnd {
  public:
+  /// Fails if a copy cannot end after this many bytes.
+  [[nodiscard]] virtual Result<> check_end(std::uint64_t /*size_bytes*/) const { return {}; }
   /// Makes the whole copy durable.
   virtual Result<> commit(std::uint64_t size_bytes) = 0;
   /// Whether the destination stays as it was until commit().

@@ -54,6 +54,19 @@ def test_a_volume_that_is_written_meanwhile(lab: Lab, way: str) -> None:
     assert copy_around(lab, source, write(NEW), "--allow-inconsistent") == (0, "")
 
 
+def test_part_of_a_block_is_not_written_to_a_shared_volume(lab: Lab) -> None:
+    image = lab.random_file("v.img", 2 * MIB, seed=2)
+    old = image.read_bytes()
+    address = serve(lab, "file:v.img,shared,block-size=4k")
+    source = lab.random_file("in.img", MIB + 512)
+    assert "multiple of 4096" in lab.run("copy", source, address, status=1).stderr
+    assert "multiple of 4096" in lab.run("copy", "-", address, input="x" * 512, status=1).stderr
+    assert image.read_bytes() == old
+    os.truncate(source, MIB + 4 * KIB)
+    lab.run("copy", source, address)
+    assert image.read_bytes() == source.read_bytes() + old[MIB + 4 * KIB:]
+
+
 def test_another_vhost_user_servers_disk_that_is_written_meanwhile(lab: Lab) -> None:
     image = lab.random_file("v.img", SIZE)
     source = storage_daemon.serve(lab, storage_daemon.file_node("v.img"))
