@@ -4,7 +4,7 @@ if(NOT NBDKIT_FOUND)
   return()
 endif()
 
-pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
+pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash>=0.8)
 add_library(nbdkit-farblock-plugin MODULE
   byte_disk.cpp client_check.cpp consistent_reader.cpp plugin.cpp shared_queue.cpp)
 # Like the other plug-ins it has its own copy of the os layer, for waiting and for parameters.
