@@ -74,6 +74,7 @@ class Connection:
 
     def __exit__(self, *_: object) -> None:
         self._popen.terminate()
+        self._popen.wait()  # At the end of its input it would flush.
         self._popen.communicate()
 
     def ask(self, request: str) -> str:

@@ -131,11 +131,10 @@ def test_growth_does_not_disturb_a_verifying_writer(lab, kind, through_bridge):
     attaches = target.log().count("for writing")
     for size in range(2, 12):
         lab.run("resize", target.address, size * MIB)
-    assert bench.running()
+    assert bench.running() and target.log().count("for writing") == attaches
     bench.send(signal.SIGINT)
     report = json.loads(bench.output())
     assert report["errors"] == 0 and report["verify"]["checked_bytes"] > 0
-    assert target.log().count("for writing") == attaches
 
     assert eventually(lambda: size_of(lab, server.address) == 11 * MIB)
     image = lab.random_file("whole", 11 * MIB)
