@@ -47,6 +47,10 @@ Both take these options.
 	Run a worker pinned to this core; repeatable. By default there are up to
 	four unpinned workers.
 
+*--busy-poll*
+	Workers never sleep, and each takes a whole core. Only for cores that nothing
+	else needs.
+
 *--log-level* debug|info|warning|error
 	The least that is logged (info).
 
