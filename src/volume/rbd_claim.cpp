@@ -197,6 +197,7 @@ Result<RbdGrant> seize(RbdImage& image, const Cluster::Ask& ask, const Sight& ju
 
 // With the lock, which is about to be given up.
 Result<> record_content(RbdImage& image, RbdRecord record) {
+  FARBLOCK_TRY(image.backdate());
   const auto size = image.size_bytes();
   FARBLOCK_TRY(size);
   const auto fingerprint = image.fingerprint(*size);

@@ -55,6 +55,9 @@ class RbdImage {
   /// Of the first `size_bytes`. A rollback changes it, and so do most writes; snapshots and growth
   /// do not. It takes a few hundred small requests at most.
   virtual Result<std::uint64_t> fingerprint(std::uint64_t size_bytes) = 0;
+  /// With the lock. Sets the time of modification back by two minutes at most, so that librbd's
+  /// next writer renews it, which changes the fingerprint.
+  virtual Result<> backdate() = 0;
   /// Takes the lock, and keeps it, if nobody has it.
   virtual Result<> grow(std::uint64_t size_bytes) = 0;
 

@@ -1,6 +1,7 @@
 """What other Ceph clients do to a served image: rollbacks, writes, resizes and broken locks."""
 
 import json
+import struct
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -66,23 +67,34 @@ def break_lock(image: Image) -> str:
     return str(lock["address"])
 
 
-@pytest.mark.parametrize("change", ["rollback", "rollback_of_a_large_image", "write"])
-def test_a_guest_does_not_go_on_with_an_image_that_was_changed_while_it_was_away(ceph, lab, change):
-    image = ceph.image(size="4G" if "large" in change else "8M")
+def test_a_guest_does_not_go_on_with_an_image_that_was_rolled_back_while_it_was_away(ceph, lab):
+    image = ceph.image()
     served = Served(lab, image)
     image.rbd("snap create", "--snap", "backup")
     assert served.write(b"new") == OK
     assert served.target.stop() == 0
-    if change == "write":
-        image.rbd("bench", "--io-type=write", "--io-total=4K")
-    else:
-        image.rbd("snap rollback", "--snap", "backup")
+    image.rbd("snap rollback", "--snap", "backup")
     served.start_target()
-    assert served.write(b"late") == IOERR
-    assert "rolled the image back or written to it" in served.bridge.log()
-    if "large" not in change:
-        served.assert_guest_is_out("rolled the image back")
-        served.assert_takes_a_new_writer()
+    served.assert_guest_is_out("rolled the image back")
+    served.assert_takes_a_new_writer()
+
+
+@pytest.mark.parametrize("change", ["nothing", "rollback", "write"])
+def test_a_change_shows_on_an_image_of_which_only_a_sample_is_looked_at(ceph, lab, change):
+    image = ceph.image(size="4G")
+    served = Served(lab, image)
+    image.rbd("snap create", "--snap", "backup")
+    assert served.write(b"new") == OK
+    assert served.target.stop() == 0
+    if change == "rollback":
+        image.rbd("snap rollback", "--snap", "backup")
+    elif change == "write":
+        outside_the_sample = struct.pack("<QQ", 129 * 4 * MIB, BLOCK) + b"x" * BLOCK
+        lab.path("diff").write_bytes(b"rbd diff v1\nw" + outside_the_sample + b"e")
+        ceph.run("rbd", "import-diff", lab.path("diff"), image.name)
+    served.start_target()
+    assert served.write(b"late") == (OK if change == "nothing" else IOERR)
+    assert ("or written to it" in served.bridge.log()) == (change != "nothing")
 
 
 def test_snapshots_and_growth_while_the_target_is_stopped_are_only_a_pause(ceph, lab):

@@ -207,6 +207,17 @@ Result<ImageHandle> open_handle(const Client& client, const RbdSpec& spec) {
   return ImageHandle(image, rbd_close);
 }
 
+Result<> change_header(const Client& client, const std::string& id, const char* action,
+                       const std::function<void(rados_write_op_t)>& describe) {
+  const std::unique_ptr<void, void (*)(rados_write_op_t)> write(rados_create_write_op(),
+                                                                rados_release_write_op);
+  rados_write_op_assert_exists(write.get());
+  describe(write.get());
+  return check(
+      rados_write_op_operate(write.get(), client.pool.get(), header_object(id).c_str(), nullptr, 0),
+      action);
+}
+
 Result<Client> connect(const Spec& spec, std::atomic<bool>& connected) {
   std::string user = spec.rbd.user.empty() ? "admin" : spec.rbd.user;
   if (!user.starts_with("client.")) user = "client." + user;

@@ -5,6 +5,7 @@
 #include <rbd/librbd.h>
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -37,6 +38,10 @@ Result<ImageHandle> open_handle(const Client& client, const RbdSpec& spec);
 
 /// The object that holds the metadata of the image with that id.
 inline std::string header_object(const std::string& id) { return "rbd_header." + id; }
+
+/// Makes the change that `describe` adds to an operation, unless the image is gone.
+Result<> change_header(const Client& client, const std::string& id, const char* action,
+                       const std::function<void(rados_write_op_t)>& describe);
 
 /// For what a call of Ceph's returned. kDisconnected only if this client is blocklisted.
 Result<> check(int returned, const char* action);

@@ -1,7 +1,7 @@
 // Hashes the image's time of modification and the versions of a sample of its objects.
 //
 // librbd keeps no count of changes. A rollback gives every object that exists a new version, so a
-// sample shows it. Other writers renew the time of modification, but at most once a minute. Neither
+// sample shows it. librbd's writers renew the time of modification if it is a minute old. Neither
 // changes when a snapshot is made or removed, or when the image grows.
 #include "fingerprint.h"
 
@@ -9,7 +9,10 @@
 
 #include <algorithm>
 #include <array>
+#include <ctime>
 #include <vector>
+
+#include "os/bytes.h"
 
 namespace farblock::volume::rbd {
 namespace {
@@ -27,13 +30,21 @@ std::vector<std::uint64_t> sample_of(std::uint64_t objects) {
   return numbers;
 }
 
+// As Ceph encodes a time.
+struct Timestamp {
+  Le32 seconds;
+  Le32 nanoseconds;
+};
+static_assert(sizeof(Timestamp) == 8);
+
 // librbd would answer with the time that it read when it opened the image.
-Result<std::string> modification_time(const Client& client, const std::string& id) {
-  std::array<char, 64> encoded{};
-  const int size = rados_exec(client.pool.get(), header_object(id).c_str(), "rbd",
-                              "get_modify_timestamp", "", 0, encoded.data(), encoded.size());
-  FARBLOCK_TRY(check(size, "read when the image was modified"));
-  return std::string(encoded.data(), size);
+Result<Timestamp> modification_time(const Client& client, const std::string& id) {
+  Timestamp time{};
+  FARBLOCK_TRY(
+      check(rados_exec(client.pool.get(), header_object(id).c_str(), "rbd", "get_modify_timestamp",
+                       "", 0, reinterpret_cast<char*>(&time), sizeof(time)),
+            "read when the image was modified"));
+  return time;
 }
 
 // An object that does not exist has the version 0.
@@ -87,8 +98,24 @@ Result<std::uint64_t> fingerprint_of(const Client& client, const std::string& id
   FARBLOCK_TRY(versions);
   const auto modified = modification_time(client, id);
   FARBLOCK_TRY(modified);
-  const std::string both = *modified + *versions;
-  return XXH64(both.data(), both.size(), 0);
+  return XXH64(versions->data(), versions->size(), XXH64(&*modified, sizeof(*modified), 0));
+}
+
+// Ceph has no call that sets another time than the present, so this writes the header's key.
+Result<> backdate_modification(const Client& client, const std::string& id) {
+  // librbd's minute, and another for a clock that is behind.
+  constexpr std::time_t kAgeSeconds = 120;
+  const auto modified = modification_time(client, id);
+  FARBLOCK_TRY(modified);
+  const auto latest = static_cast<std::uint32_t>(std::time(nullptr) - kAgeSeconds);
+  if (modified->seconds <= latest) return {};
+  const Timestamp earlier{latest, 0};
+  const char* const key = "modify_timestamp";
+  const char* const value = reinterpret_cast<const char*>(&earlier);
+  const std::size_t size = sizeof(earlier);
+  return change_header(
+      client, id, "set the image's time of modification",
+      [&](rados_write_op_t write) { rados_write_op_omap_set(write, &key, &value, &size, 1); });
 }
 
 }  // namespace farblock::volume::rbd

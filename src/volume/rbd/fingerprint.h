@@ -12,4 +12,7 @@ namespace farblock::volume::rbd {
 Result<std::uint64_t> fingerprint_of(const Client& client, const std::string& id,
                                      std::uint64_t size_bytes);
 
+/// As RbdImage::backdate().
+Result<> backdate_modification(const Client& client, const std::string& id);
+
 }  // namespace farblock::volume::rbd

@@ -127,6 +127,12 @@ class Image final : public RbdImage {
     return fingerprint_of(client_, *id, size_bytes);
   }
 
+  Result<> backdate() override {
+    const auto id = id_of(image_);
+    FARBLOCK_TRY(id);
+    return backdate_modification(client_, *id);
+  }
+
   Result<> grow(std::uint64_t size_bytes) override {
     const auto ignore = [](std::uint64_t, std::uint64_t, void*) { return 0; };
     return check(rbd_resize2(image_, size_bytes, false, ignore, nullptr), "resize the image");
@@ -202,14 +208,9 @@ class Image final : public RbdImage {
     const auto id = id_of(image_);
     FARBLOCK_TRY(id);
     const std::string one_pair = encoded(1) + encoded(key) + encoded(value);
-    const std::unique_ptr<void, void (*)(rados_write_op_t)> write(rados_create_write_op(),
-                                                                  rados_release_write_op);
-    rados_write_op_assert_exists(write.get());
-    rados_write_op_exec(write.get(), "rbd", "metadata_set", one_pair.data(), one_pair.size(),
-                        nullptr);
-    return check(rados_write_op_operate(write.get(), client_.pool.get(), header_object(*id).c_str(),
-                                        nullptr, 0),
-                 "write the image's metadata");
+    return change_header(client_, *id, "write the image's metadata", [&](rados_write_op_t write) {
+      rados_write_op_exec(write, "rbd", "metadata_set", one_pair.data(), one_pair.size(), nullptr);
+    });
   }
 
  private:
