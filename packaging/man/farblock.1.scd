@@ -45,7 +45,11 @@ Both take these options.
 
 *--cpu* _N_
 	Run a worker pinned to this core; repeatable. By default there are up to
-	four unpinned workers.
+	four unpinned workers, and no more than the usable cores or the CPU quota.
+
+*--busy-poll*
+	Workers never sleep, and each takes a whole core. Only for cores that nothing
+	else needs; give *--cpu* too.
 
 *--busy-poll*
 	Workers never sleep, and each takes a whole core. Only for cores that nothing
@@ -98,8 +102,9 @@ Both take these options.
 	Show the volumes, sessions, claims, disks, rates and errors of your daemons.
 	Root also sees the system's.
 
-*farblock reload* [_PID_|_FILE_] [*--timeout* _SECONDS_]
-	Make your daemons, or one of them, read their files again.
+*farblock reload* [_PID_|_FILE_] [*--force*] [*--timeout* _SECONDS_]
+	Make your daemons, or one of them, read their files again. Only with *--force*
+	does that remove a RAM volume that holds data or is in use.
 
 *farblock keygen* _PATH_
 	Write a new key file that only you can read.
@@ -149,6 +154,9 @@ Measures a disk, and verifies its data.
 
 *--seconds* _SECONDS_, *--operations* _N_
 	When to end (after 5 s).
+
+*--rate* _N_
+	Start this many requests a second (as many as possible).
 
 *--verify*, *--seed* _N_
 	Stamp what is written and check what is read.
@@ -229,7 +237,7 @@ These are described in docs/doca.md.
 $RUNTIME_DIRECTORY, or $XDG_RUNTIME_DIR/farblock
 	The daemons' admin sockets.
 
-$STATE_DIRECTORY, or $XDG_STATE_HOME/farblock
+$STATE_DIRECTORY, or $XDG_STATE_HOME/farblock, or /var/tmp/farblock-UID
 	What a target remembers of its volumes' writers and failed syncs.
 
 # EXAMPLE

@@ -32,6 +32,14 @@ Each is a table *[[volume]]*.
 *size*
 	Creates a missing file.
 
+*format*
+	"raw": the file is a raw disk, even if it looks like an image of another
+	format.
+
+*id*
+	Says which volume a file or device is, in place of what the target detects.
+	Change it after a restore.
+
 *block-size*
 	512 to 65536 bytes (512).
 

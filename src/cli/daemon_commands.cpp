@@ -52,7 +52,8 @@ void add_target(Command program) {
       "         any but shm and loopback, and any rdma, needs --key-file or --insecure\n"
       "SPEC:    ram:SIZE, file:PATH or rbd:POOL/IMAGE, then any of ,block-size=SIZE ,read-only\n"
       "         ,shared ,readers=KEY+KEY ,writers=KEY+KEY\n"
-      "         for file: ,size=SIZE (creates a missing file) ,direct\n"
+      "         for file: ,size=SIZE (creates a missing file) ,direct ,id=TEXT (says which\n"
+      "                   volume it is) ,format=raw (even if it looks like another format)\n"
       "         for rbd:  ,conf=PATH ,user=NAME ,keyring=PATH ,open-timeout=SECONDS\n\n"
       "  farblock target --listen shm:t.sock --volume a=ram:1GiB --volume b=file:b.img,size=8GiB");
 }
