@@ -33,6 +33,8 @@ class RbdImage {
     /// Tells it from every other image and snapshot, in any cluster. Not zero.
     std::uint64_t identity = 0;
     std::uint64_t size_bytes = 0;
+    /// Without a watch, nothing keeps the image from being removed, and it then reads as zeros.
+    bool watched = true;
   };
 
   struct LockOwner {

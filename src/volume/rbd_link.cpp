@@ -120,6 +120,10 @@ Result<> RbdLink::grow(std::uint64_t size_bytes) {
   });
 }
 
+Result<> RbdLink::look_for_changes() {
+  return with_image([this](RbdImage& current) { return measure(current); });
+}
+
 Result<> RbdLink::reopen() {
   if (image()) return {};
   const auto count = [bell = bell_](int change) {
@@ -145,6 +149,7 @@ Result<> RbdLink::reopen() {
     bell->rung.notify_all();
   });
   const std::lock_guard lock(mutex_);
+  watched_ = facts.watched;
   image_ = std::move(*opened);
   note_size(facts.size_bytes);
   return {};

@@ -28,11 +28,15 @@ class RbdLink final : public Cluster, public std::enable_shared_from_this<RbdLin
   [[nodiscard]] std::uint64_t image_bytes() const { return image_bytes_; }
   /// Without the claim, librbd would take the lock by itself.
   [[nodiscard]] bool may_write() const { return info_.shared || held_; }
+  /// See RbdImage::Facts.
+  [[nodiscard]] bool watched() const { return watched_; }
   /// Null while it is lost.
   [[nodiscard]] std::shared_ptr<RbdImage> image() const;
   /// Only while a request is under way, which keeps reopen() away. Does not block.
   void lose(std::string why) { lose(image(), std::move(why)); }
   Result<> grow(std::uint64_t size_bytes);
+  /// Blocks. Errors: kDisconnected if an image that is not watched has been removed or resized.
+  Result<> look_for_changes();
 
   void watch(Events events) override;
   Result<Record> read_claim() override;
@@ -67,6 +71,7 @@ class RbdLink final : public Cluster, public std::enable_shared_from_this<RbdLin
   std::atomic<std::uint64_t> size_bytes_{0};
   std::atomic<std::uint64_t> image_bytes_{0};
   std::atomic<bool> held_{false};
+  std::atomic<bool> watched_{true};
 
   std::mutex turn_;     // Held through each series of blocking calls.
   std::string client_;  // See RbdStanding::client. With `turn_` held.

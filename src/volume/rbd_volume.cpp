@@ -2,6 +2,8 @@
 //
 // librbd's asynchronous calls take locks and wait in its throttles, so no worker makes them. With
 // no cache, a write is on the OSDs' disks when it finishes: a flush or FUA has nothing left to do.
+#include <algorithm>
+
 #include "os/bytes.h"
 #include "os/error.h"
 #include "volume/crew.h"
@@ -12,6 +14,24 @@
 namespace farblock::volume {
 namespace {
 
+// Also true if only a segment's part of a sector is all zeros.
+bool has_sector_of_zeros(const Request& request) {
+  constexpr std::size_t kSectorBytes = 512;
+  std::size_t seen_bytes = 0;
+  for (const iovec& segment : request.segments) {
+    Bytes rest(static_cast<const std::byte*>(segment.iov_base), segment.iov_len);
+    while (!rest.empty()) {
+      const Bytes part =
+          rest.first(std::min(rest.size(), kSectorBytes - seen_bytes % kSectorBytes));
+      if (std::ranges::all_of(part, [](std::byte each) { return each == std::byte{0}; }))
+        return true;
+      seen_bytes += part.size();
+      rest = rest.subspan(part.size());
+    }
+  }
+  return false;
+}
+
 class RbdVolume final : public RbdRequester {
  public:
   RbdVolume(std::shared_ptr<RbdLink> link, std::string name, LogCallback sink)
@@ -19,6 +39,7 @@ class RbdVolume final : public RbdRequester {
 
   ~RbdVolume() override {
     crew_.reset();
+    confirming_crew_.reset();
     link_->close();
   }
 
@@ -26,6 +47,9 @@ class RbdVolume final : public RbdRequester {
     auto crew = Crew::in_batches([this](RequestList requests) { submit(requests); });
     FARBLOCK_TRY(crew);
     crew_ = std::move(*crew);
+    auto confirming = Crew::in_batches([this](RequestList reads) { confirm(reads); });
+    FARBLOCK_TRY(confirming);
+    confirming_crew_ = std::move(*confirming);
     return {};
   }
 
@@ -40,6 +64,10 @@ class RbdVolume final : public RbdRequester {
   }
 
   void on_done(Request& request, int error) override {
+    if (error == 0 && request.operation == Operation::kRead && !link_->watched() &&
+        has_sector_of_zeros(request)) {
+      return confirming_crew_->add(request);
+    }
     Errc result = Errc::kDisconnected;
     if (error == ESHUTDOWN) {
       link_->lose(kBlocklisted);
@@ -65,9 +93,18 @@ class RbdVolume final : public RbdRequester {
     }
   }
 
+  // The zeros of these reads are the image's own only if it is still there afterwards.
+  void confirm(RequestList reads) {
+    const Result<> unchanged = link_->look_for_changes();
+    const bool lost = !unchanged && unchanged.error().code == Errc::kDisconnected;
+    const Errc result = lost ? Errc::kDisconnected : failures_.judge("read", unchanged ? 0 : EIO);
+    while (Request* read = reads.pop()) read->queue->finish_remotely(*read, result);
+  }
+
   const std::shared_ptr<RbdLink> link_;
   FailureLog failures_;
   std::unique_ptr<Crew> crew_;
+  std::unique_ptr<Crew> confirming_crew_;
 };
 
 }  // namespace

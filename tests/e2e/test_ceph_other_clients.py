@@ -218,8 +218,10 @@ def test_a_clone_does_not_inherit_the_claim_and_its_writer_disturbs_no_one(ceph,
     assert served.write(b"later") == OK
 
 
-def test_a_reader_that_may_not_watch_follows_growth_and_notices_a_removal(ceph, lab):
-    image = ceph.image()
+def test_a_reader_that_may_not_watch_follows_growth_and_gets_no_zeros_after_a_removal(ceph, lab):
+    image = Image(ceph, "rbd/imported")
+    source = lab.random_file("source", MIB)
+    ceph.run("rbd", "import", source, image.name)
     target = image.target(lab, options=gateway_user(ceph, lab, "rbd-read-only") + ",read-only")
     image.rbd("resize", "--size", "12M")
 
@@ -228,9 +230,21 @@ def test_a_reader_that_may_not_watch_follows_growth_and_notices_a_removal(ceph, 
         return json.loads(done.stdout)["size_bytes"] if done.returncode == 0 else None
 
     assert eventually(lambda: size() == 12 * MIB)
+    bridge = lab.bridge("--disk", f"reader.sock={target.address}")
+    reader = Guest(lab.path("reader.sock")).ring()
+    assert reader.read(0, BLOCK) == source.read_bytes()[:BLOCK]
+    assert reader.read(SECOND_OBJECT, BLOCK) == bytes(BLOCK)
+    # Paused, so that the read reaches it before it has looked at the image again.
+    target.pause()
     image.rbd("rm")
+    reader.begin(READ, 0, reader.ram.room(BLOCK))
+    assert reader.request(GET_ID, 0, reader.ram.room(20)) == OK
+    answered = reader.used_index()
+    target.resume()
     target.wait_for_log("removed or renamed")
     assert size() is None
+    bridge.wait_for_log("trying again")
+    assert reader.used_index() == answered
 
 
 def test_a_silent_standby_does_not_keep_a_target_from_stopping(ceph, lab):

@@ -64,7 +64,8 @@ Result<RbdImage::Facts> facts_of(const Client& client, rbd_image_t image, const 
   const std::string name =
       fmt::format("rbd {} {} {} {} {}", cluster.data(), rados_ioctx_get_id(client.pool.get()),
                   spec.name_space, *id, snapshot);
-  RbdImage::Facts facts{.identity = XXH64(name.data(), name.size(), 0) | 1};
+  RbdImage::Facts facts{.identity = XXH64(name.data(), name.size(), 0) | 1,
+                        .watched = client.watches};
   FARBLOCK_TRY(check(rbd_get_size(image, &facts.size_bytes), "read its size"));
   return facts;
 }
