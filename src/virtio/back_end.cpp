@@ -18,6 +18,9 @@ constexpr std::uint64_t kProtocolFeatures = vhost::kProtocolQueues | vhost::kPro
                                             vhost::kProtocolConfig | vhost::kProtocolInFlight |
                                             vhost::kProtocolReset | vhost::kProtocolMemorySlots;
 
+// A front end that has sent nothing for so long has finished starting its device.
+constexpr Duration kStartIsOverAfter = std::chrono::seconds(1);
+
 // For these, a refusal in the form of an acknowledgement would be taken for the answer.
 bool has_own_answer(Request request) {
   return request == Request::kGetVringBase || request == Request::kGetInflightFd ||
@@ -48,7 +51,20 @@ Result<Bytes> config_bytes(const Message& message, const vhost::ConfigRange& ran
 
 }  // namespace
 
+// QEMU from 7.2 to 9.0 overlooks a hang-up while its device is stopped, as a paused guest's is. It
+// uses the next connection as if it were the old one, with no negotiation and no memory. From 8.2
+// on it does notice a hang-up once the device has started, and then sets everything up anew.
+bool BackEnd::missed_reconnect() const {
+  return in_flight_ && protocol_features_ == 0 && files_.empty();
+}
+
 Result<> BackEnd::serve() {
+  if (missed_reconnect() && !suspended() && os::now() - last_message_ >= kStartIsOverAfter &&
+      !os::wait_readable(socket_, {})) {
+    return fail(Errc::kProtocol,
+                "it has overlooked a restart of its disk's server, as QEMU before 9.1 does while "
+                "its guest is paused; unless it reconnects by itself now, start it again");
+  }
   if (memory_in_flux_until_ && os::now() >= *memory_in_flux_until_ &&
       !os::wait_readable(socket_, {})) {
     memory_in_flux_until_.reset();
@@ -63,9 +79,10 @@ Result<> BackEnd::serve() {
 
   replied_ = false;
   Result<> outcome = handle(message);
+  last_message_ = os::now();
   if (!outcome) outcome = fail(outcome.error(), "{} failed", name_of(request));
   if (!replied_ && !has_own_answer(request) && (message.header.flags & Header::kNeedReply) != 0 &&
-      (protocol_features_ & vhost::kProtocolReplyAck) != 0) {
+      ((protocol_features_ & vhost::kProtocolReplyAck) != 0 || missed_reconnect())) {
     FARBLOCK_TRY(reply_number(message, outcome ? 0 : 1));
   }
   if (outcome || !replied_ || outcome.error().code == Errc::kProtocol) return outcome;

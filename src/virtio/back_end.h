@@ -111,6 +111,7 @@ class BackEnd {
   Result<> get_config(const vhost::Message& message);
   Result<> set_config(const vhost::Message& message);
   void reset();
+  [[nodiscard]] bool missed_reconnect() const;
 
   // back_end_memory.cpp
   Result<> set_memory_table(const vhost::Message& message);
@@ -146,6 +147,7 @@ class BackEnd {
   RequiredFeature required_;
   vhost::MessageReader reader_;
   bool replied_ = false;  // To the message in hand.
+  TimePoint last_message_;
   std::uint64_t features_ = 0;
   std::uint64_t protocol_features_ = 0;
   os::Fd back_channel_;

@@ -77,7 +77,7 @@ Result<> BackEnd::set_ring_fd(Message& message) {
     return fail(Errc::kUnsupported, "a ring with no kick would keep a core busy; send an eventfd");
   } else {
     ring.kick = fd;
-    if (is_unshared(ring)) {
+    if (is_unshared(ring) && !missed_reconnect()) {
       log(log_, LogLevel::kError,
           "ring {} cannot start: it is not in memory that the client has shared. Give QEMU "
           "-object memory-backend-memfd,id=ram,size=SIZE,share=on -machine memory-backend=ram",

@@ -4,14 +4,16 @@ import os
 import re
 import select
 import signal
+import socket
+import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from bridge_rig import IMAGE_BYTES, Rig
-from harness import MIB, Lab, eventually
-from vhost_guest import FLUSH, IOERR, OK, READ, UNANSWERED, WRITE, Guest
+from harness import MIB, PATIENCE, Lab, eventually
+from vhost_guest import FLUSH, IOERR, OK, READ, UNANSWERED, WRITE, Guest, Message
 
 BLOCK = b"x" * 512
 
@@ -275,3 +277,25 @@ def test_a_signal_drains_and_exits_and_a_paused_target_makes_that_a_failure(lab:
         guest.start(ring, ring.used_index())
     assert rig.bridge.wait() == 1
     assert "v.sock did not drain" in rig.bridge.log()
+
+
+def test_a_front_end_that_overlooked_a_restart_is_hung_up_on_and_then_goes_on(lab: Lab) -> None:
+    rig = Rig(lab)
+    guest = Guest(rig.socket, tracks=True)
+    ring = guest.ring()
+    assert ring.write(0, BLOCK) == OK
+    position = guest.stop(ring)
+    rig.bridge.stop()
+    rig.start_bridge()
+    # As QEMU 8.2 resumes a guest: with no negotiation and no memory, but awaiting acknowledgements.
+    guest.socket = socket.socket(socket.AF_UNIX)
+    guest.socket.settimeout(PATIENCE)
+    guest.socket.connect(str(rig.socket))
+    assert guest.in_flight
+    guest.send(Message.SET_FEATURES, struct.pack("Q", guest.features))
+    guest.send(Message.SET_INFLIGHT_FD, *guest.in_flight)
+    guest.start(ring, position)
+    assert guest.hung_up()
+    guest.connect()
+    guest.start(ring, position)
+    assert (ring.read(0, 512), ring.write(0, BLOCK)) == (BLOCK, OK)
