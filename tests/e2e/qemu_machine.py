@@ -16,11 +16,14 @@ BRIDGE_COMMAND, QEMU_COMMAND = commands(block("qemu.md", "Command line"))
 
 
 @functools.cache
+def qemu_version() -> tuple[int, ...]:
+    command = [require_program("qemu-system-x86_64"), "--version"]
+    return tuple(map(int, re.findall(r"\d+", subprocess.check_output(command, text=True))[:2]))
+
+
 def reconnect_option() -> str:
     """The page's option, or what the page says that QEMU takes before 9.2."""
-    command = [require_program("qemu-system-x86_64"), "--version"]
-    version = re.findall(r"\d+", subprocess.check_output(command, text=True))[:2]
-    return "reconnect-ms=1000" if tuple(map(int, version)) >= (9, 2) else "reconnect=1"
+    return "reconnect-ms=1000" if qemu_version() >= (9, 2) else "reconnect=1"
 
 
 def connect(lab: Lab, name: str, server: Process, timeout: float = PATIENCE) -> Any:
@@ -63,7 +66,7 @@ class Machine:
         assert self.ask("query-migrate")["status"] == status, self.process.log()
 
     def cancel_a_migration(self) -> None:
-        """At the switch-over, when its disks have stopped and given up their claims."""
+        """At the switch-over, when its disks have stopped."""
         hold = {"capability": "pause-before-switchover", "state": True}
         self.ask("migrate-set-capabilities", capabilities=[hold])
         self.ask("migrate-set-parameters", max_bandwidth=1 << 30, downtime_limit=10_000)

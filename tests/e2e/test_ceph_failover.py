@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from ceph_rig import Image, cluster_fixture  # noqa: F401
 from harness import MIB, ROOT, eventually, require_program
+from test_one_writer import MINE, Machine, boot
 
 pytestmark = pytest.mark.slow
 
@@ -143,6 +144,28 @@ def test_a_second_writer_is_refused_until_it_forces_and_the_loser_stays_out(ceph
     assert loser.wait() == 1 and "has taken the volume over" in loser.log()
     assert image.export() == source.read_bytes()
     assert not image.lock_owners()
+
+
+def test_a_paused_guest_keeps_its_claim_on_every_target_and_migrates_between_them(ceph, lab):
+    image = ceph.image()
+    targets = image.target(lab), image.target(lab)
+    for number, target in enumerate(targets):
+        lab.bridge("--disk", f"{number}.sock={target.address}")
+    foreign = lab.random_file("foreign", MIB)
+    machine = boot(lab.path("0.sock"))
+    machine.pause()
+    for target in targets:
+        assert "0.sock" in lab.run("copy", foreign, target.address, status=1).stderr
+    machine.resume()
+    machine.work()
+
+    machine.pause()
+    migrated = Machine(lab.path("1.sock"), machine)
+    migrated.resume()
+    assert migrated.rings[0].read(0, 512) == MINE
+    migrated.work()
+    targets[0].wait_for_log("reopened volume v")
+    assert "1.sock" in lab.run("copy", foreign, targets[0].address, status=1).stderr
 
 
 def test_a_dead_writer_s_claim_lapses_with_or_without_its_target(ceph, lab):

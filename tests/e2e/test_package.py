@@ -92,6 +92,7 @@ def test_the_manual_has_every_command_and_flag_and_no_other(lab: Lab, root: Path
     ("typed", "offered"),
     [
         ("ta", ["target"]),
+        ("bridge --bu", ["--busy-poll"]),
         ("perf se", ["server"]),
         ("target --vol", ["--volume"]),
         ("bench shm:t.sock --pattern rand", ["randread", "randwrite", "randrw"]),

@@ -1,8 +1,8 @@
 """QEMU on a bridge's disk: firmware, the numbers of queues, and docs/qemu.md."""
 
 import pytest
-from boot_disk import CHECKED_AFTER, EXIT_PORT, BootDisk
-from harness import MIB, require_program
+from boot_disk import EXIT_PORT, BootDisk
+from harness import MIB, eventually, require_program
 from linux_guest import Linux, make_boot_files
 from pages import block
 from qemu_machine import Machine
@@ -17,11 +17,10 @@ def test_firmware_boots_from_the_disk_and_again_after_a_reset(lab, cpus, options
                       changes={"chardev=disk": f"chardev=disk{options}"})
     disk.assert_is_used_by(machine)
     machine.ask("stop")
-    with disk.image.open("r+b") as image:
-        image.seek(512)
-        image.write(bytes(512))
+    before = disk.rounds()
     machine.ask("system_reset")
     machine.ask("cont")
+    assert eventually(lambda: disk.rounds() != before)  # It counts from 1 again.
     disk.assert_is_used_by(machine)
 
 
@@ -49,19 +48,6 @@ def test_memory_that_is_not_shared_gets_an_error_that_names_the_remedy(lab, memo
     disk = BootDisk(lab)
     Machine(lab, "vm", changes=memory)
     disk.bridge.wait_for_log("share=on")
-
-
-def test_firmware_migrates_to_another_bridge_after_a_cancelled_attempt(lab):
-    disk = BootDisk(lab)
-    disk.start_bridge("other.sock")
-    source = Machine(lab, "vm", *EXIT_PORT)
-    disk.assert_is_used_by(source, CHECKED_AFTER)
-    source.cancel_a_migration()
-    disk.assert_is_used_by(source)
-
-    destination = Machine(lab, "other", *EXIT_PORT, "-incoming", "unix:migration.sock")
-    source.migrate("unix:migration.sock")
-    disk.assert_is_used_by(destination, CHECKED_AFTER + 1)
 
 
 def test_the_pages_domain_fits_libvirts_schema(lab):
