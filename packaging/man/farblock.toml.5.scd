@@ -14,6 +14,10 @@ Every flag of the daemon is a key of the same name, above the first table; see
 *farblock*(1). A switch is true or false, and a repeatable flag takes one value
 or a list. A flag on the command line replaces the key of its name.
 
+*cpu* lists the cores of pinned workers, and with *busy-poll* they never sleep.
+By default there is a worker for each usable core, up to four and within the
+cgroup's CPU quota.
+
 A duration is a number of seconds, or text with a unit, such as "30s".
 
 A relative path is relative to the file. A path may start with
