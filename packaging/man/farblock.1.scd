@@ -51,10 +51,6 @@ Both take these options.
 	Workers never sleep, and each takes a whole core. Only for cores that nothing
 	else needs; give *--cpu* too.
 
-*--busy-poll*
-	Workers never sleep, and each takes a whole core. Only for cores that nothing
-	else needs.
-
 *--log-level* debug|info|warning|error
 	The least that is logged (info).
 
@@ -154,9 +150,6 @@ Measures a disk, and verifies its data.
 
 *--seconds* _SECONDS_, *--operations* _N_
 	When to end (after 5 s).
-
-*--rate* _N_
-	Start this many requests a second (as many as possible).
 
 *--verify*, *--seed* _N_
 	Stamp what is written and check what is read.
