@@ -45,13 +45,17 @@ std::uint64_t stable_hash(std::string_view bytes) {
   return hash;
 }
 
+std::uint64_t name_id(const SocketOrigin& origin) {
+  return stable_hash(fmt::format("{} {} {} {} {}", origin.machine_id, origin.boot_id,
+                                 origin.folder_device, origin.folder_inode, origin.path));
+}
+
 std::uint64_t name_id(const std::string& socket) {
   const std::filesystem::path path = full_path(socket);
   struct stat folder {};
   stat(path.parent_path().c_str(), &folder);
-  return stable_hash(fmt::format("{} {} {} {} {}", machine_id(),
-                                 first_word_of("/proc/sys/kernel/random/boot_id"), folder.st_dev,
-                                 folder.st_ino, path.string()));
+  return name_id(SocketOrigin{machine_id(), first_word_of("/proc/sys/kernel/random/boot_id"),
+                              folder.st_dev, folder.st_ino, path.string()});
 }
 
 std::uint64_t former_name_id(const std::string& socket) {

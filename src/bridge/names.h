@@ -10,8 +10,19 @@ namespace farblock::bridge {
 /// The same in every build, which std::hash does not promise.
 std::uint64_t stable_hash(std::string_view bytes);
 
+/// What tells one socket from all others. Cloned hosts differ only in their boot, and containers
+/// only in the socket's folder.
+struct SocketOrigin {
+  std::string machine_id;
+  std::string boot_id;
+  std::uint64_t folder_device = 0;
+  std::uint64_t folder_inode = 0;
+  std::string path;
+};
+
 /// The same for every bridge that serves this very socket, so that a restarted one fences its
-/// predecessor. Cloned hosts differ in their boot, and containers in the socket's folder.
+/// predecessor.
+std::uint64_t name_id(const SocketOrigin& origin);
 std::uint64_t name_id(const std::string& socket);
 /// The id under which a guest holds its claim if its in-flight region has none.
 std::uint64_t former_name_id(const std::string& socket);

@@ -156,13 +156,17 @@ void Attachment::query() {
   ask({.step = Step::kQuery, .text = volume_});
 }
 
+Control Attachment::mark_request() {
+  Control request{.step = Step::kMark};
+  request.set_body(protocol::MarkRequest{protocol::MarkRequest::kLasting});
+  return request;
+}
+
 void Attachment::serve_marks() {
   const auto wanted = board_.marks_wanted();
   if (!wanted) return;
   if (!has_history_) return board_.give_mark(*wanted, {});
-  Control request{.step = Step::kMark};
-  request.set_body(protocol::MarkRequest{protocol::MarkRequest::kLasting});
-  if (send(std::move(request))) open_mark_ = OpenMark{sequence_, *wanted};
+  if (send(mark_request())) open_mark_ = OpenMark{sequence_, *wanted};
 }
 
 void Attachment::on_mark(const Control& reply) {

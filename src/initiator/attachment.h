@@ -46,6 +46,7 @@ class Attachment final : private fabric::Handler {
   bool send(protocol::Control request);
   void ask(protocol::Control request);
   void query();
+  static protocol::Control mark_request();
   void serve_marks();
   void leave();
   void on_reply(const protocol::Control& reply);

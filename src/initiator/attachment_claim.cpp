@@ -35,7 +35,7 @@ void Attachment::attach() {
   using protocol::AttachTerms;
   claiming_ = wants_claim();
   if (!claiming_ && wish_.marks_reads && !wish_.read_since && has_history_) {
-    return ask({.step = Step::kMark});
+    return ask(mark_request());
   }
   const std::uint32_t flags = (claiming_ ? Attach::kWrite : 0) |
                               (claiming_ && force_ ? Attach::kForce : 0) |

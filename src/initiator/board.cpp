@@ -131,12 +131,16 @@ Result<> Board::wait(std::optional<Intent> intent, Duration timeout) const {
   return outcome_;
 }
 
-Result<protocol::WriteMark> Board::await_mark(Duration timeout) {
+std::uint64_t Board::want_mark() {
   std::unique_lock lock(mutex_);
   const std::uint64_t number = ++marks_wanted_;
   lock.unlock();
   wake_control_();
-  lock.lock();
+  return number;
+}
+
+Result<protocol::WriteMark> Board::await_mark(std::uint64_t number, Duration timeout) const {
+  std::unique_lock lock(mutex_);
   const auto over = [&] { return route_.ended != Errc::kOk || marks_given_ >= number; };
   if (!changed_.wait_until(lock, after(os::now(), timeout), over)) {
     return fail(Errc::kTimedOut, "gave up after {:g} s: {}", in_seconds(timeout), cause_.message);

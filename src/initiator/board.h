@@ -88,9 +88,11 @@ class Board {
   /// Errors: kTimedOut; why the session has ended; the intent's own.
   Result<> wait(std::optional<Intent> intent, Duration timeout) const;
 
-  /// Blocks until the control thread has had a mark that it asked for after this call began.
+  /// Has the control thread ask for a mark. The result numbers this call.
+  std::uint64_t want_mark();
+  /// Blocks until there is a mark that was asked for after that call.
   /// Errors: kTimedOut; why the session has ended.
-  Result<protocol::WriteMark> await_mark(Duration timeout);
+  Result<protocol::WriteMark> await_mark(std::uint64_t number, Duration timeout) const;
   /// How many callers have wanted a mark so far, if one of them still waits.
   [[nodiscard]] std::optional<std::uint64_t> marks_wanted() const;
   /// For the first `wanted` callers.

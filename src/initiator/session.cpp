@@ -112,7 +112,8 @@ class RemoteSession final : public Session, public std::enable_shared_from_this<
 
   Result<protocol::WriteMark> write_mark() override {
     const Duration timeout = plan_.disk.io_timeout;
-    return board_.await_mark(timeout == Duration::zero() ? Duration::max() : timeout);
+    return board_.await_mark(board_.want_mark(),
+                             timeout == Duration::zero() ? Duration::max() : timeout);
   }
 
   void begin_claim(ResumeState* resume, Wish wish) override {

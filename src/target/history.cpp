@@ -14,21 +14,20 @@ using protocol::WriterNote;
 // The holder's whereabouts follow it.
 struct StoredHistory {
   WriterNote writer;
+  Le64 last_paused_at = 0;
+  Le64 pause_left_by = 0;
   Le64 stamp = 0;
   Le64 record = 0;
   Le32 has_writer = 0;
   Le32 whereabouts_bytes = 0;
 };
-static_assert(sizeof(StoredHistory) == 64);
+static_assert(sizeof(StoredHistory) == 80);
 
 constexpr std::size_t kMostWhereaboutsBytes = 200;
 
-// Where the counts cannot tell, only a volume that nobody has claimed meanwhile is unchanged.
+// A volume that may have been written counts as written.
 bool is_outdated(const WriteMark& since, const WriteMark& now) {
-  if (since.identity == 0) return false;
-  const protocol::Written written = protocol::written_between(since, now);
-  if (written != protocol::Written::kUnknown) return written == protocol::Written::kYes;
-  return since.generation != now.generation || (since.flags & WriteMark::kClaimed) != 0;
+  return since.identity != 0 && protocol::written_between(since, now) != protocol::Written::kNo;
 }
 
 }  // namespace
@@ -37,16 +36,29 @@ History History::parse(std::string_view note) {
   Bytes rest = bytes_of_text(note);
   const auto stored = take<StoredHistory>(rest);
   if (!stored || stored->whereabouts_bytes > rest.size()) return {};
-  return {stored->has_writer != 0 ? std::optional(stored->writer) : std::nullopt, stored->stamp,
-          stored->record, printable(text_of(rest.first(stored->whereabouts_bytes)))};
+  return {stored->has_writer != 0 ? std::optional(stored->writer) : std::nullopt,
+          {stored->last_paused_at, stored->pause_left_by},
+          stored->stamp,
+          stored->record,
+          printable(text_of(rest.first(stored->whereabouts_bytes)))};
 }
 
 std::string History::note() const {
   if (!writer && stamp == 0 && record == 0 && whereabouts.empty()) return "";
   const std::string place = whereabouts.substr(0, kMostWhereaboutsBytes);
-  const StoredHistory stored{writer.value_or(WriterNote{}), stamp, record, writer ? 1U : 0U,
+  const StoredHistory stored{writer.value_or(WriterNote{}),
+                             last_pause.position,
+                             last_pause.left_by,
+                             stamp,
+                             record,
+                             writer ? 1U : 0U,
                              static_cast<std::uint32_t>(place.size())};
   return std::string(text_of(bytes_of(stored))) + place;
+}
+
+void History::set_writer(const std::optional<WriterNote>& next, std::uint64_t instance) {
+  if (writer && writer->position != 0) last_pause = {writer->position, instance};
+  writer = next;
 }
 
 WriterNote in_epoch(WriterNote note, CacheEpoch epoch) {
@@ -62,7 +74,7 @@ WriterNote in_epoch(WriterNote note, CacheEpoch epoch) {
 
 Result<Succession> judge_succession(const Applicant& applicant, const Predecessor& predecessor,
                                     CacheEpoch epoch) {
-  const std::optional<WriterNote>& last = predecessor.note;
+  const std::optional<WriterNote>& last = predecessor.history.writer;
   const bool is_new = applicant.attach.generation == 0;
   const bool last_is_paused = last && last->position != 0;
   if (!applicant.terms) {
@@ -78,15 +90,19 @@ Result<Succession> judge_succession(const Applicant& applicant, const Predecesso
   const bool migrated = (terms.flags & protocol::AttachTerms::kMigrated) != 0;
   const bool same_guest = last && last->guest != 0 && last->guest == terms.note.guest;
   succession.continues_paused = last_is_paused && last->position == terms.started_at;
+  const LastPause& pause = predecessor.history.last_pause;
+  const bool ran_on =
+      terms.started_at == pause.position && applicant.attach.instance != pause.left_by;
   // A source that was killed or cut off could not say where its guest stopped.
-  if (succession.continues_paused || (migrated && same_guest && !last_is_paused)) {
+  const bool may_be_running = migrated && last && last->guest != 0 && !last_is_paused && !ran_on;
+  if (succession.continues_paused || (may_be_running && same_guest)) {
     succession.inherited = in_epoch(*last, epoch).flags;
     succession.note->flags = succession.note->flags | succession.inherited;
     return succession;
   }
   if ((applicant.attach.flags & protocol::Attach::kForce) != 0) return succession;
   // It may yet turn out to be this guest's source, if the two have not seen the same first ring.
-  if (migrated && last && last->guest != 0 && !last_is_paused) {
+  if (may_be_running) {
     return fail(Errc::kBusy, "its last writer, {}, has not paused", printable(predecessor.holder));
   }
   if (migrated && (last || predecessor.mark.generation == 0)) {

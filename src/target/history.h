@@ -18,16 +18,25 @@ struct CacheEpoch {
   std::uint64_t failed_syncs = 0;
 };
 
+/// Where a guest that is running was last paused. A saved state from there is outdated.
+struct LastPause {
+  std::uint64_t position = 0;
+  std::uint64_t left_by = 0;  ///< The instance that went on from there, and may ask again.
+};
+
 /// It is kept with the claim, as the note in a state file or in a cluster's record.
 struct History {
   std::optional<protocol::WriterNote> writer;  ///< None if the last writer left none.
-  std::uint64_t stamp = 0;                     ///< See protocol::WriteMark.
-  std::uint64_t record = 0;                    ///< See protocol::Inheritance.
-  std::string whereabouts;  ///< Of the holder, for other targets of a cluster. Fit for a log.
+  LastPause last_pause;
+  std::uint64_t stamp = 0;   ///< See protocol::WriteMark.
+  std::uint64_t record = 0;  ///< See protocol::Inheritance.
+  std::string whereabouts;   ///< Of the holder, for other targets of a cluster. Fit for a log.
 
   /// An empty one for a note that is too short, as an earlier release leaves.
   static History parse(std::string_view note);
   [[nodiscard]] std::string note() const;
+  /// For an attach that is granted, and for a detach.
+  void set_writer(const std::optional<protocol::WriterNote>& next, std::uint64_t instance);
 };
 
 /// An attach that asks for the claim.
@@ -40,7 +49,7 @@ struct Applicant {
 /// The volume as the applicant finds it.
 struct Predecessor {
   std::string holder;
-  std::optional<protocol::WriterNote> note;
+  History history;
   protocol::WriteMark mark;
 };
 

@@ -157,7 +157,7 @@ void Registry::begin_session(LinkId link, Client& client, const Claim::Ask* clai
   if (claim != nullptr) {
     shelf.claim.grant(*claim, session.id);
     shelf.claimed_on = client.serial;
-    shelf.history.writer = succession.note;
+    shelf.history.set_writer(succession.note, attach.instance);
     session.generation = shelf.claim.generation();
   }
   for (Session* older : shelf.sessions) {
@@ -181,7 +181,7 @@ Result<bool> Registry::open_session(LinkId link, Client& client, TimePoint now) 
     return false;
   }
   const auto succession = judge_succession(
-      applicant, {shelf.claim.holder(), shelf.history.writer, mark_of(shelf)}, epoch_of(shelf));
+      applicant, {shelf.claim.holder(), shelf.history, mark_of(shelf)}, epoch_of(shelf));
   if (!succession) return fail(succession.error(), "volume {}", shelf.served->name);
   const bool force = (applicant.attach.flags & Attach::kForce) != 0;
   const Claim::Ask ask{applicant.holder, applicant.attach.generation,

@@ -48,10 +48,12 @@ Result<Registry::ClusterGrant> Registry::take_from_cluster(volume::Cluster& clus
     const auto record = cluster.read_claim();
     FARBLOCK_TRY(record);
     const History last = History::parse(record->note);
-    const auto succession = judge_succession(
-        applicant, {record->holder, last.writer, mark_in_cluster(own_mark, *record)}, {});
+    const auto succession =
+        judge_succession(applicant, {record->holder, last, mark_in_cluster(own_mark, *record)}, {});
     FARBLOCK_TRY(succession);
-    history.writer = succession->note;
+    history.writer = last.writer;
+    history.last_pause = last.last_pause;
+    history.set_writer(succession->note, applicant.attach.instance);
     const auto generation =
         cluster.take_claim({.holder = applicant.holder,
                             .generation = applicant.attach.generation,

@@ -163,7 +163,7 @@ void Registry::let_go_of_claim(Shelf& shelf, const Session& session, const Contr
   } else {
     shelf.claim.release(session.id);
   }
-  if (detach) shelf.history.writer = in_epoch(detach->note, epoch_of(shelf));
+  if (detach) shelf.history.set_writer(in_epoch(detach->note, epoch_of(shelf)), session.instance);
   // A cluster's record can be stamped only under the lock, and not when a reader asks.
   if (!keeps && shelf.served->volume->cluster() != nullptr) {
     shelf.history.stamp = effects_.new_session_id();
