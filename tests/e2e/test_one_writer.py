@@ -13,6 +13,7 @@ import pytest
 from bridge_rig import Rig
 from harness import MIB, Argument, Lab, Process, eventually, require_program
 from vhost_guest import FLUSH, IOERR, OK, READ, Guest, Region, Ring
+from volume_rig import Mounts
 
 MINE, THEIRS = b"m" * 512, b"t" * 512
 
@@ -42,6 +43,9 @@ class Machine:
 
     def reset(self) -> None:
         self.pause()
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
         self.guest.renew_in_flight()
         self.rings = [Ring(self.guest.ram, index, 256, 0) for index in range(2)]
         self.resume()
@@ -156,6 +160,23 @@ def test_a_client_that_claims_at_its_first_write_is_refused_after_anothers_write
     assert (ring.write(0, outdated), rig.stored(0, 512)) == (IOERR, THEIRS)
 
 
+@pytest.mark.parametrize("overwritten", [False, True], ids=["untouched", "state_lost"])
+def test_a_client_that_read_before_the_target_restarted_writes_only_if_nobody_else_can_have(
+    lab: Lab, overwritten: bool
+) -> None:
+    rig = Rig(lab)
+    ring = Guest(rig.socket).ring()
+    outdated = ring.read(0, 512)
+    if overwritten:
+        copy_onto(rig)
+    rig.target.stop()
+    if overwritten:
+        shutil.rmtree(lab.path("state"))
+    rig.start_target()
+    expected = (IOERR, THEIRS) if overwritten else (OK, outdated)
+    assert (ring.write(0, outdated), rig.stored(0, 512)) == expected
+
+
 def test_a_guest_that_read_beside_an_idle_writer_may_follow_it(lab: Lab) -> None:
     rig = Rig(lab)
     other = rig.other_bridge("other.sock")
@@ -257,6 +278,20 @@ def test_a_sync_that_fails_at_the_source_fails_the_guests_next_flush(
     destination.resume()
     assert destination.flush() == IOERR
     assert eventually(lambda: destination.flush() == OK)
+
+
+def test_a_guest_that_is_reset_while_the_target_is_away_is_told_of_lost_writes(lab: Lab) -> None:
+    rig = Rig(lab, "--stop-timeout", 1, transport="tcp")
+    machine = boot(rig.socket)
+    assert machine.write() == OK
+    rig.target.kill()
+    machine.pause()
+    rig.bridge.wait_for_log("may not be durable")
+    host = Mounts(lab)
+    host.change_boot_id()
+    rig.target = lab.target("--listen", rig.listen, "--volume", "v=file:image", prefix=host.prefix)
+    machine.start_afresh()
+    assert (machine.flush(), machine.flush()) == (IOERR, OK)
 
 
 def test_bridges_with_one_machine_id_and_one_socket_path_are_two_clients(lab: Lab) -> None:

@@ -1,2 +1,2 @@
-farblock_test(simulation USES farblock_target farblock_initiator)
+farblock_test(simulation USES farblock_target farblock_bridge)
 set_target_properties(simulation_test PROPERTIES UNITY_BUILD ON)

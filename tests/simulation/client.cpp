@@ -4,22 +4,23 @@
 #include <algorithm>
 #include <cstring>
 
+#include "simulation/client_stack.h"
 #include "simulation/server.h"
 
 namespace farblock::simulation {
 namespace {
 
-using initiator::Intent;
 using initiator::RemoteQueue;
 
 constexpr std::chrono::milliseconds kIoTimeout = 1s;
 // Deadlines are looked at now and then.
 constexpr Duration kLatestEnd = kIoTimeout + 250ms;
+// Of a queue whose requests have no deadline.
+constexpr Duration kLeastPatience = 30s;
 constexpr std::uint32_t kDeepestQueue = 6;
 constexpr std::size_t kMostQueues = 2;
 // More than can be in use, so that each lies idle for a while.
 constexpr std::size_t kBuffers = 2 * kMostQueues * kDeepestQueue;
-constexpr std::size_t kRegions = 2;
 constexpr std::size_t kBufferBlocks = 10;  // More than a frame holds.
 constexpr std::size_t kBufferBytes = kBufferBlocks * kBlockBytes;
 constexpr std::size_t kRegionBytes = kBuffers / kRegions * kBufferBytes;
@@ -30,27 +31,6 @@ std::unique_ptr<fabric::Worker> worker_in(const fabric::Domain& domain) {
 }
 
 }  // namespace
-
-struct SimMemory final : initiator::RemoteMemory {
-  Result<> release() override { return {}; }
-  fabric::Region region;
-};
-
-// Takes the place of RemoteSession, which owns the thread and has the calls that block.
-struct Client::Stack {
-  Stack(initiator::Plan given, fabric::Domain opened)
-      : plan(std::move(given)), domain(std::move(opened)), worker(worker_in(domain)) {}
-  ~Stack() { worker.reset(); }
-
-  const initiator::Plan plan;
-  const fabric::Domain domain;
-  initiator::Ledger ledger;
-  initiator::Board board{[] {}};
-  std::unique_ptr<fabric::Worker> worker;
-  initiator::Attachment attachment{plan, *worker, board, ledger};
-  std::array<SimMemory, kRegions> memories;
-  std::vector<std::unique_ptr<RemoteQueue>> queues;
-};
 
 Client::Client(Network& network, Model& model, Guest& guest, Role role, bool force)
     : world_(network.world),
@@ -68,10 +48,15 @@ Client::Client(Network& network, Model& model, Guest& guest, Role role, bool for
       .addresses = {{"tcp", kTargetAddress, ""}},
       .disk = {.writable = role != Role::kReader,
                .force = force,
-               .name = application_.name,
+               .name = guest.name,
                .control_timeout = kControlTimeout,
                .io_timeout = application_.has_deadline ? kIoTimeout : 0ms,
-               .log = world_.log_of(application_.name)},
+               .log =
+                   [this, trace = world_.log_of(application_.name)](LogLevel level,
+                                                                    std::string_view line) {
+                     if (trace) trace(level, line);
+                     check_log(line);
+                   }},
       .session = {.claim_at_once = role != Role::kBridge, .wait_for_target = !world_.one_in(4)},
       .instance = world_.draw()};
   stack_ = std::make_unique<Stack>(std::move(plan), network.open_domain(process_));
@@ -100,8 +85,12 @@ void Client::kill() {
   process_.kill();
   network_.sever(process_, true);
   for (const Buffer& buffer : buffers_) {
-    if (buffer.io != nullptr) model_.orphan(*buffer.io);
+    if (buffer.io == nullptr) continue;
+    model_.orphan(*buffer.io);
+    guest_.note_request_ended();
   }
+  // The target cannot tell a successor from a saved state that is restored a second time.
+  if (guest_.history.has_migrated()) application_.may_lose_claim = true;
   // A killed process runs no destructor, so these must leave no trace.
   const initiator::ResumeState as_it_died = guest_.resume;
   stack_.reset();
@@ -115,6 +104,7 @@ void Client::request(std::size_t count) {
 
 bool Client::done() const {
   if (phase_ == Phase::kOpening && role_ == Role::kWriter) return true;
+  if (stopping_ && !ended_) return false;
   return in_flight_ == 0 && (ended_ || (wanted_ == 0 && phase_ == Phase::kWorking));
 }
 
@@ -127,57 +117,42 @@ bool Client::run_session() {
   const bool worked = stack_->worker->poll();
   stack_->attachment.advance(world_.now());
   const initiator::Route route = stack_->board.route();
-  if (route.session != 0) model_.attached(application_, route.session);
+  if (std::exchange(session_, route.session) != route.session && session_ != 0) {
+    attached_at_ = world_.now();
+  }
+  // On its way to another host, a guest has a session on each.
+  if (session_ != 0 && !guest_.has_left && !guest_.is_arriving()) {
+    model_.attached(application_, session_);
+  }
   if (route.ended != Errc::kOk) {
-    if (route.ended == Errc::kFenced) model_.fenced(application_);
-    if (route.ended != Errc::kFenced && phase_ != Phase::kOpening) {
+    const bool is_another = route.ended == Errc::kDataLost && model_.tally.restored_volumes != 0;
+    if (route.ended == Errc::kFenced && phase_ != Phase::kClosing) model_.fenced(application_);
+    if (route.ended != Errc::kFenced && !is_another && phase_ != Phase::kOpening &&
+        phase_ != Phase::kClosing) {
       world_.violate("{} gave up: {}", application_.name, stack_->board.cause().message);
     }
     ended_ = true;
   } else if (phase_ != Phase::kOpening || route.session != 0) {
     steer_claim();
+    if (role_ == Role::kReader) take_marks();
   }
   check_deadlines();
   return worked || version != stack_->board.route_version();
 }
 
-void Client::steer_claim() {
-  const auto now_writes = [this](bool writes) {
-    writes_ = writes;
-    phase_ = Phase::kWorking;
-    if (writes && application_.tenure == 0) application_.tenure = model_.new_tenure();
-  };
-  if (phase_ == Phase::kClaiming) {
-    if (stack_->board.route().session == 0) return;
-    const Result<> claimed = stack_->board.wait(Intent{intents_}, {});
-    if (claimed || claimed.error().code != Errc::kTimedOut) now_writes(claimed.has_value());
-    return;
+void Client::check_log(std::string_view line) {
+  if (line.find("had no answer") != std::string_view::npos && !application_.has_deadline &&
+      world_.now() - attached_at_ < kLeastPatience - 2s) {
+    world_.violate("{} took a new session for a stalled one", application_.name);
   }
-  if (phase_ == Phase::kOpening && role_ != Role::kBridge)
-    return now_writes(role_ == Role::kWriter);
-  if (phase_ == Phase::kWorking && (!wants_switch_ || in_flight_ != 0)) return;
-  wants_switch_ = false;
-  world_.trace("{} {}", application_.name, writes_ ? "releases" : "claims");
-  if (writes_) {
-    stack_->ledger.note_release();
-    guest_.resume.forget_claim();
-    application_.tenure = 0;
-  } else {
-    stack_->ledger.mirror_to(&guest_.resume);
-    phase_ = Phase::kClaiming;
-  }
-  stack_->attachment.reattach(
-      Intent{++intents_},
-      {.access = std::exchange(writes_, false) ? initiator::Wish::Access::kRead
-                                               : initiator::Wish::Access::kWrite});
-  process_.stir();
 }
 
 bool Client::run_queue(RemoteQueue& queue) {
   std::array<IoCompletion, kDeepestQueue> completions;
   const std::size_t count = queue.poll(completions);
   for (const IoCompletion& completion : std::span(completions).first(count)) finish(completion);
-  const bool starts = phase_ == Phase::kWorking && wanted_ != 0 && !wants_switch_ && !ended_;
+  const bool starts = phase_ == Phase::kWorking && wanted_ != 0 && !guest_.paused && !stopping_ &&
+                      !ended_ && (writes_ || !asks_again_ || role_ != Role::kBridge);
   const bool started = starts && start_request(queue);
   queue.submit();
   return started || count != 0;
@@ -244,11 +219,14 @@ bool Client::start_request(RemoteQueue& queue) {
 }
 
 void Client::finish(const IoCompletion& completion) {
+  if (completion.tag == kLastFlush) return finish_pause(completion.status);
+  guest_.note_request_ended();
   const auto buffer = std::find_if(buffers_.begin(), buffers_.end(), [&](const Buffer& each) {
     return each.io != nullptr && each.io->id == completion.tag;
   });
   if (buffer == buffers_.end()) return world_.violate("#{} ended twice", completion.tag);
   const std::span<std::byte> bytes = bytes_of(buffer - buffers_.begin());
+  if (buffer->io->kind == IoKind::kRead && completion.status == Errc::kOk) guest_.has_read = true;
   model_.end(*std::exchange(buffer->io, nullptr), completion.status, bytes);
   std::memset(bytes.data(), kPoison, bytes.size());
   --in_flight_;

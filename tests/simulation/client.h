@@ -7,7 +7,7 @@
 
 #include "initiator/attachment.h"
 #include "initiator/remote_queue.h"
-#include "simulation/model.h"
+#include "simulation/guest.h"
 #include "simulation/network.h"
 
 namespace farblock::simulation {
@@ -15,13 +15,7 @@ namespace farblock::simulation {
 enum class Role : std::uint8_t {
   kReader,
   kWriter,  ///< Claims when it attaches, as the library does.
-  kBridge,  ///< Claims and releases while attached, and has a successor if it is killed.
-};
-
-/// What a bridge's successor inherits.
-struct Guest {
-  Application application;
-  initiator::ResumeState resume{};
+  kBridge,  ///< Serves a guest that may pause and migrate, and has a successor if it ends.
 };
 
 /// It must outlive the world's last run(), as must its guest.
@@ -32,8 +26,12 @@ class Client {
 
   /// Has it make `count` more requests, as soon as it can.
   void request(std::size_t count);
-  /// Has a bridge release the claim, or ask for it, once its requests have ended.
-  void switch_claim() { wants_switch_ = role_ == Role::kBridge; }
+  // These three are for a bridge, and take effect once its requests have ended.
+  void pause();
+  /// One that was refused the claim asks again.
+  void resume();
+  /// As by SIGTERM, or when its front end exits.
+  void stop();
   void kill();
   /// Fails the run if a buffer that no request is using has changed.
   void check_idle_buffers();
@@ -43,6 +41,11 @@ class Client {
   [[nodiscard]] Role role() const { return role_; }
   /// Its session is over for good, and all its requests have ended.
   [[nodiscard]] bool ended() const { return ended_ && in_flight_ == 0; }
+  /// Its guest's ring has stopped, and its front end has been told so.
+  [[nodiscard]] bool is_paused() const {
+    return phase_ == Phase::kPaused && guest_.paused && !ended_;
+  }
+  [[nodiscard]] bool has_stopped() const { return ended_ && phase_ == Phase::kClosing; }
   /// It has done all that it was asked to, or has yet to get the volume.
   [[nodiscard]] bool done() const;
   /// True also if it is not attached.
@@ -50,14 +53,28 @@ class Client {
 
  private:
   struct Stack;
-  enum class Phase : std::uint8_t { kOpening, kClaiming, kWorking };
+  enum class Phase : std::uint8_t {
+    kOpening,
+    kClaiming,
+    kWorking,
+    kFlushing,
+    kPausing,
+    kPaused,
+    kClosing
+  };
+  /// The tag of a bridge's own flush. No request of the model has it.
+  static constexpr std::uint64_t kLastFlush = 0;
+  struct WantedMark {
+    std::uint64_t ticket;
+    std::size_t landed;
+  };
   struct Buffer {
     Io* io = nullptr;
     TimePoint since;
   };
 
   bool run_session();
-  void steer_claim();
+  void check_log(std::string_view line);
   bool run_queue(initiator::RemoteQueue& queue);
   bool start_request(initiator::RemoteQueue& queue);
   Io choose_request();
@@ -66,6 +83,16 @@ class Client {
   void check_idle(std::size_t buffer);
   void check_deadlines();
   std::span<std::byte> bytes_of(std::size_t buffer);
+
+  // In client_claim.cpp.
+  void steer_claim();
+  void reattach(initiator::Wish::Access access);
+  void begin_claim();
+  void follow_claim();
+  void begin_work(bool writes);
+  void begin_pause();
+  void finish_pause(Errc flushed);
+  void take_marks();
 
   World& world_;
   Network& network_;
@@ -84,8 +111,17 @@ class Client {
   std::size_t wanted_ = 0;
   std::size_t in_flight_ = 0;
   bool writes_ = false;
-  bool wants_switch_ = false;
+  bool asks_again_ = false;
+  bool stopping_ = false;
+  bool awaits_target_ = false;  // For its word on a pause.
+  TimePoint asked_at_;
+  std::uint64_t session_ = 0;
+  TimePoint attached_at_;
   bool ended_ = false;
+
+  std::optional<WantedMark> mark_wanted_;
+  std::optional<protocol::WriteMark> last_mark_;
+  std::size_t landed_by_last_mark_ = 0;
 };
 
 }  // namespace farblock::simulation

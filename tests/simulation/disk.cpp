@@ -35,6 +35,11 @@ void SimDisk::close() {
   }
 }
 
+void SimDisk::restore() {
+  ++info_.identity;
+  model_.restore_volume();
+}
+
 void SimDisk::execute(volume::Request& request) {
   if (process_ == nullptr) return request.queue->finish(request, Errc::kIo);
   const bool flushes = request.operation == Operation::kFlush;

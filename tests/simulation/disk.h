@@ -26,7 +26,9 @@ class SimDisk final : public volume::Volume {
   /// Its process is dead: each write that has not landed does so now, or never.
   void close();
   void lose_power() { write_back(false); }
-  void stall() { stalled_until_ = world_.outage(); }
+  void stall_until(TimePoint end) { stalled_until_ = end; }
+  /// While no target has it open: puts back the content that it had at first.
+  void restore();
 
   bool fails_next_sync = false;
   std::uint64_t grown_bytes = 0;
@@ -48,7 +50,7 @@ class SimDisk final : public volume::Volume {
 
   World& world_;
   Model& model_;
-  const volume::Info info_;
+  volume::Info info_;
   Process* process_ = nullptr;
   std::map<std::uint64_t, Job> jobs_;
   std::uint64_t last_job_ = 0;

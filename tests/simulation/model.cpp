@@ -22,9 +22,12 @@ bool wrote(const Io& io, std::size_t block, std::span<const std::byte> data) {
 }  // namespace
 
 Tally& Tally::operator+=(const Tally& other) {
-  for (const auto count : {&Tally::reads, &Tally::writes, &Tally::flushes, &Tally::replayed_writes,
-                           &Tally::reported_losses, &Tally::timeouts, &Tally::takeovers,
-                           &Tally::failed_syncs, &Tally::power_cuts, &Tally::lost_records}) {
+  for (const auto count :
+       {&Tally::reads, &Tally::writes, &Tally::flushes, &Tally::replayed_writes,
+        &Tally::reported_losses, &Tally::timeouts, &Tally::takeovers, &Tally::failed_syncs,
+        &Tally::power_cuts, &Tally::lost_records, &Tally::failed_saves, &Tally::lost_states,
+        &Tally::restored_volumes, &Tally::pauses, &Tally::migrations, &Tally::restored_guests,
+        &Tally::unwritten_spans}) {
     this->*count += other.*count;
   }
   return *this;
@@ -45,6 +48,7 @@ void Model::fill(const Io& io, std::size_t block, std::span<std::byte> out) {
 Io& Model::begin(const Io& request) {
   Io& io = ios_.emplace_back(request);
   io.tenure = io.owner->tenure;
+  io.landed_before = landed();
   io.started = ++moment_;
   world_.trace("{} starts: {} blocks at {}{}", label(io), io.blocks, io.first_block,
                io.force_unit_access ? ", forced" : "");
@@ -71,12 +75,67 @@ void Model::attached(Application& application, std::uint64_t session) {
   owners_[session] = &application;
 }
 
+Application& Model::new_application() {
+  const std::size_t number = applications_.size() + 1;
+  return applications_.emplace_back(Application{fmt::format("client{}", number), number});
+}
+
+Application& Model::restore(Application& saved) {
+  Application& restored = new_application();
+  restored.is_restored = restored.may_lose_claim = saved.may_lose_claim = true;
+  restored.has_deadline = saved.has_deadline;
+  // It knows of its original's writes so far.
+  restored.relies_on = saved.relies_on;
+  while (restored.relies_on && *restored.relies_on < landed() &&
+         landed_[*restored.relies_on] == &saved) {
+    ++*restored.relies_on;
+  }
+  add_writer();
+  ++tally.restored_guests;
+  return restored;
+}
+
+void Model::claimed(Application& application) {
+  if (application.tenure == 0) application.tenure = ++tenures_;
+}
+
+void Model::restore_volume() {
+  ++tally.restored_volumes;
+  landed_.push_back(nullptr);
+  for (Application& each : applications_) each.unflushed.clear();
+  for (std::size_t block = 0; block < kBlocks; ++block) {
+    blocks_[block].history.push_back({&ios_.front(), ++moment_});
+    persist(block);
+  }
+}
+
 void Model::fenced(const Application& application) {
-  if (writers_ < 2 || shared) world_.violate("{} was fenced, with no rival", application.name);
+  const bool has_rival = writers_ > 1 && (!is_orderly || application.tenure == 0);
+  const bool is_unrecorded = tally.lost_states + tally.restored_volumes != 0;
+  if (shared || !(has_rival || is_unrecorded || application.may_lose_claim)) {
+    world_.violate("{} was fenced, with no cause", application.name);
+  }
+}
+
+void Model::check_view(const Io& io, std::size_t landed) {
+  if (shared) return;
+  Application& owner = *io.owner;
+  if (!owner.relies_on) owner.relies_on = landed;
+  for (std::size_t i = *owner.relies_on; i < landed; ++i) {
+    if (landed_[i] == &owner) continue;
+    return world_.violate("{} went on with a disk that {} has written", label(io),
+                          landed_[i] != nullptr ? landed_[i]->name : "a restore");
+  }
 }
 
 void Model::check_read(const Io& io, std::span<const std::byte> data) {
   ++tally.reads;
+  // With no claim it may see anything, but must not write back what has changed since.
+  if (io.tenure != 0) {
+    check_view(io, io.landed_before);
+  } else if (!io.owner->relies_on) {
+    io.owner->relies_on = io.landed_before;
+  }
   for (std::size_t i = 0; i < io.blocks; ++i) {
     const std::size_t block = io.first_block + i;
     auto version = blocks_[block].history.rbegin();
@@ -126,6 +185,7 @@ void Model::check_failure(const Io& io) {
     case Errc::kFenced: return fenced(*io.owner);
     default: break;
   }
+  if (io.status == Errc::kDataLost && tally.restored_volumes != 0) excused = true;
   if (!excused) world_.violate("{} failed with no cause: {}", label(io), describe(*io.status));
   if (!flushes || io.status == Errc::kTimedOut) return;
   for (Io* write : io.owner->unflushed) {
@@ -178,6 +238,8 @@ void Model::land(std::uint64_t id, std::size_t first_block, std::span<const std:
   if (!whole) return world_.violate("block {} was given data that nobody wrote", first_block);
   world_.trace("disk: {} lands", label(*io));
   check_fence(*io, claimant);
+  check_view(*io, landed());
+  landed_.push_back(io->owner);
   if (io->version[first_block] != 0) ++tally.replayed_writes;
   for (std::size_t block = first_block; block < first_block + io->blocks; ++block) {
     io->version[block] = blocks_[block].history.size();

@@ -25,9 +25,14 @@ using Moment = std::uint64_t;
 /// An application, which may outlive the processes that serve it as a guest outlives its bridge.
 struct Application {
   std::string name;
+  std::size_t number = 0;
   bool has_deadline = false;
+  bool is_restored = false;     ///< From a saved state, and has made no request since.
+  bool may_lose_claim = false;  ///< It has let go, or there is a copy of it that has as much right.
+  /// It relies on the volume's being as it was after this many writes had landed, but for its own.
+  std::optional<std::size_t> relies_on;
   std::uint64_t session = 0;  ///< The last that it has attached with.
-  std::uint64_t tenure = 0;   ///< Names an unbroken hold on the claim; 0 without one.
+  std::uint64_t tenure = 0;   ///< Names its hold on the claim, through pauses and migrations; or 0.
   std::vector<struct Io*> unflushed;
 };
 
@@ -42,6 +47,7 @@ struct Io {
   bool force_unit_access = false;
 
   std::uint64_t tenure = 0;
+  std::size_t landed_before = 0;  ///< How many writes had, when it started.
   Moment started = 0;
   Moment ended = 0;
   std::optional<Errc> status;                  ///< None if its process died first.
@@ -61,8 +67,15 @@ struct Tally {
   std::uint64_t takeovers = 0;
   std::uint64_t failed_syncs = 0;
   std::uint64_t power_cuts = 0;
-  std::uint64_t lost_records =
-      0;  ///< Restarts of a target whose state was never saved, or is gone.
+  /// Restarts of a target whose state was never saved, or is gone.
+  std::uint64_t lost_records = 0;
+  std::uint64_t failed_saves = 0;
+  std::uint64_t lost_states = 0;
+  std::uint64_t restored_volumes = 0;
+  std::uint64_t pauses = 0;
+  std::uint64_t migrations = 0;
+  std::uint64_t restored_guests = 0;
+  std::uint64_t unwritten_spans = 0;  ///< Pairs of write marks with no write between them.
 
   Tally& operator+=(const Tally& other);
 };
@@ -79,7 +92,12 @@ class Model {
   /// Its process has died.
   void orphan(Io& io);
   void attached(Application& application, std::uint64_t session);
-  std::uint64_t new_tenure() { return ++tenures_; }
+  void claimed(Application& application);
+  Application& new_application();
+  /// Another that goes on from the present state of `saved`.
+  Application& restore(Application& saved);
+  /// How many writes have.
+  [[nodiscard]] std::size_t landed() const { return landed_.size(); }
   /// An application that may come to write has started.
   void add_writer() { ++writers_; }
   void fenced(const Application& application);
@@ -89,6 +107,7 @@ class Model {
   // From the target.
   void claim_granted(std::uint64_t session) { claimant_ = session; }
   [[nodiscard]] std::uint64_t claimant() const { return claimant_; }
+  void restore_volume();
 
   // From the disk. `claimant` is who had the claim when the disk was handed the write.
   void land(std::uint64_t id, std::size_t first_block, std::span<const std::byte> data,
@@ -99,6 +118,8 @@ class Model {
   void drop(std::size_t block);
 
   const bool shared;
+  /// No process or link fails and nobody uses force, so no claim lapses.
+  bool is_orderly = false;
   Tally tally;
   /// No fault excuses the timeout of a request that starts from now on.
   void declare_calm() { calm_since_ = ++moment_; }
@@ -115,6 +136,8 @@ class Model {
   };
 
   void check_fence(const Io& io, std::uint64_t claimant);
+  /// Fails the run if another has written among the first `landed` what `io`'s owner cannot know.
+  void check_view(const Io& io, std::size_t landed);
   void check_read(const Io& io, std::span<const std::byte> data);
   void check_write(Io& io);
   void check_flush(const Io& flush);
@@ -124,6 +147,8 @@ class Model {
 
   World& world_;
   std::deque<Io> ios_;  // By id. The first has zeroed the volume.
+  std::deque<Application> applications_;
+  std::vector<const Application*> landed_;  // Each write's owner; null for a restore.
   std::array<Block, kBlocks> blocks_;
   Moment moment_ = 0;
   Moment calm_since_ = UINT64_MAX;

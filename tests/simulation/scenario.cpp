@@ -26,6 +26,7 @@ class Scenario {
         server_(network_, model_),
         seats_(1 + world_.below(kMostClients)) {
     world_.trace("transport {}, shared {}", static_cast<int>(network_.transport), model_.shared);
+    model_.is_orderly = !model_.shared && world_.one_in(5);
     choose_faults();
   }
 
@@ -48,21 +49,41 @@ class Scenario {
 
   // Each run has only some kinds, so that each kind also occurs often and on its own.
   void choose_faults() {
-    const std::vector<Fault> all = {
+    std::vector<Fault> all = {
+        {"a guest pauses", [this] { anyone().pause(); }},
+        {"a bridge is stopped", [this] { anyone().stop(); }},
+        {"a guest migrates", [this] { migrate(); }},
+        {"a guest migrates", [this] { migrate(); }},
+        {"the next sync will fail", [this] { server_.disk.fails_next_sync = true; }}};
+    // Beside a holder that has died, the target cannot tell an old state of it from its last.
+    const Fault save = {"a guest is saved", [this] { save_guest(); }};
+    const std::vector<Fault> failures = {
         {"a connection stalls", [this] { network_.stall_one(); }},
         {"a connection breaks", [this] { network_.break_one(); }},
         {"a partition", [this] { partition(anyone()); }},
         {"a client pauses", [this] { anyone().process().pause(); }},
         {"a client is killed", [this] { anyone().kill(); }},
-        {"a bridge switches", [this] { anyone().switch_claim(); }},
         {"the target pauses", [this] { server_.pause(); }},
         {"the target is killed", [this] { server_.kill(); }},
         {"the target is stopped", [this] { server_.stop(); }},
         {"a power cut", [this] { server_.cut_power(); }},
         {"the volume grows", [this] { server_.grow(); }},
-        {"the disk stalls", [this] { server_.disk.stall(); }},
-        {"the next sync will fail", [this] { server_.disk.fails_next_sync = true; }},
+        {"the disk stalls", [this] { server_.disk.stall_until(world_.outage()); }},
+        {"a long outage",
+         [this] {
+           if (world_.one_in(8)) server_.long_outage();
+         }},
+        {"the state is lost", [this] { server_.lose_state(); }},
+        {"the volume is restored",
+         [this] {
+           if (world_.one_in(3)) server_.restore_volume();
+         }},
         {"the next save will fail", [this] { server_.fails_next_save = true; }}};
+    if (model_.is_orderly) {
+      all.push_back(save);
+    } else {
+      all.insert(all.end(), failures.begin(), failures.end());
+    }
     for (std::size_t count = 1 + world_.below(6); count > 0; --count) {
       faults_.push_back(all[world_.below(all.size())]);
     }
@@ -71,31 +92,79 @@ class Scenario {
   Client& anyone() { return *seats_[world_.below(seats_.size())]; }
   void partition(Client& client) { client.process().partitioned_until = world_.outage(); }
 
+  // Null unless the guest of a seat has come to a pause, or its bridge is dead.
+  Client** pause_a_guest() {
+    Client*& seat = seats_[world_.below(seats_.size())];
+    if (seat->role() != Role::kBridge || seat->ended() || model_.shared) return nullptr;
+    seat->pause();
+    world_.run(kControlTimeout, [&] { return seat->is_paused(); });
+    return seat->is_paused() || !seat->process().alive() ? &seat : nullptr;
+  }
+
+  Client& start_bridge(Guest& guest) {
+    return clients_.emplace_back(network_, model_, guest, Role::kBridge, false);
+  }
+
+  // The guest stays paused until the next round. Its source stays, exits or dies.
+  void migrate() {
+    Client** const seat = pause_a_guest();
+    if (seat == nullptr) return;
+    Client& source = **seat;
+    Application& application = source.guest().application;
+    source.guest().has_left = true;
+    *seat = &start_bridge(guests_.emplace_back(application, guests_.size(), source.guest()));
+    ++model_.tally.migrations;
+    // The target may have heard neither of the guest's last requests nor of its last pause.
+    if (model_.tally.timeouts + model_.tally.failed_saves != 0) application.may_lose_claim = true;
+    if (world_.one_in(2)) {
+      application.may_lose_claim |= seats_.size() > 1;
+      source.stop();
+    } else if (!model_.is_orderly && world_.one_in(4)) {
+      source.kill();
+    }
+  }
+
+  // The copy waits for a seat, while the original goes on.
+  void save_guest() {
+    Client** const seat = pause_a_guest();
+    if (seat == nullptr) return;
+    const Guest& original = (*seat)->guest();
+    saved_ = &guests_.emplace_back(model_.restore(original.application), guests_.size(), original);
+  }
+
   void fill_seats() {
+    if (saved_ != nullptr && world_.one_in(2)) {
+      seats_.push_back(&start_bridge(*std::exchange(saved_, nullptr)));
+    }
     for (Client*& seat : seats_) {
       if (seat != nullptr && seat->process().alive() && !seat->ended()) continue;
-      const bool succeeds = seat != nullptr && seat->role() == Role::kBridge && !seat->ended();
+      const bool succeeds = seat != nullptr && seat->role() == Role::kBridge &&
+                            (!seat->ended() || seat->has_stopped());
       if (seat != nullptr) seat->kill();
-      seat = succeeds
-                 ? &clients_.emplace_back(network_, model_, seat->guest(), Role::kBridge, false)
-                 : &newcomer();
+      seat = succeeds ? &start_bridge(seat->guest()) : &newcomer();
     }
   }
 
   Client& newcomer() {
-    constexpr std::array kRoles = {Role::kWriter, Role::kWriter, Role::kBridge, Role::kBridge,
+    constexpr std::array kRoles = {Role::kWriter, Role::kBridge, Role::kBridge, Role::kBridge,
                                    Role::kReader};
     const Role role = kRoles[world_.below(kRoles.size())];
-    Guest& guest = guests_.emplace_back();
-    guest.application.name = fmt::format("client{}", guests_.size());
-    guest.application.has_deadline = world_.one_in(2);
+    Application& application = model_.new_application();
+    application.has_deadline = world_.one_in(2);
+    // Guests of one image put their rings at one address.
+    const std::uint64_t ring_address = model_.is_orderly ? 0 : application.number;
+    Guest& guest = guests_.emplace_back(application, guests_.size(), ring_address);
     if (role != Role::kReader) model_.add_writer();
-    return clients_.emplace_back(network_, model_, guest, role, world_.one_in(3));
+    return clients_.emplace_back(network_, model_, guest, role,
+                                 !model_.is_orderly && world_.one_in(3));
   }
 
   void play_round() {
     fill_seats();
-    for (Client* client : seats_) client->request(1 + world_.below(kLargestBurst));
+    for (Client* client : seats_) {
+      if (!world_.one_in(3)) client->resume();
+      client->request(1 + world_.below(kLargestBurst));
+    }
     for (std::size_t count = world_.below(3); count > 0; --count) {
       world_.run(world_.up_to(kBurstTakes));
       const Fault& fault = faults_[world_.below(faults_.size())];
@@ -110,8 +179,13 @@ class Scenario {
   void expect_recovery() {
     world_.run(kControlTimeout);  // A target that is stopping has gone by then.
     world_.run(world_.healed_at() - world_.now());
-    fill_seats();
-    expect_done();
+    saved_ = nullptr;
+    // The second time for the successors of bridges that were stopping.
+    for (int turn = 0; turn < 2; ++turn) {
+      fill_seats();
+      for (Client* client : seats_) client->resume();
+      expect_done();
+    }
     world_.trace("CALM");
     model_.declare_calm();
     for (Client* client : seats_) client->request(kLargestBurst);
@@ -138,6 +212,7 @@ class Scenario {
   std::deque<Client> clients_;
   Server server_;
   std::vector<Client*> seats_;  // The clients of the moment.
+  Guest* saved_ = nullptr;
   std::vector<Fault> faults_;
 };
 

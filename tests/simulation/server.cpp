@@ -159,7 +159,9 @@ class Server::Daemon final : private Registry::Effects {
     world_.in(world_.latency(kSaveTakes), [this, &process = process_, state] {
       if (!process.alive()) return;
       Result<> outcome = fail(Errc::kIo, "the state file cannot be written");
-      if (!std::exchange(server_.fails_next_save, false)) {
+      if (std::exchange(server_.fails_next_save, false)) {
+        ++server_.model_.tally.failed_saves;
+      } else {
         const std::uint64_t noted = server_.state_file_.failed_syncs;
         server_.state_file_ = state;
         server_.state_file_.failed_syncs = std::max(noted, state.failed_syncs);
@@ -207,13 +209,13 @@ void Server::start() {
   daemon_ = std::make_unique<Daemon>(*this, process);
 }
 
-void Server::end(bool tells_peers) {
+void Server::end(bool tells_peers, std::optional<Duration> outage) {
   world_.trace("the target ends");
   processes_.back().kill();
   network_.sever(processes_.back(), tells_peers);
   disk.close();
   daemon_.reset();
-  const TimePoint back_at = world_.outage();
+  const TimePoint back_at = outage ? world_.outage_of(*outage) : world_.outage();
   if (!tells_peers) network_.host_down_until = back_at;
   world_.at(back_at, [this] { start(); });
 }
@@ -239,6 +241,24 @@ void Server::cut_power() {
   disk.lose_power();
   ++boot_;
   ++model_.tally.power_cuts;
+}
+
+void Server::long_outage() {
+  if (!daemon_) return;
+  end(true, 32s);
+  disk.stall_until(world_.outage_of(34s));
+}
+
+void Server::lose_state() {
+  kill();
+  state_file_ = {};
+  ++model_.tally.lost_states;
+}
+
+void Server::restore_volume() {
+  kill();
+  state_file_ = {};
+  disk.restore();
 }
 
 void Server::grow() {

@@ -26,6 +26,11 @@ class Server {
   void stop();
   void cut_power();
   void grow();
+  /// These three kill the target first. The outage outlasts a queue's patience, and ends with a
+  /// slow disk.
+  void long_outage();
+  void lose_state();
+  void restore_volume();
 
   [[nodiscard]] bool serving() const { return daemon_ != nullptr; }
   /// No session, queue or staged data is left.
@@ -38,7 +43,7 @@ class Server {
   class Daemon;
 
   void start();
-  void end(bool tells_peers);
+  void end(bool tells_peers, std::optional<Duration> outage = {});
 
   World& world_;
   Network& network_;

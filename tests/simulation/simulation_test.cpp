@@ -56,7 +56,13 @@ TEST(Simulation, no_seed_breaks_a_rule) {
                                     {"timeouts", total.timeouts},
                                     {"changes of writer", total.takeovers},
                                     {"failed syncs", total.failed_syncs},
-                                    {"power cuts", total.power_cuts}}) {
+                                    {"power cuts", total.power_cuts},
+                                    {"pauses", total.pauses},
+                                    {"migrations", total.migrations},
+                                    {"restored guests", total.restored_guests},
+                                    {"restored volumes", total.restored_volumes},
+                                    {"lost states", total.lost_states},
+                                    {"unwritten spans", total.unwritten_spans}}) {
     fmt::print("{:>10} {}\n", times, what);
     EXPECT_TRUE(times != 0 || count < kQuickSeeds) << "the seeds came to no " << what;
   }

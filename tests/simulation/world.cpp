@@ -24,7 +24,11 @@ std::uint64_t World::draw() {
 
 TimePoint World::outage() {
   constexpr std::array<Duration, 4> kLongest = {3ms, 100ms, 1s, 3s};
-  const TimePoint end = now_ + up_to(kLongest[below(kLongest.size())]);
+  return outage_of(up_to(kLongest[below(kLongest.size())]));
+}
+
+TimePoint World::outage_of(Duration length) {
+  const TimePoint end = now_ + length;
   healed_at_ = std::max(healed_at_, end);
   trace("  for {:.6f} s", in_seconds(end - now_));
   return end;

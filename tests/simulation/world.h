@@ -26,6 +26,7 @@ class World {
   Duration latency(Duration usual) { return up_to(one_in(16) ? 20 * usual : usual); }
   /// The end of a fault that begins now: over in a moment, or outlasting every timeout.
   TimePoint outage();
+  TimePoint outage_of(Duration length);
   /// When the last outage() is over.
   [[nodiscard]] TimePoint healed_at() const { return healed_at_; }
 

@@ -1,0 +1,33 @@
+// The product's parts that a simulated client runs.
+#pragma once
+
+#include "simulation/client.h"
+
+namespace farblock::simulation {
+
+inline constexpr std::size_t kRegions = 2;
+
+struct SimMemory final : initiator::RemoteMemory {
+  Result<> release() override { return {}; }
+  fabric::Region region;
+};
+
+// Takes the place of RemoteSession, which owns the thread and has the calls that block.
+struct Client::Stack {
+  Stack(initiator::Plan given, fabric::Domain opened)
+      : plan(std::move(given)),
+        domain(std::move(opened)),
+        worker(fabric::Worker::create(domain).value()) {}
+  ~Stack() { worker.reset(); }
+
+  const initiator::Plan plan;
+  const fabric::Domain domain;
+  initiator::Ledger ledger;
+  initiator::Board board{[] {}};
+  std::unique_ptr<fabric::Worker> worker;
+  initiator::Attachment attachment{plan, *worker, board, ledger};
+  std::array<SimMemory, kRegions> memories;
+  std::vector<std::unique_ptr<initiator::RemoteQueue>> queues;
+};
+
+}  // namespace farblock::simulation
