@@ -111,6 +111,9 @@ def test_status_shows_who_holds_the_claim_and_what_was_done(lab):
     assert text.count("2 operations, 512 bytes read, 4 KiB written, 0 reconnects") == 2
 
     guest.stop(ring)
+    assert first(lab, rig.target)["claim"] == volume["claim"]
+    guest.close()
+    rig.bridge.wait_for_log("has detached")
     assert first(lab, rig.target)["claim"] is None
 
 

@@ -45,6 +45,8 @@ class Client {
   [[nodiscard]] bool is_paused() const {
     return phase_ == Phase::kPaused && guest_.paused && !ended_;
   }
+  /// The same, and the target has answered that it keeps the claim.
+  [[nodiscard]] bool pause_was_heard() const { return is_paused() && pause_was_heard_; }
   [[nodiscard]] bool has_stopped() const { return ended_ && phase_ == Phase::kClosing; }
   /// It has done all that it was asked to, or has yet to get the volume.
   [[nodiscard]] bool done() const;
@@ -114,6 +116,7 @@ class Client {
   bool asks_again_ = false;
   bool stopping_ = false;
   bool awaits_target_ = false;  // For its word on a pause.
+  bool pause_was_heard_ = false;
   TimePoint asked_at_;
   std::uint64_t session_ = 0;
   TimePoint attached_at_;

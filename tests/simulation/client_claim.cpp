@@ -96,10 +96,9 @@ void Client::steer_claim() {
       return;
     case Phase::kFlushing: return;
     case Phase::kPausing:
-      if (awaits_target_ && !stack_->board.wait(Intent{intents_}, {}) &&
-          world_.now() - asked_at_ < kControlTimeout) {
-        return;
-      }
+      pause_was_heard_ = stack_->board.wait(Intent{intents_}, {}).has_value();
+      if (awaits_target_ && !pause_was_heard_ && world_.now() - asked_at_ < kControlTimeout) return;
+      pause_was_heard_ &= stack_->board.status().holds_claim;
       ++model_.tally.pauses;
       phase_ = Phase::kPaused;
       return process_.stir();

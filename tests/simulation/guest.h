@@ -33,6 +33,7 @@ class Guest {
   bridge::GuestHistory history;
   bool paused = false;
   bool has_read = false;  ///< On this host.
+  bool is_dead = false;
   bool has_left = false;  ///< For another host.
 
  private:

@@ -63,6 +63,8 @@ class Scenario {
         {"a partition", [this] { partition(anyone()); }},
         {"a client pauses", [this] { anyone().process().pause(); }},
         {"a client is killed", [this] { anyone().kill(); }},
+        {"a client's host dies", [this] { destroy_host(anyone()); }},
+        {"a guest is restored after a crash", [this] { restore_after_crash(); }},
         {"the target pauses", [this] { server_.pause(); }},
         {"the target is killed", [this] { server_.kill(); }},
         {"the target is stopped", [this] { server_.stop(); }},
@@ -124,12 +126,32 @@ class Scenario {
     }
   }
 
+  Guest& copy_of(const Guest& original) {
+    return guests_.emplace_back(model_.restore(original.application), guests_.size(), original);
+  }
+
   // The copy waits for a seat, while the original goes on.
   void save_guest() {
     Client** const seat = pause_a_guest();
-    if (seat == nullptr) return;
-    const Guest& original = (*seat)->guest();
-    saved_ = &guests_.emplace_back(model_.restore(original.application), guests_.size(), original);
+    if (seat != nullptr) saved_ = &copy_of((*seat)->guest());
+  }
+
+  static void destroy_host(Client& client) {
+    client.guest().is_dead = true;
+    client.kill();
+  }
+
+  // The state is that of the last pause on the target's record, which it can tell from a later one.
+  void restore_after_crash() {
+    Client** const seat = pause_a_guest();
+    if (seat == nullptr || !(*seat)->pause_was_heard()) return;
+    if (server_.fails_next_save || model_.tally.failed_saves != 0) return;
+    Guest& saved = copy_of((*seat)->guest());
+    (*seat)->resume();
+    (*seat)->request(kLargestBurst);
+    world_.run(world_.up_to(4 * kBurstTakes));
+    destroy_host(**seat);
+    *seat = &start_bridge(saved);
   }
 
   void fill_seats() {
@@ -139,7 +161,7 @@ class Scenario {
     for (Client*& seat : seats_) {
       if (seat != nullptr && seat->process().alive() && !seat->ended()) continue;
       const bool succeeds = seat != nullptr && seat->role() == Role::kBridge &&
-                            (!seat->ended() || seat->has_stopped());
+                            !seat->guest().is_dead && (!seat->ended() || seat->has_stopped());
       if (seat != nullptr) seat->kill();
       seat = succeeds ? &start_bridge(seat->guest()) : &newcomer();
     }
