@@ -14,6 +14,8 @@ constexpr std::size_t kMostClients = 3;
 constexpr std::size_t kLargestBurst = 10;
 // Faults strike within this, while a burst or an attach is under way.
 constexpr Duration kBurstTakes = 2ms;
+// The target keeps a dead writer's claim for 1 s.
+constexpr Duration kHandoverTakes = 2s;
 // Without a deadline, a queue whose link has died in silence waits 30 s.
 constexpr Duration kHang = 100s;
 
@@ -63,6 +65,7 @@ class Scenario {
         {"a partition", [this] { partition(anyone()); }},
         {"a client pauses", [this] { anyone().process().pause(); }},
         {"a client is killed", [this] { anyone().kill(); }},
+        {"a guest migrates from a dead bridge", [this] { migrate_from_dead_bridge(); }},
         {"a client's host dies", [this] { destroy_host(anyone()); }},
         {"a guest is restored after a crash", [this] { restore_after_crash(); }},
         {"the target pauses", [this] { server_.pause(); }},
@@ -94,10 +97,14 @@ class Scenario {
   Client& anyone() { return *seats_[world_.below(seats_.size())]; }
   void partition(Client& client) { client.process().partitioned_until = world_.outage(); }
 
+  [[nodiscard]] bool can_migrate(const Client& client) const {
+    return client.role() == Role::kBridge && !client.ended() && !model_.shared;
+  }
+
   // Null unless the guest of a seat has come to a pause, or its bridge is dead.
   Client** pause_a_guest() {
     Client*& seat = seats_[world_.below(seats_.size())];
-    if (seat->role() != Role::kBridge || seat->ended() || model_.shared) return nullptr;
+    if (!can_migrate(*seat)) return nullptr;
     seat->pause();
     world_.run(kControlTimeout, [&] { return seat->is_paused(); });
     return seat->is_paused() || !seat->process().alive() ? &seat : nullptr;
@@ -107,14 +114,30 @@ class Scenario {
     return clients_.emplace_back(network_, model_, guest, Role::kBridge, false);
   }
 
-  // The guest stays paused until the next round. Its source stays, exits or dies.
   void migrate() {
-    Client** const seat = pause_a_guest();
-    if (seat == nullptr) return;
-    Client& source = **seat;
+    if (Client** const seat = pause_a_guest()) move_guest(*seat);
+  }
+
+  // Only the target can then tell the guest what became of its unflushed writes.
+  void migrate_from_dead_bridge() {
+    Client*& seat = seats_[world_.below(seats_.size())];
+    if (!can_migrate(*seat)) return;
+    seat->kill();
+    move_guest(seat);
+    if (world_.one_in(2)) return;
+    if (world_.one_in(2)) {
+      seat->resume();
+      world_.run(kHandoverTakes, [&] { return seat->done(); });
+    }
+    server_.cut_power();
+  }
+
+  // It stays paused until the next round. Its source stays, exits or dies.
+  void move_guest(Client*& seat) {
+    Client& source = *seat;
     Application& application = source.guest().application;
     source.guest().has_left = true;
-    *seat = &start_bridge(guests_.emplace_back(application, guests_.size(), source.guest()));
+    seat = &start_bridge(guests_.emplace_back(application, guests_.size(), source.guest()));
     ++model_.tally.migrations;
     // The target may have heard neither of the guest's last requests nor of its last pause.
     if (model_.tally.timeouts + model_.tally.failed_saves != 0) application.may_lose_claim = true;
