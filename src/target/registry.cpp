@@ -82,7 +82,11 @@ void Registry::report_refusal(const Client& client, const Control& request, cons
   // The source of a migration finds out in this way that its guest has left.
   const auto terms = request.appended_to<protocol::Attach, protocol::AttachTerms>();
   const bool has_moved_on = cause.code == Errc::kFenced && terms && terms->note.position != 0;
-  const bool is_news = !has_moved_on && reported_.insert(client.peer.key_name + '\n' + why).second;
+  // Its destination asks until all rings have started, and tells of a refusal that lasts.
+  const bool asks_again = terms && (terms->flags & protocol::AttachTerms::kMigrated) != 0 &&
+                          (cause.code == Errc::kBusy || cause.code == Errc::kDataLost);
+  const bool is_news =
+      !has_moved_on && !asks_again && reported_.insert(client.peer.key_name + '\n' + why).second;
   log(options_.log, is_news ? LogLevel::kWarning : LogLevel::kDebug, "refused the {} of {}: {}",
       protocol::name_of(request.step),
       printable(holder_of(client.peer.key_name, client.peer.address)), why);

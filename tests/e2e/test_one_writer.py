@@ -211,6 +211,7 @@ def test_a_guest_migrates_there_and_back_and_only_its_last_host_can_write(lab: L
     returned.resume()
     returned.work()
     assert "warning" not in other.log()
+    assert "last writer" not in rig.target.log()
 
 
 def test_a_guest_that_stays_paused_while_its_bridge_restarts_can_migrate(lab: Lab) -> None:
