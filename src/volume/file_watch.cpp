@@ -2,7 +2,6 @@
 #include "volume/file_watch.h"
 
 #include <fcntl.h>
-#include <sys/sysmacros.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -17,9 +16,13 @@ namespace {
 constexpr Duration kIdleInterval = std::chrono::milliseconds(100);
 constexpr int kIdleBurst = 16;
 
-bool is_same_inode(const struct stat& named, const struct statx& open) {
-  return named.st_ino == open.stx_ino &&
-         named.st_dev == makedev(open.stx_dev_major, open.stx_dev_minor);
+// Asking for a file's times has a price: NFS writes its cache out, and since Linux 6.13 the next
+// write has to store a new time.
+constexpr unsigned kAllButTimes = STATX_INO | STATX_NLINK | STATX_SIZE;
+
+bool is_same_inode(const struct statx& one, const struct statx& other) {
+  return one.stx_ino == other.stx_ino && one.stx_dev_major == other.stx_dev_major &&
+         one.stx_dev_minor == other.stx_dev_minor;
 }
 
 // Without symbolic links, which may be pointed elsewhere for the next start. A reader loses nothing
@@ -27,9 +30,9 @@ bool is_same_inode(const struct stat& named, const struct statx& open) {
 std::string name_to_watch(const File& file, const std::string& path) {
   std::error_code ignored;
   std::string real = std::filesystem::canonical(path, ignored);
-  struct stat named {};
+  struct statx named {};
   struct statx open {};
-  const bool leads_here = stat(real.c_str(), &named) == 0 &&
+  const bool leads_here = statx(AT_FDCWD, real.c_str(), 0, STATX_INO, &named) == 0 &&
                           statx(file.fd(), "", AT_EMPTY_PATH, STATX_INO, &open) == 0 &&
                           is_same_inode(named, open);
   if (!leads_here || file.is_device() || file.info().read_only) real.clear();
@@ -113,9 +116,10 @@ bool FileWatch::confirm_sync(std::uint64_t mark) {
 }
 
 bool FileWatch::confirm_quickly() const {
-  struct stat status {};
-  return (writes_ & kFailed) == 0 && !may_go_idle_at_flush() && fstat(file_.fd(), &status) == 0 &&
-         status.st_nlink != 0 && std::cmp_greater_equal(status.st_size, length_bytes_.load());
+  struct statx status {};
+  return (writes_ & kFailed) == 0 && !may_go_idle_at_flush() &&
+         statx(file_.fd(), "", AT_EMPTY_PATH, kAllButTimes, &status) == 0 &&
+         status.stx_nlink != 0 && status.stx_size >= length_bytes_.load();
 }
 
 void FileWatch::set_in_use(bool in_use) {
@@ -140,9 +144,8 @@ bool FileWatch::check() {
   if (!admits_reads_) return false;
   // Read first: the file is lengthened before this is raised.
   const std::uint64_t least_bytes = length_bytes_;
-  // Asking NFS for the times would write its cache out.
-  const unsigned wanted =
-      STATX_INO | STATX_NLINK | STATX_SIZE | (file_.is_local() ? STATX_MTIME | STATX_CTIME : 0);
+  const bool knows_stamp = file_.is_local() && (writes_ & kIdle) != 0;
+  const unsigned wanted = kAllButTimes | (knows_stamp ? STATX_MTIME | STATX_CTIME : 0);
   struct statx status {};
   if (file_.is_device()) {
     status.stx_size = lseek(file_.fd(), 0, SEEK_END);
@@ -153,7 +156,7 @@ bool FileWatch::check() {
   if (status.stx_size < least_bytes) {
     fail_volume("shortened", false);
   } else if (!file_.is_device()) {
-    check_content(status);
+    if (knows_stamp) check_content(status);
     check_name(status);
   }
   return (writes_ & kFailed) == 0;
@@ -161,8 +164,9 @@ bool FileWatch::check() {
 
 void FileWatch::check_name(const struct statx& status) {
   if (file_.info().read_only) return;
-  struct stat named {};
-  const bool has_name = !real_path_.empty() && stat(real_path_.c_str(), &named) == 0;
+  struct statx named {};
+  const bool has_name =
+      !real_path_.empty() && statx(AT_FDCWD, real_path_.c_str(), 0, STATX_INO, &named) == 0;
   if (has_name && !is_same_inode(named, status)) return fail_volume("replaced", true);
   if (has_name) return;
   // Otherwise it was only moved.
@@ -172,7 +176,6 @@ void FileWatch::check_name(const struct statx& status) {
 }
 
 void FileWatch::check_content(const struct statx& status) {
-  if (!file_.is_local() || (writes_ & kIdle) == 0) return;
   const Stamp stamp{status.stx_size,
                     to_duration({status.stx_mtime.tv_sec, status.stx_mtime.tv_nsec})};
   if (!stamp.differs_from(record_.stamp)) return;

@@ -192,6 +192,23 @@ def test_a_file_and_its_snapshot_are_two_volumes(lab, btrfs):
         assert_gets_errors(guest)
 
 
+def test_a_read_only_snapshot_and_its_original_keep_the_identity_of_the_last_release(lab, btrfs):
+    btrfs.shell("btrfs subvolume snapshot -r mnt/live mnt/snap")
+    # Each alone, with nothing known of the other, gets what that release gave both.
+    host = Host(lab, btrfs, b="file:mnt/snap/v.img,read-only")
+    reader = start_guest(lab, "b")
+    content = reader.read(8192, 512)
+    host.stop()
+    next(lab.state_folder.glob("storage-*")).unlink()
+    host.start(a="file:mnt/live/v.img")
+    writer = working_guest(lab, "a")
+    host.stop()
+    next(lab.state_folder.glob("storage-*")).unlink()
+    host.start(a="file:mnt/live/v.img", b="file:mnt/snap/v.img,read-only")
+    assert_goes_on(writer)
+    assert reader.read(8192, 512) == content
+
+
 def test_a_file_and_its_twin_in_a_copy_of_its_filesystem_are_two_volumes(lab):
     mounts = Mounts(lab)
     mounts.make("ext4")
