@@ -6,6 +6,7 @@ import os
 import resource
 import shutil
 import signal
+import struct
 from pathlib import Path
 
 import pytest
@@ -135,6 +136,15 @@ def abort_and_take_core(lab: Lab, process: Process) -> bytes:
     return content
 
 
+def memory_in(core: bytes) -> bytes:
+    """Its PT_LOAD segments, without the notes that hold the registers and the mappings' names."""
+    (table,), (count,) = struct.unpack_from("Q", core, 32), struct.unpack_from("H", core, 56)
+    segments = list(struct.iter_unpack("I4xQ16xQ16x", core[table : table + 56 * count]))
+    loads = [core[at : at + size] for kind, at, size in segments if kind == 1]
+    assert loads
+    return b"".join(loads)
+
+
 @pytest.mark.parametrize("listen", ["shm:t.sock", "tcp://127.0.0.1:0"])
 def test_core_files_hold_no_memory(lab: Lab, listen: str) -> None:
     pattern = Path("/proc/sys/kernel/core_pattern").read_text()
@@ -155,5 +165,6 @@ def test_core_files_hold_no_memory(lab: Lab, listen: str) -> None:
         assert core.startswith(b"\x7fELF") and len(core) < 2 * MIB
         # A vector register holds up to 64 bytes of the last copy.
         assert not any(secret[at : at + 512] in core for at in range(0, 4096, 512))
-        assert lab.env["XDG_STATE_HOME"].encode() not in core  # It is on the stack and the heap.
+        # That name is on the stack and the heap.
+        assert lab.env["XDG_STATE_HOME"].encode() not in memory_in(core)
     assert os.fstat(guest.ram.fd).st_blocks == allocated
