@@ -96,8 +96,13 @@ void log_volume(const VolumeSettings& settings, const volume::Volume& volume,
                 const LogCallback& sink) {
   const volume::Spec& spec = settings.spec;
   const bool preloaded = spec.kind == volume::Kind::kRam && !spec.path.empty();
+  std::string detail = preloaded ? ", loaded from " + spec.path : "";
+  // Whoever moves the volume under running clients needs this beforehand.
+  if (spec.kind == volume::Kind::kFile && spec.id.empty()) {
+    detail = fmt::format(", known as id={:016x}", volume.info().identity);
+  }
   log(sink, LogLevel::kInfo, "volume {}: {} ({}){}", settings.name, to_string(spec),
-      format_size(volume.info().size_bytes), preloaded ? ", loaded from " + spec.path : "");
+      format_size(volume.info().size_bytes), detail);
 }
 
 }  // namespace farblock::service

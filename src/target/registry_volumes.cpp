@@ -100,6 +100,10 @@ void Registry::on_saved(std::uint64_t volume, const Result<>& outcome) {
 
 void Registry::tend_shelves(TimePoint now) {
   for (auto shelf = shelves_.begin(); shelf != shelves_.end();) {
+    // A guest that has detached may only have been saved, or have lost its bridge for a while.
+    const bool had_guest = shelf->history.writer && shelf->history.writer->guest != 0;
+    shelf->served->volume->set_in_use(!shelf->sessions.empty() || shelf->claim.claimed() ||
+                                      had_guest);
     save(*shelf, now);
     tend_cluster(*shelf, now);
     if (shelf->let_go && shelf->sessions.empty() && !shelf->saving && !shelf->busy &&

@@ -146,16 +146,20 @@ bool FileWatch::check() {
   const std::uint64_t least_bytes = length_bytes_;
   const bool knows_stamp = file_.is_local() && (writes_ & kIdle) != 0;
   const unsigned wanted = kAllButTimes | (knows_stamp ? STATX_MTIME | STATX_CTIME : 0);
+  // An NFS client would answer from its cache, and miss what another host has done.
+  const int flags = AT_EMPTY_PATH | AT_STATX_FORCE_SYNC;
   struct statx status {};
   if (file_.is_device()) {
     status.stx_size = lseek(file_.fd(), 0, SEEK_END);
-  } else if (statx(file_.fd(), "", AT_EMPTY_PATH, wanted, &status) != 0) {
+  } else if (statx(file_.fd(), "", flags, wanted, &status) != 0) {
     if (errno == ESTALE || errno == ENOENT) fail_volume("deleted", false);
     return false;
   }
   if (status.stx_size < least_bytes) {
     fail_volume("shortened", false);
-  } else if (!file_.is_device()) {
+  } else if (file_.is_device()) {
+    check_sectors();
+  } else {
     if (knows_stamp) check_content(status);
     check_name(status);
   }
@@ -188,6 +192,15 @@ void FileWatch::check_content(const struct statx& status) {
   save(record_.phase);
 }
 
+// A device counts a write only when it leaves the page cache. So the count is judged only if a
+// client's flush has emptied that cache of what was written before the client came.
+void FileWatch::check_sectors() {
+  if ((writes_ & kIdle) == 0 || record_.saved_at < in_use_since_.load()) return;
+  // It is 0 when sysfs could not be read.
+  const std::uint64_t known = record_.stamp.sectors;
+  if (known != 0 && stamper_.take().sectors > known) fail_volume("written", false);
+}
+
 void FileWatch::fail_volume(const char* what, bool holds_data) {
   if (!holds_data) {
     admits_reads_ = false;
@@ -195,12 +208,11 @@ void FileWatch::fail_volume(const char* what, bool holds_data) {
     save(StorageRecord::Phase::kChanged);
   }
   if ((writes_ & kFailed) != 0) return;
-  damage_ = {
-      fmt::format("cannot serve {}: another process has {} it; {}", path_, what,
-                  holds_data ? "it can still be read, so save it with `farblock copy` before "
-                               "the target stops"
-                             : "put it right, and run `farblock reload` or restart"),
-      holds_data};
+  const char* const remedy =
+      holds_data ? "it can still be read, so save it with `farblock copy` before the target stops"
+                 : "put it right, and run `farblock reload` or send the target SIGHUP";
+  damage_ = {fmt::format("cannot serve {}: another process has {} it; {}", path_, what, remedy),
+             holds_data};
   writes_ |= kFailed;
   log(sink_, LogLevel::kError, "{}", damage_.cause);
 }

@@ -74,6 +74,7 @@ class FileWatch {
   bool check();
   void check_name(const struct statx& status);
   void check_content(const struct statx& status);
+  void check_sectors();
   void fail_volume(const char* what, bool holds_data);
   bool go_idle(std::uint64_t mark);
   void save(StorageRecord::Phase phase);

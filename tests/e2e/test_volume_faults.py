@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from harness import DISK_FOLDER, MIB, Lab, eventually, require_program
 from scenario_rig import Freezer
-from vhost_guest import DISCARD, FLUSH, IOERR, OK, READ
-from volume_rig import (Host, Mounts, assert_gets_errors, assert_goes_on, start_guest,
+from vhost_guest import DISCARD, FLUSH, IOERR, OK, READ, Guest
+from volume_rig import (Host, Mounts, assert_gets_errors, assert_goes_on, loop_device, start_guest,
                         volume_status, working_guest)
 
 FILE = "file:v.img"
@@ -42,7 +42,9 @@ def reload(lab: Lab, *flags: str, status: int = 0, **volumes: str) -> str:
     ("rm v.img", "deleted", True),
     ("cp v.img new; mv v.img old; mv new v.img", "replaced", True),
     ("truncate -s 0 v.img", "shortened", False),
-], ids=["delete", "replace", "truncate"])
+    ("dd if=backup of=v.img bs=4M conv=notrunc", "written", False),
+    ("cp backup v.img", "(written|shortened)", False),
+], ids=["delete", "replace", "truncate", "dd", "cp"])
 def test_damage_to_a_served_file_fails_its_volume_with_the_cause(folder, command, cause, readable):
     with Lab(folder) as lab:
         lab.random_file("backup", 4 * MIB)
@@ -60,6 +62,56 @@ def test_damage_to_a_served_file_fails_its_volume_with_the_cause(folder, command
         assert re.search(f"v.img: another process has {cause} it", status["error"])
         host.target.wait_for_log(status["error"])
         working_guest(lab, "other")
+
+
+@pytest.mark.parametrize("how", ["stop", "kill"])
+def test_a_restore_of_a_served_file_is_noticed_while_its_guest_s_bridge_is_away(lab, how):
+    lab.random_file("backup", MIB)
+    host = Host(lab, v=FILE + ",size=1M")
+    disk = ("--disk", "v.sock=shm:t.sock/v")
+    bridge = lab.bridge(*disk)
+    assert_goes_on(guest := Guest(lab.path("v.sock"), tracks=True).ring())
+    getattr(bridge, how)()
+    assert eventually(lambda: not host.status()["sessions"])
+    lab.run_program("dd", "if=backup", "of=v.img", "bs=1M", "conv=notrunc")
+    lab.bridge(*disk)
+    assert guest.guest
+    guest.guest.connect()
+    guest.guest.start(guest, guest.used_index())
+    assert_gets_errors(guest)
+    assert lab.path("v.img").read_bytes() == lab.path("backup").read_bytes()
+
+
+def test_a_served_file_that_was_restored_after_its_guest_left_serves_again_after_a_reload(lab):
+    backup = lab.random_file("backup", MIB).read_bytes()
+    host = Host(lab, v=FILE + ",size=1M")
+    first = working_guest(lab)
+    assert first.guest
+    first.guest.stop(first)
+    first.guest.close()
+    assert eventually(lambda: not host.status()["sessions"])
+    lab.run_program("dd", "if=backup", "of=v.img", "bs=1M", "conv=notrunc")
+    host.target.wait_for_log("send the target SIGHUP")
+    host.target.send(signal.SIGHUP)
+    host.target.wait_for_log("reopened volume v")
+    assert working_guest(lab).read(0, 512) == backup[:512]
+
+
+@pytest.mark.parametrize("options", ["", ",direct"])
+def test_a_served_device_may_be_filled_before_its_guest_comes_but_not_under_it(lab, options):
+    with loop_device(lab, lab.random_file("v.img", MIB)) as device:
+        host = Host(lab, v=f"file:{device}{options}")
+        restore = ("dd", f"if={lab.random_file('backup', MIB, seed=2)}", f"of={device}", "bs=1M")
+        lab.run_program(*restore)
+        guest = working_guest(lab)
+        os.truncate(lab.path("v.img"), 2 * MIB)
+        lab.run_program(require_program("losetup"), "--set-capacity", device)
+        lab.run("resize", "shm:t.sock/v", "2M")
+        assert_goes_on(guest)
+        lab.run_program(*restore, "conv=fsync")
+        assert_gets_errors(guest)
+        assert "another process has written it" in host.status()["error"]
+        host.target.kill()
 
 
 @pytest.mark.parametrize("offset", [0, MIB - 512])

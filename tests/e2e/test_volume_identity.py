@@ -152,6 +152,16 @@ def test_id_settles_which_volume_a_file_is(lab):
     assert_gets_errors(guest)
 
 
+def test_the_logged_id_moves_a_volume_under_a_running_guest(lab):
+    host = Host(lab, v=FILE)
+    guest = working_guest(lab)
+    (its_id,) = re.findall(r"known as (id=\w+)", host.target.log())
+    host.stop()
+    shell(lab, "cp v.img copy.img; rm v.img")
+    host.start(v=f"file:copy.img,{its_id}")
+    assert_goes_on(guest)
+
+
 def suggested_id_while_away(lab: Lab, host: Host) -> str:
     """Starts it under an address where its guests do not find it."""
     host.target = lab.target("--volume", f"v={host.volumes['v']}")
