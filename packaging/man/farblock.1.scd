@@ -231,7 +231,8 @@ $RUNTIME_DIRECTORY, or $XDG_RUNTIME_DIR/farblock
 	The daemons' admin sockets.
 
 $STATE_DIRECTORY, or $XDG_STATE_HOME/farblock, or /var/tmp/farblock-UID
-	What a target remembers of its volumes' writers and failed syncs.
+	What a target remembers of its volumes: their identities, writers and failed
+	syncs. Keep it across restarts.
 
 # EXAMPLE
 

@@ -34,7 +34,8 @@ Each is a table *[[volume]]*.
 	Exactly one: a size, the path of a file or block device, or _POOL_/_IMAGE_.
 
 *size*
-	Creates a missing file.
+	Creates a missing file, unless its filesystem is not mounted. An existing file
+	keeps its size; *farblock resize* grows it.
 
 *format*
 	"raw": the file is a raw disk, even if it looks like an image of another

@@ -98,6 +98,8 @@ def test_the_manual_has_every_command_and_flag_and_no_other(lab: Lab, root: Path
         ("bench shm:t.sock --pattern rand", ["randread", "randwrite", "randrw"]),
         ("bench shm:t.sock --ra", ["--rate"]),
         ("copy --allow", ["--allow-inconsistent"]),
+        ("reload --fo", ["--force"]),
+        ("target --busy", ["--busy-poll"]),
         ("copy some", []),
     ],
 )
