@@ -123,6 +123,20 @@ Result<> open_up(const std::string& path, const SocketAccess& access, gid_t grou
   return {};
 }
 
+// Any user can take an abstract name while its server is down. A real server admits only its own
+// user and root, so only root has a reason to go on with another user's.
+Result<> check_abstract_server(const Fd& socket, const std::string& path) {
+  ucred server{};
+  socklen_t size = sizeof(server);
+  if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &server, &size) != 0) {
+    return fail_errno("cannot learn who listens on {}", path);
+  }
+  if (geteuid() == 0 || server.uid == geteuid() || server.uid == 0) return {};
+  return fail(Errc::kAccessDenied,
+              "abstract socket {} belongs to user {}; to use another user's server, give it a path",
+              path, server.uid);
+}
+
 Fd open_spare() { return Fd(open("/dev/null", O_RDONLY | O_CLOEXEC)); }
 
 }  // namespace
@@ -189,7 +203,10 @@ Result<Fd> connect_unix(const std::string& path, int type) {
   FARBLOCK_TRY(address);
   Fd fd(socket(AF_UNIX, type | kSocketFlags, 0));
   if (!fd) return fail_errno("cannot create a socket");
-  if (connect(fd.get(), address->get(), address->size) == 0) return fd;
+  if (connect(fd.get(), address->get(), address->size) == 0) {
+    if (is_abstract(path)) FARBLOCK_TRY(check_abstract_server(fd, path));
+    return fd;
+  }
   switch (errno) {
     case ENOENT:
     case ECONNREFUSED:

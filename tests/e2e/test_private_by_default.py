@@ -98,6 +98,13 @@ def test_a_key_or_insecure_lets_others_in_and_a_reload_puts_them_out(lab: Lab) -
     assert users.refusal(OTHER, keyed.address, "--key-file", f"{OTHER}.key") == ""
 
 
+def test_a_client_does_not_talk_to_another_user_s_abstract_socket(lab: Lab) -> None:
+    users = Users(lab)
+    target = users.target("--listen", f"shm:@{lab.folder.name}")
+    assert users.refusal(SERVICE, target.address) == users.refusal(0, target.address) == ""
+    assert f"belongs to user {SERVICE}" in users.refusal(OTHER, target.address)
+
+
 def test_what_the_daemons_create_is_for_their_user_alone_whatever_the_umask(lab: Lab) -> None:
     no_umask = ("sh", "-c", 'umask 0 && exec "$@"', "-")
     volume = ("--volume", "v=file:v.img,size=1MiB")
