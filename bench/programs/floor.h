@@ -38,7 +38,7 @@ struct FloorArguments {
   FloorArguments(int argc, char** argv, std::initializer_list<std::string_view> modes) {
     if (argc != 8 || std::ranges::count(modes, argv[1]) == 0) {
       die(fmt::format("usage: {} {} VOLUME_BYTES IO_BYTES DEPTH MILLISECONDS SERVER_CPU CLIENT_CPU",
-                      argv[0], fmt::join(modes, "|")));
+                      argv[0], fmt::join(modes.begin(), modes.end(), "|")));
     }
     const auto number = [&](int index) { return std::strtoull(argv[index], nullptr, 10); };
     mode = argv[1];
