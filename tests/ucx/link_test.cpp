@@ -1,6 +1,8 @@
 // The ucx provider over real UCX, for what the conformance suite cannot reach through the core.
 #include <poll.h>
+#include <sys/wait.h>
 #include <ucs/debug/log_def.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -172,6 +174,19 @@ TEST_P(UcxLinks, a_listener_that_has_closed_refuses) {
   a.link = must(client->connect(place, {}, a.sink));
   ASSERT_TRUE(run([&] { return a.sink.error.has_value(); }));
   EXPECT_EQ(a.sink.error->code, Errc::kRefused);
+}
+
+TEST_P(UcxLinks, only_links_by_socket_have_a_local_address_and_a_caller_can_choose_its_own) {
+  const auto source = must(other->listen({.ip = own_address()}, [](auto) {}))->place().ip;
+  a.link = must(client->connect(listener->place(), source, a.sink));
+  ASSERT_TRUE(run([&] { return !arrived.empty(); }));
+  b.link = must(server->adopt(std::move(arrived.front()), b.sink));
+  greet(a, b);
+  const auto text = [](const std::optional<os::IpAddress>& address) {
+    return address ? address->to_string() : "";
+  };
+  EXPECT_EQ(text(a.link->local_address()), GetParam() == By::kSocket ? text(source) : "");
+  EXPECT_EQ(text(b.link->local_address()), text(listener->place().ip));
 }
 
 // A caller sends its request only when it polls. By then UCX has accepted its TCP connection.
@@ -347,6 +362,29 @@ TEST(Ucx, a_cut_or_altered_worker_address_is_refused_at_once) {
                                     Errc::kInvalidArgument, "cut short or altered"));
     }
   }
+}
+
+TEST(Ucx, a_source_port_that_is_in_use_is_an_error) {
+  const auto domain = open_domain();
+  const auto worker = must(domain->create_worker());
+  const auto listener = must(worker->listen({.ip = own_address()}, [](auto) {}));
+  Recorder sink;
+  const auto link = worker->connect(listener->place(), listener->place().ip, sink);
+  ASSERT_FALSE(link);
+  EXPECT_NE(link.error().message.find("in use"), std::string::npos) << link.error().message;
+}
+
+TEST(Ucx, a_child_of_fork_is_refused_a_domain_while_its_parent_has_one) {
+  const auto domain = open_domain();
+  const os::IpAddress near = own_address();
+  const pid_t child = fork();
+  if (child == 0) {
+    const auto own = farblock_provider_v1.open({&near, 1}, {});
+    _exit(test::failed_with(own, Errc::kUnsupported, "fork") ? 0 : 1);
+  }
+  int status = -1;
+  ASSERT_EQ(waitpid(child, &status, 0), child);
+  EXPECT_EQ(status, 0);
 }
 
 TEST(Ucx, leaves_no_signal_handler_and_logs_through_the_callback) {
