@@ -35,13 +35,7 @@ static_assert(protocol::kHeaderSegments <= fabric::kMaxSlices);
 
 }  // namespace
 
-std::span<protocol::Segment> RemoteQueue::segments_of(Slot& slot) {
-  const std::size_t count = slot.request.segment_count;
-  if (count <= 1) return {&slot.only_segment, count};
-  return {&lists_[(&slot - slots_.data()) * protocol::kMaxSegments], count};
-}
-
-protocol::Segment RemoteQueue::name(const Segment& segment) {
+[[gnu::always_inline]] inline protocol::Segment RemoteQueue::name(const Segment& segment) {
   const auto& memory = static_cast<const RemoteMemory&>(*segment.memory);
   if (memory.index >= names_.size()) names_.resize(memory.index + 1);
   Name& known = names_[memory.index];
@@ -80,21 +74,18 @@ Errc RemoteQueue::start(const IoRequest& request) {
   return Errc::kOk;
 }
 
-bool RemoteQueue::send_names(std::span<const protocol::Segment> segments) {
-  for (const protocol::Segment& segment : segments) {
-    Name& known = names_[segment.region];
-    if (known.sent) continue;
-    const protocol::RegionName message{.index = segment.region,
-                                       .descriptor = known.memory->descriptor};
-    if (endpoint_->send_active(bytes_of(message), {}, {.silent = true}) != Errc::kOk) return false;
-    known.sent = true;
-  }
-  return true;
+[[gnu::noinline]] bool RemoteQueue::send_name(std::uint32_t index) {
+  Name& known = names_[index];
+  const protocol::RegionName message{.index = index, .descriptor = known.memory->descriptor};
+  known.sent = endpoint_->send_active(bytes_of(message), {}, {.silent = true}) == Errc::kOk;
+  return known.sent;
 }
 
 bool RemoteQueue::send(Slot& slot) {
   const std::span<const protocol::Segment> segments = segments_of(slot);
-  if (!send_names(segments)) return false;
+  for (const protocol::Segment& segment : segments) {
+    if (!names_[segment.region].sent && !send_name(segment.region)) return false;
+  }
   Header header;
   header.request = slot.request;
   const auto post = [&](std::size_t header_segments, fabric::Slices payload) {
@@ -111,12 +102,16 @@ bool RemoteQueue::send(Slot& slot) {
   if (slot.request.kind != Kind::kWrite || slot.request.length_bytes > inline_write_bytes_) {
     return post(segments.size(), {});
   }
+  const auto slice_of = [this](const protocol::Segment& segment) {
+    return fabric::Slice(names_[segment.region].memory->bytes.data() + segment.offset_bytes,
+                         segment.length_bytes);
+  };
+  // The usual write is spared the clearing of a whole list.
+  if (segments.size() == 1 && slot.request.length_bytes != 0) return post(1, slice_of(segments[0]));
   std::array<fabric::Slice, protocol::kHeaderSegments> data;
   std::size_t count = 0;
   for (const protocol::Segment& segment : segments) {
-    if (segment.length_bytes == 0) continue;
-    data[count++] = {names_[segment.region].memory->bytes.data() + segment.offset_bytes,
-                     segment.length_bytes};
+    if (segment.length_bytes != 0) data[count++] = slice_of(segment);
   }
   return post(segments.size(), std::span(data).first(count));
 }
@@ -161,7 +156,7 @@ void RemoteQueue::complete(Slot& slot, Errc status) {
 }
 
 // What follows a poll of the worker.
-void RemoteQueue::advance() {
+[[gnu::always_inline]] inline void RemoteQueue::advance() {
   if (context_.board.news() != news_) catch_up();
   if (waiting_.empty()) return;
   if (route_.ended != Errc::kOk) return fail_hopeless();

@@ -74,10 +74,14 @@ class RemoteQueue final : public QueueBackend, private fabric::Handler, private 
   };
 
   // Requests.
-  std::span<protocol::Segment> segments_of(Slot& slot);
+  std::span<protocol::Segment> segments_of(Slot& slot) {
+    const std::size_t count = slot.request.segment_count;
+    if (count <= 1) return {&slot.only_segment, count};
+    return {&lists_[(&slot - slots_.data()) * protocol::kMaxSegments], count};
+  }
   protocol::Segment name(const Segment& segment);
   bool send(Slot& slot);
-  bool send_names(std::span<const protocol::Segment> segments);
+  bool send_name(std::uint32_t index);
   bool send_waiting();
   void on_message(fabric::Endpoint& endpoint, fabric::Message& message) override;
   void complete(Slot& slot, Errc status);
