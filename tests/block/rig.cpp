@@ -127,6 +127,10 @@ void Rig::serve_again(const std::string& kind) {
 void Rig::start_target() {
   settings.state_folder = scratch.path();
   settings.log = target_log.callback();
+  // On loopback UCX runs over TCP.
+  if (!settings.listen.empty() && scheme_of(settings.listen.front()) == "ucx") {
+    settings.access.insecure = true;
+  }
   target = must(target::Target::start(settings));
   settings.listen = target->addresses();
 }
