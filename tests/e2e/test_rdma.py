@@ -48,7 +48,7 @@ mount /dev/vda /run/disk
 trap 'umount /run/dax /run/disk' EXIT
 export TMPDIR=/run/disk FARBLOCK_DISK_FOLDER=/run/disk
 FARBLOCK_TEST_LISTEN=rdma://$GUEST_RDMA_ADDR:0 FARBLOCK_TEST_SCALE=0.05 \\
-    fabric_library_test --gtest_brief=1
+    "$FARBLOCK_BUILD/fabric_library_test" --gtest_brief=1  # A death test needs its path.
 pytest --assert=plain -k 'rdma or dax' test_fabric_examples.py test_perf.py fabric_library_guest.py
 """
 
