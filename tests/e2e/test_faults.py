@@ -79,7 +79,8 @@ class Soak:
             self.clients[-1].await_progress()
 
     def start(self, name: str) -> None:
-        self.daemons[name] = self.lab.daemon(name, *self.flags[name], prefix=self.prefix)
+        start = self.lab.target if name == "target" else self.lab.bridge
+        self.daemons[name] = start(*self.flags[name], prefix=self.prefix)
 
     def faults(self) -> dict[str, Callable[[], None]]:
         found: dict[str, Callable[[], None]] = {}

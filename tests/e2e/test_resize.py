@@ -79,7 +79,7 @@ def test_a_size_that_does_not_suit_changes_nothing(lab, kind):
     assert "shrink" in lab.run("resize", target.address, "512KiB", status=1).stderr
     assert "512" in lab.run("resize", target.address, MIB + 1, status=1).stderr
     lab.run("resize", target.address, 2**62, status=1)
-    for wrong in ("0", "big", "+1G", "2MB"):
+    for wrong in ("0", "big", "+big", "2MB"):
         lab.run("resize", target.address, wrong, status=2)
     lab.run("resize", target.address, "1MiB")
     assert size_of(lab, target.address) == MIB
