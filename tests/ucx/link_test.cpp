@@ -189,6 +189,20 @@ TEST_P(UcxLinks, only_links_by_socket_have_a_local_address_and_a_caller_can_choo
   EXPECT_EQ(text(b.link->local_address()), text(listener->place().ip));
 }
 
+TEST_P(UcxLinks, a_call_to_a_worker_that_is_gone_can_be_given_up) {
+  const Place place = listener->place();
+  listener.reset();
+  server.reset();
+  auto link = client->connect(place, {}, a.sink);
+  if (!link) {
+    EXPECT_EQ(link.error().code, Errc::kRefused);
+    return;
+  }
+  a.link = std::move(*link);
+  a.link->close();
+  EXPECT_TRUE(run({client.get()}, [&] { return a.sink.drained; }));
+}
+
 // A caller sends its request only when it polls. By then UCX has accepted its TCP connection.
 TEST_P(UcxLinks, a_request_that_arrives_after_its_listener_has_closed_is_refused) {
   a.link = must(client->connect(listener->place(), {}, a.sink));

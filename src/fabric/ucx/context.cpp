@@ -82,6 +82,11 @@ std::vector<Setting> defaults(std::span<const os::IpAddress> near, std::string_v
   }
   // In 1.16 to 1.18 the newer protocols emulate every get on an endpoint that reports peer errors.
   if (!version_is_at_least(19)) settings.push_back({"", "PROTO_ENABLE", "n"});
+  // Keep-alives give an endpoint by worker address a UD lane. UCX 1.13 aborts when the endpoint
+  // ends while its first message still waits there, as it does if the peer is gone.
+  if (!version_is_at_least(14) && may_use_rdma(near)) {
+    settings.push_back({"", "KEEPALIVE_INTERVAL", "inf"});
+  }
   return settings;
 }
 

@@ -78,9 +78,13 @@ bool has_rdma(const std::string& interface) {
 
 }  // namespace
 
+// Linux's rdma_cm takes a loopback address for the wildcard.
+bool may_use_rdma(std::span<const os::IpAddress> near) {
+  return !stays_on_loopback(near) && !rdma_ports().empty();
+}
+
 bool on_rdma_device(std::span<const os::IpAddress> near) {
-  // Linux's rdma_cm takes a loopback address for the wildcard.
-  if (stays_on_loopback(near) || rdma_ports().empty()) return false;
+  if (!may_use_rdma(near)) return false;
   return near.empty() || std::ranges::any_of(near, [](const os::IpAddress& address) {
            return address.is_wildcard() || has_rdma(interface_of(source_host_for(address)));
          });

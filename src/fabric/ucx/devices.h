@@ -11,6 +11,9 @@ namespace farblock::fabric::ucx {
 /// Whether `near` has addresses, and only loopback ones.
 bool stays_on_loopback(std::span<const os::IpAddress> near);
 
+/// Whether a context for `near` is given any RDMA port.
+bool may_use_rdma(std::span<const os::IpAddress> near);
+
 /// Whether an InfiniBand or RoCE device reaches any of `near`. For a wildcard, or no address,
 /// whether there is any RDMA device.
 bool on_rdma_device(std::span<const os::IpAddress> near);

@@ -44,6 +44,9 @@ void Door::answer(std::uint64_t listener, std::vector<std::byte> caller) {
 }
 
 void Door::refuse(Bytes caller) {
+  // A refusal stays until its caller hangs up, which UCX does not notice without keep-alives.
+  constexpr std::size_t kMaxRefusals = 64;
+  if (refusals_.size() == kMaxRefusals) refusals_.pop_front();
   Refusal& refusal = refusals_.emplace_back(static_cast<Channel::Observer&>(*this));
   if (refusal.channel.connect(engine_, caller)) {
     refusal.channel.send(refusal.request, Topic::kWelcome, {});
