@@ -189,6 +189,13 @@ TEST_P(UcxLinks, only_links_by_socket_have_a_local_address_and_a_caller_can_choo
   EXPECT_EQ(text(b.link->local_address()), text(listener->place().ip));
 }
 
+TEST_P(UcxLinks, a_source_port_that_is_in_use_is_named) {
+  const auto holder = must(other->listen({.ip = own_address()}, [](auto) {}));
+  a.link = must(client->connect(holder->place(), holder->place().ip, a.sink));
+  ASSERT_TRUE(run([&] { return a.sink.error.has_value(); }));
+  EXPECT_TRUE(a.sink.error->message.starts_with("cannot connect from")) << a.sink.error->message;
+}
+
 TEST_P(UcxLinks, a_call_to_a_worker_that_is_gone_can_be_given_up) {
   const Place place = listener->place();
   listener.reset();
@@ -376,16 +383,6 @@ TEST(Ucx, a_cut_or_altered_worker_address_is_refused_at_once) {
                                     Errc::kInvalidArgument, "cut short or altered"));
     }
   }
-}
-
-TEST(Ucx, a_source_port_that_is_in_use_is_an_error) {
-  const auto domain = open_domain();
-  const auto worker = must(domain->create_worker());
-  const auto listener = must(worker->listen({.ip = own_address()}, [](auto) {}));
-  Recorder sink;
-  const auto link = worker->connect(listener->place(), listener->place().ip, sink);
-  ASSERT_FALSE(link);
-  EXPECT_NE(link.error().message.find("in use"), std::string::npos) << link.error().message;
 }
 
 TEST(Ucx, a_child_of_fork_is_refused_a_domain_while_its_parent_has_one) {

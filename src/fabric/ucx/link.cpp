@@ -50,6 +50,7 @@ Result<> UcxLink::connect(Engine& engine, const os::IpAddress& peer,
                           const std::optional<os::IpAddress>& source) {
   called_ = true;
   engine_ = &engine;
+  if (source) source_name_ = source->to_string();
   return enlist(channel_.connect(engine, peer, source));
 }
 
@@ -207,6 +208,13 @@ std::optional<Error> UcxLink::problem() const {
   if (channel_.status() == UCS_OK) return std::nullopt;
   const std::string cause = error_of(channel_.status()).message;
   if (called_ && inbox_.state() == Inbox::State::kSilent) {
+    // UCX has no status of its own for a socket that it cannot bind.
+    if (!source_name_.empty() && channel_.status() == UCS_ERR_IO_ERROR) {
+      return make_error(Errc::kIo,
+                        "cannot connect from {} ({}); check that the address is this machine's "
+                        "and not in use",
+                        source_name_, cause);
+    }
     return make_error(Errc::kRefused,
                       "connection refused: nothing takes UCX connections there ({}){}", cause,
                       own_engine_ ? "" : engine_->context().hint());

@@ -75,6 +75,7 @@ class UcxLink final : public Link, public Engine::Receiver, private Channel::Obs
   Agenda& agenda_;
   LinkSink& sink_;
   std::string peer_name_;
+  std::string source_name_;  // Empty unless the caller chose its own address.
   Stage stage_ = Stage::kOpen;
   bool called_ = false;  // By us, not by the peer.
   bool said_goodbye_ = false;
