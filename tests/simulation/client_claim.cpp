@@ -65,6 +65,8 @@ void Client::begin_work(bool writes) {
 void Client::begin_pause() {
   world_.trace("{}'s ring stops", application_.name);
   guest_.stop_ring();
+  // Nothing tells it from a clone that is booting.
+  if (!guest_.has_used_ring() && model_.is_orderly) application_.may_lose_claim = true;
   writes_ = false;
   if (!stack_->ledger.needs_flush()) return finish_pause(Errc::kOk);
   phase_ = Phase::kFlushing;

@@ -24,6 +24,7 @@ class Guest {
   void stop_ring() { history.note_stop(0, position_); }
   [[nodiscard]] initiator::Wish wish(initiator::Wish::Access access) const;
   void note_request_ended();
+  [[nodiscard]] bool has_used_ring() const { return position_ != 0; }
   /// It has run on another host, and has not had the claim on this one.
   [[nodiscard]] bool is_arriving() const { return is_foreign_ || history.has_migrated(); }
 
