@@ -44,7 +44,7 @@ def test_the_sweep_measures_each_operation_at_each_size(lab: Lab, provider: str)
             whole_us = result["latency_us"]["mean"] * trips * 5
             assert whole_us == pytest.approx(result["seconds"] * 1e6, abs=0.1)
     assert server.stop() == 0
-    notices = ("does not encrypt", "there is no key")
+    notices = ("does not encrypt", "there is no key", "ucx trusts its network")
     assert all(any(words in line for words in notices) for line in server.log().splitlines())
 
 
