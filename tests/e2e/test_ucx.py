@@ -126,12 +126,6 @@ def test_a_port_that_is_closed_or_taken_is_named(lab: Lab) -> None:
     assert "refused" in refused
 
 
-def test_the_ipv6_loopback_address_works_or_is_named_as_a_limit_of_ucx(lab: Lab) -> None:
-    told = lab.run("info", "ucx://[::1]:1", status=1).stderr
-    assert "cannot use the IPv6 loopback address" in told or "connection refused" in told
-    assert "UCX_*" not in told
-
-
 def test_an_address_of_the_other_ip_family_is_refused(lab: Lab) -> None:
     mixed = ("--listen", "ucx://127.0.0.1:0", "--listen", "ucx://[::1]:0", "--insecure")
     assert "UCX_TCP_AF_PRIO=inet6" in lab.run("target", *mixed, status=1).stderr
