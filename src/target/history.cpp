@@ -94,14 +94,15 @@ Result<Succession> judge_succession(const Applicant& applicant, const Predecesso
   const bool ran_on =
       terms.started_at == pause.position && applicant.attach.instance != pause.left_by;
   // A source that was killed or cut off could not say where its guest stopped.
-  const bool may_be_running = migrated && last && last->guest != 0 && !last_is_paused && !ran_on;
-  if (succession.continues_paused || (may_be_running && same_guest)) {
+  const bool may_be_running = migrated && last && last->guest != 0 && !last_is_paused;
+  if (succession.continues_paused || (may_be_running && same_guest && !ran_on)) {
     succession.inherited = in_epoch(*last, epoch).flags;
     succession.note->flags = succession.note->flags | succession.inherited;
     return succession;
   }
   if ((applicant.attach.flags & protocol::Attach::kForce) != 0) return succession;
-  // It may yet turn out to be this guest's source, if the two have not seen the same first ring.
+  // It may yet turn out to be this guest's source: the two may not have seen the same first ring,
+  // or an idle guest may pause where it did before.
   if (may_be_running) {
     return fail(Errc::kBusy, "its last writer, {}, has not paused", printable(predecessor.holder));
   }

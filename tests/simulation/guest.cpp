@@ -37,6 +37,7 @@ void Guest::start_ring() {
   alignas(2) std::array<std::byte, virtio::Ring::used_bytes(1)> used{};
   const virtio::Ring ring{.used = used.data(), .size = 1};
   ring.used_index().store(position_);
+  started_at_ = position_;
   history.note_start(0, ring, ring_address_, std::exchange(is_foreign_, false));
 }
 

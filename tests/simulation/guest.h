@@ -25,6 +25,7 @@ class Guest {
   [[nodiscard]] initiator::Wish wish(initiator::Wish::Access access) const;
   void note_request_ended();
   [[nodiscard]] bool has_used_ring() const { return position_ != 0; }
+  [[nodiscard]] bool is_idle_since_start() const { return position_ == started_at_; }
   /// It has run on another host, and has not had the claim on this one.
   [[nodiscard]] bool is_arriving() const { return is_foreign_ || history.has_migrated(); }
 
@@ -41,6 +42,7 @@ class Guest {
   const std::uint64_t ring_address_;
   bridge::GuestHistory::Kept kept_{};
   std::uint16_t position_ = 0;
+  std::optional<std::uint16_t> started_at_;
   bool is_foreign_ = false;
 };
 

@@ -137,6 +137,10 @@ class Scenario {
     Client& source = *seat;
     Application& application = source.guest().application;
     source.guest().has_left = true;
+    // It then looks like a state that was saved at its last pause.
+    if (source.guest().is_idle_since_start() && !source.pause_was_heard()) {
+      application.may_lose_claim = true;
+    }
     seat = &start_bridge(guests_.emplace_back(application, guests_.size(), source.guest()));
     ++model_.tally.migrations;
     // The target may have heard neither of the guest's last requests nor of its last pause.
