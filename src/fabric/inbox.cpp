@@ -87,7 +87,9 @@ Errc Inbox::accept(Arrival& arrival, std::span<const Slice> buffer, std::uint64_
     return Errc::kInvalidArgument;
   }
   if (fetching_ > kMaxDepth) connection_.violated("it has more sends under way than it can have");
-  if (!connection_.alive()) return Errc::kDisconnected;
+  if (!connection_.alive() && (arrival.offer || !connection_.keeps_messages())) {
+    return Errc::kDisconnected;
+  }
   arrival.accepted = true;
   match(make_receive(buffer, *room_bytes, context), arrival);
   return Errc::kOk;
@@ -98,7 +100,8 @@ std::weak_ptr<void> Inbox::weak_self() {
   return self_;
 }
 
-void Inbox::on_kept(std::size_t cost_bytes) {
+void Inbox::on_kept(std::size_t cost_bytes, bool is_inline) {
+  if (is_inline) ++kept_inline_;
   kept_bytes_ += cost_bytes;
   if (kept_bytes_ > connection_.options().unexpected_bytes &&
       connection_.has_feature(wire::kPauses) && !std::exchange(peer_paused_, true)) {
@@ -106,7 +109,8 @@ void Inbox::on_kept(std::size_t cost_bytes) {
   }
 }
 
-void Inbox::on_no_longer_kept(std::size_t cost_bytes) {
+void Inbox::on_no_longer_kept(std::size_t cost_bytes, bool is_inline) {
+  if (is_inline) --kept_inline_;
   kept_bytes_ -= cost_bytes;
   if (kept_bytes_ <= connection_.options().unexpected_bytes / 2 &&
       std::exchange(peer_paused_, false)) {
@@ -344,7 +348,7 @@ bool Inbox::uses_abandoned_memory() const {
 }
 
 std::size_t Inbox::unreceived() {
-  std::size_t count = 0;
+  std::size_t count = kept_inline_;
   for_each_unexpected([&](bool /*tagged*/, const Arrival& arrival) { count += !arrival.offer; });
   return count;
 }

@@ -47,8 +47,8 @@ class Inbox {
   // For kept messages.
   /// Expires with this inbox.
   std::weak_ptr<void> weak_self();
-  void on_kept(std::size_t cost_bytes);
-  void on_no_longer_kept(std::size_t cost_bytes);
+  void on_kept(std::size_t cost_bytes, bool is_inline);
+  void on_no_longer_kept(std::size_t cost_bytes, bool is_inline);
   void decline(std::uint32_t offer_id);
 
   // False if the frame is malformed.
@@ -64,7 +64,7 @@ class Inbox {
   }
   void fail_all(Errc status);
   [[nodiscard]] bool uses_abandoned_memory() const;
-  /// How many messages wait for a receive, with their payloads here.
+  /// How many messages wait for a receive or are kept, with their payloads here.
   [[nodiscard]] std::size_t unreceived();
   [[nodiscard]] bool fetching() const { return fetching_ != 0; }
   /// Of the oldest fetch. The others are waiting their turn.
@@ -148,6 +148,7 @@ class Inbox {
   std::shared_ptr<void> self_;
   std::size_t slots_ = 0;
   std::size_t kept_bytes_ = 0;
+  std::size_t kept_inline_ = 0;
   bool peer_paused_ = false;
   std::size_t fetching_ = 0;
   std::uint64_t turns_ = 0;

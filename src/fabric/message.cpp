@@ -18,7 +18,8 @@ class detail::KeptMessage {
     bytes_.insert(bytes_.end(), original.payload.begin(), original.payload.end());
     arrival_.payload = Bytes(bytes_).subspan(header_bytes_);
     original.inbox->connection().count_copy(original.payload.size());
-    if (!std::exchange(original.accepted, true)) original.inbox->on_kept(cost_bytes());
+    if (!std::exchange(original.accepted, true))
+      original.inbox->on_kept(cost_bytes(), !arrival_.offer);
   }
   KeptMessage(const KeptMessage&) = delete;
 
@@ -28,7 +29,8 @@ class detail::KeptMessage {
     const auto offer = arrival_.offer ? std::optional(arrival_.offer_id) : std::nullopt;
     connection_.post([cost = cost_bytes(), offer](Connection& connection) {
       if (offer) connection.inbox.decline(*offer);
-      connection.inbox.on_no_longer_kept(cost);
+      connection.inbox.on_no_longer_kept(cost, !offer);
+      connection.schedule();
     });
   }
 
@@ -37,7 +39,7 @@ class detail::KeptMessage {
     Inbox& inbox = *arrival_.inbox;
     const Errc status = inbox.accept(arrival_, buffer, context);
     if (status != Errc::kOk) return status;
-    inbox.on_no_longer_kept(cost_bytes());
+    inbox.on_no_longer_kept(cost_bytes(), !arrival_.offer);
     inbox.connection().schedule();
     return Errc::kOk;
   }

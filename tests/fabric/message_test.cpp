@@ -411,6 +411,31 @@ TEST_P(Messages, those_that_came_before_the_peers_close_can_be_received_after_it
   EXPECT_FALSE(server.error);
 }
 
+TEST_P(Messages, a_kept_one_can_be_accepted_after_the_peers_close) {
+  connect();
+  std::vector<Message> kept;
+  server.after_message = [&](Message& message) { kept.push_back(message.keep()); };
+  ASSERT_OK(client->send_active({}, {"last", 4}));
+  ASSERT_OK(client->send_active({}, {"word", 4}));
+  client->close();
+  ASSERT_TRUE(run_until([&] { return client.closed && kept.size() == 2; }));
+  settle();
+  std::string text = "....";
+  ASSERT_FALSE(server.closed);
+  ASSERT_TRUE(completes(server, kept[0].accept(std::span(text))));
+  EXPECT_EQ(text, "last");
+  settle();
+  EXPECT_FALSE(server.closed);
+  kept.pop_back();
+  EXPECT_TRUE(run_until([&] { return server.closed; }));
+  EXPECT_FALSE(server.error);
+}
+
+// Its bytes are addresses, which nobody means to send or to receive into.
+static_assert(!std::is_constructible_v<Slices, std::span<std::span<std::byte>>>);
+static_assert(!std::is_constructible_v<Slices, std::span<const std::string_view>>);
+static_assert(std::is_constructible_v<Slices, std::span<std::array<char, 8>>>);
+
 TEST_P(Messages, lists_and_spans_are_arguments_and_can_be_held_in_a_variable) {
   connect();
   std::array<char, 6> text{};
