@@ -38,9 +38,10 @@ struct Slice {
       : data(static_cast<std::byte*>(const_cast<void*>(start))),
         size_bytes(length_bytes),
         region(owner) {}
-  /// The bytes of a span of plain values.
+  /// The bytes of a span of plain values. A span of spans or string views is a list, and refused.
   template <typename T, std::size_t kCount>
-  requires(!std::is_same_v<std::remove_const_t<T>, Slice> && std::is_trivially_copyable_v<T>)
+  requires(!std::is_same_v<std::remove_const_t<T>, Slice> && std::is_trivially_copyable_v<T> &&
+           !std::ranges::enable_borrowed_range<std::remove_const_t<T>>)
       Slice(std::span<T, kCount> values)
       : Slice(values.data(), values.size_bytes()) {}
 
