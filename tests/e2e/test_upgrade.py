@@ -200,6 +200,22 @@ def test_the_tools_of_each_version_work_with_the_daemons_of_the_other(lab):
         site.replace("target")
 
 
+@pytest.mark.parametrize("transport", ["tcp", "shm"])
+@pytest.mark.parametrize(("server", "client"), [(OLD, NEW), (NEW, OLD)], ids=["to_old", "to_new"])
+def test_the_fabric_of_each_version_works_with_that_of_the_other(lab, server, client, transport):
+    if not OLD.exists():
+        skip_required("the last release is not built; run scripts/build-released")
+    address = "shm:p.sock" if transport == "shm" else f"tcp://127.0.0.1:{free_port()}"
+    daemon = lab.spawn_program(server, "perf", "server", "--listen", address)
+    daemon.wait_until_ready()
+    # The first uses every kind of operation, and the second checks the data.
+    lab.run_program(client, "perf", "client", address, "--size", 1, "--size", MIB + 1,
+                    "--iterations", 5, "--window", 2)
+    lab.run_program(client, "perf", "soak", address, "--size", "1:256KiB", "--iterations", 100,
+                    "--retries", 0)
+    assert daemon.stop() == 0
+
+
 def ceph_site(lab: Lab, image: Image) -> Site:
     lab.env |= image.cluster.env
     return Site(lab, volume=f"rbd:{image.name}")
