@@ -191,7 +191,7 @@ struct DomainOptions {
 /// One provider, and the regions that its workers' peers can reach. Copies name the same domain.
 /// Thread: any. Its calls may block.
 /// Fork: in a child, the calls of a domain and of all that was made from it fail with
-///   kDisconnected, and their destructors do nothing. The child can open a domain of its own.
+///   kDisconnected, and their destructors do nothing. On `shm` and `tcp` it can open its own.
 class Domain {
  public:
   Domain(const Domain&) = default;  // In place of a move too, so that no Domain is ever empty.
