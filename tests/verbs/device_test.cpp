@@ -56,6 +56,53 @@ TEST_P(VerbsDevice, a_split_write_reports_its_whole_size_with_its_immediate) {
   EXPECT_TRUE(same_bytes(bytes_in(back), bytes_in(source)));
 }
 
+// The processor would copy the write inline, and on iWARP the read out of its staging buffer.
+TEST_P(VerbsDevice, small_transfers_leave_the_memory_of_a_destroyed_region_alone) {
+  const Region owned = server_node->zeros(8, Access::kReadWrite);
+  const Region kept = client_node->zeros(8);
+  std::array<Recorder, 2> near;
+  std::array<Recorder, 2> far;
+  for (const bool is_read : {false, true}) {
+    Recorder& end = near[is_read ? 1 : 0];
+    connect(end, far[is_read ? 1 : 0]);
+    ASSERT_TRUE(completes(end, end->read(kept.slice(), owned.remote(), 0)));
+    const auto memory = must(os::Mapping::anonymous(4096));
+    {
+      const Region region = must(client_node->domain.register_memory(memory.bytes()));
+      ASSERT_OK(is_read ? end->read(region.slice(0, 8), owned.remote(), 0)
+                        : end->write(region.slice(0, 8), owned.remote(), 0));
+      if (is_read) client_node->worker->submit();
+    }
+    ASSERT_EQ(mprotect(memory.data(), 4096, PROT_NONE), 0);
+    EXPECT_TRUE(fails_with(end, Errc::kInvalidArgument, "a Region was destroyed"));
+  }
+}
+
+TEST_P(VerbsDevice, both_ends_know_their_local_address_and_a_client_can_choose_its_port) {
+  const auto without_scheme = [](const std::string& text) {
+    return text.substr(std::string_view("rdma://").size());
+  };
+  const std::string source =
+      without_scheme(server_node->listen(GetParam(), {.on_request = [](Request) {}}).address());
+  start_connect(client, {.source = source});
+  Request request = next_request();
+  EXPECT_EQ(request.peer_address(), source);
+  EXPECT_EQ(request.local_address(), without_scheme(listener->address()));
+  must(request.accept(server));
+  ASSERT_TRUE(run_until([&] { return client.connected && server.connected; }));
+  EXPECT_EQ(client->local_address(), source);
+  EXPECT_EQ(server->local_address(), without_scheme(listener->address()));
+
+  Recorder near;
+  Recorder far;
+  connect(near, far);
+  EXPECT_NE(near->local_address(), source);
+  EXPECT_EQ(near->local_address(), far->peer_address());
+  Recorder second;
+  start_connect(second, {.source = source});
+  EXPECT_TRUE(fails_with(second, Errc::kBusy, "cannot connect from " + source));
+}
+
 // Soft-RoCE's largest message is 8 MiB.
 TEST_P(VerbsDevice, a_transfer_beyond_the_largest_message_arrives_whole) {
   connect();

@@ -98,7 +98,9 @@ Result<> CmId::set_type_of_service(std::uint8_t value) {
 }
 
 Result<> CmId::resolve_address(std::optional<os::IpAddress> source, os::IpAddress peer) {
-  if (source) FARBLOCK_TRY(bind(*source));
+  if (const Result<> bound = source ? bind(*source) : Result<>(); !bound) {
+    return fail(bound.error(), "cannot connect from {}", source->to_string());
+  }
   auto* from = source ? reinterpret_cast<sockaddr*>(&source->storage) : nullptr;
   auto* to = reinterpret_cast<sockaddr*>(&peer.storage);
   return checked(rdma_resolve_addr(get(), from, to, kResolveTimeoutMs), "find an RDMA route");

@@ -50,6 +50,7 @@ class VerbsLink final : public Link {
   std::unique_ptr<Export> export_region(Registration& region) override;
   Result<std::unique_ptr<Import>> import_region(Bytes key, std::uint64_t size_bytes,
                                                 Access access) override;
+  void drop_work() override;
   void close() override;
 
   // For the hub.

@@ -258,6 +258,14 @@ void VerbsLink::wait_for_completions(State next) {
   worker_.to_wind_down.add(to_wind_down_);
 }
 
+/// The doorbell would copy a small write's data, and a completion a staged read's.
+void VerbsLink::drop_work() {
+  if (sender_) sender_->drop_work();
+  if (state_ > State::kFailing) return;
+  state_ = State::kFailed;
+  to_wind_down_.leave();
+}
+
 void VerbsLink::close() {
   begin_again_at_.reset();
   second_connection_.reset();

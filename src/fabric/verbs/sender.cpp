@@ -133,7 +133,13 @@ void Sender::complete(std::uint32_t number, LinkSink& sink) {
   if (job_.active) resume_job();
 }
 
+void Sender::drop_work() {
+  job_.active = false;
+  for (Staged& staged : staged_) staged.to = nullptr;
+}
+
 [[gnu::noinline]] void Sender::unstage(const Staged& staged) {
+  if (staged.to == nullptr) return;
   std::memcpy(staged.to, staging_.data() + staged.from.offset_bytes, staged.size_bytes);
   counters_.copied_bytes += staged.size_bytes;
   staging_ring_.give_back(staged.from.held_bytes);

@@ -47,6 +47,8 @@ class Sender {
   /// Takes a successful completion, tells `sink` of the work that has ended, and goes on with a
   /// transfer that did not fit at once.
   void complete(std::uint32_t number, LinkSink& sink);
+  /// Keeps a complete() that is under way from touching the memory of any more work.
+  void drop_work();
 
  private:
   /// A piece of a read that lands in the staging buffer.
