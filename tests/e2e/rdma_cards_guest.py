@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 
 import pytest
-from harness import MIB, Lab, eventually
+from harness import FARBLOCK, KIB, MIB, ROOT, Lab, eventually
 from rdma_cable import ip
 from rdma_guest import HOST, VOLUME, target_on
 from rdma_shim import Shim
 
+RELEASED = ROOT / "build/released"
 VERIFY = ("--verify", "--overwrite", "--pattern", "randrw", "--operations", 50, "--seconds", 60)
 
 
@@ -71,6 +72,24 @@ def test_a_card_that_leaves_access_on_works_with_one_that_does_not(lab: Lab, ope
     assert lab.json("bench", target.address, *VERIFY, *key, env=env["client"])["errors"] == 0
     assert target.stop() == 0
     assert "older farblock" not in target.log() and re.search(r"writes=[1-9]", target.log())
+
+
+@pytest.mark.parametrize("card", ["", "open-access"], ids=["obedient", "open"])
+@pytest.mark.parametrize("old_end", ["target", "client"])
+def test_a_peer_of_the_last_release_is_served(lab: Lab, old_end: str, card: str) -> None:
+    assert (RELEASED / "libfarblock-verbs.so").exists(), "run scripts/build-released"
+    program = {"target": FARBLOCK, "client": FARBLOCK, old_end: RELEASED / "farblock"}
+    env, key = Shim(lab, "both", card).env, lab.key("k")
+    source = lab.random_file("source", 64 * KIB)
+    target = lab.spawn_program(program["target"], "target", "--listen", f"rdma://{HOST}:0", *key,
+                               "--volume", "v=file:v.img,size=64KiB", env=env)
+    target.wait_until_ready()
+    logs = ""
+    for ends in ((source, target.address), (target.address, "back")):
+        logs += lab.run_program(program["client"], "copy", *ends, *key, "--control-timeout", 50,
+                                env=env).stderr
+    assert lab.path("v.img").read_bytes() == lab.path("back").read_bytes() == source.read_bytes()
+    assert ("upgrade that peer" in logs + target.log()) == bool(card)
 
 
 # The kernel sends ADDR_CHANGE only with `active`, where the bond takes the port's hardware address.
