@@ -110,8 +110,9 @@ SCRIPTS = {
     "library": LIBRARY,
     "ucx_programs": UCX_PROGRAMS,
     "ucx_suites": UCX_SUITES,
-    "commands": "pytest pages_guest.py loopback_guest.py rdma_guest.py rdma_memory_guest.py "
-    "rdma_faults_guest.py rdma_cards_guest.py",
+    # From the end of rdma_guest.py on, tests bring their own devices and leave the first alone.
+    "commands": "pytest pages_guest.py loopback_guest.py rdma_memory_guest.py rdma_cards_guest.py "
+    "rdma_guest.py rdma_faults_guest.py rdma_bond_guest.py",
 }
 
 
