@@ -142,7 +142,9 @@ std::uint64_t Board::want_mark() {
 Result<protocol::WriteMark> Board::await_mark(std::uint64_t number, Duration timeout) const {
   std::unique_lock lock(mutex_);
   const auto over = [&] { return route_.ended != Errc::kOk || marks_given_ >= number; };
-  if (!changed_.wait_until(lock, after(os::now(), timeout), over)) {
+  // A wait whose time is already up would still sleep, for the thread's timer slack.
+  if (!(timeout > Duration::zero() ? changed_.wait_until(lock, after(os::now(), timeout), over)
+                                   : over())) {
     return fail(Errc::kTimedOut, "gave up after {:g} s: {}", in_seconds(timeout), cause_.message);
   }
   if (route_.ended != Errc::kOk) return fail(cause_);
