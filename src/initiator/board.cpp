@@ -4,6 +4,17 @@
 #include "os/error.h"
 
 namespace farblock::initiator {
+namespace {
+
+// A wait whose time is already up would still sleep, for the thread's timer slack.
+template <typename Condition>
+bool wait_at_most(Duration timeout, std::condition_variable& changed,
+                  std::unique_lock<std::mutex>& lock, Condition over) {
+  if (timeout <= Duration::zero()) return over();
+  return changed.wait_until(lock, after(os::now(), timeout), over);
+}
+
+}  // namespace
 
 Route Board::route() const {
   const std::lock_guard lock(mutex_);
@@ -122,7 +133,7 @@ Result<> Board::wait(std::optional<Intent> intent, Duration timeout) const {
   const auto over = [&] {
     return route_.ended != Errc::kOk || (intent ? settled_ >= *intent : route_.session != 0);
   };
-  if (!changed_.wait_until(lock, after(os::now(), timeout), over)) {
+  if (!wait_at_most(timeout, changed_, lock, over)) {
     return fail(Errc::kTimedOut, "gave up after {:g} s: {}", in_seconds(timeout), cause_.message);
   }
   if (route_.ended != Errc::kOk) return fail(cause_);
@@ -142,9 +153,7 @@ std::uint64_t Board::want_mark() {
 Result<protocol::WriteMark> Board::await_mark(std::uint64_t number, Duration timeout) const {
   std::unique_lock lock(mutex_);
   const auto over = [&] { return route_.ended != Errc::kOk || marks_given_ >= number; };
-  // A wait whose time is already up would still sleep, for the thread's timer slack.
-  if (!(timeout > Duration::zero() ? changed_.wait_until(lock, after(os::now(), timeout), over)
-                                   : over())) {
+  if (!wait_at_most(timeout, changed_, lock, over)) {
     return fail(Errc::kTimedOut, "gave up after {:g} s: {}", in_seconds(timeout), cause_.message);
   }
   if (route_.ended != Errc::kOk) return fail(cause_);
