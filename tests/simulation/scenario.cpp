@@ -178,6 +178,7 @@ class Scenario {
     (*seat)->request(kLargestBurst);
     world_.run(world_.up_to(4 * kBurstTakes));
     destroy_host(**seat);
+    if (world_.one_in(2)) server_.kill();
     *seat = &start_bridge(saved);
   }
 
