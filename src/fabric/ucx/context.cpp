@@ -82,6 +82,8 @@ std::vector<Setting> defaults(std::span<const os::IpAddress> near, std::string_v
   }
   // In 1.16 to 1.18 the newer protocols emulate every get on an endpoint that reports peer errors.
   if (!version_is_at_least(19)) settings.push_back({"", "PROTO_ENABLE", "n"});
+  // UCX would keep every page with registered memory from a child of fork(), which then crashes.
+  if (fork_copies_pinned_pages()) settings.push_back({"IB_", "FORK_INIT", "n"});
   // Keep-alives give an endpoint by worker address a UD lane. UCX 1.13 aborts when the endpoint
   // ends while its first message still waits there, as it does if the peer is gone.
   if (!version_is_at_least(14) && may_use_rdma(near)) {

@@ -3,6 +3,7 @@
 
 #include <dlfcn.h>
 #include <sys/resource.h>
+#include <sys/utsname.h>
 #include <ucs/debug/debug.h>
 #include <ucs/debug/log_def.h>
 
@@ -11,6 +12,7 @@
 #include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <mutex>
 #include <vector>
 
@@ -44,6 +46,14 @@ void pass_on(LogLevel level, const char* text) {
   }
 }
 
+bool is_needless(std::string_view line) {
+  // Only our own defaults are reported so, when the user has left their transport out.
+  if (line.starts_with("invalid configuration")) return true;
+  const bool about_fork = line.starts_with("IB: ibv_fork_init() was disabled") ||
+                          line.starts_with("IB: data corruption might occur");
+  return about_fork && fork_copies_pinned_pages();
+}
+
 ucs_log_func_rc_t on_log(const char* /*file*/, unsigned /*line*/, const char* /*function*/,
                          ucs_log_level_t level, const ucs_log_component_config_t* /*component*/,
                          const char* format, va_list arguments) {
@@ -56,8 +66,7 @@ ucs_log_func_rc_t on_log(const char* /*file*/, unsigned /*line*/, const char* /*
     current_complaint->text = printable(text.data());
     current_complaint->system_error = system_error;
   }
-  // Only our own defaults are reported so, when the user has left their transport out.
-  const bool needless = std::string_view(text.data()).starts_with("invalid configuration");
+  const bool needless = is_needless(text.data());
   const bool to_file = is_set("UCX_LOG_FILE");
   if (!to_file && !kept && !needless)
     pass_on(serious ? LogLevel::kWarning : LogLevel::kInfo, text.data());
@@ -125,6 +134,11 @@ Error error_of(ucs_status_t status) {
     case UCS_ERR_BUSY: return with(Errc::kBusy);
     default: return with(Errc::kIo);
   }
+}
+
+bool fork_copies_pinned_pages() {
+  utsname system{};
+  return uname(&system) == 0 && strverscmp(system.release, "5.12") >= 0;
 }
 
 Complaint::Complaint() { current_complaint = this; }

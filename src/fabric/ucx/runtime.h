@@ -32,6 +32,9 @@ std::string capture_report(const std::function<void(FILE*)>& print);
 /// The code and UCX's words for a status.
 Error error_of(ucs_status_t status);
 
+/// Whether fork() leaves the parent its pinned pages without ibv_fork_init(): since Linux 5.12.
+bool fork_copies_pinned_pages();
+
 /// A status says little; the cause is in the log. While this lives, it keeps the first complaint
 /// that UCX logs on this thread, and the log gets none.
 class Complaint {
