@@ -69,6 +69,7 @@ class [[nodiscard]] Pending {
   const void* thread_;
   std::array<Slice, kMaxSlices> slices_;
   std::size_t slice_count_ = 0;
+  std::uint64_t refusals_before_ = 0;
   Pending* next_ = nullptr;
   Completion completion_{};
   std::atomic<std::uint32_t> state_{0};
@@ -81,7 +82,8 @@ class [[nodiscard]] Pending {
 ///
 /// A silent call ends as soon as the worker has taken it, so its Pending need not be kept. Its
 /// buffers stay borrowed until a later call frees them, as on an Endpoint. If it fails, the next
-/// flush of every thread does.
+/// flush of every thread does, and that thread's atomic writes until then. A silent read fails
+/// every thread's next read too, unless its flush comes first.
 class SharedEndpoint {
  public:
   SharedEndpoint(SharedEndpoint&&) noexcept;

@@ -164,6 +164,53 @@ TEST_P(Pools, a_failed_silent_write_fails_the_next_flush_of_each_thread) {
   EXPECT_FALSE(client->error());
 }
 
+TEST_P(Pools, an_atomic_write_does_not_land_after_a_lost_silent_write) {
+  connect();
+  const Region own = must(client_domain.allocate(8));
+  const Region log = must(server_domain.allocate(8, Access::kWrite));
+  const RemoteRegion gone = must(server_domain.allocate(8, Access::kWrite)).remote();
+  const auto expect_lost = [&](Errc cause) {
+    std::jthread([&] { EXPECT_EQ(client->flush().wait().status, cause); }).join();
+    static_cast<void>(client->flush({.silent = true}));
+    EXPECT_EQ(client->atomic_write(1, log.remote(), 0).wait().status, cause);
+    EXPECT_EQ(client->flush().wait().status, cause);
+    EXPECT_OK(client->flush().wait().status);
+    EXPECT_EQ(log.data()[0], std::byte{0});
+  };
+  static_cast<void>(client->write(own.slice(), log.remote(), 1, {.silent = true}));
+  expect_lost(Errc::kOutOfRange);
+  static_cast<void>(client->write(own.slice(), gone, 0, {.silent = true}));
+  expect_lost(Errc::kAccessDenied);
+  EXPECT_OK(client->atomic_write(1, log.remote(), 0).wait().status);
+}
+
+TEST_P(Pools, a_lost_silent_read_fails_the_next_read_of_each_thread) {
+  connect();
+  const Region own = must(client_domain.allocate(8));
+  const Region remote = must(server_domain.allocate(8, Access::kRead));
+  const auto read = [&] { return client->read(own.slice(), remote.remote(), 0).wait().status; };
+  static_cast<void>(client->read(own.slice(), remote.remote(), 1, {.silent = true}));
+  std::jthread([&] { EXPECT_EQ(read(), Errc::kOutOfRange); }).join();
+  EXPECT_EQ(read(), Errc::kOutOfRange);
+  EXPECT_OK(read());
+}
+
+TEST_P(Pools, an_earlier_flush_does_not_use_up_the_warning_of_a_refused_silent_write) {
+  connect();
+  const Region own = must(client_domain.allocate(8));
+  const Region remote = must(server_domain.allocate(8, Access::kWrite));
+  std::vector<std::byte> data(128 * 1024);
+  std::vector<std::byte> buffer(data.size());
+  Pending large = client->send(std::span(data));
+  Pending earlier = client->flush({.fence = true});
+  EXPECT_EQ(client->write(own.slice(), remote.remote(), 1, {.silent = true}).wait().status,
+            Errc::kOutOfRange);
+  EXPECT_OK(server->receive(std::span(buffer)).wait().status);
+  earlier.wait();
+  EXPECT_EQ(client->flush().wait().status, Errc::kOutOfRange);
+  EXPECT_OK(client->flush().wait().status);
+}
+
 TEST_P(Pools, a_buffer_that_is_given_back_in_use_is_not_handed_out_until_that_ends) {
   connect();
   const BufferPool pool = must(BufferPool::create(server_domain, 1, 8));

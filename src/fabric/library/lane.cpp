@@ -117,6 +117,15 @@ void PoolConnection::drain(Backlog& backlog) {
       end_after_close(*call);
       continue;
     }
+    if (call->arguments_.operation == Operation::kAtomicWrite) {
+      // It must not land after a lost write. It is no new loss, or threads would never recover.
+      if (const Errc lost = any_loss_.news_for(call->thread_); lost != Errc::kOk) {
+        backlog.first = call->next_;
+        call->refuse(lost);
+        continue;
+      }
+    }
+    call->refusals_before_ = refusals_;
     // A silent call ends here, so a report of its failure must not lead back to it.
     Post how = call->how_;
     how.context = how.silent ? 0 : reinterpret_cast<std::uintptr_t>(call);
@@ -128,7 +137,10 @@ void PoolConnection::drain(Backlog& backlog) {
       return;
     }
     backlog.first = call->next_;
-    if (posted != Errc::kOk && how.silent) note_loss();
+    if (posted != Errc::kOk && how.silent) {
+      ++refusals_;
+      note_loss(call->arguments_.operation, posted);
+    }
     if (posted != Errc::kOk || how.silent) call->refuse(posted);
   }
   backlog.end = &backlog.first;
@@ -194,23 +206,47 @@ void PoolConnection::on_connected(Endpoint& endpoint) {
   changed_.notify_all();
 }
 
-void PoolConnection::note_loss() { told_of_loss_.emplace(); }
+void PoolConnection::Loss::note(Errc status) {
+  status_ = status;
+  told_.clear();
+}
 
-// Whose write was lost is not known, and one thread's flush must not use up another's warning.
-bool PoolConnection::is_news_to(const void* thread) {
-  if (!told_of_loss_ || std::ranges::count(*told_of_loss_, thread) != 0) return false;
-  told_of_loss_->push_back(thread);
-  return true;
+Errc PoolConnection::Loss::news_for(const void* thread) const {
+  return status_ == Errc::kOk || std::ranges::count(told_, thread) != 0 ? Errc::kOk : status_;
+}
+
+void PoolConnection::Loss::mark_told(const void* thread) {
+  if (news_for(thread) != Errc::kOk) told_.push_back(thread);
+}
+
+void PoolConnection::note_loss(Operation operation, Errc status) {
+  any_loss_.note(status);
+  if (operation == Operation::kRead) read_loss_.note(status);
+}
+
+// What a flush or a read has to say for earlier operations.
+Errc PoolConnection::report_loss(const Pending& call) {
+  Loss& loss = call.arguments_.operation == Operation::kFlush ? any_loss_ : read_loss_;
+  const Errc status = loss.news_for(call.thread_);
+  // One that was under way before a refusal leaves the warning for the next.
+  if (status != Errc::kOk && call.refusals_before_ == refusals_) {
+    loss.mark_told(call.thread_);
+    read_loss_.mark_told(call.thread_);
+  }
+  return status;
 }
 
 void PoolConnection::on_completion(Endpoint& /*endpoint*/, const Completion& completion) {
   auto* const call = reinterpret_cast<Pending*>(completion.context);
   const bool flush = completion.operation == Operation::kFlush;
-  if (call == nullptr || (flush && completion.status != Errc::kOk)) note_loss();
+  if (call == nullptr || (flush && completion.status != Errc::kOk)) {
+    note_loss(completion.operation, completion.status);
+  }
   if (call != nullptr) {
     Completion outcome = completion;
-    if (flush && is_news_to(call->thread_) && outcome.status == Errc::kOk) {
-      outcome.status = Errc::kAccessDenied;
+    if (flush || completion.operation == Operation::kRead) {
+      const Errc lost = report_loss(*call);
+      if (outcome.status == Errc::kOk) outcome.status = lost;
     }
     call->finish(outcome);
   }

@@ -89,13 +89,27 @@ class PoolConnection final : public Handler {
     std::vector<std::byte> payload;
   };
 
+  /// The failure of an operation whose call had ended. Whose it was is not known, and one thread
+  /// must not use up another's warning, so each is told once.
+  class Loss {
+   public:
+    void note(Errc status);
+    /// kOk if there is none, or `thread` has been told.
+    [[nodiscard]] Errc news_for(const void* thread) const;
+    void mark_told(const void* thread);
+
+   private:
+    Errc status_ = Errc::kOk;
+    std::vector<const void*> told_;
+  };
+
   void on_connected(Endpoint& endpoint) override;
   void on_completion(Endpoint& endpoint, const Completion& completion) override;
   void on_error(Endpoint& endpoint, const Error& error) override;
   void on_closed(Endpoint& endpoint) override;
   void drain(Backlog& backlog);
-  void note_loss();
-  bool is_news_to(const void* thread);
+  void note_loss(Operation operation, Errc status);
+  Errc report_loss(const Pending& call);
   void end_after_close(Pending& call);
 
   std::shared_ptr<Lane> lane_;
@@ -105,8 +119,9 @@ class PoolConnection final : public Handler {
   WorkList<PoolConnection>::Entry backlogged_{this};
   std::deque<Leftover> leftovers_;
   bool ended_by_us_ = false;
-  // Once an operation has failed after its call had ended: the threads whose flush has said so.
-  std::optional<std::vector<const void*>> told_of_loss_;
+  Loss any_loss_;               // Told by a flush.
+  Loss read_loss_;              // Told by a flush or a read.
+  std::uint64_t refusals_ = 0;  // Of silent calls, which the endpoint then knows nothing of.
 
   std::mutex mutex_;
   std::condition_variable changed_;
