@@ -63,7 +63,7 @@ void Connection::leave_lobby() {
 void Connection::report_turned_away() {
   if (ticket_ == 0 || !listener_->options.on_turned_away) return;
   const std::lock_guard lock(listener_->mutex);
-  if (!listener_->closed) listener_->options.on_turned_away(status_);
+  if (!listener_->closed) worker_.call_user([&] { listener_->options.on_turned_away(status_); });
 }
 
 }  // namespace farblock::fabric::detail

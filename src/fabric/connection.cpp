@@ -108,7 +108,7 @@ void Connection::on_immediate(std::uint32_t immediate, std::size_t size_bytes) {
   if (state_ < State::kOpen) return violated("it wrote before the connection was made");
   if (unannounced_) announce();
   inbox.deliver();
-  if (alive()) handler_->on_immediate(*this, immediate, size_bytes);
+  if (alive()) worker_.call_user([&] { handler_->on_immediate(*this, immediate, size_bytes); });
 }
 
 void Connection::on_done(WorkId id) {
@@ -229,11 +229,12 @@ void Connection::end_if_memory_is_abandoned() {
 void Connection::end_in_child() {
   end(Errc::kDisconnected, os::inherited_error("Endpoint"));
   keeps_messages_ = false;
-  if (!std::exchange(reported_, true) && error_) handler_->on_error(*this, *error_);
+  if (!std::exchange(reported_, true) && error_)
+    worker_.call_user([&] { handler_->on_error(*this, *error_); });
   ops.fail_all(status_);
   offers.fail_all(status_);
   inbox.fail_all(status_);
-  handler_->on_closed(*this);
+  worker_.call_user([&] { handler_->on_closed(*this); });
 }
 
 void Connection::serve_pool() {
@@ -243,7 +244,7 @@ void Connection::serve_pool() {
 
 void Connection::announce() {
   unannounced_ = false;
-  handler_->on_connected(*this);
+  worker_.call_user([&] { handler_->on_connected(*this); });
 }
 
 void Connection::close_gracefully() {
@@ -279,7 +280,7 @@ bool Connection::service() {
     offers.deliver();
     inbox.deliver();
     reported_ = ended;
-    if (ended && error_) handler_->on_error(*this, *error_);
+    if (ended && error_) worker_.call_user([&] { handler_->on_error(*this, *error_); });
   }
   if (alive() && !redial_) {
     pump();
@@ -322,7 +323,7 @@ void Connection::finish() {
   keeps_messages_ = false;
   fail_operations();
   report_turned_away();
-  handler_->on_closed(*this);
+  worker_.call_user([&] { handler_->on_closed(*this); });
   inbox.drop_unexpected();
 }
 

@@ -106,7 +106,9 @@ class Connection final : public Endpoint, private LinkSink {
   void count_copy(std::size_t size_bytes) const {
     worker_.provider->counters.copied_bytes += size_bytes;
   }
-  void complete(const Completion& completion) { handler_->on_completion(*this, completion); }
+  void complete(const Completion& completion) {
+    worker_.call_user([&] { handler_->on_completion(*this, completion); });
+  }
 
   /// Posts to the link, unless it has said that it is busy.
   template <typename Call>

@@ -194,7 +194,7 @@ void Connection::request() {
   request_ = std::make_shared<RequestState>(
       RequestState{this, &worker_.worker, peer_data_, client_id_, peer_address_, local_address_,
                    gate_ ? std::optional(gate_->key()) : std::nullopt, key_name_});
-  listener->options.on_request(Internals::make<Request>(request_));
+  worker_.call_user([&] { listener->options.on_request(Internals::make<Request>(request_)); });
 }
 
 bool Connection::accept(Handler& handler, const EndpointOptions& options) {

@@ -164,7 +164,10 @@ bool Inbox::on_message(const wire::Prefix& prefix, Bytes fields, Bytes payload) 
 void Inbox::on_active(Bytes header, Arrival& arrival) {
   deliver();
   Message message = Internals::make_message(header, arrival.payload, arrival.size_bytes, &arrival);
-  if (connection_.alive()) connection_.handler().on_message(connection_, message);
+  if (connection_.alive()) {
+    connection_.worker_state().call_user(
+        [&] { connection_.handler().on_message(connection_, message); });
+  }
   if (arrival.offer && !arrival.accepted) decline(arrival.offer_id);
   deliver();
 }

@@ -19,7 +19,8 @@ const detail::RequestState& facts_of(const std::shared_ptr<detail::RequestState>
 void hand_over(const std::shared_ptr<ListenerState>& listener, std::unique_ptr<Incoming> incoming) {
   WorkerState* worker = listener->worker;
   if (listener->options.place) {
-    WorkerState* chosen = Internals::state(listener->options.place()).get();
+    WorkerState* chosen = worker;
+    worker->call_user([&] { chosen = Internals::state(listener->options.place()).get(); });
     if (&chosen->domain_state == &worker->domain_state) worker = chosen;
   }
   worker->mailbox->post([worker, listener, taken = std::move(incoming)]() mutable {

@@ -61,8 +61,8 @@ Errc SharedReceives::cancel(std::uint64_t context) {
   return removed != 0 ? Errc::kOk : Errc::kNotFound;
 }
 
-void SharedReceives::remove_abandoned() {
-  remove_if([](const Receive& receive) { return receive.arguments.is_abandoned(); });
+std::size_t SharedReceives::remove_abandoned() {
+  return remove_if([](const Receive& receive) { return receive.arguments.is_abandoned(); });
 }
 
 void SharedReceives::clear() {

@@ -27,8 +27,8 @@ class SharedReceives {
   Errc post(std::uint64_t tag, std::uint64_t mask, std::span<const Slice> buffer,
             std::uint64_t context);
   Errc cancel(std::uint64_t context);
-  /// Removes those whose memory may be gone.
-  void remove_abandoned();
+  /// Removes those whose memory may be gone; how many.
+  std::size_t remove_abandoned();
   void clear();
 
   /// Takes out the oldest that matches, for release(). Null if there is none.

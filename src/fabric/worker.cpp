@@ -9,6 +9,7 @@
 #include "fabric/address.h"
 #include "fabric/connection.h"
 #include "fabric/internals.h"
+#include "os/exiting.h"
 #include "os/waiter.h"
 
 namespace farblock::fabric {
@@ -62,9 +63,18 @@ WorkerState::~WorkerState() {
 
 bool WorkerState::admit_slowly() {
   if (!caller.admit_slowly()) return false;
+  os::watch_for_exit();
   if (memory_abandoned_.exchange(false)) end_uses_of_abandoned_memory();
   return true;
 }
+
+void WorkerState::hold_exception() {
+  std::exception_ptr caught = std::current_exception();
+  if (!caught) throw;  // The thread is being cancelled, which cannot wait.
+  if (!held_) held_ = std::move(caught);
+}
+
+void WorkerState::throw_held() { std::rethrow_exception(std::exchange(held_, nullptr)); }
 
 void WorkerState::on_abandoned_memory() {
   // From a handler, the rest of this poll would come before the next call's check.
@@ -82,7 +92,12 @@ bool WorkerState::may_touch_abandoned_memory() const {
 
 void WorkerState::end_uses_of_abandoned_memory() {
   for (const auto& [id, connection] : connections_) connection->end_if_memory_is_abandoned();
-  receives.remove_abandoned();
+  if (const std::size_t removed = receives.remove_abandoned(); removed != 0) {
+    log(domain_state.log, LogLevel::kError,
+        "cancelled {} of a worker's receives: their Region was destroyed; destroy it only after "
+        "withdraw() has said kOk",
+        removed);
+  }
 }
 
 bool WorkerState::end_connections_in_child() {
@@ -92,10 +107,12 @@ bool WorkerState::end_connections_in_child() {
     return false;
   }
   for (const auto& [id, connection] : connections_) connection->end_in_child();
+  if (held_) throw_held();
   return !connections_.empty();
 }
 
 void WorkerState::shut_down() {
+  held_ = nullptr;
   while (!listeners.empty()) listeners.back()->close();
   mailbox->close();
   for (const auto& [id, connection] : connections_) connection->abandon();
@@ -161,6 +178,7 @@ bool WorkerState::poll() {
   }
   worked |= service_due();
   provider->submit();
+  if (held_) throw_held();
   return worked;
 }
 
@@ -192,6 +210,11 @@ Worker::~Worker() {
     return;
   }
   if (state_->caller.is_in(os::CallerCheck::kPoll)) {
+    // A handler has called exit(), and this is a static object. That poll will never go on.
+    if (os::thread_is_exiting()) {
+      os::keep_for_ever(state_.release());
+      return;
+    }
     os::misuse("a fabric Worker", "was destroyed from one of its own handlers");
   }
   state_->shut_down();
@@ -275,7 +298,8 @@ bool Worker::wait(std::chrono::nanoseconds timeout) {
 }
 
 void Worker::post(std::function<void()> task) {
-  if (!state_->caller.inherited()) state_->mailbox->post(std::move(task));
+  if (state_->caller.inherited()) return;
+  state_->mailbox->post([state = state_.get(), run = std::move(task)] { state->call_user(run); });
 }
 
 const Domain& Worker::domain() const { return state_->domain; }

@@ -1,6 +1,7 @@
 // What stands behind a Worker and its listeners.
 #pragma once
 
+#include <exception>
 #include <memory>
 #include <memory_resource>
 #include <mutex>
@@ -49,6 +50,17 @@ class WorkerState {
   /// Any thread: whether another thread is in a call that began before on_abandoned_memory().
   [[nodiscard]] bool may_touch_abandoned_memory() const;
 
+  /// Runs a handler or a task. An exception from it would leave a batch half done, so it is held
+  /// until the poll has ended.
+  template <typename Body>
+  [[gnu::always_inline]] void call_user(const Body& body) {
+    try {
+      body();
+    } catch (...) {
+      hold_exception();
+    }
+  }
+
   bool poll();
   bool arm();
   [[nodiscard]] int fd() const { return epoll_ ? epoll_->fd() : provider->fd(); }
@@ -80,6 +92,8 @@ class WorkerState {
 
  private:
   [[gnu::cold]] bool admit_slowly();
+  [[gnu::cold]] void hold_exception();
+  [[gnu::cold, noreturn]] void throw_held();
   void end_uses_of_abandoned_memory();
   bool end_connections_in_child();
   bool service_due();
@@ -93,6 +107,7 @@ class WorkerState {
   std::uint64_t last_id_ = 0;
   TimePoint next_tick_ = TimePoint::max();
   TimePoint timer_set_for_ = TimePoint::max();
+  std::exception_ptr held_;
   bool catching_up_ = false;
   bool ended_in_child_ = false;
   std::atomic<bool> memory_abandoned_{false};

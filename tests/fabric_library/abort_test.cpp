@@ -73,6 +73,27 @@ TEST_F(Aborts, a_handler_that_polls_or_destroys_its_worker_is_named) {
                "misuse: a fabric Worker was destroyed from one of its own handlers");
 }
 
+TEST_F(Aborts, a_handler_may_call_exit_although_its_worker_or_session_is_static) {
+  const auto from_worker = [&] {
+    static const Node node(domain());
+    node.worker->post([] { std::exit(7); });
+    node.worker->poll();
+  };
+  EXPECT_EXIT(from_worker(), ::testing::ExitedWithCode(7), "");
+  const auto from_session = [&] {
+    static ClientSession session = must(ClientSession::create(domain()));
+    std::promise<void> started;
+    session.post([&] {
+      started.get_future().wait();
+      std::exit(7);
+    });
+    must(session.start());
+    started.set_value();
+    for (;;) pause();
+  };
+  EXPECT_EXIT(from_session(), ::testing::ExitedWithCode(7), "");
+}
+
 TEST_F(Aborts, a_worker_may_pass_from_one_thread_to_another) {
   const Node node(domain());
   int tasks = 0;

@@ -1,6 +1,7 @@
 // ServerSession and ClientSession.
 #include <atomic>
 #include <future>
+#include <stdexcept>
 #include <thread>
 
 #include "farblock/fabric_session.h"
@@ -43,6 +44,57 @@ std::function<void(const Event&)> noting(Log& log, const char* name) {
     log.push_back(fmt::format("{} context {} size {} tag {} immediate {}", name, event.context,
                               event.size_bytes, event.tag, event.immediate));
   };
+}
+
+TEST_P(Sessions, a_workers_receive_whose_region_is_destroyed_is_cancelled_and_logged) {
+  std::string lines;
+  const Node node(must(Domain::open(GetParam(), {.log = [&](LogLevel level, std::string_view line) {
+                                      if (level == LogLevel::kError) lines += line;
+                                    }})));
+  std::array<std::byte, 8> own{};
+  EXPECT_OK(node.worker->receive_tagged(0, 0, must(node.domain.register_memory(own)).slice(), 3));
+  EXPECT_EQ(node.worker->cancel_receive(3), Errc::kNotFound);
+  EXPECT_NE(lines.find("cancelled 1 of a worker's receives"), std::string::npos) << lines;
+}
+
+TEST_P(Sessions, handlers_that_throw_lose_nothing_and_the_session_runs_again) {
+  constexpr std::uint64_t kCount = 5;
+  listen();
+  server->handlers().after_connect = [](Endpoint& channel) {
+    for (std::uint64_t i = 0; i < kCount; ++i) EXPECT_OK(channel.send_active({}));
+  };
+  must(server->start());
+  std::uint64_t messages = 0;
+  std::uint64_t flushes = 0;
+  std::uint64_t tasks = 0;
+  const auto count_and_throw = [&](std::uint64_t& counter) {
+    ++counter;
+    if (messages + flushes + tasks == 3 * kCount) client.close();
+    throw std::runtime_error("from a handler");
+  };
+  client.handlers().after_connect = [&](Endpoint& channel) {
+    for (std::uint64_t i = 0; i < kCount; ++i) {
+      EXPECT_OK(channel.flush());
+      client.post([&] { count_and_throw(tasks); });
+    }
+  };
+  client.handlers().active_message = [&](Endpoint&, Message&) { count_and_throw(messages); };
+  client.handlers().flush_done = [&](const Event&) { count_and_throw(flushes); };
+  connect();
+  int caught = 0;
+  for (bool ended = false; !ended;) {
+    try {
+      EXPECT_TRUE(client.run());
+      ended = true;
+    } catch (const std::runtime_error&) {
+      ++caught;
+    }
+  }
+  EXPECT_GT(caught, 0);
+  EXPECT_EQ(messages, kCount);
+  EXPECT_EQ(flushes, kCount);
+  EXPECT_EQ(tasks, kCount);
+  finish_server();
 }
 
 TEST_P(Sessions, a_server_with_keys_sees_only_their_holders_and_by_name) {

@@ -5,6 +5,7 @@
 
 #include "farblock/fabric_session.h"
 #include "os/error.h"
+#include "os/exiting.h"
 #include "os/misuse.h"
 #include "os/thread.h"
 
@@ -28,7 +29,7 @@ class SessionState final : public Handler {
       : options_(options), worker_(std::move(worker)) {}
 
   ~SessionState() override {
-    if (thread_.get_id() == std::this_thread::get_id()) {
+    if (is_own_thread()) {
       os::misuse("a Session", "was destroyed from one of its own handlers");
     }
     stop();
@@ -86,7 +87,7 @@ class SessionState final : public Handler {
 
   Result<> join() {
     if (inherited()) return fail(os::inherited_error("Session"));
-    if (!thread_.joinable() || thread_.get_id() == std::this_thread::get_id()) {
+    if (!thread_.joinable() || is_own_thread()) {
       return fail(Errc::kInvalidArgument, "join() is for the thread that called start()");
     }
     thread_.join();
@@ -113,6 +114,10 @@ class SessionState final : public Handler {
   [[nodiscard]] std::span<Endpoint* const> channels() const { return connected_; }
 
   [[nodiscard]] bool inherited() const { return process_.inherited(); }
+
+  [[nodiscard]] bool is_own_thread() const {
+    return thread_.get_id() == std::this_thread::get_id();
+  }
 
   [[nodiscard]] std::string description() {
     std::string text = fmt::format("{} session {}", address_.empty() ? "client" : "server", id);
@@ -141,9 +146,15 @@ class SessionState final : public Handler {
   }
 
   Result<> poll_until_done() {
-    worker_->poll();  // A posted task may begin the first channel.
-    while (!stopping_.load(std::memory_order_relaxed) && (listener_ || !members_.empty())) {
-      worker_->wait(std::chrono::hours(1));
+    try {
+      worker_->poll();  // A posted task may begin the first channel.
+      while (!stopping_.load(std::memory_order_relaxed) && (listener_ || !members_.empty())) {
+        worker_->wait(std::chrono::hours(1));
+      }
+    } catch (...) {  // A handler's. The session can be run again.
+      stopping_ = false;
+      running_ = false;
+      throw;
     }
     Result<> outcome = std::exchange(first_failure_, {});
     stopping_ = false;
@@ -271,6 +282,10 @@ Session& Session::operator=(Session&& other) noexcept {
 
 Session::~Session() {
   if (state_ && state_->inherited()) os::leave_to_parent(state_);
+  // A handler has called exit(), and this is a static object.
+  if (state_ && os::thread_is_exiting() && state_->is_own_thread()) {
+    os::keep_for_ever(state_.release());
+  }
 }
 
 detail::SessionState& Session::state() const { return os::not_moved_from(state_, "a Session"); }
