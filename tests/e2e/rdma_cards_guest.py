@@ -84,7 +84,7 @@ def test_a_peer_of_the_last_release_is_served(lab: Lab, old_end: str, card: str)
                                "--volume", "v=file:v.img,size=64KiB", env=env)
     target.wait_until_ready()
     logs = ""
-    for ends in ((source, target.address), (target.address, "back")):
+    for ends in ((str(source), target.address), (target.address, "back")):
         logs += lab.run_program(program["client"], "copy", *ends, *key, "--control-timeout", 50,
                                 env=env).stderr
     assert lab.path("v.img").read_bytes() == lab.path("back").read_bytes() == source.read_bytes()
