@@ -60,11 +60,15 @@ FileWatch::FileWatch(const File& file, MappedFile* mapped, const std::string& pa
       length_bytes_(std::min(file.length_bytes(), file.info().size_bytes)),
       writes_(recognition.record.phase == StorageRecord::Phase::kWriting ? 0 : kIdle),
       record_(std::move(recognition.record)),
-      writer_(std::move(recognition.writer)) {}
+      writer_(std::move(recognition.writer)),
+      events_(file.fd()) {
+  std::ranges::copy(record_.last_writes.offsets, last_offsets_.begin());
+}
 
 Result<> FileWatch::start() {
   // Asking a server could hang, and hold up the other volumes' ticks.
   if (!file_.is_local()) return {};
+  events_.start();
   auto ticker = Ticker::start([this] {
     const std::unique_lock lock(mutex_, std::try_to_lock);
     if (lock) tick();
@@ -85,6 +89,7 @@ FileWatch::~FileWatch() {
   // fdatasync has left the file's mtime unstored.
   if (!check() || (!file_.is_device() && fsync(file_.fd()) != 0)) return;
   record_.stamp = stamper_.take_with_content();
+  sample_last_writes();
   save(StorageRecord::Phase::kClosed);
 }
 
@@ -93,6 +98,8 @@ bool FileWatch::admit_write(const Request& request) {
   const std::lock_guard lock(mutex_);
   if (!check()) return false;
   if ((writes_ & kIdle) != 0) {
+    events_.stop();
+    record_.last_writes.hash = 0;
     save(StorageRecord::Phase::kWriting);
     writes_ &= ~kIdle;
   }
@@ -111,6 +118,9 @@ bool FileWatch::confirm_sync(std::uint64_t mark) {
   if (may_go_idle_at_flush() && go_idle(mark)) {
     idle_budget_used_until_ =
         std::max(idle_budget_used_until_.load(), os::coarse_now()) + kIdleInterval;
+  }
+  if (file_.is_local() && (writes_ & kIdle) != 0 && record_.last_writes.hash == 0) {
+    sample_last_writes();
   }
   return true;
 }
@@ -182,12 +192,20 @@ void FileWatch::check_name(const struct statx& status) {
 void FileWatch::check_content(const struct statx& status) {
   const Stamp stamp{status.stx_size,
                     to_duration({status.stx_mtime.tv_sec, status.stx_mtime.tv_nsec})};
-  if (!stamp.differs_from(record_.stamp)) return;
-  // A file may be enlarged for `farblock resize`, and filled before a client comes.
   const Duration changed = to_duration({status.stx_ctime.tv_sec, status.stx_ctime.tv_nsec});
-  if (stamp.size_bytes <= record_.stamp.size_bytes && changed >= in_use_since_.load()) {
+  const bool differs = stamp.differs_from(record_.stamp);
+  // The event of a `chmod` is taken here too, so that it excuses no later write.
+  if (std::exchange(last_ctime_, changed) == changed && !differs) return;
+  const bool touched = events_.take_attribute_change();
+  if (!differs) return;
+  // A file may be touched, enlarged for `farblock resize`, and filled before a client comes.
+  const bool enlarged = stamp.size_bytes > record_.stamp.size_bytes;
+  if (changed < in_use_since_.load()) {
+    sample_last_writes();
+  } else if ((!touched && !enlarged) || stamper_.has_lost(record_.last_writes)) {
     return fail_volume("written", false);
   }
+  if (!touched) events_.start();
   record_.stamp = stamp;
   save(record_.phase);
 }
@@ -201,6 +219,12 @@ void FileWatch::check_sectors() {
   if (known != 0 && stamper_.take().sectors > known) fail_volume("written", false);
 }
 
+void FileWatch::sample_last_writes() {
+  LastWrites::Offsets offsets{};
+  std::ranges::copy(last_offsets_, offsets.begin());
+  record_.last_writes = stamper_.sample(offsets);
+}
+
 void FileWatch::fail_volume(const char* what, bool holds_data) {
   if (!holds_data) {
     admits_reads_ = false;
@@ -208,9 +232,13 @@ void FileWatch::fail_volume(const char* what, bool holds_data) {
     save(StorageRecord::Phase::kChanged);
   }
   if ((writes_ & kFailed) != 0) return;
-  const char* const remedy =
-      holds_data ? "it can still be read, so save it with `farblock copy` before the target stops"
-                 : "put it right, and run `farblock reload` or send the target SIGHUP";
+  const std::string remedy =
+      holds_data
+          ? "it can still be read, so save it with `farblock copy` before the target stops"
+          : fmt::format(
+                "put it right and send the target SIGHUP, which makes it a new volume; "
+                "or, if its content is as its clients left it, restart the target with ,id={:016x}",
+                record_.identity);
   damage_ = {fmt::format("cannot serve {}: another process has {} it; {}", path_, what, remedy),
              holds_data};
   writes_ |= kFailed;
@@ -222,7 +250,10 @@ bool FileWatch::go_idle(std::uint64_t mark) {
   if ((mark & kInFlightMask) != 0 || !writes_.compare_exchange_strong(mark, mark | kIdle)) {
     return false;
   }
+  if (file_.is_local()) events_.start();
   record_.stamp = stamper_.take();
+  // All volumes' ticks share a thread, so only a flush may wait for a read that bypasses the cache.
+  if (file_.is_local() && !file_.info().io_outlives_process) sample_last_writes();
   save(StorageRecord::Phase::kIdle);
   return true;
 }

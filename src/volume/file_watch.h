@@ -7,11 +7,13 @@
 // all other writes just count themselves.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <mutex>
 #include <optional>
 
 #include "os/bytes.h"
+#include "volume/file_events.h"
 #include "volume/mapped_file.h"
 #include "volume/recognition.h"
 #include "volume/ticker.h"
@@ -31,7 +33,12 @@ class FileWatch {
   /// Before anything that changes the file; end_write() follows, whatever the answer. False if
   /// admit_write() has to come first. Neither blocks.
   [[nodiscard]] bool begin_write(const Request& request) {
-    return (writes_.fetch_add(kBegun + kInFlight) & (kIdle | kFailed)) == 0 && !ends_file(request);
+    const std::uint64_t before = writes_.fetch_add(kBegun + kInFlight);
+    if (request.operation == Operation::kWrite) {
+      last_offsets_[before / kBegun % LastWrites::kCount].store(request.offset_bytes,
+                                                                std::memory_order_relaxed);
+    }
+    return (before & (kIdle | kFailed)) == 0 && !ends_file(request);
   }
   void end_write() { writes_.fetch_sub(kInFlight); }
   /// False if the volume has failed. Cheap where begin_write() gave true.
@@ -75,6 +82,7 @@ class FileWatch {
   void check_name(const struct statx& status);
   void check_content(const struct statx& status);
   void check_sectors();
+  void sample_last_writes();
   void fail_volume(const char* what, bool holds_data);
   bool go_idle(std::uint64_t mark);
   void save(StorageRecord::Phase phase);
@@ -91,10 +99,13 @@ class FileWatch {
   std::atomic<TimePoint> idle_budget_used_until_{};
 
   alignas(kFalseSharingBytes) std::atomic<std::uint64_t> writes_;
+  std::array<std::atomic<std::uint64_t>, LastWrites::kCount> last_offsets_;
 
   alignas(kFalseSharingBytes) std::mutex mutex_;
   StorageRecord record_;
   std::optional<RecordWriter> writer_;
+  FileEvents events_;      // Started while a local file is idle.
+  Duration last_ctime_{};  // As check_content() last saw it.
   std::optional<std::uint64_t> synced_mark_;
   std::uint64_t ticked_mark_ = 0;
   Volume::Damage damage_;  // Written once, before kFailed is set.

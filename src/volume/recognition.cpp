@@ -89,6 +89,7 @@ bool has_exact_stamp(const StorageRecord& last, const StorageRecord& now) {
 // False also where that cannot be told from the last target's own writes.
 bool was_written_since(const StorageRecord& last, const StorageRecord& now, const File& file) {
   if (last.phase == Phase::kChanged || file.is_new()) return true;
+  if (last.phase == Phase::kClosed && Stamper(file).has_lost(last.last_writes)) return true;
   if (has_exact_stamp(last, now)) {
     return now.stamp.differs_from(last.stamp) &&
            !Stamper(file).was_only_enlarged(last.stamp, now.stamp);
@@ -157,6 +158,8 @@ class Recogniser {
     changed_ = last_ && was_written_since(*last_, now_, file_);
     FARBLOCK_TRY(refuse_image());
     now_.phase = first_phase();
+    now_.last_writes = Stamper(file_).sample(last_ && !changed_ ? last_->last_writes.offsets
+                                                                : LastWrites::Offsets{});
     if (last_) {
       now_.was_writable |= last_->was_writable;
       const bool renamed = last_->name_hash != now_.name_hash;
@@ -263,7 +266,10 @@ class Recogniser {
         "volume {}: {} {}, so it counts as a new volume, and clients of the earlier one get "
         "errors{}",
         home_.name, spec_.path, why,
-        earlier == 0 ? "" : fmt::format("; if it is the same, add ,id={:016x}", earlier));
+        earlier == 0 ? ""
+                     : fmt::format("; if it is the same, add ,id={:016x} and then restart those "
+                                   "clients or their bridges",
+                                   earlier));
   }
 
   void warn_of_weak_id() const {

@@ -17,6 +17,7 @@ namespace {
 // Partitioning tools start the first partition at 1 MiB.
 constexpr std::array<std::uint64_t, 2> kHashedOffsets = {0, kMiB};
 constexpr std::uint64_t kHashedBytes = 128 * kKiB;
+constexpr std::uint64_t kLastWriteBytes = 4 * kKiB;
 
 os::Fd open_local_backing_file(const File& file) {
   os::Fd backing = file.is_device() ? open_whole_backing_file(file.fd()) : os::Fd();
@@ -51,23 +52,40 @@ Stamp Stamper::take() const {
 
 Stamp Stamper::take_with_content() const {
   Stamp stamp = take();
-  const std::uint64_t block_bytes = file_.info().block_size_bytes;
-  const std::uint64_t size_bytes = file_.is_device()
-                                       ? round_down(lseek(file_.fd(), 0, SEEK_END), block_bytes)
-                                       : round_up(stamp.size_bytes, block_bytes);
-  // What lies beyond the end counts as zeros, so that adding a hole leaves the hash as it is.
-  std::string content(kHashedOffsets.size() * kHashedBytes, '\0');
-  char* into = content.data();
-  for (const std::uint64_t offset : kHashedOffsets) {
-    if (offset >= size_bytes) break;
-    const iovec segment{into, std::min(kHashedBytes, size_bytes - offset)};
-    const Request read{
-        .offset_bytes = offset, .length_bytes = segment.iov_len, .segments = {&segment, 1}};
-    if (file_.transfer(read) != 0) return stamp;
-    into += kHashedBytes;
-  }
-  stamp.start_hash = hash_of(content);
+  stamp.start_hash = hash_at(kHashedOffsets, kHashedBytes);
   return stamp;
+}
+
+LastWrites Stamper::sample(const LastWrites::Offsets& offsets) const {
+  LastWrites last{offsets};
+  for (std::uint64_t& offset : last.offsets) offset = round_down(offset, kLastWriteBytes);
+  last.hash = hash_at(last.offsets, kLastWriteBytes);
+  return last;
+}
+
+bool Stamper::has_lost(const LastWrites& earlier) const {
+  if (earlier.hash == 0) return false;
+  const std::uint64_t hash = sample(earlier.offsets).hash;
+  return hash != 0 && hash != earlier.hash;
+}
+
+std::uint64_t Stamper::hash_at(std::span<const std::uint64_t> offsets,
+                               std::uint64_t each_bytes) const {
+  const off_t end = lseek(file_.fd(), 0, SEEK_END);
+  if (end < 0) return 0;
+  const std::uint64_t block_bytes = file_.info().block_size_bytes;
+  const std::uint64_t size_bytes =
+      file_.is_device() ? round_down(end, block_bytes) : round_up(end, block_bytes);
+  // What lies beyond the end counts as zeros, so that adding a hole leaves the hash as it is.
+  std::string content(offsets.size() * each_bytes, '\0');
+  for (std::size_t i = 0; i < offsets.size(); ++i) {
+    if (offsets[i] >= size_bytes) continue;
+    const iovec segment{&content[i * each_bytes], std::min(each_bytes, size_bytes - offsets[i])};
+    const Request read{
+        .offset_bytes = offsets[i], .length_bytes = segment.iov_len, .segments = {&segment, 1}};
+    if (file_.transfer(read) != 0) return 0;
+  }
+  return hash_of(content);
 }
 
 bool Stamper::was_only_enlarged(const Stamp& earlier, const Stamp& now) const {

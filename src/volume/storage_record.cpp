@@ -43,10 +43,12 @@ struct StoredRecord {
   Le64 attachment;
   Le64 sectors;
   Le64 start_hash;
+  std::array<Le64, LastWrites::kCount> last_write_offsets;
+  Le64 last_writes_hash;
   Le32 was_writable;
   Le32 path_bytes;
 };
-static_assert(sizeof(StoredRecord) == 128);
+static_assert(sizeof(StoredRecord) == 152);
 
 std::string joined(const StoredRecord& stored, std::string_view path) {
   return std::string(text_of(bytes_of(stored))).append(path);
@@ -70,6 +72,8 @@ std::string encode(const StorageRecord& record) {
                       stamp.attachment,
                       stamp.sectors,
                       stamp.start_hash,
+                      {record.last_writes.offsets[0], record.last_writes.offsets[1]},
+                      record.last_writes.hash,
                       static_cast<std::uint32_t>(record.was_writable),
                       static_cast<std::uint32_t>(record.path.size())};
   stored.checksum = hash_of(joined(stored, record.path));
@@ -92,6 +96,7 @@ StorageRecord decode(StoredRecord stored, Bytes rest) {
           Duration(stored.saved_at_ns.get()),
           {stored.size_bytes, Duration(stored.modified_ns.get()), stored.attachment, stored.sectors,
            stored.start_hash},
+          {{stored.last_write_offsets[0], stored.last_write_offsets[1]}, stored.last_writes_hash},
           path};
 }
 

@@ -31,7 +31,8 @@ struct StorageRecord {
   std::uint64_t boot = 0;  ///< See boot_key().
   Duration saved_at{};     ///< See wall_time().
   Stamp stamp;
-  std::string path;  ///< Absolute, with its symbolic links as they were given.
+  LastWrites last_writes;  ///< The next target trusts its hash only after Phase::kClosed.
+  std::string path;        ///< Absolute, with its symbolic links as they were given.
 };
 
 std::string record_path(const std::string& folder, std::uint64_t key);

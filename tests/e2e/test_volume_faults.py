@@ -64,6 +64,62 @@ def test_damage_to_a_served_file_fails_its_volume_with_the_cause(folder, command
         working_guest(lab, "other")
 
 
+@pytest.mark.parametrize("options", ["", ",direct"])
+def test_a_larger_backup_over_a_served_file_fails_its_volume(lab, options):
+    host = Host(lab, v=f"{FILE},size=4M{options}")
+    guest = working_guest(lab)
+    lab.run_program("sh", "-ec", "cp v.img backup; truncate -s 8M backup")
+    assert (guest.write(3 * MIB, os.urandom(4096)), guest.request(FLUSH)) == (OK, OK)
+    # Paused, it sees only the result, as it does of a restore that takes less than a second.
+    host.target.pause()
+    lab.run_program("sh", "-ec", "sleep 0.02; cp backup v.img")
+    host.target.resume()
+    assert_gets_errors(guest)
+    assert lab.path("v.img").read_bytes() == lab.path("backup").read_bytes()
+
+
+@pytest.mark.parametrize("folder", [DISK_FOLDER, "/dev/shm"])
+def test_a_served_file_may_be_touched_which_hides_no_write(folder):
+    with Lab(folder) as lab:
+        host = Host(lab, v=FILE + ",size=1M")
+        guest = working_guest(lab)
+        for command in ("touch v.img", "chmod 640 v.img; touch -d yesterday v.img"):
+            lab.run_program("sh", "-ec", f"sleep 0.02; {command}")
+            assert_goes_on(guest)
+        lab.run_program("sh", "-ec", "sleep 0.02; touch v.img")
+        host.restart()
+        assert_goes_on(guest)
+        lab.run_program("sh", "-ec", "sleep 0.02; echo x | dd of=v.img seek=999 conv=notrunc; "
+                                     "touch v.img")
+        assert_gets_errors(guest)
+
+
+def test_a_read_only_file_may_be_touched(lab):
+    start = lab.random_file("v.img", MIB).read_bytes()[:512]
+    host = Host(lab, v=FILE + ",read-only")
+    guest = start_guest(lab)
+    assert guest.read(0, 512) == start
+    (record,) = lab.state_folder.glob("storage-*")
+    earlier = record.read_bytes()
+    lab.run_program("sh", "-ec", "sleep 0.02; touch v.img")
+    assert eventually(lambda: record.read_bytes() != earlier)
+    assert guest.read(0, 512) == start
+    host.restart()
+    assert guest.read(0, 512) == start
+
+
+def test_the_id_in_the_error_lets_a_guest_go_on_after_holes_were_dug(lab):
+    host = Host(lab, v=FILE + ",size=1M")
+    guest = working_guest(lab)
+    assert (guest.write(65536, bytes(65536)), guest.request(FLUSH)) == (OK, OK)
+    lab.run_program("sh", "-ec", "sleep 0.02; fallocate --dig-holes v.img")
+    assert_gets_errors(guest)
+    its_id = host.status()["error"].partition("restart the target with ")[2]
+    host.target.stop()
+    host.start(v=FILE + its_id)
+    assert_goes_on(guest)
+
+
 @pytest.mark.parametrize("how", ["stop", "kill"])
 def test_a_restore_of_a_served_file_is_noticed_while_its_guest_s_bridge_is_away(lab, how):
     lab.random_file("backup", MIB)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from harness import DISK_FOLDER, MIB, Lab, eventually, require_program
-from vhost_guest import FLUSH, IOERR, OK, READ
+from vhost_guest import FLUSH, IOERR, OK, READ, Guest
 from volume_rig import (Host, Mounts, assert_gets_errors, assert_goes_on, loop_device, start_guest,
                         working_guest)
 
@@ -93,6 +93,22 @@ def test_a_file_that_was_only_enlarged_is_the_same_volume(lab, command, same):
     assert_goes_on(guest) if same else assert_gets_errors(guest)
 
 
+@pytest.mark.parametrize("restore", [
+    "cp older v.img; truncate -s 8M v.img",
+    "touch -r v.img older; cp -p older v.img",
+])
+def test_a_backup_that_lacks_only_the_last_write_is_a_new_volume(lab, restore):
+    host = Host(lab, v=FILE)
+    guest = working_guest(lab)
+    shell(lab, "cp v.img older")
+    assert (guest.write(3 * MIB, os.urandom(512)), guest.request(FLUSH)) == (OK, OK)
+    host.restart()
+    host.stop()
+    shell(lab, restore)
+    host.start()
+    assert_gets_errors(guest)
+
+
 def test_a_restore_is_noticed_after_a_kill_amid_writes(lab):
     host = Host(lab, v=FILE)
     guest = working_guest(lab)
@@ -150,6 +166,24 @@ def test_id_settles_which_volume_a_file_is(lab):
     assert_goes_on(guest)
     host.restart(v="file:copy.img,id=another")
     assert_gets_errors(guest)
+
+
+def test_the_remedy_in_the_warning_brings_back_a_guest_that_was_refused(lab):
+    host = Host(lab, v=FILE)
+    disk = ("--disk", "v.sock=shm:t.sock/v")
+    bridge = lab.bridge(*disk)
+    guest = Guest(lab.path("v.sock"), tracks=True)
+    assert_goes_on(ring := guest.ring())
+    host.stop()
+    shell(lab, "touch v.img")
+    assert "restart those clients or their bridges" in host.start().log()
+    assert_gets_errors(ring)
+    host.restart(v=FILE + suggested_id(host))
+    bridge.stop()
+    lab.bridge(*disk)
+    guest.connect()
+    guest.start(ring, ring.used_index())
+    assert_goes_on(ring)
 
 
 def test_the_logged_id_moves_a_volume_under_a_running_guest(lab):
