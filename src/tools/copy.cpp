@@ -129,6 +129,7 @@ class Copy {
     FARBLOCK_TRY(open_ends());
     Result<> done = move_chunks();
     if (done) done = refuse_image(os::image_format({}, last_bytes_));
+    if (done) done = refuse_empty_source();
     if (done) done = check_consistency();
     if (!done) return fail(done.error().code, "{}; {}", done.error().message, damage());
     return destination_->commit(written_bytes_);
@@ -260,6 +261,12 @@ class Copy {
                 os::convert_command(format, has_path ? options_.source : "IMAGE"));
   }
 
+  /// That is what a pipe gives when the command before it fails. A disk would keep its old content.
+  [[nodiscard]] Result<> refuse_empty_source() const {
+    if (written_bytes_ != 0 || !capacity_bytes_) return {};
+    return fail(Errc::kIo, "{} is empty; check the command that made it", source_name_);
+  }
+
   /// If nobody can tell whether the source was written, it is read again. Two equal passes show
   /// that it held the copy's content at the moment between them.
   Result<> check_consistency() {
@@ -281,10 +288,14 @@ class Copy {
   }
 
   [[nodiscard]] Result<> source_was_written() const {
-    return fail(Errc::kBusy,
-                "{} was written during the copy, which would mix old and new data; stop or pause "
-                "its writer, or add --allow-inconsistent",
-                source_name_);
+    // One volume can have many addresses, and a file's name besides.
+    const bool may_be_itself = total_bytes_ && total_bytes_ == capacity_bytes_;
+    return fail(
+        Errc::kBusy,
+        "{} was written during the copy, which would mix old and new data; {}stop or pause "
+        "its writer, or add --allow-inconsistent",
+        source_name_,
+        may_be_itself ? "make sure that the destination is not the same volume, then " : "");
   }
 
   [[nodiscard]] std::string damage() const {

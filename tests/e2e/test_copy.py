@@ -69,7 +69,7 @@ def test_a_file_goes_in_and_comes_back(lab: Lab, way: str) -> None:
     assert volume.read_bytes() == source.read_bytes() == lab.path("out.img").read_bytes()
 
 
-@pytest.mark.parametrize("size_bytes", [0, 1, 4097, MIB, 2 * MIB + 513])
+@pytest.mark.parametrize("size_bytes", [1, 4097, MIB, 2 * MIB + 513])
 @pytest.mark.parametrize("through_pipe", [False, True])
 def test_all_after_the_source_stays(lab: Lab, size_bytes: int, through_pipe: bool) -> None:
     old = lab.random_file("v.img", 3 * MIB, seed=2).read_bytes()
@@ -270,8 +270,13 @@ def test_nothing_is_copied_onto_itself(lab: Lab) -> None:
     address = serve(lab, "file:v.img")
     assert "the same" in lab.run("copy", address, address, status=2).stderr
     assert "in use" in lab.run("copy", address, "v.img", status=1).stderr
-    assert "was written" in lab.run("copy", "v.img", address, status=1).stderr
+    assert "the same volume" in lab.run("copy", "v.img", address, status=1).stderr
     assert lab.path("v.img").read_bytes() == data
+
+
+def test_a_pipe_that_gives_nothing_is_no_restore(lab: Lab) -> None:
+    said = lab.run("copy", "-", serve(lab, "ram:1MiB"), input="", status=1).stderr
+    assert "standard input is empty" in said and "nothing was written" in said
 
 
 def test_a_file_survives_a_copy_from_a_server_that_does_not_lock_it(lab: Lab) -> None:
