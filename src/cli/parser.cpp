@@ -123,6 +123,14 @@ Result<> read_option(const CommandState& command, const OptionState& state) {
   return {};
 }
 
+/// Rewords CLI11's error for `--switch=VALUE`.
+std::string in_plain_words(const std::string& error) {
+  const std::size_t name_ends = error.find(" was given a disallowed flag override");
+  if (name_ends == std::string::npos) return error;
+  return fmt::format("--{} takes no value; give it alone, or leave it out",
+                     error.substr(0, name_ends));
+}
+
 Result<> parse_and_run(const CommandState& root, int argc, char** argv) {
   try {
     root.app->parse(argc, argv);
@@ -133,7 +141,7 @@ Result<> parse_and_run(const CommandState& root, int argc, char** argv) {
     std::puts(request.what());
     return {};
   } catch (const CLI::ParseError& error) {
-    return wrong_usage(*chosen(root).back(), printable(error.what()));
+    return wrong_usage(*chosen(root).back(), in_plain_words(printable(error.what())));
   }
   const auto chain = chosen(root);
   for (const CommandState* command : chain) {

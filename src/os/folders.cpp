@@ -72,7 +72,7 @@ Result<std::string> state_folder() {
     return ensure(*base + "/farblock", "XDG_STATE_HOME");
   if (const auto home = variable("HOME"))
     return ensure(*home + "/.local/state/farblock", "XDG_STATE_HOME");
-  return fail(Errc::kNotFound, "there is no folder for state; set HOME or XDG_STATE_HOME");
+  return fail(Errc::kNotFound, "there is no home folder; set HOME or XDG_STATE_HOME");
 }
 
 Result<std::string> fallback_state_folder() { return ensure_own("/var/tmp", "XDG_STATE_HOME"); }

@@ -74,6 +74,9 @@ const char* advice_for(std::string_view problem, std::string_view line) {
   if (has(problem, "after '\\r'")) return "; save the file with LF or CRLF line ends";
   if (has(line, "\u00a0")) return "; replace the no-break space by a plain one";
   if (has(problem, "escape")) return "; write a backslash as \\\\, or use single quotes";
+  if (has(problem, "redefine") && has(problem, "table")) {
+    return "; start each volume with [[volume]] and each disk with [[disk]], in double brackets";
+  }
   if (has(problem, "redefine")) return "; give a key once, with a list if it has several values";
   const std::size_t equals = line.find('=');
   if (equals == std::string_view::npos) return "; a line is KEY = VALUE, [[TABLE]] or a # comment";

@@ -22,7 +22,11 @@ Setting::Take store_small(std::optional<T>& into, T most) {
 
 Result<> take_cpu(const Value& value, std::vector<unsigned>& into) {
   const auto cpu = read_count(value.text, 0, std::numeric_limits<unsigned>::max());
-  FARBLOCK_TRY(cpu);
+  if (!cpu) {
+    return fail(cpu.error().code,
+                "{}; for several cores write --cpu 2 --cpu 3, or cpu = [2, 3] in a file",
+                cpu.error().message);
+  }
   into.push_back(static_cast<unsigned>(*cpu));
   return os::check_cpu(into.back());
 }

@@ -9,6 +9,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
+#include <set>
 
 #include "os/error.h"
 #include "os/exit_deadline.h"
@@ -41,6 +42,19 @@ int next_signal() {
   int received = 0;
   sigwait(&signals, &received);
   return received;
+}
+
+// A worker that never sleeps and has less than a core is away for milliseconds at a time.
+void warn_of_too_few_cores(const std::vector<unsigned>& cpus, const LogCallback& sink) {
+  const std::size_t workers = os::worker_count(cpus);
+  auto cores =
+      static_cast<double>(cpus.empty() ? workers : std::set(cpus.begin(), cpus.end()).size());
+  cores = std::min(cores, os::cgroup_cpu_quota().value_or(cores));
+  if (cores >= static_cast<double>(workers)) return;
+  log(sink, LogLevel::kWarning,
+      "busy polling needs a whole core for each worker, and --cpu or the cgroup's CPU quota allows "
+      "{:g} for {}, so requests will wait for milliseconds; leave out --busy-poll",
+      cores, workers);
 }
 
 [[noreturn]] void exit_at_once(int status) {
@@ -133,6 +147,7 @@ LogCallback begin(std::string_view kind, const Invocation& invocation,
   }
   log(sink, LogLevel::kInfo, "workers: {}{}", describe_workers(settings.cpus),
       settings.busy_poll ? ", busy polling" : "");
+  if (settings.busy_poll) warn_of_too_few_cores(settings.cpus, sink);
   if (const std::string rdma = describe_rdma(settings.fabric); !rdma.empty()) {
     log(sink, LogLevel::kInfo, "rdma: {}", rdma);
   }

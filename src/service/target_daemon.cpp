@@ -16,8 +16,10 @@ namespace {
 std::string find_state_folder(const LogCallback& sink) {
   auto folder = os::state_folder();
   if (!folder) {
-    log(sink, LogLevel::kWarning, "{}", folder.error().message);
+    const std::string why = folder.error().message;
     folder = os::fallback_state_folder();
+    log(sink, LogLevel::kWarning, "{}{}", why,
+        folder ? "; until then the state is kept in /var/tmp, which the system may clean" : "");
   }
   if (!folder) {
     log(sink, LogLevel::kWarning, "volumes and their writers will be forgotten at a restart: {}",

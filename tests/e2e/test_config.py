@@ -171,6 +171,7 @@ DISK = '[[disk]]\nsocket = "v.sock"\n'
     ("target", "\nlisten = shm:t", 2, "in quotes"),
     ("target", "listen = \u201cshm:t\u201d", 1, "curly"),
     ("target", 'listen = "shm:t"\nlisten = "shm:u"', 2, "with a list"),
+    ("target", "[volume]\n[volume]", 2, "in double brackets"),
     ("target", "cpu = 0\rcpu = 1", 1, "CRLF"),
     ("target", 'device = ""', 1, "it is empty"),
     ("target", "\ufeff\n", 1, "the file is empty"),
