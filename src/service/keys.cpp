@@ -104,8 +104,9 @@ void log_protection(const std::vector<std::string>& addresses, bool keyed,
     if (scheme == "tcp" && keyed) {
       log(sink, LogLevel::kInfo, "tcp is authenticated, and encrypted with TLS 1.3");
     } else if (scheme == "rdma" || scheme == "ucx") {
-      log(sink, LogLevel::kInfo, "{} authenticates{} but does not encrypt{}", scheme,
-          keyed ? "" : " with a key", scheme == "ucx" ? ", and it trusts its network" : "");
+      log(sink, LogLevel::kInfo, "{} {} does not encrypt{}", scheme,
+          keyed ? "authenticates but" : "has no key to authenticate with, and",
+          scheme == "ucx" ? ", and it trusts its network" : "");
     }
   }
 }

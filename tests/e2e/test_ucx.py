@@ -119,7 +119,7 @@ def test_a_target_stops_cleanly_while_clients_reconnect(lab: Lab) -> None:
 def test_a_port_that_is_closed_or_taken_is_named(lab: Lab) -> None:
     target = start_target(lab)
     second = lab.run("target", "--listen", target.address, "--insecure", status=1)
-    assert "in use" in second.stderr
+    assert "in use; stop what listens there, or choose another port" in second.stderr
     assert target.stop() == 0
     refused = lab.run("info", target.address, status=1).stderr
     assert target.address in refused

@@ -189,6 +189,13 @@ TEST_P(UcxLinks, only_links_by_socket_have_a_local_address_and_a_caller_can_choo
   EXPECT_EQ(text(b.link->local_address()), text(listener->place().ip));
 }
 
+TEST_P(UcxLinks, a_source_that_no_interface_has_is_refused_at_once) {
+  const auto holder = must(other->listen({.ip = own_address()}, [](auto) {}));
+  const os::IpAddress source = must(os::parse_ip("127.0.0.2", 0));
+  EXPECT_TRUE(test::failed_with(client->connect(holder->place(), source, a.sink), Errc::kNotFound,
+                                "cannot connect from 127.0.0.2"));
+}
+
 TEST_P(UcxLinks, a_source_port_that_is_in_use_is_named) {
   const auto holder = must(other->listen({.ip = own_address()}, [](auto) {}));
   a.link = must(client->connect(holder->place(), holder->place().ip, a.sink));

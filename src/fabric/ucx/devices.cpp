@@ -94,6 +94,10 @@ bool stays_on_loopback(std::span<const os::IpAddress> near) {
   return !near.empty() && std::ranges::all_of(near, &os::IpAddress::is_loopback);
 }
 
+bool is_on_an_interface(const os::IpAddress& address) {
+  return !interface_of(address.host()).empty();
+}
+
 std::string devices_near(std::span<const os::IpAddress> near) {
   if (stays_on_loopback(near)) return "lo";
   std::string list;

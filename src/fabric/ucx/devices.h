@@ -18,6 +18,9 @@ bool may_use_rdma(std::span<const os::IpAddress> near);
 /// whether there is any RDMA device.
 bool on_rdma_device(std::span<const os::IpAddress> near);
 
+/// Whether an interface has just this address. The loopback interface does not have 127.0.0.2.
+bool is_on_an_interface(const os::IpAddress& address);
+
 /// For UCX_NET_DEVICES: the interfaces that reach `near` and, off loopback, every RDMA port. Empty
 /// if any interface may be needed.
 std::string devices_near(std::span<const os::IpAddress> near);

@@ -99,7 +99,10 @@ class SocketListener final : public ProviderListener {
     }
     const Complaint complaint;
     const ucs_status_t status = create(**engine, address);
-    if (status == UCS_ERR_BUSY) return fail(errno_error(EADDRINUSE));
+    if (status == UCS_ERR_BUSY) {
+      return fail(Errc::kBusy, "{}; stop what listens there, or choose another port",
+                  errno_error(EADDRINUSE).message);
+    }
     if (status == UCS_OK) return {};
     Error error = complaint.explain(status);
     error.message += context.hint();

@@ -4,6 +4,7 @@
 #include <sys/epoll.h>
 
 #include "fabric/ucx/agenda.h"
+#include "fabric/ucx/devices.h"
 #include "fabric/ucx/door.h"
 #include "fabric/ucx/link.h"
 #include "fabric/ucx/socket_listener.h"
@@ -59,6 +60,13 @@ class UcxWorker final : public ProviderWorker, private Engine::Receiver {
                                         LinkSink& sink) override {
     if (place.ip) {
       FARBLOCK_TRY(check_address(*place.ip));
+      // UCX finds its device by this address. Without one it stays silent until the deadline.
+      if (source && !source->is_wildcard() && !is_on_an_interface(*source)) {
+        return fail(Errc::kNotFound,
+                    "cannot connect from {}: UCX needs an interface's own address; choose one that "
+                    "`ip address` lists",
+                    source->host());
+      }
       return make_link(sink, place.ip->to_string(),
                        [&](UcxLink& link) { return link.connect(*engine_, *place.ip, source); });
     }
