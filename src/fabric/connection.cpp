@@ -51,7 +51,8 @@ void Connection::on_peers_failure(Errc code, Bytes reason) {
   fail(code, printable(text_of(reason), kLongestReasonBytes));
 }
 
-bool Connection::dispatch(const wire::Prefix& prefix, Bytes fields, Bytes payload) {
+[[gnu::always_inline]] inline bool Connection::dispatch(const wire::Prefix& prefix, Bytes fields,
+                                                        Bytes payload) {
   if (prefix.type == Type::kFailure) {
     on_peers_failure(errc_from_wire(prefix.value), payload);
     return true;
@@ -175,7 +176,7 @@ void Connection::fail(Errc code, std::string_view why) {
   end(code, std::move(error));
 }
 
-bool Connection::can_read(std::span<const Slice> payload) {
+[[gnu::noinline]] bool Connection::can_read(std::span<const Slice> payload) {
   for (const Slice& slice : payload) {
     if (os::pages_present({slice.data, slice.size_bytes}, false)) continue;
     fail(Errc::kIo, fmt::format("a page of the memory that was to be sent is missing: {}",

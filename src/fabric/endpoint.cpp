@@ -16,7 +16,7 @@ const Connection& self(const Endpoint* endpoint) {
 
 // Runs one of the user's calls on the connection, unless the caller may not make it.
 template <typename Body>
-Errc checked(Endpoint* endpoint, const Body& body) {
+[[gnu::always_inline]] inline Errc checked(Endpoint* endpoint, const Body& body) {
   Connection& connection = self(endpoint);
   detail::WorkerState& worker = connection.worker_state();
   if (!worker.admit()) return Errc::kDisconnected;
@@ -24,7 +24,8 @@ Errc checked(Endpoint* endpoint, const Body& body) {
   return body(connection);
 }
 
-Errc post_checked(Endpoint* endpoint, const detail::OpRequest& request) {
+[[gnu::always_inline]] inline Errc post_checked(Endpoint* endpoint,
+                                                const detail::OpRequest& request) {
   return checked(endpoint, [&](Connection& to) { return to.ops.post(request); });
 }
 

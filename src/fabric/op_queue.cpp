@@ -33,7 +33,8 @@ void OpQueue::start(std::uint32_t credit_bytes) {
   pump();
 }
 
-Errc OpQueue::validate(const OpRequest& request, std::uint64_t& size_bytes) const {
+[[gnu::always_inline]] inline Errc OpQueue::validate(const OpRequest& request,
+                                                     std::uint64_t& size_bytes) const {
   const std::optional<std::uint64_t> total_bytes = total_size(request.slices);
   if (!total_bytes || request.header.size() > kMaxHeaderBytes) return Errc::kInvalidArgument;
   size_bytes = *total_bytes;

@@ -42,8 +42,9 @@ inline bool OpQueue::send_header_at_once(Bytes header, Post post) {
   return true;
 }
 
-inline bool OpQueue::write_at_once(const Slice& source, const RemoteRegion& region,
-                                   std::uint64_t offset_bytes, Post post) {
+[[gnu::always_inline]] inline bool OpQueue::write_at_once(const Slice& source,
+                                                          const RemoteRegion& region,
+                                                          std::uint64_t offset_bytes, Post post) {
   const std::size_t size_bytes = source.size_bytes;
   CachedKey* const key = connection_.keys.last_used(region.key);
   if (!is_clear_for(post) || key == nullptr || !key->direct || owner_has_writes_ ||
@@ -72,8 +73,9 @@ inline Errc OpQueue::post_active(Bytes header, std::span<const Slice> payload, P
   return enqueue({OpKind::kActive, post, payload, header});
 }
 
-inline Errc OpQueue::post_write(std::span<const Slice> source, const RemoteRegion& region,
-                                std::uint64_t offset_bytes, Post post) {
+[[gnu::always_inline]] inline Errc OpQueue::post_write(std::span<const Slice> source,
+                                                       const RemoteRegion& region,
+                                                       std::uint64_t offset_bytes, Post post) {
   if (!connection_.takes_posts()) return Errc::kDisconnected;
   if (source.size() == 1 && write_at_once(source[0], region, offset_bytes, post)) return Errc::kOk;
   return enqueue({OpKind::kWrite, post, source, {}, &region, offset_bytes});

@@ -37,7 +37,10 @@ struct Arguments {
   Arguments() = default;
   Arguments(const Arguments&) = delete;
   Arguments& operator=(const Arguments&) = delete;
-  ~Arguments() { end_uses(); }
+  ~Arguments() {
+    if (spill_ != nullptr) end_use(slices, spill_->shard);
+    end_use_of_one();
+  }
 
   std::span<const Slice> slices;
   Bytes header;
@@ -57,8 +60,8 @@ struct Arguments {
   }
 
   void drop(ArgumentStore& store) {
-    end_uses();
-    if (spill_ != nullptr) store.spills.release(*std::exchange(spill_, nullptr));
+    if (spill_ != nullptr) return drop_spill(store);
+    end_use_of_one();
   }
 
   /// Whether it uses memory that may be gone.
@@ -71,7 +74,8 @@ struct Arguments {
   }
 
  private:
-  void keep_in_spill(ArgumentStore& store) {
+  // Out of line, so that keep() and drop() of one slice save no registers.
+  [[gnu::noinline]] void keep_in_spill(ArgumentStore& store) {
     spill_ = &store.spills.acquire();
     spill_->shard = store.shard;
     Slice* const room = spill_->slices.data();
@@ -82,12 +86,13 @@ struct Arguments {
     header = {spill_->header.data(), header.size()};
   }
 
-  void end_uses() {
-    if (count_ != nullptr) {
-      std::exchange(count_, nullptr)->fetch_sub(1, std::memory_order_release);
-    } else if (spill_ != nullptr) {
-      end_use(slices, spill_->shard);
-    }
+  [[gnu::noinline]] void drop_spill(ArgumentStore& store) {
+    end_use(slices, spill_->shard);
+    store.spills.release(*std::exchange(spill_, nullptr));
+  }
+
+  void end_use_of_one() {
+    if (count_ != nullptr) std::exchange(count_, nullptr)->fetch_sub(1, std::memory_order_release);
   }
 
   Slice only_;

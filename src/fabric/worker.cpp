@@ -148,8 +148,7 @@ void WorkerState::tick(TimePoint now) {
   if (!connections_.empty()) expect_deadline(shortest);
 }
 
-bool WorkerState::service_due() {
-  if (due_.empty()) return false;
+void WorkerState::service_each_due() {
   serving_.swap(due_);
   for (Connection* connection : serving_) {
     if (connection->service()) continue;
@@ -157,7 +156,6 @@ bool WorkerState::service_due() {
     domain_state.free_dropped_regions();
   }
   serving_.clear();
-  return true;
 }
 
 bool WorkerState::poll() {

@@ -96,7 +96,12 @@ class WorkerState {
   [[gnu::cold, noreturn]] void throw_held();
   void end_uses_of_abandoned_memory();
   bool end_connections_in_child();
-  bool service_due();
+  [[gnu::always_inline]] bool service_due() {
+    if (due_.empty()) return false;
+    service_each_due();
+    return true;
+  }
+  void service_each_due();
   void tick(TimePoint now);
 
   std::optional<os::Epoll> epoll_;  // Unless the provider has one to share.

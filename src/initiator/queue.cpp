@@ -19,7 +19,9 @@ QueueBackend& backend_in(const std::unique_ptr<QueueBackend>& backend) {
 }
 
 // False in a child of fork().
-bool admit(QueueBackend& backend) { return __builtin_expect(backend.caller.admit(), 1); }
+[[gnu::always_inline]] inline bool admit(QueueBackend& backend) {
+  return __builtin_expect(backend.caller.is_usual(), 1) || backend.caller.admit_slowly();
+}
 
 [[gnu::always_inline]] inline Errc start(QueueBackend& backend, const IoRequest& request) {
   if (!admit(backend)) return Errc::kDisconnected;

@@ -187,7 +187,7 @@ std::size_t RemoteQueue::poll(std::span<IoCompletion> out) {
     }
     free_.push_back(&slot);
   }
-  done_.erase(done_.begin(), done_.begin() + static_cast<std::ptrdiff_t>(count));
+  done_.erase_first(count);
   return count;
 }
 

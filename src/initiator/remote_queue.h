@@ -12,6 +12,7 @@
 #include "initiator/backend.h"
 #include "initiator/board.h"
 #include "initiator/ledger.h"
+#include "initiator/slot_list.h"
 #include "protocol/io.h"
 
 namespace farblock::initiator {
@@ -118,9 +119,9 @@ class RemoteQueue final : public QueueBackend, private fabric::Handler, private 
   std::vector<Slot> slots_;
   // kMaxSegments for each slot. Only lists of several touch it, so it costs no memory otherwise.
   std::unique_ptr<protocol::Segment[]> lists_;
-  std::vector<Slot*> free_;
+  SlotList<Slot*> free_;
   std::vector<Slot*> waiting_;
-  std::vector<Slot*> done_;
+  SlotList<Slot*> done_;
   std::vector<Name> names_;
   // By the last poll(). Its caller has passed them on by the time that it polls or arms again.
   std::uint32_t failed_flushes_given_ = 0;

@@ -45,11 +45,12 @@ RemoteQueue::RemoteQueue(QueueContext context, std::unique_ptr<fabric::Worker> w
       context_(std::move(context)),
       slots_(depth),
       lists_(new protocol::Segment[std::size_t{depth} * protocol::kMaxSegments]),
+      free_(depth),
+      done_(depth),
       patience_(kFirstPatience),
       helped_(worker->domain().scheme() == "ucx"),
       worker_(std::move(worker)) {
   waiting_.reserve(depth);
-  done_.reserve(depth);
   for (std::uint32_t index = depth; index-- > 0;) {
     slots_[index].request.id = index;
     slots_[index].buffers = &buffers[index];

@@ -68,8 +68,9 @@ VhostQueue::VhostQueue(std::shared_ptr<VhostLink> link, std::shared_ptr<VhostRin
       ring_(shared_->ring, link_->has(virtio::kFeatureEventIndex)),
       block_size_bytes_(block_size_bytes),
       slots_(shared_->frames.size()),
-      pieces_(new Piece[slots_.size() * VhostFrame::kMaxSegments]) {
-  finished_.reserve(slots_.size());
+      pieces_(new Piece[slots_.size() * VhostFrame::kMaxSegments]),
+      free_(slots_.size()),
+      finished_(slots_.size()) {
   for (std::size_t id = slots_.size(); id > 0; --id) free_.push_back(id - 1);
 }
 
@@ -98,7 +99,7 @@ std::uint64_t VhostQueue::address_of(const void* in_frame) const {
 }
 
 // What is known without asking. The device itself would say no more than "I/O error".
-Errc VhostQueue::verdict(const IoRequest& request) const {
+[[gnu::always_inline]] inline Errc VhostQueue::verdict(const IoRequest& request) const {
   if (const Errc failure = link_->failure(); failure != Errc::kOk) return failure;
   if (!within(request.offset_bytes, request.size_bytes, link_->size_bytes())) {
     return Errc::kOutOfRange;
@@ -163,7 +164,7 @@ std::uint64_t VhostQueue::step_bytes(const Slot& slot) const {
   return std::min(slot.left_bytes, std::max<std::uint64_t>(most_bytes, block_size_bytes_));
 }
 
-void VhostQueue::send(std::uint16_t id) {
+[[gnu::flatten]] void VhostQueue::send(std::uint16_t id) {
   Slot& slot = slots_[id];
   slot.state = may_send_ ? State::kAtDevice : State::kWaiting;
   if (!may_send_) return;
@@ -235,7 +236,7 @@ void VhostQueue::take_answers() {
   }
 }
 
-void VhostQueue::end_step(std::uint16_t id, Errc status) {
+[[gnu::always_inline]] inline void VhostQueue::end_step(std::uint16_t id, Errc status) {
   Slot& slot = slots_[id];
   Ledger& ledger = link_->ledger();
   if (slot.type == blk::Type::kFlush) {
@@ -277,7 +278,7 @@ std::size_t VhostQueue::poll(std::span<IoCompletion> out) {
     out[i] = {slots_[id].tag, slots_[id].status};
     free_.push_back(id);
   }
-  finished_.erase(finished_.begin(), finished_.begin() + count);
+  finished_.erase_first(count);
   return count;
 }
 

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "initiator/slot_list.h"
 #include "initiator/vhost_memory.h"
 #include "virtio/driver_ring.h"
 
@@ -82,8 +83,8 @@ class VhostQueue final : public QueueBackend {
   Era era_{};
   std::vector<Slot> slots_;
   std::unique_ptr<Piece[]> pieces_;  // kMaxSegments for each slot, touched as far as they are used.
-  std::vector<std::uint16_t> free_;
-  std::vector<std::uint16_t> finished_;
+  SlotList<std::uint16_t> free_;
+  SlotList<std::uint16_t> finished_;
 };
 
 }  // namespace farblock::initiator

@@ -77,7 +77,7 @@ void Sender::close_train() {
   train_.reset();
 }
 
-void Sender::stage(Bytes bytes) {
+[[gnu::always_inline]] inline void Sender::stage(Bytes bytes) {
   if (bytes.empty()) return;
   std::byte* start = staging_.data() + staged_bytes_;
   std::memcpy(start, bytes.data(), bytes.size());
@@ -88,7 +88,7 @@ void Sender::stage(Bytes bytes) {
   added_bytes_ += bytes.size();
 }
 
-void Sender::add_piece(std::byte* start, std::size_t size_bytes) {
+[[gnu::always_inline]] inline void Sender::add_piece(std::byte* start, std::size_t size_bytes) {
   if (size_bytes == 0) return;
   added_bytes_ += size_bytes;
   if (end_piece_ != 0) {
