@@ -25,7 +25,9 @@ def test_a_read_only_export_never_mixes_two_states(lab, way):
         write_start(lab)
         assert "Input/output error" in connection.ask("read 0 4k")
     assert "allow-inconsistent=true" in nbdkit.log()
-    assert eventually(lambda: lab.run_program("nbdcopy", URI, "copy", status=None).returncode == 0)
+    # One request at a time: nbdkit 1.32 can abort if a client hangs up on several replies.
+    copy = ("nbdcopy", "--synchronous", "--connections=1", URI, "copy")
+    assert eventually(lambda: lab.run_program(*copy, status=None).returncode == 0)
     assert lab.path("copy").read_bytes() == lab.path("v.img").read_bytes()
 
 
