@@ -1,6 +1,9 @@
 // Finds a process's cgroup folders through /proc, as cgroups(7) and proc(5) describe.
 #include "os/cgroup.h"
 
+#include <sched.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <fstream>
 #include <sstream>
@@ -90,6 +93,13 @@ std::optional<double> cgroup_cpu_quota(const fs::path& process) {
     if (quota_us > 0 && period_us > 0) keep_least(cores, static_cast<double>(quota_us) / period_us);
   }
   return cores;
+}
+
+bool is_under_cpu_quota(const fs::path& process) {
+  const auto cores = cgroup_cpu_quota(process);
+  cpu_set_t usable;
+  return cores &&
+         (sched_getaffinity(getpid(), sizeof(usable), &usable) != 0 || *cores < CPU_COUNT(&usable));
 }
 
 std::optional<std::uint64_t> cgroup_memory_limit_bytes(const fs::path& process) {

@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "os/cgroup.h"
-#include "os/thread.h"
 
 namespace farblock::os {
 namespace {
@@ -20,12 +19,8 @@ constexpr std::uint32_t kYieldsAfterSharing = 64;
 // Longer than a peer takes to answer a batch, and shorter than the scheduler's time slice.
 constexpr Duration kPreemptionTakes = std::chrono::microseconds(500);
 
-// A quota that covers every usable core cannot be spent.
 bool is_under_quota() {
-  static const bool limited = [] {
-    const auto cores = cgroup_cpu_quota();
-    return cores && *cores < static_cast<double>(usable_cpus().size());
-  }();
+  static const bool limited = is_under_cpu_quota();
   return limited;
 }
 

@@ -5,6 +5,7 @@
 
 #include <fstream>
 
+#include "os/thread.h"
 #include "os/units.h"
 #include "support/testing.h"
 
@@ -53,6 +54,35 @@ TEST_F(Cgroups, version_1_is_read_where_it_has_the_controller) {
   put("memory/memory.limit_in_bytes", "268435456");
   EXPECT_EQ(cores(), 0.5);
   EXPECT_EQ(memory(), 256 * kMiB);
+}
+
+TEST_F(Cgroups, in_version_1_the_quota_of_a_group_above_counts_too) {
+  put("cgroup", "4:cpu,cpuacct:/pods/one/app");
+  mount("/", "cpu", "cgroup cgroup rw,cpu,cpuacct");
+  put("cpu/pods/cpu.cfs_quota_us", "50000");
+  put("cpu/pods/cpu.cfs_period_us", "20000");
+  put("cpu/pods/one/app/cpu.cfs_quota_us", "-1");
+  put("cpu/pods/one/app/cpu.cfs_period_us", "100000");
+  EXPECT_EQ(cores(), 2.5);
+}
+
+TEST_F(Cgroups, a_quota_binds_if_it_is_below_the_cores_of_the_process_also_for_a_pinned_thread) {
+  const std::vector<unsigned> cpus = usable_cpus();
+  const auto binds = [&] {
+    bool answer = false;
+    std::jthread([&] {
+      test::must(pin_this_thread(cpus.back()));
+      answer = is_under_cpu_quota(scratch_.path());
+    }).join();
+    return answer;
+  };
+  put("cgroup", "0::/ours");
+  mount("/", "v2", "cgroup2 cgroup2 rw");
+  EXPECT_FALSE(binds());
+  put("v2/cpu.max", fmt::format("{} 100000", cpus.size() * 100'000));
+  EXPECT_FALSE(binds());
+  put("v2/ours/cpu.max", fmt::format("{} 100000", cpus.size() * 100'000 - 50'000));
+  EXPECT_TRUE(binds());
 }
 
 TEST_F(Cgroups, neither_version_s_word_for_no_limit_is_a_limit) {
