@@ -90,6 +90,7 @@ def test_a_paced_run_ends_at_its_time_and_not_at_its_next_request(lab: Lab) -> N
     report = lab.json("bench", lab.target(*VOLUME).address, "--rate", 1, "--queues", 100,
                       "--depth", 1, "--seconds", 0.9)
     assert report["operations"] == 1
+    assert report["seconds"] < 50  # The last queue's first request is due after 99 s.
 
 
 def test_the_time_that_a_full_queue_holds_a_paced_request_back_is_latency(lab: Lab) -> None:

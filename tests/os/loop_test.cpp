@@ -118,6 +118,18 @@ TEST_F(Looping, no_wake_up_is_lost_while_the_load_changes) {
   }
 }
 
+TEST_F(Looping, under_a_light_load_it_sleeps_after_each_request_without_polling) {
+  constexpr int kRounds = 100;
+  watch(first_);
+  for (int round = 1; round <= kRounds; ++round) {
+    std::this_thread::sleep_for(10 * PollPolicy::kMaxWindow);
+    first_.add();
+    ASSERT_TRUE(eventually([&] { return first_.taken == round; }));
+  }
+  // One poll finds the request and one finds no more. A window of polling is hundreds.
+  EXPECT_LT(first_.polls, 20 * kRounds);
+}
+
 TEST_F(Looping, with_busy_polling_an_idle_source_is_polled_on_and_tasks_still_run) {
   thread_ = must(LoopThread::start("test-loop", {.busy_poll = true}));
   watch(first_);
