@@ -71,7 +71,7 @@ class Slices : public std::span<const Slice> {
   requires std::is_constructible_v<Slice, std::span<T, kCount>> Slices(std::span<T, kCount> values)
       : Slices{Slice(values)} {}
 
-  Slices(const Slices& other) : span() { *this = other; }
+  Slices(const Slices& other) : span(other) { *this = other; }
   Slices& operator=(const Slices& other) {
     if (this == &other) return *this;
     span::operator=(other);

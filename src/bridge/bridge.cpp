@@ -131,7 +131,7 @@ class RunningBridge final : public Bridge {
     return (**found)->record().change(disk);
   }
 
-  Result<> remove_disk(const std::string& socket, Duration limit) {
+  Result<> remove_disk(const std::string& socket, Duration limit) override {
     return remove_disks({socket}, limit);
   }
 

@@ -138,7 +138,7 @@ class DomainState {
   std::atomic<bool> has_guarded_memory{false};
   /// Whether a withdrawal gives peers time to drop a key whose use would then break their links.
   bool waits_for_peers = true;
-  const os::ProcessMark process;
+  const os::ProcessMark process{};
 
  private:
   std::mutex mutex_;

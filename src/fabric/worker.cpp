@@ -40,11 +40,11 @@ void ConnectionRef::post(std::function<void(Connection&)> task) const {
   });
 }
 
-WorkerState::WorkerState(Worker& owner, Domain of, std::unique_ptr<ProviderWorker> driver,
+WorkerState::WorkerState(Worker& owner, const Domain& of, std::unique_ptr<ProviderWorker> driver,
                          std::optional<os::Epoll> epoll, os::TimerFd timer,
                          std::shared_ptr<os::Mailbox> letters)
     : worker(owner),
-      domain(std::move(of)),
+      domain(of),
       domain_state(*Internals::state(domain)),
       provider(std::move(driver)),
       mailbox(std::move(letters)),

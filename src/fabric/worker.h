@@ -38,7 +38,7 @@ struct ListenerState {
 
 class WorkerState {
  public:
-  WorkerState(Worker& owner, Domain of, std::unique_ptr<ProviderWorker> driver,
+  WorkerState(Worker& owner, const Domain& of, std::unique_ptr<ProviderWorker> driver,
               std::optional<os::Epoll> epoll, os::TimerFd timer,
               std::shared_ptr<os::Mailbox> letters);
   ~WorkerState();

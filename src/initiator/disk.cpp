@@ -25,7 +25,7 @@ class DiskState {
 
   const std::shared_ptr<Backend> backend;
   const bool writable;
-  const os::ProcessMark process;
+  const os::ProcessMark process{};
   const DiskInfo first_info;  // For a child of fork().
   BlockingCalls blocking;
 };
