@@ -18,9 +18,9 @@ constexpr Duration kWithdrawAgainAfter = std::chrono::microseconds(200);
 
 class RemoteSession final : public Session, public std::enable_shared_from_this<RemoteSession> {
  public:
-  RemoteSession(Plan plan, fabric::Domain domain, std::unique_ptr<fabric::Worker> worker)
+  RemoteSession(Plan plan, const fabric::Domain& domain, std::unique_ptr<fabric::Worker> worker)
       : plan_(std::move(plan)),
-        domain_(std::move(domain)),
+        domain_(domain),
         board_([this] { worker_->post([] {}); }),
         attachment_(plan_, *worker, board_, ledger_),
         worker_(std::move(worker)) {}
@@ -260,8 +260,7 @@ Result<std::shared_ptr<Session>> Session::start(const std::vector<std::string>& 
   FARBLOCK_TRY(domain);
   auto worker = fabric::Worker::create(*domain);
   FARBLOCK_TRY(worker);
-  auto session =
-      std::make_shared<RemoteSession>(std::move(*plan), std::move(*domain), std::move(*worker));
+  auto session = std::make_shared<RemoteSession>(std::move(*plan), *domain, std::move(*worker));
   FARBLOCK_TRY(session->start_thread());
   return std::shared_ptr<Session>(std::move(session));
 }

@@ -227,7 +227,7 @@ class RunningTarget final : public Target {
                     settings_.listen[i]);
       }
       domain_of_listener_.push_back(domains_.size());
-      domains_.push_back(std::move(*domain));
+      domains_.push_back(*domain);
     }
     return {};
   }
