@@ -202,8 +202,10 @@ class FileVolume final : public RingVolume {
 
 Result<std::shared_ptr<Volume>> open_file(const Spec& spec, const LogCallback& sink,
                                           const Home& home) {
-  if (spec.size_bytes && !spec.read_only && access(spec.path.c_str(), F_OK) != 0) {
-    const Result<> allowed = check_creation(spec, home);
+  if (spec.size_bytes && !spec.read_only) {
+    Result<> allowed;
+    if (access(spec.path.c_str(), F_OK) != 0) allowed = check_creation(spec, home);
+    if (allowed) allowed = check_blank_id(spec, home);
     if (!allowed) return fail(allowed.error(), "cannot serve {}", spec.path);
   }
   auto file = File::open(spec, sink);

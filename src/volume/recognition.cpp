@@ -156,6 +156,7 @@ class Recogniser {
     if (home_.state_folder.empty()) return run_without_state();
     FARBLOCK_TRY(find_record());
     changed_ = last_ && was_written_since(*last_, now_, file_);
+    FARBLOCK_TRY(refuse_outdated_id());
     FARBLOCK_TRY(refuse_image());
     now_.phase = first_phase();
     now_.last_writes = Stamper(file_).sample(last_ && !changed_ ? last_->last_writes.offsets
@@ -208,6 +209,18 @@ class Recogniser {
       last_.reset();
     }
     return {};
+  }
+
+  // id= settles what a target cannot know, and this one saw the damage.
+  [[nodiscard]] Result<> refuse_outdated_id() const {
+    if (spec_.id.empty() || !last_ || last_->phase != Phase::kChanged ||
+        last_->identity != identity_from_id(spec_.id)) {
+      return {};
+    }
+    return fail(Errc::kDataLost,
+                "another process changed it while it was served, so its clients must not go on; "
+                "give it another id=, or if its content is as they left it, run: rm {}",
+                os::shell_word(record_path_));
   }
 
   // Once it has been served, its first bytes are a guest's business. Before there were records,
@@ -323,6 +336,21 @@ Result<> check_creation(const Spec& spec, const Home& home) {
                 folder.string(), remedy);
   }
   return {};
+}
+
+Result<> check_blank_id(const Spec& spec, const Home& home) {
+  if (spec.id.empty() || home.state_folder.empty()) return {};
+  struct stat status {};
+  const bool is_blank = stat(spec.path.c_str(), &status) == 0
+                            ? S_ISREG(status.st_mode) && status.st_size == 0
+                            : errno == ENOENT;
+  if (!is_blank ||
+      access(state_path(home.state_folder, identity_from_id(spec.id)).c_str(), F_OK) != 0) {
+    return {};
+  }
+  return fail(Errc::kNotFound,
+              "it is missing or empty, and a blank disk would pass for the volume that had this "
+              "id=; put the file back, or for a blank disk give it another id=");
 }
 
 }  // namespace farblock::volume

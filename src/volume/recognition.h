@@ -17,12 +17,16 @@ struct Recognition {
 
 /// Gives it the identity that it had if it is the same storage and nobody else has written it, and
 /// otherwise one that no client knows. Blocks.
-/// Errors: kUnsupported for an image that is not raw and was never served; those of load_record().
+/// Errors: kUnsupported for an image that is not raw and was never served; kDataLost for an id=
+/// under which it was damaged; those of load_record().
 Result<Recognition> recognise(const File& file, const Spec& spec, const Home& home,
                               const LogCallback& sink);
 
 /// For a file that is missing. Errors: kNotFound if a new one would take the place of a device, or
 /// of a file whose filesystem is not mounted.
 Result<> check_creation(const Spec& spec, const Home& home);
+
+/// Before size= is applied. Errors: kNotFound if a blank disk would get a known volume's id=.
+Result<> check_blank_id(const Spec& spec, const Home& home);
 
 }  // namespace farblock::volume

@@ -207,6 +207,31 @@ def test_an_idle_volume_shows_its_damage_and_a_reload_reopens_it_as_a_new_one(la
     working_guest(lab)
 
 
+@pytest.mark.parametrize("damage", ["truncate -s 0 v.img", "sleep 0.02; cp backup v.img"])
+def test_id_does_not_vouch_for_a_file_that_was_damaged_while_it_was_served(lab, damage):
+    lab.random_file("backup", MIB)
+    configure(lab, v="file=v.img size=1M id=one")
+    lab.target("--config", "t.toml")
+    guest = working_guest(lab)
+    lab.run_program("sh", "-c", damage)
+    assert eventually(lambda: "cause     cannot serve v.img" in lab.run("status").stdout)
+    assert "another id=" in reload(lab, status=1, v="file=v.img size=1M id=one")
+    reload(lab, v="file=v.img size=1M id=two")
+    assert_gets_errors(guest)
+    working_guest(lab)
+
+
+def test_size_makes_no_blank_disk_under_the_id_of_a_volume_that_was_served(lab):
+    host = Host(lab, v=FILE + ",size=1M,id=one")
+    guest = working_guest(lab)
+    host.stop()
+    lab.path("v.img").rename(lab.path("away.img"))
+    assert "another id=" in host.refusal() and not lab.path("v.img").exists()
+    lab.path("away.img").rename(lab.path("v.img"))
+    host.start()
+    assert_goes_on(guest)
+
+
 @pytest.mark.parametrize("kind", ["ext4", "xfs", "btrfs"])
 def test_size_makes_no_blank_disk_where_a_filesystem_is_not_mounted(lab, kind):
     mounts = Mounts(lab)
