@@ -21,7 +21,7 @@ WriteMark Registry::mark_of(const Shelf& shelf) {
       (shelf.claim.claimed() ? WriteMark::kClaimed : 0);
   return {.identity = shelf.served->volume->info().identity,
           .counter = shelf.counter,
-          .changes = counts.changes_begun,
+          .changes = counts.changes_begun + shelf.served->volume->outside_changes(),
           .generation = shelf.claim.generation(),
           .stamp = shelf.history.stamp,
           .flags = flags};

@@ -64,6 +64,7 @@ class FileVolume final : public RingVolume {
 
   void set_in_use(bool in_use) override { watch_.set_in_use(in_use); }
   [[nodiscard]] std::optional<Damage> damage() const override { return watch_.damage(); }
+  [[nodiscard]] std::uint64_t outside_changes() const override { return watch_.outside_changes(); }
 
   void watch_syncs(const std::function<void(std::uint64_t)>& on_failure) override {
     const std::lock_guard lock(sync_mutex_);

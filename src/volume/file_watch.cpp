@@ -142,6 +142,13 @@ std::optional<Volume::Damage> FileWatch::damage() const {
   return damage_;
 }
 
+// A writable volume's own writes reach a device's count at any later time.
+std::uint64_t FileWatch::outside_changes() const {
+  if (!file_.info().read_only || !(file_.is_local() || file_.is_device())) return 0;
+  const Stamp stamp = stamper_.take();
+  return stamp.sectors + static_cast<std::uint64_t>(stamp.modified.count());
+}
+
 void FileWatch::tick() {
   if (!check() || (writes_ & kIdle) != 0) return;
   const std::uint64_t now = mark();

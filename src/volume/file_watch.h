@@ -57,9 +57,10 @@ class FileWatch {
   /// For a file in RAM: true if confirm_sync() can be left out. Does not block.
   [[nodiscard]] bool confirm_quickly() const;
 
-  /// See Volume. Neither blocks for long.
+  /// See Volume. None blocks for long.
   void set_in_use(bool in_use);
   [[nodiscard]] std::optional<Volume::Damage> damage() const;
+  [[nodiscard]] std::uint64_t outside_changes() const;
 
  private:
   // The parts of `writes_`.

@@ -114,6 +114,10 @@ class Volume {
   /// Never blocks.
   [[nodiscard]] virtual std::optional<Damage> damage() const { return std::nullopt; }
 
+  /// Of a read-only local file or device: a number that differs once another process has written
+  /// the storage. Otherwise 0. Never blocks.
+  [[nodiscard]] virtual std::uint64_t outside_changes() const { return 0; }
+
   /// For Queue::start(), which has checked the request and set its `queue`. Must not block. Ends
   /// the request exactly once, now or later, with Queue::finish() or Queue::finish_remotely().
   virtual void execute(Request& request) = 0;

@@ -158,6 +158,12 @@ def test_a_device_that_is_written_behind_its_cache(lab: Lab, loop_device: str) -
     check_torn(copy_around(lab, loop_device, lambda: write_start(lab.path("device.img"))))
 
 
+def test_a_read_only_volume_whose_device_is_written_meanwhile(lab: Lab, loop_device: str) -> None:
+    source = serve(lab, f"file:{loop_device},read-only")
+    assert copy_around(lab, source, lambda: None) == (0, "")
+    check_torn(copy_around(lab, source, lambda: write_start(loop_device)))
+
+
 @pytest.mark.parametrize("source", ["file", "volume"])
 def test_a_source_that_nobody_writes_is_read_once(lab: Lab, source: str) -> None:
     lab.random_file("in.img", SIZE)
