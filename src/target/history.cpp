@@ -24,6 +24,7 @@ struct StoredHistory {
 static_assert(sizeof(StoredHistory) == 80);
 
 constexpr std::size_t kMostWhereaboutsBytes = 200;
+constexpr std::size_t kMostSharedNotes = 1024;
 
 // A volume that may have been written counts as written.
 bool is_outdated(const WriteMark& since, const WriteMark& now) {
@@ -70,6 +71,27 @@ WriterNote in_epoch(WriterNote note, CacheEpoch epoch) {
   // One that runs may write at any time, and may never get to say so.
   if (note.position == 0) flags |= WriterNote::kUnflushed;
   return {note.guest, note.position, epoch.boot, epoch.failed_syncs, flags};
+}
+
+void SharedNotes::on_detach(const std::string& holder, const WriterNote& note, CacheEpoch epoch) {
+  notes_.erase(holder);
+  if (note.guest == 0 || note.flags == 0) return;
+  if (notes_.size() >= kMostSharedNotes) notes_.erase(notes_.begin());
+  notes_[holder] = in_epoch(note, epoch);
+}
+
+// Not by position, which is not final until all of the guest's rings have started.
+std::uint32_t SharedNotes::inherit(const std::string& holder, const protocol::AttachTerms& terms,
+                                   CacheEpoch epoch) {
+  if ((terms.flags & protocol::AttachTerms::kMigrated) == 0) return 0;
+  std::uint32_t flags = 0;
+  std::erase_if(notes_, [&](const auto& entry) {
+    if (entry.second.guest != terms.note.guest) return false;
+    flags |= in_epoch(entry.second, epoch).flags;
+    return true;
+  });
+  on_detach(holder, {terms.note.guest, 0, epoch.boot, epoch.failed_syncs, flags}, epoch);
+  return flags;
 }
 
 Result<Succession> judge_succession(const Applicant& applicant, const Predecessor& predecessor,

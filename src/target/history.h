@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -37,6 +38,20 @@ struct History {
   [[nodiscard]] std::string note() const;
   /// For an attach that is granted, and for a detach.
   void set_writer(const std::optional<protocol::WriterNote>& next, std::uint64_t instance);
+};
+
+/// A shared volume has no claim and so no last writer. This has, by holder, the notes of the guests
+/// that have stopped with writes that are unflushed or lost. It is not saved.
+class SharedNotes {
+ public:
+  void on_detach(const std::string& holder, const protocol::WriterNote& note, CacheEpoch epoch);
+  /// The flags that a migrated guest inherits. They are then kept as its new holder's, which may
+  /// have to ask again.
+  std::uint32_t inherit(const std::string& holder, const protocol::AttachTerms& terms,
+                        CacheEpoch epoch);
+
+ private:
+  std::map<std::string, protocol::WriterNote> notes_;
 };
 
 /// An attach that asks for the claim.

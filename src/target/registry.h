@@ -109,6 +109,7 @@ class Registry {
     LetGo let_go;       // Set once it is removed.
     std::uint64_t attaches = 0;
     std::uint64_t reconnects = 0;
+    SharedNotes shared_notes;
 
     // With a cluster.
     bool locked = false;              // It has granted a claim that we have not dropped.

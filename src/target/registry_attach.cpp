@@ -171,9 +171,14 @@ Result<bool> Registry::open_session(LinkId link, Client& client, TimePoint now) 
   const Applicant applicant = applicant_of(client);
   FARBLOCK_TRY(check_order(client, applicant.holder));
   FARBLOCK_TRY(check_room(client, applicant.holder));
-  const Shelf& shelf = *client.shelf;
+  Shelf& shelf = *client.shelf;
   if (!needs_claim(applicant.attach, *shelf.served)) {
-    begin_session(link, client, nullptr);
+    Succession succession;
+    if ((applicant.attach.flags & Attach::kWrite) != 0 && applicant.terms) {
+      succession.inherited =
+          shelf.shared_notes.inherit(applicant.holder, *applicant.terms, epoch_of(shelf));
+    }
+    begin_session(link, client, nullptr, succession);
     return true;
   }
   if (shelf.served->volume->cluster() != nullptr) {

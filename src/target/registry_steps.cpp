@@ -155,8 +155,11 @@ Registry::Outcome Registry::drain(Client& client) {
 
 void Registry::let_go_of_claim(Shelf& shelf, const Session& session, const Control& request,
                                TimePoint now) {
-  if (shelf.claim.session() != session.id) return;
   const auto detach = request.body_as<protocol::Detach>();
+  if (detach && session.writable && shelf.served->volume->info().shared) {
+    shelf.shared_notes.on_detach(session.holder, detach->note, epoch_of(shelf));
+  }
+  if (shelf.claim.session() != session.id) return;
   const bool keeps = detach && (detach->flags & protocol::Detach::kKeepClaim) != 0;
   if (keeps) {
     shelf.claim.lose(session.id, now);

@@ -3,10 +3,12 @@ states, cloned hosts and lost records."""
 
 from __future__ import annotations
 
+import contextlib
 import re
 import shutil
 import signal
 import socket
+from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
@@ -258,27 +260,57 @@ def test_a_saved_guest_gets_errors_if_its_disk_was_written_since(lab: Lab, write
     assert "was not the volume's last writer" in rig.bridge.log()
 
 
+@contextlib.contextmanager
+def failing_syncs(rig: Rig) -> Iterator[None]:
+    """Of the image, and not of the state folder."""
+    strace = rig.lab.spawn_program(
+        require_program("strace"), "-fp", rig.target.pid, "-P", rig.image,
+        "-e", "trace=fdatasync", "-e", "inject=fdatasync:error=EIO")
+    strace.wait_for_log("attached")
+    yield
+    strace.stop()
+
+
 @pytest.mark.parametrize("source_ends", [False, True], ids=["paused", "killed"])
 def test_a_sync_that_fails_at_the_source_fails_the_guests_next_flush(
     lab: Lab, source_ends: bool
 ) -> None:
     rig = Rig(lab)
     rig.other_bridge("other.sock")
-    # The state folder's syncs are left alone.
-    rig.trace_target("fdatasync", "-P", str(rig.image), "-e", "inject=fdatasync:error=EIO:when=1")
-    source = Machine(rig.socket)
+    source = boot(rig.socket)
     assert source.write() == OK
     if source_ends:
         rig.bridge.kill()
         rig.other_bridge("third.sock")
-        assert Guest(lab.path("third.sock")).ring().request(FLUSH) == IOERR
+        with failing_syncs(rig):
+            assert Guest(lab.path("third.sock")).ring().request(FLUSH) == IOERR
     else:
-        source.pause()
+        with failing_syncs(rig):
+            source.pause()
         assert "may not be durable" in rig.bridge.log()
     destination = Machine(lab.path("other.sock"), source)
     destination.resume()
-    assert destination.flush() == IOERR
-    assert eventually(lambda: destination.flush() == OK)
+    assert (destination.flush(), destination.flush()) == (IOERR, OK)
+
+
+def test_a_failed_sync_follows_a_guest_of_a_shared_volume_through_one_migration(lab: Lab) -> None:
+    rig = Rig(lab, options=",shared")
+    for name in ("other.sock", "third.sock", "fourth.sock"):
+        rig.other_bridge(name)
+    source = boot(rig.socket)
+    assert source.write() == OK
+    with failing_syncs(rig):
+        source.pause()
+    assert "may not be durable" in rig.bridge.log()
+    boot(lab.path("fourth.sock"))
+    destination = Machine(lab.path("other.sock"), source)
+    destination.resume()
+    assert (destination.flush(), destination.flush()) == (IOERR, OK)
+    leave(source, rig.bridge)
+    destination.pause()
+    last = Machine(lab.path("third.sock"), destination)
+    last.resume()
+    last.work()
 
 
 def test_a_guest_that_is_reset_while_the_target_is_away_is_told_of_lost_writes(lab: Lab) -> None:
