@@ -149,7 +149,8 @@ class Recogniser {
             .boot = boot_key(),
             .saved_at = wall_time(),
             .stamp = Stamper(file).take_with_content(),
-            .path = absolute_path(spec.path)};
+            .path = absolute_path(spec.path),
+            .had_id = !spec.id.empty()};
   }
 
   Result<Recognition> run() {
@@ -211,9 +212,10 @@ class Recogniser {
     return {};
   }
 
-  // id= settles what a target cannot know, and this one saw the damage.
+  // id= settles what a target cannot know, and one saw this damage. An id= that is added
+  // afterwards says that it was none.
   [[nodiscard]] Result<> refuse_outdated_id() const {
-    if (spec_.id.empty() || !last_ || last_->phase != Phase::kChanged ||
+    if (spec_.id.empty() || !last_ || !last_->had_id || last_->phase != Phase::kChanged ||
         last_->identity != identity_from_id(spec_.id)) {
       return {};
     }

@@ -45,7 +45,8 @@ struct StoredRecord {
   Le64 start_hash;
   std::array<Le64, LastWrites::kCount> last_write_offsets;
   Le64 last_writes_hash;
-  Le32 was_writable;
+  Le16 was_writable;
+  Le16 had_id;
   Le32 path_bytes;
 };
 static_assert(sizeof(StoredRecord) == 152);
@@ -74,7 +75,8 @@ std::string encode(const StorageRecord& record) {
                       stamp.start_hash,
                       {record.last_writes.offsets[0], record.last_writes.offsets[1]},
                       record.last_writes.hash,
-                      static_cast<std::uint32_t>(record.was_writable),
+                      static_cast<std::uint16_t>(record.was_writable),
+                      static_cast<std::uint16_t>(record.had_id),
                       static_cast<std::uint32_t>(record.path.size())};
   stored.checksum = hash_of(joined(stored, record.path));
   return os::padded_to_a_block(joined(stored, record.path));
@@ -97,7 +99,8 @@ StorageRecord decode(StoredRecord stored, Bytes rest) {
           {stored.size_bytes, Duration(stored.modified_ns.get()), stored.attachment, stored.sectors,
            stored.start_hash},
           {{stored.last_write_offsets[0], stored.last_write_offsets[1]}, stored.last_writes_hash},
-          path};
+          path,
+          stored.had_id != 0};
 }
 
 }  // namespace

@@ -33,6 +33,7 @@ struct StorageRecord {
   Stamp stamp;
   LastWrites last_writes;  ///< The next target trusts its hash only after Phase::kClosed.
   std::string path;        ///< Absolute, with its symbolic links as they were given.
+  bool had_id = false;     ///< `identity` came from id=.
 };
 
 std::string record_path(const std::string& folder, std::uint64_t key);
