@@ -75,7 +75,8 @@ Table with_process_settings(Table own, ProcessSettings& into) {
        }},
       {.key = "cpu",
        .form = "N",
-       .help = "One worker, pinned to this core; repeatable (up to 4, unpinned)",
+       .help =
+           "One worker, pinned to this core; repeatable (up to 4 within the CPU quota, unpinned)",
        .take = [&into](const Value& value) { return take_cpu(value, into.cpus); },
        .repeated = true},
       {"busy-poll", "", "Workers never sleep; for cores that nothing else needs",

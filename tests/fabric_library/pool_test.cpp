@@ -112,7 +112,7 @@ TEST_P(Pools, a_read_gives_the_old_bytes_and_the_last_of_two_writes_stays) {
   for (const std::size_t size : {std::size_t{4096}, std::size_t{1} << 20}) {
     const Region remote = must(server_domain.allocate(size, Access::kReadWrite));
     const Region own = must(client_domain.allocate(3 * size));
-    for (unsigned char round = 1; round <= scaled(50, 5); ++round) {
+    for (unsigned char round = 1; round <= static_cast<unsigned char>(scaled(50, 5)); ++round) {
       std::memset(own.data() + size, 0xff, size);
       std::memset(own.data() + 2 * size, round, size);
       Pending read = client->read(own.slice(0, size), remote.remote(), 0);

@@ -14,10 +14,8 @@ struct SimMemory final : initiator::RemoteMemory {
 
 // Takes the place of RemoteSession, which owns the thread and has the calls that block.
 struct Client::Stack {
-  Stack(initiator::Plan given, fabric::Domain opened)
-      : plan(std::move(given)),
-        domain(std::move(opened)),
-        worker(fabric::Worker::create(domain).value()) {}
+  Stack(initiator::Plan given, const fabric::Domain& opened)
+      : plan(std::move(given)), domain(opened), worker(fabric::Worker::create(domain).value()) {}
   ~Stack() { worker.reset(); }
 
   const initiator::Plan plan;
