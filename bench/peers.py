@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from statistics import mean
 
-from model import Sample, throughput
+from model import CPU, DAEMON_CPU, IOPS, Sample, throughput
 from ours import Load
 from rig import ROOT, Failed, Placement, Rig, Unavailable, free_port, need
 
@@ -22,9 +22,13 @@ def floor(rig: Rig, program: str, mode: str, load: Load, one_core: bool = False)
     report = json.loads(rig.run([
         rig.program(program), mode, rig.size_bytes, load.io_bytes, load.depth,
         math.ceil(rig.seconds * 1000), rig.server_cpu,
-        rig.server_cpu if one_core else rig.client_cpu]).output)
-    return throughput(report["operations"] / report["seconds"], load.io_bytes, load.depth,
-                      report["cpu_seconds"], report["operations"])
+        rig.server_cpu if one_core else rig.client_cpu, load.rate or 0]).output)
+    sample = throughput(report["operations"] / report["seconds"], load.io_bytes, load.depth,
+                        report["cpu_seconds"], report["operations"])
+    if load.rate is None:
+        return sample
+    return {IOPS: sample[IOPS], CPU: sample[CPU],
+            DAEMON_CPU: 100 * report["server_cpu_seconds"] / report["seconds"]}
 
 
 def io_demo(rig: Rig, load: Load) -> Sample:

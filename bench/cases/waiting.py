@@ -1,6 +1,6 @@
 """A bridge on a host as it usually is: with busy cores, under a light load, or with a CPU quota.
 
-Nothing of farblock's is pinned or set. `farblock bench` drives both sides, since blkio-bench gives
+Our side is neither pinned nor set. `farblock bench` drives both sides, since blkio-bench gives
 no percentiles and cannot be paced; the cases named `-blkio` repeat two rows with that client.
 """
 
@@ -89,6 +89,15 @@ def our_side(transport: str, host: Host, load: Load, outside_client: bool = Fals
     return measure
 
 
+def our_side_on_one_core(transport: str, host: Host, load: Load) -> dict[str, Measure]:
+    """Placed as the peer is at its best, so that no wake-up has to reach another core."""
+    def measure(rig: Rig) -> Sample:
+        with disk_on(rig, host, bridge(transport, "--cpu", rig.client_cpu)) as address:
+            return drive(rig, address, load, False, rig.client_cpu)
+
+    return {"farblock, one core": measure}
+
+
 def their_sides(transport: str, host: Host, load: Load,
                 outside_client: bool = False) -> dict[str, Measure]:
     def side(placement: Placement) -> Measure:
@@ -108,22 +117,24 @@ def their_sides(transport: str, host: Host, load: Load,
             f"{name}, one core": side(Placement(Core.CLIENT, Core.CLIENT, Core.CLIENT))}
 
 
-def relay_floors(transport: str, host: Host) -> dict[str, Measure]:
+def relay_floors(transport: str, host: Host, rate: int | None = None) -> dict[str, Measure]:
     def side(mode: str) -> Measure:
         def measure(rig: Rig) -> Sample:
             with rig.busy_tasks(host.busy_tasks):
-                return peers.floor(rig, "relay_floor", mode, Load(depth=1))
+                return peers.floor(rig, "relay_floor", mode, Load(depth=1, rate=rate))
 
         return measure
 
-    modes = ("sleep", "poll", "pinned") if transport == "shm" else ("tcp",)
+    modes = ["tcp"] if transport == "tcp" else ["sleep"] if rate else ["sleep", "poll", "pinned"]
     return {f"bare relay, {mode}": side(mode) for mode in modes}
 
 
 def busy(transport: str, how_many: str, depth: int, outside_client: bool = False) -> Case:
     host, load = Host(BUSY_TASKS[how_many]), Load(depth=depth)
     rivals = their_sides(transport, host, load, outside_client)
-    floors = relay_floors(transport, host) if depth == 1 and how_many == "all" else {}
+    floors: dict[str, Measure] = {}
+    if depth == 1 and not outside_client:
+        floors = relay_floors(transport, host) | our_side_on_one_core(transport, host, load)
     goals = [Goal(IOPS, tuple(rivals), at_least=1 if how_many == "all" else None)]
     goals += [Goal(IOPS, other) for other in (next(iter(rivals)), *floors)]
     return Case(f"busy-{how_many}-{transport}-{depth}{'-blkio' if outside_client else ''}",
@@ -135,12 +146,18 @@ def busy(transport: str, how_many: str, depth: int, outside_client: bool = False
 def paced(transport: str, rate: int) -> Case:
     load = Load(rate=rate)
     rivals = their_sides(transport, Host(), load)
+    light = rate in (1000, 5000)
+    floors: dict[str, Measure] = {}
+    if light:
+        floors = (relay_floors(transport, Host(), rate)
+                  | our_side_on_one_core(transport, Host(), load))
     # At a rate that a side cannot keep up, its processor time is not that of the same work.
-    goals = [Goal(DAEMON_CPU, tuple(rivals), at_most=3 if rate in (1000, 5000) else None),
+    goals = [Goal(DAEMON_CPU, tuple(rivals), at_most=3 if light else None),
+             *(Goal(DAEMON_CPU, other) for other in (next(iter(rivals)), *floors)),
              Goal(P99, tuple(rivals)), Goal(IOPS, tuple(rivals))]
     return Case(f"paced-{transport}-{rate}",
                 f"bridge, {transport}, {rate:,} random reads of 4 KiB a second",
-                our_side(transport, Host(), load), rivals, goals)
+                our_side(transport, Host(), load), rivals | floors, goals)
 
 
 def under_quota(name: str, load: Load) -> Case:

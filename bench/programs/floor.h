@@ -36,9 +36,10 @@ T must(Result<T> result) {
 
 struct FloorArguments {
   FloorArguments(int argc, char** argv, std::initializer_list<std::string_view> modes) {
-    if (argc != 8 || std::ranges::count(modes, argv[1]) == 0) {
-      die(fmt::format("usage: {} {} VOLUME_BYTES IO_BYTES DEPTH MILLISECONDS SERVER_CPU CLIENT_CPU",
-                      argv[0], fmt::join(modes.begin(), modes.end(), "|")));
+    if (argc != 9 || std::ranges::count(modes, argv[1]) == 0) {
+      die(fmt::format(
+          "usage: {} {} VOLUME_BYTES IO_BYTES DEPTH MILLISECONDS SERVER_CPU CLIENT_CPU RATE",
+          argv[0], fmt::join(modes.begin(), modes.end(), "|")));
     }
     const auto number = [&](int index) { return std::strtoull(argv[index], nullptr, 10); };
     mode = argv[1];
@@ -48,6 +49,7 @@ struct FloorArguments {
     duration = std::chrono::milliseconds(number(5));
     server_cpu = number(6);
     client_cpu = number(7);
+    rate = number(8);
     if (io_bytes == 0 || io_bytes % 8 != 0 || io_bytes > volume_bytes || depth == 0) {
       die("IO_BYTES must be a multiple of 8 that fits in the volume, and DEPTH above zero");
     }
@@ -60,6 +62,7 @@ struct FloorArguments {
   Duration duration;
   unsigned server_cpu;
   unsigned client_cpu;
+  std::uint64_t rate;  ///< Requests a second, or zero for no limit. Only the relay keeps to it.
 };
 
 /// The same kind of memory as a ram volume, with huge pages where the kernel gives them.
@@ -86,19 +89,28 @@ inline std::array<os::Fd, 2> connect_over_loopback() {
   return ends;
 }
 
+inline double cpu_seconds(clockid_t clock) {
+  timespec time{};
+  clock_gettime(clock, &time);
+  return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) / 1e9;
+}
+
 /// Calls `step`, which gives the operations so far, for `duration`; prints the totals as JSON.
 template <typename Step>
 void measure(Duration duration, Step step) {
   constexpr int kStepsForEachLook = 64;
-  const std::clock_t cpu_start = std::clock();
+  const double all_before = cpu_seconds(CLOCK_PROCESS_CPUTIME_ID);
+  const double own_before = cpu_seconds(CLOCK_THREAD_CPUTIME_ID);
   const TimePoint start = os::now();
   std::uint64_t operations = 0;
   while (os::now() - start < duration) {
     for (int i = 0; i < kStepsForEachLook; ++i) operations = step();
   }
-  std::printf("{\"operations\": %llu, \"seconds\": %f, \"cpu_seconds\": %f}\n",
-              static_cast<unsigned long long>(operations), in_seconds(os::now() - start),
-              static_cast<double>(std::clock() - cpu_start) / CLOCKS_PER_SEC);
+  const double own = cpu_seconds(CLOCK_THREAD_CPUTIME_ID) - own_before;
+  const double all = cpu_seconds(CLOCK_PROCESS_CPUTIME_ID) - all_before;
+  fmt::print(R"({{"operations": {}, "seconds": {}, "cpu_seconds": {}, "server_cpu_seconds": {}}})"
+             "\n",
+             operations, in_seconds(os::now() - start), all, all - own);
 }
 
 }  // namespace farblock::bench

@@ -4,6 +4,7 @@
 // core, and so poll only for the server, which has the other; otherwise no thread is pinned.
 // `tcp`: as `sleep`, but the relay and the server block on a TCP socket, and data comes back.
 #include <sys/eventfd.h>
+#include <sys/prctl.h>
 
 #include <atomic>
 #include <thread>
@@ -49,7 +50,12 @@ class alignas(kFalseSharingBytes) Hop {
 };
 
 void measure_client(const FloorArguments& arguments, Hop& asked, Hop& answered) {
-  measure(arguments.duration, [&, count = std::uint64_t{0}]() mutable {
+  prctl(PR_SET_TIMERSLACK, 1);
+  measure(arguments.duration, [&, count = std::uint64_t{0}, due = os::now()]() mutable {
+    if (arguments.rate != 0) {
+      std::this_thread::sleep_until(due += Duration(std::chrono::seconds(1)) /
+                                           static_cast<std::int64_t>(arguments.rate));
+    }
     asked.send(++count);
     return answered.receive();
   });
