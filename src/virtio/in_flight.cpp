@@ -1,4 +1,8 @@
 // The in-flight region's layout: a stamp, the device's state, and a journal for each ring.
+//
+// QEMU may run rings of 1024 entries although it asked for a region for shorter ones: 10.0.13 does,
+// whatever its queue-size= says. So a second, longer journal for each ring follows the first ones.
+// A region that release 0.1.0 made ends before those.
 #include "virtio/in_flight.h"
 
 #include <algorithm>
@@ -12,9 +16,11 @@ namespace {
 constexpr std::uint64_t kStamp = 0x01'6b'6c'62'72'61'66'00;  // "farblk", and the layout's version.
 constexpr std::size_t kStampBytes = kFalseSharingBytes;
 constexpr std::size_t kJournalsOffset = kStampBytes + InFlightRegion::kDeviceStateBytes;
+constexpr std::uint32_t kLongRingSize = 1024;
 
-std::size_t journal_bytes(std::uint32_t ring_size) {
-  return round_up(sizeof(std::uint64_t) * RingJournal::words_for(ring_size), kFalseSharingBytes);
+std::size_t journals_bytes(std::uint32_t rings, std::uint32_t ring_size) {
+  return rings *
+         round_up(sizeof(std::uint64_t) * RingJournal::words_for(ring_size), kFalseSharingBytes);
 }
 
 }  // namespace
@@ -49,13 +55,14 @@ void RingJournal::open(const Ring& ring) {
 }
 
 std::uint64_t InFlightRegion::bytes_for(std::uint32_t rings, std::uint32_t ring_size) {
-  return kJournalsOffset + rings * journal_bytes(ring_size);
+  return kJournalsOffset + journals_bytes(rings, ring_size) +
+         (ring_size < kLongRingSize ? journals_bytes(rings, kLongRingSize) : 0);
 }
 
 Result<std::shared_ptr<InFlightRegion>> InFlightRegion::adopt(os::Mapping mapping,
                                                               std::uint32_t rings,
                                                               std::uint32_t ring_size) {
-  if (mapping.size() < bytes_for(rings, ring_size) ||
+  if (mapping.size() < kJournalsOffset + journals_bytes(rings, ring_size) ||
       reinterpret_cast<std::uintptr_t>(mapping.data()) % kFalseSharingBytes != 0) {
     return fail(Errc::kInvalidArgument, "the in-flight region is too small or misaligned");
   }
@@ -75,12 +82,17 @@ Result<std::shared_ptr<InFlightRegion>> InFlightRegion::adopt(os::Mapping mappin
 }
 
 Result<RingJournal> InFlightRegion::journal(std::uint32_t ring, std::uint32_t ring_size) const {
-  if (ring >= rings_ || ring_size > ring_size_) {
+  const bool has_long_journals = mapping_.size() >= bytes_for(rings_, ring_size_);
+  const std::uint32_t longest = std::max(ring_size_, has_long_journals ? kLongRingSize : 0);
+  if (ring >= rings_ || ring_size > longest) {
     return fail(Errc::kInvalidArgument,
                 "ring {} of size {} does not fit an in-flight region for {} rings of size {}", ring,
-                ring_size, rings_, ring_size_);
+                ring_size, rings_, longest);
   }
-  std::byte* start = mapping_.data() + bytes_for(ring, ring_size_);
+  const std::size_t offset = ring_size <= ring_size_ ? journals_bytes(ring, ring_size_)
+                                                     : journals_bytes(rings_, ring_size_) +
+                                                           journals_bytes(ring, kLongRingSize);
+  std::byte* start = mapping_.data() + kJournalsOffset + offset;
   return RingJournal({reinterpret_cast<std::uint64_t*>(start), RingJournal::words_for(ring_size)});
 }
 

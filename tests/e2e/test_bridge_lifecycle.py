@@ -165,6 +165,28 @@ def test_a_request_that_a_killed_bridge_had_taken_completes_once(lab: Lab, trans
     assert (guest.stop(ring), ring.used_index()) == (1004, 1004)
 
 
+def test_rings_longer_than_the_front_end_announced_keep_their_requests_too(lab: Lab) -> None:
+    rig = Rig(lab)
+    guest = Guest(rig.socket, tracks=True)  # It announces rings of 256.
+    rings = [guest.ring(index, size) for index, size in enumerate((1024, 1024, 256, 512))]
+    assert all(ring.request(FLUSH) == OK for ring in rings)
+    rig.target.pause()
+    for ring in rings:
+        ring.free = ring.size - 3 - ring.index
+        ring.begin(WRITE, 512 * ring.index, guest.ram.put(BLOCK))
+        ring.free = 0
+        assert ring.request(99) != OK
+    rig.bridge.kill()
+    rig.target.resume()
+    rig.start_bridge()
+    guest.connect()
+    for ring in rings:
+        guest.start(ring, ring.used_index())
+        assert ring.wait() == (ring.size - 3 - ring.index, 1)
+    assert [(guest.stop(ring), ring.used_index()) for ring in rings] == [(3, 3)] * 4
+    assert rig.stored(0, 2048) == BLOCK * 4
+
+
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 def test_a_guest_sees_only_a_pause_when_the_target_restarts(lab: Lab, transport: str) -> None:
     rig = Rig(lab, transport=transport)

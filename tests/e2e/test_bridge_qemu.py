@@ -9,9 +9,11 @@ from vhost_guest import DEVICE_WRITES, F_FLUSH, READ, Span, descriptors, header
 
 F_ANY_LAYOUT = 1 << 27
 SLOT, PORTS = 4, 0xC000
-# The legacy interface's registers, and its ring of 128.
-OFFERED, ACCEPTED, RING_PAGE, NOTIFY, STATUS = (PORTS + offset for offset in (0, 4, 8, 16, 18))
-TABLE, AVAILABLE, USED = MIB, MIB + 16 * 128, MIB + 4096
+# The legacy interface's registers.
+OFFERED, ACCEPTED, RING_PAGE, RING_SIZE, NOTIFY, STATUS = (
+    PORTS + offset for offset in (0, 4, 8, 12, 16, 18)
+)
+TABLE = MIB
 
 
 class Qtest:
@@ -54,11 +56,14 @@ def test_a_legacy_driver_may_accept_any_layout_which_qemu_offers_unasked(lab: La
     qemu.ask("outb", STATUS, 0b011)
     qemu.ask("outl", ACCEPTED, F_ANY_LAYOUT | F_FLUSH)
     qemu.ask("outl", RING_PAGE, TABLE // 4096)
+    size = int(qemu.ask("inw", RING_SIZE), 16)
+    available = TABLE + 16 * size
+    used = -(-(available + 6 + 2 * size) // 4096) * 4096
 
     request, room = Span(2 * MIB, 16), Span(3 * MIB, 513, DEVICE_WRITES)
     qemu.write(request.address, header(READ, 512))
     qemu.write(TABLE, descriptors([request, room]))
-    qemu.write(AVAILABLE, struct.pack("<HHH", 0, 1, 0))
+    qemu.write(available, struct.pack("<HHH", 0, 1, 0))
     qemu.ask("outw", NOTIFY, 0)  # A legacy driver's first kick starts the device.
-    assert eventually(lambda: qemu.read(USED + 2, 2) == b"\1\0" or "failed" in rig.bridge.log())
+    assert eventually(lambda: qemu.read(used + 2, 2) == b"\1\0" or "failed" in rig.bridge.log())
     assert qemu.read(room.address, room.size) == rig.content[512:1024] + b"\0", rig.bridge.log()
