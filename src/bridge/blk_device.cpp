@@ -179,9 +179,15 @@ Result<> BlkDevice::start_ring(virtio::RingSetup setup) {
   note_ring(setup);
   if (!started_) {
     start();
-  } else if (claim_step_ == ClaimStep::kAsking && history_.has_migrated() &&
-             asked_at_ != history_.wish(asked_for_).started_at) {
-    begin_claim(asked_for_);  // Its front end sets the rings up one by one.
+  } else if (asked_at_ != history_.wish(asked_for_).started_at) {
+    // Its front end sets the rings up one by one, so the claim gave the position of only some.
+    const bool stands_by = asked_for_ == Access::kStandBy;
+    if (claim_step_ == ClaimStep::kAsking && (history_.has_migrated() || stands_by)) {
+      begin_claim(asked_for_);
+    } else if (claim_step_ == ClaimStep::kNone && stands_by) {
+      drain_for_claim(Access::kStandBy);
+      advance_claim();
+    }
   }
   const std::uint32_t index = setup.index;
   Lane& lane = lane_of(index);
@@ -248,6 +254,7 @@ void BlkDevice::start() {
 Result<> BlkDevice::stop(Access afterwards) {
   if (std::exchange(started_, false) && afterwards == Access::kPause) kept_->paused = 1;
   claim_step_ = ClaimStep::kNone;
+  asked_for_ = Access::kRead;
   for (Lane& lane : lanes_) close_relay(lane);
   return backing_->release(wish_for(afterwards));
 }
@@ -319,17 +326,22 @@ void BlkDevice::advance() {
 }
 
 // A claim renews the session, so no request may be in a queue meanwhile.
+void BlkDevice::drain_for_claim(Access access) {
+  claim_step_ = ClaimStep::kDraining;
+  asked_for_ = access;
+  rules_.paused = true;
+  spread_rules();
+}
+
 void BlkDevice::advance_claim() {
   if (claim_step_ == ClaimStep::kNone) {
     if (rules_.claimed || !any_relay([](const Relay& relay) { return relay.wants_claim(); }))
       return;
-    claim_step_ = ClaimStep::kDraining;
-    rules_.paused = true;
-    spread_rules();
+    drain_for_claim(Access::kWrite);
   }
   if (claim_step_ == ClaimStep::kDraining) {
     if (any_relay([](const Relay& relay) { return !relay.queue_is_empty(); })) return;
-    begin_claim(Access::kWrite);
+    begin_claim(asked_for_);
   }
   const auto claimed = backing_->claim_outcome();
   if (!claimed) return;

@@ -81,6 +81,7 @@ class BlkDevice final : public virtio::Device {
   Result<> give_bounce_buffer(Worker* worker, Relay& relay);
   static void close_relay(Lane& lane);
   void note_ring(const virtio::RingSetup& setup);
+  void drain_for_claim(Access access);
   void advance_claim();
   void begin_claim(Access access);
   void keep() const;

@@ -216,7 +216,10 @@ def test_a_guest_migrates_there_and_back_and_only_its_last_host_can_write(lab: L
     assert "last writer" not in rig.target.log()
 
 
-def test_a_guest_that_stays_paused_while_its_bridge_restarts_can_migrate(lab: Lab) -> None:
+@pytest.mark.parametrize("first_ring", [0, 1])
+def test_a_guest_that_stays_paused_while_its_bridge_restarts_can_migrate(
+    lab: Lab, first_ring: int
+) -> None:
     rig = Rig(lab)
     rig.other_bridge("other.sock")
     source = boot(rig.socket)
@@ -225,7 +228,8 @@ def test_a_guest_that_stays_paused_while_its_bridge_restarts_can_migrate(lab: La
     source.resume()  # QEMU does that as it reconnects, and then does not stop the rings again.
     assert "being written by" in copy_onto(rig, status=1)
     destination = Machine(lab.path("other.sock"), source)
-    destination.resume()
+    for ring in (destination.rings[first_ring], destination.rings[1 - first_ring]):
+        destination.guest.start(ring, ring.used_index())
     destination.work()
 
 
