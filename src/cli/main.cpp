@@ -4,8 +4,10 @@
 
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 
 #include "cli/commands.h"
+#include "fabric/providers.h"
 #include "os/core_dump.h"
 #include "os/mapping.h"
 
@@ -51,6 +53,7 @@ int main(int argc, char** argv) {
     std::fputs("farblock: a standard stream is closed, and /dev/null cannot be opened\n", stderr);
     return 1;
   }
+  setenv("UCX_LOG_FILE", farblock::fabric::kUcxLogWhileLoading, 0);  // While there is one thread.
   farblock::os::keep_memory_out_of_core_dumps();
   // A closed pipe or a file-size limit is an error to report, as any other.
   std::signal(SIGPIPE, SIG_IGN);

@@ -11,6 +11,11 @@ namespace farblock::fabric {
 
 inline constexpr std::array<std::string_view, 4> kSchemes = {"shm", "tcp", "rdma", "ucx"};
 
+/// UCX logs to standard output while it loads, before the plug-in can take its log over. With this
+/// as UCX_LOG_FILE those lines go to standard error; UCX ignores the part after the colon, and the
+/// plug-in knows by it that the user has not asked for a log file.
+inline constexpr const char* kUcxLogWhileLoading = "stderr:farblock";
+
 /// Loads its plug-in if it is one. Errors: kUnsupported, with the remedy.
 Result<const Provider*> find_provider(std::string_view scheme);
 

@@ -146,9 +146,10 @@ def test_the_users_settings_win_and_bad_ones_are_explained(lab: Lab) -> None:
     assert bad.stdout == ""
 
 
-def test_its_log_stays_off_standard_output(lab: Lab) -> None:
-    target = start_target(lab, UCX_LOG_LEVEL="info")
-    assert lab.json("info", target.address, env={"UCX_LOG_LEVEL": "info"})["size_bytes"] == 8 * MIB
+@pytest.mark.parametrize("level", ["info", "debug"])  # With debug, it logs while it loads.
+def test_its_log_stays_off_standard_output(lab: Lab, level: str) -> None:
+    target = start_target(lab, UCX_LOG_LEVEL=level)
+    assert lab.json("info", target.address, env={"UCX_LOG_LEVEL": level})["size_bytes"] == 8 * MIB
     assert target.stop() == 0
     assert target.output() == ""
     assert "UCX: " in target.log()

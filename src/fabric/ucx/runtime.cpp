@@ -16,6 +16,7 @@
 #include <mutex>
 #include <vector>
 
+#include "fabric/providers.h"
 #include "os/error.h"
 #include "os/units.h"
 
@@ -36,6 +37,11 @@ Routes& routes() {
 thread_local Complaint* current_complaint = nullptr;
 
 bool is_set(const char* variable) { return std::getenv(variable) != nullptr; }
+
+bool user_chose_log_file() {
+  const char* const file = std::getenv("UCX_LOG_FILE");
+  return file != nullptr && std::strcmp(file, kUcxLogWhileLoading) != 0;
+}
 
 void pass_on(LogLevel level, const char* text) {
   const std::lock_guard lock(routes().mutex);
@@ -67,7 +73,7 @@ ucs_log_func_rc_t on_log(const char* /*file*/, unsigned /*line*/, const char* /*
     current_complaint->system_error = system_error;
   }
   const bool needless = is_needless(text.data());
-  const bool to_file = is_set("UCX_LOG_FILE");
+  const bool to_file = user_chose_log_file();
   if (!to_file && !kept && !needless)
     pass_on(serious ? LogLevel::kWarning : LogLevel::kInfo, text.data());
   errno = system_error;
