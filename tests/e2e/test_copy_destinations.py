@@ -4,6 +4,7 @@ import os
 import signal
 import stat
 import struct
+import struct
 from pathlib import Path
 
 import pytest
@@ -149,14 +150,17 @@ def test_a_file_in_use_is_refused_by_any_way_to_it(lab: Lab, loop_device: str) -
 
 
 def test_a_partition_is_not_copied_onto_its_own_disk(lab: Lab) -> None:
-    old = lab.random_file("disk.img", 4 * MIB).read_bytes()
+    image = lab.random_file("disk.img", 4 * MIB)
+    table = struct.pack("<446x4xB3xII48xH", 0x83, 2048, 4096, 0xAA55)  # An MBR with one partition.
+    old = table + image.read_bytes()[len(table):]
+    image.write_bytes(old)
     made = lab.run_program(require_program("losetup"), "--find", "--show", "--partscan", "disk.img",
                            status=None)
     if made.returncode != 0:
         skip_required(f"no loop device: {made.stderr}")
     disk = made.stdout.strip()
     try:
-        lab.run_program(require_program("addpart"), disk, 1, 2048, 4096)
+        lab.run_program(require_program("partx"), "--update", disk)
         major, minor = Path(f"/sys/class/block/{Path(disk).name}p1/dev").read_text().split(":")
         os.mknod(lab.path("part"), stat.S_IFBLK | 0o600, os.makedev(int(major), int(minor)))
         assert "busy" in lab.run("copy", "part", disk, status=1).stderr

@@ -8,6 +8,7 @@ from pages import NBDKIT_PLUGIN
 from test_nbd import ADDRESS, SIZE, lab, serve, start_nbdkit  # noqa: F401
 
 SIZE_OF = ("nbdinfo", "--size")
+ON_A_PORT = ("-p", "10809")  # With --run, a newer nbdkit's default is a Unix socket.
 
 
 def on_network(lab: Lab, *words: Argument, run: str, status: int = 0) -> str:
@@ -65,7 +66,7 @@ def test_a_unix_socket_in_any_spelling_or_the_users_word_is_enough(lab, flags):
 def test_a_port_with_a_pre_shared_key_serves_only_its_holder(lab):
     serve(lab)
     lab.path("keys.psk").write_text(f"qemu:{'5a' * 32}\n")
-    flags = ("--tls=require", "--tls-psk=keys.psk")
+    flags = (*ON_A_PORT, "--tls=require", "--tls-psk=keys.psk")
     assert str(SIZE) in on_network(lab, *flags, run=size_over_tls("tls-creds-psk,dir=."))
     assert "TLS" in on_network(lab, *flags, run="nbdinfo --size nbd://localhost", status=1)
 
@@ -73,7 +74,7 @@ def test_a_port_with_a_pre_shared_key_serves_only_its_holder(lab):
 def test_a_port_that_verifies_certificates_serves_only_their_holders(lab):
     serve(lab)
     make_certificates(lab)
-    flags = ("--tls=require", "--tls-certificates=server", "--tls-verify-peer")
+    flags = (*ON_A_PORT, "--tls=require", "--tls-certificates=server", "--tls-verify-peer")
     assert str(SIZE) in on_network(lab, *flags, run=size_over_tls("tls-creds-x509,dir=client"))
     said = on_network(lab, *flags, run=size_over_tls("tls-creds-x509,dir=guest"), status=1)
     assert "gnutls_handshake" in said

@@ -39,8 +39,10 @@ def test_only_tls_1_3_with_the_key_gets_a_greeting(lab: Lab, key: Path) -> None:
 
     psk = derive(key, "tls psk").hex()
     said = talk("-psk", psk, "-psk_identity", identity(key), "-allow_no_dhe_kex")
-    for words in ("TLSv1.3, Cipher is TLS_AES_128_GCM_SHA256", "Temp Key", "farblock/1"):
+    for words in ("TLSv1.3, Cipher is TLS_AES_128_GCM_SHA256", "farblock/1"):
         assert words in said
+    # A key exchange took place. OpenSSL 3.5 reports its hybrid one in other words.
+    assert "Temp Key" in said or "group: X25519MLKEM768" in said
     assert "New Session Ticket" not in said
 
     for flags in (
