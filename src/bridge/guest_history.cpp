@@ -64,7 +64,11 @@ initiator::Wish GuestHistory::wish(initiator::Wish::Access access) const {
                        .guest = guest(),
                        .position = position(),
                        .started_at = has_migrated() ? kept_->arrived_at : position()};
-  if (kept_->read_since.identity != 0) wish.read_since = kept_->read_since;
+  if (kept_->read_since.identity == 0) return wish;
+  wish.read_since = kept_->read_since;
+  // A guest that has read here, and has run nowhere else, is not the target's paused writer. A
+  // clone may have paused at its position, and the target would then not look at the mark.
+  if (!has_migrated()) wish.started_at = 0;
   return wish;
 }
 

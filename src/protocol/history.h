@@ -69,7 +69,9 @@ struct AttachTerms {
   static constexpr std::uint32_t kMigrated = 1;
 
   WriterNote note;
-  Le64 started_at = 0;   ///< The position of the guest's rings when they came to this initiator.
+  /// The position of the guest's rings when they came to this initiator; 0 if the guest cannot be
+  /// the continuation of a paused writer.
+  Le64 started_at = 0;
   WriteMark read_since;  ///< If it says anything: refuse a new claim if there was a write since.
   Le32 flags = 0;
   Le32 reserved = 0;

@@ -154,6 +154,33 @@ def test_a_guest_that_read_beside_a_writer_cannot_write_until_it_is_reset(
     second.work()
 
 
+@pytest.mark.parametrize("position", ["at_boot", "after_two_requests"])
+def test_a_guest_that_read_does_not_pass_for_a_clone_that_paused_at_its_position(
+    lab: Lab, position: str
+) -> None:
+    rig = Rig(lab)
+    other = rig.other_bridge("other.sock")
+    clone = Machine(lab.path("other.sock"))
+    clone.rings[0].read(0, 512)
+    reader = Machine(rig.socket)
+    outdated = reader.rings[0].read(0, 512)
+    if position == "after_two_requests":
+        reader.rings[0].read(0, 512)
+        reader.pause()
+    assert clone.rings[0].write(0, THEIRS) == OK
+    if position == "at_boot":
+        leave(clone, other)
+        clone = Machine(lab.path("other.sock"))
+    clone.pause()
+    if position == "after_two_requests":
+        reader.resume()
+    refused = lambda: reader.write(outdated) == IOERR and "began to read" in rig.bridge.log()
+    assert eventually(lambda: refused() or rig.stored(0, 512) != THEIRS)
+    assert rig.stored(0, 512) == THEIRS
+    clone.resume()
+    clone.work()
+
+
 def test_a_client_that_claims_at_its_first_write_is_refused_after_anothers_write(lab: Lab) -> None:
     rig = Rig(lab)
     ring = Guest(rig.socket).ring()
