@@ -68,7 +68,7 @@ def test_a_port_with_a_pre_shared_key_serves_only_its_holder(lab):
     lab.path("keys.psk").write_text(f"qemu:{'5a' * 32}\n")
     flags = (*ON_A_PORT, "--tls=require", "--tls-psk=keys.psk")
     assert str(SIZE) in on_network(lab, *flags, run=size_over_tls("tls-creds-psk,dir=."))
-    assert "TLS" in on_network(lab, *flags, run="nbdinfo --size nbd://localhost", status=1)
+    assert "TLS" in on_network(lab, *flags, run="qemu-img info nbd://localhost", status=1)
 
 
 def test_a_port_that_verifies_certificates_serves_only_their_holders(lab):
