@@ -6,6 +6,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
+import vhost_guest  # noqa: E402
 from harness import Lab  # noqa: E402
 
 
@@ -14,3 +15,10 @@ def lab() -> Iterator[Lab]:
     """A scratch folder to run farblock in. A daemon that crashed in it fails the test."""
     with Lab() as made:
         yield made
+
+
+@pytest.fixture(scope="module", autouse=True)
+def guests_closed() -> Iterator[None]:
+    """The whole suite would otherwise pass the 1,024 descriptors that select() can take."""
+    yield
+    vhost_guest.close_all()

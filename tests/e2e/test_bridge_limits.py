@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import resource
 import signal
 import socket
@@ -14,7 +13,7 @@ from pathlib import Path
 
 from bridge_rig import Rig
 from harness import KIB, MIB, PATIENCE, Lab, Process, eventually, require_program, skip_required
-from vhost_guest import F_FLUSH, OK, Guest, Message, Region
+from vhost_guest import F_FLUSH, OK, Guest, Message, Region, close
 
 BLOCK = b"x" * 4096
 
@@ -53,7 +52,7 @@ def connection_that_has_written(path: Path) -> socket.socket:
     assert ring.write(0, BLOCK) == OK and guest.in_flight
     guest.ram.bytes.close()
     for fd in (guest.ram.fd, ring.kick, ring.call, *guest.in_flight[1]):
-        os.close(fd)
+        close(fd)
     return guest.socket
 
 

@@ -66,7 +66,7 @@ def test_workers_sleep_after_work_unless_they_are_to_poll(lab: Lab, flags, state
 
 
 def test_busy_polling_with_less_than_a_core_for_each_worker_is_named(half_a_core, lab: Lab) -> None:
-    core = ("--cpu", min(os.sched_getaffinity(0)))
+    core = ("--cpu", str(min(os.sched_getaffinity(0))))
     for prefix, flags, words in ((half_a_core, (), "allows 0.5 for 1"), ([], core * 2, " for 2, ")):
         target = lab.target(*VOLUME, "--busy-poll", *flags, prefix=prefix)
         assert target.stop() == 0

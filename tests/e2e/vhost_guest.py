@@ -52,11 +52,26 @@ NEXT, DEVICE_WRITES, INDIRECT = 1, 2, 4
 WRITEBACK_OFFSET = 32
 USER_OFFSET = 1 << 44  # From a guest address to the front end's own.
 
+# Descriptors that guests hand to each other, so that none of them can close them.
+_open_fds: list[int] = []
+
+
+def close(fd: int) -> None:
+    _open_fds.remove(fd)
+    os.close(fd)
+
+
+def close_all() -> None:
+    """Once no guest is in use."""
+    while _open_fds:
+        os.close(_open_fds.pop())
+
 
 def eventfd(count: int = 0, semaphore: bool = False) -> int:
     """One that blocks."""
     linux: Any = os  # Debian 12's mypy does not know these names.
     fd: int = linux.eventfd(0, linux.EFD_SEMAPHORE if semaphore else 0)
+    _open_fds.append(fd)
     linux.eventfd_write(fd, count)
     return fd
 
@@ -73,6 +88,7 @@ class Region:
     def __init__(self, address: int, size: int) -> None:
         self.address, self.size, self.used = address, size, 0
         self.fd = os.memfd_create("guest")
+        _open_fds.append(self.fd)
         os.ftruncate(self.fd, size)
         self.bytes = mmap.mmap(self.fd, size)
 
@@ -212,6 +228,7 @@ class Guest:
 
     def receive(self) -> tuple[bytes, list[int]]:
         head, fds, _, _ = socket.recv_fds(self.socket, 12, 8)
+        _open_fds.extend(fds)
         if not head:
             raise ConnectionResetError("the bridge hung up")
         size = struct.unpack("III", head)[2]
