@@ -30,7 +30,7 @@ wire::Offer Offers::describe(const Offered& offered) const {
   const Slice& first = offered.slices().front();
   const RegionState* region = first.region != nullptr ? handle_of(first)->state : nullptr;
   if (!connection_.link_limits().one_sided || first.size_bytes != offered.size_bytes ||
-      !connection_.domain().has_registered(first) ||
+      region == nullptr || !connection_.domain().has_registered(first) ||
       !allows(region->remote.access, Access::kRead)) {
     return {offered.size_bytes, 0, 0, 0};
   }

@@ -45,7 +45,7 @@ def test_the_default_number_of_workers_follows_a_cpu_quota(half_a_core, lab: Lab
     bridge = lab.bridge("--disk", f"v.sock={target.address}", prefix=half_a_core)
     for daemon in (target, bridge):
         assert "workers: 1, unpinned" in daemon.log()
-        assert len(workers_of(daemon)) == 1
+        assert eventually(lambda: len(workers_of(daemon)) == 1)  # A thread names itself.
     report = lab.json("bench", bridge.address, "--pattern", "randrw", "--verify", "--queues", 2,
                       "--operations", 2000)
     assert (report["operations"], report["errors"]) == (2000, 0)
