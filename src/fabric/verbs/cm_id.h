@@ -55,8 +55,10 @@ class CmId {
 
   Result<> accept(const ibv_qp& pair, const PrivateData& data);
   void reject(Refusal refusal);
-  /// Tells the peer. Harmless in any state.
+  /// Tells the peer, if the connection is established. Harmless in any state.
   void disconnect();
+  /// Tells the peer in any state. No other call may follow.
+  void destroy() { id_.reset(); }
 
   [[nodiscard]] os::IpAddress local_address() const;
   [[nodiscard]] os::IpAddress peer_address() const;

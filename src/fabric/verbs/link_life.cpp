@@ -321,6 +321,9 @@ bool VerbsLink::wind_down() {
   } else {
     state_ = State::kDrained;
     leave_hub();
+    // Before the handshake's last step has arrived, only this tells the peer. The link itself may
+    // live on, while its last messages wait to be received.
+    id_.destroy();
     sink_.on_drained();
   }
   return true;
