@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/vfs.h>
+#include <ucontext.h>
 #include <unistd.h>
 
 #include <array>
@@ -108,14 +109,18 @@ bool replace_page(Slot& slot, std::uintptr_t address) {
          put_substitute(page, protection);
 }
 
-void on_bus_error(int signal, siginfo_t* info, void* /*context*/) {
+void on_bus_error(int signal, siginfo_t* info, void* context) {
   if (info->si_code > 0) {  // Otherwise it comes from kill().
     const std::uintptr_t address = number_of(info->si_addr);
     // A copy may load whole aligned words that start before its first byte.
     if (Recovery* const way = recovery; way != nullptr) {
       const std::uintptr_t first = round_down(number_of(way->memory.data()), small_page_bytes);
       const std::uintptr_t end = number_of(way->memory.data()) + way->memory.size();
-      if (address >= first && address < end) siglongjmp(way->jump, 1);
+      if (address >= first && address < end) {
+        // The jump restores no mask, which spares each sigsetjmp() a system call.
+        pthread_sigmask(SIG_SETMASK, &static_cast<ucontext_t*>(context)->uc_sigmask, nullptr);
+        siglongjmp(way->jump, 1);
+      }
     }
     const int saved_errno = errno;
     if (Slot* const slot = slot_of(info->si_addr); slot && replace_page(*slot, address)) {
@@ -170,7 +175,7 @@ Result<> install_bus_guard() {
   }
   struct sigaction action {};
   action.sa_sigaction = on_bus_error;
-  action.sa_flags = SA_SIGINFO | SA_NODEFER;  // A jump out of the handler restores no mask.
+  action.sa_flags = SA_SIGINFO | SA_NODEFER;
   if (sigaction(SIGBUS, &action, &previous_action) != 0) return fail_errno("cannot catch SIGBUS");
   installed = true;
   return {};
