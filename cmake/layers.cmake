@@ -29,14 +29,17 @@ if(FARBLOCK_SANITIZE)
   add_link_options(-fsanitize=${FARBLOCK_SANITIZE})
 endif()
 
-# farblock_layer(NAME [USES layer...] [LIBRARIES library...])
+# farblock_layer(NAME [USES layer...] [LIBRARIES library...] [PLUGINS folder...])
 #
-# Makes the static library farblock_NAME of the .cpp files in the current folder. A layer sees
-# src/ only through links to its own folder and to those it uses, so an include that points
-# upwards does not compile.
+# Makes the static library farblock_NAME of the .cpp files in and below the current folder, but for
+# the PLUGINS folders, which build themselves. A layer sees src/ only through links to its own
+# folder and to those it uses, so an include that points upwards does not compile.
 function(farblock_layer name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "USES;LIBRARIES")
-  file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "USES;LIBRARIES;PLUGINS")
+  file(GLOB_RECURSE sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS *.cpp)
+  foreach(folder ${arg_PLUGINS})
+    list(FILTER sources EXCLUDE REGEX "^${folder}/")
+  endforeach()
   add_library(farblock_${name} STATIC ${sources})
   set(view ${PROJECT_BINARY_DIR}/layers/${name})
   file(MAKE_DIRECTORY ${view})
@@ -44,4 +47,7 @@ function(farblock_layer name)
   target_include_directories(farblock_${name} PUBLIC ${view})
   list(TRANSFORM arg_USES PREPEND farblock_)
   target_link_libraries(farblock_${name} PUBLIC ${arg_USES} PRIVATE ${arg_LIBRARIES})
+  foreach(folder ${arg_PLUGINS})
+    add_subdirectory(${folder})
+  endforeach()
 endfunction()

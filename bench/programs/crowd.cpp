@@ -21,7 +21,7 @@ using namespace farblock;
 constexpr std::uint32_t kDepth = 128;
 constexpr std::uint32_t kIoBytes = 4096;
 constexpr int kRounds = 8;
-constexpr auto kLongestWait = std::chrono::seconds(60);
+constexpr auto kMaxWait = std::chrono::seconds(60);
 
 [[noreturn]] void give_up(std::string_view why) {
   fmt::print(stderr, "{}\n", why);
@@ -53,7 +53,7 @@ struct Client {
   void empty_queue() {
     std::array<IoCompletion, kDepth> done;
     for (std::size_t left = kDepth; left > 0;) {
-      const std::size_t count = queue.wait(done, kLongestWait);
+      const std::size_t count = queue.wait(done, kMaxWait);
       if (count == 0) give_up("a request hangs");
       for (const IoCompletion& each : std::span(done).first(count)) {
         if (each.status != Errc::kOk) give_up(describe(each.status));

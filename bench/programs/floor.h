@@ -16,9 +16,9 @@
 
 #include "os/clock.h"
 #include "os/error.h"
-#include "os/mapping.h"
-#include "os/socket.h"
-#include "os/thread.h"
+#include "os/memory/mapping.h"
+#include "os/socket/socket.h"
+#include "os/thread/thread.h"
 #include "tools/random.h"
 
 namespace farblock::bench {

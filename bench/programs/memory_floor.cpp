@@ -9,7 +9,7 @@
 #include <thread>
 
 #include "floor.h"
-#include "os/waiter.h"
+#include "os/thread/waiter.h"
 
 namespace farblock::bench {
 namespace {

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "floor.h"
-#include "os/waiter.h"
+#include "os/thread/waiter.h"
 
 namespace farblock::bench {
 namespace {

@@ -7,7 +7,7 @@
 #include "farblock/fabric_session.h"
 #include "os/clock.h"
 #include "os/error.h"
-#include "os/thread.h"
+#include "os/thread/thread.h"
 
 namespace {
 

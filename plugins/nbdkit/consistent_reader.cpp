@@ -13,7 +13,7 @@ namespace {
 // The largest block size.
 constexpr std::uint64_t kSmallestPartBytes = 64 * 1024;
 // 128 MiB of checksums. A volume of over 1 TiB has larger parts.
-constexpr std::uint64_t kMostParts = 16 * 1024 * 1024;
+constexpr std::uint64_t kMaxParts = 16 * 1024 * 1024;
 constexpr std::uint64_t kScanBytes = 4 * 1024 * 1024;
 
 Result<> verdict(Written written) {
@@ -54,7 +54,7 @@ Result<> ConsistentReader::take_checksums() {
   seed_ = std::random_device()();
   summed_bytes_ = disk_.size_bytes();
   part_bytes_ = kSmallestPartBytes;
-  while (summed_bytes_ / part_bytes_ > kMostParts) part_bytes_ *= 2;
+  while (summed_bytes_ / part_bytes_ > kMaxParts) part_bytes_ *= 2;
   std::vector<std::uint64_t> checksums;
   std::vector<std::byte> buffer(std::max(kScanBytes, part_bytes_));
   for (std::uint64_t offset = 0; offset < summed_bytes_; offset += buffer.size()) {

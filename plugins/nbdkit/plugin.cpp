@@ -22,9 +22,9 @@
 #include "client_check.h"
 #include "consistent_reader.h"
 #include "os/error.h"
-#include "os/spelling.h"
-#include "os/text.h"
-#include "os/units.h"
+#include "os/text/lists.h"
+#include "os/text/spelling.h"
+#include "os/text/units.h"
 
 namespace farblock::nbd {
 namespace {

@@ -10,7 +10,7 @@
 #include <cstring>
 #include <utility>
 
-#include "os/waiter.h"
+#include "os/thread/waiter.h"
 
 namespace farblock::nbd {
 namespace {

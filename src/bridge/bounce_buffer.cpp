@@ -58,9 +58,9 @@ std::optional<std::uint16_t> BounceBuffer::list_pieces(virtio::Extents& data,
   return std::nullopt;
 }
 
-std::optional<BounceBuffer::Place> BounceBuffer::begin(virtio::Extents& data,
-                                                       std::uint32_t size_bytes, bool is_read,
-                                                       std::uint64_t tag) {
+std::optional<BounceBuffer::ProviderAddress> BounceBuffer::begin(virtio::Extents& data,
+                                                                 std::uint32_t size_bytes,
+                                                                 bool is_read, std::uint64_t tag) {
   const std::size_t units = units_for(size_bytes);
   const std::optional<std::size_t> first = find_room(units);
   if (!first) return std::nullopt;
@@ -69,15 +69,15 @@ std::optional<BounceBuffer::Place> BounceBuffer::begin(virtio::Extents& data,
   if (!is_read) data.read({buffer_.data() + *first * kUnitBytes, size_bytes});
   flip(*first, units);
   uses_[*first] = {tag, size_bytes, *list};
-  return static_cast<Place>(*first);
+  return static_cast<ProviderAddress>(*first);
 }
 
-Segment BounceBuffer::segment(Place place) const {
+Segment BounceBuffer::segment(ProviderAddress place) const {
   const auto first = static_cast<std::size_t>(place);
   return buffer_.segment(first * kUnitBytes, uses_[first].size_bytes);
 }
 
-std::uint64_t BounceBuffer::end(Place place, bool succeeded) {
+std::uint64_t BounceBuffer::end(ProviderAddress place, bool succeeded) {
   const auto first = static_cast<std::size_t>(place);
   const Use& use = uses_[first];
   const std::byte* from = buffer_.data() + first * kUnitBytes;

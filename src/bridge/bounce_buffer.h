@@ -7,8 +7,8 @@
 #include <optional>
 
 #include "farblock/disk.h"
-#include "os/units.h"
-#include "virtio/chain.h"
+#include "os/text/units.h"
+#include "virtio/ring/chain.h"
 
 namespace farblock::bridge {
 
@@ -21,18 +21,18 @@ class BounceBuffer {
   /// Of one place, so that a large request leaves room for others.
   static constexpr std::size_t kMaxPlaceBytes = kBytes / 4;
 
-  enum class Place : std::uint16_t {};
+  enum class ProviderAddress : std::uint16_t {};
 
   /// `buffer` has kBytes.
   explicit BounceBuffer(Buffer buffer);
 
   /// Takes `size_bytes`, from 1 to kMaxPlaceBytes, off the front of `data`. A write's bytes are
   /// copied now. Nothing if there is no room until another place ends; an empty buffer has room.
-  std::optional<Place> begin(virtio::Extents& data, std::uint32_t size_bytes, bool is_read,
-                             std::uint64_t tag);
-  [[nodiscard]] Segment segment(Place place) const;
+  std::optional<ProviderAddress> begin(virtio::Extents& data, std::uint32_t size_bytes,
+                                       bool is_read, std::uint64_t tag);
+  [[nodiscard]] Segment segment(ProviderAddress place) const;
   /// Copies a read that has `succeeded` to the guest, and frees the place. Gives begin()'s tag.
-  std::uint64_t end(Place place, bool succeeded);
+  std::uint64_t end(ProviderAddress place, bool succeeded);
 
  private:
   static constexpr std::size_t kUnitBytes = 4 * kKiB;

@@ -9,12 +9,12 @@
 
 #include "bridge/disk_server.h"
 #include "bridge/names.h"
-#include "fabric/worker_report.h"
+#include "fabric/core/worker_report.h"
 #include "os/error.h"
-#include "os/exit_deadline.h"
-#include "os/mapping.h"
-#include "os/text.h"
-#include "os/worker_count.h"
+#include "os/memory/mapping.h"
+#include "os/process/exit_deadline.h"
+#include "os/text/lists.h"
+#include "os/thread/worker_count.h"
 
 namespace farblock::bridge {
 namespace {

@@ -9,13 +9,13 @@
 #include <string>
 #include <vector>
 
+#include "block/io_stats.h"
 #include "farblock/fabric_memory.h"
 #include "farblock/key.h"
 #include "farblock/result.h"
 #include "os/clock.h"
-#include "os/socket.h"
-#include "os/tally.h"
-#include "os/waiter.h"
+#include "os/socket/socket.h"
+#include "os/thread/waiter.h"
 
 namespace farblock::bridge {
 

@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <array>
 
-#include "fabric/providers.h"
+#include "fabric/setup/providers.h"
 #include "os/error.h"
-#include "os/thread.h"
-#include "os/units.h"
+#include "os/text/units.h"
+#include "os/thread/thread.h"
 
 namespace farblock::bridge {
 namespace {

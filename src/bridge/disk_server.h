@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "bridge/channel.h"
+#include "bridge/front_end.h"
 
 namespace farblock::bridge {
 

@@ -9,7 +9,7 @@
 #include <fstream>
 
 #include "os/error.h"
-#include "virtio/blk.h"
+#include "virtio/blk/blk.h"
 
 namespace farblock::bridge {
 namespace {

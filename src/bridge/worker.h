@@ -5,8 +5,8 @@
 #include <memory>
 
 #include "farblock/fabric.h"
-#include "os/loop.h"
-#include "virtio/signaller.h"
+#include "os/thread/loop.h"
+#include "virtio/ring/signaller.h"
 
 namespace farblock::bridge {
 

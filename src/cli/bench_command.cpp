@@ -5,8 +5,8 @@
 #include "cli/bench_output.h"
 #include "cli/commands.h"
 #include "cli/disk_flags.h"
-#include "os/folders.h"
-#include "tools/bench.h"
+#include "os/process/folders.h"
+#include "tools/bench/bench.h"
 
 namespace farblock::cli {
 namespace {
@@ -15,7 +15,7 @@ using tools::Pattern;
 
 enum class Strategy : std::uint8_t { kRead, kWrite, kReadOnlyValidity, kReadWriteValidity };
 
-constexpr std::uint32_t kMostQueues = 1024;
+constexpr std::uint32_t kMaxQueues = 1024;
 constexpr std::uint32_t kDocaDepth = 64;
 constexpr std::uint64_t kDocaOperations = 1'000'000;
 
@@ -144,7 +144,7 @@ void add_own_flags(Command command, Flags& flags) {
   command.count("--depth,--transaction-count,--task-count", flags.depth,
                 "Requests in flight on each queue (32)", 1, 65536);
   command.count("--queues", flags.queues, "Each has a thread (one for each --cpu, or 1)", 1,
-                kMostQueues);
+                kMaxQueues);
   command.count("--cpu", bench.cpus, "Pin a queue's thread to this core; may be repeated");
   command.count("--batch-size", bench.batch_size, "Requests for each submit (all that are ready)",
                 1);
@@ -171,7 +171,7 @@ void add_doca_flags(Command command, Flags& flags) {
   command.text("--storage-plain-content", flags.bench.content_path, "FILE",
                "What reads must match, and what writes write");
   command.count("--run-limit-operation-count", flags.operations_per_queue,
-                "End after this many operations on each queue", 1, UINT64_MAX / kMostQueues);
+                "End after this many operations on each queue", 1, UINT64_MAX / kMaxQueues);
   command.count("--blocks-per-io", flags.bench.blocks_per_io, "The I/O size, in blocks", 1);
   command.text("--command-channel-name", flags.channel, "NAME",
                "In place of ADDRESS: a bridge's socket in the runtime folder");

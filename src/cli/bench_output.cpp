@@ -4,7 +4,7 @@
 #include "cli/json.h"
 #include "cli/latency.h"
 #include "cli/print.h"
-#include "os/units.h"
+#include "os/text/units.h"
 
 namespace farblock::cli {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "tools/bench.h"
+#include "tools/bench/bench.h"
 
 namespace farblock::cli {
 

@@ -6,8 +6,8 @@
 #include "cli/commands.h"
 #include "cli/disk_flags.h"
 #include "os/clock.h"
-#include "os/units.h"
-#include "tools/copy.h"
+#include "os/text/units.h"
+#include "tools/copy/copy.h"
 
 namespace farblock::cli {
 namespace {

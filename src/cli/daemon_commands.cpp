@@ -2,8 +2,8 @@
 #include "cli/commands.h"
 #include "cli/print.h"
 #include "cli/shared_flags.h"
-#include "service/flags.h"
-#include "service/service_user.h"
+#include "service/config/flags.h"
+#include "service/daemon/service_user.h"
 
 namespace farblock::cli {
 namespace {

@@ -2,7 +2,7 @@
 #include "cli/commands.h"
 #include "cli/json.h"
 #include "cli/print.h"
-#include "tools/doctor.h"
+#include "tools/doctor/doctor.h"
 
 namespace farblock::cli {
 namespace {

@@ -5,9 +5,9 @@
 
 #include <string>
 
-#include "os/text.h"
-#include "service/admin_sockets.h"
-#include "service/log_text.h"
+#include "os/text/lists.h"
+#include "service/admin/admin_sockets.h"
+#include "service/log/log_text.h"
 
 namespace farblock::cli {
 

@@ -3,7 +3,7 @@
 #include "cli/disk_flags.h"
 #include "cli/json.h"
 #include "cli/print.h"
-#include "os/units.h"
+#include "os/text/units.h"
 #include "tools/open_disk.h"
 
 namespace farblock::cli {

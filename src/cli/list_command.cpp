@@ -5,8 +5,8 @@
 #include "cli/disk_flags.h"
 #include "cli/json.h"
 #include "cli/print.h"
-#include "os/units.h"
-#include "service/log_text.h"
+#include "os/text/units.h"
+#include "service/log/log_text.h"
 
 namespace farblock::cli {
 namespace {

@@ -7,9 +7,9 @@
 #include <cstdlib>
 
 #include "cli/commands.h"
-#include "fabric/providers.h"
-#include "os/core_dump.h"
-#include "os/mapping.h"
+#include "fabric/setup/providers.h"
+#include "os/memory/mapping.h"
+#include "os/process/core_dump.h"
 
 namespace farblock::cli {
 namespace {

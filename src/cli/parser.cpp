@@ -7,9 +7,9 @@
 #include <cstdio>
 #include <list>
 
-#include "os/spelling.h"
-#include "service/keys.h"
-#include "service/log_text.h"
+#include "os/text/spelling.h"
+#include "service/config/keys.h"
+#include "service/log/log_text.h"
 
 namespace farblock::cli {
 

@@ -14,9 +14,9 @@
 #include <vector>
 
 #include "os/error.h"
-#include "os/text.h"
-#include "os/units.h"
-#include "service/values.h"
+#include "os/text/lists.h"
+#include "os/text/units.h"
+#include "service/config/values.h"
 
 namespace farblock::cli {
 
@@ -40,7 +40,7 @@ struct Stored<std::vector<T>> : Stored<T> {
 
 /// The most that a variable of type T can count.
 template <typename T>
-inline constexpr std::uint64_t kMost = std::numeric_limits<typename Stored<T>::Value>::max();
+inline constexpr std::uint64_t kMax = std::numeric_limits<typename Stored<T>::Value>::max();
 
 using service::read_choice;
 using service::read_count;
@@ -111,14 +111,14 @@ class Command {
 
   template <typename T>
   Option count(const std::string& names, T& into, const std::string& help, std::uint64_t least = 0,
-               std::uint64_t most = detail::kMost<T>) {
+               std::uint64_t most = detail::kMax<T>) {
     return typed(names, into, "N", help,
                  [=](const std::string& value) { return detail::read_count(value, least, most); });
   }
 
   template <typename T>
   Option size(const std::string& names, T& into, const std::string& help, std::uint64_t least = 0,
-              std::uint64_t most = detail::kMost<T>) {
+              std::uint64_t most = detail::kMax<T>) {
     return typed(names, into, "SIZE", help,
                  [=](const std::string& value) { return detail::read_size(value, least, most); });
   }

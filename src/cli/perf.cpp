@@ -1,5 +1,5 @@
 // `farblock perf`: its server, its measuring client and its soak.
-#include "tools/perf.h"
+#include "tools/perf/perf.h"
 
 #include <csignal>
 #include <cstdio>
@@ -7,8 +7,8 @@
 #include "cli/commands.h"
 #include "cli/latency.h"
 #include "cli/shared_flags.h"
-#include "service/keys.h"
-#include "service/ucx_ports.h"
+#include "service/config/keys.h"
+#include "service/config/ucx_ports.h"
 
 namespace farblock::cli {
 namespace {

@@ -4,7 +4,7 @@
 #include "cli/commands.h"
 #include "cli/found_daemons.h"
 #include "cli/print.h"
-#include "service/admin_client.h"
+#include "service/admin/admin_client.h"
 
 namespace farblock::cli {
 namespace {

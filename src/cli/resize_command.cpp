@@ -3,8 +3,8 @@
 #include "cli/disk_flags.h"
 #include "cli/print.h"
 #include "initiator/address.h"
-#include "os/units.h"
-#include "service/log_text.h"
+#include "os/text/units.h"
+#include "service/log/log_text.h"
 
 namespace farblock::cli {
 namespace {

@@ -3,9 +3,9 @@
 
 #include <cstdio>
 
-#include "service/flags.h"
-#include "service/keys.h"
-#include "service/log_text.h"
+#include "service/config/flags.h"
+#include "service/config/keys.h"
+#include "service/log/log_text.h"
 
 namespace farblock::cli {
 namespace {

@@ -4,7 +4,7 @@
 #include "cli/parser.h"
 #include "farblock/fabric_memory.h"
 #include "farblock/key.h"
-#include "service/setting.h"
+#include "service/config/setting.h"
 
 namespace farblock::cli {
 

@@ -4,7 +4,7 @@
 #include "cli/json.h"
 #include "cli/print.h"
 #include "cli/status_output.h"
-#include "service/admin_client.h"
+#include "service/admin/admin_client.h"
 
 namespace farblock::cli {
 namespace {

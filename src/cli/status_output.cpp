@@ -2,9 +2,9 @@
 #include "cli/status_output.h"
 
 #include "cli/print.h"
-#include "os/text.h"
-#include "os/units.h"
-#include "service/log_text.h"
+#include "os/text/lists.h"
+#include "os/text/units.h"
+#include "service/log/log_text.h"
 
 namespace farblock::cli {
 namespace {

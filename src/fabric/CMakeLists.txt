@@ -1,17 +1,4 @@
 find_package(OpenSSL 3.0 REQUIRED GLOBAL)
-farblock_layer(fabric USES os LIBRARIES OpenSSL::SSL OpenSSL::Crypto)
-file(GLOB built_in CONFIGURE_DEPENDS library/*.cpp shm/*.cpp tcp/*.cpp)
-target_sources(farblock_fabric PRIVATE ${built_in})
-
-# Only its header is used. Looking for it here, and not with __has_include, makes a build folder
-# notice when it is installed later.
-pkg_check_modules(PMEM2 QUIET libpmem2>=1.10)
-if(PMEM2_FOUND)
-  target_compile_definitions(farblock_fabric PRIVATE FARBLOCK_HAS_LIBPMEM2)
-  target_include_directories(farblock_fabric PRIVATE ${PMEM2_INCLUDE_DIRS})
-else()
-  message(STATUS "Persistent memory is synced by msync(); libpmem2-dev makes that faster")
-endif()
 
 # farblock_provider_plugin(NAME library...)
 #
@@ -28,8 +15,15 @@ function(farblock_provider_plugin name)
   install(TARGETS farblock-${name} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/farblock)
 endfunction()
 
-foreach(plugin verbs ucx)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${plugin}/CMakeLists.txt)
-    add_subdirectory(${plugin})
-  endif()
-endforeach()
+farblock_layer(fabric USES os LIBRARIES OpenSSL::SSL OpenSSL::Crypto
+               PLUGINS providers/verbs providers/ucx)
+
+# Only its header is used. Looking for it here, and not with __has_include, makes a build folder
+# notice when it is installed later.
+pkg_check_modules(PMEM2 QUIET libpmem2>=1.10)
+if(PMEM2_FOUND)
+  target_compile_definitions(farblock_fabric PRIVATE FARBLOCK_HAS_LIBPMEM2)
+  target_include_directories(farblock_fabric PRIVATE ${PMEM2_INCLUDE_DIRS})
+else()
+  message(STATUS "Persistent memory is synced by msync(); libpmem2-dev makes that faster")
+endif()

@@ -18,13 +18,13 @@
 #include "os/bytes.h"
 #include "os/clock.h"
 #include "os/fd.h"
-#include "os/socket.h"
+#include "os/socket/socket.h"
 
 namespace farblock::fabric {
 
 /// Where to listen or connect: `ip`, or else `path`, which is the socket of shm:PATH or the TEXT of
 /// SCHEME://@TEXT. With neither, a listener picks its own place.
-struct Place {
+struct ProviderAddress {
   std::optional<os::IpAddress> ip;
   std::string path;
   os::SocketAccess access;  ///< Of a listener's socket file.
@@ -47,7 +47,7 @@ class Registration {
   bool usable_locally = true;
   /// Peers' writes may leave its pages clean, so the core dirties them before a sync.
   bool bypasses_page_tables = false;
-  /// Set by the core; see fabric/late_reads.h.
+  /// Set by the core; see fabric/core/zero_copy_send.h.
   bool allows_late_reads = false;
   /// revoke() breaks the links that go on using the region, as a device does with a stale key. The
   /// core then calls it only when the peers have dropped their keys, or have had time to.
@@ -125,7 +125,7 @@ enum class Posted : std::uint8_t {
 struct LinkLimits {
   /// The most payload that this link sends, and receives, in an ordinary frame.
   std::size_t frame_payload_bytes = kMinFramePayloadBytes;
-  /// If larger: frames may have this much payload, which LinkSink::place() directs.
+  /// If larger: frames may have this much payload, which LinkEvents::place() directs.
   std::size_t placed_payload_bytes = 0;
   /// Whether export_region(), read() and the writes exist.
   bool one_sided = false;
@@ -139,7 +139,7 @@ struct LinkLimits {
 /// exception: on_failed(), which only takes note, may come from any call. From inside these the
 /// core may post to any link, export, import, connect, and destroy a listener, but will not close
 /// or destroy a link.
-class LinkSink {
+class LinkEvents {
  public:
   /// Both views are valid only during the call.
   virtual void on_frame(Bytes head, Bytes payload) = 0;
@@ -162,7 +162,7 @@ class LinkSink {
   virtual Gate* gate() { return nullptr; }
 
  protected:
-  ~LinkSink() = default;
+  ~LinkEvents() = default;
 };
 
 /// A reliable connection. Thread: its worker's. No call blocks, and posts do not allocate or lock.
@@ -226,7 +226,7 @@ class ProviderListener {
  public:
   virtual ~ProviderListener() = default;
   /// A place that peers can connect to.
-  [[nodiscard]] virtual Place place() const = 0;
+  [[nodiscard]] virtual ProviderAddress place() const = 0;
 
   /// Set by the core, for when descriptors have run out: whether some will soon be free.
   std::function<bool()> make_room;
@@ -240,14 +240,14 @@ class ProviderWorker {
   virtual ~ProviderWorker() = default;
 
   /// `on_incoming` is called from poll(), and adopts nothing until poll() has returned.
-  virtual Result<std::unique_ptr<ProviderListener>> listen(const Place& place,
+  virtual Result<std::unique_ptr<ProviderListener>> listen(const ProviderAddress& place,
                                                            OnIncoming on_incoming) = 0;
   /// `source` is the address to connect from. If its port is 0, any port will do.
-  virtual Result<std::unique_ptr<Link>> connect(const Place& place,
+  virtual Result<std::unique_ptr<Link>> connect(const ProviderAddress& place,
                                                 const std::optional<os::IpAddress>& source,
-                                                LinkSink& sink) = 0;
+                                                LinkEvents& sink) = 0;
   virtual Result<std::unique_ptr<Link>> adopt(std::unique_ptr<Incoming> incoming,
-                                              LinkSink& sink) = 0;
+                                              LinkEvents& sink) = 0;
 
   /// Hands over all that was posted since the last call: one doorbell for each link. Cheap if there
   /// is nothing.

@@ -6,11 +6,11 @@
 #include <algorithm>
 #include <cctype>
 
-#include "fabric/address.h"
-#include "fabric/providers.h"
+#include "fabric/setup/address.h"
+#include "fabric/setup/providers.h"
 #include "os/error.h"
-#include "os/socket.h"
-#include "protocol/control.h"
+#include "os/socket/socket.h"
+#include "protocol/native/control.h"
 
 namespace farblock::initiator {
 namespace {

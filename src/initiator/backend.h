@@ -11,8 +11,8 @@
 #include "farblock/disk.h"
 #include "farblock/fabric.h"
 #include "initiator/buffer_table.h"
-#include "os/misuse.h"
-#include "protocol/history.h"
+#include "os/process/misuse.h"
+#include "protocol/native/history.h"
 
 namespace farblock::initiator {
 

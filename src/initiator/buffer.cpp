@@ -1,7 +1,7 @@
 // Buffer: making one, and releasing it without harm to requests that still use it.
 #include "initiator/facade.h"
 #include "os/error.h"
-#include "os/misuse.h"
+#include "os/process/misuse.h"
 
 namespace farblock {
 namespace initiator {

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "farblock/disk.h"
-#include "os/fork.h"
-#include "protocol/io.h"
+#include "os/process/fork.h"
+#include "protocol/native/io.h"
 
 namespace farblock::initiator {
 

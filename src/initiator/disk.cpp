@@ -6,11 +6,11 @@
 #include "initiator/address.h"
 #include "initiator/blocking.h"
 #include "initiator/facade.h"
-#include "initiator/handover.h"
-#include "initiator/plan.h"
-#include "initiator/session.h"
+#include "initiator/native/session.h"
+#include "initiator/recovery/handover.h"
+#include "initiator/session_config.h"
 #include "os/error.h"
-#include "os/misuse.h"
+#include "os/process/misuse.h"
 
 namespace farblock {
 namespace initiator {

@@ -1,10 +1,10 @@
 // Queue: checks each request once, for every backend, and waits for completions.
 #include "initiator/facade.h"
-#include "initiator/session.h"
+#include "initiator/native/session.h"
 #include "os/bytes.h"
 #include "os/error.h"
 #include "os/fd.h"
-#include "os/waiter.h"
+#include "os/thread/waiter.h"
 
 namespace farblock {
 namespace {

@@ -1,1 +1,1 @@
-farblock_layer(protocol USES os)
+farblock_layer(protocol USES block)

@@ -8,14 +8,14 @@
 #include <list>
 
 #include "os/error.h"
-#include "os/socket.h"
-#include "os/thread.h"
+#include "os/socket/socket.h"
+#include "os/thread/thread.h"
 
 namespace farblock::service {
 namespace {
 
-constexpr std::size_t kMostCallers = 32;
-constexpr std::size_t kLongestRequestBytes = 8192;
+constexpr std::size_t kMaxCallers = 32;
+constexpr std::size_t kMaxRequestBytes = 8192;
 constexpr Duration kCallerPatience = std::chrono::seconds(10);
 
 struct Caller {
@@ -72,7 +72,7 @@ class PollingServer final : public RequestServer {
   static bool can_be_dropped(const Caller& caller) { return caller.stage != Stage::kWaiting; }
 
   [[nodiscard]] bool has_room() const {
-    return callers_.size() < kMostCallers ||
+    return callers_.size() < kMaxCallers ||
            std::any_of(callers_.begin(), callers_.end(), can_be_dropped);
   }
 
@@ -84,7 +84,7 @@ class PollingServer final : public RequestServer {
       return;
     }
     if (!*socket || (settings_.admit && !settings_.admit(socket->get()))) return;
-    if (callers_.size() == kMostCallers) {
+    if (callers_.size() == kMaxCallers) {
       callers_.erase(std::find_if(callers_.begin(), callers_.end(), can_be_dropped));
     }
     Caller& caller = callers_.emplace_back();
@@ -106,13 +106,13 @@ class PollingServer final : public RequestServer {
   }
 
   bool take_request(Caller& caller) {
-    std::array<char, kLongestRequestBytes> bytes{};
+    std::array<char, kMaxRequestBytes> bytes{};
     const ssize_t got =
         recv(caller.socket.get(), bytes.data(), bytes.size() - caller.text.size(), 0);
     if (got <= 0) return got < 0 && errno == EAGAIN;
     caller.text.append(bytes.data(), got);
     const std::size_t end = caller.text.find(settings_.request_end);
-    if (end == std::string::npos) return caller.text.size() < kLongestRequestBytes;
+    if (end == std::string::npos) return caller.text.size() < kMaxRequestBytes;
     // What was asked of a paused daemon, and given up, must not happen when it resumes.
     if (pollfd state{caller.socket.get()}; poll(&state, 1, 0) > 0) return false;
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "os/error.h"
-#include "protocol/control.h"
+#include "protocol/native/control.h"
 #include "target/claim.h"
 
 namespace farblock::target {

@@ -23,8 +23,8 @@ struct StoredHistory {
 };
 static_assert(sizeof(StoredHistory) == 80);
 
-constexpr std::size_t kMostWhereaboutsBytes = 200;
-constexpr std::size_t kMostSharedNotes = 1024;
+constexpr std::size_t kMaxWhereaboutsBytes = 200;
+constexpr std::size_t kMaxSharedNotes = 1024;
 
 // A volume that may have been written counts as written.
 bool is_outdated(const WriteMark& since, const WriteMark& now) {
@@ -46,7 +46,7 @@ History History::parse(std::string_view note) {
 
 std::string History::note() const {
   if (!writer && stamp == 0 && record == 0 && whereabouts.empty()) return "";
-  const std::string place = whereabouts.substr(0, kMostWhereaboutsBytes);
+  const std::string place = whereabouts.substr(0, kMaxWhereaboutsBytes);
   const StoredHistory stored{writer.value_or(WriterNote{}),
                              last_pause.position,
                              last_pause.left_by,
@@ -76,7 +76,7 @@ WriterNote in_epoch(WriterNote note, CacheEpoch epoch) {
 void SharedNotes::on_detach(const std::string& holder, const WriterNote& note, CacheEpoch epoch) {
   notes_.erase(holder);
   if (note.guest == 0 || note.flags == 0) return;
-  if (notes_.size() >= kMostSharedNotes) notes_.erase(notes_.begin());
+  if (notes_.size() >= kMaxSharedNotes) notes_.erase(notes_.begin());
   notes_[holder] = in_epoch(note, epoch);
 }
 

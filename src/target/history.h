@@ -9,8 +9,8 @@
 #include <string_view>
 
 #include "farblock/result.h"
-#include "protocol/control.h"
-#include "protocol/history.h"
+#include "protocol/native/control.h"
+#include "protocol/native/history.h"
 
 namespace farblock::target {
 

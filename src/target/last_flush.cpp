@@ -10,7 +10,7 @@
 namespace farblock::target {
 namespace {
 
-Result<> record_failed_flush(const ServedVolume& served, Errc code) {
+Result<> record_failed_flush(const ExportedVolume& served, Errc code) {
   if (served.state_file) FARBLOCK_TRY(served.state_file->note_failed_syncs(served.failed_syncs()));
   return fail(code, "cannot flush volume {}: {}", served.name, describe(code));
 }
@@ -18,7 +18,7 @@ Result<> record_failed_flush(const ServedVolume& served, Errc code) {
 }  // namespace
 
 Result<> LastFlush::run(TimePoint deadline) {
-  auto queue = volume::Queue::create();
+  auto queue = volume::IoChannel::create();
   FARBLOCK_TRY(queue);
   queue_ = std::move(*queue);
   flushes_.resize(volumes_.size(), {.operation = volume::Operation::kFlush});

@@ -12,16 +12,16 @@ namespace farblock::target {
 /// Thread: one. Its destructor waits for flushes that run() gave up on.
 class LastFlush {
  public:
-  void add(std::shared_ptr<ServedVolume> served) { volumes_.push_back(std::move(served)); }
+  void add(std::shared_ptr<ExportedVolume> served) { volumes_.push_back(std::move(served)); }
 
   /// Blocks. Once only. A failure is recorded for the volume's next user, since no initiator has
   /// heard of it. Errors: kTimedOut; a flush's own.
   Result<> run(TimePoint deadline);
 
  private:
-  std::vector<std::shared_ptr<ServedVolume>> volumes_;
+  std::vector<std::shared_ptr<ExportedVolume>> volumes_;
   std::vector<volume::Request> flushes_;
-  std::unique_ptr<volume::Queue> queue_;
+  std::unique_ptr<volume::IoChannel> queue_;
 };
 
 }  // namespace farblock::target

@@ -2,7 +2,7 @@
 #include "target/lender.h"
 
 #include "os/error.h"
-#include "target/queue_link.h"
+#include "target/native/io_queue.h"
 
 namespace farblock::target {
 namespace {
@@ -25,9 +25,9 @@ void Lender::set_timer() {
 
 void Lender::lend(QueueLink& queue) {
   Result<std::unique_ptr<Pool>> reserve =
-      debtors_.size() < kMostReserves
+      debtors_.size() < kMaxReserves
           ? Pool::create(Staging::create_private(), domains_)
-          : fail(Errc::kNoResources, "all {} reserves are in use", kMostReserves);
+          : fail(Errc::kNoResources, "all {} reserves are in use", kMaxReserves);
   if (reserve) {
     debtors_.push_back(queue.share());
     return queue.take_loan(std::move(*reserve));

@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "os/loop.h"
+#include "os/thread/loop.h"
 #include "target/share.h"
 
 namespace farblock::target {
@@ -15,10 +15,10 @@ namespace farblock::target {
 class QueueLink;
 
 /// Thread: its worker's.
-class Lender final : private os::Source {
+class Lender final : private os::Poller {
  public:
   /// Of 4 MiB each, on one worker.
-  static constexpr std::size_t kMostReserves = 64;
+  static constexpr std::size_t kMaxReserves = 64;
 
   /// The arguments must outlive it. `busy` holds every queue that waits for staging memory.
   Lender(Pool& common, const std::vector<QueueLink*>& busy, std::span<const fabric::Domain> domains,

@@ -1,9 +1,9 @@
 // Judges a peer by the owner of its socket.
 #include "target/local_users.h"
 
-#include "fabric/address.h"
+#include "fabric/setup/address.h"
 #include "os/error.h"
-#include "os/tcp_peer.h"
+#include "os/socket/tcp_peer.h"
 
 namespace farblock::target {
 namespace {

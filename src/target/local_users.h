@@ -5,7 +5,7 @@
 #include <string>
 
 #include "farblock/result.h"
-#include "os/socket.h"
+#include "os/socket/socket.h"
 
 namespace farblock::target {
 

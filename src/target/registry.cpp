@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "os/error.h"
-#include "protocol/io.h"
+#include "protocol/native/io.h"
 
 namespace farblock::target {
 
@@ -13,7 +13,7 @@ using protocol::Step;
 
 namespace {
 
-constexpr std::size_t kMostRefusalsKept = 1024;
+constexpr std::size_t kMaxRefusalsKept = 1024;
 constexpr Duration kRefusalsKeptFor = std::chrono::minutes(1);
 
 bool may_follow(Step step, Step expected) {
@@ -40,7 +40,7 @@ void Registry::set_access(Access access) {
   }
 }
 
-void Registry::on_connected(LinkId link, Peer peer) {
+void Registry::on_connected(ConnectionId link, Peer peer) {
   Client& client = clients_[link] = {.peer = std::move(peer), .serial = ++connections_};
   // The keys may have changed since its handshake.
   if (!access_.admits(client.peer.key, client.peer.key_name)) {
@@ -48,7 +48,7 @@ void Registry::on_connected(LinkId link, Peer peer) {
   }
 }
 
-void Registry::on_request(LinkId link, const Control& request) {
+void Registry::on_request(ConnectionId link, const Control& request) {
   const auto found = clients_.find(link);
   if (found == clients_.end()) return;
   Client& client = found->second;
@@ -78,7 +78,7 @@ void Registry::report_refusal(const Client& client, const Control& request, cons
                       names_.contains(request.text);
   const std::string why =
       hidden ? fmt::format("volume {} does not list that key", request.text) : cause.message;
-  if (reported_.size() == kMostRefusalsKept) reported_.clear();
+  if (reported_.size() == kMaxRefusalsKept) reported_.clear();
   // The source of a migration finds out in this way that its guest has left.
   const auto terms = request.appended_to<protocol::Attach, protocol::AttachTerms>();
   const bool has_moved_on = cause.code == Errc::kFenced && terms && terms->note.position != 0;
@@ -92,7 +92,7 @@ void Registry::report_refusal(const Client& client, const Control& request, cons
       printable(holder_of(client.peer.key_name, client.peer.address)), why);
 }
 
-void Registry::answer(LinkId link, const Client& client, const Control& request,
+void Registry::answer(ConnectionId link, const Client& client, const Control& request,
                       Result<Control> outcome) {
   if (!outcome) {
     const Error cause = outcome.error();
@@ -104,7 +104,7 @@ void Registry::answer(LinkId link, const Client& client, const Control& request,
   effects_.reply(link, std::move(*outcome));
 }
 
-void Registry::finish_step(LinkId link, Client& client, Result<Control> outcome) {
+void Registry::finish_step(ConnectionId link, Client& client, Result<Control> outcome) {
   const Control request = *std::exchange(client.pending, std::nullopt);
   // These two are reasons to be connected without attaching.
   if (outcome && (request.step == Step::kList || request.step == Step::kResize)) {
@@ -113,19 +113,20 @@ void Registry::finish_step(LinkId link, Client& client, Result<Control> outcome)
   answer(link, client, request, std::move(outcome));
 }
 
-Registry::Client* Registry::end_wait_for_job(LinkId link) {
+Registry::Client* Registry::end_wait_for_job(ConnectionId link) {
   const auto found = clients_.find(link);
   if (found == clients_.end() || found->second.gone) return nullptr;
   found->second.awaits_job = false;
   return &found->second;
 }
 
-void Registry::on_disconnected(LinkId link, std::string cause) {
+void Registry::on_disconnected(ConnectionId link, std::string cause) {
   const auto found = clients_.find(link);
   if (found != clients_.end()) found->second.gone = std::move(cause);
 }
 
-void Registry::on_queue_request(LinkId link, std::uint64_t id, const std::optional<Key>& key) {
+void Registry::on_queue_request(ConnectionId link, std::uint64_t id,
+                                const std::optional<Key>& key) {
   const auto found = sessions_.find(id);
   // Another key is not told that it has guessed right.
   if (stopping_ || found == sessions_.end() || !found->second.open ||
@@ -148,7 +149,7 @@ void Registry::close(Session& session) {
   if (std::exchange(session.open, false) && session.queues != 0) effects_.close_queues(session.id);
 }
 
-void Registry::dismiss(LinkId link, Client& client, std::string why) {
+void Registry::dismiss(ConnectionId link, Client& client, std::string why) {
   if (client.gone) return;
   client.gone = std::move(why);
   effects_.hang_up(link);
@@ -165,7 +166,7 @@ void Registry::end_session(Client& client, TimePoint now) {
   close(session);
 }
 
-void Registry::tend(LinkId link, Client& client, TimePoint now) {
+void Registry::tend(ConnectionId link, Client& client, TimePoint now) {
   if (stopping_ && (client.session == 0 || sessions_.at(client.session).queues == 0)) {
     dismiss(link, client, "the target is stopping");
   }

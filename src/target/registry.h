@@ -10,12 +10,12 @@
 #include <string>
 #include <vector>
 
-#include "protocol/control.h"
+#include "protocol/native/control.h"
 #include "target/claim.h"
 #include "target/history.h"
 #include "target/served.h"
 #include "target/target.h"
-#include "volume/cluster.h"
+#include "volume/cluster_lock.h"
 
 namespace farblock::target {
 
@@ -27,18 +27,18 @@ class Registry {
   /// May block, and owns all that it touches.
   using Job = std::function<Event()>;
   /// Is handed the registry's share of a volume that nothing uses any more.
-  using LetGo = std::function<void(std::shared_ptr<ServedVolume>)>;
+  using LetGo = std::function<void(std::shared_ptr<ExportedVolume>)>;
 
   /// None may call the registry before it returns. A worker acts on them in the order given.
   class Effects {
    public:
-    virtual void reply(LinkId link, protocol::Control reply) = 0;
-    virtual void hang_up(LinkId link) = 0;
+    virtual void reply(ConnectionId link, protocol::Control reply) = 0;
+    virtual void hang_up(ConnectionId link) = 0;
     /// If it is admitted, exactly one on_queue_closed() follows.
-    virtual void admit(LinkId link, Result<Admission> admission) = 0;
+    virtual void admit(ConnectionId link, Result<Admission> admission) = 0;
     virtual void close_queues(std::uint64_t session) = 0;
     /// on_saved() follows.
-    virtual void save(const ServedVolume& volume, const VolumeState& state) = 0;
+    virtual void save(const ExportedVolume& volume, const VolumeState& state) = 0;
     /// Runs it on another thread, and then applies the event that it gives.
     virtual void run(Job job) = 0;
     /// Nothing of a session is left.
@@ -61,7 +61,7 @@ class Registry {
 
   // From the target. Neither of the first two takes the name of a volume that is served.
   void announce(const std::string& name, std::string why_not_open);
-  void add(std::shared_ptr<ServedVolume> volume, TimePoint now);
+  void add(std::shared_ptr<ExportedVolume> volume, TimePoint now);
   /// `let_go` is called only for a volume that was added.
   void remove(const std::string& name, LetGo let_go);
   void set_access(Access access);
@@ -69,14 +69,14 @@ class Registry {
   void stop() { stopping_ = true; }
 
   // From the workers.
-  void on_connected(LinkId link, Peer peer);
-  void on_request(LinkId link, const protocol::Control& request);
-  void on_disconnected(LinkId link, std::string cause);
-  void on_queue_request(LinkId link, std::uint64_t session, const std::optional<Key>& key);
+  void on_connected(ConnectionId link, Peer peer);
+  void on_request(ConnectionId link, const protocol::Control& request);
+  void on_disconnected(ConnectionId link, std::string cause);
+  void on_queue_request(ConnectionId link, std::uint64_t session, const std::optional<Key>& key);
   /// Nothing of that queue can touch the volume or the initiator's memory any more.
   void on_queue_closed(std::uint64_t session);
 
-  // About a volume, by ServedVolume::id.
+  // About a volume, by ExportedVolume::id.
   void on_sync_failed(std::uint64_t volume);
   void on_saved(std::uint64_t volume, const Result<>& outcome);
   /// See volume::Cluster::Events.
@@ -94,7 +94,7 @@ class Registry {
   struct Session;
 
   struct Shelf {
-    std::shared_ptr<ServedVolume> served;
+    std::shared_ptr<ExportedVolume> served;
     Claim claim;  // With a cluster, which judges claims itself, only a record of the last grant.
     VolumeState durable;
     History history;            // With a cluster, the same.
@@ -134,7 +134,7 @@ class Registry {
     std::uint64_t instance;
     bool writable;             // Not while it is paused.
     std::uint64_t generation;  // 0 without a claim.
-    std::optional<LinkId> link;
+    std::optional<ConnectionId> link;
     std::uint32_t queues = 0;
     bool open = true;             // Its queues may go on.
     std::uint32_t inherited = 0;  // See protocol::Inheritance::flags.
@@ -161,37 +161,38 @@ class Registry {
   using Outcome = std::optional<Result<protocol::Control>>;
 
   // Connections and sessions; in registry.cpp.
-  void answer(LinkId link, const Client& client, const protocol::Control& request,
+  void answer(ConnectionId link, const Client& client, const protocol::Control& request,
               Result<protocol::Control> outcome);
   void report_refusal(const Client& client, const protocol::Control& request, const Error& cause);
-  void finish_step(LinkId link, Client& client, Result<protocol::Control> outcome);
+  void finish_step(ConnectionId link, Client& client, Result<protocol::Control> outcome);
   /// Null if it has gone.
-  Client* end_wait_for_job(LinkId link);
-  void tend(LinkId link, Client& client, TimePoint now);
-  void dismiss(LinkId link, Client& client, std::string why);
+  Client* end_wait_for_job(ConnectionId link);
+  void tend(ConnectionId link, Client& client, TimePoint now);
+  void dismiss(ConnectionId link, Client& client, std::string why);
   void close(Session& session);
   void end_session(Client& client, TimePoint now);
   std::size_t forget_ended_sessions();
   void wake_by(TimePoint time) { wake_at_ = std::min(wake_at_, time); }
 
   // The control steps; in registry_steps.cpp.
-  Outcome work_on(LinkId link, Client& client, TimePoint now);
+  Outcome work_on(ConnectionId link, Client& client, TimePoint now);
   Outcome query(Client& client);
   Outcome list(const Client& client);
-  Outcome resize(LinkId link, Client& client);
-  void on_resized(Shelf& shelf, LinkId link, const Result<>& outcome);
+  Outcome resize(ConnectionId link, Client& client);
+  void on_resized(Shelf& shelf, ConnectionId link, const Result<>& outcome);
   Outcome drain(Client& client);
   Outcome detach(Client& client, TimePoint now);
   void let_go_of_claim(Shelf& shelf, const Session& session, const protocol::Control& request,
                        TimePoint now);
   [[nodiscard]] Right right_of(const Client& client, const std::string& volume) const;
   [[nodiscard]] Result<std::string> find_name(const Client& client, const std::string& asked) const;
-  [[nodiscard]] protocol::VolumeFacts facts_for(const Client& client, const Shelf& shelf) const;
+  [[nodiscard]] protocol::VolumeDescriptor facts_for(const Client& client,
+                                                     const Shelf& shelf) const;
   protocol::Control tell_facts(Client& client) const;
 
   // The attach; in registry_attach.cpp. Those that give false have to wait.
-  Outcome attach(LinkId link, Client& client, TimePoint now);
-  Result<bool> open_session(LinkId link, Client& client, TimePoint now);
+  Outcome attach(ConnectionId link, Client& client, TimePoint now);
+  Result<bool> open_session(ConnectionId link, Client& client, TimePoint now);
   [[nodiscard]] Result<> check_attach(const Client& client) const;
   [[nodiscard]] Result<> check_room(const Client& client, const std::string& holder) const;
   [[nodiscard]] Result<> check_order(const Client& client, const std::string& holder) const;
@@ -199,15 +200,15 @@ class Registry {
   [[nodiscard]] static Applicant applicant_of(const Client& client);
   [[nodiscard]] CacheEpoch epoch_of(const Shelf& shelf) const;
   /// `claim` is null for a session without one.
-  void begin_session(LinkId link, Client& client, const Claim::Ask* claim,
+  void begin_session(ConnectionId link, Client& client, const Claim::Ask* claim,
                      const Succession& succession = {});
   void fence(Session& session, const std::string& by);
   static bool excludes(const Session& newer, const Session& older);
 
   // Write marks; in registry_marks.cpp.
-  void tend_mark(LinkId link, Client& client);
-  void ask_cluster_for_mark(LinkId link, Client& client);
-  void finish_mark(LinkId link, Client& client, const Result<protocol::WriteMark>& mark);
+  void tend_mark(ConnectionId link, Client& client);
+  void ask_cluster_for_mark(ConnectionId link, Client& client);
+  void finish_mark(ConnectionId link, Client& client, const Result<protocol::WriteMark>& mark);
   static bool has_writer(const Shelf& shelf);
   /// By what this target has seen.
   static protocol::WriteMark mark_of(const Shelf& shelf);
@@ -230,13 +231,13 @@ class Registry {
     Succession succession;
     History history;
   };
-  void ask_cluster(LinkId link, Client& client);
+  void ask_cluster(ConnectionId link, Client& client);
   /// Blocks. `history` gives all of the new note but the writer's part.
   static Result<ClusterGrant> take_from_cluster(volume::Cluster& cluster,
                                                 const Applicant& applicant,
                                                 const protocol::WriteMark& own_mark,
                                                 History history);
-  void on_cluster_answer(Shelf& shelf, LinkId link, const std::string& holder,
+  void on_cluster_answer(Shelf& shelf, ConnectionId link, const std::string& holder,
                          const Result<ClusterGrant>& grant);
   static bool owes_drop(const Shelf& shelf);
   void tend_cluster(Shelf& shelf, TimePoint now);
@@ -251,7 +252,7 @@ class Registry {
   Access access_;
   std::list<Shelf> shelves_;  // A removed one stays until nothing uses it.
   std::map<std::string, Name> names_;
-  std::map<LinkId, Client> clients_;
+  std::map<ConnectionId, Client> clients_;
   std::map<std::uint64_t, Session> sessions_;
   std::uint64_t connections_ = 0;
   decltype(Status::refusals) refusals_{};

@@ -11,7 +11,7 @@ using protocol::Control;
 
 namespace {
 
-bool needs_claim(const Attach& attach, const ServedVolume& served) {
+bool needs_claim(const Attach& attach, const ExportedVolume& served) {
   return (attach.flags & Attach::kWrite) != 0 && !served.volume->info().shared;
 }
 
@@ -29,7 +29,7 @@ Result<> Registry::check_attach(const Client& client) const {
     return fail(Errc::kUnsupported, "the attach has flags that this target does not know");
   }
   if ((attach->flags & Attach::kWrite) == 0) return {};
-  const ServedVolume& served = *client.shelf->served;
+  const ExportedVolume& served = *client.shelf->served;
   if (served.volume->info().read_only) {
     return fail(Errc::kReadOnly, "volume {} is read-only; open it for reading only", served.name);
   }
@@ -130,7 +130,7 @@ CacheEpoch Registry::epoch_of(const Shelf& shelf) const {
   return {options_.boot, shelf.served->failed_syncs()};
 }
 
-void Registry::begin_session(LinkId link, Client& client, const Claim::Ask* claim,
+void Registry::begin_session(ConnectionId link, Client& client, const Claim::Ask* claim,
                              const Succession& succession) {
   const auto [holder, attach, terms] = applicant_of(client);
   const bool paused = claim != nullptr && terms && terms->note.position != 0;
@@ -166,7 +166,7 @@ void Registry::begin_session(LinkId link, Client& client, const Claim::Ask* clai
   shelf.sessions.push_back(&session);
 }
 
-Result<bool> Registry::open_session(LinkId link, Client& client, TimePoint now) {
+Result<bool> Registry::open_session(ConnectionId link, Client& client, TimePoint now) {
   FARBLOCK_TRY(check_attach(client));
   const Applicant applicant = applicant_of(client);
   FARBLOCK_TRY(check_order(client, applicant.holder));
@@ -196,7 +196,7 @@ Result<bool> Registry::open_session(LinkId link, Client& client, TimePoint now) 
   return granted;
 }
 
-Registry::Outcome Registry::attach(LinkId link, Client& client, TimePoint now) {
+Registry::Outcome Registry::attach(ConnectionId link, Client& client, TimePoint now) {
   if (client.session == 0) {
     const Result<bool> opened = open_session(link, client, now);
     if (!opened) return fail(opened.error());
@@ -204,7 +204,7 @@ Registry::Outcome Registry::attach(LinkId link, Client& client, TimePoint now) {
   }
   const Session& session = sessions_.at(client.session);
   Shelf& shelf = *session.shelf;
-  const ServedVolume& served = *shelf.served;
+  const ExportedVolume& served = *shelf.served;
   const bool fenced = std::none_of(
       shelf.sessions.begin(), shelf.sessions.end(),
       [&](const Session* other) { return excludes(session, *other) && other->queues != 0; });

@@ -4,13 +4,13 @@
 
 #include "os/error.h"
 #include "target/registry.h"
-#include "volume/cluster.h"
+#include "volume/cluster_lock.h"
 
 namespace farblock::target {
 namespace {
 
 constexpr Duration kAskClusterAgainAfter = std::chrono::seconds(1);
-constexpr unsigned kMostRacesForClaim = 20;
+constexpr unsigned kMaxRacesForClaim = 20;
 
 }  // namespace
 
@@ -44,7 +44,7 @@ Result<Registry::ClusterGrant> Registry::take_from_cluster(volume::Cluster& clus
                                                            const Applicant& applicant,
                                                            const protocol::WriteMark& own_mark,
                                                            History history) {
-  for (unsigned race = 0; race < kMostRacesForClaim; ++race) {
+  for (unsigned race = 0; race < kMaxRacesForClaim; ++race) {
     const auto record = cluster.read_claim();
     FARBLOCK_TRY(record);
     const History last = History::parse(record->note);
@@ -72,7 +72,7 @@ Result<Registry::ClusterGrant> Registry::take_from_cluster(volume::Cluster& clus
   return fail(Errc::kTimedOut, "other writers keep claiming it");
 }
 
-void Registry::ask_cluster(LinkId link, Client& client) {
+void Registry::ask_cluster(ConnectionId link, Client& client) {
   Shelf& shelf = *client.shelf;
   // Until the drop, the cluster takes a writer that has gone for one that is still there.
   if (shelf.busy || owes_drop(shelf)) return;
@@ -89,7 +89,7 @@ void Registry::ask_cluster(LinkId link, Client& client) {
   });
 }
 
-void Registry::on_cluster_answer(Shelf& shelf, LinkId link, const std::string& holder,
+void Registry::on_cluster_answer(Shelf& shelf, ConnectionId link, const std::string& holder,
                                  const Result<ClusterGrant>& grant) {
   shelf.busy = false;
   Client* const client = end_wait_for_job(link);

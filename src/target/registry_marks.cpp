@@ -3,7 +3,7 @@
 
 #include "os/error.h"
 #include "target/registry.h"
-#include "volume/cluster.h"
+#include "volume/cluster_lock.h"
 
 namespace farblock::target {
 
@@ -37,7 +37,7 @@ WriteMark Registry::mark_in_cluster(WriteMark own, const volume::Cluster::Record
   return own;
 }
 
-void Registry::finish_mark(LinkId link, Client& client, const Result<WriteMark>& mark) {
+void Registry::finish_mark(ConnectionId link, Client& client, const Result<WriteMark>& mark) {
   const protocol::Control request = *std::exchange(client.mark_request, std::nullopt);
   if (!mark) return answer(link, client, request, fail(mark.error()));
   protocol::Control reply;
@@ -45,7 +45,7 @@ void Registry::finish_mark(LinkId link, Client& client, const Result<WriteMark>&
   answer(link, client, request, std::move(reply));
 }
 
-void Registry::tend_mark(LinkId link, Client& client) {
+void Registry::tend_mark(ConnectionId link, Client& client) {
   if (!client.mark_request || client.awaits_mark) return;
   if (client.shelf == nullptr) {
     return finish_mark(link, client, fail(Errc::kProtocol, "received mark, but expected query"));
@@ -68,7 +68,7 @@ void Registry::tend_mark(LinkId link, Client& client) {
   if (!shelf.busy) ask_cluster_for_mark(link, client);
 }
 
-void Registry::ask_cluster_for_mark(LinkId link, Client& client) {
+void Registry::ask_cluster_for_mark(ConnectionId link, Client& client) {
   Shelf& shelf = *client.shelf;
   shelf.busy = client.awaits_mark = true;
   effects_.run([&shelf, link, volume = shelf.served->volume]() -> Event {

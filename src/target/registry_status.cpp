@@ -21,7 +21,7 @@ ClaimStatus status_of_claim(const Claim& claim, bool keyed) {
 }  // namespace
 
 VolumeStatus Registry::status_of(const Shelf& shelf) const {
-  const ServedVolume& served = *shelf.served;
+  const ExportedVolume& served = *shelf.served;
   const volume::Info& info = served.volume->info();
   VolumeStatus status{.name = served.name,
                       .state = shelf.lost ? "reopening" : "serving",

@@ -2,10 +2,10 @@
 #include <algorithm>
 
 #include "os/error.h"
-#include "os/text.h"
-#include "os/units.h"
-#include "protocol/io.h"
-#include "protocol/listing.h"
+#include "os/text/lists.h"
+#include "os/text/units.h"
+#include "protocol/native/io.h"
+#include "protocol/native/listing.h"
 #include "target/registry.h"
 
 namespace farblock::target {
@@ -15,11 +15,11 @@ using protocol::Step;
 
 namespace {
 
-constexpr std::size_t kMostNamesInAnError = 8;
+constexpr std::size_t kMaxNamesInAnError = 8;
 
 }  // namespace
 
-Registry::Outcome Registry::work_on(LinkId link, Client& client, TimePoint now) {
+Registry::Outcome Registry::work_on(ConnectionId link, Client& client, TimePoint now) {
   switch (client.pending->step) {
     case Step::kQuery: return query(client);
     case Step::kAttach: return attach(link, client, now);
@@ -34,13 +34,13 @@ Right Registry::right_of(const Client& client, const std::string& volume) const 
   return access_.right_of(client.peer.key_name, volume);
 }
 
-protocol::VolumeFacts Registry::facts_for(const Client& client, const Shelf& shelf) const {
-  using protocol::VolumeFacts;
+protocol::VolumeDescriptor Registry::facts_for(const Client& client, const Shelf& shelf) const {
+  using protocol::VolumeDescriptor;
   const volume::Info& info = shelf.served->volume->info();
   const bool read_only = info.read_only || right_of(client, shelf.served->name) != Right::kWrite;
-  const std::uint32_t flags = (read_only ? VolumeFacts::kReadOnly : 0) |
-                              (info.shared ? VolumeFacts::kShared : 0) |
-                              (info.is_ram ? VolumeFacts::kInRam : 0);
+  const std::uint32_t flags = (read_only ? VolumeDescriptor::kReadOnly : 0) |
+                              (info.shared ? VolumeDescriptor::kShared : 0) |
+                              (info.is_ram ? VolumeDescriptor::kInRam : 0);
   return {.size_bytes = shelf.served->extent().size_bytes,
           .identity = info.identity,
           .block_size_bytes = info.block_size_bytes,
@@ -54,7 +54,7 @@ protocol::VolumeFacts Registry::facts_for(const Client& client, const Shelf& she
 }
 
 Control Registry::tell_facts(Client& client) const {
-  const protocol::VolumeFacts facts = facts_for(client, *client.shelf);
+  const protocol::VolumeDescriptor facts = facts_for(client, *client.shelf);
   client.told_size_bytes = facts.size_bytes;
   Control message{.text = client.shelf->served->name};
   message.set_body(facts);
@@ -71,8 +71,8 @@ Result<std::string> Registry::find_name(const Client& client, const std::string&
   std::vector<std::string> usable;
   for (const auto& [name, entry] : names_) {
     if (right_of(client, name) == Right::kNone) continue;
-    usable.push_back(usable.size() < kMostNamesInAnError ? name : "more (see `farblock list`)");
-    if (usable.size() > kMostNamesInAnError) break;
+    usable.push_back(usable.size() < kMaxNamesInAnError ? name : "more (see `farblock list`)");
+    if (usable.size() > kMaxNamesInAnError) break;
   }
   if (usable.empty()) {
     return fail(Errc::kNotFound, "the target has no volume{}",
@@ -112,7 +112,7 @@ Registry::Outcome Registry::list(const Client& client) {
   return page.reply();
 }
 
-Registry::Outcome Registry::resize(LinkId link, Client& client) {
+Registry::Outcome Registry::resize(ConnectionId link, Client& client) {
   const auto asked = client.pending->body_as<protocol::Resize>();
   if (!asked) return fail(Errc::kProtocol, "the resize is malformed");
   Shelf& shelf = *client.shelf;
@@ -130,9 +130,9 @@ Registry::Outcome Registry::resize(LinkId link, Client& client) {
   return std::nullopt;
 }
 
-void Registry::on_resized(Shelf& shelf, LinkId link, const Result<>& outcome) {
+void Registry::on_resized(Shelf& shelf, ConnectionId link, const Result<>& outcome) {
   shelf.busy = false;
-  const ServedVolume& served = *shelf.served;
+  const ExportedVolume& served = *shelf.served;
   Client* const client = end_wait_for_job(link);
   if (outcome) {
     log(options_.log, LogLevel::kInfo, "{} resized volume {} to {}",

@@ -15,7 +15,7 @@ void Registry::announce(const std::string& name, std::string why_not_open) {
   names_[name].why_not_open = std::move(why_not_open);
 }
 
-void Registry::add(std::shared_ptr<ServedVolume> volume, TimePoint now) {
+void Registry::add(std::shared_ptr<ExportedVolume> volume, TimePoint now) {
   const VolumeState& state = volume->first_state;
   Name& name = names_[volume->name];
   shelves_.push_back({std::move(volume), Claim(state.generation, state.claimed, now, state.holder),

@@ -9,8 +9,8 @@
 #include <cstring>
 #include <memory_resource>
 
-#include "os/units.h"
-#include "protocol/io.h"
+#include "os/text/units.h"
+#include "protocol/native/io.h"
 
 namespace farblock::target {
 
@@ -18,7 +18,7 @@ namespace farblock::target {
 class SegmentLists {
  public:
   /// 2,048 requests of 256 segments, or 262,144 of two.
-  static constexpr std::size_t kMostBytes = 16 * kMiB;
+  static constexpr std::size_t kMaxBytes = 16 * kMiB;
 
   struct List {
     protocol::Segment* segments = nullptr;
@@ -32,7 +32,7 @@ class SegmentLists {
     void* memory = first_free;
     if (memory != nullptr) {
       std::memcpy(&first_free, memory, sizeof(void*));
-    } else if (made_bytes_ + room * kBytesPerSegment <= kMostBytes) {
+    } else if (made_bytes_ + room * kBytesPerSegment <= kMaxBytes) {
       made_bytes_ += room * kBytesPerSegment;
       memory = arena_.allocate(room * kBytesPerSegment);
     } else {

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "fabric/late_reads.h"
+#include "fabric/core/zero_copy_send.h"
 #include "os/error.h"
 #include "target/share.h"
 
@@ -17,7 +17,7 @@ std::uint64_t next_volume_id() {
 
 }  // namespace
 
-ServedVolume::ServedVolume(Setup setup)
+ExportedVolume::ExportedVolume(Setup setup)
     : id(next_volume_id()),
       name(std::move(setup.name)),
       volume(std::move(setup.volume)),
@@ -26,14 +26,14 @@ ServedVolume::ServedVolume(Setup setup)
       domains_(std::move(setup.domains)),
       tallies_(setup.workers) {}
 
-Result<std::shared_ptr<ServedVolume>> ServedVolume::create(Setup setup) {
-  auto served = std::make_shared<ServedVolume>(std::move(setup));
+Result<std::shared_ptr<ExportedVolume>> ExportedVolume::create(Setup setup) {
+  auto served = std::make_shared<ExportedVolume>(std::move(setup));
   if (served->state_file) served->state_file->reserve();
   FARBLOCK_TRY(served->catch_up());
   return served;
 }
 
-Result<> ServedVolume::catch_up() {
+Result<> ExportedVolume::catch_up() {
   const std::lock_guard lock(growing_);
   Extent grown{volume->size_bytes()};
   if (!extents_.empty() && grown.size_bytes <= extents_.back().size_bytes) return {};
@@ -51,7 +51,7 @@ Result<> ServedVolume::catch_up() {
   return {};
 }
 
-os::IoCounts ServedVolume::counts() const {
+os::IoCounts ExportedVolume::counts() const {
   os::IoCounts total;
   for (const os::IoTally& each : tallies_) each.add_to(total);
   return total;

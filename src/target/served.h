@@ -11,16 +11,16 @@
 #include <string>
 #include <vector>
 
+#include "block/io_stats.h"
 #include "farblock/fabric_memory.h"
 #include "farblock/key.h"
-#include "os/tally.h"
 #include "target/state_file.h"
 #include "volume/volume.h"
 
 namespace farblock::target {
 
 /// Thread: any. Letting go of the last share of one may block.
-class ServedVolume {
+class ExportedVolume {
  public:
   struct Setup {
     std::string name;
@@ -38,8 +38,8 @@ class ServedVolume {
   };
 
   /// Blocks.
-  static Result<std::shared_ptr<ServedVolume>> create(Setup setup);
-  explicit ServedVolume(Setup setup);
+  static Result<std::shared_ptr<ExportedVolume>> create(Setup setup);
+  explicit ExportedVolume(Setup setup);
 
   [[nodiscard]] const Extent& extent() const { return *extent_.load(std::memory_order_acquire); }
   /// Has extent() follow the volume's size. Blocks, and can fail, only for a RAM volume.
@@ -68,12 +68,12 @@ class ServedVolume {
 };
 
 /// A connection, control or queue. No number is used twice.
-struct LinkId {
+struct ConnectionId {
   std::size_t worker = 0;
   std::uint64_t number = 0;
 
   // NOLINTNEXTLINE(modernize-use-nullptr): it objects to a 0 that the compiler writes.
-  auto operator<=>(const LinkId&) const = default;
+  auto operator<=>(const ConnectionId&) const = default;
 };
 
 /// Who is at the other end of a connection.
@@ -87,7 +87,7 @@ struct Peer {
 /// What a queue may do, for as long as it lives.
 struct Admission {
   std::uint64_t session = 0;
-  ServedVolume* volume = nullptr;
+  ExportedVolume* volume = nullptr;
   bool writable = false;
   std::string initiator;  ///< Fit for a log.
 };

@@ -8,8 +8,8 @@
 #include <span>
 #include <vector>
 
-#include "os/mapping.h"
-#include "protocol/io.h"
+#include "os/memory/mapping.h"
+#include "protocol/native/io.h"
 
 namespace farblock::target {
 

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "os/tally.h"
-#include "os/waiter.h"
+#include "block/io_stats.h"
+#include "os/thread/waiter.h"
 
 namespace farblock::target {
 

@@ -6,15 +6,15 @@
 #include <map>
 #include <mutex>
 
-#include "fabric/address.h"
+#include "fabric/setup/address.h"
 #include "os/error.h"
-#include "os/socket.h"
-#include "os/worker_count.h"
-#include "target/coordinator.h"
+#include "os/socket/socket.h"
+#include "os/thread/worker_count.h"
+#include "target/control_thread.h"
 #include "target/last_flush.h"
 #include "target/local_users.h"
 #include "target/worker.h"
-#include "volume/cluster.h"
+#include "volume/cluster_lock.h"
 
 namespace farblock::target {
 namespace {
@@ -54,7 +54,7 @@ bool all_on_loopback(const std::vector<std::string>& addresses, const std::strin
 
 // Flushes and closes a removed volume on another thread, since both may block.
 Registry::LetGo let_go_in_background(std::shared_ptr<std::promise<Result<>>> promise) {
-  return [done = std::move(promise)](std::shared_ptr<ServedVolume> served) {
+  return [done = std::move(promise)](std::shared_ptr<ExportedVolume> served) {
     auto last = std::make_shared<std::optional<LastFlush>>();
     last->emplace().add(std::move(served));
     const auto task = [done, last] {
@@ -232,15 +232,15 @@ class RunningTarget final : public Target {
     return {};
   }
 
-  Result<std::shared_ptr<ServedVolume>> prepare(const NamedVolume& named) const {
-    ServedVolume::Setup setup{.name = named.name,
-                              .volume = named.volume,
-                              .domains = domains_,
-                              .workers = workers_.size()};
+  Result<std::shared_ptr<ExportedVolume>> prepare(const NamedVolume& named) const {
+    ExportedVolume::Setup setup{.name = named.name,
+                                .volume = named.volume,
+                                .domains = domains_,
+                                .workers = workers_.size()};
     const volume::Info& info = named.volume->info();
     if (info.is_ram || info.read_only || named.volume->cluster() != nullptr ||
         settings_.state_folder.empty()) {
-      return ServedVolume::create(std::move(setup));
+      return ExportedVolume::create(std::move(setup));
     }
     setup.state_file =
         std::make_shared<StateFile>(state_path(settings_.state_folder, info.identity));
@@ -252,10 +252,10 @@ class RunningTarget final : public Target {
         [file = setup.state_file, before = setup.first_state.failed_syncs](std::uint64_t failed) {
           static_cast<void>(file->note_failed_syncs(before + failed));
         });
-    return ServedVolume::create(std::move(setup));
+    return ExportedVolume::create(std::move(setup));
   }
 
-  void watch_cluster(const ServedVolume& served) const {
+  void watch_cluster(const ExportedVolume& served) const {
     volume::Cluster* const cluster = served.volume->cluster();
     if (cluster == nullptr) return;
     const auto grown = [tell = coordinator_->teller(), id = served.id] {
@@ -337,7 +337,7 @@ class RunningTarget final : public Target {
   std::mutex changing_;
   bool keyed_ = false;
   bool insecure_ = false;
-  std::map<std::string, std::shared_ptr<ServedVolume>> volumes_;  // Null while one is not open.
+  std::map<std::string, std::shared_ptr<ExportedVolume>> volumes_;  // Null while one is not open.
   std::optional<LastFlush> last_flush_;       // Outlives a stop() that gave up on it.
   std::unique_ptr<Coordinator> coordinator_;  // Keeps removed volumes, which workers may still use.
   std::vector<std::unique_ptr<Worker>> workers_;

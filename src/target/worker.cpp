@@ -8,12 +8,12 @@
 #include <array>
 #include <thread>
 
-#include "fabric/worker_report.h"
+#include "fabric/core/worker_report.h"
 #include "os/error.h"
-#include "os/placement.h"
-#include "target/control_link.h"
+#include "os/memory/placement.h"
 #include "target/local_users.h"
-#include "target/queue_link.h"
+#include "target/native/control_connection.h"
+#include "target/native/io_queue.h"
 #include "target/registry.h"
 
 namespace farblock::target {
@@ -23,7 +23,7 @@ bool Port::poll() {
   return owner->advance() || worked;
 }
 
-Worker::Worker(Setup& setup, std::unique_ptr<Pool> pool, std::unique_ptr<volume::Queue> volumes)
+Worker::Worker(Setup& setup, std::unique_ptr<Pool> pool, std::unique_ptr<volume::IoChannel> volumes)
     : index_(setup.index),
       settings_(setup.settings),
       tell_(std::move(setup.tell)),
@@ -37,7 +37,7 @@ Result<std::unique_ptr<Worker>> Worker::assemble(Setup& setup) {
   const os::SetUpFor placement(setup.thread.cpu);
   auto pool = Pool::create(Staging::create(setup.staging_bytes), setup.domains);
   FARBLOCK_TRY(pool);
-  auto volumes = volume::Queue::create();
+  auto volumes = volume::IoChannel::create();
   FARBLOCK_TRY(volumes);
   std::unique_ptr<Worker> worker(new Worker(setup, std::move(*pool), std::move(*volumes)));
   for (std::size_t i = 0; i < setup.domains.size(); ++i) {
@@ -145,7 +145,7 @@ Port& Worker::port_of(const fabric::Request& request) {
 void Worker::admit_other_users(bool admitted) {
   admits_other_users_ = admitted;
   if (admitted) return;
-  for (const LinkId link : std::exchange(other_users_, {})) hang_up(link);
+  for (const ConnectionId link : std::exchange(other_users_, {})) hang_up(link);
 }
 
 void Worker::on_request(fabric::Request request,
@@ -171,7 +171,7 @@ Result<> Worker::take_in(fabric::Request& request, bool of_other_user) {
   FARBLOCK_TRY(hello);
   auto pass = gate_.enter(request.key_name());
   FARBLOCK_TRY(pass);
-  const LinkId link{index_, ++last_link_};
+  const ConnectionId link{index_, ++last_link_};
   const auto role = static_cast<protocol::Role>(hello->role.get());
   if (role == protocol::Role::kControl) {
     auto control = std::make_unique<ControlLink>(*this, port_of(request), link, std::move(*pass));
@@ -202,7 +202,7 @@ std::shared_ptr<Share> Worker::share_of(std::uint64_t session) const {
   return std::make_shared<Share>(*pool_);
 }
 
-void Worker::admit(LinkId link, Result<Admission> admission) {
+void Worker::admit(ConnectionId link, Result<Admission> admission) {
   Applicant applicant = std::move(applicants_.extract(link).mapped());
   Port& port = port_of(applicant.request);
   wake(port);
@@ -222,7 +222,7 @@ void Worker::admit(LinkId link, Result<Admission> admission) {
   if (draining_) admitted.drain();
 }
 
-void Worker::retire(LinkId link) {
+void Worker::retire(ConnectionId link) {
   loop_->post([this, link] {
     controls_.erase(link);
     other_users_.erase(link);
@@ -236,11 +236,11 @@ void Worker::retire(LinkId link) {
   });
 }
 
-void Worker::reply(LinkId link, const protocol::Control& reply) {
+void Worker::reply(ConnectionId link, const protocol::Control& reply) {
   if (const auto found = controls_.find(link); found != controls_.end()) found->second->send(reply);
 }
 
-void Worker::hang_up(LinkId link) {
+void Worker::hang_up(ConnectionId link) {
   if (const auto found = controls_.find(link); found != controls_.end()) found->second->hang_up();
 }
 

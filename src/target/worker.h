@@ -12,9 +12,9 @@
 #include <vector>
 
 #include "farblock/fabric.h"
-#include "os/loop.h"
-#include "protocol/control.h"
-#include "target/gate.h"
+#include "os/thread/loop.h"
+#include "protocol/native/control.h"
+#include "target/connection_limiter.h"
 #include "target/lender.h"
 #include "target/served.h"
 #include "target/share.h"
@@ -31,7 +31,7 @@ class Worker;
 using TellRegistry = std::function<void(std::function<void(Registry&)>)>;
 
 /// A worker's part of one fabric domain.
-struct Port final : os::Source {
+struct Port final : os::Poller {
   bool poll() override;
   bool arm() override { return fabric->arm(); }
 
@@ -41,7 +41,7 @@ struct Port final : os::Source {
 };
 
 /// Thread: its own, unless a call says otherwise.
-class Worker final : private os::Source {
+class Worker final : private os::Poller {
  public:
   struct Setup {
     std::size_t index;
@@ -81,9 +81,9 @@ class Worker final : private os::Source {
   void wake_ports();
 
   // From the registry and the target; see Registry::Effects.
-  void reply(LinkId link, const protocol::Control& reply);
-  void hang_up(LinkId link);
-  void admit(LinkId link, Result<Admission> admission);
+  void reply(ConnectionId link, const protocol::Control& reply);
+  void hang_up(ConnectionId link);
+  void admit(ConnectionId link, Result<Admission> admission);
   /// With no session, those of all.
   void close_queues(std::optional<std::uint64_t> session);
   /// Each queue closes once it has answered the requests that it has taken.
@@ -103,7 +103,7 @@ class Worker final : private os::Source {
   void wake(Port& port) { loop_->wake(port); }
   void count_operation() { ++operations_; }
   /// Destroys it later.
-  void retire(LinkId link);
+  void retire(ConnectionId link);
 
  private:
   friend struct Port;
@@ -113,7 +113,7 @@ class Worker final : private os::Source {
     Gate::Pass pass;
   };
 
-  Worker(Setup& setup, std::unique_ptr<Pool> pool, std::unique_ptr<volume::Queue> volumes);
+  Worker(Setup& setup, std::unique_ptr<Pool> pool, std::unique_ptr<volume::IoChannel> volumes);
   static Result<std::unique_ptr<Worker>> assemble(Setup& setup);
   Result<> open_port(const fabric::Domain& domain, Port& port);
   Result<> watch_sources();
@@ -133,10 +133,10 @@ class Worker final : private os::Source {
   const TellRegistry tell_;
   Gate& gate_;
   const std::unique_ptr<Pool> pool_;
-  std::map<LinkId, std::unique_ptr<ControlLink>> controls_;
-  std::map<LinkId, std::unique_ptr<QueueLink>> queues_;
-  std::map<LinkId, Applicant> applicants_;  // Queues that await the registry's word.
-  std::set<LinkId> other_users_;            // Of `controls_`.
+  std::map<ConnectionId, std::unique_ptr<ControlLink>> controls_;
+  std::map<ConnectionId, std::unique_ptr<QueueLink>> queues_;
+  std::map<ConnectionId, Applicant> applicants_;  // Queues that await the registry's word.
+  std::set<ConnectionId> other_users_;            // Of `controls_`.
   std::vector<QueueLink*> active_;
   Lender lender_;
   mutable std::mutex status_mutex_;
@@ -151,7 +151,7 @@ class Worker final : private os::Source {
 
   // These go first, in reverse: they point into the above.
   std::vector<Port> ports_;
-  std::unique_ptr<volume::Queue> volumes_;
+  std::unique_ptr<volume::IoChannel> volumes_;
   std::unique_ptr<os::LoopThread> thread_;
 };
 

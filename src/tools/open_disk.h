@@ -6,7 +6,7 @@
 
 #include "farblock/disk.h"
 #include "os/error.h"
-#include "os/text.h"
+#include "os/text/lists.h"
 
 namespace farblock::tools {
 

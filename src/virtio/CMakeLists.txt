@@ -1,1 +1,1 @@
-farblock_layer(virtio USES os)
+farblock_layer(virtio USES block)

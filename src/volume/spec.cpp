@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "os/error.h"
-#include "os/text.h"
-#include "os/units.h"
+#include "os/text/lists.h"
+#include "os/text/units.h"
 #include "volume/kinds.h"
 
 namespace farblock::volume {

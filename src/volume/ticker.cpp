@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "os/error.h"
-#include "os/thread.h"
+#include "os/thread/thread.h"
 
 namespace farblock::volume {
 

@@ -1,7 +1,7 @@
 // What volumes of all kinds have in common.
 #include "volume/volume.h"
 
-#include "os/disk_image.h"
+#include "block/image_format.h"
 #include "os/error.h"
 #include "volume/kinds.h"
 

@@ -41,11 +41,11 @@ enum class Operation : std::uint8_t {
 
 class Cluster;
 class MappedFile;
-class Queue;
+class IoChannel;
 class Volume;
 
-/// The caller's: derive from it to add state. From Queue::start() until Queue::poll() returns it,
-/// the request, its list of segments and their memory are borrowed and must not change.
+/// The caller's: derive from it to add state. From IoChannel::start() until IoChannel::poll()
+/// returns it, the request, its list of segments and their memory are borrowed and must not change.
 struct Request {
   Operation operation = Operation::kRead;
   bool force_unit_access = false;  ///< kWrite, kWriteZeroes: durable before it finishes.
@@ -57,7 +57,7 @@ struct Request {
 
   // For this layer's use.
   Volume* volume = nullptr;
-  Queue* queue = nullptr;
+  IoChannel* queue = nullptr;
   Request* next = nullptr;
 };
 
@@ -84,7 +84,8 @@ class Volume {
   /// Errors: kInvalidArgument (smaller, or not whole blocks), kReadOnly, kNoSpace, kUnsupported.
   virtual Result<> grow(std::uint64_t size_bytes);
 
-  /// Null unless other targets can serve this volume too (volume/cluster.h). Lives as long as it.
+  /// Null unless other targets can serve this volume too (volume/cluster_lock.h). Lives as long as
+  /// it.
   [[nodiscard]] virtual Cluster* cluster() { return nullptr; }
 
   /// A RAM volume's bytes, which callers may read and write in place, with no queue; otherwise
@@ -118,8 +119,9 @@ class Volume {
   /// the storage. Otherwise 0. Never blocks.
   [[nodiscard]] virtual std::uint64_t outside_changes() const { return 0; }
 
-  /// For Queue::start(), which has checked the request and set its `queue`. Must not block. Ends
-  /// the request exactly once, now or later, with Queue::finish() or Queue::finish_remotely().
+  /// For IoChannel::start(), which has checked the request and set its `queue`. Must not block.
+  /// Ends the request exactly once, now or later, with IoChannel::finish() or
+  /// IoChannel::finish_remotely().
   virtual void execute(Request& request) = 0;
 };
 
@@ -127,11 +129,11 @@ class Ring;
 
 /// One worker's way to every volume. A slow volume delays only its own requests.
 /// Thread: one, which need not be its creator. No call blocks.
-class Queue {
+class IoChannel {
  public:
-  static Result<std::unique_ptr<Queue>> create();
+  static Result<std::unique_ptr<IoChannel>> create();
   /// Waits for the requests that have not finished, and drops them.
-  ~Queue();
+  ~IoChannel();
 
   /// Never refuses: what cannot start yet waits its turn. Requests finish in any order, each
   /// exactly once and only through poll().
@@ -145,7 +147,7 @@ class Queue {
   /// The front of `out`, filled with finished requests. No system call when there is nothing to do.
   std::span<Request*> poll(std::span<Request*> out);
 
-  /// As os::Source::arm(): until the next poll(), a finished request makes fd() readable. False if
+  /// As os::Poller::arm(): until the next poll(), a finished request makes fd() readable. False if
   /// there is work for poll() already.
   bool arm();
   [[nodiscard]] int fd() const;
@@ -162,7 +164,7 @@ class Queue {
 
  private:
   struct State;
-  explicit Queue(std::unique_ptr<State> state);
+  explicit IoChannel(std::unique_ptr<State> state);
 
   std::unique_ptr<State> state_;
 };

@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "os/fd.h"
-#include "os/thread.h"
+#include "os/thread/thread.h"
 #include "rig.h"
 
 namespace farblock::test {

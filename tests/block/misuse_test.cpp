@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "bridge/bridge.h"
-#include "os/mapping.h"
+#include "os/memory/mapping.h"
 #include "rig.h"
 
 namespace farblock::test {

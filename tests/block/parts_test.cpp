@@ -3,8 +3,8 @@
 #include <random>
 
 #include "initiator/address.h"
-#include "initiator/ledger.h"
-#include "os/socket.h"
+#include "initiator/recovery/flush_tracker.h"
+#include "os/socket/socket.h"
 #include "rig.h"
 #include "target/claim.h"
 #include "target/staging.h"

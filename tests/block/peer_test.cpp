@@ -169,7 +169,7 @@ class RawTarget : public RawPeer {
     return request;
   }
 
-  const protocol::VolumeFacts facts{kVolumeBytes, 1, 512, 0, kMiB, 1, 1, 4, 4, 0};
+  const protocol::VolumeDescriptor facts{kVolumeBytes, 1, 512, 0, kMiB, 1, 1, 4, 4, 0};
   protocol::Hello greeting = hello(Role::kControl);
   std::optional<fabric::Listener> listener;
 };
@@ -220,7 +220,7 @@ TEST_P(RawTarget, another_version_is_named) {
 
 TEST_P(RawTarget, impossible_facts_are_refused) {
   auto opening = start_opening();
-  protocol::VolumeFacts impossible = facts;
+  protocol::VolumeDescriptor impossible = facts;
   impossible.block_size_bytes = 0;
   wire(0).send(reply_to(wire(0).next_control(), impossible));
   EXPECT_TRUE(failed_with(finish(std::move(opening)), Errc::kProtocol, "blocks of 0"));

@@ -5,9 +5,9 @@
 #include <optional>
 
 #include "farblock/fabric.h"
-#include "protocol/control.h"
-#include "protocol/io.h"
-#include "protocol/listing.h"
+#include "protocol/native/control.h"
+#include "protocol/native/io.h"
+#include "protocol/native/listing.h"
 #include "rig.h"
 
 namespace farblock::test {

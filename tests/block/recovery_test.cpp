@@ -5,7 +5,7 @@
 #include <future>
 #include <thread>
 
-#include "os/thread.h"
+#include "os/thread/thread.h"
 #include "rig.h"
 #include "target/state_file.h"
 

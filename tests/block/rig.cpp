@@ -69,7 +69,7 @@ std::size_t FaultyVolume::stalled() const {
 void FaultyVolume::resume() {
   const std::lock_guard lock(mutex_);
   to_stall_ = 0;
-  const auto queue = must(volume::Queue::create());
+  const auto queue = must(volume::IoChannel::create());
   for (volume::Request* request : std::exchange(stalled_, {})) {
     volume::Request copy = *request;
     queue->start(*real_, copy);

@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "farblock/disk.h"
-#include "initiator/session.h"
+#include "initiator/native/session.h"
 #include "os/error.h"
-#include "os/units.h"
+#include "os/text/units.h"
 #include "support/testing.h"
 #include "target/target.h"
 

@@ -1,6 +1,6 @@
 // The limit on the segment lists that one session makes a target hold.
-#include "os/thread.h"
-#include "protocol/io.h"
+#include "os/thread/thread.h"
+#include "protocol/native/io.h"
 #include "rig.h"
 
 namespace farblock::test {

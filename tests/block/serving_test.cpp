@@ -1,7 +1,7 @@
 // A target that changes while it serves, what it reports, and how it shares its memory.
 #include <cstring>
 
-#include "os/thread.h"
+#include "os/thread/thread.h"
 #include "raw_peer.h"
 #include "target/staging.h"
 #include "target/state_file.h"
@@ -22,7 +22,7 @@ class Serving : public RawInitiator {
   }
 
   static std::uint64_t size_in(const Control& message) {
-    return message.body_as<protocol::VolumeFacts>().value().size_bytes;
+    return message.body_as<protocol::VolumeDescriptor>().value().size_bytes;
   }
 };
 ON_EACH_TRANSPORT(Serving);

@@ -1,9 +1,9 @@
 // Bare sockets, bare links, and a relay made of two of them.
 #include "fabric/bare_peer.h"
 
-#include "fabric/address.h"
-#include "fabric/providers.h"
-#include "fabric/tcp/stream.h"
+#include "fabric/providers/tcp/stream.h"
+#include "fabric/setup/address.h"
+#include "fabric/setup/providers.h"
 
 namespace farblock::fabric {
 namespace {
@@ -39,7 +39,7 @@ class BareSocket final : public BarePeer {
   os::Fd socket_;
 };
 
-class BareLink final : public BarePeer, public LinkSink {
+class BareLink final : public BarePeer, public LinkEvents {
  public:
   void poll() override {
     if (closed && !std::exchange(let_go_, true)) link->close();
@@ -71,7 +71,7 @@ class BareLink final : public BarePeer, public LinkSink {
   bool let_go_ = false;
 };
 
-Place place_of(const std::string& address) {
+ProviderAddress place_of(const std::string& address) {
   if (address.find(':') == std::string::npos) return {};
   const Address parsed = must(Address::parse(address));
   if (parsed.host.empty()) return {.path = parsed.path};
@@ -92,7 +92,7 @@ BareNetwork::BareNetwork(const std::string& address)
 BareNetwork::~BareNetwork() = default;
 
 BarePeer& BareNetwork::dial(const std::string& address) {
-  const Place place = place_of(address);
+  const ProviderAddress place = place_of(address);
   if (worker_) {
     auto peer = std::make_unique<BareLink>();
     peer->link = must(worker_->connect(place, {}, *peer));
@@ -121,7 +121,7 @@ std::string BareNetwork::listen() {
   door_ = must(worker_->listen(place_of(address_), [this](std::unique_ptr<Incoming> incoming) {
     incoming_.push_back(std::move(incoming));
   }));
-  const Place place = door_->place();
+  const ProviderAddress place = door_->place();
   return scheme_ + "://" + (place.ip ? place.ip->to_string() : "@" + place.path);
 }
 

@@ -9,9 +9,9 @@
 #include <cstdlib>
 #include <sstream>
 
-#include "fabric/secret.h"
+#include "fabric/auth/secret.h"
 #include "os/clock.h"
-#include "os/socket.h"
+#include "os/socket/socket.h"
 
 namespace farblock::fabric {
 namespace {

@@ -6,8 +6,8 @@
 
 #include <fstream>
 
+#include "fabric/auth/psk_authenticator.h"
 #include "fabric/fixture.h"
-#include "fabric/gate.h"
 
 namespace farblock::fabric {
 namespace {

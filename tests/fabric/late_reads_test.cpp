@@ -1,5 +1,5 @@
 // Writes from a region that allows late reads, whose pages tcp hands to the kernel with no copy.
-#include "fabric/late_reads.h"
+#include "fabric/core/zero_copy_send.h"
 
 #include <sys/syscall.h>
 
@@ -8,7 +8,7 @@
 #include <list>
 
 #include "fabric/fixture.h"
-#include "os/units.h"
+#include "os/text/units.h"
 
 namespace farblock::fabric {
 namespace {

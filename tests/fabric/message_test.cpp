@@ -1,7 +1,7 @@
 // Plain, tagged and active messages.
 #include "fabric/fixture.h"
 #include "os/bytes.h"
-#include "os/units.h"
+#include "os/text/units.h"
 
 namespace farblock::fabric {
 namespace {

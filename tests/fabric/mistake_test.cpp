@@ -8,7 +8,7 @@
 #include "fabric/fixture.h"
 #include "os/bytes.h"
 #include "os/clock.h"
-#include "os/mapping.h"
+#include "os/memory/mapping.h"
 
 namespace farblock::fabric {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "fabric/fixture.h"
 #include "os/bytes.h"
-#include "os/units.h"
+#include "os/text/units.h"
 
 namespace farblock::fabric {
 namespace {

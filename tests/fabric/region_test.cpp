@@ -7,7 +7,7 @@
 
 #include "fabric/fixture.h"
 #include "os/bytes.h"
-#include "os/mapping.h"
+#include "os/memory/mapping.h"
 
 namespace farblock::fabric {
 namespace {

@@ -7,11 +7,11 @@
 #include <filesystem>
 #include <random>
 
-#include "fabric/address.h"
-#include "fabric/keys.h"
+#include "fabric/memory/rkey_cache.h"
 #include "fabric/peer_process.h"
-#include "fabric/shm/ring.h"
-#include "os/mapping.h"
+#include "fabric/providers/shm/ring.h"
+#include "fabric/setup/address.h"
+#include "os/memory/mapping.h"
 
 namespace farblock::fabric {
 namespace {
@@ -356,7 +356,7 @@ TEST_P(Shm, offers_from_ever_new_regions_stop_adding_to_the_receivers_keys) {
     return server_node->worker->counters().work_requests - before;
   };
   const std::uint64_t with_asking = frames_to_take_one();
-  while (regions.size() < detail::kMostKeysForOffers && !HasFailure()) frames_to_take_one();
+  while (regions.size() < detail::kMaxKeysForOffers && !HasFailure()) frames_to_take_one();
   EXPECT_EQ(frames_to_take_one(), with_asking - 1);
 }
 

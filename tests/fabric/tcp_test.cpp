@@ -4,10 +4,10 @@
 #include <unistd.h>
 #include <thread>
 
+#include "fabric/core/zero_copy_send.h"
 #include "fabric/fixture.h"
-#include "fabric/late_reads.h"
-#include "fabric/tcp/stream.h"
-#include "fabric/tcp/wire.h"
+#include "fabric/providers/tcp/stream.h"
+#include "fabric/providers/tcp/wire.h"
 
 namespace farblock::fabric {
 namespace {

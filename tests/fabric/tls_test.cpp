@@ -1,6 +1,6 @@
 // What a key does to tcp, as a relay between the two ends sees it.
 #include "fabric/bare_peer.h"
-#include "os/units.h"
+#include "os/text/units.h"
 
 namespace farblock::fabric {
 namespace {

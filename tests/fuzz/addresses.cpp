@@ -1,9 +1,9 @@
 // Text that users write: addresses, volumes and sizes. What is accepted prints as text that means
 // the same, and what is refused gets one clean line. Nothing is opened or connected to.
-#include "fabric/address.h"
+#include "fabric/setup/address.h"
 #include "fuzz/targets.h"
 #include "initiator/address.h"
-#include "os/units.h"
+#include "os/text/units.h"
 #include "volume/spec.h"
 
 namespace farblock::fuzz {

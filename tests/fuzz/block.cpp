@@ -5,8 +5,8 @@
 #include "fuzz/checked_volume.h"
 #include "fuzz/host.h"
 #include "os/random.h"
-#include "protocol/io.h"
-#include "protocol/listing.h"
+#include "protocol/native/io.h"
+#include "protocol/native/listing.h"
 #include "target/target.h"
 
 namespace farblock::fuzz {

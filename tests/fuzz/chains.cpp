@@ -4,7 +4,7 @@
 
 #include "fuzz/ring_server.h"
 #include "fuzz/targets.h"
-#include "virtio/blk.h"
+#include "virtio/blk/blk.h"
 
 namespace farblock::fuzz {
 namespace {

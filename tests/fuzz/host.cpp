@@ -4,7 +4,7 @@
 #include <csignal>
 #include <map>
 
-#include "fabric/late_reads.h"
+#include "fabric/core/zero_copy_send.h"
 
 namespace farblock::fuzz {
 

@@ -1,8 +1,8 @@
 // A party's operations, forgeries and checks.
 #include "fuzz/party.h"
 
-#include "fabric/connection.h"
-#include "fabric/shm/layout.h"
+#include "fabric/core/connection.h"
+#include "fabric/providers/shm/layout.h"
 
 namespace farblock::fuzz {
 namespace {

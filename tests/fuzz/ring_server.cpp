@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "fuzz/targets.h"
-#include "virtio/blk_request.h"
+#include "virtio/blk/request.h"
 
 namespace farblock::fuzz {
 namespace {

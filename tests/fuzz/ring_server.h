@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "fuzz/input.h"
-#include "virtio/device_ring.h"
+#include "virtio/ring/device_ring.h"
 
 namespace farblock::fuzz {
 

@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "fuzz/targets.h"
-#include "os/mapping.h"
+#include "os/memory/mapping.h"
 
 namespace farblock::fuzz {
 

@@ -4,16 +4,16 @@
 #include <algorithm>
 #include <deque>
 
-#include "fabric/providers.h"
+#include "fabric/setup/providers.h"
 #include "fuzz/targets.h"
 
 namespace farblock::fuzz {
 namespace {
 
-using fabric::LinkSink;
+using fabric::LinkEvents;
 
 // Answers to replays are replayed in turn, which would multiply without end.
-constexpr std::size_t kMostFrames = 16;
+constexpr std::size_t kMaxFrames = 16;
 
 struct StoredFrame {
   Buffer head;
@@ -21,7 +21,7 @@ struct StoredFrame {
 };
 
 struct LinkEnd {
-  LinkSink* sink = nullptr;
+  LinkEvents* sink = nullptr;
   LinkEnd* peer = nullptr;
   std::deque<StoredFrame> arrived;
   std::vector<StoredFrame> sent;
@@ -32,15 +32,15 @@ class TamperingWorker final : public fabric::ProviderWorker {
  public:
   explicit TamperingWorker(Input& input) : input_(input) {}
 
-  Result<std::unique_ptr<fabric::ProviderListener>> listen(const fabric::Place& /*place*/,
+  Result<std::unique_ptr<fabric::ProviderListener>> listen(const fabric::ProviderAddress& /*place*/,
                                                            fabric::OnIncoming deliver) override {
     on_incoming_ = std::move(deliver);
     return std::unique_ptr<fabric::ProviderListener>(new Door);
   }
 
-  Result<std::unique_ptr<fabric::Link>> connect(const fabric::Place& /*place*/,
+  Result<std::unique_ptr<fabric::Link>> connect(const fabric::ProviderAddress& /*place*/,
                                                 const std::optional<os::IpAddress>& /*source*/,
-                                                LinkSink& sink) override {
+                                                LinkEvents& sink) override {
     LinkEnd& near = ends_.emplace_back();
     near.sink = &sink;
     near.peer = &ends_.emplace_back();
@@ -50,7 +50,7 @@ class TamperingWorker final : public fabric::ProviderWorker {
   }
 
   Result<std::unique_ptr<fabric::Link>> adopt(std::unique_ptr<fabric::Incoming> incoming,
-                                              LinkSink& sink) override {
+                                              LinkEvents& sink) override {
     LinkEnd& end = static_cast<Caller&>(*incoming).end;
     end.sink = &sink;
     return std::unique_ptr<fabric::Link>(new TamperingLink(*this, end));
@@ -81,7 +81,7 @@ class TamperingWorker final : public fabric::ProviderWorker {
 
  private:
   struct Door final : fabric::ProviderListener {
-    [[nodiscard]] fabric::Place place() const override { return {.path = "memory"}; }
+    [[nodiscard]] fabric::ProviderAddress place() const override { return {.path = "memory"}; }
   };
 
   struct Caller final : fabric::Incoming {
@@ -120,7 +120,7 @@ class TamperingWorker final : public fabric::ProviderWorker {
       const auto first = old.begin() + input_.below(old.size());
       const auto last = input_.flip() ? first + 1 : old.end();
       std::deque<StoredFrame>& to = (input_.flip() ? from : *from.peer).arrived;
-      if (from.sent.size() < kMostFrames) to.insert(to.end(), first, last);
+      if (from.sent.size() < kMaxFrames) to.insert(to.end(), first, last);
     }
     if (input_.rarely()) return;
     frame.head = input_.usually(std::move(frame.head));

@@ -7,9 +7,9 @@
 #include "fuzz/ring_server.h"
 #include "fuzz/shared_file.h"
 #include "os/error.h"
-#include "os/socket.h"
-#include "virtio/back_end.h"
-#include "virtio/blk.h"
+#include "os/socket/socket.h"
+#include "virtio/blk/blk.h"
+#include "virtio/vhost_user/back_end.h"
 
 namespace farblock::fuzz {
 namespace {

@@ -4,8 +4,8 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 
-#include "fabric/address.h"
-#include "fabric/shm/layout.h"
+#include "fabric/providers/shm/layout.h"
+#include "fabric/setup/address.h"
 #include "fuzz/shared_file.h"
 #include "os/random.h"
 

@@ -8,8 +8,8 @@
 #include <string>
 
 #include "fuzz/input.h"
-#include "os/mapping.h"
-#include "os/socket.h"
+#include "os/memory/mapping.h"
+#include "os/socket/socket.h"
 
 namespace farblock::fuzz {
 

@@ -1,9 +1,9 @@
 // The copy that goes past the caches.
-#include "os/cache.h"
+#include "os/memory/cache.h"
 
 #include <algorithm>
 
-#include "os/mapping.h"
+#include "os/memory/mapping.h"
 #include "support/testing.h"
 
 namespace farblock::os {

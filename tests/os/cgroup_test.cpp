@@ -1,12 +1,12 @@
 // Reading the limits of cgroups, from copies of what Linux shows in each kind of set-up.
-#include "os/cgroup.h"
+#include "os/process/cgroup.h"
 
 #include <fmt/format.h>
 
 #include <fstream>
 
-#include "os/thread.h"
-#include "os/units.h"
+#include "os/text/units.h"
+#include "os/thread/thread.h"
 #include "support/testing.h"
 
 namespace farblock::os {

@@ -1,5 +1,5 @@
 // The mailbox, the background pool and the poll-then-sleep loop.
-#include "os/loop.h"
+#include "os/thread/loop.h"
 
 #include <future>
 #include <random>
@@ -47,7 +47,7 @@ TEST(Background, a_blocked_task_does_not_hold_up_the_next) {
 }
 
 // Work that rings its bell only while the source is armed, as a shared ring does.
-class Counter final : public Source {
+class Counter final : public Poller {
  public:
   void add() {
     ++added_;

@@ -1,5 +1,5 @@
 // Mappings of a peer's files, and the guard against SIGBUS.
-#include "os/mapping.h"
+#include "os/memory/mapping.h"
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -8,8 +8,8 @@
 #include <fstream>
 #include <vector>
 
-#include "os/bus_guard.h"
-#include "os/units.h"
+#include "os/memory/bus_guard.h"
+#include "os/text/units.h"
 #include "support/testing.h"
 
 namespace farblock::os {

@@ -1,5 +1,5 @@
 // When a thread polls and when it sleeps, under loads that are played on a simulated clock.
-#include "os/poll_policy.h"
+#include "os/thread/poll_policy.h"
 
 #include <random>
 

@@ -1,5 +1,5 @@
 // Unix sockets: whose file may be replaced, long paths, and descriptors in messages.
-#include "os/socket.h"
+#include "os/socket/socket.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>

@@ -1,5 +1,5 @@
 // Suggestions for mistyped words.
-#include "os/spelling.h"
+#include "os/text/spelling.h"
 
 #include "support/testing.h"
 

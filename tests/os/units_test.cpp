@@ -1,5 +1,5 @@
 // Sizes and durations as people write them.
-#include "os/units.h"
+#include "os/text/units.h"
 
 #include "support/testing.h"
 

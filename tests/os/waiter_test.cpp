@@ -1,7 +1,7 @@
 // Waiting on the real clock and scheduler.
-#include "os/waiter.h"
+#include "os/thread/waiter.h"
 
-#include "os/thread.h"
+#include "os/thread/thread.h"
 #include "support/testing.h"
 
 namespace farblock::os {

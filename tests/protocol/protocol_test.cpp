@@ -1,8 +1,8 @@
 // The block protocol's bytes, which can never change, and its checks.
 #include "os/error.h"
-#include "protocol/control.h"
-#include "protocol/io.h"
-#include "protocol/listing.h"
+#include "protocol/native/control.h"
+#include "protocol/native/io.h"
+#include "protocol/native/listing.h"
 #include "support/testing.h"
 
 namespace farblock::protocol {
@@ -49,7 +49,7 @@ TEST(Control, comes_back_as_it_was_sent_with_its_text_cut_to_fit) {
   EXPECT_EQ(got.status, Errc::kBusy);
   EXPECT_EQ(got.sequence, 9U);
   EXPECT_EQ(got.body_as<Attached>().value().failed_syncs, 4U);
-  EXPECT_FALSE(got.body_as<VolumeFacts>());
+  EXPECT_FALSE(got.body_as<VolumeDescriptor>());
   EXPECT_EQ(got.text, std::string(kMaxControlBytes - sizeof(Attached), 'x'));
   EXPECT_TRUE(failed_with(Control::parse(bytes_of(sent.head()), {}), Errc::kProtocol));
 }
@@ -72,7 +72,7 @@ TEST(Request, is_checked_without_overflow) {
   EXPECT_EQ(check({Kind::kRead, 4, 0, 0, 0, 0}, {kSize, 512, true}), Errc::kUnsupported);
 }
 
-const VolumeFacts kFacts{4096, 1, 512, 0, 4096, 1, 1, 1, 1, 0};
+const VolumeDescriptor kFacts{4096, 1, 512, 0, 4096, 1, 1, 1, 1, 0};
 
 TEST(Listing, a_full_page_fits_a_message_and_comes_back_whole) {
   Listing sent;

@@ -1,6 +1,6 @@
 // The settings that the daemons' shorthands stand for, where running them needs a fixed port or an
 // RDMA device. tests/e2e runs the others.
-#include "service/daemons.h"
+#include "service/daemon/daemons.h"
 #include "support/testing.h"
 
 namespace farblock::service {

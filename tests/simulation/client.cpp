@@ -18,9 +18,9 @@ constexpr Duration kLatestEnd = kIoTimeout + 250ms;
 // Of a queue whose requests have no deadline.
 constexpr Duration kLeastPatience = 30s;
 constexpr std::uint32_t kDeepestQueue = 6;
-constexpr std::size_t kMostQueues = 2;
+constexpr std::size_t kMaxQueues = 2;
 // More than can be in use, so that each lies idle for a while.
-constexpr std::size_t kBuffers = 2 * kMostQueues * kDeepestQueue;
+constexpr std::size_t kBuffers = 2 * kMaxQueues * kDeepestQueue;
 constexpr std::size_t kBufferBlocks = 10;  // More than a frame holds.
 constexpr std::size_t kBufferBytes = kBufferBlocks * kBlockBytes;
 constexpr std::size_t kRegionBytes = kBuffers / kRegions * kBufferBytes;
@@ -70,7 +70,7 @@ Client::Client(Network& network, Model& model, Guest& guest, Role role, bool for
     memory.serial = i + 1;
   }
   process_.add_thread([this] { return run_session(); });
-  for (std::size_t count = 1 + world_.below(kMostQueues); count > 0; --count) {
+  for (std::size_t count = 1 + world_.below(kMaxQueues); count > 0; --count) {
     RemoteQueue& queue = *stack_->queues.emplace_back(std::make_unique<RemoteQueue>(
         initiator::QueueContext{nullptr, stack_->plan.disk, stack_->board, stack_->ledger},
         worker_in(stack_->domain), 1 + world_.below(kDeepestQueue)));

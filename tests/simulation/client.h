@@ -5,8 +5,8 @@
 #include <optional>
 #include <vector>
 
-#include "initiator/attachment.h"
-#include "initiator/remote_queue.h"
+#include "initiator/native/control_client.h"
+#include "initiator/native/io_queue.h"
 #include "simulation/guest.h"
 #include "simulation/network.h"
 

@@ -3,8 +3,8 @@
 
 #include <array>
 
-#include "bridge/guest_history.h"
-#include "initiator/session.h"
+#include "bridge/vhost/guest_history.h"
+#include "initiator/native/session.h"
 #include "simulation/model.h"
 
 namespace farblock::simulation {

@@ -67,7 +67,7 @@ void Network::deliver(Socket& from) {
     }
   }
   if (clear && !from.closed && std::exchange(from.wants_room, false)) {
-    from.raise([](fabric::LinkSink& sink) { sink.on_writable(); });
+    from.raise([](fabric::LinkEvents& sink) { sink.on_writable(); });
   }
   from.moving = !from.outgoing.empty();
   if (!from.moving) return;
@@ -77,7 +77,7 @@ void Network::deliver(Socket& from) {
 void Network::fail_peer(Socket& from, Errc code) {
   transmit(from, [&to = *from.peer, code] {
     to.closed = true;
-    to.raise([code](fabric::LinkSink& sink) { sink.on_failed({code, "the peer is gone"}); });
+    to.raise([code](fabric::LinkEvents& sink) { sink.on_failed({code, "the peer is gone"}); });
   });
 }
 
@@ -91,7 +91,7 @@ void Network::close(Socket& socket, bool tells_peer) {
 void Network::fail_here(Socket& socket, bool tells_peer) {
   close(socket, tells_peer);
   socket.events.clear();
-  socket.raise([](fabric::LinkSink& sink) { sink.on_failed({Errc::kDisconnected, "it broke"}); });
+  socket.raise([](fabric::LinkEvents& sink) { sink.on_failed({Errc::kDisconnected, "it broke"}); });
 }
 
 Socket* Network::pick_open() {

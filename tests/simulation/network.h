@@ -22,7 +22,7 @@ enum class Transport : std::uint8_t {
 struct Socket {
   /// Runs on arrival, unless the far end has closed.
   using Packet = std::function<void()>;
-  using Event = std::function<void(fabric::LinkSink&)>;
+  using Event = std::function<void(fabric::LinkEvents&)>;
 
   /// For its link's next poll.
   void raise(Event event);

@@ -2,13 +2,13 @@
 #include <algorithm>
 #include <cstring>
 
-#include "fabric/providers.h"
+#include "fabric/setup/providers.h"
 #include "simulation/network.h"
 
 namespace farblock::simulation {
 namespace {
 
-using fabric::LinkSink;
+using fabric::LinkEvents;
 using fabric::Posted;
 using fabric::Slice;
 using fabric::WorkId;
@@ -54,7 +54,7 @@ struct SimImport final : fabric::Import {
 
 class SimLink final : public fabric::Link {
  public:
-  SimLink(Network& network, Socket& socket, LinkSink& sink, std::vector<SimLink*>& links)
+  SimLink(Network& network, Socket& socket, LinkEvents& sink, std::vector<SimLink*>& links)
       : network_(network), socket_(socket), sink_(sink), links_(links) {
     links_.push_back(this);
   }
@@ -73,7 +73,7 @@ class SimLink final : public fabric::Link {
     Blob joined(frame.head.begin(), frame.head.end());
     joined.insert(joined.end(), frame.body.begin(), frame.body.end());
     Socket::Event arrival = [head = std::move(joined), payload = gather(frame.payload)](
-                                LinkSink& sink) { sink.on_frame(head, payload); };
+                                LinkEvents& sink) { sink.on_frame(head, payload); };
     network_.transmit(socket_, [&to = *socket_.peer, event = std::move(arrival)]() mutable {
       to.raise(std::move(event));
     });
@@ -160,7 +160,7 @@ class SimLink final : public fabric::Link {
       there();
       network.transmit(*near.peer, [&near, id, back] {
         back();
-        near.raise([id](LinkSink& sink) { sink.on_done(id); });
+        near.raise([id](LinkEvents& sink) { sink.on_done(id); });
       });
     });
     return Posted::kPending;
@@ -168,7 +168,7 @@ class SimLink final : public fabric::Link {
 
   Network& network_;
   Socket& socket_;
-  LinkSink& sink_;
+  LinkEvents& sink_;
   std::vector<SimLink*>& links_;
   State state_ = State::kInUse;
 };
@@ -198,7 +198,7 @@ struct SimListener final : fabric::ProviderListener {
     slot = nullptr;
   }
 
-  [[nodiscard]] fabric::Place place() const override { return {.path = "target"}; }
+  [[nodiscard]] fabric::ProviderAddress place() const override { return {.path = "target"}; }
   bool poll() {
     const bool any = !backlog.empty();
     for (auto& incoming : std::exchange(backlog, {})) on_incoming(std::move(incoming));
@@ -216,19 +216,19 @@ class SimWorker final : public fabric::ProviderWorker {
   SimWorker(Network& network, Process& process) : network_(network), process_(process) {}
 
   Result<std::unique_ptr<fabric::ProviderListener>> listen(
-      const fabric::Place& /*place*/, fabric::OnIncoming on_incoming) override {
+      const fabric::ProviderAddress& /*place*/, fabric::OnIncoming on_incoming) override {
     return std::unique_ptr<fabric::ProviderListener>(
         new SimListener(network_, process_, std::move(on_incoming), listener_));
   }
 
-  Result<std::unique_ptr<fabric::Link>> connect(const fabric::Place& /*place*/,
+  Result<std::unique_ptr<fabric::Link>> connect(const fabric::ProviderAddress& /*place*/,
                                                 const std::optional<os::IpAddress>& /*source*/,
-                                                LinkSink& sink) override {
+                                                LinkEvents& sink) override {
     return link_on(network_.connect(process_), sink);
   }
 
   Result<std::unique_ptr<fabric::Link>> adopt(std::unique_ptr<fabric::Incoming> incoming,
-                                              LinkSink& sink) override {
+                                              LinkEvents& sink) override {
     return link_on(*std::exchange(static_cast<SimIncoming&>(*incoming).socket, nullptr), sink);
   }
 
@@ -244,7 +244,7 @@ class SimWorker final : public fabric::ProviderWorker {
   [[nodiscard]] TimePoint now() const override { return network_.world.now(); }
 
  private:
-  std::unique_ptr<fabric::Link> link_on(Socket& socket, LinkSink& sink) {
+  std::unique_ptr<fabric::Link> link_on(Socket& socket, LinkEvents& sink) {
     return std::make_unique<SimLink>(network_, socket, sink, links_);
   }
 

@@ -2,10 +2,10 @@
 #include "target/registry.h"
 
 #include "os/error.h"
-#include "protocol/io.h"
+#include "protocol/native/io.h"
 #include "simulation/disk.h"
 #include "support/testing.h"
-#include "volume/cluster.h"
+#include "volume/cluster_lock.h"
 
 namespace farblock::simulation {
 namespace {
@@ -103,7 +103,7 @@ class Sessions : public ::testing::Test, private target::Registry::Effects {
   }
 
   void fail_a_sync() {
-    const auto queue = test::must(volume::Queue::create());
+    const auto queue = test::must(volume::IoChannel::create());
     volume::Request flush{.operation = volume::Operation::kFlush};
     disk_->open(process_);
     disk_->fails_next_sync = true;
@@ -128,20 +128,20 @@ class Sessions : public ::testing::Test, private target::Registry::Effects {
   std::optional<Result<target::Admission>> admitted;
   TimePoint due;
   const std::shared_ptr<ScriptedCluster> cluster = std::make_shared<ScriptedCluster>();
-  const std::shared_ptr<target::ServedVolume> clustered =
-      test::must(target::ServedVolume::create({"rbd", cluster}));
+  const std::shared_ptr<target::ExportedVolume> clustered =
+      test::must(target::ExportedVolume::create({"rbd", cluster}));
   target::Registry registry{{1, 5s}, *this};
 
  private:
-  void reply(target::LinkId /*link*/, protocol::Control given) override {
+  void reply(target::ConnectionId /*link*/, protocol::Control given) override {
     reply_ = std::move(given);
   }
-  void hang_up(target::LinkId /*link*/) override { ++hung_up; }
-  void admit(target::LinkId /*link*/, Result<target::Admission> admission) override {
+  void hang_up(target::ConnectionId /*link*/) override { ++hung_up; }
+  void admit(target::ConnectionId /*link*/, Result<target::Admission> admission) override {
     admitted = std::move(admission);
   }
   void close_queues(std::uint64_t /*session*/) override {}
-  void save(const target::ServedVolume& volume, const target::VolumeState& /*state*/) override {
+  void save(const target::ExportedVolume& volume, const target::VolumeState& /*state*/) override {
     saving_ = volume.id;
   }
   void run(target::Registry::Job job) override {
@@ -154,8 +154,8 @@ class Sessions : public ::testing::Test, private target::Registry::Effects {
   Model model_{world_, false};
   Process process_{world_};
   const std::shared_ptr<SimDisk> disk_ = std::make_shared<SimDisk>(world_, model_);
-  const std::shared_ptr<target::ServedVolume> served_ =
-      test::must(target::ServedVolume::create({"disk", disk_}));
+  const std::shared_ptr<target::ExportedVolume> served_ =
+      test::must(target::ExportedVolume::create({"disk", disk_}));
   std::optional<protocol::Control> reply_;
   target::Registry::Job job_;
   std::uint64_t saving_ = 0;

@@ -10,7 +10,7 @@ namespace farblock::simulation {
 namespace {
 
 constexpr std::size_t kRounds = 10;
-constexpr std::size_t kMostClients = 3;
+constexpr std::size_t kMaxClients = 3;
 constexpr std::size_t kLargestBurst = 10;
 // Faults strike within this, while a burst or an attach is under way.
 constexpr Duration kBurstTakes = 2ms;
@@ -26,7 +26,7 @@ class Scenario {
         model_(world_, world_.one_in(6)),
         network_(world_, static_cast<Transport>(world_.below(3))),
         server_(network_, model_),
-        seats_(1 + world_.below(kMostClients)) {
+        seats_(1 + world_.below(kMaxClients)) {
     world_.trace("transport {}, shared {}", static_cast<int>(network_.transport), model_.shared);
     model_.is_orderly = !model_.shared && world_.one_in(5);
     choose_faults();

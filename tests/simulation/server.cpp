@@ -9,11 +9,11 @@
 namespace farblock::simulation {
 namespace {
 
-using target::LinkId;
+using target::ConnectionId;
 using target::Registry;
 
 constexpr std::chrono::milliseconds kSilenceTimeout = 2s;
-constexpr std::size_t kMostWorkers = 2;
+constexpr std::size_t kMaxWorkers = 2;
 constexpr Duration kSaveTakes = 500us;
 constexpr Duration kStopTimeout = 300ms;
 
@@ -31,10 +31,10 @@ class Server::Daemon final : private Registry::Effects {
                   .log = world_.log_of("target")},
         domain_(server.network_.open_domain(process)),
         gate_(settings_.limits),
-        served_(target::ServedVolume::create({.name = "disk",
-                                              .volume = {std::shared_ptr<void>(), &server.disk},
-                                              .first_state = server.state_file_,
-                                              .workers = kMostWorkers})
+        served_(target::ExportedVolume::create({.name = "disk",
+                                                .volume = {std::shared_ptr<void>(), &server.disk},
+                                                .first_state = server.state_file_,
+                                                .workers = kMaxWorkers})
                     .value()),
         registry_({server.boot_, kControlTimeout, settings_.log}, *this) {
     registry_.add(served_, world_.now());
@@ -42,7 +42,7 @@ class Server::Daemon final : private Registry::Effects {
     server.disk.watch_syncs([&file = server.state_file_, before = server.state_file_.failed_syncs](
                                 std::uint64_t failed) { file.failed_syncs = before + failed; });
     process.add_thread([this] { return coordinate(); });
-    for (std::size_t count = 1 + world_.below(kMostWorkers); count > 0; --count) add_worker();
+    for (std::size_t count = 1 + world_.below(kMaxWorkers); count > 0; --count) add_worker();
     listen();
   }
 
@@ -135,17 +135,17 @@ class Server::Daemon final : private Registry::Effects {
     for (std::size_t i = 0; i < workers_.size(); ++i) on_worker(i, action);
   }
 
-  void reply(LinkId link, protocol::Control reply) override {
+  void reply(ConnectionId link, protocol::Control reply) override {
     if (reply.step == protocol::Step::kAttach && reply.status == Errc::kOk) {
       const auto attached = reply.body_as<protocol::Attached>().value();
       if (attached.generation != 0) server_.model_.claim_granted(attached.session);
     }
     on_worker(link.worker, [link, reply](target::Worker& worker) { worker.reply(link, reply); });
   }
-  void hang_up(LinkId link) override {
+  void hang_up(ConnectionId link) override {
     on_worker(link.worker, [link](target::Worker& worker) { worker.hang_up(link); });
   }
-  void admit(LinkId link, Result<target::Admission> admission) override {
+  void admit(ConnectionId link, Result<target::Admission> admission) override {
     on_worker(link.worker,
               [link, admission](target::Worker& worker) { worker.admit(link, admission); });
   }
@@ -155,7 +155,7 @@ class Server::Daemon final : private Registry::Effects {
   void session_over() override {}
   std::uint64_t new_session_id() override { return world_.draw() | 1; }
 
-  void save(const target::ServedVolume& /*volume*/, const target::VolumeState& state) override {
+  void save(const target::ExportedVolume& /*volume*/, const target::VolumeState& state) override {
     world_.in(world_.latency(kSaveTakes), [this, &process = process_, state] {
       if (!process.alive()) return;
       Result<> outcome = fail(Errc::kIo, "the state file cannot be written");
@@ -183,7 +183,7 @@ class Server::Daemon final : private Registry::Effects {
   const target::Settings settings_;
   const fabric::Domain domain_;
   target::Gate gate_;
-  const std::shared_ptr<target::ServedVolume> served_;
+  const std::shared_ptr<target::ExportedVolume> served_;
   Registry registry_;
   TimePoint due_ = TimePoint::max();
   std::vector<std::function<void(Registry&)>> events_;

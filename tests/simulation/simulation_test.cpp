@@ -12,7 +12,7 @@ namespace farblock::simulation {
 namespace {
 
 constexpr std::uint64_t kQuickSeeds = 200;
-constexpr std::size_t kMostFailuresShown = 8;
+constexpr std::size_t kMaxFailuresShown = 8;
 
 std::uint64_t setting(const char* name, std::uint64_t otherwise) {
   const char* text = std::getenv(name);
@@ -46,7 +46,7 @@ TEST(Simulation, no_seed_breaks_a_rule) {
     total += outcome.tally;
     if (outcome.violation.empty()) continue;
     ADD_FAILURE() << "seed " << seed << ": " << outcome.violation << "\n" << replay_hint(seed);
-    ASSERT_LT(++failures, kMostFailuresShown);
+    ASSERT_LT(++failures, kMaxFailuresShown);
   }
   for (const auto& [what, times] : {std::pair{"reads", total.reads},
                                     {"writes", total.writes},

@@ -23,8 +23,8 @@ std::uint64_t World::draw() {
 }
 
 TimePoint World::outage() {
-  constexpr std::array<Duration, 4> kLongest = {3ms, 100ms, 1s, 3s};
-  return outage_of(up_to(kLongest[below(kLongest.size())]));
+  constexpr std::array<Duration, 4> kMax = {3ms, 100ms, 1s, 3s};
+  return outage_of(up_to(kMax[below(kMax.size())]));
 }
 
 TimePoint World::outage_of(Duration length) {

@@ -1,5 +1,5 @@
 // Every way in which a disk can return wrong data, against the stamps.
-#include "tools/verifier.h"
+#include "tools/bench/verifier.h"
 
 #include "support/testing.h"
 

@@ -56,7 +56,8 @@ enum class By : std::uint8_t { kSocket, kWorkerAddress };
 class UcxLinks : public ::testing::TestWithParam<By> {
  protected:
   UcxLinks() {
-    const Place place = GetParam() == By::kSocket ? Place{.ip = own_address()} : Place{};
+    const ProviderAddress place =
+        GetParam() == By::kSocket ? ProviderAddress{.ip = own_address()} : ProviderAddress{};
     listener = must(server->listen(place, [&](auto one) { arrived.push_back(std::move(one)); }));
   }
 
@@ -170,7 +171,7 @@ TEST_P(UcxLinks, a_connection_may_outlive_its_listener_and_worker) {
 }
 
 TEST_P(UcxLinks, a_listener_that_has_closed_refuses) {
-  const Place place = std::exchange(listener, nullptr)->place();
+  const ProviderAddress place = std::exchange(listener, nullptr)->place();
   a.link = must(client->connect(place, {}, a.sink));
   ASSERT_TRUE(run([&] { return a.sink.error.has_value(); }));
   EXPECT_EQ(a.sink.error->code, Errc::kRefused);
@@ -204,7 +205,7 @@ TEST_P(UcxLinks, a_source_port_that_is_in_use_is_named) {
 }
 
 TEST_P(UcxLinks, a_call_to_a_worker_that_is_gone_can_be_given_up) {
-  const Place place = listener->place();
+  const ProviderAddress place = listener->place();
   listener.reset();
   server.reset();
   auto link = client->connect(place, {}, a.sink);

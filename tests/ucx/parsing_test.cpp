@@ -1,7 +1,7 @@
 // What the ucx provider does with bytes from a peer, before UCX or the core sees them.
-#include "fabric/ucx/inbox.h"
-#include "fabric/ucx/message.h"
-#include "fabric/ucx/seal.h"
+#include "fabric/providers/ucx/am_receiver.h"
+#include "fabric/providers/ucx/checked_blob.h"
+#include "fabric/providers/ucx/message.h"
 #include "support/testing.h"
 #include "ucx/recorder.h"
 

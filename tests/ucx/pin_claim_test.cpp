@@ -1,5 +1,5 @@
 // How much locked memory UCX is expected to need.
-#include "fabric/ucx/pin_claim.h"
+#include "fabric/providers/ucx/memlock_reservation.h"
 
 #include <sstream>
 

@@ -10,7 +10,7 @@
 
 namespace farblock::fabric::ucx {
 
-struct Recorder final : LinkSink {
+struct Recorder final : LinkEvents {
   void on_frame(Bytes head, Bytes /*payload*/) override {
     heads.emplace_back(text_of(head));
     if (after_frame) after_frame();

@@ -6,12 +6,12 @@
 #include <deque>
 #include <random>
 
-#include "fabric/verbs/credits.h"
-#include "fabric/verbs/on_demand.h"
-#include "fabric/verbs/send_ledger.h"
-#include "fabric/verbs/splitter.h"
-#include "fabric/verbs/terms.h"
-#include "fabric/verbs/topology.h"
+#include "fabric/providers/verbs/credits.h"
+#include "fabric/providers/verbs/negotiated_params.h"
+#include "fabric/providers/verbs/on_demand.h"
+#include "fabric/providers/verbs/send_queue_accounting.h"
+#include "fabric/providers/verbs/splitter.h"
+#include "fabric/providers/verbs/topology.h"
 #include "os/fd.h"
 #include "support/testing.h"
 

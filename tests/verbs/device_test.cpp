@@ -4,12 +4,12 @@
 
 #include <fstream>
 
-#include "fabric/address.h"
+#include "fabric/auth/psk_authenticator.h"
 #include "fabric/fixture.h"
-#include "fabric/gate.h"
-#include "fabric/providers.h"
-#include "os/mapping.h"
-#include "os/units.h"
+#include "fabric/setup/address.h"
+#include "fabric/setup/providers.h"
+#include "os/memory/mapping.h"
+#include "os/text/units.h"
 
 namespace farblock::fabric {
 namespace {
@@ -159,7 +159,7 @@ TEST_P(VerbsDevice, a_large_region_is_unpinned_by_the_time_that_it_is_withdrawn)
 }
 
 /// Stands where the core does, which would check a key before the device saw it.
-struct BareEnd final : LinkSink {
+struct BareEnd final : LinkEvents {
   explicit BareEnd(const Provider& provider)
       : domain(must(provider.open({}, {}))), worker(must(domain->create_worker())) {
     head.registration = must(domain->register_memory(memory, {.access = Access::kReadWrite}));
@@ -196,7 +196,7 @@ struct BarePair {
   }
 
   void connect(const std::string& address) {
-    const Place place{.ip = must(os::parse_ip(must(Address::parse(address)).host, 0))};
+    const ProviderAddress place{.ip = must(os::parse_ip(must(Address::parse(address)).host, 0))};
     door = must(far.worker->listen(place, [this](auto came) { incoming = std::move(came); }));
     near.link = must(near.worker->connect(door->place(), {}, near));
     ASSERT_EQ(near.link->send({}, {}), Posted::kBusy);

@@ -5,9 +5,9 @@
 #include <random>
 
 #include "support/testing.h"
-#include "virtio/blk_request.h"
-#include "virtio/device_ring.h"
-#include "virtio/driver_ring.h"
+#include "virtio/blk/request.h"
+#include "virtio/ring/device_ring.h"
+#include "virtio/ring/driver_ring.h"
 
 namespace farblock::virtio {
 namespace {

@@ -9,8 +9,8 @@
 
 #include "farblock/disk.h"
 #include "os/error.h"
-#include "os/mapping.h"
-#include "os/units.h"
+#include "os/memory/mapping.h"
+#include "os/text/units.h"
 #include "support/testing.h"
 
 namespace farblock {

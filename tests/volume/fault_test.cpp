@@ -7,7 +7,7 @@
 
 #include "os/error.h"
 #include "rig.h"
-#include "volume/ring.h"
+#include "volume/file/uring.h"
 
 namespace farblock::volume {
 namespace {
@@ -121,7 +121,7 @@ TEST_F(Faults, a_file_that_was_shortened_fails_the_reads_past_its_end) {
 }
 
 TEST_F(Faults, io_uring_is_used_unless_forbidden_and_then_the_log_says_so) {
-  if (must(Queue::create())->ring() == nullptr) SKIP_REQUIRED("io_uring is forbidden here");
+  if (must(IoChannel::create())->ring() == nullptr) SKIP_REQUIRED("io_uring is forbidden here");
   test::with_calls_failing({SYS_preadv, SYS_preadv2}, EIO, [&] {
     Driver driver(must(open_text("file:" + image_ + ",size=1M", log_.callback())));
     const Data data = random_bytes(4096, 3);
@@ -130,7 +130,7 @@ TEST_F(Faults, io_uring_is_used_unless_forbidden_and_then_the_log_says_so) {
   });
   EXPECT_FALSE(log_.holds("io_uring"));
   test::with_calls_failing({SYS_io_uring_setup}, ENOSYS, [&] {
-    EXPECT_EQ(must(Queue::create())->ring(), nullptr);
+    EXPECT_EQ(must(IoChannel::create())->ring(), nullptr);
     EXPECT_OK(open_text("file:" + image_, log_.callback()));
   });
   EXPECT_TRUE(log_.holds("io_uring cannot be used here"));

@@ -6,10 +6,10 @@
 #include <set>
 
 #include "os/error.h"
-#include "os/mapping.h"
+#include "os/memory/mapping.h"
 #include "os/random.h"
 #include "rig.h"
-#include "volume/cluster.h"
+#include "volume/cluster_lock.h"
 
 namespace farblock::volume {
 namespace {

@@ -1,5 +1,5 @@
 // Reads of a file on tmpfs through its mapping.
-#include "volume/mapped_file.h"
+#include "volume/file/mapped_file.h"
 
 #include <filesystem>
 

@@ -6,7 +6,7 @@
 #include <filesystem>
 #include <future>
 
-#include "os/mapping.h"
+#include "os/memory/mapping.h"
 #include "rig.h"
 
 namespace farblock::volume {

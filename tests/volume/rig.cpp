@@ -14,7 +14,7 @@
 #include <future>
 
 #include "os/error.h"
-#include "os/mapping.h"
+#include "os/memory/mapping.h"
 
 namespace farblock::volume::rig {
 namespace {

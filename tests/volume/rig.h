@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include "os/fd.h"
-#include "os/units.h"
+#include "os/text/units.h"
 #include "support/testing.h"
 #include "volume/spec.h"
 #include "volume/volume.h"
@@ -29,7 +29,7 @@ class Driver {
   explicit Driver(std::shared_ptr<Volume> volume) : volume_(std::move(volume)) {}
 
   [[nodiscard]] Volume& volume() const { return *volume_; }
-  [[nodiscard]] Queue& queue() const { return *queue_; }
+  [[nodiscard]] IoChannel& queue() const { return *queue_; }
 
   /// The next request to finish. Throws if the descriptor stays silent.
   Request& next();
@@ -43,7 +43,7 @@ class Driver {
   Errc transfer(Request request, std::span<std::byte> data);
 
   std::shared_ptr<Volume> volume_;
-  std::unique_ptr<Queue> queue_ = test::must(Queue::create());
+  std::unique_ptr<IoChannel> queue_ = test::must(IoChannel::create());
 };
 
 class Log {

@@ -1,11 +1,11 @@
 // The pool of registered buffers: a lock-free stack of indices.
-#include "fabric/domain.h"
-#include "fabric/internals.h"
+#include "fabric/core/internals.h"
+#include "fabric/memory/domain.h"
 #include "farblock/fabric_pool.h"
 #include "os/bytes.h"
-#include "os/cache.h"
 #include "os/error.h"
-#include "os/misuse.h"
+#include "os/memory/cache.h"
+#include "os/process/misuse.h"
 
 namespace farblock::fabric {
 namespace {

@@ -5,9 +5,9 @@
 
 #include "farblock/fabric_session.h"
 #include "os/error.h"
-#include "os/exiting.h"
-#include "os/misuse.h"
-#include "os/thread.h"
+#include "os/process/exiting.h"
+#include "os/process/misuse.h"
+#include "os/thread/thread.h"
 
 namespace farblock::fabric {
 namespace detail {

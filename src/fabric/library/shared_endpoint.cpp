@@ -5,9 +5,9 @@
 
 #include <algorithm>
 
-#include "fabric/library/lane.h"
-#include "fabric/slices.h"
-#include "os/misuse.h"
+#include "fabric/core/slices.h"
+#include "fabric/library/pool_thread.h"
+#include "os/process/misuse.h"
 
 namespace farblock::fabric {
 namespace {

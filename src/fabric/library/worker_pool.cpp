@@ -1,9 +1,9 @@
 // Making a pool's connections: connecting, listening and accepting from any thread.
 #include <deque>
 
-#include "fabric/library/lane.h"
+#include "fabric/library/pool_thread.h"
 #include "os/error.h"
-#include "os/misuse.h"
+#include "os/process/misuse.h"
 
 namespace farblock::fabric {
 namespace detail {

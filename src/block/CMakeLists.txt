@@ -1,0 +1,1 @@
+farblock_layer(block USES os)

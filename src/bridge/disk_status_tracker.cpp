@@ -1,0 +1,151 @@
+// Follows a disk's sessions, and sums them up.
+#include "bridge/disk_status_tracker.h"
+
+#include <algorithm>
+
+#include "os/error.h"
+
+namespace farblock::bridge {
+namespace {
+
+using initiator::Session;
+
+// Failures of one cause that follow each other this closely are one failure.
+constexpr Duration kSameFailureWithin = std::chrono::seconds(60);
+
+bool has_address(const std::vector<initiator::DiskAddress>& paths, const std::string& address) {
+  return std::any_of(paths.begin(), paths.end(),
+                     [&](const auto& path) { return path.to_string() == address; });
+}
+
+}  // namespace
+
+Result<std::shared_ptr<Session>> DiskRecord::start_session(DiskOptions options) {
+  std::unique_lock lock(mutex_);
+  const DiskSettings used = settings_;
+  initiator::SessionOptions session_options{
+      .claim_at_once = false, .wait_for_target = true, .on_change = [this] { news_.signal(); }};
+  if (session_ != nullptr) take_leave(*session_);
+  const initiator::Sighting last_seen = last_seen_;
+  session_options.logged_problem = last_problem_;
+  lock.unlock();
+
+  const auto paths = initiator::parse_paths(used.addresses);
+  FARBLOCK_TRY(paths);
+  if (has_address(*paths, last_seen.address)) session_options.last_seen = last_seen;
+  options.key = used.key;
+  auto started = Session::start(used.addresses, options, std::move(session_options));
+  FARBLOCK_TRY(started);
+  Session* const session = started->get();
+
+  lock.lock();
+  session_ = session;
+  if (settings_ != used) {
+    session->redirect(initiator::parse_paths(settings_.addresses).value_or(*paths), settings_.key);
+  }
+  lock.unlock();
+  return std::shared_ptr<Session>(session, [this, owner = std::move(*started)](Session*) mutable {
+    const auto last = std::move(owner);  // It may block as it goes, so the lock goes first.
+    const std::lock_guard held(mutex_);
+    if (session_ == last.get()) take_leave(*last);
+  });
+}
+
+void DiskRecord::take_leave(const Session& session) {
+  const initiator::SessionStatus last = session.status();
+  const bool has_attached = last.last_seen.identity != 0;
+  if (has_attached) {
+    last_seen_ = last.last_seen;
+    size_bytes_ = session.info().size_bytes;
+  }
+  reconnects_ += last.reconnects;
+  refusal_ = last.ended && !has_attached ? last.problem : "";
+  if (has_attached || !last.problem.empty()) last_problem_ = last.problem;
+  session_ = nullptr;
+}
+
+Result<> DiskRecord::change(const DiskSettings& settings) {
+  auto paths = initiator::parse_paths(settings.addresses);
+  FARBLOCK_TRY(paths);
+  const std::lock_guard lock(mutex_);
+  const auto present = initiator::parse_paths(settings_.addresses);
+  FARBLOCK_TRY(present);
+  if (paths->front().scheme != present->front().scheme || settings.access != settings_.access) {
+    return fail(Errc::kInvalidArgument,
+                "the transport and the socket's mode and group of {} cannot change while it is "
+                "served; remove the disk and add it again",
+                settings.socket);
+  }
+  if (settings == settings_) return {};
+  if (settings.force != settings_.force) force_changed_ = true;
+  settings_ = settings;
+  if (session_ != nullptr) session_->redirect(std::move(*paths), settings.key);
+  return {};
+}
+
+void DiskRecord::update(DiskOptions& options, std::string& serial) {
+  const std::lock_guard lock(mutex_);
+  options.writable = !settings_.read_only;
+  options.io_timeout = settings_.io_timeout;
+  if (std::exchange(force_changed_, false)) options.force = settings_.force;
+  serial = settings_.serial;
+}
+
+void DiskRecord::set_client(std::string name) {
+  const std::lock_guard lock(mutex_);
+  client_ = std::move(name);
+  memory_use_ = MemoryUse::kNone;
+}
+
+bool DiskRecord::has_fixed_memory() const {
+  const std::lock_guard lock(mutex_);
+  return settings_.fixed_memory;
+}
+
+void DiskRecord::set_memory_use(MemoryUse use) {
+  const std::lock_guard lock(mutex_);
+  memory_use_ = use;
+}
+
+DiskStatus DiskRecord::status() const {
+  const std::lock_guard lock(mutex_);
+  DiskStatus status{.socket = settings_.socket,
+                    .addresses = settings_.addresses,
+                    .state = refusal_.empty() ? DiskState::kIdle : DiskState::kFailed,
+                    .error = refusal_,
+                    .client = client_,
+                    .guest_memory = memory_use_,
+                    .size_bytes = size_bytes_,
+                    .reconnects = reconnects_};
+  for (const os::IoTally& tally : tallies_) tally.add_to(status.io);
+  if (session_ == nullptr) return status;
+
+  const initiator::SessionStatus now = session_->status();
+  const bool has_attached = now.last_seen.identity != 0;
+  status.state = now.ended      ? DiskState::kFailed
+                 : now.present  ? DiskState::kConnected
+                 : has_attached ? DiskState::kReconnecting
+                                : DiskState::kConnecting;
+  if (now.present) status.address_in_use = now.last_seen.address;
+  status.error = now.problem;
+  status.holds_claim = now.holds_claim;
+  if (const std::uint64_t size = session_->info().size_bytes; size != 0) status.size_bytes = size;
+  status.reconnects += now.reconnects;
+  return status;
+}
+
+std::uint64_t DiskRecord::reads() const {
+  os::IoCounts counts;
+  for (const os::IoTally& tally : tallies_) tally.add_to(counts);
+  return counts.operations[static_cast<std::size_t>(os::IoKind::kRead)];
+}
+
+bool DiskRecord::first_failure_of_its_kind(Errc cause) {
+  const TimePoint now = os::coarse_now();
+  const TimePoint last =
+      last_failures_[static_cast<std::size_t>(cause) % os::kErrorCauses].exchange(
+          now, std::memory_order_relaxed);
+  return last == TimePoint() || now - last > kSameFailureWithin;
+}
+
+}  // namespace farblock::bridge

@@ -1,0 +1,65 @@
+// The frames that the core sends of its own accord, which wait here while the link is busy.
+#pragma once
+
+#include <array>
+
+#include "fabric/core/containers.h"
+#include "fabric/core/wire.h"
+#include "fabric/provider.h"
+
+namespace farblock::fabric::detail {
+
+/// Something whose memory a link or the outbox is using. Its address is its WorkId.
+class Lender {
+ public:
+  virtual void retain() = 0;
+  virtual void release() = 0;
+  [[nodiscard]] virtual std::span<const Slice> slices() const = 0;
+
+  WorkId work_id() { return WorkId{reinterpret_cast<std::uintptr_t>(this)}; }
+
+ protected:
+  ~Lender() = default;
+};
+
+/// For work whose end nobody waits for.
+inline constexpr WorkId kNoWork{0};
+
+class Outbox {
+ public:
+  explicit Outbox(Connection& connection) : connection_(connection) {}
+
+  /// `payload` must last until the peer has had it, or the link has drained.
+  void send(const wire::Prefix& prefix, Bytes fields = {}, Bytes payload = {});
+  /// Sends a range of `source` as a run of frames that all have `prefix`.
+  void stream(const wire::Prefix& prefix, Lender& source, std::uint64_t offset_bytes,
+              std::uint64_t size_bytes, bool placed);
+
+  /// Whether a frame with this payload is waiting.
+  [[nodiscard]] bool holds(Bytes payload);
+  /// Whether the next to leave is part of a stream, which other work may pass.
+  [[nodiscard]] bool streaming() { return !waiting_.empty() && waiting_.front().source != nullptr; }
+  void pump();
+  /// Forgets what has not been sent.
+  void clear();
+
+ private:
+  struct Item {
+    wire::Prefix prefix;
+    std::array<std::byte, sizeof(wire::Greeting)> fields;
+    std::size_t fields_bytes;
+    Slice payload;
+    Lender* source;
+    std::uint64_t offset_bytes;
+    std::uint64_t left_bytes;
+    std::size_t chunk_bytes;
+  };
+
+  void push(Item item);
+  bool try_send(Item& item);
+
+  Connection& connection_;
+  Fifo<Item> waiting_;
+};
+
+}  // namespace farblock::fabric::detail

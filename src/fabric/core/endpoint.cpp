@@ -1,0 +1,144 @@
+// Endpoint's calls, passed to the parts of its Connection.
+#include "fabric/core/connection.h"
+#include "fabric/core/send_queue_inline.h"
+
+namespace farblock::fabric {
+
+using detail::Connection;
+using detail::OpKind;
+
+namespace {
+
+Connection& self(Endpoint* endpoint) { return *static_cast<Connection*>(endpoint); }
+const Connection& self(const Endpoint* endpoint) {
+  return *static_cast<const Connection*>(endpoint);
+}
+
+// Runs one of the user's calls on the connection, unless the caller may not make it.
+template <typename Body>
+[[gnu::always_inline]] inline Errc checked(Endpoint* endpoint, const Body& body) {
+  Connection& connection = self(endpoint);
+  detail::WorkerState& worker = connection.worker_state();
+  if (!worker.admit()) return Errc::kDisconnected;
+  const os::CallerCheck::Call call(worker.caller, os::CallerCheck::kPost);
+  return body(connection);
+}
+
+[[gnu::always_inline]] inline Errc post_checked(Endpoint* endpoint,
+                                                const detail::OpRequest& request) {
+  return checked(endpoint, [&](Connection& to) { return to.ops.post(request); });
+}
+
+}  // namespace
+
+Errc Endpoint::send(Slices data, Post post) {
+  return post_checked(this, {OpKind::kSend, post, data});
+}
+
+Errc Endpoint::receive(Slices buffer, std::uint64_t context) {
+  return checked(this,
+                 [&](Connection& to) { return to.inbox.receive(false, 0, 0, buffer, context); });
+}
+
+Errc Endpoint::send_tagged(std::uint64_t tag, Slices data, Post post) {
+  return post_checked(this, {.kind = OpKind::kTagged, .post = post, .slices = data, .value = tag});
+}
+
+Errc Endpoint::receive_tagged(std::uint64_t tag, std::uint64_t mask, Slices buffer,
+                              std::uint64_t context) {
+  return checked(
+      this, [&](Connection& to) { return to.inbox.receive(true, tag, mask, buffer, context); });
+}
+
+Errc Endpoint::cancel_receive(std::uint64_t context) {
+  return checked(this, [&](Connection& to) { return to.inbox.cancel(context); });
+}
+
+Errc Endpoint::post_active(std::span<const std::byte> header, std::span<const Slice> payload,
+                           Post post) {
+  return checked(this, [&](Connection& to) { return to.ops.post_active(header, payload, post); });
+}
+
+Errc Endpoint::post_write(std::span<const Slice> source, const RemoteRegion& region,
+                          std::uint64_t offset_bytes, Post post) {
+  return checked(
+      this, [&](Connection& to) { return to.ops.post_write(source, region, offset_bytes, post); });
+}
+
+Errc Endpoint::write_with_immediate(Slices source, const RemoteRegion& region,
+                                    std::uint64_t offset_bytes, std::uint32_t immediate,
+                                    Post post) {
+  return post_checked(
+      this, {OpKind::kWriteWithImmediate, post, source, {}, &region, offset_bytes, immediate});
+}
+
+Errc Endpoint::post_read(std::span<const Slice> destination, const RemoteRegion& region,
+                         std::uint64_t offset_bytes, Post post) {
+  return post_checked(this, {OpKind::kRead, post, destination, {}, &region, offset_bytes});
+}
+
+Errc Endpoint::atomic_write(std::uint64_t value, const RemoteRegion& region,
+                            std::uint64_t offset_bytes, Post post) {
+  post.fence = true;
+  return post_checked(this, {OpKind::kWriteWord, post, {}, {}, &region, offset_bytes, value});
+}
+
+Errc Endpoint::flush(Post post) { return post_checked(this, {OpKind::kFlush, post}); }
+
+Errc Endpoint::flush_persistent(const RemoteRegion& region, std::uint64_t offset_bytes,
+                                std::uint64_t size_bytes, Post post) {
+  return post_checked(this, {OpKind::kSync, post, {}, {}, &region, offset_bytes, size_bytes});
+}
+
+Errc Endpoint::prepare(const RemoteRegion& region) {
+  return checked(this, [&](Connection& to) {
+    if (!to.takes_posts()) return Errc::kDisconnected;
+    to.keys.release(to.keys.acquire(region.key));
+    return Errc::kOk;
+  });
+}
+
+std::byte* Endpoint::borrow(const RemoteRegion& region, std::uint64_t offset_bytes,
+                            std::size_t size_bytes, Access access) {
+  return self(this).worker_.admit() && self(this).takes_posts()
+             ? self(this).keys.borrow(region.key, offset_bytes, size_bytes, access)
+             : nullptr;
+}
+
+Errc Endpoint::give_back(const RemoteRegion& region) {
+  return self(this).worker_.admit() ? self(this).keys.give_back(region.key) : Errc::kDisconnected;
+}
+
+void Endpoint::close() {
+  if (self(this).worker_.admit()) self(this).close_gracefully();
+}
+
+void Endpoint::abort() {
+  if (!self(this).worker_.admit()) return;
+  self(this).stop_keeping_messages();
+  self(this).end(Errc::kCancelled);
+}
+
+std::uint64_t Endpoint::posted() const { return self(this).ops.posted(); }
+std::uint64_t Endpoint::finished() const {
+  const detail::Offers::Offered* offered = self(this).offers.oldest();
+  const std::uint64_t retired = self(this).ops.retired();
+  return offered != nullptr ? std::min(offered->sequence, retired) : retired;
+}
+
+bool Endpoint::connected() const {
+  return self(this).state_ == Connection::State::kOpen && !self(this).worker_.caller.inherited();
+}
+Limits Endpoint::limits() const {
+  return {self(this).inline_bytes(), self(this).link_limits().one_sided};
+}
+std::span<const std::byte> Endpoint::peer_data() const { return self(this).peer_data_; }
+std::uint64_t Endpoint::peer_instance() const { return self(this).peer_instance_; }
+std::uint64_t Endpoint::client_id() const { return self(this).client_id_; }
+const std::string& Endpoint::peer_address() const { return self(this).peer_address_; }
+const std::string& Endpoint::local_address() const { return self(this).local_address_; }
+const std::string& Endpoint::key_name() const { return self(this).key_name_; }
+Worker& Endpoint::worker() const { return self(this).worker_.worker; }
+void Endpoint::set_handler(Handler& handler) { self(this).handler_ = &handler; }
+
+}  // namespace farblock::fabric

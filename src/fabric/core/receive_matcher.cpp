@@ -1,0 +1,375 @@
+// Matching, flow control and the receiver's side of a rendezvous.
+#include "fabric/core/receive_matcher.h"
+
+#include "fabric/core/connection.h"
+#include "fabric/core/internals.h"
+
+namespace farblock::fabric::detail {
+namespace {
+
+using wire::Type;
+
+std::uint64_t cost_of(const Inbox::Arrival& arrival) {
+  return arrival.payload.size() + wire::kMessageOverheadBytes;
+}
+
+}  // namespace
+
+Inbox::Receive& Inbox::make_receive(std::span<const Slice> buffer, std::uint64_t room_bytes,
+                                    std::uint64_t context) {
+  Receive& made = pool_.acquire(*this);
+  made.arguments.slices = buffer;
+  made.arguments.keep(connection_.argument_store());
+  made.completion = {Operation::kReceive, Errc::kOk, context, 0, 0};
+  made.room_bytes = room_bytes;
+  made.state = Receive::State::kPosted;
+  return made;
+}
+
+std::optional<std::size_t> Inbox::find_unexpected(Lane& lane, std::uint64_t tag,
+                                                  std::uint64_t mask) {
+  const bool alive = connection_.alive();
+  if (!alive && !connection_.keeps_messages()) return std::nullopt;
+  for (std::size_t i = 0; i < lane.unexpected.size(); ++i) {
+    const Arrival& arrival = lane.unexpected[i].arrival;
+    if (((arrival.tag ^ tag) & mask) == 0 && (alive || !arrival.offer)) return i;
+  }
+  return std::nullopt;
+}
+
+void Inbox::match_unexpected(Receive& receive, Lane& lane, std::size_t index) {
+  const Arrival arrival = lane.unexpected.take(index).arrival;
+  match(receive, arrival);
+  return_credit(arrival);
+  free_copy(arrival);
+  connection_.schedule();
+}
+
+Errc Inbox::receive(bool tagged, std::uint64_t tag, std::uint64_t mask,
+                    std::span<const Slice> buffer, std::uint64_t context) {
+  const std::optional<std::uint64_t> room_bytes = total_size(buffer);
+  if (!room_bytes) return Errc::kInvalidArgument;
+  Lane& lane = lanes_[tagged ? 1 : 0];
+  const std::optional<std::size_t> waiting = find_unexpected(lane, tag, mask);
+  if (!waiting && !connection_.alive()) return Errc::kDisconnected;
+  if (slots_ >= connection_.options().depth) return Errc::kQueueFull;
+  Receive& receive = make_receive(buffer, *room_bytes, context);
+  receive.has_slot = true;
+  ++slots_;
+  if (waiting) {
+    match_unexpected(receive, lane, *waiting);
+    return Errc::kOk;
+  }
+  receive.completion.tag = tag;
+  receive.mask = mask;
+  lane.posted.push(&receive);
+  return Errc::kOk;
+}
+
+std::optional<Inbox::Waiting> Inbox::oldest_tagged(std::uint64_t tag, std::uint64_t mask) {
+  Lane& lane = lanes_[1];
+  if (lane.unexpected.empty()) has_tagged_.leave();
+  const std::optional<std::size_t> index = find_unexpected(lane, tag, mask);
+  if (!index) return std::nullopt;
+  return Waiting{*index, lane.unexpected[*index].number};
+}
+
+void Inbox::receive_for_worker(Waiting waiting, std::span<const Slice> buffer,
+                               std::uint64_t room_bytes, std::uint64_t context) {
+  match_unexpected(make_receive(buffer, room_bytes, context), lanes_[1], waiting.index);
+}
+
+// It takes no slot here. The send holds one of the peer's until it is done, so the peer waits.
+Errc Inbox::accept(Arrival& arrival, std::span<const Slice> buffer, std::uint64_t context) {
+  if (!connection_.worker_state().admit()) return Errc::kDisconnected;
+  const std::optional<std::uint64_t> room_bytes = total_size(buffer);
+  if (arrival.accepted || !room_bytes || *room_bytes < arrival.size_bytes) {
+    return Errc::kInvalidArgument;
+  }
+  if (fetching_ > kMaxDepth) connection_.violated("it has more sends under way than it can have");
+  if (!connection_.alive() && (arrival.offer || !connection_.keeps_messages())) {
+    return Errc::kDisconnected;
+  }
+  arrival.accepted = true;
+  match(make_receive(buffer, *room_bytes, context), arrival);
+  return Errc::kOk;
+}
+
+std::weak_ptr<void> Inbox::weak_self() {
+  if (!self_) self_ = std::make_shared<char>();
+  return self_;
+}
+
+void Inbox::on_kept(std::size_t cost_bytes, bool is_inline) {
+  if (is_inline) ++kept_inline_;
+  kept_bytes_ += cost_bytes;
+  if (kept_bytes_ > connection_.options().unexpected_bytes &&
+      connection_.has_feature(wire::kPauses) && !std::exchange(peer_paused_, true)) {
+    connection_.outbox.send({.type = Type::kPause, .value = 1});
+  }
+}
+
+void Inbox::on_no_longer_kept(std::size_t cost_bytes, bool is_inline) {
+  if (is_inline) --kept_inline_;
+  kept_bytes_ -= cost_bytes;
+  if (kept_bytes_ <= connection_.options().unexpected_bytes / 2 &&
+      std::exchange(peer_paused_, false)) {
+    connection_.outbox.send({.type = Type::kPause, .value = 0});
+  }
+}
+
+void Inbox::decline(std::uint32_t offer_id) {
+  connection_.outbox.send({.type = Type::kTaken, .value = offer_id});
+}
+
+Errc Inbox::cancel(std::uint64_t context) {
+  Errc outcome = Errc::kNotFound;
+  for (Lane& lane : lanes_) {
+    for (std::size_t left = lane.posted.size(); left > 0; --left) {
+      Receive* receive = lane.posted.pop();
+      if (receive->completion.context != context) {
+        lane.posted.push(receive);
+        continue;
+      }
+      receive->completion.status = Errc::kCancelled;
+      finish(*receive);
+      connection_.schedule();
+      outcome = Errc::kOk;
+    }
+  }
+  return outcome;
+}
+
+bool Inbox::on_message(const wire::Prefix& prefix, Bytes fields, Bytes payload) {
+  Arrival arrival{.inbox = this, .size_bytes = payload.size(), .payload = payload};
+  if ((prefix.flags & wire::kLarge) != 0) {
+    arrival.offer = take<wire::Offer>(fields);
+    if (!arrival.offer || !payload.empty() || arrival.offer->size_bytes > kMaxTransferBytes)
+      return false;
+    arrival.size_bytes = arrival.offer->size_bytes;
+    arrival.offer_id = prefix.value;
+  }
+  if (prefix.type == Type::kActive) {
+    if (fields.size() > kMaxHeaderBytes) return false;
+    on_active(fields, arrival);
+    return true;
+  }
+  if (prefix.type == Type::kSend) return on_matchable(lanes_[0], arrival);
+  const auto tag = take<Le64>(fields);
+  if (!tag) return false;
+  arrival.tag = *tag;
+  return on_matchable(lanes_[1], arrival);
+}
+
+void Inbox::on_active(Bytes header, Arrival& arrival) {
+  deliver();
+  Message message = Internals::make_message(header, arrival.payload, arrival.size_bytes, &arrival);
+  if (connection_.alive()) {
+    connection_.worker_state().call_user(
+        [&] { connection_.handler().on_message(connection_, message); });
+  }
+  if (arrival.offer && !arrival.accepted) decline(arrival.offer_id);
+  deliver();
+}
+
+Inbox::Receive* Inbox::take_posted(Lane& lane, std::uint64_t tag) {
+  for (std::size_t i = 0; i < lane.posted.size(); ++i) {
+    const Receive& posted = *lane.posted[i];
+    if (((posted.completion.tag ^ tag) & posted.mask) == 0) return lane.posted.take(i);
+  }
+  SharedReceives& workers = connection_.worker_state().receives;
+  SharedReceives::Receive* shared = &lane == &lanes_[1] ? workers.take(tag) : nullptr;
+  if (shared == nullptr) return nullptr;
+  Receive& receive = make_receive(shared->arguments.slices, shared->room_bytes, shared->context);
+  workers.release(*shared);
+  return &receive;
+}
+
+bool Inbox::on_matchable(Lane& lane, Arrival& arrival) {
+  charged_bytes_ += cost_of(arrival);
+  if (charged_bytes_ > connection_.options().unexpected_bytes) return false;
+  if (Receive* receive = take_posted(lane, arrival.tag)) {
+    match(*receive, arrival);
+    return_credit(arrival);
+    deliver();
+    return true;
+  }
+  if (const std::size_t size_bytes = arrival.payload.size(); size_bytes != 0) {
+    void* copy = connection_.copies().allocate(size_bytes);
+    std::memcpy(copy, arrival.payload.data(), size_bytes);
+    connection_.count_copy(size_bytes);
+    arrival.payload = {static_cast<const std::byte*>(copy), size_bytes};
+  }
+  SharedReceives& workers = connection_.worker_state().receives;
+  lane.unexpected.push({arrival, &lane == &lanes_[1] ? workers.note_unexpected(has_tagged_) : 0});
+  return true;
+}
+
+void Inbox::free_copy(const Arrival& arrival) {
+  if (arrival.payload.empty()) return;
+  connection_.copies().deallocate(const_cast<std::byte*>(arrival.payload.data()),
+                                  arrival.payload.size());
+}
+
+void Inbox::return_credit(const Arrival& arrival) {
+  owed_bytes_ += cost_of(arrival);
+  if (owed_bytes_ < connection_.options().unexpected_bytes / 4) return;
+  connection_.outbox.send(
+      {.type = Type::kCredit, .value = static_cast<std::uint32_t>(owed_bytes_)});
+  charged_bytes_ -= std::exchange(owed_bytes_, 0);
+}
+
+void Inbox::match(Receive& receive, const Arrival& arrival) {
+  receive.completion.size_bytes = arrival.size_bytes;
+  receive.completion.tag = arrival.tag;
+  if (arrival.size_bytes > receive.room_bytes) receive.completion.status = Errc::kTruncated;
+  receive.room_bytes = std::min(receive.room_bytes, arrival.size_bytes);
+  if (!arrival.offer) {
+    connection_.count_copy(scatter(arrival.payload.first(receive.room_bytes), receive.slices(), 0));
+    finish(receive);
+    return;
+  }
+  ++fetching_;
+  receive.state = Receive::State::kWaiting;
+  receive.filled_bytes = 0;
+  receive.turn = turns_++;
+  receive.stall = {};
+  receive.offer_id = arrival.offer_id;
+  receive.offer_offset_bytes = arrival.offer->offset_bytes;
+  if (arrival.offer->region != 0 && connection_.domain().reaches(receive.slices()) &&
+      connection_.keys.has_room_for(arrival.offer->region)) {
+    receive.key = &connection_.keys.acquire({arrival.offer->region, arrival.offer->secret});
+  }
+  waiting_.push(&receive);
+  pump();
+}
+
+void Inbox::pump() {
+  while (!waiting_.empty() && connection_.alive() && start_fetch(*waiting_.front())) waiting_.pop();
+}
+
+void Inbox::start_pull(Receive& receive) {
+  receive.state = Receive::State::kPulling;
+  const std::uint8_t flags = receive.slices().size() == 1 ? wire::kPlaced : 0;
+  connection_.outbox.send({.type = Type::kPull, .flags = flags, .value = receive.offer_id},
+                          bytes_of(wire::Pull{receive.room_bytes, receive.index, 0}));
+}
+
+bool Inbox::start_fetch(Receive& receive) {
+  const CachedKey* key = receive.key;
+  if (receive.room_bytes == 0) {
+    finish_fetch(receive);
+    return true;
+  }
+  if (key != nullptr && key->state == CachedKey::State::kAsked) return false;
+  if (key == nullptr || !key->direct ||
+      key->check(receive.offer_offset_bytes, receive.room_bytes, Access::kRead) != Errc::kOk) {
+    start_pull(receive);
+    return true;
+  }
+  const Cut local(receive.slices(), 0, receive.room_bytes);
+  const Posted posted = connection_.with_link([&](Link& link) {
+    return link.read(receive.work_id(), {local.pieces(), receive.room_bytes, key->direct.get(),
+                                         receive.offer_offset_bytes});
+  });
+  if (posted == Posted::kBusy) return false;
+  receive.state = Receive::State::kReading;
+  if (posted == Posted::kDone) finish_fetch(receive);
+  if (posted == Posted::kWithdrawn) start_pull(receive);  // The send keeps its bytes.
+  return true;
+}
+
+Inbox::Receive* Inbox::pulling(std::uint32_t index, std::size_t payload_bytes) {
+  Receive* receive = pool_.find(index);
+  const bool expected = receive != nullptr && receive->state == Receive::State::kPulling &&
+                        payload_bytes <= receive->room_bytes - receive->filled_bytes;
+  return expected ? receive : nullptr;
+}
+
+std::byte* Inbox::place(std::uint32_t receive, std::size_t payload_bytes) {
+  const Receive* found = pulling(receive, payload_bytes);
+  if (found == nullptr || found->slices().size() != 1) return nullptr;
+  return found->slices().front().data + found->filled_bytes;
+}
+
+bool Inbox::on_pulled(std::uint32_t receive, Bytes payload) {
+  Receive* found = pulling(receive, payload.size());
+  if (found == nullptr) return false;
+  connection_.count_copy(scatter(payload, found->slices(), found->filled_bytes));
+  found->filled_bytes += payload.size();
+  if (found->filled_bytes == found->room_bytes) finish_fetch(*found);
+  return true;
+}
+
+void Inbox::finish_fetch(Receive& receive) {
+  --fetching_;
+  connection_.outbox.send({.type = Type::kTaken, .value = receive.offer_id});
+  if (receive.key != nullptr) connection_.keys.release(*std::exchange(receive.key, nullptr));
+  finish(receive);
+  connection_.schedule();
+}
+
+void Inbox::finish(Receive& receive) {
+  receive.state = Receive::State::kFinished;
+  finished_.push(&receive);
+}
+
+void Inbox::complete(Receive& receive) {
+  const Completion completion = receive.completion;
+  receive.arguments.drop(connection_.argument_store());
+  if (std::exchange(receive.has_slot, false)) --slots_;
+  pool_.release(receive);
+  connection_.complete(completion);
+}
+
+void Inbox::fail_all(Errc status) {
+  const auto fail_one = [&](Receive& receive) {
+    receive.completion.status = status;
+    complete(receive);
+  };
+  std::array posted{std::exchange(lanes_[0].posted, {}), std::exchange(lanes_[1].posted, {})};
+  deliver();
+  for (std::size_t i = 0; i < pool_.capacity(); ++i) {
+    Receive* receive = pool_.find(i);
+    if (receive != nullptr && receive->is_fetching()) fail_one(*receive);
+  }
+  for (Fifo<Receive*>& unmatched : posted) {
+    while (!unmatched.empty()) fail_one(*unmatched.pop());
+  }
+  deliver();  // The handlers may have received messages that were waiting.
+}
+
+bool Inbox::uses_abandoned_memory() const {
+  for (std::size_t i = 0; i < pool_.capacity(); ++i) {
+    const Receive* receive = pool_.find(i);
+    if (receive != nullptr && receive->state != Receive::State::kFinished &&
+        receive->arguments.is_abandoned()) {
+      return true;
+    }
+  }
+  return false;
+}
+
+std::size_t Inbox::unreceived() {
+  std::size_t count = kept_inline_;
+  for_each_unexpected([&](bool /*tagged*/, const Arrival& arrival) { count += !arrival.offer; });
+  return count;
+}
+
+void Inbox::drop_unexpected() {
+  for (Lane& lane : lanes_) {
+    while (!lane.unexpected.empty()) free_copy(lane.unexpected.pop().arrival);
+  }
+}
+
+Duration Inbox::stall(TimePoint now) const {
+  Receive* oldest = nullptr;
+  for (std::size_t i = 0; i < pool_.capacity() && fetching(); ++i) {
+    Receive* receive = pool_.find(i);
+    if (receive == nullptr || !receive->is_fetching()) continue;
+    if (oldest == nullptr || receive->turn < oldest->turn) oldest = receive;
+  }
+  return oldest != nullptr ? oldest->stall.since(oldest->filled_bytes, now) : Duration();
+}
+
+}  // namespace farblock::fabric::detail

@@ -1,0 +1,159 @@
+// Arriving messages: matching them to receives, keeping unexpected ones, and fetching large ones.
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "fabric/core/control_frame_queue.h"
+#include "fabric/core/progress_timer.h"
+#include "fabric/core/slices.h"
+#include "fabric/core/work_list.h"
+#include "fabric/memory/rkey_cache.h"
+
+namespace farblock::fabric::detail {
+
+class Inbox {
+ public:
+  /// A message that has come. Its payload is here, or else on offer.
+  struct Arrival {
+    Inbox* inbox = nullptr;
+    std::uint64_t tag = 0;
+    std::uint64_t size_bytes = 0;
+    Bytes payload;
+    std::optional<wire::Offer> offer;
+    std::uint32_t offer_id = 0;
+    bool accepted = false;
+  };
+
+  /// A tagged message that has found no receive.
+  struct Waiting {
+    std::size_t index;
+    std::uint64_t number;  ///< Among all of the worker's.
+  };
+
+  explicit Inbox(Connection& connection) : connection_(connection) {}
+  [[nodiscard]] Connection& connection() const { return connection_; }
+
+  Errc receive(bool tagged, std::uint64_t tag, std::uint64_t mask, std::span<const Slice> buffer,
+               std::uint64_t context);
+  Errc accept(Arrival& arrival, std::span<const Slice> buffer, std::uint64_t context);
+  Errc cancel(std::uint64_t context);
+
+  // For SharedReceives.
+  std::optional<Waiting> oldest_tagged(std::uint64_t tag, std::uint64_t mask);
+  void receive_for_worker(Waiting waiting, std::span<const Slice> buffer, std::uint64_t room_bytes,
+                          std::uint64_t context);
+
+  // For kept messages.
+  /// Expires with this inbox.
+  std::weak_ptr<void> weak_self();
+  void on_kept(std::size_t cost_bytes, bool is_inline);
+  void on_no_longer_kept(std::size_t cost_bytes, bool is_inline);
+  void decline(std::uint32_t offer_id);
+
+  // False if the frame is malformed.
+  bool on_message(const wire::Prefix& prefix, Bytes fields, Bytes payload);
+  bool on_pulled(std::uint32_t receive, Bytes payload);
+  /// Where the payload of a kPulled goes; null if it has no single place.
+  std::byte* place(std::uint32_t receive, std::size_t payload_bytes);
+
+  /// Starts the fetches that were waiting for a key or for the link.
+  void pump();
+  void deliver() {
+    while (!finished_.empty()) complete(*finished_.pop());
+  }
+  void fail_all(Errc status);
+  [[nodiscard]] bool uses_abandoned_memory() const;
+  /// How many messages wait for a receive or are kept, with their payloads here.
+  [[nodiscard]] std::size_t unreceived();
+  [[nodiscard]] bool fetching() const { return fetching_ != 0; }
+  /// Of the oldest fetch. The others are waiting their turn.
+  [[nodiscard]] Duration stall(TimePoint now) const;
+
+  /// Calls `visit(tagged, arrival)` for each message that has found no receive, until
+  /// drop_unexpected(). Those of one kind come oldest first.
+  template <typename Visit>
+  void for_each_unexpected(Visit visit) {
+    for (Lane& lane : lanes_) {
+      for (std::size_t i = 0; i < lane.unexpected.size(); ++i)
+        visit(&lane == &lanes_[1], lane.unexpected[i].arrival);
+    }
+  }
+  void drop_unexpected();
+
+ private:
+  struct Receive final : Lender {
+    enum class State : std::uint8_t { kPosted, kWaiting, kReading, kPulling, kFinished };
+
+    explicit Receive(Inbox& inbox) : owner(inbox) {}
+    // Only a direct read of the offer borrows it.
+    void retain() override {}
+    void release() override { owner.finish_fetch(*this); }
+    [[nodiscard]] std::span<const Slice> slices() const override { return arguments.slices; }
+    [[nodiscard]] bool is_fetching() const {
+      return state != State::kPosted && state != State::kFinished;
+    }
+
+    Inbox& owner;
+    Arguments arguments;
+    Completion completion{};
+    std::uint64_t mask = 0;
+    std::uint64_t room_bytes = 0;  // Once matched: how much of the message it takes.
+    std::uint64_t filled_bytes = 0;
+    std::uint64_t offer_offset_bytes = 0;
+    std::uint64_t turn = 0;  // Among the fetches.
+    CachedKey* key = nullptr;
+    Stall stall;
+    std::uint32_t offer_id = 0;
+    std::uint32_t index = 0;
+    State state = State::kPosted;
+    bool in_use = false;
+    bool has_slot = false;  // Of the endpoint's depth.
+  };
+
+  struct Unexpected {
+    Arrival arrival;  // Its payload is a copy.
+    std::uint64_t number = 0;
+  };
+
+  /// Plain messages are matched as tagged ones are, with a mask of zero, but apart from them.
+  struct Lane {
+    Fifo<Receive*> posted;
+    Fifo<Unexpected> unexpected;
+  };
+
+  Receive& make_receive(std::span<const Slice> buffer, std::uint64_t room_bytes,
+                        std::uint64_t context);
+  std::optional<std::size_t> find_unexpected(Lane& lane, std::uint64_t tag, std::uint64_t mask);
+  void match_unexpected(Receive& receive, Lane& lane, std::size_t index);
+  Receive* take_posted(Lane& lane, std::uint64_t tag);
+  void start_pull(Receive& receive);
+  bool on_matchable(Lane& lane, Arrival& arrival);
+  void on_active(Bytes header, Arrival& arrival);
+  void match(Receive& receive, const Arrival& arrival);
+  void return_credit(const Arrival& arrival);
+  void free_copy(const Arrival& arrival);
+  bool start_fetch(Receive& receive);
+  void finish_fetch(Receive& receive);
+  void finish(Receive& receive);
+  void complete(Receive& receive);
+  Receive* pulling(std::uint32_t index, std::size_t payload_bytes);
+
+  Connection& connection_;
+  Pool<Receive> pool_;
+  std::array<Lane, 2> lanes_;  // Plain, and tagged.
+  Fifo<Receive*> waiting_;
+  Fifo<Receive*> finished_;
+  WorkList<Inbox>::Entry has_tagged_{this};
+  std::shared_ptr<void> self_;
+  std::size_t slots_ = 0;
+  std::size_t kept_bytes_ = 0;
+  std::size_t kept_inline_ = 0;
+  bool peer_paused_ = false;
+  std::size_t fetching_ = 0;
+  std::uint64_t turns_ = 0;
+  std::uint64_t charged_bytes_ = 0;  // Of the peer's credit.
+  std::uint64_t owed_bytes_ = 0;     // The part of that which is free again.
+};
+
+}  // namespace farblock::fabric::detail

@@ -1,0 +1,153 @@
+// An endpoint's sends, reads, writes and flushes: started and completed in posting order.
+#pragma once
+
+#include <memory>
+
+#include "fabric/core/denials.h"
+#include "fabric/core/progress_timer.h"
+#include "fabric/core/rendezvous_sends.h"
+#include "fabric/core/slices.h"
+#include "fabric/library/strict_order.h"
+#include "fabric/memory/rkey_cache.h"
+
+namespace farblock::fabric::detail {
+
+enum class OpKind : std::uint8_t {
+  kSend,
+  kTagged,
+  kActive,
+  kWrite,
+  kWriteWithImmediate,
+  kWriteWord,
+  kRead,
+  kFlush,
+  kSync,
+};
+
+/// The right that an operation on a region needs.
+constexpr Access access_for(OpKind kind) {
+  if (kind == OpKind::kSync) return Access::kLocal;
+  return kind == OpKind::kRead ? Access::kRead : Access::kWrite;
+}
+
+/// A post, as the caller made it.
+struct OpRequest {
+  OpKind kind;
+  Post post;
+  std::span<const Slice> slices;
+  Bytes header;
+  const RemoteRegion* region = nullptr;
+  std::uint64_t offset_bytes = 0;
+  std::uint64_t value = 0;  ///< The tag, the immediate, the word, or the length of a sync.
+};
+
+class SendQueue {
+ public:
+  explicit SendQueue(Connection& connection) : connection_(connection) {}
+
+  /// Before the first post.
+  void set_depth(std::uint32_t depth);
+  /// Before the first post: no operation takes effect before an earlier one.
+  void keep_strict_order();
+  /// Lets operations start, with this much credit for messages.
+  void start(std::uint32_t credit_bytes);
+
+  Errc post(const OpRequest& request);
+  // The same for these two kinds, but faster. In op_shortcuts.h.
+  inline Errc post_active(Bytes header, std::span<const Slice> payload, Post post);
+  inline Errc post_write(std::span<const Slice> source, const RemoteRegion& region,
+                         std::uint64_t offset_bytes, Post post);
+  /// Starts what was waiting for the link, a key, credit or a fence.
+  void pump();
+
+  static bool owns(WorkId id) { return (static_cast<std::uint64_t>(id) & 1) != 0; }
+  void on_done(WorkId id) { finish_part(at(static_cast<std::uint64_t>(id) >> 1)); }
+  /// False if the frame is malformed.
+  bool on_frame(const wire::Prefix& prefix, Bytes payload);
+  /// Where the payload of a kReadData goes; null if it has no single place.
+  std::byte* place(std::uint32_t token, std::size_t payload_bytes);
+
+  void deliver();
+  void fail_all(Errc status);
+
+  [[nodiscard]] bool uses_abandoned_memory();
+  [[nodiscard]] bool empty() const { return head_ == tail_; }
+  [[nodiscard]] std::uint64_t posted() const { return tail_; }
+  [[nodiscard]] std::uint64_t retired() const { return head_; }
+  [[nodiscard]] Duration stall(TimePoint now);
+
+ private:
+  struct Op {
+    Arguments arguments;
+    Post post;
+    std::uint64_t size_bytes;
+    std::uint64_t offset_bytes;
+    std::uint64_t value;
+    std::uint64_t moved_bytes;  // Of a transfer in frames.
+    CachedKey* key;
+    Offers::Offered* offered;  // A large send, whose completion is that one's to make.
+    std::uint32_t parts;       // Work and answers still to come, and one more until it has started.
+    OpKind kind;
+    bool awaits_answer;
+    bool moved;   // All its data has been handed to the link.
+    bool denied;  // It has failed alone, for a withdrawn region. Cleared when it is reported.
+  };
+
+  Op& at(std::uint64_t sequence) { return ops_[sequence & mask_]; }
+  [[nodiscard]] WorkId next_id() const { return WorkId{next_ << 1 | 1}; }
+  [[nodiscard]] Errc validate(const OpRequest& request, std::uint64_t& size_bytes) const;
+  [[nodiscard]] bool has_room() const;
+  Errc enqueue(const OpRequest& request);
+
+  [[nodiscard]] inline bool is_clear_for(Post post) const;
+  inline bool send_header_at_once(Bytes header, Post post);
+  inline bool write_at_once(const Slice& source, const RemoteRegion& region,
+                            std::uint64_t offset_bytes, Post post);
+  inline void note_started(OpKind kind, Post post, std::uint64_t size_bytes, CachedKey* key,
+                           Posted posted);
+
+  // These work on the operation `next_`. False: it has to wait, and they are called again.
+  bool start_next();
+  bool passes_fence();
+  bool is_in_turn(const Op& op);
+  bool settled();
+  bool start_message(Op& op);
+  bool start_remote(Op& op);
+  [[nodiscard]] bool carries_immediate(const Op& op) const;
+  bool start_direct(Op& op);
+  bool write_in_frames(Op& op);
+  bool ask_owner(Op& op, wire::Type type, Bytes fields = {}, std::uint8_t flags = 0);
+  bool on_withdrawn(Op& op);
+  bool deny(Op& op);
+  bool taken(Op& op, Posted posted);
+  bool send(Op& op, const Frame& frame);
+
+  void finish_part(Op& op);
+  Op* awaiting(std::uint32_t token);
+  Op* reading(std::uint32_t token, std::size_t payload_bytes);
+  void retire(Errc status);
+  [[gnu::cold]] bool fails_by_denial(Op& op, std::uint64_t sequence);
+  void choose_shortcuts() { takes_shortcuts_ = started_ && !paused_ && !order_; }
+
+  Connection& connection_;
+  std::unique_ptr<Op[]> ops_;
+  std::uint64_t mask_ = 0;
+  std::uint32_t depth_ = 0;
+  // Sequence numbers: head_ <= next_ <= tail_.
+  std::uint64_t head_ = 0;
+  std::uint64_t next_ = 0;
+  std::uint64_t tail_ = 0;
+  std::uint64_t running_ = 0;  // Started, and not finished.
+  std::uint64_t credit_bytes_ = 0;
+  bool started_ = false;
+  bool paused_ = false;  // The peer is keeping too many active messages.
+  bool takes_shortcuts_ = false;
+  bool unflushed_ = false;         // A write or send may not have taken effect yet.
+  bool owner_has_writes_ = false;  // One of those went in frames, which direct work can overtake.
+  bool settling_ = false;
+  Denials denials_;
+  std::unique_ptr<StrictOrder> order_;  // Null on a plain Endpoint.
+  Stall stall_;
+};
+
+}  // namespace farblock::fabric::detail

@@ -1,0 +1,72 @@
+// Matching a worker's receives to the messages of any of its endpoints.
+#include "fabric/core/shared_receives.h"
+
+#include "fabric/core/connection.h"
+
+namespace farblock::fabric::detail {
+
+Errc SharedReceives::post(std::uint64_t tag, std::uint64_t mask, std::span<const Slice> buffer,
+                          std::uint64_t context) {
+  const std::optional<std::uint64_t> room_bytes = total_size(buffer);
+  if (!room_bytes) return Errc::kInvalidArgument;
+  Inbox* oldest = nullptr;
+  Inbox::Waiting found{};
+  with_unexpected_.for_each([&](Inbox& inbox) {
+    const auto waiting = inbox.oldest_tagged(tag, mask);
+    if (!waiting || (oldest != nullptr && found.number < waiting->number)) return;
+    oldest = &inbox;
+    found = *waiting;
+  });
+  if (oldest != nullptr) {
+    oldest->receive_for_worker(found, buffer, *room_bytes, context);
+    return Errc::kOk;
+  }
+  if (posted_.size() == kMaxDepth) return Errc::kQueueFull;
+  Receive& receive = pool_.acquire();
+  receive.arguments.slices = buffer;
+  receive.arguments.keep(store_);
+  receive.tag = tag;
+  receive.mask = mask;
+  receive.context = context;
+  receive.room_bytes = *room_bytes;
+  posted_.push(&receive);
+  return Errc::kOk;
+}
+
+SharedReceives::Receive* SharedReceives::take(std::uint64_t tag) {
+  for (std::size_t i = 0; i < posted_.size(); ++i) {
+    if (((posted_[i]->tag ^ tag) & posted_[i]->mask) == 0) return posted_.take(i);
+  }
+  return nullptr;
+}
+
+void SharedReceives::release(Receive& receive) {
+  receive.arguments.drop(store_);
+  pool_.release(receive);
+}
+
+template <typename Condition>
+std::size_t SharedReceives::remove_if(Condition condition) {
+  const std::size_t before = posted_.size();
+  for (std::size_t left = before; left > 0; --left) {
+    Receive* receive = posted_.pop();
+    condition(*receive) ? release(*receive) : posted_.push(receive);
+  }
+  return before - posted_.size();
+}
+
+Errc SharedReceives::cancel(std::uint64_t context) {
+  const std::size_t removed =
+      remove_if([context](const Receive& receive) { return receive.context == context; });
+  return removed != 0 ? Errc::kOk : Errc::kNotFound;
+}
+
+std::size_t SharedReceives::remove_abandoned() {
+  return remove_if([](const Receive& receive) { return receive.arguments.is_abandoned(); });
+}
+
+void SharedReceives::clear() {
+  while (!posted_.empty()) release(*posted_.pop());
+}
+
+}  // namespace farblock::fabric::detail

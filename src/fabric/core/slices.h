@@ -1,0 +1,170 @@
+// Lists of slices: keeping one, cutting a range out of it, and copying into it.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <optional>
+#include <span>
+
+#include "fabric/core/containers.h"
+#include "fabric/memory/region_handle.h"
+#include "farblock/fabric.h"
+#include "os/bytes.h"
+
+namespace farblock::fabric::detail {
+
+using SliceArray = std::array<Slice, kMaxSlices>;
+
+/// Room for what does not fit an operation's own slot. A worker's connections share a pool of them.
+struct Spill {
+  SliceArray slices;
+  std::array<std::byte, kMaxHeaderBytes> header;
+  Shard shard{};
+  std::uint32_t index = 0;
+  bool in_use = false;
+};
+
+/// What a worker's operations keep their arguments with.
+struct ArgumentStore {
+  Shard shard;
+  Pool<Spill> spills;
+};
+
+/// The arguments of an operation. They point into the caller's memory until keep(). From then until
+/// drop(), the slices count as uses of their regions.
+struct Arguments {
+  Arguments() = default;
+  Arguments(const Arguments&) = delete;
+  Arguments& operator=(const Arguments&) = delete;
+  ~Arguments() {
+    if (spill_ != nullptr) end_use(slices, spill_->shard);
+    end_use_of_one();
+  }
+
+  std::span<const Slice> slices;
+  Bytes header;
+
+  void keep(ArgumentStore& store) {
+    if (slices.size() > 1 || !header.empty()) return keep_in_spill(store);
+    if (slices.empty()) return;
+    only_ = slices.front();
+    slices = {&only_, 1};
+    if (only_.region != nullptr) count_use(only_, store);
+  }
+
+  /// In place of keep(), for one slice of a region that only the link still needs.
+  void count_use(const Slice& slice, const ArgumentStore& store) {
+    count_ = &handle_of(slice)->count_for(slice, store.shard);
+    count_->fetch_add(1, std::memory_order_relaxed);
+  }
+
+  void drop(ArgumentStore& store) {
+    if (spill_ != nullptr) return drop_spill(store);
+    end_use_of_one();
+  }
+
+  /// Whether it uses memory that may be gone.
+  [[nodiscard]] bool is_abandoned() const {
+    if (spill_ == nullptr) return count_ != nullptr && (*count_ & kAbandoned) != 0;
+    return std::ranges::any_of(slices, [this](const Slice& slice) {
+      return slice.region != nullptr &&
+             (handle_of(slice)->count_for(slice, spill_->shard) & kAbandoned) != 0;
+    });
+  }
+
+ private:
+  // Out of line, so that keep() and drop() of one slice save no registers.
+  [[gnu::noinline]] void keep_in_spill(ArgumentStore& store) {
+    spill_ = &store.spills.acquire();
+    spill_->shard = store.shard;
+    Slice* const room = spill_->slices.data();
+    slices = {room, std::copy(slices.begin(), slices.end(), room)};
+    begin_use(slices, store.shard);
+    if (header.empty()) return;
+    std::memcpy(spill_->header.data(), header.data(), header.size());
+    header = {spill_->header.data(), header.size()};
+  }
+
+  [[gnu::noinline]] void drop_spill(ArgumentStore& store) {
+    end_use(slices, spill_->shard);
+    store.spills.release(*std::exchange(spill_, nullptr));
+  }
+
+  void end_use_of_one() {
+    if (count_ != nullptr) std::exchange(count_, nullptr)->fetch_sub(1, std::memory_order_release);
+  }
+
+  Slice only_;
+  UseCount* count_ = nullptr;  // Without a spill.
+  Spill* spill_ = nullptr;
+};
+
+/// Nothing if the list is too long or too large, or has a slice with no memory, or of a region that
+/// is gone.
+inline std::optional<std::uint64_t> total_size(std::span<const Slice> slices) {
+  if (slices.size() > kMaxSlices) return std::nullopt;
+  std::uint64_t total_bytes = 0;
+  for (const Slice& slice : slices) {
+    if (!within(total_bytes, slice.size_bytes, kMaxTransferBytes)) return std::nullopt;
+    if (slice.data == nullptr && slice.size_bytes != 0) return std::nullopt;
+    if (slice.region != nullptr && handle_of(slice)->dropped.load(std::memory_order_relaxed)) {
+      return std::nullopt;
+    }
+    total_bytes += slice.size_bytes;
+  }
+  return total_bytes;
+}
+
+/// Calls `visit` with each non-empty piece of the range, which must lie within `slices`.
+template <typename Visit>
+void for_each_piece(std::span<const Slice> slices, std::size_t offset_bytes, std::size_t size_bytes,
+                    Visit visit) {
+  for (const Slice& slice : slices) {
+    if (size_bytes == 0) return;
+    if (offset_bytes >= slice.size_bytes) {
+      offset_bytes -= slice.size_bytes;
+      continue;
+    }
+    const std::size_t piece_bytes = std::min(size_bytes, slice.size_bytes - offset_bytes);
+    visit(Slice(slice.data + offset_bytes, piece_bytes, slice.region));
+    offset_bytes = 0;
+    size_bytes -= piece_bytes;
+  }
+}
+
+/// The non-empty pieces of a range of a list.
+class Cut {
+ public:
+  Cut(std::span<const Slice> slices, std::size_t offset_bytes, std::size_t size_bytes) {
+    std::size_t count = 0;
+    for_each_piece(slices, offset_bytes, size_bytes,
+                   [&](const Slice& piece) { new (&room_.slices[count++]) Slice(piece); });
+    pieces_ = {room_.slices, count};
+  }
+  Cut(const Cut&) = delete;
+
+  [[nodiscard]] std::span<const Slice> pieces() const { return pieces_; }
+
+ private:
+  union Room {
+    Room() {}  // Left uninitialised: one is made for every transfer.
+    Slice slices[kMaxSlices];
+  } room_;
+  std::span<const Slice> pieces_;
+};
+
+/// Copies `data` to an offset of `slices`, unless it was placed there. How many bytes it copied.
+inline std::size_t scatter(Bytes data, std::span<const Slice> slices, std::size_t offset_bytes) {
+  std::size_t copied_bytes = 0;
+  for_each_piece(slices, offset_bytes, data.size(), [&](const Slice& piece) {
+    if (piece.data != data.data()) {
+      std::memcpy(piece.data, data.data(), piece.size_bytes);
+      copied_bytes += piece.size_bytes;
+    }
+    data = data.subspan(piece.size_bytes);
+  });
+  return copied_bytes;
+}
+
+}  // namespace farblock::fabric::detail

@@ -1,0 +1,121 @@
+// What stands behind a Worker and its listeners.
+#pragma once
+
+#include <exception>
+#include <memory>
+#include <memory_resource>
+#include <mutex>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "fabric/core/shared_receives.h"
+#include "fabric/core/slices.h"
+#include "fabric/memory/domain.h"
+#include "fabric/setup/handshake_backlog.h"
+#include "os/fd.h"
+#include "os/process/misuse.h"
+
+namespace farblock::fabric::detail {
+
+struct ListenerState {
+  explicit ListenerState(ListenOptions given)
+      : options(std::move(given)), lobby(options.max_unauthenticated) {}
+
+  /// Takes no more connections, and has the pending ones rejected.
+  void close();
+
+  const ListenOptions options;
+  Lobby lobby;
+  std::string address;
+  WorkerState* worker = nullptr;  ///< Null once it is closed.
+  std::unique_ptr<ProviderListener> provider;
+  /// Other workers hold this while they call `on_request`, so that no call outlives the Listener.
+  std::recursive_mutex mutex;
+  std::atomic<bool> closed = false;
+  const os::ProcessMark process;
+};
+
+class WorkerState {
+ public:
+  WorkerState(Worker& owner, const Domain& of, std::unique_ptr<ProviderWorker> driver,
+              std::optional<os::Epoll> epoll, os::TimerFd timer,
+              std::shared_ptr<os::Mailbox> letters);
+  ~WorkerState();
+
+  /// At the start of each of the user's calls. False in a child of fork(); see os::CallerCheck.
+  [[nodiscard]] bool admit() { return __builtin_expect(caller.is_usual(), 1) || admit_slowly(); }
+  /// Any thread: operations may be using memory that is gone. They end before any more I/O.
+  void on_abandoned_memory();
+  /// Any thread: whether another thread is in a call that began before on_abandoned_memory().
+  [[nodiscard]] bool may_touch_abandoned_memory() const;
+
+  /// Runs a handler or a task. An exception from it would leave a batch half done, so it is held
+  /// until the poll has ended.
+  template <typename Body>
+  [[gnu::always_inline]] void call_user(const Body& body) {
+    try {
+      body();
+    } catch (...) {
+      hold_exception();
+    }
+  }
+
+  bool poll();
+  bool arm();
+  [[nodiscard]] int fd() const { return epoll_ ? epoll_->fd() : provider->fd(); }
+  /// Whether an operation other than a receive is under way.
+  [[nodiscard]] bool awaits_answer() const;
+
+  Connection& add_connection();
+  [[nodiscard]] Connection* find(std::uint64_t id) const;
+  /// Has Connection::service() called from poll().
+  void schedule(Connection& connection) { due_.push_back(&connection); }
+  /// Has the deadlines looked at soon enough for one of this length.
+  void expect_deadline(Duration length);
+
+  Result<Listener> listen(ProviderAddress place, ListenOptions options);
+  /// Ends all connections, and waits a moment for them to drain.
+  void shut_down();
+
+  os::CallerCheck caller{"a fabric Worker or one of its endpoints"};
+  Worker& worker;
+  const Domain domain;
+  DomainState& domain_state;
+  const std::unique_ptr<ProviderWorker> provider;
+  const std::shared_ptr<os::Mailbox> mailbox;
+  ArgumentStore argument_store;
+  SharedReceives receives{argument_store};
+  std::vector<std::byte> discarded;               ///< Where writes to withdrawn regions go.
+  std::pmr::unsynchronized_pool_resource copies;  ///< Of unexpected messages.
+  std::vector<ListenerState*> listeners;
+
+ private:
+  [[gnu::cold]] bool admit_slowly();
+  [[gnu::cold]] void hold_exception();
+  [[gnu::cold, noreturn]] void throw_held();
+  void end_uses_of_abandoned_memory();
+  bool end_connections_in_child();
+  [[gnu::always_inline]] bool service_due() {
+    if (due_.empty()) return false;
+    service_each_due();
+    return true;
+  }
+  void service_each_due();
+  void tick(TimePoint now);
+
+  std::optional<os::Epoll> epoll_;  // Unless the provider has one to share.
+  os::TimerFd timer_;
+  std::unordered_map<std::uint64_t, std::unique_ptr<Connection>> connections_;
+  std::vector<Connection*> due_;
+  std::vector<Connection*> serving_;
+  std::uint64_t last_id_ = 0;
+  TimePoint next_tick_ = TimePoint::max();
+  TimePoint timer_set_for_ = TimePoint::max();
+  std::exception_ptr held_;
+  bool catching_up_ = false;
+  bool ended_in_child_ = false;
+  std::atomic<bool> memory_abandoned_{false};
+};
+
+}  // namespace farblock::fabric::detail

@@ -1,0 +1,153 @@
+// What a domain's workers share: the provider, and the regions that peers may ask for.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "fabric/core/connection_ref.h"
+#include "fabric/memory/dax.h"
+#include "fabric/memory/region_handle.h"
+#include "fabric/provider.h"
+#include "os/memory/mapping.h"
+#include "os/process/fork.h"
+
+namespace farblock::fabric::detail {
+
+/// Thread: any.
+class RegionState {
+ public:
+  RegionState(std::shared_ptr<DomainState> of, std::span<std::byte> memory);
+  ~RegionState();
+
+  /// Before any use: counts the uses of each buffer of this size apart.
+  void divide_into_buffers(std::size_t stride_bytes);
+  /// Whether an unfinished operation of ours borrows a slice of it.
+  [[nodiscard]] bool is_in_use() const;
+
+  /// Whether its Region is gone and the memory is the caller's, who may have freed it.
+  [[nodiscard]] bool is_abandoned() const { return handle.dropped && mapping.data() == nullptr; }
+
+  /// Around each access that the core makes for a peer. False once the region is withdrawn.
+  [[nodiscard]] bool enter() {
+    if ((gate_.fetch_add(1, std::memory_order_acquire) & kWithdrawn) == 0) return true;
+    leave();
+    return false;
+  }
+  void leave() { gate_.fetch_sub(1, std::memory_order_release); }
+  [[nodiscard]] bool withdrawn() const {
+    return (gate_.load(std::memory_order_relaxed) & kWithdrawn) != 0;
+  }
+
+  /// Records that `holder` has the key, and exports the region on its link if that can be done.
+  /// False if the region is withdrawn.
+  bool add_holder(const ConnectionRef& holder, Link& link, std::unique_ptr<Export>& exported);
+  void remove_holder(const ConnectionRef& holder);
+
+  /// See Region::withdraw.
+  bool withdraw();
+  /// Its Region is gone.
+  static void drop(const std::shared_ptr<RegionState>& region);
+  /// After drop(): whether the domain must still keep it.
+  [[nodiscard]] bool has_work_left();
+
+  RegionHandle& handle = RegionHandle::acquire();
+  std::shared_ptr<DomainState> domain;
+  std::span<std::byte> bytes;
+  RemoteRegion remote;
+  os::Fd file;
+  std::uint64_t file_offset_bytes = 0;
+  os::Mapping mapping;  ///< If the domain made the memory.
+  /// Linux reports a failed sync only once, so the region remembers it, and syncs take turns.
+  std::mutex sync_mutex;
+  std::optional<Error> sync_failure;
+  std::optional<std::unique_ptr<DaxMapping>> dax;  ///< Looked for at the first sync.
+  std::optional<os::ForkHook> fork_hook;
+
+ private:
+  static constexpr std::uint32_t kWithdrawn = 1U << 31;
+
+  [[nodiscard]] bool may_revoke() const;
+
+  std::vector<UseCount> counts_;
+  std::atomic<std::uint32_t> gate_{0};  // kWithdrawn, and the number of accesses in progress.
+  std::mutex mutex_;
+  std::vector<ConnectionRef> holders_;
+  TimePoint withdrawn_at_;
+  bool revoking_ = false;
+  bool revoked_ = false;
+};
+
+/// Null for an empty Region.
+inline RegionState* state_of(const std::shared_ptr<RegionHead>& head) {
+  return head ? static_cast<RegionHandle&>(*head).state : nullptr;
+}
+
+/// Thread: any.
+class DomainState {
+ public:
+  ~DomainState();
+
+  /// A new region's name. Part of it is a checksum, by which has_issued() knows it for ever.
+  [[nodiscard]] RemoteRegion::Key issue_key() const;
+  [[nodiscard]] bool has_issued(const RemoteRegion::Key& key) const;
+
+  void add(const std::shared_ptr<RegionState>& region);
+  void remove(std::uint64_t id);
+  /// Null unless both parts of the key are right.
+  std::shared_ptr<RegionState> find(const RemoteRegion::Key& key);
+
+  /// Keeps a dropped region until free_dropped_regions() finds that it has no work left.
+  void keep_dropped(std::shared_ptr<RegionState> region);
+  /// Takes no lock if there is none.
+  void free_dropped_regions();
+
+  /// Gives it the shard in which it counts its uses of regions.
+  Shard add_worker(WorkerState& worker);
+  void remove_worker(WorkerState& worker);
+  /// Tells each worker that memory which it uses may be gone, and waits for those that other
+  /// threads are polling to take note.
+  void report_abandoned_memory();
+
+  /// Whether reads and writes of this domain may use `slice`.
+  [[nodiscard]] bool has_registered(const Slice& slice) const {
+    const RegionHandle* region = handle_of(slice);
+    return region != nullptr && region->domain.load(std::memory_order_relaxed) == this &&
+           within(reinterpret_cast<std::uintptr_t>(slice.data) -
+                      reinterpret_cast<std::uintptr_t>(region->bytes.data()),
+                  slice.size_bytes, region->bytes.size());
+  }
+
+  /// Whether the provider's own reads and writes may use all of `slices`.
+  [[nodiscard]] bool reaches(std::span<const Slice> slices) const {
+    for (const Slice& slice : slices) {
+      if (slice.size_bytes == 0) continue;
+      if (!has_registered(slice) || !registration_of(slice)->usable_locally) return false;
+    }
+    return true;
+  }
+
+  std::string scheme;
+  std::unique_ptr<ProviderDomain> provider;
+  std::uint64_t instance = 0;
+  LogCallback log;
+  /// One of its regions has been another process's file, whose pages can go missing.
+  std::atomic<bool> has_guarded_memory{false};
+  /// Whether a withdrawal gives peers time to drop a key whose use would then break their links.
+  bool waits_for_peers = true;
+  const os::ProcessMark process{};
+
+ private:
+  std::mutex mutex_;
+  std::unordered_map<std::uint64_t, std::weak_ptr<RegionState>> regions_;
+  std::vector<std::shared_ptr<RegionState>> dropped_;
+  std::atomic<bool> has_dropped_{false};
+  std::mutex workers_mutex_;
+  std::vector<WorkerState*> workers_;
+  std::uint32_t workers_so_far_ = 0;
+};
+
+}  // namespace farblock::fabric::detail

@@ -1,0 +1,86 @@
+// The owner's side of one-sided operations: which regions this peer may use, and carrying out the
+// operations that it sends as frames. Key, bounds and rights are checked here.
+#pragma once
+
+#include <memory>
+#include <unordered_map>
+
+#include "fabric/core/control_frame_queue.h"
+#include "fabric/memory/domain.h"
+
+namespace farblock::fabric::detail {
+
+class Grants {
+ public:
+  explicit Grants(Connection& connection) : connection_(connection) {}
+
+  /// False if the frame is malformed.
+  bool on_frame(const wire::Prefix& prefix, Bytes fields, Bytes payload);
+  /// Where the payload of a kWrite goes; null if it is not allowed.
+  std::byte* place(Bytes fields, std::size_t payload_bytes);
+
+  /// Whether the write that an immediate belongs to has been dropped.
+  [[nodiscard]] bool has_dropped_write_to(std::uint64_t region_id);
+
+  /// Whether an access of the peer's is under way in memory that may be gone.
+  [[nodiscard]] bool uses_abandoned_memory() const;
+
+  /// Asks the peer to drop its key.
+  void revoke(std::uint64_t region_id);
+  [[nodiscard]] bool syncing() const { return !syncs_.empty(); }
+  /// After the link has drained.
+  void clear();
+
+ private:
+  /// It is inside its region's gate while it is retained.
+  struct Grant final : Lender {
+    Grant(Grants& grants, std::shared_ptr<RegionState> granted, std::unique_ptr<Export> direct);
+    Grant(const Grant&) = delete;
+    ~Grant();
+    bool enter();
+    void retain() override { ++users; }
+    void release() override;
+    [[nodiscard]] std::span<const Slice> slices() const override { return {&whole, 1}; }
+
+    Grants& owner;
+    std::shared_ptr<RegionState> region;
+    std::unique_ptr<Export> exported;
+    Slice whole;
+    std::uint32_t users = 0;
+    bool revoked = false;
+    bool dropped = false;
+  };
+
+  struct Sync {
+    std::uint32_t token = 0;
+    std::shared_ptr<RegionState> region;
+    wire::Range range{};
+  };
+
+  Grant* find(std::uint64_t region_id);
+  /// The grant, entered; or null, after ending the connection with the cause, unless that is a
+  /// withdrawn region and the connection outlives those.
+  Grant* enter(const wire::Range& range, Access wanted);
+  /// Erases it, as soon as it is out of use.
+  void drop(Grant& grant);
+  void erase(const Grant& grant);
+  bool on_ask(Bytes fields);
+  bool on_dropped(Bytes fields);
+  bool on_write(const wire::Prefix& prefix, Bytes fields, Bytes payload);
+  bool on_read(const wire::Prefix& prefix, Bytes fields);
+  bool on_sync(const wire::Prefix& prefix, Bytes fields);
+  void on_flush(const wire::Prefix& prefix);
+  void deny(std::uint32_t token);
+  void start_sync();
+  /// With no outcome, the region was withdrawn first.
+  void finish_sync(const std::optional<Result<>>& outcome);
+
+  Connection& connection_;
+  std::unordered_map<std::uint64_t, Grant> grants_;
+  Grant* last_ = nullptr;
+  Grant* placing_ = nullptr;    // Entered for a payload that is on its way in.
+  Fifo<Sync> syncs_;            // The first is running.
+  bool dropped_write_ = false;  // Since the last flush, which is the first chance to say so.
+};
+
+}  // namespace farblock::fabric::detail

@@ -1,0 +1,47 @@
+// The process's stock of region handles.
+#include "fabric/memory/region_handle.h"
+
+#include <deque>
+#include <mutex>
+
+#include "os/process/fork.h"
+
+namespace farblock::fabric::detail {
+namespace {
+
+// Under 1 MiB. Even after so many, a stale slice passes only if the very region that has its handle
+// then also has its address.
+constexpr std::size_t kUnusedHandles = 16384;
+
+struct HandleStock {
+  std::mutex mutex;
+  std::deque<RegionHandle> all;
+  std::deque<RegionHandle*> unused;  // Oldest first.
+};
+
+}  // namespace
+
+RegionHandle& RegionHandle::acquire() {
+  auto& stock = os::per_process<HandleStock>();
+  const std::lock_guard lock(stock.mutex);
+  if (stock.unused.size() <= kUnusedHandles) return stock.all.emplace_back();
+  RegionHandle& handle = *stock.unused.front();
+  stock.unused.pop_front();
+  return handle;
+}
+
+void RegionHandle::release(RegionHandle& handle) {
+  handle.domain = nullptr;
+  handle.dropped = true;
+  auto& stock = os::per_process<HandleStock>();
+  const std::lock_guard lock(stock.mutex);
+  stock.unused.push_back(&handle);
+}
+
+RegionHandle& RegionHandle::none() {
+  // Never destroyed: workers on other threads may outlive main().
+  static auto* const handle = new RegionHandle;
+  return *handle;
+}
+
+}  // namespace farblock::fabric::detail

@@ -1,0 +1,76 @@
+// What a slice knows its region by: whether it still exists, and how many operations use it.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "fabric/provider.h"
+#include "os/memory/cache.h"
+
+namespace farblock::fabric::detail {
+
+class RegionState;
+
+/// Counts the slices that unfinished operations borrow.
+using UseCount = std::atomic<std::uint32_t>;
+/// Set in a UseCount: the Region is gone, and the memory is the caller's, so it may be gone too.
+inline constexpr std::uint32_t kAbandoned = 1U << 31;
+
+/// A region's count is split into shards, so that workers do not fight over one cache line.
+enum class Shard : std::uint32_t {};
+inline constexpr std::uint32_t kShards = 16;
+inline constexpr std::uint32_t kCountsPerShard = os::kCacheLineBytes / sizeof(UseCount);
+/// For calls on their way to a pool's worker. It is read first, since uses pass from it to others.
+inline constexpr Shard kCallersShard{0};
+
+/// Slices are plain values, which can outlive their Region. So a handle is never freed, and serves
+/// another region only after many more have gone. Thread: any.
+struct RegionHandle : RegionHead {
+  static RegionHandle& acquire();
+  static void release(RegionHandle& handle);
+  /// Of no region. Every operation refuses a slice that has it.
+  static RegionHandle& none();
+
+  /// The region must exist. A BufferPool's has a count for each buffer, behind the shards.
+  [[nodiscard]] UseCount& count_for(const Slice& slice, Shard shard) const {
+    if (buffer_stride_bytes != 0) [[unlikely]] {
+      const auto offset_bytes = static_cast<std::size_t>(slice.data - bytes.data());
+      if (offset_bytes < bytes.size()) return count_of_buffer(offset_bytes / buffer_stride_bytes);
+    }
+    return counts[static_cast<std::size_t>(shard) * kCountsPerShard];
+  }
+  [[nodiscard]] UseCount& count_of_buffer(std::size_t index) const {
+    return counts[std::size_t{kShards} * kCountsPerShard + index];
+  }
+
+  /// Whose reads and writes may use it. Null once it is withdrawn.
+  std::atomic<const DomainState*> domain{nullptr};
+  std::atomic<bool> dropped{true};
+  std::span<std::byte> bytes;
+  RegionState* state = nullptr;
+  UseCount* counts = nullptr;
+  std::size_t buffer_stride_bytes = 0;
+};
+
+inline const RegionHandle* handle_of(const Slice& slice) {
+  return static_cast<const RegionHandle*>(slice.region);
+}
+
+/// Keeps the slices' regions, which must exist, until end_use().
+inline void begin_use(std::span<const Slice> slices, Shard shard) {
+  for (const Slice& slice : slices) {
+    if (slice.region == nullptr) continue;
+    handle_of(slice)->count_for(slice, shard).fetch_add(1, std::memory_order_relaxed);
+  }
+}
+
+inline void end_use(std::span<const Slice> slices, Shard shard) {
+  for (const Slice& slice : slices) {
+    if (slice.region == nullptr) continue;
+    handle_of(slice)->count_for(slice, shard).fetch_sub(1, std::memory_order_release);
+  }
+}
+
+}  // namespace farblock::fabric::detail

@@ -1,0 +1,89 @@
+// Setting up an shm link's memory, and signalling over its socket.
+#include "fabric/providers/shm/channel.h"
+
+#include <poll.h>
+
+#include "os/error.h"
+
+namespace farblock::fabric::shm {
+
+Channel::Channel(os::Fd socket) : socket_(std::move(socket)) {
+  // A region whose descriptor finds the socket full is reached through frames for good. The kernel
+  // charges about this much for a packet.
+  const int size_bytes = kMaxGrants * kKiB;
+  setsockopt(socket_.get(), SOL_SOCKET, SO_SNDBUF, &size_bytes, sizeof(size_bytes));
+}
+
+Result<Layout*> Channel::map(const os::Fd& fd) {
+  auto mapping = os::Mapping::of_peer(fd.get(), 0, sizeof(Layout), os::Protection::kReadWrite);
+  FARBLOCK_TRY(mapping);
+  memory_ = std::move(*mapping);
+  return reinterpret_cast<Layout*>(memory_.data());
+}
+
+Result<> Channel::offer_memory() {
+  const auto fd = os::create_sealed_memory("farblock-link", sizeof(Layout));
+  FARBLOCK_TRY(fd);
+  const auto layout = map(*fd);
+  FARBLOCK_TRY(layout);
+  own_ = &(*layout)->connector;
+  peer_ = &(*layout)->acceptor;
+  return send({Note::kHello, kVersion}, fd->get());
+}
+
+Result<> Channel::take_memory(const os::Fd& fd) {
+  if (os::can_shrink(fd.get())) {
+    return fail(Errc::kProtocol, "the peer's shared memory is not sealed against shrinking");
+  }
+  const auto layout = map(fd);
+  if (!layout) return fail(layout.error(), "cannot use the peer's shared memory");
+  own_ = &(*layout)->acceptor;
+  peer_ = &(*layout)->connector;
+  return {};
+}
+
+bool Channel::peer_hung_up() const {
+  pollfd watched{.fd = socket(), .events = POLLRDHUP};
+  return poll(&watched, 1, 0) > 0 && (watched.revents & (POLLRDHUP | POLLHUP)) != 0;
+}
+
+Result<> Channel::send(Note note, int fd) const {
+  FARBLOCK_TRY(os::send_with_fds(socket(), bytes_of(note), {&fd, fd < 0 ? 0U : 1U}));
+  return {};
+}
+
+Result<> Channel::send_proof(const ProofMessage& message) const {
+  struct Packet {
+    Note note;
+    ProofMessage message;
+  };
+  FARBLOCK_TRY(os::send_with_fds(socket(), bytes_of(Packet{{Note::kProof, 0}, message})));
+  return {};
+}
+
+void Channel::ring_bell() const {
+  if (peer_->wake_for.exchange(0, std::memory_order_relaxed) == 0) return;
+  // A full socket wakes the peer as well, and a broken one is noticed where it is read.
+  const Note bell{Note::kBell, 0};
+  ::send(socket(), &bell, sizeof(bell), MSG_NOSIGNAL | MSG_DONTWAIT);
+}
+
+void Channel::hang_up() const {
+  if (has_memory()) {
+    own_->closed.store(1, std::memory_order_release);
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+  }
+  shutdown(socket(), SHUT_WR);
+}
+
+bool Channel::is_marked() const {
+  if (grants_in_use.none()) return false;
+  for (std::size_t index = 0; index < kMaxGrants; ++index) {
+    if (grants_in_use[index] && own_->grants[index].mark.load(std::memory_order_acquire) != 0) {
+      return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace farblock::fabric::shm

@@ -1,0 +1,79 @@
+// Watching sockets, and accepting connections.
+#include "fabric/providers/socket_set.h"
+
+#include "os/error.h"
+
+namespace farblock::fabric {
+namespace {
+
+constexpr int kAcceptsPerPoll = 32;
+// A failure drops a connection if it can. After a whole backlog of them, the listener is woken only
+// by a new one, so that it cannot spin.
+constexpr unsigned kFailuresBeforeRest = SOMAXCONN;
+
+}  // namespace
+
+Result<> SocketSet::watch(Member& member, int socket, std::uint32_t events) {
+  if (member.watched_ == events) return {};
+  FARBLOCK_TRY(member.watched_ == 0 ? epoll_.add(socket, events, &member)
+                                    : epoll_.modify(socket, events, &member));
+  member.watched_ = events;
+  return {};
+}
+
+void SocketSet::forget(Member& member, int socket) {
+  if (std::exchange(member.watched_, 0) == 0) return;
+  epoll_.remove(socket);
+  for (epoll_event& event : batch_) {
+    if (event.data.ptr == &member) event.data.ptr = nullptr;
+  }
+}
+
+bool SocketSet::dispatch() {
+  batch_ = epoll_.wait(events_, 0);
+  bool called = false;
+  for (const epoll_event& event : batch_) {
+    if (event.data.ptr == nullptr) continue;
+    static_cast<Member*>(event.data.ptr)->on_ready(event.events);
+    called = true;
+  }
+  batch_ = {};
+  return called;
+}
+
+Result<std::unique_ptr<ProviderListener>> SocketListener::start(SocketSet& sockets, int socket,
+                                                                std::shared_ptr<void> owner,
+                                                                ProviderAddress place,
+                                                                OnSocket on_socket,
+                                                                LogCallback log) {
+  std::unique_ptr<SocketListener> listener(new SocketListener(sockets, socket));
+  listener->owner_ = std::move(owner);
+  listener->place_ = std::move(place);
+  listener->on_socket_ = std::move(on_socket);
+  listener->log_ = std::move(log);
+  FARBLOCK_TRY(sockets.watch(*listener, socket, EPOLLIN));
+  return std::unique_ptr<ProviderListener>(std::move(listener));
+}
+
+void SocketListener::on_ready(std::uint32_t /*events*/) {
+  for (int count = 0; count < kAcceptsPerPoll; ++count) {
+    // With no descriptor left the connection would be dropped. Strangers give up theirs first.
+    if (!os::Fd::duplicate(socket_) && (count != 0 || (make_room && make_room()))) return;
+    auto accepted = os::accept_connection(socket_);
+    if (!accepted) return on_failure(accepted.error());
+    if (!*accepted) return;
+    if (std::exchange(failures_, 0) >= kFailuresBeforeRest) {
+      static_cast<void>(sockets_.watch(*this, socket_, EPOLLIN));
+    }
+    on_socket_(std::move(*accepted));
+  }
+}
+
+void SocketListener::on_failure(const Error& error) {
+  if (failures_ == 0) log(log_, LogLevel::kWarning, "{}", error.message);
+  if (failures_ < kFailuresBeforeRest && ++failures_ == kFailuresBeforeRest) {
+    static_cast<void>(sockets_.watch(*this, socket_, EPOLLIN | EPOLLET));
+  }
+}
+
+}  // namespace farblock::fabric

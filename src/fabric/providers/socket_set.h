@@ -1,0 +1,83 @@
+// What the providers that are built on sockets share: an epoll set, and listeners in it.
+#pragma once
+
+#include <sys/epoll.h>
+
+#include <array>
+#include <functional>
+#include <span>
+
+#include "fabric/provider.h"
+#include "os/fd.h"
+#include "os/process/fork.h"
+
+namespace farblock::fabric {
+
+/// Thread: one at a time.
+class SocketSet {
+ public:
+  /// The owner of one socket. It calls forget() before it closes the socket or is destroyed.
+  class Member {
+   public:
+    virtual void on_ready(std::uint32_t events) = 0;
+
+   protected:
+    virtual ~Member() = default;
+
+   private:
+    friend class SocketSet;
+    std::uint32_t watched_ = 0;
+  };
+
+  explicit SocketSet(os::Epoll epoll) : epoll_(std::move(epoll)) {}
+
+  [[nodiscard]] const os::Epoll& epoll() const { return epoll_; }
+  /// Makes no system call if these are the events that it watches already.
+  Result<> watch(Member& member, int socket, std::uint32_t events);
+  /// Also from inside dispatch().
+  void forget(Member& member, int socket);
+  /// Calls a batch of the members that are ready; whether there was one.
+  bool dispatch();
+
+ private:
+  os::Epoll epoll_;
+  std::array<epoll_event, 64> events_{};
+  std::span<epoll_event> batch_;
+};
+
+/// A connection that a SocketListener has accepted.
+struct IncomingSocket final : Incoming {
+  explicit IncomingSocket(os::Fd accepted) : socket(std::move(accepted)) {}
+  os::Fd socket;
+};
+
+/// Accepts the connections of a listening socket.
+class SocketListener final : public ProviderListener, private SocketSet::Member {
+ public:
+  using OnSocket = std::function<void(os::Fd)>;
+
+  /// `owner` keeps `socket` open, and is dropped with the listener.
+  static Result<std::unique_ptr<ProviderListener>> start(SocketSet& sockets, int socket,
+                                                         std::shared_ptr<void> owner,
+                                                         ProviderAddress place, OnSocket on_socket,
+                                                         LogCallback log);
+  ~SocketListener() override { sockets_.forget(*this, socket_); }
+
+  [[nodiscard]] ProviderAddress place() const override { return place_; }
+
+ private:
+  SocketListener(SocketSet& sockets, int socket) : sockets_(sockets), socket_(socket) {}
+  void on_ready(std::uint32_t events) override;
+  void on_failure(const Error& error);
+
+  SocketSet& sockets_;
+  int socket_;
+  std::shared_ptr<void> owner_;
+  os::ForkHook fork_hook_{os::close_in_child(socket_)};
+  ProviderAddress place_;
+  OnSocket on_socket_;
+  LogCallback log_;
+  unsigned failures_ = 0;  // In a row.
+};
+
+}  // namespace farblock::fabric

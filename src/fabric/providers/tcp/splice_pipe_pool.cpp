@@ -1,0 +1,70 @@
+// vmsplice() and splice().
+#include "fabric/providers/tcp/splice_pipe_pool.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <utility>
+
+#include "os/text/units.h"
+
+namespace farblock::fabric::tcp {
+namespace {
+
+// All of a user's pipes share 64 MiB by default. A link that gets no pipe copies, and a worker that
+// has met that limit asks for no more.
+constexpr unsigned kMaxPipes = 4;
+constexpr int kPipeBytes = 256 * kKiB;
+
+// By a system call filter, or by a kernel that cannot splice to this socket.
+bool is_refusal(int number) { return number == EPERM || number == ENOSYS || number == EINVAL; }
+
+}  // namespace
+
+std::optional<Pipes::Pipe> Pipes::take() {
+  if (forbidden_) return std::nullopt;
+  if (!free_.empty()) {
+    Pipe pipe = std::move(free_.back());
+    free_.pop_back();
+    return pipe;
+  }
+  std::array<int, 2> ends{};
+  if (count_ == kMaxPipes || pipe2(ends.data(), O_NONBLOCK | O_CLOEXEC) != 0) return std::nullopt;
+  Pipe pipe{os::Fd(ends[0]), os::Fd(ends[1])};
+  forbidden_ = fcntl(ends[0], F_SETPIPE_SZ, kPipeBytes) < 0;
+  if (forbidden_) return std::nullopt;
+  free_.reserve(++count_);
+  return pipe;
+}
+
+std::optional<Moved> Pipes::Splicer::send(int socket, std::span<iovec> pieces) {
+  const auto give_up = [this] {
+    from_.forbidden_ |= is_refusal(errno);
+    drop();
+    return std::nullopt;
+  };
+  if (!pipe_) {
+    if (pipe_ = from_.take(); !pipe_) return std::nullopt;
+    const ssize_t piped =
+        vmsplice(pipe_->in.get(), pieces.data(), pieces.size(), SPLICE_F_NONBLOCK);
+    if (piped <= 0) return give_up();
+    piped_bytes_ = piped;
+  }
+  const ssize_t sent =
+      splice(pipe_->out.get(), nullptr, socket, nullptr, piped_bytes_, SPLICE_F_NONBLOCK);
+  if (sent < 0 && is_refusal(errno)) return give_up();
+  const Moved moved = moved_by(sent);
+  piped_bytes_ -= moved.size_bytes;
+  if (piped_bytes_ == 0) from_.free_.push_back(*std::exchange(pipe_, std::nullopt));
+  return moved;
+}
+
+void Pipes::Splicer::drop() {
+  if (pipe_) --from_.count_;
+  pipe_.reset();
+  piped_bytes_ = 0;
+}
+
+}  // namespace farblock::fabric::tcp

@@ -1,0 +1,36 @@
+// What travels on a tcp link: a greeting each way, then frames. With a key, all of it
+// is inside TLS, which starts with the first byte.
+#pragma once
+
+#include <string_view>
+
+#include "fabric/provider.h"
+#include "os/bytes.h"
+#include "os/text/units.h"
+
+namespace farblock::fabric::tcp {
+
+/// A whole line, so that a server of a text protocol answers at once, and so gives itself away.
+inline constexpr std::string_view kGreeting = "farblock/1\r\n";
+/// What a listener with keys answers to a greeting that came outside TLS.
+inline constexpr std::string_view kKeyNeededLine = "farblock/1 needs a key\r\n";
+
+/// For a peer that began with `text`, which is neither.
+Error foreign_greeting(std::string_view text);
+
+/// The frame's head and payload follow, with no padding.
+struct FramePrefix {
+  Le32 head_bytes;
+  Le32 payload_bytes;
+};
+static_assert(sizeof(FramePrefix) == 8);
+
+/// With this as `head_bytes`, a *train* follows: `payload_bytes` of whole frames' prefixes and
+/// heads, and then those frames' payloads in the same order.
+inline constexpr std::uint32_t kTrain = UINT32_MAX;
+inline constexpr std::size_t kMaxTrainHeadBytes = 4 * kKiB;
+
+inline constexpr std::size_t kFramePayloadBytes = 64 * kKiB;
+inline constexpr std::size_t kPlacedPayloadBytes = 1 * kMiB;
+
+}  // namespace farblock::fabric::tcp

@@ -1,0 +1,58 @@
+// A worker of the verbs provider: one epoll set, and a hub for each device that it has used.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "fabric/core/work_list.h"
+#include "fabric/provider.h"
+#include "fabric/providers/verbs/device_poll_group.h"
+#include "fabric/providers/verbs/domain.h"
+#include "fabric/providers/verbs/epoll_registration.h"
+#include "os/thread/thread.h"
+
+namespace farblock::fabric::verbs {
+
+class VerbsWorker final : public ProviderWorker {
+ public:
+  static Result<std::unique_ptr<ProviderWorker>> create(const VerbsDomain& domain);
+  VerbsWorker(const VerbsDomain& domain, os::Epoll epoll, os::TimerFd timer,
+              std::shared_ptr<os::Mailbox> mailbox);
+  ~VerbsWorker() override;
+
+  Result<std::unique_ptr<ProviderListener>> listen(const ProviderAddress& place,
+                                                   OnIncoming on_incoming) override;
+  Result<std::unique_ptr<Link>> connect(const ProviderAddress& place,
+                                        const std::optional<os::IpAddress>& source,
+                                        LinkEvents& sink) override;
+  Result<std::unique_ptr<Link>> adopt(std::unique_ptr<Incoming> incoming,
+                                      LinkEvents& sink) override;
+  void submit() override;
+  bool poll() override;
+  bool arm() override;
+  [[nodiscard]] int fd() const override { return epoll_.fd(); }
+
+  // For its links.
+  [[nodiscard]] const os::Epoll& epoll() const { return epoll_; }
+  [[nodiscard]] const DomainOptions& options() const { return domain_.options(); }
+  [[nodiscard]] Tickets& tickets() const { return domain_.tickets(); }
+  [[nodiscard]] const std::shared_ptr<os::Mailbox>& mailbox() const { return mailbox_; }
+  Result<Hub*> hub_for(ibv_context* device);
+  WorkList<VerbsLink> to_flush;
+  WorkList<VerbsLink> to_wind_down;
+
+ private:
+  bool take_events();
+
+  const VerbsDomain& domain_;
+  os::Epoll epoll_;
+  os::TimerFd timer_;
+  std::shared_ptr<os::Mailbox> mailbox_;
+  Watcher timer_watcher_;
+  Watcher mailbox_watcher_;
+  std::vector<std::unique_ptr<Hub>> hubs_;
+  bool events_likely_ = false;
+  TimePoint last_look_;
+};
+
+}  // namespace farblock::fabric::verbs

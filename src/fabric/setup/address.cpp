@@ -1,0 +1,93 @@
+// Parsing and printing fabric addresses.
+#include "fabric/setup/address.h"
+
+#include <algorithm>
+#include <cctype>
+#include <charconv>
+
+#include "fabric/setup/providers.h"
+#include "os/error.h"
+
+namespace farblock::fabric {
+namespace {
+
+Failure bad_address(std::string_view text, std::string_view why) {
+  return fail(Errc::kInvalidArgument,
+              "address '{}' {}; write tcp://HOST[:PORT], rdma://HOST[:PORT], ucx://HOST[:PORT] or "
+              "shm:SOCKET",
+              printable(text), why);
+}
+
+bool is_host_letter(unsigned char letter) {
+  return std::isalnum(letter) != 0 ||
+         std::string_view(".-_:%").find(letter) != std::string_view::npos;
+}
+
+}  // namespace
+
+Result<Address> Address::parse(std::string_view text) {
+  Address address;
+  const std::size_t colon = text.find(':');
+  for (const unsigned char letter : text.substr(0, colon))
+    address.scheme += static_cast<char>(std::tolower(letter));
+  if (colon == std::string_view::npos ||
+      std::find(kSchemes.begin(), kSchemes.end(), address.scheme) == kSchemes.end()) {
+    return bad_address(text, "does not start with a known transport");
+  }
+  if (text.find('\0') != std::string_view::npos) return bad_address(text, "holds a NUL byte");
+  std::string_view rest = text.substr(colon + 1);
+  const bool slashes = rest.starts_with("//");
+  if (slashes) rest.remove_prefix(2);
+  if (address.scheme == "shm") {
+    if (rest.empty()) return bad_address(text, "names no socket");
+    address.path = rest;
+    return address;
+  }
+  if (!slashes) return bad_address(text, "lacks the two slashes");
+  if (rest.size() > 1 && rest.front() == '@') {
+    address.path = rest.substr(1);
+    return address;
+  }
+
+  if (rest.starts_with('[')) {
+    const std::size_t close = rest.find(']');
+    if (close == std::string_view::npos) return bad_address(text, "lacks a closing bracket");
+    address.host = rest.substr(1, close - 1);
+    rest.remove_prefix(close + 1);
+  } else if (std::count(rest.begin(), rest.end(), ':') > 1) {
+    return bad_address(text, "needs brackets around an IPv6 host, as in [::1]:7420");
+  } else {
+    address.host = rest.substr(0, rest.find(':'));
+    rest.remove_prefix(address.host.size());
+  }
+  if (address.host.empty() ||
+      !std::all_of(address.host.begin(), address.host.end(), is_host_letter)) {
+    return bad_address(text, "has no valid host");
+  }
+  if (rest.empty()) return address;
+  const char* const end = rest.data() + rest.size();
+  const auto [stop, problem] = std::from_chars(rest.data() + 1, end, address.port);
+  if (rest.front() != ':' || problem != std::errc() || stop != end) {
+    return bad_address(text, "has no port from 0 to 65535 after its host");
+  }
+  return address;
+}
+
+Result<os::IpAddress> parse_source(const std::string& text) {
+  if (auto bare = os::parse_ip(text, 0)) return bare;
+  if (const auto parts = Address::parse("tcp://" + text + (text.ends_with(']') ? ":0" : ""))) {
+    if (auto with_port = os::parse_ip(parts->host, parts->port)) return with_port;
+  }
+  return fail(Errc::kInvalidArgument,
+              "the source '{}' is not an IP address; write one such as 192.0.2.1 or 192.0.2.1:5000",
+              printable(text));
+}
+
+std::string Address::to_string() const {
+  if (scheme == "shm") return (path.starts_with("//") ? "shm://" : "shm:") + path;
+  if (!path.empty()) return fmt::format("{}://@{}", scheme, path);
+  return host.find(':') == std::string::npos ? fmt::format("{}://{}:{}", scheme, host, port)
+                                             : fmt::format("{}://[{}]:{}", scheme, host, port);
+}
+
+}  // namespace farblock::fabric

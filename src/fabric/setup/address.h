@@ -1,0 +1,28 @@
+// Fabric addresses as people write them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "farblock/fabric.h"
+#include "os/socket/socket.h"
+
+namespace farblock::fabric {
+
+/// SCHEME://HOST[:PORT], SCHEME://@TEXT or shm:SOCKET, with no volume.
+struct Address {
+  std::string scheme;  ///< In lower case.
+  std::string host;    ///< Without brackets. Empty if there is a path.
+  std::uint16_t port = kDefaultPort;
+  std::string path;
+
+  /// Errors: kInvalidArgument, in one line that shows the right form.
+  static Result<Address> parse(std::string_view text);
+  [[nodiscard]] std::string to_string() const;
+};
+
+/// ConnectOptions::source. With no port, the port is 0. Errors: kInvalidArgument.
+Result<os::IpAddress> parse_source(const std::string& text);
+
+}  // namespace farblock::fabric

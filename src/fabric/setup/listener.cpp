@@ -1,0 +1,137 @@
+// Listening, and the requests that come of it.
+#include "fabric/core/connection.h"
+#include "fabric/core/internals.h"
+#include "fabric/core/worker.h"
+#include "fabric/setup/address.h"
+
+namespace farblock::fabric {
+
+using detail::Internals;
+using detail::ListenerState;
+using detail::WorkerState;
+
+namespace {
+
+const detail::RequestState& facts_of(const std::shared_ptr<detail::RequestState>& request) {
+  return os::not_moved_from(request, "a Request");
+}
+
+void hand_over(const std::shared_ptr<ListenerState>& listener, std::unique_ptr<Incoming> incoming) {
+  WorkerState* worker = listener->worker;
+  if (listener->options.place) {
+    WorkerState* chosen = worker;
+    worker->call_user([&] { chosen = Internals::state(listener->options.place()).get(); });
+    if (&chosen->domain_state == &worker->domain_state) worker = chosen;
+  }
+  worker->mailbox->post([worker, listener, taken = std::move(incoming)]() mutable {
+    worker->add_connection().adopt(std::move(taken), listener);
+  });
+}
+
+}  // namespace
+
+Result<Listener> WorkerState::listen(ProviderAddress place, ListenOptions options) {
+  if (!admit()) return fail(os::inherited_error("Worker"));
+  if (!options.on_request) return fail(Errc::kInvalidArgument, "a listener needs on_request");
+  if (options.max_unauthenticated == 0) {
+    return fail(Errc::kInvalidArgument, "max_unauthenticated must be at least 1");
+  }
+  place.access = {options.socket_mode, options.socket_group};
+  auto listener = std::make_shared<ListenerState>(std::move(options));
+  auto opened =
+      provider->listen(place, [weak = std::weak_ptr(listener)](std::unique_ptr<Incoming> incoming) {
+        hand_over(weak.lock(), std::move(incoming));
+      });
+  FARBLOCK_TRY(opened);
+  const ProviderAddress bound = (*opened)->place();
+  Address address{.scheme = domain_state.scheme, .path = bound.path};
+  if (bound.ip) {
+    address.host = bound.ip->host();
+    address.port = bound.ip->port();
+  }
+  listener->address = address.to_string();
+  listener->worker = this;
+  listener->provider = std::move(*opened);
+  listener->provider->make_room = [lobby = &listener->lobby] { return lobby->make_room(); };
+  listeners.push_back(listener.get());
+  return Internals::make<Listener>(std::move(listener));
+}
+
+void ListenerState::close() {
+  const std::lock_guard lock(mutex);
+  if (closed.exchange(true)) return;
+  static_cast<void>(worker->admit());
+  provider.reset();
+  worker->expect_deadline({});
+  std::erase(std::exchange(worker, nullptr)->listeners, this);
+}
+
+Result<Listener> Worker::listen(ListenOptions options) {
+  return state_->listen({}, std::move(options));
+}
+
+Result<Listener> Worker::listen(std::string_view address, ListenOptions options) {
+  const auto parsed = detail::parse_for(domain(), address);
+  FARBLOCK_TRY(parsed);
+  if (parsed->host.empty()) return state_->listen({.path = parsed->path}, std::move(options));
+  const auto ips = os::resolve(parsed->host, parsed->port);
+  FARBLOCK_TRY(ips);
+  Result<Listener> listener = state_->listen({.ip = ips->front()}, options);
+  // A name may stand for addresses that this machine lacks. A port in use is final.
+  for (std::size_t i = 1; i < ips->size() && !listener && listener.error().code != Errc::kBusy;
+       ++i) {
+    listener = state_->listen({.ip = (*ips)[i]}, options);
+  }
+  return listener;
+}
+
+Listener& Listener::operator=(Listener&& other) noexcept {
+  const Listener old(std::move(*this));
+  state_ = std::move(other.state_);
+  return *this;
+}
+
+Listener::~Listener() {
+  if (!state_) return;
+  state_->process.inherited() ? os::leave_to_parent(state_) : state_->close();
+}
+
+const std::string& Listener::address() const {
+  return os::not_moved_from(state_, "a Listener").address;
+}
+
+Request& Request::operator=(Request&& other) noexcept {
+  const Request old(std::move(*this));
+  state_ = std::move(other.state_);
+  return *this;
+}
+
+Request::~Request() { reject("the request was dropped unanswered"); }
+
+std::span<const std::byte> Request::private_data() const { return facts_of(state_).private_data; }
+std::uint64_t Request::client_id() const { return facts_of(state_).client_id; }
+const std::string& Request::peer_address() const { return facts_of(state_).peer_address; }
+const std::string& Request::local_address() const { return facts_of(state_).local_address; }
+const std::optional<Key>& Request::key() const { return facts_of(state_).key; }
+const std::string& Request::key_name() const { return facts_of(state_).key_name; }
+Worker& Request::worker() const { return *facts_of(state_).worker; }
+
+Result<Endpoint*> Request::accept(Handler& handler, const EndpointOptions& options) {
+  FARBLOCK_TRY(detail::check(options));
+  detail::Connection* connection = state_ ? state_->connection : nullptr;
+  if (connection != nullptr && !connection->worker_state().admit()) {
+    return fail(os::inherited_error("Request"));
+  }
+  if (connection == nullptr || !connection->accept(handler, options)) {
+    return fail(Errc::kDisconnected, "the request has been answered, or its peer has left");
+  }
+  return connection;
+}
+
+void Request::reject(std::string_view reason, Errc code) {
+  if (!state_ || state_->connection == nullptr || !state_->connection->worker_state().admit())
+    return;
+  state_->connection->refuse({code == Errc::kOk ? Errc::kRefused : code, std::string(reason)});
+}
+
+}  // namespace farblock::fabric

@@ -1,0 +1,156 @@
+// The ledger, and its copy in a ResumeState.
+#include "initiator/recovery/flush_tracker.h"
+
+#include <algorithm>
+
+namespace farblock::initiator {
+namespace {
+
+// The words of a ResumeState.
+enum Word : std::size_t { kFormat, kIdentity, kGeneration, kBoot, kFailedSyncs, kFlags, kRecord };
+
+constexpr std::uint64_t kFormatV1 = 0x0153'4552'4b4c'4246;  // "FBLKRES", 1
+constexpr std::uint64_t kUnflushed = 1;
+constexpr std::uint64_t kLost = 2;
+
+std::atomic_ref<std::uint64_t> word(ResumeState& state, Word index) {
+  return std::atomic_ref(state.words[index]);
+}
+
+}  // namespace
+
+bool ResumeState::has_claim() const { return words[kGeneration] != 0; }
+
+void ResumeState::forget_claim() { words[kGeneration] = 0; }
+
+void Ledger::mirror_to(ResumeState* resume) {
+  const std::lock_guard lock(mutex_);
+  mirror_ = resume;
+  if (resume != nullptr && word(*resume, kFormat) == kFormatV1 && word(*resume, kIdentity) != 0) {
+    identity_ = word(*resume, kIdentity);
+    generation_ = word(*resume, kGeneration);
+    const std::uint64_t flags = word(*resume, kFlags);
+    if ((flags & kLost) != 0) lost_ = true;
+    if ((flags & kUnflushed) != 0) {
+      // The next attach compares this epoch with the target's.
+      written_after_ = begun_;
+      boot_ = word(*resume, kBoot);
+      record_ = word(*resume, kRecord);
+      failed_syncs_ = word(*resume, kFailedSyncs).load();
+    }
+  }
+  save();
+}
+
+void Ledger::save() const {
+  if (mirror_ == nullptr) return;
+  // The process may die between any two stores. A loss goes in before the epoch that hides it.
+  word(*mirror_, kFlags) = (unflushed() ? kUnflushed : 0) | (lost_ || untold_ != 0 ? kLost : 0);
+  word(*mirror_, kBoot) = boot_;
+  word(*mirror_, kRecord) = record_;
+  word(*mirror_, kFailedSyncs) = failed_syncs_.load();
+  word(*mirror_, kIdentity) = identity_;
+  word(*mirror_, kGeneration) = generation_;
+  word(*mirror_, kFormat) = kFormatV1;
+}
+
+std::uint64_t Ledger::identity() const {
+  const std::lock_guard lock(mutex_);
+  return identity_;
+}
+
+std::uint64_t Ledger::generation() const {
+  const std::lock_guard lock(mutex_);
+  return generation_;
+}
+
+bool Ledger::needs_flush() const {
+  const std::lock_guard lock(mutex_);
+  return unflushed() || lost_;
+}
+
+protocol::WriterNote Ledger::note() const {
+  using protocol::WriterNote;
+  const std::lock_guard lock(mutex_);
+  return {.boot = boot_,
+          .failed_syncs = failed_syncs_.load(),
+          .flags = (unflushed() ? WriterNote::kUnflushed : 0) |
+                   (lost_ || untold_ != 0 ? WriterNote::kLost : 0)};
+}
+
+Era Ledger::note_attach(std::uint64_t identity, const protocol::Attached& attached,
+                        const protocol::Inheritance& inheritance) {
+  const std::lock_guard lock(mutex_);
+  identity_ = identity;
+  if (attached.generation != 0) generation_ = attached.generation;
+  const bool record_was_lost =
+      record_ != 0 && inheritance.record != 0 && inheritance.record != record_;
+  if (inheritance.record != 0) record_ = inheritance.record;
+  if (attached.boot != boot_ || attached.failed_syncs.get() != failed_syncs_ || record_was_lost) {
+    if (unflushed()) lost_ = true;
+    boot_ = attached.boot;
+    failed_syncs_ = attached.failed_syncs.get();
+    ++era_;
+    noted_in_.store(Era{}, std::memory_order_release);
+  }
+  if ((inheritance.flags & protocol::WriterNote::kUnflushed) != 0) written_after_ = begun_;
+  if ((inheritance.flags & protocol::WriterNote::kLost) != 0) lost_ = true;
+  save();
+  return Era{era_};
+}
+
+void Ledger::note_release() {
+  const std::lock_guard lock(mutex_);
+  generation_ = 0;
+  mirror_ = nullptr;
+}
+
+void Ledger::note_loss() {
+  const std::lock_guard lock(mutex_);
+  lost_ = true;
+  save();
+}
+
+void Ledger::note_failed_syncs(Era era, std::uint64_t failed_syncs) {
+  if (era != Era{era_} || failed_syncs <= failed_syncs_) return;
+  failed_syncs_ = failed_syncs;
+  if (unflushed()) lost_ = true;
+}
+
+void Ledger::note_first_write(Era era, std::uint64_t failed_syncs) {
+  const std::lock_guard lock(mutex_);
+  note_failed_syncs(era, failed_syncs);
+  written_after_ = begun_;
+  // A queue that was not polled for a while can still hold answers from before a host's restart,
+  // and the news of a failed sync can overtake the answer to a write that it has dropped.
+  if (era != Era{era_} || failed_syncs < failed_syncs_) lost_ = true;
+  save();
+  if (era == Era{era_}) noted_in_.store(era, std::memory_order_release);
+}
+
+FlushTicket Ledger::begin_flush() {
+  const std::lock_guard lock(mutex_);
+  noted_in_.store(Era{}, std::memory_order_release);
+  return FlushTicket{++begun_};
+}
+
+Errc Ledger::end_flush(FlushTicket ticket, Errc status, Era era, std::uint64_t failed_syncs) {
+  const std::lock_guard lock(mutex_);
+  const auto number = static_cast<std::uint64_t>(ticket);
+  note_failed_syncs(era, failed_syncs);
+  if (lost_) doomed_up_to_ = begun_;
+  if (lost_ || status == Errc::kOk) flushed_by_ = std::max(flushed_by_, number);
+  lost_ = false;
+  if (status == Errc::kOk && number <= doomed_up_to_) status = Errc::kDataLost;
+  if (status != Errc::kOk) ++untold_;
+  save();
+  return status;
+}
+
+void Ledger::note_told(std::uint32_t count) {
+  const std::lock_guard lock(mutex_);
+  untold_ -= count;
+  save();
+}
+
+}  // namespace farblock::initiator

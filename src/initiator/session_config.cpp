@@ -1,0 +1,71 @@
+// Checks a caller's options, and fills in what was left open.
+#include "initiator/session_config.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <climits>
+
+#include "fabric/setup/dialling.h"
+#include "os/error.h"
+#include "os/random.h"
+#include "protocol/native/control.h"
+
+namespace farblock::initiator {
+namespace {
+
+std::string host_name() {
+  std::array<char, HOST_NAME_MAX + 1> host{};
+  gethostname(host.data(), host.size() - 1);
+  return host.data();
+}
+
+std::string random_name() {
+  return fmt::format("{}-{}-{:012x}", host_name(), getpid(), os::random_id() >> 16);
+}
+
+}  // namespace
+
+Result<Plan> make_plan(const std::vector<std::string>& addresses, DiskOptions options,
+                       SessionOptions session_options) {
+  auto paths = parse_paths(addresses);
+  FARBLOCK_TRY(paths);
+  if (options.name.empty()) options.name = random_name();
+  if (!protocol::is_initiator_name(options.name)) {
+    return fail(Errc::kInvalidArgument,
+                "a client's name has at most {} bytes and no control character: '{}'",
+                protocol::kMaxNameBytes, printable(options.name));
+  }
+  if (options.control_timeout.count() <= 0 || options.io_timeout.count() < 0) {
+    return fail(Errc::kInvalidArgument,
+                "the control timeout must be above zero, and the I/O timeout zero or above");
+  }
+  // Longer ones would overflow when counted in nanoseconds.
+  constexpr std::chrono::milliseconds kMaxTimeout = std::chrono::years(10);
+  options.control_timeout = std::min(options.control_timeout, kMaxTimeout);
+  options.io_timeout = std::min(options.io_timeout, kMaxTimeout);
+  // Only a response says that a buffer is filled, and no request is an atomic write.
+  options.fabric.relaxed_ordering = true;
+  if (!options.fabric.log) options.fabric.log = options.log;
+  return Plan{std::move(*paths), std::move(options), std::move(session_options), os::random_id(),
+              host_name()};
+}
+
+Result<fabric::Domain> open_domain(const Plan& plan) {
+  // Several paths may need several RDMA devices.
+  const DiskAddress& first = plan.addresses.front();
+  // One that waits for its target can do without the name for now, and must stay quick to stop.
+  const bool patient = plan.session.wait_for_target;
+  const Duration lookup_timeout = std::min<Duration>(
+      plan.disk.control_timeout, patient ? std::chrono::seconds(2) : Duration::max());
+  auto domain = fabric::open_client_domain(plan.addresses.size() == 1 ? first.target : first.scheme,
+                                           plan.disk.fabric, lookup_timeout);
+  if (!domain && domain.error().code == Errc::kTimedOut && patient) {
+    domain = fabric::Domain::open(first.scheme, plan.disk.fabric);
+  }
+  if (!domain) return fail(domain.error(), "cannot attach to {}", first.to_string());
+  return domain;
+}
+
+}  // namespace farblock::initiator

@@ -1,0 +1,67 @@
+// Finding a core's NUMA node, and preferring its memory.
+#include "os/memory/placement.h"
+
+#include <linux/mempolicy.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdio>
+#include <filesystem>
+#include <limits>
+#include <string>
+
+#include "os/thread/thread.h"
+
+namespace farblock::os {
+namespace {
+
+thread_local std::optional<unsigned> cpu_being_set_up;
+
+std::optional<unsigned> node_of(unsigned cpu) {
+  namespace fs = std::filesystem;
+  std::error_code error;
+  for (fs::directory_iterator entry("/sys/devices/system/cpu/cpu" + std::to_string(cpu), error);
+       !error && entry != fs::directory_iterator(); entry.increment(error)) {
+    unsigned node = 0;
+    if (std::sscanf(entry->path().filename().c_str(), "node%u", &node) == 1) return node;
+  }
+  return std::nullopt;
+}
+
+bool prefer_node(unsigned node) {
+  constexpr unsigned kMaxNodes = 1024;
+  constexpr unsigned kWordBits = std::numeric_limits<unsigned long>::digits;
+  int mode = MPOL_DEFAULT;
+  if (node >= kMaxNodes || syscall(SYS_get_mempolicy, &mode, nullptr, 0UL, nullptr, 0UL) != 0 ||
+      mode != MPOL_DEFAULT) {
+    return false;
+  }
+  std::array<unsigned long, kMaxNodes / kWordBits> nodes{};
+  nodes[node / kWordBits] = 1UL << (node % kWordBits);
+  // The kernel reads one bit less than it is told.
+  return syscall(SYS_set_mempolicy, MPOL_PREFERRED, nodes.data(), kMaxNodes + 1UL) == 0;
+}
+
+}  // namespace
+
+SetUpFor::SetUpFor(std::optional<unsigned> cpu) : outer_cpu_(cpu_being_set_up) {
+  if (!cpu) return;
+  cpu_being_set_up = cpu;
+  const std::optional<unsigned> node = node_of(*cpu);
+  set_policy_ = node && prefer_node(*node);
+}
+
+SetUpFor::~SetUpFor() {
+  cpu_being_set_up = outer_cpu_;
+  if (set_policy_) syscall(SYS_set_mempolicy, MPOL_DEFAULT, nullptr, 0UL);
+}
+
+std::optional<unsigned> SetUpFor::cpu() { return cpu_being_set_up; }
+
+std::optional<unsigned> pinned_cpu() {
+  const std::vector<unsigned> cpus = usable_cpus();
+  return cpus.size() == 1 ? std::optional(cpus.front()) : std::nullopt;
+}
+
+}  // namespace farblock::os

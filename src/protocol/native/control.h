@@ -1,0 +1,159 @@
+// The block protocol's greeting and control steps. docs/protocol.md describes the exchange.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "farblock/result.h"
+#include "os/bytes.h"
+
+namespace farblock::protocol {
+
+inline constexpr std::uint32_t kMagic = 0x4b4c4246;  // "FBLK"
+inline constexpr std::uint16_t kVersion = 1;
+inline constexpr std::size_t kMaxNameBytes = 255;
+inline constexpr std::size_t kMaxControlBytes = 4096;
+
+enum class Role : std::uint16_t { kControl = 1, kQueue = 2 };
+
+/// The private data of every connection, in both directions. Later versions may append to it.
+struct Hello {
+  Le32 magic = kMagic;
+  Le16 version = kVersion;
+  Le16 role = 0;
+  Le64 features = 0;  ///< Each side's offer; a feature is on if both offer it. See history.h.
+  Le64 session = 0;   ///< Of a queue: Attached::session.
+  Le32 depth = 0;     ///< Of a queue: the most requests that it has unanswered.
+  Le32 reserved = 0;
+};
+static_assert(sizeof(Hello) == 32);
+
+/// Errors: kProtocol if the peer is something else; kUnsupported for another version.
+Result<Hello> parse_hello(Bytes private_data);
+
+enum class Step : std::uint16_t {
+  kQuery = 1,
+  kAttach = 2,
+  kDrain = 3,
+  kDetach = 4,
+  /// At any time. Its text is the name to go on after, or none; see listing.h for the reply.
+  kList = 5,
+  /// After a query, attached or not. Its body is Resize, and its reply's the new VolumeDescriptor.
+  kResize = 6,
+  /// Not a reply: the target's notice to an attached initiator, with sequence 0 and
+  /// VolumeDescriptor as its body. It also follows the attach's reply if the volume has grown since
+  /// the query.
+  kGrown = 7,
+  /// After a query, also while another step is in progress. See history.h for both bodies.
+  kMark = 8,
+};
+
+/// Such as "attach", or "step 9" for one that this version does not know.
+std::string name_of(Step step);
+
+/// A control message's header. Its payload is a body, then a text.
+struct ControlHead {
+  Le16 step;
+  Le16 status;    ///< Of a reply. Unless it is kOk there is no body, and the text says why.
+  Le32 sequence;  ///< A reply repeats its request's.
+  Le32 body_bytes;
+  Le32 reserved;
+};
+static_assert(sizeof(ControlHead) == 16);
+
+/// The body of the reply to kQuery, whose text, like the request's, is the volume's name.
+struct VolumeDescriptor {
+  static constexpr std::uint32_t kReadOnly = 1;  ///< For everyone, or for this key.
+  static constexpr std::uint32_t kShared = 2;
+  static constexpr std::uint32_t kInRam = 4;
+
+  Le64 size_bytes;
+  Le64 identity;
+  Le32 block_size_bytes;
+  Le32 flags;
+  Le32 max_request_bytes;
+  Le32 max_segments;
+  Le32 max_queues;
+  Le32 max_depth;
+  Le32 max_regions;
+  Le32 reserved;
+};
+static_assert(sizeof(VolumeDescriptor) == 48);
+
+/// Errors: kProtocol if no volume could be like that.
+Result<> check(const VolumeDescriptor& facts);
+
+/// The body of kAttach, whose text is the initiator's name.
+struct Attach {
+  static constexpr std::uint32_t kWrite = 1;
+  static constexpr std::uint32_t kForce = 2;
+  static constexpr std::uint32_t kAgain = 4;  ///< This instance has been attached before.
+
+  Le64 instance;    ///< Random; tells apart initiators of one name.
+  Le64 generation;  ///< Of the claim to go on with; 0 asks for a new one.
+  Le32 flags;
+  Le32 reserved;
+};
+static_assert(sizeof(Attach) == 24);
+
+/// The body of the reply to kAttach.
+struct Attached {
+  Le64 session;     ///< A secret that admits the session's queues.
+  Le64 generation;  ///< Of its claim; 0 if it has none.
+  Le64 boot;        ///< With `failed_syncs`, the cache epoch.
+  Le64 failed_syncs;
+};
+static_assert(sizeof(Attached) == 32);
+
+/// The body of kResize. It needs the right to write, but no claim. The present size changes
+/// nothing.
+struct Resize {
+  Le64 size_bytes;
+};
+static_assert(sizeof(Resize) == 8);
+
+/// A request or a reply, off the wire.
+struct Control {
+  Step step{};
+  Errc status = Errc::kOk;
+  std::uint32_t sequence = 0;
+  std::vector<std::byte> body;
+  std::string text;
+
+  /// Errors: kProtocol.
+  static Result<Control> parse(Bytes header, Bytes payload);
+  [[nodiscard]] ControlHead head() const;
+  /// The text is cut to fit kMaxControlBytes.
+  [[nodiscard]] std::vector<std::byte> payload() const;
+
+  template <WireStruct T>
+  void set_body(const T& value) {
+    body.assign(bytes_of(value).begin(), bytes_of(value).end());
+  }
+  /// Nothing if the body is too short. What a later version has appended is ignored.
+  template <WireStruct T>
+  [[nodiscard]] std::optional<T> body_as() const {
+    Bytes bytes = body;
+    return take<T>(bytes);
+  }
+
+  template <WireStruct T>
+  void append_to_body(const T& value) {
+    body.insert(body.end(), bytes_of(value).begin(), bytes_of(value).end());
+  }
+  /// Nothing if the sender has appended no T to its `First`.
+  template <WireStruct First, WireStruct T>
+  [[nodiscard]] std::optional<T> appended_to() const {
+    Bytes bytes = body;
+    return take<First>(bytes) ? take<T>(bytes) : std::nullopt;
+  }
+};
+
+/// 1 to kMaxNameBytes bytes, with no control character.
+bool is_initiator_name(std::string_view name);
+/// The same, with no slash.
+bool is_volume_name(std::string_view name);
+
+}  // namespace farblock::protocol

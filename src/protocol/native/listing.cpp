@@ -1,0 +1,62 @@
+// Packing and checking a page of volumes.
+#include "protocol/native/listing.h"
+
+#include "os/error.h"
+
+namespace farblock::protocol {
+namespace {
+
+// The body is this and `count` of VolumeDescriptor; the text is their names, each ended by a slash.
+struct ListingHead {
+  Le16 count;
+  Le16 facts_bytes;  // Of each; a later version may append to them.
+  Le32 more;
+};
+static_assert(sizeof(ListingHead) == 8);
+
+}  // namespace
+
+bool Listing::add(Listed volume) {
+  std::size_t size_bytes = sizeof(ListingHead) + sizeof(VolumeDescriptor) + volume.name.size() + 1;
+  for (const Listed& each : volumes) size_bytes += sizeof(VolumeDescriptor) + each.name.size() + 1;
+  more = size_bytes > kMaxControlBytes;
+  if (!more) volumes.push_back(std::move(volume));
+  return !more;
+}
+
+Control Listing::reply() const {
+  Control page;
+  page.set_body(ListingHead{static_cast<std::uint16_t>(volumes.size()), sizeof(VolumeDescriptor),
+                            more ? 1U : 0U});
+  for (const Listed& volume : volumes) {
+    const Bytes facts = bytes_of(volume.facts);
+    page.body.insert(page.body.end(), facts.begin(), facts.end());
+    page.text += volume.name + '/';
+  }
+  return page;
+}
+
+Result<Listing> Listing::parse(const Control& reply, std::string_view after) {
+  const auto malformed = [] { return fail(Errc::kProtocol, "the list of volumes is malformed"); };
+  Bytes body = reply.body;
+  const auto head = take<ListingHead>(body);
+  if (!head || head->facts_bytes < sizeof(VolumeDescriptor) ||
+      body.size() / head->facts_bytes < head->count || (head->more != 0 && head->count == 0)) {
+    return malformed();
+  }
+  Listing page{.more = head->more != 0};
+  std::string_view names = reply.text;
+  for (std::size_t i = 0; i < head->count; ++i) {
+    Bytes entry = body.subspan(i * head->facts_bytes);
+    const VolumeDescriptor facts = *take<VolumeDescriptor>(entry);
+    const std::string_view name = names.substr(0, names.find('/'));
+    if (name.size() == names.size() || !is_volume_name(name) || name <= after) return malformed();
+    FARBLOCK_TRY(check(facts));
+    page.volumes.push_back({std::string(name), facts});
+    names.remove_prefix(name.size() + 1);
+    after = name;
+  }
+  return page;
+}
+
+}  // namespace farblock::protocol

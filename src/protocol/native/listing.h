@@ -1,0 +1,29 @@
+// One page of the reply to Step::kList.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "protocol/native/control.h"
+
+namespace farblock::protocol {
+
+struct Listed {
+  std::string name;
+  VolumeDescriptor facts;
+};
+
+/// The next page is asked for with the last name on this one.
+struct Listing {
+  std::vector<Listed> volumes;  ///< In the byte order of their names.
+  bool more = false;
+
+  /// False, with `more` set, if the page is full.
+  bool add(Listed volume);
+  [[nodiscard]] Control reply() const;
+  /// `after` is the request's text. Every name is valid and later than the one before it, and a
+  /// page with `more` is not empty, so paging always advances. Errors: kProtocol.
+  static Result<Listing> parse(const Control& reply, std::string_view after);
+};
+
+}  // namespace farblock::protocol

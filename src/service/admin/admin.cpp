@@ -1,0 +1,108 @@
+// Who may use an admin socket, and the answers to their requests.
+#include "service/admin/admin.h"
+
+#include <unistd.h>
+
+#include <mutex>
+#include <thread>
+
+#include "os/error.h"
+#include "os/process/folders.h"
+#include "os/socket/socket.h"
+#include "service/admin/admin_client.h"
+#include "service/admin/status_json.h"
+
+namespace farblock::service {
+namespace {
+
+constexpr Duration kRatesOver = std::chrono::milliseconds(500);
+
+class AdminDesk {
+ public:
+  explicit AdminDesk(AdminSettings settings) : settings_(std::move(settings)) {}
+
+  // The socket's mode keeps others out too, but it can be changed.
+  [[nodiscard]] bool admit(int socket) const {
+    const std::optional<uid_t> user = peer_user(socket);
+    if (user && (*user == geteuid() || *user == 0)) return true;
+    log(settings_.log, LogLevel::kWarning,
+        "refused user {} on the admin socket: it is for user {} and root", user.value_or(-1),
+        geteuid());
+    return false;
+  }
+
+  Json answer(std::string_view request) {
+    if (request == kAskConfigFile) return introduce();
+    if (request == kAskStatus) return status();
+    if (request == kAskReload) return reload(settings_.reload);
+    if (request == kAskForcedReload && settings_.forced_reload)
+      return reload(settings_.forced_reload);
+    return Json::object({{"error", "it does not know this request; restart it after an upgrade"}});
+  }
+
+ private:
+  [[nodiscard]] Json introduce() const {
+    const std::string& file = settings_.config_file;
+    return Json::object({{"kind", settings_.kind},
+                         {"pid", getpid()},
+                         {"version", version()},
+                         {"config_file", file.empty() ? Json() : Json(file)}});
+  }
+
+  [[nodiscard]] Json status() const {
+    const Snapshot before = settings_.status();
+    std::this_thread::sleep_for(kRatesOver);
+    const Snapshot now = settings_.status();
+    Json entry = introduce();
+    entry.set("uptime_seconds",
+              std::chrono::duration_cast<std::chrono::seconds>(now.time - started_).count());
+    add_status(entry, before, now);
+    return entry;
+  }
+
+  Json reload(const std::function<Result<std::string>()>& run) {
+    if (settings_.config_file.empty()) {
+      return Json::object({{"error", "it has no configuration file; start it with --config"}});
+    }
+    const std::lock_guard lock(reloading_);
+    const Result<std::string> changes = run();
+    if (!changes) return Json::object({{"error", changes.error().message}});
+    return Json::object({{"changes", *changes}});
+  }
+
+  AdminSettings settings_;
+  TimePoint started_ = os::now();
+  std::mutex reloading_;
+};
+
+Result<std::unique_ptr<RequestServer>> open_admin(const AdminSettings& settings) {
+  const auto folder = os::runtime_folder();
+  FARBLOCK_TRY(folder);
+  sweep_admin_sockets(*folder);
+  const std::string path = *folder + "/" + new_admin_socket_name(settings.kind);
+  auto listener = os::UnixListener::open(path, SOCK_STREAM);
+  FARBLOCK_TRY(listener);
+  log(settings.log, LogLevel::kDebug, "admin socket: {}", path);
+  const auto desk = std::make_shared<AdminDesk>(settings);
+  return RequestServer::start(
+      {.name = "admin",
+       .listener = listener->fd(),
+       .listener_owner = std::make_shared<os::UnixListener>(std::move(*listener)),
+       .request_end = "\n",
+       .admit = [desk](int socket) { return desk->admit(socket); },
+       .answer = [desk](std::string_view request) { return desk->answer(request).dump(); },
+       .log = settings.log});
+}
+
+}  // namespace
+
+std::unique_ptr<RequestServer> start_admin(const AdminSettings& settings) {
+  auto server = open_admin(settings);
+  if (server) return std::move(*server);
+  log(settings.log, LogLevel::kWarning,
+      "`farblock status` and `farblock reload` will not find this {}: {}", settings.kind,
+      server.error().message);
+  return nullptr;
+}
+
+}  // namespace farblock::service

@@ -1,0 +1,135 @@
+// Naming and finding admin sockets, and removing those that killed daemons left.
+#include "service/admin/admin_sockets.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cstdlib>
+#include <filesystem>
+#include <set>
+
+#include "os/random.h"
+#include "os/socket/socket.h"
+
+namespace farblock::service {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kAdminSuffix = ".admin";
+
+// Those of one type, not through links. A folder that cannot be read has none.
+std::vector<fs::path> entries_of(const std::string& folder, fs::file_type type) {
+  std::vector<fs::path> paths;
+  std::error_code failure;
+  for (fs::directory_iterator at(folder, failure), end; at != end; at.increment(failure)) {
+    if (at->symlink_status(failure).type() == type) paths.push_back(at->path());
+  }
+  return paths;
+}
+
+// KIND-PID-RANDOM.admin
+std::optional<AdminSocket> read_socket_name(const fs::path& path) {
+  const std::string name = path.filename();
+  AdminSocket socket{.path = path, .kind = name.substr(0, name.find('-'))};
+  if (!name.ends_with(kAdminSuffix) || (socket.kind != "target" && socket.kind != "bridge")) {
+    return std::nullopt;
+  }
+  std::from_chars(&name[socket.kind.size() + 1], name.data() + name.size(), socket.pid);
+  return socket;
+}
+
+std::string variable_or_empty(const char* name) {
+  const char* const value = secure_getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+// The counterpart of os::runtime_folder(), for any way in which a daemon may have been started.
+std::vector<std::string> folders_to_sweep() {
+  const std::string systemd = variable_or_empty("RUNTIME_DIRECTORY");
+  if (!systemd.empty()) return {systemd.substr(0, systemd.find(':'))};
+  const std::string xdg = variable_or_empty("XDG_RUNTIME_DIR");
+  const bool is_usual = fs::path(xdg).parent_path() == "/run/user";
+  if (!xdg.empty() && !is_usual) return {xdg + "/farblock"};
+
+  std::vector<std::string> folders{"/run/farblock",
+                                   fmt::format("/run/user/{}/farblock", geteuid())};
+  if (is_usual) folders.push_back(xdg + "/farblock");
+  const std::string fallback = fmt::format("/tmp/farblock-{}", geteuid());
+  struct stat status {};
+  if (lstat(fallback.c_str(), &status) == 0 && status.st_uid == geteuid()) {
+    folders.push_back(fallback);
+  }
+  return folders;
+}
+
+}  // namespace
+
+std::string new_admin_socket_name(const std::string& kind) {
+  return fmt::format("{}-{}-{:08x}{}", kind, getpid(), static_cast<std::uint32_t>(os::random_id()),
+                     kAdminSuffix);
+}
+
+std::vector<AdminSocket> sweep_admin_sockets(const std::string& folder) {
+  std::vector<AdminSocket> living;
+  std::vector<std::string> dead;
+  // A live stream socket refuses a datagram with another error, and its owner sees nothing.
+  const auto is_dead = [](const std::string& path) {
+    const auto probe = os::connect_unix(path, SOCK_DGRAM);
+    return !probe && probe.error().code == Errc::kRefused;
+  };
+  for (const fs::path& path : entries_of(folder, fs::file_type::socket)) {
+    const auto socket = read_socket_name(path);
+    if (!socket) continue;
+    if (is_dead(socket->path)) {
+      dead.push_back(socket->path);
+    } else {
+      living.push_back(*socket);
+    }
+  }
+  if (dead.empty()) return living;
+  // os::UnixListener holds this lock while its new socket still looks dead.
+  const os::Fd lock(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0) return living;
+  for (const std::string& path : dead) {
+    if (is_dead(path)) unlink(path.c_str());
+  }
+  return living;
+}
+
+FoundDaemons find_daemons() {
+  std::set<std::string> folders;
+  for (const std::string& top : folders_to_sweep()) {
+    folders.insert(top);
+    for (const fs::path& below : entries_of(top, fs::file_type::directory)) folders.insert(below);
+  }
+  FoundDaemons found;
+  for (const std::string& folder : folders) {
+    bool is_closed = access(folder.c_str(), R_OK | X_OK) != 0 && errno == EACCES;
+    for (AdminSocket& socket : sweep_admin_sockets(folder)) {
+      if (access(socket.path.c_str(), W_OK) != 0 && errno == EACCES) {
+        is_closed = true;
+      } else {
+        found.sockets.push_back(std::move(socket));
+      }
+    }
+    if (is_closed) found.closed.push_back(folder);
+  }
+  std::sort(found.sockets.begin(), found.sockets.end(), [](const auto& a, const auto& b) {
+    return a.kind != b.kind ? a.kind == "target" : a.pid < b.pid;
+  });
+  return found;
+}
+
+std::optional<uid_t> peer_user(int socket) {
+  ucred peer{};
+  socklen_t size = sizeof(peer);
+  if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return std::nullopt;
+  return peer.uid;
+}
+
+}  // namespace farblock::service

@@ -1,0 +1,169 @@
+// Rates, latencies and the keys of `farblock status --json`.
+#include "service/admin/status_json.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace farblock::service {
+namespace {
+
+Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
+double to_tenths(double value) { return std::round(value * 10) / 10; }
+
+double in_microseconds(Duration time) { return in_seconds(time) * 1e6; }
+
+std::uint64_t operations_of(const os::IoCounts& io) {
+  return std::accumulate(io.operations.begin(), io.operations.end(), std::uint64_t{0});
+}
+
+std::uint64_t bytes_of(const os::IoCounts& io, os::IoKind kind) {
+  return io.bytes[static_cast<std::size_t>(kind)];
+}
+
+std::uint64_t moved_bytes_of(const os::IoCounts& io) {
+  return bytes_of(io, os::IoKind::kRead) + bytes_of(io, os::IoKind::kWrite);
+}
+
+Json causes_json(const std::array<std::uint64_t, os::kErrorCauses>& counts) {
+  Json causes = Json::object();
+  for (std::size_t i = 0; i < counts.size(); ++i) {
+    if (counts[i] != 0 && !cause_name(i).empty()) causes.set(cause_name(i), counts[i]);
+  }
+  return causes;
+}
+
+// Interpolates within a bucket, as Prometheus does.
+double quantile_us(const os::Histogram& times, double share) {
+  double rank = share * static_cast<double>(times.count());
+  double lower = 0;
+  for (std::size_t i = 0; i + 1 < os::Histogram::kBuckets; ++i) {
+    const double upper = in_microseconds(os::Histogram::bound(i));
+    const auto inside = static_cast<double>(times.buckets[i]);
+    if (rank <= inside) return lower + (upper - lower) * rank / inside;
+    rank -= inside;
+    lower = upper;
+  }
+  return lower;
+}
+
+// Of the requests timed in between, or if there was none, of all.
+Json recent_latency_json(const os::Histogram& before, os::Histogram times) {
+  if (times.count() == 0) return {};
+  if (times.count() > before.count()) {
+    for (std::size_t i = 0; i < times.buckets.size(); ++i) times.buckets[i] -= before.buckets[i];
+    times.sum -= before.sum;
+  }
+  const double mean = in_microseconds(times.sum) / static_cast<double>(times.count());
+  return Json::object({{"mean", to_tenths(mean)},
+                       {"p50", to_tenths(quantile_us(times, 0.5))},
+                       {"p99", to_tenths(quantile_us(times, 0.99))}});
+}
+
+Json io_json(os::IoCounts before, const os::IoCounts& now, Duration between) {
+  // It was removed and added again in between.
+  if (operations_of(before) > operations_of(now) || moved_bytes_of(before) > moved_bytes_of(now) ||
+      !std::equal(before.latency.buckets.begin(), before.latency.buckets.end(),
+                  now.latency.buckets.begin(), std::less_equal())) {
+    before = {};
+  }
+  const auto rate = [&](auto total) {
+    const auto rise = static_cast<double>(total(now) - total(before));
+    return static_cast<std::uint64_t>(std::round(rise / in_seconds(between)));
+  };
+  return Json::object({{"iops", rate(operations_of)},
+                       {"bytes_per_second", rate(moved_bytes_of)},
+                       {"latency_us", recent_latency_json(before.latency, now.latency)},
+                       {"operations", operations_of(now)},
+                       {"read_bytes", bytes_of(now, os::IoKind::kRead)},
+                       {"written_bytes", bytes_of(now, os::IoKind::kWrite)},
+                       {"errors", causes_json(now.errors)}});
+}
+
+template <typename Entry>
+os::IoCounts earlier_counts(const std::vector<Entry>& earlier, const Entry& entry,
+                            std::string Entry::*name) {
+  const auto found = std::find_if(earlier.begin(), earlier.end(),
+                                  [&](const Entry& other) { return other.*name == entry.*name; });
+  return found == earlier.end() ? os::IoCounts{} : found->io;
+}
+
+Json claim_json(const std::optional<target::ClaimStatus>& claim) {
+  if (!claim) return {};
+  return Json::object({{"initiator", claim->initiator},
+                       {"key", text_or_null(claim->key)},
+                       {"generation", claim->generation},
+                       {"connected", claim->connected}});
+}
+
+Json sessions_json(const std::vector<target::SessionStatus>& sessions) {
+  Json all = Json::array();
+  for (const target::SessionStatus& session : sessions) {
+    all.push(Json::object({{"initiator", session.initiator},
+                           {"key", text_or_null(session.key)},
+                           {"peer", session.peer},
+                           {"transport", session.transport},
+                           {"state", session.state},
+                           {"read_only", !session.writable},
+                           {"queues", session.queues}}));
+  }
+  return all;
+}
+
+void add_daemon(Json& entry, const target::Status& before, const target::Status& now,
+                Duration between) {
+  Json volumes = Json::array();
+  for (const target::VolumeStatus& volume : now.volumes) {
+    const auto earlier = earlier_counts(before.volumes, volume, &target::VolumeStatus::name);
+    volumes.push(Json::object({{"name", volume.name},
+                               {"state", volume.state},
+                               {"error", text_or_null(volume.cause)},
+                               {"size_bytes", volume.size_bytes},
+                               {"block_size_bytes", volume.block_size_bytes},
+                               {"read_only", volume.read_only},
+                               {"shared", volume.shared},
+                               {"claim", claim_json(volume.claim)},
+                               {"sessions", sessions_json(volume.sessions)},
+                               {"reconnects", volume.reconnects},
+                               {"failed_syncs", volume.failed_syncs},
+                               {"io", io_json(earlier, volume.io, between)}}));
+  }
+  entry.set("refusals", causes_json(now.refusals)).set("volumes", volumes);
+}
+
+void add_daemon(Json& entry, const bridge::Status& before, const bridge::Status& now,
+                Duration between) {
+  Json disks = Json::array();
+  for (const bridge::DiskStatus& disk : now.disks) {
+    const auto earlier = earlier_counts(before.disks, disk, &bridge::DiskStatus::socket);
+    Json addresses = Json::array();
+    for (const std::string& address : disk.addresses) addresses.push(address);
+    const std::string memory_use = bridge::kMemoryUseNames[static_cast<int>(disk.guest_memory)];
+    disks.push(Json::object({{"socket", disk.socket},
+                             {"initiator", disk.name},
+                             {"state", bridge::kDiskStateNames[static_cast<int>(disk.state)]},
+                             {"error", text_or_null(disk.error)},
+                             {"addresses", addresses},
+                             {"address_in_use", text_or_null(disk.address_in_use)},
+                             {"client", text_or_null(disk.client)},
+                             {"holds_claim", disk.holds_claim},
+                             {"guest_memory", text_or_null(memory_use)},
+                             {"size_bytes", disk.size_bytes},
+                             {"reconnects", disk.reconnects},
+                             {"io", io_json(earlier, disk.io, between)}}));
+  }
+  entry.set("disks", disks);
+}
+
+}  // namespace
+
+void add_status(Json& entry, const Snapshot& before, const Snapshot& now) {
+  std::visit(
+      [&]<typename Status>(const Status& status) {
+        add_daemon(entry, std::get<Status>(before.daemon), status, now.time - before.time);
+      },
+      now.daemon);
+}
+
+}  // namespace farblock::service

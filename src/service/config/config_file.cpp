@@ -1,0 +1,164 @@
+// Turns a TOML file into entries that know their lines.
+#include "service/config/config_file.h"
+
+#include <fcntl.h>
+#include <toml++/toml.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "os/fd.h"
+#include "os/text/units.h"
+
+namespace farblock::service {
+namespace {
+
+constexpr std::size_t kMaxConfigBytes = 4 * kMiB;
+constexpr std::size_t kMaxDotsInLine = 1000;
+constexpr int kMaxTableDepth = 3;
+
+Result<std::string> read_config_text(const std::string& path) {
+  const os::Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY));
+  if (!file) return fail_errno("cannot open {}", path);
+  std::string text;
+  std::string part(16 * kKiB, '\0');
+  while (text.size() <= kMaxConfigBytes) {
+    const ssize_t count = read(file.get(), part.data(), part.size());
+    if (count == 0) return text;
+    if (count > 0) text.append(part, 0, count);
+    if (count < 0 && errno != EINTR) return fail_errno("cannot read {}", path);
+  }
+  return fail(Errc::kInvalidArgument, "{} is over {}, so it is no configuration file", path,
+              format_size(kMaxConfigBytes));
+}
+
+std::vector<std::string_view> lines_of(std::string_view text) {
+  std::vector<std::string_view> lines;
+  for (std::size_t start = 0; start <= text.size(); start += lines.back().size() + 1) {
+    lines.push_back(text.substr(start, text.find('\n', start) - start));
+  }
+  return lines;
+}
+
+// What toml++ would report badly, or not at all: it recurses once for each part of a dotted key.
+Result<> check_text(const std::string& path, std::string_view text) {
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff") ||
+      text.substr(0, 2).find('\0') != std::string_view::npos) {
+    return fail(Errc::kInvalidArgument, "{}:1: this is UTF-16, or no text; save it as UTF-8", path);
+  }
+  // As a save that failed leaves it. A reload of that would remove everything.
+  if (text.find_first_not_of(" \t\r\n\xef\xbb\xbf") == std::string_view::npos) {
+    return fail(Errc::kInvalidArgument, "{}:1: the file is empty; write a setting or a # comment",
+                path);
+  }
+  std::size_t number = 0;
+  for (const std::string_view line : lines_of(text)) {
+    ++number;
+    if (static_cast<std::size_t>(std::ranges::count(line, '.')) > kMaxDotsInLine) {
+      return fail(Errc::kInvalidArgument, "{}:{}: the line has over {} dots; break it up", path,
+                  number, kMaxDotsInLine);
+    }
+  }
+  return {};
+}
+
+// The line itself is never shown: it may hold a key.
+const char* advice_for(std::string_view problem, std::string_view line) {
+  const auto has = [](std::string_view text, std::string_view part) {
+    return text.find(part) != std::string_view::npos;
+  };
+  if (has(problem, "utf-8")) return "; save the file as UTF-8";
+  if (has(line, "\u201c") || has(line, "\u201d") || has(line, "\u2018")) {
+    return "; use plain quotes, not curly ones";
+  }
+  if (has(problem, "after '\\r'")) return "; save the file with LF or CRLF line ends";
+  if (has(line, "\u00a0")) return "; replace the no-break space by a plain one";
+  if (has(problem, "escape")) return "; write a backslash as \\\\, or use single quotes";
+  if (has(problem, "redefine") && has(problem, "table")) {
+    return "; start each volume with [[volume]] and each disk with [[disk]], in double brackets";
+  }
+  if (has(problem, "redefine")) return "; give a key once, with a list if it has several values";
+  const std::size_t equals = line.find('=');
+  if (equals == std::string_view::npos) return "; a line is KEY = VALUE, [[TABLE]] or a # comment";
+  return line.find_first_of("\"'", equals) == std::string_view::npos
+             ? "; put text, sizes and modes in quotes"
+             : "";
+}
+
+Failure not_toml(const std::string& path, std::string_view text, const toml::parse_error& error) {
+  const std::vector<std::string_view> lines = lines_of(text);
+  const std::size_t number = std::clamp<std::size_t>(error.source().begin.line, 1, lines.size());
+  std::string_view problem = error.description();
+  if (problem.starts_with("Error while parsing")) problem.remove_prefix(problem.find(": ") + 2);
+  return fail(Errc::kInvalidArgument, "{}:{}: {}{}", path, number, printable(problem),
+              advice_for(problem, lines[number - 1]));
+}
+
+Result<std::vector<Entry>> entries_of(const toml::table& table, const std::string& path, int depth);
+
+// NOLINTNEXTLINE(misc-no-recursion): kMaxTableDepth bounds it.
+Result<Value> value_of(const toml::node& node, const std::string& key, const std::string& path,
+                       int depth) {
+  Value value{.place = fmt::format("{}:{}: {}", path, node.source().begin.line, printable(key)),
+              .file = path};
+  if (const auto* text = node.as_string()) {
+    value.text = text->get();
+  } else if (const auto* whole = node.as_integer()) {
+    const bool octal = whole->flags() == toml::value_flags::format_as_octal;
+    value.text = octal ? fmt::format("0o{:o}", whole->get()) : std::to_string(whole->get());
+  } else if (const auto* number = node.as_floating_point()) {
+    value.text = fmt::format("{}", number->get());
+  } else if (const auto* boolean = node.as_boolean()) {
+    value.text = boolean->get() ? "true" : "false";
+    value.type = Value::Type::kBoolean;
+  } else if (node.is_table() && depth < kMaxTableDepth) {
+    auto fields = entries_of(*node.as_table(), path, depth + 1);
+    FARBLOCK_TRY(fields);
+    value.fields = std::move(*fields);
+    value.type = Value::Type::kTable;
+  } else {
+    return fail(Errc::kInvalidArgument,
+                "{}: write text in quotes, a number, true, false or a list of those", value.place);
+  }
+  return value;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): kMaxTableDepth bounds it.
+Result<std::vector<Entry>> entries_of(const toml::table& table, const std::string& path,
+                                      int depth) {
+  std::vector<std::pair<std::string, const toml::node*>> in_order;
+  for (const auto& [key, node] : table) in_order.emplace_back(key.str(), &node);
+  std::ranges::stable_sort(in_order, {},
+                           [](const auto& pair) { return pair.second->source().begin.line; });
+  std::vector<Entry> entries;
+  for (const auto& [key, node] : in_order) {
+    std::vector<const toml::node*> items{node};
+    if (const toml::array* list = node->as_array()) {
+      items.clear();
+      for (const toml::node& item : *list) items.push_back(&item);
+    }
+    Entry entry{.key = key, .line = fmt::format("{}:{}", path, node->source().begin.line)};
+    for (const toml::node* item : items) {
+      auto value = value_of(*item, key, path, depth);
+      FARBLOCK_TRY(value);
+      entry.values.push_back(std::move(*value));
+    }
+    entries.push_back(std::move(entry));
+  }
+  return entries;
+}
+
+}  // namespace
+
+Result<std::vector<Entry>> read_config_file(const std::string& path) {
+  const auto text = read_config_text(path);
+  FARBLOCK_TRY(text);
+  FARBLOCK_TRY(check_text(path, *text));
+  try {
+    return entries_of(toml::parse(*text), path, 0);
+  } catch (const toml::parse_error& error) {
+    return not_toml(path, *text, error);
+  }
+}
+
+}  // namespace farblock::service

@@ -1,0 +1,82 @@
+// Comparing volumes two by two.
+#include "service/config/volume_conflicts.h"
+
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <map>
+
+#include "os/error.h"
+#include "volume/ram/ram_budget.h"
+
+namespace farblock::service {
+namespace {
+
+// The same text for the same file.
+std::string file_key(const std::string& path, FileMatch match) {
+  std::error_code ignored;
+  const std::filesystem::path absolute = std::filesystem::absolute(path, ignored);
+  // Without ".." it is the same file for certain; with it, a symbolic link may lead elsewhere.
+  if (match == FileMatch::kByPath) {
+    return path.find("..") == std::string::npos ? absolute.lexically_normal() : absolute;
+  }
+  struct stat status {};
+  if (stat(path.c_str(), &status) != 0) {
+    const std::string resolved = std::filesystem::weakly_canonical(absolute, ignored);
+    return resolved.empty() ? absolute.string() : resolved;
+  }
+  return S_ISBLK(status.st_mode) ? fmt::format("device {}", status.st_rdev)
+                                 : fmt::format("file {} {}", status.st_dev, status.st_ino);
+}
+
+Result<> refuse_shared_files(const std::vector<VolumeSettings>& volumes, FileMatch match) {
+  std::map<std::string, const VolumeSettings*> users;
+  for (const VolumeSettings& volume : volumes) {
+    if (volume.spec.kind != volume::Kind::kFile) continue;
+    const auto [entry, is_first] = users.emplace(file_key(volume.spec.path, match), &volume);
+    const VolumeSettings& first = *entry->second;
+    if (is_first || (first.spec.read_only && volume.spec.read_only)) continue;
+    return fail(
+        Errc::kInvalidArgument,
+        "{}: volumes {} and {} are the same file, {}; give each its own, or make both read-only",
+        volume.place, first.name, volume.name, volume.spec.path);
+  }
+  return {};
+}
+
+Result<> refuse_shared_ids(const std::vector<VolumeSettings>& volumes) {
+  std::map<std::string, std::string> names;
+  for (const VolumeSettings& volume : volumes) {
+    const auto [entry, is_first] = names.emplace(volume.spec.id, volume.name);
+    if (is_first || volume.spec.id.empty()) continue;
+    return fail(Errc::kInvalidArgument, "{}: volumes {} and {} have the same id; give each its own",
+                volume.place, entry->second, volume.name);
+  }
+  return {};
+}
+
+}  // namespace
+
+bool contend(const volume::Spec& one, const volume::Spec& other, FileMatch match) {
+  return one.kind == volume::Kind::kFile && other.kind == volume::Kind::kFile &&
+         !(one.read_only && other.read_only) &&
+         file_key(one.path, match) == file_key(other.path, match);
+}
+
+Result<> check_together(const std::vector<VolumeSettings>& volumes) {
+  FARBLOCK_TRY(refuse_shared_files(volumes, FileMatch::kByPath));
+  FARBLOCK_TRY(refuse_shared_ids(volumes));
+  std::uint64_t ram_bytes = 0;
+  for (const VolumeSettings& volume : volumes) {
+    if (volume.spec.kind != volume::Kind::kRam) continue;
+    ram_bytes += std::min(volume.spec.size_bytes.value_or(0), UINT64_MAX - ram_bytes);
+  }
+  return ram_bytes == 0 ? Result<>() : volume::check_ram_fits(ram_bytes);
+}
+
+Result<> check_files_differ(const std::vector<VolumeSettings>& volumes) {
+  return refuse_shared_files(volumes, FileMatch::kByInode);
+}
+
+}  // namespace farblock::service

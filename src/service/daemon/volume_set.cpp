@@ -1,0 +1,399 @@
+// Opening volumes at the start, later, and at a reload.
+#include "service/daemon/volume_set.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "os/text/lists.h"
+#include "service/config/keys.h"
+
+namespace farblock::service {
+namespace {
+
+using std::chrono::seconds;
+using target::Right;
+
+/// How long volumes that are open wait for one that hangs before they are served without it.
+constexpr Duration kOpeningGrace = seconds(5);
+/// For a lone volume, which keeps only the `ready` line waiting.
+constexpr Duration kLoneOpeningGrace = seconds(30);
+constexpr Duration kReloadOpensWithin = seconds(45);
+constexpr Duration kRemoveWithin = seconds(3);
+
+bool is_remote(const VolumeSettings& volume) { return volume.spec.kind == volume::Kind::kRbd; }
+
+bool may_pass(const VolumeSettings& volume, const Error& error) {
+  return is_remote(volume) && (error.code == Errc::kTimedOut || error.code == Errc::kRefused ||
+                               error.code == Errc::kDisconnected);
+}
+
+// Whatever the cause, it lies in the storage and not in the settings' form.
+Failure cannot_open(const VolumeSettings& volume, const Error& cause) {
+  return fail(Errc::kIo, "volume {}: {}", volume.name, cause.message);
+}
+
+const VolumeSettings* find_volume(const TargetSettings& settings, const std::string& name) {
+  const auto found = std::ranges::find(settings.volumes, name, &VolumeSettings::name);
+  return found == settings.volumes.end() ? nullptr : &*found;
+}
+
+bool allows_more(const target::Access& old, const target::Access& wanted,
+                 const std::string& volume) {
+  if (old.keys.empty()) return !wanted.keys.empty();
+  return std::ranges::any_of(old.keys, [&](const NamedKey& named) {
+    const bool stays = wanted.admits(named.key, named.name);
+    return old.right_of(named.name, volume) >
+           (stays ? wanted.right_of(named.name, volume) : Right::kNone);
+  });
+}
+
+bool is_same_storage(const volume::Spec& one, const volume::Spec& other) {
+  const auto place = [](const volume::Spec& spec) {
+    const volume::RbdSpec& rbd = spec.rbd;
+    return std::tie(spec.kind, spec.path, rbd.conf, rbd.pool, rbd.name_space, rbd.image,
+                    rbd.snapshot);
+  };
+  return place(one) == place(other);
+}
+
+// By name, so that a key can still be rotated.
+Right right_by_name(const target::Access& access, const std::string& key_name,
+                    const std::string& volume) {
+  const bool gets_in =
+      access.keys.empty() ||
+      std::ranges::find(access.keys, key_name, &NamedKey::name) != access.keys.end();
+  return gets_in ? access.right_of(key_name, volume) : Right::kNone;
+}
+
+bool was_written(const target::VolumeStatus& volume) {
+  return volume.io.operations[static_cast<std::size_t>(os::IoKind::kWrite)] != 0;
+}
+
+// Notes each key of `keys` that `others` does not have.
+void note_keys(const char* verb, const std::vector<NamedKey>& keys, const target::Access& others,
+               Changes& changes) {
+  for (const NamedKey& named : keys) {
+    if (!others.admits(named.key, named.name)) {
+      changes.note(fmt::format("{} key {}", verb, named.name));
+    }
+  }
+}
+
+}  // namespace
+
+Result<std::vector<target::NamedVolume>> VolumeSet::open(const TargetSettings& settings,
+                                                         std::string state_folder) {
+  access_ = settings.access;
+  state_folder_ = std::move(state_folder);
+  std::vector<VolumeOpening> attempts;
+  for (const VolumeSettings& volume : settings.volumes)
+    attempts.emplace_back(volume, state_folder_, sink_);
+  const TimePoint grace = os::now() + (attempts.size() == 1 ? kLoneOpeningGrace : kOpeningGrace);
+
+  std::vector<target::NamedVolume> volumes;
+  std::vector<Failure> failures;
+  for (VolumeOpening& attempt : attempts) {
+    const VolumeSettings& volume = attempt.settings();
+    std::optional<Opened> opened = attempt.take(grace);
+    // Until it has opened once, it may be a mistake that should fail the start.
+    if (!opened && !is_remote(volume) && !was_served(volume))
+      opened = attempt.take(TimePoint::max());
+    if (opened && *opened) {
+      add_open_slot(volume, **opened);
+      volumes.push_back({volume.name, std::move(**opened)});
+      continue;
+    }
+    std::string why =
+        is_remote(volume) ? "its cluster has not answered yet" : "its storage has not answered yet";
+    if (!opened) log(sink_, LogLevel::kWarning, "volume {}: {}", volume.name, why);
+    if (opened && !may_pass(volume, opened->error())) {
+      if (opened->error().code == Errc::kBusy) FARBLOCK_TRY(check_files_differ(settings.volumes));
+      failures.push_back(cannot_open(volume, opened->error()));
+      if (!was_served(volume)) return failures.back();
+      if (failures.size() == attempts.size()) return failures.front();
+      why = without_keys(opened->error().message);
+    }
+    volumes.push_back({.name = volume.name, .why_not_open = why});
+    auto slot = std::make_unique<VolumeSlot>(volume);
+    slot->postpone(attempt, std::move(opened));
+    set_slot(volume.name, std::move(slot));
+  }
+  return volumes;
+}
+
+bool VolumeSet::was_served(const VolumeSettings& volume) const {
+  return volume::was_served(volume.spec, {state_folder_, volume.name});
+}
+
+void VolumeSet::set_slot(const std::string& name, std::unique_ptr<VolumeSlot> slot) {
+  // The old one is destroyed after the lock is gone, since that waits for its thread.
+  const std::lock_guard lock(slots_mutex_);
+  std::swap(slots_[name], slot);
+  if (!slots_[name]) slots_.erase(name);
+}
+
+void VolumeSet::add_open_slot(const VolumeSettings& settings,
+                              const std::shared_ptr<volume::Volume>& volume) {
+  log_volume(settings, *volume, sink_);
+  auto slot = std::make_unique<VolumeSlot>(settings);
+  slot->hold(volume);
+  set_slot(settings.name, std::move(slot));
+}
+
+target::Status VolumeSet::status() const {
+  target::Status status = target_->status();
+  const std::lock_guard lock(slots_mutex_);
+  for (target::VolumeStatus& volume : status.volumes) {
+    if (const auto slot = slots_.find(volume.name); slot != slots_.end())
+      slot->second->amend(volume);
+  }
+  return status;
+}
+
+Result<> VolumeSet::attach(target::Target& target) {
+  target_ = &target;
+  for (const auto& [name, slot] : slots_) FARBLOCK_TRY(slot->keep_trying(target, sink_));
+  return {};
+}
+
+void VolumeSet::release() {
+  while (!slots_.empty()) set_slot(std::string(slots_.begin()->first), nullptr);
+}
+
+// An open volume stays as it is whatever its settings now say: reopening it would cut off its
+// clients, and wipe one in RAM.
+bool VolumeSet::keeps(const VolumeSettings& wanted) const {
+  const auto found = slots_.find(wanted.name);
+  if (found == slots_.end()) return false;
+  return found->second->is_open() || found->second->settings().spec == wanted.spec;
+}
+
+// Our own lock would refuse it, and blame another process.
+Result<> VolumeSet::refuse_served_file(const VolumeSettings& volume, FileMatch match) const {
+  for (const auto& [name, slot] : slots_) {
+    const volume::Spec& spec = slot->settings().spec;
+    // Unless it is open, this one takes its place.
+    if (name == volume.name || !contend(spec, volume.spec, match)) continue;
+    return fail(Errc::kBusy, "{} {}: {} is served as {}; remove that volume and reload first",
+                volume.place, volume.name, spec.path, name);
+  }
+  return {};
+}
+
+Failure VolumeSet::explain(const VolumeSettings& volume, const Error& cause,
+                           const TargetSettings& wanted) const {
+  if (cause.code == Errc::kBusy) {
+    FARBLOCK_TRY(refuse_served_file(volume, FileMatch::kByInode));
+    FARBLOCK_TRY(check_files_differ(wanted.volumes));
+  }
+  return cannot_open(volume, cause);
+}
+
+// A mistyped name removes a volume too, and these exist nowhere but in this process.
+Result<> VolumeSet::refuse_loss(const TargetSettings& wanted, const ReloadRequest& request) const {
+  if (request.force) return {};
+  std::vector<std::string> losses;
+  for (const target::VolumeStatus& volume : target_->status().volumes) {
+    const auto slot = slots_.find(volume.name);
+    if (slot == slots_.end() || find_volume(wanted, volume.name) != nullptr) continue;
+    const bool in_ram = slot->second->settings().spec.kind == volume::Kind::kRam;
+    if (in_ram && (was_written(volume) || !volume.sessions.empty() || volume.claim)) {
+      losses.push_back("RAM volume " + volume.name);
+    } else if (const auto damage = slot->second->damage(); damage && damage->holds_data) {
+      losses.push_back(fmt::format("volume {}, whose file is gone", volume.name));
+    }
+  }
+  if (losses.empty()) return {};
+  return fail(Errc::kBusy,
+              "that would destroy the data of {}; put it back into the file, or run `farblock "
+              "reload --force`",
+              join(losses, " and of "));
+}
+
+// The volume would keep its storage, and a right that is meant for the new one would open the old.
+Result<> VolumeSet::refuse_handover(const VolumeSettings& volume,
+                                    const target::Access& wanted) const {
+  const volume::Spec& served = slots_.at(volume.name)->settings().spec;
+  if (is_same_storage(served, volume.spec)) return {};
+  for (const NamedKey& key : wanted.keys) {
+    if (wanted.right_of(key.name, volume.name) <= right_by_name(access_, key.name, volume.name)) {
+      continue;
+    }
+    return fail(Errc::kBusy,
+                "{} {}: it is still {}, which this would open to key {}; remove the volume and "
+                "reload first",
+                volume.place, volume.name, to_string(served), key.name);
+  }
+  return {};
+}
+
+// The target may yet refuse a volume, for its state file or its memory. So each is added while all
+// can still be taken back, unless the old keys and lists would let in someone whom the new do not.
+Result<> VolumeSet::add_early(std::vector<Arrival>& arrivals, const target::Access& wanted) {
+  for (Arrival& arrival : arrivals) {
+    const VolumeSettings& volume = arrival.attempt.settings();
+    if (slots_.contains(volume.name) || allows_more(access_, wanted, volume.name)) continue;
+    const Result<> added = target_->add_volume({volume.name, arrival.volume});
+    if (!added) return cannot_open(volume, added.error());
+    arrival.added = true;
+  }
+  return {};
+}
+
+Result<std::vector<VolumeSet::Arrival>> VolumeSet::bring_new(const TargetSettings& wanted,
+                                                             const ReloadRequest& request) {
+  FARBLOCK_TRY(refuse_loss(wanted, request));
+  // Decided once, since a volume that is being tried again may open at any moment.
+  std::vector<const VolumeSettings*> coming;
+  for (const VolumeSettings& volume : wanted.volumes) {
+    const bool kept = keeps(volume);
+    FARBLOCK_TRY(kept ? refuse_handover(volume, wanted.access)
+                      : refuse_served_file(volume, FileMatch::kByPath));
+    if (!kept) coming.push_back(&volume);
+  }
+  FARBLOCK_TRY(check_together(wanted.volumes));
+  std::vector<Arrival> arrivals;
+  arrivals.reserve(coming.size());
+  for (const VolumeSettings* volume : coming)
+    arrivals.push_back({VolumeOpening(*volume, state_folder_, sink_)});
+  const TimePoint deadline = os::now() + kReloadOpensWithin;
+  Result<> all;
+  for (Arrival& arrival : arrivals) {
+    const Opened opened = arrival.attempt.take(deadline, request.stop)
+                              .value_or(fail(Errc::kTimedOut, "it did not open in time"));
+    if (opened) arrival.volume = *opened;
+    if (!opened && all) all = explain(arrival.attempt.settings(), opened.error(), wanted);
+  }
+  // Again, since a client may have come meanwhile.
+  if (all) all = refuse_loss(wanted, request);
+  if (all) all = add_early(arrivals, wanted.access);
+  if (all) return arrivals;
+  for (const Arrival& arrival : arrivals) {
+    const std::string& name = arrival.attempt.settings().name;
+    if (arrival.added) static_cast<void>(target_->remove_volume(name, kRemoveWithin));
+    arrival.attempt.undo();
+  }
+  return fail(all.error());
+}
+
+void VolumeSet::remove_old(const TargetSettings& wanted, const std::vector<Arrival>& arrivals,
+                           Changes& changes) {
+  const target::Status status = target_->status();
+  std::vector<std::string> names;
+  for (const auto& [name, slot] : slots_) {
+    const VolumeSettings* const volume = find_volume(wanted, name);
+    const auto replaces = [volume](const Arrival& arrival) {
+      return arrival.attempt.settings().name == volume->name;
+    };
+    if (volume == nullptr || std::ranges::any_of(arrivals, replaces)) {
+      names.push_back(name);
+    } else {
+      note_unapplied(*volume, status, changes);
+    }
+  }
+  for (const std::string& name : names) {
+    set_slot(name, nullptr);
+    changes.note("removed volume " + name, target_->remove_volume(name, kRemoveWithin));
+  }
+}
+
+void VolumeSet::note_unapplied(const VolumeSettings& wanted, const target::Status& status,
+                               Changes& changes) const {
+  const VolumeSlot& slot = *slots_.at(wanted.name);
+  const auto damage = slot.damage();
+  if (damage && !damage->holds_data) return;  // It is reopened with the new settings.
+  volume::Spec served = slot.settings().spec;
+  const auto present = std::ranges::find(status.volumes, wanted.name, &target::VolumeStatus::name);
+  const std::optional<std::uint64_t> size_bytes = wanted.spec.size_bytes;
+  if (is_same_storage(served, wanted.spec) && present != status.volumes.end() &&
+      size_bytes != served.size_bytes) {
+    const bool is_file = served.kind == volume::Kind::kFile;
+    if (size_bytes && *size_bytes > present->size_bytes) {
+      changes.advice.push_back(
+          fmt::format("volume {0} keeps its {1}: to grow it, run `farblock resize ADDRESS/{0} {2}`",
+                      wanted.name, format_size(present->size_bytes), *size_bytes));
+    } else if (is_file && size_bytes && *size_bytes < present->size_bytes) {
+      changes.advice.push_back(fmt::format("volume {} keeps its {}: a file is never shortened",
+                                           wanted.name, format_size(present->size_bytes)));
+    }
+    // A restart gives only a RAM volume another size, and wipes it.
+    if (is_file || size_bytes >= present->size_bytes) served.size_bytes = size_bytes;
+  }
+  if (damage || served != wanted.spec) {
+    changes.needing_restart.push_back(
+        fmt::format("volume {} (or remove it, reload, and add it again)", wanted.name));
+  }
+}
+
+// It has to be closed first, for its locks, so this cannot be taken back.
+void VolumeSet::reopen_if_damaged(const VolumeSettings& volume, const std::stop_token& stop,
+                                  Changes& changes) {
+  const auto found = slots_.find(volume.name);
+  const auto damage = found == slots_.end() ? std::nullopt : found->second->damage();
+  if (!damage || damage->holds_data) return;
+  set_slot(volume.name, nullptr);
+  // Its last flush fails, for the cause that the log has.
+  static_cast<void>(target_->remove_volume(volume.name, kRemoveWithin));
+  static_cast<void>(target_->add_volume({.name = volume.name, .why_not_open = damage->cause}));
+  VolumeOpening attempt(volume, state_folder_, sink_);
+  std::optional<Opened> opened = attempt.take(os::now() + kOpeningGrace, stop);
+  Result<> added = fail(Errc::kTimedOut, "it did not open in time");
+  if (opened)
+    added = *opened ? target_->add_volume({volume.name, **opened}) : fail(opened->error());
+  if (added) {
+    changes.note("reopened volume " + volume.name);
+    return add_open_slot(volume, **opened);
+  }
+  changes.failures.push_back(cannot_open(volume, added.error()).value().message);
+  auto slot = std::make_unique<VolumeSlot>(volume);
+  slot->postpone(attempt, std::move(opened));
+  if (const Result<> trying = slot->keep_trying(*target_, sink_); !trying)
+    changes.failures.push_back(trying.error().message);
+  set_slot(volume.name, std::move(slot));
+}
+
+bool VolumeSet::replace_access(const target::Access& wanted, Changes& changes) {
+  if (const Result<> replaced = target_->set_access(wanted); !replaced) {
+    changes.failures.push_back(replaced.error().message);
+    return false;
+  }
+  note_keys("added", wanted.keys, access_, changes);
+  note_keys("removed", access_.keys, wanted, changes);
+  for (const auto& [name, rights] : wanted.rights) {
+    const auto old = access_.rights.find(name);
+    if (old == access_.rights.end()) continue;
+    if (old->second.readers != rights.readers || old->second.writers != rights.writers) {
+      changes.note("changed who may use " + name);
+    }
+  }
+  access_ = wanted;
+  return true;
+}
+
+Result<Changes> VolumeSet::update(const TargetSettings& wanted, const ReloadRequest& request) {
+  if (wanted.access.keys.empty() && !access_.keys.empty()) {
+    return fail(Errc::kInvalidArgument,
+                "no key is left, which would let everyone in; keep one, or restart the target");
+  }
+  const auto arrivals = bring_new(wanted, request);
+  FARBLOCK_TRY(arrivals);
+
+  // In this order nobody gets a right that neither the old settings nor the new give.
+  Changes changes;
+  remove_old(wanted, *arrivals, changes);
+  const bool guarded = replace_access(wanted.access, changes);
+  for (const Arrival& arrival : *arrivals) {
+    const VolumeSettings& volume = arrival.attempt.settings();
+    if (!arrival.added && !guarded) continue;
+    const Result<> added =
+        arrival.added ? Result<>() : target_->add_volume({volume.name, arrival.volume});
+    changes.note("added volume " + volume.name, added);
+    if (added) add_open_slot(volume, arrival.volume);
+  }
+  for (const VolumeSettings& volume : wanted.volumes) {
+    if (guarded) reopen_if_damaged(volume, request.stop, changes);
+  }
+  return changes;
+}
+
+}  // namespace farblock::service

@@ -1,0 +1,79 @@
+// A running target's volumes and keys, kept in step with its settings.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <stop_token>
+#include <string>
+#include <vector>
+
+#include "service/config/volume_conflicts.h"
+#include "service/daemon/daemons.h"
+#include "service/daemon/reloader.h"
+#include "service/daemon/volume_opening.h"
+#include "service/daemon/volume_slot.h"
+#include "target/target.h"
+
+namespace farblock::service {
+
+/// Thread: one at a time.
+class VolumeSet {
+ public:
+  explicit VolumeSet(LogCallback sink) : sink_(std::move(sink)) {}
+
+  /// Opens all at once, for Target::start(). One whose cluster has not answered within a few
+  /// seconds comes as a name only, and so does a file that was served before and now fails or
+  /// hangs. Errors: that of the first other volume that fails, or of the first if all do.
+  Result<std::vector<target::NamedVolume>> open(const TargetSettings& settings,
+                                                std::string state_folder);
+
+  /// Goes on trying to open the rest, and hands them to `target`, until release().
+  Result<> attach(target::Target& target);
+  void release();
+
+  /// Adds, removes and reopens volumes, and replaces keys and rights. After an error nothing has
+  /// changed.
+  Result<Changes> update(const TargetSettings& wanted, const ReloadRequest& request);
+
+  /// The target's, with the volumes that have failed. Thread: any, after attach().
+  [[nodiscard]] target::Status status() const;
+
+ private:
+  /// A volume that a reload brings.
+  struct Arrival {
+    VolumeOpening attempt;
+    std::shared_ptr<volume::Volume> volume;
+    bool added = false;
+  };
+
+  [[nodiscard]] bool was_served(const VolumeSettings& volume) const;
+  /// Null removes it.
+  void set_slot(const std::string& name, std::unique_ptr<VolumeSlot> slot);
+  void add_open_slot(const VolumeSettings& settings, const std::shared_ptr<volume::Volume>& volume);
+  [[nodiscard]] bool keeps(const VolumeSettings& wanted) const;
+  Result<> refuse_served_file(const VolumeSettings& volume, FileMatch match) const;
+  Result<> refuse_loss(const TargetSettings& wanted, const ReloadRequest& request) const;
+  [[nodiscard]] Failure explain(const VolumeSettings& volume, const Error& cause,
+                                const TargetSettings& wanted) const;
+  Result<> refuse_handover(const VolumeSettings& volume, const target::Access& wanted) const;
+  Result<> add_early(std::vector<Arrival>& arrivals, const target::Access& wanted);
+  Result<std::vector<Arrival>> bring_new(const TargetSettings& wanted,
+                                         const ReloadRequest& request);
+  void remove_old(const TargetSettings& wanted, const std::vector<Arrival>& arrivals,
+                  Changes& changes);
+  void note_unapplied(const VolumeSettings& wanted, const target::Status& status,
+                      Changes& changes) const;
+  void reopen_if_damaged(const VolumeSettings& volume, const std::stop_token& stop,
+                         Changes& changes);
+  bool replace_access(const target::Access& wanted, Changes& changes);
+
+  LogCallback sink_;
+  target::Target* target_ = nullptr;
+  target::Access access_;
+  std::string state_folder_;
+  mutable std::mutex slots_mutex_;  // For changing `slots_`, and for status().
+  std::map<std::string, std::unique_ptr<VolumeSlot>> slots_;
+};
+
+}  // namespace farblock::service

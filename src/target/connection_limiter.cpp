@@ -1,0 +1,50 @@
+// Letting connections in, up to the limits.
+#include "target/connection_limiter.h"
+
+#include "os/error.h"
+
+namespace farblock::target {
+
+Gate::Pass::~Pass() {
+  if (gate_ == nullptr) return;
+  const std::lock_guard lock(gate_->mutex_);
+  --gate_->connections_;
+  const auto count = gate_->of_key_.find(key_name_);
+  if (--count->second == 0) gate_->of_key_.erase(count);
+}
+
+Result<Gate::Pass> Gate::enter(const std::string& key_name) {
+  const std::lock_guard lock(mutex_);
+  const auto count = of_key_.find(key_name);
+  if (divided_ && count != of_key_.end() && count->second >= limits_.connections_per_key) {
+    return fail(Errc::kNoResources,
+                "one key has at most {} connections; close some disks or use fewer queues",
+                limits_.connections_per_key);
+  }
+  if (connections_ >= limits_.connections) {
+    return fail(Errc::kNoResources,
+                "a target has at most {} connections; use fewer queues or another target",
+                limits_.connections);
+  }
+  ++connections_;
+  ++of_key_[key_name];
+  return Result<Pass>(tl::in_place, *this, key_name);
+}
+
+void Gate::divide_among_keys(bool divided) {
+  const std::lock_guard lock(mutex_);
+  divided_ = divided;
+}
+
+void Gate::count_refusal(Errc cause) {
+  const std::lock_guard lock(mutex_);
+  ++refusals_[static_cast<std::size_t>(cause) % refusals_.size()];
+}
+
+void Gate::add_to(Status& status) const {
+  const std::lock_guard lock(mutex_);
+  status.connections += connections_;
+  for (std::size_t i = 0; i < refusals_.size(); ++i) status.refusals[i] += refusals_[i];
+}
+
+}  // namespace farblock::target

@@ -1,0 +1,40 @@
+// A session's control connection, at the target: relays between its endpoint and the registry.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "target/worker.h"
+
+namespace farblock::target {
+
+/// Thread: its worker's.
+class ControlLink final : private fabric::Handler {
+ public:
+  ControlLink(Worker& worker, Port& port, ConnectionId id, Gate::Pass pass)
+      : worker_(worker), port_(port), id_(id), pass_(std::move(pass)) {}
+
+  Result<> accept(fabric::Request& request);
+  void send(const protocol::Control& reply);
+  void hang_up();
+
+ private:
+  void on_message(fabric::Endpoint& endpoint, fabric::Message& message) override;
+  void on_completion(fabric::Endpoint& endpoint, const fabric::Completion& completion) override;
+  void on_error(fabric::Endpoint& endpoint, const Error& error) override;
+  void on_closed(fabric::Endpoint& endpoint) override;
+  void expel(std::string_view why);
+  void report_end(std::string cause);
+
+  Worker& worker_;
+  Port& port_;
+  const ConnectionId id_;
+  const Gate::Pass pass_;
+  fabric::Endpoint* endpoint_ = nullptr;  // Null once it is ending.
+  std::uint32_t unanswered_ = 0;
+  std::uint64_t replies_ = 0;
+  std::map<std::uint64_t, std::vector<std::byte>> sending_;  // Payloads, by their reply's number.
+};
+
+}  // namespace farblock::target

@@ -1,0 +1,67 @@
+// Opening a file, and finding out who else has it open.
+#include "tools/copy/file.h"
+
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+
+#include "os/error.h"
+
+namespace farblock::tools {
+namespace {
+
+/// On others, such as NFS or FUSE, writers may be out of the kernel's sight.
+bool is_on_local_filesystem(int fd) {
+  constexpr auto kLocal =
+      std::to_array<std::uint32_t>({EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC,
+                                    F2FS_SUPER_MAGIC, TMPFS_MAGIC, OVERLAYFS_SUPER_MAGIC});
+  struct statfs filesystem {};
+  return fstatfs(fd, &filesystem) == 0 &&
+         std::ranges::count(kLocal, static_cast<std::uint32_t>(filesystem.f_type)) != 0;
+}
+
+}  // namespace
+
+Result<File> open_file(const std::string& path, const std::string& name, int flags) {
+  const int standard = flags == O_RDONLY ? STDIN_FILENO : STDOUT_FILENO;
+  File file{name, os::Fd(path == "-" ? fcntl(standard, F_DUPFD_CLOEXEC, 0)
+                                     : open(path.c_str(), flags | O_CLOEXEC | O_NOCTTY))};
+  const int fd = file.fd.get();
+  struct stat status {};
+  if (fd < 0 || fstat(fd, &status) != 0) return fail_errno("cannot open {}", name);
+  file.type = status.st_mode;
+  if (S_ISDIR(file.type)) return fail(Errc::kInvalidArgument, "{} is a folder; name a file", name);
+  if (isatty(fd) != 0) {
+    return fail(Errc::kInvalidArgument, "{} is a terminal; use a file or a pipe", name);
+  }
+  if (file.seekable()) {
+    const off_t start = lseek(fd, 0, SEEK_CUR);
+    const off_t end = S_ISBLK(file.type) ? lseek(fd, 0, SEEK_END) : status.st_size;
+    if (start < 0 || end < 0 || lseek(fd, start, SEEK_SET) < 0) {
+      return fail_errno("cannot find the size of {}", name);
+    }
+    file.start_bytes = start;
+    file.size_bytes = std::max<off_t>(end - start, 0);
+  }
+  return file;
+}
+
+std::string path_of_descriptor(int fd) { return fmt::format("/proc/self/fd/{}", fd); }
+
+// The kernel grants a read lease only on a file with no writer. One that comes while we hold the
+// lease sends us a signal, and SIGURG, unlike the default SIGIO, does not end the process.
+std::optional<bool> has_writer(int fd) {
+  if (!is_on_local_filesystem(fd) || fcntl(fd, F_SETSIG, SIGURG) != 0) return std::nullopt;
+  if (fcntl(fd, F_SETLEASE, F_RDLCK) != 0) {
+    return errno == EAGAIN ? std::optional(true) : std::nullopt;
+  }
+  fcntl(fd, F_SETLEASE, F_UNLCK);
+  return false;
+}
+
+}  // namespace farblock::tools

@@ -1,0 +1,238 @@
+// A file, a block device or a stream as the destination of a copy.
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <poll.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <vector>
+
+#include "os/bytes.h"
+#include "os/error.h"
+#include "tools/copy/ends.h"
+#include "tools/copy/file.h"
+#include "tools/copy/temporary_file.h"
+
+namespace farblock::tools {
+namespace {
+
+/// Writes every byte, in order, from the descriptor's position on.
+class StreamDestination : public CopyDestination {
+ public:
+  explicit StreamDestination(File file) : file_(std::move(file)) {}
+
+  Result<> start(Chunk& chunk) override {
+    return chunk.hole ? put_zeros(chunk.size_bytes) : put({chunk.data, chunk.size_bytes});
+  }
+  [[nodiscard]] std::optional<std::uint64_t> size_bytes() const override {
+    return S_ISBLK(file_.type) ? std::optional(file_.size_bytes) : std::nullopt;
+  }
+  Result<> commit(std::uint64_t /*size_bytes*/) override {
+    if (file_.seekable() && fsync(file_.fd.get()) != 0) {
+      return fail_errno("cannot sync {}", file_.name);
+    }
+    return {};
+  }
+
+ protected:
+  Result<> put(Bytes bytes) {
+    while (!bytes.empty()) {
+      const ssize_t done = write(file_.fd.get(), bytes.data(), bytes.size());
+      if (done >= 0) {
+        bytes = bytes.subspan(done);
+      } else if (errno == EAGAIN) {
+        pollfd room{file_.fd.get(), POLLOUT, 0};
+        poll(&room, 1, -1);
+      } else if (errno != EINTR) {
+        return fail_errno("cannot write {}", file_.name);
+      }
+    }
+    return {};
+  }
+
+  Result<> put_zeros(std::uint64_t size_bytes) {
+    for (std::uint64_t done = 0; done < size_bytes; done += zeros_.size()) {
+      FARBLOCK_TRY(put({zeros_.data(), std::min<std::uint64_t>(zeros_.size(), size_bytes - done)}));
+    }
+    return {};
+  }
+
+  File file_;
+
+ private:
+  std::vector<std::byte> zeros_ = std::vector<std::byte>(kChunkUnitBytes);
+};
+
+/// Writes in place and leaves holes. A file is cut to the source's size only at the end.
+class FileDestination : public StreamDestination {
+ public:
+  using StreamDestination::StreamDestination;
+
+  Result<> start(Chunk& chunk) override {
+    return for_each_run(chunk, 1, [this](const Run& run) -> Result<> {
+      if (run.data == nullptr && reads_as_zeros(run)) return {};
+      if (lseek(file_.fd.get(), static_cast<off_t>(run.offset_bytes), SEEK_SET) < 0) {
+        return fail_errno("cannot seek in {}", file_.name);
+      }
+      return run.data == nullptr ? put_zeros(run.size_bytes) : put({run.data, run.size_bytes});
+    });
+  }
+
+  Result<> commit(std::uint64_t size_bytes) override {
+    if (S_ISREG(file_.type) && ftruncate(file_.fd.get(), static_cast<off_t>(size_bytes)) != 0) {
+      return fail_errno("cannot set the size of {}", file_.name);
+    }
+    return StreamDestination::commit(size_bytes);
+  }
+
+ private:
+  /// Makes it so, if that takes no write.
+  bool reads_as_zeros(const Run& run) {
+    return run.offset_bytes >= file_.size_bytes ||
+           fallocate(file_.fd.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+                     static_cast<off_t>(run.offset_bytes), static_cast<off_t>(run.size_bytes)) == 0;
+  }
+};
+
+/// Writes a temporary file, which takes the destination's name once it is whole and durable.
+class AtomicDestination final : public FileDestination {
+ public:
+  AtomicDestination(File file, std::unique_ptr<TemporaryFile> temporary, File old)
+      : FileDestination(std::move(file)), temporary_(std::move(temporary)), old_(std::move(old)) {}
+
+  Result<> commit(std::uint64_t size_bytes) override {
+    // That is what a pipe gives when the command before it fails.
+    if (size_bytes == 0 && old_.size_bytes != 0) {
+      return fail(Errc::kIo,
+                  "the source is empty, so {} is left as it was; add --in-place to empty it",
+                  file_.name);
+    }
+    FARBLOCK_TRY(FileDestination::commit(size_bytes));
+    return temporary_->publish(old_.fd.get());
+  }
+  [[nodiscard]] bool is_atomic() const override { return true; }
+
+ private:
+  std::unique_ptr<TemporaryFile> temporary_;
+  File old_;  // Open and locked, if there is one.
+};
+
+Failure in_use(const std::string& name) {
+  return fail(Errc::kBusy,
+              "{} is in use by a target, a VM or another program; stop that, or copy to the "
+              "volume's address",
+              name);
+}
+
+/// Targets and QEMU lock bytes of the files that they use; a lock on all bytes meets any of those.
+Result<> lock(const File& file) {
+  struct flock whole {};
+  whole.l_type = F_WRLCK;
+  if (fcntl(file.fd.get(), F_OFD_SETLK, &whole) == 0 || (errno != EAGAIN && errno != EACCES)) {
+    return {};
+  }
+  return in_use(file.name);
+}
+
+/// For standard output, on which a lock of ours would last as long as the shell has it open.
+Result<> refuse_if_locked(const File& file) {
+  struct flock whole {};
+  whole.l_type = F_WRLCK;
+  if (fcntl(file.fd.get(), F_OFD_GETLK, &whole) != 0 || whole.l_type == F_UNLCK) return {};
+  return in_use(file.name);
+}
+
+/// Whether symbolic links lead from `path` to an open descriptor, as from /dev/stdout. Whoever
+/// holds it expects the data in that very file.
+bool names_descriptor(std::filesystem::path path) {
+  constexpr int kMaxLinks = 40;
+  std::error_code failed;
+  for (int links = 0; links < kMaxLinks && is_symlink(path, failed); ++links) {
+    const auto folder = absolute(path, failed).parent_path();
+    struct statfs filesystem {};
+    if (statfs(folder.c_str(), &filesystem) == 0 && filesystem.f_type == PROC_SUPER_MAGIC) {
+      return true;
+    }
+    path = folder / read_symlink(path, failed);
+  }
+  return false;
+}
+
+/// The absolute path, with no symbolic link in it, of a regular file that need not exist.
+Result<std::filesystem::path> place_of(const std::string& path) {
+  std::error_code failed;
+  const auto place = weakly_canonical(std::filesystem::absolute(path, failed), failed);
+  if (failed) return fail(errno_error(failed.value()), "cannot open {}", path);
+  if (place.native().starts_with("/dev/") && !place.native().starts_with("/dev/shm/")) {
+    return fail(Errc::kNotFound, "{} is not a device, and no file is written in /dev; see lsblk",
+                path);
+  }
+  if (is_symlink(place, failed)) {
+    return fail(Errc::kNotFound, "{} is a symbolic link to {}, which does not exist", path,
+                read_symlink(place, failed).native());
+  }
+  return place;
+}
+
+Result<std::unique_ptr<CopyDestination>> open_atomic(const std::filesystem::path& place,
+                                                     const std::string& name, File old,
+                                                     const Permissions& source) {
+  auto temporary = TemporaryFile::create(place);
+  Result<> ready = temporary ? Result<>() : fail(temporary.error());
+  if (ready) {
+    const int fd = (*temporary)->fd();
+    ready = old.fd ? copy_attributes(old.fd.get(), fd) : source.give_to(fd);
+  }
+  if (!ready && !old.fd) return fail(ready.error(), "cannot create {}", name);
+  if (!ready) {
+    return fail(ready.error().code,
+                "cannot replace {} with a new file: {}; add --in-place to write over it", name,
+                ready.error().message);
+  }
+  auto fd = os::Fd::duplicate((*temporary)->fd());
+  FARBLOCK_TRY(fd);
+  return std::make_unique<AtomicDestination>(File{name, std::move(*fd), S_IFREG},
+                                             std::move(*temporary), std::move(old));
+}
+
+Result<std::unique_ptr<CopyDestination>> open_regular(const std::string& path,
+                                                      const FileDestinationOptions& options) {
+  const auto place = place_of(path);
+  FARBLOCK_TRY(place);
+  if (access(path.c_str(), F_OK) != 0) return open_atomic(*place, path, {}, options.permissions);
+
+  // A loop device, or a server that takes no locks, would go on with a file that has no name.
+  const os::Fd probe(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  const bool held = has_writer(probe.get()).value_or(false);
+  auto file = open_file(path, path, O_WRONLY);
+  FARBLOCK_TRY(file);
+  FARBLOCK_TRY(lock(*file));
+  if (held && file->size_bytes != 0) return in_use(path);
+  // An empty file that is held open, as a caller's temporary file is, has nothing to lose.
+  if (options.in_place || held) return std::make_unique<FileDestination>(std::move(*file));
+  return open_atomic(*place, path, std::move(*file), options.permissions);
+}
+
+}  // namespace
+
+Result<std::unique_ptr<CopyDestination>> open_file_destination(
+    const std::string& path, const std::string& name, const FileDestinationOptions& options) {
+  struct stat status {};
+  const bool exists = path != "-" && stat(path.c_str(), &status) == 0;
+  if (path != "-" && (!exists || S_ISREG(status.st_mode)) && !names_descriptor(path)) {
+    return open_regular(path, options);
+  }
+  // On a block device, O_EXCL refuses one that is mounted.
+  auto file = open_file(path, name, O_WRONLY | (S_ISBLK(status.st_mode) ? O_EXCL : 0));
+  FARBLOCK_TRY(file);
+  if (S_ISBLK(file->type)) FARBLOCK_TRY(options.fits(file->size_bytes));
+  if (file->seekable()) FARBLOCK_TRY(path == "-" ? refuse_if_locked(*file) : lock(*file));
+  if (!file->seekable() || path == "-") {
+    return std::make_unique<StreamDestination>(std::move(*file));
+  }
+  return std::make_unique<FileDestination>(std::move(*file));
+}
+
+}  // namespace farblock::tools

@@ -1,0 +1,190 @@
+// The perf client that measures: the timed loops.
+#include "os/error.h"
+#include "tools/perf/link.h"
+
+namespace farblock::tools {
+namespace {
+
+using enum PerfOperation;
+
+constexpr std::chrono::seconds kSweepKeepAlive(30);
+// A batch ends at the window or at this much data, so that the clock is read often enough.
+constexpr std::uint64_t kBatchBytes = 4 * kMiB;
+
+class Test final : public PerfLink {
+ public:
+  Test(const PerfSettings& settings, fabric::Worker& worker, const PerfPlan& plan,
+       fabric::Region region)
+      : PerfLink(plan, std::move(region)), settings_(settings), worker_(worker) {}
+
+  ~Test() override {
+    if (endpoint_ != nullptr) endpoint_->close();
+    while (endpoint_ != nullptr) worker_.wait(kPerfTick);
+  }
+
+  Result<> connect(const std::string& address) {
+    fabric::ConnectOptions options{.key = settings_.key};
+    options.endpoint.private_data = bytes_of(plan_);
+    options.endpoint.depth = plan_.window;
+    options.endpoint.keep_alive = kSweepKeepAlive;
+    const auto endpoint = worker_.connect(address, *this, options);
+    FARBLOCK_TRY(endpoint);
+    endpoint_ = *endpoint;
+    if (!await([this] { return endpoint_->connected(); })) return outcome();
+    const auto remote = fabric::RemoteRegion::parse(endpoint_->peer_data());
+    if (!remote) return fail(Errc::kProtocol, "{} is not a `farblock perf server`", address);
+    remote_ = *remote;
+    replenish();
+    return {};
+  }
+
+  Result<> run(Duration time, std::uint64_t iterations, SweepResult& result) {
+    if (plan_.kind == PerfPlan::kLatency) {
+      one_by_one(time, iterations, result);
+      return outcome();
+    }
+    const std::uint64_t first = posted_;
+    const TimePoint start = os::now();
+    if (stream(after(start, time), first + std::min(iterations, UINT64_MAX - first))) drain();
+    result.elapsed = os::now() - start;
+    result.iterations = posted_ - first;
+    return outcome();
+  }
+
+ private:
+  [[nodiscard]] Result<> outcome() const {
+    if (error_) return fail(*error_);
+    return {};
+  }
+
+  /// False if the test has failed or was stopped first.
+  template <typename Condition>
+  bool await(Condition met) {
+    while (!error_ && !met()) {
+      if (watches_memory()) {
+        watch_memory(worker_, [this] { return memory_changed(); });
+        look();
+      } else {
+        worker_.wait(kPerfTick);
+      }
+      if (settings_.stopped() && !error_) endpoint_->abort();
+    }
+    return !error_;
+  }
+
+  template <typename Post>
+  bool insist(Post attempt) {
+    Errc code = Errc::kOk;
+    if (!await([&] { return (code = attempt()) != Errc::kQueueFull; })) return false;
+    if (code == Errc::kDisconnected) return await([] { return false; });  // For the cause.
+    if (code != Errc::kOk) error_ = make_error(code, "cannot post: {}", describe(code));
+    return !error_;
+  }
+
+  // A sample runs from one submit to the next: the clock is read while an operation is under way,
+  // where it adds nothing to the latency.
+  void one_by_one(Duration time, std::uint64_t iterations, SweepResult& result) {
+    const bool ping_pong = plan_.operation < kRead;
+    const std::uint64_t& answers = ping_pong ? arrivals_ : completions_;
+    TimePoint start;
+    TimePoint previous;
+    for (std::uint64_t count = 0; insist([&] { return post(ping_pong); }); ++count) {
+      worker_.submit();
+      replenish();
+      const TimePoint stamp = os::now();
+      if (count == 0) {
+        start = stamp;
+      } else {
+        result.latencies.record(ping_pong ? (stamp - previous) / 2 : stamp - previous);
+      }
+      previous = stamp;
+      result.iterations = count;
+      result.elapsed = stamp - start;
+      const bool last = count > 0 && (count == iterations || result.elapsed >= time);
+      if (!await([&] { return answers == posted_; }) || last) return;
+    }
+  }
+
+  bool stream(TimePoint end, std::uint64_t last) {
+    const std::uint64_t batch =
+        std::clamp<std::uint64_t>(kBatchBytes / plan_.size_bytes, 1, plan_.window);
+    do {
+      const std::uint64_t batch_end = std::min(last, posted_ + batch);
+      while (posted_ < batch_end) {
+        if (post(true) != Errc::kOk && !insist([this] { return post(true); })) return false;
+      }
+      worker_.poll();
+    } while (posted_ < last && !error_ && !settings_.stopped() && os::now() < end);
+    return !error_;
+  }
+
+  // The time runs until every operation has ended and the server has counted every message.
+  void drain() {
+    const bool counted = plan_.operation <= kActive || plan_.operation == kWriteImmediate;
+    const std::uint64_t flushed = completions_ + 1;
+    confirmed_ = !counted;
+    if (insist([this] { return endpoint_->flush(); }) &&
+        (!counted || insist([this] { return send_mark(posted_); }))) {
+      await([&] { return confirmed_ && completions_ == flushed; });
+    }
+  }
+
+  void on_mark(std::uint64_t count) override {
+    confirmed_ = true;
+    if (count == posted_) return;
+    error_ = make_error(Errc::kIo, "{} messages were sent, but {} arrived", posted_, count);
+  }
+
+  void on_error(fabric::Endpoint& /*endpoint*/, const Error& error) override { error_ = error; }
+
+  void on_closed(fabric::Endpoint& /*endpoint*/) override {
+    endpoint_ = nullptr;
+    if (!error_) error_ = make_error(Errc::kDisconnected, "the server closed the connection");
+  }
+
+  const PerfSettings& settings_;
+  fabric::Worker& worker_;
+  std::optional<Error> error_;
+  bool confirmed_ = false;
+};
+
+Result<> measure(const PerfSettings& settings, const SweepOptions& options, fabric::Worker& worker,
+                 SweepResult& result) {
+  const bool latency = result.mode == PerfMode::kLatency;
+  // With one operation at a time, a few slots are still needed for those that end silently.
+  PerfPlan plan{.window = latency ? 16 : options.window,
+                .size_bytes = result.size_bytes,
+                .kind = latency ? PerfPlan::kLatency : PerfPlan::kBandwidth,
+                .operation = result.operation};
+  auto region = worker.domain().allocate(PerfLink::region_bytes(plan), fabric::Access::kReadWrite);
+  FARBLOCK_TRY(region);
+  plan.region = region->remote().serialize();
+  Test test(settings, worker, plan, std::move(*region));
+  FARBLOCK_TRY(test.connect(options.address));
+  FARBLOCK_TRY(test.run(options.time / 10, options.iterations / 10 + 1, result));
+  result.latencies = {};
+  return test.run(options.time, options.iterations, result);
+}
+
+}  // namespace
+
+Result<> sweep_perf(const PerfSettings& settings, const SweepOptions& options,
+                    const std::function<void(const SweepResult&)>& on_result) {
+  const auto worker = open_perf_worker(settings, options.address);
+  FARBLOCK_TRY(worker);
+  const std::vector<std::uint64_t> one_word{sizeof(std::uint64_t)};
+  for (const PerfMode mode : options.modes) {
+    for (const PerfOperation operation : options.operations) {
+      for (const std::uint64_t size : operation == kAtomicWrite ? one_word : options.sizes_bytes) {
+        SweepResult result{operation, mode, size};
+        Result<> measured = measure(settings, options, **worker, result);
+        if (settings.stopped()) return {};
+        FARBLOCK_TRY(measured);
+        on_result(result);
+      }
+    }
+  }
+  return {};
+}
+
+}  // namespace farblock::tools

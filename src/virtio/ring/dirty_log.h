@@ -1,0 +1,34 @@
+// The bitmap from which a migrating front end learns which guest pages were written.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#include "os/memory/mapping.h"
+
+namespace farblock::virtio {
+
+/// Thread: any.
+class DirtyLog {
+ public:
+  static constexpr std::uint64_t kPageBytes = 4096;
+
+  explicit DirtyLog(os::Mapping bitmap) : bitmap_(std::move(bitmap)) {}
+
+  [[nodiscard]] const os::Mapping& mapping() const { return bitmap_; }
+
+  /// After the write. Pages beyond the bitmap are left out.
+  void mark(std::uint64_t guest_address, std::uint64_t size_bytes) const {
+    auto* bits = reinterpret_cast<std::uint8_t*>(bitmap_.data());
+    const std::uint64_t last = (guest_address + size_bytes - 1) / kPageBytes;
+    for (auto page = guest_address / kPageBytes; page <= last && page / 8 < bitmap_.size();
+         ++page) {
+      __atomic_fetch_or(bits + page / 8, 1U << page % 8, __ATOMIC_RELEASE);
+    }
+  }
+
+ private:
+  os::Mapping bitmap_;
+};
+
+}  // namespace farblock::virtio

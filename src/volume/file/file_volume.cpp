@@ -1,0 +1,233 @@
+// A volume on a file or a block device: sends each request the quickest way that cannot block.
+//
+// - On tmpfs, reads and writes are made in place; io_uring would pass each to a kernel thread.
+// - Writes to a file's page cache go to one thread. io_uring would do the same, but picks the
+//   thread by a hash of the file, so a file that hangs could hold up another.
+// - Other transfers go to the worker's io_uring, which serves cached pages at once.
+// - The volume's crew of threads does the rest, and redoes what io_uring left unfinished.
+// - Syncs run one at a time, each for all the requests that wait. Linux reports a failure to only
+//   one of several syncs that overlap, and the others would claim success.
+// - Writes and syncs tell the file's watch, which notices what other processes do to the file.
+#include <unistd.h>
+
+#include <atomic>
+#include <climits>
+#include <mutex>
+
+#include "os/error.h"
+#include "os/text/units.h"
+#include "volume/blocking_executor.h"
+#include "volume/failure_log.h"
+#include "volume/file/file.h"
+#include "volume/file/file_watch.h"
+#include "volume/file/mapped_file.h"
+#include "volume/file/uring.h"
+#include "volume/kinds.h"
+
+namespace farblock::volume {
+namespace {
+
+bool needs_sync(const Request& request) {
+  return request.force_unit_access && request.operation != Operation::kRead;
+}
+
+class FileVolume final : public RingVolume {
+ public:
+  FileVolume(File file, std::string path, Recognition recognition, LogCallback sink)
+      : file_(std::move(file)),
+        size_bytes_(file_.info().size_bytes),
+        mapped_(file_.in_memory() ? MappedFile::create(file_.fd(), size_bytes_) : nullptr),
+        watch_(file_, mapped_.get(), path, std::move(recognition), sink),
+        failures_(std::move(path), std::move(sink)) {}
+
+  Result<> start() {
+    auto syncer = Crew::in_batches([this](RequestList requests) { sync_for(requests); });
+    FARBLOCK_TRY(syncer);
+    syncer_ = std::move(*syncer);
+    auto crew = Crew::in_parallel([this](RequestList requests) { perform(*requests.pop()); });
+    FARBLOCK_TRY(crew);
+    crew_ = std::move(*crew);
+    auto writer = Crew::in_batches([this](RequestList requests) {
+      while (Request* request = requests.pop()) perform(*request);
+    });
+    FARBLOCK_TRY(writer);
+    writer_ = std::move(*writer);
+    return watch_.start();
+  }
+
+  [[nodiscard]] const Info& info() const override { return file_.info(); }
+  [[nodiscard]] std::uint64_t failed_syncs() const override { return failed_syncs_; }
+  [[nodiscard]] int fd() const override { return file_.fd(); }
+  [[nodiscard]] std::uint64_t size_bytes() const override { return size_bytes_; }
+
+  [[nodiscard]] MappedFile* mapped_file() override { return mapped_.get(); }
+
+  void set_in_use(bool in_use) override { watch_.set_in_use(in_use); }
+  [[nodiscard]] std::optional<Damage> damage() const override { return watch_.damage(); }
+  [[nodiscard]] std::uint64_t outside_changes() const override { return watch_.outside_changes(); }
+
+  void watch_syncs(const std::function<void(std::uint64_t)>& on_failure) override {
+    const std::lock_guard lock(sync_mutex_);
+    on_failed_sync_ = on_failure;
+  }
+
+  Result<> grow(std::uint64_t wanted_bytes) override {
+    const std::lock_guard lock(growth_mutex_);
+    FARBLOCK_TRY(check_growth(info(), size_bytes_, wanted_bytes));
+    FARBLOCK_TRY(lengthen(wanted_bytes));
+    if (const Errc synced = sync(); synced != Errc::kOk) {
+      return fail(synced, "cannot sync its new size: {}", describe(synced));
+    }
+    size_bytes_ = wanted_bytes;
+    return {};
+  }
+
+  void execute(Request& request) override {
+    switch (request.operation) {
+      case Operation::kRead:
+        if (!watch_.admits_reads()) return request.queue->finish(request, Errc::kIo);
+        return transfer(request);
+      case Operation::kWrite:
+        return watch_.begin_write(request) ? transfer(request) : writer_or_crew().add(request);
+      case Operation::kDiscard:
+      case Operation::kWriteZeroes:
+        static_cast<void>(watch_.begin_write(request));
+        return crew_->add(request);
+      case Operation::kFlush:
+        if (info().read_only || (file_.in_memory() && watch_.confirm_quickly())) {
+          return request.queue->finish(request, Errc::kOk);
+        }
+        return syncer_->add(request);
+    }
+  }
+
+  void on_transferred(Request& request, bool whole) override {
+    if (!whole) return crew_->add(request);
+    if (request.operation == Operation::kWrite) watch_.end_write();
+    if (needs_sync(request) && !(file_.in_memory() && watch_.confirm_quickly())) {
+      syncer_->add(request);
+    } else {
+      request.queue->finish(request, Errc::kOk);
+    }
+  }
+
+ private:
+  void transfer(Request& request) {
+    if (file_.in_memory()) return on_transferred(request, file_.transfer(request) == 0);
+    if (file_.always_blocks() || request.segments.size() > IOV_MAX || !file_.is_aligned(request)) {
+      return crew_->add(request);
+    }
+    if (request.operation == Operation::kWrite && file_.writes_in_turn()) {
+      return writer_->add(request);
+    }
+    if (Ring* ring = request.queue->ring()) return ring->transfer(request);
+    on_transferred(request, request.operation == Operation::kRead && file_.read_if_cached(request));
+  }
+
+  Crew& writer_or_crew() {
+    return file_.writes_in_turn() && !file_.always_blocks() ? *writer_ : *crew_;
+  }
+
+  Result<> lengthen(std::uint64_t wanted_bytes) {
+    const Request growth{.operation = Operation::kWriteZeroes, .length_bytes = wanted_bytes};
+    Result<> outcome;
+    if (watch_.begin_write(growth) || watch_.admit_write(growth)) {
+      outcome = file_.lengthen(watch_.length_bytes(), wanted_bytes);
+      if (outcome) watch_.note_growth(wanted_bytes);
+    } else {
+      outcome = fail(Errc::kIo, "{}", damage().value_or(Damage{"cannot examine its file"}).cause);
+    }
+    watch_.end_write();
+    return outcome;
+  }
+
+  // For the crew and the writer.
+  void perform(Request& request) {
+    const bool writes = request.operation != Operation::kRead;
+    const Errc result = writes && !watch_.admit_write(request) ? Errc::kIo : carry_out(request);
+    if (writes) watch_.end_write();
+    if (result == Errc::kOk && needs_sync(request)) return syncer_->add(request);
+    request.queue->finish_remotely(request, result);
+  }
+
+  Errc carry_out(const Request& request) {
+    const bool unmaps = mapped_ && (request.operation == Operation::kDiscard ||
+                                    request.operation == Operation::kWriteZeroes);
+    if (unmaps) mapped_->forget(request.offset_bytes, request.length_bytes);
+    Errc result = Errc::kOk;
+    switch (request.operation) {
+      case Operation::kRead: result = judge("read", file_.transfer(request)); break;
+      case Operation::kWrite: result = judge("write", file_.transfer(request)); break;
+      case Operation::kDiscard: result = judge("discard in", file_.discard(request)); break;
+      case Operation::kWriteZeroes: result = judge("zero", file_.write_zeroes(request)); break;
+      case Operation::kFlush: break;
+    }
+    if (unmaps) mapped_->forget(request.offset_bytes, request.length_bytes);
+    return result;
+  }
+
+  // For the syncer.
+  void sync_for(RequestList requests) {
+    const Errc result = sync();
+    while (Request* request = requests.pop()) request->queue->finish_remotely(*request, result);
+  }
+
+  Errc sync() {
+    const std::lock_guard lock(sync_mutex_);
+    const std::uint64_t mark = watch_.mark();
+    const int error = file_.sync();
+    if (error == 0 && watch_.confirm_sync(mark)) return Errc::kOk;
+    const std::uint64_t count = ++failed_syncs_;
+    if (on_failed_sync_) on_failed_sync_(count);
+    return error == 0 ? Errc::kIo : judge("sync", error);
+  }
+
+  Errc judge(const char* action, int error) { return failures_.judge(action, error); }
+
+  const File file_;
+  std::atomic<std::uint64_t> size_bytes_;
+  const std::unique_ptr<MappedFile> mapped_;
+  FileWatch watch_;
+  FailureLog failures_;
+  std::atomic<std::uint64_t> failed_syncs_{0};
+  std::mutex growth_mutex_;
+  std::mutex sync_mutex_;
+  std::function<void(std::uint64_t)> on_failed_sync_;
+  std::unique_ptr<Crew> syncer_;
+  // Last: they use the syncer.
+  std::unique_ptr<Crew> crew_;
+  std::unique_ptr<Crew> writer_;
+};
+
+}  // namespace
+
+Result<std::shared_ptr<Volume>> open_file(const Spec& spec, const LogCallback& sink,
+                                          const Home& home) {
+  if (spec.size_bytes && !spec.read_only) {
+    Result<> allowed;
+    if (access(spec.path.c_str(), F_OK) != 0) allowed = check_creation(spec, home);
+    if (allowed) allowed = check_blank_id(spec, home);
+    if (!allowed) return fail(allowed.error(), "cannot serve {}", spec.path);
+  }
+  auto file = File::open(spec, sink);
+  FARBLOCK_TRY(file);
+  if (file->is_new()) {
+    const bool again = was_served(spec, home);
+    log(sink, again ? LogLevel::kWarning : LogLevel::kInfo, "created {}, a blank disk of {}{}",
+        spec.path, format_size(file->length_bytes()),
+        again ? ", in place of one that was served before" : "");
+  }
+  auto recognition = recognise(*file, spec, home, sink);
+  if (!recognition) return fail(recognition.error(), "cannot serve {}", spec.path);
+  file->set_identity(recognition->record.identity);
+  if (const auto ring = Ring::create(); !ring && !file->in_memory()) {
+    log(sink, LogLevel::kWarning, "io_uring cannot be used here ({}); threads serve {} instead",
+        ring.error().message, spec.path);
+  }
+  auto volume =
+      std::make_shared<FileVolume>(std::move(*file), spec.path, std::move(*recognition), sink);
+  FARBLOCK_TRY(volume->start());
+  return volume;
+}
+
+}  // namespace farblock::volume

@@ -1,0 +1,274 @@
+// The checks of a served file, and the steps between idle and writing.
+#include "volume/file/file_watch.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "os/error.h"
+
+namespace farblock::volume {
+namespace {
+
+// Flushes make the watch idle once in each interval, after a burst of several.
+constexpr Duration kIdleInterval = std::chrono::milliseconds(100);
+constexpr int kIdleBurst = 16;
+
+// Asking for a file's times has a price: NFS writes its cache out, and since Linux 6.13 the next
+// write has to store a new time.
+constexpr unsigned kAllButTimes = STATX_INO | STATX_NLINK | STATX_SIZE;
+
+bool is_same_inode(const struct statx& one, const struct statx& other) {
+  return one.stx_ino == other.stx_ino && one.stx_dev_major == other.stx_dev_major &&
+         one.stx_dev_minor == other.stx_dev_minor;
+}
+
+// Without symbolic links, which may be pointed elsewhere for the next start. A reader loses nothing
+// when its file's name goes, and that is how a new version of an image is published.
+std::string name_to_watch(const File& file, const std::string& path) {
+  std::error_code ignored;
+  std::string real = std::filesystem::canonical(path, ignored);
+  struct statx named {};
+  struct statx open {};
+  const bool leads_here = statx(AT_FDCWD, real.c_str(), 0, STATX_INO, &named) == 0 &&
+                          statx(file.fd(), "", AT_EMPTY_PATH, STATX_INO, &open) == 0 &&
+                          is_same_inode(named, open);
+  if (!leads_here || file.is_device() || file.info().read_only) real.clear();
+  return real;
+}
+
+// An NFS client does not delete an open file, but renames it to .nfsXXXX until it is closed.
+bool is_deleted_at_close(int fd) {
+  std::error_code ignored;
+  const std::string name =
+      std::filesystem::read_symlink(fmt::format("/proc/self/fd/{}", fd), ignored).filename();
+  return name.starts_with(".nfs");
+}
+
+}  // namespace
+
+FileWatch::FileWatch(const File& file, MappedFile* mapped, const std::string& path,
+                     Recognition recognition, LogCallback sink)
+    : file_(file),
+      mapped_(mapped),
+      stamper_(file),
+      path_(path),
+      real_path_(name_to_watch(file, path)),
+      sink_(std::move(sink)),
+      length_bytes_(std::min(file.length_bytes(), file.info().size_bytes)),
+      writes_(recognition.record.phase == StorageRecord::Phase::kWriting ? 0 : kIdle),
+      record_(std::move(recognition.record)),
+      writer_(std::move(recognition.writer)),
+      events_(file.fd()) {
+  std::ranges::copy(record_.last_writes.offsets, last_offsets_.begin());
+}
+
+Result<> FileWatch::start() {
+  // Asking a server could hang, and hold up the other volumes' ticks.
+  if (!file_.is_local()) return {};
+  events_.start();
+  auto ticker = Ticker::start([this] {
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    if (lock) tick();
+  });
+  FARBLOCK_TRY(ticker);
+  ticker_ = std::move(*ticker);
+  return {};
+}
+
+FileWatch::~FileWatch() {
+  ticker_.reset();
+  if (!writer_ || file_.info().read_only || (writes_ & kFailed) != 0) return;
+  // Without the last sync, this one could take an error that is the next target's to report.
+  if (synced_mark_ != mark()) {
+    if (file_.is_local() && check()) go_idle(mark());
+    return;
+  }
+  // fdatasync has left the file's mtime unstored.
+  if (!check() || (!file_.is_device() && fsync(file_.fd()) != 0)) return;
+  record_.stamp = stamper_.take_with_content();
+  sample_last_writes();
+  save(StorageRecord::Phase::kClosed);
+}
+
+bool FileWatch::admit_write(const Request& request) {
+  if ((writes_ & (kIdle | kFailed)) == 0 && !ends_file(request)) return true;
+  const std::lock_guard lock(mutex_);
+  if (!check()) return false;
+  if ((writes_ & kIdle) != 0) {
+    events_.stop();
+    record_.last_writes.hash = 0;
+    save(StorageRecord::Phase::kWriting);
+    writes_ &= ~kIdle;
+  }
+  return true;
+}
+
+bool FileWatch::may_go_idle_at_flush() const {
+  return (writes_ & (kIdle | kInFlightMask)) == 0 && (file_.is_local() || file_.is_device()) &&
+         idle_budget_used_until_.load() < os::coarse_now() + kIdleBurst * kIdleInterval;
+}
+
+bool FileWatch::confirm_sync(std::uint64_t mark) {
+  const std::lock_guard lock(mutex_);
+  if (!check()) return false;
+  if ((mark & kInFlightMask) == 0) synced_mark_ = mark;
+  if (may_go_idle_at_flush() && go_idle(mark)) {
+    idle_budget_used_until_ =
+        std::max(idle_budget_used_until_.load(), os::coarse_now()) + kIdleInterval;
+  }
+  if (file_.is_local() && (writes_ & kIdle) != 0 && record_.last_writes.hash == 0) {
+    sample_last_writes();
+  }
+  return true;
+}
+
+bool FileWatch::confirm_quickly() const {
+  struct statx status {};
+  return (writes_ & kFailed) == 0 && !may_go_idle_at_flush() &&
+         statx(file_.fd(), "", AT_EMPTY_PATH, kAllButTimes, &status) == 0 &&
+         status.stx_nlink != 0 && status.stx_size >= length_bytes_.load();
+}
+
+void FileWatch::set_in_use(bool in_use) {
+  if (in_use == (in_use_since_.load() != Duration::max())) return;
+  in_use_since_ = in_use ? wall_time() : Duration::max();
+}
+
+std::optional<Volume::Damage> FileWatch::damage() const {
+  if ((writes_ & kFailed) == 0) return std::nullopt;
+  return damage_;
+}
+
+// A writable volume's own writes reach a device's count at any later time.
+std::uint64_t FileWatch::outside_changes() const {
+  if (!file_.info().read_only || !(file_.is_local() || file_.is_device())) return 0;
+  const Stamp stamp = stamper_.take();
+  return stamp.sectors + static_cast<std::uint64_t>(stamp.modified.count());
+}
+
+void FileWatch::tick() {
+  if (!check() || (writes_ & kIdle) != 0) return;
+  const std::uint64_t now = mark();
+  if (std::exchange(ticked_mark_, now) == now && go_idle(now)) return;
+  record_.stamp = stamper_.take();
+  save(StorageRecord::Phase::kWriting);
+}
+
+bool FileWatch::check() {
+  if (!admits_reads_) return false;
+  // Read first: the file is lengthened before this is raised.
+  const std::uint64_t least_bytes = length_bytes_;
+  const bool knows_stamp = file_.is_local() && (writes_ & kIdle) != 0;
+  const unsigned wanted = kAllButTimes | (knows_stamp ? STATX_MTIME | STATX_CTIME : 0);
+  // An NFS client would answer from its cache, and miss what another host has done.
+  const int flags = AT_EMPTY_PATH | AT_STATX_FORCE_SYNC;
+  struct statx status {};
+  if (file_.is_device()) {
+    status.stx_size = lseek(file_.fd(), 0, SEEK_END);
+  } else if (statx(file_.fd(), "", flags, wanted, &status) != 0) {
+    if (errno == ESTALE || errno == ENOENT) fail_volume("deleted", false);
+    return false;
+  }
+  if (status.stx_size < least_bytes) {
+    fail_volume("shortened", false);
+  } else if (file_.is_device()) {
+    check_sectors();
+  } else {
+    if (knows_stamp) check_content(status);
+    check_name(status);
+  }
+  return (writes_ & kFailed) == 0;
+}
+
+void FileWatch::check_name(const struct statx& status) {
+  if (file_.info().read_only) return;
+  struct statx named {};
+  const bool has_name =
+      !real_path_.empty() && statx(AT_FDCWD, real_path_.c_str(), 0, STATX_INO, &named) == 0;
+  if (has_name && !is_same_inode(named, status)) return fail_volume("replaced", true);
+  if (has_name) return;
+  // Otherwise it was only moved.
+  if (status.stx_nlink == 0 || (!file_.is_local() && is_deleted_at_close(file_.fd()))) {
+    fail_volume("deleted", true);
+  }
+}
+
+void FileWatch::check_content(const struct statx& status) {
+  const Stamp stamp{status.stx_size,
+                    to_duration({status.stx_mtime.tv_sec, status.stx_mtime.tv_nsec})};
+  const Duration changed = to_duration({status.stx_ctime.tv_sec, status.stx_ctime.tv_nsec});
+  const bool differs = stamp.differs_from(record_.stamp);
+  // The event of a `chmod` is taken here too, so that it excuses no later write.
+  if (std::exchange(last_ctime_, changed) == changed && !differs) return;
+  const bool touched = events_.take_attribute_change();
+  if (!differs) return;
+  // A file may be touched, enlarged for `farblock resize`, and filled before a client comes.
+  const bool enlarged = stamp.size_bytes > record_.stamp.size_bytes;
+  if (changed < in_use_since_.load()) {
+    sample_last_writes();
+  } else if ((!touched && !enlarged) || stamper_.has_lost(record_.last_writes)) {
+    return fail_volume("written", false);
+  }
+  if (!touched) events_.start();
+  record_.stamp = stamp;
+  save(record_.phase);
+}
+
+// A device counts a write only when it leaves the page cache. So the count is judged only if a
+// client's flush has emptied that cache of what was written before the client came.
+void FileWatch::check_sectors() {
+  if ((writes_ & kIdle) == 0 || record_.saved_at < in_use_since_.load()) return;
+  // It is 0 when sysfs could not be read.
+  const std::uint64_t known = record_.stamp.sectors;
+  if (known != 0 && stamper_.take().sectors > known) fail_volume("written", false);
+}
+
+void FileWatch::sample_last_writes() {
+  LastWrites::Offsets offsets{};
+  std::ranges::copy(last_offsets_, offsets.begin());
+  record_.last_writes = stamper_.sample(offsets);
+}
+
+void FileWatch::fail_volume(const char* what, bool holds_data) {
+  if (!holds_data) {
+    admits_reads_ = false;
+    if (mapped_ != nullptr) mapped_->stop_reading();
+    save(StorageRecord::Phase::kChanged);
+  }
+  if ((writes_ & kFailed) != 0) return;
+  const std::string remedy =
+      holds_data
+          ? "it can still be read, so save it with `farblock copy` before the target stops"
+          : fmt::format(
+                "put it right and send the target SIGHUP, which makes it a new volume; "
+                "or, if its content is as its clients left it, restart the target with ,id={:016x}",
+                record_.identity);
+  damage_ = {fmt::format("cannot serve {}: another process has {} it; {}", path_, what, remedy),
+             holds_data};
+  writes_ |= kFailed;
+  log(sink_, LogLevel::kError, "{}", damage_.cause);
+}
+
+// A write that begins after the exchange waits for the mutex, so the stamp is exact.
+bool FileWatch::go_idle(std::uint64_t mark) {
+  if ((mark & kInFlightMask) != 0 || !writes_.compare_exchange_strong(mark, mark | kIdle)) {
+    return false;
+  }
+  if (file_.is_local()) events_.start();
+  record_.stamp = stamper_.take();
+  // All volumes' ticks share a thread, so only a flush may wait for a read that bypasses the cache.
+  if (file_.is_local() && !file_.info().io_outlives_process) sample_last_writes();
+  save(StorageRecord::Phase::kIdle);
+  return true;
+}
+
+void FileWatch::save(StorageRecord::Phase phase) {
+  record_.phase = phase;
+  record_.saved_at = wall_time();
+  if (writer_) writer_->save_without_hanging(record_);
+}
+
+}  // namespace farblock::volume

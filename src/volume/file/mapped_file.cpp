@@ -1,0 +1,107 @@
+// Finds the chunks that have no hole, and copies from them.
+#include "volume/file/mapped_file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+
+#include "os/bytes.h"
+#include "os/memory/cache.h"
+#include "os/text/units.h"
+#include "volume/segments.h"
+
+namespace farblock::volume {
+namespace {
+
+constexpr std::uint64_t kMappedChunkBytes = 1 * kMiB;
+constexpr std::size_t kSmallestPageBytes = 4 * kKiB;
+// Many files beyond this could use up the process's addresses.
+constexpr std::uint64_t kLargestMappedBytes = 256 * kGiB;
+constexpr std::uint8_t kWhole = UINT8_MAX;
+// Looking at a chunk and mapping it costs as much as some dozens of reads, so one that is hardly
+// used is left alone. The count goes round, and a chunk with a hole is looked at again after a lap.
+constexpr std::uint8_t kLookAtRead = 16;
+
+// mincore() tells others that every page is there.
+bool may_ask_for_holes(int fd) {
+  struct stat status {};
+  return (fcntl(fd, F_GETFL) & O_ACCMODE) == O_RDWR ||
+         (fstat(fd, &status) == 0 && status.st_uid == geteuid());
+}
+
+std::atomic_ref<std::uint8_t> state_of(const os::Mapping& states, std::uint64_t chunk) {
+  return std::atomic_ref(reinterpret_cast<std::uint8_t*>(states.data())[chunk]);
+}
+
+}  // namespace
+
+std::unique_ptr<MappedFile> MappedFile::create(int fd, std::uint64_t size_bytes) {
+  const std::uint64_t chunks = std::min(size_bytes, kLargestMappedBytes) / kMappedChunkBytes;
+  if (chunks == 0 || !may_ask_for_holes(fd)) return nullptr;
+  auto file = os::Mapping::of_peer(fd, 0, chunks * kMappedChunkBytes, os::Protection::kRead);
+  auto states = os::Mapping::anonymous(chunks);
+  if (!file || !states) return nullptr;
+  madvise(file->data(), file->size(), MADV_DONTDUMP);
+  return std::unique_ptr<MappedFile>(new MappedFile(std::move(*file), std::move(*states)));
+}
+
+bool MappedFile::read(std::uint64_t offset_bytes, std::uint64_t length_bytes,
+                      std::span<const iovec> segments) {
+  // If someone has shortened the file, the rest of its last page reads as zeros. The next faults.
+  const std::uint64_t beyond = ((offset_bytes + length_bytes - 1) | (os::page_bytes() - 1)) + 1;
+  const std::uint64_t chunk = offset_bytes / kMappedChunkBytes;
+  if (beyond >= file_.size() || beyond / kMappedChunkBytes != chunk || file_.damaged() ||
+      !is_whole(chunk)) {
+    return false;
+  }
+  os::prefetch_line(file_.data() + beyond);
+  SegmentCursor(segments).fill_from(file_.bytes().subspan(offset_bytes, length_bytes));
+  std::atomic_thread_fence(std::memory_order_acquire);
+  [[maybe_unused]] const std::byte probed =
+      *static_cast<volatile std::byte*>(file_.data() + beyond);
+  std::atomic_thread_fence(std::memory_order_acquire);
+  return !file_.damaged();
+}
+
+bool MappedFile::is_whole(std::uint64_t chunk) {
+  const auto state = state_of(states_, chunk);
+  std::uint8_t seen = state.load(std::memory_order_relaxed);
+  if (seen == kWhole) return true;
+  const std::uint8_t next = seen != kLookAtRead ? (seen + 1) % kWhole
+                            : examine(chunk)    ? kWhole
+                                                : seen + 1;
+  return state.compare_exchange_strong(seen, next) && next == kWhole;
+}
+
+bool MappedFile::examine(std::uint64_t chunk) const {
+  if (stopped_) return false;
+  std::byte* const start = file_.data() + chunk * kMappedChunkBytes;
+  std::array<unsigned char, kMappedChunkBytes / kSmallestPageBytes> room{};
+  const auto pages = std::span(room).first(kMappedChunkBytes / os::page_bytes());
+  if (mincore(start, kMappedChunkBytes, pages.data()) != 0 ||
+      !std::ranges::all_of(pages, [](unsigned char page) { return (page & 1) != 0; })) {
+    return false;
+  }
+  madvise(start, kMappedChunkBytes, MADV_POPULATE_READ);  // One call in place of many faults.
+  return true;
+}
+
+void MappedFile::stop_reading() {
+  stopped_ = true;
+  forget(0, file_.size());
+}
+
+void MappedFile::forget(std::uint64_t offset_bytes, std::uint64_t length_bytes) {
+  const std::uint64_t end = std::min<std::uint64_t>(offset_bytes + length_bytes, file_.size());
+  for (std::uint64_t chunk = offset_bytes / kMappedChunkBytes; chunk * kMappedChunkBytes < end;
+       ++chunk) {
+    state_of(states_, chunk).store(kLookAtRead + 1);
+  }
+}
+
+}  // namespace farblock::volume

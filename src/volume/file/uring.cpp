@@ -1,0 +1,141 @@
+// The liburing calls behind volume/file/uring.h.
+#include "volume/file/uring.h"
+
+#include <liburing.h>
+
+#include <array>
+
+#include "os/error.h"
+
+#ifdef __SANITIZE_THREAD__
+extern "C" void __sanitizer_syscall_pre_impl_close(long fd);
+#endif
+
+namespace farblock::volume {
+namespace {
+
+// Rings count against the locked-memory limit, so they are small. Completions that do not fit
+// wait in the kernel.
+constexpr unsigned kSubmissionEntries = 128;
+constexpr unsigned kCompletionEntries = 512;
+
+// The kernel gives a thread to each request that has to block. A volume may hold only a share of
+// these threads, so that one which hangs leaves enough for the others.
+constexpr std::size_t kMaxInKernelPerVolume = 128;
+constexpr unsigned kUsualBusyVolumes = 32;
+
+int set_up(io_uring& ring, unsigned flags) {
+  io_uring_params parameters{};
+  parameters.flags = flags | IORING_SETUP_CQSIZE;
+  parameters.cq_entries = kCompletionEntries;
+  return io_uring_queue_init_params(kSubmissionEntries, &ring, &parameters);
+}
+
+RingVolume& volume_of(const Request& request) { return static_cast<RingVolume&>(*request.volume); }
+
+}  // namespace
+
+Result<std::unique_ptr<Ring>> Ring::create() {
+  auto raw = std::make_unique<io_uring>();
+  // A worker polls, so the kernel need not interrupt it for each completion.
+  int result = set_up(*raw, IORING_SETUP_COOP_TASKRUN | IORING_SETUP_TASKRUN_FLAG);
+  if (result == -EINVAL) result = set_up(*raw, 0);
+  if (result < 0) return fail(errno_error(-result));
+
+  std::unique_ptr<Ring> ring(new Ring(std::move(raw)));
+  io_uring* made = ring->ring_.get();
+  if ((made->features & IORING_FEAT_FAST_POLL) == 0) {
+    return fail(Errc::kUnsupported, "it needs Linux 5.7 or later");
+  }
+  // A filter may allow a ring to be made and forbid its use.
+  if (result = io_uring_get_events(made); result < 0) return fail(errno_error(-result));
+  std::array<unsigned, 2> most_threads = {kMaxInKernelPerVolume * kUsualBusyVolumes, 0};
+  io_uring_register_iowq_max_workers(made, most_threads.data());
+  return ring;
+}
+
+Ring::Ring(std::unique_ptr<io_uring> ring) : ring_(std::move(ring)) {
+  lanes_.reserve(kUsualBusyVolumes);
+}
+
+Ring::~Ring() {
+#ifdef __SANITIZE_THREAD__
+  // liburing closes it without libc, so the number's next owner would seem to race with us.
+  __sanitizer_syscall_pre_impl_close(ring_->ring_fd);
+#endif
+  io_uring_queue_exit(ring_.get());
+}
+
+Ring::Lane& Ring::lane_of(const Volume* volume) {
+  Lane* free = nullptr;
+  for (Lane& lane : lanes_) {
+    if (lane.volume == volume) return lane;
+    if (lane.in_kernel == 0) free = &lane;
+  }
+  if (free == nullptr) free = &lanes_.emplace_back();
+  free->volume = volume;
+  return *free;
+}
+
+void Ring::transfer(Request& request) {
+  Lane& lane = lane_of(request.volume);
+  lane.waiting.push(request);
+  advance(lane);
+}
+
+void Ring::advance(Lane& lane) {
+  while (lane.in_kernel < kMaxInKernelPerVolume && !lane.waiting.empty()) {
+    Request& request = *lane.waiting.pop();
+    if (prepare(request)) {
+      ++lane.in_kernel;
+    } else {
+      volume_of(request).on_transferred(request, false);
+    }
+  }
+}
+
+bool Ring::prepare(Request& request) {
+  if (io_uring_sq_space_left(ring_.get()) == 0) submit();
+  io_uring_sqe* entry = io_uring_get_sqe(ring_.get());
+  if (entry == nullptr) return false;
+
+  const bool reads = request.operation == Operation::kRead;
+  const int file = volume_of(request).fd();
+  if (request.segments.size() == 1) {
+    io_uring_prep_rw(reads ? IORING_OP_READ : IORING_OP_WRITE, entry, file,
+                     request.segments[0].iov_base, request.length_bytes, request.offset_bytes);
+  } else {
+    io_uring_prep_rw(reads ? IORING_OP_READV : IORING_OP_WRITEV, entry, file,
+                     request.segments.data(), request.segments.size(), request.offset_bytes);
+  }
+  io_uring_sqe_set_data(entry, &request);
+  return true;
+}
+
+void Ring::submit() {
+  // What the kernel has no memory for now stays in the ring, for the next call.
+  if (io_uring_sq_ready(ring_.get()) != 0) io_uring_submit(ring_.get());
+}
+
+void Ring::reap() {
+  std::array<io_uring_cqe*, 64> entries;
+  while (const unsigned count =
+             io_uring_peek_batch_cqe(ring_.get(), entries.data(), entries.size())) {
+    for (const io_uring_cqe* entry : std::span(entries).first(count)) {
+      auto& request = *static_cast<Request*>(io_uring_cqe_get_data(entry));
+      Lane& lane = lane_of(request.volume);
+      --lane.in_kernel;
+      volume_of(request).on_transferred(request, std::cmp_equal(entry->res, request.length_bytes));
+      advance(lane);
+    }
+    io_uring_cq_advance(ring_.get(), count);
+  }
+}
+
+bool Ring::has_work() const {
+  return io_uring_sq_ready(ring_.get()) != 0 || io_uring_cq_ready(ring_.get()) != 0;
+}
+
+int Ring::fd() const { return ring_->ring_fd; }
+
+}  // namespace farblock::volume

@@ -1,0 +1,358 @@
+// The rules of docs/target.md, "The same volume".
+#include "volume/identity/recognition.h"
+
+#include <fcntl.h>
+#include <mntent.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+
+#include "block/image_format.h"
+#include "os/error.h"
+#include "os/random.h"
+#include "volume/identity/storage_id.h"
+#include "volume/kinds.h"
+
+namespace farblock::volume {
+namespace {
+
+namespace fs = std::filesystem;
+using Phase = StorageRecord::Phase;
+
+// A target that writes saves its record every second. This allows for a loaded machine.
+constexpr Duration kLastWriteWithin = std::chrono::seconds(10);
+// A power cut can set a file's mtime back, since fdatasync does not store it.
+constexpr Duration kMtimeLostToPowerCut = std::chrono::minutes(1);
+
+// Touches no filesystem, so that it works for a path that is missing or hangs.
+std::string absolute_path(const std::string& path) {
+  std::error_code ignored;
+  return fs::absolute(path, ignored).lexically_normal();
+}
+
+// Where opening `path` leads, even if a symbolic link's destination is missing.
+fs::path resolved_path(fs::path path) {
+  constexpr int kMaxLinks = 40;
+  std::error_code ignored;
+  for (int i = 0; i < kMaxLinks && fs::is_symlink(path, ignored); ++i) {
+    path = path.parent_path() / fs::read_symlink(path, ignored);
+  }
+  return fs::weakly_canonical(fs::absolute(path, ignored), ignored);
+}
+
+bool lies_in(const fs::path& path, const fs::path& folder) {
+  return path.native().starts_with((folder / "").native());
+}
+
+std::optional<StorageRecord> last_record_at(const std::string& path, const Home& home) {
+  std::optional<StorageRecord> last;
+  if (home.state_folder.empty()) return last;
+  const std::string absolute = absolute_path(path);
+  for (StorageRecord& record : load_records(home.state_folder)) {
+    if (record.path != absolute || (last && last->saved_at > record.saved_at)) continue;
+    last = std::move(record);
+  }
+  return last;
+}
+
+// A folder above `file` where /etc/fstab has a filesystem and none is mounted; otherwise empty.
+fs::path unmounted_folder_above(const fs::path& file) {
+  const std::unique_ptr<FILE, int (*)(FILE*)> table(setmntent("/etc/fstab", "re"), endmntent);
+  const fs::path mounted = mount_point_of(file.parent_path());
+  mntent entry{};
+  std::array<char, 4096> text;
+  while (table && getmntent_r(table.get(), &entry, text.data(), text.size()) != nullptr) {
+    // Without a slash at its end.
+    fs::path folder = (fs::path(entry.mnt_dir) / "").parent_path();
+    if (folder != mounted && lies_in(folder, mounted) && lies_in(file, folder)) return folder;
+  }
+  return {};
+}
+
+Duration boot_time() {
+  timespec uptime{};
+  clock_gettime(CLOCK_BOOTTIME, &uptime);
+  return wall_time() - to_duration(uptime);
+}
+
+bool is_same_boot(const StorageRecord& last, const StorageRecord& now) {
+  return last.boot != 0 && last.boot == now.boot;
+}
+
+bool has_exact_stamp(const StorageRecord& last, const StorageRecord& now) {
+  return last.phase == Phase::kClosed || (last.phase == Phase::kIdle && is_same_boot(last, now));
+}
+
+// False also where that cannot be told from the last target's own writes.
+bool was_written_since(const StorageRecord& last, const StorageRecord& now, const File& file) {
+  if (last.phase == Phase::kChanged || file.is_new()) return true;
+  if (last.phase == Phase::kClosed && Stamper(file).has_lost(last.last_writes)) return true;
+  if (has_exact_stamp(last, now)) {
+    return now.stamp.differs_from(last.stamp) &&
+           !Stamper(file).was_only_enlarged(last.stamp, now.stamp);
+  }
+  if (!file.is_local()) return false;
+  const Duration modified = now.stamp.modified;
+  if (is_same_boot(last, now)) {
+    return modified != last.stamp.modified &&
+           (modified < last.stamp.modified || modified > last.saved_at + kLastWriteWithin);
+  }
+  // The last target ended before this boot, unless the clock has been set back.
+  const Duration booted = boot_time();
+  struct stat status {};
+  if (last.saved_at >= booted || fstat(file.fd(), &status) != 0) return false;
+  return to_duration(status.st_ctim) > booted && modified != last.stamp.modified &&
+         (modified > booted || modified < last.stamp.modified - kMtimeLostToPowerCut);
+}
+
+// A block-level copy of a filesystem, such as an LVM snapshot, has files that nothing tells from
+// the originals but that both are there.
+bool is_copy_of(const std::string& other_path, const File& file, std::uint64_t key) {
+  struct stat own {};
+  struct stat other {};
+  if (file.is_device() || fstat(file.fd(), &own) != 0 || stat(other_path.c_str(), &other) != 0 ||
+      !S_ISREG(other.st_mode) || other.st_dev == own.st_dev) {
+    return false;
+  }
+  const os::Fd opened(::open(other_path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  return opened && identify(opened.get()).key == key;
+}
+
+// Whether a client of `other`, which is different storage, could take `own` for its volume, or
+// their claims would share a state file. A read-only snapshot under a name and path of its own
+// keeps its default identity, so that an upgrade from 0.1.0 disturbs the clients of neither.
+bool could_be_confused(const StorageRecord& own, const StorageRecord& other) {
+  if (own.identity != other.identity && own.identity != other.first_identity) return false;
+  return (own.was_writable && other.was_writable) || own.path == other.path ||
+         own.name_hash == other.name_hash || own.name_hash == other.earlier_name_hash;
+}
+
+// The log gives identities as 16 hexadecimal digits, so those stand for themselves.
+std::uint64_t identity_from_id(const std::string& id) {
+  std::uint64_t identity = 0;
+  const char* const end = id.data() + id.size();
+  const bool is_number =
+      id.size() == 16 && std::from_chars(id.data(), end, identity, 16).ptr == end;
+  return is_number && identity != 0 ? identity : hash_of("id " + id);
+}
+
+class Recogniser {
+ public:
+  Recogniser(const File& file, const Spec& spec, const Home& home, const LogCallback& sink)
+      : file_(file), spec_(spec), home_(home), sink_(sink), id_(identify(file.fd())) {
+    now_ = {.name_hash = hash_of(home.name),
+            .mount = file.is_device() ? 0 : mount_key_of(resolved_path(spec.path)),
+            .was_writable = !spec.read_only,
+            .boot = boot_key(),
+            .saved_at = wall_time(),
+            .stamp = Stamper(file).take_with_content(),
+            .path = absolute_path(spec.path),
+            .had_id = !spec.id.empty()};
+  }
+
+  Result<Recognition> run() {
+    if (home_.state_folder.empty()) return run_without_state();
+    FARBLOCK_TRY(find_record());
+    changed_ = last_ && was_written_since(*last_, now_, file_);
+    FARBLOCK_TRY(refuse_outdated_id());
+    FARBLOCK_TRY(refuse_image());
+    now_.phase = first_phase();
+    now_.last_writes = Stamper(file_).sample(last_ && !changed_ ? last_->last_writes.offsets
+                                                                : LastWrites::Offsets{});
+    if (last_) {
+      now_.was_writable |= last_->was_writable;
+      const bool renamed = last_->name_hash != now_.name_hash;
+      now_.earlier_name_hash = renamed ? last_->name_hash : last_->earlier_name_hash;
+    }
+    std::optional<RecordWriter> writer;
+    {
+      // Two copies that are opened at once must each see the other's record.
+      const os::Fd folder(::open(home_.state_folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+      flock(folder.get(), LOCK_EX);
+      if (!last_) FARBLOCK_TRY(find_record());
+      choose_identity();
+      now_.first_identity = last_ ? last_->first_identity : now_.identity;
+      writer.emplace(record_path_, sink_).save(now_);
+    }
+    // After a power cut, a record that still said "closed" would blame our writes on another.
+    writer->sync();
+    warn_of_weak_id();
+    return Recognition{now_, std::move(writer)};
+  }
+
+ private:
+  Result<Recognition> run_without_state() {
+    FARBLOCK_TRY(refuse_image());
+    // A device's bare number is the default identity of every disk that may get that number.
+    const bool by_number = file_.is_device() && !id_.lost_at.empty();
+    now_.identity = !spec_.id.empty() ? identity_from_id(spec_.id)
+                    : by_number       ? id_.key
+                                      : id_.default_identity;
+    now_.phase = first_phase();
+    warn_of_weak_id();
+    return Recognition{now_};
+  }
+
+  Result<> find_record() {
+    const std::string of_copy =
+        record_path(home_.state_folder, hash_of(fmt::format("{} at {}", id_.key, now_.path)));
+    for (const std::string& path : {of_copy, record_path(home_.state_folder, id_.key)}) {
+      auto record = load_record(record_path_ = path);
+      FARBLOCK_TRY(record);
+      last_ = std::move(*record);
+      if (last_) break;
+    }
+    if (last_ && last_->path != now_.path && is_copy_of(last_->path, file_, id_.key)) {
+      record_path_ = of_copy;
+      last_.reset();
+    }
+    return {};
+  }
+
+  // id= settles what a target cannot know, and one saw this damage. An id= that is added
+  // afterwards says that it was none.
+  [[nodiscard]] Result<> refuse_outdated_id() const {
+    if (spec_.id.empty() || !last_ || !last_->had_id || last_->phase != Phase::kChanged ||
+        last_->identity != identity_from_id(spec_.id)) {
+      return {};
+    }
+    return fail(Errc::kDataLost,
+                "another process changed it while it was served, so its clients must not go on; "
+                "give it another id=, or if its content is as they left it, run: rm {}",
+                os::shell_word(record_path_));
+  }
+
+  // Once it has been served, its first bytes are a guest's business. Before there were records,
+  // the signs of that were a writer's state file, and the size that size= had given it.
+  [[nodiscard]] bool was_served_as_raw() const {
+    if (spec_.size_bytes == file_.length_bytes()) return true;
+    if (last_) return !changed_;
+    return !home_.state_folder.empty() &&
+           access(state_path(home_.state_folder, id_.default_identity).c_str(), F_OK) == 0;
+  }
+
+  [[nodiscard]] Result<> refuse_image() const {
+    if (spec_.raw || was_served_as_raw()) return {};
+    const auto format = file_.read_format();
+    FARBLOCK_TRY(format);
+    return check_raw(*format, spec_.path);
+  }
+
+  [[nodiscard]] Phase first_phase() const {
+    if (spec_.read_only) return Phase::kClosed;
+    // A device counts a write only when it leaves the page cache, where another's may still be.
+    const bool is_settled =
+        file_.is_device() && last_ && !changed_ && has_exact_stamp(*last_, now_);
+    return file_.is_local() || is_settled ? Phase::kIdle : Phase::kWriting;
+  }
+
+  void choose_identity() {
+    if (!spec_.id.empty()) {
+      now_.identity = identity_from_id(spec_.id);
+      return;
+    }
+    now_.identity = last_ ? last_->identity : id_.default_identity;
+    if (changed_ || now_.identity == 0) {
+      return renew_identity(now_.identity == 0 ? "has a damaged record"
+                                               : "was written since a target last served it");
+    }
+    if (last_ && last_->path == now_.path && last_->name_hash == now_.name_hash &&
+        last_->was_writable == now_.was_writable) {
+      return;
+    }
+    if (file_.is_new() && id_.lost_at.empty()) return;
+    const std::vector<StorageRecord> others = load_records(home_.state_folder, record_path_);
+    const auto confused = [&](const StorageRecord& other) {
+      return could_be_confused(now_, other);
+    };
+    if (const auto other = std::ranges::find_if(others, confused); other != others.end()) {
+      now_.identity = other->identity;
+      renew_identity("cannot be shown to be what was served from " + other->path);
+    }
+  }
+
+  void renew_identity(const std::string& why) {
+    const std::uint64_t earlier = std::exchange(now_.identity, os::random_id());
+    if (file_.is_new()) return;
+    log(sink_, LogLevel::kWarning,
+        "volume {}: {} {}, so it counts as a new volume, and clients of the earlier one get "
+        "errors{}",
+        home_.name, spec_.path, why,
+        earlier == 0 ? ""
+                     : fmt::format("; if it is the same, add ,id={:016x} and then restart those "
+                                   "clients or their bridges",
+                                   earlier));
+  }
+
+  void warn_of_weak_id() const {
+    if (id_.lost_at.empty() || !spec_.id.empty() || file_.in_memory()) return;
+    log(sink_, LogLevel::kWarning,
+        "volume {}: {} has no id of its own, so it counts as a new volume after {}; if this name "
+        "always leads to the same disk, add ,id={:016x}",
+        home_.name, spec_.path, id_.lost_at, now_.identity);
+  }
+
+  const File& file_;
+  const Spec& spec_;
+  const Home& home_;
+  const LogCallback& sink_;
+  const StorageId id_;
+  std::string record_path_;
+  std::optional<StorageRecord> last_;
+  StorageRecord now_;
+  bool changed_ = false;
+};
+
+}  // namespace
+
+Result<Recognition> recognise(const File& file, const Spec& spec, const Home& home,
+                              const LogCallback& sink) {
+  return Recogniser(file, spec, home, sink).run();
+}
+
+bool was_served(const Spec& spec, const Home& home) {
+  return spec.kind == Kind::kFile && last_record_at(spec.path, home).has_value();
+}
+
+Result<> check_creation(const Spec& spec, const Home& home) {
+  const fs::path file = resolved_path(spec.path);
+  std::error_code ignored;
+  // Opening it fails by itself.
+  if (!fs::is_directory(file.parent_path(), ignored)) return {};
+  if (mount_point_of(file.parent_path()) == "/dev" && !lies_in(file, "/dev/shm")) {
+    return fail(Errc::kNotFound, "there is no such device, and size= makes no file in /dev");
+  }
+  const std::string remedy =
+      "mount it, or for a blank disk here, run: touch " + os::shell_word(spec.path);
+  const auto last = last_record_at(spec.path, home);
+  if (last && last->mount != mount_key_of(file.parent_path())) {
+    return fail(Errc::kNotFound, "it is missing, and so is the filesystem that held it; {}",
+                remedy);
+  }
+  if (const fs::path folder = unmounted_folder_above(file); !last && !folder.empty()) {
+    return fail(Errc::kNotFound,
+                "it is missing, and so is the filesystem that /etc/fstab has at {}; {}",
+                folder.string(), remedy);
+  }
+  return {};
+}
+
+Result<> check_blank_id(const Spec& spec, const Home& home) {
+  if (spec.id.empty() || home.state_folder.empty()) return {};
+  struct stat status {};
+  const bool is_blank = stat(spec.path.c_str(), &status) == 0
+                            ? S_ISREG(status.st_mode) && status.st_size == 0
+                            : errno == ENOENT;
+  if (!is_blank ||
+      access(state_path(home.state_folder, identity_from_id(spec.id)).c_str(), F_OK) != 0) {
+    return {};
+  }
+  return fail(Errc::kNotFound,
+              "it is missing or empty, and a blank disk would pass for the volume that had this "
+              "id=; put the file back, or for a blank disk give it another id=");
+}
+
+}  // namespace farblock::volume

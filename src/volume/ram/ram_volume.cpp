@@ -1,0 +1,167 @@
+// A volume in this process's memory.
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <mutex>
+
+#include "block/image_format.h"
+#include "os/bytes.h"
+#include "os/error.h"
+#include "os/memory/mapping.h"
+#include "os/random.h"
+#include "os/text/units.h"
+#include "volume/blocking_executor.h"
+#include "volume/kinds.h"
+#include "volume/ram/growing_memory.h"
+#include "volume/ram/ram_budget.h"
+#include "volume/segments.h"
+
+namespace farblock::volume {
+namespace {
+
+// Up to this, writing zeros is quicker than waking a thread, and splits no huge page.
+constexpr std::uint64_t kMaxInlineZeroBytes = 64 * kKiB;
+
+class RamVolume final : public Volume {
+ public:
+  RamVolume(const Info& info, std::unique_ptr<RamShare> share,
+            std::unique_ptr<GrowingMemory> memory)
+      : info_(info),
+        share_(std::move(share)),
+        memory_(std::move(memory)),
+        data_(memory_->bytes().data()) {}
+
+  Result<> start() {
+    auto crew = Crew::in_batches([this](RequestList requests) {
+      while (Request* request = requests.pop()) {
+        clear(*request);
+        request->queue->finish_remotely(*request, Errc::kOk);
+      }
+    });
+    FARBLOCK_TRY(crew);
+    crew_ = std::move(*crew);
+    return {};
+  }
+
+  [[nodiscard]] const Info& info() const override { return info_; }
+  [[nodiscard]] std::span<std::byte> memory() override { return memory_->bytes(); }
+  [[nodiscard]] std::uint64_t size_bytes() const override { return memory_->bytes().size(); }
+
+  Result<> grow(std::uint64_t wanted_bytes) override {
+    const std::lock_guard lock(pages_mutex_);
+    FARBLOCK_TRY(check_growth(info_, size_bytes(), wanted_bytes));
+    FARBLOCK_TRY(share_->resize(wanted_bytes));
+    Result<> grown = memory_->grow(wanted_bytes);
+    if (!grown) FARBLOCK_TRY(share_->resize(size_bytes()));
+    return grown;
+  }
+
+  void keep_pages() override {
+    const std::lock_guard lock(pages_mutex_);
+    keeps_pages_ = true;
+  }
+
+  void execute(Request& request) override {
+    switch (request.operation) {
+      case Operation::kRead: SegmentCursor(request.segments).fill_from(range_of(request)); break;
+      case Operation::kWrite: SegmentCursor(request.segments).copy_to(range_of(request)); break;
+      case Operation::kFlush: break;
+      case Operation::kDiscard: return crew_->add(request);
+      case Operation::kWriteZeroes:
+        if (request.length_bytes > kMaxInlineZeroBytes) return crew_->add(request);
+        std::memset(range_of(request).data(), 0, request.length_bytes);
+        break;
+    }
+    request.queue->finish(request, Errc::kOk);
+  }
+
+ private:
+  [[nodiscard]] std::span<std::byte> range_of(const Request& request) const {
+    return {data_ + request.offset_bytes, request.length_bytes};
+  }
+
+  // Pages that were given back read as zeros.
+  bool give_back(std::uint64_t start, std::uint64_t end) {
+    const std::lock_guard lock(pages_mutex_);
+    return start < end && !keeps_pages_ && madvise(data_ + start, end - start, MADV_DONTNEED) == 0;
+  }
+
+  void clear(const Request& request) {
+    const std::uint64_t start = request.offset_bytes;
+    const std::uint64_t end = start + request.length_bytes;
+    const std::uint64_t pages_start = round_up(start, os::page_bytes());
+    const std::uint64_t pages_end = round_down(end, os::page_bytes());
+    const bool given_back = give_back(pages_start, pages_end);
+    if (request.operation == Operation::kDiscard) return;
+    if (given_back) {
+      std::memset(data_ + start, 0, pages_start - start);
+      std::memset(data_ + pages_end, 0, end - pages_end);
+    } else {
+      std::memset(data_ + start, 0, end - start);
+    }
+  }
+
+  const Info info_;
+  const std::unique_ptr<RamShare> share_;
+  const std::unique_ptr<GrowingMemory> memory_;
+  std::byte* const data_;
+  std::mutex pages_mutex_;
+  bool keeps_pages_ = false;
+  std::unique_ptr<Crew> crew_;
+};
+
+// Gives the number of bytes that the file has.
+Result<std::size_t> load(const std::string& path, std::span<std::byte> memory) {
+  const os::Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!file) return fail_errno("cannot open {}", path);
+  std::byte beyond{};
+  for (std::span<std::byte> rest = memory;;) {
+    const ssize_t got =
+        rest.empty() ? read(file.get(), &beyond, 1) : read(file.get(), rest.data(), rest.size());
+    if (got == 0) return memory.size() - rest.size();
+    if (got < 0 && errno == EINTR) continue;
+    if (got < 0) return fail_errno("cannot read {}", path);
+    if (rest.empty()) {
+      return fail(Errc::kInvalidArgument,
+                  "{} is longer than the volume's {} bytes; give the volume more blocks", path,
+                  memory.size());
+    }
+    rest = rest.subspan(got);
+  }
+}
+
+Result<> load_first_content(const Spec& spec, std::span<std::byte> memory) {
+  const auto size_bytes = load(spec.path, memory);
+  FARBLOCK_TRY(size_bytes);
+  if (spec.raw) return {};
+  const Bytes content = memory.first(*size_bytes);
+  const std::size_t signature_bytes = std::min(*size_bytes, os::kImageSignatureBytes);
+  const Result<> raw = check_raw(os::image_format(text_of(content.first(signature_bytes)),
+                                                  text_of(content.last(signature_bytes))),
+                                 spec.path);
+  if (!raw) return fail(raw.error(), "cannot load {}", spec.path);
+  return {};
+}
+
+}  // namespace
+
+Result<std::shared_ptr<Volume>> open_ram(const Spec& spec) {
+  auto share = std::make_unique<RamShare>();
+  FARBLOCK_TRY(share->resize(spec.size_bytes.value_or(0)));
+  auto memory = GrowingMemory::create(spec.size_bytes.value_or(0));
+  FARBLOCK_TRY(memory);
+  if (!spec.path.empty()) FARBLOCK_TRY(load_first_content(spec, (*memory)->bytes()));
+  const Info info{.size_bytes = (*memory)->bytes().size(),
+                  .block_size_bytes = spec.block_size_bytes,
+                  .read_only = spec.read_only,
+                  .shared = spec.shared,
+                  .is_ram = true,
+                  .identity = os::random_id()};
+  auto volume = std::make_shared<RamVolume>(info, std::move(share), std::move(*memory));
+  FARBLOCK_TRY(volume->start());
+  return volume;
+}
+
+}  // namespace farblock::volume

@@ -1,0 +1,42 @@
+// The claim on an RBD image: its exclusive lock, and a record in its metadata of whose it is.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "farblock/result.h"
+#include "volume/cluster_lock.h"
+#include "volume/rbd/image.h"
+
+namespace farblock::volume {
+
+/// What a target knows of its own part in the claim.
+struct RbdStanding {
+  bool held = false;  ///< One of its writers has the claim.
+  /// The address under which it last took a claim. That client needs no fencing: it is the present
+  /// one, or it was closed with no request left.
+  std::string client;
+};
+
+struct RbdGrant {
+  std::uint64_t generation = 0;
+  std::string client;  ///< This target's address.
+};
+
+/// As Cluster::take_claim().
+/// Errors: also kDisconnected if this client is blocklisted, or has lost the lock that it held.
+Result<RbdGrant> take_rbd_claim(RbdImage& image, const Cluster::Ask& ask, const RbdStanding& own);
+
+/// As Cluster::drop_claim(). With no `note` the recorded one stays. Does nothing without the lock.
+Result<> drop_rbd_claim(RbdImage& image, bool released,
+                        const std::optional<std::string>& note = {});
+
+/// With the claim. Records that its holder has lost data, and must not go on.
+Result<> record_rbd_shrink(RbdImage& image);
+
+/// Without the claim. Grows the image, and leaves its claim as valid as it was.
+Result<> grow_unclaimed_rbd_image(RbdImage& image, std::uint64_t size_bytes,
+                                  const RbdStanding& own);
+
+}  // namespace farblock::volume
