@@ -8,12 +8,13 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <filesystem>
 
 #include "os/error.h"
+#include "os/text/lists.h"
+#include "os/text/shell.h"
 
-namespace farblock::os {
+namespace farblock::block {
 namespace {
 
 using namespace std::string_view_literals;
@@ -151,40 +152,19 @@ std::string convert_command(std::string_view format, const std::string& path) {
   const std::string source = ambiguous ? "./" + path : path;
   const std::string raw = unused_raw_name(path);
   for (const auto& [name, command] : kDecompressors) {
-    if (name == format) return fmt::format("{} {} >{}", command, shell_word(source), raw);
+    if (name == format) return fmt::format("{} {} >{}", command, os::shell_word(source), raw);
   }
   if (format != "luks") {
-    return fmt::format("qemu-img convert -f {} -O raw {} {}", format, shell_word(source), raw);
+    return fmt::format("qemu-img convert -f {} -O raw {} {}", format, os::shell_word(source), raw);
   }
-  std::string options = "driver=luks,key-secret=key,file.filename=";
-  for (const char letter : source) options.append(letter == ',' ? 2 : 1, letter);
+  const std::string options = "driver=luks,key-secret=key,file.filename=" + escape_commas(source);
   return fmt::format(
       "qemu-img convert --object secret,id=key,file=PASSPHRASE_FILE -O raw --image-opts {} {}",
-      shell_word(options), raw);
+      os::shell_word(options), raw);
 }
 
 std::string how_to_convert(std::string_view format, const std::string& path) {
   return "but a volume holds a raw disk; convert it with: " + convert_command(format, path);
 }
 
-std::string shell_word(std::string_view word) {
-  const auto is_plain = [](unsigned char letter) {
-    return (letter < 0x80 && std::isalnum(letter) != 0) ||
-           "%+,-./:=@_"sv.find(static_cast<char>(letter)) != std::string_view::npos;
-  };
-  const auto is_control = [](unsigned char letter) { return letter < ' ' || letter == 0x7f; };
-  if (!word.empty() && std::ranges::all_of(word, is_plain)) return std::string(word);
-  // $'...' has escapes. None is \', which would end the word in a shell without that form.
-  const bool escaped = std::ranges::any_of(word, is_control);
-  std::string quoted = escaped ? "$'" : "'";
-  for (const char letter : word) {
-    if (escaped && !is_plain(letter)) {
-      quoted += fmt::format("\\x{:02x}", static_cast<unsigned char>(letter));
-    } else {
-      quoted += letter == '\'' ? "'\\''" : std::string(1, letter);
-    }
-  }
-  return quoted + "'";
-}
-
-}  // namespace farblock::os
+}  // namespace farblock::block

@@ -1,4 +1,4 @@
-// What an I/O path counts: one thread writes, with plain stores, and any thread takes a snapshot.
+// The counters of an I/O path. One thread writes them with plain stores, and any thread reads them.
 #pragma once
 
 #include <algorithm>
@@ -7,13 +7,14 @@
 #include <bit>
 #include <cstdint>
 
+#include "block/op.h"
 #include "farblock/result.h"
 #include "os/bytes.h"
 #include "os/clock.h"
 
-namespace farblock::os {
+namespace farblock::block {
 
-/// Thread: one adds; any reads. No lock and no atomic read-modify-write.
+/// Thread: one adds, and any reads. It uses no lock and no atomic read-modify-write.
 class Counter {
  public:
   void add(std::uint64_t amount = 1) { value_.store(get() + amount, std::memory_order_relaxed); }
@@ -23,15 +24,13 @@ class Counter {
   std::atomic<std::uint64_t> value_{0};
 };
 
-/// In the order of protocol::Kind.
-enum class IoKind : std::uint8_t { kRead, kWrite, kFlush, kDiscard, kWriteZeroes };
-inline constexpr std::array<const char*, 5> kIoKindNames = {"read", "write", "flush", "discard",
-                                                            "write_zeroes"};
-inline constexpr std::size_t kIoKinds = kIoKindNames.size();
-/// Above every Errc.
+/// The `operation` label of the metrics, by Op.
+inline constexpr std::array<const char*, kOpCount> kOpMetricNames = {"read", "write", "flush",
+                                                                     "discard", "write_zeroes"};
+/// Greater than every Errc.
 inline constexpr std::size_t kErrorCauses = 32;
 
-/// Of the requests that were timed; see Sampler.
+/// The latencies of the requests that a LatencySampler picked.
 struct Histogram {
   static constexpr std::size_t kBuckets = 26;
   /// The longest time in a bucket: 1 µs, doubling up to 17 s. The last bucket has no bound.
@@ -54,25 +53,25 @@ struct Histogram {
   }
 };
 
-/// A snapshot. Every number only rises.
+/// A snapshot of one IoStats, or the sum of several. No number ever falls.
 struct IoCounts {
-  std::array<std::uint64_t, kIoKinds> operations{};  ///< By IoKind: those that succeeded.
-  std::array<std::uint64_t, kIoKinds> bytes{};       ///< Of those.
-  std::array<std::uint64_t, kErrorCauses> errors{};  ///< By Errc: those that failed.
+  std::array<std::uint64_t, kOpCount> operations{};  ///< Successful requests, by Op.
+  std::array<std::uint64_t, kOpCount> bytes{};       ///< Their sizes, by Op.
+  std::array<std::uint64_t, kErrorCauses> errors{};  ///< Failed requests, by Errc.
   Histogram latency;
-  /// Requests that change the volume, whatever their result. If these are equal, none was under
-  /// way.
+  /// Count the requests that change the volume, whatever their result. If the two are equal, no
+  /// such request was in flight.
   std::uint64_t changes_begun = 0;
   std::uint64_t changes_ended = 0;
 };
 
 /// One worker's counts for one volume or disk. Thread: as Counter.
-class alignas(kFalseSharingBytes) IoTally {
+class alignas(kFalseSharingBytes) IoStats {
  public:
-  void succeeded(IoKind kind, std::uint64_t size_bytes) {
-    Done& done = done_[static_cast<std::size_t>(kind)];
-    done.operations.add();
-    done.bytes.add(size_bytes);
+  void succeeded(Op op, std::uint64_t size_bytes) {
+    Totals& totals = succeeded_[index_of(op)];
+    totals.operations.add();
+    totals.bytes.add(size_bytes);
   }
   void failed(Errc cause) { errors_[static_cast<std::size_t>(cause) % kErrorCauses].add(); }
   void timed(Duration latency) {
@@ -80,8 +79,8 @@ class alignas(kFalseSharingBytes) IoTally {
     latency_ns_.add(static_cast<std::uint64_t>(latency.count()));
   }
 
-  /// Before a request can change the volume, and once it no longer can. The fences order the counts
-  /// with the volume's data; they are no instruction on x86.
+  /// Call the first before a request can change the volume, and the second once it no longer can.
+  /// The fences order the counts with the volume's data. They cost no instruction on x86.
   void begin_change() {
     changes_begun_.add();
     std::atomic_thread_fence(std::memory_order_release);
@@ -95,9 +94,9 @@ class alignas(kFalseSharingBytes) IoTally {
     total.changes_ended += changes_ended_.get();
     std::atomic_thread_fence(std::memory_order_acquire);
     total.changes_begun += changes_begun_.get();
-    for (std::size_t i = 0; i < kIoKinds; ++i) {
-      total.operations[i] += done_[i].operations.get();
-      total.bytes[i] += done_[i].bytes.get();
+    for (std::size_t i = 0; i < kOpCount; ++i) {
+      total.operations[i] += succeeded_[i].operations.get();
+      total.bytes[i] += succeeded_[i].bytes.get();
     }
     for (std::size_t i = 0; i < kErrorCauses; ++i) total.errors[i] += errors_[i].get();
     for (std::size_t i = 0; i < buckets_.size(); ++i) total.latency.buckets[i] += buckets_[i].get();
@@ -105,36 +104,36 @@ class alignas(kFalseSharingBytes) IoTally {
   }
 
  private:
-  struct Done {
+  struct Totals {
     Counter operations;
     Counter bytes;
   };
 
   Counter changes_begun_;
   Counter changes_ended_;
-  std::array<Done, kIoKinds> done_;
+  std::array<Totals, kOpCount> succeeded_;
   Counter latency_ns_;
   std::array<Counter, Histogram::kBuckets> buckets_;
   std::array<Counter, kErrorCauses> errors_;
 };
 
 /// Picks the requests to time, since reading the clock for each would slow them all. Thread: one.
-class Sampler {
+class LatencySampler {
  public:
   /// A prime, so that no place in a batch is favoured.
   static constexpr std::uint32_t kOneIn = 31;
 
-  /// The time for the first request and each kOneIn-th after it; otherwise TimePoint{}.
+  /// Returns the time for the first request and every kOneIn-th after it, and else TimePoint{}.
   TimePoint start() {
     if (--left_ != 0) [[likely]] {
       return {};
     }
     left_ = kOneIn;
-    return now();
+    return os::now();
   }
-  static void finish(TimePoint started, IoTally& tally) {
+  static void finish(TimePoint started, IoStats& stats) {
     if (started != TimePoint{}) [[unlikely]] {
-      tally.timed(now() - started);
+      stats.timed(os::now() - started);
     }
   }
 
@@ -142,4 +141,4 @@ class Sampler {
   std::uint32_t left_ = 1;
 };
 
-}  // namespace farblock::os
+}  // namespace farblock::block

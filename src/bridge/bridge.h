@@ -80,7 +80,7 @@ struct DiskStatus {
   std::uint64_t size_bytes = 0;  ///< As last seen; 0 if the volume never was.
   // These only rise while the disk exists.
   std::uint64_t reconnects = 0;
-  os::IoCounts io;  ///< The client's requests, from the ring to the answer.
+  block::IoCounts io;  ///< The client's requests, from the ring to the answer.
 };
 
 struct Status {

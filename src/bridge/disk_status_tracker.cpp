@@ -117,7 +117,7 @@ DiskStatus DiskRecord::status() const {
                     .guest_memory = memory_use_,
                     .size_bytes = size_bytes_,
                     .reconnects = reconnects_};
-  for (const os::IoTally& tally : tallies_) tally.add_to(status.io);
+  for (const block::IoStats& tally : tallies_) tally.add_to(status.io);
   if (session_ == nullptr) return status;
 
   const initiator::SessionStatus now = session_->status();
@@ -135,15 +135,15 @@ DiskStatus DiskRecord::status() const {
 }
 
 std::uint64_t DiskRecord::reads() const {
-  os::IoCounts counts;
-  for (const os::IoTally& tally : tallies_) tally.add_to(counts);
-  return counts.operations[static_cast<std::size_t>(os::IoKind::kRead)];
+  block::IoCounts counts;
+  for (const block::IoStats& tally : tallies_) tally.add_to(counts);
+  return counts.operations[static_cast<std::size_t>(block::Op::kRead)];
 }
 
 bool DiskRecord::first_failure_of_its_kind(Errc cause) {
   const TimePoint now = os::coarse_now();
   const TimePoint last =
-      last_failures_[static_cast<std::size_t>(cause) % os::kErrorCauses].exchange(
+      last_failures_[static_cast<std::size_t>(cause) % block::kErrorCauses].exchange(
           now, std::memory_order_relaxed);
   return last == TimePoint() || now - last > kSameFailureWithin;
 }

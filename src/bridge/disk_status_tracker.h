@@ -37,7 +37,7 @@ class DiskRecord {
   /// Wakes the disk's thread, for its session and its workers.
   [[nodiscard]] const os::EventFd& news() const { return news_; }
   /// Only that worker counts in it.
-  os::IoTally& tally(std::size_t worker) { return tallies_[worker]; }
+  block::IoStats& tally(std::size_t worker) { return tallies_[worker]; }
   /// How many have succeeded, for all clients so far.
   [[nodiscard]] std::uint64_t reads() const;
   /// Notes a request's failure. Whether it is to be logged: its cause has not come up lately.
@@ -59,8 +59,8 @@ class DiskRecord {
   std::string refusal_;
   std::string last_problem_;
 
-  std::vector<os::IoTally> tallies_;
-  std::array<std::atomic<TimePoint>, os::kErrorCauses> last_failures_{};
+  std::vector<block::IoStats> tallies_;
+  std::array<std::atomic<TimePoint>, block::kErrorCauses> last_failures_{};
   os::EventFd news_;
 };
 

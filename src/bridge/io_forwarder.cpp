@@ -342,14 +342,14 @@ void Relay::end_part(Slot& slot) {
 
 void Relay::count(const Slot& slot) {
   ++operations_;
-  os::Sampler::finish(slot.started, tally_);
+  block::LatencySampler::finish(slot.started, tally_);
   if (slot.result != Errc::kOk) return tally_.failed(slot.result);
   switch (slot.type) {
-    case Type::kRead: return tally_.succeeded(os::IoKind::kRead, slot.size_bytes);
-    case Type::kWrite: return tally_.succeeded(os::IoKind::kWrite, slot.size_bytes);
-    case Type::kFlush: return tally_.succeeded(os::IoKind::kFlush, 0);
-    case Type::kDiscard: return tally_.succeeded(os::IoKind::kDiscard, slot.size_bytes);
-    case Type::kWriteZeroes: return tally_.succeeded(os::IoKind::kWriteZeroes, slot.size_bytes);
+    case Type::kRead: return tally_.succeeded(block::Op::kRead, slot.size_bytes);
+    case Type::kWrite: return tally_.succeeded(block::Op::kWrite, slot.size_bytes);
+    case Type::kFlush: return tally_.succeeded(block::Op::kFlush, 0);
+    case Type::kDiscard: return tally_.succeeded(block::Op::kDiscard, slot.size_bytes);
+    case Type::kWriteZeroes: return tally_.succeeded(block::Op::kWriteZeroes, slot.size_bytes);
     case Type::kGetSerial: return;
   }
 }

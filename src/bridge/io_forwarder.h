@@ -110,8 +110,8 @@ class Relay final : public os::Poller {
   Queue queue_;
   const std::uint32_t queue_depth_;
   const os::EventFd& news_;
-  os::IoTally& tally_;
-  os::Sampler sampler_;
+  block::IoStats& tally_;
+  block::LatencySampler sampler_;
   Rules rules_;
   std::vector<std::unique_ptr<ServedRing>> rings_;
   std::size_t next_ring_ = 0;

@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 
+#include "block/op.h"
 #include "farblock/disk.h"
 #include "farblock/fabric.h"
 #include "initiator/buffer_table.h"
@@ -28,10 +29,8 @@ class Memory {
   bool allocated = false;              ///< It is the library's memory, not the caller's.
 };
 
-enum class IoKind : std::uint8_t { kRead, kWrite, kFlush, kDiscard, kWriteZeroes };
-
 struct IoRequest {
-  IoKind kind;
+  block::Op kind;
   IoOptions options;
   std::uint64_t offset_bytes;
   std::uint64_t size_bytes;

@@ -18,7 +18,7 @@ constexpr std::uint32_t kPieceBytes = 256 * 1024;
 constexpr std::size_t kMaxLanes = 32;
 
 std::string describe_request(const IoRequest& request) {
-  if (request.kind == IoKind::kFlush) return "flush";
+  if (request.kind == block::Op::kFlush) return "flush";
   constexpr std::array kVerbs = {"read", "write", "flush", "discard", "zero"};
   return fmt::format("{} {} bytes at offset {}", kVerbs[static_cast<std::size_t>(request.kind)],
                      request.size_bytes, request.offset_bytes);
@@ -46,12 +46,12 @@ class BlockingCalls::Lane {
   Errc run(const IoRequest& request, std::byte* data) {
     const std::uint64_t offset = request.offset_bytes;
     switch (request.kind) {
-      case IoKind::kFlush: return finish(queue_.flush(0));
-      case IoKind::kDiscard: return finish(queue_.discard(offset, request.size_bytes, 0));
-      case IoKind::kWriteZeroes:
+      case block::Op::kFlush: return finish(queue_.flush(0));
+      case block::Op::kDiscard: return finish(queue_.discard(offset, request.size_bytes, 0));
+      case block::Op::kWriteZeroes:
         return finish(queue_.write_zeroes(offset, request.size_bytes, 0, request.options));
-      case IoKind::kRead:
-      case IoKind::kWrite: break;
+      case block::Op::kRead:
+      case block::Op::kWrite: break;
     }
     return transfer(request, {data, request.size_bytes});
   }
@@ -71,7 +71,7 @@ class BlockingCalls::Lane {
     const std::span<std::byte> part = parts_[index];
     const Segment segment = bounce_.segment(index * kPieceBytes, part.size());
     const std::uint64_t offset = request.offset_bytes + at_bytes;
-    if (request.kind == IoKind::kRead) return queue_.read(offset, segment, index);
+    if (request.kind == block::Op::kRead) return queue_.read(offset, segment, index);
     std::memcpy(piece(index), part.data(), part.size());
     const Errc started = queue_.write(offset, segment, index, request.options);
     queue_.submit();  // The target works on it while the next piece is copied.
@@ -95,7 +95,7 @@ class BlockingCalls::Lane {
       const IoCompletion done = next_completion();
       --in_flight;
       if (result == Errc::kOk) result = done.status;
-      if (result == Errc::kOk && request.kind == IoKind::kRead) {
+      if (result == Errc::kOk && request.kind == block::Op::kRead) {
         std::memcpy(parts_[done.tag].data(), piece(done.tag), parts_[done.tag].size());
       }
       start_next(done.tag);
@@ -133,8 +133,8 @@ Result<> BlockingCalls::run(const IoRequest& request, std::byte* data) {
 // A call is split into several requests, so it is checked whole before any of them starts.
 Result<> BlockingCalls::check(const IoRequest& request, const DiskInfo& info) const {
   if (info.size_bytes == 0) return fail(Errc::kDisconnected, "the disk has not attached yet");
-  if (request.kind == IoKind::kFlush) return {};
-  if (request.kind != IoKind::kRead && !writable_) {
+  if (request.kind == block::Op::kFlush) return {};
+  if (request.kind != block::Op::kRead && !writable_) {
     return fail(Errc::kReadOnly, "the disk was not opened for writing");
   }
   if ((request.offset_bytes | request.size_bytes) % info.block_size_bytes != 0) {

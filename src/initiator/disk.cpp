@@ -48,7 +48,6 @@ Disk make_disk(std::shared_ptr<Backend> backend, const DiskOptions& options) {
 
 using initiator::DiskState;
 using initiator::Internals;
-using initiator::IoKind;
 
 namespace {
 
@@ -101,24 +100,24 @@ std::optional<Error> Disk::failure() const {
 }
 
 Result<> Disk::read(std::uint64_t offset_bytes, std::span<std::byte> data) {
-  return run(state_, {IoKind::kRead, {}, offset_bytes, data.size()}, data.data());
+  return run(state_, {block::Op::kRead, {}, offset_bytes, data.size()}, data.data());
 }
 
 Result<> Disk::write(std::uint64_t offset_bytes, std::span<const std::byte> data,
                      IoOptions options) {
-  return run(state_, {IoKind::kWrite, options, offset_bytes, data.size()},
+  return run(state_, {block::Op::kWrite, options, offset_bytes, data.size()},
              const_cast<std::byte*>(data.data()));
 }
 
-Result<> Disk::flush() { return run(state_, {IoKind::kFlush}); }
+Result<> Disk::flush() { return run(state_, {block::Op::kFlush}); }
 
 Result<> Disk::discard(std::uint64_t offset_bytes, std::uint64_t size_bytes) {
-  return run(state_, {IoKind::kDiscard, {}, offset_bytes, size_bytes});
+  return run(state_, {block::Op::kDiscard, {}, offset_bytes, size_bytes});
 }
 
 Result<> Disk::write_zeroes(std::uint64_t offset_bytes, std::uint64_t size_bytes,
                             IoOptions options) {
-  return run(state_, {IoKind::kWriteZeroes, options, offset_bytes, size_bytes});
+  return run(state_, {block::Op::kWriteZeroes, options, offset_bytes, size_bytes});
 }
 
 Result<WriteMark> Disk::write_mark() {

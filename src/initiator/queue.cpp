@@ -9,7 +9,6 @@
 namespace farblock {
 namespace {
 
-using initiator::IoKind;
 using initiator::IoRequest;
 using initiator::QueueBackend;
 using os::CallerCheck;
@@ -31,7 +30,7 @@ QueueBackend& backend_in(const std::unique_ptr<QueueBackend>& backend) {
 
 [[gnu::always_inline]] inline Errc start_range(QueueBackend& backend, const IoRequest& request) {
   const QueueBackend::Checks& checks = backend.checks;
-  if (request.kind != IoKind::kRead && !checks.writable) return Errc::kReadOnly;
+  if (request.kind != block::Op::kRead && !checks.writable) return Errc::kReadOnly;
   if (((request.offset_bytes | request.size_bytes) & (checks.block_size_bytes - 1)) != 0) {
     return Errc::kInvalidArgument;
   }
@@ -101,28 +100,29 @@ Queue::~Queue() {
 }
 
 Errc Queue::read(std::uint64_t offset_bytes, std::span<const Segment> segments, std::uint64_t tag) {
-  return start_transfer(backend_in(backend_), {IoKind::kRead, {}, offset_bytes, 0, segments, tag});
+  return start_transfer(backend_in(backend_),
+                        {block::Op::kRead, {}, offset_bytes, 0, segments, tag});
 }
 
 Errc Queue::write(std::uint64_t offset_bytes, std::span<const Segment> segments, std::uint64_t tag,
                   IoOptions options) {
   return start_transfer(backend_in(backend_),
-                        {IoKind::kWrite, options, offset_bytes, 0, segments, tag});
+                        {block::Op::kWrite, options, offset_bytes, 0, segments, tag});
 }
 
 Errc Queue::flush(std::uint64_t tag) {
-  return start(backend_in(backend_), {IoKind::kFlush, {}, 0, 0, {}, tag});
+  return start(backend_in(backend_), {block::Op::kFlush, {}, 0, 0, {}, tag});
 }
 
 Errc Queue::discard(std::uint64_t offset_bytes, std::uint64_t size_bytes, std::uint64_t tag) {
   return start_range(backend_in(backend_),
-                     {IoKind::kDiscard, {}, offset_bytes, size_bytes, {}, tag});
+                     {block::Op::kDiscard, {}, offset_bytes, size_bytes, {}, tag});
 }
 
 Errc Queue::write_zeroes(std::uint64_t offset_bytes, std::uint64_t size_bytes, std::uint64_t tag,
                          IoOptions options) {
   return start_range(backend_in(backend_),
-                     {IoKind::kWriteZeroes, options, offset_bytes, size_bytes, {}, tag});
+                     {block::Op::kWriteZeroes, options, offset_bytes, size_bytes, {}, tag});
 }
 
 void Queue::submit() {

@@ -21,7 +21,7 @@ Result<> LastFlush::run(TimePoint deadline) {
   auto queue = volume::IoChannel::create();
   FARBLOCK_TRY(queue);
   queue_ = std::move(*queue);
-  flushes_.resize(volumes_.size(), {.operation = volume::Operation::kFlush});
+  flushes_.resize(volumes_.size(), {.operation = block::Op::kFlush});
   for (std::size_t i = 0; i < volumes_.size(); ++i) {
     // What a cluster has acknowledged is durable.
     volume::Volume& volume = *volumes_[i]->volume;

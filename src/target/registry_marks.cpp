@@ -15,7 +15,7 @@ bool Registry::has_writer(const Shelf& shelf) {
 }
 
 WriteMark Registry::mark_of(const Shelf& shelf) {
-  const os::IoCounts counts = shelf.served->counts();
+  const block::IoCounts counts = shelf.served->counts();
   const std::uint32_t flags =
       (counts.changes_begun != counts.changes_ended ? WriteMark::kChanging : 0) |
       (shelf.claim.claimed() ? WriteMark::kClaimed : 0);

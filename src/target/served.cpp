@@ -51,9 +51,9 @@ Result<> ExportedVolume::catch_up() {
   return {};
 }
 
-os::IoCounts ExportedVolume::counts() const {
-  os::IoCounts total;
-  for (const os::IoTally& each : tallies_) each.add_to(total);
+block::IoCounts ExportedVolume::counts() const {
+  block::IoCounts total;
+  for (const block::IoStats& each : tallies_) each.add_to(total);
   return total;
 }
 

@@ -50,8 +50,8 @@ class ExportedVolume {
     return first_state.failed_syncs + volume->failed_syncs();
   }
 
-  [[nodiscard]] os::IoTally& tally(std::size_t worker) { return tallies_[worker]; }
-  [[nodiscard]] os::IoCounts counts() const;
+  [[nodiscard]] block::IoStats& tally(std::size_t worker) { return tallies_[worker]; }
+  [[nodiscard]] block::IoCounts counts() const;
 
   const std::uint64_t id;  ///< No number is used twice.
   const std::string name;
@@ -61,7 +61,7 @@ class ExportedVolume {
 
  private:
   const std::vector<fabric::Domain> domains_;
-  std::vector<os::IoTally> tallies_;
+  std::vector<block::IoStats> tallies_;
   std::mutex growing_;
   std::deque<Extent> extents_;
   std::atomic<const Extent*> extent_{nullptr};

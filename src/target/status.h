@@ -44,7 +44,7 @@ struct VolumeStatus {
   std::vector<SessionStatus> sessions;
 
   // Since it was added.
-  os::IoCounts io;  ///< Latency is from a request's arrival until its response is posted.
+  block::IoCounts io;  ///< Latency is from a request's arrival until its response is posted.
   std::uint64_t attaches = 0;
   std::uint64_t reconnects = 0;  ///< Attaches of an initiator that had been attached before.
   std::uint64_t failed_syncs = 0;
@@ -61,7 +61,7 @@ struct Status {
   std::vector<WorkerStatus> workers;
   std::uint64_t connections = 0;  ///< Control connections and queues, at present.
   /// By Errc: connections and control steps that were refused since the start.
-  std::array<std::uint64_t, os::kErrorCauses> refusals{};
+  std::array<std::uint64_t, block::kErrorCauses> refusals{};
 };
 
 }  // namespace farblock::target

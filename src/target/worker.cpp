@@ -34,7 +34,7 @@ Worker::Worker(Setup& setup, std::unique_ptr<Pool> pool, std::unique_ptr<volume:
       volumes_(std::move(volumes)) {}
 
 Result<std::unique_ptr<Worker>> Worker::assemble(Setup& setup) {
-  const os::SetUpFor placement(setup.thread.cpu);
+  const os::NumaScope placement(setup.thread.cpu);
   auto pool = Pool::create(Staging::create(setup.staging_bytes), setup.domains);
   FARBLOCK_TRY(pool);
   auto volumes = volume::IoChannel::create();

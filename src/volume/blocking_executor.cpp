@@ -85,7 +85,7 @@ class Crew::Pool {
       if (crew.most_threads_ == 1) {
         std::swap(taken, crew.waiting_);
       } else {
-        taken.push(*crew.waiting_.pop());
+        taken.push(crew.waiting_.pop());
       }
       ++crew.running_;
       line_up(crew);

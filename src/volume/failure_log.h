@@ -1,11 +1,11 @@
 // Turns the errno value of a volume's request into its result, and logs the cause.
 #pragma once
 
-#include <atomic>
+#include <mutex>
 #include <string>
 
-#include "os/clock.h"
 #include "os/error.h"
+#include "os/rate_limiter.h"
 
 namespace farblock::volume {
 
@@ -18,9 +18,7 @@ class FailureLog {
   Errc judge(const char* action, int error) {
     if (error == 0) return Errc::kOk;
     const Error cause = errno_error(error);
-    const TimePoint time = os::now();
-    if (time >= next_report_.load()) {
-      next_report_ = time + std::chrono::seconds(1);
+    if (may_log()) {
       log(log_, LogLevel::kError, "cannot {} {}: {}", action, name_,
           error == ENODATA ? "another process has shortened it" : cause.message);
     }
@@ -28,9 +26,15 @@ class FailureLog {
   }
 
  private:
+  bool may_log() {
+    const std::lock_guard lock(mutex_);
+    return limiter_.admit(os::now());
+  }
+
   const std::string name_;
   const LogCallback log_;
-  std::atomic<TimePoint> next_report_{};
+  std::mutex mutex_;
+  os::RateLimiter limiter_{1, std::chrono::seconds(1)};
 };
 
 }  // namespace farblock::volume

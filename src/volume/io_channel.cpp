@@ -17,15 +17,15 @@ namespace {
 
 Errc check(const Volume& volume, const Request& request) {
   const Info& info = volume.info();
-  if (request.operation == Operation::kFlush) return Errc::kOk;
-  if (info.read_only && request.operation != Operation::kRead) return Errc::kReadOnly;
+  if (request.operation == block::Op::kFlush) return Errc::kOk;
+  if (info.read_only && request.operation != block::Op::kRead) return Errc::kReadOnly;
   if (!within(request.offset_bytes, request.length_bytes, volume.size_bytes())) {
     return Errc::kOutOfRange;
   }
   if (((request.offset_bytes | request.length_bytes) & (info.block_size_bytes - 1)) != 0) {
     return Errc::kInvalidArgument;
   }
-  if (request.operation != Operation::kRead && request.operation != Operation::kWrite) {
+  if (request.operation != block::Op::kRead && request.operation != block::Op::kWrite) {
     return Errc::kOk;
   }
   std::uint64_t total_bytes = 0;
@@ -94,7 +94,7 @@ void IoChannel::start(Volume& volume, Request& request) {
   request.queue = this;
   const Errc verdict = check(volume, request);
   if (verdict != Errc::kOk ||
-      (request.length_bytes == 0 && request.operation != Operation::kFlush)) {
+      (request.length_bytes == 0 && request.operation != block::Op::kFlush)) {
     finish(request, verdict);
   } else {
     volume.execute(request);
@@ -118,7 +118,7 @@ std::span<Request*> IoChannel::poll(std::span<Request*> out) {
   }
   state.take_remote();
   std::size_t count = 0;
-  while (count < out.size() && !state.finished.empty()) out[count++] = state.finished.pop();
+  while (count < out.size() && !state.finished.empty()) out[count++] = &state.finished.pop();
   state.in_flight -= count;
   return out.first(count);
 }

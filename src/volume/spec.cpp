@@ -146,12 +146,6 @@ Result<> take_option(Spec& spec, std::string_view option) {
 
 }  // namespace
 
-std::string with_commas_doubled(std::string_view plain) {
-  std::string text;
-  for (const char letter : plain) text.append(letter == ',' ? 2 : 1, letter);
-  return text;
-}
-
 Result<std::uint32_t> parse_block_size(std::string_view text) {
   const auto size = parse_size(text);
   FARBLOCK_TRY(size);
@@ -189,15 +183,15 @@ std::string to_string(const Spec& spec) {
     text = fmt::format("ram:{}", spec.size_bytes.value_or(0));
   } else if (spec.kind == Kind::kRbd) {
     const RbdSpec& rbd = spec.rbd;
-    text = with_commas_doubled(name_of(rbd));
-    if (!rbd.conf.empty()) text += ",conf=" + with_commas_doubled(rbd.conf);
-    if (!rbd.user.empty()) text += ",user=" + with_commas_doubled(rbd.user);
-    if (!rbd.keyring.empty()) text += ",keyring=" + with_commas_doubled(rbd.keyring);
+    text = escape_commas(name_of(rbd));
+    if (!rbd.conf.empty()) text += ",conf=" + escape_commas(rbd.conf);
+    if (!rbd.user.empty()) text += ",user=" + escape_commas(rbd.user);
+    if (!rbd.keyring.empty()) text += ",keyring=" + escape_commas(rbd.keyring);
     if (rbd.open_timeout != RbdSpec().open_timeout) {
       text += fmt::format(",open-timeout={}", in_seconds(rbd.open_timeout));
     }
   } else {
-    text = "file:" + with_commas_doubled(spec.path);
+    text = "file:" + escape_commas(spec.path);
     if (spec.size_bytes) text += fmt::format(",size={}", *spec.size_bytes);
   }
   text += fmt::format(",block-size={}", spec.block_size_bytes);
@@ -205,7 +199,7 @@ std::string to_string(const Spec& spec) {
   if (spec.read_only) text += ",read-only";
   if (spec.shared) text += ",shared";
   if (spec.raw) text += ",format=raw";
-  if (!spec.id.empty()) text += ",id=" + with_commas_doubled(spec.id);
+  if (!spec.id.empty()) text += ",id=" + escape_commas(spec.id);
   return text;
 }
 

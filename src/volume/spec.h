@@ -82,7 +82,4 @@ bool was_served(const Spec& spec, const Home& home);
 Result<std::shared_ptr<Volume>> open(const Spec& spec, const LogCallback& log = {},
                                      const Home& home = {});
 
-/// As a path or a name has to stand in a spec's text.
-std::string with_commas_doubled(std::string_view plain);
-
 }  // namespace farblock::volume

@@ -15,7 +15,7 @@ Result<> check_raw(const char* format, const std::string& path) {
   if (format == nullptr) return {};
   return fail(Errc::kUnsupported,
               "it looks like {} (add ,format=raw to its volume if it is raw), {}", format,
-              os::how_to_convert(format, path));
+              block::how_to_convert(format, path));
 }
 
 Result<> check_growth(const Info& info, std::uint64_t present_bytes, std::uint64_t wanted_bytes) {

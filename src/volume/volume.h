@@ -11,6 +11,7 @@
 #include <span>
 #include <string>
 
+#include "block/op.h"
 #include "farblock/result.h"
 
 namespace farblock::volume {
@@ -31,14 +32,6 @@ struct Info {
   bool io_outlives_process = false;
 };
 
-enum class Operation : std::uint8_t {
-  kRead,
-  kWrite,
-  kFlush,    ///< Makes all that has finished, on any queue, durable. Takes no range.
-  kDiscard,  ///< A hint. Afterwards the range's content is undefined.
-  kWriteZeroes,
-};
-
 class Cluster;
 class MappedFile;
 class IoChannel;
@@ -47,7 +40,7 @@ class Volume;
 /// The caller's: derive from it to add state. From IoChannel::start() until IoChannel::poll()
 /// returns it, the request, its list of segments and their memory are borrowed and must not change.
 struct Request {
-  Operation operation = Operation::kRead;
+  block::Op operation = block::Op::kRead;
   bool force_unit_access = false;  ///< kWrite, kWriteZeroes: durable before it finishes.
   bool unmap = false;              ///< kWriteZeroes: the space may be given back.
   Errc result = Errc::kOk;         ///< Set when it finishes.

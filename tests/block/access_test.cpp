@@ -35,7 +35,7 @@ class Keyed : public RawInitiator {
                  : fmt::format("{}: {}", describe(reply.error().code), reply.error().message);
   }
 
-  bool writes(Wire& queue) { return result_of(queue, request(Kind::kWrite)) == Errc::kOk; }
+  bool writes(Wire& queue) { return result_of(queue, request(block::Op::kWrite)) == Errc::kOk; }
 
   const Key ann = key_of(1);
   const Key bob = key_of(2);
@@ -92,11 +92,11 @@ TEST_P(Keyed, a_readers_key_changes_nothing) {
   EXPECT_TRUE(failed_with(resize(reader.control, 2 * kVolumeBytes), Errc::kAccessDenied));
   Wire& queue = open_queue(reader.session);
   std::memset(memory.data(), 1, kBlock);
-  EXPECT_EQ(result_of(queue, request(Kind::kWrite)), Errc::kReadOnly);
-  for (const Kind kind : {Kind::kDiscard, Kind::kWriteZeroes}) {
+  EXPECT_EQ(result_of(queue, request(block::Op::kWrite)), Errc::kReadOnly);
+  for (const block::Op kind : {block::Op::kDiscard, block::Op::kWriteZeroes}) {
     EXPECT_EQ(result_of(queue, {{kind, 0, 0, 9, 0, kBlock}, {}}), Errc::kReadOnly);
   }
-  EXPECT_EQ(result_of(queue, request(Kind::kRead)), Errc::kOk);
+  EXPECT_EQ(result_of(queue, request(block::Op::kRead)), Errc::kOk);
   EXPECT_EQ(memory.data()[0], std::byte{0});
   const Control facts = must(control_link().ask({.step = Step::kQuery, .text = "base"}));
   EXPECT_NE(
@@ -152,7 +152,7 @@ TEST_P(Keyed, a_region_key_is_good_only_on_its_owners_connection) {
   std::memset(foreign.data(), 7, kBlock);
   Wire& queue = open_queue(must(attach_with(bob, "v")).session);
   queue.send(bytes_of(protocol::RegionName{.descriptor = foreign.remote().serialize()}));
-  queue.send(bytes_of(request(Kind::kRead)));
+  queue.send(bytes_of(request(block::Op::kRead)));
   EXPECT_TRUE(queue.ends());
   EXPECT_EQ(foreign.data()[0], std::byte{7});
   EXPECT_OK(disk.flush());
@@ -184,7 +184,7 @@ TEST_P(Keyed, a_change_ends_just_the_sessions_whose_key_or_right_is_gone) {
   EXPECT_TRUE(rotated.control.ends());
   EXPECT_TRUE(failed_with(attach_with(ann, "own"), Errc::kAccessDenied));
   EXPECT_OK(attach_with(key_of(4), "own", attach_request(kForWriting, "raw", rotated.generation)));
-  EXPECT_EQ(result_of(kept, request(Kind::kRead)), Errc::kOk);
+  EXPECT_EQ(result_of(kept, request(block::Op::kRead)), Errc::kOk);
 }
 
 TEST_P(Keyed, one_key_cannot_use_up_the_sessions_or_the_connections) {
@@ -253,10 +253,10 @@ TEST_P(Unkeyed, past_the_limit_on_connections_the_others_go_on) {
   Wire& second = open_queue(session);
   EXPECT_TRUE(failed_with(greet(bytes_of(hello(Role::kControl))), Errc::kNoResources,
                           "at most 3 connections"));
-  EXPECT_EQ(result_of(first, request(Kind::kRead)), Errc::kOk);
+  EXPECT_EQ(result_of(first, request(block::Op::kRead)), Errc::kOk);
   second.endpoint->abort();
   ASSERT_TRUE(first.pump([&] { return target->status().connections == 2; }));
-  EXPECT_EQ(result_of(open_queue(session), request(Kind::kRead)), Errc::kOk);
+  EXPECT_EQ(result_of(open_queue(session), request(block::Op::kRead)), Errc::kOk);
 }
 
 TEST_P(Unkeyed, depth_regions_request_size_and_names_have_their_stated_limits) {
@@ -270,7 +270,7 @@ TEST_P(Unkeyed, depth_regions_request_size_and_names_have_their_stated_limits) {
   queue.send(
       bytes_of(protocol::RegionName{.index = kLast, .descriptor = large.remote().serialize()}));
   const auto read_of = [&](std::uint32_t size_bytes) {
-    return result_of(queue, {{Kind::kRead, 0, 1, 9, 0, size_bytes}, {kLast, size_bytes, 0}});
+    return result_of(queue, {{block::Op::kRead, 0, 1, 9, 0, size_bytes}, {kLast, size_bytes, 0}});
   };
   EXPECT_EQ(read_of(protocol::kMaxRequestBytes + 512), Errc::kInvalidArgument);
   EXPECT_EQ(read_of(protocol::kMaxRequestBytes), Errc::kOk);
@@ -290,7 +290,7 @@ TEST_P(Unkeyed, a_peers_text_reaches_the_log_and_the_status_escaped) {
   const Attachment attached =
       must(attach_to("v", attach_request(kForWriting, "x\x9b\xe2\x80\xae")));
   EXPECT_FALSE(attach_to("v", attach_request(kForWriting)));
-  EXPECT_EQ(result_of(open_queue(attached.session), request(Kind{99})), Errc::kUnsupported);
+  EXPECT_EQ(result_of(open_queue(attached.session), request(block::Op{99})), Errc::kUnsupported);
   ASSERT_TRUE(target_log.shows("failure 1 on its queue"));
   Names texts = target_log.lines_with("");
   const target::VolumeStatus volume = target->status().volumes.at(0);
@@ -309,16 +309,16 @@ TEST_P(Unkeyed, a_short_or_failed_read_gives_nothing_of_what_staging_memory_held
   // The block that was freed last is taken first, so each read below gets this one.
   std::memset(memory.data(), 0x55, kBlock);
   Wire& other = open_queue(must(attach_to("v", attach_request(kForWriting))).session);
-  OneSegment elsewhere = request(Kind::kWrite);
+  OneSegment elsewhere = request(block::Op::kWrite);
   elsewhere.request.offset_bytes = kMiB;
   ASSERT_EQ(result_of(other, elsewhere), Errc::kOk);
 
   Wire& queue = open_queue(must(attach_to("v", attach_request(0, "reader"))).session);
   std::memset(memory.data(), 1, kBlock);
   faulty->fail_next(Errc::kIo);
-  EXPECT_EQ(result_of(queue, request(Kind::kRead)), Errc::kIo);
+  EXPECT_EQ(result_of(queue, request(block::Op::kRead)), Errc::kIo);
   std::filesystem::resize_file(scratch.path("v.img"), 512);
-  EXPECT_EQ(result_of(queue, request(Kind::kRead)), Errc::kIo);
+  EXPECT_EQ(result_of(queue, request(block::Op::kRead)), Errc::kIo);
   EXPECT_EQ(std::count(memory.data(), memory.data() + kBlock, std::byte{1}), kBlock);
 }
 

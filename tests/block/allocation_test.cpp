@@ -89,7 +89,7 @@ TEST_P(Allocation, requests_that_keep_failing_in_a_bridge_allocate_nothing_and_a
   }
   EXPECT_EQ(fewest, 0U);
   EXPECT_EQ(log.lines_with("failed").size(), 1U);
-  const os::IoCounts counts = bridge->status().disks.at(0).io;
+  const block::IoCounts counts = bridge->status().disks.at(0).io;
   EXPECT_EQ(counts.errors[static_cast<std::size_t>(Errc::kIo)], failures);
 }
 

@@ -141,8 +141,8 @@ TEST_P(Changes, a_bridges_status_follows_its_client_its_claim_and_its_target) {
   const bridge::DiskStatus last = status();
   EXPECT_FALSE(last.holds_claim);
   EXPECT_EQ(last.reconnects, 1U);
-  EXPECT_EQ(last.io.operations, (std::array<std::uint64_t, os::kIoKinds>{1, 1}));
-  EXPECT_EQ(last.io.bytes, (std::array<std::uint64_t, os::kIoKinds>{kBlock, kBlock}));
+  EXPECT_EQ(last.io.operations, (std::array<std::uint64_t, block::kOpCount>{1, 1}));
+  EXPECT_EQ(last.io.bytes, (std::array<std::uint64_t, block::kOpCount>{kBlock, kBlock}));
   EXPECT_GT(last.io.latency.count(), 0U);
   EXPECT_GT(running->status().workers.at(0).hits, 0U);
 }

@@ -76,7 +76,7 @@ TEST_P(RawInitiator, a_bad_request_fails_alone) {
   const fabric::Region source_only = must(domain.allocate(kBlock, fabric::Access::kRead));
   queue.send(
       bytes_of(protocol::RegionName{.index = 2, .descriptor = source_only.remote().serialize()}));
-  for (const Kind kind : {Kind::kRead, Kind::kWrite}) {
+  for (const block::Op kind : {block::Op::kRead, block::Op::kWrite}) {
     EXPECT_EQ(result_of(queue, request(kind, {0, kBlock, 1})), Errc::kInvalidArgument);
     EXPECT_EQ(result_of(queue, request(kind, {0, kBlock, UINT64_MAX})), Errc::kInvalidArgument);
     EXPECT_EQ(result_of(queue, request(kind, {1, kBlock, 0})), Errc::kInvalidArgument);
@@ -88,11 +88,11 @@ TEST_P(RawInitiator, a_bad_request_fails_alone) {
       EXPECT_EQ(result_of(queue, cut_short), Errc::kInvalidArgument);
     }
   }
-  EXPECT_EQ(result_of(queue, request(Kind::kRead, {2, kBlock, 0})), Errc::kAccessDenied);
-  EXPECT_EQ(result_of(queue, request(Kind{99})), Errc::kUnsupported);
-  EXPECT_EQ(result_of(queue, request(Kind::kWrite), Data(100)), Errc::kInvalidArgument);
-  EXPECT_EQ(result_of(queue, request(Kind::kWrite, {2, kBlock, 0})), Errc::kOk);
-  EXPECT_EQ(result_of(queue, request(Kind::kRead)), Errc::kOk);
+  EXPECT_EQ(result_of(queue, request(block::Op::kRead, {2, kBlock, 0})), Errc::kAccessDenied);
+  EXPECT_EQ(result_of(queue, request(block::Op{99})), Errc::kUnsupported);
+  EXPECT_EQ(result_of(queue, request(block::Op::kWrite), Data(100)), Errc::kInvalidArgument);
+  EXPECT_EQ(result_of(queue, request(block::Op::kWrite, {2, kBlock, 0})), Errc::kOk);
+  EXPECT_EQ(result_of(queue, request(block::Op::kRead)), Errc::kOk);
   EXPECT_TRUE(target_log.shows("by raw on volume v failed"));
 }
 
@@ -100,9 +100,10 @@ TEST_P(RawInitiator, a_reader_cannot_write) {
   serve(listen, "ram");
   std::memset(memory.data(), 1, kBlock);
   Wire& queue = open_queue(attach(0));
-  EXPECT_EQ(result_of(queue, request(Kind::kWrite)), Errc::kReadOnly);
-  EXPECT_EQ(result_of(queue, request(Kind::kWrite), Data(kBlock, std::byte{1})), Errc::kReadOnly);
-  EXPECT_EQ(result_of(queue, request(Kind::kRead)), Errc::kOk);
+  EXPECT_EQ(result_of(queue, request(block::Op::kWrite)), Errc::kReadOnly);
+  EXPECT_EQ(result_of(queue, request(block::Op::kWrite), Data(kBlock, std::byte{1})),
+            Errc::kReadOnly);
+  EXPECT_EQ(result_of(queue, request(block::Op::kRead)), Errc::kOk);
   EXPECT_EQ(memory.data()[0], std::byte{0});
 }
 
@@ -117,7 +118,7 @@ TEST_P(RawInitiator, a_malformed_message_ends_only_its_queue) {
     EXPECT_TRUE(target_log.shows(cause));
     faulty->resume();
   };
-  const OneSegment reading = request(Kind::kRead);
+  const OneSegment reading = request(block::Op::kRead);
   fabric::RemoteRegion forged = memory.remote();
   ++forged.key.secret;
   const protocol::RegionName forgery{.descriptor = forged.serialize()};

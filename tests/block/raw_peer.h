@@ -13,7 +13,6 @@
 namespace farblock::test {
 
 using protocol::Control;
-using protocol::Kind;
 using protocol::Role;
 using protocol::Step;
 
@@ -173,7 +172,7 @@ class RawInitiator : public RawPeer {
     protocol::Segment segment;
   };
 
-  static OneSegment request(Kind kind, protocol::Segment segment = {0, kBlock, 0}) {
+  static OneSegment request(block::Op kind, protocol::Segment segment = {0, kBlock, 0}) {
     return {{kind, 0, 1, 9, 0, kBlock}, segment};
   }
 

@@ -46,7 +46,7 @@ std::vector<std::string> Log::lines_with(std::string_view words) const {
 }
 
 void FaultyVolume::execute(volume::Request& request) {
-  const bool flush = request.operation == volume::Operation::kFlush;
+  const bool flush = request.operation == block::Op::kFlush;
   if (flush) ++flushes;
   if (request.force_unit_access) ++durable_writes;
   if (const Errc result = next_result_.exchange(Errc::kOk); result != Errc::kOk) {

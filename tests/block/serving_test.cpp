@@ -15,7 +15,7 @@ class Serving : public RawInitiator {
     return open_queue(must(attach_to(volume, attach_request(protocol::Attach::kWrite))).session);
   }
 
-  static Errc result_at(Wire& queue, Kind kind, std::uint64_t offset_bytes) {
+  static Errc result_at(Wire& queue, block::Op kind, std::uint64_t offset_bytes) {
     OneSegment message = request(kind);
     message.request.offset_bytes = offset_bytes;
     return result_of(queue, message);
@@ -44,7 +44,7 @@ TEST_P(Serving, a_volume_grows_under_its_writer_who_is_told) {
   for (const char* volume : {"v", "r"}) {
     const Attachment writer = must(attach_to(volume, attach_request(protocol::Attach::kWrite)));
     Wire& queue = open_queue(writer.session);
-    EXPECT_EQ(result_at(queue, Kind::kWrite, kVolumeBytes), Errc::kOutOfRange);
+    EXPECT_EQ(result_at(queue, block::Op::kWrite, kVolumeBytes), Errc::kOutOfRange);
     Wire& latecomer = control_link();
     Wire& admin = control_link();
     EXPECT_TRUE(failed_with(resize(admin, 2 * kVolumeBytes), Errc::kProtocol, "expected query"));
@@ -61,12 +61,12 @@ TEST_P(Serving, a_volume_grows_under_its_writer_who_is_told) {
       EXPECT_EQ(size_in(notice), 2 * kVolumeBytes);
     }
     std::memset(memory.data(), 5, kBlock);
-    EXPECT_OK(result_at(queue, Kind::kWrite, 2 * kVolumeBytes - kBlock));
-    EXPECT_OK(result_at(queue, Kind::kRead, kVolumeBytes));
+    EXPECT_OK(result_at(queue, block::Op::kWrite, 2 * kVolumeBytes - kBlock));
+    EXPECT_OK(result_at(queue, block::Op::kRead, kVolumeBytes));
     EXPECT_EQ(memory.data()[0], std::byte{0});
-    EXPECT_OK(result_at(queue, Kind::kRead, 2 * kVolumeBytes - kBlock));
+    EXPECT_OK(result_at(queue, block::Op::kRead, 2 * kVolumeBytes - kBlock));
     EXPECT_EQ(memory.data()[0], std::byte{5});
-    EXPECT_EQ(result_at(queue, Kind::kRead, 2 * kVolumeBytes), Errc::kOutOfRange);
+    EXPECT_EQ(result_at(queue, block::Op::kRead, 2 * kVolumeBytes), Errc::kOutOfRange);
   }
 }
 
@@ -82,14 +82,14 @@ TEST_P(Serving, volumes_come_and_go_while_another_is_in_use) {
   for (std::uint64_t generation = 1; generation <= 2; ++generation) {
     ASSERT_OK(target->add_volume({"w", open_volume("file", "w")}));
     Wire& queue = open_writer("w");
-    EXPECT_OK(result_of(queue, request(Kind::kWrite)));
+    EXPECT_OK(result_of(queue, request(block::Op::kWrite)));
     EXPECT_EQ(target->status().volumes.at(1).claim.value().generation, generation);
     ASSERT_OK(target->remove_volume("w", 30s));
     EXPECT_TRUE(queue.ends());
     EXPECT_TRUE(failed_with(attach_to("w", attach_request(0)), Errc::kNotFound));
   }
   EXPECT_TRUE(failed_with(target->remove_volume("w", 30s), Errc::kNotFound));
-  EXPECT_OK(result_of(bystander, request(Kind::kWrite)));
+  EXPECT_OK(result_of(bystander, request(block::Op::kWrite)));
 }
 
 TEST_P(Serving, a_stuck_volume_is_removed_at_once_and_flushed_and_closed_when_it_can_be) {
@@ -97,7 +97,7 @@ TEST_P(Serving, a_stuck_volume_is_removed_at_once_and_flushed_and_closed_when_it
   settings.volumes.clear();
   Wire& queue = open_writer("v");
   faulty->stall(1);
-  queue.send(bytes_of(request(Kind::kWrite)));
+  queue.send(bytes_of(request(block::Op::kWrite)));
   ASSERT_TRUE(queue.pump([&] { return faulty->stalled() == 1; }));
   EXPECT_TRUE(failed_with(target->remove_volume("v", 50ms), Errc::kTimedOut, "is removed"));
   EXPECT_TRUE(target->status().volumes.empty());
@@ -110,10 +110,10 @@ TEST_P(Serving, a_stuck_volume_is_removed_at_once_and_flushed_and_closed_when_it
 TEST_P(Serving, the_status_has_sessions_the_claim_and_counts_that_outlast_them) {
   serve(listen, "file");
   Wire& queue = open_writer("v");
-  for (const Kind kind : {Kind::kRead, Kind::kRead, Kind::kWrite})
+  for (const block::Op kind : {block::Op::kRead, block::Op::kRead, block::Op::kWrite})
     ASSERT_OK(result_of(queue, request(kind)));
-  ASSERT_OK(result_of(queue, {{Kind::kFlush, 0, 0, 9, 0, kMiB}, {}}));
-  ASSERT_EQ(result_at(queue, Kind::kRead, kVolumeBytes), Errc::kOutOfRange);
+  ASSERT_OK(result_of(queue, {{block::Op::kFlush, 0, 0, 9, 0, kMiB}, {}}));
+  ASSERT_EQ(result_at(queue, block::Op::kRead, kVolumeBytes), Errc::kOutOfRange);
   const target::Status before = target->status();
   const target::SessionStatus& session = before.volumes.at(0).sessions.at(0);
   EXPECT_EQ(std::tie(session.initiator, session.transport, session.state),
@@ -127,7 +127,7 @@ TEST_P(Serving, the_status_has_sessions_the_claim_and_counts_that_outlast_them) 
 
   ASSERT_OK(attach_to("v", attach_request(protocol::Attach::kAgain)));
   const target::VolumeStatus volume = target->status().volumes.at(0);
-  using ByKind = std::array<std::uint64_t, os::kIoKinds>;
+  using ByKind = std::array<std::uint64_t, block::kOpCount>;
   EXPECT_EQ(volume.io.operations, (ByKind{2, 1, 1, 0, 0}));
   EXPECT_EQ(volume.io.bytes, (ByKind{2 * kBlock, kBlock, 0, 0, 0}));
   EXPECT_EQ(volume.io.errors[static_cast<int>(Errc::kOutOfRange)], 1U);
@@ -151,7 +151,7 @@ TEST_P(Serving, stuck_sessions_that_hold_all_staging_memory_delay_no_other_for_l
   faulty->stall(kStuck);
   for (int i = 0; i < kStuck; ++i) {
     open_queue(must(attach_to("v", attach_request(0, std::to_string(i)))).session)
-        .send(bytes_of(OneSegment{{Kind::kRead, 0, 1, 9, 0, kLargest}, {0, kLargest, 0}}));
+        .send(bytes_of(OneSegment{{block::Op::kRead, 0, 1, 9, 0, kLargest}, {0, kLargest, 0}}));
   }
   ASSERT_TRUE(wires.back().pump([&] { return faulty->stalled() == kStuck; }));
 
@@ -186,7 +186,7 @@ TEST(Staging, gives_back_what_lies_unused_and_never_what_is_held) {
 }
 
 TEST(Histogram, a_time_goes_to_the_first_bucket_that_can_hold_it) {
-  using os::Histogram;
+  using block::Histogram;
   EXPECT_EQ(Histogram::bucket_of(0ns), 0U);
   EXPECT_EQ(Histogram::bucket_of(24h), Histogram::kBuckets - 1);
   for (std::size_t bucket = 0; bucket + 1 < Histogram::kBuckets; ++bucket) {

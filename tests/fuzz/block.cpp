@@ -12,7 +12,6 @@
 namespace farblock::fuzz {
 namespace {
 
-using protocol::Kind;
 using protocol::Step;
 
 constexpr std::array kVolumeNames = {"ram", "file", "direct", "shared", "read-only"};
@@ -187,16 +186,16 @@ class Initiator {
   }
 
   void request() {
-    const auto kind = static_cast<Kind>(input_.one_of({0, 1, 0, 1, 2, 3, 4}));
+    const auto kind = static_cast<block::Op>(input_.one_of({0, 1, 0, 1, 2, 3, 4}));
     const std::uint64_t length_bytes = input_.one_of({4096, 512, 0, 16384});
-    const std::uint16_t count = protocol::moves_data(kind) ? input_.one_of({1, 2, 16, 256}) : 0;
+    const std::uint16_t count = block::moves_data(kind) ? input_.one_of({1, 2, 16, 256}) : 0;
     const std::uint64_t offset_bytes = input_.flip() ? CheckedVolume::kBytes - length_bytes : 0;
     Buffer header = joined(protocol::Request{kind, static_cast<std::uint8_t>(input_.below(4)),
                                              count, ++sequence_, input_.usually(offset_bytes),
                                              input_.usually(length_bytes)});
     Buffer payload;
     Buffer& list = count <= protocol::kHeaderSegments ? header : payload;
-    const std::uint32_t region = input_.usually(input_.below(kind == Kind::kRead ? 2 : 4));
+    const std::uint32_t region = input_.usually(input_.below(kind == block::Op::kRead ? 2 : 4));
     const std::uint64_t start_bytes =
         input_.usually(input_.flip() ? Host::kLargeBytes - length_bytes : 0);
     for (std::uint64_t i = 0; i < count; ++i) {
@@ -215,7 +214,8 @@ class Initiator {
   void send_request(Bytes header, Buffer payload) {
     queue_.send(header, std::move(payload));
     const auto request = take<protocol::Request>(header);
-    if (request && request->kind != Kind::kRegion) unanswered_.emplace(request->id, request->kind);
+    if (request && request->opcode != protocol::kRegionOpcode)
+      unanswered_.emplace(request->id, request->opcode);
   }
 
   void on_response(fabric::Message& message) {
@@ -224,13 +224,12 @@ class Initiator {
     const bool ambiguous = unanswered_.count(response.id) > 1 || confused_;
     const auto entry = unanswered_.find(response.id);
     require(entry != unanswered_.end(), "a request is answered only once");
-    const Kind kind = unanswered_.extract(entry).mapped();
+    const block::Op kind = unanswered_.extract(entry).mapped();
     confused_ = ambiguous;
     if (response.status != 0) return reach("failed");
-    if (kind == Kind::kRead) reach("read");
-    if (kind == Kind::kWrite) reach("written");
-    require(ambiguous || asked_to_write_ || !protocol::changes_volume(kind),
-            "a reader cannot write");
+    if (kind == block::Op::kRead) reach("read");
+    if (kind == block::Op::kWrite) reach("written");
+    require(ambiguous || asked_to_write_ || !block::changes_volume(kind), "a reader cannot write");
   }
 
   Input& input_;
@@ -241,7 +240,7 @@ class Initiator {
   Line queue_;
   protocol::Attached attached_{};
   std::optional<std::uint32_t> awaited_;
-  std::multimap<std::uint32_t, Kind> unanswered_;
+  std::multimap<std::uint32_t, block::Op> unanswered_;
   std::uint32_t sequence_ = 0;
   bool started_ = false;
   bool asked_to_write_ = false;

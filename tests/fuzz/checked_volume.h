@@ -37,15 +37,14 @@ class CheckedVolume final : public volume::Volume {
   }
 
   void execute(volume::Request& request) override {
-    using volume::Operation;
     require(within(request.offset_bytes, request.length_bytes, size_bytes_), "I/O is in range");
     const auto range = std::span(bytes_).subspan(request.offset_bytes, request.length_bytes);
-    if (request.operation == Operation::kRead || request.operation == Operation::kWrite) {
+    if (request.operation == block::Op::kRead || request.operation == block::Op::kWrite) {
       std::uint64_t total_bytes = 0;
       for (const iovec& segment : request.segments) total_bytes += segment.iov_len;
       require(total_bytes == range.size(), "a request's segments add up");
       volume::SegmentCursor cursor(request.segments);
-      request.operation == Operation::kRead ? cursor.fill_from(range) : cursor.copy_to(range);
+      request.operation == block::Op::kRead ? cursor.fill_from(range) : cursor.copy_to(range);
     }
     request.queue->finish(request, Errc::kOk);
   }

@@ -20,7 +20,7 @@ std::string hex(Bytes bytes) {
 TEST(Wire, messages_have_the_documented_bytes) {
   EXPECT_EQ(hex(bytes_of(Hello{.role = 2, .session = 3, .depth = 4})),
             "46424c4b01000200000000000000000003000000000000000400000000000000");
-  EXPECT_EQ(hex(bytes_of(Request{Kind::kWrite, Request::kForceUnitAccess, 2, 3, 4, 5})),
+  EXPECT_EQ(hex(bytes_of(Request{block::Op::kWrite, Request::kForceUnitAccess, 2, 3, 4, 5})),
             "010102000300000004000000000000000500000000000000");
   EXPECT_EQ(hex(bytes_of(Segment{1, 2, 3})), "01000000020000000300000000000000");
   EXPECT_EQ(hex(bytes_of(Response{1, 2, 0, 3})), "01000000020000000300000000000000");
@@ -56,20 +56,20 @@ TEST(Control, comes_back_as_it_was_sent_with_its_text_cut_to_fit) {
 
 TEST(Request, is_checked_without_overflow) {
   constexpr std::uint64_t kSize = 1 << 30;
-  const auto verdict = [](Kind kind, std::uint64_t offset, std::uint64_t length,
+  const auto verdict = [](block::Op kind, std::uint64_t offset, std::uint64_t length,
                           bool writable = true) {
     return check({kind, 0, 0, 0, offset, length}, {kSize, 4096, writable});
   };
-  EXPECT_OK(verdict(Kind::kRead, kSize - 4096, 4096, false));
-  EXPECT_OK(verdict(Kind::kFlush, 1, 1, false));
-  EXPECT_OK(verdict(Kind::kDiscard, 0, kSize));
-  EXPECT_EQ(verdict(Kind::kRead, kSize, 4096), Errc::kOutOfRange);
-  EXPECT_EQ(verdict(Kind::kWriteZeroes, 8192, UINT64_MAX - 4095), Errc::kOutOfRange);
-  EXPECT_EQ(verdict(Kind::kWrite, 512, 4096), Errc::kInvalidArgument);
-  EXPECT_EQ(verdict(Kind::kWrite, 0, kMaxRequestBytes + 4096), Errc::kInvalidArgument);
-  EXPECT_EQ(verdict(Kind::kDiscard, 0, 4096, false), Errc::kReadOnly);
-  EXPECT_EQ(verdict(Kind{5}, 0, 0), Errc::kUnsupported);
-  EXPECT_EQ(check({Kind::kRead, 4, 0, 0, 0, 0}, {kSize, 512, true}), Errc::kUnsupported);
+  EXPECT_OK(verdict(block::Op::kRead, kSize - 4096, 4096, false));
+  EXPECT_OK(verdict(block::Op::kFlush, 1, 1, false));
+  EXPECT_OK(verdict(block::Op::kDiscard, 0, kSize));
+  EXPECT_EQ(verdict(block::Op::kRead, kSize, 4096), Errc::kOutOfRange);
+  EXPECT_EQ(verdict(block::Op::kWriteZeroes, 8192, UINT64_MAX - 4095), Errc::kOutOfRange);
+  EXPECT_EQ(verdict(block::Op::kWrite, 512, 4096), Errc::kInvalidArgument);
+  EXPECT_EQ(verdict(block::Op::kWrite, 0, kMaxRequestBytes + 4096), Errc::kInvalidArgument);
+  EXPECT_EQ(verdict(block::Op::kDiscard, 0, 4096, false), Errc::kReadOnly);
+  EXPECT_EQ(verdict(block::Op{5}, 0, 0), Errc::kUnsupported);
+  EXPECT_EQ(check({block::Op::kRead, 4, 0, 0, 0, 0}, {kSize, 512, true}), Errc::kUnsupported);
 }
 
 const VolumeDescriptor kFacts{4096, 1, 512, 0, 4096, 1, 1, 1, 1, 0};

@@ -159,15 +159,15 @@ bool Client::run_queue(RemoteQueue& queue) {
 }
 
 Io Client::choose_request() {
-  constexpr std::array kMix = {IoKind::kRead,  IoKind::kRead,  IoKind::kFlush,
-                               IoKind::kFlush, IoKind::kWrite, IoKind::kWrite,
-                               IoKind::kWrite, IoKind::kWrite, IoKind::kWriteZeroes};
+  constexpr std::array kMix = {block::Op::kRead,  block::Op::kRead,  block::Op::kFlush,
+                               block::Op::kFlush, block::Op::kWrite, block::Op::kWrite,
+                               block::Op::kWrite, block::Op::kWrite, block::Op::kWriteZeroes};
   Io io{.owner = &application_, .kind = kMix[world_.below(writes_ ? kMix.size() : 3)]};
-  if (io.kind == IoKind::kFlush) return io;
+  if (io.kind == block::Op::kFlush) return io;
   io.blocks = 1 + world_.below(world_.one_in(8) ? kBufferBlocks : 2);
   io.first_block = kBlocks - io.blocks;
-  if (io.kind != IoKind::kWriteZeroes) io.first_block = world_.below(io.first_block + 1);
-  io.force_unit_access = io.kind != IoKind::kRead && world_.one_in(6);
+  if (io.kind != block::Op::kWriteZeroes) io.first_block = world_.below(io.first_block + 1);
+  io.force_unit_access = io.kind != block::Op::kRead && world_.one_in(6);
   return io;
 }
 
@@ -195,19 +195,19 @@ bool Client::start_request(RemoteQueue& queue) {
   Io chosen = choose_request();
   chosen.id = model_.next_id();
   const std::size_t size_bytes = chosen.blocks * kBlockBytes;
-  const bool moves = chosen.kind == IoKind::kRead || chosen.kind == IoKind::kWrite;
+  const bool moves = chosen.kind == block::Op::kRead || chosen.kind == block::Op::kWrite;
   const std::vector<Segment> segments = moves ? cut(buffer, size_bytes) : std::vector<Segment>();
   check_idle(buffer);
-  for (std::size_t i = 0; chosen.kind == IoKind::kWrite && i < chosen.blocks; ++i) {
+  for (std::size_t i = 0; chosen.kind == block::Op::kWrite && i < chosen.blocks; ++i) {
     Model::fill(chosen, chosen.first_block + i, bytes_of(buffer).subspan(i * kBlockBytes));
   }
-  const Errc started =
-      queue.start({chosen.kind,
-                   {.force_unit_access = chosen.force_unit_access},
-                   chosen.first_block * kBlockBytes,
-                   size_bytes + (chosen.kind == IoKind::kWriteZeroes ? chosen.id * kBlockBytes : 0),
-                   segments,
-                   chosen.id});
+  const Errc started = queue.start(
+      {chosen.kind,
+       {.force_unit_access = chosen.force_unit_access},
+       chosen.first_block * kBlockBytes,
+       size_bytes + (chosen.kind == block::Op::kWriteZeroes ? chosen.id * kBlockBytes : 0),
+       segments,
+       chosen.id});
   if (started != Errc::kOk) {
     std::memset(bytes_of(buffer).data(), kPoison, kBufferBytes);
     return false;
@@ -226,7 +226,8 @@ void Client::finish(const IoCompletion& completion) {
   });
   if (buffer == buffers_.end()) return world_.violate("#{} ended twice", completion.tag);
   const std::span<std::byte> bytes = bytes_of(buffer - buffers_.begin());
-  if (buffer->io->kind == IoKind::kRead && completion.status == Errc::kOk) guest_.has_read = true;
+  if (buffer->io->kind == block::Op::kRead && completion.status == Errc::kOk)
+    guest_.has_read = true;
   model_.end(*std::exchange(buffer->io, nullptr), completion.status, bytes);
   std::memset(bytes.data(), kPoison, bytes.size());
   --in_flight_;

@@ -70,7 +70,8 @@ void Client::begin_pause() {
   writes_ = false;
   if (!stack_->ledger.needs_flush()) return finish_pause(Errc::kOk);
   phase_ = Phase::kFlushing;
-  const Errc started = stack_->queues.front()->start({.kind = IoKind::kFlush, .tag = kLastFlush});
+  const Errc started =
+      stack_->queues.front()->start({.kind = block::Op::kFlush, .tag = kLastFlush});
   if (started != Errc::kOk) world_.violate("an idle queue took no flush");
   process_.stir();
 }

@@ -7,8 +7,6 @@
 namespace farblock::simulation {
 namespace {
 
-using volume::Operation;
-
 constexpr Duration kStage = 150us;
 constexpr std::uint64_t kVolumeBytes = std::uint64_t{1} << 30;
 
@@ -42,7 +40,7 @@ void SimDisk::restore() {
 
 void SimDisk::execute(volume::Request& request) {
   if (process_ == nullptr) return request.queue->finish(request, Errc::kIo);
-  const bool flushes = request.operation == Operation::kFlush;
+  const bool flushes = request.operation == block::Op::kFlush;
   jobs_[++last_job_] = {&request, flushes ? Stage::kSync : Stage::kTransfer, model_.claimant()};
   schedule(last_job_);
 }
@@ -78,10 +76,10 @@ void SimDisk::transfer(const Job& job) {
   const std::size_t first = request.offset_bytes / kBlockBytes;
   const std::size_t end = first + request.length_bytes / kBlockBytes;
   std::vector<std::byte> data((std::min(end, kBlocks) - first) * kBlockBytes);
-  if (request.operation == Operation::kWriteZeroes) {
+  if (request.operation == block::Op::kWriteZeroes) {
     return model_.land(end - kBlocks, first, data, job.claimant);
   }
-  const bool reads = request.operation == Operation::kRead;
+  const bool reads = request.operation == block::Op::kRead;
   for (std::size_t block = first; reads && block < end; ++block) {
     model_.read(block, std::span(data).subspan((block - first) * kBlockBytes));
   }

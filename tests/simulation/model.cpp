@@ -34,12 +34,12 @@ Tally& Tally::operator+=(const Tally& other) {
 }
 
 Model::Model(World& world, bool shared_volume) : shared(shared_volume), world_(world) {
-  const Io& zeroing = ios_.emplace_back(Io{.kind = IoKind::kWriteZeroes});
+  const Io& zeroing = ios_.emplace_back(Io{.kind = block::Op::kWriteZeroes});
   for (Block& block : blocks_) block.history.push_back({&zeroing, 0});
 }
 
 void Model::fill(const Io& io, std::size_t block, std::span<std::byte> out) {
-  const bool zeroes = io.kind == IoKind::kWriteZeroes;
+  const bool zeroes = io.kind == block::Op::kWriteZeroes;
   std::memset(out.data(), zeroes ? 0 : static_cast<int>(1 + (io.id * 7 + block) % 200),
               kBlockBytes);
   if (!zeroes) std::memcpy(out.data(), &io.id, sizeof(io.id));
@@ -65,8 +65,8 @@ void Model::end(Io& io, Errc status, std::span<const std::byte> data) {
   orphan(io);
   io.status = status;
   if (status != Errc::kOk) return check_failure(io);
-  if (io.kind == IoKind::kRead) return check_read(io, data);
-  if (io.kind == IoKind::kFlush) return check_flush(io);
+  if (io.kind == block::Op::kRead) return check_read(io, data);
+  if (io.kind == block::Op::kFlush) return check_flush(io);
   check_write(io);
 }
 
@@ -170,7 +170,7 @@ void Model::check_flush(const Io& flush) {
 }
 
 void Model::check_failure(const Io& io) {
-  const bool flushes = io.kind == IoKind::kFlush;
+  const bool flushes = io.kind == block::Op::kFlush;
   bool excused = false;
   switch (*io.status) {
     case Errc::kTimedOut:
@@ -181,7 +181,7 @@ void Model::check_failure(const Io& io) {
     case Errc::kDataLost:
       excused = flushes && tally.failed_syncs + tally.power_cuts + tally.lost_records != 0;
       break;
-    case Errc::kDisconnected: excused = shared && !flushes && io.kind != IoKind::kRead; break;
+    case Errc::kDisconnected: excused = shared && !flushes && io.kind != block::Op::kRead; break;
     case Errc::kFenced: return fenced(*io.owner);
     default: break;
   }

@@ -18,7 +18,6 @@ inline constexpr std::size_t kBlockBytes = 512;
 /// Few, so that requests collide. The volume is larger, but keeps nothing past these.
 inline constexpr std::size_t kBlocks = 12;
 
-using initiator::IoKind;
 /// Counts what the model is told, to order it.
 using Moment = std::uint64_t;
 
@@ -41,7 +40,7 @@ struct Application {
 struct Io {
   std::uint64_t id = 0;
   Application* owner = nullptr;
-  IoKind kind = IoKind::kRead;
+  block::Op kind = block::Op::kRead;
   std::size_t first_block = 0;
   std::size_t blocks = 0;
   bool force_unit_access = false;

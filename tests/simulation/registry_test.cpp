@@ -104,7 +104,7 @@ class Sessions : public ::testing::Test, private target::Registry::Effects {
 
   void fail_a_sync() {
     const auto queue = test::must(volume::IoChannel::create());
-    volume::Request flush{.operation = volume::Operation::kFlush};
+    volume::Request flush{.operation = block::Op::kFlush};
     disk_->open(process_);
     disk_->fails_next_sync = true;
     queue->start(*disk_, flush);

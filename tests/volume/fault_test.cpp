@@ -105,7 +105,7 @@ TEST_F(Faults, force_unit_access_fails_when_its_sync_does) {
     EXPECT_EQ(driver.write(0, Data(512), true), Errc::kIo);
     EXPECT_EQ(
         driver.run(
-            {.operation = Operation::kWriteZeroes, .force_unit_access = true, .length_bytes = 512}),
+            {.operation = block::Op::kWriteZeroes, .force_unit_access = true, .length_bytes = 512}),
         Errc::kIo);
     EXPECT_EQ(driver.volume().failed_syncs(), 2);
   });
@@ -141,14 +141,14 @@ TEST_F(Faults, space_is_given_back_only_where_that_was_allowed) {
     const LoopDevice device = mount_ext4();
     const std::string file = mounted_ + "/volume";
     Driver driver(must(open_text("file:" + file + ",size=1M")));
-    const auto space_after = [&](Operation operation, bool unmap) {
+    const auto space_after = [&](block::Op operation, bool unmap) {
       EXPECT_OK(driver.write(0, random_bytes(kMiB, 4)));
       EXPECT_OK(driver.run({.operation = operation, .unmap = unmap, .length_bytes = kMiB}));
       return allocated_bytes(file);
     };
-    EXPECT_GE(space_after(Operation::kWriteZeroes, false), kMiB);
-    EXPECT_EQ(space_after(Operation::kWriteZeroes, true), 0);
-    EXPECT_EQ(space_after(Operation::kDiscard, false), 0);
+    EXPECT_GE(space_after(block::Op::kWriteZeroes, false), kMiB);
+    EXPECT_EQ(space_after(block::Op::kWriteZeroes, true), 0);
+    EXPECT_EQ(space_after(block::Op::kDiscard, false), 0);
   });
 }
 
@@ -166,7 +166,7 @@ TEST_F(Faults, a_frozen_volume_delays_no_other_on_its_queue) {
     Data block(4096);
     const iovec segment{block.data(), block.size()};
     std::vector<Request> stuck(
-        1000, {.operation = Operation::kWrite, .length_bytes = 4096, .segments = {&segment, 1}});
+        1000, {.operation = block::Op::kWrite, .length_bytes = 4096, .segments = {&segment, 1}});
     Driver healthy(must(open_text("file:" + scratch_.path("healthy,size=1M"))));
 
     // Another process thaws it, also if this one dies: nothing can kill a frozen writer.
@@ -183,7 +183,7 @@ TEST_F(Faults, a_frozen_volume_delays_no_other_on_its_queue) {
       write_file(scratch_.path(std::to_string(i)), block);
       const auto other = must(open_text("file:" + scratch_.path(std::to_string(i))));
       Request write{
-          .operation = Operation::kWrite, .length_bytes = 4096, .segments = {&segment, 1}};
+          .operation = block::Op::kWrite, .length_bytes = 4096, .segments = {&segment, 1}};
       healthy.queue().start(*other, write);
       ASSERT_EQ(&healthy.next(), &write);
     }

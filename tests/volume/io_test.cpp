@@ -118,9 +118,9 @@ TEST_P(AnyVolume, takes_any_number_of_segments_at_any_alignment) {
       Data copy(kLength + 1);
       const auto from = scatter(std::span(source).subspan(3), most_bytes);
       const auto to = scatter(std::span(copy).subspan(1), most_bytes + 1);
-      Request request{.operation = Operation::kWrite, .length_bytes = kLength, .segments = from};
+      Request request{.operation = block::Op::kWrite, .length_bytes = kLength, .segments = from};
       ASSERT_OK(driver.run(request));
-      request.operation = Operation::kRead;
+      request.operation = block::Op::kRead;
       request.segments = to;
       ASSERT_OK(driver.run(request));
       const Data expected(source.begin() + 3, source.end());
@@ -137,7 +137,7 @@ TEST_P(AnyVolume, zeroes_a_range_and_leaves_its_neighbours) {
     for (const bool unmap : {false, true}) {
       for (const std::size_t length : {block, 600 * kKiB + block}) {
         ASSERT_OK(driver.write(0, content));
-        ASSERT_OK(driver.run({.operation = Operation::kWriteZeroes,
+        ASSERT_OK(driver.run({.operation = block::Op::kWriteZeroes,
                               .force_unit_access = unmap,
                               .unmap = unmap,
                               .offset_bytes = 3 * block,
@@ -156,7 +156,7 @@ TEST_P(AnyVolume, a_discard_leaves_its_neighbours) {
     const Data edge = random_bytes(block, 4);
     ASSERT_OK(driver.write(0, edge));
     ASSERT_OK(driver.write(kSize - block, edge));
-    ASSERT_OK(driver.run({.operation = Operation::kDiscard,
+    ASSERT_OK(driver.run({.operation = block::Op::kDiscard,
                           .offset_bytes = block,
                           .length_bytes = kSize - 2 * block}));
     EXPECT_TRUE(driver.read(0, block) == edge);
@@ -198,7 +198,7 @@ TEST_P(AnyVolume, a_wrong_request_fails_alone) {
     EXPECT_EQ(driver.write(1, block), Errc::kInvalidArgument);
     EXPECT_EQ(driver.write(0, Data(100)), Errc::kInvalidArgument);
     EXPECT_EQ(driver.run({.length_bytes = block.size()}), Errc::kInvalidArgument);
-    EXPECT_OK(driver.run({.operation = Operation::kDiscard}));
+    EXPECT_OK(driver.run({.operation = block::Op::kDiscard}));
     EXPECT_OK(driver.write(0, block));
   });
 }
@@ -207,7 +207,7 @@ TEST_P(AnyVolume, read_only_refuses_every_change) {
   drive(
       [](Driver& driver) {
         EXPECT_EQ(driver.write(0, random_bytes(4096, 5)), Errc::kReadOnly);
-        for (const Operation operation : {Operation::kDiscard, Operation::kWriteZeroes}) {
+        for (const block::Op operation : {block::Op::kDiscard, block::Op::kWriteZeroes}) {
           EXPECT_EQ(driver.run({.operation = operation, .length_bytes = 4096}), Errc::kReadOnly);
         }
         EXPECT_TRUE(failed_with(driver.volume().grow(2 * kSize), Errc::kReadOnly));
@@ -223,10 +223,10 @@ TEST_P(AnyVolume, more_requests_than_the_ring_holds_each_finish_once) {
     const auto memory = must(os::Mapping::anonymous(kSize));
     std::copy(content.begin(), content.end(), memory.data());
     std::vector<iovec> segments(kSize / 4096);
-    std::vector<Request> requests(2 * segments.size(), {.operation = Operation::kFlush});
+    std::vector<Request> requests(2 * segments.size(), {.operation = block::Op::kFlush});
     for (std::size_t i = 0; i < segments.size(); ++i) {
       segments[i] = {memory.data() + i * 4096, 4096};
-      requests[2 * i] = {.operation = Operation::kWrite,
+      requests[2 * i] = {.operation = block::Op::kWrite,
                          .offset_bytes = i * 4096,
                          .length_bytes = 4096,
                          .segments = {&segments[i], 1}};
@@ -242,7 +242,7 @@ TEST_P(AnyVolume, more_requests_than_the_ring_holds_each_finish_once) {
 
 TEST_P(AnyVolume, a_request_started_on_an_armed_queue_makes_it_readable) {
   drive([](Driver& driver) {
-    Request flush{.operation = Operation::kFlush};
+    Request flush{.operation = block::Op::kFlush};
     ASSERT_TRUE(driver.queue().arm());
     EXPECT_FALSE(os::wait_readable(driver.queue().fd(), {}));
     driver.queue().start(driver.volume(), flush);

@@ -60,7 +60,7 @@ TEST_F(Mapped, a_hole_is_left_alone_until_it_has_been_written) {
 
 TEST_F(Mapped, space_that_was_given_back_is_not_taken_again_by_reads) {
   for (const auto& [operation, at] :
-       {std::pair{Operation::kDiscard, 0 * kMiB}, {Operation::kWriteZeroes, 2 * kMiB}}) {
+       {std::pair{block::Op::kDiscard, 0 * kMiB}, {block::Op::kWriteZeroes, 2 * kMiB}}) {
     ASSERT_TRUE(read(at) && read(at + kMiB));
     const std::uint64_t before = rig::allocated_bytes(image_);
     ASSERT_OK(driver_->run(

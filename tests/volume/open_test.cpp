@@ -81,7 +81,7 @@ std::size_t resident_bytes(std::span<std::byte> memory) {
 TEST(Ram, takes_memory_when_written_and_gives_it_back_unless_told_to_keep_it) {
   Driver driver(must(open_text("ram:64MiB")));
   const auto memory = driver.volume().memory();
-  const Request zero_all{.operation = Operation::kWriteZeroes, .length_bytes = memory.size()};
+  const Request zero_all{.operation = block::Op::kWriteZeroes, .length_bytes = memory.size()};
   const Data data = random_bytes(4096, 1);
   EXPECT_EQ(resident_bytes(memory), 0);
   ASSERT_OK(driver.write(8 * kMiB, data));
@@ -91,7 +91,7 @@ TEST(Ram, takes_memory_when_written_and_gives_it_back_unless_told_to_keep_it) {
 
   driver.volume().keep_pages();
   ASSERT_OK(driver.write(0, data));
-  ASSERT_OK(driver.run({.operation = Operation::kDiscard, .length_bytes = memory.size()}));
+  ASSERT_OK(driver.run({.operation = block::Op::kDiscard, .length_bytes = memory.size()}));
   EXPECT_GT(resident_bytes(memory), 0);
   ASSERT_OK(driver.run(zero_all));
   EXPECT_TRUE(driver.read(0, 4096) == Data(4096));
@@ -195,7 +195,7 @@ TEST_F(Opening, a_hundred_idle_volumes_share_their_threads) {
     volumes.push_back(must(open_text("file:" + scratch_.path(std::to_string(i)))));
   }
   EXPECT_LE(threads(), with_one);
-  std::vector<Request> flushes(volumes.size(), {.operation = Operation::kFlush});
+  std::vector<Request> flushes(volumes.size(), {.operation = block::Op::kFlush});
   Driver driver(volumes.front());
   for (std::size_t i = 0; i < volumes.size(); ++i) driver.queue().start(*volumes[i], flushes[i]);
   while (driver.queue().in_flight() != 0) EXPECT_OK(driver.next().result);
@@ -282,10 +282,10 @@ TEST_F(Opening, direct_io_on_4k_sectors_needs_4k_blocks_and_buffered_does_not) {
   Driver driver(must(open_text(source)));
   Data data = random_bytes(1024, 4);
   ASSERT_OK(driver.write(512, data));
-  const Request sector{.operation = Operation::kDiscard, .offset_bytes = 2048, .length_bytes = 512};
+  const Request sector{.operation = block::Op::kDiscard, .offset_bytes = 2048, .length_bytes = 512};
   ASSERT_OK(driver.run(sector));
   ASSERT_OK(driver.run(
-      {.operation = Operation::kWriteZeroes, .offset_bytes = 1024, .length_bytes = 512}));
+      {.operation = block::Op::kWriteZeroes, .offset_bytes = 1024, .length_bytes = 512}));
   std::fill_n(data.data() + 512, 512, std::byte{});
   EXPECT_TRUE(driver.read(512, 1024) == data);
 }

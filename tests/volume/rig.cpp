@@ -80,7 +80,7 @@ Errc Driver::transfer(Request request, std::span<std::byte> data) {
 Errc Driver::write(std::uint64_t offset_bytes, const Data& data, bool force_unit_access) {
   const auto aligned = test::must(os::Mapping::anonymous(data.size()));
   std::memcpy(aligned.data(), data.data(), data.size());
-  return transfer({.operation = Operation::kWrite,
+  return transfer({.operation = block::Op::kWrite,
                    .force_unit_access = force_unit_access,
                    .offset_bytes = offset_bytes},
                   aligned.bytes());

@@ -37,7 +37,7 @@ class Driver {
   Errc write(std::uint64_t offset_bytes, const Data& data, bool force_unit_access = false);
   /// Throws if it fails.
   Data read(std::uint64_t offset_bytes, std::size_t size_bytes);
-  Errc flush() { return run({.operation = Operation::kFlush}); }
+  Errc flush() { return run({.operation = block::Op::kFlush}); }
 
  private:
   Errc transfer(Request request, std::span<std::byte> data);

@@ -274,7 +274,7 @@ Result<> BlkDevice::finish() {
 
 Result<> BlkDevice::give_bounce_buffer(Worker* worker, Relay& relay) {
   if (!backing_->copies() || on(worker, [&] { return relay.copies(); })) return {};
-  const os::SetUpFor placement(on(worker, os::pinned_cpu));
+  const os::NumaScope placement(on(worker, os::pinned_cpu));
   auto buffer = backing_->make_bounce_buffer();
   FARBLOCK_TRY(buffer);
   worker->thread->call([&] { relay.copy_through(std::move(*buffer)); });
@@ -282,7 +282,7 @@ Result<> BlkDevice::give_bounce_buffer(Worker* worker, Relay& relay) {
 }
 
 Result<> BlkDevice::open_relay(Lane& lane) {
-  const os::SetUpFor placement(on(lane.worker, os::pinned_cpu));
+  const os::NumaScope placement(on(lane.worker, os::pinned_cpu));
   const std::uint32_t depth = std::min(kQueueDepth, backing_->info().max_depth);
   auto queue = backing_->open_queue(depth);
   FARBLOCK_TRY(queue);

@@ -68,7 +68,7 @@ Errc Inbox::receive(bool tagged, std::uint64_t tag, std::uint64_t mask,
 
 std::optional<Inbox::Waiting> Inbox::oldest_tagged(std::uint64_t tag, std::uint64_t mask) {
   Lane& lane = lanes_[1];
-  if (lane.unexpected.empty()) has_tagged_.leave();
+  if (lane.unexpected.empty()) has_tagged_.unlink();
   const std::optional<std::size_t> index = find_unexpected(lane, tag, mask);
   if (!index) return std::nullopt;
   return Waiting{*index, lane.unexpected[*index].number};

@@ -7,8 +7,8 @@
 #include "fabric/core/control_frame_queue.h"
 #include "fabric/core/progress_timer.h"
 #include "fabric/core/slices.h"
-#include "fabric/core/work_list.h"
 #include "fabric/memory/rkey_cache.h"
+#include "os/intrusive_list.h"
 
 namespace farblock::fabric::detail {
 
@@ -144,7 +144,7 @@ class Inbox {
   std::array<Lane, 2> lanes_;  // Plain, and tagged.
   Fifo<Receive*> waiting_;
   Fifo<Receive*> finished_;
-  WorkList<Inbox>::Entry has_tagged_{this};
+  os::IntrusiveList<Inbox>::Entry has_tagged_{this};
   std::shared_ptr<void> self_;
   std::size_t slots_ = 0;
   std::size_t kept_bytes_ = 0;

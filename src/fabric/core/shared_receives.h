@@ -2,7 +2,7 @@
 #pragma once
 
 #include "fabric/core/slices.h"
-#include "fabric/core/work_list.h"
+#include "os/intrusive_list.h"
 
 namespace farblock::fabric::detail {
 
@@ -36,7 +36,7 @@ class SharedReceives {
   void release(Receive& receive);
 
   /// For a tagged message that has found no receive; its number among the worker's.
-  std::uint64_t note_unexpected(WorkList<Inbox>::Entry& inbox) {
+  std::uint64_t note_unexpected(os::IntrusiveList<Inbox>::Entry& inbox) {
     with_unexpected_.add(inbox);
     return ++unexpected_so_far_;
   }
@@ -48,7 +48,7 @@ class SharedReceives {
   ArgumentStore& store_;
   Pool<Receive> pool_;
   Fifo<Receive*> posted_;
-  WorkList<Inbox> with_unexpected_;  // Some may have none left.
+  os::IntrusiveList<Inbox> with_unexpected_;  // Some may have none left.
   std::uint64_t unexpected_so_far_ = 0;
 };
 

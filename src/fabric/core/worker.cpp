@@ -224,7 +224,7 @@ Result<std::unique_ptr<Worker>> Worker::create(const Domain& domain) {
   }
   auto provider = detail::Internals::state(domain)->provider->create_worker();
   FARBLOCK_TRY(provider);
-  (*provider)->cpu = os::SetUpFor::cpu();
+  (*provider)->cpu = os::NumaScope::cpu();
   std::optional<os::Epoll> own_epoll;
   const os::Epoll* epoll = (*provider)->shared_epoll();
   if (epoll == nullptr) {

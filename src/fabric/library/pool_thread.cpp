@@ -260,7 +260,7 @@ void PoolConnection::on_error(Endpoint& /*endpoint*/, const Error& error) {
 
 void PoolConnection::on_closed(Endpoint& endpoint) {
   endpoint_ = nullptr;
-  backlogged_.leave();
+  backlogged_.unlink();
   // Another thread cannot be sure to post its receive in time, as a handler can.
   const auto keep = [this](bool tagged, const Inbox::Arrival& arrival) {
     if (arrival.offer) return;

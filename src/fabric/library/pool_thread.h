@@ -5,8 +5,8 @@
 #include <deque>
 #include <mutex>
 
-#include "fabric/core/work_list.h"
 #include "farblock/fabric_pool.h"
+#include "os/intrusive_list.h"
 #include "os/process/fork.h"
 #include "os/thread/loop.h"
 
@@ -24,7 +24,9 @@ class Lane final : private os::Poller {
   /// Runs `task` on the lane's thread, after all calls submitted so far, and waits for it.
   void call(os::Task task);
   /// The lane's thread: calls the connection's retry() when the worker has done something.
-  void retry_later(WorkList<PoolConnection>::Entry& connection) { backlogged_.add(connection); }
+  void retry_later(os::IntrusiveList<PoolConnection>::Entry& connection) {
+    backlogged_.add(connection);
+  }
   /// To be used on the lane's thread only.
   [[nodiscard]] Worker& worker() const { return *worker_; }
   /// Whether this is a child of fork(), which does not have the lane's thread.
@@ -42,7 +44,7 @@ class Lane final : private os::Poller {
   std::atomic<Pending*> inbox_{nullptr};  // Newest first.
   std::atomic<bool> asleep_{false};
   bool armed_ = false;
-  WorkList<PoolConnection> backlogged_;
+  os::IntrusiveList<PoolConnection> backlogged_;
   std::unique_ptr<os::LoopThread> thread_;  // Last, so that it ends first.
 };
 
@@ -116,7 +118,7 @@ class PoolConnection final : public Handler {
   Endpoint* endpoint_ = nullptr;  // The lane's alone, like the backlogs. Null once it is closed.
   Backlog operations_;
   Backlog receives_;
-  WorkList<PoolConnection>::Entry backlogged_{this};
+  os::IntrusiveList<PoolConnection>::Entry backlogged_{this};
   std::deque<Leftover> leftovers_;
   bool ended_by_us_ = false;
   Loss any_loss_;               // Told by a flush.

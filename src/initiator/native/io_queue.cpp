@@ -10,21 +10,8 @@
 namespace farblock::initiator {
 namespace {
 
-using protocol::Kind;
-
 constexpr std::uint32_t kUsesUnit = 1 << 16;
 static_assert(protocol::kMaxDepth <= kUsesUnit);
-
-constexpr Kind wire_kind(IoKind kind) {
-  switch (kind) {
-    case IoKind::kRead: return Kind::kRead;
-    case IoKind::kWrite: return Kind::kWrite;
-    case IoKind::kFlush: return Kind::kFlush;
-    case IoKind::kDiscard: return Kind::kDiscard;
-    case IoKind::kWriteZeroes: break;
-  }
-  return Kind::kWriteZeroes;
-}
 
 struct Header {
   protocol::Request request;
@@ -54,7 +41,7 @@ Errc RemoteQueue::start(const IoRequest& request) {
   const auto flags = static_cast<std::uint8_t>(
       (request.options.force_unit_access ? Request::kForceUnitAccess : 0) |
       (request.options.unmap ? Request::kUnmap : 0));
-  slot.request = {wire_kind(request.kind),
+  slot.request = {request.kind,
                   flags,
                   static_cast<std::uint16_t>(request.segments.size()),
                   slot.request.id + kUsesUnit,
@@ -65,7 +52,7 @@ Errc RemoteQueue::start(const IoRequest& request) {
   slot.buffers->set(request.segments);
   slot.tag = request.tag;
   slot.since = {};
-  if (request.kind == IoKind::kFlush) slot.ticket = context_.ledger.begin_flush();
+  if (request.kind == block::Op::kFlush) slot.ticket = context_.ledger.begin_flush();
 
   if (link_ != Link::kUp || !waiting_.empty() || !send(slot)) {
     slot.state = State::kWaiting;
@@ -99,7 +86,7 @@ bool RemoteQueue::send(Slot& slot) {
     return post(0, fabric::Slice(segments.data(), segments.size_bytes()));
   }
   for (std::size_t i = 0; i < segments.size(); ++i) header.segments[i] = segments[i];
-  if (slot.request.kind != Kind::kWrite || slot.request.length_bytes > inline_write_bytes_) {
+  if (slot.request.opcode != block::Op::kWrite || slot.request.length_bytes > inline_write_bytes_) {
     return post(segments.size(), {});
   }
   const auto slice_of = [this](const protocol::Segment& segment) {
@@ -137,11 +124,11 @@ void RemoteQueue::on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& me
   if (slot.state != State::kSent || slot.request.id != response->id) return;  // A late one.
 
   Errc status = response->status == 0 ? Errc::kOk : errc_from_wire(response->status);
-  if (slot.request.kind == Kind::kFlush) {
+  if (slot.request.opcode == block::Op::kFlush) {
     status =
         context_.ledger.end_flush(slot.ticket, status, link_route_.era, response->failed_syncs);
     slot.failed_flush = status != Errc::kOk;
-  } else if (slot.request.kind != Kind::kRead && status == Errc::kOk &&
+  } else if (slot.request.opcode != block::Op::kRead && status == Errc::kOk &&
              (slot.request.flags & protocol::Request::kForceUnitAccess) == 0) {
     context_.ledger.note_write(link_route_.era, response->failed_syncs);
   }

@@ -209,7 +209,7 @@ bool RemoteQueue::lacks_a_page(Slot& slot) {
   for (const protocol::Segment& segment : segments_of(slot)) {
     const Bytes memory =
         names_[segment.region].memory->bytes.subspan(segment.offset_bytes, segment.length_bytes);
-    if (os::pages_present(memory, slot.request.kind == protocol::Kind::kRead)) continue;
+    if (os::pages_present(memory, slot.request.opcode == block::Op::kRead)) continue;
     log(context_.options.log, LogLevel::kError,
         "a request failed, because a page of the client's memory is missing: {}",
         os::why_missing(memory.data()));
@@ -227,7 +227,7 @@ void RemoteQueue::on_closed(fabric::Endpoint& /*endpoint*/) {
     if (slot.state != State::kSent) continue;
     if (lacks_a_page(slot)) {
       complete(slot, Errc::kIo);
-    } else if (link_route_.shared && protocol::changes_volume(slot.request.kind)) {
+    } else if (link_route_.shared && block::changes_volume(slot.request.opcode)) {
       // It may have landed, and another writer may have overwritten it since.
       complete(slot, expired(slot) ? Errc::kTimedOut : Errc::kDisconnected);
     } else {

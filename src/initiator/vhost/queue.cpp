@@ -19,13 +19,13 @@ namespace {
 constexpr std::uint32_t kMinRingSize = VhostFrame::kMaxSegments + 2;
 constexpr auto kUnanswered = static_cast<blk::Status>(0xff);
 
-constexpr blk::Type virtio_type(IoKind kind) {
+constexpr blk::Type virtio_type(block::Op kind) {
   switch (kind) {
-    case IoKind::kRead: return blk::Type::kRead;
-    case IoKind::kWrite: return blk::Type::kWrite;
-    case IoKind::kFlush: return blk::Type::kFlush;
-    case IoKind::kDiscard: return blk::Type::kDiscard;
-    case IoKind::kWriteZeroes: break;
+    case block::Op::kRead: return blk::Type::kRead;
+    case block::Op::kWrite: return blk::Type::kWrite;
+    case block::Op::kFlush: return blk::Type::kFlush;
+    case block::Op::kDiscard: return blk::Type::kDiscard;
+    case block::Op::kWriteZeroes: break;
   }
   return blk::Type::kWriteZeroes;
 }
@@ -104,8 +104,8 @@ std::uint64_t VhostQueue::address_of(const void* in_frame) const {
   if (!within(request.offset_bytes, request.size_bytes, link_->size_bytes())) {
     return Errc::kOutOfRange;
   }
-  if ((request.kind == IoKind::kDiscard && !link_->has(blk::kFeatureDiscard)) ||
-      (request.kind == IoKind::kWriteZeroes && !link_->has(blk::kFeatureWriteZeroes))) {
+  if ((request.kind == block::Op::kDiscard && !link_->has(blk::kFeatureDiscard)) ||
+      (request.kind == block::Op::kWriteZeroes && !link_->has(blk::kFeatureWriteZeroes))) {
     return Errc::kUnsupported;
   }
   return Errc::kOk;
@@ -121,7 +121,7 @@ Errc VhostQueue::start(const IoRequest& request) {
           .offset_bytes = request.offset_bytes,
           .left_bytes = request.size_bytes,
           .type = virtio_type(request.kind),
-          .unmap = request.kind == IoKind::kWriteZeroes && request.options.unmap,
+          .unmap = request.kind == block::Op::kWriteZeroes && request.options.unmap,
           .forced = request.options.force_unit_access};
   buffers[id].set(request.segments);
   Piece* const pieces = pieces_of(id).data();
@@ -132,7 +132,7 @@ Errc VhostQueue::start(const IoRequest& request) {
   }
   if (const Errc status = verdict(request); status != Errc::kOk) {
     finish(id, status);
-  } else if (request.kind == IoKind::kFlush) {
+  } else if (request.kind == block::Op::kFlush) {
     begin_flush(id);
   } else if (request.size_bytes == 0) {
     finish(id, Errc::kOk);

@@ -45,19 +45,19 @@ bool prefer_node(unsigned node) {
 
 }  // namespace
 
-SetUpFor::SetUpFor(std::optional<unsigned> cpu) : outer_cpu_(cpu_being_set_up) {
+NumaScope::NumaScope(std::optional<unsigned> cpu) : outer_cpu_(cpu_being_set_up) {
   if (!cpu) return;
   cpu_being_set_up = cpu;
   const std::optional<unsigned> node = node_of(*cpu);
   set_policy_ = node && prefer_node(*node);
 }
 
-SetUpFor::~SetUpFor() {
+NumaScope::~NumaScope() {
   cpu_being_set_up = outer_cpu_;
   if (set_policy_) syscall(SYS_set_mempolicy, MPOL_DEFAULT, nullptr, 0UL);
 }
 
-std::optional<unsigned> SetUpFor::cpu() { return cpu_being_set_up; }
+std::optional<unsigned> NumaScope::cpu() { return cpu_being_set_up; }
 
 std::optional<unsigned> pinned_cpu() {
   const std::vector<unsigned> cpus = usable_cpus();

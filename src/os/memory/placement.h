@@ -9,14 +9,14 @@ namespace farblock::os {
 /// pins first come from that core's NUMA node, if the node has room. A memory policy that the
 /// operator has set, as with numactl, stays in force. With no `cpu` it does nothing.
 /// Start no thread meanwhile, since that would inherit the node.
-class SetUpFor {
+class NumaScope {
  public:
-  explicit SetUpFor(std::optional<unsigned> cpu);
-  SetUpFor(const SetUpFor&) = delete;
-  SetUpFor& operator=(const SetUpFor&) = delete;
-  ~SetUpFor();
+  explicit NumaScope(std::optional<unsigned> cpu);
+  NumaScope(const NumaScope&) = delete;
+  NumaScope& operator=(const NumaScope&) = delete;
+  ~NumaScope();
 
-  /// That of this thread's present SetUpFor. A plug-in does not see it.
+  /// That of this thread's present NumaScope. A plug-in does not see it.
   static std::optional<unsigned> cpu();
 
  private:

@@ -16,7 +16,14 @@ inline std::string join(const std::vector<std::string>& words, std::string_view 
   return text;
 }
 
-/// At least one part. Two commas in a row are one comma of a part.
+/// Doubles each comma, so that split_at_commas() and QEMU's options keep `text` in one part.
+inline std::string escape_commas(std::string_view text) {
+  std::string escaped;
+  for (const char letter : text) escaped.append(letter == ',' ? 2 : 1, letter);
+  return escaped;
+}
+
+/// Returns at least one part. Two commas in a row stand for one comma within a part.
 inline std::vector<std::string> split_at_commas(std::string_view text) {
   std::vector<std::string> parts(1);
   for (std::size_t i = 0; i < text.size(); ++i) {

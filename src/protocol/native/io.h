@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 
+#include "block/range.h"
 #include "farblock/result.h"
 #include "os/bytes.h"
 
@@ -19,15 +20,8 @@ inline constexpr std::uint32_t kMaxRegions = 4096;
 /// Up to this many segments follow a request in its header; more are its payload.
 inline constexpr std::uint32_t kHeaderSegments = 14;
 
-/// The first byte of every message to the target.
-enum class Kind : std::uint8_t {
-  kRead = 0,
-  kWrite = 1,
-  kFlush = 2,
-  kDiscard = 3,
-  kWriteZeroes = 4,
-  kRegion = 128,
-};
+/// The first byte of a message to the target is a block::Op, or this value for a RegionName.
+inline constexpr block::Op kRegionOpcode{128};
 
 /// A write whose segments are in its header may bring a copy of their data as its payload. The
 /// target is free to ignore that and read the segments.
@@ -35,7 +29,7 @@ struct Request {
   static constexpr std::uint8_t kForceUnitAccess = 1;
   static constexpr std::uint8_t kUnmap = 2;
 
-  Kind kind;
+  block::Op opcode;
   std::uint8_t flags;
   Le16 segment_count;
   Le32 id;  ///< Any number; the response repeats it.
@@ -53,7 +47,7 @@ static_assert(sizeof(Segment) == 16);
 
 /// Gives a region its index on this queue, in place of any that had it. It has no response.
 struct RegionName {
-  Kind kind = Kind::kRegion;
+  block::Op opcode = kRegionOpcode;
   std::array<std::uint8_t, 3> reserved{};
   Le32 index = 0;
   std::array<std::byte, 32> descriptor{};  ///< The fabric's.
@@ -69,47 +63,18 @@ struct Response {
 };
 static_assert(sizeof(Response) == 16);
 
-constexpr bool moves_data(Kind kind) { return kind == Kind::kRead || kind == Kind::kWrite; }
-
-constexpr bool changes_volume(Kind kind) { return kind != Kind::kRead && kind != Kind::kFlush; }
-
-/// What a request is checked against.
-struct Bounds {
-  std::uint64_t size_bytes = 0;
-  std::uint32_t block_size_bytes = 0;  ///< A power of two.
-  bool writable = false;
-};
-
-/// All that can be known without looking at the segments.
-/// Errors: kUnsupported (an unknown kind or flag), kInvalidArgument, kReadOnly, kOutOfRange.
-constexpr Errc check(const Request& request, const Bounds& bounds) {
-  if (request.kind > Kind::kWriteZeroes ||
+/// Checks all of a request but its segments.
+/// Errors: kUnsupported (an unknown opcode or flag), and those of block::check_range().
+constexpr Errc check(const Request& request, const block::Bounds& bounds) {
+  if (request.opcode > block::Op::kWriteZeroes ||
       (request.flags & ~(Request::kForceUnitAccess | Request::kUnmap)) != 0) {
     return Errc::kUnsupported;
   }
-  const bool data = moves_data(request.kind);
-  if (request.segment_count > (data ? kMaxSegments : 0)) return Errc::kInvalidArgument;
-  if (request.kind == Kind::kFlush) return Errc::kOk;
-  if (changes_volume(request.kind) && !bounds.writable) return Errc::kReadOnly;
-  if (((request.offset_bytes | request.length_bytes) & (bounds.block_size_bytes - 1)) != 0 ||
-      (data && request.length_bytes > kMaxRequestBytes)) {
+  if (request.segment_count > (block::moves_data(request.opcode) ? kMaxSegments : 0)) {
     return Errc::kInvalidArgument;
   }
-  return within(request.offset_bytes, request.length_bytes, bounds.size_bytes) ? Errc::kOk
-                                                                               : Errc::kOutOfRange;
-}
-
-/// Such as "write-zeroes".
-constexpr const char* name_of(Kind kind) {
-  switch (kind) {
-    case Kind::kRead: return "read";
-    case Kind::kWrite: return "write";
-    case Kind::kFlush: return "flush";
-    case Kind::kDiscard: return "discard";
-    case Kind::kWriteZeroes: return "write-zeroes";
-    case Kind::kRegion: break;
-  }
-  return "unknown request";
+  return block::check_range(request.opcode, request.offset_bytes, request.length_bytes, bounds,
+                            kMaxRequestBytes);
 }
 
 }  // namespace farblock::protocol

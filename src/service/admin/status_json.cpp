@@ -14,19 +14,19 @@ double to_tenths(double value) { return std::round(value * 10) / 10; }
 
 double in_microseconds(Duration time) { return in_seconds(time) * 1e6; }
 
-std::uint64_t operations_of(const os::IoCounts& io) {
+std::uint64_t operations_of(const block::IoCounts& io) {
   return std::accumulate(io.operations.begin(), io.operations.end(), std::uint64_t{0});
 }
 
-std::uint64_t bytes_of(const os::IoCounts& io, os::IoKind kind) {
+std::uint64_t bytes_of(const block::IoCounts& io, block::Op kind) {
   return io.bytes[static_cast<std::size_t>(kind)];
 }
 
-std::uint64_t moved_bytes_of(const os::IoCounts& io) {
-  return bytes_of(io, os::IoKind::kRead) + bytes_of(io, os::IoKind::kWrite);
+std::uint64_t moved_bytes_of(const block::IoCounts& io) {
+  return bytes_of(io, block::Op::kRead) + bytes_of(io, block::Op::kWrite);
 }
 
-Json causes_json(const std::array<std::uint64_t, os::kErrorCauses>& counts) {
+Json causes_json(const std::array<std::uint64_t, block::kErrorCauses>& counts) {
   Json causes = Json::object();
   for (std::size_t i = 0; i < counts.size(); ++i) {
     if (counts[i] != 0 && !cause_name(i).empty()) causes.set(cause_name(i), counts[i]);
@@ -35,11 +35,11 @@ Json causes_json(const std::array<std::uint64_t, os::kErrorCauses>& counts) {
 }
 
 // Interpolates within a bucket, as Prometheus does.
-double quantile_us(const os::Histogram& times, double share) {
+double quantile_us(const block::Histogram& times, double share) {
   double rank = share * static_cast<double>(times.count());
   double lower = 0;
-  for (std::size_t i = 0; i + 1 < os::Histogram::kBuckets; ++i) {
-    const double upper = in_microseconds(os::Histogram::bound(i));
+  for (std::size_t i = 0; i + 1 < block::Histogram::kBuckets; ++i) {
+    const double upper = in_microseconds(block::Histogram::bound(i));
     const auto inside = static_cast<double>(times.buckets[i]);
     if (rank <= inside) return lower + (upper - lower) * rank / inside;
     rank -= inside;
@@ -49,7 +49,7 @@ double quantile_us(const os::Histogram& times, double share) {
 }
 
 // Of the requests timed in between, or if there was none, of all.
-Json recent_latency_json(const os::Histogram& before, os::Histogram times) {
+Json recent_latency_json(const block::Histogram& before, block::Histogram times) {
   if (times.count() == 0) return {};
   if (times.count() > before.count()) {
     for (std::size_t i = 0; i < times.buckets.size(); ++i) times.buckets[i] -= before.buckets[i];
@@ -61,7 +61,7 @@ Json recent_latency_json(const os::Histogram& before, os::Histogram times) {
                        {"p99", to_tenths(quantile_us(times, 0.99))}});
 }
 
-Json io_json(os::IoCounts before, const os::IoCounts& now, Duration between) {
+Json io_json(block::IoCounts before, const block::IoCounts& now, Duration between) {
   // It was removed and added again in between.
   if (operations_of(before) > operations_of(now) || moved_bytes_of(before) > moved_bytes_of(now) ||
       !std::equal(before.latency.buckets.begin(), before.latency.buckets.end(),
@@ -76,17 +76,17 @@ Json io_json(os::IoCounts before, const os::IoCounts& now, Duration between) {
                        {"bytes_per_second", rate(moved_bytes_of)},
                        {"latency_us", recent_latency_json(before.latency, now.latency)},
                        {"operations", operations_of(now)},
-                       {"read_bytes", bytes_of(now, os::IoKind::kRead)},
-                       {"written_bytes", bytes_of(now, os::IoKind::kWrite)},
+                       {"read_bytes", bytes_of(now, block::Op::kRead)},
+                       {"written_bytes", bytes_of(now, block::Op::kWrite)},
                        {"errors", causes_json(now.errors)}});
 }
 
 template <typename Entry>
-os::IoCounts earlier_counts(const std::vector<Entry>& earlier, const Entry& entry,
-                            std::string Entry::*name) {
+block::IoCounts earlier_counts(const std::vector<Entry>& earlier, const Entry& entry,
+                               std::string Entry::*name) {
   const auto found = std::find_if(earlier.begin(), earlier.end(),
                                   [&](const Entry& other) { return other.*name == entry.*name; });
-  return found == earlier.end() ? os::IoCounts{} : found->io;
+  return found == earlier.end() ? block::IoCounts{} : found->io;
 }
 
 Json claim_json(const std::optional<target::ClaimStatus>& claim) {

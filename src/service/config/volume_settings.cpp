@@ -23,7 +23,7 @@ Result<std::string> read_volume_name(const std::string& name) {
 }
 
 Result<volume::Spec> spec_of(std::vector<std::string> parts) {
-  for (std::string& part : parts) part = volume::with_commas_doubled(part);
+  for (std::string& part : parts) part = escape_commas(part);
   return volume::parse_spec(join(parts, ","));
 }
 

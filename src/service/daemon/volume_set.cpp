@@ -66,7 +66,7 @@ Right right_by_name(const target::Access& access, const std::string& key_name,
 }
 
 bool was_written(const target::VolumeStatus& volume) {
-  return volume.io.operations[static_cast<std::size_t>(os::IoKind::kWrite)] != 0;
+  return volume.io.operations[static_cast<std::size_t>(block::Op::kWrite)] != 0;
 }
 
 // Notes each key of `keys` that `others` does not have.

@@ -42,7 +42,7 @@ class MetricsPage {
 
   // Zeros too: a counter that starts at its first error hides that one from rate().
   void causes(std::string_view name, std::string_view help, std::string_view labels,
-              const std::array<std::uint64_t, os::kErrorCauses>& counts) {
+              const std::array<std::uint64_t, block::kErrorCauses>& counts) {
     for (std::size_t i = 0; i < counts.size(); ++i) {
       if (cause_name(i).empty()) continue;
       counter(name, help,
@@ -51,11 +51,11 @@ class MetricsPage {
     }
   }
 
-  void io(std::string_view labels, const os::IoCounts& counts) {
-    for (std::size_t i = 0; i < os::kIoKinds; ++i) {
-      const std::string kind = fmt::format("{},operation=\"{}\"", labels, os::kIoKindNames[i]);
+  void io(std::string_view labels, const block::IoCounts& counts) {
+    for (std::size_t i = 0; i < block::kOpCount; ++i) {
+      const std::string kind = fmt::format("{},operation=\"{}\"", labels, block::kOpMetricNames[i]);
       counter("operations_total", "Requests that succeeded.", kind, counts.operations[i]);
-      if (static_cast<os::IoKind>(i) == os::IoKind::kFlush) continue;
+      if (static_cast<block::Op>(i) == block::Op::kFlush) continue;
       counter("bytes_total", "Bytes of the requests that succeeded.", kind, counts.bytes[i]);
     }
     causes("errors_total", "Requests that failed.", labels, counts.errors);
@@ -75,14 +75,14 @@ class MetricsPage {
   }
 
  private:
-  void latency(std::string_view labels, const os::Histogram& times) {
+  void latency(std::string_view labels, const block::Histogram& times) {
     std::string& lines = family("latency_seconds", "histogram", "Of a sample of the requests.");
     std::uint64_t so_far = 0;
     for (std::size_t i = 0; i < times.buckets.size(); ++i) {
       so_far += times.buckets[i];
       const std::string bound = i + 1 == times.buckets.size()
                                     ? "+Inf"
-                                    : fmt::format("{}", in_seconds(os::Histogram::bound(i)));
+                                    : fmt::format("{}", in_seconds(block::Histogram::bound(i)));
       sample(lines, "latency_seconds_bucket", fmt::format("{},le=\"{}\"", labels, bound), so_far);
     }
     sample(lines, "latency_seconds_sum", labels, in_seconds(times.sum));

@@ -12,8 +12,6 @@
 namespace farblock::target {
 namespace {
 
-using protocol::Kind;
-
 // Operations on the endpoint. Requests wait their turn when it is full.
 constexpr std::uint32_t kEndpointDepth = 256;
 // There a transfer ends as it is posted, so more slots would only cost each session memory.
@@ -81,7 +79,7 @@ void QueueLink::on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& mess
   Bytes header = message.header();
   const auto request = take<protocol::Request>(header);
   if (!request) return expel("a message is too short to be a request");
-  if (request->kind == Kind::kRegion) return name_region(message.header());
+  if (request->opcode == protocol::kRegionOpcode) return name_region(message.header());
   if (free_.empty()) return expel("it has more requests in flight than its depth");
 
   Op& op = *free_.back();
@@ -95,11 +93,11 @@ void QueueLink::on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& mess
     take_extent();  // The volume may have grown.
     op.result = protocol::check(op.wire, bounds_);
   }
-  if (op.result == Errc::kOk && protocol::moves_data(op.wire.kind)) {
+  if (op.result == Errc::kOk && block::moves_data(op.wire.opcode)) {
     op.result = take_segments(op, header, payload);
   }
   if (op.result != Errc::kOk) return make_ready(op, Stage::kRespond);
-  if (op.wire.kind == Kind::kWrite && !payload.empty()) return take_inline_data(op, payload);
+  if (op.wire.opcode == block::Op::kWrite && !payload.empty()) return take_inline_data(op, payload);
   const bool first = ready_.empty();
   make_ready(op, Stage::kNew);
   if (first) prefetch_next(kPrefetchBytes);
@@ -129,7 +127,8 @@ Errc QueueLink::take_segments(Op& op, Bytes& header, Bytes& payload) {
     op.cause_logged = true;
     return Errc::kNoResources;
   }
-  const auto needed = op.wire.kind == Kind::kRead ? fabric::Access::kWrite : fabric::Access::kRead;
+  const auto needed =
+      op.wire.opcode == block::Op::kRead ? fabric::Access::kWrite : fabric::Access::kRead;
   std::size_t kept = 0;
   std::uint64_t total_bytes = 0;
   for (std::size_t i = 0; i < count; ++i) {
@@ -168,7 +167,7 @@ void QueueLink::report_failure(const Op& op, std::string_view why) {
   if (++failures_ > kFailuresLogged && !std::has_single_bit(failures_)) return;
   log(worker_.settings().log, op.cause_logged ? LogLevel::kDebug : LogLevel::kWarning,
       "a {} of {} bytes at offset {} by {} on volume {} failed: {} (failure {} on its queue)",
-      protocol::name_of(op.wire.kind), op.wire.length_bytes.get(), op.wire.offset_bytes.get(),
+      block::name_of(op.wire.opcode), op.wire.length_bytes.get(), op.wire.offset_bytes.get(),
       admission_.initiator, admission_.volume->name, why, failures_);
 }
 

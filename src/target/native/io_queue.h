@@ -135,20 +135,20 @@ class QueueLink final : private fabric::Handler {
   void free(Op& op);
   /// Whether the volume's write mark counts it.
   [[nodiscard]] bool may_change_volume(const Op& op) const {
-    return protocol::changes_volume(op.wire.kind) && bounds_.writable;
+    return block::changes_volume(op.wire.opcode) && bounds_.writable;
   }
 
   Worker& worker_;
   Port& port_;
   const ConnectionId id_;
   const Admission admission_;
-  protocol::Bounds bounds_;
+  block::Bounds bounds_;
   const fabric::Region* ram_ = nullptr;  // Null unless the volume is in RAM.
   volume::MappedFile* const mapped_file_;
   Bytes copied_from_;  // The volume's bytes, if it is this thread that copies them.
   const std::shared_ptr<Share> share_;
-  os::IoTally& tally_;
-  os::Sampler sampler_;
+  block::IoStats& tally_;
+  block::LatencySampler sampler_;
   const Gate::Pass pass_;
 
   fabric::Endpoint* endpoint_ = nullptr;  // Null once it has closed.

@@ -16,21 +16,9 @@
 namespace farblock::target {
 namespace {
 
-using protocol::Kind;
-
 // The initiator gets to work on the first responses of a batch while we are at the rest.
 // This many of 4 KiB, with their heads, fill one TCP packet of the largest size.
 constexpr unsigned kStepsPerSubmit = 15;
-
-constexpr volume::Operation operation_of(Kind kind) {
-  switch (kind) {
-    case Kind::kRead: return volume::Operation::kRead;
-    case Kind::kWrite: return volume::Operation::kWrite;
-    case Kind::kDiscard: return volume::Operation::kDiscard;
-    case Kind::kWriteZeroes: return volume::Operation::kWriteZeroes;
-    default: return volume::Operation::kFlush;
-  }
-}
 
 bool has_whole_sectors(std::span<const protocol::Segment> segments) {
   constexpr std::uint32_t kSectorBytes = 512;
@@ -113,7 +101,7 @@ bool QueueLink::step(Op& op) {
 }
 
 bool QueueLink::begin(Op& op) {
-  const bool reads = op.wire.kind == Kind::kRead;
+  const bool reads = op.wire.opcode == block::Op::kRead;
   // A byte stream that breaks off would leave part of a block written, so its writes are staged.
   // So are those that could break off between two segments of one sector.
   if (ram_ != nullptr && !op.remote.empty() &&
@@ -146,7 +134,8 @@ bool QueueLink::begin(Op& op) {
 }
 
 bool QueueLink::borrow(Op& op) {
-  const auto access = op.wire.kind == Kind::kRead ? fabric::Access::kWrite : fabric::Access::kRead;
+  const auto access =
+      op.wire.opcode == block::Op::kRead ? fabric::Access::kWrite : fabric::Access::kRead;
   iovec* const pieces = op.remote.size() == 1 ? &op.only_piece : op.list.pieces;
   for (std::size_t i = 0; i < op.remote.size(); ++i) {
     const protocol::Segment& segment = op.remote[i];
@@ -167,7 +156,7 @@ bool QueueLink::borrow(Op& op) {
 bool QueueLink::has_all_pages(Op& op) {
   for (const iovec& piece : op.segments) {
     const Bytes memory(static_cast<const std::byte*>(piece.iov_base), piece.iov_len);
-    if (os::pages_present(memory, op.wire.kind == Kind::kRead)) continue;
+    if (os::pages_present(memory, op.wire.opcode == block::Op::kRead)) continue;
     op.cause_logged = false;
     report_failure(op, fmt::format("a page of the client's memory is missing: {}",
                                    os::why_missing(memory.data())));
@@ -213,7 +202,7 @@ void QueueLink::take_loan(std::unique_ptr<Pool> reserve) {
 }
 
 bool QueueLink::read_in_place(Op& op) {
-  if (mapped_file_ == nullptr || op.wire.kind != Kind::kRead ||
+  if (mapped_file_ == nullptr || op.wire.opcode != block::Op::kRead ||
       !mapped_file_->read(op.wire.offset_bytes, op.wire.length_bytes, op.segments)) {
     return false;
   }
@@ -228,15 +217,15 @@ bool QueueLink::read_in_place(Op& op) {
 }
 
 void QueueLink::begin_staged(Op& op) {
-  if (op.wire.kind == Kind::kRead) return start_on_volume(op);
+  if (op.wire.opcode == block::Op::kRead) return start_on_volume(op);
   make_ready(op, Stage::kPull);
 }
 
 void QueueLink::start_on_volume(Op& op) {
-  const bool flushes = op.wire.kind == Kind::kFlush;
+  const bool flushes = op.wire.opcode == block::Op::kFlush;
   op.stage = Stage::kInVolume;
-  op.operation = operation_of(op.wire.kind);
-  op.force_unit_access = protocol::changes_volume(op.wire.kind) &&
+  op.operation = op.wire.opcode;
+  op.force_unit_access = block::changes_volume(op.wire.opcode) &&
                          (op.wire.flags & protocol::Request::kForceUnitAccess) != 0;
   op.unmap = (op.wire.flags & protocol::Request::kUnmap) != 0;
   op.offset_bytes = flushes ? 0 : op.wire.offset_bytes.get();
@@ -268,11 +257,11 @@ void QueueLink::finish_on_volume(Op& op) {
     if (const Errc status = give_back(op.remote); op.result == Errc::kOk) op.result = status;
     worker_.wake(port_);
   }
-  if (op.wire.kind == Kind::kFlush || op.force_unit_access) judge_sync(op);
+  if (op.wire.opcode == block::Op::kFlush || op.force_unit_access) judge_sync(op);
   // Another target has shut this one out. The initiator is to replay the request, not fail it.
   if (op.result == Errc::kDisconnected && admission_.volume->volume->cluster() != nullptr) close();
   // Unless the volume has filled it, the block holds what its last user left.
-  const bool pushes = op.block && op.wire.kind == Kind::kRead && op.result == Errc::kOk;
+  const bool pushes = op.block && op.wire.opcode == block::Op::kRead && op.result == Errc::kOk;
   if (!pushes) drop_staging(op);
   if (open_) return make_ready(op, pushes ? Stage::kPush : Stage::kRespond);
   free(op);
@@ -320,14 +309,13 @@ bool QueueLink::respond(Op& op) {
 
 void QueueLink::count(const Op& op) {
   worker_.count_operation();
-  os::Sampler::finish(op.arrived, tally_);
+  block::LatencySampler::finish(op.arrived, tally_);
   if (op.result != Errc::kOk) [[unlikely]] {
     tally_.failed(op.result);
     return report_failure(op, describe(op.result));
   }
-  static_assert(static_cast<int>(Kind::kWriteZeroes) == static_cast<int>(os::IoKind::kWriteZeroes));
-  tally_.succeeded(static_cast<os::IoKind>(op.wire.kind),
-                   op.wire.kind == Kind::kFlush ? 0 : op.wire.length_bytes.get());
+  tally_.succeeded(op.wire.opcode,
+                   op.wire.opcode == block::Op::kFlush ? 0 : op.wire.length_bytes.get());
 }
 
 void QueueLink::on_completion(fabric::Endpoint& /*endpoint*/,

@@ -128,7 +128,7 @@ class Copy {
     FARBLOCK_TRY(allocate());
     FARBLOCK_TRY(open_ends());
     Result<> done = move_chunks();
-    if (done) done = refuse_image(os::image_format({}, last_bytes_));
+    if (done) done = refuse_image(block::image_format({}, last_bytes_));
     if (done) done = refuse_empty_source();
     if (done) done = check_consistency();
     if (!done) return fail(done.error().code, "{}; {}", done.error().message, damage());
@@ -245,10 +245,10 @@ class Copy {
       return {};
     }
     const std::string_view text = text_of({chunk.data, chunk.size_bytes});
-    last_bytes_.erase(0,
-                      last_bytes_.size() - std::min(last_bytes_.size(), os::kImageSignatureBytes));
-    last_bytes_ += text.substr(text.size() - std::min(text.size(), os::kImageSignatureBytes));
-    return chunk.offset_bytes == 0 ? refuse_image(os::image_format(text)) : Result<>();
+    last_bytes_.erase(
+        0, last_bytes_.size() - std::min(last_bytes_.size(), block::kImageSignatureBytes));
+    last_bytes_ += text.substr(text.size() - std::min(text.size(), block::kImageSignatureBytes));
+    return chunk.offset_bytes == 0 ? refuse_image(block::image_format(text)) : Result<>();
   }
 
   Result<> refuse_image(const char* format) const {
@@ -258,7 +258,7 @@ class Copy {
                 "{} is not a raw disk but has the format {}; add --raw to copy its bytes as they "
                 "are, or convert it with: {}",
                 source_name_, format,
-                os::convert_command(format, has_path ? options_.source : "IMAGE"));
+                block::convert_command(format, has_path ? options_.source : "IMAGE"));
   }
 
   /// That is what a pipe gives when the command before it fails. A disk would keep its old content.

@@ -68,7 +68,7 @@ class CopySource : public CopyEnd {
 
   /// The most that a new file with this content may allow.
   [[nodiscard]] virtual Permissions permissions() const { return {}; }
-  /// Before the first chunk: see os::image_format(). A pipe is looked at only with `wait`.
+  /// Before the first chunk: see block::image_format(). A pipe is looked at only with `wait`.
   virtual Result<const char*> image_format(bool /*wait*/) { return nullptr; }
   /// Whether anything has written the source since it was opened. Never kUnknown for a pipe.
   virtual Result<Written> written() = 0;

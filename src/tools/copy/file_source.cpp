@@ -39,7 +39,7 @@ class FileSource final : public CopySource {
 
   Result<const char*> image_format(bool /*wait*/) override {
     if (file_.start_bytes != 0) return nullptr;
-    const auto format = os::read_image_format(file_.fd.get());
+    const auto format = block::read_image_format(file_.fd.get());
     return format ? format : fail(format.error(), "{}", file_.name);
   }
 
@@ -110,7 +110,7 @@ class StreamSource final : public CopySource {
     const auto got = fill(ahead_);
     FARBLOCK_TRY(got);
     ahead_bytes_ = *got;
-    return os::image_format(text_of({ahead_.data(), ahead_bytes_}));
+    return block::image_format(text_of({ahead_.data(), ahead_bytes_}));
   }
 
   // A regular file is read as a stream only if it was empty.
@@ -140,7 +140,7 @@ class StreamSource final : public CopySource {
   }
 
   File file_;
-  std::array<std::byte, os::kImageSignatureBytes> ahead_{};  // Read before the first chunk.
+  std::array<std::byte, block::kImageSignatureBytes> ahead_{};  // Read before the first chunk.
   std::size_t ahead_bytes_ = 0;
   std::uint64_t next_bytes_ = 0;
   std::uint64_t end_bytes_ = UINT64_MAX;

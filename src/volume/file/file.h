@@ -49,7 +49,7 @@ class File {
   [[nodiscard]] int write_zeroes(const Request& request) const;
   /// Reports each failed write-back once, even one that a write has reported already.
   [[nodiscard]] int sync() const;
-  /// As os::image_format(): null for a raw disk.
+  /// As block::image_format(): null for a raw disk.
   [[nodiscard]] Result<const char*> read_format() const;
 
   /// Sees to it that it holds `wanted_bytes`, of which it had `present_bytes`. Does not sync.

@@ -34,9 +34,9 @@ bool is_padding(const File& file, std::uint64_t offset, std::uint64_t end) {
   return offset >= file.length_bytes() && end <= file.info().size_bytes;
 }
 
-int move_all(const File& file, Operation operation, std::span<const iovec> segments,
+int move_all(const File& file, block::Op operation, std::span<const iovec> segments,
              std::uint64_t offset, std::uint64_t length) {
-  const auto move = operation == Operation::kRead ? preadv : pwritev;
+  const auto move = operation == block::Op::kRead ? preadv : pwritev;
   SegmentCursor cursor(segments);
   for (const std::uint64_t end = offset + length; offset < end;) {
     const std::span<const iovec> next = cursor.next();
@@ -44,7 +44,7 @@ int move_all(const File& file, Operation operation, std::span<const iovec> segme
     if (moved < 0 && errno == EINTR) continue;
     // Direct I/O may object to the odd offset before it finds the file's end.
     const bool at_end = moved == 0 || (moved < 0 && errno == EINVAL);
-    if (at_end && operation == Operation::kRead && is_padding(file, offset, end)) {
+    if (at_end && operation == block::Op::kRead && is_padding(file, offset, end)) {
       cursor.fill_with_zeros(end - offset);
       return 0;
     }
@@ -55,7 +55,7 @@ int move_all(const File& file, Operation operation, std::span<const iovec> segme
   return 0;
 }
 
-int move_all(const File& file, Operation operation, std::span<std::byte> bytes,
+int move_all(const File& file, block::Op operation, std::span<std::byte> bytes,
              std::uint64_t offset) {
   const iovec segment{bytes.data(), bytes.size()};
   return move_all(file, operation, {&segment, 1}, offset, bytes.size());
@@ -102,15 +102,15 @@ bool File::is_aligned(const Request& request) const {
 }
 
 int File::transfer(const Request& request) const {
-  const Operation operation = request.operation;
+  const block::Op operation = request.operation;
   if (is_aligned(request)) {
     return move_all(*this, operation, request.segments, request.offset_bytes, request.length_bytes);
   }
   SegmentCursor cursor(request.segments);
   return in_chunks(request, [&](std::span<std::byte> chunk, std::uint64_t offset) {
-    if (operation == Operation::kWrite) cursor.copy_to(chunk);
+    if (operation == block::Op::kWrite) cursor.copy_to(chunk);
     const int error = move_all(*this, operation, chunk, offset);
-    if (operation == Operation::kRead && error == 0) cursor.fill_from(chunk);
+    if (operation == block::Op::kRead && error == 0) cursor.fill_from(chunk);
     return error;
   });
 }
@@ -137,7 +137,7 @@ int File::write_zeroes(const Request& request) const {
   if (!is_unsupported(error)) return error;
   return in_chunks(request, [&](std::span<std::byte> chunk, std::uint64_t offset) {
     if (offset == request.offset_bytes) std::memset(chunk.data(), 0, chunk.size());
-    return move_all(*this, Operation::kWrite, chunk, offset);
+    return move_all(*this, block::Op::kWrite, chunk, offset);
   });
 }
 
@@ -160,13 +160,13 @@ Result<const char*> File::read_format() const {
     const Request request{
         .offset_bytes = start, .length_bytes = blocks.size(), .segments = {&segment, 1}};
     if (const int error = transfer(request)) return fail(errno_error(error), "cannot read it");
-    return blocks.substr(offset - start, os::kImageSignatureBytes);
+    return blocks.substr(offset - start, block::kImageSignatureBytes);
   };
   const auto start = read_at(0);
   FARBLOCK_TRY(start);
-  const auto end = read_at(std::min(length_bytes_, info_.size_bytes) - os::kImageSignatureBytes);
+  const auto end = read_at(std::min(length_bytes_, info_.size_bytes) - block::kImageSignatureBytes);
   FARBLOCK_TRY(end);
-  return os::image_format(*start, *end);
+  return block::image_format(*start, *end);
 }
 
 }  // namespace farblock::volume

@@ -175,7 +175,7 @@ Result<> File::examine(const Spec& spec, const LogCallback& log) {
     FARBLOCK_TRY(open_for_syncs(spec));
   // An archive of a blank disk can be shorter than one block.
   if (!is_device_ && !spec.raw && std::cmp_less(status.st_size, spec.block_size_bytes)) {
-    FARBLOCK_TRY(check_raw(os::read_image_format(fd()).value_or(nullptr), spec.path));
+    FARBLOCK_TRY(check_raw(block::read_image_format(fd()).value_or(nullptr), spec.path));
   }
   if (spec.direct) FARBLOCK_TRY(make_direct(spec));
 

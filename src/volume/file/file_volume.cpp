@@ -28,7 +28,7 @@ namespace farblock::volume {
 namespace {
 
 bool needs_sync(const Request& request) {
-  return request.force_unit_access && request.operation != Operation::kRead;
+  return request.force_unit_access && request.operation != block::Op::kRead;
 }
 
 class FileVolume final : public RingVolume {
@@ -44,11 +44,11 @@ class FileVolume final : public RingVolume {
     auto syncer = Crew::in_batches([this](RequestList requests) { sync_for(requests); });
     FARBLOCK_TRY(syncer);
     syncer_ = std::move(*syncer);
-    auto crew = Crew::in_parallel([this](RequestList requests) { perform(*requests.pop()); });
+    auto crew = Crew::in_parallel([this](RequestList requests) { perform(requests.pop()); });
     FARBLOCK_TRY(crew);
     crew_ = std::move(*crew);
     auto writer = Crew::in_batches([this](RequestList requests) {
-      while (Request* request = requests.pop()) perform(*request);
+      while (Request* request = requests.try_pop()) perform(*request);
     });
     FARBLOCK_TRY(writer);
     writer_ = std::move(*writer);
@@ -84,16 +84,16 @@ class FileVolume final : public RingVolume {
 
   void execute(Request& request) override {
     switch (request.operation) {
-      case Operation::kRead:
+      case block::Op::kRead:
         if (!watch_.admits_reads()) return request.queue->finish(request, Errc::kIo);
         return transfer(request);
-      case Operation::kWrite:
+      case block::Op::kWrite:
         return watch_.begin_write(request) ? transfer(request) : writer_or_crew().add(request);
-      case Operation::kDiscard:
-      case Operation::kWriteZeroes:
+      case block::Op::kDiscard:
+      case block::Op::kWriteZeroes:
         static_cast<void>(watch_.begin_write(request));
         return crew_->add(request);
-      case Operation::kFlush:
+      case block::Op::kFlush:
         if (info().read_only || (file_.in_memory() && watch_.confirm_quickly())) {
           return request.queue->finish(request, Errc::kOk);
         }
@@ -103,7 +103,7 @@ class FileVolume final : public RingVolume {
 
   void on_transferred(Request& request, bool whole) override {
     if (!whole) return crew_->add(request);
-    if (request.operation == Operation::kWrite) watch_.end_write();
+    if (request.operation == block::Op::kWrite) watch_.end_write();
     if (needs_sync(request) && !(file_.in_memory() && watch_.confirm_quickly())) {
       syncer_->add(request);
     } else {
@@ -117,11 +117,11 @@ class FileVolume final : public RingVolume {
     if (file_.always_blocks() || request.segments.size() > IOV_MAX || !file_.is_aligned(request)) {
       return crew_->add(request);
     }
-    if (request.operation == Operation::kWrite && file_.writes_in_turn()) {
+    if (request.operation == block::Op::kWrite && file_.writes_in_turn()) {
       return writer_->add(request);
     }
     if (Ring* ring = request.queue->ring()) return ring->transfer(request);
-    on_transferred(request, request.operation == Operation::kRead && file_.read_if_cached(request));
+    on_transferred(request, request.operation == block::Op::kRead && file_.read_if_cached(request));
   }
 
   Crew& writer_or_crew() {
@@ -129,7 +129,7 @@ class FileVolume final : public RingVolume {
   }
 
   Result<> lengthen(std::uint64_t wanted_bytes) {
-    const Request growth{.operation = Operation::kWriteZeroes, .length_bytes = wanted_bytes};
+    const Request growth{.operation = block::Op::kWriteZeroes, .length_bytes = wanted_bytes};
     Result<> outcome;
     if (watch_.begin_write(growth) || watch_.admit_write(growth)) {
       outcome = file_.lengthen(watch_.length_bytes(), wanted_bytes);
@@ -143,7 +143,7 @@ class FileVolume final : public RingVolume {
 
   // For the crew and the writer.
   void perform(Request& request) {
-    const bool writes = request.operation != Operation::kRead;
+    const bool writes = request.operation != block::Op::kRead;
     const Errc result = writes && !watch_.admit_write(request) ? Errc::kIo : carry_out(request);
     if (writes) watch_.end_write();
     if (result == Errc::kOk && needs_sync(request)) return syncer_->add(request);
@@ -151,16 +151,16 @@ class FileVolume final : public RingVolume {
   }
 
   Errc carry_out(const Request& request) {
-    const bool unmaps = mapped_ && (request.operation == Operation::kDiscard ||
-                                    request.operation == Operation::kWriteZeroes);
+    const bool unmaps = mapped_ && (request.operation == block::Op::kDiscard ||
+                                    request.operation == block::Op::kWriteZeroes);
     if (unmaps) mapped_->forget(request.offset_bytes, request.length_bytes);
     Errc result = Errc::kOk;
     switch (request.operation) {
-      case Operation::kRead: result = judge("read", file_.transfer(request)); break;
-      case Operation::kWrite: result = judge("write", file_.transfer(request)); break;
-      case Operation::kDiscard: result = judge("discard in", file_.discard(request)); break;
-      case Operation::kWriteZeroes: result = judge("zero", file_.write_zeroes(request)); break;
-      case Operation::kFlush: break;
+      case block::Op::kRead: result = judge("read", file_.transfer(request)); break;
+      case block::Op::kWrite: result = judge("write", file_.transfer(request)); break;
+      case block::Op::kDiscard: result = judge("discard in", file_.discard(request)); break;
+      case block::Op::kWriteZeroes: result = judge("zero", file_.write_zeroes(request)); break;
+      case block::Op::kFlush: break;
     }
     if (unmaps) mapped_->forget(request.offset_bytes, request.length_bytes);
     return result;
@@ -169,7 +169,7 @@ class FileVolume final : public RingVolume {
   // For the syncer.
   void sync_for(RequestList requests) {
     const Errc result = sync();
-    while (Request* request = requests.pop()) request->queue->finish_remotely(*request, result);
+    while (Request* request = requests.try_pop()) request->queue->finish_remotely(*request, result);
   }
 
   Errc sync() {

@@ -34,7 +34,7 @@ class FileWatch {
   /// admit_write() has to come first. Neither blocks.
   [[nodiscard]] bool begin_write(const Request& request) {
     const std::uint64_t before = writes_.fetch_add(kBegun + kInFlight);
-    if (request.operation == Operation::kWrite) {
+    if (request.operation == block::Op::kWrite) {
       last_offsets_[before / kBegun % LastWrites::kCount].store(request.offset_bytes,
                                                                 std::memory_order_relaxed);
     }

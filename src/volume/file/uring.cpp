@@ -85,7 +85,7 @@ void Ring::transfer(Request& request) {
 
 void Ring::advance(Lane& lane) {
   while (lane.in_kernel < kMaxInKernelPerVolume && !lane.waiting.empty()) {
-    Request& request = *lane.waiting.pop();
+    Request& request = lane.waiting.pop();
     if (prepare(request)) {
       ++lane.in_kernel;
     } else {
@@ -99,7 +99,7 @@ bool Ring::prepare(Request& request) {
   io_uring_sqe* entry = io_uring_get_sqe(ring_.get());
   if (entry == nullptr) return false;
 
-  const bool reads = request.operation == Operation::kRead;
+  const bool reads = request.operation == block::Op::kRead;
   const int file = volume_of(request).fd();
   if (request.segments.size() == 1) {
     io_uring_prep_rw(reads ? IORING_OP_READ : IORING_OP_WRITE, entry, file,

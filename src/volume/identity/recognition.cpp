@@ -13,6 +13,7 @@
 #include "block/image_format.h"
 #include "os/error.h"
 #include "os/random.h"
+#include "os/text/shell.h"
 #include "volume/identity/storage_id.h"
 #include "volume/kinds.h"
 

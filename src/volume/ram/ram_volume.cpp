@@ -35,7 +35,7 @@ class RamVolume final : public Volume {
 
   Result<> start() {
     auto crew = Crew::in_batches([this](RequestList requests) {
-      while (Request* request = requests.pop()) {
+      while (Request* request = requests.try_pop()) {
         clear(*request);
         request->queue->finish_remotely(*request, Errc::kOk);
       }
@@ -65,11 +65,11 @@ class RamVolume final : public Volume {
 
   void execute(Request& request) override {
     switch (request.operation) {
-      case Operation::kRead: SegmentCursor(request.segments).fill_from(range_of(request)); break;
-      case Operation::kWrite: SegmentCursor(request.segments).copy_to(range_of(request)); break;
-      case Operation::kFlush: break;
-      case Operation::kDiscard: return crew_->add(request);
-      case Operation::kWriteZeroes:
+      case block::Op::kRead: SegmentCursor(request.segments).fill_from(range_of(request)); break;
+      case block::Op::kWrite: SegmentCursor(request.segments).copy_to(range_of(request)); break;
+      case block::Op::kFlush: break;
+      case block::Op::kDiscard: return crew_->add(request);
+      case block::Op::kWriteZeroes:
         if (request.length_bytes > kMaxInlineZeroBytes) return crew_->add(request);
         std::memset(range_of(request).data(), 0, request.length_bytes);
         break;
@@ -94,7 +94,7 @@ class RamVolume final : public Volume {
     const std::uint64_t pages_start = round_up(start, os::page_bytes());
     const std::uint64_t pages_end = round_down(end, os::page_bytes());
     const bool given_back = give_back(pages_start, pages_end);
-    if (request.operation == Operation::kDiscard) return;
+    if (request.operation == block::Op::kDiscard) return;
     if (given_back) {
       std::memset(data_ + start, 0, pages_start - start);
       std::memset(data_ + pages_end, 0, end - pages_end);
@@ -137,9 +137,9 @@ Result<> load_first_content(const Spec& spec, std::span<std::byte> memory) {
   FARBLOCK_TRY(size_bytes);
   if (spec.raw) return {};
   const Bytes content = memory.first(*size_bytes);
-  const std::size_t signature_bytes = std::min(*size_bytes, os::kImageSignatureBytes);
-  const Result<> raw = check_raw(os::image_format(text_of(content.first(signature_bytes)),
-                                                  text_of(content.last(signature_bytes))),
+  const std::size_t signature_bytes = std::min(*size_bytes, block::kImageSignatureBytes);
+  const Result<> raw = check_raw(block::image_format(text_of(content.first(signature_bytes)),
+                                                     text_of(content.last(signature_bytes))),
                                  spec.path);
   if (!raw) return fail(raw.error(), "cannot load {}", spec.path);
   return {};

@@ -59,12 +59,12 @@ class RbdVolume final : public RbdRequester {
   [[nodiscard]] Cluster* cluster() override { return link_.get(); }
 
   void execute(Request& request) override {
-    if (request.operation == Operation::kFlush) return request.queue->finish(request, Errc::kOk);
+    if (request.operation == block::Op::kFlush) return request.queue->finish(request, Errc::kOk);
     crew_->add(request);
   }
 
   void on_done(Request& request, int error) override {
-    if (error == 0 && request.operation == Operation::kRead && !link_->watched() &&
+    if (error == 0 && request.operation == block::Op::kRead && !link_->watched() &&
         has_sector_of_zeros(request)) {
       return confirming_crew_->add(request);
     }
@@ -74,7 +74,7 @@ class RbdVolume final : public RbdRequester {
     } else if (error == EROFS && !info().shared) {
       link_->lose("its lock was taken");
     } else {
-      result = failures_.judge(request.operation == Operation::kRead ? "read" : "write", error);
+      result = failures_.judge(request.operation == block::Op::kRead ? "read" : "write", error);
     }
     request.queue->finish_remotely(request, result);
   }
@@ -82,8 +82,8 @@ class RbdVolume final : public RbdRequester {
  private:
   void submit(RequestList requests) {
     const std::shared_ptr<RbdImage> image = link_->image();
-    while (Request* request = requests.pop()) {
-      if (!image || (request->operation != Operation::kRead && !link_->may_write())) {
+    while (Request* request = requests.try_pop()) {
+      if (!image || (request->operation != block::Op::kRead && !link_->may_write())) {
         request->queue->finish_remotely(*request, Errc::kDisconnected);
       } else if (!within(request->offset_bytes, request->length_bytes, link_->image_bytes())) {
         on_done(*request, ENODATA);  // librbd would cut it short and call that success.
@@ -98,7 +98,7 @@ class RbdVolume final : public RbdRequester {
     const Result<> unchanged = link_->look_for_changes();
     const bool lost = !unchanged && unchanged.error().code == Errc::kDisconnected;
     const Errc result = lost ? Errc::kDisconnected : failures_.judge("read", unchanged ? 0 : EIO);
-    while (Request* read = reads.pop()) read->queue->finish_remotely(*read, result);
+    while (Request* read = reads.try_pop()) read->queue->finish_remotely(*read, result);
   }
 
   const std::shared_ptr<RbdLink> link_;

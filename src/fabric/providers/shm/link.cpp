@@ -237,14 +237,14 @@ bool ShmLink::doze() {
 
 void ShmLink::heat() {
   worked_ = true;
-  if (hot_.listed()) return;
+  if (hot_.linked()) return;
   links_.hot.add(hot_);
   ++links_.hot_count;
 }
 
 void ShmLink::cool() {
-  if (hot_.listed()) --links_.hot_count;
-  hot_.leave();
+  if (hot_.linked()) --links_.hot_count;
+  hot_.unlink();
 }
 
 void ShmLink::cool_if_idle() {
@@ -263,8 +263,8 @@ void ShmLink::fail_for_missing_page(const Import& region) {
 }
 
 void ShmLink::close() {
-  if (unsubmitted_.listed()) submit();
-  unsubmitted_.leave();
+  if (unsubmitted_.linked()) submit();
+  unsubmitted_.unlink();
   state_ = State::kClosing;
   received_fds_.clear();
   channel_->hang_up();

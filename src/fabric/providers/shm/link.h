@@ -15,8 +15,8 @@ class ShmLink;
 struct Links {
   SocketSet sockets;
   Counters& counters;
-  WorkList<ShmLink> hot;
-  WorkList<ShmLink> unsubmitted;
+  os::IntrusiveList<ShmLink> hot;
+  os::IntrusiveList<ShmLink> unsubmitted;
   std::size_t count = 0;
   std::size_t hot_count = 0;
   bool look_soon = false;  ///< The next poll should look at the sockets.
@@ -95,9 +95,9 @@ class ShmLink final : public Link, private SocketSet::Member {
   bool worked_ = false;
   std::uint32_t owed_wakes_ = 0;  // For submit().
   std::uint32_t last_grant_id_ = 0;
-  WorkList<ShmLink>::Entry hot_{this};
-  WorkList<ShmLink>::Entry unsubmitted_{this};
-  WorkList<ShmImport> batch_;
+  os::IntrusiveList<ShmLink>::Entry hot_{this};
+  os::IntrusiveList<ShmLink>::Entry unsubmitted_{this};
+  os::IntrusiveList<ShmImport> batch_;
   std::optional<RingReader> reader_;
   std::optional<RingWriter> writer_;
   std::vector<ReceivedFd> received_fds_;  // Whose keys have not come yet, oldest first.

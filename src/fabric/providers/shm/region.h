@@ -5,8 +5,8 @@
 #include <mutex>
 #include <vector>
 
-#include "fabric/core/work_list.h"
 #include "fabric/providers/shm/channel.h"
+#include "os/intrusive_list.h"
 #include "os/memory/bus_guard.h"
 
 namespace farblock::fabric::shm {
@@ -53,7 +53,7 @@ class ShmImport final : public Import {
   bool release() override;
 
   /// Like hold(), until `batch` is drained with end_batch(). So many accesses share one fence.
-  std::byte* hold_for(WorkList<ShmImport>& batch) {
+  std::byte* hold_for(os::IntrusiveList<ShmImport>& batch) {
     std::byte* start = enter();
     if (start != nullptr) batch.add(in_batch_);
     return start;
@@ -67,7 +67,7 @@ class ShmImport final : public Import {
   [[nodiscard]] std::string_view why_missing() const { return os::why_missing(mapping_.data()); }
 
  private:
-  [[nodiscard]] bool marked() const { return holds_ != 0 || in_batch_.listed(); }
+  [[nodiscard]] bool marked() const { return holds_ != 0 || in_batch_.linked(); }
   std::byte* enter();
   void unmark();
 
@@ -75,7 +75,7 @@ class ShmImport final : public Import {
   Grant& grant_;
   std::uint32_t id_;
   std::size_t holds_ = 0;
-  WorkList<ShmImport>::Entry in_batch_{this};
+  os::IntrusiveList<ShmImport>::Entry in_batch_{this};
   os::Mapping mapping_;
 };
 

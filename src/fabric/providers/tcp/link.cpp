@@ -161,7 +161,7 @@ void TcpLink::consider_heating() {
 }
 
 bool TcpLink::cool() {
-  hot_.leave();
+  hot_.unlink();
   --links_.hot_count;
   streak_ = 0;
   watch();
@@ -169,7 +169,7 @@ bool TcpLink::cool() {
 }
 
 void TcpLink::watch() {
-  if (hot_.listed() || state_ > State::kOpen) return;
+  if (hot_.linked() || state_ > State::kOpen) return;
   std::uint32_t events = EPOLLIN;
   if (blocked_ || state_ == State::kConnecting) events |= EPOLLOUT;
   if (auto watched = links_.sockets.watch(*this, stream_.fd(), events); !watched) {
@@ -202,8 +202,8 @@ void TcpLink::close() {
 }
 
 void TcpLink::stop() {
-  if (hot_.listed()) --links_.hot_count;
-  hot_.leave();
+  if (hot_.linked()) --links_.hot_count;
+  hot_.unlink();
   links_.sockets.forget(*this, stream_.fd());
 }
 

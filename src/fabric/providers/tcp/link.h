@@ -1,11 +1,11 @@
 // One tcp connection, and what the links of a worker share.
 #pragma once
 
-#include "fabric/core/work_list.h"
 #include "fabric/provider.h"
 #include "fabric/providers/socket_set.h"
 #include "fabric/providers/tcp/receiver.h"
 #include "fabric/providers/tcp/sender.h"
+#include "os/intrusive_list.h"
 #include "os/memory/mapping.h"
 #include "os/process/fork.h"
 
@@ -23,9 +23,9 @@ struct Links {
   Counters& counters;
   Buffers buffers;
   Pipes pipes;
-  WorkList<TcpLink> hot;
-  WorkList<TcpLink> unsent;  ///< They have frames for the next submit().
-  WorkList<TcpLink> due;     ///< They have something to tell their sinks.
+  os::IntrusiveList<TcpLink> hot;
+  os::IntrusiveList<TcpLink> unsent;  ///< They have frames for the next submit().
+  os::IntrusiveList<TcpLink> due;     ///< They have something to tell their sinks.
   unsigned hot_count = 0;
   std::uint64_t sleeps = 0;
 };
@@ -84,9 +84,9 @@ class TcpLink final : public Link, private SocketSet::Member {
   int send_error_ = 0;        // Reported once all that has arrived is delivered.
   unsigned streak_ = 0;       // Events since the worker last slept,
   std::uint64_t sleeps_ = 0;  // which it had then done this often.
-  WorkList<TcpLink>::Entry hot_{this};
-  WorkList<TcpLink>::Entry unsent_{this};
-  WorkList<TcpLink>::Entry due_{this};
+  os::IntrusiveList<TcpLink>::Entry hot_{this};
+  os::IntrusiveList<TcpLink>::Entry unsent_{this};
+  os::IntrusiveList<TcpLink>::Entry due_{this};
   Sender sender_;
   Receiver receiver_;
 };

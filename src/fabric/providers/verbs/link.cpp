@@ -67,7 +67,7 @@ void VerbsLink::tell_if_writable() {
 }
 
 void VerbsLink::flush() {
-  to_flush_.leave();
+  to_flush_.unlink();
   if (state_ != State::kOpen) return;
   int error = receives_->post(pair_->get());
   if (error == 0) error = sender_->ring_doorbell(pair_->get());
@@ -167,7 +167,7 @@ void VerbsLink::on_bad_completion(ibv_wc_status status) {
 
 [[gnu::cold]] void VerbsLink::violated(const char* how) {
   state_ = State::kFailed;
-  to_wind_down_.leave();
+  to_wind_down_.unlink();
   sink_.on_failed(make_error(Errc::kProtocol, "the peer broke the rdma protocol: {}", how));
 }
 

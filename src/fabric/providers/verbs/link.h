@@ -13,7 +13,6 @@
 #include <optional>
 #include <string>
 
-#include "fabric/core/work_list.h"
 #include "fabric/provider.h"
 #include "fabric/providers/verbs/cm_id.h"
 #include "fabric/providers/verbs/credits.h"
@@ -21,6 +20,7 @@
 #include "fabric/providers/verbs/queue_pair.h"
 #include "fabric/providers/verbs/sender.h"
 #include "fabric/providers/verbs/tickets.h"
+#include "os/intrusive_list.h"
 
 namespace farblock::fabric::verbs {
 
@@ -151,8 +151,8 @@ class VerbsLink final : public Link {
   std::unique_ptr<Sender> sender_;
   std::optional<QueuePair> pair_;
 
-  WorkList<VerbsLink>::Entry to_flush_{this};
-  WorkList<VerbsLink>::Entry to_wind_down_{this};
+  os::IntrusiveList<VerbsLink>::Entry to_flush_{this};
+  os::IntrusiveList<VerbsLink>::Entry to_wind_down_{this};
 };
 
 }  // namespace farblock::fabric::verbs

@@ -263,7 +263,7 @@ void VerbsLink::drop_work() {
   if (sender_) sender_->drop_work();
   if (state_ > State::kFailing) return;
   state_ = State::kFailed;
-  to_wind_down_.leave();
+  to_wind_down_.unlink();
 }
 
 void VerbsLink::close() {
@@ -310,11 +310,11 @@ bool VerbsLink::wind_down() {
     state_ = State::kPausing;
     leave_hub();
     if (os::now() < *begin_again_at_) return false;
-    to_wind_down_.leave();
+    to_wind_down_.unlink();
     begin_again();
     return true;
   }
-  to_wind_down_.leave();
+  to_wind_down_.unlink();
   if (state_ == State::kFailing) {
     state_ = State::kFailed;
     sink_.on_failed(std::move(cause_));

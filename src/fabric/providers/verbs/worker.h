@@ -4,11 +4,11 @@
 #include <memory>
 #include <vector>
 
-#include "fabric/core/work_list.h"
 #include "fabric/provider.h"
 #include "fabric/providers/verbs/device_poll_group.h"
 #include "fabric/providers/verbs/domain.h"
 #include "fabric/providers/verbs/epoll_registration.h"
+#include "os/intrusive_list.h"
 #include "os/thread/thread.h"
 
 namespace farblock::fabric::verbs {
@@ -38,8 +38,8 @@ class VerbsWorker final : public ProviderWorker {
   [[nodiscard]] Tickets& tickets() const { return domain_.tickets(); }
   [[nodiscard]] const std::shared_ptr<os::Mailbox>& mailbox() const { return mailbox_; }
   Result<Hub*> hub_for(ibv_context* device);
-  WorkList<VerbsLink> to_flush;
-  WorkList<VerbsLink> to_wind_down;
+  os::IntrusiveList<VerbsLink> to_flush;
+  os::IntrusiveList<VerbsLink> to_wind_down;
 
  private:
   bool take_events();

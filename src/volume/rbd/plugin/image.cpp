@@ -25,7 +25,7 @@ void on_complete(rbd_completion_t completion, void* context) {
   rbd_aio_release(completion);
   if (returned < 0) return end(request, static_cast<int>(-returned));
   const bool cut_short =
-      request.operation == Operation::kRead && std::cmp_less(returned, request.length_bytes);
+      request.operation == block::Op::kRead && std::cmp_less(returned, request.length_bytes);
   end(request, cut_short ? ENODATA : 0);
 }
 
@@ -225,16 +225,16 @@ class Image final : public RbdImage {
     const std::uint64_t offset = request.offset_bytes;
     const int count = static_cast<int>(request.segments.size());
     switch (request.operation) {
-      case Operation::kRead:
+      case block::Op::kRead:
         return rbd_aio_readv(reader_, request.segments.data(), count, offset, completion);
-      case Operation::kWrite:
+      case block::Op::kWrite:
         return rbd_aio_writev(image_, request.segments.data(), count, offset, completion);
-      case Operation::kDiscard:
+      case block::Op::kDiscard:
         return rbd_aio_discard(image_, offset, request.length_bytes, completion);
       // A discard will not do: librbd skips the parts of one that are not aligned.
-      case Operation::kWriteZeroes:
+      case block::Op::kWriteZeroes:
         return rbd_aio_write_zeroes(image_, offset, request.length_bytes, completion, 0, 0);
-      case Operation::kFlush: break;
+      case block::Op::kFlush: break;
     }
     return -EINVAL;
   }
