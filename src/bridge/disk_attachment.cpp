@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "bridge/names.h"
+#include "fabric/setup/providers.h"
 #include "initiator/recovery/handover.h"
 #include "os/error.h"
 #include "os/thread/thread.h"
@@ -109,8 +110,8 @@ Result<Buffer> Backing::register_with(Session& session, const ClientMemory& memo
   options.may_pin = false;
   Result<Buffer> buffer = session.register_buffer(memory.bytes, options);
   if (buffer) {
-    const bool rdma = session.info().transport == "rdma";
-    note_memory_use(rdma ? MemoryUse::kOnDemand : MemoryUse::kDirect);
+    const bool on_demand = fabric::capabilities_of(session.info().transport).pages_on_demand;
+    note_memory_use(on_demand ? MemoryUse::kOnDemand : MemoryUse::kDirect);
   }
   if (buffer || buffer.error().code != Errc::kUnsupported) return buffer;
   if (!fixed_memory_) {

@@ -1,8 +1,8 @@
-// What a provider implements. All else in the fabric is written once, above this.
+// The interface that a provider implements. The rest of the fabric, the *core*, is built on it.
 //
-// The core gives each link *frames* (bounded messages), and on one-sided providers reads and
-// writes. It checks rights and bounds first, keeps the order of completions, and has every
-// deadline. Memory that a provider cannot reach directly is moved by the core, in frames.
+// The core gives each link *frames* (messages of bounded size), and reads and writes if the link is
+// one-sided. The core checks rights and bounds first, orders completions, and enforces every
+// deadline. It sends data in frames when a provider cannot reach the memory directly.
 #pragma once
 
 #include <cstddef>
@@ -22,35 +22,52 @@
 
 namespace farblock::fabric {
 
+/// How a provider differs from the others. Each declares this in fabric/setup/providers.cpp, so
+/// that callers can ask before a plug-in is loaded.
+struct Capabilities {
+  bool uses_socket_path = false;  ///< An address is a Unix socket, which no other host can reach.
+  bool uses_tcp_socket = false;   ///< A link is one TCP connection of the kernel's.
+  /// A device may move the data instead of the CPU. The address then selects the device, which
+  /// keeps the pages of registered memory.
+  bool uses_device = false;
+  bool pages_on_demand = false;    ///< Memory that may not be pinned uses on-demand paging.
+  bool completes_at_post = false;  ///< A read or write has finished when its post returns.
+  /// A region is withdrawn only when every worker that has exported it is polled.
+  bool withdrawal_needs_polling = false;
+  bool loopback_is_wildcard = false;  ///< A loopback listener serves every device, as in rdma_cm.
+  bool encrypts = false;              ///< With a key, traffic goes through TLS 1.3.
+  bool trusts_network = false;        ///< Domain::exposes_memory() can be true.
+};
+
 /// Where to listen or connect: `ip`, or else `path`, which is the socket of shm:PATH or the TEXT of
-/// SCHEME://@TEXT. With neither, a listener picks its own place.
+/// SCHEME://@TEXT. With neither, a listener picks its own address.
 struct ProviderAddress {
   std::optional<os::IpAddress> ip;
   std::string path;
-  os::SocketAccess access;  ///< Of a listener's socket file.
+  os::SocketAccess access;  ///< The permissions of a listener's socket file.
 };
 
-class Gate;
+class PskAuthenticator;
 
-/// A region, as a provider sees it. Thread: any. It outlives its exports, and the memory outlives
-/// it, unless revoke() has said true.
+/// The provider's state for one region. Thread: any. It outlives its exports. The memory outlives
+/// it, unless revoke() has returned true.
 class Registration {
  public:
   virtual ~Registration() = default;
 
-  /// Ends all remote access, without blocking; whether nothing can touch the memory any more. Asked
-  /// again until it is so. Meanwhile the core asks each peer to drop its Import, and destroys the
-  /// Export when it has. Our own reads and writes may no longer use the region.
+  /// Ends all remote access, without blocking. Returns true once nothing can touch the memory; the
+  /// core calls it until then. Meanwhile the core asks each peer to drop its Import, and then
+  /// destroys the Export. Local reads and writes may no longer use the region.
   virtual bool revoke() { return true; }
 
-  /// False if the provider's reads and writes cannot use this memory at our end.
+  /// False if the provider's reads and writes cannot use this memory as their local buffer.
   bool usable_locally = true;
-  /// Peers' writes may leave its pages clean, so the core dirties them before a sync.
+  /// A peer's write may leave the pages clean, so the core dirties them before a sync.
   bool bypasses_page_tables = false;
   /// Set by the core; see fabric/core/zero_copy_send.h.
-  bool allows_late_reads = false;
-  /// revoke() breaks the links that go on using the region, as a device does with a stale key. The
-  /// core then calls it only when the peers have dropped their keys, or have had time to.
+  bool allows_zero_copy_send = false;
+  /// revoke() breaks a link that uses the region afterwards, as a device does for a stale rkey. The
+  /// core then calls it only when the peers have dropped their rkeys, or have had time to.
   bool revoke_breaks_links = false;
 };
 
@@ -61,40 +78,39 @@ struct RegionHead {
 };
 }  // namespace detail
 
-/// The provider's side of a slice's region; null if it has none.
+/// Null if the slice has no registered region.
 inline Registration* registration_of(const Slice& slice) {
   return slice.region == nullptr ? nullptr : slice.region->registration.get();
 }
 
-/// One peer's access to one region. Destroyed on its link's thread, before the link: after the peer
-/// has dropped its Import, or after on_drained().
+/// One peer's access to one local region. The core destroys it on its link's thread, before the
+/// link: after the peer has dropped its Import, or after on_drained().
 class Export {
  public:
   virtual ~Export() = default;
-  /// For the peer's Link::import_region; at most kMaxKeyBytes.
-  std::vector<std::byte> key;
+  /// The remote key, which the peer passes to Link::import_region(). At most kMaxRkeyBytes.
+  std::vector<std::byte> rkey;
 };
 
-inline constexpr std::size_t kMaxKeyBytes = 2048;
+inline constexpr std::size_t kMaxRkeyBytes = 2048;
 
-/// A peer's region. Destroyed before its link, and only when no work or hold uses it.
+/// Access to a peer's region. The core destroys it before its link, when no work or hold uses it.
 class Import {
  public:
   virtual ~Import() = default;
-  /// The region's first byte, safe to use until release(); null if that is not possible. Holds
-  /// nest.
+  /// Returns the region's first byte, safe to use until release(), or null. Holds nest.
   virtual std::byte* hold() { return nullptr; }
-  /// False if the memory was damaged meanwhile.
+  /// Returns false if the memory was damaged while it was held.
   virtual bool release() { return true; }
 };
 
-/// The most in a frame's `head` and `body` together.
+/// The limit on a frame's `head` and `body` together.
 inline constexpr std::size_t kMaxFrameHeadBytes = 512;
 /// Every link carries at least this much payload in a frame.
 inline constexpr std::size_t kMinFramePayloadBytes = 4096;
 
-/// The peer gets `head` and `body` joined as its head, and `payload` as its payload. The first two,
-/// and the list of slices, are valid only during the call. The payload may be unregistered.
+/// The peer receives `head` and `body` joined as its head. These two, and the list of slices, are
+/// valid only during the call. The payload may be in unregistered memory.
 struct Frame {
   Bytes head;
   Bytes body;
@@ -102,115 +118,113 @@ struct Frame {
   std::size_t payload_bytes = 0;
 };
 
-/// Between up to kMaxSlices registered, non-empty slices and one range of a peer's region, within
-/// its bounds and rights. Never empty. Splitting it to fit the device is the provider's job.
+/// A read or write between 1 to kMaxSlices registered, non-empty slices and one range of a peer's
+/// region. The core has checked bounds and rights. The provider splits it to fit the device.
 struct Transfer {
   std::span<const Slice> local;
   std::size_t size_bytes = 0;
   Import* region = nullptr;
   std::uint64_t offset_bytes = 0;
-  std::optional<std::uint32_t> immediate;  ///< Writes only, and only if LinkLimits::immediates.
+  std::optional<std::uint32_t> immediate;  ///< Only for writes, and if LinkLimits::immediates.
 };
 
+/// Identifies a post in LinkEvents::on_done(), like the wr_id of verbs.
 enum class WorkId : std::uint64_t {};
 
+/// The result of a post.
 enum class Posted : std::uint8_t {
-  kDone,     ///< Taken, and its buffers are free (a read's is filled). No on_done() follows.
-  kPending,  ///< Taken. on_done() follows, with no further post needed, unless the link ends.
-  kBusy,     ///< Not taken. on_writable() follows, unless the link ends.
-  /// Of a read or write: not taken, since the peer has withdrawn the region. The link goes on.
-  kWithdrawn,
+  kDone,       ///< Finished: its buffers are free, and a read's is filled. No on_done() follows.
+  kPending,    ///< Accepted. on_done() follows, with no further post, unless the link ends.
+  kBusy,       ///< Not accepted. on_writable() follows, unless the link ends.
+  kWithdrawn,  ///< Not accepted: the peer has withdrawn the region. The link stays usable.
 };
 
 struct LinkLimits {
-  /// The most payload that this link sends, and receives, in an ordinary frame.
+  /// The largest payload of an ordinary frame, in either direction.
   std::size_t frame_payload_bytes = kMinFramePayloadBytes;
-  /// If larger: frames may have this much payload, which LinkEvents::place() directs.
+  /// If larger: the largest payload that is received straight into its payload_destination().
   std::size_t placed_payload_bytes = 0;
-  /// Whether export_region(), read() and the writes exist.
-  bool one_sided = false;
-  /// Whether both ends can carry an immediate with a write.
-  bool immediates = false;
-  /// Whether writes of the same bytes land in posting order.
-  bool ordered_writes = false;
+  bool one_sided = false;       ///< The link implements export_region(), read() and the writes.
+  bool immediates = false;      ///< Both ends can carry an immediate with a write.
+  bool ordered_writes = false;  ///< Writes to the same bytes land in posting order.
 };
 
-/// The core's side of a link. A provider calls it only from ProviderWorker::poll(), with one
-/// exception: on_failed(), which only takes note, may come from any call. From inside these the
-/// core may post to any link, export, import, connect, and destroy a listener, but will not close
-/// or destroy a link.
+/// The calls that a link makes to the core. A provider makes them only from ProviderWorker::poll(),
+/// except on_failed() and authenticator(), which it may make from any call. Inside them the core
+/// may post to any link, export, import, connect, and destroy a listener. It never closes or
+/// destroys a link there.
 class LinkEvents {
  public:
   /// Both views are valid only during the call.
   virtual void on_frame(Bytes head, Bytes payload) = 0;
-  /// Optional, for a byte stream: where a frame's payload should go. Fill it, then call on_frame()
-  /// with the same head and that payload, before any other frame. Null: the frame must be an
-  /// ordinary one; if it is too large for that, fail the link. The memory stays valid until then,
-  /// or until on_drained().
-  virtual std::byte* place(Bytes head, std::size_t payload_bytes) = 0;
+  /// A byte stream may ask where a frame's payload belongs, to save a copy. It fills that memory
+  /// and then calls on_frame() with the same head, before any other frame. The memory is valid
+  /// until then, or until on_drained(). On null, a frame larger than ordinary must fail the link.
+  virtual std::byte* payload_destination(Bytes head, std::size_t payload_bytes) = 0;
   virtual void on_immediate(std::uint32_t immediate, std::size_t size_bytes) = 0;
-  /// In any order.
+  /// Pending work has finished. Calls may come in any order.
   virtual void on_done(WorkId id) = 0;
   virtual void on_writable() = 0;
-  /// The link is broken or could not be made (kRefused if nothing listens). When the peer closed
-  /// it, deliver the frames that came first. Further posts give kBusy; close() follows.
+  /// The link is broken, or could not be made (kRefused if nothing listens). If the peer closed it,
+  /// deliver the earlier frames first. Further posts must return kBusy. The core calls close().
   virtual void on_failed(Error error) = 0;
-  /// After close(): nothing can touch a buffer of this link's work, nor a region through its
-  /// exports. The last call.
+  /// The last call, after close(). Nothing can touch a buffer of this link's work any more, nor a
+  /// region through its exports.
   virtual void on_drained() = 0;
-  /// Null unless this end has a key. It outlives the link. Any call may ask.
-  virtual Gate* gate() { return nullptr; }
+  /// Null unless this end has a pre-shared key. The authenticator outlives the link.
+  virtual PskAuthenticator* authenticator() { return nullptr; }
 
  protected:
   ~LinkEvents() = default;
 };
 
 /// A reliable connection. Thread: its worker's. No call blocks, and posts do not allocate or lock.
-/// Until it is established posts give kBusy. Frames and immediates arrive in posting order, after
-/// all earlier writes are visible; a read sees all earlier writes. Back-pressure is the link's job:
-/// it never drops a frame, and always takes in what arrives, even while it cannot send.
+/// Posts return kBusy until it is established. Frames and immediates arrive in posting order, after
+/// all earlier writes are visible, and a read sees all earlier writes. The link does the flow
+/// control: it never drops a frame, and it keeps receiving even while it cannot send.
 class Link {
  public:
-  /// After on_drained(), or without it when the worker is being destroyed.
+  /// Called after on_drained(), or without it when the worker is being destroyed.
   virtual ~Link() = default;
 
-  /// Asked once the first frame has arrived. The sizes must be the same at both ends.
+  /// Called once the first frame has arrived. The sizes must be the same at both ends.
   [[nodiscard]] virtual LinkLimits limits() const = 0;
   /// Such as "192.0.2.1:40312" or "process 812".
   [[nodiscard]] virtual std::string peer_name() const = 0;
-  /// Our end's IP address and port, if it has one. Asked once the first frame has arrived.
+  /// This end's IP address and port, if it has one. Called once the first frame has arrived.
   [[nodiscard]] virtual std::optional<os::IpAddress> local_address() const { return std::nullopt; }
 
-  /// True: with a gate, the link has it passed before it is established, and fails otherwise.
-  /// False: the core does that, in frames.
-  [[nodiscard]] virtual bool proves_keys() const { return false; }
-  /// The core has had the gate passed. Until then the peer should get no further than frames.
-  virtual Result<> on_proven() { return {}; }
+  /// True if the link runs the authenticator itself: it is then established only once the peer is
+  /// authenticated. If false, the core authenticates the peer in frames.
+  [[nodiscard]] virtual bool authenticates() const { return false; }
+  /// The core has authenticated the peer. Until then the link should allow it nothing but frames.
+  virtual Result<> on_authenticated() { return {}; }
 
   virtual Posted send(WorkId id, const Frame& frame) = 0;
   virtual Posted write(WorkId /*id*/, const Transfer& /*transfer*/) { return Posted::kBusy; }
   virtual Posted read(WorkId /*id*/, const Transfer& /*transfer*/) { return Posted::kBusy; }
-  /// Stores the 8 bytes of `word` as they lie in memory, all at once. The address is aligned.
+  /// Stores the 8 bytes of `word` atomically, in their order in memory. The address is aligned.
   virtual Posted write_word(WorkId /*id*/, Import& /*region*/, std::uint64_t /*offset_bytes*/,
                             std::uint64_t /*word*/) {
     return Posted::kBusy;
   }
 
-  /// Gives the peer direct access; its key travels in a frame that is posted next. Null if that is
-  /// not possible. Never runs at the same time as, or after, that registration's revoke().
+  /// Gives the peer direct access, or returns null if it cannot. The core sends the rkey in the
+  /// next frame. It never calls this during or after that registration's revoke().
   virtual std::unique_ptr<Export> export_region(Registration& /*region*/) { return nullptr; }
-  /// `key` and the rest come from the peer, and may be anything. A null value: use frames instead.
-  virtual Result<std::unique_ptr<Import>> import_region(Bytes /*key*/, std::uint64_t /*size_bytes*/,
+  /// All arguments come from the peer, unchecked. A null value makes the core use frames instead.
+  virtual Result<std::unique_ptr<Import>> import_region(Bytes /*rkey*/,
+                                                        std::uint64_t /*size_bytes*/,
                                                         Access /*access*/) {
     return std::unique_ptr<Import>();
   }
 
-  /// Memory that its work borrows may have been freed: from now on the processor must not touch
-  /// any, not in close() either, which follows. It may come from inside any of the sink's calls.
+  /// The buffers of pending work may have been freed. From now on the CPU must not touch them, not
+  /// even in close(), which follows. The core may call this from inside any LinkEvents call.
   virtual void drop_work() {}
 
-  /// Ends the link at once; unsent work may be lost. The only call to the sink after this is
-  /// on_drained(), which comes with no help from a peer that is gone. No Import is held.
+  /// Ends the link at once; unsent work may be lost. The only event after this is on_drained(),
+  /// which must come even if the peer is gone. The core holds no Import when it calls this.
   virtual void close() = 0;
 };
 
@@ -225,53 +239,52 @@ class Incoming {
 class ProviderListener {
  public:
   virtual ~ProviderListener() = default;
-  /// A place that peers can connect to.
-  [[nodiscard]] virtual ProviderAddress place() const = 0;
+  /// An address that peers can connect to.
+  [[nodiscard]] virtual ProviderAddress address() const = 0;
 
-  /// Set by the core, for when descriptors have run out: whether some will soon be free.
-  std::function<bool()> make_room;
+  /// Set by the core. Call it when descriptors have run out; true means that some will be freed.
+  std::function<bool()> reclaim_descriptors;
 };
 
 using OnIncoming = std::function<void(std::unique_ptr<Incoming>)>;
 
-/// Thread: one at a time. Outlives its links and listeners.
+/// Polls a set of links and listeners, and outlives them. Thread: one at a time.
 class ProviderWorker {
  public:
   virtual ~ProviderWorker() = default;
 
-  /// `on_incoming` is called from poll(), and adopts nothing until poll() has returned.
-  virtual Result<std::unique_ptr<ProviderListener>> listen(const ProviderAddress& place,
+  /// Call `on_incoming` from poll(). The core adopts nothing until poll() has returned.
+  virtual Result<std::unique_ptr<ProviderListener>> listen(const ProviderAddress& address,
                                                            OnIncoming on_incoming) = 0;
   /// `source` is the address to connect from. If its port is 0, any port will do.
-  virtual Result<std::unique_ptr<Link>> connect(const ProviderAddress& place,
+  virtual Result<std::unique_ptr<Link>> connect(const ProviderAddress& address,
                                                 const std::optional<os::IpAddress>& source,
-                                                LinkEvents& sink) = 0;
+                                                LinkEvents& events) = 0;
   virtual Result<std::unique_ptr<Link>> adopt(std::unique_ptr<Incoming> incoming,
-                                              LinkEvents& sink) = 0;
+                                              LinkEvents& events) = 0;
 
-  /// Hands over all that was posted since the last call: one doorbell for each link. Cheap if there
-  /// is nothing.
+  /// Sends all that was posted since the last call, with one doorbell a link. Cheap when idle.
   virtual void submit() = 0;
-  /// Takes a bounded batch; whether anything happened. Its cost does not grow with idle links.
-  /// A caller that only ever polls still gets every event.
+  /// Handles a bounded batch of events, and returns whether there were any. Its cost does not grow
+  /// with idle links. A caller that never arms or sleeps still gets every event.
   virtual bool poll() = 0;
-  /// After submit(): true if fd() will become readable when poll() has work, false if it has now.
-  /// The next poll() looks at everything that can have made fd() readable, and clears it.
+  /// Called after submit(). Returns false if poll() has work now; otherwise fd() becomes readable
+  /// when it has. The next poll() handles and clears whatever can have made fd() readable.
   virtual bool arm() = 0;
   [[nodiscard]] virtual int fd() const = 0;
-  /// If fd() is an epoll set whose members with a null token are left alone, that set. The core
-  /// then adds its own descriptors to it, since each level of nested sets makes a wake-up slower.
+  /// Returns fd() as an epoll set, if it is one and poll() ignores members with a null token. The
+  /// core then adds its own descriptors to it, because each nested set makes a wake-up slower.
   [[nodiscard]] virtual const os::Epoll* shared_epoll() const { return nullptr; }
 
-  /// The clock of the core's deadlines; a simulation brings its own.
+  /// The clock of the core's deadlines. A simulation overrides it.
   [[nodiscard]] virtual TimePoint now() const { return os::coarse_now(); }
 
   Counters counters;
-  /// The core that will poll it, if that is known and another thread sets it up. Set by the core.
+  /// Set by the core: the CPU that will poll this worker, if known while another thread sets it up.
   std::optional<unsigned> cpu;
 };
 
-/// Thread: any. Outlives its workers and registrations. In a child of fork(), the core neither
+/// Thread: any. It outlives its workers and registrations. In a child of fork(), the core neither
 /// calls nor destroys anything that the parent's provider made.
 class ProviderDomain {
  public:
@@ -280,13 +293,13 @@ class ProviderDomain {
   /// May block. `options.fd` stays open as long as the registration. The memory may be read-only.
   virtual Result<std::unique_ptr<Registration>> register_memory(std::span<std::byte> memory,
                                                                 const RegionOptions& options) = 0;
-  /// Whether memory for peers should be allocated with a descriptor.
+  /// Whether memory for peers should be allocated with a file descriptor.
   [[nodiscard]] virtual bool shares_descriptors() const { return false; }
   /// See Domain::exposes_memory().
   [[nodiscard]] virtual bool exposes_memory() const { return false; }
 };
 
-/// What `farblock doctor` says of a provider.
+/// What `farblock doctor` reports about a provider.
 struct Diagnosis {
   std::vector<std::string> findings;  ///< Versions, devices, ports: a line each.
   std::optional<Error> problem;       ///< Why it cannot work here, and the remedy.
@@ -294,7 +307,7 @@ struct Diagnosis {
 
 /// A provider's entry points. Both may block.
 struct Provider {
-  /// `near` has the addresses of the host that was named, if any: a peer's, or one of our own.
+  /// `near` has the addresses of the host that the user named, if any. It may be local or a peer.
   Result<std::unique_ptr<ProviderDomain>> (*open)(std::span<const os::IpAddress> near,
                                                   const DomainOptions& options);
   Diagnosis (*diagnose)();

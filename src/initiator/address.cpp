@@ -61,7 +61,8 @@ Result<DiskAddress> DiskAddress::parse(std::string_view text) {
   if (text.find('\0') != kNowhere) return bad_address(text, "holds a NUL byte");
   std::string_view rest = text.substr(address.scheme.size() + 1);
   if (rest.starts_with("//")) rest.remove_prefix(2);
-  const bool local = address.scheme == "vhost" || address.scheme == "shm";
+  const bool local =
+      address.scheme == "vhost" || fabric::capabilities_of(address.scheme).uses_socket_path;
   if (local && rest.empty()) return bad_address(text, "names no socket");
   if (address.scheme == "vhost") {
     address.target = rest;
@@ -90,8 +91,8 @@ std::string DiskAddress::to_string() const {
   if (scheme == "vhost") return (target.starts_with("//") ? "vhost://" : "vhost:") + target;
   if (!volume.empty()) return target + "/" + volume;
   // The socket's last part must not be taken for a volume.
-  const bool splits =
-      scheme == "shm" && find_shm_volume(target.substr(scheme.size() + 1)) != kNowhere;
+  const bool splits = fabric::capabilities_of(scheme).uses_socket_path &&
+                      find_shm_volume(target.substr(scheme.size() + 1)) != kNowhere;
   return splits ? target + "/" : target;
 }
 

@@ -2,6 +2,7 @@
 #include "target/local_users.h"
 
 #include "fabric/setup/address.h"
+#include "fabric/setup/providers.h"
 #include "os/error.h"
 #include "os/socket/tcp_peer.h"
 
@@ -10,7 +11,7 @@ namespace {
 
 std::optional<os::IpAddress> tcp_end_of(const std::string& address) {
   const auto parsed = fabric::Address::parse(address);
-  if (!parsed || parsed->scheme != "tcp") return std::nullopt;
+  if (!parsed || !fabric::capabilities_of(parsed->scheme).uses_tcp_socket) return std::nullopt;
   const auto ip = os::parse_ip(parsed->host, parsed->port);
   return ip ? std::optional(*ip) : std::nullopt;
 }

@@ -43,7 +43,7 @@ Result<> ExportedVolume::catch_up() {
     if (pins_pages(domain)) volume->keep_pages();
     auto region = domain.register_memory(memory);
     FARBLOCK_TRY(region);
-    fabric::allow_late_reads(*region);  // The read is still in flight for its initiator.
+    fabric::allow_zero_copy_send(*region);  // The read is still in flight for its initiator.
     grown.regions.push_back(std::move(*region));
     grown.size_bytes = std::min<std::uint64_t>(grown.size_bytes, memory.size());
   }

@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "fabric/setup/providers.h"
 #include "farblock/fabric_memory.h"
 #include "target/segment_lists.h"
 #include "target/staging.h"
@@ -15,7 +16,7 @@ namespace farblock::target {
 
 /// Whether the domain's device holds on to the pages of registered memory.
 inline bool pins_pages(const fabric::Domain& domain) {
-  return domain.scheme() == "rdma" || domain.scheme() == "ucx";
+  return fabric::capabilities_of(domain.scheme()).uses_device;
 }
 
 /// Staging memory, registered once for each of the target's domains.

@@ -57,7 +57,9 @@ class BareLink final : public BarePeer, public LinkEvents {
   void on_frame(Bytes head, Bytes payload) override {
     heard.push_back({std::string(text_of(head)), std::string(text_of(payload))});
   }
-  std::byte* place(Bytes /*head*/, std::size_t /*payload_bytes*/) override { return nullptr; }
+  std::byte* payload_destination(Bytes /*head*/, std::size_t /*payload_bytes*/) override {
+    return nullptr;
+  }
   void on_immediate(std::uint32_t /*immediate*/, std::size_t /*size_bytes*/) override {}
   void on_done(WorkId /*id*/) override {}
   void on_writable() override {}
@@ -121,7 +123,7 @@ std::string BareNetwork::listen() {
   door_ = must(worker_->listen(place_of(address_), [this](std::unique_ptr<Incoming> incoming) {
     incoming_.push_back(std::move(incoming));
   }));
-  const ProviderAddress place = door_->place();
+  const ProviderAddress place = door_->address();
   return scheme_ + "://" + (place.ip ? place.ip->to_string() : "@" + place.path);
 }
 

@@ -112,13 +112,14 @@ TEST(KeyRings, a_refused_set_changes_nothing) {
 bool passes(std::string_view clients_scheme, int spoiled_message = -1, std::size_t bit = 0) {
   KeyRing ring;
   must(ring.replace({{"a", key_number(1)}}));
-  std::array gates{Gate("rdma", ring), Gate(clients_scheme, key_number(1))};
-  std::optional<ProofMessage> message = gates[1].challenge();
+  std::array authenticators{PskAuthenticator("rdma", ring),
+                            PskAuthenticator(clients_scheme, key_number(1))};
+  std::optional<ProofMessage> message = authenticators[1].challenge();
   for (int turn = 0; message; ++turn) {
     if (turn == spoiled_message) reinterpret_cast<char*>(&*message)[bit / 8] ^= 1 << bit % 8;
-    message = Gate::take(&gates[turn % 2], bytes_of(*message)).answer;
+    message = PskAuthenticator::on_message(&authenticators[turn % 2], bytes_of(*message)).answer;
   }
-  return gates[0].passed() && gates[1].passed();
+  return authenticators[0].authenticated() && authenticators[1].authenticated();
 }
 
 TEST(Proofs, cover_the_provider_and_every_bit_of_both_challenges) {

@@ -175,7 +175,7 @@ TEST_P(Tcp, a_peer_that_says_nothing_is_dropped_at_the_deadline) {
 TEST_P(Tcp, frames_and_trains_survive_being_cut_anywhere) {
   const Region source = client_node->noise(70'000);
   const Region lent = client_node->noise(kMiB);
-  allow_late_reads(lent);
+  allow_zero_copy_send(lent);
   const Region copy = client_node->zeros(70'000);
   const Region owned = server_node->zeros(70'000, Access::kReadWrite);
   tcp::Stream near = intercept(client);

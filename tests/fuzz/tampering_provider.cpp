@@ -81,7 +81,7 @@ class TamperingWorker final : public fabric::ProviderWorker {
 
  private:
   struct Door final : fabric::ProviderListener {
-    [[nodiscard]] fabric::ProviderAddress place() const override { return {.path = "memory"}; }
+    [[nodiscard]] fabric::ProviderAddress address() const override { return {.path = "memory"}; }
   };
 
   struct Caller final : fabric::Incoming {

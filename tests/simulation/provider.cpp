@@ -111,7 +111,7 @@ class SimLink final : public fabric::Link {
     const std::size_t index = network_.exports.size();
     network_.exports.push_back(static_cast<SimRegistration&>(region).memory);
     auto exported = std::make_unique<fabric::Export>();
-    exported->key.assign(bytes_of(index).begin(), bytes_of(index).end());
+    exported->rkey.assign(bytes_of(index).begin(), bytes_of(index).end());
     return exported;
   }
 
@@ -198,7 +198,7 @@ struct SimListener final : fabric::ProviderListener {
     slot = nullptr;
   }
 
-  [[nodiscard]] fabric::ProviderAddress place() const override { return {.path = "target"}; }
+  [[nodiscard]] fabric::ProviderAddress address() const override { return {.path = "target"}; }
   bool poll() {
     const bool any = !backlog.empty();
     for (auto& incoming : std::exchange(backlog, {})) on_incoming(std::move(incoming));

@@ -81,7 +81,7 @@ class UcxLinks : public ::testing::TestWithParam<By> {
   }
 
   std::unique_ptr<Incoming> call(End& caller) {
-    caller.link = must(client->connect(listener->place(), {}, caller.sink));
+    caller.link = must(client->connect(listener->address(), {}, caller.sink));
     if (!run([&] { return !arrived.empty(); })) throw std::runtime_error("nobody arrived");
     return std::move(std::exchange(arrived, {}).front());
   }
@@ -171,15 +171,15 @@ TEST_P(UcxLinks, a_connection_may_outlive_its_listener_and_worker) {
 }
 
 TEST_P(UcxLinks, a_listener_that_has_closed_refuses) {
-  const ProviderAddress place = std::exchange(listener, nullptr)->place();
+  const ProviderAddress place = std::exchange(listener, nullptr)->address();
   a.link = must(client->connect(place, {}, a.sink));
   ASSERT_TRUE(run([&] { return a.sink.error.has_value(); }));
   EXPECT_EQ(a.sink.error->code, Errc::kRefused);
 }
 
 TEST_P(UcxLinks, only_links_by_socket_have_a_local_address_and_a_caller_can_choose_its_own) {
-  const auto source = must(other->listen({.ip = own_address()}, [](auto) {}))->place().ip;
-  a.link = must(client->connect(listener->place(), source, a.sink));
+  const auto source = must(other->listen({.ip = own_address()}, [](auto) {}))->address().ip;
+  a.link = must(client->connect(listener->address(), source, a.sink));
   ASSERT_TRUE(run([&] { return !arrived.empty(); }));
   b.link = must(server->adopt(std::move(arrived.front()), b.sink));
   greet(a, b);
@@ -187,25 +187,25 @@ TEST_P(UcxLinks, only_links_by_socket_have_a_local_address_and_a_caller_can_choo
     return address ? address->to_string() : "";
   };
   EXPECT_EQ(text(a.link->local_address()), GetParam() == By::kSocket ? text(source) : "");
-  EXPECT_EQ(text(b.link->local_address()), text(listener->place().ip));
+  EXPECT_EQ(text(b.link->local_address()), text(listener->address().ip));
 }
 
 TEST_P(UcxLinks, a_source_that_no_interface_has_is_refused_at_once) {
   const auto holder = must(other->listen({.ip = own_address()}, [](auto) {}));
   const os::IpAddress source = must(os::parse_ip("127.0.0.2", 0));
-  EXPECT_TRUE(test::failed_with(client->connect(holder->place(), source, a.sink), Errc::kNotFound,
+  EXPECT_TRUE(test::failed_with(client->connect(holder->address(), source, a.sink), Errc::kNotFound,
                                 "cannot connect from 127.0.0.2"));
 }
 
 TEST_P(UcxLinks, a_source_port_that_is_in_use_is_named) {
   const auto holder = must(other->listen({.ip = own_address()}, [](auto) {}));
-  a.link = must(client->connect(holder->place(), holder->place().ip, a.sink));
+  a.link = must(client->connect(holder->address(), holder->address().ip, a.sink));
   ASSERT_TRUE(run([&] { return a.sink.error.has_value(); }));
   EXPECT_TRUE(a.sink.error->message.starts_with("cannot connect from")) << a.sink.error->message;
 }
 
 TEST_P(UcxLinks, a_call_to_a_worker_that_is_gone_can_be_given_up) {
-  const ProviderAddress place = listener->place();
+  const ProviderAddress place = listener->address();
   listener.reset();
   server.reset();
   auto link = client->connect(place, {}, a.sink);
@@ -220,8 +220,8 @@ TEST_P(UcxLinks, a_call_to_a_worker_that_is_gone_can_be_given_up) {
 
 // A caller sends its request only when it polls. By then UCX has accepted its TCP connection.
 TEST_P(UcxLinks, a_request_that_arrives_after_its_listener_has_closed_is_refused) {
-  a.link = must(client->connect(listener->place(), {}, a.sink));
-  b.link = must(other->connect(listener->place(), {}, b.sink));
+  a.link = must(client->connect(listener->address(), {}, a.sink));
+  b.link = must(other->connect(listener->address(), {}, b.sink));
   ASSERT_TRUE(run({other.get(), server.get()}, [&] { return !arrived.empty(); }));
   listener.reset();
   ASSERT_TRUE(run([&] { return a.sink.error.has_value(); }));
@@ -234,7 +234,7 @@ TEST_P(UcxLinks, a_request_that_arrives_after_its_listener_has_closed_is_refused
 TEST_P(UcxLinks, threads_close_and_open_connections_at_the_same_time) {
   const bool cheap = GetParam() == By::kSocket && std::getenv("GUEST_RDMA_ADDR") == nullptr;
   std::atomic<int> calling = cheap ? 4 : 2;
-  const auto call_and_hang_up = [&, place = listener->place()] {
+  const auto call_and_hang_up = [&, place = listener->address()] {
     const auto caller = must(domain->create_worker());
     for (int round = 0; round < (cheap ? 20 : 1); ++round) {
       std::vector<End> ends(cheap ? 16 : 2);
@@ -262,7 +262,7 @@ TEST_P(UcxLinks, with_a_device_a_read_needs_nothing_of_the_owner) {
   Memory sink(*domain, kBytes, Access::kLocal);
   std::ranges::copy(test::random_bytes(kBytes, 1), source.bytes.begin());
   const auto exported = b.link->export_region(*source.head.registration);
-  const auto region = must(a.link->import_region(exported->key, kBytes, Access::kRead));
+  const auto region = must(a.link->import_region(exported->rkey, kBytes, Access::kRead));
   std::vector polled = {client.get()};
   if (!a.link->limits().one_sided) polled.push_back(server.get());
 
@@ -316,7 +316,7 @@ TEST_P(UcxLinks, pairs_of_a_write_and_a_frame_share_one_message_which_follows_th
   const auto pattern = test::random_bytes(source.bytes.size(), 1);
   std::copy(pattern.begin(), pattern.end(), source.bytes.begin());
   const auto exported = b.link->export_region(*sink.head.registration);
-  const auto region = must(a.link->import_region(exported->key, pattern.size(), Access::kWrite));
+  const auto region = must(a.link->import_region(exported->rkey, pattern.size(), Access::kWrite));
   b.sink.after_frame = [&] {
     EXPECT_EQ(std::memcmp(sink.bytes.data(), pattern.data(), b.sink.heads.size() * kBytes), 0);
   };
@@ -345,11 +345,11 @@ TEST_P(UcxLinks, a_key_is_refused_if_it_is_cut_or_for_another_link_or_size) {
     return test::failed_with(end.link->import_region(key, size_bytes, Access::kRead),
                              Errc::kProtocol, "key");
   };
-  EXPECT_NE(must(a.link->import_region(exported->key, 4096, Access::kRead)), nullptr);
-  EXPECT_TRUE(refuses(a, exported->key, 8192));
-  EXPECT_TRUE(refuses(c, exported->key, 4096));
-  for (std::size_t cut = 0; cut < exported->key.size(); ++cut) {
-    EXPECT_TRUE(refuses(a, Bytes(exported->key).first(cut), 4096)) << cut;
+  EXPECT_NE(must(a.link->import_region(exported->rkey, 4096, Access::kRead)), nullptr);
+  EXPECT_TRUE(refuses(a, exported->rkey, 8192));
+  EXPECT_TRUE(refuses(c, exported->rkey, 4096));
+  for (std::size_t cut = 0; cut < exported->rkey.size(); ++cut) {
+    EXPECT_TRUE(refuses(a, Bytes(exported->rkey).first(cut), 4096)) << cut;
   }
   Memory local(*domain, 4096, Access::kLocal);
   EXPECT_EQ(b.link->export_region(*local.head.registration), nullptr);
@@ -362,7 +362,7 @@ TEST_P(UcxLinks, once_drained_a_peer_that_missed_the_close_cannot_write) {
   Memory sink(*domain, kBytes, Access::kWrite);
   std::fill(source.bytes.begin(), source.bytes.end(), std::byte{1});
   auto exported = b.link->export_region(*sink.head.registration);
-  const auto region = must(a.link->import_region(exported->key, kBytes, Access::kWrite));
+  const auto region = must(a.link->import_region(exported->rkey, kBytes, Access::kWrite));
   EXPECT_FALSE(sink.head.registration->revoke());
 
   b.link->close();
@@ -381,7 +381,7 @@ TEST_P(UcxLinks, once_drained_a_peer_that_missed_the_close_cannot_write) {
 TEST(Ucx, a_cut_or_altered_worker_address_is_refused_at_once) {
   const auto domain = open_domain();
   const auto worker = must(domain->create_worker());
-  const std::string whole = must(worker->listen({}, [](auto) {}))->place().path;
+  const std::string whole = must(worker->listen({}, [](auto) {}))->address().path;
   Recorder sink;
   for (std::size_t at = 0; at < whole.size(); ++at) {
     std::string altered = whole;

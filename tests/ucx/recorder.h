@@ -15,7 +15,9 @@ struct Recorder final : LinkEvents {
     heads.emplace_back(text_of(head));
     if (after_frame) after_frame();
   }
-  std::byte* place(Bytes /*head*/, std::size_t /*payload_bytes*/) override { return nullptr; }
+  std::byte* payload_destination(Bytes /*head*/, std::size_t /*payload_bytes*/) override {
+    return nullptr;
+  }
   void on_immediate(std::uint32_t /*immediate*/, std::size_t /*size_bytes*/) override {}
   void on_done(WorkId /*id*/) override { ++done; }
   void on_writable() override { writable = true; }

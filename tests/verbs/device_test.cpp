@@ -165,15 +165,17 @@ struct BareEnd final : LinkEvents {
     head.registration = must(domain->register_memory(memory, {.access = Access::kReadWrite}));
   }
   void on_frame(Bytes /*head*/, Bytes /*payload*/) override { heard = true; }
-  std::byte* place(Bytes /*head*/, std::size_t /*payload_bytes*/) override { return nullptr; }
+  std::byte* payload_destination(Bytes /*head*/, std::size_t /*payload_bytes*/) override {
+    return nullptr;
+  }
   void on_immediate(std::uint32_t /*immediate*/, std::size_t /*size_bytes*/) override {}
   void on_done(WorkId /*id*/) override { done = true; }
   void on_writable() override { link->send({}, {.head = bytes_of_text("hello")}); }
   void on_failed(Error cause) override { error = std::move(cause); }
   void on_drained() override {}
-  Gate* gate() override { return guard ? &*guard : nullptr; }
+  PskAuthenticator* authenticator() override { return guard ? &*guard : nullptr; }
 
-  std::optional<Gate> guard;
+  std::optional<PskAuthenticator> guard;
   std::unique_ptr<ProviderDomain> domain;
   std::unique_ptr<ProviderWorker> worker;
   std::vector<std::byte> memory{4096};
@@ -198,7 +200,7 @@ struct BarePair {
   void connect(const std::string& address) {
     const ProviderAddress place{.ip = must(os::parse_ip(must(Address::parse(address)).host, 0))};
     door = must(far.worker->listen(place, [this](auto came) { incoming = std::move(came); }));
-    near.link = must(near.worker->connect(door->place(), {}, near));
+    near.link = must(near.worker->connect(door->address(), {}, near));
     ASSERT_EQ(near.link->send({}, {}), Posted::kBusy);
     ASSERT_TRUE(run([&] { return incoming != nullptr; }));
     far.link = must(far.worker->adopt(std::move(incoming), far));
@@ -207,8 +209,8 @@ struct BarePair {
 
   /// In the core's order, and until the client has been heard again.
   void prove() {
-    must(far.link->on_proven());
-    must(near.link->on_proven());
+    must(far.link->on_authenticated());
+    must(near.link->on_authenticated());
     far.heard = false;
     near.on_writable();
     ASSERT_TRUE(run([&] { return far.heard; }));
@@ -219,7 +221,7 @@ struct BarePair {
   /// Whether `reader` gets any of the memory of `owner`, given the right rkey.
   bool reads(BareEnd& reader, BareEnd& owner) const {
     std::ranges::fill(owner.memory, std::byte{9});
-    const std::vector<std::byte> key = owner.link->export_region(*owner.head.registration)->key;
+    const std::vector<std::byte> key = owner.link->export_region(*owner.head.registration)->rkey;
     const auto region = must(reader.link->import_region(key, 4096, Access::kRead));
     const Slice into(reader.memory.data(), 4096, &reader.head);
     EXPECT_EQ(reader.link->read({}, {{&into, 1}, 4096, region.get()}), Posted::kPending);
@@ -268,7 +270,7 @@ TEST_P(VerbsDevice, a_proven_peer_that_takes_no_ticket_has_direct_access_only_wh
   pair.far.guard.emplace("rdma", KeyRing());
   ASSERT_NO_FATAL_FAILURE(pair.connect(GetParam()));
   const bool isolated = !pair.far.link->limits().one_sided;
-  must(pair.far.link->on_proven());
+  must(pair.far.link->on_authenticated());
   EXPECT_EQ(pair.far.link->limits().one_sided, !isolated);
   ASSERT_NE(pair.far.link->send({}, {.head = bytes_of_text("welcome")}), Posted::kBusy);
   ASSERT_TRUE(pair.run([&] { return pair.near.heard; }));
@@ -281,7 +283,7 @@ TEST_P(VerbsDevice, the_key_of_another_domain_is_refused_by_the_device) {
   BareEnd& near = pair.near;
   BareEnd& far = pair.far;
   BareEnd bystander(pair.provider);
-  const std::vector<std::byte> key = far.link->export_region(*bystander.head.registration)->key;
+  const std::vector<std::byte> key = far.link->export_region(*bystander.head.registration)->rkey;
   EXPECT_TRUE(failed_with(near.link->import_region(Bytes(key).first(15), 4096, Access::kRead),
                           Errc::kProtocol));
   const auto region = must(near.link->import_region(key, 4096, Access::kRead));

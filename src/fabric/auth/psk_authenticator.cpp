@@ -48,37 +48,41 @@ ProofOutcome refusal_for(Mismatch mismatch) {
           error_at_listener(mismatch)};
 }
 
-farblock::detail::KeySet Gate::admitted() const { return KeyInternals::present(*ring_); }
+farblock::detail::KeySet PskAuthenticator::accepted_keys() const {
+  return KeyInternals::present(*ring_);
+}
 
-void Gate::pass(const Key& proven) {
+void PskAuthenticator::mark_authenticated(const Key& proven) {
   key_ = proven;
   stage_ = Stage::kPassed;
 }
 
-ProofMessage Gate::challenge() {
+ProofMessage PskAuthenticator::challenge() {
   clients_challenge_ = fresh_challenge();
   return clients_challenge_;
 }
 
-ProofOutcome Gate::take(Gate* gate, Bytes message) {
+ProofOutcome PskAuthenticator::on_message(PskAuthenticator* authenticator, Bytes message) {
   using Step = ProofMessage::Step;
   const auto theirs = farblock::take<ProofMessage>(message);
   const Step step = theirs && theirs->magic == ProofMessage::kMagic ? theirs->step : Step{};
   ProofOutcome outcome = bad_proof_message();
   if (step == Step::kRefusal) {
-    if (gate == nullptr || gate->is_client()) outcome.error = error_at_client(theirs->mismatch);
-  } else if (gate == nullptr) {
+    if (authenticator == nullptr || authenticator->is_client())
+      outcome.error = error_at_client(theirs->mismatch);
+  } else if (authenticator == nullptr) {
     if (step == Step::kChallenge) outcome = refusal_for(Mismatch::kKeyUnwanted);
-  } else if (step == Step::kChallenge && gate->stage_ == Stage::kAwaitsChallenge) {
-    outcome = gate->take_challenge(*theirs);
-  } else if (step == Step::kProof && gate->stage_ == Stage::kAwaitsProof) {
-    outcome = gate->take_proof(*theirs);
+  } else if (step == Step::kChallenge && authenticator->stage_ == Stage::kAwaitsChallenge) {
+    outcome = authenticator->take_challenge(*theirs);
+  } else if (step == Step::kProof && authenticator->stage_ == Stage::kAwaitsProof) {
+    outcome = authenticator->take_proof(*theirs);
   }
-  if (gate != nullptr && outcome.error) gate->stage_ = Stage::kFailed;  // There is no second try.
+  if (authenticator != nullptr && outcome.error)
+    authenticator->stage_ = Stage::kFailed;  // There is no second try.
   return outcome;
 }
 
-ProofOutcome Gate::take_challenge(const ProofMessage& theirs) {
+ProofOutcome PskAuthenticator::take_challenge(const ProofMessage& theirs) {
   constexpr std::uint16_t kOurs = ProofMessage::kVersion;
   if (is_client() ? theirs.version != kOurs : theirs.version < kOurs) {
     return {.error = make_error(Errc::kProtocol,
@@ -95,7 +99,7 @@ ProofOutcome Gate::take_challenge(const ProofMessage& theirs) {
   return {listeners_challenge_};
 }
 
-ProofOutcome Gate::take_proof(const ProofMessage& theirs) {
+ProofOutcome PskAuthenticator::take_proof(const ProofMessage& theirs) {
   const auto proves = [&](const Key& key) {
     return farblock::detail::same_bytes(theirs.digest, proof(key, !is_client()).digest);
   };
@@ -108,15 +112,15 @@ ProofOutcome Gate::take_proof(const ProofMessage& theirs) {
     stage_ = Stage::kPassed;
     return {};
   }
-  const farblock::detail::KeySet keys = admitted();
+  const farblock::detail::KeySet keys = accepted_keys();
   for (const NamedKey& named : *keys) {
-    if (proves(named.key)) pass(named.key);
+    if (proves(named.key)) mark_authenticated(named.key);
   }
-  if (!passed()) return refusal_for(Mismatch::kWrongKey);
+  if (!authenticated()) return refusal_for(Mismatch::kWrongKey);
   return {proof(*key_, false)};
 }
 
-ProofMessage Gate::proof(const Key& key, bool by_client) const {
+ProofMessage PskAuthenticator::proof(const Key& key, bool by_client) const {
   std::string transcript = fmt::format("{} {} ", by_client ? "client" : "listener", scheme_);
   transcript += text_of(bytes_of(clients_challenge_));
   transcript += text_of(bytes_of(listeners_challenge_));

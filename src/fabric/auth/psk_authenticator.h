@@ -46,28 +46,29 @@ struct ProofOutcome {
 ProofOutcome refusal_for(Mismatch mismatch);
 
 /// For one link of an end that has a key.
-class Gate {
+class PskAuthenticator {
  public:
-  Gate(std::string_view scheme, const Key& own) : scheme_(scheme), key_(own) {}
-  Gate(std::string_view scheme, const KeyRing& admitted) : scheme_(scheme), ring_(admitted) {}
+  PskAuthenticator(std::string_view scheme, const Key& own) : scheme_(scheme), key_(own) {}
+  PskAuthenticator(std::string_view scheme, const KeyRing& admitted)
+      : scheme_(scheme), ring_(admitted) {}
 
   /// Of a client, for another link.
   void reset() { stage_ = Stage::kAwaitsChallenge; }
   /// A client's first message.
   ProofMessage challenge();
-  /// Takes whatever the peer sent. `gate` is null at an end that has no key.
-  static ProofOutcome take(Gate* gate, Bytes message);
+  /// Takes whatever the peer sent. `authenticator` is null at an end that has no key.
+  static ProofOutcome on_message(PskAuthenticator* authenticator, Bytes message);
 
   [[nodiscard]] bool is_client() const { return !ring_; }
   /// Whether the peer has proved that it holds key().
-  [[nodiscard]] bool passed() const { return stage_ == Stage::kPassed; }
+  [[nodiscard]] bool authenticated() const { return stage_ == Stage::kPassed; }
   /// A client's own, or the one that passed.
   [[nodiscard]] const Key& key() const { return *key_; }
 
   // For a link that has its own way of proof.
   /// Of a listener: its keys at this moment.
-  [[nodiscard]] farblock::detail::KeySet admitted() const;
-  void pass(const Key& proven);
+  [[nodiscard]] farblock::detail::KeySet accepted_keys() const;
+  void mark_authenticated(const Key& proven);
 
  private:
   enum class Stage : std::uint8_t { kAwaitsChallenge, kAwaitsProof, kPassed, kFailed };

@@ -44,7 +44,8 @@ void Connection::on_frame(Bytes head, Bytes payload) {
 
 void Connection::on_peers_failure(Errc code, Bytes reason) {
   // Callers act on the code, so a peer that has proved nothing does not get to choose it.
-  const bool stranger = state_ == State::kAdopted || (gate_ && !gate_->passed());
+  const bool stranger =
+      state_ == State::kAdopted || (authenticator_ && !authenticator_->authenticated());
   if (code == Errc::kOk || (stranger && code != Errc::kNoResources)) code = Errc::kRefused;
   if (state_ == State::kAdopted) code = Errc::kProtocol;
   dial_ = {};
@@ -93,13 +94,13 @@ void Connection::on_peers_failure(Errc code, Bytes reason) {
   }
 }
 
-std::byte* Connection::place(Bytes head, std::size_t payload_bytes) {
+std::byte* Connection::payload_destination(Bytes head, std::size_t payload_bytes) {
   const auto prefix = take<wire::Prefix>(head);
   if (!prefix || !alive() || state_ < State::kOpen) return nullptr;
   switch (prefix->type) {
-    case Type::kWrite: return grants.place(head, payload_bytes);
-    case Type::kReadData: return ops.place(prefix->value, payload_bytes);
-    case Type::kPulled: return inbox.place(prefix->value, payload_bytes);
+    case Type::kWrite: return grants.payload_destination(head, payload_bytes);
+    case Type::kReadData: return ops.payload_destination(prefix->value, payload_bytes);
+    case Type::kPulled: return inbox.payload_destination(prefix->value, payload_bytes);
     default: return nullptr;
   }
 }

@@ -154,13 +154,13 @@ class Connection final : public Endpoint, private LinkEvents {
   };
 
   void on_frame(Bytes head, Bytes payload) override;
-  std::byte* place(Bytes head, std::size_t payload_bytes) override;
+  std::byte* payload_destination(Bytes head, std::size_t payload_bytes) override;
   void on_immediate(std::uint32_t immediate, std::size_t size_bytes) override;
   void on_done(WorkId id) override;
   void on_writable() override;
   void on_failed(Error error) override;
   void on_drained() override;
-  Gate* gate() override { return gate_.get(); }
+  PskAuthenticator* authenticator() override { return authenticator_.get(); }
 
   [[nodiscard]] std::uint64_t own_features() const {
     return wire::kPauses | (options_.end_on_any_failure ? 0 : wire::kDenials);
@@ -205,7 +205,7 @@ class Connection final : public Endpoint, private LinkEvents {
   Handler* handler_;
   std::vector<std::byte> own_data_;  // These two are lent to the link.
   std::string reason_;
-  std::unique_ptr<Gate> gate_;  // Null with no key.
+  std::unique_ptr<PskAuthenticator> authenticator_;  // Null with no key.
   std::unique_ptr<Link> link_;  // Before the parts, whose imports and exports must go first.
 
  public:

@@ -286,7 +286,7 @@ Inbox::Receive* Inbox::pulling(std::uint32_t index, std::size_t payload_bytes) {
   return expected ? receive : nullptr;
 }
 
-std::byte* Inbox::place(std::uint32_t receive, std::size_t payload_bytes) {
+std::byte* Inbox::payload_destination(std::uint32_t receive, std::size_t payload_bytes) {
   const Receive* found = pulling(receive, payload_bytes);
   if (found == nullptr || found->slices().size() != 1) return nullptr;
   return found->slices().front().data + found->filled_bytes;

@@ -55,7 +55,7 @@ class Inbox {
   bool on_message(const wire::Prefix& prefix, Bytes fields, Bytes payload);
   bool on_pulled(std::uint32_t receive, Bytes payload);
   /// Where the payload of a kPulled goes; null if it has no single place.
-  std::byte* place(std::uint32_t receive, std::size_t payload_bytes);
+  std::byte* payload_destination(std::uint32_t receive, std::size_t payload_bytes);
 
   /// Starts the fetches that were waiting for a key or for the link.
   void pump();

@@ -121,7 +121,7 @@ SendQueue::Op* SendQueue::reading(std::uint32_t token, std::size_t payload_bytes
   return expected ? op : nullptr;
 }
 
-std::byte* SendQueue::place(std::uint32_t token, std::size_t payload_bytes) {
+std::byte* SendQueue::payload_destination(std::uint32_t token, std::size_t payload_bytes) {
   const Op* op = reading(token, payload_bytes);
   if (op == nullptr || op->arguments.slices.size() != 1) return nullptr;
   return op->arguments.slices.front().data + op->moved_bytes;

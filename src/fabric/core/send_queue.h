@@ -65,7 +65,7 @@ class SendQueue {
   /// False if the frame is malformed.
   bool on_frame(const wire::Prefix& prefix, Bytes payload);
   /// Where the payload of a kReadData goes; null if it has no single place.
-  std::byte* place(std::uint32_t token, std::size_t payload_bytes);
+  std::byte* payload_destination(std::uint32_t token, std::size_t payload_bytes);
 
   void deliver();
   void fail_all(Errc status);

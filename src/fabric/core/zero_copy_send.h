@@ -10,9 +10,9 @@ namespace farblock::fabric {
 /// peer has them. That suits memory whose later content is as good an answer. It is done only for a
 /// peer on this machine that runs as our user or as root.
 /// Call it before any worker uses the region. Those workers' threads must block or ignore SIGPIPE.
-inline void allow_late_reads(const Region& region) {
+inline void allow_zero_copy_send(const Region& region) {
   if (const auto& registration = detail::Internals::state(region)->registration) {
-    registration->allows_late_reads = true;
+    registration->allows_zero_copy_send = true;
   }
 }
 

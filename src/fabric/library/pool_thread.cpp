@@ -17,7 +17,7 @@ Result<std::shared_ptr<Lane>> Lane::start(const Domain& domain, std::optional<un
   const std::shared_ptr<Lane> lane(new Lane(std::move(*worker), std::move(*bell)),
                                    [](Lane* unused) {
                                      std::unique_ptr<Lane> owner(unused);
-                                     if (owner->inherited()) os::leave_to_parent(owner);
+                                     os::leave_if_inherited(owner);
                                    });
   lane->thread_ = std::move(*thread);
   Result<> watched;

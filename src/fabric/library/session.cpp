@@ -275,13 +275,11 @@ Session::Session(std::unique_ptr<detail::SessionState> made) : state_(std::move(
 Session::Session(Session&&) noexcept = default;
 
 Session& Session::operator=(Session&& other) noexcept {
-  Session old(std::move(other));
-  std::swap(state_, old.state_);
-  return *this;
+  return os::move_assign(*this, other, &Session::state_);
 }
 
 Session::~Session() {
-  if (state_ && state_->inherited()) os::leave_to_parent(state_);
+  os::leave_if_inherited(state_);
   // A handler has called exit(), and this is a static object.
   if (state_ && os::thread_is_exiting() && state_->is_own_thread()) {
     os::keep_for_ever(state_.release());

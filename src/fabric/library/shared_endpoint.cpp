@@ -88,14 +88,10 @@ SharedEndpoint::SharedEndpoint(std::unique_ptr<detail::PoolConnection> connectio
 SharedEndpoint::SharedEndpoint(SharedEndpoint&&) noexcept = default;
 
 SharedEndpoint& SharedEndpoint::operator=(SharedEndpoint&& other) noexcept {
-  SharedEndpoint old(std::move(other));
-  std::swap(connection_, old.connection_);
-  return *this;
+  return os::move_assign(*this, other, &SharedEndpoint::connection_);
 }
 
-SharedEndpoint::~SharedEndpoint() {
-  if (connection_ && connection_->inherited()) os::leave_to_parent(connection_);
-}
+SharedEndpoint::~SharedEndpoint() { os::leave_if_inherited(connection_); }
 
 detail::PoolConnection& SharedEndpoint::connection() const {
   return os::not_moved_from(connection_, "a SharedEndpoint");

@@ -119,14 +119,10 @@ PoolListener::PoolListener(std::unique_ptr<detail::PoolListenerState> state)
 PoolListener::PoolListener(PoolListener&&) noexcept = default;
 
 PoolListener& PoolListener::operator=(PoolListener&& other) noexcept {
-  PoolListener old(std::move(other));
-  std::swap(state_, old.state_);
-  return *this;
+  return os::move_assign(*this, other, &PoolListener::state_);
 }
 
-PoolListener::~PoolListener() {
-  if (state_ && state_->inherited()) os::leave_to_parent(state_);
-}
+PoolListener::~PoolListener() { os::leave_if_inherited(state_); }
 
 const std::string& PoolListener::address() const {
   return os::not_moved_from(state_, "a PoolListener").address;

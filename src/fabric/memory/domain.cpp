@@ -208,7 +208,7 @@ Result<Domain> open_near(std::string_view address, DomainOptions options,
   const auto provider = find_provider(parsed->scheme);
   FARBLOCK_TRY(provider);
   std::vector<os::IpAddress> near;
-  if (!parsed->host.empty() && !(lookup_timeout && parsed->scheme == "tcp")) {
+  if (!parsed->host.empty() && (!lookup_timeout || capabilities_of(parsed->scheme).uses_device)) {
     auto found = lookup_timeout ? os::resolve_within(parsed->host, parsed->port, *lookup_timeout)
                                 : os::resolve(parsed->host, parsed->port);
     if (!found && found.error().code == Errc::kTimedOut) return fail(found.error());

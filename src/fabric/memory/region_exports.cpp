@@ -98,7 +98,7 @@ bool Grants::on_ask(Bytes fields) {
                            .flags = grant.exported ? wire::kDirect : std::uint8_t{0},
                            .value = static_cast<std::uint32_t>(grant.region->remote.access)},
                           bytes_of(wire::Grant{ask->region, grant.whole.size_bytes}),
-                          grant.exported ? Bytes(grant.exported->key) : Bytes());
+                          grant.exported ? Bytes(grant.exported->rkey) : Bytes());
   return true;
 }
 
@@ -109,12 +109,12 @@ bool Grants::on_dropped(Bytes fields) {
   if (grant == nullptr) return true;  // revoke() did not wait.
   if (!grant->revoked) return false;
   // A peer cannot have dropped a key that is still waiting to be sent.
-  if (grant->exported && connection_.outbox.holds(grant->exported->key)) return false;
+  if (grant->exported && connection_.outbox.holds(grant->exported->rkey)) return false;
   drop(*grant);
   return true;
 }
 
-std::byte* Grants::place(Bytes fields, std::size_t payload_bytes) {
+std::byte* Grants::payload_destination(Bytes fields, std::size_t payload_bytes) {
   const auto target = take<wire::Target>(fields);
   if (!target || placing_ != nullptr) return nullptr;
   placing_ = enter({target->region, target->offset_bytes, payload_bytes}, Access::kWrite);

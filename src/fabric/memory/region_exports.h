@@ -17,7 +17,7 @@ class Grants {
   /// False if the frame is malformed.
   bool on_frame(const wire::Prefix& prefix, Bytes fields, Bytes payload);
   /// Where the payload of a kWrite goes; null if it is not allowed.
-  std::byte* place(Bytes fields, std::size_t payload_bytes);
+  std::byte* payload_destination(Bytes fields, std::size_t payload_bytes);
 
   /// Whether the write that an immediate belongs to has been dropped.
   [[nodiscard]] bool has_dropped_write_to(std::uint64_t region_id);

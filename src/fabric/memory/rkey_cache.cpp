@@ -68,7 +68,7 @@ Errc Keys::give_back(const RemoteRegion::Key& key) {
 bool Keys::on_grant(const wire::Prefix& prefix, Bytes fields, Bytes key) {
   const auto grant = take<wire::Grant>(fields);
   CachedKey* entry = grant ? find(grant->region) : nullptr;
-  if (entry == nullptr || entry->state != State::kAsked || key.size() > kMaxKeyBytes) return false;
+  if (entry == nullptr || entry->state != State::kAsked || key.size() > kMaxRkeyBytes) return false;
   entry->access = static_cast<Access>(prefix.value & static_cast<unsigned>(Access::kReadWrite));
   entry->size_bytes = grant->size_bytes;
   if ((prefix.flags & wire::kDirect) != 0 && connection_.link_limits().one_sided) {

@@ -43,12 +43,12 @@ bool SocketSet::dispatch() {
 
 Result<std::unique_ptr<ProviderListener>> SocketListener::start(SocketSet& sockets, int socket,
                                                                 std::shared_ptr<void> owner,
-                                                                ProviderAddress place,
+                                                                ProviderAddress address,
                                                                 OnSocket on_socket,
                                                                 LogCallback log) {
   std::unique_ptr<SocketListener> listener(new SocketListener(sockets, socket));
   listener->owner_ = std::move(owner);
-  listener->place_ = std::move(place);
+  listener->address_ = std::move(address);
   listener->on_socket_ = std::move(on_socket);
   listener->log_ = std::move(log);
   FARBLOCK_TRY(sockets.watch(*listener, socket, EPOLLIN));
@@ -58,7 +58,9 @@ Result<std::unique_ptr<ProviderListener>> SocketListener::start(SocketSet& socke
 void SocketListener::on_ready(std::uint32_t /*events*/) {
   for (int count = 0; count < kAcceptsPerPoll; ++count) {
     // With no descriptor left the connection would be dropped. Strangers give up theirs first.
-    if (!os::Fd::duplicate(socket_) && (count != 0 || (make_room && make_room()))) return;
+    if (!os::Fd::duplicate(socket_) &&
+        (count != 0 || (reclaim_descriptors && reclaim_descriptors())))
+      return;
     auto accepted = os::accept_connection(socket_);
     if (!accepted) return on_failure(accepted.error());
     if (!*accepted) return;

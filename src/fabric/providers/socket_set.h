@@ -59,11 +59,11 @@ class SocketListener final : public ProviderListener, private SocketSet::Member 
   /// `owner` keeps `socket` open, and is dropped with the listener.
   static Result<std::unique_ptr<ProviderListener>> start(SocketSet& sockets, int socket,
                                                          std::shared_ptr<void> owner,
-                                                         ProviderAddress place, OnSocket on_socket,
-                                                         LogCallback log);
+                                                         ProviderAddress address,
+                                                         OnSocket on_socket, LogCallback log);
   ~SocketListener() override { sockets_.forget(*this, socket_); }
 
-  [[nodiscard]] ProviderAddress place() const override { return place_; }
+  [[nodiscard]] ProviderAddress address() const override { return address_; }
 
  private:
   SocketListener(SocketSet& sockets, int socket) : sockets_(sockets), socket_(socket) {}
@@ -74,7 +74,7 @@ class SocketListener final : public ProviderListener, private SocketSet::Member 
   int socket_;
   std::shared_ptr<void> owner_;
   os::ForkHook fork_hook_{os::close_in_child(socket_)};
-  ProviderAddress place_;
+  ProviderAddress address_;
   OnSocket on_socket_;
   LogCallback log_;
   unsigned failures_ = 0;  // In a row.

@@ -38,7 +38,7 @@ Result<Address> Address::parse(std::string_view text) {
   std::string_view rest = text.substr(colon + 1);
   const bool slashes = rest.starts_with("//");
   if (slashes) rest.remove_prefix(2);
-  if (address.scheme == "shm") {
+  if (capabilities_of(address.scheme).uses_socket_path) {
     if (rest.empty()) return bad_address(text, "names no socket");
     address.path = rest;
     return address;
@@ -84,7 +84,8 @@ Result<os::IpAddress> parse_source(const std::string& text) {
 }
 
 std::string Address::to_string() const {
-  if (scheme == "shm") return (path.starts_with("//") ? "shm://" : "shm:") + path;
+  if (capabilities_of(scheme).uses_socket_path)
+    return scheme + (path.starts_with("//") ? "://" : ":") + path;
   if (!path.empty()) return fmt::format("{}://@{}", scheme, path);
   return host.find(':') == std::string::npos ? fmt::format("{}://{}:{}", scheme, host, port)
                                              : fmt::format("{}://[{}]:{}", scheme, host, port);

@@ -4,8 +4,8 @@
 namespace farblock::fabric::detail {
 
 void Connection::introduce() {
-  if (gate_ && !link_->proves_keys()) {
-    outbox.send({wire::Type::kProof}, bytes_of(gate_->challenge()));
+  if (authenticator_ && !link_->authenticates()) {
+    outbox.send({wire::Type::kProof}, bytes_of(authenticator_->challenge()));
   } else {
     greet(wire::Type::kHello);
   }
@@ -13,10 +13,10 @@ void Connection::introduce() {
 
 bool Connection::on_proof(Bytes message) {
   if (state_ == State::kRequested) return false;
-  const ProofOutcome outcome = Gate::take(gate_.get(), message);
+  const ProofOutcome outcome = PskAuthenticator::on_message(authenticator_.get(), message);
   follow(outcome);
-  if (outcome.error || !gate_->passed()) return true;
-  if (const Result<> opened = link_->on_proven(); !opened) {
+  if (outcome.error || !authenticator_->authenticated()) return true;
+  if (const Result<> opened = link_->on_authenticated(); !opened) {
     fail(opened.error().code, opened.error().message);
   } else if (state_ == State::kConnecting) {
     greet(wire::Type::kHello);
@@ -32,16 +32,16 @@ void Connection::follow(const ProofOutcome& outcome) {
 }
 
 bool Connection::admits_peer() {
-  const bool proven = gate_ && gate_->passed();
+  const bool proven = authenticator_ && authenticator_->authenticated();
   if (state_ == State::kConnecting) {
-    if (!gate_ || proven) return true;
+    if (!authenticator_ || proven) return true;
     follow({.error = error_at_client(Mismatch::kKeyUnwanted)});
     return false;
   }
   // By the keys of this moment, which may have been replaced since the peer came.
   const KeyRing& ring = listener_->options.keys;
   if (!farblock::detail::KeyInternals::present(ring)) return true;
-  std::optional<std::string> name = proven ? ring.name_of(gate_->key()) : std::nullopt;
+  std::optional<std::string> name = proven ? ring.name_of(authenticator_->key()) : std::nullopt;
   if (!name) {
     follow(refusal_for(proven ? Mismatch::kWrongKey : Mismatch::kKeyNeeded));
     return false;

@@ -60,7 +60,8 @@ void Connection::connect(const Address& address, const std::optional<os::IpAddre
   client_id_ = options.client_id;
   peer_address_ = printable(address.to_string(), 256);
   dial_.source = source;
-  if (options.key) gate_ = std::make_unique<Gate>(domain().scheme, *options.key);
+  if (options.key)
+    authenticator_ = std::make_unique<PskAuthenticator>(domain().scheme, *options.key);
   if (address.host.empty()) {
     dial_.places = {{.path = address.path}};
     dial_next();
@@ -87,7 +88,7 @@ void Connection::dial(const Result<std::vector<os::IpAddress>>& ips) {
 void Connection::dial_next() {
   link_.reset();
   outbox.clear();
-  if (gate_) gate_->reset();
+  if (authenticator_) authenticator_->reset();
   while (true) {
     const ProviderAddress next = std::move(dial_.places.back());
     dial_.places.pop_back();
@@ -130,7 +131,7 @@ void Connection::adopt(std::unique_ptr<Incoming> incoming,
   ticket_ = listener_->lobby.enter(ref_);
   if (const KeyRing& ring = listener_->options.keys;
       farblock::detail::KeyInternals::present(ring)) {
-    gate_ = std::make_unique<Gate>(domain().scheme, ring);
+    authenticator_ = std::make_unique<PskAuthenticator>(domain().scheme, ring);
   }
   auto link = worker_.provider->adopt(std::move(incoming), *this);
   if (!link) return fail(link.error().code, link.error().message);
@@ -191,9 +192,9 @@ void Connection::request() {
   if (listener->closed) return refuse({Errc::kRefused, "the listener closed"});
   state_ = State::kRequested;
   leave_lobby();
-  request_ = std::make_shared<RequestState>(
-      RequestState{this, &worker_.worker, peer_data_, client_id_, peer_address_, local_address_,
-                   gate_ ? std::optional(gate_->key()) : std::nullopt, key_name_});
+  request_ = std::make_shared<RequestState>(RequestState{
+      this, &worker_.worker, peer_data_, client_id_, peer_address_, local_address_,
+      authenticator_ ? std::optional(authenticator_->key()) : std::nullopt, key_name_});
   worker_.call_user([&] { listener->options.on_request(Internals::make<Request>(request_)); });
 }
 

@@ -35,7 +35,7 @@ void Lobby::leave(std::uint64_t ticket) {
   waiting_.erase(ticket);
 }
 
-bool Lobby::make_room() {
+bool Lobby::reclaim_descriptors() {
   const std::lock_guard lock(mutex_);
   if (waiting_.empty()) return false;
   for (int count = 0; count < kEvictedForRoom && !waiting_.empty(); ++count) {

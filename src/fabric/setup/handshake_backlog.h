@@ -19,7 +19,7 @@ class Lobby {
   std::uint64_t enter(const ConnectionRef& connection);
   void leave(std::uint64_t ticket);
   /// Has a few of the oldest ended, for their descriptors; false if there are none.
-  bool make_room();
+  bool reclaim_descriptors();
 
  private:
   void evict_oldest(const std::string& why);

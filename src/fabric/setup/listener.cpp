@@ -43,7 +43,7 @@ Result<Listener> WorkerState::listen(ProviderAddress place, ListenOptions option
         hand_over(weak.lock(), std::move(incoming));
       });
   FARBLOCK_TRY(opened);
-  const ProviderAddress bound = (*opened)->place();
+  const ProviderAddress bound = (*opened)->address();
   Address address{.scheme = domain_state.scheme, .path = bound.path};
   if (bound.ip) {
     address.host = bound.ip->host();
@@ -52,7 +52,9 @@ Result<Listener> WorkerState::listen(ProviderAddress place, ListenOptions option
   listener->address = address.to_string();
   listener->worker = this;
   listener->provider = std::move(*opened);
-  listener->provider->make_room = [lobby = &listener->lobby] { return lobby->make_room(); };
+  listener->provider->reclaim_descriptors = [lobby = &listener->lobby] {
+    return lobby->reclaim_descriptors();
+  };
   listeners.push_back(listener.get());
   return Internals::make<Listener>(std::move(listener));
 }
@@ -86,9 +88,7 @@ Result<Listener> Worker::listen(std::string_view address, ListenOptions options)
 }
 
 Listener& Listener::operator=(Listener&& other) noexcept {
-  const Listener old(std::move(*this));
-  state_ = std::move(other.state_);
-  return *this;
+  return os::move_assign(*this, other, &Listener::state_);
 }
 
 Listener::~Listener() {
@@ -101,9 +101,7 @@ const std::string& Listener::address() const {
 }
 
 Request& Request::operator=(Request&& other) noexcept {
-  const Request old(std::move(*this));
-  state_ = std::move(other.state_);
-  return *this;
+  return os::move_assign(*this, other, &Request::state_);
 }
 
 Request::~Request() { reject("the request was dropped unanswered"); }

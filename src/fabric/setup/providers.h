@@ -16,7 +16,10 @@ inline constexpr std::array<std::string_view, 4> kSchemes = {"shm", "tcp", "rdma
 /// plug-in knows by it that the user has not asked for a log file.
 inline constexpr const char* kUcxLogWhileLoading = "stderr:farblock";
 
-/// Loads its plug-in if it is one. Errors: kUnsupported, with the remedy.
+/// What the provider of `scheme` declares. This loads no plug-in. All false for an unknown scheme.
+Capabilities capabilities_of(std::string_view scheme);
+
+/// Loads the provider if it is a plug-in. Errors: kUnsupported with the remedy, kInvalidArgument.
 Result<const Provider*> find_provider(std::string_view scheme);
 
 /// A domain over a provider of the caller's, such as a simulated one, for addresses of `scheme`.

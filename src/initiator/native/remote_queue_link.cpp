@@ -1,6 +1,7 @@
 // A remote queue's connection: making it, losing it, and what becomes of the requests then.
 #include <algorithm>
 
+#include "fabric/setup/providers.h"
 #include "initiator/native/io_queue.h"
 #include "os/error.h"
 #include "os/fd.h"
@@ -48,7 +49,7 @@ RemoteQueue::RemoteQueue(QueueContext context, std::unique_ptr<fabric::Worker> w
       free_(depth),
       done_(depth),
       patience_(kFirstPatience),
-      helped_(worker->domain().scheme() == "ucx"),
+      helped_(fabric::capabilities_of(worker->domain().scheme()).withdrawal_needs_polling),
       worker_(std::move(worker)) {
   waiting_.reserve(depth);
   for (std::uint32_t index = depth; index-- > 0;) {

@@ -61,6 +61,20 @@ void leave_to_parent(Pointer& owner) {
   keep_for_ever(new Pointer(std::move(owner)));
 }
 
+/// For the destructor of a public handle: leaves its state to the parent if that is inherited().
+template <typename Pointer>
+void leave_if_inherited(Pointer& state) {
+  if (state && state->inherited()) leave_to_parent(state);
+}
+
+/// The move assignment of such a handle. The old state goes through the handle's destructor.
+template <typename Handle, typename Pointer>
+Handle& move_assign(Handle& to, Handle& from, Pointer Handle::*state) {
+  Handle old(std::move(from));
+  std::swap(to.*state, old.*state);
+  return to;
+}
+
 /// The process's one T, which is never destroyed. A child makes its own, since its parent's may be
 /// locked, or count on threads that are gone.
 template <typename T>

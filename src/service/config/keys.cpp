@@ -8,6 +8,7 @@
 #include <filesystem>
 
 #include "fabric/setup/address.h"
+#include "fabric/setup/providers.h"
 #include "os/socket/socket.h"
 #include "protocol/native/control.h"
 
@@ -72,9 +73,9 @@ Result<NamedKey> read_named_key(const Value& value) {
 Result<bool> is_exposed(const std::string& address) {
   const auto parsed = fabric::Address::parse(address);
   FARBLOCK_TRY(parsed);
-  if (parsed->host.empty()) return parsed->scheme != "shm";
-  // Linux's rdma_cm takes a loopback address for the wildcard, and listens on every device.
-  if (parsed->scheme == "rdma") return true;
+  const fabric::Capabilities provider = fabric::capabilities_of(parsed->scheme);
+  if (parsed->host.empty()) return !provider.uses_socket_path;
+  if (provider.loopback_is_wildcard) return true;
   const auto local = os::is_loopback_only(parsed->host);
   FARBLOCK_TRY(local);
   return !*local;
@@ -101,12 +102,13 @@ void log_protection(const std::vector<std::string>& addresses, bool keyed,
     const std::string scheme = fabric::Address::parse(text).value_or(fabric::Address{}).scheme;
     if (std::ranges::count(seen, scheme) != 0) continue;
     seen.push_back(scheme);
-    if (scheme == "tcp" && keyed) {
-      log(sink, LogLevel::kInfo, "tcp is authenticated, and encrypted with TLS 1.3");
-    } else if (scheme == "rdma" || scheme == "ucx") {
+    const fabric::Capabilities provider = fabric::capabilities_of(scheme);
+    if (provider.encrypts && keyed) {
+      log(sink, LogLevel::kInfo, "{} is authenticated, and encrypted with TLS 1.3", scheme);
+    } else if (provider.uses_device) {
       log(sink, LogLevel::kInfo, "{} {} does not encrypt{}", scheme,
           keyed ? "authenticates but" : "has no key to authenticate with, and",
-          scheme == "ucx" ? ", and it trusts its network" : "");
+          provider.trusts_network ? ", and it trusts its network" : "");
     }
   }
 }

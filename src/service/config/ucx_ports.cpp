@@ -1,13 +1,16 @@
 // Asks the provider which way it would serve an address.
 #include "service/config/ucx_ports.h"
 
+#include "fabric/setup/address.h"
+#include "fabric/setup/providers.h"
 #include "farblock/fabric.h"
 #include "os/error.h"
 
 namespace farblock::service {
 
 Result<> refuse_ucx_over_tcp(const std::string& address, bool in_file) {
-  if (!address.starts_with("ucx:")) return {};
+  const auto parsed = fabric::Address::parse(address);
+  if (!parsed || !fabric::capabilities_of(parsed->scheme).trusts_network) return {};
   const auto domain = fabric::Domain::open(address);
   if (!domain || !domain->exposes_memory()) return {};
   return fail(Errc::kInvalidArgument,

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstring>
 
+#include "fabric/setup/providers.h"
 #include "os/error.h"
 #include "os/memory/cache.h"
 #include "volume/file/mapped_file.h"
@@ -19,10 +20,8 @@ constexpr std::uint32_t kEndpointDepthOnShm = 128;
 // After these, a queue's failures are logged ever more rarely.
 constexpr std::uint64_t kFailuresLogged = 16;
 
-bool is_on_shm(const Port& port) { return port.fabric->domain().scheme() == "shm"; }
-
-bool copies_with_the_processor(const Port& port) {
-  return is_on_shm(port) || port.fabric->domain().scheme() == "tcp";
+fabric::Capabilities provider_of(const Port& port) {
+  return fabric::capabilities_of(port.fabric->domain().scheme());
 }
 
 }  // namespace
@@ -52,7 +51,7 @@ void QueueLink::take_extent() {
   if (!extent.regions.empty()) ram_ = &extent.regions[port_.domain_index];
   if (mapped_file_ != nullptr) {
     copied_from_ = mapped_file_->bytes();
-  } else if (ram_ != nullptr && copies_with_the_processor(port_)) {
+  } else if (ram_ != nullptr && !provider_of(port_).uses_device) {
     copied_from_ = {ram_->data(), extent.size_bytes};
   }
 }
@@ -61,7 +60,8 @@ void QueueLink::accept(fabric::Request& request) {
   protocol::Hello hello;
   hello.role = static_cast<std::uint16_t>(protocol::Role::kQueue);
   const auto depth = std::min<std::uint32_t>(
-      4 * ops_.size() + 16, is_on_shm(port_) ? kEndpointDepthOnShm : kEndpointDepth);
+      4 * ops_.size() + 16,
+      provider_of(port_).completes_at_post ? kEndpointDepthOnShm : kEndpointDepth);
   const auto endpoint = request.accept(*this, {.private_data = bytes_of(hello),
                                                .depth = depth,
                                                .timeout = worker_.settings().silence_timeout,

@@ -75,9 +75,9 @@ Result<> ShmLink::follow(const ProofOutcome& outcome) {
 }
 
 Result<> ShmLink::take_proof(Bytes message) {
-  Gate* gate = sink_.gate();
-  FARBLOCK_TRY(follow(Gate::take(gate, message)));
-  if (gate->passed() && gate->is_client()) {
+  PskAuthenticator* authenticator = sink_.authenticator();
+  FARBLOCK_TRY(follow(PskAuthenticator::on_message(authenticator, message)));
+  if (authenticator->authenticated() && authenticator->is_client()) {
     FARBLOCK_TRY(channel_->offer_memory());
     open();
   }
@@ -94,8 +94,9 @@ Result<> ShmLink::take_hello(std::uint32_t version, const std::vector<os::Fd>& f
   if (state_ != State::kGreeting || fds.size() != 1) {
     return farblock::fail(Errc::kProtocol, "the peer sent a malformed greeting");
   }
-  if (const Gate* gate = sink_.gate(); gate != nullptr && !gate->passed()) {
-    if (gate->is_client()) return farblock::fail(error_at_client(Mismatch::kKeyUnwanted));
+  if (const PskAuthenticator* authenticator = sink_.authenticator();
+      authenticator != nullptr && !authenticator->authenticated()) {
+    if (authenticator->is_client()) return farblock::fail(error_at_client(Mismatch::kKeyUnwanted));
     return follow(refusal_for(Mismatch::kKeyNeeded));
   }
   FARBLOCK_TRY(channel_->take_memory(fds.front()));

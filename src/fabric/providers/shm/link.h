@@ -31,7 +31,7 @@ class ShmLink final : public Link, private SocketSet::Member {
 
   [[nodiscard]] LinkLimits limits() const override;
   [[nodiscard]] std::string peer_name() const override;
-  [[nodiscard]] bool proves_keys() const override { return true; }
+  [[nodiscard]] bool authenticates() const override { return true; }
   Posted send(WorkId id, const Frame& frame) override;
   Posted write(WorkId id, const Transfer& transfer) override;
   Posted read(WorkId id, const Transfer& transfer) override;

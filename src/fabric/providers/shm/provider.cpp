@@ -55,9 +55,9 @@ class ShmWorker final : public ProviderWorker {
     auto socket = os::connect_unix(place.path, SOCK_SEQPACKET);
     FARBLOCK_TRY(socket);
     auto channel = std::make_shared<Channel>(std::move(*socket));
-    Gate* gate = sink.gate();
-    FARBLOCK_TRY(gate != nullptr ? channel->send_proof(gate->challenge())
-                                 : channel->offer_memory());
+    PskAuthenticator* authenticator = sink.authenticator();
+    FARBLOCK_TRY(authenticator != nullptr ? channel->send_proof(authenticator->challenge())
+                                          : channel->offer_memory());
     return ShmLink::start(links_, std::move(channel), sink);
   }
 

@@ -40,7 +40,7 @@ std::unique_ptr<Export> ShmRegistration::grant(const std::shared_ptr<Channel>& c
   auto exported = std::make_unique<ShmExport>(*this, holder);
   const RegionKey key{id, index, fd_offset_bytes_};
   const Bytes bytes = bytes_of(key);
-  exported->key.assign(bytes.begin(), bytes.end());
+  exported->rkey.assign(bytes.begin(), bytes.end());
   const std::lock_guard lock(mutex_);
   holders_.push_back(holder);
   return exported;

@@ -28,8 +28,8 @@ TcpLink::TcpLink(Links& links, Stream stream, State state, LinkEvents& sink)
       state_(state),
       sender_(links.counters, links.pipes, stream_),
       receiver_(sink, links.counters, links.receive_buffer.data(), links.buffers) {
-  if (Gate* gate = sink.gate()) {
-    stream_.secure(std::make_unique<Tls>(stream_.fd(), *gate, links.buffers));
+  if (PskAuthenticator* authenticator = sink.authenticator()) {
+    stream_.secure(std::make_unique<Tls>(stream_.fd(), *authenticator, links.buffers));
     state_ = std::min(state_, State::kProving);
   }
   established_ = state_ == State::kOpen;

@@ -43,7 +43,7 @@ class TcpLink final : public Link, private SocketSet::Member {
   [[nodiscard]] std::optional<os::IpAddress> local_address() const override {
     return stream_.local();
   }
-  [[nodiscard]] bool proves_keys() const override { return true; }
+  [[nodiscard]] bool authenticates() const override { return true; }
   Posted send(WorkId id, const Frame& frame) override;
   void drop_work() override;
   void close() override;

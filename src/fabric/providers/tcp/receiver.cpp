@@ -135,7 +135,7 @@ bool Receiver::take_train(Bytes& bytes, Bytes rest, std::size_t heads_bytes) {
 }
 
 void Receiver::start_payload(Bytes head, std::size_t payload_bytes, Bytes arrived) {
-  std::byte* place = sink_.place(head, payload_bytes);
+  std::byte* place = sink_.payload_destination(head, payload_bytes);
   if (place == nullptr && payload_bytes > kFramePayloadBytes) {
     error_ = make_error(Errc::kProtocol, "the peer sent {} bytes that have no place to go",
                         payload_bytes);

@@ -48,7 +48,7 @@ Posted Sender::add(WorkId id, const Frame& frame) {
 bool Sender::can_lend(const Frame& frame) {
   const auto allows_it = [](const Slice& slice) {
     const Registration* registration = registration_of(slice);
-    return registration != nullptr && registration->allows_late_reads;
+    return registration != nullptr && registration->allows_zero_copy_send;
   };
   if (!lends_pages_.value_or(true) || !std::ranges::all_of(frame.payload, allows_it)) return false;
   // A page that was lent cannot be taken back: its holder sees what is written to it later, also

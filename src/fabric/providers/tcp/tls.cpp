@@ -58,8 +58,12 @@ class RecordCutter {
 
 void Tls::FreeSsl::operator()(SSL* ssl) const { SSL_free(ssl); }
 
-Tls::Tls(int socket, Gate& gate, Buffers& buffers)
-    : socket_(socket), gate_(gate), buffers_(buffers), in_(buffers), out_(buffers) {}
+Tls::Tls(int socket, PskAuthenticator& authenticator, Buffers& buffers)
+    : socket_(socket),
+      authenticator_(authenticator),
+      buffers_(buffers),
+      in_(buffers),
+      out_(buffers) {}
 
 Tls::~Tls() = default;
 

@@ -18,9 +18,9 @@ namespace farblock::fabric::tcp {
 /// moves many records. No call blocks.
 class Tls {
  public:
-  /// `gate` is passed when the handshake has ended. A listener's end costs next to nothing until
-  /// the client has spoken.
-  Tls(int socket, Gate& gate, Buffers& buffers);
+  /// `authenticator` is passed when the handshake has ended. A listener's end costs next to nothing
+  /// until the client has spoken.
+  Tls(int socket, PskAuthenticator& authenticator, Buffers& buffers);
   Tls(const Tls&) = delete;
   ~Tls();
 
@@ -69,7 +69,7 @@ class Tls {
   [[nodiscard]] Error handshake_error() const;
 
   int socket_;
-  Gate& gate_;
+  PskAuthenticator& authenticator_;
   Buffers& buffers_;
   Queue in_;
   Queue out_;

@@ -83,7 +83,7 @@ struct TlsCallbacks {
     if (++tls.identities_tried_ > kMaxIdentities) return 0;
     if (offered.size() != 2 * kNonceDigits) return 1;
     const std::string_view nonce = text_of(offered.first(kNonceDigits));
-    const farblock::detail::KeySet keys = tls.gate_.admitted();
+    const farblock::detail::KeySet keys = tls.authenticator_.accepted_keys();
     for (const NamedKey& named : *keys) {
       if (farblock::detail::same_bytes(offered, bytes_of_text(identity_of(named.key, nonce)))) {
         tls.chosen_ = named.key;
@@ -127,12 +127,12 @@ Result<> Tls::start() {
   SSL* ssl = ssl_.get();
   SSL_set_bio(ssl, bio, bio);
   SSL_set_app_data(ssl, this);
-  if (!gate_.is_client()) {
+  if (!authenticator_.is_client()) {
     SSL_set_psk_find_session_callback(ssl, TlsCallbacks::find_key);
     SSL_set_accept_state(ssl);
     return {};
   }
-  chosen_ = gate_.key();
+  chosen_ = authenticator_.key();
   identity_ = identity_of(*chosen_, digits_of(farblock::detail::random_digest()));
   SSL_set_psk_use_session_callback(ssl, TlsCallbacks::offer_key);
   SSL_set_verify(ssl, SSL_VERIFY_PEER, nullptr);  // No certificate is trusted.
@@ -145,13 +145,13 @@ Result<bool> Tls::check_opening() {
   if (in_.empty()) return false;
   const std::string_view text = text_of(in_.bytes());
   if (text.starts_with(kGreeting)) {
-    if (gate_.is_client()) return fail(error_at_client(Mismatch::kKeyUnwanted));
+    if (authenticator_.is_client()) return fail(error_at_client(Mismatch::kKeyUnwanted));
     iovec line{const_cast<char*>(kKeyNeededLine.data()), kKeyNeededLine.size()};
     send_plain(socket_, {&line, 1});
     return fail(error_at_listener(Mismatch::kKeyNeeded));
   }
   if (kGreeting.starts_with(text)) return false;
-  if (text.front() == SSL3_RT_ALERT && gate_.is_client()) return true;
+  if (text.front() == SSL3_RT_ALERT && authenticator_.is_client()) return true;
   if (text.front() != SSL3_RT_HANDSHAKE) return fail(foreign_greeting(text));
   if (text.size() < kOpeningBytes) return false;
   // OpenSSL sets aside as much memory as the first message claims to need.
@@ -166,7 +166,7 @@ Result<bool> Tls::check_opening() {
 
 Error Tls::handshake_error() const {
   const int reason = ERR_GET_REASON(ERR_peek_error());
-  if (gate_.is_client()) {
+  if (authenticator_.is_client()) {
     if (reason == SSL_R_SSLV3_ALERT_HANDSHAKE_FAILURE) return error_at_client(Mismatch::kWrongKey);
     if (reason == SSL_R_CERTIFICATE_VERIFY_FAILED) {
       return {
@@ -185,7 +185,7 @@ Result<bool> Tls::shake_hands() {
   }
   flush();
   handshake_bytes_ += fetch(kMaxHandshakeBytes - handshake_bytes_);
-  const bool first = gate_.is_client() && !ssl_;
+  const bool first = authenticator_.is_client() && !ssl_;
   if (!opened_) {
     const Result<bool> opening = check_opening();
     FARBLOCK_TRY(opening);
@@ -199,7 +199,7 @@ Result<bool> Tls::shake_hands() {
     const bool ended = SSL_do_handshake(ssl_.get()) == 1;
     flush();
     if (ended && chosen_ && SSL_session_reused(ssl_.get()) == 1) {
-      gate_.pass(*chosen_);
+      authenticator_.mark_authenticated(*chosen_);
       return true;
     }
     if (ended || !starved_) {

@@ -82,9 +82,9 @@ ucs_status_t UcxRegistration::pack_key() {
 std::unique_ptr<Export> UcxRegistration::export_under(std::uint64_t label) {
   if (packed_key_.empty()) return nullptr;
   auto made = std::make_unique<CountedExport>(exports_);
-  made->key = seal(key_label(label, memory_.size()),
-                   {reinterpret_cast<std::uintptr_t>(memory_.data()), packed_key_});
-  if (made->key.size() > kMaxKeyBytes) return nullptr;
+  made->rkey = seal(key_label(label, memory_.size()),
+                    {reinterpret_cast<std::uintptr_t>(memory_.data()), packed_key_});
+  if (made->rkey.size() > kMaxRkeyBytes) return nullptr;
   return made;
 }
 

@@ -109,7 +109,7 @@ class SocketListener final : public ProviderListener {
     return fail(std::move(error));
   }
 
-  [[nodiscard]] ProviderAddress place() const override { return {.ip = address_}; }
+  [[nodiscard]] ProviderAddress address() const override { return {.ip = address_}; }
 
  private:
   ucs_status_t create(Engine& engine, const os::IpAddress& address) {

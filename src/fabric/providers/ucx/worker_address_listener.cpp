@@ -13,7 +13,7 @@ class Door::AddressListener final : public ProviderListener {
   }
   ~AddressListener() override { door_.listeners_.erase(number_); }
 
-  [[nodiscard]] ProviderAddress place() const override {
+  [[nodiscard]] ProviderAddress address() const override {
     return {.path = to_hex(seal(kAddressLabel, {number_, door_.engine_.address()}))};
   }
 

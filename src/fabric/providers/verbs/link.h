@@ -41,7 +41,7 @@ class VerbsLink final : public Link {
   [[nodiscard]] std::optional<os::IpAddress> local_address() const override {
     return id_.local_address();
   }
-  Result<> on_proven() override;
+  Result<> on_authenticated() override;
   Posted send(WorkId id, const Frame& frame) override;
   Posted write(WorkId id, const Transfer& transfer) override;
   Posted read(WorkId id, const Transfer& transfer) override;
@@ -107,7 +107,7 @@ class VerbsLink final : public Link {
   Result<> take_answer(const CmEvent& event);
   Result<> agree_with(const Hello& theirs);
   [[nodiscard]] Hello offer() const;
-  [[nodiscard]] bool guarded() const { return sink_.gate() != nullptr && !proven_; }
+  [[nodiscard]] bool guarded() const { return sink_.authenticator() != nullptr && !proven_; }
   void open();
   void take_second_connection(VerbsIncoming& incoming);
   void start_over(Duration pause);

@@ -170,7 +170,7 @@ void VerbsLink::open() {
   tell_if_writable();
 }
 
-Result<> VerbsLink::on_proven() {
+Result<> VerbsLink::on_authenticated() {
   if (state_ != State::kOpen) return {};  // It has failed, and the sink is about to hear that.
   proven_ = true;
   if (ticket_.request == 0) {

@@ -40,7 +40,7 @@ class VerbsListener final : public ProviderListener {
   VerbsListener(const VerbsDomain& domain, const os::Epoll& epoll, const os::IpAddress& address,
                 os::TimerFd timer, OnIncoming on_incoming);
 
-  [[nodiscard]] ProviderAddress place() const override { return {.ip = address_}; }
+  [[nodiscard]] ProviderAddress address() const override { return {.ip = address_}; }
 
  private:
   Result<> listen();

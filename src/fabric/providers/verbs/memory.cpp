@@ -243,7 +243,7 @@ std::unique_ptr<Export> VerbsRegistration::export_on(const Adapter& adapter) {
   auto exported = adapter.device->is_iwarp() ? std::make_unique<CountedExport>(iwarp_exports_)
                                              : std::make_unique<Export>();
   const RegionKey key{reinterpret_cast<std::uintptr_t>(memory_.data()), keys(adapter).remote};
-  exported->key.assign(bytes_of(key).begin(), bytes_of(key).end());
+  exported->rkey.assign(bytes_of(key).begin(), bytes_of(key).end());
   return exported;
 }
 

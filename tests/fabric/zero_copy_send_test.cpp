@@ -13,7 +13,7 @@
 namespace farblock::fabric {
 namespace {
 
-class LateReads : public FabricTest {
+class ZeroCopySend : public FabricTest {
  protected:
   // More than a socket takes.
   static constexpr std::size_t kFloodBytes = 16 * kMiB;
@@ -22,7 +22,7 @@ class LateReads : public FabricTest {
     std::signal(SIGPIPE, SIG_IGN);
     FabricTest::SetUp();
     source = client_node->noise(kFloodBytes);
-    allow_late_reads(source);
+    allow_zero_copy_send(source);
   }
 
   /// A connection whose client has the key of `owned`.
@@ -86,15 +86,15 @@ class LateReads : public FabricTest {
   Region source;
   std::list<Pair> pairs;
 };
-FABRIC_SUITE_ON(LateReads, tcp_addresses());
-GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(LateReads);
+FABRIC_SUITE_ON(ZeroCopySend, tcp_addresses());
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(ZeroCopySend);
 
-TEST_P(LateReads, only_a_region_that_allows_it_is_read_late_and_never_through_tls) {
+TEST_P(ZeroCopySend, only_a_region_that_allows_it_is_read_late_and_never_through_tls) {
   EXPECT_EQ(arrives_changed(source), !usual_key());
   EXPECT_FALSE(arrives_changed(client_node->noise(kMiB)));
 }
 
-TEST_P(LateReads, lent_and_copied_payloads_keep_their_order) {
+TEST_P(ZeroCopySend, lent_and_copied_payloads_keep_their_order) {
   const Region copied = client_node->noise(kMiB);
   Pair& pair = add_pair();
   std::vector<std::byte> expected(pair.owned.data(), pair.owned.data() + kMiB);
@@ -112,7 +112,7 @@ TEST_P(LateReads, lent_and_copied_payloads_keep_their_order) {
   }
 }
 
-TEST_P(LateReads, the_first_writes_of_a_long_batch_complete_before_the_last_is_sent) {
+TEST_P(ZeroCopySend, the_first_writes_of_a_long_batch_complete_before_the_last_is_sent) {
   Pair& pair = add_pair();
   constexpr std::size_t kWrites = 48;
   for (std::size_t i = 0; i < kWrites; ++i) {
@@ -122,18 +122,18 @@ TEST_P(LateReads, the_first_writes_of_a_long_batch_complete_before_the_last_is_s
   EXPECT_LT(pair.near.completions.size(), kWrites);
 }
 
-TEST_P(LateReads, full_sockets_that_outnumber_the_pipes_lose_nothing) { flood(0); }
+TEST_P(ZeroCopySend, full_sockets_that_outnumber_the_pipes_lose_nothing) { flood(0); }
 
-TEST_P(LateReads, what_a_closed_connection_left_in_a_pipe_reaches_no_other) {
+TEST_P(ZeroCopySend, what_a_closed_connection_left_in_a_pipe_reaches_no_other) {
   flood(4);
   EXPECT_EQ(arrives_changed(source), !usual_key());
 }
 
-TEST_P(LateReads, pages_are_copied_where_seccomp_forbids_vmsplice) {
+TEST_P(ZeroCopySend, pages_are_copied_where_seccomp_forbids_vmsplice) {
   test::with_calls_failing({SYS_vmsplice}, EPERM, [&] { flood(0); });
 }
 
-TEST_P(LateReads, pages_are_copied_where_seccomp_forbids_splice) {
+TEST_P(ZeroCopySend, pages_are_copied_where_seccomp_forbids_splice) {
   test::with_calls_failing({SYS_splice}, ENOSYS, [&] { flood(0); });
 }
 
