@@ -264,7 +264,8 @@ class Rig:
         """Starts a server, which is stopped at the end of the run."""
         descriptor, log = tempfile.mkstemp(".log", dir=self.scratch)
         if self._cgroup:
-            command = ["sh", "-c", 'echo $$ >"$0/cgroup.procs" && exec "$@"', self._cgroup, *command]
+            script = 'echo $$ >"$0/cgroup.procs" && exec "$@"'
+            command = ["sh", "-c", script, self._cgroup, *command]
         with open(descriptor, "wb") as file:
             process = subprocess.Popen(self._words(command, cpu), env=self._environment(env),
                                        cwd=self.scratch, stdin=subprocess.DEVNULL, stdout=file,

@@ -79,23 +79,17 @@ def drive(rig: Rig, address: str, load: Load, outside_client: bool, cpu: int | N
 
 
 def our_side(transport: str, host: Host, load: Load, outside_client: bool = False,
-             flags: tuple[object, ...] = ()) -> Measure:
+             flags: tuple[object, ...] = (), one_core: bool = False) -> Measure:
+    """With `one_core`, the daemons and the client share a core, as the peer does at its best."""
     def measure(rig: Rig) -> Sample:
-        with disk_on(rig, host, bridge(transport, *flags)) as address:
-            sample = drive(rig, address, load, outside_client, None)
+        cpu = rig.client_cpu if one_core else None
+        pin = ("--cpu", cpu) if one_core else ()
+        with disk_on(rig, host, bridge(transport, *flags, *pin)) as address:
+            sample = drive(rig, address, load, outside_client, cpu)
         ours.compare(rig, address, Load(depth=load.depth), rig.data_file())
         return sample
 
     return measure
-
-
-def our_side_on_one_core(transport: str, host: Host, load: Load) -> dict[str, Measure]:
-    """Placed as the peer is at its best, so that no wake-up has to reach another core."""
-    def measure(rig: Rig) -> Sample:
-        with disk_on(rig, host, bridge(transport, "--cpu", rig.client_cpu)) as address:
-            return drive(rig, address, load, False, rig.client_cpu)
-
-    return {"farblock, one core": measure}
 
 
 def their_sides(transport: str, host: Host, load: Load,
@@ -134,7 +128,8 @@ def busy(transport: str, how_many: str, depth: int, outside_client: bool = False
     rivals = their_sides(transport, host, load, outside_client)
     floors: dict[str, Measure] = {}
     if depth == 1 and not outside_client:
-        floors = relay_floors(transport, host) | our_side_on_one_core(transport, host, load)
+        floors = relay_floors(transport, host) | {
+            "farblock, one core": our_side(transport, host, load, one_core=True)}
     goals = [Goal(IOPS, tuple(rivals), at_least=1 if how_many == "all" else None)]
     goals += [Goal(IOPS, other) for other in (next(iter(rivals)), *floors)]
     return Case(f"busy-{how_many}-{transport}-{depth}{'-blkio' if outside_client else ''}",
@@ -150,7 +145,7 @@ def paced(transport: str, rate: int) -> Case:
     floors: dict[str, Measure] = {}
     if light:
         floors = (relay_floors(transport, Host(), rate)
-                  | our_side_on_one_core(transport, Host(), load))
+                  | {"farblock, one core": our_side(transport, Host(), load, one_core=True)})
     # At a rate that a side cannot keep up, its processor time is not that of the same work.
     goals = [Goal(DAEMON_CPU, tuple(rivals), at_most=3 if light else None),
              *(Goal(DAEMON_CPU, other) for other in (next(iter(rivals)), *floors)),

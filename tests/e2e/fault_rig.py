@@ -69,17 +69,11 @@ class Network:
     def __init__(self, lab: Lab) -> None:
         self._lab = lab
         self._nft = require_program("nft")
-        unshare = (require_program("unshare"), "--map-root-user", "--net")
-        probe = lab.run_program(*unshare, self._nft, "add table ip probe", status=None)
+        self.prefix: Sequence[Argument] = lab.own_network()
+        probe = lab.run_program(*self.prefix, self._nft, "add table ip faults", status=None)
         if probe.returncode != 0:
-            skip_required(f"no network namespace with nftables: {probe.stderr}")
-        holder = lab.spawn_program(*unshare, "sh", "-c", "echo ready; exec sleep infinity")
-        holder.wait_until_ready()
-        self.prefix: Sequence[Argument] = (require_program("nsenter"), "--target", holder.pid,
-                                           "--user", "--net", "--preserve-credentials")
-        lab.run_program(*self.prefix, require_program("ip"), "link", "set", "lo", "up")
-        self._change("add table ip faults; "
-                     "add chain ip faults cut { type filter hook input priority 0; }")
+            skip_required(f"nftables does not work in a network namespace: {probe.stderr}")
+        self._change("add chain ip faults cut { type filter hook input priority 0; }")
 
     def drop(self, match: str) -> None:
         """Packets vanish as they arrive, so their sender learns nothing."""

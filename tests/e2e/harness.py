@@ -193,6 +193,13 @@ class Lab:
         return [require_program("nsenter"), "--target", holder.pid, "--user", "--net",
                 "--preserve-credentials"]
 
+    def own_mounts(self, script: str) -> list[Argument]:
+        """A prefix that runs a command in a new mount namespace, after the shell commands given."""
+        unshare = (require_program("unshare"), "--map-root-user", "--mount")
+        if self.run_program(*unshare, "true", status=None).returncode != 0:
+            skip_required("a mount namespace cannot be made")
+        return [*unshare, "sh", "-ec", f'{script}; exec "$@"', "sh"]
+
     def run_program(
         self,
         *command: Argument,

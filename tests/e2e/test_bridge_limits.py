@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bridge_rig import Rig
-from harness import KIB, MIB, PATIENCE, Lab, Process, eventually, require_program, skip_required
+from harness import KIB, MIB, PATIENCE, Lab, Process, eventually
 from vhost_guest import F_FLUSH, OK, Guest, Message, Region, close
 
 BLOCK = b"x" * 4096
@@ -101,10 +101,7 @@ def test_sigterm_during_the_removal_of_stuck_disks_flushes_the_others(lab: Lab) 
 
 
 def test_a_bridge_works_without_proc(lab: Lab) -> None:
-    unshare = (require_program("unshare"), "--map-root-user", "--mount")
-    hide_proc = (*unshare, "sh", "-c", 'mount -t tmpfs none /proc && exec "$@"', "-")
-    if lab.run_program(*hide_proc, "true", status=None).returncode != 0:
-        skip_required("a mount namespace cannot be made")
+    hide_proc = lab.own_mounts("mount -t tmpfs none /proc")
     target = lab.target("--volume", "v=ram:1MiB")
     lab.bridge("--disk", f"v.sock={target.address}", prefix=hide_proc)
     ring = Guest(lab.path("v.sock"), tracks=True).ring()

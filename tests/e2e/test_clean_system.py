@@ -56,7 +56,8 @@ class System:
     ) -> subprocess.CompletedProcess[str]:
         return self.lab.run_program(
             *("unshare", "--mount", "--pid", "--fork", "sh", "-ec", ENTER, self.root),
-            *("su", "--login", user, "-c", f"set -e; export DEBIAN_FRONTEND=noninteractive; {script}"),
+            *("su", "--login", user, "-c"),
+            f"set -e; export DEBIAN_FRONTEND=noninteractive; {script}",
             status=status,
             timeout=LONG,
         )
@@ -119,7 +120,8 @@ def test_the_package_runs_the_main_job_for_an_ordinary_user_and_goes_away(system
 def test_the_units_serve_under_systemd_with_rdma(system: System) -> None:
     system.install_package()
     system.run(f"{INSTALL} systemd librdmacm1 ibverbs-providers")
-    assert system.run("systemd-analyze verify --man=no farblock-{target,bridge}.service").stderr == ""
+    verified = system.run("systemd-analyze verify --man=no farblock-{target,bridge}.service")
+    assert verified.stderr == ""
     shutil.copy(ROOT / "tests/e2e/systemd_guest.sh", system.root / "srv")
     work = system.lab.path("work")
     work.mkdir()

@@ -165,8 +165,8 @@ def test_standard_streams_that_are_files_keep_their_positions(lab: Lab) -> None:
     assert lab.path("out.img").read_bytes() == b"before" + data[100:]
 
 
-@pytest.fixture
-def loop_device(lab: Lab) -> Iterator[str]:
+@pytest.fixture(name="loop_device")
+def loop_device_fixture(lab: Lab) -> Iterator[str]:
     """Over device.img, of 32 MiB."""
     lab.random_file("device.img", 32 * MIB, seed=3)
     made = lab.run_program(require_program("losetup"), "--find", "--show", "device.img",

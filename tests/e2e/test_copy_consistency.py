@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import storage_daemon
 from harness import KIB, MIB, Lab, eventually, skip_required
-from test_copy import copy_from_pipe, loop_device, serve  # noqa: F401
+from test_copy import copy_from_pipe, loop_device_fixture, serve  # noqa: F401
 from test_upgrade import OLD
 
 # More than a copy holds in memory.

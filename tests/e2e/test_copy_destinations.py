@@ -4,24 +4,15 @@ import os
 import signal
 import stat
 import struct
-import struct
 from pathlib import Path
 
 import pytest
-from harness import BUILD, FARBLOCK, KIB, MIB, Argument, Lab, require_program, skip_required
+from harness import BUILD, FARBLOCK, KIB, MIB, Lab, require_program, skip_required
 from pages import block
-from test_copy import copy_from_pipe, loop_device, serve  # noqa: F401
+from test_copy import copy_from_pipe, loop_device_fixture, serve  # noqa: F401
 
 OTHER_ID = 54321
 ACL = "system.posix_acl_access"
-
-
-def with_mounts(lab: Lab, script: str) -> list[Argument]:
-    """A prefix that runs a command in a mount namespace of its own, after `script`."""
-    unshare = [require_program("unshare"), "--map-root-user", "--mount"]
-    if lab.run_program(*unshare, "true", status=None).returncode != 0:
-        skip_required("no mount namespace")
-    return [*unshare, "sh", "-ec", f'{script}; exec "$@"', "sh"]
 
 
 def need_root() -> None:
@@ -66,7 +57,7 @@ def test_a_temporary_file_that_needs_a_name_does_not_stay(
 ) -> None:
     old = backup.read_bytes()
     os.mkfifo(lab.path("pipe"))
-    without_proc = with_mounts(lab, "mount -t tmpfs x /proc/$$/fd")
+    without_proc = lab.own_mounts("mount -t tmpfs x /proc/$$/fd")
     copy = lab.spawn("copy", "pipe", backup, prefix=without_proc,
                      env={"ASAN_OPTIONS": "detect_leaks=0"})
     with lab.path("pipe").open("wb") as pipe:
@@ -82,7 +73,7 @@ def test_a_temporary_file_that_needs_a_name_does_not_stay(
 def test_with_no_room_for_both_the_old_file_stays_unless_written_in_place(lab: Lab) -> None:
     lab.random_file("old.img", 3 * MIB, seed=2)
     lab.random_file("new.img", 2 * MIB)
-    small = with_mounts(lab, "mkdir small; mount -t tmpfs -o size=4m x small; cp old.img small/b")
+    small = lab.own_mounts("mkdir small; mount -t tmpfs -o size=4m x small; cp old.img small/b")
     done = lab.run_program(*small, "sh", "-ec", """
         if "$0" copy new.img small/b; then exit 9; fi
         cmp old.img small/b; "$0" copy new.img small/b --in-place; cmp new.img small/b""", FARBLOCK)
@@ -171,7 +162,7 @@ def test_a_partition_is_not_copied_onto_its_own_disk(lab: Lab) -> None:
 
 def test_a_file_that_is_a_mount_point_is_refused_before_the_copy(lab: Lab, backup: Path) -> None:
     new = lab.random_file("in.img", KIB).read_bytes()
-    bound = with_mounts(lab, "touch bound; mount --bind backups/old.img bound")
+    bound = lab.own_mounts("touch bound; mount --bind backups/old.img bound")
     assert "--in-place" in lab.run("copy", "in.img", "bound", prefix=bound, status=1).stderr
     lab.run("copy", "in.img", "bound", "--in-place", prefix=bound)
     assert backup.read_bytes() == new
@@ -181,7 +172,7 @@ def test_a_missing_device_does_not_become_a_file(lab: Lab) -> None:
     lab.random_file("in.img", KIB)
     lab.path("dev/shm").mkdir(parents=True)
     lab.path("link").symlink_to("/dev")
-    own_dev = with_mounts(lab, "mount --bind dev /dev")
+    own_dev = lab.own_mounts("mount --bind dev /dev")
     for name in ("/dev/sdq", "link/sdq", "/dev/shm/../sdq", "/dev/mapper/vm"):
         assert "not a device" in lab.run("copy", "in.img", name, prefix=own_dev, status=1).stderr
     lab.run("copy", "in.img", "/dev/shm/out.img", prefix=own_dev)

@@ -50,7 +50,8 @@ int main() {
 
 @pytest.mark.slow
 def test_the_pages_code_compiles_with_no_warning_and_runs(lab: Lab) -> None:
-    code, count = re.subn(r"@(.+)@", lambda found: block("fabric.md", str(found[1]), "cpp"), PROGRAM)
+    code, count = re.subn(r"@(.+)@", lambda found: block("fabric.md", str(found[1]), "cpp"),
+                          PROGRAM)
     assert count == (ROOT / "docs/fabric.md").read_text().count("```cpp")
     lab.path("page.cpp").write_text(code)
     lab.run("keygen", "alice.key")

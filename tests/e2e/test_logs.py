@@ -8,7 +8,7 @@ import socket
 
 import pytest
 from bridge_rig import Rig
-from harness import MIB, PATIENCE, eventually, require_program, skip_required
+from harness import MIB, PATIENCE, eventually
 from vhost_guest import IOERR, OK, Guest
 
 RAM = ("--volume", "v=ram:4MiB")
@@ -209,11 +209,7 @@ def test_a_refused_client_is_logged_once_with_the_cause(lab, wrong):
 
 
 def test_a_full_filesystem_is_logged_once_by_each_daemon(lab):
-    unshare = [require_program("unshare"), "--map-root-user", "--mount"]
-    lab.path("small").mkdir()
-    small = [*unshare, "sh", "-c", 'mount -t tmpfs -o size=1M none small && exec "$@"', "sh"]
-    if lab.run_program(*small, "true", status=None).returncode != 0:
-        skip_required("mount namespaces are forbidden here")
+    small = lab.own_mounts("mkdir small; mount -t tmpfs -o size=1M none small")
     target = lab.target("--volume", "v=file:small/v.img,size=16MiB", prefix=small)
     bridge = lab.bridge("--disk", f"v.sock={target.address}")
     ring = Guest(lab.path("v.sock")).ring()

@@ -20,8 +20,8 @@ ADDRESS = "address=shm:t.sock/v"
 on_both_block_sizes = pytest.mark.parametrize("block_bytes", [512, 4096])
 
 
-@pytest.fixture
-def lab() -> Iterator[Lab]:
+@pytest.fixture(name="lab")
+def lab_fixture() -> Iterator[Lab]:
     """On a filesystem with a device behind it, and with an image."""
     if not NBDKIT_PLUGIN.exists():
         skip_required("the nbdkit plugin was not built")
@@ -262,11 +262,7 @@ def test_a_client_that_lost_the_volume_gets_eperm(lab):
 
 
 def test_a_full_filesystem_is_enospc(lab):
-    lab.path("small").mkdir()
-    mounted = [require_program("unshare"), "--map-root-user", "--mount", "sh", "-ec",
-               'mount -t tmpfs -o size=1m small small; exec "$@"', "sh"]
-    if lab.run_program(*mounted, "true", status=None).returncode != 0:
-        skip_required("no mount namespace")
+    mounted = lab.own_mounts("mkdir small; mount -t tmpfs -o size=1m none small")
     target = lab.target("--volume", "v=file:small/v.img,size=8MiB", prefix=mounted)
     start_nbdkit(lab, target.address)
     assert "No space left on device" in qemu_io(lab, "write 0 4M", status=1)

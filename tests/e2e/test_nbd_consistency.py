@@ -3,7 +3,8 @@
 import pytest
 from harness import KIB, MIB, Lab, eventually
 from pages import NBDKIT_PLUGIN, Reader, block
-from test_nbd import ADDRESS, URI, Connection, export, lab, serve, start_nbdkit  # noqa: F401
+from test_nbd import lab_fixture  # noqa: F401
+from test_nbd import ADDRESS, URI, Connection, export, serve, start_nbdkit
 
 
 def write_start(lab: Lab) -> None:

@@ -147,8 +147,9 @@ def test_a_guest_that_read_beside_a_writer_cannot_write_until_it_is_reset(
     if restarted:
         restart_bridge(rig, second, signal.SIGKILL)
         second.resume()
-    refused = lambda: second.write(outdated) == IOERR and "began to read" in rig.bridge.log()
-    assert eventually(lambda: refused() or rig.stored(0, 512) != THEIRS)
+    assert eventually(
+        lambda: (second.write(outdated) == IOERR and "began to read" in rig.bridge.log())
+        or rig.stored(0, 512) != THEIRS)
     assert rig.stored(0, 512) == THEIRS
     second.reset()
     second.work()
@@ -174,8 +175,9 @@ def test_a_guest_that_read_does_not_pass_for_a_clone_that_paused_at_its_position
     clone.pause()
     if position == "after_two_requests":
         reader.resume()
-    refused = lambda: reader.write(outdated) == IOERR and "began to read" in rig.bridge.log()
-    assert eventually(lambda: refused() or rig.stored(0, 512) != THEIRS)
+    assert eventually(
+        lambda: (reader.write(outdated) == IOERR and "began to read" in rig.bridge.log())
+        or rig.stored(0, 512) != THEIRS)
     assert rig.stored(0, 512) == THEIRS
     clone.resume()
     clone.work()
@@ -364,9 +366,9 @@ def test_bridges_with_one_machine_id_and_one_socket_path_are_two_clients(lab: La
 
     def container(name: str) -> Process:
         lab.path(name).mkdir()
-        script = f'mount --bind {name} sockets && exec "$@"'
-        prefix: list[Argument] = [require_program("unshare"), "-rm", "sh", "-c", script, "sh"]
-        return lab.bridge("--storage-server", rig.address, "--vhost", "sockets/v.sock", prefix=prefix)
+        prefix = lab.own_mounts(f"mount --bind {name} sockets")
+        return lab.bridge("--storage-server", rig.address, "--vhost", "sockets/v.sock",
+                          prefix=prefix)
 
     first_bridge, second_bridge = container("first"), container("second")
     first = boot(lab.path("first/v.sock"))

@@ -6,7 +6,7 @@ import uuid
 
 import pytest
 from fault_rig import Client, Network, Volume
-from harness import KIB, MIB, Argument, Lab, eventually, require_program, skip_required
+from harness import KIB, MIB, Argument, Lab, eventually
 from scenario_rig import TRANSPORTS, HoldingProxy, Target, listen_address
 from vhost_guest import FLUSH, IOERR, OK, READ, UNANSWERED, Guest, Message
 
@@ -106,13 +106,7 @@ def test_a_read_that_was_given_up_leaves_its_buffer_alone_and_work_resumes(
 def after_a_reboot(lab: Lab) -> list[Argument]:
     """A prefix under which the host seems to have restarted."""
     lab.path("boot_id").write_text(f"{uuid.uuid4()}\n")
-    prefix: list[Argument] = [
-        require_program("unshare"), "--map-root-user", "--mount", "sh", "-c",
-        'mount --bind boot_id /proc/sys/kernel/random/boot_id && exec "$@"', "sh"]
-    probe = lab.run_program(*prefix, "true", status=None)
-    if probe.returncode != 0:
-        skip_required(f"no mount namespace: {probe.stderr}")
-    return prefix
+    return lab.own_mounts("mount --bind boot_id /proc/sys/kernel/random/boot_id")
 
 
 @each_transport

@@ -70,7 +70,8 @@ def test_a_client_takes_no_certificate_for_the_key(
     errors: list[str] = []
 
     def answered() -> bool:
-        errors.append(lab.run("info", f"tcp://127.0.0.1:{port}", "--key-file", key, status=1).stderr)
+        done = lab.run("info", f"tcp://127.0.0.1:{port}", "--key-file", key, status=1)
+        errors.append(done.stderr)
         return "nothing listens" not in errors[-1]
 
     assert eventually(answered)

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Sequence
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from harness import MIB, PATIENCE
 
@@ -69,10 +69,9 @@ def close_all() -> None:
 
 def eventfd(count: int = 0, semaphore: bool = False) -> int:
     """One that blocks."""
-    linux: Any = os  # Debian 12's mypy does not know these names.
-    fd: int = linux.eventfd(0, linux.EFD_SEMAPHORE if semaphore else 0)
+    fd = os.eventfd(0, os.EFD_SEMAPHORE if semaphore else 0)
     _open_fds.append(fd)
-    linux.eventfd_write(fd, count)
+    os.eventfd_write(fd, count)
     return fd
 
 
