@@ -5,11 +5,13 @@
         bridge = lab.bridge("--storage-server", f"{target.address}/v", "--vhost", "v.sock")
         assert lab.json("info", bridge.address)["size_bytes"] == MIB
 
-FARBLOCK_BUILD names the build folder; the default is build/release.
+FARBLOCK_BUILD names the build folder; the default is build/release. With build/asan, a sanitizer's
+report from any process fails the test, whatever its exit status.
 """
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import random
@@ -29,6 +31,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("FARBLOCK_BUILD", ROOT / "build/release")).resolve()
 FARBLOCK = BUILD / "farblock"
+SANITIZED = FARBLOCK.exists() and b"libasan.so" in FARBLOCK.read_bytes()
 # On a real disk, which /tmp may not be.
 DISK_FOLDER = os.environ.get("FARBLOCK_DISK_FOLDER", "/var/tmp")
 
@@ -128,6 +131,17 @@ class Process:
     def kill(self) -> int:
         return self.stop(signal.SIGKILL)
 
+    def check_for_leaks(self) -> None:
+        """Asks one of our programs to exit, since LeakSanitizer looks only then.
+
+        A test may leave a daemon unable to stop, for example on storage that hangs.
+        """
+        with contextlib.suppress(FileNotFoundError, subprocess.TimeoutExpired):
+            if Path(os.readlink(f"/proc/{self.pid}/exe")).is_relative_to(BUILD):
+                self.send(signal.SIGTERM)
+                self.resume()
+                self.wait(timeout=5)
+
 
 class Lab:
     """A scratch folder: the working folder of all that is run, with its own XDG folders.
@@ -150,6 +164,9 @@ class Lab:
                      "NOTIFY_SOCKET"):
             self.env.pop(name, None)
         self._processes: list[Process] = []
+        # Outside the scratch folder, which processes of other users cannot enter.
+        self._reports = Path(tempfile.mkdtemp(prefix="farblock-reports-"))
+        self._reports.chmod(0o1733)
 
     def __enter__(self) -> Lab:
         return self
@@ -157,6 +174,8 @@ class Lab:
     def __exit__(self, *_: object) -> None:
         crashed = []
         for process in reversed(self._processes):
+            if SANITIZED and process.running():
+                process.check_for_leaks()
             if process.running():
                 # Its whole group, which holds what a prefix started.
                 os.killpg(process.pid, signal.SIGKILL)
@@ -166,8 +185,25 @@ class Lab:
                 process.popen.stdout.close()
             # pytest shows this only for a test that failed.
             print(f"--- {process.popen.args!r}\n{process.log()[-8000:]}")
+        reports = [path.read_text(errors="replace") for path in self._reports.iterdir()]
+        shutil.rmtree(self._reports)
         shutil.rmtree(self.folder)
+        if reports:
+            pytest.fail("a sanitizer reported:\n" + "\n".join(reports), pytrace=False)
         assert not crashed
+
+    def _environment(
+        self, command: Sequence[Argument], more: Mapping[str, str] | None
+    ) -> dict[str, str]:
+        env = self.env | dict(more or {})
+        to_file = f"log_path={self._reports}/report:log_exe_name=1"
+        # LeakSanitizer needs ptrace, so it cannot work in a process that strace is tracing.
+        traced = any(Path(str(word)).name == "strace" for word in command)
+        env["ASAN_OPTIONS"] = f"{to_file}:detect_leaks={int(not traced)}:" + env.get(
+            "ASAN_OPTIONS", "")
+        # GCC's UBSan writes only its summary to the file, and the rest to standard error.
+        env["UBSAN_OPTIONS"] = f"{to_file}:print_summary=1:print_stacktrace=1"
+        return env
 
     def path(self, name: str) -> Path:
         return self.folder / name
@@ -218,7 +254,7 @@ class Lab:
         done = subprocess.run(
             [str(word) for word in command],
             cwd=self.folder,
-            env=self.env | dict(env or {}),
+            env=self._environment(command, env),
             timeout=timeout,
             check=False,
             **options,
@@ -243,7 +279,7 @@ class Lab:
             popen = subprocess.Popen(
                 [str(word) for word in command],
                 cwd=self.folder,
-                env=self.env | dict(env or {}),
+                env=self._environment(command, env),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=log,

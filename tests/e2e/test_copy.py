@@ -336,7 +336,7 @@ def test_a_failed_flush_is_a_failure(lab: Lab) -> None:
 
 def test_a_file_and_its_folder_are_synced_after_the_last_write(lab: Lab) -> None:
     lab.random_file("in.img", 2 * MIB)
-    lab.run("copy", "in.img", "out.img", env={"ASAN_OPTIONS": "detect_leaks=0"},
+    lab.run("copy", "in.img", "out.img",
             prefix=[require_program("strace"), "-y", "-o", "trace", "-e", "write,fsync,/^rename"])
     calls = re.findall(r"^(write|fsync|rename)\w*\((?:\d+<([^>]*)>)?",
                        lab.path("trace").read_text(), re.M)

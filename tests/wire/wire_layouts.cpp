@@ -83,11 +83,11 @@ void print_block_control() {
 
 void print_block_io() {
   using namespace protocol;
-  print_numbers("block operations", Kind::kRead, Kind::kWrite, Kind::kFlush, Kind::kDiscard,
-                Kind::kWriteZeroes);
+  print_numbers("block operations", block::Op::kRead, block::Op::kWrite, block::Op::kFlush,
+                block::Op::kDiscard, block::Op::kWriteZeroes);
   print_numbers("block request limits", kMaxRequestBytes, kMaxSegments, kMaxQueues, kMaxDepth,
                 kMaxRegions, kHeaderSegments);
-  print_bytes("block request", Request{.kind = Kind::kWrite,
+  print_bytes("block request", Request{.opcode = block::Op::kWrite,
                                        .flags = 2,
                                        .segment_count = 3,
                                        .id = 4,

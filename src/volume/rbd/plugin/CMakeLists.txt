@@ -15,4 +15,8 @@ target_include_directories(farblock-rbd SYSTEM PRIVATE ${RBD_INCLUDE_DIR})
 target_link_libraries(farblock-rbd PRIVATE farblock_block PkgConfig::xxhash ${RBD_LIBRARY}
                       ${RADOS_LIBRARY})
 target_link_options(farblock-rbd PRIVATE LINKER:--exclude-libs,ALL LINKER:-Bsymbolic)
+if(FARBLOCK_SANITIZE MATCHES undefined)
+  # This check needs Volume's type information, which is only in the program.
+  target_compile_options(farblock-rbd PRIVATE -fno-sanitize=vptr)
+endif()
 install(TARGETS farblock-rbd LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/farblock)
