@@ -1,1 +1,1 @@
-farblock_layer(target USES fabric protocol volume)
+farblock_layer(target USES export fabric protocol)

@@ -87,7 +87,7 @@ void Coordinator::hang_up(ConnectionId link) {
   on_worker(link.worker, [link](Worker& worker) { worker.hang_up(link); });
 }
 
-void Coordinator::admit(ConnectionId link, Result<Admission> admission) {
+void Coordinator::admit(ConnectionId link, Result<exports::QueueGrant> admission) {
   on_worker(link.worker, [link, word = std::move(admission)](Worker& worker) mutable {
     worker.admit(link, std::move(word));
   });

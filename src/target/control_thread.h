@@ -42,7 +42,7 @@ class Coordinator final : private Registry::Effects, private os::Poller {
 
   void reply(ConnectionId link, protocol::Control reply) override;
   void hang_up(ConnectionId link) override;
-  void admit(ConnectionId link, Result<Admission> admission) override;
+  void admit(ConnectionId link, Result<exports::QueueGrant> admission) override;
   void close_queues(std::uint64_t session) override;
   void save(const ExportedVolume& volume, const VolumeState& state) override;
   void run(Registry::Job job) override;

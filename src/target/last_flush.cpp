@@ -10,7 +10,7 @@
 namespace farblock::target {
 namespace {
 
-Result<> record_failed_flush(const ExportedVolume& served, Errc code) {
+Result<> record_failed_flush(const exports::ExportedVolume& served, Errc code) {
   if (served.state_file) FARBLOCK_TRY(served.state_file->note_failed_syncs(served.failed_syncs()));
   return fail(code, "cannot flush volume {}: {}", served.name, describe(code));
 }

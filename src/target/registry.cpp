@@ -24,7 +24,7 @@ bool may_follow(Step step, Step expected) {
 
 }  // namespace
 
-void Registry::set_access(Access access) {
+void Registry::set_access(AccessConfig access) {
   access_ = std::move(access);
   for (auto& [link, client] : clients_) {
     if (!access_.admits(client.peer.key, client.peer.key_name)) {
@@ -139,8 +139,8 @@ void Registry::on_queue_request(ConnectionId link, std::uint64_t id,
         link, fail(Errc::kNoResources, "a session has at most {} queues", protocol::kMaxQueues));
   }
   ++session.queues;
-  effects_.admit(link, Admission{id, session.shelf->served.get(), session.writable,
-                                 printable(session.holder)});
+  effects_.admit(link, exports::QueueGrant{id, session.shelf->served.get(), session.writable,
+                                           printable(session.holder)});
 }
 
 void Registry::on_queue_closed(std::uint64_t id) { --sessions_.at(id).queues; }
@@ -179,7 +179,7 @@ void Registry::tend(ConnectionId link, Client& client, TimePoint now) {
     finish_step(link, client, std::move(*outcome));
   }
   if (client.expected == Step::kDrain &&
-      client.told_size_bytes != client.shelf->served->extent().size_bytes) {
+      client.told_size_bytes != client.shelf->served->size().size_bytes) {
     Control notice = tell_facts(client);
     notice.step = Step::kGrown;
     effects_.reply(link, std::move(notice));

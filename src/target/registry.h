@@ -10,14 +10,25 @@
 #include <string>
 #include <vector>
 
+#include "export/claim.h"
+#include "export/connection_id.h"
+#include "export/exported_volume.h"
 #include "protocol/native/control.h"
-#include "target/claim.h"
 #include "target/history.h"
-#include "target/served.h"
 #include "target/target.h"
 #include "volume/cluster_lock.h"
 
 namespace farblock::target {
+
+using namespace exports;
+
+/// Who is at the other end of a connection.
+struct Peer {
+  std::string address;
+  std::string transport;
+  std::optional<Key> key;  ///< That it has proved to hold.
+  std::string key_name;
+};
 
 /// Events come in as calls, and all that it does goes out through Effects: it reads no clock and
 /// does no I/O. Thread: one.
@@ -35,7 +46,7 @@ class Registry {
     virtual void reply(ConnectionId link, protocol::Control reply) = 0;
     virtual void hang_up(ConnectionId link) = 0;
     /// If it is admitted, exactly one on_queue_closed() follows.
-    virtual void admit(ConnectionId link, Result<Admission> admission) = 0;
+    virtual void admit(ConnectionId link, Result<exports::QueueGrant> admission) = 0;
     virtual void close_queues(std::uint64_t session) = 0;
     /// on_saved() follows.
     virtual void save(const ExportedVolume& volume, const VolumeState& state) = 0;
@@ -64,7 +75,7 @@ class Registry {
   void add(std::shared_ptr<ExportedVolume> volume, TimePoint now);
   /// `let_go` is called only for a volume that was added.
   void remove(const std::string& name, LetGo let_go);
-  void set_access(Access access);
+  void set_access(AccessConfig access);
   /// Takes nobody in any more, and hangs up on each initiator once its queues have closed.
   void stop() { stopping_ = true; }
 
@@ -196,11 +207,11 @@ class Registry {
   [[nodiscard]] Result<> check_attach(const Client& client) const;
   [[nodiscard]] Result<> check_room(const Client& client, const std::string& holder) const;
   [[nodiscard]] Result<> check_order(const Client& client, const std::string& holder) const;
-  Result<bool> judge(const Shelf& shelf, const Claim::Ask& ask, TimePoint now);
+  Result<bool> judge(const Shelf& shelf, const Claim::Request& ask, TimePoint now);
   [[nodiscard]] static Applicant applicant_of(const Client& client);
   [[nodiscard]] CacheEpoch epoch_of(const Shelf& shelf) const;
   /// `claim` is null for a session without one.
-  void begin_session(ConnectionId link, Client& client, const Claim::Ask* claim,
+  void begin_session(ConnectionId link, Client& client, const Claim::Request* claim,
                      const Succession& succession = {});
   void fence(Session& session, const std::string& by);
   static bool excludes(const Session& newer, const Session& older);
@@ -249,7 +260,7 @@ class Registry {
 
   const Options options_;
   Effects& effects_;
-  Access access_;
+  AccessConfig access_;
   std::list<Shelf> shelves_;  // A removed one stays until nothing uses it.
   std::map<std::string, Name> names_;
   std::map<ConnectionId, Client> clients_;

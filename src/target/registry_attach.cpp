@@ -84,23 +84,23 @@ Result<> Registry::check_order(const Client& client, const std::string& holder) 
   return {};
 }
 
-Result<bool> Registry::judge(const Shelf& shelf, const Claim::Ask& ask, TimePoint now) {
+Result<bool> Registry::judge(const Shelf& shelf, const Claim::Request& ask, TimePoint now) {
   const std::string& volume = shelf.served->name;
   const std::string holder = printable(shelf.claim.holder());
-  switch (shelf.claim.judge(ask, now)) {
-    case Claim::Verdict::kGranted: return true;
-    case Claim::Verdict::kWait: wake_by(shelf.claim.kept_until()); return false;
-    case Claim::Verdict::kHeld:
+  switch (shelf.claim.evaluate(ask, now)) {
+    case Claim::Decision::kGranted: return true;
+    case Claim::Decision::kWait: wake_by(shelf.claim.kept_until()); return false;
+    case Claim::Decision::kHeld:
       return fail(
           Errc::kBusy,
           "volume {} is being written by {} {}; stop that writer, or take over with --force",
           volume, holder, sessions_.at(shelf.claim.session()).whereabouts);
-    case Claim::Verdict::kUnrecorded:
+    case Claim::Decision::kUnrecorded:
       return fail(Errc::kFenced,
                   "the target has lost its record of volume {}'s writers, and cannot know that no "
                   "other has had it; keep its state folder, and restart this client",
                   volume);
-    case Claim::Verdict::kSuperseded: break;
+    case Claim::Decision::kSuperseded: break;
   }
   return fail(Errc::kFenced, "{} has taken volume {} over",
               holder.empty() ? "another writer" : holder, volume);
@@ -130,7 +130,7 @@ CacheEpoch Registry::epoch_of(const Shelf& shelf) const {
   return {options_.boot, shelf.served->failed_syncs()};
 }
 
-void Registry::begin_session(ConnectionId link, Client& client, const Claim::Ask* claim,
+void Registry::begin_session(ConnectionId link, Client& client, const Claim::Request* claim,
                              const Succession& succession) {
   const auto [holder, attach, terms] = applicant_of(client);
   const bool paused = claim != nullptr && terms && terms->note.position != 0;
@@ -189,8 +189,8 @@ Result<bool> Registry::open_session(ConnectionId link, Client& client, TimePoint
       applicant, {shelf.claim.holder(), shelf.history, mark_of(shelf)}, epoch_of(shelf));
   if (!succession) return fail(succession.error(), "volume {}", shelf.served->name);
   const bool force = (applicant.attach.flags & Attach::kForce) != 0;
-  const Claim::Ask ask{applicant.holder, applicant.attach.generation,
-                       force || succession->continues_paused};
+  const Claim::Request ask{applicant.holder, applicant.attach.generation,
+                           force || succession->continues_paused};
   auto granted = judge(shelf, ask, now);
   if (granted && *granted) begin_session(link, client, &ask, *succession);
   return granted;

@@ -16,7 +16,7 @@ constexpr unsigned kMaxRacesForClaim = 20;
 
 void Registry::on_grown(std::uint64_t volume) {
   const Shelf* shelf = shelf_of(volume);
-  if (shelf != nullptr) FARBLOCK_ASSERT(shelf->served->catch_up().has_value());
+  if (shelf != nullptr) FARBLOCK_ASSERT(shelf->served->update_size().has_value());
 }
 
 void Registry::on_lost(std::uint64_t volume, const std::string& why) {
@@ -105,7 +105,7 @@ void Registry::on_cluster_answer(Shelf& shelf, ConnectionId link, const std::str
   // While it was unlocked, other targets may have written.
   if (!std::exchange(shelf.locked, true)) shelf.counter = effects_.new_session_id();
   shelf.history = grant->history;
-  const Claim::Ask granted{holder, grant->generation, false};
+  const Claim::Request granted{holder, grant->generation, false};
   if (client != nullptr) {
     const Result<> in_order = check_order(*client, holder);
     if (in_order) return begin_session(link, *client, &granted, grant->succession);

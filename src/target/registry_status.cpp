@@ -26,7 +26,7 @@ VolumeStatus Registry::status_of(const Shelf& shelf) const {
   VolumeStatus status{.name = served.name,
                       .state = shelf.lost ? "reopening" : "serving",
                       .cause = shelf.lost.value_or(""),
-                      .size_bytes = served.extent().size_bytes,
+                      .size_bytes = served.size().size_bytes,
                       .block_size_bytes = info.block_size_bytes,
                       .read_only = info.read_only,
                       .shared = info.shared,

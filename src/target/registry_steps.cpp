@@ -41,7 +41,7 @@ protocol::VolumeDescriptor Registry::facts_for(const Client& client, const Shelf
   const std::uint32_t flags = (read_only ? VolumeDescriptor::kReadOnly : 0) |
                               (info.shared ? VolumeDescriptor::kShared : 0) |
                               (info.is_ram ? VolumeDescriptor::kInRam : 0);
-  return {.size_bytes = shelf.served->extent().size_bytes,
+  return {.size_bytes = shelf.served->size().size_bytes,
           .identity = info.identity,
           .block_size_bytes = info.block_size_bytes,
           .flags = flags,
@@ -124,7 +124,7 @@ Registry::Outcome Registry::resize(ConnectionId link, Client& client) {
   shelf.busy = client.awaits_job = true;
   effects_.run([&shelf, link, served = shelf.served, size_bytes = asked->size_bytes]() -> Event {
     Result<> outcome = served->volume->grow(size_bytes);
-    if (outcome) outcome = served->catch_up();
+    if (outcome) outcome = served->update_size();
     return [&shelf, link, outcome](Registry& self) { self.on_resized(shelf, link, outcome); };
   });
   return std::nullopt;
@@ -138,7 +138,7 @@ void Registry::on_resized(Shelf& shelf, ConnectionId link, const Result<>& outco
     log(options_.log, LogLevel::kInfo, "{} resized volume {} to {}",
         client == nullptr ? "a client that has left"
                           : printable(holder_of(client->peer.key_name, client->peer.address)),
-        served.name, format_size(served.extent().size_bytes));
+        served.name, format_size(served.size().size_bytes));
   }
   if (client == nullptr) return;
   if (outcome) return finish_step(link, *client, tell_facts(*client));

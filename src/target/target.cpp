@@ -13,6 +13,7 @@
 #include "target/control_thread.h"
 #include "target/last_flush.h"
 #include "target/local_users.h"
+#include "target/volume_regions.h"
 #include "target/worker.h"
 #include "volume/cluster_lock.h"
 
@@ -141,7 +142,7 @@ class RunningTarget final : public Target {
         name, in_seconds(timeout));
   }
 
-  Result<> set_access(Access access) override {
+  Result<> set_access(AccessConfig access) override {
     FARBLOCK_TRY(check(access));
     const std::lock_guard lock(changing_);
     if (keyed_ && access.keys.empty()) {
@@ -235,7 +236,7 @@ class RunningTarget final : public Target {
   Result<std::shared_ptr<ExportedVolume>> prepare(const NamedVolume& named) const {
     ExportedVolume::Setup setup{.name = named.name,
                                 .volume = named.volume,
-                                .domains = domains_,
+                                .register_memory = VolumeRegions::register_with(domains_),
                                 .workers = workers_.size()};
     const volume::Info& info = named.volume->info();
     if (info.is_ram || info.read_only || named.volume->cluster() != nullptr ||

@@ -12,7 +12,7 @@
 #include "os/clock.h"
 #include "os/socket/socket.h"
 #include "os/text/units.h"
-#include "target/access.h"
+#include "target/access_config.h"
 #include "target/status.h"
 #include "volume/volume.h"
 
@@ -37,7 +37,7 @@ struct ConnectionLimits {
 struct Settings {
   std::vector<std::string> listen;  ///< Fabric addresses.
   std::vector<NamedVolume> volumes;
-  Access access;
+  AccessConfig access;
   os::SocketAccess sockets;  ///< Of `shm` listeners.
   ConnectionLimits limits;
   /// One pinned worker for each. Empty: up to four unpinned workers.
@@ -78,7 +78,7 @@ class Target {
   virtual Result<> remove_volume(const std::string& name, Duration timeout) = 0;
   /// Ends the sessions whose key or right is gone. Check it first with check(access, volumes).
   /// Errors: those of check(access); kInvalidArgument if a target with keys would have none.
-  virtual Result<> set_access(Access access) = 0;
+  virtual Result<> set_access(AccessConfig access) = 0;
 
   /// Waits for no other call, volume or peer.
   [[nodiscard]] virtual Status status() = 0;

@@ -202,7 +202,7 @@ std::shared_ptr<Share> Worker::share_of(std::uint64_t session) const {
   return std::make_shared<Share>(*pool_);
 }
 
-void Worker::admit(ConnectionId link, Result<Admission> admission) {
+void Worker::admit(ConnectionId link, Result<exports::QueueGrant> admission) {
   Applicant applicant = std::move(applicants_.extract(link).mapped());
   Port& port = port_of(applicant.request);
   wake(port);

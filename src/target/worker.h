@@ -11,16 +11,19 @@
 #include <set>
 #include <vector>
 
+#include "export/connection_id.h"
+#include "export/exported_volume.h"
 #include "farblock/fabric.h"
 #include "os/thread/loop.h"
 #include "protocol/native/control.h"
 #include "target/connection_limiter.h"
 #include "target/lender.h"
-#include "target/served.h"
 #include "target/share.h"
 #include "target/target.h"
 
 namespace farblock::target {
+
+using exports::ConnectionId;
 
 class ControlLink;
 class QueueLink;
@@ -83,7 +86,7 @@ class Worker final : private os::Poller {
   // From the registry and the target; see Registry::Effects.
   void reply(ConnectionId link, const protocol::Control& reply);
   void hang_up(ConnectionId link);
-  void admit(ConnectionId link, Result<Admission> admission);
+  void admit(ConnectionId link, Result<exports::QueueGrant> admission);
   /// With no session, those of all.
   void close_queues(std::optional<std::uint64_t> session);
   /// Each queue closes once it has answered the requests that it has taken.

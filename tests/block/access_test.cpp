@@ -165,7 +165,7 @@ TEST_P(Keyed, a_change_ends_just_the_sessions_whose_key_or_right_is_gone) {
   Wire& demoted_queue = open_queue(demoted.session);
   Wire& kept = open_queue(must(attach_with(bob, "base", attach_request(0))).session);
 
-  target::Access access = settings.access;
+  target::AccessConfig access = settings.access;
   access.keys.push_back({"ann", key_of(4)});
   access.rights["v"] = {.readers = {"bob"}, .writers = {"nobody"}};
   EXPECT_TRUE(failed_with(target->set_access(access), Errc::kInvalidArgument, "'nobody'"));
@@ -200,16 +200,16 @@ TEST_P(Keyed, one_key_cannot_use_up_the_sessions_or_the_connections) {
 
 TEST(Rights, a_volume_that_lists_nobody_is_open_unless_keys_are_told_apart) {
   const Names volumes{"listed", "bare"};
-  target::Access access{{{"a", key_of(1)}, {"b", key_of(2)}}};
+  target::AccessConfig access{{{"a", key_of(1)}, {"b", key_of(2)}}};
   EXPECT_OK(check(access, volumes));
-  EXPECT_EQ(access.right_of("b", "bare"), target::Right::kWrite);
+  EXPECT_EQ(access.right_of("b", "bare"), exports::Right::kWrite);
   access.rights["listed"].readers = {"a"};
   EXPECT_TRUE(failed_with(check(access, volumes), Errc::kInvalidArgument, "volume bare lists no"));
-  EXPECT_EQ(access.right_of("b", "bare"), target::Right::kNone);
+  EXPECT_EQ(access.right_of("b", "bare"), exports::Right::kNone);
   access.keys[1].name = "a";
   EXPECT_OK(check(access, volumes));
-  EXPECT_EQ(access.right_of("a", "bare"), target::Right::kWrite);
-  EXPECT_EQ(access.right_of("a", "listed"), target::Right::kRead);
+  EXPECT_EQ(access.right_of("a", "bare"), exports::Right::kWrite);
+  EXPECT_EQ(access.right_of("a", "listed"), exports::Right::kRead);
   access.keys[1].name = "b) (key a";
   EXPECT_TRUE(failed_with(check(access), Errc::kInvalidArgument, "rename"));
 }
@@ -293,7 +293,7 @@ TEST_P(Unkeyed, a_peers_text_reaches_the_log_and_the_status_escaped) {
   EXPECT_EQ(result_of(open_queue(attached.session), request(block::Op{99})), Errc::kUnsupported);
   ASSERT_TRUE(target_log.shows("failure 1 on its queue"));
   Names texts = target_log.lines_with("");
-  const target::VolumeStatus volume = target->status().volumes.at(0);
+  const exports::VolumeStatus volume = target->status().volumes.at(0);
   texts.push_back(volume.sessions.at(0).initiator);
   texts.push_back(volume.claim.value().initiator);
   for (const std::string& text : texts) {

@@ -2,20 +2,20 @@
 #include <algorithm>
 #include <random>
 
+#include "export/claim.h"
 #include "initiator/address.h"
 #include "initiator/recovery/flush_tracker.h"
 #include "os/socket/socket.h"
 #include "rig.h"
-#include "target/claim.h"
 #include "target/staging.h"
 
 namespace farblock::test {
 namespace {
 
+using exports::Claim;
 using initiator::DiskAddress;
 using initiator::Era;
 using initiator::Ledger;
-using target::Claim;
 using target::Staging;
 
 std::string parts_of(const std::string& text) {
@@ -151,17 +151,17 @@ TEST(Claim, a_lost_holder_has_a_moment_to_return_and_is_superseded_after_it) {
   const std::string y = "y";
   Claim claim(0, false, start);
   claim.grant({x, 0, false}, 1);
-  EXPECT_EQ(claim.judge({y, 0, false}, start + 1h), Claim::Verdict::kHeld);
-  EXPECT_EQ(claim.judge({y, 1, false}, start), Claim::Verdict::kSuperseded);
+  EXPECT_EQ(claim.evaluate({y, 0, false}, start + 1h), Claim::Decision::kHeld);
+  EXPECT_EQ(claim.evaluate({y, 1, false}, start), Claim::Decision::kSuperseded);
   claim.lose(1, start);
-  EXPECT_EQ(claim.judge({y, 0, false}, start), Claim::Verdict::kWait);
-  EXPECT_EQ(claim.judge({x, 1, false}, start + 1h), Claim::Verdict::kGranted);
-  EXPECT_EQ(claim.judge({y, 0, false}, claim.kept_until()), Claim::Verdict::kGranted);
+  EXPECT_EQ(claim.evaluate({y, 0, false}, start), Claim::Decision::kWait);
+  EXPECT_EQ(claim.evaluate({x, 1, false}, start + 1h), Claim::Decision::kGranted);
+  EXPECT_EQ(claim.evaluate({y, 0, false}, claim.kept_until()), Claim::Decision::kGranted);
   claim.grant({y, 0, false}, 2);
   claim.release(1);
   EXPECT_TRUE(claim.claimed());
   claim.release(2);
-  EXPECT_EQ(claim.judge({x, 1, true}, start + 1h), Claim::Verdict::kSuperseded);
+  EXPECT_EQ(claim.evaluate({x, 1, true}, start + 1h), Claim::Decision::kSuperseded);
 }
 
 TEST(Staging, blocks_never_overlap_and_merge_again) {

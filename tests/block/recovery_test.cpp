@@ -5,9 +5,9 @@
 #include <future>
 #include <thread>
 
+#include "export/state_file.h"
 #include "os/thread/thread.h"
 #include "rig.h"
-#include "target/state_file.h"
 
 namespace farblock::test {
 namespace {
@@ -392,7 +392,7 @@ TEST_P(Recovery, a_successor_inherits_a_loss_until_the_failed_flush_has_been_pas
 TEST_P(Recovery, a_claim_that_cannot_be_recorded_is_refused) {
   serve(GetParam(), "file");
   const std::string draft =
-      target::state_path(scratch.path(), settings.volumes[0].volume->info().identity) + ".new";
+      exports::state_path(scratch.path(), settings.volumes[0].volume->info().identity) + ".new";
   std::filesystem::create_directory(draft);
   const auto refused = Disk::open(address(), options());
   ASSERT_FALSE(refused);
@@ -404,7 +404,7 @@ TEST_P(Recovery, a_claim_that_cannot_be_recorded_is_refused) {
 TEST_P(Recovery, a_damaged_state_file_stops_the_start) {
   serve(GetParam(), "file");
   target.reset();
-  std::ofstream(target::state_path(scratch.path(), settings.volumes[0].volume->info().identity))
+  std::ofstream(exports::state_path(scratch.path(), settings.volumes[0].volume->info().identity))
       << "junk";
   EXPECT_TRUE(failed_with(target::Target::start(settings), Errc::kIo, "damaged"));
 }

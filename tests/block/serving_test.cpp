@@ -1,10 +1,10 @@
 // A target that changes while it serves, what it reports, and how it shares its memory.
 #include <cstring>
 
+#include "export/state_file.h"
 #include "os/thread/thread.h"
 #include "raw_peer.h"
 #include "target/staging.h"
-#include "target/state_file.h"
 
 namespace farblock::test {
 namespace {
@@ -115,7 +115,7 @@ TEST_P(Serving, the_status_has_sessions_the_claim_and_counts_that_outlast_them) 
   ASSERT_OK(result_of(queue, {{block::Op::kFlush, 0, 0, 9, 0, kMiB}, {}}));
   ASSERT_EQ(result_at(queue, block::Op::kRead, kVolumeBytes), Errc::kOutOfRange);
   const target::Status before = target->status();
-  const target::SessionStatus& session = before.volumes.at(0).sessions.at(0);
+  const exports::SessionStatus& session = before.volumes.at(0).sessions.at(0);
   EXPECT_EQ(std::tie(session.initiator, session.transport, session.state),
             std::make_tuple("raw", scheme_of(listen), "attached"));
   EXPECT_EQ(session.queues, 1U);
@@ -126,7 +126,7 @@ TEST_P(Serving, the_status_has_sessions_the_claim_and_counts_that_outlast_them) 
       eventually([&] { return target->status().workers[0].sleeps > before.workers[0].sleeps; }));
 
   ASSERT_OK(attach_to("v", attach_request(protocol::Attach::kAgain)));
-  const target::VolumeStatus volume = target->status().volumes.at(0);
+  const exports::VolumeStatus volume = target->status().volumes.at(0);
   using ByKind = std::array<std::uint64_t, block::kOpCount>;
   EXPECT_EQ(volume.io.operations, (ByKind{2, 1, 1, 0, 0}));
   EXPECT_EQ(volume.io.bytes, (ByKind{2 * kBlock, kBlock, 0, 0, 0}));
@@ -197,16 +197,16 @@ TEST(Histogram, a_time_goes_to_the_first_bucket_that_can_hold_it) {
 
 TEST(StateFile, a_noted_count_is_there_at_once_and_no_earlier_state_lowers_it) {
   const Scratch scratch;
-  target::StateFile file(scratch.path("state"));
+  exports::StateFile file(scratch.path("state"));
   const auto as_next_process = [&] {
-    return must(target::StateFile(scratch.path("state")).load());
+    return must(exports::StateFile(scratch.path("state")).load());
   };
   ASSERT_OK(file.note_failed_syncs(1));
-  EXPECT_EQ(as_next_process(), (target::VolumeState{0, 1}));
+  EXPECT_EQ(as_next_process(), (exports::VolumeState{0, 1}));
   ASSERT_OK(file.save({7, 0, true, "vm (key a)"}));
-  EXPECT_EQ(as_next_process(), (target::VolumeState{7, 1, true, "vm (key a)"}));
+  EXPECT_EQ(as_next_process(), (exports::VolumeState{7, 1, true, "vm (key a)"}));
   ASSERT_OK(file.note_failed_syncs(2));
-  EXPECT_EQ(as_next_process(), (target::VolumeState{7, 2, true, "vm (key a)"}));
+  EXPECT_EQ(as_next_process(), (exports::VolumeState{7, 2, true, "vm (key a)"}));
 }
 
 }  // namespace

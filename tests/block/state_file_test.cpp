@@ -1,5 +1,5 @@
 // The state file's format, old and new.
-#include "target/state_file.h"
+#include "export/state_file.h"
 
 #include <fstream>
 #include <sstream>
@@ -16,16 +16,16 @@ constexpr std::string_view kVersion1File{
 TEST(StateFile, one_of_the_last_release_keeps_its_meaning) {
   const Scratch scratch;
   std::ofstream(scratch.path("state")) << kVersion1File;
-  target::StateFile file(scratch.path("state"));
+  exports::StateFile file(scratch.path("state"));
   file.reserve();
-  EXPECT_EQ(must(file.load()), (target::VolumeState{7, 2, true, "vm (key a)"}));
+  EXPECT_EQ(must(file.load()), (exports::VolumeState{7, 2, true, "vm (key a)"}));
 }
 
 TEST(StateFile, a_note_is_kept_after_all_that_the_last_release_reads) {
   const Scratch scratch;
-  const target::VolumeState state{7, 2, true, "vm (key a)", std::string("a\0b", 3)};
-  ASSERT_OK(target::StateFile(scratch.path("state")).save(state));
-  EXPECT_EQ(must(target::StateFile(scratch.path("state")).load()), state);
+  const exports::VolumeState state{7, 2, true, "vm (key a)", std::string("a\0b", 3)};
+  ASSERT_OK(exports::StateFile(scratch.path("state")).save(state));
+  EXPECT_EQ(must(exports::StateFile(scratch.path("state")).load()), state);
   std::ostringstream content;
   content << std::ifstream(scratch.path("state")).rdbuf();
   EXPECT_TRUE(content.str().starts_with(kVersion1File));

@@ -125,23 +125,23 @@ class Sessions : public ::testing::Test, private target::Registry::Effects {
   void settle(TimePoint now = {}) { saves_at(now, {}); }
 
   std::size_t hung_up = 0;
-  std::optional<Result<target::Admission>> admitted;
+  std::optional<Result<exports::QueueGrant>> admitted;
   TimePoint due;
   const std::shared_ptr<ScriptedCluster> cluster = std::make_shared<ScriptedCluster>();
-  const std::shared_ptr<target::ExportedVolume> clustered =
-      test::must(target::ExportedVolume::create({"rbd", cluster}));
+  const std::shared_ptr<exports::ExportedVolume> clustered =
+      test::must(exports::ExportedVolume::create({"rbd", cluster}));
   target::Registry registry{{1, 5s}, *this};
 
  private:
-  void reply(target::ConnectionId /*link*/, protocol::Control given) override {
+  void reply(exports::ConnectionId /*link*/, protocol::Control given) override {
     reply_ = std::move(given);
   }
-  void hang_up(target::ConnectionId /*link*/) override { ++hung_up; }
-  void admit(target::ConnectionId /*link*/, Result<target::Admission> admission) override {
+  void hang_up(exports::ConnectionId /*link*/) override { ++hung_up; }
+  void admit(exports::ConnectionId /*link*/, Result<exports::QueueGrant> admission) override {
     admitted = std::move(admission);
   }
   void close_queues(std::uint64_t /*session*/) override {}
-  void save(const target::ExportedVolume& volume, const target::VolumeState& /*state*/) override {
+  void save(const exports::ExportedVolume& volume, const exports::VolumeState& /*state*/) override {
     saving_ = volume.id;
   }
   void run(target::Registry::Job job) override {
@@ -154,8 +154,8 @@ class Sessions : public ::testing::Test, private target::Registry::Effects {
   Model model_{world_, false};
   Process process_{world_};
   const std::shared_ptr<SimDisk> disk_ = std::make_shared<SimDisk>(world_, model_);
-  const std::shared_ptr<target::ExportedVolume> served_ =
-      test::must(target::ExportedVolume::create({"disk", disk_}));
+  const std::shared_ptr<exports::ExportedVolume> served_ =
+      test::must(exports::ExportedVolume::create({"disk", disk_}));
   std::optional<protocol::Control> reply_;
   target::Registry::Job job_;
   std::uint64_t saving_ = 0;

@@ -9,7 +9,7 @@
 namespace farblock::simulation {
 namespace {
 
-using target::ConnectionId;
+using exports::ConnectionId;
 using target::Registry;
 
 constexpr std::chrono::milliseconds kSilenceTimeout = 2s;
@@ -31,10 +31,10 @@ class Server::Daemon final : private Registry::Effects {
                   .log = world_.log_of("target")},
         domain_(server.network_.open_domain(process)),
         gate_(settings_.limits),
-        served_(target::ExportedVolume::create({.name = "disk",
-                                                .volume = {std::shared_ptr<void>(), &server.disk},
-                                                .first_state = server.state_file_,
-                                                .workers = kMaxWorkers})
+        served_(exports::ExportedVolume::create({.name = "disk",
+                                                 .volume = {std::shared_ptr<void>(), &server.disk},
+                                                 .first_state = server.state_file_,
+                                                 .workers = kMaxWorkers})
                     .value()),
         registry_({server.boot_, kControlTimeout, settings_.log}, *this) {
     registry_.add(served_, world_.now());
@@ -145,7 +145,7 @@ class Server::Daemon final : private Registry::Effects {
   void hang_up(ConnectionId link) override {
     on_worker(link.worker, [link](target::Worker& worker) { worker.hang_up(link); });
   }
-  void admit(ConnectionId link, Result<target::Admission> admission) override {
+  void admit(ConnectionId link, Result<exports::QueueGrant> admission) override {
     on_worker(link.worker,
               [link, admission](target::Worker& worker) { worker.admit(link, admission); });
   }
@@ -155,7 +155,7 @@ class Server::Daemon final : private Registry::Effects {
   void session_over() override {}
   std::uint64_t new_session_id() override { return world_.draw() | 1; }
 
-  void save(const target::ExportedVolume& /*volume*/, const target::VolumeState& state) override {
+  void save(const exports::ExportedVolume& /*volume*/, const exports::VolumeState& state) override {
     world_.in(world_.latency(kSaveTakes), [this, &process = process_, state] {
       if (!process.alive()) return;
       Result<> outcome = fail(Errc::kIo, "the state file cannot be written");
@@ -183,7 +183,7 @@ class Server::Daemon final : private Registry::Effects {
   const target::Settings settings_;
   const fabric::Domain domain_;
   target::Gate gate_;
-  const std::shared_ptr<target::ExportedVolume> served_;
+  const std::shared_ptr<exports::ExportedVolume> served_;
   Registry registry_;
   TimePoint due_ = TimePoint::max();
   std::vector<std::function<void(Registry&)>> events_;

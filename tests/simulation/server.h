@@ -4,9 +4,9 @@
 #include <deque>
 #include <memory>
 
+#include "export/state_file.h"
 #include "simulation/disk.h"
 #include "simulation/network.h"
-#include "target/state_file.h"
 
 namespace farblock::simulation {
 
@@ -49,7 +49,7 @@ class Server {
   Network& network_;
   Model& model_;
   std::uint64_t boot_ = 1;
-  target::VolumeState state_file_;
+  exports::VolumeState state_file_;
   std::deque<Process> processes_;
   std::unique_ptr<Daemon> daemon_;
 };

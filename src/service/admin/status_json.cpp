@@ -89,7 +89,7 @@ block::IoCounts earlier_counts(const std::vector<Entry>& earlier, const Entry& e
   return found == earlier.end() ? block::IoCounts{} : found->io;
 }
 
-Json claim_json(const std::optional<target::ClaimStatus>& claim) {
+Json claim_json(const std::optional<exports::ClaimStatus>& claim) {
   if (!claim) return {};
   return Json::object({{"initiator", claim->initiator},
                        {"key", text_or_null(claim->key)},
@@ -97,9 +97,9 @@ Json claim_json(const std::optional<target::ClaimStatus>& claim) {
                        {"connected", claim->connected}});
 }
 
-Json sessions_json(const std::vector<target::SessionStatus>& sessions) {
+Json sessions_json(const std::vector<exports::SessionStatus>& sessions) {
   Json all = Json::array();
-  for (const target::SessionStatus& session : sessions) {
+  for (const exports::SessionStatus& session : sessions) {
     all.push(Json::object({{"initiator", session.initiator},
                            {"key", text_or_null(session.key)},
                            {"peer", session.peer},
@@ -114,8 +114,8 @@ Json sessions_json(const std::vector<target::SessionStatus>& sessions) {
 void add_daemon(Json& entry, const target::Status& before, const target::Status& now,
                 Duration between) {
   Json volumes = Json::array();
-  for (const target::VolumeStatus& volume : now.volumes) {
-    const auto earlier = earlier_counts(before.volumes, volume, &target::VolumeStatus::name);
+  for (const exports::VolumeStatus& volume : now.volumes) {
+    const auto earlier = earlier_counts(before.volumes, volume, &exports::VolumeStatus::name);
     volumes.push(Json::object({{"name", volume.name},
                                {"state", volume.state},
                                {"error", text_or_null(volume.cause)},

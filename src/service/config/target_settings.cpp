@@ -177,7 +177,7 @@ class TargetDraft {
   }
 
   Result<> finish_volumes() {
-    target::Access& access = settings_.access;
+    target::AccessConfig& access = settings_.access;
     for (const VolumeSettings& volume : settings_.volumes) {
       if (!access.rights.emplace(volume.name, volume.rights).second) {
         return fail(Errc::kInvalidArgument, "{}: two volumes are named {}; rename one",
@@ -192,7 +192,7 @@ class TargetDraft {
     // Only now look for the volume at fault, for its line: first by its own lists.
     for (const bool alone : {true, false}) {
       for (const VolumeSettings& volume : settings_.volumes) {
-        const target::Access own{access.keys, {{volume.name, volume.rights}}};
+        const target::AccessConfig own{access.keys, {{volume.name, volume.rights}}};
         const Result<> one = target::check(alone ? own : access, {&volume.name, 1});
         if (!one) return fail(one.error(), "{}", volume.place);
       }

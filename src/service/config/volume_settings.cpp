@@ -124,7 +124,7 @@ struct VolumeDraft {
 };
 
 // Empty lists would look like a closed volume and give an open one.
-Result<> refuse_empty_lists(const Value& table, const target::Rights& rights) {
+Result<> refuse_empty_lists(const Value& table, const exports::Rights& rights) {
   if (!rights.readers.empty() || !rights.writers.empty()) return {};
   for (const Entry& field : table.fields) {
     if (field.key != "readers" && field.key != "writers") continue;
@@ -170,7 +170,7 @@ Result<VolumeSettings> read_volume(const Value& value) {
   std::vector<std::string> parts;
   for (const std::string& part : split_at_commas(text.substr(equals + 1))) {
     if (part.starts_with("readers=") || part.starts_with("writers=")) {
-      target::Rights& rights = volume.rights;
+      exports::Rights& rights = volume.rights;
       FARBLOCK_TRY(take_names(part.substr(part.find('=') + 1),
                               part.starts_with("readers") ? rights.readers : rights.writers));
     } else {

@@ -10,7 +10,7 @@
 #include "farblock/result.h"
 #include "os/socket/socket.h"
 #include "service/config/setting.h"
-#include "target/access.h"
+#include "target/access_config.h"
 #include "volume/spec.h"
 
 namespace farblock::service {
@@ -38,7 +38,7 @@ struct ProcessSettings {
 struct VolumeSettings {
   std::string name;
   volume::Spec spec;
-  target::Rights rights;
+  exports::Rights rights;
   std::string place;  ///< Where it was given, for errors.
 };
 
@@ -46,7 +46,7 @@ struct TargetSettings {
   ProcessSettings process;
   std::vector<std::string> listen;  ///< Fabric addresses.
   std::vector<VolumeSettings> volumes;
-  target::Access access;
+  target::AccessConfig access;
 };
 
 struct BridgeSettings {

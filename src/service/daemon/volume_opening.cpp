@@ -8,9 +8,9 @@
 #include <condition_variable>
 #include <mutex>
 
+#include "export/state_file.h"
 #include "os/text/units.h"
 #include "os/thread/thread.h"
-#include "target/state_file.h"
 
 namespace farblock::service {
 namespace {
@@ -22,7 +22,7 @@ std::atomic<bool> ceph_was_loaded{false};
 Result<> prepare_state_file(const volume::Volume& volume, const std::string& state_folder) {
   const volume::Info& info = volume.info();
   if (state_folder.empty() || info.read_only) return {};
-  target::StateFile file(target::state_path(state_folder, info.identity));
+  exports::StateFile file(exports::state_path(state_folder, info.identity));
   FARBLOCK_TRY(file.load());
   file.reserve();
   return {};

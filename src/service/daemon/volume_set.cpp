@@ -10,8 +10,8 @@
 namespace farblock::service {
 namespace {
 
+using exports::Right;
 using std::chrono::seconds;
-using target::Right;
 
 /// How long volumes that are open wait for one that hangs before they are served without it.
 constexpr Duration kOpeningGrace = seconds(5);
@@ -37,7 +37,7 @@ const VolumeSettings* find_volume(const TargetSettings& settings, const std::str
   return found == settings.volumes.end() ? nullptr : &*found;
 }
 
-bool allows_more(const target::Access& old, const target::Access& wanted,
+bool allows_more(const target::AccessConfig& old, const target::AccessConfig& wanted,
                  const std::string& volume) {
   if (old.keys.empty()) return !wanted.keys.empty();
   return std::ranges::any_of(old.keys, [&](const NamedKey& named) {
@@ -57,7 +57,7 @@ bool is_same_storage(const volume::Spec& one, const volume::Spec& other) {
 }
 
 // By name, so that a key can still be rotated.
-Right right_by_name(const target::Access& access, const std::string& key_name,
+Right right_by_name(const target::AccessConfig& access, const std::string& key_name,
                     const std::string& volume) {
   const bool gets_in =
       access.keys.empty() ||
@@ -65,13 +65,13 @@ Right right_by_name(const target::Access& access, const std::string& key_name,
   return gets_in ? access.right_of(key_name, volume) : Right::kNone;
 }
 
-bool was_written(const target::VolumeStatus& volume) {
+bool was_written(const exports::VolumeStatus& volume) {
   return volume.io.operations[static_cast<std::size_t>(block::Op::kWrite)] != 0;
 }
 
 // Notes each key of `keys` that `others` does not have.
-void note_keys(const char* verb, const std::vector<NamedKey>& keys, const target::Access& others,
-               Changes& changes) {
+void note_keys(const char* verb, const std::vector<NamedKey>& keys,
+               const target::AccessConfig& others, Changes& changes) {
   for (const NamedKey& named : keys) {
     if (!others.admits(named.key, named.name)) {
       changes.note(fmt::format("{} key {}", verb, named.name));
@@ -143,7 +143,7 @@ void VolumeSet::add_open_slot(const VolumeSettings& settings,
 target::Status VolumeSet::status() const {
   target::Status status = target_->status();
   const std::lock_guard lock(slots_mutex_);
-  for (target::VolumeStatus& volume : status.volumes) {
+  for (exports::VolumeStatus& volume : status.volumes) {
     if (const auto slot = slots_.find(volume.name); slot != slots_.end())
       slot->second->amend(volume);
   }
@@ -193,7 +193,7 @@ Failure VolumeSet::explain(const VolumeSettings& volume, const Error& cause,
 Result<> VolumeSet::refuse_loss(const TargetSettings& wanted, const ReloadRequest& request) const {
   if (request.force) return {};
   std::vector<std::string> losses;
-  for (const target::VolumeStatus& volume : target_->status().volumes) {
+  for (const exports::VolumeStatus& volume : target_->status().volumes) {
     const auto slot = slots_.find(volume.name);
     if (slot == slots_.end() || find_volume(wanted, volume.name) != nullptr) continue;
     const bool in_ram = slot->second->settings().spec.kind == volume::Kind::kRam;
@@ -212,7 +212,7 @@ Result<> VolumeSet::refuse_loss(const TargetSettings& wanted, const ReloadReques
 
 // The volume would keep its storage, and a right that is meant for the new one would open the old.
 Result<> VolumeSet::refuse_handover(const VolumeSettings& volume,
-                                    const target::Access& wanted) const {
+                                    const target::AccessConfig& wanted) const {
   const volume::Spec& served = slots_.at(volume.name)->settings().spec;
   if (is_same_storage(served, volume.spec)) return {};
   for (const NamedKey& key : wanted.keys) {
@@ -229,7 +229,7 @@ Result<> VolumeSet::refuse_handover(const VolumeSettings& volume,
 
 // The target may yet refuse a volume, for its state file or its memory. So each is added while all
 // can still be taken back, unless the old keys and lists would let in someone whom the new do not.
-Result<> VolumeSet::add_early(std::vector<Arrival>& arrivals, const target::Access& wanted) {
+Result<> VolumeSet::add_early(std::vector<Arrival>& arrivals, const target::AccessConfig& wanted) {
   for (Arrival& arrival : arrivals) {
     const VolumeSettings& volume = arrival.attempt.settings();
     if (slots_.contains(volume.name) || allows_more(access_, wanted, volume.name)) continue;
@@ -303,7 +303,7 @@ void VolumeSet::note_unapplied(const VolumeSettings& wanted, const target::Statu
   const auto damage = slot.damage();
   if (damage && !damage->holds_data) return;  // It is reopened with the new settings.
   volume::Spec served = slot.settings().spec;
-  const auto present = std::ranges::find(status.volumes, wanted.name, &target::VolumeStatus::name);
+  const auto present = std::ranges::find(status.volumes, wanted.name, &exports::VolumeStatus::name);
   const std::optional<std::uint64_t> size_bytes = wanted.spec.size_bytes;
   if (is_same_storage(served, wanted.spec) && present != status.volumes.end() &&
       size_bytes != served.size_bytes) {
@@ -352,7 +352,7 @@ void VolumeSet::reopen_if_damaged(const VolumeSettings& volume, const std::stop_
   set_slot(volume.name, std::move(slot));
 }
 
-bool VolumeSet::replace_access(const target::Access& wanted, Changes& changes) {
+bool VolumeSet::replace_access(const target::AccessConfig& wanted, Changes& changes) {
   if (const Result<> replaced = target_->set_access(wanted); !replaced) {
     changes.failures.push_back(replaced.error().message);
     return false;

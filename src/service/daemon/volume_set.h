@@ -56,8 +56,8 @@ class VolumeSet {
   Result<> refuse_loss(const TargetSettings& wanted, const ReloadRequest& request) const;
   [[nodiscard]] Failure explain(const VolumeSettings& volume, const Error& cause,
                                 const TargetSettings& wanted) const;
-  Result<> refuse_handover(const VolumeSettings& volume, const target::Access& wanted) const;
-  Result<> add_early(std::vector<Arrival>& arrivals, const target::Access& wanted);
+  Result<> refuse_handover(const VolumeSettings& volume, const target::AccessConfig& wanted) const;
+  Result<> add_early(std::vector<Arrival>& arrivals, const target::AccessConfig& wanted);
   Result<std::vector<Arrival>> bring_new(const TargetSettings& wanted,
                                          const ReloadRequest& request);
   void remove_old(const TargetSettings& wanted, const std::vector<Arrival>& arrivals,
@@ -66,11 +66,11 @@ class VolumeSet {
                       Changes& changes) const;
   void reopen_if_damaged(const VolumeSettings& volume, const std::stop_token& stop,
                          Changes& changes);
-  bool replace_access(const target::Access& wanted, Changes& changes);
+  bool replace_access(const target::AccessConfig& wanted, Changes& changes);
 
   LogCallback sink_;
   target::Target* target_ = nullptr;
-  target::Access access_;
+  target::AccessConfig access_;
   std::string state_folder_;
   mutable std::mutex slots_mutex_;  // For changing `slots_`, and for status().
   std::map<std::string, std::unique_ptr<VolumeSlot>> slots_;

@@ -26,7 +26,7 @@ std::optional<volume::Volume::Damage> VolumeSlot::damage() const {
   return volume ? volume->damage() : std::nullopt;
 }
 
-void VolumeSlot::amend(target::VolumeStatus& status) const {
+void VolumeSlot::amend(exports::VolumeStatus& status) const {
   if (const auto damaged = damage()) {
     status.state = "failed";
     status.cause = damaged->cause;

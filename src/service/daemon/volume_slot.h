@@ -27,7 +27,7 @@ class VolumeSlot {
   /// Thread: any.
   [[nodiscard]] std::optional<volume::Volume::Damage> damage() const;
   /// Has `status` say so if the volume has failed, which the target does not know. Thread: any.
-  void amend(target::VolumeStatus& status) const;
+  void amend(exports::VolumeStatus& status) const;
 
   /// It is not open: `attempt` is under way, or has ended with `outcome`.
   void postpone(VolumeOpening attempt, std::optional<Opened> outcome);

@@ -109,7 +109,7 @@ class MetricsPage {
 
 std::string metrics_of(const target::Status& status) {
   MetricsPage page("target");
-  for (const target::VolumeStatus& volume : status.volumes) {
+  for (const exports::VolumeStatus& volume : status.volumes) {
     const std::string labels = label("volume", volume.name);
     page.gauge("serving", "1 unless the volume is being opened.", labels,
                volume.state == "serving" ? 1 : 0);

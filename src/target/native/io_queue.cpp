@@ -8,6 +8,7 @@
 #include "fabric/setup/providers.h"
 #include "os/error.h"
 #include "os/memory/cache.h"
+#include "target/volume_regions.h"
 #include "volume/file/mapped_file.h"
 
 namespace farblock::target {
@@ -26,7 +27,7 @@ fabric::Capabilities provider_of(const Port& port) {
 
 }  // namespace
 
-QueueLink::QueueLink(Worker& worker, Port& port, ConnectionId id, Admission admission,
+QueueLink::QueueLink(Worker& worker, Port& port, ConnectionId id, exports::QueueGrant admission,
                      std::uint32_t depth, std::shared_ptr<Share> share, Gate::Pass pass)
     : worker_(worker),
       port_(port),
@@ -46,9 +47,9 @@ QueueLink::QueueLink(Worker& worker, Port& port, ConnectionId id, Admission admi
 }
 
 void QueueLink::take_extent() {
-  const ExportedVolume::Extent& extent = admission_.volume->extent();
+  const exports::ExportedVolume::SizeSnapshot& extent = admission_.volume->size();
   bounds_.size_bytes = extent.size_bytes;
-  if (!extent.regions.empty()) ram_ = &extent.regions[port_.domain_index];
+  ram_ = VolumeRegions::find(extent, port_.domain_index);
   if (mapped_file_ != nullptr) {
     copied_from_ = mapped_file_->bytes();
   } else if (ram_ != nullptr && !provider_of(port_).uses_device) {

@@ -14,8 +14,8 @@ namespace farblock::target {
 /// Thread: its worker's.
 class QueueLink final : private fabric::Handler {
  public:
-  QueueLink(Worker& worker, Port& port, ConnectionId id, Admission admission, std::uint32_t depth,
-            std::shared_ptr<Share> share, Gate::Pass pass);
+  QueueLink(Worker& worker, Port& port, ConnectionId id, exports::QueueGrant admission,
+            std::uint32_t depth, std::shared_ptr<Share> share, Gate::Pass pass);
 
   /// However it goes on from here, it retires once nothing of it can touch anything.
   void accept(fabric::Request& request);
@@ -141,7 +141,7 @@ class QueueLink final : private fabric::Handler {
   Worker& worker_;
   Port& port_;
   const ConnectionId id_;
-  const Admission admission_;
+  const exports::QueueGrant admission_;
   block::Bounds bounds_;
   const fabric::Region* ram_ = nullptr;  // Null unless the volume is in RAM.
   volume::MappedFile* const mapped_file_;

@@ -9,7 +9,7 @@
 
 #include "os/clock.h"
 
-namespace farblock::target {
+namespace farblock::exports {
 
 /// No key's name holds this, so no initiator can name itself into another key's place.
 inline constexpr std::string_view kKeyMark = "(key ";
@@ -27,13 +27,13 @@ class Claim {
   /// to reconnect. Others wait this out; they are not refused.
   static constexpr Duration kKeptFor = std::chrono::seconds(1);
 
-  struct Ask {
+  struct Request {
     const std::string& name;
     std::uint64_t generation;  ///< 0 asks for a new one.
     bool force;
   };
 
-  enum class Verdict : std::uint8_t {
+  enum class Decision : std::uint8_t {
     kGranted,
     kWait,        ///< Ask again at kept_until().
     kHeld,        ///< By holder().
@@ -47,22 +47,22 @@ class Claim {
         holder_(std::move(holder)),
         kept_until_(now + kKeptFor) {}
 
-  [[nodiscard]] Verdict judge(const Ask& ask, TimePoint now) const {
-    const bool another = ask.name != holder_ && !is_holder_with_a_key(ask.name);
-    if (ask.generation > generation_) return Verdict::kUnrecorded;
-    if (ask.generation != 0) {
-      const bool current = ask.generation == generation_ && (!another || holder_.empty());
-      return current ? Verdict::kGranted : Verdict::kSuperseded;
+  [[nodiscard]] Decision evaluate(const Request& request, TimePoint now) const {
+    const bool another = request.name != holder_ && !is_holder_with_a_key(request.name);
+    if (request.generation > generation_) return Decision::kUnrecorded;
+    if (request.generation != 0) {
+      const bool current = request.generation == generation_ && (!another || holder_.empty());
+      return current ? Decision::kGranted : Decision::kSuperseded;
     }
-    if (!claimed_ || !another || ask.force) return Verdict::kGranted;
-    if (session_ != 0) return Verdict::kHeld;
-    return now < kept_until_ ? Verdict::kWait : Verdict::kGranted;
+    if (!claimed_ || !another || request.force) return Decision::kGranted;
+    if (session_ != 0) return Decision::kHeld;
+    return now < kept_until_ ? Decision::kWait : Decision::kGranted;
   }
 
-  void grant(const Ask& ask, std::uint64_t session) {
-    generation_ = ask.generation != 0 ? ask.generation : generation_ + 1;
+  void grant(const Request& request, std::uint64_t session) {
+    generation_ = request.generation != 0 ? request.generation : generation_ + 1;
     claimed_ = true;
-    holder_ = ask.name;
+    holder_ = request.name;
     session_ = session;
   }
 
@@ -101,4 +101,4 @@ class Claim {
   TimePoint kept_until_;
 };
 
-}  // namespace farblock::target
+}  // namespace farblock::exports

@@ -8,7 +8,7 @@
 #include "farblock/result.h"
 #include "volume/spec.h"
 
-namespace farblock::target {
+namespace farblock::exports {
 
 struct VolumeState {
   std::uint64_t generation = 0;
@@ -49,4 +49,4 @@ class StateFile {
 /// Differs after each restart of this host.
 std::uint64_t boot_id();
 
-}  // namespace farblock::target
+}  // namespace farblock::exports

@@ -1,5 +1,5 @@
 // Reading and replacing a volume's state file.
-#include "target/state_file.h"
+#include "export/state_file.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -15,7 +15,7 @@
 #include "os/random.h"
 #include "os/small_file.h"
 
-namespace farblock::target {
+namespace farblock::exports {
 namespace {
 
 constexpr std::uint64_t kMagic = 0x45544154534b4246;  // "FBKSTATE"
@@ -156,4 +156,4 @@ std::uint64_t boot_id() {
   return hash;
 }
 
-}  // namespace farblock::target
+}  // namespace farblock::exports

@@ -1,0 +1,1 @@
+farblock_layer(export USES block volume)

@@ -1,0 +1,53 @@
+// An exported volume's size and counts.
+#include "export/exported_volume.h"
+
+#include <algorithm>
+
+#include "os/error.h"
+
+namespace farblock::exports {
+namespace {
+
+std::uint64_t next_volume_id() {
+  static std::atomic<std::uint64_t> last{0};
+  return ++last;
+}
+
+}  // namespace
+
+ExportedVolume::ExportedVolume(Setup setup)
+    : id(next_volume_id()),
+      name(std::move(setup.name)),
+      volume(std::move(setup.volume)),
+      state_file(std::move(setup.state_file)),
+      first_state(std::move(setup.first_state)),
+      register_memory_(std::move(setup.register_memory)),
+      tallies_(setup.workers) {}
+
+Result<std::shared_ptr<ExportedVolume>> ExportedVolume::create(Setup setup) {
+  auto exported = std::make_shared<ExportedVolume>(std::move(setup));
+  if (exported->state_file) exported->state_file->reserve();
+  FARBLOCK_TRY(exported->update_size());
+  return exported;
+}
+
+Result<> ExportedVolume::update_size() {
+  const std::lock_guard lock(growing_);
+  SizeSnapshot grown{volume->size_bytes()};
+  if (!snapshots_.empty() && grown.size_bytes <= snapshots_.back().size_bytes) return {};
+  if (const std::span<std::byte> memory = volume->memory(); register_memory_ && !memory.empty()) {
+    auto registration = register_memory_(*volume, memory);
+    FARBLOCK_TRY(registration);
+    grown = {std::min<std::uint64_t>(grown.size_bytes, memory.size()), std::move(*registration)};
+  }
+  size_.store(&snapshots_.emplace_back(std::move(grown)), std::memory_order_release);
+  return {};
+}
+
+block::IoCounts ExportedVolume::counts() const {
+  block::IoCounts total;
+  for (const block::IoStats& each : tallies_) each.add_to(total);
+  return total;
+}
+
+}  // namespace farblock::exports

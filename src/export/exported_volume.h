@@ -1,0 +1,85 @@
+// A volume that is being served: the part that the control thread and all workers share.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "block/io_stats.h"
+#include "export/state_file.h"
+#include "volume/volume.h"
+
+namespace farblock::exports {
+
+/// A RAM volume's memory, as registered with the transports. The front ends derive from it.
+struct MemoryRegistration {
+  virtual ~MemoryRegistration() = default;
+};
+
+/// Thread: any. Dropping the last reference closes the volume, which may block.
+class ExportedVolume {
+ public:
+  /// Is called with all of a RAM volume's memory, at the start and after each growth. May block.
+  using RegisterMemory = std::function<Result<std::unique_ptr<MemoryRegistration>>(
+      volume::Volume&, std::span<std::byte>)>;
+
+  struct Setup {
+    std::string name;
+    std::shared_ptr<volume::Volume> volume;
+    std::shared_ptr<StateFile> state_file;  ///< Null if the state does not outlive the process.
+    VolumeState first_state;
+    RegisterMemory register_memory;  ///< Optional.
+    std::size_t workers = 1;
+  };
+
+  /// The part of the volume that queues may use. It stays valid after the volume has grown.
+  struct SizeSnapshot {
+    std::uint64_t size_bytes = 0;
+    std::unique_ptr<MemoryRegistration> memory;  ///< Null unless RegisterMemory was called.
+  };
+
+  /// Blocks.
+  static Result<std::shared_ptr<ExportedVolume>> create(Setup setup);
+  explicit ExportedVolume(Setup setup);
+
+  [[nodiscard]] const SizeSnapshot& size() const { return *size_.load(std::memory_order_acquire); }
+  /// Takes a new snapshot if the volume has grown. Blocks, and can fail, only for a RAM volume.
+  Result<> update_size();
+
+  /// Includes those of earlier processes. It is part of the cache epoch.
+  [[nodiscard]] std::uint64_t failed_syncs() const {
+    return first_state.failed_syncs + volume->failed_syncs();
+  }
+
+  [[nodiscard]] block::IoStats& tally(std::size_t worker) { return tallies_[worker]; }
+  /// The sum over all workers.
+  [[nodiscard]] block::IoCounts counts() const;
+
+  const std::uint64_t id;  ///< Unique in this process.
+  const std::string name;
+  const std::shared_ptr<volume::Volume> volume;
+  const std::shared_ptr<StateFile> state_file;
+  const VolumeState first_state;
+
+ private:
+  const RegisterMemory register_memory_;
+  std::vector<block::IoStats> tallies_;
+  std::mutex growing_;
+  std::deque<SizeSnapshot> snapshots_;
+  std::atomic<const SizeSnapshot*> size_{nullptr};
+};
+
+/// What one queue of a session may do, for as long as the queue lives.
+struct QueueGrant {
+  std::uint64_t session = 0;
+  ExportedVolume* volume = nullptr;  ///< Valid until the queue is reported as closed.
+  bool writable = false;
+  std::string initiator;  ///< Escaped for a log.
+};
+
+}  // namespace farblock::exports

@@ -1,0 +1,37 @@
+// A target's keys, and the rights that go with their names.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "export/acl.h"
+#include "farblock/key.h"
+#include "farblock/result.h"
+
+namespace farblock::target {
+
+struct AccessConfig {
+  /// If it is empty, no key is asked for. During a rotation, one name has several keys.
+  std::vector<NamedKey> keys;
+  exports::RightsByVolume rights;
+  /// Without keys, a loopback port then admits every user, not only the target's own and root.
+  /// It also allows UCX's TCP ports, which no key protects.
+  bool insecure = false;
+
+  /// Whether a peer that proved `key`, which was named `key_name` then, would be admitted now.
+  [[nodiscard]] bool admits(const std::optional<Key>& key, const std::string& key_name) const;
+  [[nodiscard]] bool has_several_names() const;
+  [[nodiscard]] exports::Right right_of(const std::string& key_name,
+                                        const std::string& volume) const {
+    return exports::right_of(rights, has_several_names(), key_name, volume);
+  }
+  [[nodiscard]] exports::Acl acl() const;
+};
+
+/// Errors: kInvalidArgument for a key's name that is not 1 to 255 printable bytes, one key under
+///   two names, a list that names no key of `access`, or one of `volumes` that would be closed.
+Result<> check(const AccessConfig& access, std::span<const std::string> volumes = {});
+
+}  // namespace farblock::target
