@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 
+#include "block/write_history.h"
 #include "os/bytes.h"
 
 namespace farblock::protocol {
@@ -22,45 +23,10 @@ struct MarkRequest {
 };
 static_assert(sizeof(MarkRequest) == 8);
 
-/// The body of the reply to kMark: how far the volume has been written. All zeros say nothing.
-struct WriteMark {
-  static constexpr std::uint32_t kChanging = 1;  ///< A change was under way.
-  static constexpr std::uint32_t kClaimed = 2;
-
-  Le64 identity = 0;
-  Le64 counter = 0;  ///< Names the count in `changes`; 0 if this target does not see all changes.
-  Le64 changes = 0;
-  Le64 generation = 0;
-  Le64 stamp = 0;  ///< Stays the same until the next writer attaches; 0 if one is attached.
-  Le32 flags = 0;
-  Le32 reserved = 0;
-};
-static_assert(sizeof(WriteMark) == 48);
-
-enum class Written : std::uint8_t { kNo, kYes, kUnknown };
-
-constexpr Written written_between(const WriteMark& earlier, const WriteMark& later) {
-  if (earlier.identity == 0 || earlier.identity != later.identity) return Written::kUnknown;
-  if (earlier.counter != 0 && earlier.counter == later.counter) {
-    const bool changing = (earlier.flags & WriteMark::kChanging) != 0;
-    return changing || earlier.changes != later.changes ? Written::kYes : Written::kNo;
-  }
-  return earlier.stamp != 0 && earlier.stamp == later.stamp ? Written::kNo : Written::kUnknown;
-}
-
-/// What a writer leaves with the target for its continuation on another host.
-struct WriterNote {
-  static constexpr std::uint32_t kUnflushed = 1;  ///< It has writes that the epoch below must keep.
-  static constexpr std::uint32_t kLost = 2;       ///< Its next flush has to fail.
-
-  Le64 guest = 0;     ///< A hash of where the guest's first ring lies; 0 for any other writer.
-  Le64 position = 0;  ///< A hash of where its rings stand while it is paused; otherwise 0.
-  Le64 boot = 0;
-  Le64 failed_syncs = 0;
-  Le32 flags = 0;
-  Le32 reserved = 0;
-};
-static_assert(sizeof(WriterNote) == 40);
+using block::WriteMark;  // The body of the reply to kMark.
+using block::WriterNote;
+using block::Written;
+using block::written_between;
 
 /// Appended to an Attach. With a position in its note, the session holds the claim and cannot
 /// write.
