@@ -35,7 +35,8 @@ Result<> ExportedVolume::update_size() {
   const std::lock_guard lock(growing_);
   SizeSnapshot grown{volume->size_bytes()};
   if (!snapshots_.empty() && grown.size_bytes <= snapshots_.back().size_bytes) return {};
-  if (const std::span<std::byte> memory = volume->memory(); register_memory_ && !memory.empty()) {
+  if (const std::span<std::byte> memory = volume->direct_access().memory;
+      register_memory_ && !memory.empty()) {
     auto registration = register_memory_(*volume, memory);
     FARBLOCK_TRY(registration);
     grown = {std::min<std::uint64_t>(grown.size_bytes, memory.size()), std::move(*registration)};

@@ -2,7 +2,6 @@
 #include "target/last_flush.h"
 
 #include <algorithm>
-#include <array>
 
 #include "os/error.h"
 #include "os/fd.h"
@@ -27,8 +26,7 @@ Result<> LastFlush::run(TimePoint deadline) {
     volume::Volume& volume = *volumes_[i]->volume;
     if (volume.cluster() == nullptr) queue_->start(volume, flushes_[i]);
   }
-  std::array<volume::Request*, 16> finished;
-  while (queue_->poll(finished), queue_->in_flight() != 0) {
+  while (queue_->poll(), queue_->in_flight() != 0) {
     const Duration left = std::min<Duration>(deadline - os::now(), std::chrono::minutes(1));
     if (left <= Duration::zero()) return fail(Errc::kTimedOut, "a volume's last flush hangs");
     if (queue_->arm()) os::wait_readable(queue_->fd(), left);

@@ -6,6 +6,7 @@
 
 #include "export/exported_volume.h"
 #include "os/clock.h"
+#include "volume/io_channel.h"
 
 namespace farblock::target {
 

@@ -5,7 +5,6 @@
 #include <sys/resource.h>
 
 #include <algorithm>
-#include <array>
 #include <thread>
 
 #include "fabric/core/worker_report.h"
@@ -103,10 +102,8 @@ void Worker::stop() {
 }
 
 bool Worker::poll() {
-  std::array<volume::Request*, 64> batch;
-  const std::span<volume::Request*> finished = volumes_->poll(batch);
-  for (volume::Request* request : finished) QueueLink::on_volume_done(*request);
-  return advance() || !finished.empty();
+  const bool completed = volumes_->poll();
+  return advance() || completed;
 }
 
 bool Worker::advance() {

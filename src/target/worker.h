@@ -20,6 +20,7 @@
 #include "target/lender.h"
 #include "target/share.h"
 #include "target/target.h"
+#include "volume/io_channel.h"
 
 namespace farblock::target {
 

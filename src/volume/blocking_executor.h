@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "farblock/result.h"
-#include "volume/request_list.h"
+#include "volume/volume.h"
 
 namespace farblock::volume {
 

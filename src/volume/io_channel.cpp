@@ -1,158 +1,152 @@
-// Checks requests, and gathers their results from the worker, the kernel and other threads.
+// Checks requests, and gathers their completions from the worker, the kernel and other threads.
+#include "volume/io_channel.h"
+
 #include <sys/epoll.h>
 
-#include <array>
-#include <atomic>
+#include <mutex>
 #include <thread>
 
-#include "os/bytes.h"
+#include "block/range.h"
 #include "os/error.h"
-#include "os/fd.h"
 #include "volume/file/uring.h"
-#include "volume/request_list.h"
-#include "volume/volume.h"
 
 namespace farblock::volume {
 namespace {
 
 Errc check(const Volume& volume, const Request& request) {
   const Info& info = volume.info();
-  if (request.operation == block::Op::kFlush) return Errc::kOk;
-  if (info.read_only && request.operation != block::Op::kRead) return Errc::kReadOnly;
-  if (!within(request.offset_bytes, request.length_bytes, volume.size_bytes())) {
-    return Errc::kOutOfRange;
-  }
-  if (((request.offset_bytes | request.length_bytes) & (info.block_size_bytes - 1)) != 0) {
-    return Errc::kInvalidArgument;
-  }
-  if (request.operation != block::Op::kRead && request.operation != block::Op::kWrite) {
-    return Errc::kOk;
-  }
+  const Errc result =
+      block::check_range(request.operation, request.offset_bytes, request.length_bytes,
+                         {volume.size_bytes(), info.block_size_bytes, !info.read_only});
+  if (result != Errc::kOk || !block::moves_data(request.operation)) return result;
   std::uint64_t total_bytes = 0;
   for (const iovec& segment : request.segments) total_bytes += segment.iov_len;
   return total_bytes == request.length_bytes ? Errc::kOk : Errc::kInvalidArgument;
 }
 
+struct StateSlots {
+  std::mutex mutex;
+  std::vector<std::size_t> free_indexes;
+  std::size_t next_index = 0;
+  std::uint64_t last_id = 0;
+};
+
+// Never destroyed, because a background thread may close a volume while the process exits.
+StateSlots& state_slots() {
+  static auto* const slots = new StateSlots;
+  return *slots;
+}
+
 }  // namespace
 
-struct IoChannel::State {
-  State(os::Epoll set, os::EventFd event) : epoll(std::move(set)), bell(std::move(event)) {}
+StateSlot::StateSlot() {
+  StateSlots& slots = state_slots();
+  const std::lock_guard lock(slots.mutex);
+  if (slots.free_indexes.empty()) slots.free_indexes.push_back(slots.next_index++);
+  index = slots.free_indexes.back();
+  slots.free_indexes.pop_back();
+  id = ++slots.last_id;
+}
 
-  void wake() {
-    if (wants_bell.load() && wants_bell.exchange(false)) bell.signal();
-  }
-
-  void take_remote() {
-    if (remote.load(std::memory_order_relaxed) == nullptr) return;
-    Request* oldest = nullptr;
-    for (Request* request = remote.exchange(nullptr); request != nullptr;) {
-      Request* older = std::exchange(request->next, oldest);
-      oldest = std::exchange(request, older);
-    }
-    while (oldest != nullptr) finished.push(*std::exchange(oldest, oldest->next));
-  }
-
-  os::Epoll epoll;  // The bell and the ring.
-  os::EventFd bell;
-  std::unique_ptr<Ring> ring;
-  RequestList finished;
-  std::size_t in_flight = 0;
-  bool armed = false;
-
-  alignas(kFalseSharingBytes) std::atomic<Request*> remote{nullptr};  // A stack.
-  std::atomic<bool> wants_bell{false};
-  std::atomic<unsigned> remote_callers{0};
-};
+StateSlot::~StateSlot() {
+  const std::lock_guard lock(state_slots().mutex);
+  state_slots().free_indexes.push_back(index);
+}
 
 Result<std::unique_ptr<IoChannel>> IoChannel::create() {
   auto epoll = os::Epoll::create();
   FARBLOCK_TRY(epoll);
-  auto bell = os::EventFd::create();
-  FARBLOCK_TRY(bell);
-  auto state = std::make_unique<State>(std::move(*epoll), std::move(*bell));
-  FARBLOCK_TRY(state->epoll.add(state->bell.fd(), EPOLLIN, nullptr));
+  auto wakeup = os::EventFd::create();
+  FARBLOCK_TRY(wakeup);
+  FARBLOCK_TRY(epoll->add(wakeup->fd(), EPOLLIN, nullptr));
+  std::unique_ptr<IoChannel> channel(new IoChannel(std::move(*epoll), std::move(*wakeup)));
   if (auto ring = Ring::create()) {
-    state->ring = std::move(*ring);
-    FARBLOCK_TRY(state->epoll.add(state->ring->fd(), EPOLLIN, nullptr));
+    channel->ring_ = std::move(*ring);
+    FARBLOCK_TRY(channel->epoll_.add(channel->ring_->fd(), EPOLLIN, nullptr));
   }
-  return std::unique_ptr<IoChannel>(new IoChannel(std::move(state)));
+  return channel;
 }
 
-IoChannel::IoChannel(std::unique_ptr<State> state) : state_(std::move(state)) {}
+IoChannel::IoChannel(os::Epoll epoll, os::EventFd wakeup)
+    : epoll_(std::move(epoll)), wakeup_(std::move(wakeup)) {}
 
 IoChannel::~IoChannel() {
-  std::array<Request*, 64> dropped;
-  while (in_flight() != 0) {
-    if (poll(dropped).empty() && arm()) os::wait_readable(fd(), std::chrono::seconds(1));
+  while (in_flight_ != 0) {
+    for (RequestList dropped = take_completed(); dropped.try_pop() != nullptr;) --in_flight_;
+    if (in_flight_ != 0 && arm()) os::wait_readable(fd(), std::chrono::seconds(1));
   }
-  while (state_->remote_callers.load() != 0) std::this_thread::yield();
+  while (posting_threads_.load() != 0) std::this_thread::yield();
 }
 
 void IoChannel::start(Volume& volume, Request& request) {
-  ++state_->in_flight;
+  ++in_flight_;
   request.volume = &volume;
-  request.queue = this;
-  const Errc verdict = check(volume, request);
-  if (verdict != Errc::kOk ||
-      (request.length_bytes == 0 && request.operation != block::Op::kFlush)) {
-    finish(request, verdict);
-  } else {
-    volume.execute(request);
-  }
+  request.channel = this;
+  const Errc checked = check(volume, request);
+  const bool is_empty = request.length_bytes == 0 && request.operation != block::Op::kFlush;
+  if (checked != Errc::kOk || is_empty) return complete(request, checked);
+  volume.execute(request);
 }
 
 void IoChannel::submit() {
-  if (state_->ring) state_->ring->submit();
+  if (ring_) ring_->submit();
 }
 
-std::span<Request*> IoChannel::poll(std::span<Request*> out) {
-  State& state = *state_;
-  if (std::exchange(state.armed, false)) {
-    state.wants_bell = false;
-    state.bell.clear();
+inline RequestList IoChannel::take_completed() {
+  if (std::exchange(armed_, false)) {
+    wants_wakeup_ = false;
+    wakeup_.clear();
   }
-  if (state.in_flight == 0) return {};
-  if (state.ring) {
-    state.ring->submit();
-    state.ring->reap();
+  if (in_flight_ == 0) return {};
+  if (ring_) {
+    ring_->submit();
+    ring_->reap();
   }
-  state.take_remote();
-  std::size_t count = 0;
-  while (count < out.size() && !state.finished.empty()) out[count++] = &state.finished.pop();
-  state.in_flight -= count;
-  return out.first(count);
+  if (posted_.load(std::memory_order_relaxed) != nullptr) {
+    Request* oldest = nullptr;  // The stack, reversed.
+    for (Request* request = posted_.exchange(nullptr); request != nullptr;) {
+      Request* older = std::exchange(request->next, oldest);
+      oldest = std::exchange(request, older);
+    }
+    while (oldest != nullptr) completed_.push(*std::exchange(oldest, oldest->next));
+  }
+  return std::exchange(completed_, {});
+}
+
+bool IoChannel::poll() {
+  RequestList batch = take_completed();
+  if (batch.empty()) return false;
+  while (Request* request = batch.try_pop()) {
+    --in_flight_;
+    request->on_complete(*request);
+  }
+  return true;
 }
 
 bool IoChannel::arm() {
-  State& state = *state_;
-  state.armed = true;
-  state.wants_bell = true;
-  return state.remote.load() == nullptr && state.finished.empty() &&
-         !(state.ring && state.ring->has_work());
+  armed_ = true;
+  wants_wakeup_ = true;
+  return posted_.load() == nullptr && completed_.empty() && !(ring_ && ring_->has_work());
 }
 
-int IoChannel::fd() const { return state_->epoll.fd(); }
+void IoChannel::wake() {
+  if (wants_wakeup_.load() && wants_wakeup_.exchange(false)) wakeup_.signal();
+}
 
-std::size_t IoChannel::in_flight() const { return state_->in_flight; }
-
-void IoChannel::finish(Request& request, Errc result) {
+void IoChannel::complete(Request& request, Errc result) {
   request.result = result;
-  state_->finished.push(request);
-  if (state_->armed) state_->wake();
+  completed_.push(request);
+  if (armed_) wake();
 }
 
-void IoChannel::finish_remotely(Request& request, Errc result) {
-  State& state = *state_;
-  // Once the request is on the stack, only this count keeps the queue from being destroyed.
-  ++state.remote_callers;
+void IoChannel::post_completion(Request& request, Errc result) {
+  // Once the request is on the stack, only this count keeps the channel from being destroyed.
+  ++posting_threads_;
   request.result = result;
-  request.next = state.remote.load(std::memory_order_relaxed);
-  while (!state.remote.compare_exchange_weak(request.next, &request)) {
-  }
-  state.wake();
-  --state.remote_callers;
+  request.next = posted_.load(std::memory_order_relaxed);
+  while (!posted_.compare_exchange_weak(request.next, &request)) continue;
+  wake();
+  --posting_threads_;
 }
-
-Ring* IoChannel::ring() const { return state_->ring.get(); }
 
 }  // namespace farblock::volume

@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "os/fd.h"
+#include "volume/io_channel.h"
 #include "volume/spec.h"
 
 #ifdef __SANITIZE_THREAD__
@@ -51,14 +52,13 @@ void FaultyVolume::execute(volume::Request& request) {
   if (request.force_unit_access) ++durable_writes;
   if (const Errc result = next_result_.exchange(Errc::kOk); result != Errc::kOk) {
     if (flush) ++failed_syncs_;
-    return request.queue->finish(request, result);
+    return request.channel->complete(request, result);
   }
   if (to_stall_ > 0) {
     const std::lock_guard lock(mutex_);
     if (to_stall_-- > 0) return stalled_.push_back(&request);
   }
-  request.volume = real_.get();
-  real_->execute(request);
+  Layer::execute(request);
 }
 
 std::size_t FaultyVolume::stalled() const {
@@ -69,15 +69,15 @@ std::size_t FaultyVolume::stalled() const {
 void FaultyVolume::resume() {
   const std::lock_guard lock(mutex_);
   to_stall_ = 0;
-  const auto queue = must(volume::IoChannel::create());
+  const auto channel = must(volume::IoChannel::create());
   for (volume::Request* request : std::exchange(stalled_, {})) {
     volume::Request copy = *request;
-    queue->start(*real_, copy);
-    volume::Request* finished = nullptr;
-    while (queue->poll({&finished, 1}).empty()) {
-      if (queue->arm()) os::wait_readable(queue->fd(), 1s);
+    copy.on_complete = [](volume::Request&) {};
+    channel->start(lower(), copy);
+    while (!channel->poll()) {
+      if (channel->arm()) os::wait_readable(channel->fd(), 1s);
     }
-    request->queue->finish_remotely(*request, copy.result);
+    request->channel->post_completion(*request, copy.result);
   }
 }
 
@@ -95,7 +95,7 @@ std::shared_ptr<volume::Volume> Rig::open_volume(const std::string& kind, const 
 #ifdef __SANITIZE_THREAD__
   // Only the client orders the workers' accesses to a disk's blocks, over a connection that
   // ThreadSanitizer cannot follow.
-  if (const auto blocks = opened->memory(); !blocks.empty()) {
+  if (const auto blocks = opened->direct_access().memory; !blocks.empty()) {
     AnnotateBenignRaceSized(__FILE__, __LINE__, blocks.data(), blocks.size(), "a RAM volume");
   }
 #endif

@@ -12,6 +12,7 @@
 #include "os/text/units.h"
 #include "support/testing.h"
 #include "target/target.h"
+#include "volume/layers/layer.h"
 
 namespace farblock::test {
 
@@ -37,14 +38,16 @@ class Log {
   std::vector<std::string> lines_;
 };
 
-/// A real volume that can hold requests back, and fail its syncs as Linux does.
-class FaultyVolume final : public volume::Volume {
+/// A layer over a real volume. It can hold requests back, and fail its syncs as Linux does.
+class FaultyVolume final : public volume::Layer {
  public:
   explicit FaultyVolume(std::shared_ptr<volume::Volume> real)
-      : real_(std::move(real)), info_(real_->info()) {}
+      : Layer(std::move(real)), info_(lower().info()) {}
 
   [[nodiscard]] const volume::Info& info() const override { return info_; }
-  [[nodiscard]] std::uint64_t failed_syncs() const override { return failed_syncs_; }
+  [[nodiscard]] std::uint64_t failed_syncs() const override {
+    return Layer::failed_syncs() + failed_syncs_;
+  }
   void execute(volume::Request& request) override;
 
   /// Before any queue is opened: the target is not to let it work on an initiator's memory.
@@ -62,7 +65,6 @@ class FaultyVolume final : public volume::Volume {
   std::atomic<int> durable_writes{0};
 
  private:
-  const std::shared_ptr<volume::Volume> real_;
   volume::Info info_;
   std::atomic<std::uint64_t> failed_syncs_{0};
   std::atomic<Errc> next_result_{Errc::kOk};

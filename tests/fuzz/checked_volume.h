@@ -5,8 +5,8 @@
 
 #include "fuzz/targets.h"
 #include "os/error.h"
+#include "volume/io_channel.h"
 #include "volume/segments.h"
-#include "volume/volume.h"
 
 namespace farblock::fuzz {
 
@@ -46,7 +46,7 @@ class CheckedVolume final : public volume::Volume {
       volume::SegmentCursor cursor(request.segments);
       request.operation == block::Op::kRead ? cursor.fill_from(range) : cursor.copy_to(range);
     }
-    request.queue->finish(request, Errc::kOk);
+    request.channel->complete(request, Errc::kOk);
   }
 
  private:

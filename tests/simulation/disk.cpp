@@ -29,7 +29,7 @@ void SimDisk::close() {
   process_ = nullptr;
   for (const auto& [number, job] : std::exchange(jobs_, {})) {
     if (job.stage == Stage::kTransfer && world_.one_in(2)) transfer(job);
-    job.request->queue->finish(*job.request, Errc::kIo);
+    job.request->channel->complete(*job.request, Errc::kIo);
   }
 }
 
@@ -39,7 +39,7 @@ void SimDisk::restore() {
 }
 
 void SimDisk::execute(volume::Request& request) {
-  if (process_ == nullptr) return request.queue->finish(request, Errc::kIo);
+  if (process_ == nullptr) return request.channel->complete(request, Errc::kIo);
   const bool flushes = request.operation == block::Op::kFlush;
   jobs_[++last_job_] = {&request, flushes ? Stage::kSync : Stage::kTransfer, model_.claimant()};
   schedule(last_job_);
@@ -65,7 +65,7 @@ void SimDisk::work_on(std::uint64_t number) {
       job.stage = Stage::kFinish;
       return schedule(number);
     case Stage::kFinish:
-      job.request->queue->finish(*job.request, job.result);
+      job.request->channel->complete(*job.request, job.result);
       jobs_.erase(found);
       return process_->stir();
   }

@@ -4,7 +4,7 @@
 #include <map>
 
 #include "simulation/model.h"
-#include "volume/volume.h"
+#include "volume/io_channel.h"
 
 namespace farblock::simulation {
 

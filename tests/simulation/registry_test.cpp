@@ -109,8 +109,7 @@ class Sessions : public ::testing::Test, private target::Registry::Effects {
     disk_->fails_next_sync = true;
     queue->start(*disk_, flush);
     world_.run(1s);
-    volume::Request* finished = nullptr;
-    ASSERT_EQ(queue->poll({&finished, 1}).size(), 1U);
+    ASSERT_TRUE(queue->poll());
     registry.on_sync_failed(served_->id);
   }
 

@@ -174,7 +174,7 @@ TEST_F(Faults, a_frozen_volume_delays_no_other_on_its_queue) {
         "setsid sh -c 'timeout 60 cat; /usr/sbin/fsfreeze -u " + mounted_ + "'";
     std::unique_ptr<FILE, int (*)(FILE*)> thawer(popen(thaw.c_str(), "w"), pclose);
     shell("fsfreeze -f " + mounted_);
-    for (Request& request : stuck) healthy.queue().start(*frozen, request);
+    for (Request& request : stuck) healthy.start(*frozen, request);
     const Data data = random_bytes(4096, 5);
     EXPECT_OK(healthy.write(0, data, true));
     EXPECT_TRUE(healthy.read(0, 4096) == data);
@@ -184,13 +184,13 @@ TEST_F(Faults, a_frozen_volume_delays_no_other_on_its_queue) {
       const auto other = must(open_text("file:" + scratch_.path(std::to_string(i))));
       Request write{
           .operation = block::Op::kWrite, .length_bytes = 4096, .segments = {&segment, 1}};
-      healthy.queue().start(*other, write);
+      healthy.start(*other, write);
       ASSERT_EQ(&healthy.next(), &write);
     }
-    EXPECT_EQ(healthy.queue().in_flight(), stuck.size());
+    EXPECT_EQ(healthy.in_flight(), stuck.size());
 
     thawer.reset();
-    while (healthy.queue().in_flight() != 0) EXPECT_OK(healthy.next().result);
+    while (healthy.in_flight() != 0) EXPECT_OK(healthy.next().result);
   });
 }
 

@@ -231,22 +231,22 @@ TEST_P(AnyVolume, more_requests_than_the_ring_holds_each_finish_once) {
                          .length_bytes = 4096,
                          .segments = {&segments[i], 1}};
     }
-    for (Request& request : requests) driver.queue().start(driver.volume(), request);
+    for (Request& request : requests) driver.start(driver.volume(), request);
     std::set<Request*> finished;
-    while (driver.queue().in_flight() != 0) EXPECT_TRUE(finished.insert(&driver.next()).second);
+    while (driver.in_flight() != 0) EXPECT_TRUE(finished.insert(&driver.next()).second);
     EXPECT_EQ(finished.size(), requests.size());
     for (const Request& request : requests) ASSERT_OK(request.result);
     EXPECT_TRUE(driver.read(0, kSize) == content);
   });
 }
 
-TEST_P(AnyVolume, a_request_started_on_an_armed_queue_makes_it_readable) {
+TEST_P(AnyVolume, a_request_started_on_an_armed_channel_makes_it_readable) {
   drive([](Driver& driver) {
     Request flush{.operation = block::Op::kFlush};
-    ASSERT_TRUE(driver.queue().arm());
-    EXPECT_FALSE(os::wait_readable(driver.queue().fd(), {}));
-    driver.queue().start(driver.volume(), flush);
-    EXPECT_TRUE(os::wait_readable(driver.queue().fd(), std::chrono::seconds(30)));
+    ASSERT_TRUE(driver.channel().arm());
+    EXPECT_FALSE(os::wait_readable(driver.channel().fd(), {}));
+    driver.start(driver.volume(), flush);
+    EXPECT_TRUE(os::wait_readable(driver.channel().fd(), std::chrono::seconds(30)));
     EXPECT_EQ(&driver.next(), &flush);
   });
 }

@@ -17,7 +17,7 @@ class Mapped : public ::testing::Test {
     rig::write_file(image_, content_);
     std::filesystem::resize_file(image_, 8 * kMiB);
     driver_.emplace(test::must(rig::open_text("file:" + image_)));
-    ASSERT_NE(driver_->volume().mapped_file(), nullptr);
+    ASSERT_NE(driver_->volume().direct_access().mapped_file, nullptr);
   }
 
   /// Into two segments. A chunk is looked at again only after many reads, so it tries that often.
@@ -25,7 +25,8 @@ class Mapped : public ::testing::Test {
     rig::Data data(size_bytes);
     const std::array<iovec, 2> segments{{{data.data(), 3}, {data.data() + 3, size_bytes - 3}}};
     for (int i = 0; i < 300; ++i) {
-      if (driver_->volume().mapped_file()->read(offset_bytes, size_bytes, segments)) return data;
+      if (driver_->volume().direct_access().mapped_file->read(offset_bytes, size_bytes, segments))
+        return data;
     }
     return std::nullopt;
   }

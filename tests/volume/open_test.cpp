@@ -80,7 +80,7 @@ std::size_t resident_bytes(std::span<std::byte> memory) {
 
 TEST(Ram, takes_memory_when_written_and_gives_it_back_unless_told_to_keep_it) {
   Driver driver(must(open_text("ram:64MiB")));
-  const auto memory = driver.volume().memory();
+  const auto memory = driver.volume().direct_access().memory;
   const Request zero_all{.operation = block::Op::kWriteZeroes, .length_bytes = memory.size()};
   const Data data = random_bytes(4096, 1);
   EXPECT_EQ(resident_bytes(memory), 0);
@@ -110,11 +110,11 @@ TEST(Ram, starts_with_the_content_of_a_file_that_fits) {
 
 TEST(Ram, stays_in_place_when_it_grows_and_says_how_far_it_can) {
   const auto volume = must(open_text("ram:512"));
-  const auto before = volume->memory();
+  const auto before = volume->direct_access().memory;
   ASSERT_OK(volume->grow(64 * kMiB));
-  EXPECT_EQ(volume->memory().data(), before.data());
-  EXPECT_EQ(volume->memory().size(), 64 * kMiB);
-  EXPECT_EQ(resident_bytes(volume->memory()), 0);
+  EXPECT_EQ(volume->direct_access().memory.data(), before.data());
+  EXPECT_EQ(volume->direct_access().memory.size(), 64 * kMiB);
+  EXPECT_EQ(resident_bytes(volume->direct_access().memory), 0);
   EXPECT_TRUE(failed_with(volume->grow(kMiB * kGiB), Errc::kNoSpace, "at most"));
   EXPECT_EQ(volume->size_bytes(), 64 * kMiB);
 }
@@ -197,8 +197,8 @@ TEST_F(Opening, a_hundred_idle_volumes_share_their_threads) {
   EXPECT_LE(threads(), with_one);
   std::vector<Request> flushes(volumes.size(), {.operation = block::Op::kFlush});
   Driver driver(volumes.front());
-  for (std::size_t i = 0; i < volumes.size(); ++i) driver.queue().start(*volumes[i], flushes[i]);
-  while (driver.queue().in_flight() != 0) EXPECT_OK(driver.next().result);
+  for (std::size_t i = 0; i < volumes.size(); ++i) driver.start(*volumes[i], flushes[i]);
+  while (driver.in_flight() != 0) EXPECT_OK(driver.next().result);
   EXPECT_TRUE(test::eventually([&] { return threads() <= with_one; }));
 }
 

@@ -19,6 +19,9 @@
 namespace farblock::volume::rig {
 namespace {
 
+// The list of the driver that is polling on this thread.
+thread_local std::deque<Request*>* completed_by_poll = nullptr;
+
 void require(bool condition, const std::string& what) {
   if (!condition) throw std::runtime_error(what + " failed: " + errno_error(errno).message);
 }
@@ -54,18 +57,25 @@ void shell(const std::string& command) {
   require(std::system(("PATH=$PATH:/usr/sbin; " + command).c_str()) == 0, command);
 }
 
+void Driver::start(Volume& volume, Request& request) {
+  request.on_complete = [](Request& done) { completed_by_poll->push_back(&done); };
+  channel_->start(volume, request);
+}
+
 Request& Driver::next() {
-  Request* finished = nullptr;
+  completed_by_poll = &completed_;
   const TimePoint deadline = os::now() + std::chrono::seconds(30);
-  while (queue_->poll({&finished, 1}).empty()) {
-    if (queue_->arm()) os::wait_readable(queue_->fd(), deadline - os::now());
-    if (os::now() >= deadline) throw std::runtime_error("no request finished");
+  while (completed_.empty() && !channel_->poll()) {
+    if (channel_->arm()) os::wait_readable(channel_->fd(), deadline - os::now());
+    if (os::now() >= deadline) throw std::runtime_error("no request completed");
   }
-  return *finished;
+  Request& request = *completed_.front();
+  completed_.pop_front();
+  return request;
 }
 
 Errc Driver::run(Request request) {
-  queue_->start(*volume_, request);
+  start(*volume_, request);
   EXPECT_EQ(&next(), &request);
   return request.result;
 }

@@ -1,13 +1,14 @@
-// What the volume tests share: a driver for a queue, and real devices and mounts.
+// What the volume tests share: a driver for a channel, and real devices and mounts.
 #pragma once
 
+#include <deque>
 #include <mutex>
 
 #include "os/fd.h"
 #include "os/text/units.h"
 #include "support/testing.h"
+#include "volume/io_channel.h"
 #include "volume/spec.h"
-#include "volume/volume.h"
 
 namespace farblock::volume::rig {
 
@@ -23,15 +24,18 @@ std::uint64_t allocated_bytes(const std::string& path);
 /// Runs a shell command that must succeed.
 void shell(const std::string& command);
 
-/// Runs requests on a queue of its own, sleeping on its descriptor as a worker does.
+/// Runs requests on a channel of its own, sleeping on its descriptor as a worker does.
 class Driver {
  public:
   explicit Driver(std::shared_ptr<Volume> volume) : volume_(std::move(volume)) {}
 
   [[nodiscard]] Volume& volume() const { return *volume_; }
-  [[nodiscard]] IoChannel& queue() const { return *queue_; }
+  [[nodiscard]] IoChannel& channel() const { return *channel_; }
 
-  /// The next request to finish. Throws if the descriptor stays silent.
+  void start(Volume& volume, Request& request);
+  /// The requests that next() has yet to return.
+  [[nodiscard]] std::size_t in_flight() const { return channel_->in_flight() + completed_.size(); }
+  /// The next request to complete. Throws if the descriptor stays silent.
   Request& next();
   Errc run(Request request);
   Errc write(std::uint64_t offset_bytes, const Data& data, bool force_unit_access = false);
@@ -43,7 +47,8 @@ class Driver {
   Errc transfer(Request request, std::span<std::byte> data);
 
   std::shared_ptr<Volume> volume_;
-  std::unique_ptr<IoChannel> queue_ = test::must(IoChannel::create());
+  std::deque<Request*> completed_;
+  std::unique_ptr<IoChannel> channel_ = test::must(IoChannel::create());
 };
 
 class Log {

@@ -34,13 +34,14 @@ QueueLink::QueueLink(Worker& worker, Port& port, ConnectionId id, exports::Queue
       id_(id),
       admission_(std::move(admission)),
       bounds_{0, admission_.volume->volume->info().block_size_bytes, admission_.writable},
-      mapped_file_(admission_.volume->volume->mapped_file()),
+      mapped_file_(admission_.volume->volume->direct_access().mapped_file),
       share_(std::move(share)),
       tally_(admission_.volume->tally(id.worker)),
       pass_(std::move(pass)),
       ops_(depth) {
   for (auto op = ops_.rbegin(); op != ops_.rend(); ++op) {
     op->link = this;
+    op->on_complete = on_volume_done;
     free_.push_back(&*op);
   }
   take_extent();

@@ -85,7 +85,7 @@ class FileVolume final : public RingVolume {
   void execute(Request& request) override {
     switch (request.operation) {
       case block::Op::kRead:
-        if (!watch_.admits_reads()) return request.queue->finish(request, Errc::kIo);
+        if (!watch_.admits_reads()) return request.channel->complete(request, Errc::kIo);
         return transfer(request);
       case block::Op::kWrite:
         return watch_.begin_write(request) ? transfer(request) : writer_or_crew().add(request);
@@ -95,7 +95,7 @@ class FileVolume final : public RingVolume {
         return crew_->add(request);
       case block::Op::kFlush:
         if (info().read_only || (file_.in_memory() && watch_.confirm_quickly())) {
-          return request.queue->finish(request, Errc::kOk);
+          return request.channel->complete(request, Errc::kOk);
         }
         return syncer_->add(request);
     }
@@ -107,7 +107,7 @@ class FileVolume final : public RingVolume {
     if (needs_sync(request) && !(file_.in_memory() && watch_.confirm_quickly())) {
       syncer_->add(request);
     } else {
-      request.queue->finish(request, Errc::kOk);
+      request.channel->complete(request, Errc::kOk);
     }
   }
 
@@ -120,7 +120,7 @@ class FileVolume final : public RingVolume {
     if (request.operation == block::Op::kWrite && file_.writes_in_turn()) {
       return writer_->add(request);
     }
-    if (Ring* ring = request.queue->ring()) return ring->transfer(request);
+    if (Ring* ring = request.channel->ring()) return ring->transfer(request);
     on_transferred(request, request.operation == block::Op::kRead && file_.read_if_cached(request));
   }
 
@@ -147,7 +147,7 @@ class FileVolume final : public RingVolume {
     const Errc result = writes && !watch_.admit_write(request) ? Errc::kIo : carry_out(request);
     if (writes) watch_.end_write();
     if (result == Errc::kOk && needs_sync(request)) return syncer_->add(request);
-    request.queue->finish_remotely(request, result);
+    request.channel->post_completion(request, result);
   }
 
   Errc carry_out(const Request& request) {
@@ -169,7 +169,8 @@ class FileVolume final : public RingVolume {
   // For the syncer.
   void sync_for(RequestList requests) {
     const Errc result = sync();
-    while (Request* request = requests.try_pop()) request->queue->finish_remotely(*request, result);
+    while (Request* request = requests.try_pop())
+      request->channel->post_completion(*request, result);
   }
 
   Errc sync() {

@@ -54,9 +54,7 @@ Result<std::unique_ptr<Ring>> Ring::create() {
   return ring;
 }
 
-Ring::Ring(std::unique_ptr<io_uring> ring) : ring_(std::move(ring)) {
-  lanes_.reserve(kUsualBusyVolumes);
-}
+Ring::Ring(std::unique_ptr<io_uring> ring) : ring_(std::move(ring)) {}
 
 Ring::~Ring() {
 #ifdef __SANITIZE_THREAD__
@@ -66,28 +64,17 @@ Ring::~Ring() {
   io_uring_queue_exit(ring_.get());
 }
 
-Ring::Lane& Ring::lane_of(const Volume* volume) {
-  Lane* free = nullptr;
-  for (Lane& lane : lanes_) {
-    if (lane.volume == volume) return lane;
-    if (lane.in_kernel == 0) free = &lane;
-  }
-  if (free == nullptr) free = &lanes_.emplace_back();
-  free->volume = volume;
-  return *free;
-}
-
 void Ring::transfer(Request& request) {
-  Lane& lane = lane_of(request.volume);
-  lane.waiting.push(request);
-  advance(lane);
+  VolumeBacklog& backlog = volume_of(request).backlogs.of(*request.channel);
+  backlog.waiting.push(request);
+  advance(backlog);
 }
 
-void Ring::advance(Lane& lane) {
-  while (lane.in_kernel < kMaxInKernelPerVolume && !lane.waiting.empty()) {
-    Request& request = lane.waiting.pop();
+void Ring::advance(VolumeBacklog& backlog) {
+  while (backlog.in_kernel < kMaxInKernelPerVolume && !backlog.waiting.empty()) {
+    Request& request = backlog.waiting.pop();
     if (prepare(request)) {
-      ++lane.in_kernel;
+      ++backlog.in_kernel;
     } else {
       volume_of(request).on_transferred(request, false);
     }
@@ -123,10 +110,10 @@ void Ring::reap() {
              io_uring_peek_batch_cqe(ring_.get(), entries.data(), entries.size())) {
     for (const io_uring_cqe* entry : std::span(entries).first(count)) {
       auto& request = *static_cast<Request*>(io_uring_cqe_get_data(entry));
-      Lane& lane = lane_of(request.volume);
-      --lane.in_kernel;
+      VolumeBacklog& backlog = volume_of(request).backlogs.of(*request.channel);
+      --backlog.in_kernel;
       volume_of(request).on_transferred(request, std::cmp_equal(entry->res, request.length_bytes));
-      advance(lane);
+      advance(backlog);
     }
     io_uring_cq_advance(ring_.get(), count);
   }

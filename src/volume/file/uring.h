@@ -3,15 +3,20 @@
 
 #include <cstddef>
 #include <memory>
-#include <vector>
 
 #include "farblock/result.h"
-#include "volume/request_list.h"
+#include "volume/io_channel.h"
 #include "volume/volume.h"
 
 struct io_uring;
 
 namespace farblock::volume {
+
+/// One volume's requests on one io_uring.
+struct VolumeBacklog {
+  std::size_t in_kernel = 0;
+  RequestList waiting;
+};
 
 /// A volume whose bytes are those of a descriptor.
 class RingVolume : public Volume {
@@ -20,6 +25,8 @@ class RingVolume : public Volume {
   /// On the queue's thread, once the kernel has let go of `request`. `whole` is false if it was
   /// cut short, failed or could not start.
   virtual void on_transferred(Request& request, bool whole) = 0;
+
+  PerChannel<VolumeBacklog> backlogs;
 };
 
 /// Thread: its queue's.
@@ -41,20 +48,11 @@ class Ring {
   [[nodiscard]] int fd() const;
 
  private:
-  /// The requests of one volume. It is free for another when it has none.
-  struct Lane {
-    const Volume* volume = nullptr;
-    std::size_t in_kernel = 0;
-    RequestList waiting;
-  };
-
   explicit Ring(std::unique_ptr<io_uring> ring);
-  Lane& lane_of(const Volume* volume);
-  void advance(Lane& lane);
+  void advance(VolumeBacklog& backlog);
   bool prepare(Request& request);
 
   std::unique_ptr<io_uring> ring_;
-  std::vector<Lane> lanes_;
 };
 
 }  // namespace farblock::volume

@@ -13,6 +13,7 @@
 #include "os/random.h"
 #include "os/text/units.h"
 #include "volume/blocking_executor.h"
+#include "volume/io_channel.h"
 #include "volume/kinds.h"
 #include "volume/ram/growing_memory.h"
 #include "volume/ram/ram_budget.h"
@@ -37,7 +38,7 @@ class RamVolume final : public Volume {
     auto crew = Crew::in_batches([this](RequestList requests) {
       while (Request* request = requests.try_pop()) {
         clear(*request);
-        request->queue->finish_remotely(*request, Errc::kOk);
+        request->channel->post_completion(*request, Errc::kOk);
       }
     });
     FARBLOCK_TRY(crew);
@@ -74,7 +75,7 @@ class RamVolume final : public Volume {
         std::memset(range_of(request).data(), 0, request.length_bytes);
         break;
     }
-    request.queue->finish(request, Errc::kOk);
+    request.channel->complete(request, Errc::kOk);
   }
 
  private:

@@ -8,6 +8,7 @@
 #include "os/error.h"
 #include "volume/blocking_executor.h"
 #include "volume/failure_log.h"
+#include "volume/io_channel.h"
 #include "volume/kinds.h"
 #include "volume/rbd/connection.h"
 
@@ -59,7 +60,8 @@ class RbdVolume final : public RbdRequester {
   [[nodiscard]] Cluster* cluster() override { return link_.get(); }
 
   void execute(Request& request) override {
-    if (request.operation == block::Op::kFlush) return request.queue->finish(request, Errc::kOk);
+    if (request.operation == block::Op::kFlush)
+      return request.channel->complete(request, Errc::kOk);
     crew_->add(request);
   }
 
@@ -76,7 +78,7 @@ class RbdVolume final : public RbdRequester {
     } else {
       result = failures_.judge(request.operation == block::Op::kRead ? "read" : "write", error);
     }
-    request.queue->finish_remotely(request, result);
+    request.channel->post_completion(request, result);
   }
 
  private:
@@ -84,7 +86,7 @@ class RbdVolume final : public RbdRequester {
     const std::shared_ptr<RbdImage> image = link_->image();
     while (Request* request = requests.try_pop()) {
       if (!image || (request->operation != block::Op::kRead && !link_->may_write())) {
-        request->queue->finish_remotely(*request, Errc::kDisconnected);
+        request->channel->post_completion(*request, Errc::kDisconnected);
       } else if (!within(request->offset_bytes, request->length_bytes, link_->image_bytes())) {
         on_done(*request, ENODATA);  // librbd would cut it short and call that success.
       } else {
@@ -98,7 +100,7 @@ class RbdVolume final : public RbdRequester {
     const Result<> unchanged = link_->look_for_changes();
     const bool lost = !unchanged && unchanged.error().code == Errc::kDisconnected;
     const Errc result = lost ? Errc::kDisconnected : failures_.judge("read", unchanged ? 0 : EIO);
-    while (Request* read = reads.try_pop()) read->queue->finish_remotely(*read, result);
+    while (Request* read = reads.try_pop()) read->channel->post_completion(*read, result);
   }
 
   const std::shared_ptr<RbdLink> link_;

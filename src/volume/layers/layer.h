@@ -1,0 +1,38 @@
+// The base of a volume that wraps another.
+#pragma once
+
+#include "volume/volume.h"
+
+namespace farblock::volume {
+
+/// Passes every call on to the volume below, except direct_access(), so that execute() sees all
+/// I/O. A layer that needs a request's result starts a request of its own on lower().
+class Layer : public Volume {
+ public:
+  explicit Layer(std::shared_ptr<Volume> lower) : lower_(std::move(lower)) {}
+
+  [[nodiscard]] const Info& info() const override { return lower_->info(); }
+  [[nodiscard]] std::uint64_t size_bytes() const override { return lower_->size_bytes(); }
+  Result<> grow(std::uint64_t size_bytes) override { return lower_->grow(size_bytes); }
+  [[nodiscard]] Cluster* cluster() override { return lower_->cluster(); }
+  void keep_pages() override { lower_->keep_pages(); }
+  [[nodiscard]] std::uint64_t failed_syncs() const override { return lower_->failed_syncs(); }
+  void watch_syncs(const std::function<void(std::uint64_t)>& on_failure) override {
+    lower_->watch_syncs(on_failure);
+  }
+  void set_in_use(bool in_use) override { lower_->set_in_use(in_use); }
+  [[nodiscard]] std::optional<Damage> damage() const override { return lower_->damage(); }
+  [[nodiscard]] std::uint64_t outside_changes() const override { return lower_->outside_changes(); }
+  void execute(Request& request) override {
+    request.volume = lower_.get();
+    lower_->execute(request);
+  }
+
+ protected:
+  [[nodiscard]] Volume& lower() const { return *lower_; }
+
+ private:
+  const std::shared_ptr<Volume> lower_;
+};
+
+}  // namespace farblock::volume
