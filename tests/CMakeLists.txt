@@ -12,8 +12,7 @@ target_precompile_headers(test_support PRIVATE <gtest/gtest.h> <fmt/format.h> <t
 add_compile_options(-O0)
 target_compile_options(test_support PRIVATE -O0)
 
-# All that the sanitizer presets build.
-add_custom_target(all_suites)
+# All that the tsan preset builds.
 add_custom_target(threaded_suites)
 
 # farblock_test(NAME [USES target...] [SOURCES file...] [LABELS label...])
@@ -33,7 +32,6 @@ function(farblock_test name)
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
   set_tests_properties(${name} PROPERTIES LABELS "${arg_LABELS}" TIMEOUT 600
     ENVIRONMENT UCX_NET_DEVICES=lo)
-  add_dependencies(all_suites ${name}_test)
   if("threads" IN_LIST arg_LABELS)
     add_dependencies(threaded_suites ${name}_test)
   endif()

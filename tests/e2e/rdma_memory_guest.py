@@ -32,7 +32,6 @@ from vhost_guest import (
 PAGE = 4 * KIB
 VOLUME_BYTES = 6 * MIB
 STATUS = ("status", "--timeout", "60")
-LINUX: Any = os  # Debian 12's mypy does not know all of its names.
 
 
 class Disks:
@@ -56,7 +55,7 @@ class Disks:
     def memory_use(self) -> str | None:
         daemons = self.lab.json(*STATUS)["daemons"]
         (disk,) = [disk for daemon in daemons for disk in daemon.get("disks", [])]
-        return disk["guest_memory"]  # type: ignore[no-any-return]
+        return disk["guest_memory"]
 
     def pinned_bytes(self) -> int:
         status = Path(f"/proc/{self.bridge.pid}/status").read_text()
@@ -205,7 +204,7 @@ def test_with_on_demand_paging_present_pages_are_prefetched_and_huge_ones_used(l
 
     Path("/proc/sys/vm/nr_hugepages").write_text("2")
     huge = Region(128 * MIB, 4 * MIB)
-    huge.fd = os.memfd_create("huge", LINUX.MFD_HUGETLB)
+    huge.fd = os.memfd_create("huge", os.MFD_HUGETLB)
     os.ftruncate(huge.fd, huge.size)
     call = prefetched(huge, [(0, huge.size)])
     assert (call["on_demand"], call["huge"]) == (1, 1)

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import pytest
 from bridge_rig import Rig
 from harness import KIB, MIB, PATIENCE, Lab, Process, eventually
 from vhost_guest import F_FLUSH, OK, Guest, Message, Region, close
@@ -100,6 +101,7 @@ def test_sigterm_during_the_removal_of_stuck_disks_flushes_the_others(lab: Lab) 
     assert operations_of(lab, healthy) == [2]
 
 
+@pytest.mark.no_asan(reason="it reads its options and the threads from /proc")
 def test_a_bridge_works_without_proc(lab: Lab) -> None:
     hide_proc = lab.own_mounts("mount -t tmpfs none /proc")
     target = lab.target("--volume", "v=ram:1MiB")

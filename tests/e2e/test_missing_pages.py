@@ -178,6 +178,7 @@ def test_memory_that_is_cut_short_under_queued_writes_never_becomes_data(
     setup.check_volume([])
 
 
+@pytest.mark.no_asan(reason="it needs private memory itself")
 def test_the_guard_needs_no_private_memory(lab: Lab) -> None:
     """The same call refuses private memory under a data limit and under vm.overcommit_memory=2."""
     setup = Setup(lab, "shm", "ram")

@@ -17,6 +17,8 @@ SIZE = 8 * MIB
 URI = "nbd+unix://?socket=nbd.sock"
 ADDRESS = "address=shm:t.sock/v"
 
+pytestmark = pytest.mark.no_asan(reason="nbdkit is not built with it, so cannot load the plugin")
+
 on_both_block_sizes = pytest.mark.parametrize("block_bytes", [512, 4096])
 
 

@@ -5,7 +5,7 @@ import os
 import pytest
 from harness import Argument, Lab, require_program, skip_required
 from pages import NBDKIT_PLUGIN
-from test_nbd import ADDRESS, SIZE, lab_fixture, serve, start_nbdkit  # noqa: F401
+from test_nbd import ADDRESS, SIZE, lab_fixture, pytestmark, serve, start_nbdkit  # noqa: F401
 
 SIZE_OF = ("nbdinfo", "--size")
 ON_A_PORT = ("-p", "10809")  # With --run, a newer nbdkit's default is a Unix socket.

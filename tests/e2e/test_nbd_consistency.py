@@ -3,7 +3,7 @@
 import pytest
 from harness import KIB, MIB, Lab, eventually
 from pages import NBDKIT_PLUGIN, Reader, block
-from test_nbd import lab_fixture  # noqa: F401
+from test_nbd import lab_fixture, pytestmark  # noqa: F401
 from test_nbd import ADDRESS, URI, Connection, export, serve, start_nbdkit
 
 

@@ -8,7 +8,6 @@ endif()
 farblock_test(ucx USES farblock_ucx_objects)
 
 # The conformance suite, with UCX on loopback TCP: by socket address, and by worker address.
-add_dependencies(all_suites farblock-ucx)
 add_test(NAME conformance_ucx COMMAND conformance_test --gtest_brief=1)
 set_tests_properties(conformance_ucx PROPERTIES TIMEOUT 600
   ENVIRONMENT "UCX_NET_DEVICES=lo;FARBLOCK_TEST_LISTEN=ucx://127.0.0.1:0,ucx")
