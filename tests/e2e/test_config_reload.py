@@ -96,6 +96,10 @@ def test_a_disk_that_cannot_drain_is_still_reported_as_removed(lab):
     target = lab.target("--listen", "shm:t.sock", "--volume", "a=ram:1M")
     bridge = Configured(lab, "bridge", disk("a", "a"))
     start_verifying(lab, target, "vhost:a.sock")
+    # A disk with no write to flush would drain at once.
+    assert eventually(lambda: any(volume["io"]["written_bytes"]
+                                  for daemon in lab.json("status")["daemons"]
+                                  for volume in daemon.get("volumes", [])))
     target.pause()
     said = bridge.reload(NO_DISK, status=1)
     assert "did not drain" in said and "removed disk a.sock" in said

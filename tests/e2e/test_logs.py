@@ -9,6 +9,7 @@ import socket
 import pytest
 from bridge_rig import Rig
 from harness import MIB, PATIENCE, eventually
+from raw_initiator import QUERY, Connection
 from vhost_guest import IOERR, OK, Guest
 
 RAM = ("--volume", "v=ram:4MiB")
@@ -97,8 +98,10 @@ def test_a_flood_is_counted_and_hides_no_other_kind(lab, until):
 
 def test_a_flood_that_varies_its_words_is_one_kind(lab):
     target = lab.target(*RAM)
+    # Starting a program for each query can be too slow to count as a flood.
+    connections = [Connection(target, role=1) for _ in range(2)]
     for number in range(60):
-        lab.run("info", f"{target.address}/name{number}", status=1)
+        connections[number % 2].step(QUERY, text=f"name{number}".encode())
     send_junk(target, 1)
     target.stop()
     assert events(complaints(target)) == 61 and any(map(SUMMARY.match, complaints(target)))
