@@ -340,6 +340,7 @@ def test_a_file_and_its_folder_are_synced_after_the_last_write(lab: Lab) -> None
             prefix=[require_program("strace"), "-y", "-o", "trace", "-e", "write,fsync,/^rename"])
     calls = re.findall(r"^(write|fsync|rename)\w*\((?:\d+<([^>]*)>)?",
                        lab.path("trace").read_text(), re.M)
+    calls = [call for call in calls if not call[1].startswith("pipe:")]  # Those are UBSan's.
     new = calls[-4][1]
     assert calls[-4:] == [("write", new), ("fsync", new), ("rename", ""),
                           ("fsync", str(lab.folder))]

@@ -6,6 +6,8 @@ import pytest
 from harness import BUILD, Lab, skip_required
 
 USER = BUILD / "disk_user"
+# A child lacks its parent's threads, so LeakSanitizer would report what only they point to.
+AFTER_FORK = {"ASAN_OPTIONS": "detect_leaks=0"}
 TRANSPORTS = ["tcp", "shm", "ucx", "vhost"]
 
 
@@ -28,12 +30,12 @@ def serve(lab: Lab, transport: str) -> str:
 def test_a_child_gets_errors_and_its_parent_is_unharmed(
     lab: Lab, case: str, transport: str
 ) -> None:
-    lab.run_program(USER, case, serve(lab, transport))
+    lab.run_program(USER, case, serve(lab, transport), env=AFTER_FORK)
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_a_child_that_goes_on_alone_opens_its_own_disk(lab: Lab, transport: str) -> None:
-    done = lab.run_program(USER, "child-goes-on", serve(lab, transport))
+    done = lab.run_program(USER, "child-goes-on", serve(lab, transport), env=AFTER_FORK)
     wanted = "child of fork()" if transport == "ucx" else "the child has its own disk"
     assert wanted in done.stdout, done.stderr
 
@@ -55,11 +57,13 @@ def test_an_abort_names_the_misuse(lab: Lab, case: str, words: str, transport: s
 
 
 @pytest.mark.parametrize("transport", ["tcp", "shm"])
+@pytest.mark.no_asan(reason="UBSan needs a free descriptor to check a virtual call")
 def test_too_many_disks_for_1024_descriptors_name_the_limit(lab: Lab, transport: str) -> None:
     assert "ulimit -n" in lab.run_program(USER, "open-200-disks", serve(lab, transport)).stdout
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.no_asan(reason="UBSan needs a free descriptor to check a virtual call")
 def test_each_step_that_lacks_a_descriptor_says_so_at_once(lab: Lab, transport: str) -> None:
     errors = lab.run_program(USER, "raise-the-limit", serve(lab, transport)).stdout.splitlines()
     assert len(errors) > 5
