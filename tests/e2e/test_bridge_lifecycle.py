@@ -36,7 +36,7 @@ def test_the_next_client_follows_at_once_and_a_second_is_refused(lab: Lab) -> No
     before = resources()
     come_and_go(10)
     assert eventually(lambda: all(now <= then for now, then in zip(resources(), before)))
-    assert "memfd:guest" not in Path(f"/proc/{rig.bridge.pid}/maps").read_text()
+    assert eventually(lambda: "memfd:guest" not in Path(f"/proc/{rig.bridge.pid}/maps").read_text())
 
     first = Guest(rig.socket)
     ring = first.ring()
