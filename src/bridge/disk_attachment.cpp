@@ -166,11 +166,11 @@ void Backing::disown() {
   session_->abandon(why);
 }
 
-void Backing::begin_claim(initiator::ResumeState& resume, initiator::Wish wish) {
+void Backing::begin_claim(initiator::ResumeState& resume, initiator::AttachOptions options) {
   const TimePoint now = os::now();
-  claim_ = {&resume, std::move(wish), !std::exchange(claim_asked_, true), now, now};
-  session_->begin_claim(&resume, claim_.wish);
-  if (claim_.wish.migrated || !session_->status().present) return;
+  claim_ = {&resume, std::move(options), !std::exchange(claim_asked_, true), now, now};
+  session_->begin_claim(&resume, claim_.options);
+  if (claim_.options.migrated || !session_->status().connected) return;
   static_cast<void>(
       session_->await_claim(std::min<Duration>(plan_.options.control_timeout, plan_.stop_timeout)));
 }
@@ -181,7 +181,7 @@ std::optional<Result<>> Backing::claim_outcome() {
     if (now < *claim_.ask_again) return std::nullopt;
     claim_.ask_again.reset();
     claim_.asked = now;
-    session_->begin_claim(claim_.resume, claim_.wish);
+    session_->begin_claim(claim_.resume, claim_.options);
   }
   Result<> claimed = session_->await_claim(Duration::zero());
   if (claimed) {
@@ -208,11 +208,11 @@ Duration Backing::look_again_after() const {
   return std::max(*claim_.ask_again - os::now(), Duration::zero());
 }
 
-Result<> Backing::release(initiator::Wish wish) {
+Result<> Backing::release(initiator::AttachOptions options) {
   if (!std::exchange(claim_asked_, false)) return {};
   claim_ = {};
   const Watchdog limit = watchdog();
-  const auto released = session_->release(std::move(wish));
+  const auto released = session_->release(std::move(options));
   owes_flush_ = !released;
   if (!released) return fail(released.error(), "the last writes may not be durable");
   return {};

@@ -10,7 +10,7 @@
 
 #include "bridge/bounce_buffer.h"
 #include "bridge/disk_status_tracker.h"
-#include "initiator/native/session.h"
+#include "initiator/session.h"
 #include "os/fd.h"
 
 namespace farblock::bridge {
@@ -66,17 +66,19 @@ class Backing {
   Result<std::unique_ptr<BounceBuffer>> make_bounce_buffer();
   [[nodiscard]] const Buffer& buffer(std::uint32_t slot) const { return buffers_[slot]; }
 
-  [[nodiscard]] std::uint64_t identity() const { return session_->status().last_seen.identity; }
+  [[nodiscard]] std::uint64_t identity() const { return session_->status().last_path.identity; }
   /// Ends the session, because this client has been served another volume before.
   void disown();
 
   /// With no request under way. `resume` is used until release(). Unless the guest has migrated, it
   /// waits for the target's first answer, but not for long.
-  void begin_claim(initiator::ResumeState& resume, initiator::Wish wish);
+  void begin_claim(initiator::ResumeState& resume, initiator::AttachOptions options);
   /// With no request under way. Gives up a claim that was kept for a pause.
-  void begin_reading(initiator::Wish wish) { session_->begin_reading(std::move(wish)); }
-  /// See initiator::Wish::read_since.
-  [[nodiscard]] std::optional<protocol::WriteMark> reading_since() const {
+  void begin_reading(initiator::AttachOptions options) {
+    session_->begin_reading(std::move(options));
+  }
+  /// See initiator::AttachOptions::read_since.
+  [[nodiscard]] std::optional<block::WriteMark> reading_since() const {
     return session_->status().reading_since;
   }
   /// Nothing while the claim is open. A first claim that is refused is asked for again for a
@@ -85,7 +87,7 @@ class Backing {
   /// The longest wait before the next claim_outcome(), unless news() comes first.
   [[nodiscard]] Duration look_again_after() const;
   /// With no request under way. If the claim was asked for: flushes, and gives it up or pauses.
-  Result<> release(initiator::Wish wish);
+  Result<> release(initiator::AttachOptions options);
   /// Whether the last release() has left writes in doubt. A claim must then precede any flush.
   [[nodiscard]] bool owes_flush() const { return owes_flush_; }
 
@@ -106,7 +108,7 @@ class Backing {
 
   struct OpenClaim {
     initiator::ResumeState* resume = nullptr;
-    initiator::Wish wish;
+    initiator::AttachOptions options;
     bool first = false;
     TimePoint since;
     TimePoint asked;

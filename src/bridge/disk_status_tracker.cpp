@@ -26,15 +26,15 @@ Result<std::shared_ptr<Session>> DiskRecord::start_session(DiskOptions options) 
   initiator::SessionOptions session_options{
       .claim_at_once = false, .wait_for_target = true, .on_change = [this] { news_.signal(); }};
   if (session_ != nullptr) take_leave(*session_);
-  const initiator::Sighting last_seen = last_seen_;
+  const initiator::LastKnownPath last_path = last_path_;
   session_options.logged_problem = last_problem_;
   lock.unlock();
 
   const auto paths = initiator::parse_paths(used.addresses);
   FARBLOCK_TRY(paths);
-  if (has_address(*paths, last_seen.address)) session_options.last_seen = last_seen;
+  if (has_address(*paths, last_path.address)) session_options.last_path = last_path;
   options.key = used.key;
-  auto started = Session::start(used.addresses, options, std::move(session_options));
+  auto started = initiator::open_session(used.addresses, options, std::move(session_options));
   FARBLOCK_TRY(started);
   Session* const session = started->get();
 
@@ -53,9 +53,9 @@ Result<std::shared_ptr<Session>> DiskRecord::start_session(DiskOptions options) 
 
 void DiskRecord::take_leave(const Session& session) {
   const initiator::SessionStatus last = session.status();
-  const bool has_attached = last.last_seen.identity != 0;
+  const bool has_attached = last.last_path.identity != 0;
   if (has_attached) {
-    last_seen_ = last.last_seen;
+    last_path_ = last.last_path;
     size_bytes_ = session.info().size_bytes;
   }
   reconnects_ += last.reconnects;
@@ -121,12 +121,12 @@ DiskStatus DiskRecord::status() const {
   if (session_ == nullptr) return status;
 
   const initiator::SessionStatus now = session_->status();
-  const bool has_attached = now.last_seen.identity != 0;
-  status.state = now.ended      ? DiskState::kFailed
-                 : now.present  ? DiskState::kConnected
-                 : has_attached ? DiskState::kReconnecting
-                                : DiskState::kConnecting;
-  if (now.present) status.address_in_use = now.last_seen.address;
+  const bool has_attached = now.last_path.identity != 0;
+  status.state = now.ended       ? DiskState::kFailed
+                 : now.connected ? DiskState::kConnected
+                 : has_attached  ? DiskState::kReconnecting
+                                 : DiskState::kConnecting;
+  if (now.connected) status.address_in_use = now.last_path.address;
   status.error = now.problem;
   status.holds_claim = now.holds_claim;
   if (const std::uint64_t size = session_->info().size_bytes; size != 0) status.size_bytes = size;

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "bridge/bridge.h"
-#include "initiator/native/session.h"
+#include "initiator/session.h"
 #include "os/fd.h"
 
 namespace farblock::bridge {
@@ -53,7 +53,7 @@ class DiskRecord {
   std::string client_;
   MemoryUse memory_use_ = MemoryUse::kNone;
   // Of the sessions that are over.
-  initiator::Sighting last_seen_;
+  initiator::LastKnownPath last_path_;
   std::uint64_t size_bytes_ = 0;
   std::uint64_t reconnects_ = 0;
   std::string refusal_;

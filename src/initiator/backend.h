@@ -9,11 +9,11 @@
 #include <string>
 
 #include "block/op.h"
+#include "block/write_history.h"
 #include "farblock/disk.h"
 #include "farblock/fabric.h"
 #include "initiator/buffer_table.h"
 #include "os/process/misuse.h"
-#include "protocol/native/history.h"
 
 namespace farblock::initiator {
 
@@ -78,7 +78,7 @@ class Backend {
   virtual Result<std::shared_ptr<Memory>> register_memory(std::span<std::byte> memory, int fd,
                                                           std::uint64_t fd_offset_bytes) = 0;
   /// See Disk::write_mark. By default one that says nothing.
-  virtual Result<protocol::WriteMark> write_mark() { return protocol::WriteMark{}; }
+  virtual Result<block::WriteMark> write_mark() { return block::WriteMark{}; }
   /// Why a request has just completed with `status`, if more is known than the code says.
   [[nodiscard]] virtual std::string explain(Errc /*status*/) const { return ""; }
   /// See Disk::failure.

@@ -6,8 +6,8 @@
 #include "initiator/address.h"
 #include "initiator/blocking.h"
 #include "initiator/facade.h"
-#include "initiator/native/session.h"
 #include "initiator/recovery/handover.h"
+#include "initiator/session.h"
 #include "initiator/session_config.h"
 #include "os/error.h"
 #include "os/process/misuse.h"
@@ -80,10 +80,10 @@ Result<Disk> Disk::open(const std::vector<std::string>& addresses, const DiskOpt
     }
   }
   // One name for all tries, so that the target sees one client.
-  const auto plan = initiator::make_plan(addresses, options);
-  FARBLOCK_TRY(plan);
+  const auto config = initiator::make_session_config(addresses, options);
+  FARBLOCK_TRY(config);
   return initiator::await_handover([&]() -> Result<Disk> {
-    auto session = initiator::Session::start(addresses, plan->disk);
+    auto session = initiator::open_session(addresses, config->disk);
     FARBLOCK_TRY(session);
     FARBLOCK_TRY((*session)->wait_attached());
     return initiator::make_disk(std::move(*session), options);
@@ -128,11 +128,11 @@ Result<WriteMark> Disk::write_mark() {
 }
 
 Written written_between(const WriteMark& earlier, const WriteMark& later) {
-  switch (protocol::written_between(std::bit_cast<protocol::WriteMark>(earlier),
-                                    std::bit_cast<protocol::WriteMark>(later))) {
-    case protocol::Written::kNo: return Written::kNo;
-    case protocol::Written::kYes: return Written::kYes;
-    case protocol::Written::kUnknown: break;
+  switch (block::written_between(std::bit_cast<block::WriteMark>(earlier),
+                                 std::bit_cast<block::WriteMark>(later))) {
+    case block::Written::kNo: return Written::kNo;
+    case block::Written::kYes: return Written::kYes;
+    case block::Written::kUnknown: break;
   }
   return Written::kUnknown;
 }

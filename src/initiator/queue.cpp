@@ -1,6 +1,6 @@
 // Queue: checks each request once, for every backend, and waits for completions.
 #include "initiator/facade.h"
-#include "initiator/native/session.h"
+#include "initiator/session.h"
 #include "os/bytes.h"
 #include "os/error.h"
 #include "os/fd.h"

@@ -27,8 +27,8 @@ std::string random_name() {
 
 }  // namespace
 
-Result<Plan> make_plan(const std::vector<std::string>& addresses, DiskOptions options,
-                       SessionOptions session_options) {
+Result<SessionConfig> make_session_config(const std::vector<std::string>& addresses,
+                                          DiskOptions options, SessionOptions session_options) {
   auto paths = parse_paths(addresses);
   FARBLOCK_TRY(paths);
   if (options.name.empty()) options.name = random_name();
@@ -48,21 +48,22 @@ Result<Plan> make_plan(const std::vector<std::string>& addresses, DiskOptions op
   // Only a response says that a buffer is filled, and no request is an atomic write.
   options.fabric.relaxed_ordering = true;
   if (!options.fabric.log) options.fabric.log = options.log;
-  return Plan{std::move(*paths), std::move(options), std::move(session_options), os::random_id(),
-              host_name()};
+  return SessionConfig{std::move(*paths), std::move(options), std::move(session_options),
+                       os::random_id(), host_name()};
 }
 
-Result<fabric::Domain> open_domain(const Plan& plan) {
+Result<fabric::Domain> open_domain(const SessionConfig& config) {
   // Several paths may need several RDMA devices.
-  const DiskAddress& first = plan.addresses.front();
+  const DiskAddress& first = config.addresses.front();
   // One that waits for its target can do without the name for now, and must stay quick to stop.
-  const bool patient = plan.session.wait_for_target;
+  const bool patient = config.session.wait_for_target;
   const Duration lookup_timeout = std::min<Duration>(
-      plan.disk.control_timeout, patient ? std::chrono::seconds(2) : Duration::max());
-  auto domain = fabric::open_client_domain(plan.addresses.size() == 1 ? first.target : first.scheme,
-                                           plan.disk.fabric, lookup_timeout);
+      config.disk.control_timeout, patient ? std::chrono::seconds(2) : Duration::max());
+  auto domain =
+      fabric::open_client_domain(config.addresses.size() == 1 ? first.target : first.scheme,
+                                 config.disk.fabric, lookup_timeout);
   if (!domain && domain.error().code == Errc::kTimedOut && patient) {
-    domain = fabric::Domain::open(first.scheme, plan.disk.fabric);
+    domain = fabric::Domain::open(first.scheme, config.disk.fabric);
   }
   if (!domain) return fail(domain.error(), "cannot attach to {}", first.to_string());
   return domain;

@@ -7,12 +7,12 @@
 
 #include "farblock/fabric.h"
 #include "initiator/address.h"
-#include "initiator/native/session.h"
+#include "initiator/session.h"
 
 namespace farblock::initiator {
 
 /// What a session starts with.
-struct Plan {
+struct SessionConfig {
   std::vector<DiskAddress> addresses;
   DiskOptions disk;  ///< With a name.
   SessionOptions session;
@@ -21,10 +21,10 @@ struct Plan {
 };
 
 /// Errors: kInvalidArgument.
-Result<Plan> make_plan(const std::vector<std::string>& addresses, DiskOptions options,
-                       SessionOptions session_options = {});
+Result<SessionConfig> make_session_config(const std::vector<std::string>& addresses,
+                                          DiskOptions options, SessionOptions session_options = {});
 
-/// One that reaches all of the plan's addresses.
-Result<fabric::Domain> open_domain(const Plan& plan);
+/// One that reaches all of the config's addresses.
+Result<fabric::Domain> open_domain(const SessionConfig& config);
 
 }  // namespace farblock::initiator

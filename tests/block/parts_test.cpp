@@ -1,4 +1,4 @@
-// The parts that need no connection: addresses, the ledger, claims and staging memory.
+// The parts that need no connection: addresses, the flush_tracker, claims and staging memory.
 #include <algorithm>
 #include <random>
 
@@ -13,9 +13,9 @@ namespace farblock::test {
 namespace {
 
 using exports::Claim;
+using initiator::CacheEpoch;
 using initiator::DiskAddress;
-using initiator::Era;
-using initiator::Ledger;
+using initiator::FlushTracker;
 using target::Staging;
 
 std::string parts_of(const std::string& text) {
@@ -68,76 +68,77 @@ TEST(DiskAddress, is_told_from_a_file) {
   }
 }
 
-Era attach_in_boot(Ledger& ledger, std::uint64_t boot) {
-  return ledger.note_attach(1, {1, 1, boot, 0});
+CacheEpoch attach_in_boot(FlushTracker& flush_tracker, std::uint64_t boot) {
+  return flush_tracker.note_attach(1, {1, 1, boot, 0});
 }
 
-Errc flush(Ledger& ledger, Era era) {
-  return ledger.end_flush(ledger.begin_flush(), Errc::kOk, era, 0);
+Errc flush(FlushTracker& flush_tracker, CacheEpoch epoch) {
+  return flush_tracker.end_flush(flush_tracker.begin_flush(), Errc::kOk, epoch, 0);
 }
 
-TEST(Ledger, a_host_restart_fails_one_flush_if_writes_were_unflushed) {
-  Ledger ledger;
-  ledger.note_write(attach_in_boot(ledger, 1), 0);
-  EXPECT_OK(flush(ledger, attach_in_boot(ledger, 1)));
-  ledger.note_write(attach_in_boot(ledger, 2), 0);
-  const Era era = attach_in_boot(ledger, 3);
-  EXPECT_EQ(flush(ledger, era), Errc::kDataLost);
-  EXPECT_OK(flush(ledger, era));
-  EXPECT_OK(flush(ledger, attach_in_boot(ledger, 4)));
+TEST(FlushTracker, a_host_restart_fails_one_flush_if_writes_were_unflushed) {
+  FlushTracker flush_tracker;
+  flush_tracker.note_write(attach_in_boot(flush_tracker, 1), 0);
+  EXPECT_OK(flush(flush_tracker, attach_in_boot(flush_tracker, 1)));
+  flush_tracker.note_write(attach_in_boot(flush_tracker, 2), 0);
+  const CacheEpoch epoch = attach_in_boot(flush_tracker, 3);
+  EXPECT_EQ(flush(flush_tracker, epoch), Errc::kDataLost);
+  EXPECT_OK(flush(flush_tracker, epoch));
+  EXPECT_OK(flush(flush_tracker, attach_in_boot(flush_tracker, 4)));
 }
 
-TEST(Ledger, a_flush_does_not_cover_a_write_that_ended_after_it_began) {
-  Ledger ledger;
-  const Era era = attach_in_boot(ledger, 1);
-  ledger.note_write(era, 0);
-  const auto ticket = ledger.begin_flush();
-  ledger.note_write(era, 0);
-  EXPECT_OK(ledger.end_flush(ticket, Errc::kOk, era, 0));
-  EXPECT_EQ(flush(ledger, attach_in_boot(ledger, 2)), Errc::kDataLost);
+TEST(FlushTracker, a_flush_does_not_cover_a_write_that_ended_after_it_began) {
+  FlushTracker flush_tracker;
+  const CacheEpoch epoch = attach_in_boot(flush_tracker, 1);
+  flush_tracker.note_write(epoch, 0);
+  const auto ticket = flush_tracker.begin_flush();
+  flush_tracker.note_write(epoch, 0);
+  EXPECT_OK(flush_tracker.end_flush(ticket, Errc::kOk, epoch, 0));
+  EXPECT_EQ(flush(flush_tracker, attach_in_boot(flush_tracker, 2)), Errc::kDataLost);
 }
 
-TEST(Ledger, a_write_that_began_after_a_failed_sync_is_not_taken_for_lost) {
-  Ledger ledger;
-  const Era era = attach_in_boot(ledger, 1);
-  ledger.note_write(era, 1);
-  EXPECT_OK(ledger.end_flush(ledger.begin_flush(), Errc::kOk, era, 1));
-  ledger.note_write(era, 1);
-  ledger.note_write(era, 2);
-  EXPECT_EQ(ledger.end_flush(ledger.begin_flush(), Errc::kOk, era, 2), Errc::kDataLost);
+TEST(FlushTracker, a_write_that_began_after_a_failed_sync_is_not_taken_for_lost) {
+  FlushTracker flush_tracker;
+  const CacheEpoch epoch = attach_in_boot(flush_tracker, 1);
+  flush_tracker.note_write(epoch, 1);
+  EXPECT_OK(flush_tracker.end_flush(flush_tracker.begin_flush(), Errc::kOk, epoch, 1));
+  flush_tracker.note_write(epoch, 1);
+  flush_tracker.note_write(epoch, 2);
+  EXPECT_EQ(flush_tracker.end_flush(flush_tracker.begin_flush(), Errc::kOk, epoch, 2),
+            Errc::kDataLost);
 }
 
-TEST(Ledger, an_answer_from_before_the_restart_counts_however_late_it_is_taken) {
-  Ledger ledger;
-  const Era before = attach_in_boot(ledger, 1);
-  const Era now = attach_in_boot(ledger, 2);
-  ledger.note_write(now, 0);
-  ledger.note_write(before, 0);
-  EXPECT_EQ(flush(ledger, now), Errc::kDataLost);
+TEST(FlushTracker, an_answer_from_before_the_restart_counts_however_late_it_is_taken) {
+  FlushTracker flush_tracker;
+  const CacheEpoch before = attach_in_boot(flush_tracker, 1);
+  const CacheEpoch now = attach_in_boot(flush_tracker, 2);
+  flush_tracker.note_write(now, 0);
+  flush_tracker.note_write(before, 0);
+  EXPECT_EQ(flush(flush_tracker, now), Errc::kDataLost);
 }
 
-TEST(Ledger, every_flush_that_began_before_a_loss_was_reported_fails) {
-  Ledger ledger;
-  ledger.note_write(attach_in_boot(ledger, 1), 0);
-  const std::array tickets{ledger.begin_flush(), ledger.begin_flush()};
-  const Era era = attach_in_boot(ledger, 2);
+TEST(FlushTracker, every_flush_that_began_before_a_loss_was_reported_fails) {
+  FlushTracker flush_tracker;
+  flush_tracker.note_write(attach_in_boot(flush_tracker, 1), 0);
+  const std::array tickets{flush_tracker.begin_flush(), flush_tracker.begin_flush()};
+  const CacheEpoch epoch = attach_in_boot(flush_tracker, 2);
   for (const auto ticket : tickets) {
-    EXPECT_EQ(ledger.end_flush(ticket, Errc::kOk, era, 0), Errc::kDataLost);
+    EXPECT_EQ(flush_tracker.end_flush(ticket, Errc::kOk, epoch, 0), Errc::kDataLost);
   }
-  EXPECT_OK(flush(ledger, era));
+  EXPECT_OK(flush(flush_tracker, epoch));
 }
 
-TEST(Ledger, a_successor_fails_its_flush_only_for_what_was_unflushed) {
+TEST(FlushTracker, a_successor_fails_its_flush_only_for_what_was_unflushed) {
   for (const bool flushed : {false, true}) {
     initiator::ResumeState resume{};
-    Ledger dead;
+    FlushTracker dead;
     dead.mirror_to(&resume);
-    const Era era = attach_in_boot(dead, 1);
-    dead.note_write(era, 0);
+    const CacheEpoch epoch = attach_in_boot(dead, 1);
+    dead.note_write(epoch, 0);
     if (flushed) {
-      ASSERT_OK(flush(dead, era));
+      ASSERT_OK(flush(dead, epoch));
     }
-    Ledger successor;
+    FlushTracker successor;
     attach_in_boot(successor, 2);
     successor.mirror_to(&resume);
     EXPECT_EQ(flush(successor, attach_in_boot(successor, 2)),

@@ -19,7 +19,8 @@ class Recovery : public OnEachTransport {
  protected:
   // As a bridge opens its disk.
   std::shared_ptr<Session> start_unclaimed(const std::string& name) {
-    auto session = must(Session::start({address()}, options(true, name), {.claim_at_once = false}));
+    auto session =
+        must(initiator::open_session({address()}, options(true, name), {.claim_at_once = false}));
     must(session->wait_attached());
     return session;
   }
@@ -179,7 +180,7 @@ TEST_P(Recovery, a_session_can_start_before_its_target_and_tells_of_its_presence
   serve(GetParam(), "file");
   stop_target();
   std::atomic<int> changes = 0;
-  const auto session = must(Session::start(
+  const auto session = must(initiator::open_session(
       {address()}, options(), {.wait_for_target = true, .on_change = [&] { ++changes; }}));
   ASSERT_TRUE(eventually([&] { return changes == 1; }));
   EXPECT_NE(session->status().problem.find(address()), std::string::npos);
@@ -187,9 +188,9 @@ TEST_P(Recovery, a_session_can_start_before_its_target_and_tells_of_its_presence
   EXPECT_EQ(session->info().size_bytes, 0U);
   serve_again("file");
   ASSERT_OK(session->wait_attached());
-  EXPECT_TRUE(session->status().present);
+  EXPECT_TRUE(session->status().connected);
   stop_target();
-  EXPECT_TRUE(eventually([&] { return changes >= 3 && !session->status().present; }));
+  EXPECT_TRUE(eventually([&] { return changes >= 3 && !session->status().connected; }));
 
   auto blocked = std::async(std::launch::async, [&] { return session->claim(); });
   EXPECT_TRUE(still_waits(blocked));

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "farblock/disk.h"
-#include "initiator/native/session.h"
+#include "initiator/session.h"
 #include "os/error.h"
 #include "os/text/units.h"
 #include "support/testing.h"

@@ -44,7 +44,7 @@ Client::Client(Network& network, Model& model, Guest& guest, Role role, bool for
       buffers_(kBuffers) {
   world_.trace("{} starts{}", application_.name, force ? ", with force" : "");
   std::memset(memory_.data(), kPoison, memory_.size());
-  initiator::Plan plan{
+  initiator::SessionConfig config{
       .addresses = {{"tcp", kTargetAddress, ""}},
       .disk = {.writable = role != Role::kReader,
                .force = force,
@@ -59,7 +59,7 @@ Client::Client(Network& network, Model& model, Guest& guest, Role role, bool for
                    }},
       .session = {.claim_at_once = role != Role::kBridge, .wait_for_target = !world_.one_in(4)},
       .instance = world_.draw()};
-  stack_ = std::make_unique<Stack>(std::move(plan), network.open_domain(process_));
+  stack_ = std::make_unique<Stack>(std::move(config), network.open_domain(process_));
   for (std::uint32_t i = 0; i < kRegions; ++i) {
     SimMemory& memory = stack_->memories[i];
     memory.bytes = std::span(memory_).subspan(i * kRegionBytes, kRegionBytes);
@@ -72,7 +72,7 @@ Client::Client(Network& network, Model& model, Guest& guest, Role role, bool for
   process_.add_thread([this] { return run_session(); });
   for (std::size_t count = 1 + world_.below(kMaxQueues); count > 0; --count) {
     RemoteQueue& queue = *stack_->queues.emplace_back(std::make_unique<RemoteQueue>(
-        initiator::QueueContext{nullptr, stack_->plan.disk, stack_->board, stack_->ledger},
+        initiator::QueueContext{nullptr, stack_->config.disk, stack_->state, stack_->flush_tracker},
         worker_in(stack_->domain), 1 + world_.below(kDeepestQueue)));
     process_.add_thread([this, &queue] { return run_queue(queue); });
   }
@@ -109,14 +109,14 @@ bool Client::done() const {
 }
 
 bool Client::knows_size(std::uint64_t size_bytes) const {
-  return stack_->board.route().session == 0 || stack_->board.facts().size_bytes == size_bytes;
+  return stack_->state.route().session == 0 || stack_->state.facts().size_bytes == size_bytes;
 }
 
 bool Client::run_session() {
-  const std::uint64_t version = stack_->board.route_version();
+  const std::uint64_t version = stack_->state.route_version();
   const bool worked = stack_->worker->poll();
   stack_->attachment.advance(world_.now());
-  const initiator::Route route = stack_->board.route();
+  const initiator::Route route = stack_->state.route();
   if (std::exchange(session_, route.session) != route.session && session_ != 0) {
     attached_at_ = world_.now();
   }
@@ -129,7 +129,7 @@ bool Client::run_session() {
     if (route.ended == Errc::kFenced && phase_ != Phase::kClosing) model_.fenced(application_);
     if (route.ended != Errc::kFenced && !is_another && phase_ != Phase::kOpening &&
         phase_ != Phase::kClosing) {
-      world_.violate("{} gave up: {}", application_.name, stack_->board.cause().message);
+      world_.violate("{} gave up: {}", application_.name, stack_->state.cause().message);
     }
     ended_ = true;
   } else if (phase_ != Phase::kOpening || route.session != 0) {
@@ -137,7 +137,7 @@ bool Client::run_session() {
     if (role_ == Role::kReader) take_marks();
   }
   check_deadlines();
-  return worked || version != stack_->board.route_version();
+  return worked || version != stack_->state.route_version();
 }
 
 void Client::check_log(std::string_view line) {

@@ -1,4 +1,5 @@
-// A client's process: the real attachment, ledger and queues, under an application's requests.
+// A client's process: the real attachment, flush_tracker and queues, under an application's
+// requests.
 #pragma once
 
 #include <memory>
@@ -88,7 +89,7 @@ class Client {
 
   // In client_claim.cpp.
   void steer_claim();
-  void reattach(initiator::Wish::Access access);
+  void reattach(initiator::AttachOptions::Access access);
   void begin_claim();
   void follow_claim();
   void begin_work(bool writes);
@@ -123,7 +124,7 @@ class Client {
   bool ended_ = false;
 
   std::optional<WantedMark> mark_wanted_;
-  std::optional<protocol::WriteMark> last_mark_;
+  std::optional<block::WriteMark> last_mark_;
   std::size_t landed_by_last_mark_ = 0;
 };
 

@@ -5,8 +5,8 @@
 
 namespace farblock::simulation {
 
-using initiator::Intent;
-using Access = initiator::Wish::Access;
+using initiator::ClaimRequestId;
+using Access = initiator::AttachOptions::Access;
 
 void Client::pause() {
   if (role_ != Role::kBridge || ended_) return;
@@ -28,7 +28,7 @@ void Client::stop() {
 }
 
 void Client::reattach(Access access) {
-  stack_->attachment.reattach(Intent{++intents_}, guest_.wish(access));
+  stack_->attachment.reattach(ClaimRequestId{++intents_}, guest_.attach_options(access));
   asked_at_ = world_.now();
   process_.stir();
 }
@@ -38,18 +38,18 @@ void Client::begin_claim() {
   asks_again_ = writes_ = false;
   if (phase_ != Phase::kWorking) guest_.start_ring();
   if (!guest_.has_read) guest_.history.note_no_reads();
-  stack_->ledger.mirror_to(&guest_.resume);
+  stack_->flush_tracker.mirror_to(&guest_.resume);
   phase_ = Phase::kClaiming;
   reattach(Access::kWrite);
 }
 
 void Client::follow_claim() {
-  const Result<> claimed = stack_->board.wait(Intent{intents_}, {});
-  if (stack_->board.route().session == 0 || (!claimed && claimed.error().code == Errc::kTimedOut)) {
+  const Result<> claimed = stack_->state.wait(ClaimRequestId{intents_}, {});
+  if (stack_->state.route().session == 0 || (!claimed && claimed.error().code == Errc::kTimedOut)) {
     return;
   }
   if (claimed) guest_.history.note_claim();
-  guest_.history.note_reading(stack_->board.status().reading_since);
+  guest_.history.note_reading(stack_->state.status().reading_since);
   begin_work(claimed.has_value());
 }
 
@@ -57,7 +57,7 @@ void Client::begin_work(bool writes) {
   writes_ = writes;
   phase_ = Phase::kWorking;
   if (!writes) return;
-  model_.attached(application_, stack_->board.route().session);
+  model_.attached(application_, stack_->state.route().session);
   model_.claimed(application_);
 }
 
@@ -68,7 +68,7 @@ void Client::begin_pause() {
   // Nothing tells it from a clone that is booting.
   if (!guest_.has_used_ring() && model_.is_orderly) application_.may_lose_claim = true;
   writes_ = false;
-  if (!stack_->ledger.needs_flush()) return finish_pause(Errc::kOk);
+  if (!stack_->flush_tracker.needs_flush()) return finish_pause(Errc::kOk);
   phase_ = Phase::kFlushing;
   const Errc started =
       stack_->queues.front()->start({.kind = block::Op::kFlush, .tag = kLastFlush});
@@ -77,9 +77,10 @@ void Client::begin_pause() {
 }
 
 void Client::finish_pause(Errc flushed) {
-  if (flushed != Errc::kOk && !stack_->ledger.needs_flush()) stack_->ledger.note_loss();
-  awaits_target_ = stack_->board.route().session != 0;
-  stopping_ ? stack_->ledger.note_release() : stack_->ledger.mirror_to(nullptr);
+  if (flushed != Errc::kOk && !stack_->flush_tracker.needs_flush())
+    stack_->flush_tracker.note_loss();
+  awaits_target_ = stack_->state.route().session != 0;
+  stopping_ ? stack_->flush_tracker.note_release() : stack_->flush_tracker.mirror_to(nullptr);
   phase_ = Phase::kPausing;
   reattach(stopping_ ? Access::kRead : Access::kPause);
 }
@@ -99,9 +100,9 @@ void Client::steer_claim() {
       return;
     case Phase::kFlushing: return;
     case Phase::kPausing:
-      pause_was_heard_ = stack_->board.wait(Intent{intents_}, {}).has_value();
+      pause_was_heard_ = stack_->state.wait(ClaimRequestId{intents_}, {}).has_value();
       if (awaits_target_ && !pause_was_heard_ && world_.now() - asked_at_ < kControlTimeout) return;
-      pause_was_heard_ &= stack_->board.status().holds_claim;
+      pause_was_heard_ &= stack_->state.status().holds_claim;
       ++model_.tally.pauses;
       phase_ = Phase::kPaused;
       return process_.stir();
@@ -119,12 +120,12 @@ void Client::steer_claim() {
 void Client::take_marks() {
   if (!mark_wanted_) {
     if (wanted_ == 0) return;
-    mark_wanted_ = {stack_->board.want_mark(), model_.landed()};
+    mark_wanted_ = {stack_->state.want_mark(), model_.landed()};
     return process_.stir();
   }
-  const auto mark = stack_->board.await_mark(mark_wanted_->ticket, {});
+  const auto mark = stack_->state.await_mark(mark_wanted_->ticket, {});
   if (!mark) return;
-  if (last_mark_ && protocol::written_between(*last_mark_, *mark) == protocol::Written::kNo) {
+  if (last_mark_ && block::written_between(*last_mark_, *mark) == block::Written::kNo) {
     ++model_.tally.unwritten_spans;
     if (mark_wanted_->landed != landed_by_last_mark_) {
       world_.violate("{} was told that nothing was written between two marks", application_.name);

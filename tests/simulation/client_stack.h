@@ -14,16 +14,16 @@ struct SimMemory final : initiator::RemoteMemory {
 
 // Takes the place of RemoteSession, which owns the thread and has the calls that block.
 struct Client::Stack {
-  Stack(initiator::Plan given, const fabric::Domain& opened)
-      : plan(std::move(given)), domain(opened), worker(fabric::Worker::create(domain).value()) {}
+  Stack(initiator::SessionConfig given, const fabric::Domain& opened)
+      : config(std::move(given)), domain(opened), worker(fabric::Worker::create(domain).value()) {}
   ~Stack() { worker.reset(); }
 
-  const initiator::Plan plan;
+  const initiator::SessionConfig config;
   const fabric::Domain domain;
-  initiator::Ledger ledger;
-  initiator::Board board{[] {}};
+  initiator::FlushTracker flush_tracker;
+  initiator::SessionState state{[] {}};
   std::unique_ptr<fabric::Worker> worker;
-  initiator::Attachment attachment{plan, *worker, board, ledger};
+  initiator::Attachment attachment{config, *worker, state, flush_tracker};
   std::array<SimMemory, kRegions> memories;
   std::vector<std::unique_ptr<initiator::RemoteQueue>> queues;
 };

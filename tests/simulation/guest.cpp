@@ -41,11 +41,11 @@ void Guest::start_ring() {
   history.note_start(0, ring, ring_address_, std::exchange(is_foreign_, false));
 }
 
-initiator::Wish Guest::wish(initiator::Wish::Access access) const {
-  initiator::Wish wish = history.wish(access);
-  wish.marks_reads = access == initiator::Wish::Access::kWrite;
-  if (wish.marks_reads && history.has_migrated()) wish.migrated = kWaitForSource;
-  return wish;
+initiator::AttachOptions Guest::attach_options(initiator::AttachOptions::Access access) const {
+  initiator::AttachOptions options = history.attach_options(access);
+  options.marks_reads = access == initiator::AttachOptions::Access::kWrite;
+  if (options.marks_reads && history.has_migrated()) options.migrated = kWaitForSource;
+  return options;
 }
 
 // A real ring's index has 65,536 values. A run is short, so guests are given ranges of their own,

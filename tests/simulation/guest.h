@@ -4,7 +4,7 @@
 #include <array>
 
 #include "bridge/vhost/guest_history.h"
-#include "initiator/native/session.h"
+#include "initiator/session.h"
 #include "simulation/model.h"
 
 namespace farblock::simulation {
@@ -22,7 +22,8 @@ class Guest {
   /// As BlkDevice does when the ring starts and stops.
   void start_ring();
   void stop_ring() { history.note_stop(0, position_); }
-  [[nodiscard]] initiator::Wish wish(initiator::Wish::Access access) const;
+  [[nodiscard]] initiator::AttachOptions attach_options(
+      initiator::AttachOptions::Access access) const;
   void note_request_ended();
   [[nodiscard]] bool has_used_ring() const { return position_ != 0; }
   [[nodiscard]] bool is_idle_since_start() const { return position_ == started_at_; }

@@ -179,7 +179,7 @@ Result<> BlkDevice::start_ring(virtio::RingSetup setup) {
   note_ring(setup);
   if (!started_) {
     start();
-  } else if (asked_at_ != history_.wish(asked_for_).started_at) {
+  } else if (asked_at_ != history_.attach_options(asked_for_).started_at) {
     // Its front end sets the rings up one by one, so the claim gave the position of only some.
     const bool stands_by = asked_for_ == Access::kStandBy;
     if (claim_step_ == ClaimStep::kAsking && (history_.has_migrated() || stands_by)) {
@@ -220,14 +220,14 @@ bool BlkDevice::is_running_system() const {
   return in_flight_ && (negotiated(blk::kFeatureFlush) || can_migrate_);
 }
 
-initiator::Wish BlkDevice::wish_for(Access access) const {
-  initiator::Wish wish = history_.wish(access);
-  wish.name = initiator_name(backing_->plan().socket, kept_->name_id);
+initiator::AttachOptions BlkDevice::attach_options_for(Access access) const {
+  initiator::AttachOptions options = history_.attach_options(access);
+  options.name = initiator_name(backing_->plan().socket, kept_->name_id);
   if (access == Access::kWrite && history_.has_migrated() && is_running_system()) {
-    wish.migrated = backing_->plan().stop_timeout;
+    options.migrated = backing_->plan().stop_timeout;
   }
-  wish.marks_reads = started_ && backing_->plan().options.writable;
-  return wish;
+  options.marks_reads = started_ && backing_->plan().options.writable;
+  return options;
 }
 
 void BlkDevice::start() {
@@ -244,9 +244,9 @@ void BlkDevice::start() {
                                                                 : Access::kWrite);
     return advance_claim();
   }
-  initiator::Wish wish = wish_for(Access::kRead);
-  if (was_reset || wish.name != backing_->plan().options.name) {
-    backing_->begin_reading(std::move(wish));
+  initiator::AttachOptions options = attach_options_for(Access::kRead);
+  if (was_reset || options.name != backing_->plan().options.name) {
+    backing_->begin_reading(std::move(options));
   }
   history_.note_reading(backing_->reading_since());
 }
@@ -256,7 +256,7 @@ Result<> BlkDevice::stop(Access afterwards) {
   claim_step_ = ClaimStep::kNone;
   asked_for_ = Access::kRead;
   for (Lane& lane : lanes_) close_relay(lane);
-  return backing_->release(wish_for(afterwards));
+  return backing_->release(attach_options_for(afterwards));
 }
 
 void BlkDevice::suspend() {
@@ -368,10 +368,10 @@ void BlkDevice::begin_claim(Access access) {
   rules_.paused = true;
   if (reads_before_ == backing_->plan().record->reads()) history_.note_no_reads();
   if (access == Access::kWrite) kept_->paused = 0;
-  initiator::Wish wish = wish_for(access);
+  initiator::AttachOptions options = attach_options_for(access);
   asked_for_ = access;
-  asked_at_ = wish.started_at;
-  backing_->begin_claim(kept_->resume, std::move(wish));
+  asked_at_ = options.started_at;
+  backing_->begin_claim(kept_->resume, std::move(options));
 }
 
 void BlkDevice::spread_rules() {

@@ -69,10 +69,10 @@ class BlkDevice final : public virtio::Device {
     fabric::Counters counters;
   };
 
-  using Access = initiator::Wish::Access;
+  using Access = initiator::AttachOptions::Access;
 
   [[nodiscard]] bool is_running_system() const;
-  [[nodiscard]] initiator::Wish wish_for(Access access) const;
+  [[nodiscard]] initiator::AttachOptions attach_options_for(Access access) const;
   [[nodiscard]] bool negotiated(std::uint64_t feature) const { return (features_ & feature) != 0; }
   Lane& lane_of(std::uint32_t ring) { return lanes_[ring % usable_lanes_]; }
   void start();

@@ -32,8 +32,10 @@ void GuestHistory::note_stop(std::uint32_t index, std::uint16_t position) {
   rings_[index].position = position;
 }
 
-void GuestHistory::note_reading(const std::optional<protocol::WriteMark>& since) {
-  if (since && kept_->read_since.identity == 0) kept_->read_since = *since;
+void GuestHistory::note_reading(const std::optional<block::WriteMark>& since) {
+  if (since && kept_->read_since.identity == 0) {
+    kept_->read_since = *since;
+  }
 }
 
 void GuestHistory::note_no_reads() { kept_->read_since = {}; }
@@ -59,17 +61,18 @@ std::uint64_t GuestHistory::position() const {
   return hash == 0 ? guest() : hash;
 }
 
-initiator::Wish GuestHistory::wish(initiator::Wish::Access access) const {
-  initiator::Wish wish{.access = access,
-                       .guest = guest(),
-                       .position = position(),
-                       .started_at = has_migrated() ? kept_->arrived_at : position()};
-  if (kept_->read_since.identity == 0) return wish;
-  wish.read_since = kept_->read_since;
+initiator::AttachOptions GuestHistory::attach_options(
+    initiator::AttachOptions::Access access) const {
+  initiator::AttachOptions options{.access = access,
+                                   .guest = guest(),
+                                   .position = position(),
+                                   .started_at = has_migrated() ? kept_->arrived_at : position()};
+  if (kept_->read_since.identity == 0) return options;
+  options.read_since = kept_->read_since;
   // A guest that has read here, and has run nowhere else, is not the target's paused writer. A
   // clone may have paused at its position, and the target would then not look at the mark.
-  if (!has_migrated()) wish.started_at = 0;
-  return wish;
+  if (!has_migrated()) options.started_at = 0;
+  return options;
 }
 
 }  // namespace farblock::bridge

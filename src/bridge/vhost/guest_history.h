@@ -6,7 +6,7 @@
 #include <map>
 #include <optional>
 
-#include "initiator/native/wish.h"
+#include "initiator/session.h"
 #include "virtio/ring/ring.h"
 
 namespace farblock::bridge {
@@ -19,7 +19,7 @@ class GuestHistory {
   /// What outlives the process. All zeros after a reset of the device.
   struct Kept {
     std::uint64_t arrived_at;  ///< The rings' position when they came from another server.
-    protocol::WriteMark read_since;
+    block::WriteMark read_since;
   };
 
   /// `kept` must stay valid until the next call. With `fresh` the device has been reset, or is new.
@@ -30,7 +30,7 @@ class GuestHistory {
                   bool foreign);
   void note_stop(std::uint32_t index, std::uint16_t position);
   /// The guest can read from this mark on, with no claim.
-  void note_reading(const std::optional<protocol::WriteMark>& since);
+  void note_reading(const std::optional<block::WriteMark>& since);
   /// Forgets a mark under which nothing was read.
   void note_no_reads();
   void note_claim();
@@ -38,7 +38,8 @@ class GuestHistory {
   /// It has come from another server, and has not had the claim here.
   [[nodiscard]] bool has_migrated() const { return kept_->arrived_at != 0; }
   /// All but the name, `migrated` and `marks_reads`.
-  [[nodiscard]] initiator::Wish wish(initiator::Wish::Access access) const;
+  [[nodiscard]] initiator::AttachOptions attach_options(
+      initiator::AttachOptions::Access access) const;
 
  private:
   struct ProviderAddress {

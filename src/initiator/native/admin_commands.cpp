@@ -111,18 +111,18 @@ class Errand final : private fabric::Handler {
 template <typename T, typename Steps>
 Result<T> run_errand(const std::vector<std::string>& addresses, const DiskOptions& options,
                      std::string_view verb, const Steps& steps) {
-  const auto plan = initiator::make_plan(addresses, options);
-  FARBLOCK_TRY(plan);
-  const auto domain = initiator::open_domain(*plan);
+  const auto config = initiator::make_session_config(addresses, options);
+  FARBLOCK_TRY(config);
+  const auto domain = initiator::open_domain(*config);
   FARBLOCK_TRY(domain);
-  initiator::Paths paths(plan->addresses);
+  initiator::PathSelector paths(config->addresses);
   for (; !paths.all_failed(); paths.move_on()) {
     auto worker = fabric::Worker::create(*domain);
     FARBLOCK_TRY(worker);
-    Errand errand(plan->disk, std::move(*worker));
+    Errand errand(config->disk, std::move(*worker));
     const initiator::DiskAddress& address = paths.current();
     const auto connected =
-        errand.connect(address.target, paths.connect_timeout(plan->disk.control_timeout));
+        errand.connect(address.target, paths.connect_timeout(config->disk.control_timeout));
     Result<T> done = connected ? steps(errand, address.volume) : fail(connected.error());
     if (done) return done;
     const Failure failure = fail(done.error(), "cannot {} {}", verb, address.to_string());

@@ -9,7 +9,7 @@ namespace farblock::initiator {
 namespace {
 
 using protocol::Step;
-using Access = Wish::Access;
+using Access = AttachOptions::Access;
 
 constexpr Duration kShortestWaitForSource = std::chrono::milliseconds(10);
 constexpr Duration kMaxWaitForSource = std::chrono::milliseconds(500);
@@ -17,14 +17,14 @@ constexpr Duration kMaxWaitForSource = std::chrono::milliseconds(500);
 }  // namespace
 
 bool Attachment::wants_claim() const {
-  if (!plan_.disk.writable) return false;
+  if (!config_.disk.writable) return false;
   // A target that knows of no pause would keep the guest's continuation out.
-  if (wish_.access == Access::kPause) return has_history_ && ledger_.generation() != 0;
+  if (wish_.access == Access::kPause) return has_history_ && flush_tracker_.generation() != 0;
   return wish_.access != Access::kRead;
 }
 
 protocol::WriterNote Attachment::note() const {
-  protocol::WriterNote note = ledger_.note();
+  protocol::WriterNote note = flush_tracker_.note();
   note.guest = wish_.guest;
   note.position = wish_.access == Access::kWrite ? 0 : wish_.position;
   return note;
@@ -42,11 +42,11 @@ void Attachment::attach() {
                               (attached_as_ == name() ? Attach::kAgain : 0);
   AttachTerms terms{.note = note(),
                     .started_at = wish_.started_at,
-                    .read_since = wish_.read_since.value_or(protocol::WriteMark{}),
+                    .read_since = wish_.read_since.value_or(block::WriteMark{}),
                     .flags = wish_.migrated ? AttachTerms::kMigrated : 0};
-  plan_.host.copy(terms.host.data(), terms.host.size());
+  config_.host.copy(terms.host.data(), terms.host.size());
   protocol::Control request{.step = Step::kAttach, .text = name()};
-  request.set_body(Attach{plan_.instance, claiming_ ? ledger_.generation() : 0, flags, 0});
+  request.set_body(Attach{config_.instance, claiming_ ? flush_tracker_.generation() : 0, flags, 0});
   request.append_to_body(terms);
   ask(std::move(request));
 }
@@ -67,9 +67,9 @@ bool Attachment::on_claim_refused(const Error& error) {
   }
   const bool may_not_write = is_anothers || code == Errc::kReadOnly || code == Errc::kAccessDenied;
   if (wish_.access == Access::kPause && code == Errc::kFenced) {
-    log(plan_.disk.log, LogLevel::kInfo, "{} while this client was paused", error.message);
+    log(config_.disk.log, LogLevel::kInfo, "{} while this client was paused", error.message);
   } else if (may_not_write && intent_) {
-    board_.settle(*std::exchange(intent_, std::nullopt),
+    state_.settle(*std::exchange(intent_, std::nullopt),
                   fail(error, "cannot write to {}", address_.to_string()));
     tell_of_change();
   } else {
@@ -91,7 +91,7 @@ void Attachment::await_source(const Error& refusal) {
       make_error(Errc::kFenced, "cannot go on with {}: {}", address_.to_string(), refusal.message);
   if (waited >= patience) return end(std::move(cause));
   disconnect();
-  board_.retract(std::move(cause));
+  state_.retract(std::move(cause));
   enter(Phase::kPausing, std::clamp(waited, kShortestWaitForSource, kMaxWaitForSource));
 }
 

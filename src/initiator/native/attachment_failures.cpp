@@ -51,15 +51,15 @@ void Attachment::give_up_attempt(const Error& error, bool lasting) {
   }
 
   disconnect();
-  status_.present = status_.holds_claim = false;
+  status_.connected = status_.holds_claim = false;
   status_.problem = all.message;
-  board_.set_status(status_);
-  board_.retract(std::move(all));
+  state_.set_status(status_);
+  state_.retract(std::move(all));
   if (news && !impatient()) {
-    if (has_attached_ || plan_.session.logged_problem.find(cause.message) == std::string::npos) {
+    if (has_attached_ || config_.session.logged_problem.find(cause.message) == std::string::npos) {
       // The target hangs up on a paused guest's source when the guest goes on elsewhere.
-      const bool is_routine = was_attached && wish_.access == Wish::Access::kPause;
-      log(plan_.disk.log, is_routine ? LogLevel::kInfo : LogLevel::kWarning, "{}; trying again",
+      const bool is_routine = was_attached && wish_.access == AttachOptions::Access::kPause;
+      log(config_.disk.log, is_routine ? LogLevel::kInfo : LogLevel::kWarning, "{}; trying again",
           cause.message);
     }
     tell_of_change();
@@ -82,11 +82,11 @@ void Attachment::pause_after(Errc code) {
 void Attachment::end(Error error) {
   disconnect();
   enter(Phase::kClosed, Duration::max());
-  const bool abandoned = board_.standing().ended != Errc::kOk;
+  const bool abandoned = state_.standing().ended != Errc::kOk;
   if (!closing_ && !abandoned && has_attached_) {
-    log(plan_.disk.log, LogLevel::kError, "{}", error.message);
+    log(config_.disk.log, LogLevel::kError, "{}", error.message);
   }
-  board_.end(std::move(error));
+  state_.end(std::move(error));
   tell_of_change();
 }
 

@@ -30,29 +30,31 @@ std::chrono::milliseconds longest_silence(const DiskOptions& options, std::size_
 
 }  // namespace
 
-Attachment::Attachment(const Plan& plan, fabric::Worker& worker, Board& board, Ledger& ledger)
-    : plan_(plan),
+Attachment::Attachment(const SessionConfig& config, fabric::Worker& worker, SessionState& state,
+                       FlushTracker& flush_tracker)
+    : config_(config),
       worker_(worker),
-      board_(board),
-      ledger_(ledger),
-      paths_(plan.addresses, plan.session.last_seen.address),
-      key_(plan.disk.key),
-      expected_(plan.session.last_seen),
-      wish_{.access = plan.session.claim_at_once ? Wish::Access::kWrite : Wish::Access::kRead,
-            .marks_reads = plan.disk.writable && !plan.session.claim_at_once},
-      force_(plan.disk.force) {}
+      state_(state),
+      flush_tracker_(flush_tracker),
+      paths_(config.addresses, config.session.last_path.address),
+      key_(config.disk.key),
+      expected_(config.session.last_path),
+      wish_{.access = config.session.claim_at_once ? AttachOptions::Access::kWrite
+                                                   : AttachOptions::Access::kRead,
+            .marks_reads = config.disk.writable && !config.session.claim_at_once},
+      force_(config.disk.force) {}
 
 TimePoint Attachment::advance(TimePoint now) {
   if (closed()) return TimePoint::max();
   now_ = now;
   if (now >= next_tick_) {
-    board_.tick(now);
-    next_tick_ = now + tick_period(plan_.disk.io_timeout);
+    state_.tick(now);
+    next_tick_ = now + tick_period(config_.disk.io_timeout);
   }
-  if (const Standing standing = board_.standing(); standing.ended != Errc::kOk) {
-    end(board_.cause());
+  if (const Standing standing = state_.standing(); standing.ended != Errc::kOk) {
+    end(state_.cause());
   } else if (phase_ == Phase::kAttached && standing.session == 0) {
-    give_up_attempt(board_.cause());
+    give_up_attempt(state_.cause());
   }
   if (phase_ == Phase::kAttached && !open_mark_) serve_marks();
   for (;;) {
@@ -75,16 +77,17 @@ void Attachment::on_deadline() {
     enter(Phase::kAttached, Duration::max());
   } else {
     give_up_attempt(make_error(Errc::kTimedOut, "the target did not answer the {} within {:g} s",
-                               protocol::name_of(asked_), in_seconds(plan_.disk.control_timeout)));
+                               protocol::name_of(asked_),
+                               in_seconds(config_.disk.control_timeout)));
   }
 }
 
-void Attachment::reattach(Intent intent, Wish wish) {
+void Attachment::reattach(ClaimRequestId intent, AttachOptions wish) {
   intent_ = intent;
   wish_ = std::move(wish);
   if (!wish_.migrated) refused_since_.reset();
   status_.reading_since.reset();
-  board_.set_status(status_);
+  state_.set_status(status_);
   if (phase_ == Phase::kAttached) {
     leave();
   } else if (phase_ == Phase::kAsking && (asked_ == Step::kAttach || asked_ == Step::kMark)) {
@@ -97,7 +100,7 @@ void Attachment::reattach(Intent intent, Wish wish) {
 
 void Attachment::redirect(const std::vector<DiskAddress>& addresses,
                           const std::optional<Key>& key) {
-  paths_ = Paths(addresses, address_.to_string());
+  paths_ = PathSelector(addresses, address_.to_string());
   key_ = key;
   redirected_ = true;
   if (phase_ == Phase::kPausing) enter(Phase::kPausing, {});
@@ -121,11 +124,11 @@ void Attachment::connect() {
   options.key = key_in_use_ = key_;
   redirected_ = false;
   options.timeout = std::chrono::ceil<std::chrono::milliseconds>(
-      paths_.connect_timeout(plan_.disk.control_timeout));
+      paths_.connect_timeout(config_.disk.control_timeout));
   options.endpoint.private_data = bytes_of(hello);
   options.endpoint.depth = 8;
-  options.endpoint.timeout = plan_.disk.control_timeout;
-  options.endpoint.keep_alive = longest_silence(plan_.disk, paths_.size());
+  options.endpoint.timeout = config_.disk.control_timeout;
+  options.endpoint.keep_alive = longest_silence(config_.disk, paths_.size());
   const auto endpoint = worker_.connect(address_.target, *this, options);
   if (!endpoint) return give_up_attempt(endpoint.error());
   endpoint_ = *endpoint;
@@ -146,7 +149,7 @@ bool Attachment::send(Control request) {
 
 void Attachment::ask(Control request) {
   asked_ = request.step;
-  enter(Phase::kAsking, plan_.disk.control_timeout);
+  enter(Phase::kAsking, config_.disk.control_timeout);
   if (send(std::move(request))) asked_sequence_ = sequence_;
 }
 
@@ -163,25 +166,25 @@ Control Attachment::mark_request() {
 }
 
 void Attachment::serve_marks() {
-  const auto wanted = board_.marks_wanted();
+  const auto wanted = state_.marks_wanted();
   if (!wanted) return;
-  if (!has_history_) return board_.give_mark(*wanted, {});
+  if (!has_history_) return state_.give_mark(*wanted, {});
   if (send(mark_request())) open_mark_ = OpenMark{sequence_, *wanted};
 }
 
 void Attachment::on_mark(const Control& reply) {
-  const auto mark = reply.body_as<protocol::WriteMark>();
+  const auto mark = reply.body_as<block::WriteMark>();
   if (reply.status != Errc::kOk) return give_up_attempt({reply.status, printable(reply.text)});
   if (!mark) return give_up_attempt({Errc::kProtocol, "the target's write mark is malformed"});
   if (open_mark_ && reply.sequence == open_mark_->sequence) {
-    return board_.give_mark(std::exchange(open_mark_, std::nullopt)->wanted, *mark);
+    return state_.give_mark(std::exchange(open_mark_, std::nullopt)->wanted, *mark);
   }
   wish_.read_since = mark;
   attach();
 }
 
 void Attachment::leave() {
-  board_.retract({Errc::kBusy, "the session is being renewed"});
+  state_.retract({Errc::kBusy, "the session is being renewed"});
   ask({.step = Step::kDrain});
 }
 
@@ -205,7 +208,7 @@ void Attachment::on_message(fabric::Endpoint& endpoint, fabric::Message& message
   if (reply->step == Step::kGrown) return on_grown(*reply);
   if (open_mark_ && reply->sequence == open_mark_->sequence) return on_mark(*reply);
   if (phase_ != Phase::kAsking || reply->sequence != asked_sequence_ || reply->step != asked_) {
-    return log(plan_.disk.log, LogLevel::kDebug, "dropped a late reply to the {} from {}",
+    return log(config_.disk.log, LogLevel::kDebug, "dropped a late reply to the {} from {}",
                protocol::name_of(reply->step), address_.target);
   }
   on_reply(*reply);
@@ -249,13 +252,13 @@ void Attachment::on_facts(const Control& reply) {
 
 const char* Attachment::difference() const {
   const bool elsewhere = address_.to_string() != expected_.address;
-  const std::uint64_t identity = ledger_.identity();
+  const std::uint64_t identity = flush_tracker_.identity();
   if (expected_.identity != 0 && elsewhere && facts_.identity != expected_.identity) {
     return "this address leads to another";
   }
   if (identity != 0 && facts_.identity != identity)
     return "a new RAM volume, or a replaced or restored file";
-  const protocol::VolumeDescriptor known = board_.facts();
+  const protocol::VolumeDescriptor known = state_.facts();
   if (known.size_bytes != 0 &&
       (facts_.size_bytes < known.size_bytes || facts_.block_size_bytes != known.block_size_bytes)) {
     return "it has shrunk or has another block size";
@@ -269,8 +272,8 @@ void Attachment::on_attached(const Control& reply) {
     return give_up_attempt({Errc::kProtocol, "the target's answer to the attach is malformed"});
   }
   const auto inheritance = reply.appended_to<protocol::Attached, protocol::Inheritance>();
-  const Era era = ledger_.note_attach(facts_.identity, *attached,
-                                      inheritance.value_or(protocol::Inheritance{}));
+  const CacheEpoch epoch = flush_tracker_.note_attach(
+      facts_.identity, *attached, inheritance.value_or(protocol::Inheritance{}));
   const bool shared = (facts_.flags & protocol::VolumeDescriptor::kShared) != 0;
   if (claiming_) {
     force_ = false;  // A volume is taken by force once, and never taken back.
@@ -280,28 +283,28 @@ void Attachment::on_attached(const Control& reply) {
   }
   attached_as_ = name();
   const std::string address = address_.to_string();
-  if (has_attached_ && !status_.present) {
+  if (has_attached_ && !status_.connected) {
     ++status_.reconnects;
-    log(plan_.disk.log, LogLevel::kInfo, "attached to {} {}", address,
+    log(config_.disk.log, LogLevel::kInfo, "attached to {} {}", address,
         address == expected_.address ? "again" : "instead");
   } else if (const auto passed = paths_.failures(); passed && impatient()) {
-    log(plan_.disk.log, LogLevel::kWarning, "{}; using {}", passed->message, address);
+    log(config_.disk.log, LogLevel::kWarning, "{}; using {}", passed->message, address);
   }
   has_attached_ = true;
   failures_ = 0;
   paths_.note_success();
   expected_ = {address, facts_.identity, volume_};
-  status_ = {.present = true,
+  status_ = {.connected = true,
              .holds_claim = attached->generation != 0,
-             .last_seen = expected_,
+             .last_path = expected_,
              .reconnects = status_.reconnects,
              .reading_since = wish_.read_since};
-  board_.set_status(status_);
+  state_.set_status(status_);
   enter(Phase::kAttached, kStableAfter);
   // The queues go where this connection went, with no lookup of their own.
   const std::string reached = fabric::numeric_address(*endpoint_).value_or(address_.target);
-  board_.publish({attached->session, reached, era, shared, key_in_use_}, facts_);
-  if (intent_) board_.settle(*std::exchange(intent_, std::nullopt), {});
+  state_.publish({attached->session, reached, epoch, shared, key_in_use_}, facts_);
+  if (intent_) state_.settle(*std::exchange(intent_, std::nullopt), {});
   tell_of_change();
 }
 
@@ -316,7 +319,7 @@ void Attachment::on_grown(const Control& notice) {
   }
   if (facts.size_bytes <= facts_.size_bytes) return;
   facts_.size_bytes = facts.size_bytes;
-  board_.grow(facts.size_bytes);
+  state_.grow(facts.size_bytes);
   tell_of_change();
 }
 
@@ -326,7 +329,7 @@ void Attachment::disconnect() {
 }
 
 void Attachment::tell_of_change() const {
-  if (plan_.session.on_change) plan_.session.on_change();
+  if (config_.session.on_change) config_.session.on_change();
 }
 
 }  // namespace farblock::initiator

@@ -18,13 +18,14 @@ namespace farblock::initiator {
 /// fabric worker's. Thread: that worker's. The worker must be destroyed first.
 class Attachment final : private fabric::Handler {
  public:
-  Attachment(const Plan& plan, fabric::Worker& worker, Board& board, Ledger& ledger);
+  Attachment(const SessionConfig& config, fabric::Worker& worker, SessionState& state,
+             FlushTracker& flush_tracker);
 
   /// Call it after each poll of the worker, and no later than the time that it returns.
   TimePoint advance(TimePoint now);
 
-  /// Leaves the present session and attaches anew. The board settles `intent` when that is done.
-  void reattach(Intent intent, Wish wish);
+  /// Leaves the present session and attaches anew. The state settles `intent` when that is done.
+  void reattach(ClaimRequestId intent, AttachOptions wish);
   /// See Session::redirect.
   void redirect(const std::vector<DiskAddress>& addresses, const std::optional<Key>& key);
   /// Leaves the present session for good.
@@ -63,13 +64,15 @@ class Attachment final : private fabric::Handler {
   void end(Error error);
   void disconnect();
   void tell_of_change() const;
-  [[nodiscard]] bool impatient() const { return !has_attached_ && !plan_.session.wait_for_target; }
+  [[nodiscard]] bool impatient() const {
+    return !has_attached_ && !config_.session.wait_for_target;
+  }
 
   // In attachment_claim.cpp.
   [[nodiscard]] bool wants_claim() const;
   [[nodiscard]] protocol::WriterNote note() const;
   [[nodiscard]] const std::string& name() const {
-    return wish_.name.empty() ? plan_.disk.name : wish_.name;
+    return wish_.name.empty() ? config_.disk.name : wish_.name;
   }
   void attach();
   void detach();
@@ -77,16 +80,16 @@ class Attachment final : private fabric::Handler {
   bool on_claim_refused(const Error& error);
   void await_source(const Error& refusal);
 
-  /// A mark for the board's callers, which is asked for beside the other steps.
+  /// A mark for the state's callers, which is asked for beside the other steps.
   struct OpenMark {
     std::uint32_t sequence;
     std::uint64_t wanted;
   };
 
-  const Plan& plan_;
+  const SessionConfig& config_;
   fabric::Worker& worker_;
-  Board& board_;
-  Ledger& ledger_;
+  SessionState& state_;
+  FlushTracker& flush_tracker_;
 
   Phase phase_ = Phase::kPausing;
   std::optional<Duration> limit_ = Duration::zero();  // Of this phase, until advance() dates it.
@@ -102,7 +105,7 @@ class Attachment final : private fabric::Handler {
   std::map<std::uint64_t, std::vector<std::byte>> sending_;  // Payloads, by sequence.
   protocol::VolumeDescriptor facts_{};
 
-  Paths paths_;
+  PathSelector paths_;
   std::optional<Key> key_;
   // What the present connection was made with, which a redirect does not change.
   DiskAddress address_;
@@ -111,9 +114,9 @@ class Attachment final : private fabric::Handler {
   std::size_t failures_ = 0;  // Attempts in a row.
   Duration pause_{};
   SessionStatus status_;
-  Sighting expected_;  // Of this session, or else of the one before it.
-  std::optional<Intent> intent_;
-  Wish wish_;
+  LastKnownPath expected_;  // Of this session, or else of the one before it.
+  std::optional<ClaimRequestId> intent_;
+  AttachOptions wish_;
   bool claiming_ = false;                   // In the last attach that was sent.
   std::optional<TimePoint> refused_since_;  // Of a guest that has migrated.
   std::string attached_as_;                 // The name of the last attach that succeeded.

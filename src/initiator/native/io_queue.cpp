@@ -33,7 +33,7 @@ static_assert(protocol::kHeaderSegments <= fabric::kMaxSlices);
 Errc RemoteQueue::start(const IoRequest& request) {
   const auto lock = exclude_helpers();
   if (free_.empty()) return Errc::kQueueFull;
-  if (context_.board.news() != news_) catch_up();
+  if (context_.state.news() != news_) catch_up();
   Slot& slot = *free_.back();
   free_.pop_back();
 
@@ -52,7 +52,7 @@ Errc RemoteQueue::start(const IoRequest& request) {
   slot.buffers->set(request.segments);
   slot.tag = request.tag;
   slot.since = {};
-  if (request.kind == block::Op::kFlush) slot.ticket = context_.ledger.begin_flush();
+  if (request.kind == block::Op::kFlush) slot.ticket = context_.flush_tracker.begin_flush();
 
   if (link_ != Link::kUp || !waiting_.empty() || !send(slot)) {
     slot.state = State::kWaiting;
@@ -125,12 +125,12 @@ void RemoteQueue::on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& me
 
   Errc status = response->status == 0 ? Errc::kOk : errc_from_wire(response->status);
   if (slot.request.opcode == block::Op::kFlush) {
-    status =
-        context_.ledger.end_flush(slot.ticket, status, link_route_.era, response->failed_syncs);
+    status = context_.flush_tracker.end_flush(slot.ticket, status, link_route_.epoch,
+                                              response->failed_syncs);
     slot.failed_flush = status != Errc::kOk;
   } else if (slot.request.opcode != block::Op::kRead && status == Errc::kOk &&
              (slot.request.flags & protocol::Request::kForceUnitAccess) == 0) {
-    context_.ledger.note_write(link_route_.era, response->failed_syncs);
+    context_.flush_tracker.note_write(link_route_.epoch, response->failed_syncs);
   }
   complete(slot, status);
 }
@@ -144,7 +144,7 @@ void RemoteQueue::complete(Slot& slot, Errc status) {
 
 // What follows a poll of the worker.
 [[gnu::always_inline]] inline void RemoteQueue::advance() {
-  if (context_.board.news() != news_) catch_up();
+  if (context_.state.news() != news_) catch_up();
   if (waiting_.empty()) return;
   if (route_.ended != Errc::kOk) return fail_hopeless();
   if (link_ == Link::kNone) connect();

@@ -29,11 +29,11 @@ class RemoteMemory : public Memory {
 struct QueueContext {
   std::shared_ptr<const void> owner;  ///< Keeps the others alive.
   const DiskOptions& options;
-  Board& board;
-  Ledger& ledger;
+  SessionState& state;
+  FlushTracker& flush_tracker;
 };
 
-/// Its time is the board's and its I/O is the worker's. Only open() and the destructor block.
+/// Its time is the state's and its I/O is the worker's. Only open() and the destructor block.
 class RemoteQueue final : public QueueBackend, private fabric::Handler, private Watcher {
  public:
   /// Connects too, if the target is there.
@@ -64,7 +64,7 @@ class RemoteQueue final : public QueueBackend, private fabric::Handler, private 
     TimePoint since;  // The first tick that saw it; zero until then.
     FlushTicket ticket;
     State state;
-    bool failed_flush;  // The ledger waits to hear that the application has been told.
+    bool failed_flush;  // The flush_tracker waits to hear that the application has been told.
     Errc status;
   };
 
@@ -88,7 +88,7 @@ class RemoteQueue final : public QueueBackend, private fabric::Handler, private 
   void complete(Slot& slot, Errc status);
   void confirm_failed_flushes() {
     if (failed_flushes_given_ != 0)
-      context_.ledger.note_told(std::exchange(failed_flushes_given_, 0));
+      context_.flush_tracker.note_told(std::exchange(failed_flushes_given_, 0));
   }
   void advance();
   [[nodiscard]] bool pending() const { return free_.size() + done_.size() < slots_.size(); }

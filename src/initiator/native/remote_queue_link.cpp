@@ -25,9 +25,9 @@ Result<std::unique_ptr<RemoteQueue>> RemoteQueue::open(QueueContext context,
                                                        std::uint32_t depth) {
   auto worker = fabric::Worker::create(domain);
   FARBLOCK_TRY(worker);
-  Board& board = context.board;
+  SessionState& state = context.state;
   auto queue = std::make_unique<RemoteQueue>(std::move(context), std::move(*worker), depth);
-  if (const std::uint32_t limit = board.facts().max_queues; !board.add(*queue, limit)) {
+  if (const std::uint32_t limit = state.facts().max_queues; !state.add(*queue, limit)) {
     return fail(Errc::kNoResources, "this disk allows {} queues; close one first", limit);
   }
   const auto lock = queue->exclude_helpers();
@@ -78,11 +78,11 @@ RemoteQueue::~RemoteQueue() {
     }
   }
   // Until here another thread's help_withdraw() could complete requests.
-  context_.board.remove(*this);
+  context_.state.remove(*this);
   // Results that are dropped have told nobody.
   for (const Slot* slot : done_) {
     if (!slot->failed_flush) continue;
-    context_.ledger.note_loss();
+    context_.flush_tracker.note_loss();
     ++failed_flushes_given_;
   }
   confirm_failed_flushes();
@@ -90,18 +90,18 @@ RemoteQueue::~RemoteQueue() {
 
 void RemoteQueue::sleep_until(TimePoint deadline) {
   worker_->wait(std::clamp(deadline - os::now(), Duration::zero(), kLookAgainAfter));
-  if (context_.board.news() != news_) catch_up();
+  if (context_.state.news() != news_) catch_up();
 }
 
 void RemoteQueue::catch_up() {
-  Board& board = context_.board;
-  news_ = board.news();
-  if (const std::uint64_t version = board.route_version(); version != route_version_) {
+  SessionState& state = context_.state;
+  news_ = state.news();
+  if (const std::uint64_t version = state.route_version(); version != route_version_) {
     route_version_ = version;
-    route_ = board.route();
+    route_ = state.route();
     if (route_.session != link_route_.session) disconnect();
   }
-  if (const TimePoint now = board.time(); now != time_.load()) check_deadlines(now);
+  if (const TimePoint now = state.time(); now != time_.load()) check_deadlines(now);
 }
 
 void RemoteQueue::check_deadlines(TimePoint now) {
@@ -146,10 +146,10 @@ void RemoteQueue::fail_hopeless() {
     complete(*slot, ended ? route_.ended : Errc::kTimedOut);
     return true;
   });
-  if (count == 0 || ended || !context_.board.first_to_time_out()) return;
+  if (count == 0 || ended || !context_.state.first_to_time_out()) return;
   log(context_.options.log, LogLevel::kError, "{} {} timed out after {:g} s: {}", count,
       count == 1 ? "request" : "requests", in_seconds(context_.options.io_timeout),
-      context_.board.cause().message);
+      context_.state.cause().message);
 }
 
 void RemoteQueue::connect() {
@@ -191,7 +191,7 @@ void RemoteQueue::fail_link(const Error& cause) {
 
 // Ends the whole session: only its fence proves that what was sent can no longer land.
 void RemoteQueue::lose(Error cause) {
-  context_.board.lose(link_route_.session, std::move(cause));
+  context_.state.lose(link_route_.session, std::move(cause));
   disconnect();
 }
 

@@ -1,5 +1,5 @@
 // A session: its thread, its buffers, and the calls that wait for it.
-#include "initiator/native/session.h"
+#include "initiator/session.h"
 
 #include <algorithm>
 #include <thread>
@@ -18,11 +18,12 @@ constexpr Duration kWithdrawAgainAfter = std::chrono::microseconds(200);
 
 class RemoteSession final : public Session, public std::enable_shared_from_this<RemoteSession> {
  public:
-  RemoteSession(Plan plan, const fabric::Domain& domain, std::unique_ptr<fabric::Worker> worker)
-      : plan_(std::move(plan)),
+  RemoteSession(SessionConfig config, const fabric::Domain& domain,
+                std::unique_ptr<fabric::Worker> worker)
+      : config_(std::move(config)),
         domain_(domain),
-        board_([this] { worker_->post([] {}); }),
-        attachment_(plan_, *worker, board_, ledger_),
+        state_([this] { worker_->post([] {}); }),
+        attachment_(config_, *worker, state_, flush_tracker_),
         worker_(std::move(worker)) {}
 
   ~RemoteSession() override {
@@ -41,7 +42,7 @@ class RemoteSession final : public Session, public std::enable_shared_from_this<
 
   [[nodiscard]] DiskInfo info() const override {
     using protocol::VolumeDescriptor;
-    const VolumeDescriptor facts = board_.facts();
+    const VolumeDescriptor facts = state_.facts();
     return {facts.size_bytes,
             facts.block_size_bytes,
             (facts.flags & VolumeDescriptor::kReadOnly) != 0,
@@ -51,12 +52,12 @@ class RemoteSession final : public Session, public std::enable_shared_from_this<
             std::min<std::uint32_t>(facts.max_segments, protocol::kMaxSegments),
             facts.max_queues,
             std::min<std::uint32_t>(facts.max_depth, protocol::kMaxDepth),
-            plan_.addresses.front().scheme};
+            config_.addresses.front().scheme};
   }
 
   Result<std::unique_ptr<QueueBackend>> open_queue(std::uint32_t depth) override {
-    auto queue =
-        RemoteQueue::open({shared_from_this(), plan_.disk, board_, ledger_}, domain_, depth);
+    auto queue = RemoteQueue::open({shared_from_this(), config_.disk, state_, flush_tracker_},
+                                   domain_, depth);
     FARBLOCK_TRY(queue);
     return std::unique_ptr<QueueBackend>(std::move(*queue));
   }
@@ -78,10 +79,10 @@ class RemoteSession final : public Session, public std::enable_shared_from_this<
   }
 
   [[nodiscard]] std::string explain(Errc status) const override {
-    if (status == board_.standing().ended) return board_.cause().message;
+    if (status == state_.standing().ended) return state_.cause().message;
     if (status == Errc::kTimedOut) {
-      return fmt::format("timed out after {:g} s: {}", in_seconds(plan_.disk.io_timeout),
-                         board_.cause().message);
+      return fmt::format("timed out after {:g} s: {}", in_seconds(config_.disk.io_timeout),
+                         state_.cause().message);
     }
     if (status == Errc::kDisconnected) {
       return "the connection was lost, and a shared volume's writes are not replayed";
@@ -94,15 +95,15 @@ class RemoteSession final : public Session, public std::enable_shared_from_this<
   }
 
   [[nodiscard]] std::optional<Error> failure() const override {
-    return ended() ? std::optional(board_.cause()) : std::nullopt;
+    return ended() ? std::optional(state_.cause()) : std::nullopt;
   }
 
-  Result<> wait_attached(Duration timeout) override { return board_.wait(std::nullopt, timeout); }
-  [[nodiscard]] bool attached() const override { return board_.standing().session != 0; }
-  [[nodiscard]] bool ended() const override { return board_.standing().ended != Errc::kOk; }
-  void abandon(Error why) override { board_.end(std::move(why)); }
+  Result<> wait_attached(Duration timeout) override { return state_.wait(std::nullopt, timeout); }
+  [[nodiscard]] bool attached() const override { return state_.standing().session != 0; }
+  [[nodiscard]] bool ended() const override { return state_.standing().ended != Errc::kOk; }
+  void abandon(Error why) override { state_.end(std::move(why)); }
 
-  [[nodiscard]] SessionStatus status() const override { return board_.status(); }
+  [[nodiscard]] SessionStatus status() const override { return state_.status(); }
 
   void redirect(std::vector<DiskAddress> addresses, std::optional<Key> key) override {
     worker_->post([this, paths = std::move(addresses), secret = std::move(key)] {
@@ -110,30 +111,31 @@ class RemoteSession final : public Session, public std::enable_shared_from_this<
     });
   }
 
-  Result<protocol::WriteMark> write_mark() override {
-    const Duration timeout = plan_.disk.io_timeout;
-    return board_.await_mark(board_.want_mark(),
+  Result<block::WriteMark> write_mark() override {
+    const Duration timeout = config_.disk.io_timeout;
+    return state_.await_mark(state_.want_mark(),
                              timeout == Duration::zero() ? Duration::max() : timeout);
   }
 
-  void begin_claim(ResumeState* resume, Wish wish) override {
-    claim_ = reattach(std::move(wish), [&] { ledger_.mirror_to(resume); });
+  void begin_claim(ResumeState* resume, AttachOptions wish) override {
+    claim_ = reattach(std::move(wish), [&] { flush_tracker_.mirror_to(resume); });
   }
 
-  void begin_reading(Wish wish) override {
-    reattach(std::move(wish), [&] { ledger_.note_release(); });
+  void begin_reading(AttachOptions wish) override {
+    reattach(std::move(wish), [&] { flush_tracker_.note_release(); });
   }
 
-  Result<> await_claim(Duration timeout) override { return board_.wait(claim_.load(), timeout); }
+  Result<> await_claim(Duration timeout) override { return state_.wait(claim_.load(), timeout); }
 
-  Result<> release(Wish wish) override {
-    Result<> flushed = ledger_.needs_flush() ? flush() : Result<>();
+  Result<> release(AttachOptions wish) override {
+    Result<> flushed = flush_tracker_.needs_flush() ? flush() : Result<>();
     const bool was_attached = attached();
-    const bool pauses = wish.access == Wish::Access::kPause;
-    const Intent intent = reattach(
-        std::move(wish), [&] { pauses ? ledger_.mirror_to(nullptr) : ledger_.note_release(); });
+    const bool pauses = wish.access == AttachOptions::Access::kPause;
+    const ClaimRequestId intent = reattach(std::move(wish), [&] {
+      pauses ? flush_tracker_.mirror_to(nullptr) : flush_tracker_.note_release();
+    });
     // If the target does not hear of it, the claim ends with the connection.
-    if (was_attached) static_cast<void>(board_.wait(intent, plan_.disk.control_timeout));
+    if (was_attached) static_cast<void>(state_.wait(intent, config_.disk.control_timeout));
     return flushed;
   }
 
@@ -167,15 +169,15 @@ class RemoteSession final : public Session, public std::enable_shared_from_this<
   // `prepare` runs on the session's thread, so that no answer to an attach can come between the
   // two.
   template <typename Prepare>
-  Intent reattach(Wish wish, const Prepare& prepare) {
+  ClaimRequestId reattach(AttachOptions wish, const Prepare& prepare) {
     std::mutex mutex;
     std::condition_variable done;
-    std::optional<Intent> intent;
+    std::optional<ClaimRequestId> intent;
     worker_->post([&] {
       prepare();
-      attachment_.reattach(Intent{++intents_}, std::move(wish));
+      attachment_.reattach(ClaimRequestId{++intents_}, std::move(wish));
       const std::lock_guard lock(mutex);
-      intent = Intent{intents_};
+      intent = ClaimRequestId{intents_};
       done.notify_one();
     });
     std::unique_lock lock(mutex);
@@ -184,16 +186,16 @@ class RemoteSession final : public Session, public std::enable_shared_from_this<
   }
 
   Result<> flush() {
-    Disk disk = make_disk(shared_from_this(), plan_.disk);
+    Disk disk = make_disk(shared_from_this(), config_.disk);
     auto flushed = disk.flush();
     // It is not the writer who has been told, so the writer's own next flush must fail too.
-    if (!flushed && !ledger_.needs_flush()) ledger_.note_loss();
+    if (!flushed && !flush_tracker_.needs_flush()) flush_tracker_.note_loss();
     return flushed;
   }
 
   Result<std::shared_ptr<Memory>> adopt(Result<fabric::Region> region) {
     FARBLOCK_TRY(region);
-    const std::uint32_t stated = board_.facts().max_regions;
+    const std::uint32_t stated = state_.facts().max_regions;
     const std::size_t limit = stated == 0 ? protocol::kMaxRegions : stated;
     const std::lock_guard lock(indices_mutex_);
     const std::size_t index = std::find(indices_.begin(), indices_.end(), false) - indices_.begin();
@@ -215,31 +217,31 @@ class RemoteSession final : public Session, public std::enable_shared_from_this<
   }
 
   Result<> withdraw(fabric::Region& region) {
-    const TimePoint deadline = after(os::now(), plan_.disk.control_timeout);
+    const TimePoint deadline = after(os::now(), config_.disk.control_timeout);
     while (region.withdraw() != Errc::kOk) {
       if (os::now() >= deadline) {
         return fail(
             Errc::kTimedOut,
             "the target may still touch a buffer after {:g} s; keep the memory, and release "
             "it again once the target has resumed or ended",
-            in_seconds(plan_.disk.control_timeout));
+            in_seconds(config_.disk.control_timeout));
       }
-      board_.help_withdraw();
+      state_.help_withdraw();
       std::this_thread::sleep_for(kWithdrawAgainAfter);
     }
     return {};
   }
 
-  const Plan plan_;
+  const SessionConfig config_;
   const fabric::Domain domain_;
-  Ledger ledger_;
-  Board board_;
+  FlushTracker flush_tracker_;
+  SessionState state_;
 
   std::mutex indices_mutex_;
   std::vector<bool> indices_;  // Which are in use.
   std::uint64_t serials_ = 0;
 
-  std::atomic<Intent> claim_{};
+  std::atomic<ClaimRequestId> claim_{};
 
   // The session's thread's.
   Attachment attachment_;
@@ -251,16 +253,16 @@ class RemoteSession final : public Session, public std::enable_shared_from_this<
 
 }  // namespace
 
-Result<std::shared_ptr<Session>> Session::start(const std::vector<std::string>& addresses,
-                                                const DiskOptions& options,
-                                                SessionOptions session_options) {
-  auto plan = make_plan(addresses, options, std::move(session_options));
-  FARBLOCK_TRY(plan);
-  auto domain = open_domain(*plan);
+Result<std::shared_ptr<Session>> open_session(const std::vector<std::string>& addresses,
+                                              const DiskOptions& options,
+                                              SessionOptions session_options) {
+  auto config = make_session_config(addresses, options, std::move(session_options));
+  FARBLOCK_TRY(config);
+  auto domain = open_domain(*config);
   FARBLOCK_TRY(domain);
   auto worker = fabric::Worker::create(*domain);
   FARBLOCK_TRY(worker);
-  auto session = std::make_shared<RemoteSession>(std::move(*plan), *domain, std::move(*worker));
+  auto session = std::make_shared<RemoteSession>(std::move(*config), *domain, std::move(*worker));
   FARBLOCK_TRY(session->start_thread());
   return std::shared_ptr<Session>(std::move(session));
 }

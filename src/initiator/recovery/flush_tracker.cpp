@@ -1,4 +1,4 @@
-// The ledger, and its copy in a ResumeState.
+// The flush_tracker, and its copy in a ResumeState.
 #include "initiator/recovery/flush_tracker.h"
 
 #include <algorithm>
@@ -23,7 +23,7 @@ bool ResumeState::has_claim() const { return words[kGeneration] != 0; }
 
 void ResumeState::forget_claim() { words[kGeneration] = 0; }
 
-void Ledger::mirror_to(ResumeState* resume) {
+void FlushTracker::mirror_to(ResumeState* resume) {
   const std::lock_guard lock(mutex_);
   mirror_ = resume;
   if (resume != nullptr && word(*resume, kFormat) == kFormatV1 && word(*resume, kIdentity) != 0) {
@@ -42,7 +42,7 @@ void Ledger::mirror_to(ResumeState* resume) {
   save();
 }
 
-void Ledger::save() const {
+void FlushTracker::save() const {
   if (mirror_ == nullptr) return;
   // The process may die between any two stores. A loss goes in before the epoch that hides it.
   word(*mirror_, kFlags) = (unflushed() ? kUnflushed : 0) | (lost_ || untold_ != 0 ? kLost : 0);
@@ -54,22 +54,22 @@ void Ledger::save() const {
   word(*mirror_, kFormat) = kFormatV1;
 }
 
-std::uint64_t Ledger::identity() const {
+std::uint64_t FlushTracker::identity() const {
   const std::lock_guard lock(mutex_);
   return identity_;
 }
 
-std::uint64_t Ledger::generation() const {
+std::uint64_t FlushTracker::generation() const {
   const std::lock_guard lock(mutex_);
   return generation_;
 }
 
-bool Ledger::needs_flush() const {
+bool FlushTracker::needs_flush() const {
   const std::lock_guard lock(mutex_);
   return unflushed() || lost_;
 }
 
-protocol::WriterNote Ledger::note() const {
+protocol::WriterNote FlushTracker::note() const {
   using protocol::WriterNote;
   const std::lock_guard lock(mutex_);
   return {.boot = boot_,
@@ -78,8 +78,8 @@ protocol::WriterNote Ledger::note() const {
                    (lost_ || untold_ != 0 ? WriterNote::kLost : 0)};
 }
 
-Era Ledger::note_attach(std::uint64_t identity, const protocol::Attached& attached,
-                        const protocol::Inheritance& inheritance) {
+CacheEpoch FlushTracker::note_attach(std::uint64_t identity, const protocol::Attached& attached,
+                                     const protocol::Inheritance& inheritance) {
   const std::lock_guard lock(mutex_);
   identity_ = identity;
   if (attached.generation != 0) generation_ = attached.generation;
@@ -90,54 +90,55 @@ Era Ledger::note_attach(std::uint64_t identity, const protocol::Attached& attach
     if (unflushed()) lost_ = true;
     boot_ = attached.boot;
     failed_syncs_ = attached.failed_syncs.get();
-    ++era_;
-    noted_in_.store(Era{}, std::memory_order_release);
+    ++epoch_;
+    noted_in_.store(CacheEpoch{}, std::memory_order_release);
   }
   if ((inheritance.flags & protocol::WriterNote::kUnflushed) != 0) written_after_ = begun_;
   if ((inheritance.flags & protocol::WriterNote::kLost) != 0) lost_ = true;
   save();
-  return Era{era_};
+  return CacheEpoch{epoch_};
 }
 
-void Ledger::note_release() {
+void FlushTracker::note_release() {
   const std::lock_guard lock(mutex_);
   generation_ = 0;
   mirror_ = nullptr;
 }
 
-void Ledger::note_loss() {
+void FlushTracker::note_loss() {
   const std::lock_guard lock(mutex_);
   lost_ = true;
   save();
 }
 
-void Ledger::note_failed_syncs(Era era, std::uint64_t failed_syncs) {
-  if (era != Era{era_} || failed_syncs <= failed_syncs_) return;
+void FlushTracker::note_failed_syncs(CacheEpoch epoch, std::uint64_t failed_syncs) {
+  if (epoch != CacheEpoch{epoch_} || failed_syncs <= failed_syncs_) return;
   failed_syncs_ = failed_syncs;
   if (unflushed()) lost_ = true;
 }
 
-void Ledger::note_first_write(Era era, std::uint64_t failed_syncs) {
+void FlushTracker::note_first_write(CacheEpoch epoch, std::uint64_t failed_syncs) {
   const std::lock_guard lock(mutex_);
-  note_failed_syncs(era, failed_syncs);
+  note_failed_syncs(epoch, failed_syncs);
   written_after_ = begun_;
   // A queue that was not polled for a while can still hold answers from before a host's restart,
   // and the news of a failed sync can overtake the answer to a write that it has dropped.
-  if (era != Era{era_} || failed_syncs < failed_syncs_) lost_ = true;
+  if (epoch != CacheEpoch{epoch_} || failed_syncs < failed_syncs_) lost_ = true;
   save();
-  if (era == Era{era_}) noted_in_.store(era, std::memory_order_release);
+  if (epoch == CacheEpoch{epoch_}) noted_in_.store(epoch, std::memory_order_release);
 }
 
-FlushTicket Ledger::begin_flush() {
+FlushTicket FlushTracker::begin_flush() {
   const std::lock_guard lock(mutex_);
-  noted_in_.store(Era{}, std::memory_order_release);
+  noted_in_.store(CacheEpoch{}, std::memory_order_release);
   return FlushTicket{++begun_};
 }
 
-Errc Ledger::end_flush(FlushTicket ticket, Errc status, Era era, std::uint64_t failed_syncs) {
+Errc FlushTracker::end_flush(FlushTicket ticket, Errc status, CacheEpoch epoch,
+                             std::uint64_t failed_syncs) {
   const std::lock_guard lock(mutex_);
   const auto number = static_cast<std::uint64_t>(ticket);
-  note_failed_syncs(era, failed_syncs);
+  note_failed_syncs(epoch, failed_syncs);
   if (lost_) doomed_up_to_ = begun_;
   if (lost_ || status == Errc::kOk) flushed_by_ = std::max(flushed_by_, number);
   lost_ = false;
@@ -147,7 +148,7 @@ Errc Ledger::end_flush(FlushTicket ticket, Errc status, Era era, std::uint64_t f
   return status;
 }
 
-void Ledger::note_told(std::uint32_t count) {
+void FlushTracker::note_told(std::uint32_t count) {
   const std::lock_guard lock(mutex_);
   untold_ -= count;
   save();

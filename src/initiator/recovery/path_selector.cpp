@@ -5,20 +5,20 @@
 
 namespace farblock::initiator {
 
-Paths::Paths(const std::vector<DiskAddress>& addresses, const std::string& first) {
+PathSelector::PathSelector(const std::vector<DiskAddress>& addresses, const std::string& first) {
   for (const DiskAddress& address : addresses) {
     if (address.to_string() == first) current_ = paths_.size();
     paths_.push_back({address});
   }
 }
 
-Duration Paths::connect_timeout(Duration full) const {
+Duration PathSelector::connect_timeout(Duration full) const {
   constexpr Duration kMaxHurried = std::chrono::seconds(1);
   if (!hurried()) return full;
   return std::min(full / static_cast<Duration::rep>(size() + 1), kMaxHurried);
 }
 
-bool Paths::note_failure(const Error& error, bool lasting) {
+bool PathSelector::note_failure(const Error& error, bool lasting) {
   Path& path = paths_[current_];
   path.was_hurried = hurried() && error.code == Errc::kTimedOut;
   path.failure = error;
@@ -30,26 +30,26 @@ bool Paths::note_failure(const Error& error, bool lasting) {
   return news;
 }
 
-void Paths::note_success() {
+void PathSelector::note_success() {
   for (Path& path : paths_) path = {path.address};
 }
 
-bool Paths::all_failed() const {
+bool PathSelector::all_failed() const {
   return std::all_of(paths_.begin(), paths_.end(),
                      [](const Path& path) { return path.failure && !path.was_hurried; });
 }
 
-bool Paths::all_failed_lastingly() const {
+bool PathSelector::all_failed_lastingly() const {
   return std::all_of(paths_.begin(), paths_.end(), [](const Path& path) { return path.lasting; });
 }
 
-bool Paths::all_denied() const {
+bool PathSelector::all_denied() const {
   return std::all_of(paths_.begin(), paths_.end(), [](const Path& path) {
     return path.failure && path.failure->code == Errc::kAccessDenied;
   });
 }
 
-std::optional<Error> Paths::failures() const {
+std::optional<Error> PathSelector::failures() const {
   std::optional<Error> all;
   for (const Path& path : paths_) {
     if (!path.failure) continue;

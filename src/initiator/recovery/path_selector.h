@@ -18,10 +18,10 @@ constexpr bool is_absence(Errc code) {
 
 /// The paths take turns, so one that has just failed comes last. Failures are remembered for one
 /// outage: until the next note_success().
-class Paths {
+class PathSelector {
  public:
   /// `addresses` is not empty. It starts at `first`, if that is one of them.
-  explicit Paths(const std::vector<DiskAddress>& addresses, const std::string& first = "");
+  explicit PathSelector(const std::vector<DiskAddress>& addresses, const std::string& first = "");
 
   [[nodiscard]] std::size_t size() const { return paths_.size(); }
   [[nodiscard]] const DiskAddress& current() const { return paths_[current_].address; }

@@ -16,48 +16,48 @@ bool wait_at_most(Duration timeout, std::condition_variable& changed,
 
 }  // namespace
 
-Route Board::route() const {
+Route SessionState::route() const {
   const std::lock_guard lock(mutex_);
   return route_;
 }
 
-Standing Board::standing() const {
+Standing SessionState::standing() const {
   const std::lock_guard lock(mutex_);
   return {route_.session, route_.ended};
 }
 
-protocol::VolumeDescriptor Board::facts() const {
+protocol::VolumeDescriptor SessionState::facts() const {
   const std::lock_guard lock(mutex_);
   return facts_;
 }
 
-Error Board::cause() const {
+Error SessionState::cause() const {
   const std::lock_guard lock(mutex_);
   return cause_;
 }
 
-SessionStatus Board::status() const {
+SessionStatus SessionState::status() const {
   const std::lock_guard lock(mutex_);
   SessionStatus status = status_;
   if (route_.ended != Errc::kOk) {
     status.ended = true;
-    status.present = status.holds_claim = false;
+    status.connected = status.holds_claim = false;
     status.problem = cause_.message;
   }
   return status;
 }
 
-void Board::set_status(SessionStatus status) {
+void SessionState::set_status(SessionStatus status) {
   const std::lock_guard lock(mutex_);
   status_ = std::move(status);
 }
 
-void Board::grow(std::uint64_t size_bytes) {
+void SessionState::grow(std::uint64_t size_bytes) {
   const std::lock_guard lock(mutex_);
   facts_.size_bytes = size_bytes;
 }
 
-void Board::announce() {
+void SessionState::announce() {
   ++route_version_;
   ++news_;
   changed_.notify_all();
@@ -65,7 +65,7 @@ void Board::announce() {
   for (Watcher* watcher : watchers_) watcher->wake();
 }
 
-void Board::publish(Route route, const protocol::VolumeDescriptor& facts) {
+void SessionState::publish(Route route, const protocol::VolumeDescriptor& facts) {
   {
     const std::lock_guard lock(mutex_);
     if (route_.ended != Errc::kOk) return;
@@ -76,7 +76,7 @@ void Board::publish(Route route, const protocol::VolumeDescriptor& facts) {
   announce();
 }
 
-void Board::lose(std::uint64_t session, Error cause) {
+void SessionState::lose(std::uint64_t session, Error cause) {
   std::unique_lock lock(mutex_);
   const bool present = route_.session == session;
   if (present) {
@@ -89,7 +89,7 @@ void Board::lose(std::uint64_t session, Error cause) {
   if (present) wake_control_();
 }
 
-void Board::retract(Error cause) {
+void SessionState::retract(Error cause) {
   {
     const std::lock_guard lock(mutex_);
     if (route_.ended != Errc::kOk) return;
@@ -99,7 +99,7 @@ void Board::retract(Error cause) {
   announce();
 }
 
-void Board::end(Error cause) {
+void SessionState::end(Error cause) {
   {
     const std::lock_guard lock(mutex_);
     if (route_.ended != Errc::kOk) return;
@@ -112,7 +112,7 @@ void Board::end(Error cause) {
   wake_control_();
 }
 
-void Board::tick(TimePoint now) {
+void SessionState::tick(TimePoint now) {
   const TimePoint previous = time_.exchange(now);
   ++news_;
   const std::lock_guard lock(watchers_mutex_);
@@ -121,14 +121,14 @@ void Board::tick(TimePoint now) {
   }
 }
 
-void Board::settle(Intent intent, Result<> outcome) {
+void SessionState::settle(ClaimRequestId intent, Result<> outcome) {
   const std::lock_guard lock(mutex_);
   settled_ = intent;
   outcome_ = std::move(outcome);
   changed_.notify_all();
 }
 
-Result<> Board::wait(std::optional<Intent> intent, Duration timeout) const {
+Result<> SessionState::wait(std::optional<ClaimRequestId> intent, Duration timeout) const {
   std::unique_lock lock(mutex_);
   const auto over = [&] {
     return route_.ended != Errc::kOk || (intent ? settled_ >= *intent : route_.session != 0);
@@ -142,7 +142,7 @@ Result<> Board::wait(std::optional<Intent> intent, Duration timeout) const {
   return outcome_;
 }
 
-std::uint64_t Board::want_mark() {
+std::uint64_t SessionState::want_mark() {
   std::unique_lock lock(mutex_);
   const std::uint64_t number = ++marks_wanted_;
   lock.unlock();
@@ -150,7 +150,7 @@ std::uint64_t Board::want_mark() {
   return number;
 }
 
-Result<protocol::WriteMark> Board::await_mark(std::uint64_t number, Duration timeout) const {
+Result<block::WriteMark> SessionState::await_mark(std::uint64_t number, Duration timeout) const {
   std::unique_lock lock(mutex_);
   const auto over = [&] { return route_.ended != Errc::kOk || marks_given_ >= number; };
   if (!wait_at_most(timeout, changed_, lock, over)) {
@@ -160,31 +160,31 @@ Result<protocol::WriteMark> Board::await_mark(std::uint64_t number, Duration tim
   return mark_;
 }
 
-std::optional<std::uint64_t> Board::marks_wanted() const {
+std::optional<std::uint64_t> SessionState::marks_wanted() const {
   const std::lock_guard lock(mutex_);
   return marks_wanted_ > marks_given_ ? std::optional(marks_wanted_) : std::nullopt;
 }
 
-void Board::give_mark(std::uint64_t wanted, const protocol::WriteMark& mark) {
+void SessionState::give_mark(std::uint64_t wanted, const block::WriteMark& mark) {
   const std::lock_guard lock(mutex_);
   marks_given_ = wanted;
   mark_ = mark;
   changed_.notify_all();
 }
 
-bool Board::add(Watcher& watcher, std::size_t limit) {
+bool SessionState::add(Watcher& watcher, std::size_t limit) {
   const std::lock_guard lock(watchers_mutex_);
   if (watchers_.size() >= limit) return false;
   watchers_.push_back(&watcher);
   return true;
 }
 
-void Board::remove(Watcher& watcher) {
+void SessionState::remove(Watcher& watcher) {
   const std::lock_guard lock(watchers_mutex_);
   std::erase(watchers_, &watcher);
 }
 
-void Board::help_withdraw() const {
+void SessionState::help_withdraw() const {
   const std::lock_guard lock(watchers_mutex_);
   for (Watcher* watcher : watchers_) watcher->help_withdraw();
 }

@@ -21,7 +21,7 @@ namespace farblock::initiator {
 struct Route {
   std::uint64_t session = 0;  ///< 0: they cannot.
   std::string target;
-  Era era{};
+  CacheEpoch epoch{};
   bool shared = false;
   std::optional<Key> key;
   Errc ended = Errc::kOk;  ///< If not, there will never be a session again.
@@ -34,7 +34,7 @@ struct Standing {
 };
 
 /// Numbers the wishes for a new kind of attach: the first one, then each claim and release.
-enum class Intent : std::uint64_t {};
+enum class ClaimRequestId : std::uint64_t {};
 
 /// A queue, as other threads may use it. No call blocks.
 class Watcher {
@@ -51,10 +51,11 @@ class Watcher {
 };
 
 /// Thread: any. A queue takes no lock unless route_version() has changed.
-class Board {
+class SessionState {
  public:
   /// `wake_control` wakes the control thread.
-  explicit Board(std::function<void()> wake_control) : wake_control_(std::move(wake_control)) {}
+  explicit SessionState(std::function<void()> wake_control)
+      : wake_control_(std::move(wake_control)) {}
 
   /// Changes whenever route_version() or time() does.
   [[nodiscard]] std::uint64_t news() const { return news_.load(std::memory_order_acquire); }
@@ -83,20 +84,20 @@ class Board {
   void end(Error cause);
   void tick(TimePoint now);
 
-  void settle(Intent intent, Result<> outcome);
+  void settle(ClaimRequestId intent, Result<> outcome);
   /// Blocks until `intent` is settled, or with none until there is a route.
   /// Errors: kTimedOut; why the session has ended; the intent's own.
-  Result<> wait(std::optional<Intent> intent, Duration timeout) const;
+  Result<> wait(std::optional<ClaimRequestId> intent, Duration timeout) const;
 
   /// Has the control thread ask for a mark. The result numbers this call.
   std::uint64_t want_mark();
   /// Blocks until there is a mark that was asked for after that call.
   /// Errors: kTimedOut; why the session has ended.
-  Result<protocol::WriteMark> await_mark(std::uint64_t number, Duration timeout) const;
+  Result<block::WriteMark> await_mark(std::uint64_t number, Duration timeout) const;
   /// How many callers have wanted a mark so far, if one of them still waits.
   [[nodiscard]] std::optional<std::uint64_t> marks_wanted() const;
   /// For the first `wanted` callers.
-  void give_mark(std::uint64_t wanted, const protocol::WriteMark& mark);
+  void give_mark(std::uint64_t wanted, const block::WriteMark& mark);
 
   /// False, and nothing is added, if there are `limit` watchers already.
   bool add(Watcher& watcher, std::size_t limit);
@@ -117,11 +118,11 @@ class Board {
   Error cause_{Errc::kTimedOut, "the target has not answered yet"};
   SessionStatus status_;
   std::atomic<bool> timed_out_{false};
-  Intent settled_{};
+  ClaimRequestId settled_{};
   Result<> outcome_;
   std::uint64_t marks_wanted_ = 0;
   std::uint64_t marks_given_ = 0;
-  protocol::WriteMark mark_;
+  block::WriteMark mark_;
   const std::function<void()> wake_control_;
 
   // Recursive, because a watcher that is helped along may lose its session. Taken before mutex_.

@@ -83,7 +83,7 @@ VhostQueue::~VhostQueue() {
     // A result that is dropped has told nobody, so the next flush must fail in its place.
     if (slots_[free_.back()].type == blk::Type::kFlush &&
         (status == Errc::kDataLost || status == Errc::kIo)) {
-      link_->ledger().note_loss();
+      link_->flush_tracker().note_loss();
     }
   }
   link_->retire(*shared_);
@@ -148,7 +148,7 @@ void VhostQueue::begin_flush(std::uint16_t id) {
   Slot& slot = slots_[id];
   slot.type = blk::Type::kFlush;
   slot.piece_count = 0;
-  slot.ticket = link_->ledger().begin_flush();
+  slot.ticket = link_->flush_tracker().begin_flush();
   send(id);
 }
 
@@ -238,12 +238,12 @@ void VhostQueue::take_answers() {
 
 [[gnu::always_inline]] inline void VhostQueue::end_step(std::uint16_t id, Errc status) {
   Slot& slot = slots_[id];
-  Ledger& ledger = link_->ledger();
+  FlushTracker& flush_tracker = link_->flush_tracker();
   if (slot.type == blk::Type::kFlush) {
-    status = ledger.end_flush(slot.ticket, status, era_, 0);
+    status = flush_tracker.end_flush(slot.ticket, status, epoch_, 0);
     if (status == Errc::kOk) return finish(id, status);
-    ledger.note_told(1);
-    if (slot.forced) ledger.note_loss();  // The application's own next flush must fail too.
+    flush_tracker.note_told(1);
+    if (slot.forced) flush_tracker.note_loss();  // The application's own next flush must fail too.
   }
   if (status != Errc::kOk || slot.type == blk::Type::kGetSerial) return finish(id, status);
   if (slot.type == blk::Type::kRead) {
@@ -253,7 +253,7 @@ void VhostQueue::take_answers() {
     }
     return finish(id, status);
   }
-  ledger.note_write(era_, 0);
+  flush_tracker.note_write(epoch_, 0);
   const std::uint64_t done_bytes = step_bytes(slot);
   slot.offset_bytes += done_bytes;
   slot.left_bytes -= done_bytes;

@@ -80,7 +80,7 @@ class VhostQueue final : public QueueBackend {
   std::uint64_t news_ = 0;
   bool may_send_ = false;
   bool armed_ = true;
-  Era era_{};
+  CacheEpoch epoch_{};
   std::vector<Slot> slots_;
   std::unique_ptr<Piece[]> pieces_;  // kMaxSegments for each slot, touched as far as they are used.
   SlotList<std::uint16_t> free_;

@@ -50,7 +50,7 @@ struct VhostRing {
   virtio::FrontEnd::StartedRing started{};
 
   std::atomic<State> state{State::kDown};
-  std::atomic<Era> era{};  ///< Of the server that has it, or last had it.
+  std::atomic<CacheEpoch> epoch{};  ///< Of the server that has it, or last had it.
   /// The server still has requests that have timed out.
   std::atomic<bool> stale{false};
   /// Its queue may be asleep with requests pending.

@@ -65,7 +65,7 @@ VhostLink::VhostLink(std::string path, DiskOptions options,
       features_(front_end->features()),
       ring_count_(front_end->ring_count()),
       front_end_(std::move(front_end)),
-      era_(ledger_.note_attach(0, {})),
+      epoch_(flush_tracker_.note_attach(0, {})),
       bell_(std::move(bell)) {}
 
 VhostLink::~VhostLink() {
@@ -160,7 +160,7 @@ Result<> VhostLink::start_ring(const std::shared_ptr<VhostRing>& ring, int memor
   });
   if (!started) return fail(started.error(), "cannot open a queue on vhost:{}", path_);
   ring->started = *started;
-  ring->era = era_;
+  ring->epoch = epoch_;
   ring->state = RingState::kRunning;
   rings_.push_back(ring);
   ++rings_in_use_;
@@ -236,7 +236,7 @@ void VhostLink::hung_up() {
   }
   for (const auto& ring : rings_) ring->change(RingState::kRunning, RingState::kBroken);
   // Nothing says whether its write cache has outlived it.
-  era_ = ledger_.note_attach(0, {.boot = ++servers_});
+  epoch_ = flush_tracker_.note_attach(0, {.boot = ++servers_});
 }
 
 void VhostLink::reconnect() {
@@ -264,7 +264,7 @@ void VhostLink::tend_rings() {
   for (const auto& ring : rings_) {
     if (ring->stale && (ring->state == RingState::kBroken || ring->drained())) end_hold(*ring);
     if (!connected_ || !front_end_->usable() || ring->state != RingState::kDown) continue;
-    ring->era = era_;
+    ring->epoch = epoch_;
     if (!ring->change(RingState::kDown, RingState::kRunning)) continue;
     if (!front_end_->resume_ring(ring->started.index)) front_end_->hang_up();
     ring->kick.signal();
@@ -276,7 +276,7 @@ void VhostLink::end_hold(VhostRing& ring) {
   // A server reports a loss once, and may have spent that on a flush that had timed out.
   for (VhostFrame& frame : ring.frames) {
     if (frame.abandoned_flush.exchange(false) && frame.status != blk::Status::kOk) {
-      ledger_.note_loss();
+      flush_tracker_.note_loss();
     }
   }
   if (--stale_rings_ == 0 && connected_) timed_out_ = false;

@@ -45,7 +45,7 @@ class VhostLink {
   [[nodiscard]] std::string explain(Errc status) const;
 
   // For a ring's queue. None blocks.
-  Ledger& ledger() { return ledger_; }
+  FlushTracker& flush_tracker() { return flush_tracker_; }
   /// Before it gives up a request that the server has.
   void hold_for(VhostRing& ring);
   void note_timeout();
@@ -79,7 +79,7 @@ class VhostLink {
   const std::uint64_t features_;
   const std::uint32_t ring_count_;
   virtio::blk::Config config_{};
-  Ledger ledger_;
+  FlushTracker flush_tracker_;
 
   alignas(kFalseSharingBytes) std::atomic<std::uint64_t> news_{1};
   std::atomic<std::uint64_t> size_bytes_{0};
@@ -97,7 +97,7 @@ class VhostLink {
   std::vector<std::shared_ptr<VhostRing>> rings_;
   std::vector<std::uint64_t> released_;  // Memory of which the server has yet to be told.
   std::uint64_t servers_ = 0;            // How many may have taken a write cache with them.
-  Era era_{};
+  CacheEpoch epoch_{};
   Errc last_refusal_ = Errc::kOk;
 
   os::EventFd bell_;

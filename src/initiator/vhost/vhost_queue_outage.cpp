@@ -13,7 +13,7 @@ void VhostQueue::catch_up() {
   may_send_ = false;
   take_answers();
   if (state == VhostRing::State::kBroken) rewind();
-  if (state == VhostRing::State::kRunning) era_ = shared_->era;
+  if (state == VhostRing::State::kRunning) epoch_ = shared_->epoch;
   may_send_ = may_send;
   if (free_.size() + finished_.size() == slots_.size()) return;
   fail_hopeless();
