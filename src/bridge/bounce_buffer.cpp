@@ -14,7 +14,7 @@ BounceBuffer::BounceBuffer(Buffer buffer) : buffer_(std::move(buffer)) {
   for (std::uint16_t index = 0; index < kPieces; ++index) pieces_[index].next = index + 1;
 }
 
-/// The first unit from `from` on that is `used`, or free; kUnits if there is none.
+/// Returns the first unit from `from` on that is `used`, or free; kUnits if there is none.
 std::size_t BounceBuffer::next_unit(std::size_t from, bool used) const {
   for (; from < kUnits; from = round_down(from + kWordBits, kWordBits)) {
     const std::uint64_t word = used_[from / kWordBits];
@@ -24,7 +24,7 @@ std::size_t BounceBuffer::next_unit(std::size_t from, bool used) const {
   return kUnits;
 }
 
-/// The lowest room that fits, which is the likeliest to be in the cache.
+/// Returns the lowest room that fits, which is the likeliest to be in the cache.
 std::optional<std::size_t> BounceBuffer::find_room(std::size_t units) const {
   for (std::size_t first = next_unit(0, false); first + units <= kUnits;) {
     const std::size_t end = units == 1 ? first + 1 : next_unit(first, true);
@@ -40,16 +40,16 @@ void BounceBuffer::flip(std::size_t first, std::size_t units) {
   }
 }
 
-/// Fills the front of the free list, and cuts that off only if it has sufficed.
-std::optional<std::uint16_t> BounceBuffer::list_pieces(virtio::Extents& data,
+/// Records where a read's data must go. Takes nothing from the free list if that is too short.
+std::optional<std::uint16_t> BounceBuffer::list_pieces(block::ScatterList& data,
                                                        std::uint32_t size_bytes) {
-  virtio::Extents rest = data;
+  block::ScatterList rest = data;
   for (std::uint16_t index = free_piece_; index != kNoPiece; index = pieces_[index].next) {
-    const virtio::Extent extent = rest.take_piece(size_bytes);
+    const block::ScatterEntry entry = rest.take_piece(size_bytes);
     Piece& piece = pieces_[index];
-    piece.data = extent.data;
-    piece.size_bytes = extent.size_bytes;
-    size_bytes -= extent.size_bytes;
+    piece.data = entry.data;
+    piece.size_bytes = entry.size_bytes;
+    size_bytes -= entry.size_bytes;
     if (size_bytes == 0) {
       data = rest;
       return std::exchange(free_piece_, std::exchange(piece.next, kNoPiece));
@@ -58,9 +58,9 @@ std::optional<std::uint16_t> BounceBuffer::list_pieces(virtio::Extents& data,
   return std::nullopt;
 }
 
-std::optional<BounceBuffer::ProviderAddress> BounceBuffer::begin(virtio::Extents& data,
-                                                                 std::uint32_t size_bytes,
-                                                                 bool is_read, std::uint64_t tag) {
+std::optional<BounceBuffer::Handle> BounceBuffer::begin(block::ScatterList& data,
+                                                        std::uint32_t size_bytes, bool is_read,
+                                                        std::uint64_t tag) {
   const std::size_t units = units_for(size_bytes);
   const std::optional<std::size_t> first = find_room(units);
   if (!first) return std::nullopt;
@@ -68,27 +68,25 @@ std::optional<BounceBuffer::ProviderAddress> BounceBuffer::begin(virtio::Extents
   if (!list) return std::nullopt;
   if (!is_read) data.read({buffer_.data() + *first * kUnitBytes, size_bytes});
   flip(*first, units);
-  uses_[*first] = {tag, size_bytes, *list};
-  return static_cast<ProviderAddress>(*first);
+  parts_[*first] = {tag, size_bytes, *list};
+  return first;
 }
 
-Segment BounceBuffer::segment(ProviderAddress place) const {
-  const auto first = static_cast<std::size_t>(place);
-  return buffer_.segment(first * kUnitBytes, uses_[first].size_bytes);
+Segment BounceBuffer::segment(Handle handle) const {
+  return buffer_.segment(handle * kUnitBytes, parts_[handle].size_bytes);
 }
 
-std::uint64_t BounceBuffer::end(ProviderAddress place, bool succeeded) {
-  const auto first = static_cast<std::size_t>(place);
-  const Use& use = uses_[first];
-  const std::byte* from = buffer_.data() + first * kUnitBytes;
-  for (std::uint16_t index = use.first_piece; index != kNoPiece;) {
+std::uint64_t BounceBuffer::end(Handle handle, bool succeeded) {
+  const Part& part = parts_[handle];
+  const std::byte* from = buffer_.data() + handle * kUnitBytes;
+  for (std::uint16_t index = part.first_piece; index != kNoPiece;) {
     Piece& piece = pieces_[index];
     if (succeeded) std::memcpy(piece.data, from, piece.size_bytes);
     from += piece.size_bytes;
     index = std::exchange(piece.next, std::exchange(free_piece_, index));
   }
-  flip(first, units_for(use.size_bytes));
-  return use.tag;
+  flip(handle, units_for(part.size_bytes));
+  return part.tag;
 }
 
 }  // namespace farblock::bridge

@@ -7,8 +7,8 @@
 #include <mutex>
 #include <span>
 
-#include "bridge/disk_server.h"
 #include "bridge/names.h"
+#include "bridge/vhost/disk_server.h"
 #include "fabric/core/worker_report.h"
 #include "os/error.h"
 #include "os/memory/mapping.h"
@@ -19,31 +19,36 @@
 namespace farblock::bridge {
 namespace {
 
-Result<DiskPlan> plan_for(const DiskSettings& disk, const Settings& settings, std::size_t workers) {
+using vhost::DiskServer;
+
+Result<DiskConfig> config_for(const DiskSettings& disk, const Settings& settings,
+                              std::size_t workers) {
   FARBLOCK_TRY(initiator::parse_paths(disk.addresses));
-  auto news = os::EventFd::create();
-  FARBLOCK_TRY(news);
+  auto event_fd = os::EventFd::create();
+  FARBLOCK_TRY(event_fd);
   const auto log_with_socket = [sink = settings.log, socket = disk.socket](LogLevel level,
                                                                            std::string_view line) {
     log(sink, level, "{}: {}", socket, line);
   };
-  return DiskPlan{.socket = disk.socket,
-                  .first_address = disk.addresses.front(),
-                  .options = {.name = initiator_name(disk.socket),
-                              .control_timeout = settings.control_timeout,
-                              .fabric = settings.fabric,
-                              .log = log_with_socket},
-                  .stop_timeout = settings.stop_timeout,
-                  .record = std::make_unique<DiskRecord>(disk, workers, std::move(*news))};
+  const std::string name = initiator_name(disk.socket);
+  return DiskConfig{
+      .socket = disk.socket,
+      .first_address = disk.addresses.front(),
+      .options = {.name = name,
+                  .control_timeout = settings.control_timeout,
+                  .fabric = settings.fabric,
+                  .log = log_with_socket},
+      .stop_timeout = settings.stop_timeout,
+      .tracker = std::make_unique<DiskStatusTracker>(disk, name, workers, std::move(*event_fd))};
 }
 
 using Disks = std::vector<std::unique_ptr<DiskServer>>;
 
 // A disk's last flush needs a new connection, and a target takes only so many of those at once.
 constexpr std::size_t kStoppingAtOnce = 32;
-// A disk that takes longer lets the next one begin beside it.
+// A disk that takes longer than this no longer counts against that limit.
 constexpr Duration kStopTurn = std::chrono::milliseconds(500);
-constexpr Duration kLookAtStopsEvery = std::chrono::milliseconds(10);
+constexpr Duration kStopPollInterval = std::chrono::milliseconds(10);
 
 // Gives up when no disk has begun or ended its stop for `limit`.
 Result<> stop_disks(std::span<const std::unique_ptr<DiskServer>> disks, Duration limit) {
@@ -73,7 +78,7 @@ Result<> stop_disks(std::span<const std::unique_ptr<DiskServer>> disks, Duration
       stopping.push_back({disks.front().get(), now});
       note_progress();
     }
-    static_cast<void>(stopping.front().disk->await_stop(now + kLookAtStopsEvery));
+    static_cast<void>(stopping.front().disk->await_stop(now + kStopPollInterval));
     if (std::erase_if(stopping, has_ended) != 0) note_progress();
   }
   if (stopping.empty()) return outcome;
@@ -96,7 +101,7 @@ class RunningBridge final : public Bridge {
     for (std::size_t number = 0; number < count; ++number) {
       const auto cpu = cpus.empty() ? std::nullopt : std::optional(cpus[number]);
       if (cpu) FARBLOCK_TRY(os::check_cpu(*cpu));
-      auto signaller = virtio::Signaller::create();
+      auto signaller = os::Signaller::create();
       FARBLOCK_TRY(signaller);
       auto thread =
           os::LoopThread::start(fmt::format("fb-worker-{}", number), {cpu, settings_.busy_poll});
@@ -107,17 +112,15 @@ class RunningBridge final : public Bridge {
   }
 
   Result<> add_disk(const DiskSettings& disk) override {
-    forget_the_gone();
-    auto plan = plan_for(disk, settings_, workers_.size());
-    FARBLOCK_TRY(plan);
-    auto channel = open_vhost_channel(disk.socket, disk.access);
-    FARBLOCK_TRY(channel);
+    drop_stopped();
+    auto config = config_for(disk, settings_, workers_.size());
+    FARBLOCK_TRY(config);
     // Disks that use one queue each do not all get the first worker.
     std::vector<Worker*> in_turn(workers_.size());
     for (std::size_t i = 0; i < in_turn.size(); ++i) {
       in_turn[i] = &workers_[(added_ + i) % workers_.size()];
     }
-    auto server = DiskServer::start(std::move(*plan), std::move(*channel), std::move(in_turn));
+    auto server = DiskServer::start(std::move(*config), disk.access, std::move(in_turn));
     FARBLOCK_TRY(server);
     ++added_;
     const std::lock_guard lock(mutex_);
@@ -128,35 +131,27 @@ class RunningBridge final : public Bridge {
   Result<> change_disk(const DiskSettings& disk) override {
     const auto found = find(disk.socket);
     FARBLOCK_TRY(found);
-    return (**found)->record().change(disk);
+    return (**found)->tracker().change(disk);
   }
 
   Result<> remove_disk(const std::string& socket, Duration limit) override {
-    return remove_disks({socket}, limit);
-  }
-
-  Result<> remove_disks(const std::vector<std::string>& sockets, Duration limit) {
-    for (const std::string& socket : sockets) FARBLOCK_TRY(find(socket));
-    const std::size_t first = leaving_.size();
-    for (const std::string& socket : sockets) {
-      const auto found = find(socket);
-      if (!found) continue;  // It was named twice.
+    const auto found = find(socket);
+    FARBLOCK_TRY(found);
+    {
       const std::lock_guard lock(mutex_);
       leaving_.push_back(std::move(**found));
       disks_.erase(*found);
     }
-    auto stopped = stop_disks(std::span(leaving_).subspan(first), limit);
-    forget_the_gone();
+    auto stopped = stop_disks(std::span(leaving_).last(1), limit);
+    drop_stopped();
     return stopped;
   }
 
   [[nodiscard]] Status status() const override {
     Status status;
-    for (const Worker& worker : workers_) {
-      worker.thread->call([&] { status.workers.push_back(worker.thread->loop().counts()); });
-    }
+    for (const Worker& worker : workers_) status.workers.push_back(worker.poll_counts());
     const std::lock_guard lock(mutex_);
-    for (const auto& disk : disks_) status.disks.push_back(disk->status());
+    for (const auto& disk : disks_) status.disks.push_back(disk->tracker().status());
     return status;
   }
 
@@ -165,14 +160,13 @@ class RunningBridge final : public Bridge {
     const Result<> stopped = stop_disks(disks_, limit);
     log_totals();
     FARBLOCK_TRY(stopped);
-    forget_the_gone();
+    drop_stopped();
     return stop_disks(leaving_, std::max(deadline - os::now(), Duration::zero()));
   }
 
  private:
   Result<Disks::iterator> find(const std::string& socket) {
-    const auto found = std::find_if(disks_.begin(), disks_.end(),
-                                    [&](const auto& disk) { return disk->socket() == socket; });
+    const auto found = std::ranges::find(disks_, socket, &DiskServer::socket);
     if (found != disks_.end()) return found;
     return fail(Errc::kNotFound, "no disk is served at {}", socket);
   }
@@ -188,7 +182,7 @@ class RunningBridge final : public Bridge {
     }
   }
 
-  void forget_the_gone() {
+  void drop_stopped() {
     std::erase_if(leaving_, [](const auto& disk) { return disk->await_stop({}).has_value(); });
   }
 

@@ -51,12 +51,12 @@ struct Settings {
   LogCallback log;
 };
 
-/// A disk is connected to its target only while it has a client, and for a first look at its start.
+/// A disk is connected to its target only while it has a client, and briefly at its start.
 enum class DiskState : std::uint8_t { kIdle, kConnecting, kConnected, kReconnecting, kFailed };
 inline constexpr std::array<const char*, 5> kDiskStateNames = {"idle", "connecting", "connected",
                                                                "reconnecting", "failed"};
 
-/// How data gets into and out of a client's memory. If its regions differ, the later one holds.
+/// How data gets into and out of a client's memory. If regions differ, the last value counts.
 enum class MemoryUse : std::uint8_t {
   kNone,      ///< No client has shared any.
   kDirect,    ///< The transport pins nothing.
@@ -69,7 +69,7 @@ inline constexpr std::array<const char*, 5> kMemoryUseNames = {"", "direct", "on
 
 struct DiskStatus {
   std::string socket;
-  std::string name;  ///< As the target knows it.
+  std::string name;  ///< The name under which it attaches to the target.
   std::vector<std::string> addresses;
   DiskState state = DiskState::kIdle;
   std::string address_in_use;  ///< Empty unless it is connected.
@@ -88,7 +88,7 @@ struct Status {
   std::vector<os::PollCounts> workers;
 };
 
-/// Thread: one at a time, but status(). It runs on threads of its own.
+/// It runs on threads of its own. Thread: one caller at a time, except for status().
 class Bridge {
  public:
   /// Listens on every disk's socket, and installs the SIGBUS guard. A target need not be up yet:
@@ -96,7 +96,7 @@ class Bridge {
   /// Errors: kInvalidArgument for a wrong address or core; kBusy if a socket is in use.
   static Result<std::unique_ptr<Bridge>> start(const Settings& settings);
 
-  /// Stops, if stop() was not called. It waits for a stuck target: after a stop() that failed,
+  /// Stops, if stop() was not called. It waits for a stalled target: after a stop() that failed,
   /// end the process without destroying the bridge.
   virtual ~Bridge() = default;
 
@@ -105,12 +105,12 @@ class Bridge {
   /// Errors: as for start(); nothing is then added.
   virtual Result<> add_disk(const DiskSettings& disk) = 0;
   /// Gives the disk of that socket new addresses and a new key for its next connect; its client
-  /// notices nothing. They must lead to the same volume. Its other settings hold from its next
+  /// notices nothing. They must lead to the same volume. Other settings apply from the next
   /// client on. Nothing changes if it fails.
   /// Errors: kNotFound; kInvalidArgument for a wrong address, another transport or other `access`.
   virtual Result<> change_disk(const DiskSettings& disk) = 0;
-  /// As stop(), for one disk, whose client is cut off. It is gone even if that fails, and what is
-  /// left of its stop goes on in the background. Errors: kNotFound; those of stop().
+  /// Like stop(), for one disk, whose client is disconnected. The disk is removed even on failure;
+  /// its stop then continues in the background. Errors: kNotFound; those of stop().
   virtual Result<> remove_disk(const std::string& socket, Duration limit) = 0;
 
   /// Thread: any, at any time. It waits for no target and no client.

@@ -1,4 +1,4 @@
-// Follows a disk's sessions, and sums them up.
+// Starts a disk's sessions, and combines their status.
 #include "bridge/disk_status_tracker.h"
 
 #include <algorithm>
@@ -13,26 +13,22 @@ using initiator::Session;
 // Failures of one cause that follow each other this closely are one failure.
 constexpr Duration kSameFailureWithin = std::chrono::seconds(60);
 
-bool has_address(const std::vector<initiator::DiskAddress>& paths, const std::string& address) {
-  return std::any_of(paths.begin(), paths.end(),
-                     [&](const auto& path) { return path.to_string() == address; });
-}
-
 }  // namespace
 
-Result<std::shared_ptr<Session>> DiskRecord::start_session(DiskOptions options) {
+Result<std::shared_ptr<Session>> DiskStatusTracker::start_session(DiskOptions options) {
   std::unique_lock lock(mutex_);
   const DiskSettings used = settings_;
   initiator::SessionOptions session_options{
-      .claim_at_once = false, .wait_for_target = true, .on_change = [this] { news_.signal(); }};
-  if (session_ != nullptr) take_leave(*session_);
+      .claim_at_once = false, .wait_for_target = true, .on_change = [this] { event_fd_.signal(); }};
+  if (session_ != nullptr) record_session_end(*session_);
   const initiator::LastKnownPath last_path = last_path_;
   session_options.logged_problem = last_problem_;
   lock.unlock();
 
   const auto paths = initiator::parse_paths(used.addresses);
   FARBLOCK_TRY(paths);
-  if (has_address(*paths, last_path.address)) session_options.last_path = last_path;
+  const auto is_last = [&](const auto& path) { return path.to_string() == last_path.address; };
+  if (std::ranges::any_of(*paths, is_last)) session_options.last_path = last_path;
   options.key = used.key;
   auto started = initiator::open_session(used.addresses, options, std::move(session_options));
   FARBLOCK_TRY(started);
@@ -45,13 +41,13 @@ Result<std::shared_ptr<Session>> DiskRecord::start_session(DiskOptions options) 
   }
   lock.unlock();
   return std::shared_ptr<Session>(session, [this, owner = std::move(*started)](Session*) mutable {
-    const auto last = std::move(owner);  // It may block as it goes, so the lock goes first.
+    const auto last = std::move(owner);  // Its destructor may block, so it runs after the unlock.
     const std::lock_guard held(mutex_);
-    if (session_ == last.get()) take_leave(*last);
+    if (session_ == last.get()) record_session_end(*last);
   });
 }
 
-void DiskRecord::take_leave(const Session& session) {
+void DiskStatusTracker::record_session_end(const Session& session) {
   const initiator::SessionStatus last = session.status();
   const bool has_attached = last.last_path.identity != 0;
   if (has_attached) {
@@ -64,7 +60,7 @@ void DiskRecord::take_leave(const Session& session) {
   session_ = nullptr;
 }
 
-Result<> DiskRecord::change(const DiskSettings& settings) {
+Result<> DiskStatusTracker::change(const DiskSettings& settings) {
   auto paths = initiator::parse_paths(settings.addresses);
   FARBLOCK_TRY(paths);
   const std::lock_guard lock(mutex_);
@@ -83,33 +79,29 @@ Result<> DiskRecord::change(const DiskSettings& settings) {
   return {};
 }
 
-void DiskRecord::update(DiskOptions& options, std::string& serial) {
+DiskSettings DiskStatusTracker::settings_for_client(DiskOptions& options) {
   const std::lock_guard lock(mutex_);
   options.writable = !settings_.read_only;
   options.io_timeout = settings_.io_timeout;
   if (std::exchange(force_changed_, false)) options.force = settings_.force;
-  serial = settings_.serial;
+  return settings_;
 }
 
-void DiskRecord::set_client(std::string name) {
+void DiskStatusTracker::set_client(std::string name) {
   const std::lock_guard lock(mutex_);
   client_ = std::move(name);
   memory_use_ = MemoryUse::kNone;
 }
 
-bool DiskRecord::has_fixed_memory() const {
-  const std::lock_guard lock(mutex_);
-  return settings_.fixed_memory;
-}
-
-void DiskRecord::set_memory_use(MemoryUse use) {
+void DiskStatusTracker::set_memory_use(MemoryUse use) {
   const std::lock_guard lock(mutex_);
   memory_use_ = use;
 }
 
-DiskStatus DiskRecord::status() const {
+DiskStatus DiskStatusTracker::status() const {
   const std::lock_guard lock(mutex_);
   DiskStatus status{.socket = settings_.socket,
+                    .name = name_,
                     .addresses = settings_.addresses,
                     .state = refusal_.empty() ? DiskState::kIdle : DiskState::kFailed,
                     .error = refusal_,
@@ -117,7 +109,7 @@ DiskStatus DiskRecord::status() const {
                     .guest_memory = memory_use_,
                     .size_bytes = size_bytes_,
                     .reconnects = reconnects_};
-  for (const block::IoStats& tally : tallies_) tally.add_to(status.io);
+  for (const block::IoStats& stats : stats_) stats.add_to(status.io);
   if (session_ == nullptr) return status;
 
   const initiator::SessionStatus now = session_->status();
@@ -134,13 +126,13 @@ DiskStatus DiskRecord::status() const {
   return status;
 }
 
-std::uint64_t DiskRecord::reads() const {
+std::uint64_t DiskStatusTracker::reads() const {
   block::IoCounts counts;
-  for (const block::IoStats& tally : tallies_) tally.add_to(counts);
-  return counts.operations[static_cast<std::size_t>(block::Op::kRead)];
+  for (const block::IoStats& stats : stats_) stats.add_to(counts);
+  return counts.operations[index_of(block::Op::kRead)];
 }
 
-bool DiskRecord::first_failure_of_its_kind(Errc cause) {
+bool DiskStatusTracker::first_failure_of_its_kind(Errc cause) {
   const TimePoint now = os::coarse_now();
   const TimePoint last =
       last_failures_[static_cast<std::size_t>(cause) % block::kErrorCauses].exchange(

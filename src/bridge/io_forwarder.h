@@ -1,135 +1,129 @@
-// The I/O path: moves requests from a disk's rings to a queue of its volume, and answers back.
+// Passes a client's requests to a queue of the volume, split to fit the volume's limits.
 #pragma once
 
 #include <array>
-#include <cstdint>
 #include <memory>
-#include <string>
 #include <vector>
 
-#include "bridge/bounce_buffer.h"
+#include "block/op.h"
 #include "bridge/disk_attachment.h"
 #include "bridge/worker.h"
-#include "virtio/blk/request.h"
-#include "virtio/ring/device_ring.h"
 
 namespace farblock::bridge {
 
-/// What the disk's thread has decided.
-struct Rules {
+/// What the disk's thread has decided for its forwarders.
+struct IoPolicy {
   std::uint64_t size_bytes = 0;
   bool write_through = false;
-  /// The disk's thread wants to hear of a flush.
-  bool awaits_flush = false;
+  bool report_flush = false;  ///< The disk's thread wants to hear of the next flush.
   bool claimed = false;
-  /// Without the claim, a write fails until then. After it, a write waits for new rules.
+  /// Without the claim, a write fails until this time. After it, a write waits for a new policy.
   TimePoint refuse_writes_until;
-  /// Nothing more goes to the queue.
-  bool paused = false;
+  bool paused = false;  ///< The owner must not call forward() or resume().
 };
 
-/// Serves all the rings that one disk has on one worker, through one queue.
-/// Thread: the worker's, but it is made and destroyed on the disk's.
-class Relay final : public os::Poller {
+/// Data stays in the client's memory, unless there is a bounce buffer. The attachment's event_fd()
+/// is signalled when wants_claim() or saw_flush() becomes true.
+/// Thread: the worker's, but it is created and destroyed on the disk's.
+class IoForwarder {
  public:
-  /// The backing's news() is signalled when wants_claim() or saw_flush() becomes true, when the
-  /// guest's memory is found damaged, and while a ring halts or the relay is paused, whenever a
-  /// request has ended.
-  Relay(Worker& worker, const Backing& backing, Queue queue, std::uint32_t queue_depth);
-
-  Result<> join();
-  /// When it has no ring.
-  void leave();
-  void set_rules(const Rules& rules);
-  /// From now on all data goes through `buffer`. At most once.
-  void copy_through(std::unique_ptr<BounceBuffer> buffer) { bounce_ = std::move(buffer); }
-  [[nodiscard]] bool copies() const { return bounce_ != nullptr; }
-
-  Result<> add_ring(virtio::RingSetup setup);
-  Result<> relink_ring(std::uint32_t index, virtio::RingLinks links);
-  /// Takes no more from the ring. Once its requests have ended, removes it and gives its position.
-  /// If the guest's memory is damaged it does so at once, and leaves them in the ring's journal.
-  std::optional<std::uint16_t> halt_ring(std::uint32_t index);
-
-  [[nodiscard]] bool wants_claim() const { return wants_claim_; }
-  [[nodiscard]] bool saw_flush() const { return saw_flush_; }
-  [[nodiscard]] bool queue_is_empty() const { return parts_in_queue_ == 0; }
-  [[nodiscard]] std::uint64_t operations() const { return operations_; }
-  [[nodiscard]] fabric::Counters counters() const { return initiator::counters_of(queue_); }
-
-  bool poll() override;
-  bool arm() override;
-  [[nodiscard]] bool awaits_answer() const override { return !queue_is_empty(); }
-
- private:
-  struct ServedRing;
-  /// A guest's request, which is several parts if the volume's limits are lower than the guest's.
-  struct Slot {
-    ServedRing* ring;
-    std::byte* status_byte;
+  /// The owner keeps it, and its data, valid until Owner::complete().
+  struct Request {
     std::uint64_t offset_bytes;
     std::uint64_t size_bytes;
-    TimePoint started;  // If it is one of those that are timed.
-    std::uint32_t written_bytes;
-    std::uint32_t parts;  // In the queue, and one more while others may follow.
-    virtio::blk::Type type;
-    Errc result;
-  };
-  struct Objection {
-    Errc cause = Errc::kOk;
-    const char* why = nullptr;
-  };
-  struct ServedRing {
-    std::uint32_t index;
-    virtio::DeviceRing ring;
-    std::vector<Slot> slots;  // By head.
+    block::Op op;
+    bool unmap;
+    Errc result = Errc::kOk;
+    std::uint32_t parts = 1;  ///< Those in the queue, and one more while others may follow.
   };
 
-  std::vector<std::unique_ptr<ServedRing>>::iterator find(std::uint32_t index);
-  /// Once it has said true, the relay starts and answers nothing more.
-  bool sees_damage() { return damaged_ || (os::any_damage() && look_for_damage()); }
-  bool look_for_damage();
-  bool take_completions();
-  bool take_requests();
-  bool take_from(ServedRing& served);
-  [[nodiscard]] Objection objection() const;
-  bool advance_current();
+  /// The source of the requests. These calls are indirect only after a failure.
+  class Owner : public os::Poller {
+   public:
+    virtual void complete(Request& request) = 0;
+    virtual void log_failure(const Request& request, std::string_view why) = 0;
+    /// Whether a page of the client's memory was found missing.
+    virtual bool memory_damaged() = 0;
+  };
+
+  IoForwarder(Owner& owner, Worker& worker, const DiskAttachment& attachment, Queue queue,
+              std::uint32_t queue_depth);
+
+  [[nodiscard]] Worker& worker() const { return worker_; }
+  [[nodiscard]] Queue& queue() { return queue_; }
+  void set_policy(const IoPolicy& policy);
+  /// From now on all data goes through `buffer`. Call it at most once.
+  void copy_through(std::unique_ptr<BounceBuffer> buffer) { bounce_ = std::move(buffer); }
+  [[nodiscard]] bool copies() const { return bounce_ != nullptr; }
+  [[nodiscard]] bool paused() const { return policy_.paused; }
+  [[nodiscard]] bool wants_claim() const { return wants_claim_; }
+  [[nodiscard]] bool saw_flush() const { return saw_flush_; }
+  [[nodiscard]] bool busy() const { return parts_in_queue_ != 0; }
+  /// Whether a request waits for room in the queue or for the claim. Forward no other meanwhile.
+  [[nodiscard]] bool blocked() const { return current_ != nullptr; }
+
+  /// Checks the request, and queues as much of it as it can. Call queue().submit() afterwards.
+  void forward(Request& request, const block::ScatterList& data);
+  /// Continues with the blocked request. Returns whether it made progress.
+  bool resume();
+  /// Logs the failure, and completes the request once none of its parts is in the queue.
+  void reject(Request& request, Errc cause, std::string_view why);
+
+  /// Completes a batch of requests, and returns whether any part had ended. `owner` is the
+  /// constructor's, passed as its final class so that complete() is a direct call.
+  template <typename FinalOwner>
+  [[gnu::always_inline]] bool poll(FinalOwner& owner) {
+    // Polling a queue can cost a system call.
+    if (!std::exchange(armed_, false) && parts_in_queue_ == 0) return false;
+    std::array<IoCompletion, kBatch> completions;
+    const std::size_t count = queue_.poll(completions);
+    parts_in_queue_ -= count;
+    for (const IoCompletion& completion : std::span(completions).first(count)) {
+      std::uint64_t tag = completion.tag;
+      if ((tag & kCopiedTag) != 0) tag = bounce_->end(tag >> 1, completion.status == Errc::kOk);
+      Request& request = *reinterpret_cast<Request*>(tag);
+      if (completion.status != Errc::kOk) record_failure(request, completion.status);
+      if (--request.parts == 0) owner.complete(request);
+    }
+    return count != 0;
+  }
+
+  bool arm() {
+    armed_ = true;
+    return queue_.arm();
+  }
+
+  static constexpr std::size_t kBatch = 64;
+
+ private:
+  // A part's tag is its Request's address, which is even, or its bounce buffer handle and this bit.
+  static constexpr std::uint64_t kCopiedTag = 1;
+
+  void advance();
   Errc start_part();
   Errc start_transfer(std::uint64_t tag);
   Errc start_copied_transfer(std::uint64_t tag);
-  void refuse(Slot& slot, Errc cause, std::string_view why);
-  void end_part(Slot& slot);
-  void count(const Slot& slot);
-  void complain(const Slot& slot, std::string_view why);
+  Errc enqueue(std::span<const Segment> segments, std::uint64_t size_bytes,
+               const block::ScatterList& rest, std::uint64_t tag);
+  void record_failure(Request& request, Errc cause);
 
+  Owner& owner_;
   Worker& worker_;
-  const Backing& backing_;
+  const DiskAttachment& attachment_;
   const DiskInfo info_;
-  const std::string serial_;
   std::unique_ptr<BounceBuffer> bounce_;  // Outlives the queue, whose requests borrow it.
   Queue queue_;
   const std::uint32_t queue_depth_;
-  const os::EventFd& news_;
-  block::IoStats& tally_;
-  block::LatencySampler sampler_;
-  Rules rules_;
-  std::vector<std::unique_ptr<ServedRing>> rings_;
-  std::size_t next_ring_ = 0;
+  IoPolicy policy_;
   std::size_t parts_in_queue_ = 0;
-  std::uint64_t operations_ = 0;
   bool armed_ = true;
-  bool halting_ = false;
-  bool damaged_ = false;
   bool wants_claim_ = false;
   bool saw_flush_ = false;
-  TimePoint complaints_since_;
-  std::uint64_t complaints_ = 0;
-
-  // The request of which a part has yet to go to the queue; the rings wait for it.
-  Slot* current_ = nullptr;
-  virtio::blk::Request request_;
+  // The request that is being queued, and the offset and data of its next part.
+  Request* current_ = nullptr;
+  std::uint64_t offset_bytes_ = 0;
+  block::ScatterList data_;
   std::vector<Segment> segments_;
-  virtio::Chain chain_;
 };
 
 }  // namespace farblock::bridge

@@ -1,4 +1,4 @@
-// Derives a disk's names from the machine, the socket and the address.
+// Derives a disk's name from the machine and the socket.
 #include "bridge/names.h"
 
 #include <sys/stat.h>
@@ -9,7 +9,6 @@
 #include <fstream>
 
 #include "os/error.h"
-#include "virtio/blk/blk.h"
 
 namespace farblock::bridge {
 namespace {
@@ -65,11 +64,6 @@ std::uint64_t former_name_id(const std::string& socket) {
 std::string initiator_name(const std::string& socket, std::uint64_t id) {
   return fmt::format("bridge-{:016x}-{}", id,
                      printable(full_path(socket).filename().string(), kShownSocketBytes));
-}
-
-std::string serial_number(const std::string& address, bool in_ram) {
-  return fmt::format("{}{:012x}", in_ram ? virtio::blk::kRamSerialPrefix : "fb-vol-",
-                     stable_hash(address) >> 16);
 }
 
 }  // namespace farblock::bridge

@@ -31,15 +31,15 @@ class Guest {
     setup_.next_available = input.usually(0);
     setup_.ring.available_index().store(setup_.next_available);
     setup_.ring.used_index().store(setup_.next_available);
-    setup_.links.event_index = input.flip();
+    setup_.resources.event_index = input.flip();
     for (std::size_t i = 0; i < regions_.size(); ++i) {
       regions_[i].resize(kGuestRegionBytes);
-      must(setup_.links.memory.add({kGuestStarts[i], i * kGuestRegionBytes, regions_[i]}));
+      must(setup_.resources.memory.add({kGuestStarts[i], i * kGuestRegionBytes, regions_[i]}));
     }
     if (input.flip()) {
       static const auto log = std::make_shared<virtio::DirtyLog>(must(os::Mapping::anonymous(64)));
-      setup_.links.log = log;
-      setup_.links.used_log_address = input.usually(0);
+      setup_.resources.log = log;
+      setup_.resources.used_log_address = input.usually(0);
     }
     server_.emplace(setup_);
   }

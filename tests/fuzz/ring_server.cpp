@@ -9,34 +9,34 @@
 namespace farblock::fuzz {
 namespace {
 
-virtio::Signaller& signaller() {
-  static const auto one = must(virtio::Signaller::create());
+os::Signaller& signaller() {
+  static const auto one = must(os::Signaller::create());
   return *one;
 }
 
-void check_extents(virtio::Extents extents, const virtio::GuestMemory& memory) {
-  while (!extents.empty()) {
-    const virtio::Extent piece = extents.take_piece();
+void check_list(block::ScatterList list, const virtio::GuestMemory& memory) {
+  while (!list.empty()) {
+    const block::ScatterEntry piece = list.take_piece();
     const virtio::GuestRegion* region = memory.find(piece.guest_address);
-    require(region != nullptr && piece.size_bytes != 0, "an extent is in guest memory");
+    require(region != nullptr && piece.size_bytes != 0, "an entry is in guest memory");
     const std::uint64_t offset_bytes = piece.guest_address - region->guest_address;
     require(within(offset_bytes, piece.size_bytes, region->bytes.size()) &&
                 piece.data == region->bytes.data() + offset_bytes && piece.slot == region->slot,
-            "an extent lies within its region");
+            "an entry lies within its region");
     touch({piece.data, piece.size_bytes});
   }
 }
 
 void check_request(const virtio::Chain& chain, const virtio::GuestMemory& memory) {
   using virtio::blk::Type;
-  check_extents(chain.readable(), memory);
-  check_extents(chain.writable(), memory);
+  check_list(chain.readable(), memory);
+  check_list(chain.writable(), memory);
   auto request = virtio::blk::Request::parse(chain);
   if (chain.last_writable() != nullptr) *chain.last_writable() = std::byte{1};
   if (request.fault != nullptr) return reach("bad chain");
   require(chain.last_writable() != nullptr, "a sound request has a status");
   require(request.size_bytes <= UINT64_MAX - request.offset_bytes, "a range does not wrap");
-  check_extents(request.data, memory);
+  check_list(request.data, memory);
   if (request.type == Type::kRead || request.type == Type::kWrite) {
     require(request.size_bytes == request.data.size_bytes(), "a transfer is as long as its data");
     reach("transfer");
@@ -60,7 +60,7 @@ void RingServer::take() {
     require(*head < size_ && std::count(taken_.begin(), taken_.end(), *head) == 0,
             "a head is in the table, and is taken once");
     taken_.push_back(*head);
-    check_request(chain, ring.links().memory);
+    check_request(chain, ring.resources().memory);
   }
   if (ring.take_fault() != nullptr) reach("bad ring");
   ring.arm();

@@ -16,7 +16,7 @@ std::span<const Target> targets() {
       {"handshake", fuzz_handshake, {"tls", "notes", "frames", "turned away", "key file"}},
       {"shm", fuzz_shm, {"received", "read", "violation", "borrowed", "shrunk"}},
       {"tcp", fuzz_tcp, {"received", "read", "violation"}},
-      {"vhost", fuzz_vhost, {"ring started", "ring relinked", "memory removed", "journal"}},
+      {"vhost", fuzz_vhost, {"ring started", "ring updated", "memory removed", "journal"}},
   };
   return all;
 }

@@ -62,10 +62,10 @@ class CheckedDevice final : public virtio::Device {
     reach(in_flight_ ? "journal" : "ring started");
     return {};
   }
-  Result<> relink_ring(std::uint32_t index, virtio::RingLinks links) override {
-    require(rings_.contains(index), "only a running ring is relinked");
-    rings_.at(index).ring.relink(std::move(links));
-    reach("ring relinked");
+  Result<> update_ring(std::uint32_t index, virtio::RingResources resources) override {
+    require(rings_.contains(index), "only a running ring is updated");
+    rings_.at(index).ring.update(std::move(resources));
+    reach("ring updated");
     return {};
   }
   std::uint16_t halt_ring(std::uint32_t index) override {

@@ -21,7 +21,7 @@ std::string name_on(std::uint64_t host) {
 
 Guest::Guest(Application& running, std::uint64_t host, std::uint64_t ring_address)
     : application(running), name(name_on(host)), ring_address_(ring_address) {
-  history.keep_in(kept_, true);
+  history.store_in(kept_, true);
 }
 
 Guest::Guest(Application& running, std::uint64_t host, const Guest& source)

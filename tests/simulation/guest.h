@@ -33,7 +33,7 @@ class Guest {
   Application& application;
   const std::string name;  ///< Its bridge's.
   initiator::ResumeState resume{};
-  bridge::GuestHistory history;
+  bridge::vhost::GuestHistory history;
   bool paused = false;
   bool has_read = false;  ///< On this host.
   bool is_dead = false;
@@ -41,7 +41,7 @@ class Guest {
 
  private:
   const std::uint64_t ring_address_;
-  bridge::GuestHistory::Kept kept_{};
+  bridge::vhost::GuestHistory::PersistentState kept_{};
   std::uint16_t position_ = 0;
   std::optional<std::uint16_t> started_at_;
   bool is_foreign_ = false;

@@ -28,7 +28,7 @@ class Rings : public ::testing::Test {
     return {{.ring = ring_,
              .next_available = next_available,
              .journal = RingJournal(journal_),
-             .links = {.memory = memory_, .call = call_, .event_index = event_index}},
+             .resources = {.memory = memory_, .call = call_, .event_index = event_index}},
             *signaller_};
   }
 
@@ -49,7 +49,7 @@ class Rings : public ::testing::Test {
   GuestMemory memory_;
   std::vector<std::uint64_t> journal_ = std::vector<std::uint64_t>(RingJournal::words_for(kSize));
   std::shared_ptr<os::Fd> call_ = std::make_shared<os::Fd>(eventfd(0, EFD_NONBLOCK));
-  std::unique_ptr<Signaller> signaller_ = must(Signaller::create());
+  std::unique_ptr<os::Signaller> signaller_ = must(os::Signaller::create());
   std::unique_ptr<Chain> chain_ = std::make_unique<Chain>();
 };
 
@@ -150,9 +150,9 @@ TEST_F(Rings, random_descriptors_never_lead_outside_guest_memory) {
     }
     chain_->load(ring_, 0, memory_);
     ASSERT_TRUE(chain_->last_writable() == nullptr || inside(chain_->last_writable(), 1));
-    for (Extents extents : {chain_->readable(), chain_->writable()}) {
-      while (!extents.empty()) {
-        const Extent piece = extents.take_piece();
+    for (block::ScatterList list : {chain_->readable(), chain_->writable()}) {
+      while (!list.empty()) {
+        const block::ScatterEntry piece = list.take_piece();
         ASSERT_TRUE(inside(piece.data, piece.size_bytes));
       }
     }

@@ -8,10 +8,9 @@
 #include "bridge/names.h"
 #include "fabric/core/worker_report.h"
 #include "os/error.h"
-#include "os/memory/placement.h"
 #include "os/text/units.h"
 
-namespace farblock::bridge {
+namespace farblock::bridge::vhost {
 namespace {
 
 namespace blk = virtio::blk;
@@ -20,46 +19,39 @@ namespace blk = virtio::blk;
 constexpr std::uint32_t kMaxSegments = 126;
 constexpr std::uint32_t kQueueDepth = 256;
 constexpr std::uint32_t kPreferredIoBytes = 4096;
-constexpr Duration kAskAgainAfter = std::chrono::seconds(1);
-constexpr Duration kLookForNewsEvery = std::chrono::milliseconds(500);
+constexpr Duration kAdvanceInterval = std::chrono::milliseconds(500);
 constexpr std::size_t kWritebackOffset = offsetof(blk::Config, writeback);
-
-/// Runs `function` on `worker`, and gives its result.
-template <typename F>
-auto on(Worker* worker, const F& function) {
-  std::optional<decltype(function())> result;
-  worker->thread->call([&] { result.emplace(function()); });
-  return std::move(*result);
-}
-
-os::PollCounts polls_of(Worker* worker) {
-  return on(worker, [&] { return worker->thread->loop().counts(); });
-}
 
 }  // namespace
 
-BlkDevice::BlkDevice(std::unique_ptr<Backing> backing, const std::vector<Worker*>& workers)
-    : backing_(std::move(backing)),
-      usable_lanes_(std::clamp<std::size_t>(backing_->info().max_queues, 1, workers.size())),
-      announced_size_bytes_(backing_->info().size_bytes),
+BlkDevice::BlkDevice(std::unique_ptr<DiskAttachment> attachment,
+                     const std::vector<Worker*>& workers)
+    : attachment_(std::move(attachment)),
+      usable_workers_(std::clamp<std::size_t>(attachment_->info().max_queues, 1, workers.size())),
+      forwarders_(*attachment_),
+      claim_(*attachment_, forwarders_,
+             {.make_request = [this](Access access) { return make_claim_request(access); },
+              .on_answer = [this](bool granted) { update_history(granted); }}),
+      announced_size_bytes_(attachment_->info().size_bytes),
       told_size_bytes_(announced_size_bytes_),
-      reads_before_(backing_->plan().record->reads()) {
-  kept_->name_id = name_id(backing_->plan().socket);
-  history_.keep_in(kept_->history, true);
-  for (Worker* worker : workers) lanes_.push_back({worker, nullptr, polls_of(worker)});
+      reads_before_(attachment_->tracker().reads()) {
+  state_->name_id = name_id(attachment_->config().socket);
+  history_.store_in(state_->history, true);
+  for (Worker* worker : workers) bindings_.push_back({worker, nullptr, worker->poll_counts()});
 }
 
 std::uint64_t BlkDevice::offered_features() const {
   constexpr std::uint64_t kAlways = blk::kFeatureSegMax | blk::kFeatureBlockSize |
                                     blk::kFeatureTopology | blk::kFeatureQueues |
                                     blk::kFeatureFlush | blk::kFeatureCacheSwitch;
-  return kAlways | (backing_->info().read_only ? blk::kFeatureReadOnly
-                                               : blk::kFeatureDiscard | blk::kFeatureWriteZeroes);
+  return kAlways |
+         (attachment_->info().read_only ? blk::kFeatureReadOnly
+                                        : blk::kFeatureDiscard | blk::kFeatureWriteZeroes);
 }
 
 void BlkDevice::set_features(std::uint64_t features) {
   features_ = features;
-  spread_rules();
+  publish_policy();
 }
 
 void BlkDevice::set_protocol_features(std::uint64_t features) {
@@ -67,11 +59,11 @@ void BlkDevice::set_protocol_features(std::uint64_t features) {
 }
 
 std::vector<std::byte> BlkDevice::config() {
-  const DiskInfo info = backing_->info();
-  spread_rules();  // After the size was read, so that they allow all that the guest is told of.
+  const DiskInfo info = attachment_->info();
+  publish_policy();  // After reading the size, so that the workers allow all that the guest sees.
   config_was_read_ = true;
   told_size_bytes_ = info.size_bytes;
-  keep();
+  persist();
   const bool cannot_flush = negotiated(blk::kFeatureCacheSwitch) && !negotiated(blk::kFeatureFlush);
   const blk::Config config{
       .capacity_sectors = info.size_bytes / blk::kSectorBytes,
@@ -99,117 +91,107 @@ Result<> BlkDevice::write_config(std::uint32_t offset_bytes, Bytes bytes, bool m
   }
   if (!has_writeback) return {};
   cache_.choose(bytes[kWritebackOffset - offset_bytes] != std::byte{0});
-  keep();
-  spread_rules();
+  persist();
+  publish_policy();
   return {};
 }
 
 // A front end shows a reset of the device by dropping its region, or by giving a new one.
 void BlkDevice::set_in_flight(std::shared_ptr<virtio::InFlightRegion> region) {
-  static_assert(sizeof(Kept) <= virtio::InFlightRegion::kDeviceStateBytes);
+  static_assert(sizeof(PersistentState) <= virtio::InFlightRegion::kDeviceStateBytes);
   FARBLOCK_ASSERT(!started_);
-  const Kept previous = *kept_;
-  own_kept_ = {};
+  const PersistentState previous = *state_;
+  own_state_ = {};
   in_flight_ = std::move(region);
-  kept_ = in_flight_ ? reinterpret_cast<Kept*>(in_flight_->device_state().data()) : &own_kept_;
-  const bool fresh = kept_->identity == 0;
-  history_.keep_in(kept_->history, fresh);
+  state_ = in_flight_ ? reinterpret_cast<PersistentState*>(in_flight_->device_state().data())
+                      : &own_state_;
+  const bool fresh = state_->identity == 0;
+  history_.store_in(state_->history, fresh);
   if (fresh) {
-    // The guest starts anew, but has still to hear if its earlier writes are lost.
-    kept_->resume = previous.resume;
-    kept_->resume.forget_claim();
-    kept_->name_id = previous.name_id;
-    kept_->identity = backing_->identity();
+    // The guest starts anew, but must still learn whether its earlier writes were lost.
+    state_->resume = previous.resume;
+    state_->resume.forget_claim();
+    state_->name_id = previous.name_id;
+    state_->identity = attachment_->identity();
     own_rings_.reset();
     was_reset_ = has_run_;
-    reads_before_ = backing_->plan().record->reads();
+    reads_before_ = attachment_->tracker().reads();
   } else if (!has_run_) {
     reads_before_.reset();
   }
-  if (kept_->name_id == 0) kept_->name_id = former_name_id(backing_->plan().socket);
-  if (kept_->identity != backing_->identity()) backing_->disown();
-  const WriteCache::Mode cache = kept_->cache;
-  if (cache != WriteCache::Mode::kUnsettled) own_rings_.set();
+  if (state_->name_id == 0) state_->name_id = former_name_id(attachment_->config().socket);
+  if (state_->identity != attachment_->identity()) attachment_->fail_identity_mismatch();
+  const WriteCache::Mode cache = state_->cache;
+  if (cache != WriteCache::Mode::kUnset) own_rings_.set();
   cache_.inherit(cache);
   // A front end that reconnects does not read the configuration again, unless it is told to.
-  if (const std::uint64_t told = kept_->told_size_bytes; told != 0 && !config_was_read_) {
+  if (const std::uint64_t told = state_->told_size_bytes; told != 0 && !config_was_read_) {
     announced_size_bytes_ = told_size_bytes_ = told;
   }
-  keep();
+  persist();
 }
 
-void BlkDevice::keep() const {
-  kept_->told_size_bytes = told_size_bytes_;
-  kept_->cache = cache_.mode();
-}
-
-void BlkDevice::note_ring(const virtio::RingSetup& setup) {
-  const bool foreign = !own_rings_[setup.index] && setup.ring.has_been_used();
-  own_rings_.set(setup.index);
-  cache_.note_ring_start(foreign || !config_was_read_);
-  keep();
+void BlkDevice::persist() const {
+  state_->told_size_bytes = told_size_bytes_;
+  state_->cache = cache_.mode();
 }
 
 Result<> BlkDevice::add_memory(const virtio::GuestRegion& region, int fd,
                                std::uint64_t fd_offset_bytes) {
-  FARBLOCK_TRY(backing_->add_memory(region.slot, region.bytes, fd, fd_offset_bytes));
-  // It may be the first memory that must be copied, and rings may be running.
-  for (Lane& lane : lanes_) {
-    if (!lane.relay) continue;
-    if (Result<> given = give_bounce_buffer(lane.worker, *lane.relay); !given) {
-      FARBLOCK_TRY(backing_->remove_memory(region.slot));
-      return given;
-    }
-  }
-  return {};
+  FARBLOCK_TRY(attachment_->add_memory(region.slot, region.bytes, fd, fd_offset_bytes));
+  // This may be the first memory that must be copied, and rings may be running.
+  Result<> given = forwarders_.give_bounce_buffers();
+  if (!given) FARBLOCK_TRY(attachment_->remove_memory(region.slot));
+  return given;
 }
 
 void BlkDevice::expect_ring(std::uint32_t index, const virtio::Ring& ring,
                             std::uint64_t guest_address) {
   const auto last = static_cast<std::uint16_t>(ring.used_index().load() - 1);
   const bool foreign = !own_rings_[index] && ring.used_element(last).written_bytes != 0;
-  history_.note_start(index, ring, guest_address, foreign && !(started_ && rules_.claimed));
+  history_.note_start(index, ring, guest_address, foreign && !claim_.held());
 }
 
 Result<> BlkDevice::start_ring(virtio::RingSetup setup) {
-  if (running_.empty() && backing_->abandoned()) {
+  if (running_.empty() && attachment_->abandoned()) {
     suspend();
-    FARBLOCK_TRY(backing_->renew());
-  }
-  note_ring(setup);
-  if (!started_) {
-    start();
-  } else if (asked_at_ != history_.attach_options(asked_for_).started_at) {
-    // Its front end sets the rings up one by one, so the claim gave the position of only some.
-    const bool stands_by = asked_for_ == Access::kStandBy;
-    if (claim_step_ == ClaimStep::kAsking && (history_.has_migrated() || stands_by)) {
-      begin_claim(asked_for_);
-    } else if (claim_step_ == ClaimStep::kNone && stands_by) {
-      drain_for_claim(Access::kStandBy);
-      advance_claim();
-    }
+    FARBLOCK_TRY(attachment_->reconnect());
   }
   const std::uint32_t index = setup.index;
-  Lane& lane = lane_of(index);
-  if (!lane.relay) FARBLOCK_TRY(open_relay(lane));
-  spread_rules();
-  FARBLOCK_TRY(on(lane.worker, [&] { return lane.relay->add_ring(std::move(setup)); }));
+  const bool foreign = !own_rings_[index] && setup.ring.has_been_used();
+  own_rings_.set(index);
+  cache_.note_ring_start(foreign || !config_was_read_);
+  persist();
+  if (!started_) {
+    start();
+  } else {
+    // The front end sets its rings up one by one, so the claim may have covered only some of them.
+    claim_.revise(history_.attach_options(Access::kWrite).started_at, history_.has_migrated());
+  }
+  WorkerBinding& binding = binding_of(index);
+  if (!binding.poller) FARBLOCK_TRY(open_poller(binding));
+  FARBLOCK_TRY(forwarders_.give_bounce_buffers());
+  publish_policy();
+  FARBLOCK_TRY(binding.worker->call([&] { return binding.poller->add_ring(std::move(setup)); }));
   running_.push_back(index);
   return {};
 }
 
-Result<> BlkDevice::relink_ring(std::uint32_t index, virtio::RingLinks links) {
-  Lane& lane = lane_of(index);
-  return on(lane.worker, [&] { return lane.relay->relink_ring(index, std::move(links)); });
+Result<> BlkDevice::update_ring(std::uint32_t index, virtio::RingResources resources) {
+  const WorkerBinding& bound = binding_of(index);
+  return bound.worker->call([&] { return bound.poller->update_ring(index, std::move(resources)); });
 }
 
 std::uint16_t BlkDevice::halt_ring(std::uint32_t index) {
-  Lane& lane = lane_of(index);
-  const auto halt = [&] { return on(lane.worker, [&] { return lane.relay->halt_ring(index); }); };
-  auto position = halt();
+  const WorkerBinding& binding = binding_of(index);
+  const auto halt = [&] { return binding.poller->halt_ring(index); };
+  auto position = binding.worker->call(halt);
   if (!position) {
-    const Watchdog limit = backing_->watchdog();
-    for (advance(); !(position = halt()); advance()) await_news();
+    attachment_->with_watchdog([&] {
+      for (advance(); !(position = binding.worker->call(halt)); advance()) {
+        os::wait_readable(attachment_->event_fd().fd(), next_timeout());
+      }
+    });
   }
   std::erase(running_, index);
   history_.note_stop(index, *position);
@@ -222,182 +204,119 @@ bool BlkDevice::is_running_system() const {
 
 initiator::AttachOptions BlkDevice::attach_options_for(Access access) const {
   initiator::AttachOptions options = history_.attach_options(access);
-  options.name = initiator_name(backing_->plan().socket, kept_->name_id);
+  options.name = initiator_name(attachment_->config().socket, state_->name_id);
   if (access == Access::kWrite && history_.has_migrated() && is_running_system()) {
-    options.migrated = backing_->plan().stop_timeout;
+    options.migrated = attachment_->config().stop_timeout;
   }
-  options.marks_reads = started_ && backing_->plan().options.writable;
+  options.marks_reads = started_ && attachment_->config().options.writable;
   return options;
+}
+
+ClaimController::Request BlkDevice::make_claim_request(Access access) {
+  if (reads_before_ == attachment_->tracker().reads()) history_.note_no_reads();
+  if (access == Access::kWrite) state_->paused = 0;
+  return {&state_->resume, attach_options_for(access)};
+}
+
+void BlkDevice::update_history(bool has_claim) {
+  if (has_claim) return history_.note_claim();
+  history_.note_reading(attachment_->session().status().reading_since);
 }
 
 void BlkDevice::start() {
   started_ = true;
-  rules_ = {};
   const bool is_successor = !std::exchange(has_run_, true);
   const bool was_reset = std::exchange(was_reset_, false);
-  const bool has_claim = kept_->resume.has_claim();
-  if (has_claim || is_running_system() ||
-      (backing_->owes_flush() && negotiated(blk::kFeatureFlush))) {
+  const bool has_claim = state_->resume.has_claim();
+  if (has_claim || is_running_system() || (claim_.owes_flush() && negotiated(blk::kFeatureFlush))) {
     // QEMU starts the rings for a restarted bridge even if its guest is paused, and would then not
     // stop them for a migration.
-    begin_claim(is_successor && has_claim && kept_->paused != 0 ? Access::kStandBy
-                                                                : Access::kWrite);
-    return advance_claim();
+    const bool stands_by = is_successor && has_claim && state_->paused != 0;
+    claim_.begin(stands_by ? Access::kStandBy : Access::kWrite);
+    return claim_.advance();
   }
   initiator::AttachOptions options = attach_options_for(Access::kRead);
-  if (was_reset || options.name != backing_->plan().options.name) {
-    backing_->begin_reading(std::move(options));
+  if (was_reset || options.name != attachment_->config().options.name) {
+    attachment_->session().begin_reading(std::move(options));
   }
-  history_.note_reading(backing_->reading_since());
+  update_history(false);
 }
 
 Result<> BlkDevice::stop(Access afterwards) {
-  if (std::exchange(started_, false) && afterwards == Access::kPause) kept_->paused = 1;
-  claim_step_ = ClaimStep::kNone;
-  asked_for_ = Access::kRead;
-  for (Lane& lane : lanes_) close_relay(lane);
-  return backing_->release(attach_options_for(afterwards));
+  if (std::exchange(started_, false) && afterwards == Access::kPause) state_->paused = 1;
+  forwarders_.clear();
+  for (WorkerBinding& each : bindings_) {
+    if (!each.poller) continue;
+    each.worker->thread->call([&] { each.poller->leave(each.operations, each.counters); });
+    each.poller.reset();
+  }
+  return claim_.release(attach_options_for(afterwards));
 }
 
 void BlkDevice::suspend() {
   if (const auto stopped = stop(Access::kPause); !stopped) {
-    log(log_sink(), LogLevel::kError, "{}", stopped.error().message);
+    log(attachment_->log_sink(), LogLevel::kError, "{}", stopped.error().message);
   }
 }
 
 Result<> BlkDevice::finish() {
   while (!running_.empty()) halt_ring(running_.back());
   auto stopped = stop(Access::kRead);
-  for (const Lane& lane : lanes_) report(lane);
+  for (const WorkerBinding& each : bindings_) {
+    os::PollCounts polls = each.worker->poll_counts();
+    polls.hits -= each.polls_before.hits;
+    polls.misses -= each.polls_before.misses;
+    fabric::log_report(attachment_->log_sink(),
+                       {each.worker->number, each.worker->call(sched_getcpu), each.operations,
+                        polls, each.counters});
+  }
   return stopped;
 }
 
-Result<> BlkDevice::give_bounce_buffer(Worker* worker, Relay& relay) {
-  if (!backing_->copies() || on(worker, [&] { return relay.copies(); })) return {};
-  const os::NumaScope placement(on(worker, os::pinned_cpu));
-  auto buffer = backing_->make_bounce_buffer();
-  FARBLOCK_TRY(buffer);
-  worker->thread->call([&] { relay.copy_through(std::move(*buffer)); });
-  return {};
-}
-
-Result<> BlkDevice::open_relay(Lane& lane) {
-  const os::NumaScope placement(on(lane.worker, os::pinned_cpu));
-  const std::uint32_t depth = std::min(kQueueDepth, backing_->info().max_depth);
-  auto queue = backing_->open_queue(depth);
+Result<> BlkDevice::open_poller(WorkerBinding& binding) {
+  const os::NumaScope placement(binding.worker->call(os::pinned_cpu));
+  const std::uint32_t depth = std::min(kQueueDepth, attachment_->info().max_depth);
+  auto queue = attachment_->open_queue(depth);
   FARBLOCK_TRY(queue);
-  auto relay = std::make_unique<Relay>(*lane.worker, *backing_, std::move(*queue), depth);
-  FARBLOCK_TRY(give_bounce_buffer(lane.worker, *relay));
-  FARBLOCK_TRY(on(lane.worker, [&] { return relay->join(); }));
-  lane.relay = std::move(relay);
+  auto poller =
+      std::make_unique<RingPoller>(*binding.worker, *attachment_, std::move(*queue), depth);
+  FARBLOCK_TRY(binding.worker->call([&] { return poller->join(); }));
+  forwarders_.add(poller->forwarder());
+  binding.poller = std::move(poller);
   return {};
 }
 
-void BlkDevice::close_relay(Lane& lane) {
-  if (!lane.relay) return;
-  lane.worker->thread->call([&] { lane.relay->leave(); });
-  lane.operations += lane.relay->operations();
-  lane.counters += lane.relay->counters();
-  lane.relay.reset();
-}
-
-template <typename Test>
-bool BlkDevice::any_relay(const Test& test) {
-  return std::any_of(lanes_.begin(), lanes_.end(), [&](const Lane& lane) {
-    return lane.relay && on(lane.worker, [&] { return test(*lane.relay); });
-  });
-}
-
-void BlkDevice::await_news() {
-  os::wait_readable(backing_->news().fd(), std::min(kLookForNewsEvery, look_again_after()));
+Duration BlkDevice::next_timeout() const {
+  return std::min(kAdvanceInterval, claim_.next_timeout());
 }
 
 void BlkDevice::advance() {
-  const bool has_news = os::wait_readable(backing_->news().fd(), {});
-  if (has_news) backing_->news().clear();
-  if (has_news && started_ && !rules_.claimed) history_.note_reading(backing_->reading_since());
-  if (has_news && rules_.awaits_flush &&
-      any_relay([](const Relay& relay) { return relay.saw_flush(); })) {
+  const bool has_event = os::wait_readable(attachment_->event_fd().fd(), {});
+  if (has_event) attachment_->event_fd().clear();
+  if (has_event && started_ && !claim_.held()) update_history(false);
+  if (has_event && forwarders_.policy().report_flush && forwarders_.any(&IoForwarder::saw_flush)) {
     cache_.note_flush();
-    keep();
-    spread_rules();
+    persist();
+    publish_policy();
   }
-  if (has_news || claim_step_ != ClaimStep::kNone) advance_claim();
+  if (has_event || claim_.pending()) claim_.advance();
 }
 
-// A claim renews the session, so no request may be in a queue meanwhile.
-void BlkDevice::drain_for_claim(Access access) {
-  claim_step_ = ClaimStep::kDraining;
-  asked_for_ = access;
-  rules_.paused = true;
-  spread_rules();
-}
-
-void BlkDevice::advance_claim() {
-  if (claim_step_ == ClaimStep::kNone) {
-    if (rules_.claimed || !any_relay([](const Relay& relay) { return relay.wants_claim(); }))
-      return;
-    drain_for_claim(Access::kWrite);
-  }
-  if (claim_step_ == ClaimStep::kDraining) {
-    if (any_relay([](const Relay& relay) { return !relay.queue_is_empty(); })) return;
-    begin_claim(asked_for_);
-  }
-  const auto claimed = backing_->claim_outcome();
-  if (!claimed) return;
-  claim_step_ = ClaimStep::kNone;
-  rules_.paused = false;
-  if (*claimed) {
-    history_.note_claim();
-  } else {
-    history_.note_reading(backing_->reading_since());
-  }
-  // After a standby, the first write asks for the rest of the claim.
-  rules_.claimed = *claimed && asked_for_ == Access::kWrite;
-  rules_.refuse_writes_until = *claimed ? TimePoint() : os::now() + kAskAgainAfter;
-  const std::string refusal = *claimed ? "" : claimed->error().message;
-  if (std::exchange(claim_refusal_, refusal) != refusal && !refusal.empty() &&
-      !backing_->info().read_only && !backing_->ended()) {
-    log(log_sink(), LogLevel::kWarning, "{}; writes fail meanwhile", refusal);
-  }
-  spread_rules();
-}
-
-void BlkDevice::begin_claim(Access access) {
-  claim_step_ = ClaimStep::kAsking;
-  rules_.paused = true;
-  if (reads_before_ == backing_->plan().record->reads()) history_.note_no_reads();
-  if (access == Access::kWrite) kept_->paused = 0;
-  initiator::AttachOptions options = attach_options_for(access);
-  asked_for_ = access;
-  asked_at_ = options.started_at;
-  backing_->begin_claim(kept_->resume, std::move(options));
-}
-
-void BlkDevice::spread_rules() {
-  rules_.size_bytes = backing_->info().size_bytes;
-  rules_.write_through = !negotiated(blk::kFeatureFlush) ||
+void BlkDevice::publish_policy() {
+  IoPolicy& policy = forwarders_.policy();
+  policy.write_through = !negotiated(blk::kFeatureFlush) ||
                          (negotiated(blk::kFeatureCacheSwitch) && cache_.writes_through());
-  rules_.awaits_flush = cache_.mode() == WriteCache::Mode::kThroughUntilFlush;
-  for (Lane& lane : lanes_) {
-    if (lane.relay) lane.worker->thread->call([&] { lane.relay->set_rules(rules_); });
-  }
+  policy.report_flush = cache_.mode() == WriteCache::Mode::kThroughUntilFlush;
+  forwarders_.publish_policy();
 }
 
 bool BlkDevice::take_resize() {
-  const std::uint64_t size_bytes = backing_->info().size_bytes;
+  const std::uint64_t size_bytes = attachment_->info().size_bytes;
   if (std::exchange(announced_size_bytes_, size_bytes) == size_bytes) return false;
-  log(log_sink(), LogLevel::kInfo, "the volume has grown to {}", format_size(size_bytes));
-  spread_rules();
+  log(attachment_->log_sink(), LogLevel::kInfo, "the volume has grown to {}",
+      format_size(size_bytes));
+  publish_policy();
   return true;
 }
 
-void BlkDevice::report(const Lane& lane) const {
-  os::PollCounts polls = polls_of(lane.worker);
-  polls.hits -= lane.polls_before.hits;
-  polls.misses -= lane.polls_before.misses;
-  fabric::log_report(log_sink(), {lane.worker->number, on(lane.worker, sched_getcpu),
-                                  lane.operations, polls, lane.counters});
-}
-
-}  // namespace farblock::bridge
+}  // namespace farblock::bridge::vhost

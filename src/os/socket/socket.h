@@ -84,6 +84,14 @@ Result<Fd> accept_connection(int listener);
 /// Errors: kRefused if nothing listens there; kBusy if the listener's backlog is full.
 Result<Fd> connect_unix(const std::string& path, int type);
 
+/// The peer of a Unix socket. Its pid is 0 if it is in another namespace; its uid is -1 on failure.
+inline ucred peer_credentials(int socket) {
+  ucred peer{.pid = 0, .uid = static_cast<uid_t>(-1)};
+  socklen_t size = sizeof(peer);
+  getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size);
+  return peer;
+}
+
 /// Sends with no SIGPIPE; how many bytes went. Errors: kQueueFull if none could, for now.
 Result<std::size_t> send_with_fds(int socket, Bytes bytes, std::span<const int> fds = {});
 

@@ -10,7 +10,7 @@
 
 namespace farblock::virtio::blk {
 
-/// Every position and length on the wire counts these, whatever the block size.
+/// Positions and lengths on the wire are in sectors, whatever the block size.
 inline constexpr std::uint32_t kSectorBytes = 512;
 inline constexpr std::size_t kSerialBytes = 20;
 /// Starts the serial number of a farblock volume that lives in its target's memory.
@@ -51,7 +51,7 @@ struct Config {
 };
 static_assert(sizeof(Config) == 96);
 
-/// What every device has, down to those of virtio 1.1.
+/// Every device since virtio 1.1 has at least this much configuration.
 inline constexpr std::size_t kBasicConfigBytes = offsetof(Config, write_zeroes_may_unmap) + 1;
 
 enum class Type : std::uint32_t {
@@ -63,12 +63,24 @@ enum class Type : std::uint32_t {
   kWriteZeroes = 13,
 };
 
-/// For messages. Any number that is not named above is a "request".
-std::string_view name_of(Type type);
+constexpr std::string_view name_of(Type type) {
+  switch (type) {
+    case Type::kRead: return "read";
+    case Type::kWrite: return "write";
+    case Type::kFlush: return "flush";
+    case Type::kGetSerial: return "query of the serial number";
+    case Type::kDiscard: return "discard";
+    case Type::kWriteZeroes: return "write-zeroes";
+  }
+  return "request";
+}
 
 enum class Status : std::uint8_t { kOk = 0, kIoError = 1, kUnsupported = 2 };
 
-Errc to_errc(Status status);
+constexpr Errc to_errc(Status status) {
+  if (status == Status::kOk) return Errc::kOk;
+  return status == Status::kUnsupported ? Errc::kUnsupported : Errc::kIo;
+}
 constexpr Status to_status(Errc result) {
   if (result == Errc::kOk) return Status::kOk;
   return result == Errc::kUnsupported ? Status::kUnsupported : Status::kIoError;

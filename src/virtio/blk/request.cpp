@@ -1,12 +1,12 @@
-// Reads a block request out of a chain, assuming nothing of how the driver cut it up.
+// Parses a block request, assuming nothing about how the driver divided it into descriptors.
 #include "virtio/blk/request.h"
 
 namespace farblock::virtio::blk {
 namespace {
 
 template <WireStruct T>
-bool read_from(Extents& extents, T& value) {
-  return extents.read(std::as_writable_bytes(std::span(&value, 1)));
+bool read_from(block::ScatterList& list, T& value) {
+  return list.read(std::as_writable_bytes(std::span(&value, 1)));
 }
 
 const char* set_range(Request& request, std::uint64_t sector, std::uint64_t size_bytes) {
@@ -16,8 +16,8 @@ const char* set_range(Request& request, std::uint64_t sector, std::uint64_t size
   return nullptr;
 }
 
-const char* set_transfer(Request& request, const Header& header, const Extents& data,
-                         const Extents& other_way) {
+const char* set_transfer(Request& request, const Header& header, const block::ScatterList& data,
+                         const block::ScatterList& other_way) {
   if (!other_way.empty()) return "it has data that goes the wrong way";
   if (data.size_bytes() > kMaxTransferBytes) return "it is longer than 4 GiB";
   request.data = data;
@@ -25,11 +25,12 @@ const char* set_transfer(Request& request, const Header& header, const Extents& 
 }
 
 const char* unsupported(Request& request, const char* why) {
-  request.verdict = Status::kUnsupported;
+  request.fault_code = Errc::kUnsupported;
   return why;
 }
 
-const char* set_discard_or_zeroes(Request& request, Extents& from_driver) {
+const char* set_discard_or_zeroes(Request& request, block::ScatterList& from_driver) {
+  request.op = request.type == Type::kDiscard ? block::Op::kDiscard : block::Op::kWriteZeroes;
   Range range{};
   if (!read_from(from_driver, range)) return "its range is cut short";
   if (!from_driver.empty()) return unsupported(request, "it has more than one range");
@@ -42,8 +43,8 @@ const char* set_discard_or_zeroes(Request& request, Extents& from_driver) {
 
 const char* fill(Request& request, const Chain& chain) {
   if (chain.fault() != nullptr) return chain.fault();
-  Extents from_driver = chain.readable();
-  Extents to_driver = chain.writable();
+  block::ScatterList from_driver = chain.readable();
+  block::ScatterList to_driver = chain.writable();
   Header header{};
   if (!read_from(from_driver, header)) return "its header is cut short";
   if (to_driver.empty()) return "it has no room for a status";
@@ -51,8 +52,10 @@ const char* fill(Request& request, const Chain& chain) {
   request.type = static_cast<Type>(header.type.get());
   switch (request.type) {
     case Type::kRead: return set_transfer(request, header, to_driver, from_driver);
-    case Type::kWrite: return set_transfer(request, header, from_driver, to_driver);
-    case Type::kFlush: return nullptr;
+    case Type::kWrite:
+      request.op = block::Op::kWrite;
+      return set_transfer(request, header, from_driver, to_driver);
+    case Type::kFlush: request.op = block::Op::kFlush; return nullptr;
     case Type::kGetSerial: request.data = to_driver; return nullptr;
     case Type::kDiscard:
     case Type::kWriteZeroes: return set_discard_or_zeroes(request, from_driver);

@@ -1,34 +1,12 @@
 // Follows a guest's descriptors.
 #include "virtio/ring/chain.h"
 
-#include <cstring>
-
 namespace farblock::virtio {
 namespace {
 
 constexpr const char* kTooLong = "its descriptors form a loop, or are too many";
 
 }  // namespace
-
-bool Extents::read(std::span<std::byte> out) {
-  if (out.size() > size_bytes_) return false;
-  while (!out.empty()) {
-    const Extent piece = take_piece(out.size());
-    std::memcpy(out.data(), piece.data, piece.size_bytes);
-    out = out.subspan(piece.size_bytes);
-  }
-  return true;
-}
-
-std::size_t Extents::write(Bytes bytes) {
-  std::size_t done = 0;
-  while (done < bytes.size() && !empty()) {
-    const Extent piece = take_piece(bytes.size() - done);
-    std::memcpy(piece.data, bytes.data() + done, piece.size_bytes);
-    done += piece.size_bytes;
-  }
-  return done;
-}
 
 void Chain::load(const Ring& ring, std::uint16_t head, const GuestMemory& memory) {
   count_ = readable_ = readable_bytes_ = writable_bytes_ = 0;
@@ -44,7 +22,7 @@ const char* Chain::walk(const Ring& ring, std::uint16_t head, const GuestMemory&
   std::uint32_t table_size = ring.size;
   std::uint32_t index = head;
   bool writing = false;
-  for (std::size_t steps = 0; steps < kMaxExtents; ++steps) {
+  for (std::size_t steps = 0; steps < kMaxEntries; ++steps) {
     if (index >= table_size) return "a descriptor's index is past the end of its table";
     std::array<std::byte, sizeof(Descriptor)> copy;
     Bytes source = copy;
@@ -80,7 +58,7 @@ void Chain::append(const Descriptor& descriptor, const GuestMemory& memory) {
   std::uint64_t address = descriptor.address;
   for (std::uint32_t left = descriptor.size_bytes; left != 0;) {
     const GuestRegion* region = memory.find(address);
-    if (region == nullptr || count_ == kMaxExtents) {
+    if (region == nullptr || count_ == kMaxEntries) {
       fault_ = region == nullptr ? "a descriptor lies outside guest memory" : kTooLong;
       if (region == nullptr) lacks_memory_ = true;
       if (writes) last_writable_ = nullptr;
@@ -88,7 +66,7 @@ void Chain::append(const Descriptor& descriptor, const GuestMemory& memory) {
     }
     const auto rest = region->bytes.subspan(address - region->guest_address);
     const auto size_bytes = static_cast<std::uint32_t>(std::min<std::size_t>(rest.size(), left));
-    extents_[count_++] = {rest.data(), address, size_bytes, region->slot};
+    entries_[count_++] = {rest.data(), address, size_bytes, region->slot};
     if (writes) {
       writable_bytes_ += size_bytes;
       last_writable_ = rest.data() + size_bytes - 1;

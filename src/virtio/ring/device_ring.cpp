@@ -6,7 +6,7 @@
 
 namespace farblock::virtio {
 
-DeviceRing::DeviceRing(RingSetup setup, Signaller& signaller)
+DeviceRing::DeviceRing(RingSetup setup, os::Signaller& signaller)
     : ring_(setup.ring),
       journal_(setup.journal),
       signaller_(signaller),
@@ -29,34 +29,37 @@ DeviceRing::DeviceRing(RingSetup setup, Signaller& signaller)
     journal_.open(ring_);
   }
   available_ = next_available_;
-  relink(std::move(setup.links));
+  update(std::move(setup.resources));
 }
 
-void DeviceRing::relink(RingLinks links) {
-  const bool new_call = links.call != links_.call;
-  links_ = std::move(links);
+void DeviceRing::update(RingResources resources) {
+  const bool new_call = resources.call != resources_.call;
+  resources_ = std::move(resources);
   awaits_memory_ = false;
-  if (links_.log && !logged_chain_) logged_chain_ = std::make_unique<Chain>();
+  if (resources_.log && !logged_chain_) logged_chain_ = std::make_unique<Chain>();
   // The last notification may have gone to the old descriptor, or died with our predecessor.
-  if (new_call) signal(links_.call);
+  if (new_call) signal(resources_.call);
 }
 
 std::optional<std::uint16_t> DeviceRing::take(Chain& chain) {
   if (!recovered_.empty()) {
     const std::uint16_t head = recovered_.back();
     recovered_.pop_back();
-    chain.load(ring_, head, links_.memory);
+    chain.load(ring_, head, resources_.memory);
     return head;
   }
   const auto head = next_head();
   if (!head) return std::nullopt;
-  chain.load(ring_, *head, links_.memory);
+  chain.load(ring_, *head, resources_.memory);
   if (damaged()) return std::nullopt;
-  if (links_.memory_in_flux && chain.lacks_memory()) {
+  if (resources_.await_memory && chain.lacks_memory()) {
     awaits_memory_ = true;
     return std::nullopt;
   }
-  mark_taken(*head);
+  in_use_[*head] = 1;
+  journal_.taken(*head);
+  ++next_available_;
+  ++unfinished_;
   return head;
 }
 
@@ -67,27 +70,21 @@ std::optional<std::uint16_t> DeviceRing::next_head() {
     available_ = ring_.available_index().load();
     if (next_available_ == available_) return std::nullopt;
     if (static_cast<std::uint16_t>(available_ - next_available_) > ring_.size) {
-      return give_up("the available index moved by more than the ring's size");
+      return mark_broken("the available index moved by more than the ring's size");
     }
   }
   const std::uint16_t head = ring_.available_head(next_available_).load();
-  if (head >= ring_.size) return give_up("a chain's head is past the end of the descriptor table");
-  if (in_use_[head] != 0) return give_up("a chain was offered again while it was in use");
+  if (head >= ring_.size)
+    return mark_broken("a chain's head is past the end of the descriptor table");
+  if (in_use_[head] != 0) return mark_broken("a chain was offered again while it was in use");
   return head;
 }
 
-void DeviceRing::mark_taken(std::uint16_t head) {
-  in_use_[head] = 1;
-  journal_.taken(head);
-  ++next_available_;
-  ++unfinished_;
-}
-
-std::nullopt_t DeviceRing::give_up(const char* why) {
+std::nullopt_t DeviceRing::mark_broken(const char* why) {
   if (damaged()) return std::nullopt;  // It is not the driver's fault.
   fault_ = why;
   taking_ = false;
-  signal(links_.error);
+  signal(resources_.error);
   return std::nullopt;
 }
 
@@ -95,7 +92,7 @@ void DeviceRing::complete(std::uint16_t head, std::uint32_t written_bytes) {
   const std::uint16_t position = used_ + batch_.size();
   ring_.set_used_element(position, {head, written_bytes});
   batch_.push_back(head);
-  if (!links_.log) return;
+  if (!resources_.log) return;
   log_chain(head);
   log_used(ring_.used_offset(position), sizeof(UsedElement));
 }
@@ -108,15 +105,15 @@ void DeviceRing::publish_batch() {
     journal_.published(head);
     in_use_[head] = 0;
   }
-  journal_.settled(used_);
+  journal_.set_used_index(used_);
   unfinished_ -= batch_.size();
   batch_.clear();
   log_used(0, 4);
 
   std::atomic_thread_fence(std::memory_order_seq_cst);
-  if (links_.event_index ? passed(ring_.used_event().load(), before, used_)
-                         : (ring_.driver_flags().load() & Ring::kQuiet) == 0) {
-    signal(links_.call);
+  if (resources_.event_index ? needs_event(ring_.used_event().load(), before, used_)
+                             : (ring_.driver_flags().load() & Ring::kNoNotify) == 0) {
+    signal(resources_.call);
   }
 }
 
@@ -130,11 +127,11 @@ bool DeviceRing::arm() {
 
 void DeviceRing::want_kicks(bool wanted) {
   armed_ = wanted;
-  if (links_.event_index) {
+  if (resources_.event_index) {
     ring_.available_event().store(wanted ? next_available_ : next_available_ - 1);
     log_used(Ring::used_bytes(ring_.size) - 2, 2);
   } else {
-    ring_.device_flags().store(wanted ? 0 : Ring::kQuiet);
+    ring_.device_flags().store(wanted ? 0 : Ring::kNoNotify);
     log_used(0, 2);
   }
 }
@@ -147,16 +144,16 @@ std::uint16_t DeviceRing::close() {
 
 // The chain is followed again, because the log may have begun after it was taken.
 void DeviceRing::log_chain(std::uint16_t head) {
-  logged_chain_->load(ring_, head, links_.memory);
-  for (Extents written = logged_chain_->writable(); !written.empty();) {
-    const Extent piece = written.take_piece();
-    links_.log->mark(piece.guest_address, piece.size_bytes);
+  logged_chain_->load(ring_, head, resources_.memory);
+  for (block::ScatterList written = logged_chain_->writable(); !written.empty();) {
+    const block::ScatterEntry piece = written.take_piece();
+    resources_.log->mark(piece.guest_address, piece.size_bytes);
   }
 }
 
 void DeviceRing::log_used(std::size_t offset_bytes, std::size_t size_bytes) const {
-  if (!links_.log || !links_.used_log_address) return;
-  links_.log->mark(*links_.used_log_address + offset_bytes, size_bytes);
+  if (!resources_.log || !resources_.used_log_address) return;
+  resources_.log->mark(*resources_.used_log_address + offset_bytes, size_bytes);
 }
 
 void DeviceRing::signal(const std::shared_ptr<const os::Fd>& eventfd) {

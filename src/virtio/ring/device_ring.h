@@ -6,16 +6,15 @@
 #include <optional>
 #include <vector>
 
-#include "os/fd.h"
+#include "os/signaller.h"
 #include "virtio/ring/chain.h"
 #include "virtio/ring/dirty_log.h"
 #include "virtio/ring/in_flight.h"
-#include "virtio/ring/signaller.h"
 
 namespace farblock::virtio {
 
 /// What a front end may change while a ring runs.
-struct RingLinks {
+struct RingResources {
   GuestMemory memory;
   std::shared_ptr<const os::Fd> kick;  ///< Never read: watch it for edges.
   std::shared_ptr<const os::Fd> call;  ///< May be null, as may all below.
@@ -23,8 +22,8 @@ struct RingLinks {
   std::shared_ptr<const DirtyLog> log;
   std::optional<std::uint64_t> used_log_address;
   bool event_index = false;
-  /// Memory that was removed may yet come back: a chain that lies outside `memory` waits.
-  bool memory_in_flux = false;
+  /// Removed memory may come back, so a chain that lies outside `memory` waits instead of failing.
+  bool await_memory = false;
 };
 
 struct RingSetup {
@@ -32,46 +31,45 @@ struct RingSetup {
   Ring ring;
   std::uint16_t next_available = 0;
   RingJournal journal;
-  RingLinks links;
+  RingResources resources;
 };
 
-/// Thread: one. Once made, it neither blocks nor allocates.
+/// Thread: one. Taking, completing and publishing chains neither blocks nor allocates.
 class DeviceRing {
  public:
-  /// After an interrupted server, the chains that it left unfinished come first.
-  DeviceRing(RingSetup setup, Signaller& signaller);
+  /// If the ring's last server died, take() first returns the chains that it left unfinished.
+  DeviceRing(RingSetup setup, os::Signaller& signaller);
 
   /// The new memory must hold the ring, and every chain that is taken and not yet published.
-  void relink(RingLinks links);
-  [[nodiscard]] const RingLinks& links() const { return links_; }
+  void update(RingResources resources);
+  [[nodiscard]] const RingResources& resources() const { return resources_; }
 
-  /// Once it is, nothing that was read from the guest's memory may be used, and nothing published.
-  [[nodiscard]] bool damaged() const { return links_.memory.damaged() != nullptr; }
+  /// Whether a page of guest memory is missing. If so, use nothing read from it; publish nothing.
+  [[nodiscard]] bool damaged() const { return resources_.memory.damaged() != nullptr; }
 
-  /// The head of the next chain, which is loaded into `chain`.
+  /// Loads the next available chain into `chain`, and returns its head.
   std::optional<std::uint16_t> take(Chain& chain);
-  /// The driver sees it after publish().
+  /// Adds the chain to the used ring. The driver sees it after publish().
   void complete(std::uint16_t head, std::uint32_t written_bytes);
   void publish() {
     if (!batch_.empty()) publish_batch();
   }
 
-  /// Asks for a kick at the next chain; false if there is one already. take() ends this state.
+  /// Asks the driver for a kick, until the next take(). Returns false if a chain is waiting.
   bool arm();
-  /// From now on take() gives only the chains that an interrupted server left.
+  /// From now on take() returns only the chains that a dead server left unfinished.
   void stop_taking() { taking_ = false; }
-  /// Whether take() has given all that it will, and all of it is published.
+  /// Whether stop_taking() was called and every chain has been published.
   [[nodiscard]] bool drained() const { return !taking_ && unfinished_ == 0; }
-  /// The position to go on from. Unless it is drained(), its journal is left for a successor.
+  /// Returns the position to resume from. Unless drained(), it leaves the journal to a successor.
   std::uint16_t close();
 
-  /// Why the ring has stopped for good, the first time that it is asked after that; else null.
+  /// If the driver has broken the ring, returns the reason, once. Otherwise returns null.
   const char* take_fault() { return std::exchange(fault_, nullptr); }
 
  private:
   std::optional<std::uint16_t> next_head();
-  void mark_taken(std::uint16_t head);
-  std::nullopt_t give_up(const char* why);
+  std::nullopt_t mark_broken(const char* why);
   void publish_batch();
   void want_kicks(bool wanted);
   void log_chain(std::uint16_t head);
@@ -80,8 +78,8 @@ class DeviceRing {
 
   Ring ring_;
   RingJournal journal_;
-  RingLinks links_;
-  Signaller& signaller_;
+  RingResources resources_;
+  os::Signaller& signaller_;
   std::uint16_t next_available_;
   std::uint16_t available_;  // As last read.
   std::uint16_t used_;

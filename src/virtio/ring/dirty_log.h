@@ -17,7 +17,7 @@ class DirtyLog {
 
   [[nodiscard]] const os::Mapping& mapping() const { return bitmap_; }
 
-  /// After the write. Pages beyond the bitmap are left out.
+  /// Call it after the write. Pages beyond the bitmap are ignored.
   void mark(std::uint64_t guest_address, std::uint64_t size_bytes) const {
     auto* bits = reinterpret_cast<std::uint8_t*>(bitmap_.data());
     const std::uint64_t last = (guest_address + size_bytes - 1) / kPageBytes;

@@ -20,20 +20,20 @@ class DriverRing {
     std::memcpy(ring_.table + sizeof(Descriptor) * index, &descriptor, sizeof(descriptor));
   }
 
-  /// The device sees it after publish().
+  /// Adds a chain to the available ring. The device sees it after publish().
   void offer(std::uint16_t head) { ring_.available_head(offered_++).store(head); }
 
-  /// Whether the device must be kicked.
+  /// Returns whether the device must be kicked.
   [[nodiscard]] bool publish() {
     if (offered_ == published_) return false;
     const std::uint16_t before = std::exchange(published_, offered_);
     ring_.available_index().store(published_);
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    return event_index_ ? passed(ring_.available_event().load(), before, published_)
-                        : (ring_.device_flags().load() & Ring::kQuiet) == 0;
+    return event_index_ ? needs_event(ring_.available_event().load(), before, published_)
+                        : (ring_.device_flags().load() & Ring::kNoNotify) == 0;
   }
 
-  /// While no device has the ring, and all that was used is taken: takes back the other offers.
+  /// Withdraws all unanswered chains. No device may have the ring, and take_used() must be empty.
   void rewind() {
     offered_ = published_ = used_ = taken_;
     ring_.available_index().store(taken_);
@@ -42,14 +42,14 @@ class DriverRing {
     ring_.device_flags().store(0);
   }
 
-  /// What the device wrote, unchecked.
+  /// Returns the next element as the device wrote it. The caller must check it.
   std::optional<UsedElement> take_used() {
     if (taken_ == used_) used_ = ring_.used_index().load();
     if (taken_ == used_) return std::nullopt;
     return ring_.used_element(taken_++);
   }
 
-  /// Asks for a notification of the next used chain; false if there is one already.
+  /// Asks to be notified of the next used chain. Returns false if one is waiting already.
   bool arm() {
     if (event_index_) {
       ring_.used_event().store(taken_);
@@ -64,7 +64,7 @@ class DriverRing {
     if (event_index_) {
       ring_.used_event().store(taken_ - 1);
     } else {
-      ring_.driver_flags().store(Ring::kQuiet);
+      ring_.driver_flags().store(Ring::kNoNotify);
     }
   }
 

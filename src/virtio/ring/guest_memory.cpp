@@ -31,23 +31,11 @@ void GuestMemory::remove(std::uint32_t slot) {
   std::erase_if(regions_, [&](const GuestRegion& region) { return region.slot == slot; });
 }
 
-std::byte* GuestMemory::find_user(std::uint64_t user_address, std::size_t size_bytes) const {
+const GuestRegion* GuestMemory::find_user(std::uint64_t address, std::size_t size_bytes) const {
   for (const GuestRegion& region : regions_) {
-    const std::uint64_t offset = user_address - region.user_address;
-    if (within(offset, size_bytes, region.bytes.size())) return region.bytes.data() + offset;
+    if (within(address - region.user_address, size_bytes, region.bytes.size())) return &region;
   }
   return nullptr;
-}
-
-std::uint64_t GuestMemory::guest_address_of(const std::byte* byte) const {
-  const auto offset_in = [byte](const GuestRegion& region) {
-    return reinterpret_cast<std::uintptr_t>(byte) -
-           reinterpret_cast<std::uintptr_t>(region.bytes.data());
-  };
-  const auto region = std::ranges::find_if(
-      regions_, [&](const GuestRegion& each) { return offset_in(each) < each.bytes.size(); });
-  FARBLOCK_ASSERT(region != regions_.end());
-  return region->guest_address + offset_in(*region);
 }
 
 bool GuestMemory::read(std::uint64_t guest_address, std::span<std::byte> out) const {

@@ -13,18 +13,18 @@
 
 namespace farblock::virtio {
 
-/// The most regions at once: as many as KVM has given a guest.
+/// The most regions at once. It is KVM's traditional limit for a guest.
 inline constexpr std::uint32_t kMemorySlots = 509;
 
 struct GuestRegion {
   std::uint64_t guest_address = 0;  ///< As descriptors name it.
   std::uint64_t user_address = 0;   ///< As the front end names it.
   std::span<std::byte> bytes;
-  std::uint32_t slot = 0;  ///< Below kMemorySlots, and no other region's.
+  std::uint32_t slot = 0;  ///< Unique, and below kMemorySlots.
   std::shared_ptr<const os::Mapping> mapping;
 };
 
-/// A value: each worker has its own copy, which keeps the regions mapped.
+/// Each running ring has its own copy of this table, which keeps the regions mapped.
 class GuestMemory {
  public:
   /// Gives `region` its slot. Errors: kInvalidArgument if it overlaps; kNoResources.
@@ -39,17 +39,13 @@ class GuestMemory {
     return guest_address - region.guest_address < region.bytes.size() ? &region : nullptr;
   }
 
-  /// Null unless one region holds the whole range.
-  [[nodiscard]] std::byte* find_user(std::uint64_t user_address, std::size_t size_bytes) const;
-
-  /// Of a byte that find_user() has given.
-  [[nodiscard]] std::uint64_t guest_address_of(const std::byte* byte) const;
+  /// Returns the region that holds a whole range of the front end's addresses, or null.
+  [[nodiscard]] const GuestRegion* find_user(std::uint64_t address, std::size_t size_bytes) const;
 
   /// False if a part of the range is in no region.
   [[nodiscard]] bool read(std::uint64_t guest_address, std::span<std::byte> out) const;
 
-  /// A region of which a page was found missing, as os/memory/bus_guard.h describes; null if there
-  /// is none.
+  /// Returns a region in which a page was found missing (see os/memory/bus_guard.h), or null.
   [[nodiscard]] const GuestRegion* damaged() const {
     return os::any_damage() ? find_damaged() : nullptr;
   }

@@ -1,4 +1,4 @@
-// The in-flight region's layout: a stamp, the device's state, and a journal for each ring.
+// The in-flight region's layout: a magic number, the device's state, and a journal for each ring.
 //
 // QEMU may run rings of 1024 entries although it asked for a region for shorter ones: 10.0.13 does,
 // whatever its queue-size= says. So a second, longer journal for each ring follows the first ones.
@@ -13,9 +13,9 @@
 namespace farblock::virtio {
 namespace {
 
-constexpr std::uint64_t kStamp = 0x01'6b'6c'62'72'61'66'00;  // "farblk", and the layout's version.
-constexpr std::size_t kStampBytes = kFalseSharingBytes;
-constexpr std::size_t kJournalsOffset = kStampBytes + InFlightRegion::kDeviceStateBytes;
+constexpr std::uint64_t kMagic = 0x01'6b'6c'62'72'61'66'00;  // "farblk", and the layout's version.
+constexpr std::size_t kMagicBytes = kFalseSharingBytes;
+constexpr std::size_t kJournalsOffset = kMagicBytes + InFlightRegion::kDeviceStateBytes;
 constexpr std::uint32_t kLongRingSize = 1024;
 
 std::size_t journals_bytes(std::uint32_t rings, std::uint32_t ring_size) {
@@ -28,11 +28,11 @@ std::size_t journals_bytes(std::uint32_t rings, std::uint32_t ring_size) {
 std::vector<std::uint16_t> RingJournal::recover(const Ring& ring) {
   // The last batch may have been published with its marks still set.
   const std::uint16_t used = ring.used_index().load();
-  for (auto position = static_cast<std::uint16_t>(load(kSettled)); position != used; ++position) {
+  for (auto position = static_cast<std::uint16_t>(load(kUsedIndex)); position != used; ++position) {
     const std::uint32_t head = ring.used_element(position).head;
     if (head < ring.size) published(head);
   }
-  settled(used);
+  set_used_index(used);
 
   std::vector<std::pair<std::uint64_t, std::uint16_t>> marks;
   for (std::uint32_t head = 0; head < ring.size; ++head) {
@@ -50,7 +50,7 @@ std::vector<std::uint16_t> RingJournal::recover(const Ring& ring) {
 
 void RingJournal::open(const Ring& ring) {
   for (std::uint32_t head = 0; head < ring.size; ++head) published(head);
-  settled(ring.used_index().load());
+  set_used_index(ring.used_index().load());
   store(kOpen, 1);
 }
 
@@ -66,19 +66,15 @@ Result<std::shared_ptr<InFlightRegion>> InFlightRegion::adopt(os::Mapping mappin
       reinterpret_cast<std::uintptr_t>(mapping.data()) % kFalseSharingBytes != 0) {
     return fail(Errc::kInvalidArgument, "the in-flight region is too small or misaligned");
   }
-  auto* stamp = reinterpret_cast<std::uint64_t*>(mapping.data());
+  auto* magic = reinterpret_cast<std::uint64_t*>(mapping.data());
   const bool fresh = std::all_of(mapping.data(), mapping.data() + kJournalsOffset,
                                  [](std::byte byte) { return byte == std::byte{0}; });
-  if (fresh) *stamp = kStamp;
-  if (*stamp != kStamp) {
+  if (fresh) *magic = kMagic;
+  if (*magic != kMagic) {
     return fail(Errc::kInvalidArgument,
                 "the in-flight region is another server's; reset the device to change servers");
   }
-  std::shared_ptr<InFlightRegion> region(new InFlightRegion);
-  region->mapping_ = std::move(mapping);
-  region->rings_ = rings;
-  region->ring_size_ = ring_size;
-  return region;
+  return std::shared_ptr<InFlightRegion>(new InFlightRegion(std::move(mapping), rings, ring_size));
 }
 
 Result<RingJournal> InFlightRegion::journal(std::uint32_t ring, std::uint32_t ring_size) const {
@@ -97,7 +93,7 @@ Result<RingJournal> InFlightRegion::journal(std::uint32_t ring, std::uint32_t ri
 }
 
 std::span<std::byte> InFlightRegion::device_state() const {
-  return mapping_.bytes().subspan(kStampBytes, kDeviceStateBytes);
+  return mapping_.bytes().subspan(kMagicBytes, kDeviceStateBytes);
 }
 
 }  // namespace farblock::virtio

@@ -1,4 +1,4 @@
-// The memory that a front end keeps for us, so that our successor knows what we had under way.
+// The in-flight region: memory that the front end keeps, so that a restarted back end can resume.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +11,8 @@
 
 namespace farblock::virtio {
 
-/// One ring's part. Its writer may be killed between any two stores, and the front end can write
-/// anything into it. Thread: the ring's.
+/// Records which chains of one ring are in flight. The writer may be killed between any two stores,
+/// and the front end can write anything into the memory. Thread: the ring's.
 class RingJournal {
  public:
   /// Records nothing.
@@ -24,20 +24,20 @@ class RingJournal {
   [[nodiscard]] bool records() const { return words_ != nullptr; }
   /// Whether the ring's last server ended without stopping it.
   [[nodiscard]] bool interrupted() const { return words_ != nullptr && load(kOpen) != 0; }
-  /// The heads that it took and never published, oldest first.
+  /// Returns the heads that the last server took and never published, oldest first.
   std::vector<std::uint16_t> recover(const Ring& ring);
-  /// For a ring that was not interrupted.
+  /// Starts an empty journal, for a ring that was not interrupted.
   void open(const Ring& ring);
   void close() { store(kOpen, 0); }
 
   void taken(std::uint16_t head) { store(kMarks + head, ++last_mark_); }
-  /// After the used index has moved: for each head that it passed, and then for the index.
+  /// After moving the used index, call published() for each head, and then set_used_index().
   void published(std::uint16_t head) { store(kMarks + head, 0); }
-  void settled(std::uint16_t used_index) { store(kSettled, used_index); }
+  void set_used_index(std::uint16_t used_index) { store(kUsedIndex, used_index); }
 
  private:
   static constexpr std::size_t kOpen = 0;
-  static constexpr std::size_t kSettled = 1;
+  static constexpr std::size_t kUsedIndex = 1;
   static constexpr std::size_t kMarks = 16;  // For each head: when it was taken, or 0.
 
   [[nodiscard]] std::uint64_t load(std::size_t index) const {
@@ -63,12 +63,13 @@ class InFlightRegion {
 
   /// Errors: kInvalidArgument if the region was not made for such a ring.
   [[nodiscard]] Result<RingJournal> journal(std::uint32_t ring, std::uint32_t ring_size) const;
-  /// For the device's own use; zeros at first, and aligned to 64 bytes.
+  /// Space for the device's own state. It starts as zeros, and is aligned to 64 bytes.
   [[nodiscard]] std::span<std::byte> device_state() const;
   [[nodiscard]] const os::Mapping& mapping() const { return mapping_; }
 
  private:
-  InFlightRegion() = default;
+  InFlightRegion(os::Mapping mapping, std::uint32_t rings, std::uint32_t ring_size)
+      : mapping_(std::move(mapping)), rings_(rings), ring_size_(ring_size) {}
 
   os::Mapping mapping_;
   std::uint32_t rings_ = 0;

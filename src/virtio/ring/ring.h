@@ -10,7 +10,7 @@
 
 namespace farblock::virtio {
 
-/// What version 1 implies. QEMU offers it to a legacy driver whether or not the back end does.
+/// Version 1 implies this. QEMU offers it to a legacy driver whether or not the back end does.
 inline constexpr std::uint64_t kFeatureAnyLayout = std::uint64_t{1} << 27;
 inline constexpr std::uint64_t kFeatureIndirect = std::uint64_t{1} << 28;
 inline constexpr std::uint64_t kFeatureEventIndex = std::uint64_t{1} << 29;
@@ -53,8 +53,8 @@ class SharedWord {
 
 /// Where a ring lies in our address space. Positions run freely, and wrap at 65536.
 struct Ring {
-  /// In either side's flags: it is polling, and wants no notification.
-  static constexpr std::uint16_t kQuiet = 1;
+  /// A side sets this in its flags while it polls and wants no notification.
+  static constexpr std::uint16_t kNoNotify = 1;
 
   static constexpr std::size_t table_bytes(std::size_t size) { return sizeof(Descriptor) * size; }
   static constexpr std::size_t available_bytes(std::size_t size) { return 6 + 2 * size; }
@@ -81,7 +81,7 @@ struct Ring {
     return 4 + sizeof(UsedElement) * (position & (size - 1));
   }
 
-  /// Whether a device has ever answered on it, given that a driver hands it over zeroed.
+  /// Whether a device has ever completed a chain. A driver hands the ring over zeroed.
   [[nodiscard]] bool has_been_used() const {
     return used_index().load() != 0 || used_element(0).written_bytes != 0;
   }
@@ -95,7 +95,7 @@ struct Ring {
 };
 
 /// Whether an index that moved from `from` to `to` has passed the position `event`.
-constexpr bool passed(std::uint16_t event, std::uint16_t from, std::uint16_t to) {
+constexpr bool needs_event(std::uint16_t event, std::uint16_t from, std::uint16_t to) {
   return static_cast<std::uint16_t>(event - from) < static_cast<std::uint16_t>(to - from);
 }
 

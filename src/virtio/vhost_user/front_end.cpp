@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <array>
 
-#include "os/error.h"
 #include "os/socket/socket.h"
 #include "os/text/units.h"
 
@@ -24,8 +23,7 @@ constexpr std::uint64_t kAddressSpacingBytes = 2 * kMiB;
 template <WireStruct T>
 Result<T> payload_as(const Result<vhost::Message>& reply) {
   FARBLOCK_TRY(reply);
-  Bytes payload = reply->payload;
-  if (const auto value = take<T>(payload)) return *value;
+  if (auto value = payload_of<T>(*reply)) return value;
   return fail(Errc::kProtocol, "the answer to {} is too short", name_of(reply->header.request));
 }
 
@@ -47,7 +45,7 @@ Result<> FrontEnd::handshake() {
   reader_ = {};
   protocol_features_ = 0;
 
-  const auto offered = ask_number(Request::kGetFeatures);
+  const auto offered = query_number(Request::kGetFeatures);
   if (!offered && offered.error().code == Errc::kDisconnected) {
     return fail(
         Errc::kRefused,
@@ -62,9 +60,9 @@ Result<> FrontEnd::handshake() {
   }
   const bool first = features_ == 0;
   if (first) features_ = *offered & (options_.wanted_features | vhost::kFeatureProtocol);
-  FARBLOCK_TRY(tell(Request::kSetOwner));
+  FARBLOCK_TRY(send_request(Request::kSetOwner));
   FARBLOCK_TRY(negotiate_protocol());
-  FARBLOCK_TRY(tell(Request::kSetFeatures, bytes_of(features_)));
+  FARBLOCK_TRY(send_request(Request::kSetFeatures, bytes_of(features_)));
   if (has(vhost::kProtocolBackChannel)) FARBLOCK_TRY(open_back_channel());
   // A server that comes back is treated as the first one was.
   if (first ? has(vhost::kProtocolInFlight) : tracks_requests()) FARBLOCK_TRY(track_in_flight());
@@ -72,21 +70,21 @@ Result<> FrontEnd::handshake() {
 }
 
 Result<> FrontEnd::negotiate_protocol() {
-  const auto offered = ask_number(Request::kGetProtocolFeatures);
+  const auto offered = query_number(Request::kGetProtocolFeatures);
   FARBLOCK_TRY(offered);
   const std::uint64_t agreed = *offered & kWantedProtocol;
   if ((agreed & vhost::kProtocolConfig) == 0) {
     return fail(Errc::kUnsupported, "the server has no configuration space, so it is not a disk");
   }
-  FARBLOCK_TRY(tell(Request::kSetProtocolFeatures, bytes_of(agreed)));
+  FARBLOCK_TRY(send_request(Request::kSetProtocolFeatures, bytes_of(agreed)));
   protocol_features_ = agreed;
   if (has(vhost::kProtocolQueues)) {
-    const auto count = ask_number(Request::kGetQueueNum);
+    const auto count = query_number(Request::kGetQueueNum);
     FARBLOCK_TRY(count);
     ring_count_ = std::clamp<std::uint64_t>(*count, 1, options_.max_rings);
   }
   if (has(vhost::kProtocolMemorySlots)) {
-    const auto count = ask_number(Request::kGetMaxMemSlots);
+    const auto count = query_number(Request::kGetMaxMemSlots);
     FARBLOCK_TRY(count);
     memory_slots_ = *count;
   }
@@ -101,7 +99,7 @@ Result<> FrontEnd::open_back_channel() {
   back_channel_.reset(ends[0]);
   notice_reader_ = {};
   const os::Fd theirs(ends[1]);
-  return tell(Request::kSetBackendReqFd, {}, std::array{theirs.get()});
+  return send_request(Request::kSetBackendReqFd, {}, std::array{theirs.get()});
 }
 
 Result<> FrontEnd::track_in_flight() {
@@ -117,10 +115,11 @@ Result<> FrontEnd::track_in_flight() {
     in_flight_.area = *given;
     in_flight_fd_ = std::move(reply->fds.front());
   }
-  return tell(Request::kSetInflightFd, bytes_of(in_flight_), std::array{in_flight_fd_.get()});
+  return send_request(Request::kSetInflightFd, bytes_of(in_flight_),
+                      std::array{in_flight_fd_.get()});
 }
 
-// Its own end stays open for reading: only the back end's close shows that it has let go.
+// Our end stays open for reading: only the back end's close shows that it has stopped using memory.
 void FrontEnd::hang_up() {
   usable_ = false;
   shutdown(socket_.get(), SHUT_WR);
@@ -189,13 +188,13 @@ Result<> FrontEnd::unshare(std::uint64_t address) {
   const auto entry = memory_.extract(address);
   if (entry.empty()) return {};
   if (!has(vhost::kProtocolMemorySlots)) return send_table();
-  return tell(Request::kRemMemReg, bytes_of(vhost::SingleRegion{0, entry.mapped().region}));
+  return send_request(Request::kRemMemReg, bytes_of(vhost::SingleRegion{0, entry.mapped().region}));
 }
 
-Result<> FrontEnd::send_region(const Shared& shared) {
+Result<> FrontEnd::send_region(const SharedRegion& shared) {
   if (!has(vhost::kProtocolMemorySlots)) return send_table();
-  return tell(Request::kAddMemReg, bytes_of(vhost::SingleRegion{0, shared.region}),
-              std::array{shared.fd.get()});
+  return send_request(Request::kAddMemReg, bytes_of(vhost::SingleRegion{0, shared.region}),
+                      std::array{shared.fd.get()});
 }
 
 Result<> FrontEnd::send_table() {
@@ -209,44 +208,44 @@ Result<> FrontEnd::send_table() {
     vhost::append(payload, bytes_of(entry.second.region));
     fds.push_back(entry.second.fd.get());
   }
-  return tell(Request::kSetMemTable, payload, fds);
+  return send_request(Request::kSetMemTable, payload, fds);
 }
 
-Result<FrontEnd::StartedRing> FrontEnd::start_ring(const RingPlan& plan) {
+Result<FrontEnd::StartedRing> FrontEnd::start_ring(const RingConfig& config) {
   std::uint32_t index = 0;
   while (rings_.contains(index)) ++index;
   if (index >= ring_count_) {
     return fail(Errc::kNoResources, "all {} queues of the server are in use", ring_count_);
   }
-  const auto address = share(plan.memory_fd, 0, plan.memory.size());
+  const auto address = share(config.memory_fd, 0, config.memory.size());
   FARBLOCK_TRY(address);
   const std::uint64_t former = std::exchange(ring_memory_[index], *address);
-  auto sent = send_ring({index, *address}, plan);
+  auto sent = send_ring({index, *address}, config);
   if (const auto dropped = unshare(former); sent) sent = dropped;
   if (!sent) hang_up();  // The back end may have a part of the ring.
   FARBLOCK_TRY(sent);
-  rings_[index] = plan;
+  rings_[index] = config;
   return StartedRing{index, *address};
 }
 
-Result<> FrontEnd::send_ring(const StartedRing& started, const RingPlan& plan) {
+Result<> FrontEnd::send_ring(const StartedRing& started, const RingConfig& config) {
   const std::uint32_t index = started.index;
   const auto address_of = [&](const std::byte* part) -> std::uint64_t {
-    return started.memory_address + (part - plan.memory.data());
+    return started.memory_address + (part - config.memory.data());
   };
-  const Ring& ring = plan.ring;
+  const Ring& ring = config.ring;
   const vhost::RingAddresses addresses{.index = index,
                                        .table = address_of(ring.table),
                                        .used = address_of(ring.used),
                                        .available = address_of(ring.available)};
   const std::uint64_t which = index;
-  FARBLOCK_TRY(tell(Request::kSetVringNum, bytes_of(vhost::RingState{index, ring.size})));
-  FARBLOCK_TRY(
-      tell(Request::kSetVringBase, bytes_of(vhost::RingState{index, ring.used_index().load()})));
-  FARBLOCK_TRY(tell(Request::kSetVringAddr, bytes_of(addresses)));
-  FARBLOCK_TRY(tell(Request::kSetVringCall, bytes_of(which), std::array{plan.call}));
-  FARBLOCK_TRY(tell(Request::kSetVringKick, bytes_of(which), std::array{plan.kick}));
-  return tell(Request::kSetVringEnable, bytes_of(vhost::RingState{index, 1}));
+  FARBLOCK_TRY(send_request(Request::kSetVringNum, bytes_of(vhost::RingState{index, ring.size})));
+  FARBLOCK_TRY(send_request(Request::kSetVringBase,
+                            bytes_of(vhost::RingState{index, ring.used_index().load()})));
+  FARBLOCK_TRY(send_request(Request::kSetVringAddr, bytes_of(addresses)));
+  FARBLOCK_TRY(send_request(Request::kSetVringCall, bytes_of(which), std::array{config.call}));
+  FARBLOCK_TRY(send_request(Request::kSetVringKick, bytes_of(which), std::array{config.kick}));
+  return send_request(Request::kSetVringEnable, bytes_of(vhost::RingState{index, 1}));
 }
 
 Result<> FrontEnd::stop_ring(std::uint32_t index, Duration timeout) {
@@ -288,17 +287,17 @@ Result<vhost::Message> FrontEnd::await_reply(Request request, Duration timeout) 
   }
 }
 
-Result<std::uint64_t> FrontEnd::ask_number(Request request) {
+Result<std::uint64_t> FrontEnd::query_number(Request request) {
   return payload_as<std::uint64_t>(exchange(request, 0, {}, {}, options_.timeout));
 }
 
-Result<> FrontEnd::tell(Request request, Bytes payload, std::span<const int> fds) {
+Result<> FrontEnd::send_request(Request request, Bytes payload, std::span<const int> fds) {
   if (!has(vhost::kProtocolReplyAck)) {
-    // The answer to a question shows that all before it has been dealt with.
+    // Without acknowledgements, the reply to a later query shows that this request was handled.
     const auto sent = vhost::send(socket_.get(), request, 0, payload, fds);
     if (!sent) hang_up();
     FARBLOCK_TRY(sent);
-    FARBLOCK_TRY(ask_number(Request::kGetFeatures));
+    FARBLOCK_TRY(query_number(Request::kGetFeatures));
     return {};
   }
   const auto refused = payload_as<std::uint64_t>(

@@ -13,9 +13,9 @@
 
 namespace farblock::virtio {
 
-/// It remembers what it has set up, so that it can do so again for a restarted back end.
-/// Thread: one at a time. Every call may block. One that gets no answer in time hangs up, so that
-/// a late answer is never taken for another.
+/// Remembers what it has set up, so that it can repeat that for a restarted back end.
+/// Thread: one at a time. Every call may block. A call that times out hangs up, so that a late
+/// reply is never mistaken for the reply to a later request.
 class FrontEnd {
  public:
   struct Options {
@@ -27,7 +27,7 @@ class FrontEnd {
   };
 
   /// All but `memory_fd` must stay valid until stop_ring().
-  struct RingPlan {
+  struct RingConfig {
     Ring ring;
     std::span<std::byte> memory;  ///< Holds the ring, and is a mapping of all of `memory_fd`.
     int memory_fd;
@@ -42,42 +42,42 @@ class FrontEnd {
 
   static Result<std::unique_ptr<FrontEnd>> connect(Options options);
 
-  /// Those that were both wanted and offered.
+  /// The features that were both wanted and offered.
   [[nodiscard]] std::uint64_t features() const { return features_; }
   [[nodiscard]] std::uint32_t ring_count() const { return ring_count_; }
   Result<> read_config(std::span<std::byte> out);
 
-  /// The address by which descriptors name the memory's first byte. It keeps a duplicate of `fd`.
+  /// Returns the address by which descriptors name the memory. It keeps a duplicate of `fd`.
   Result<std::uint64_t> share(int fd, std::uint64_t fd_offset_bytes, std::uint64_t size_bytes);
   /// Forgets the memory even if it fails.
   Result<> unshare(std::uint64_t address);
 
   /// Shares the ring's memory too. Errors: kNoResources if the device has no more rings.
-  Result<StartedRing> start_ring(const RingPlan& plan);
+  Result<StartedRing> start_ring(const RingConfig& config);
   /// If it fails, the ring stays as it was.
   Result<> stop_ring(std::uint32_t index, Duration timeout);
-  /// For a ring that the present back end has not been given.
+  /// Replaces stop_ring() for a ring that the present back end does not know.
   void forget_ring(std::uint32_t index) { rings_.erase(index); }
 
   /// False after hang_up(), until reconnect().
   [[nodiscard]] bool usable() const { return usable_; }
   /// Asks the back end to end the connection.
   void hang_up();
-  /// It reports a hang-up when the back end has closed its end, until reconnect().
+  /// Poll it to see that the back end has closed its end. It is valid until reconnect().
   [[nodiscard]] int socket() const { return socket_.get(); }
-  /// Whether a back end's successor can tell which requests were under way.
+  /// Whether a restarted back end can tell which requests were in flight.
   [[nodiscard]] bool tracks_requests() const { return static_cast<bool>(in_flight_fd_); }
-  /// Restores all but the rings.
+  /// Restores features and memory. The caller then resumes each ring.
   Result<> reconnect();
   Result<> resume_ring(std::uint32_t index);
 
-  /// Readable when the back end has sent a notice; -1 if it can send none.
+  /// The back channel: readable when the back end has sent a message; -1 if it can send none.
   [[nodiscard]] int notices() const { return back_channel_.get(); }
-  /// Whether one said that the configuration has changed.
+  /// Reads the back channel. Returns whether the device's configuration has changed.
   bool take_notices();
 
  private:
-  struct Shared {
+  struct SharedRegion {
     vhost::Region region;
     os::Fd fd;
   };
@@ -88,9 +88,9 @@ class FrontEnd {
   Result<> negotiate_protocol();
   Result<> open_back_channel();
   Result<> track_in_flight();
-  Result<> send_region(const Shared& shared);
+  Result<> send_region(const SharedRegion& shared);
   Result<> send_table();
-  Result<> send_ring(const StartedRing& started, const RingPlan& plan);
+  Result<> send_ring(const StartedRing& started, const RingConfig& config);
   [[nodiscard]] bool has(std::uint64_t protocol_feature) const {
     return (protocol_features_ & protocol_feature) != 0;
   }
@@ -98,8 +98,8 @@ class FrontEnd {
   Result<vhost::Message> exchange(vhost::Request request, std::uint32_t flags, Bytes payload,
                                   std::span<const int> fds, Duration timeout);
   Result<vhost::Message> await_reply(vhost::Request request, Duration timeout);
-  Result<std::uint64_t> ask_number(vhost::Request request);
-  Result<> tell(vhost::Request request, Bytes payload = {}, std::span<const int> fds = {});
+  Result<std::uint64_t> query_number(vhost::Request request);
+  Result<> send_request(vhost::Request request, Bytes payload = {}, std::span<const int> fds = {});
 
   Options options_;
   os::Fd socket_;
@@ -115,10 +115,10 @@ class FrontEnd {
   vhost::InFlightArea in_flight_{};
   os::Fd in_flight_fd_;
   std::uint64_t next_address_ = 0;
-  std::map<std::uint64_t, Shared> memory_;
-  std::map<std::uint32_t, RingPlan> rings_;
-  // By ring. It stays shared until the ring gets another: QEMU's back ends look a stopped ring up
-  // again whenever memory is added, and hang up if it is gone.
+  std::map<std::uint64_t, SharedRegion> memory_;
+  std::map<std::uint32_t, RingConfig> rings_;
+  // The address of each ring's memory, which stays shared until the index is reused: QEMU's back
+  // ends look a stopped ring up again whenever memory is added, and hang up if it is gone.
   std::map<std::uint32_t, std::uint64_t> ring_memory_;
 };
 

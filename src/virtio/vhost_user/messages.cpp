@@ -1,7 +1,6 @@
 // Sends and receives vhost-user messages.
 #include "virtio/vhost_user/messages.h"
 
-#include "os/error.h"
 #include "os/socket/socket.h"
 
 namespace farblock::virtio::vhost {

@@ -1,4 +1,4 @@
-// The messages of the vhost-user protocol, whose numbers are in the machine's own byte order.
+// The messages of the vhost-user protocol. Their integers are in the host's byte order.
 #pragma once
 
 #include <cstdint>
@@ -7,13 +7,13 @@
 #include <string>
 #include <vector>
 
-#include "farblock/result.h"
 #include "os/bytes.h"
+#include "os/error.h"
 #include "os/fd.h"
 
 namespace farblock::virtio::vhost {
 
-// These two travel among the device's features.
+// These two are negotiated with the device's features, not with the protocol's.
 inline constexpr std::uint64_t kFeatureLogAll = 1U << 26;
 inline constexpr std::uint64_t kFeatureProtocol = 1U << 30;
 
@@ -26,10 +26,10 @@ inline constexpr std::uint64_t kProtocolInFlight = 1U << 12;
 inline constexpr std::uint64_t kProtocolReset = 1U << 13;
 inline constexpr std::uint64_t kProtocolMemorySlots = 1U << 15;
 
-/// A ring's index has 8 bits in the messages that carry its descriptors; the next says "none".
+/// A message that carries a ring's eventfd has an 8-bit index. The ninth bit means "no eventfd".
 inline constexpr std::uint32_t kMaxRings = 256;
 inline constexpr std::uint64_t kNoFd = kMaxRings;
-/// What every back end takes in one table. cloud-hypervisor sends as many as it has, up to 32.
+/// Every back end accepts this many regions in one table. cloud-hypervisor sends up to 32.
 inline constexpr std::uint32_t kMaxTableRegions = 8;
 inline constexpr std::uint32_t kMaxMessageFds = 32;
 
@@ -63,10 +63,10 @@ enum class Request : std::uint32_t {
   kRemMemReg = 38,
 };
 
-/// From the back end, on the back channel, which numbers its requests apart.
+/// The back end sends this on the back channel, whose requests have their own numbering.
 inline constexpr auto kConfigChanged = static_cast<Request>(2);
 
-/// As the specification spells it, without the prefix.
+/// Returns the specification's name for the request, without its prefix.
 std::string name_of(Request request);
 
 struct Header {
@@ -151,10 +151,23 @@ inline void append(std::vector<std::byte>& payload, Bytes more) {
   payload.insert(payload.end(), more.begin(), more.end());
 }
 
-/// Puts messages together from a socket, without blocking.
+template <WireStruct T>
+Result<T> payload_of(const Message& message) {
+  Bytes payload = message.payload;
+  if (const auto value = take<T>(payload)) return *value;
+  return fail(Errc::kProtocol, "it has {} bytes, and needs {}", payload.size(), sizeof(T));
+}
+
+inline Result<> expect_fds(const Message& message, std::size_t count) {
+  if (message.fds.size() == count) return {};
+  return fail(Errc::kProtocol, "it carries {} descriptors, and needs {}", message.fds.size(),
+              count);
+}
+
+/// Assembles messages from a socket, without blocking.
 class MessageReader {
  public:
-  /// Nothing if the next has not all come yet. Errors: kDisconnected; kProtocol.
+  /// Returns nothing until a whole message has arrived. Errors: kDisconnected; kProtocol.
   Result<std::optional<Message>> read(int socket);
 
  private:
@@ -162,7 +175,7 @@ class MessageReader {
   std::size_t received_bytes_ = 0;
 };
 
-/// Never blocks: a peer that has left so much unread has failed. `flags` lacks the version.
+/// Adds the version to `flags`. It never blocks: a peer whose socket is full counts as failed.
 Result<> send(int socket, Request request, std::uint32_t flags, Bytes payload = {},
               std::span<const int> fds = {});
 

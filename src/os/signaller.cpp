@@ -1,5 +1,5 @@
 // Signalling through Linux's native asynchronous I/O, which containers allow, unlike io_uring.
-#include "virtio/ring/signaller.h"
+#include "os/signaller.h"
 
 #include <linux/aio_abi.h>
 #include <linux/magic.h>
@@ -13,7 +13,7 @@
 
 #include "os/error.h"
 
-namespace farblock::virtio {
+namespace farblock::os {
 namespace {
 
 constexpr unsigned kReapEvery = 64;
@@ -32,12 +32,12 @@ Result<> check_eventfd(int fd) {
 }
 
 Result<std::unique_ptr<Signaller>> Signaller::create() {
-  auto own = os::EventFd::create();
+  auto own = EventFd::create();
   FARBLOCK_TRY(own);
   return std::unique_ptr<Signaller>(new Signaller(std::move(*own)));
 }
 
-Signaller::Signaller(os::EventFd always_writable) : always_writable_(std::move(always_writable)) {
+Signaller::Signaller(EventFd always_writable) : always_writable_(std::move(always_writable)) {
   if (syscall(SYS_io_setup, kReapEvery, &context_) != 0) context_ = 0;
 }
 
@@ -68,4 +68,4 @@ void Signaller::signal(int eventfd) {
   if (poll(&room, 1, 0) > 0 && (room.revents & POLLOUT) != 0) eventfd_write(eventfd, 1);
 }
 
-}  // namespace farblock::virtio
+}  // namespace farblock::os
