@@ -10,7 +10,7 @@ namespace farblock::block {
 
 /// Two marks tell whether a volume was written between them. One of all zeros says nothing.
 struct WriteMark {
-  static constexpr std::uint32_t kChanging = 1;  ///< A change was under way.
+  static constexpr std::uint32_t kChanging = 1;  ///< A change was in flight.
   static constexpr std::uint32_t kClaimed = 2;
 
   Le64 identity = 0;
@@ -36,11 +36,11 @@ constexpr Written written_between(const WriteMark& earlier, const WriteMark& lat
 
 /// What a writer leaves with the target, so that it can continue on another host.
 struct WriterNote {
-  static constexpr std::uint32_t kUnflushed = 1;  ///< It has writes that the epoch below must keep.
+  static constexpr std::uint32_t kUnflushed = 1;  ///< It has unflushed writes in the epoch below.
   static constexpr std::uint32_t kLost = 2;       ///< Its next flush has to fail.
 
-  Le64 guest = 0;     ///< A hash of where the guest's first ring lies; 0 for any other writer.
-  Le64 position = 0;  ///< A hash of where its rings stand while it is paused; otherwise 0.
+  Le64 guest = 0;     ///< A hash of the address of the guest's first ring; 0 if it is no guest.
+  Le64 position = 0;  ///< A hash of its rings' indexes while it is paused; otherwise 0.
   Le64 boot = 0;
   Le64 failed_syncs = 0;
   Le32 flags = 0;

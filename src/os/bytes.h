@@ -1,4 +1,4 @@
-// Wire fields, and moving wire structs in and out of bytes.
+// Little-endian wire fields, conversions between structs and bytes, and arithmetic on ranges.
 #pragma once
 
 #include <bit>
@@ -47,7 +47,7 @@ Bytes bytes_of(const T& value) {
   return {reinterpret_cast<const std::byte*>(&value), sizeof(T)};
 }
 
-/// Copies a T off the front of `bytes` and steps past it; nothing if `bytes` is too short.
+/// Copies a T off the front of `bytes` and steps past it. Returns nothing if `bytes` is too short.
 template <WireStruct T>
 std::optional<T> take(Bytes& bytes) {
   if (bytes.size() < sizeof(T)) return std::nullopt;

@@ -9,7 +9,7 @@ namespace farblock {
 using Duration = std::chrono::nanoseconds;
 using TimePoint = std::chrono::steady_clock::time_point;
 
-/// `start` + `duration`, stopping at the end of time.
+/// `start` + `duration`, or TimePoint::max() if that would overflow.
 constexpr TimePoint after(TimePoint start, Duration duration) {
   return duration >= TimePoint::max() - start ? TimePoint::max() : start + duration;
 }

@@ -35,19 +35,19 @@ Failure fail(const Error& cause, fmt::format_string<Args...> context, Args&&... 
 
 Errc errc_from_errno(int number);
 
-/// The code and the system's words for an errno value.
+/// The code and the system's message for an errno value.
 Error errno_error(int number);
 
-/// "CONTEXT: the system's words for errno".
+/// Fails with "CONTEXT: MESSAGE", where the code and the message are those of errno.
 template <typename... Args>
 Failure fail_errno(fmt::format_string<Args...> context, Args&&... args) {
   return fail(errno_error(errno), context, std::forward<Args>(args)...);
 }
 
-/// A code that a peer sent; one that this version does not know becomes kIo.
+/// Converts a code that a peer sent. One that this version does not know becomes kIo.
 Errc errc_from_wire(std::uint32_t number);
 
-/// A peer's text, shortened and with all but printable ASCII escaped, fit for a log.
+/// Makes a peer's text safe to log: shortens it, and escapes all but printable ASCII.
 std::string printable(std::string_view text, std::size_t limit_bytes = 512);
 
 template <typename... Args>

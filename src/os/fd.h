@@ -34,10 +34,10 @@ class Fd {
   int fd_ = -1;
 };
 
-/// Sleeps until `fd` is readable; false if `timeout` passed or a signal came first.
+/// Sleeps until `fd` is readable. Returns false if `timeout` passed or a signal came first.
 bool wait_readable(int fd, Duration timeout);
 
-/// Readable from signal() until clear(). Any thread; neither call blocks.
+/// Readable from signal() until clear(). Thread: any. Neither call blocks.
 class EventFd {
  public:
   static Result<EventFd> create();
@@ -73,7 +73,7 @@ class Epoll {
   Result<> add(int fd, std::uint32_t events, void* token) const;
   Result<> modify(int fd, std::uint32_t events, void* token) const;
   void remove(int fd) const;
-  /// The front of `out`, filled. A timeout of 0 does not sleep, and -1 has no limit.
+  /// Returns the part of `out` that it filled. A timeout of 0 does not sleep; -1 has no limit.
   std::span<epoll_event> wait(std::span<epoll_event> out, int timeout_ms) const;
 
  private:

@@ -113,13 +113,13 @@ void on_bus_error(int signal, siginfo_t* info, void* context) {
   if (info->si_code > 0) {  // Otherwise it comes from kill().
     const std::uintptr_t address = number_of(info->si_addr);
     // A copy may load whole aligned words that start before its first byte.
-    if (Recovery* const way = recovery; way != nullptr) {
-      const std::uintptr_t first = round_down(number_of(way->memory.data()), small_page_bytes);
-      const std::uintptr_t end = number_of(way->memory.data()) + way->memory.size();
+    if (Recovery* const point = recovery; point != nullptr) {
+      const std::uintptr_t first = round_down(number_of(point->memory.data()), small_page_bytes);
+      const std::uintptr_t end = number_of(point->memory.data()) + point->memory.size();
       if (address >= first && address < end) {
         // The jump restores no mask, which spares each sigsetjmp() a system call.
         pthread_sigmask(SIG_SETMASK, &static_cast<ucontext_t*>(context)->uc_sigmask, nullptr);
-        siglongjmp(way->jump, 1);
+        siglongjmp(point->jump, 1);
       }
     }
     const int saved_errno = errno;
@@ -147,13 +147,13 @@ void touch_pages(Bytes memory, bool for_writing) {
 
 // Touches `memory`, and then copies it if `to` is not null.
 bool access_or_recover(Bytes memory, bool for_writing, std::byte* to) {
-  Recovery way;
-  way.memory = memory;
-  if (sigsetjmp(way.jump, 0) != 0) {
+  Recovery point;
+  point.memory = memory;
+  if (sigsetjmp(point.jump, 0) != 0) {
     recovery = nullptr;
     return false;
   }
-  recovery = &way;
+  recovery = &point;
   std::atomic_signal_fence(std::memory_order_seq_cst);
   touch_pages(memory, for_writing);
   if (to != nullptr) std::memcpy(to, memory.data(), memory.size());

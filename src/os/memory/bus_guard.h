@@ -30,11 +30,11 @@ struct GuardedRange {
   std::uint64_t file_bytes = 0;
 };
 
-/// The flag that says whether the range is damaged; null if the table is full.
+/// Returns the flag that says whether the range is damaged, or null if the table is full.
 std::atomic<bool>* guard_range(const GuardedRange& range);
 void unguard_range(std::atomic<bool>* flag);
 
-// For those who use such memory. Thread: any. None of them allocates or locks.
+// For code that accesses guarded memory. Thread: any. None of them allocates or locks.
 
 namespace detail {
 inline std::atomic<std::uint32_t> damaged_writable_ranges{0};
@@ -48,14 +48,14 @@ inline bool any_damage() {
 
 /// Whether `address` is in a guarded mapping.
 bool is_guarded(const void* address);
-/// Whether `address` is in a writable mapping that is damaged. Ask after the access.
+/// Whether `address` is in a writable mapping that is damaged. Call this after the access.
 bool is_damaged(const void* address);
 
 /// Touches each page, and changes no byte. False if one is missing, or if is_damaged().
-/// Without the guard it does nothing, and says true.
+/// Without the guard it does nothing, and returns true.
 bool pages_present(Bytes memory, bool for_writing);
 
-/// Copies nothing if a page of `from` is missing, and stops at one that goes missing meanwhile.
+/// Returns false if a page of `from` is missing, before the copy or, in a race, during it.
 bool copy_if_present(std::byte* to, Bytes from);
 
 /// Why the mapping that holds `address` lacks a page, such as "the file behind it has shrunk".

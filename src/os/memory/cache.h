@@ -1,4 +1,4 @@
-// Steering the processor's caches. A prefetch never faults.
+// Prefetching, and copying that bypasses the cache. A prefetch never faults.
 #pragma once
 
 #include <cstddef>
@@ -14,7 +14,7 @@ namespace farblock::os {
 
 inline constexpr std::size_t kCacheLineBytes = 64;
 
-/// Into the second-level cache.
+/// Prefetches into the second-level cache.
 inline void prefetch_line(const std::byte* address) {
   __builtin_prefetch(address, 0, 2);
   asm volatile("");  // GCC drops the call of a function that only prefetches.
@@ -30,8 +30,7 @@ inline void prefetch_range(const std::byte* start, std::size_t size_bytes) {
   }
 }
 
-/// As memcpy(), for a destination that is in no cache and is not soon read: it is not fetched
-/// first.
+/// memcpy() with non-temporal stores, for a destination that is neither cached nor read soon.
 inline void copy_to_cold(std::byte* destination, std::span<const std::byte> source) {
 #if defined(__SSE2__)
   if ((reinterpret_cast<std::uintptr_t>(destination) | source.size()) % kCacheLineBytes == 0) {

@@ -8,9 +8,6 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
-#include <array>
-#include <cinttypes>
-#include <cstdio>
 #include <optional>
 
 #include "os/bytes.h"
@@ -22,7 +19,7 @@ namespace farblock::os {
 namespace {
 
 constexpr std::size_t kHugePageAdviceBytes = 4 * kMiB;
-constexpr std::uint64_t kLargestMappingBytes = std::uint64_t{1} << 56;
+constexpr std::uint64_t kMaxMappingBytes = std::uint64_t{1} << 56;
 
 std::optional<std::size_t> huge_page_bytes(int fd) {
   struct statfs filesystem {};
@@ -52,25 +49,6 @@ bool can_shrink(int fd) {
   return seals < 0 || (seals & F_SEAL_SHRINK) == 0 || huge_page_bytes(fd);
 }
 
-bool is_accessible(std::span<const std::byte> memory, Protection protection) {
-  const std::unique_ptr<FILE, int (*)(FILE*)> maps(fopen("/proc/self/maps", "re"), fclose);
-  if (!maps) return true;
-  auto next = reinterpret_cast<std::uintptr_t>(memory.data());
-  const std::uintptr_t end = next + memory.size();
-  std::uintptr_t from = 0;
-  std::uintptr_t to = 0;
-  std::array<char, 5> rights{};
-  while (next < end && fscanf(maps.get(), "%" SCNxPTR "-%" SCNxPTR " %4s%*[^\n]", &from, &to,
-                              rights.data()) == 3) {
-    if (to <= next) continue;
-    if (from > next || rights[0] != 'r' ||
-        (protection == Protection::kReadWrite && rights[1] != 'w'))
-      return false;
-    next = to;
-  }
-  return next >= end;
-}
-
 Mapping::~Mapping() {
   if (damaged_ != nullptr) unguard_range(damaged_);
   if (!whole_.empty()) munmap(whole_.data(), whole_.size());
@@ -97,7 +75,7 @@ Result<Mapping> Mapping::anonymous(std::size_t size_bytes) {
 
 Result<Mapping> Mapping::of_file(int fd, std::uint64_t offset_bytes, std::size_t size_bytes,
                                  Protection protection) {
-  if (size_bytes == 0 || !within(offset_bytes, size_bytes, kLargestMappingBytes)) {
+  if (size_bytes == 0 || !within(offset_bytes, size_bytes, kMaxMappingBytes)) {
     return fail(Errc::kInvalidArgument, "cannot map {} bytes at offset {}", size_bytes,
                 offset_bytes);
   }

@@ -20,16 +20,13 @@ Result<Fd> create_sealed_memory(const char* name, std::uint64_t size_bytes);
 /// Whether a holder of `fd` could shrink it, or otherwise make an access to its mapping fault.
 bool can_shrink(int fd);
 
-/// Installs the SIGBUS handler that Mapping::of_peer relies on. For programs: the library never
-/// calls it.
+/// Installs the SIGBUS handler that Mapping::of_peer relies on. Only programs call this; the
+/// library never does.
 Result<> install_bus_guard();
 
 enum class Protection : std::uint8_t { kRead, kReadWrite };
 
-/// Whether all of `memory` is mapped with at least this protection. True if /proc cannot tell.
-bool is_accessible(std::span<const std::byte> memory, Protection protection);
-
-/// Its memory is left out of core files.
+/// Owns a mapping, which is left out of core files.
 class Mapping {
  public:
   Mapping() = default;
@@ -57,7 +54,7 @@ class Mapping {
   [[nodiscard]] std::size_t size() const { return bytes_.size(); }
   [[nodiscard]] std::span<std::byte> bytes() const { return bytes_; }
 
-  /// Ask after an access, before trusting what it read or wrote.
+  /// Call this after an access, before trusting what it read or wrote.
   [[nodiscard]] bool damaged() const {
     std::atomic_signal_fence(std::memory_order_seq_cst);
     return damaged_ != nullptr && damaged_->load(std::memory_order_relaxed);
@@ -69,7 +66,7 @@ class Mapping {
   std::span<std::byte> whole_;
   std::span<std::byte> bytes_;
   std::atomic<bool>* damaged_ = nullptr;
-  Fd file_;  // Of a peer's that can shrink, to tell why a page is missing.
+  Fd file_;  // Kept for why_missing(), if it is a peer's and can shrink.
 };
 
 }  // namespace farblock::os

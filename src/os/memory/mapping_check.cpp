@@ -11,7 +11,6 @@
 #include <vector>
 
 #include "os/error.h"
-#include "os/memory/mapping.h"
 
 namespace farblock::os {
 namespace {
@@ -20,11 +19,11 @@ struct MappedArea {
   std::uintptr_t start = 0;
   std::uintptr_t end = 0;
   std::uint64_t offset_bytes = 0;
-  bool shared = false;
+  std::array<char, 5> rights{};          // Such as "rw-s".
   std::pair<dev_t, std::uint64_t> file;  // The device and the inode.
 };
 
-Result<std::vector<MappedArea>> areas_under(std::span<const std::byte> memory) {
+Result<std::vector<MappedArea>> areas_under(Bytes memory) {
   const std::unique_ptr<FILE, int (*)(FILE*)> maps(fopen("/proc/self/maps", "re"), fclose);
   if (!maps) {
     return fail(Errc::kUnsupported, "cannot read /proc/self/maps: {}", errno_error(errno).message);
@@ -32,14 +31,12 @@ Result<std::vector<MappedArea>> areas_under(std::span<const std::byte> memory) {
   const auto start = reinterpret_cast<std::uintptr_t>(memory.data());
   std::vector<MappedArea> areas;
   MappedArea area;
-  std::array<char, 5> rights{};
   unsigned major_number = 0;
   unsigned minor_number = 0;
   while (fscanf(maps.get(), "%" SCNxPTR "-%" SCNxPTR " %4s %" SCNx64 " %x:%x %" SCNu64 "%*[^\n]",
-                &area.start, &area.end, rights.data(), &area.offset_bytes, &major_number,
+                &area.start, &area.end, area.rights.data(), &area.offset_bytes, &major_number,
                 &minor_number, &area.file.second) == 7 &&
          area.start < start + memory.size()) {
-    area.shared = rights[3] == 's';
     area.file.first = makedev(major_number, minor_number);
     if (area.end > start) areas.push_back(area);
   }
@@ -57,7 +54,21 @@ bool is_area_of(const MappedArea& area, int fd, const struct stat& status) {
 
 }  // namespace
 
-Result<> check_maps_file(std::span<const std::byte> memory, int fd, std::uint64_t offset_bytes) {
+bool is_accessible(Bytes memory, Protection protection) {
+  const auto areas = areas_under(memory);
+  if (!areas) return true;
+  auto next = reinterpret_cast<std::uintptr_t>(memory.data());
+  const std::uintptr_t end = next + memory.size();
+  for (const MappedArea& area : *areas) {
+    const bool allowed =
+        area.rights[0] == 'r' && (protection == Protection::kRead || area.rights[1] == 'w');
+    if (area.start > next || !allowed) break;
+    next = area.end;
+  }
+  return next >= end;
+}
+
+Result<> check_maps_file(Bytes memory, int fd, std::uint64_t offset_bytes) {
   struct stat status {};
   if (fstat(fd, &status) != 0) {
     return fail(Errc::kInvalidArgument, "descriptor {} is not open", fd);
@@ -68,7 +79,7 @@ Result<> check_maps_file(std::span<const std::byte> memory, int fd, std::uint64_
   std::uintptr_t next = start;
   for (const MappedArea& area : *areas) {
     if (area.start > next) break;
-    if (!area.shared) {
+    if (area.rights[3] != 's') {
       return fail(Errc::kInvalidArgument, "the memory is private; map it with MAP_SHARED");
     }
     if (!is_area_of(area, fd, status)) {

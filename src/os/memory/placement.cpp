@@ -16,7 +16,7 @@
 namespace farblock::os {
 namespace {
 
-thread_local std::optional<unsigned> cpu_being_set_up;
+thread_local std::optional<unsigned> scope_cpu;
 
 std::optional<unsigned> node_of(unsigned cpu) {
   namespace fs = std::filesystem;
@@ -45,19 +45,19 @@ bool prefer_node(unsigned node) {
 
 }  // namespace
 
-NumaScope::NumaScope(std::optional<unsigned> cpu) : outer_cpu_(cpu_being_set_up) {
+NumaScope::NumaScope(std::optional<unsigned> cpu) : outer_cpu_(scope_cpu) {
   if (!cpu) return;
-  cpu_being_set_up = cpu;
+  scope_cpu = cpu;
   const std::optional<unsigned> node = node_of(*cpu);
   set_policy_ = node && prefer_node(*node);
 }
 
 NumaScope::~NumaScope() {
-  cpu_being_set_up = outer_cpu_;
+  scope_cpu = outer_cpu_;
   if (set_policy_) syscall(SYS_set_mempolicy, MPOL_DEFAULT, nullptr, 0UL);
 }
 
-std::optional<unsigned> NumaScope::cpu() { return cpu_being_set_up; }
+std::optional<unsigned> NumaScope::cpu() { return scope_cpu; }
 
 std::optional<unsigned> pinned_cpu() {
   const std::vector<unsigned> cpus = usable_cpus();

@@ -5,10 +5,10 @@
 
 namespace farblock::os {
 
-/// While it lives, this thread sets things up for the worker on `cpu`: the pages that it touches or
-/// pins first come from that core's NUMA node, if the node has room. A memory policy that the
+/// While the scope exists, the pages that this thread is the first to touch or pin come from the
+/// NUMA node of `cpu`, if that node has room. A memory policy that the
 /// operator has set, as with numactl, stays in force. With no `cpu` it does nothing.
-/// Start no thread meanwhile, since that would inherit the node.
+/// Start no thread within the scope, because it would inherit the policy.
 class NumaScope {
  public:
   explicit NumaScope(std::optional<unsigned> cpu);
@@ -16,7 +16,7 @@ class NumaScope {
   NumaScope& operator=(const NumaScope&) = delete;
   ~NumaScope();
 
-  /// That of this thread's present NumaScope. A plug-in does not see it.
+  /// The core of this thread's innermost scope. A plug-in does not see it.
   static std::optional<unsigned> cpu();
 
  private:

@@ -7,12 +7,12 @@
 
 namespace farblock::os {
 
-// A limit is the tightest of the process's group and of those above it that are visible, or
-// nothing if there is none. `process` is the process's folder in /proc.
+// Each limit is the lowest among the process's group and its visible ancestors, or nothing if none
+// has one. `process` is the process's folder in /proc.
 
-/// How many cores' worth of time it may use: 0.5 for systemd's `CPUQuota=50%`.
+/// How many cores' worth of CPU time the process may use: 0.5 for systemd's `CPUQuota=50%`.
 std::optional<double> cgroup_cpu_quota(const std::filesystem::path& process = "/proc/self");
-/// Whether that is less than the cores of the process's main thread, and so can be used up. The
+/// Whether the quota is less than the main thread's number of cores, and so can be used up. The
 /// calling thread's own cores do not count, since the quota is for all threads together.
 bool is_under_cpu_quota(const std::filesystem::path& process = "/proc/self");
 /// Swap is not counted.

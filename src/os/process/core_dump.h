@@ -6,7 +6,7 @@ namespace farblock::os {
 /// From now on a core file of this process has its threads' registers and its list of mappings, and
 /// none of its memory: data and keys also pass through the stacks, and through the heaps of
 /// OpenSSL, UCX and librbd. Without /proc the process leaves no core file at all.
-/// For programs: the library never calls it.
+/// Only programs call this; the library never does.
 void keep_memory_out_of_core_dumps();
 
 }  // namespace farblock::os

@@ -10,19 +10,19 @@
 namespace farblock::os {
 namespace {
 
-std::atomic<Duration> exit_patience{};
+std::atomic<Duration> exit_timeout{};
 
 }  // namespace
 
-void set_exit_deadline(Duration patience) {
+void set_exit_deadline(Duration timeout) {
   std::signal(SIGALRM, [](int) { std::_Exit(EXIT_FAILURE); });
-  exit_patience = patience;
+  exit_timeout = timeout;
   renew_exit_deadline();
 }
 
 void renew_exit_deadline() {
   const auto microseconds =
-      std::chrono::ceil<std::chrono::microseconds>(exit_patience.load()).count();
+      std::chrono::ceil<std::chrono::microseconds>(exit_timeout.load()).count();
   if (microseconds == 0) return;
   const itimerval timer{.it_value = {microseconds / 1'000'000, microseconds % 1'000'000}};
   setitimer(ITIMER_REAL, &timer, nullptr);

@@ -1,16 +1,14 @@
-// Ends a stopping process that hangs where no other deadline reaches, as on a log that nobody
-// reads.
+// Ends a process that hangs while it stops, for example on a log that nobody reads.
 #pragma once
 
 #include "os/clock.h"
 
 namespace farblock::os {
 
-/// The process exits with status 1 after `patience`. Takes SIGALRM, so it is for programs.
-void set_exit_deadline(Duration patience);
+/// The process exits with status 1 after `timeout`. Uses SIGALRM, so only programs call it.
+void set_exit_deadline(Duration timeout);
 
-/// The stop has made progress, and gets its whole patience anew. Nothing happens if no deadline
-/// was set. Thread: any.
+/// Restarts the timeout, if one is set, because the stop has made progress. Thread: any.
 void renew_exit_deadline();
 
 }  // namespace farblock::os

@@ -1,4 +1,4 @@
-// Telling whether a destructor runs because its thread has called exit().
+// Tells whether a destructor runs because its thread has called exit().
 #pragma once
 
 namespace farblock::os {

@@ -16,7 +16,7 @@ Result<std::string> channel_socket(const std::string& name);
 
 /// $STATE_DIRECTORY, $XDG_STATE_HOME/farblock or ~/.local/state/farblock; made if it is missing.
 Result<std::string> state_folder();
-/// For where that fails: /var/tmp/farblock-UID; made if it is missing.
+/// /var/tmp/farblock-UID, for use when state_folder() fails; made if it is missing.
 Result<std::string> fallback_state_folder();
 
 }  // namespace farblock::os

@@ -14,7 +14,9 @@ namespace farblock::os {
 namespace {
 
 std::mutex fork_hooks_mutex;
-ForkHook* first_fork_hook = nullptr;
+
+// Never destroyed, because static objects have hooks too.
+IntrusiveList<ForkHook>* fork_hooks = nullptr;
 
 }  // namespace
 
@@ -29,19 +31,18 @@ Error inherited_error(const char* object) {
 }
 
 void ForkHook::install() {
-  static const int status =
-      pthread_atfork([] { fork_hooks_mutex.lock(); }, [] { fork_hooks_mutex.unlock(); }, run_all);
+  static const int status = [] {
+    fork_hooks = new IntrusiveList<ForkHook>;
+    return pthread_atfork([] { fork_hooks_mutex.lock(); }, [] { fork_hooks_mutex.unlock(); },
+                          run_all);
+  }();
   FARBLOCK_ASSERT(status == 0);
 }
 
 void ForkHook::run_all() {
   const int number = errno;
   ++ProcessMark::forks;
-  for (ForkHook* hook = std::exchange(first_fork_hook, nullptr); hook != nullptr;
-       hook = hook->next_) {
-    hook->link_ = nullptr;
-    hook->in_child_();
-  }
+  fork_hooks->drain([](ForkHook& hook) { hook.in_child_(); });
   fork_hooks_mutex.unlock();
   errno = number;
 }
@@ -49,16 +50,12 @@ void ForkHook::run_all() {
 ForkHook::ForkHook(std::function<void()> in_child) : in_child_(std::move(in_child)) {
   install();
   const std::lock_guard lock(fork_hooks_mutex);
-  link_ = &first_fork_hook;
-  next_ = std::exchange(first_fork_hook, this);
-  if (next_ != nullptr) next_->link_ = &next_;
+  fork_hooks->add(entry_);
 }
 
 ForkHook::~ForkHook() {
   const std::lock_guard lock(fork_hooks_mutex);
-  if (link_ == nullptr) return;
-  *link_ = next_;
-  if (next_ != nullptr) next_->link_ = link_;
+  entry_.unlink();
 }
 
 void keep_for_ever(const void* object) {

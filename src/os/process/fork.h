@@ -1,6 +1,6 @@
-// Telling a child of fork() from its parent, whose connections and threads it must leave alone.
+// Keeps a child of fork() from using or closing its parent's connections and threads.
 //
-// All of this rests on pthread_atfork(), so it does not see a raw clone() or _Fork().
+// All of this uses pthread_atfork(), so it does not see a raw clone() or _Fork().
 #pragma once
 
 #include <atomic>
@@ -9,13 +9,14 @@
 #include <utility>
 
 #include "farblock/result.h"
+#include "os/intrusive_list.h"
 
 namespace farblock::os {
 
-/// Remembers the process that it was made in. Asking makes no system call. Thread: any.
+/// Remembers the process that created it, with no system call. Thread: any.
 class ProcessMark {
  public:
-  /// Whether this is a child of that process.
+  /// Whether the calling process is a child of that process.
   [[nodiscard]] bool inherited() const { return forks_then_ != forks; }
 
  private:
@@ -29,13 +30,11 @@ class ProcessMark {
 /// The error for a child's call on its parent's `object`, such as "Disk".
 Error inherited_error(const char* object);
 
-/// While it exists, fork() runs `in_child` in the child. That may do what a signal handler may.
+/// While the hook exists, fork() runs `in_child` in the child, which must be async-signal-safe.
 /// Thread: any. Making and destroying one takes a process-wide lock.
 class ForkHook {
  public:
   explicit ForkHook(std::function<void()> in_child);
-  ForkHook(const ForkHook&) = delete;
-  ForkHook& operator=(const ForkHook&) = delete;
   ~ForkHook();
 
  private:
@@ -44,12 +43,11 @@ class ForkHook {
   static void run_all();
 
   std::function<void()> in_child_;
-  ForkHook* next_ = nullptr;
-  ForkHook** link_ = nullptr;  // What points to it. Null once it has run.
+  IntrusiveList<ForkHook>::Entry entry_{this};  // Linked until the hook has run.
 };
 
-/// Keeps children from holding `socket` open, which would hide its end from the peer. There its
-/// number stands for a placeholder. Destroy the hook before closing the socket.
+/// For a ForkHook: replaces `socket` with a placeholder in the child. Otherwise the peer would not
+/// see the parent close it. Destroy the hook before closing the socket.
 std::function<void()> close_in_child(int socket);
 
 /// Never frees `object`, and keeps it reachable, for leak checkers.
@@ -75,8 +73,8 @@ Handle& move_assign(Handle& to, Handle& from, Pointer Handle::*state) {
   return to;
 }
 
-/// The process's one T, which is never destroyed. A child makes its own, since its parent's may be
-/// locked, or count on threads that are gone.
+/// The process's one T, which is never destroyed. A child creates its own, because its parent's may
+/// be locked or depend on threads that the child does not have.
 template <typename T>
 T& per_process() {
   struct Marked {

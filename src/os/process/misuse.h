@@ -1,4 +1,4 @@
-// Noticing mistakes of the library's callers for which a call has no error to return.
+// Detects those mistakes of the library's callers that a call cannot report as an error.
 #pragma once
 
 #include <array>
@@ -12,7 +12,7 @@ namespace farblock::os {
 /// Prints "farblock: misuse: OBJECT MISTAKE", and aborts. Never for what a peer has sent.
 [[noreturn]] void misuse(const char* object, const char* mistake);
 
-/// What a public handle's smart pointer points to. Aborts if the handle, `object`, was moved from.
+/// Dereferences a public handle's smart pointer. Aborts if the handle, `object`, was moved from.
 template <typename Pointer>
 auto& not_moved_from(const Pointer& state, const char* object) {
   if (!state) [[unlikely]] {
@@ -21,14 +21,14 @@ auto& not_moved_from(const Pointer& state, const char* object) {
   return *state;
 }
 
-/// Guards an object that is for one thread at a time, and for one process. The object may pass
-/// between threads without notice. It is no lock: it sees a thread that comes during a marked call.
+/// Checks that an object is used by one process, and by one thread at a time. The object may move
+/// between threads. This is no lock: it only detects a thread that enters during a marked call.
 class CallerCheck {
  public:
   /// Marked calls of different kinds may nest; those of one kind may not.
   enum Kind : std::uint8_t { kPost, kPoll, kWait };
 
-  /// Marks a call that admit() has let in, at the cost of two stores.
+  /// Marks a call that admit() has allowed, at the cost of two stores.
   class Call {
    public:
     Call(CallerCheck& check, Kind kind) : mark_(check.marks_[kind]) {
@@ -48,7 +48,7 @@ class CallerCheck {
   /// False in a child of fork(). Aborts if another thread is in a marked call.
   [[nodiscard]] bool admit() { return is_usual() || admit_slowly(); }
 
-  /// The fast half of admit(), in three instructions: the thread is the one that came last.
+  /// The fast half of admit(), in three instructions: this thread was the last caller.
   [[nodiscard]] bool is_usual() const {
     return usual_.load(std::memory_order_relaxed) == __builtin_thread_pointer();
   }
@@ -57,7 +57,7 @@ class CallerCheck {
   void interrupt() { usual_ = nullptr; }
 
   [[nodiscard]] bool is_in(Kind kind) const { return marks_[kind].load(std::memory_order_relaxed); }
-  /// Any thread. Whether the thread that came last is this one.
+  /// Any thread. Whether this thread was the last caller.
   [[nodiscard]] bool is_this_thread() const { return last_ == __builtin_thread_pointer(); }
   [[nodiscard]] bool inherited() const { return process_.inherited(); }
 

@@ -13,9 +13,9 @@ struct PluginPackages {
   const char* to_run;
 };
 
-/// The address of `symbol` in libfarblock-NAME.so, which then stays loaded. Looks in
-/// $FARBLOCK_PLUGIN_DIR if that is set; otherwise beside our own program or library, and where
-/// installing puts it. Errors: kUnsupported, with the loader's reason.
+/// Returns the address of `symbol` in libfarblock-NAME.so, which then stays loaded. Looks in
+/// $FARBLOCK_PLUGIN_DIR if that is set; otherwise beside the running program or library, and in
+/// the install folder. Errors: kUnsupported, with the loader's reason.
 Result<void*> load_plugin(const std::string& name, const char* symbol, PluginPackages packages);
 
 }  // namespace farblock::os

@@ -16,10 +16,10 @@ namespace {
 
 struct Lookups {
   // With the process, because a child of fork() does not have its parent's threads.
-  using Key = std::tuple<pid_t, std::string, std::uint16_t>;
+  using Query = std::tuple<pid_t, std::string, std::uint16_t>;
 
   std::mutex mutex;
-  std::map<Key, std::vector<OnResolved>> waiting;
+  std::map<Query, std::vector<OnResolved>> waiting;
 };
 
 }  // namespace
@@ -28,20 +28,20 @@ Result<> resolve_in_background(const std::string& host, std::uint16_t port,
                                OnResolved on_resolved) {
   // Never destroyed: its threads may still be blocked when the process exits.
   static auto* const lookups = new Lookups;
-  const Lookups::Key key{getpid(), host, port};
+  const Lookups::Query query{getpid(), host, port};
   const std::lock_guard lock(lookups->mutex);
-  if (!lookups->waiting.contains(key)) {
-    auto thread = start_thread("fb-lookup", [key, host, port] {
+  if (!lookups->waiting.contains(query)) {
+    auto thread = start_thread("fb-lookup", [query, host, port] {
       const auto found = resolve(host, port);
       std::unique_lock held(lookups->mutex);
-      const auto entry = lookups->waiting.extract(key);
+      const auto entry = lookups->waiting.extract(query);
       held.unlock();
       for (const OnResolved& waiter : entry.mapped()) waiter(found);
     });
     FARBLOCK_TRY(thread);
     thread->detach();
   }
-  lookups->waiting[key].push_back(std::move(on_resolved));
+  lookups->waiting[query].push_back(std::move(on_resolved));
   return {};
 }
 

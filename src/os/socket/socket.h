@@ -47,7 +47,7 @@ Result<bool> is_loopback_only(const std::string& host);
 /// Who may connect to a socket file: whoever its mode lets write.
 struct SocketAccess {
   std::uint32_t mode = 0600;
-  std::string group;  ///< A name or a number. Empty: the one that a new file gets.
+  std::string group;  ///< A name or a number. If empty, the default group of a new file.
 
   bool operator==(const SocketAccess&) const = default;
 };
@@ -55,11 +55,11 @@ struct SocketAccess {
 /// Errors: kInvalidArgument for a mode above 0777; kNotFound for an unknown group. May block.
 Result<> check(const SocketAccess& access);
 
-/// A listening socket whose file goes when it does.
+/// A listening socket. The destructor removes its file.
 class UnixListener {
  public:
-  /// Reuses a socket file that a dead process left. It is at no moment more open than `access`.
-  /// Errors: kBusy if its process lives; those of check(); kAccessDenied for a group not ours.
+  /// Reuses a socket file that a dead process left. The file never allows more than `access`.
+  /// Errors: kBusy if a process listens; those of check(); kAccessDenied for a group we are not in.
   static Result<UnixListener> open(const std::string& path, int type,
                                    const SocketAccess& access = {});
   UnixListener(UnixListener&&) noexcept = default;
@@ -77,8 +77,8 @@ class UnixListener {
   ino_t inode_;
 };
 
-/// The next connection of any listening socket; an empty Fd if there is none. When descriptors
-/// have run out it drops that connection, so that the listener does not stay readable for ever.
+/// Accepts on a listening socket of any family. Returns an empty Fd if nobody waits. If descriptors
+/// have run out it drops the connection, so that the listener does not stay readable for ever.
 Result<Fd> accept_connection(int listener);
 
 /// Errors: kRefused if nothing listens there; kBusy if the listener's backlog is full.
@@ -92,10 +92,10 @@ inline ucred peer_credentials(int socket) {
   return peer;
 }
 
-/// Sends with no SIGPIPE; how many bytes went. Errors: kQueueFull if none could, for now.
+/// Returns the bytes sent, and raises no SIGPIPE. Errors: kQueueFull if the buffer is full.
 Result<std::size_t> send_with_fds(int socket, Bytes bytes, std::span<const int> fds = {});
 
-/// How many bytes came, 0 if none is there yet. Appends the descriptors that came, 32 at most.
+/// Returns the bytes received, or 0 if none has arrived. Appends up to 32 descriptors to `fds`.
 /// Errors: kDisconnected at the end of the stream.
 Result<std::size_t> receive_with_fds(int socket, std::span<std::byte> bytes, std::vector<Fd>& fds);
 

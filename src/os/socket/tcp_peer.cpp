@@ -47,18 +47,17 @@ struct SocketOwner {
   std::uint64_t inode = 0;  // 0 once its process has closed it; the user may then read as root.
 };
 
-std::optional<SocketOwner> ask_sock_diag(const TcpEnd& local, const TcpEnd& remote) {
+std::optional<SocketOwner> query_sock_diag(const TcpEnd& local, const TcpEnd& remote) {
   struct {
     nlmsghdr head;
     inet_diag_req_v2 body;
-  } question{};
-  question.head = {.nlmsg_len = sizeof(question),
-                   .nlmsg_type = SOCK_DIAG_BY_FAMILY,
-                   .nlmsg_flags = NLM_F_REQUEST};
+  } query{};
+  query.head = {
+      .nlmsg_len = sizeof(query), .nlmsg_type = SOCK_DIAG_BY_FAMILY, .nlmsg_flags = NLM_F_REQUEST};
   const bool ipv4 = local.is_ipv4();
-  question.body.sdiag_family = ipv4 ? AF_INET : AF_INET6;
-  question.body.sdiag_protocol = IPPROTO_TCP;
-  inet_diag_sockid& id = question.body.id;
+  query.body.sdiag_family = ipv4 ? AF_INET : AF_INET6;
+  query.body.sdiag_protocol = IPPROTO_TCP;
+  inet_diag_sockid& id = query.body.id;
   id.idiag_sport = htons(local.port);
   id.idiag_dport = htons(remote.port);
   std::ranges::copy(local.address(ipv4), id.idiag_src);
@@ -71,7 +70,7 @@ std::optional<SocketOwner> ask_sock_diag(const TcpEnd& local, const TcpEnd& remo
   } answer{};
   // The kernel has answered by the time send() returns.
   const Fd diag(socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_SOCK_DIAG));
-  if (!diag || send(diag.get(), &question, sizeof(question), 0) < 0 ||
+  if (!diag || send(diag.get(), &query, sizeof(query), 0) < 0 ||
       recv(diag.get(), &answer, sizeof(answer), 0) != static_cast<ssize_t>(sizeof(answer)) ||
       answer.head.nlmsg_type != SOCK_DIAG_BY_FAMILY) {
     return std::nullopt;
@@ -125,7 +124,7 @@ std::optional<uid_t> tcp_peer_user(const IpAddress& own, const IpAddress& peer) 
   const TcpEnd local(peer);
   const TcpEnd remote(own);
   if (local.is_ipv4() != remote.is_ipv4()) return std::nullopt;
-  auto owner = ask_sock_diag(local, remote);
+  auto owner = query_sock_diag(local, remote);
   if (!owner && local.is_ipv4()) owner = search_proc(local, remote, true);
   if (!owner) owner = search_proc(local, remote, false);
   if (!owner || owner->inode == 0 || may_be_unmapped(owner->user)) return std::nullopt;

@@ -96,9 +96,9 @@ Result<gid_t> checked_group(const SocketAccess& access) {
   if (name.empty()) return kSameGroup;
   group entry{};
   group* found = nullptr;
-  std::vector<char> room(4096);
-  while (getgrnam_r(name.c_str(), &entry, room.data(), room.size(), &found) == ERANGE) {
-    room.resize(2 * room.size());
+  std::vector<char> buffer(4096);
+  while (getgrnam_r(name.c_str(), &entry, buffer.data(), buffer.size(), &found) == ERANGE) {
+    buffer.resize(2 * buffer.size());
   }
   if (found != nullptr) return found->gr_gid;
   gid_t number = 0;
@@ -111,7 +111,7 @@ Result<gid_t> checked_group(const SocketAccess& access) {
 }
 
 // The group goes first, so that the mode never applies to another.
-Result<> open_up(const std::string& path, const SocketAccess& access, gid_t group) {
+Result<> apply_access(const std::string& path, const SocketAccess& access, gid_t group) {
   if (group != kSameGroup && lchown(path.c_str(), static_cast<uid_t>(-1), group) != 0) {
     return fail(errc_from_errno(errno),
                 "cannot give socket {} to group '{}'; run as a member of that group", path,
@@ -150,8 +150,8 @@ Result<UnixListener> UnixListener::open(const std::string& path, int type,
                                         const SocketAccess& access) {
   const auto group = checked_group(access);
   FARBLOCK_TRY(group);
-  const bool usual = access == SocketAccess{};
-  if (is_abstract(path) && !usual) {
+  const bool is_default = access == SocketAccess{};
+  if (is_abstract(path) && !is_default) {
     return fail(Errc::kInvalidArgument, "abstract socket {} has no mode or group; give a path",
                 path);
   }
@@ -171,7 +171,7 @@ Result<UnixListener> UnixListener::open(const std::string& path, int type,
   struct stat status {};
   if (!is_abstract(path)) lstat(path.c_str(), &status);
   UnixListener listener(std::move(fd), path, status.st_ino);
-  if (!usual) FARBLOCK_TRY(open_up(path, access, *group));
+  if (!is_default) FARBLOCK_TRY(apply_access(path, access, *group));
   if (listen(listener.fd(), SOMAXCONN) != 0) return fail_errno("cannot listen on {}", path);
   return listener;
 }

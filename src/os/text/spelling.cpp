@@ -9,7 +9,7 @@ namespace farblock {
 namespace {
 
 constexpr std::size_t kMaxWord = 64;
-constexpr std::size_t kShortestPart = 3;
+constexpr std::size_t kMinPart = 3;
 
 std::string normal_spelling(std::string_view word) {
   std::string normal;
@@ -38,7 +38,7 @@ std::size_t edit_distance(std::string_view from, std::string_view to) {
 }
 
 bool is_part_of(const std::string& part, const std::string& word) {
-  return part.size() >= kShortestPart &&
+  return part.size() >= kMinPart &&
          (word.starts_with(part) || ("-" + word + "-").find("-" + part + "-") != std::string::npos);
 }
 

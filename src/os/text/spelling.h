@@ -1,4 +1,4 @@
-// Suggesting the flag, command or key that a user meant to type.
+// Suggests the flag, command or setting that a user meant to type.
 #pragma once
 
 #include <optional>
@@ -8,8 +8,8 @@
 
 namespace farblock {
 
-/// The one of `words` that `typed` most likely stands for; nothing if all are far off. Near are a
-/// slip in up to a third of the letters, the start of a word ("verb" for "verbose"), and a part
+/// Returns the word that is closest to `typed`, if any is close. It may differ in up to a third of
+/// the letters, or `typed` may be its start ("verb" for "verbose") or one of its parts
 /// between dashes ("timeout" for "io-timeout"). Letter case, and '_' for '-', do not count.
 std::optional<std::string> nearest_word(std::string_view typed,
                                         const std::vector<std::string>& words);

@@ -40,15 +40,15 @@ std::string name_of(Step step) {
   return fmt::format("step {}", static_cast<unsigned>(step));
 }
 
-Result<> check(const VolumeDescriptor& facts) {
-  const std::uint32_t block = facts.block_size_bytes;
-  if (block < 512 || block > 65536 || !std::has_single_bit(block) || facts.size_bytes == 0 ||
-      facts.size_bytes % block != 0) {
+Result<> check(const VolumeDescriptor& volume) {
+  const std::uint32_t block = volume.block_size_bytes;
+  if (block < 512 || block > 65536 || !std::has_single_bit(block) || volume.size_bytes == 0 ||
+      volume.size_bytes % block != 0) {
     return fail(Errc::kProtocol, "the target describes a volume of {} bytes in blocks of {}",
-                facts.size_bytes.get(), block);
+                volume.size_bytes.get(), block);
   }
-  if (facts.identity == 0 || facts.max_request_bytes < block || facts.max_segments == 0 ||
-      facts.max_queues == 0 || facts.max_depth == 0 || facts.max_regions == 0) {
+  if (volume.identity == 0 || volume.max_request_bytes < block || volume.max_segments == 0 ||
+      volume.max_queues == 0 || volume.max_depth == 0 || volume.max_regions == 0) {
     return fail(Errc::kProtocol, "the target states limits that allow no request");
   }
   return {};

@@ -24,8 +24,8 @@ struct Hello {
   Le16 version = kVersion;
   Le16 role = 0;
   Le64 features = 0;  ///< Each side's offer; a feature is on if both offer it. See history.h.
-  Le64 session = 0;   ///< Of a queue: Attached::session.
-  Le32 depth = 0;     ///< Of a queue: the most requests that it has unanswered.
+  Le64 session = 0;   ///< For a queue: Attached::session.
+  Le32 depth = 0;     ///< For a queue: the most requests in flight.
   Le32 reserved = 0;
 };
 static_assert(sizeof(Hello) == 32);
@@ -38,15 +38,15 @@ enum class Step : std::uint16_t {
   kAttach = 2,
   kDrain = 3,
   kDetach = 4,
-  /// At any time. Its text is the name to go on after, or none; see listing.h for the reply.
+  /// Allowed at any time. Its text is the last name listed, or empty. listing.h has the reply.
   kList = 5,
-  /// After a query, attached or not. Its body is Resize, and its reply's the new VolumeDescriptor.
+  /// Allowed after a query. Its body is Resize, and the reply's is the new VolumeDescriptor.
   kResize = 6,
   /// Not a reply: the target's notice to an attached initiator, with sequence 0 and
   /// VolumeDescriptor as its body. It also follows the attach's reply if the volume has grown since
   /// the query.
   kGrown = 7,
-  /// After a query, also while another step is in progress. See history.h for both bodies.
+  /// Allowed after a query, even during another step. history.h has both bodies.
   kMark = 8,
 };
 
@@ -56,7 +56,7 @@ std::string name_of(Step step);
 /// A control message's header. Its payload is a body, then a text.
 struct ControlHead {
   Le16 step;
-  Le16 status;    ///< Of a reply. Unless it is kOk there is no body, and the text says why.
+  Le16 status;    ///< In a reply. Unless it is kOk there is no body, and the text says why.
   Le32 sequence;  ///< A reply repeats its request's.
   Le32 body_bytes;
   Le32 reserved;
@@ -82,8 +82,8 @@ struct VolumeDescriptor {
 };
 static_assert(sizeof(VolumeDescriptor) == 48);
 
-/// Errors: kProtocol if no volume could be like that.
-Result<> check(const VolumeDescriptor& facts);
+/// Errors: kProtocol if the size, the block size or a limit is invalid.
+Result<> check(const VolumeDescriptor& volume);
 
 /// The body of kAttach, whose text is the initiator's name.
 struct Attach {
@@ -92,7 +92,7 @@ struct Attach {
   static constexpr std::uint32_t kAgain = 4;  ///< This instance has been attached before.
 
   Le64 instance;    ///< Random; tells apart initiators of one name.
-  Le64 generation;  ///< Of the claim to go on with; 0 asks for a new one.
+  Le64 generation;  ///< Of the claim to resume; 0 asks for a new one.
   Le32 flags;
   Le32 reserved;
 };
@@ -107,14 +107,13 @@ struct Attached {
 };
 static_assert(sizeof(Attached) == 32);
 
-/// The body of kResize. It needs the right to write, but no claim. The present size changes
-/// nothing.
+/// The body of kResize. It needs the right to write, but no claim. The present size is no error.
 struct Resize {
   Le64 size_bytes;
 };
 static_assert(sizeof(Resize) == 8);
 
-/// A request or a reply, off the wire.
+/// A decoded request or reply.
 struct Control {
   Step step{};
   Errc status = Errc::kOk;
@@ -132,7 +131,7 @@ struct Control {
   void set_body(const T& value) {
     body.assign(bytes_of(value).begin(), bytes_of(value).end());
   }
-  /// Nothing if the body is too short. What a later version has appended is ignored.
+  /// Returns nothing if the body is too short. What a later version has appended is ignored.
   template <WireStruct T>
   [[nodiscard]] std::optional<T> body_as() const {
     Bytes bytes = body;
@@ -143,7 +142,7 @@ struct Control {
   void append_to_body(const T& value) {
     body.insert(body.end(), bytes_of(value).begin(), bytes_of(value).end());
   }
-  /// Nothing if the sender has appended no T to its `First`.
+  /// Returns nothing if the sender has appended no T to its `First`.
   template <WireStruct First, WireStruct T>
   [[nodiscard]] std::optional<T> appended_to() const {
     Bytes bytes = body;

@@ -1,5 +1,5 @@
-// What a target and an initiator tell each other of a volume's past: whether it was written, and
-// where its last writer stood. An older peer ignores what is appended to a body that it knows.
+// The messages about a volume's history: whether it was written, and the state of its last writer.
+// Most are appended to the bodies in control.h, where an older peer ignores them.
 #pragma once
 
 #include <array>
@@ -38,18 +38,17 @@ struct AttachTerms {
   /// The position of the guest's rings when they came to this initiator; 0 if the guest cannot be
   /// the continuation of a paused writer.
   Le64 started_at = 0;
-  WriteMark read_since;  ///< If it says anything: refuse a new claim if there was a write since.
+  WriteMark read_since;  ///< Unless zero: refuse a new claim if there was a write since.
   Le32 flags = 0;
   Le32 reserved = 0;
-  std::array<char, 64>
-      host{};  ///< The initiator's host name, padded with zeros. Only for messages.
+  std::array<char, 64> host{};  ///< The initiator's host name, for messages. Padded with zeros.
 };
 static_assert(sizeof(AttachTerms) == 168);
 
 /// Appended to an Attached.
 struct Inheritance {
-  /// Names the record in which the target counts failed syncs; 0 if it needs none. It is part of
-  /// the cache epoch, since a target that has lost its record may have forgotten one.
+  /// Identifies the record in which the target counts failed syncs; 0 if it needs none. It is part
+  /// of the cache epoch, since a target that has lost its record may have forgotten one.
   Le64 record = 0;
   Le32 flags = 0;  ///< WriterNote::flags of the writer that this one continues.
   Le32 reserved = 0;

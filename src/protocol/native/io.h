@@ -1,4 +1,4 @@
-// The block protocol's messages on a queue: requests, responses and the naming of regions.
+// The block protocol's messages on an I/O queue: requests, responses and region bindings.
 #pragma once
 
 #include <array>
@@ -45,12 +45,12 @@ struct Segment {
 };
 static_assert(sizeof(Segment) == 16);
 
-/// Gives a region its index on this queue, in place of any that had it. It has no response.
+/// Binds a region to an index on this queue, replacing any earlier binding. It has no response.
 struct RegionName {
   block::Op opcode = kRegionOpcode;
   std::array<std::uint8_t, 3> reserved{};
   Le32 index = 0;
-  std::array<std::byte, 32> descriptor{};  ///< The fabric's.
+  std::array<std::byte, 32> descriptor{};  ///< The fabric's descriptor of the region.
 };
 static_assert(sizeof(RegionName) == 40);
 
@@ -58,7 +58,7 @@ struct Response {
   Le32 id;
   Le16 status;
   Le16 reserved;
-  /// The count in the cache epoch: when a flush ended, or before a request changed the volume.
+  /// The volume's count of failed syncs at the end of a flush, or before a request changed it.
   Le64 failed_syncs;
 };
 static_assert(sizeof(Response) == 16);

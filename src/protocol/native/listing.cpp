@@ -9,7 +9,7 @@ namespace {
 // The body is this and `count` of VolumeDescriptor; the text is their names, each ended by a slash.
 struct ListingHead {
   Le16 count;
-  Le16 facts_bytes;  // Of each; a later version may append to them.
+  Le16 descriptor_bytes;  // Of each; a later version may append to them.
   Le32 more;
 };
 static_assert(sizeof(ListingHead) == 8);
@@ -40,14 +40,14 @@ Result<Listing> Listing::parse(const Control& reply, std::string_view after) {
   const auto malformed = [] { return fail(Errc::kProtocol, "the list of volumes is malformed"); };
   Bytes body = reply.body;
   const auto head = take<ListingHead>(body);
-  if (!head || head->facts_bytes < sizeof(VolumeDescriptor) ||
-      body.size() / head->facts_bytes < head->count || (head->more != 0 && head->count == 0)) {
+  if (!head || head->descriptor_bytes < sizeof(VolumeDescriptor) ||
+      body.size() / head->descriptor_bytes < head->count || (head->more != 0 && head->count == 0)) {
     return malformed();
   }
   Listing page{.more = head->more != 0};
   std::string_view names = reply.text;
   for (std::size_t i = 0; i < head->count; ++i) {
-    Bytes entry = body.subspan(i * head->facts_bytes);
+    Bytes entry = body.subspan(i * head->descriptor_bytes);
     const VolumeDescriptor facts = *take<VolumeDescriptor>(entry);
     const std::string_view name = names.substr(0, names.find('/'));
     if (name.size() == names.size() || !is_volume_name(name) || name <= after) return malformed();

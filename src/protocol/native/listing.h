@@ -13,12 +13,12 @@ struct Listed {
   VolumeDescriptor facts;
 };
 
-/// The next page is asked for with the last name on this one.
+/// To get the next page, send the last name on this one.
 struct Listing {
   std::vector<Listed> volumes;  ///< In the byte order of their names.
   bool more = false;
 
-  /// False, with `more` set, if the page is full.
+  /// Returns false, and sets `more`, if the page is full.
   bool add(Listed volume);
   [[nodiscard]] Control reply() const;
   /// `after` is the request's text. Every name is valid and later than the one before it, and a
