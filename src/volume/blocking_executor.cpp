@@ -6,55 +6,31 @@
 
 #include "os/clock.h"
 #include "os/error.h"
+#include "os/intrusive_list.h"
 #include "os/thread/thread.h"
 
 namespace farblock::volume {
 
-/// Lives while any crew does.
-class Crew::Pool {
+class BlockingExecutor::Pool {
  public:
-  static Result<std::shared_ptr<Pool>> get() {
-    static std::mutex mutex;
-    static std::weak_ptr<Pool> current;
-    const std::lock_guard lock(mutex);
-    std::shared_ptr<Pool> pool = current.lock();
-    if (pool) return pool;
-    pool = std::make_shared<Pool>();
-    FARBLOCK_TRY(pool->add_thread());
-    current = pool;
-    return pool;
-  }
-
   ~Pool() {
     std::unique_lock lock(mutex_);
     closing_ = true;
     work_.notify_all();
-    quiet_.wait(lock, [this] { return idle_ == 0; });
+    finished_.wait(lock, [this] { return idle_ == 0; });
   }
 
-  void add(Crew& crew, Request& request) {
+  void add(BlockingExecutor& executor, Request& request) {
     std::unique_lock lock(mutex_);
-    crew.waiting_.push(request);
-    const bool joined = line_up(crew);
+    executor.waiting_.push(request);
+    const bool scheduled = schedule(executor);
     lock.unlock();
-    if (joined) work_.notify_one();
+    if (scheduled) work_.notify_one();
   }
 
-  void wait_for(const Crew& crew) {
+  void wait_for(const BlockingExecutor& executor) {
     std::unique_lock lock(mutex_);
-    quiet_.wait(lock, [&] { return crew.running_ == 0; });
-  }
-
- private:
-  static constexpr Duration kLinger = std::chrono::seconds(2);
-
-  bool line_up(Crew& crew) {
-    if (crew.in_line_ || crew.waiting_.empty() || crew.running_ == crew.most_threads_) return false;
-    crew.in_line_ = true;
-    crew.next_in_line_ = nullptr;
-    (first_ == nullptr ? first_ : last_->next_in_line_) = &crew;
-    last_ = &crew;
-    return true;
+    finished_.wait(lock, [&] { return executor.running_ == 0; });
   }
 
   // The thread is counted in `idle_` already.
@@ -69,67 +45,77 @@ class Crew::Pool {
     return {};
   }
 
-  // False when this thread is to end.
+ private:
+  static constexpr Duration kLinger = std::chrono::seconds(2);
+
+  bool schedule(BlockingExecutor& executor) {
+    if (executor.runnable_ || executor.waiting_.empty() ||
+        executor.running_ == executor.max_threads_)
+      return false;
+    executor.runnable_ = true;
+    runnable_.push(executor);
+    return true;
+  }
+
+  // Returns false if this thread is to end.
   bool await_work(std::unique_lock<std::mutex>& lock) {
-    const auto called = [this] { return closing_ || first_ != nullptr; };
-    if (!work_.wait_for(lock, kLinger, called) && idle_ == 1) work_.wait(lock, called);
-    return first_ != nullptr;
+    const auto woken = [this] { return closing_ || !runnable_.empty(); };
+    if (!work_.wait_for(lock, kLinger, woken) && idle_ == 1) work_.wait(lock, woken);
+    return !runnable_.empty();
   }
 
   void serve() {
     std::unique_lock lock(mutex_);
     while (await_work(lock)) {
-      Crew& crew = *std::exchange(first_, first_->next_in_line_);
-      crew.in_line_ = false;
+      BlockingExecutor& executor = runnable_.pop();
+      executor.runnable_ = false;
       RequestList taken;
-      if (crew.most_threads_ == 1) {
-        std::swap(taken, crew.waiting_);
+      if (executor.max_threads_ == kBatched) {
+        std::swap(taken, executor.waiting_);
       } else {
-        taken.push(crew.waiting_.pop());
+        taken.push(executor.waiting_.pop());
       }
-      ++crew.running_;
-      line_up(crew);
-      const bool more = first_ != nullptr;
+      ++executor.running_;
+      schedule(executor);
+      const bool more = !runnable_.empty();
       const bool needs_spare = idle_ == 1;
       if (!needs_spare) --idle_;
       lock.unlock();
       // Without a spare thread the next request only waits longer.
       if (needs_spare) static_cast<void>(add_thread());
       if (more) work_.notify_one();
-      crew.job_(taken);
+      executor.job_(taken);
       lock.lock();
       ++idle_;
-      if (--crew.running_ == 0) quiet_.notify_all();
-      line_up(crew);
+      if (--executor.running_ == 0) finished_.notify_all();
+      schedule(executor);
     }
     --idle_;
-    quiet_.notify_all();
+    finished_.notify_all();
   }
 
   std::mutex mutex_;
   std::condition_variable work_;
-  std::condition_variable quiet_;
-  Crew* first_ = nullptr;  // The line of crews that could use a thread.
-  Crew* last_ = nullptr;
+  std::condition_variable finished_;
+  // The executors that could use another thread.
+  os::IntrusiveFifo<BlockingExecutor, &BlockingExecutor::next_runnable_> runnable_;
   std::size_t idle_ = 1;  // Threads that wait or are being started.
   bool closing_ = false;
 };
 
-Result<std::unique_ptr<Crew>> Crew::in_parallel(Job job) {
-  constexpr std::size_t kMaxThreads = 32;
-  return start(kMaxThreads, std::move(job));
+Result<std::shared_ptr<BlockingExecutor::Pool>> BlockingExecutor::shared_pool() {
+  static std::mutex mutex;
+  static std::weak_ptr<Pool> current;
+  const std::lock_guard lock(mutex);
+  if (std::shared_ptr<Pool> pool = current.lock()) return pool;
+  auto pool = std::make_shared<Pool>();
+  FARBLOCK_TRY(pool->add_thread());
+  current = pool;
+  return pool;
 }
 
-Result<std::unique_ptr<Crew>> Crew::in_batches(Job job) { return start(1, std::move(job)); }
+void BlockingExecutor::wait_until_idle() { pool_->wait_for(*this); }
 
-Result<std::unique_ptr<Crew>> Crew::start(std::size_t most_threads, Job job) {
-  auto pool = Pool::get();
-  FARBLOCK_TRY(pool);
-  return std::unique_ptr<Crew>(new Crew(std::move(*pool), most_threads, std::move(job)));
-}
-
-Crew::~Crew() { pool_->wait_for(*this); }
-
-void Crew::add(Request& request) { pool_->add(*this, request); }
+void BlockingExecutor::add(Request& request) { pool_->add(*this, request); }
 
 }  // namespace farblock::volume

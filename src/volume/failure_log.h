@@ -1,4 +1,4 @@
-// Turns the errno value of a volume's request into its result, and logs the cause.
+// Converts the errno value of a request to its result, and logs the cause.
 #pragma once
 
 #include <mutex>
@@ -9,16 +9,17 @@
 
 namespace farblock::volume {
 
-/// A full disk fails every write, so not all are logged. Thread: any.
+/// Logs one failure a second at most, because a full disk fails every write. Thread: any.
 class FailureLog {
  public:
   FailureLog(std::string name, LogCallback sink) : name_(std::move(name)), log_(std::move(sink)) {}
 
-  /// ENODATA stands for storage that has become shorter than the volume.
-  Errc judge(const char* action, int error) {
+  /// `error` may be 0. ENODATA means that the storage has become shorter than the volume.
+  Errc report(const char* action, int error) {
     if (error == 0) return Errc::kOk;
     const Error cause = errno_error(error);
-    if (may_log()) {
+    if (std::unique_lock lock(mutex_); limiter_.admit(os::now())) {
+      lock.unlock();
       log(log_, LogLevel::kError, "cannot {} {}: {}", action, name_,
           error == ENODATA ? "another process has shortened it" : cause.message);
     }
@@ -26,11 +27,6 @@ class FailureLog {
   }
 
  private:
-  bool may_log() {
-    const std::lock_guard lock(mutex_);
-    return limiter_.admit(os::now());
-  }
-
   const std::string name_;
   const LogCallback log_;
   std::mutex mutex_;

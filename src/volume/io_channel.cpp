@@ -60,7 +60,7 @@ Result<std::unique_ptr<IoChannel>> IoChannel::create() {
   FARBLOCK_TRY(wakeup);
   FARBLOCK_TRY(epoll->add(wakeup->fd(), EPOLLIN, nullptr));
   std::unique_ptr<IoChannel> channel(new IoChannel(std::move(*epoll), std::move(*wakeup)));
-  if (auto ring = Ring::create()) {
+  if (auto ring = Uring::create()) {
     channel->ring_ = std::move(*ring);
     FARBLOCK_TRY(channel->epoll_.add(channel->ring_->fd(), EPOLLIN, nullptr));
   }

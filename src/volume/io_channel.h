@@ -11,7 +11,7 @@
 
 namespace farblock::volume {
 
-class Ring;
+class Uring;
 
 /// A slow volume delays only its own requests.
 /// Thread: one, which need not be its creator. No call blocks but the destructor.
@@ -43,7 +43,7 @@ class IoChannel {
   /// For volumes, on any other thread.
   void post_completion(Request& request, Errc result);
   /// For volumes: the channel's io_uring, or null where the system forbids it.
-  [[nodiscard]] Ring* ring() const { return ring_.get(); }
+  [[nodiscard]] Uring* uring() const { return ring_.get(); }
 
  private:
   template <typename State>
@@ -60,7 +60,7 @@ class IoChannel {
 
   os::Epoll epoll_;  // Watches `wakeup_` and `ring_`.
   os::EventFd wakeup_;
-  std::unique_ptr<Ring> ring_;
+  std::unique_ptr<Uring> ring_;
   std::vector<VolumeState> volume_states_;  // By a StateSlot's index.
   RequestList completed_;
   std::size_t in_flight_ = 0;

@@ -1,4 +1,4 @@
-// How each kind of volume is opened, through volume::open(), and what the kinds share.
+// The functions that volume::open() calls for each kind of volume, and the checks they share.
 #pragma once
 
 #include <memory>
@@ -9,7 +9,7 @@ namespace farblock::volume {
 
 Result<std::shared_ptr<Volume>> open_ram(const Spec& spec);
 Result<std::shared_ptr<Volume>> open_file(const Spec& spec, const LogCallback& log,
-                                          const Home& home);
+                                          const StateLocation& location);
 Result<std::shared_ptr<Volume>> open_rbd(const Spec& spec, const LogCallback& log);
 
 /// "rbd:POOL/IMAGE", with its namespace and snapshot.
@@ -18,7 +18,7 @@ std::string name_of(const RbdSpec& spec);
 /// Errors: kUnsupported, with the command that converts `path`, unless `format` is null.
 Result<> check_raw(const char* format, const std::string& path);
 
-/// The errors of Volume::grow() that no kind escapes.
+/// The checks of Volume::grow() that apply to every kind.
 Result<> check_growth(const Info& info, std::uint64_t present_bytes, std::uint64_t wanted_bytes);
 
 }  // namespace farblock::volume

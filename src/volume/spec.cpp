@@ -207,9 +207,10 @@ std::string state_path(const std::string& folder, std::uint64_t identity) {
   return fmt::format("{}/volume-{:016x}", folder, identity);
 }
 
-Result<std::shared_ptr<Volume>> open(const Spec& spec, const LogCallback& log, const Home& home) {
+Result<std::shared_ptr<Volume>> open(const Spec& spec, const LogCallback& log,
+                                     const StateLocation& location) {
   if (spec.kind == Kind::kRbd) return open_rbd(spec, log);
-  return spec.kind == Kind::kRam ? open_ram(spec) : open_file(spec, log, home);
+  return spec.kind == Kind::kRam ? open_ram(spec) : open_file(spec, log, location);
 }
 
 }  // namespace farblock::volume

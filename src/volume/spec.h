@@ -1,4 +1,4 @@
-// What a volume is made of, as users write it, and opening it.
+// A volume's specification as users write it, and opening the volume that it describes.
 #pragma once
 
 #include <chrono>
@@ -32,7 +32,7 @@ struct RbdSpec {
 
 struct Spec {
   Kind kind = Kind::kRam;
-  /// kFile: the file or block device. kRam: a file that holds its first content, or empty.
+  /// kFile: the file or block device. kRam: a file that holds its initial content, or empty.
   std::string path;
   /// kRam: required. kFile: the size of the file to create if there is none.
   std::optional<std::uint64_t> size_bytes;
@@ -42,7 +42,7 @@ struct Spec {
   bool shared = false;
   /// kRam, kFile: its content is a raw disk, even if it looks like an image of another format.
   bool raw = false;
-  /// kFile: if not empty, the user's word for which volume it is, in place of all that is detected.
+  /// kFile: if not empty, the user's id for the volume, which replaces the detected identity.
   std::string id;
   /// How long a file's locks are waited for: a killed target holds them until its I/O has ended.
   Duration lock_timeout = std::chrono::seconds(2);
@@ -63,23 +63,23 @@ Result<std::uint32_t> parse_block_size(std::string_view text);
 /// In the form that parse_spec() reads.
 std::string to_string(const Spec& spec);
 
-/// Where a file volume is remembered from one process to the next.
-struct Home {
-  std::string state_folder;  ///< Empty: nowhere, so a snapshot or a restore is not noticed.
+/// Where a file volume's record is kept from one process to the next.
+struct StateLocation {
+  std::string state_folder;  ///< If empty there is no record, and a restore is not detected.
   std::string name;          ///< The volume's.
 };
 
-/// Where in `folder` a target keeps the claim of the volume with this identity.
+/// The file in `folder` in which a target keeps the claim of the volume with this identity.
 std::string state_path(const std::string& folder, std::uint64_t identity);
 
 /// Whether a file or a device has been served from the spec's path. Does not touch that path.
-bool was_served(const Spec& spec, const Home& home);
+bool was_served(const Spec& spec, const StateLocation& location);
 
 /// May block, for an RBD image until its timeout. The volume keeps `log`, for the causes of its
 /// failures. Errors: kBusy if another process uses the file; kNotFound; kInvalidArgument;
 /// kUnsupported for an image that is not raw; kNoSpace if a RAM volume does not fit; kTimedOut if a
 /// cluster does not answer, which may be worth another try.
 Result<std::shared_ptr<Volume>> open(const Spec& spec, const LogCallback& log = {},
-                                     const Home& home = {});
+                                     const StateLocation& location = {});
 
 }  // namespace farblock::volume

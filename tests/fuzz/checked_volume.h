@@ -6,7 +6,7 @@
 #include "fuzz/targets.h"
 #include "os/error.h"
 #include "volume/io_channel.h"
-#include "volume/segments.h"
+#include "volume/segment_cursor.h"
 
 namespace farblock::fuzz {
 

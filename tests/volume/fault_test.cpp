@@ -89,7 +89,7 @@ TEST_F(Faults, a_write_back_error_that_the_writing_descriptor_has_reported_still
         mounted_));
     Driver driver(must(open_text("file:" + mounted_ + "/inner/volume,size=16M")));
     ASSERT_OK(driver.write(0, random_bytes(8 * kMiB, 2)));
-    const int writing = static_cast<RingVolume&>(driver.volume()).fd();
+    const int writing = static_cast<UringVolume&>(driver.volume()).fd();
     ASSERT_NE(fdatasync(writing), 0);
     shell("mount -o remount,size=64M " + mounted_);
     EXPECT_NE(driver.flush(), Errc::kOk);
@@ -121,7 +121,7 @@ TEST_F(Faults, a_file_that_was_shortened_fails_the_reads_past_its_end) {
 }
 
 TEST_F(Faults, io_uring_is_used_unless_forbidden_and_then_the_log_says_so) {
-  if (must(IoChannel::create())->ring() == nullptr) SKIP_REQUIRED("io_uring is forbidden here");
+  if (must(IoChannel::create())->uring() == nullptr) SKIP_REQUIRED("io_uring is forbidden here");
   test::with_calls_failing({SYS_preadv, SYS_preadv2}, EIO, [&] {
     Driver driver(must(open_text("file:" + image_ + ",size=1M", log_.callback())));
     const Data data = random_bytes(4096, 3);
@@ -130,7 +130,7 @@ TEST_F(Faults, io_uring_is_used_unless_forbidden_and_then_the_log_says_so) {
   });
   EXPECT_FALSE(log_.holds("io_uring"));
   test::with_calls_failing({SYS_io_uring_setup}, ENOSYS, [&] {
-    EXPECT_EQ(must(IoChannel::create())->ring(), nullptr);
+    EXPECT_EQ(must(IoChannel::create())->uring(), nullptr);
     EXPECT_OK(open_text("file:" + image_, log_.callback()));
   });
   EXPECT_TRUE(log_.holds("io_uring cannot be used here"));

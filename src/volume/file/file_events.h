@@ -1,12 +1,12 @@
-// Tells `touch` from a write, which a file's times alone cannot.
+// Tells `touch` from a write with inotify, because a file's times alone cannot.
 #pragma once
 
 #include <memory>
 
 namespace farblock::volume {
 
-/// The kernel's reports of what is done to one open file. Where there are none, as when the user
-/// has no inotify instance left, nothing counts as `touch`. Thread: one at a time.
+/// The inotify events of one open file. If inotify cannot be used, for example because the user has
+/// no instance left, nothing counts as `touch`. Thread: one at a time.
 class FileEvents {
  public:
   /// `fd` must outlive it.

@@ -1,10 +1,10 @@
-// A volume on a file or a block device: sends each request the quickest way that cannot block.
+// A volume on a file or a block device: each request takes the fastest path that cannot block.
 //
 // - On tmpfs, reads and writes are made in place; io_uring would pass each to a kernel thread.
 // - Writes to a file's page cache go to one thread. io_uring would do the same, but picks the
 //   thread by a hash of the file, so a file that hangs could hold up another.
 // - Other transfers go to the worker's io_uring, which serves cached pages at once.
-// - The volume's crew of threads does the rest, and redoes what io_uring left unfinished.
+// - The pool's threads do the rest, and redo what io_uring left unfinished.
 // - Syncs run one at a time, each for all the requests that wait. Linux reports a failure to only
 //   one of several syncs that overlap, and the others would claim success.
 // - Writes and syncs tell the file's watch, which notices what other processes do to the file.
@@ -31,29 +31,23 @@ bool needs_sync(const Request& request) {
   return request.force_unit_access && request.operation != block::Op::kRead;
 }
 
-class FileVolume final : public RingVolume {
+class FileVolume final : public UringVolume {
  public:
-  FileVolume(File file, std::string path, Recognition recognition, LogCallback sink)
+  FileVolume(File file, std::string path, ResolvedIdentity resolved, LogCallback sink,
+             const std::shared_ptr<BlockingExecutor::Pool>& pool)
       : file_(std::move(file)),
         size_bytes_(file_.info().size_bytes),
         mapped_(file_.in_memory() ? MappedFile::create(file_.fd(), size_bytes_) : nullptr),
-        watch_(file_, mapped_.get(), path, std::move(recognition), sink),
-        failures_(std::move(path), std::move(sink)) {}
+        watch_(file_, mapped_.get(), path, std::move(resolved), sink),
+        failures_(std::move(path), std::move(sink)),
+        syncer_(pool, BlockingExecutor::kBatched, [this](RequestList all) { sync_for(all); }),
+        parallel_(pool, BlockingExecutor::kParallel,
+                  [this](RequestList one) { perform(one.pop()); }),
+        writer_(pool, BlockingExecutor::kBatched, [this](RequestList all) {
+          while (!all.empty()) perform(all.pop());
+        }) {}
 
-  Result<> start() {
-    auto syncer = Crew::in_batches([this](RequestList requests) { sync_for(requests); });
-    FARBLOCK_TRY(syncer);
-    syncer_ = std::move(*syncer);
-    auto crew = Crew::in_parallel([this](RequestList requests) { perform(requests.pop()); });
-    FARBLOCK_TRY(crew);
-    crew_ = std::move(*crew);
-    auto writer = Crew::in_batches([this](RequestList requests) {
-      while (Request* request = requests.try_pop()) perform(*request);
-    });
-    FARBLOCK_TRY(writer);
-    writer_ = std::move(*writer);
-    return watch_.start();
-  }
+  Result<> start() { return watch_.start(); }
 
   [[nodiscard]] const Info& info() const override { return file_.info(); }
   [[nodiscard]] std::uint64_t failed_syncs() const override { return failed_syncs_; }
@@ -88,24 +82,24 @@ class FileVolume final : public RingVolume {
         if (!watch_.admits_reads()) return request.channel->complete(request, Errc::kIo);
         return transfer(request);
       case block::Op::kWrite:
-        return watch_.begin_write(request) ? transfer(request) : writer_or_crew().add(request);
+        return watch_.begin_write(request) ? transfer(request) : write_executor().add(request);
       case block::Op::kDiscard:
       case block::Op::kWriteZeroes:
         static_cast<void>(watch_.begin_write(request));
-        return crew_->add(request);
+        return parallel_.add(request);
       case block::Op::kFlush:
         if (info().read_only || (file_.in_memory() && watch_.confirm_quickly())) {
           return request.channel->complete(request, Errc::kOk);
         }
-        return syncer_->add(request);
+        return syncer_.add(request);
     }
   }
 
   void on_transferred(Request& request, bool whole) override {
-    if (!whole) return crew_->add(request);
+    if (!whole) return parallel_.add(request);
     if (request.operation == block::Op::kWrite) watch_.end_write();
     if (needs_sync(request) && !(file_.in_memory() && watch_.confirm_quickly())) {
-      syncer_->add(request);
+      syncer_.add(request);
     } else {
       request.channel->complete(request, Errc::kOk);
     }
@@ -115,17 +109,17 @@ class FileVolume final : public RingVolume {
   void transfer(Request& request) {
     if (file_.in_memory()) return on_transferred(request, file_.transfer(request) == 0);
     if (file_.always_blocks() || request.segments.size() > IOV_MAX || !file_.is_aligned(request)) {
-      return crew_->add(request);
+      return parallel_.add(request);
     }
-    if (request.operation == block::Op::kWrite && file_.writes_in_turn()) {
-      return writer_->add(request);
+    if (request.operation == block::Op::kWrite && file_.serialises_writes()) {
+      return writer_.add(request);
     }
-    if (Ring* ring = request.channel->ring()) return ring->transfer(request);
+    if (Uring* ring = request.channel->uring()) return ring->transfer(request);
     on_transferred(request, request.operation == block::Op::kRead && file_.read_if_cached(request));
   }
 
-  Crew& writer_or_crew() {
-    return file_.writes_in_turn() && !file_.always_blocks() ? *writer_ : *crew_;
+  BlockingExecutor& write_executor() {
+    return file_.serialises_writes() && !file_.always_blocks() ? writer_ : parallel_;
   }
 
   Result<> lengthen(std::uint64_t wanted_bytes) {
@@ -141,32 +135,29 @@ class FileVolume final : public RingVolume {
     return outcome;
   }
 
-  // For the crew and the writer.
+  // Runs on a thread of `parallel_` or `writer_`.
   void perform(Request& request) {
     const bool writes = request.operation != block::Op::kRead;
-    const Errc result = writes && !watch_.admit_write(request) ? Errc::kIo : carry_out(request);
+    const Errc result =
+        writes && !watch_.admit_write(request) ? Errc::kIo : execute_blocking(request);
     if (writes) watch_.end_write();
-    if (result == Errc::kOk && needs_sync(request)) return syncer_->add(request);
+    if (result == Errc::kOk && needs_sync(request)) return syncer_.add(request);
     request.channel->post_completion(request, result);
   }
 
-  Errc carry_out(const Request& request) {
-    const bool unmaps = mapped_ && (request.operation == block::Op::kDiscard ||
-                                    request.operation == block::Op::kWriteZeroes);
+  Errc execute_blocking(const Request& request) {
+    const block::Op op = request.operation;
+    const bool unmaps = mapped_ && !moves_data(op);
     if (unmaps) mapped_->forget(request.offset_bytes, request.length_bytes);
-    Errc result = Errc::kOk;
-    switch (request.operation) {
-      case block::Op::kRead: result = judge("read", file_.transfer(request)); break;
-      case block::Op::kWrite: result = judge("write", file_.transfer(request)); break;
-      case block::Op::kDiscard: result = judge("discard in", file_.discard(request)); break;
-      case block::Op::kWriteZeroes: result = judge("zero", file_.write_zeroes(request)); break;
-      case block::Op::kFlush: break;
-    }
+    const Errc result =
+        op == block::Op::kDiscard       ? failures_.report("discard in", file_.discard(request))
+        : op == block::Op::kWriteZeroes ? failures_.report("zero", file_.write_zeroes(request))
+                                        : failures_.report(name_of(op), file_.transfer(request));
     if (unmaps) mapped_->forget(request.offset_bytes, request.length_bytes);
     return result;
   }
 
-  // For the syncer.
+  // Runs on the thread of `syncer_`.
   void sync_for(RequestList requests) {
     const Errc result = sync();
     while (Request* request = requests.try_pop())
@@ -175,15 +166,13 @@ class FileVolume final : public RingVolume {
 
   Errc sync() {
     const std::lock_guard lock(sync_mutex_);
-    const std::uint64_t mark = watch_.mark();
+    const std::uint64_t write_state = watch_.write_state();
     const int error = file_.sync();
-    if (error == 0 && watch_.confirm_sync(mark)) return Errc::kOk;
+    if (error == 0 && watch_.confirm_sync(write_state)) return Errc::kOk;
     const std::uint64_t count = ++failed_syncs_;
     if (on_failed_sync_) on_failed_sync_(count);
-    return error == 0 ? Errc::kIo : judge("sync", error);
+    return error == 0 ? Errc::kIo : failures_.report("sync", error);
   }
-
-  Errc judge(const char* action, int error) { return failures_.judge(action, error); }
 
   const File file_;
   std::atomic<std::uint64_t> size_bytes_;
@@ -194,39 +183,41 @@ class FileVolume final : public RingVolume {
   std::mutex growth_mutex_;
   std::mutex sync_mutex_;
   std::function<void(std::uint64_t)> on_failed_sync_;
-  std::unique_ptr<Crew> syncer_;
-  // Last: they use the syncer.
-  std::unique_ptr<Crew> crew_;
-  std::unique_ptr<Crew> writer_;
+  BlockingExecutor syncer_;
+  // These two use `syncer_`, so they are destroyed before it.
+  BlockingExecutor parallel_;
+  BlockingExecutor writer_;
 };
 
 }  // namespace
 
 Result<std::shared_ptr<Volume>> open_file(const Spec& spec, const LogCallback& sink,
-                                          const Home& home) {
+                                          const StateLocation& location) {
   if (spec.size_bytes && !spec.read_only) {
     Result<> allowed;
-    if (access(spec.path.c_str(), F_OK) != 0) allowed = check_creation(spec, home);
-    if (allowed) allowed = check_blank_id(spec, home);
+    if (access(spec.path.c_str(), F_OK) != 0) allowed = check_creation(spec, location);
+    if (allowed) allowed = check_blank_id(spec, location);
     if (!allowed) return fail(allowed.error(), "cannot serve {}", spec.path);
   }
   auto file = File::open(spec, sink);
   FARBLOCK_TRY(file);
   if (file->is_new()) {
-    const bool again = was_served(spec, home);
+    const bool again = was_served(spec, location);
     log(sink, again ? LogLevel::kWarning : LogLevel::kInfo, "created {}, a blank disk of {}{}",
         spec.path, format_size(file->length_bytes()),
         again ? ", in place of one that was served before" : "");
   }
-  auto recognition = recognise(*file, spec, home, sink);
-  if (!recognition) return fail(recognition.error(), "cannot serve {}", spec.path);
-  file->set_identity(recognition->record.identity);
-  if (const auto ring = Ring::create(); !ring && !file->in_memory()) {
+  auto resolved = resolve_identity(*file, spec, location, sink);
+  if (!resolved) return fail(resolved.error(), "cannot serve {}", spec.path);
+  file->set_identity(resolved->record.identity);
+  if (const auto ring = Uring::create(); !ring && !file->in_memory()) {
     log(sink, LogLevel::kWarning, "io_uring cannot be used here ({}); threads serve {} instead",
         ring.error().message, spec.path);
   }
+  const auto pool = BlockingExecutor::shared_pool();
+  FARBLOCK_TRY(pool);
   auto volume =
-      std::make_shared<FileVolume>(std::move(*file), spec.path, std::move(*recognition), sink);
+      std::make_shared<FileVolume>(std::move(*file), spec.path, std::move(*resolved), sink, *pool);
   FARBLOCK_TRY(volume->start());
   return volume;
 }

@@ -1,4 +1,4 @@
-// The checks of a served file, and the steps between idle and writing.
+// The checks of a served file, and the transitions between idle and writing.
 #include "volume/file/file_watch.h"
 
 #include <fcntl.h>
@@ -16,7 +16,7 @@ namespace {
 constexpr Duration kIdleInterval = std::chrono::milliseconds(100);
 constexpr int kIdleBurst = 16;
 
-// Asking for a file's times has a price: NFS writes its cache out, and since Linux 6.13 the next
+// Asking for a file's times is costly: NFS writes its cache out, and since Linux 6.13 the next
 // write has to store a new time.
 constexpr unsigned kAllButTimes = STATX_INO | STATX_NLINK | STATX_SIZE;
 
@@ -32,10 +32,10 @@ std::string name_to_watch(const File& file, const std::string& path) {
   std::string real = std::filesystem::canonical(path, ignored);
   struct statx named {};
   struct statx open {};
-  const bool leads_here = statx(AT_FDCWD, real.c_str(), 0, STATX_INO, &named) == 0 &&
-                          statx(file.fd(), "", AT_EMPTY_PATH, STATX_INO, &open) == 0 &&
-                          is_same_inode(named, open);
-  if (!leads_here || file.is_device() || file.info().read_only) real.clear();
+  const bool is_open_file = statx(AT_FDCWD, real.c_str(), 0, STATX_INO, &named) == 0 &&
+                            statx(file.fd(), "", AT_EMPTY_PATH, STATX_INO, &open) == 0 &&
+                            is_same_inode(named, open);
+  if (!is_open_file || file.is_device() || file.info().read_only) real.clear();
   return real;
 }
 
@@ -50,17 +50,17 @@ bool is_deleted_at_close(int fd) {
 }  // namespace
 
 FileWatch::FileWatch(const File& file, MappedFile* mapped, const std::string& path,
-                     Recognition recognition, LogCallback sink)
+                     ResolvedIdentity resolved, LogCallback sink)
     : file_(file),
       mapped_(mapped),
-      stamper_(file),
+      detector_(file),
       path_(path),
       real_path_(name_to_watch(file, path)),
       sink_(std::move(sink)),
       length_bytes_(std::min(file.length_bytes(), file.info().size_bytes)),
-      writes_(recognition.record.phase == StorageRecord::Phase::kWriting ? 0 : kIdle),
-      record_(std::move(recognition.record)),
-      writer_(std::move(recognition.writer)),
+      writes_(resolved.record.phase == StorageRecord::Phase::kWriting ? 0 : kIdle),
+      record_(std::move(resolved.record)),
+      writer_(std::move(resolved.writer)),
       events_(file.fd()) {
   std::ranges::copy(record_.last_writes.offsets, last_offsets_.begin());
 }
@@ -69,26 +69,23 @@ Result<> FileWatch::start() {
   // Asking a server could hang, and hold up the other volumes' ticks.
   if (!file_.is_local()) return {};
   events_.start();
-  auto ticker = Ticker::start([this] {
+  return periodic_check_.start([this] {
     const std::unique_lock lock(mutex_, std::try_to_lock);
     if (lock) tick();
   });
-  FARBLOCK_TRY(ticker);
-  ticker_ = std::move(*ticker);
-  return {};
 }
 
 FileWatch::~FileWatch() {
-  ticker_.reset();
+  periodic_check_.stop();
   if (!writer_ || file_.info().read_only || (writes_ & kFailed) != 0) return;
   // Without the last sync, this one could take an error that is the next target's to report.
-  if (synced_mark_ != mark()) {
-    if (file_.is_local() && check()) go_idle(mark());
+  if (synced_state_ != write_state()) {
+    if (file_.is_local() && check()) go_idle(write_state());
     return;
   }
   // fdatasync has left the file's mtime unstored.
   if (!check() || (!file_.is_device() && fsync(file_.fd()) != 0)) return;
-  record_.stamp = stamper_.take_with_content();
+  record_.stamp = detector_.take_with_content();
   sample_last_writes();
   save(StorageRecord::Phase::kClosed);
 }
@@ -111,11 +108,11 @@ bool FileWatch::may_go_idle_at_flush() const {
          idle_budget_used_until_.load() < os::coarse_now() + kIdleBurst * kIdleInterval;
 }
 
-bool FileWatch::confirm_sync(std::uint64_t mark) {
+bool FileWatch::confirm_sync(std::uint64_t state) {
   const std::lock_guard lock(mutex_);
   if (!check()) return false;
-  if ((mark & kInFlightMask) == 0) synced_mark_ = mark;
-  if (may_go_idle_at_flush() && go_idle(mark)) {
+  if ((state & kInFlightMask) == 0) synced_state_ = state;
+  if (may_go_idle_at_flush() && go_idle(state)) {
     idle_budget_used_until_ =
         std::max(idle_budget_used_until_.load(), os::coarse_now()) + kIdleInterval;
   }
@@ -145,22 +142,22 @@ std::optional<Volume::Damage> FileWatch::damage() const {
 // A writable volume's own writes reach a device's count at any later time.
 std::uint64_t FileWatch::outside_changes() const {
   if (!file_.info().read_only || !(file_.is_local() || file_.is_device())) return 0;
-  const Stamp stamp = stamper_.take();
+  const ChangeStamp stamp = detector_.take();
   return stamp.sectors + static_cast<std::uint64_t>(stamp.modified.count());
 }
 
 void FileWatch::tick() {
   if (!check() || (writes_ & kIdle) != 0) return;
-  const std::uint64_t now = mark();
-  if (std::exchange(ticked_mark_, now) == now && go_idle(now)) return;
-  record_.stamp = stamper_.take();
+  const std::uint64_t now = write_state();
+  if (std::exchange(ticked_state_, now) == now && go_idle(now)) return;
+  record_.stamp = detector_.take();
   save(StorageRecord::Phase::kWriting);
 }
 
 bool FileWatch::check() {
   if (!admits_reads_) return false;
   // Read first: the file is lengthened before this is raised.
-  const std::uint64_t least_bytes = length_bytes_;
+  const std::uint64_t min_bytes = length_bytes_;
   const bool knows_stamp = file_.is_local() && (writes_ & kIdle) != 0;
   const unsigned wanted = kAllButTimes | (knows_stamp ? STATX_MTIME | STATX_CTIME : 0);
   // An NFS client would answer from its cache, and miss what another host has done.
@@ -172,7 +169,7 @@ bool FileWatch::check() {
     if (errno == ESTALE || errno == ENOENT) fail_volume("deleted", false);
     return false;
   }
-  if (status.stx_size < least_bytes) {
+  if (status.stx_size < min_bytes) {
     fail_volume("shortened", false);
   } else if (file_.is_device()) {
     check_sectors();
@@ -190,15 +187,15 @@ void FileWatch::check_name(const struct statx& status) {
       !real_path_.empty() && statx(AT_FDCWD, real_path_.c_str(), 0, STATX_INO, &named) == 0;
   if (has_name && !is_same_inode(named, status)) return fail_volume("replaced", true);
   if (has_name) return;
-  // Otherwise it was only moved.
+  // A file that still has a link was only renamed.
   if (status.stx_nlink == 0 || (!file_.is_local() && is_deleted_at_close(file_.fd()))) {
     fail_volume("deleted", true);
   }
 }
 
 void FileWatch::check_content(const struct statx& status) {
-  const Stamp stamp{status.stx_size,
-                    to_duration({status.stx_mtime.tv_sec, status.stx_mtime.tv_nsec})};
+  const ChangeStamp stamp{status.stx_size,
+                          to_duration({status.stx_mtime.tv_sec, status.stx_mtime.tv_nsec})};
   const Duration changed = to_duration({status.stx_ctime.tv_sec, status.stx_ctime.tv_nsec});
   const bool differs = stamp.differs_from(record_.stamp);
   // The event of a `chmod` is taken here too, so that it excuses no later write.
@@ -209,7 +206,7 @@ void FileWatch::check_content(const struct statx& status) {
   const bool enlarged = stamp.size_bytes > record_.stamp.size_bytes;
   if (changed < in_use_since_.load()) {
     sample_last_writes();
-  } else if ((!touched && !enlarged) || stamper_.has_lost(record_.last_writes)) {
+  } else if ((!touched && !enlarged) || detector_.content_differs(record_.last_writes)) {
     return fail_volume("written", false);
   }
   if (!touched) events_.start();
@@ -217,19 +214,19 @@ void FileWatch::check_content(const struct statx& status) {
   save(record_.phase);
 }
 
-// A device counts a write only when it leaves the page cache. So the count is judged only if a
+// A device counts a write only when it leaves the page cache. So the count is checked only if a
 // client's flush has emptied that cache of what was written before the client came.
 void FileWatch::check_sectors() {
   if ((writes_ & kIdle) == 0 || record_.saved_at < in_use_since_.load()) return;
   // It is 0 when sysfs could not be read.
   const std::uint64_t known = record_.stamp.sectors;
-  if (known != 0 && stamper_.take().sectors > known) fail_volume("written", false);
+  if (known != 0 && detector_.take().sectors > known) fail_volume("written", false);
 }
 
 void FileWatch::sample_last_writes() {
   LastWrites::Offsets offsets{};
   std::ranges::copy(last_offsets_, offsets.begin());
-  record_.last_writes = stamper_.sample(offsets);
+  record_.last_writes = detector_.sample(offsets);
 }
 
 void FileWatch::fail_volume(const char* what, bool holds_data) {
@@ -253,12 +250,12 @@ void FileWatch::fail_volume(const char* what, bool holds_data) {
 }
 
 // A write that begins after the exchange waits for the mutex, so the stamp is exact.
-bool FileWatch::go_idle(std::uint64_t mark) {
-  if ((mark & kInFlightMask) != 0 || !writes_.compare_exchange_strong(mark, mark | kIdle)) {
+bool FileWatch::go_idle(std::uint64_t state) {
+  if ((state & kInFlightMask) != 0 || !writes_.compare_exchange_strong(state, state | kIdle)) {
     return false;
   }
   if (file_.is_local()) events_.start();
-  record_.stamp = stamper_.take();
+  record_.stamp = detector_.take();
   // All volumes' ticks share a thread, so only a flush may wait for a read that bypasses the cache.
   if (file_.is_local() && !file_.info().io_outlives_process) sample_last_writes();
   save(StorageRecord::Phase::kIdle);

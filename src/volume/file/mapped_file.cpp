@@ -13,21 +13,21 @@
 #include "os/bytes.h"
 #include "os/memory/cache.h"
 #include "os/text/units.h"
-#include "volume/segments.h"
+#include "volume/segment_cursor.h"
 
 namespace farblock::volume {
 namespace {
 
 constexpr std::uint64_t kMappedChunkBytes = 1 * kMiB;
-constexpr std::size_t kSmallestPageBytes = 4 * kKiB;
+constexpr std::size_t kMinPageBytes = 4 * kKiB;
 // Many files beyond this could use up the process's addresses.
-constexpr std::uint64_t kLargestMappedBytes = 256 * kGiB;
+constexpr std::uint64_t kMaxMappedBytes = 256 * kGiB;
 constexpr std::uint8_t kWhole = UINT8_MAX;
-// Looking at a chunk and mapping it costs as much as some dozens of reads, so one that is hardly
-// used is left alone. The count goes round, and a chunk with a hole is looked at again after a lap.
-constexpr std::uint8_t kLookAtRead = 16;
+// Examining and mapping a chunk costs as much as dozens of reads, so it is done only at this read.
+// The count wraps around, so a chunk with a hole is examined again later.
+constexpr std::uint8_t kExamineAtRead = 16;
 
-// mincore() tells others that every page is there.
+// mincore() reports every page as present unless the caller owns the file or may write it.
 bool may_ask_for_holes(int fd) {
   struct stat status {};
   return (fcntl(fd, F_GETFL) & O_ACCMODE) == O_RDWR ||
@@ -41,7 +41,7 @@ std::atomic_ref<std::uint8_t> state_of(const os::Mapping& states, std::uint64_t 
 }  // namespace
 
 std::unique_ptr<MappedFile> MappedFile::create(int fd, std::uint64_t size_bytes) {
-  const std::uint64_t chunks = std::min(size_bytes, kLargestMappedBytes) / kMappedChunkBytes;
+  const std::uint64_t chunks = std::min(size_bytes, kMaxMappedBytes) / kMappedChunkBytes;
   if (chunks == 0 || !may_ask_for_holes(fd)) return nullptr;
   auto file = os::Mapping::of_peer(fd, 0, chunks * kMappedChunkBytes, os::Protection::kRead);
   auto states = os::Mapping::anonymous(chunks);
@@ -72,17 +72,17 @@ bool MappedFile::is_whole(std::uint64_t chunk) {
   const auto state = state_of(states_, chunk);
   std::uint8_t seen = state.load(std::memory_order_relaxed);
   if (seen == kWhole) return true;
-  const std::uint8_t next = seen != kLookAtRead ? (seen + 1) % kWhole
-                            : examine(chunk)    ? kWhole
-                                                : seen + 1;
+  const std::uint8_t next = seen != kExamineAtRead ? (seen + 1) % kWhole
+                            : examine(chunk)       ? kWhole
+                                                   : seen + 1;
   return state.compare_exchange_strong(seen, next) && next == kWhole;
 }
 
 bool MappedFile::examine(std::uint64_t chunk) const {
   if (stopped_) return false;
   std::byte* const start = file_.data() + chunk * kMappedChunkBytes;
-  std::array<unsigned char, kMappedChunkBytes / kSmallestPageBytes> room{};
-  const auto pages = std::span(room).first(kMappedChunkBytes / os::page_bytes());
+  std::array<unsigned char, kMappedChunkBytes / kMinPageBytes> buffer{};
+  const auto pages = std::span(buffer).first(kMappedChunkBytes / os::page_bytes());
   if (mincore(start, kMappedChunkBytes, pages.data()) != 0 ||
       !std::ranges::all_of(pages, [](unsigned char page) { return (page & 1) != 0; })) {
     return false;
@@ -100,7 +100,7 @@ void MappedFile::forget(std::uint64_t offset_bytes, std::uint64_t length_bytes) 
   const std::uint64_t end = std::min<std::uint64_t>(offset_bytes + length_bytes, file_.size());
   for (std::uint64_t chunk = offset_bytes / kMappedChunkBytes; chunk * kMappedChunkBytes < end;
        ++chunk) {
-    state_of(states_, chunk).store(kLookAtRead + 1);
+    state_of(states_, chunk).store(kExamineAtRead + 1);
   }
 }
 

@@ -1,4 +1,4 @@
-// Reads of a file that lives in RAM, made through a mapping of it and so with no system call.
+// Reads a file on tmpfs through a mapping, which needs no system call.
 #pragma once
 
 #include <sys/uio.h>
@@ -12,23 +12,24 @@
 
 namespace farblock::volume {
 
-/// It avoids holes, since reading one through a mapping fills it; only a read that races with the
-/// making of one can. After a fault, as in a file that was shortened, it reads no more.
+/// It skips holes, because reading one through a mapping allocates it. Only a read that races with
+/// a discard can do that. After a fault, as in a file that was shortened, every read() fails.
 /// Thread: any.
 class MappedFile {
  public:
-  /// Of the first `size_bytes`. Null if that is not possible, as without os::install_bus_guard().
+  /// Maps the first `size_bytes`. Returns null if it cannot, as without os::install_bus_guard().
   static std::unique_ptr<MappedFile> create(int fd, std::uint64_t size_bytes);
 
-  /// False if the range has to be read in the usual way; `segments` may then hold anything.
+  /// Returns false if the range has to be read with a system call; `segments` may then hold
+  /// anything.
   [[nodiscard]] bool read(std::uint64_t offset_bytes, std::uint64_t length_bytes,
                           std::span<const iovec> segments);
-  /// Before and after anything that may make a hole in the range.
+  /// Call it before and after anything that may make a hole in the range.
   void forget(std::uint64_t offset_bytes, std::uint64_t length_bytes);
-  /// From now on, read() gives false.
+  /// From now on, read() returns false.
   void stop_reading();
 
-  /// Only to prefetch from.
+  /// Use it only for prefetching.
   [[nodiscard]] std::span<const std::byte> bytes() const { return file_.bytes(); }
 
  private:

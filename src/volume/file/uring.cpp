@@ -31,18 +31,20 @@ int set_up(io_uring& ring, unsigned flags) {
   return io_uring_queue_init_params(kSubmissionEntries, &ring, &parameters);
 }
 
-RingVolume& volume_of(const Request& request) { return static_cast<RingVolume&>(*request.volume); }
+UringVolume& volume_of(const Request& request) {
+  return static_cast<UringVolume&>(*request.volume);
+}
 
 }  // namespace
 
-Result<std::unique_ptr<Ring>> Ring::create() {
+Result<std::unique_ptr<Uring>> Uring::create() {
   auto raw = std::make_unique<io_uring>();
   // A worker polls, so the kernel need not interrupt it for each completion.
   int result = set_up(*raw, IORING_SETUP_COOP_TASKRUN | IORING_SETUP_TASKRUN_FLAG);
   if (result == -EINVAL) result = set_up(*raw, 0);
   if (result < 0) return fail(errno_error(-result));
 
-  std::unique_ptr<Ring> ring(new Ring(std::move(raw)));
+  std::unique_ptr<Uring> ring(new Uring(std::move(raw)));
   io_uring* made = ring->ring_.get();
   if ((made->features & IORING_FEAT_FAST_POLL) == 0) {
     return fail(Errc::kUnsupported, "it needs Linux 5.7 or later");
@@ -54,9 +56,9 @@ Result<std::unique_ptr<Ring>> Ring::create() {
   return ring;
 }
 
-Ring::Ring(std::unique_ptr<io_uring> ring) : ring_(std::move(ring)) {}
+Uring::Uring(std::unique_ptr<io_uring> ring) : ring_(std::move(ring)) {}
 
-Ring::~Ring() {
+Uring::~Uring() {
 #ifdef __SANITIZE_THREAD__
   // liburing closes it without libc, so the number's next owner would seem to race with us.
   __sanitizer_syscall_pre_impl_close(ring_->ring_fd);
@@ -64,13 +66,13 @@ Ring::~Ring() {
   io_uring_queue_exit(ring_.get());
 }
 
-void Ring::transfer(Request& request) {
+void Uring::transfer(Request& request) {
   VolumeBacklog& backlog = volume_of(request).backlogs.of(*request.channel);
   backlog.waiting.push(request);
   advance(backlog);
 }
 
-void Ring::advance(VolumeBacklog& backlog) {
+void Uring::advance(VolumeBacklog& backlog) {
   while (backlog.in_kernel < kMaxInKernelPerVolume && !backlog.waiting.empty()) {
     Request& request = backlog.waiting.pop();
     if (prepare(request)) {
@@ -81,7 +83,7 @@ void Ring::advance(VolumeBacklog& backlog) {
   }
 }
 
-bool Ring::prepare(Request& request) {
+bool Uring::prepare(Request& request) {
   if (io_uring_sq_space_left(ring_.get()) == 0) submit();
   io_uring_sqe* entry = io_uring_get_sqe(ring_.get());
   if (entry == nullptr) return false;
@@ -99,12 +101,12 @@ bool Ring::prepare(Request& request) {
   return true;
 }
 
-void Ring::submit() {
+void Uring::submit() {
   // What the kernel has no memory for now stays in the ring, for the next call.
   if (io_uring_sq_ready(ring_.get()) != 0) io_uring_submit(ring_.get());
 }
 
-void Ring::reap() {
+void Uring::reap() {
   std::array<io_uring_cqe*, 64> entries;
   while (const unsigned count =
              io_uring_peek_batch_cqe(ring_.get(), entries.data(), entries.size())) {
@@ -119,10 +121,10 @@ void Ring::reap() {
   }
 }
 
-bool Ring::has_work() const {
+bool Uring::has_work() const {
   return io_uring_sq_ready(ring_.get()) != 0 || io_uring_cq_ready(ring_.get()) != 0;
 }
 
-int Ring::fd() const { return ring_->ring_fd; }
+int Uring::fd() const { return ring_->ring_fd; }
 
 }  // namespace farblock::volume

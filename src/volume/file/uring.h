@@ -19,36 +19,36 @@ struct VolumeBacklog {
 };
 
 /// A volume whose bytes are those of a descriptor.
-class RingVolume : public Volume {
+class UringVolume : public Volume {
  public:
   [[nodiscard]] virtual int fd() const = 0;
-  /// On the queue's thread, once the kernel has let go of `request`. `whole` is false if it was
-  /// cut short, failed or could not start.
+  /// Called on the channel's thread once the kernel no longer uses `request`. `whole` is false if
+  /// the transfer was short, failed or could not start.
   virtual void on_transferred(Request& request, bool whole) = 0;
 
   PerChannel<VolumeBacklog> backlogs;
 };
 
-/// Thread: its queue's.
-class Ring {
+/// Thread: its channel's.
+class Uring {
  public:
   /// Errors: the kernel's reason, where io_uring is forbidden or too old.
-  static Result<std::unique_ptr<Ring>> create();
-  ~Ring();
+  static Result<std::unique_ptr<Uring>> create();
+  ~Uring();
 
-  /// Reads or writes, with at most IOV_MAX segments. The request's volume is a RingVolume.
+  /// Reads or writes, with at most IOV_MAX segments. The request's volume is a UringVolume.
   void transfer(Request& request);
   void submit();
-  /// Calls on_transferred() for all that has ended.
+  /// Calls on_transferred() for every completed transfer.
   void reap();
 
   /// Whether submit() or reap() has something to do.
   [[nodiscard]] bool has_work() const;
-  /// Readable while reap() has.
+  /// Readable while there is a completion to reap.
   [[nodiscard]] int fd() const;
 
  private:
-  explicit Ring(std::unique_ptr<io_uring> ring);
+  explicit Uring(std::unique_ptr<io_uring> ring);
   void advance(VolumeBacklog& backlog);
   bool prepare(Request& request);
 

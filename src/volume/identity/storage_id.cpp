@@ -141,12 +141,12 @@ std::string filesystem_id(int fd) {
 std::string nfs_handle(int fd) {
   struct statfs filesystem {};
   if (fstatfs(fd, &filesystem) != 0 || filesystem.f_type != NFS_SUPER_MAGIC) return "";
-  alignas(file_handle) std::array<char, sizeof(file_handle) + MAX_HANDLE_SZ> room{};
-  auto* const handle = reinterpret_cast<file_handle*>(room.data());
+  alignas(file_handle) std::array<char, sizeof(file_handle) + MAX_HANDLE_SZ> buffer{};
+  auto* const handle = reinterpret_cast<file_handle*>(buffer.data());
   handle->handle_bytes = MAX_HANDLE_SZ;
   int mount = 0;
   if (name_to_handle_at(fd, "", handle, &mount, AT_EMPTY_PATH) != 0) return "";
-  return {room.data(), sizeof(file_handle) + handle->handle_bytes};
+  return {buffer.data(), sizeof(file_handle) + handle->handle_bytes};
 }
 
 // Empty if only its device's number could tell it from a file of another filesystem.
@@ -197,11 +197,11 @@ StorageId identify_device(int fd, const SysfsDevice& device) {
   };
   const std::string brief = device.describe_disk(device.open_backing_file(), describe_file_briefly);
   const std::uint64_t default_identity = hash(brief.empty() ? device.number : brief);
-  const std::string full =
-      device.describe_disk(open_true_backing_file(fd, device),
-                           [](int backing) { return raw_text_of(identify_file(backing).key); });
+  const std::string full = device.describe_disk(
+      open_true_backing_file(fd, device),
+      [](int backing) { return raw_text_of(identify_file(backing).record_id); });
   if (!full.empty()) return {hash(full), default_identity};
-  return {hash(raw_text_of(attachment_key_of(fd))), default_identity,
+  return {hash(raw_text_of(device_instance_of(fd))), default_identity,
           "a reboot, or when it is attached anew"};
 }
 
@@ -241,18 +241,18 @@ std::filesystem::path mount_point_of(std::filesystem::path path) {
   return path;
 }
 
-std::uint64_t mount_key_of(const std::filesystem::path& path) {
+std::uint64_t mount_id_of(const std::filesystem::path& path) {
   const os::Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
   return hash_of(mount_point_of(path).string() + '\0' + filesystem_id(file.get()));
 }
 
-std::uint64_t boot_key() {
+std::uint64_t boot_id_hash() {
   const std::string id = first_line_of("/proc/sys/kernel/random/boot_id");
   return id.empty() ? 0 : hash_of(id);
 }
 
-std::uint64_t attachment_key_of(int fd) {
-  const std::uint64_t boot = boot_key();
+std::uint64_t device_instance_of(int fd) {
+  const std::uint64_t boot = boot_id_hash();
   if (boot == 0) return os::random_id();
   const SysfsDevice device(status_of(fd));
   std::uint64_t sequence = 0;  // Since Linux 5.15, a new number for each disk that appears.

@@ -40,7 +40,7 @@ struct StoredRecord {
   Le64 saved_at_ns;
   Le64 size_bytes;
   Le64 modified_ns;
-  Le64 attachment;
+  Le64 device_instance;
   Le64 sectors;
   Le64 start_hash;
   std::array<Le64, LastWrites::kCount> last_write_offsets;
@@ -56,7 +56,7 @@ std::string joined(const StoredRecord& stored, std::string_view path) {
 }
 
 std::string encode(const StorageRecord& record) {
-  const Stamp& stamp = record.stamp;
+  const ChangeStamp& stamp = record.stamp;
   StoredRecord stored{kStorageMagic,
                       kStorageVersion,
                       static_cast<std::uint32_t>(record.phase),
@@ -70,7 +70,7 @@ std::string encode(const StorageRecord& record) {
                       static_cast<std::uint64_t>(record.saved_at.count()),
                       stamp.size_bytes,
                       static_cast<std::uint64_t>(stamp.modified.count()),
-                      stamp.attachment,
+                      stamp.device_instance,
                       stamp.sectors,
                       stamp.start_hash,
                       {record.last_writes.offsets[0], record.last_writes.offsets[1]},
@@ -96,8 +96,8 @@ StorageRecord decode(StoredRecord stored, Bytes rest) {
           static_cast<StorageRecord::Phase>(stored.phase.get()),
           stored.boot,
           Duration(stored.saved_at_ns.get()),
-          {stored.size_bytes, Duration(stored.modified_ns.get()), stored.attachment, stored.sectors,
-           stored.start_hash},
+          {stored.size_bytes, Duration(stored.modified_ns.get()), stored.device_instance,
+           stored.sectors, stored.start_hash},
           {{stored.last_write_offsets[0], stored.last_write_offsets[1]}, stored.last_writes_hash},
           path,
           stored.had_id != 0};
@@ -105,8 +105,8 @@ StorageRecord decode(StoredRecord stored, Bytes rest) {
 
 }  // namespace
 
-std::string record_path(const std::string& folder, std::uint64_t key) {
-  return fmt::format("{}/{}{:016x}", folder, kStoragePrefix, key);
+std::string record_path(const std::string& folder, std::uint64_t record_id) {
+  return fmt::format("{}/{}{:016x}", folder, kStoragePrefix, record_id);
 }
 
 Result<std::optional<StorageRecord>> load_record(const std::string& path) {
@@ -167,7 +167,7 @@ struct RecordWriter::State {
   }
 
   // False if another thread is writing, and will write this too.
-  bool offer(const StorageRecord& record) {
+  bool enqueue(const StorageRecord& record) {
     const std::lock_guard lock(mutex);
     waiting = encode(record);
     return !std::exchange(writing, true);
@@ -191,11 +191,11 @@ RecordWriter::RecordWriter(std::string path, LogCallback sink) : state_(std::mak
 }
 
 void RecordWriter::save(const StorageRecord& record) {
-  if (state_->offer(record)) state_->write_all();
+  if (state_->enqueue(record)) state_->write_all();
 }
 
 void RecordWriter::save_without_hanging(const StorageRecord& record) {
-  if (!state_->offer(record)) return;
+  if (!state_->enqueue(record)) return;
   if (!os::run_in_background([state = state_] { state->write_all(); })) state_->write_all();
   std::unique_lock lock(state_->mutex);
   state_->done.wait_for(lock, kWaitForStateFolder, [this] { return !state_->writing; });

@@ -1,4 +1,4 @@
-// Memory that can be lengthened while others use it, because its address stays.
+// Memory that can grow while other threads use it, because its address does not change.
 #pragma once
 
 #include <atomic>
@@ -10,7 +10,8 @@
 
 namespace farblock::volume {
 
-/// Private and zeroed, taken from the system as it is touched. The room to grow is only addresses.
+/// The memory is private and zeroed, and is allocated when it is first touched. The room to grow
+/// costs only address space.
 class GrowingMemory {
  public:
   static Result<std::unique_ptr<GrowingMemory>> create(std::size_t size_bytes);

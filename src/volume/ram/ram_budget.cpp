@@ -40,7 +40,7 @@ Result<> check_ram_fits(std::uint64_t total_bytes) {
               format_size(limit_bytes), format_size(room_bytes));
 }
 
-Result<> RamShare::resize(std::uint64_t size_bytes) {
+Result<> RamReservation::resize(std::uint64_t size_bytes) {
   const std::lock_guard lock(ram_total_mutex);
   const std::uint64_t others_bytes = ram_total_bytes - size_bytes_;
   if (size_bytes > size_bytes_) {

@@ -12,12 +12,12 @@ namespace farblock::volume {
 Result<> check_ram_fits(std::uint64_t total_bytes);
 
 /// One volume's part of the total. Thread: one at a time for each.
-class RamShare {
+class RamReservation {
  public:
-  RamShare() = default;
-  RamShare(const RamShare&) = delete;
-  RamShare& operator=(const RamShare&) = delete;
-  ~RamShare() { static_cast<void>(resize(0)); }
+  RamReservation() = default;
+  RamReservation(const RamReservation&) = delete;
+  RamReservation& operator=(const RamReservation&) = delete;
+  ~RamReservation() { static_cast<void>(resize(0)); }
 
   /// Errors: those of check_ram_fits(), only if it grows.
   Result<> resize(std::uint64_t size_bytes);

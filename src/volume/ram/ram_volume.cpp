@@ -17,7 +17,7 @@
 #include "volume/kinds.h"
 #include "volume/ram/growing_memory.h"
 #include "volume/ram/ram_budget.h"
-#include "volume/segments.h"
+#include "volume/segment_cursor.h"
 
 namespace farblock::volume {
 namespace {
@@ -27,24 +27,19 @@ constexpr std::uint64_t kMaxInlineZeroBytes = 64 * kKiB;
 
 class RamVolume final : public Volume {
  public:
-  RamVolume(const Info& info, std::unique_ptr<RamShare> share,
-            std::unique_ptr<GrowingMemory> memory)
+  RamVolume(const Info& info, std::unique_ptr<RamReservation> reservation,
+            std::unique_ptr<GrowingMemory> memory,
+            const std::shared_ptr<BlockingExecutor::Pool>& pool)
       : info_(info),
-        share_(std::move(share)),
+        reservation_(std::move(reservation)),
         memory_(std::move(memory)),
-        data_(memory_->bytes().data()) {}
-
-  Result<> start() {
-    auto crew = Crew::in_batches([this](RequestList requests) {
-      while (Request* request = requests.try_pop()) {
-        clear(*request);
-        request->channel->post_completion(*request, Errc::kOk);
-      }
-    });
-    FARBLOCK_TRY(crew);
-    crew_ = std::move(*crew);
-    return {};
-  }
+        data_(memory_->bytes().data()),
+        executor_(pool, BlockingExecutor::kBatched, [this](RequestList requests) {
+          while (Request* request = requests.try_pop()) {
+            clear(*request);
+            request->channel->post_completion(*request, Errc::kOk);
+          }
+        }) {}
 
   [[nodiscard]] const Info& info() const override { return info_; }
   [[nodiscard]] std::span<std::byte> memory() override { return memory_->bytes(); }
@@ -53,9 +48,9 @@ class RamVolume final : public Volume {
   Result<> grow(std::uint64_t wanted_bytes) override {
     const std::lock_guard lock(pages_mutex_);
     FARBLOCK_TRY(check_growth(info_, size_bytes(), wanted_bytes));
-    FARBLOCK_TRY(share_->resize(wanted_bytes));
+    FARBLOCK_TRY(reservation_->resize(wanted_bytes));
     Result<> grown = memory_->grow(wanted_bytes);
-    if (!grown) FARBLOCK_TRY(share_->resize(size_bytes()));
+    if (!grown) FARBLOCK_TRY(reservation_->resize(size_bytes()));
     return grown;
   }
 
@@ -69,9 +64,9 @@ class RamVolume final : public Volume {
       case block::Op::kRead: SegmentCursor(request.segments).fill_from(range_of(request)); break;
       case block::Op::kWrite: SegmentCursor(request.segments).copy_to(range_of(request)); break;
       case block::Op::kFlush: break;
-      case block::Op::kDiscard: return crew_->add(request);
+      case block::Op::kDiscard: return executor_.add(request);
       case block::Op::kWriteZeroes:
-        if (request.length_bytes > kMaxInlineZeroBytes) return crew_->add(request);
+        if (request.length_bytes > kMaxInlineZeroBytes) return executor_.add(request);
         std::memset(range_of(request).data(), 0, request.length_bytes);
         break;
     }
@@ -83,8 +78,8 @@ class RamVolume final : public Volume {
     return {data_ + request.offset_bytes, request.length_bytes};
   }
 
-  // Pages that were given back read as zeros.
-  bool give_back(std::uint64_t start, std::uint64_t end) {
+  // Freed pages read as zeros.
+  bool free_pages(std::uint64_t start, std::uint64_t end) {
     const std::lock_guard lock(pages_mutex_);
     return start < end && !keeps_pages_ && madvise(data_ + start, end - start, MADV_DONTNEED) == 0;
   }
@@ -94,9 +89,9 @@ class RamVolume final : public Volume {
     const std::uint64_t end = start + request.length_bytes;
     const std::uint64_t pages_start = round_up(start, os::page_bytes());
     const std::uint64_t pages_end = round_down(end, os::page_bytes());
-    const bool given_back = give_back(pages_start, pages_end);
+    const bool freed = free_pages(pages_start, pages_end);
     if (request.operation == block::Op::kDiscard) return;
-    if (given_back) {
+    if (freed) {
       std::memset(data_ + start, 0, pages_start - start);
       std::memset(data_ + pages_end, 0, end - pages_end);
     } else {
@@ -105,15 +100,15 @@ class RamVolume final : public Volume {
   }
 
   const Info info_;
-  const std::unique_ptr<RamShare> share_;
+  const std::unique_ptr<RamReservation> reservation_;
   const std::unique_ptr<GrowingMemory> memory_;
   std::byte* const data_;
   std::mutex pages_mutex_;
   bool keeps_pages_ = false;
-  std::unique_ptr<Crew> crew_;
+  BlockingExecutor executor_;
 };
 
-// Gives the number of bytes that the file has.
+// Returns the file's length.
 Result<std::size_t> load(const std::string& path, std::span<std::byte> memory) {
   const os::Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (!file) return fail_errno("cannot open {}", path);
@@ -133,7 +128,7 @@ Result<std::size_t> load(const std::string& path, std::span<std::byte> memory) {
   }
 }
 
-Result<> load_first_content(const Spec& spec, std::span<std::byte> memory) {
+Result<> load_initial_content(const Spec& spec, std::span<std::byte> memory) {
   const auto size_bytes = load(spec.path, memory);
   FARBLOCK_TRY(size_bytes);
   if (spec.raw) return {};
@@ -149,20 +144,20 @@ Result<> load_first_content(const Spec& spec, std::span<std::byte> memory) {
 }  // namespace
 
 Result<std::shared_ptr<Volume>> open_ram(const Spec& spec) {
-  auto share = std::make_unique<RamShare>();
-  FARBLOCK_TRY(share->resize(spec.size_bytes.value_or(0)));
+  auto reservation = std::make_unique<RamReservation>();
+  FARBLOCK_TRY(reservation->resize(spec.size_bytes.value_or(0)));
   auto memory = GrowingMemory::create(spec.size_bytes.value_or(0));
   FARBLOCK_TRY(memory);
-  if (!spec.path.empty()) FARBLOCK_TRY(load_first_content(spec, (*memory)->bytes()));
+  if (!spec.path.empty()) FARBLOCK_TRY(load_initial_content(spec, (*memory)->bytes()));
   const Info info{.size_bytes = (*memory)->bytes().size(),
                   .block_size_bytes = spec.block_size_bytes,
                   .read_only = spec.read_only,
                   .shared = spec.shared,
                   .is_ram = true,
                   .identity = os::random_id()};
-  auto volume = std::make_shared<RamVolume>(info, std::move(share), std::move(*memory));
-  FARBLOCK_TRY(volume->start());
-  return volume;
+  const auto pool = BlockingExecutor::shared_pool();
+  FARBLOCK_TRY(pool);
+  return std::make_shared<RamVolume>(info, std::move(reservation), std::move(*memory), *pool);
 }
 
 }  // namespace farblock::volume

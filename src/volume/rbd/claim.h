@@ -1,4 +1,4 @@
-// The claim on an RBD image: its exclusive lock, and a record in its metadata of whose it is.
+// The claim on an RBD image: its exclusive lock, and a record of the holder in its metadata.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +11,8 @@
 
 namespace farblock::volume {
 
-/// What a target knows of its own part in the claim.
-struct RbdStanding {
+/// This target's own part in the claim.
+struct RbdOwnState {
   bool held = false;  ///< One of its writers has the claim.
   /// The address under which it last took a claim. That client needs no fencing: it is the present
   /// one, or it was closed with no request left.
@@ -26,17 +26,18 @@ struct RbdGrant {
 
 /// As Cluster::take_claim().
 /// Errors: also kDisconnected if this client is blocklisted, or has lost the lock that it held.
-Result<RbdGrant> take_rbd_claim(RbdImage& image, const Cluster::Ask& ask, const RbdStanding& own);
+Result<RbdGrant> take_rbd_claim(RbdImage& image, const Cluster::Ask& request,
+                                const RbdOwnState& own);
 
 /// As Cluster::drop_claim(). With no `note` the recorded one stays. Does nothing without the lock.
 Result<> drop_rbd_claim(RbdImage& image, bool released,
                         const std::optional<std::string>& note = {});
 
-/// With the claim. Records that its holder has lost data, and must not go on.
+/// Needs the claim. Records that its holder has lost data, and must not continue.
 Result<> record_rbd_shrink(RbdImage& image);
 
-/// Without the claim. Grows the image, and leaves its claim as valid as it was.
+/// Grows an image whose claim this target does not hold. The holder's claim stays valid.
 Result<> grow_unclaimed_rbd_image(RbdImage& image, std::uint64_t size_bytes,
-                                  const RbdStanding& own);
+                                  const RbdOwnState& own);
 
 }  // namespace farblock::volume

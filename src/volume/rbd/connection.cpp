@@ -13,42 +13,43 @@ namespace farblock::volume {
 constexpr Duration kCheckLockEvery = std::chrono::seconds(2);
 constexpr Duration kCloseWithin = std::chrono::seconds(1);
 
-Result<std::shared_ptr<RbdLink>> RbdLink::open(const Spec& spec, const LogCallback& log) {
-  auto link = std::make_shared<RbdLink>(spec, log);
-  link->info_ = {.block_size_bytes = spec.block_size_bytes,
-                 .read_only = spec.read_only || !spec.rbd.snapshot.empty(),
-                 .shared = spec.shared};
-  FARBLOCK_TRY(link->reopen());
-  auto thread = os::start_thread("fb-rbd", [link] { link->tend(); });
+Result<std::shared_ptr<RbdConnection>> RbdConnection::open(const Spec& spec,
+                                                           const LogCallback& log) {
+  auto connection = std::make_shared<RbdConnection>(spec, log);
+  connection->info_ = {.block_size_bytes = spec.block_size_bytes,
+                       .read_only = spec.read_only || !spec.rbd.snapshot.empty(),
+                       .shared = spec.shared};
+  FARBLOCK_TRY(connection->reopen());
+  auto thread = os::start_thread("fb-rbd", [connection] { connection->monitor(); });
   FARBLOCK_TRY(thread);
   thread->detach();
-  return link;
+  return connection;
 }
 
-void RbdLink::close() {
+void RbdConnection::close() {
   {
     const std::lock_guard lock(mutex_);
     events_ = {};
     log_ = {};
   }
-  std::unique_lock lock(bell_->mutex);
-  bell_->closing = true;
-  bell_->rung.notify_all();
-  bell_->rung.wait_for(lock, kCloseWithin, [this] { return bell_->open_images == 0; });
+  std::unique_lock lock(signals_->mutex);
+  signals_->closing = true;
+  signals_->changed.notify_all();
+  signals_->changed.wait_for(lock, kCloseWithin, [this] { return signals_->open_images == 0; });
 }
 
-std::shared_ptr<RbdImage> RbdLink::image() const {
+std::shared_ptr<RbdImage> RbdConnection::image() const {
   const std::lock_guard lock(mutex_);
   return image_;
 }
 
-void RbdLink::watch(Events events) {
+void RbdConnection::watch(Events events) {
   const std::lock_guard lock(mutex_);
   events_ = std::move(events);
   if (!image_ && events_.lost) events_.lost(why_lost_);
 }
 
-void RbdLink::lose(const std::shared_ptr<RbdImage>& image, std::string why) {
+void RbdConnection::lose(const std::shared_ptr<RbdImage>& image, std::string why) {
   const std::lock_guard lock(mutex_);
   if (!image || image != image_) return;
   image_.reset();
@@ -58,8 +59,8 @@ void RbdLink::lose(const std::shared_ptr<RbdImage>& image, std::string why) {
 }
 
 template <typename Action>
-auto RbdLink::with_image(Action action) {
-  const std::lock_guard turn(turn_);
+auto RbdConnection::with_image(Action action) {
+  const std::lock_guard serialised(call_mutex_);
   const std::shared_ptr<RbdImage> current = image();
   using Outcome = decltype(action(*current));
   if (!current) return Outcome(fail(Errc::kDisconnected, "its image is being opened anew"));
@@ -70,7 +71,7 @@ auto RbdLink::with_image(Action action) {
   return outcome;
 }
 
-Result<Cluster::Record> RbdLink::read_claim() {
+Result<Cluster::Record> RbdConnection::read_claim() {
   return with_image([&](RbdImage& current) -> Result<Record> {
     const auto record = read_rbd_record(current);
     FARBLOCK_TRY(record);
@@ -79,18 +80,18 @@ Result<Cluster::Record> RbdLink::read_claim() {
   });
 }
 
-Result<std::uint64_t> RbdLink::take_claim(const Ask& ask) {
+Result<std::uint64_t> RbdConnection::take_claim(const Ask& request) {
   return with_image([&](RbdImage& current) -> Result<std::uint64_t> {
-    FARBLOCK_TRY(measure(current));
+    FARBLOCK_TRY(refresh_size(current));
     if (image_bytes_ < size_bytes_) {
-      return fail(ask.generation == 0 ? Errc::kBusy : Errc::kFenced,
+      return fail(request.generation == 0 ? Errc::kBusy : Errc::kFenced,
                   "the image has been shrunk; restart the target to serve it at its new size");
     }
-    const auto grant = take_rbd_claim(current, ask, {held_, client_});
+    const auto grant = take_rbd_claim(current, request, {held_, client_});
     FARBLOCK_TRY(grant);
     client_ = grant->client;
     // The writer may know of growth through another target.
-    static_cast<void>(measure(current));
+    static_cast<void>(refresh_size(current));
     const std::lock_guard lock(mutex_);
     if (!image_) return fail(Errc::kDisconnected, "{}", why_lost_);
     held_ = true;
@@ -98,64 +99,64 @@ Result<std::uint64_t> RbdLink::take_claim(const Ask& ask) {
   });
 }
 
-Result<> RbdLink::let_go(bool released, const std::optional<std::string>& note) {
+Result<> RbdConnection::release_claim(bool released, const std::optional<std::string>& note) {
   if (!held_) return {};
   return with_image([&](RbdImage& current) -> Result<> {
-    FARBLOCK_TRY(measure(current));
+    FARBLOCK_TRY(refresh_size(current));
     held_ = false;
     auto dropped = drop_rbd_claim(current, released, note);
-    // Closing the image is the other way to be rid of its lock.
+    // Closing the image is the other way to release its lock.
     return dropped ? dropped : fail(Errc::kDisconnected, "{}", dropped.error().message);
   });
 }
 
-Result<> RbdLink::grow(std::uint64_t size_bytes) {
+Result<> RbdConnection::grow(std::uint64_t size_bytes) {
   return with_image([&](RbdImage& current) -> Result<> {
-    FARBLOCK_TRY(measure(current));
+    FARBLOCK_TRY(refresh_size(current));
     FARBLOCK_TRY(check_growth(info_, size_bytes_, size_bytes));
     if (size_bytes <= image_bytes_) return {};
     FARBLOCK_TRY(may_write() ? current.grow(size_bytes)
                              : grow_unclaimed_rbd_image(current, size_bytes, {false, client_}));
-    return measure(current);
+    return refresh_size(current);
   });
 }
 
-Result<> RbdLink::look_for_changes() {
-  return with_image([this](RbdImage& current) { return measure(current); });
+Result<> RbdConnection::check_for_changes() {
+  return with_image([this](RbdImage& current) { return refresh_size(current); });
 }
 
-Result<> RbdLink::reopen() {
+Result<> RbdConnection::reopen() {
   if (image()) return {};
-  const auto count = [bell = bell_](int change) {
-    const std::lock_guard lock(bell->mutex);
-    bell->open_images += change;
-    bell->rung.notify_all();
+  const auto count = [signals = signals_](int change) {
+    const std::lock_guard lock(signals->mutex);
+    signals->open_images += change;
+    signals->changed.notify_all();
   };
   auto opened = open_rbd_image(spec_, [count] { count(-1); });
   FARBLOCK_TRY(opened);
   count(1);
-  const RbdImage::Facts& facts = (*opened)->facts();
+  const RbdImage::Properties& properties = (*opened)->properties();
   if (info_.identity == 0) {
-    const auto usable = usable_image_size(facts.size_bytes);
+    const auto usable = usable_image_size(properties.size_bytes);
     FARBLOCK_TRY(usable);
-    info_.identity = facts.identity;
+    info_.identity = properties.identity;
     size_bytes_ = info_.size_bytes = *usable;
-  } else if (facts.identity != info_.identity) {
+  } else if (properties.identity != info_.identity) {
     return fail(Errc::kNotFound, "another image has taken its name; restart to serve that one");
   }
-  (*opened)->watch([bell = bell_] {
-    const std::lock_guard lock(bell->mutex);
-    bell->look = true;
-    bell->rung.notify_all();
+  (*opened)->watch([signals = signals_] {
+    const std::lock_guard lock(signals->mutex);
+    signals->check_now = true;
+    signals->changed.notify_all();
   });
   const std::lock_guard lock(mutex_);
-  watched_ = facts.watched;
+  watched_ = properties.watched;
   image_ = std::move(*opened);
-  note_size(facts.size_bytes);
+  update_size(properties.size_bytes);
   return {};
 }
 
-Result<std::uint64_t> RbdLink::usable_image_size(std::uint64_t image_bytes) const {
+Result<std::uint64_t> RbdConnection::usable_image_size(std::uint64_t image_bytes) const {
   const std::uint64_t usable = round_down(image_bytes, info_.block_size_bytes);
   if (usable == 0) {
     return fail(Errc::kInvalidArgument,
@@ -171,18 +172,18 @@ Result<std::uint64_t> RbdLink::usable_image_size(std::uint64_t image_bytes) cons
 }
 
 // librbd lets any client shrink the image. Should it grow again, its writer would find zeros.
-Result<> RbdLink::measure(RbdImage& current) {
+Result<> RbdConnection::refresh_size(RbdImage& current) {
   const auto size = current.size_bytes();
   FARBLOCK_TRY(size);
   std::unique_lock lock(mutex_);
-  if (&current != image_.get() || !note_size(*size) || !held_) return {};
+  if (&current != image_.get() || !update_size(*size) || !held_) return {};
   lock.unlock();
   // If this fails, the lock goes with no record of the content, which keeps the writer out too.
   static_cast<void>(record_rbd_shrink(current));
   return fail(Errc::kDisconnected, "it was shrunk under its writer");
 }
 
-bool RbdLink::note_size(std::uint64_t image_bytes) {
+bool RbdConnection::update_size(std::uint64_t image_bytes) {
   const std::uint64_t usable = round_down(image_bytes, info_.block_size_bytes);
   const bool shrunk = image_bytes_.exchange(usable) > usable;
   if (shrunk) {
@@ -198,16 +199,17 @@ bool RbdLink::note_size(std::uint64_t image_bytes) {
   return shrunk;
 }
 
-// A target that is fenced while idle hears of it in no other way.
-void RbdLink::tend() {
-  std::unique_lock lock(bell_->mutex);
+// Only this check tells an idle target that it was fenced.
+void RbdConnection::monitor() {
+  std::unique_lock lock(signals_->mutex);
   while (true) {
-    bell_->rung.wait_for(lock, kCheckLockEvery, [this] { return bell_->look || bell_->closing; });
-    if (bell_->closing) break;
-    bell_->look = false;
+    signals_->changed.wait_for(lock, kCheckLockEvery,
+                               [this] { return signals_->check_now || signals_->closing; });
+    if (signals_->closing) break;
+    signals_->check_now = false;
     lock.unlock();
     static_cast<void>(with_image([this](RbdImage& current) -> Result<> {
-      FARBLOCK_TRY(measure(current));
+      FARBLOCK_TRY(refresh_size(current));
       if (!held_) return {};
       const auto ours = current.has_lock();
       FARBLOCK_TRY(ours);
@@ -220,7 +222,7 @@ void RbdLink::tend() {
   }
   lock.unlock();
   // Closing the image would free the lock too, but record nothing for a writer that comes back.
-  static_cast<void>(let_go(false, std::nullopt));
+  static_cast<void>(release_claim(false, std::nullopt));
   lose(image(), "it is closed");
 }
 

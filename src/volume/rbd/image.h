@@ -1,8 +1,7 @@
-// An open RBD image: all that the plug-in, which alone links librbd, offers.
+// An open RBD image: the interface of the plug-in, which alone links librbd.
 #pragma once
 
 #include <atomic>
-#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -20,18 +19,19 @@ inline constexpr const char* kBlocklisted = "Ceph has blocklisted this target's 
 /// A volume whose requests go to an RbdImage.
 class RbdRequester : public Volume {
  public:
-  /// On any thread. `error` is 0 or an errno value; ESHUTDOWN means blocklisted.
+  /// Called on any thread. `error` is 0 or an errno value; ESHUTDOWN means blocklisted.
   virtual void on_done(Request& request, int error) = 0;
 };
 
-/// Has its own RADOS client, with no cache. Thread: any. Every call, start() and the destructor
-/// too, may block for as long as the cluster is silent. Errors: kDisconnected if blocklisted.
+/// Has its own RADOS client, with no cache. Thread: any. Every call, even start() and the
+/// destructor, may block while the cluster does not answer. Errors: kDisconnected if blocklisted.
 class RbdImage {
  public:
-  /// As they were when it was opened.
-  struct Facts {
-    /// Tells it from every other image and snapshot, in any cluster. Not zero.
+  /// The values at the time of opening.
+  struct Properties {
+    /// Differs from that of every other image and snapshot, in any cluster. Not zero.
     std::uint64_t identity = 0;
+    std::string id;  ///< Ceph's id of the image.
     std::uint64_t size_bytes = 0;
     /// Without a watch, nothing keeps the image from being removed, and it then reads as zeros.
     bool watched = true;
@@ -45,19 +45,19 @@ class RbdImage {
   virtual ~RbdImage() = default;
 
   /// Does not block.
-  [[nodiscard]] virtual const Facts& facts() const = 0;
+  [[nodiscard]] virtual const Properties& properties() const = 0;
 
-  /// Not a flush. The request's volume is an RbdRequester.
+  /// Starts any request but a flush. The request's volume must be an RbdRequester.
   virtual void start(Request& request) = 0;
 
-  /// Does not block, nor may `changed`, after which size_bytes() may give another answer.
+  /// Does not block. `changed` is called when the size may have changed, and must not block.
   virtual void watch(std::function<void()> changed) = 0;
-  /// Errors: also kDisconnected if it hears of no changes, and has to be opened anew to see one.
+  /// Errors: also kDisconnected if it is not watched and has changed, so it must be reopened.
   virtual Result<std::uint64_t> size_bytes() = 0;
-  /// Of the first `size_bytes`. A rollback changes it, and so do most writes; snapshots and growth
-  /// do not. It takes a few hundred small requests at most.
+  /// Covers the first `size_bytes`. A rollback changes it, and so do most writes; snapshots and
+  /// growth do not. It takes a few hundred small requests at most.
   virtual Result<std::uint64_t> fingerprint(std::uint64_t size_bytes) = 0;
-  /// With the lock. Sets the time of modification back by two minutes at most, so that librbd's
+  /// Needs the lock. Sets the time of modification back by two minutes at most, so that librbd's
   /// next writer renews it, which changes the fingerprint.
   virtual Result<> backdate() = 0;
   /// Takes the lock, and keeps it, if nobody has it.
@@ -65,25 +65,25 @@ class RbdImage {
 
   virtual Result<std::optional<LockOwner>> lock_owner() = 0;
   virtual Result<bool> has_lock() = 0;
-  /// From then on it is given to nobody who asks. Errors: kBusy.
+  /// The lock is then not handed to other clients that ask for it. Errors: kBusy.
   virtual Result<> lock() = 0;
   virtual Result<> unlock() = 0;
   /// Blocklists that client first, for Ceph's default time.
   /// Errors: kBusy if it is not the owner any more.
   virtual Result<> break_lock(const std::string& address) = 0;
 
-  // Errors, of these three: kAccessDenied if Ceph's user may not.
+  /// Blocklists that client for years. Ceph's own entries last an hour, after which a target that
+  /// was paused or cut off for all that time would deliver its old writes.
+  /// Errors: kAccessDenied, with the remedy, if Ceph's user may not add the entry, or may not
+  /// replace a short one that is there already.
+  virtual Result<> fence(const std::string& address) = 0;
+  /// Whether fence() has blocklisted that client, and not librbd or an operator.
+  virtual Result<bool> is_fenced(const std::string& address) = 0;
 
-  /// Changes nothing if that client has an entry already.
-  virtual Result<> blocklist(const std::string& address, std::chrono::seconds time) = 0;
-  virtual Result<> unblocklist(const std::string& address) = 0;
-  /// Zero if it has no entry.
-  virtual Result<std::chrono::seconds> blocklisted_for(const std::string& address) = 0;
-
-  /// Empty if there is none.
-  virtual Result<std::string> metadata(const char* key) = 0;
-  /// Only with the lock. Other clients are not notified.
-  virtual Result<> set_metadata(const char* key, const std::string& value) = 0;
+  /// Returns an empty string if there is no such entry.
+  virtual Result<std::string> metadata(const char* name) = 0;
+  /// Needs the lock. Other clients are not notified.
+  virtual Result<> set_metadata(const char* name, const std::string& value) = 0;
 };
 
 /// What the plug-in exports as kRbdPluginSymbol.
@@ -93,7 +93,7 @@ struct RbdPlugin {
 };
 inline constexpr const char* kRbdPluginSymbol = "farblock_rbd_v2";
 
-/// Loads the plug-in, and blocks no longer than the spec's timeout. Letting go of the image never
+/// Loads the plug-in, and blocks no longer than the spec's timeout. Releasing the image never
 /// blocks: it is closed in the background, and then `closed` is called.
 Result<std::shared_ptr<RbdImage>> open_rbd_image(const Spec& spec, std::function<void()> closed);
 

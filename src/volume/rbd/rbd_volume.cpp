@@ -1,4 +1,4 @@
-// A volume on an RBD image: its requests.
+// The I/O path of a volume on an RBD image.
 //
 // librbd's asynchronous calls take locks and wait in its throttles, so no worker makes them. With
 // no cache, a write is on the OSDs' disks when it finishes: a flush or FUA has nothing left to do.
@@ -35,59 +35,54 @@ bool has_sector_of_zeros(const Request& request) {
 
 class RbdVolume final : public RbdRequester {
  public:
-  RbdVolume(std::shared_ptr<RbdLink> link, std::string name, LogCallback sink)
-      : link_(std::move(link)), failures_(std::move(name), std::move(sink)) {}
+  RbdVolume(std::shared_ptr<RbdConnection> connection, std::string name, LogCallback sink,
+            const std::shared_ptr<BlockingExecutor::Pool>& pool)
+      : connection_(std::move(connection)),
+        failures_(std::move(name), std::move(sink)),
+        submitter_(pool, BlockingExecutor::kBatched, [this](RequestList all) { submit(all); }),
+        confirmer_(pool, BlockingExecutor::kBatched, [this](RequestList all) { confirm(all); }) {}
 
   ~RbdVolume() override {
-    crew_.reset();
-    confirming_crew_.reset();
-    link_->close();
+    submitter_.wait_until_idle();
+    confirmer_.wait_until_idle();
+    connection_->close();
   }
 
-  Result<> start() {
-    auto crew = Crew::in_batches([this](RequestList requests) { submit(requests); });
-    FARBLOCK_TRY(crew);
-    crew_ = std::move(*crew);
-    auto confirming = Crew::in_batches([this](RequestList reads) { confirm(reads); });
-    FARBLOCK_TRY(confirming);
-    confirming_crew_ = std::move(*confirming);
-    return {};
-  }
-
-  [[nodiscard]] const Info& info() const override { return link_->info(); }
-  [[nodiscard]] std::uint64_t size_bytes() const override { return link_->size_bytes(); }
-  Result<> grow(std::uint64_t size_bytes) override { return link_->grow(size_bytes); }
-  [[nodiscard]] Cluster* cluster() override { return link_.get(); }
+  [[nodiscard]] const Info& info() const override { return connection_->info(); }
+  [[nodiscard]] std::uint64_t size_bytes() const override { return connection_->size_bytes(); }
+  Result<> grow(std::uint64_t size_bytes) override { return connection_->grow(size_bytes); }
+  [[nodiscard]] Cluster* cluster() override { return connection_.get(); }
 
   void execute(Request& request) override {
     if (request.operation == block::Op::kFlush)
       return request.channel->complete(request, Errc::kOk);
-    crew_->add(request);
+    submitter_.add(request);
   }
 
   void on_done(Request& request, int error) override {
-    if (error == 0 && request.operation == block::Op::kRead && !link_->watched() &&
+    if (error == 0 && request.operation == block::Op::kRead && !connection_->watched() &&
         has_sector_of_zeros(request)) {
-      return confirming_crew_->add(request);
+      return confirmer_.add(request);
     }
     Errc result = Errc::kDisconnected;
     if (error == ESHUTDOWN) {
-      link_->lose(kBlocklisted);
+      connection_->lose(kBlocklisted);
     } else if (error == EROFS && !info().shared) {
-      link_->lose("its lock was taken");
+      connection_->lose("its lock was taken");
     } else {
-      result = failures_.judge(request.operation == block::Op::kRead ? "read" : "write", error);
+      result = failures_.report(request.operation == block::Op::kRead ? "read" : "write", error);
     }
     request.channel->post_completion(request, result);
   }
 
  private:
   void submit(RequestList requests) {
-    const std::shared_ptr<RbdImage> image = link_->image();
+    const std::shared_ptr<RbdImage> image = connection_->image();
     while (Request* request = requests.try_pop()) {
-      if (!image || (request->operation != block::Op::kRead && !link_->may_write())) {
+      if (!image || (request->operation != block::Op::kRead && !connection_->may_write())) {
         request->channel->post_completion(*request, Errc::kDisconnected);
-      } else if (!within(request->offset_bytes, request->length_bytes, link_->image_bytes())) {
+      } else if (!within(request->offset_bytes, request->length_bytes,
+                         connection_->image_bytes())) {
         on_done(*request, ENODATA);  // librbd would cut it short and call that success.
       } else {
         image->start(*request);
@@ -95,28 +90,28 @@ class RbdVolume final : public RbdRequester {
     }
   }
 
-  // The zeros of these reads are the image's own only if it is still there afterwards.
+  // A removed image reads as zeros, so these reads are valid only if the image still exists.
   void confirm(RequestList reads) {
-    const Result<> unchanged = link_->look_for_changes();
+    const Result<> unchanged = connection_->check_for_changes();
     const bool lost = !unchanged && unchanged.error().code == Errc::kDisconnected;
-    const Errc result = lost ? Errc::kDisconnected : failures_.judge("read", unchanged ? 0 : EIO);
+    const Errc result = lost ? Errc::kDisconnected : failures_.report("read", unchanged ? 0 : EIO);
     while (Request* read = reads.try_pop()) read->channel->post_completion(*read, result);
   }
 
-  const std::shared_ptr<RbdLink> link_;
+  const std::shared_ptr<RbdConnection> connection_;
   FailureLog failures_;
-  std::unique_ptr<Crew> crew_;
-  std::unique_ptr<Crew> confirming_crew_;
+  BlockingExecutor submitter_;
+  BlockingExecutor confirmer_;
 };
 
 }  // namespace
 
 Result<std::shared_ptr<Volume>> open_rbd(const Spec& spec, const LogCallback& log) {
-  auto link = RbdLink::open(spec, log);
-  if (!link) return fail(link.error(), "cannot open {}", name_of(spec.rbd));
-  auto volume = std::make_shared<RbdVolume>(std::move(*link), name_of(spec.rbd), log);
-  FARBLOCK_TRY(volume->start());
-  return volume;
+  const auto pool = BlockingExecutor::shared_pool();
+  FARBLOCK_TRY(pool);
+  auto connection = RbdConnection::open(spec, log);
+  if (!connection) return fail(connection.error(), "cannot open {}", name_of(spec.rbd));
+  return std::make_shared<RbdVolume>(std::move(*connection), name_of(spec.rbd), log, *pool);
 }
 
 }  // namespace farblock::volume

@@ -11,12 +11,12 @@
 namespace farblock::volume {
 namespace {
 
-constexpr const char* kRecordKey = "farblock.claim";
+constexpr const char* kMetadataName = "farblock.claim";
 constexpr unsigned kRecordVersion = 1;
 constexpr std::array<std::string_view, 4> kContentWords = {"unknown", "locked", "unlocked",
                                                            "shrunk"};
 
-std::string one_word(std::string_view bytes) {
+std::string percent_encode(std::string_view bytes) {
   std::string word;
   for (const unsigned char byte : bytes) {
     const bool plain = byte > ' ' && byte <= '~' && byte != '%';
@@ -25,7 +25,7 @@ std::string one_word(std::string_view bytes) {
   return word.empty() ? "%" : word;
 }
 
-std::string bytes_in(std::string_view word) {
+std::string percent_decode(std::string_view word) {
   std::string bytes;
   while (!word.empty()) {
     auto byte = static_cast<unsigned char>(word[0]);
@@ -42,25 +42,25 @@ Failure damaged_record() {
   return fail(
       Errc::kInvalidArgument,
       "the image's {0} is damaged; stop its writers and run `rbd image-meta remove IMAGE {0}`",
-      kRecordKey);
+      kMetadataName);
 }
 
 }  // namespace
 
 Result<RbdRecord> read_rbd_record(RbdImage& image) {
-  const auto text = image.metadata(kRecordKey);
+  const auto text = image.metadata(kMetadataName);
   FARBLOCK_TRY(text);
   RbdRecord record;
   if (text->empty()) return record;
   std::istringstream words(*text);
   unsigned version = 0;
   if (words >> version && version > kRecordVersion) {
-    return fail(Errc::kUnsupported, "the image's {} has version {}; upgrade farblock", kRecordKey,
-                version);
+    return fail(Errc::kUnsupported, "the image's {} has version {}; upgrade farblock",
+                kMetadataName, version);
   }
   std::string state;
   words >> record.generation >> state >> record.client >> record.instance >> record.holder;
-  record.holder = bytes_in(record.holder);
+  record.holder = percent_decode(record.holder);
   record.claimed = state == "held";
   if (!words || (!record.claimed && state != "free") || record.generation >> 63 != 0) {
     return damaged_record();
@@ -72,19 +72,19 @@ Result<RbdRecord> read_rbd_record(RbdImage& image) {
   words >> identity >> record.note >> content >> record.size_bytes >> record.fingerprint;
   const auto* const known = std::ranges::find(kContentWords, content);
   if (!words || known == kContentWords.end()) return damaged_record();
-  record.note = bytes_in(record.note);
+  record.note = percent_decode(record.note);
   record.content = static_cast<RbdRecord::Content>(known - kContentWords.begin());
-  return identity == image.facts().identity ? record : RbdRecord();
+  return identity == image.properties().identity ? record : RbdRecord();
 }
 
 Result<> write_rbd_record(RbdImage& image, const RbdRecord& record) {
   return image.set_metadata(
-      kRecordKey,
-      fmt::format("{} {} {} {} {} {} {} {} {} {} {}", kRecordVersion, record.generation,
-                  record.claimed ? "held" : "free", record.client, record.instance,
-                  one_word(record.holder), image.facts().identity, one_word(record.note),
-                  kContentWords[static_cast<std::size_t>(record.content)], record.size_bytes,
-                  record.fingerprint));
+      kMetadataName, fmt::format("{} {} {} {} {} {} {} {} {} {} {}", kRecordVersion,
+                                 record.generation, record.claimed ? "held" : "free", record.client,
+                                 record.instance, percent_encode(record.holder),
+                                 image.properties().identity, percent_encode(record.note),
+                                 kContentWords[static_cast<std::size_t>(record.content)],
+                                 record.size_bytes, record.fingerprint));
 }
 
 }  // namespace farblock::volume

@@ -15,9 +15,9 @@ struct RbdRecord {
   /// How to tell whether the image still holds what the holder left in it.
   enum class Content : std::uint8_t {
     kUnknown,
-    kLocked,    ///< It does for as long as `client` has the lock, which it has not given up.
-    kUnlocked,  ///< It does if its first `size_bytes` still have `fingerprint`.
-    kShrunk,    ///< It does not.
+    kLocked,    ///< Yes, while `client` has the lock, which it has not given up.
+    kUnlocked,  ///< Yes, if its first `size_bytes` still have `fingerprint`.
+    kShrunk,    ///< No.
   };
 
   std::uint64_t generation = 0;
@@ -33,10 +33,11 @@ struct RbdRecord {
   bool operator==(const RbdRecord&) const = default;
 };
 
-/// Blank if there is none, or if it is another image's: Ceph copies metadata to clones and copies.
-/// Errors: kInvalidArgument if it is damaged; kUnsupported if its version is a later one.
+/// Returns a blank record if there is none, or if it is another image's: Ceph copies metadata to
+/// clones and copies. Errors: kInvalidArgument if it is damaged; kUnsupported if its version is a
+/// later one.
 Result<RbdRecord> read_rbd_record(RbdImage& image);
-/// Only with the image's lock.
+/// Needs the image's lock.
 Result<> write_rbd_record(RbdImage& image, const RbdRecord& record);
 
 }  // namespace farblock::volume

@@ -1,15 +1,14 @@
-// Ceph's blocklist, by commands to the monitors. Each blocks; RbdImage has their contracts.
+// Fences Ceph clients, by blocklist commands to the monitors.
 #pragma once
 
-#include <chrono>
 #include <string>
 
 #include "client.h"
 
 namespace farblock::volume::rbd {
 
-Result<> add_to_blocklist(rados_t rados, const std::string& address, std::chrono::seconds time);
-Result<> remove_from_blocklist(rados_t rados, const std::string& address);
-Result<std::chrono::seconds> time_left_on_blocklist(rados_t rados, const std::string& address);
+/// As RbdImage::fence() and RbdImage::is_fenced().
+Result<> fence_client(rados_t rados, const std::string& address);
+Result<bool> is_fenced_client(rados_t rados, const std::string& address);
 
 }  // namespace farblock::volume::rbd

@@ -14,7 +14,7 @@ namespace {
 struct Setting {
   const char* name;
   const char* value;
-  bool vital;  // For writers. A pool's or an image's own settings override a client's.
+  bool required;  // Refuse to serve an image whose own or whose pool's settings override it.
 };
 
 constexpr std::array kSettings = {
@@ -129,23 +129,23 @@ Result<> check_overrides(rbd_image_t image) {
     listed = rbd_config_image_list(image, options.data(), &count);
   }
   FARBLOCK_TRY(check(listed, "read its settings"));
-  Result<> verdict;
+  Result<> result;
   for (const rbd_config_option_t& option : std::span(options).first(count)) {
     for (const Setting& setting : kSettings) {
-      if (!setting.vital || option.source == RBD_CONFIG_SOURCE_CONFIG ||
+      if (!setting.required || option.source == RBD_CONFIG_SOURCE_CONFIG ||
           std::string_view(option.name) != setting.name ||
           std::string_view(option.value) == setting.value) {
         continue;
       }
-      verdict = fail(Errc::kUnsupported,
-                     "its {0} sets {1} to {2}, which is not safe here; undo that with `rbd config "
-                     "{0} remove`",
-                     option.source == RBD_CONFIG_SOURCE_POOL ? "pool" : "image", option.name,
-                     printable(option.value));
+      result = fail(Errc::kUnsupported,
+                    "its {0} sets {1} to {2}, which is not safe here; undo that with `rbd config "
+                    "{0} remove`",
+                    option.source == RBD_CONFIG_SOURCE_POOL ? "pool" : "image", option.name,
+                    printable(option.value));
     }
   }
   rbd_config_image_list_cleanup(options.data(), count);
-  return verdict;
+  return result;
 }
 
 Result<> check_features(std::uint64_t features) {

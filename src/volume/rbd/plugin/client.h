@@ -1,4 +1,4 @@
-// A RADOS client of one image's own, set up so that a lock can fence and a write is durable.
+// A RADOS client for one image, configured so that a lock can fence and a write is durable.
 #pragma once
 
 #include <rados/librados.h>
@@ -18,22 +18,22 @@ namespace farblock::volume::rbd {
 using ImageHandle = std::unique_ptr<void, int (*)(rbd_image_t)>;
 
 struct Client {
-  std::vector<os::Fd> files;  ///< Those that Ceph knows by their descriptors.
+  std::vector<os::Fd> files;  ///< Files that Ceph was given as /proc/self/fd/N.
   std::unique_ptr<void, void (*)(rados_t)> rados{nullptr, rados_shutdown};
   std::unique_ptr<void, void (*)(rados_ioctx_t)> pool{nullptr, rados_ioctx_destroy};
   std::string name_space;
   ImageHandle image{nullptr, rbd_close};
-  /// The image once more, for reads, if `image` may take the lock. The lock's owner answers a read
+  /// A second handle, for reads, if `image` may take the lock. The lock's owner answers a read
   /// of an absent object from its own object map, which is out of date once it has been fenced.
   /// This handle never has the lock, so it always asks an OSD, and that refuses a fenced client.
   ImageHandle reader{nullptr, rbd_close};
-  bool watches = true;  ///< False if it may not, and so hears of no change to the image.
+  bool watches = true;  ///< If false, it is not notified of changes to the image.
 };
 
 /// Blocks. Sets `connected` once a monitor has answered.
 Result<Client> connect(const Spec& spec, std::atomic<bool>& connected);
 
-/// Another handle, which watches the image if the client does. Errors: kNotFound, kAccessDenied.
+/// Opens a handle, which watches the image if the client does. Errors: kNotFound, kAccessDenied.
 Result<ImageHandle> open_handle(const Client& client, const RbdSpec& spec);
 
 /// The object that holds the metadata of the image with that id.
@@ -43,7 +43,7 @@ inline std::string header_object(const std::string& id) { return "rbd_header." +
 Result<> change_header(const Client& client, const std::string& id, const char* action,
                        const std::function<void(rados_write_op_t)>& describe);
 
-/// For what a call of Ceph's returned. kDisconnected only if this client is blocklisted.
+/// Converts the return value of a Ceph call. The error is kDisconnected only if we are blocklisted.
 Result<> check(int returned, const char* action);
 
 }  // namespace farblock::volume::rbd

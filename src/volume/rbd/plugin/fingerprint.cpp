@@ -49,7 +49,7 @@ Result<Timestamp> modification_time(const Client& client, const std::string& id)
 
 // An object that does not exist has the version 0.
 Result<std::string> versions_of(rados_ioctx_t pool, const std::vector<std::string>& objects) {
-  std::vector<rados_completion_t> asked;
+  std::vector<rados_completion_t> started;
   int failure = 0;
   for (const std::string& object : objects) {
     rados_completion_t completion = nullptr;
@@ -60,10 +60,10 @@ Result<std::string> versions_of(rados_ioctx_t pool, const std::vector<std::strin
       rados_aio_release(completion);
       break;
     }
-    asked.push_back(completion);
+    started.push_back(completion);
   }
   std::string versions;
-  for (rados_completion_t completion : asked) {
+  for (rados_completion_t completion : started) {
     rados_aio_wait_for_complete(completion);
     const int returned = rados_aio_get_return_value(completion);
     if (returned < 0 && returned != -ENOENT) failure = returned;
@@ -101,7 +101,7 @@ Result<std::uint64_t> fingerprint_of(const Client& client, const std::string& id
   return XXH64(versions->data(), versions->size(), XXH64(&*modified, sizeof(*modified), 0));
 }
 
-// Ceph has no call that sets another time than the present, so this writes the header's key.
+// Ceph has no call that sets another time than the present, so this writes the header's entry.
 Result<> backdate_modification(const Client& client, const std::string& id) {
   // librbd's minute, and another for a clock that is behind.
   constexpr std::time_t kAgeSeconds = 120;
@@ -110,12 +110,12 @@ Result<> backdate_modification(const Client& client, const std::string& id) {
   const auto latest = static_cast<std::uint32_t>(std::time(nullptr) - kAgeSeconds);
   if (modified->seconds <= latest) return {};
   const Timestamp earlier{latest, 0};
-  const char* const key = "modify_timestamp";
+  const char* const name = "modify_timestamp";
   const char* const value = reinterpret_cast<const char*>(&earlier);
   const std::size_t size = sizeof(earlier);
   return change_header(
       client, id, "set the image's time of modification",
-      [&](rados_write_op_t write) { rados_write_op_omap_set(write, &key, &value, &size, 1); });
+      [&](rados_write_op_t write) { rados_write_op_omap_set(write, &name, &value, &size, 1); });
 }
 
 }  // namespace farblock::volume::rbd

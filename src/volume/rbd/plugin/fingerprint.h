@@ -1,4 +1,4 @@
-// Telling whether an image has been changed, without reading its data.
+// Detects whether an image has been changed, without reading its data.
 #pragma once
 
 #include <cstdint>

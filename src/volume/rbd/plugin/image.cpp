@@ -1,4 +1,4 @@
-// volume/rbd/image.h in librbd's calls, and the plug-in's entry.
+// Implements RbdImage with librbd, and exports the plug-in's entry point.
 #include <xxhash.h>
 
 #include <algorithm>
@@ -15,7 +15,7 @@
 namespace farblock::volume::rbd {
 namespace {
 
-void end(Request& request, int error) {
+void complete(Request& request, int error) {
   static_cast<RbdRequester*>(request.volume)->on_done(request, error);
 }
 
@@ -23,10 +23,10 @@ void on_complete(rbd_completion_t completion, void* context) {
   Request& request = *static_cast<Request*>(context);
   const ssize_t returned = rbd_aio_get_return_value(completion);
   rbd_aio_release(completion);
-  if (returned < 0) return end(request, static_cast<int>(-returned));
+  if (returned < 0) return complete(request, static_cast<int>(-returned));
   const bool cut_short =
       request.operation == block::Op::kRead && std::cmp_less(returned, request.length_bytes);
-  end(request, cut_short ? ENODATA : 0);
+  complete(request, cut_short ? ENODATA : 0);
 }
 
 // The lock has gone to another client, or away, since it was looked at.
@@ -44,18 +44,13 @@ std::string encoded(std::uint32_t count) {
 }
 std::string encoded(const std::string& text) { return encoded(text.size()) + text; }
 
-Result<std::string> id_of(rbd_image_t image) {
-  std::array<char, 256> id{};
-  FARBLOCK_TRY(check(rbd_get_id(image, id.data(), id.size()), "read its id (is it format 1?)"));
-  return id.data();
-}
-
-Result<RbdImage::Facts> facts_of(const Client& client, rbd_image_t image, const RbdSpec& spec) {
+Result<RbdImage::Properties> properties_of(const Client& client, rbd_image_t image,
+                                           const RbdSpec& spec) {
   std::array<char, 64> cluster{};
   FARBLOCK_TRY(check(rados_cluster_fsid(client.rados.get(), cluster.data(), cluster.size()),
                      "read the cluster's id"));
-  const auto id = id_of(image);
-  FARBLOCK_TRY(id);
+  std::array<char, 256> id{};
+  FARBLOCK_TRY(check(rbd_get_id(image, id.data(), id.size()), "read its id (is it format 1?)"));
   std::uint64_t snapshot = 0;
   if (!spec.snapshot.empty()) {
     FARBLOCK_TRY(
@@ -63,11 +58,12 @@ Result<RbdImage::Facts> facts_of(const Client& client, rbd_image_t image, const 
   }
   const std::string name =
       fmt::format("rbd {} {} {} {} {}", cluster.data(), rados_ioctx_get_id(client.pool.get()),
-                  spec.name_space, *id, snapshot);
-  RbdImage::Facts facts{.identity = XXH64(name.data(), name.size(), 0) | 1,
-                        .watched = client.watches};
-  FARBLOCK_TRY(check(rbd_get_size(image, &facts.size_bytes), "read its size"));
-  return facts;
+                  spec.name_space, id.data(), snapshot);
+  RbdImage::Properties properties{.identity = XXH64(name.data(), name.size(), 0) | 1,
+                                  .id = id.data(),
+                                  .watched = client.watches};
+  FARBLOCK_TRY(check(rbd_get_size(image, &properties.size_bytes), "read its size"));
+  return properties;
 }
 
 class Image final : public RbdImage {
@@ -89,22 +85,22 @@ class Image final : public RbdImage {
       FARBLOCK_TRY(check(rbd_update_watch(handle, &watch, on_update, this), "watch it"));
       watches_.emplace_back(handle, watch);
     }
-    const auto facts = facts_of(client_, reader_, spec_);
-    FARBLOCK_TRY(facts);
-    facts_ = *facts;
+    const auto properties = properties_of(client_, reader_, spec_);
+    FARBLOCK_TRY(properties);
+    properties_ = *properties;
     return {};
   }
 
-  [[nodiscard]] const Facts& facts() const override { return facts_; }
+  [[nodiscard]] const Properties& properties() const override { return properties_; }
 
   void start(Request& request) override {
     rbd_completion_t completion = nullptr;
     int returned = rbd_aio_create_completion(&request, on_complete, &completion);
-    if (returned < 0) return end(request, -returned);
+    if (returned < 0) return complete(request, -returned);
     returned = issue(request, completion);
     if (returned >= 0) return;
     rbd_aio_release(completion);
-    end(request, -returned);
+    complete(request, -returned);
   }
 
   void watch(std::function<void()> changed) override {
@@ -114,7 +110,7 @@ class Image final : public RbdImage {
 
   // The two handles hear of growth one after the other.
   Result<std::uint64_t> size_bytes() override {
-    if (!client_.watches) FARBLOCK_TRY(look_for_changes());
+    if (!client_.watches) FARBLOCK_TRY(check_for_changes());
     std::uint64_t for_writes = 0;
     std::uint64_t for_reads = 0;
     FARBLOCK_TRY(check(rbd_get_size(image_, &for_writes), "read the image's size"));
@@ -123,16 +119,10 @@ class Image final : public RbdImage {
   }
 
   Result<std::uint64_t> fingerprint(std::uint64_t size_bytes) override {
-    const auto id = id_of(image_);
-    FARBLOCK_TRY(id);
-    return fingerprint_of(client_, *id, size_bytes);
+    return fingerprint_of(client_, properties_.id, size_bytes);
   }
 
-  Result<> backdate() override {
-    const auto id = id_of(image_);
-    FARBLOCK_TRY(id);
-    return backdate_modification(client_, *id);
-  }
+  Result<> backdate() override { return backdate_modification(client_, properties_.id); }
 
   Result<> grow(std::uint64_t size_bytes) override {
     const auto ignore = [](std::uint64_t, std::uint64_t, void*) { return 0; };
@@ -178,25 +168,21 @@ class Image final : public RbdImage {
     return check_race(returned, "break the image's lock");
   }
 
-  Result<> blocklist(const std::string& address, std::chrono::seconds time) override {
-    return add_to_blocklist(client_.rados.get(), address, time);
+  Result<> fence(const std::string& address) override {
+    return fence_client(client_.rados.get(), address);
   }
 
-  Result<> unblocklist(const std::string& address) override {
-    return remove_from_blocklist(client_.rados.get(), address);
+  Result<bool> is_fenced(const std::string& address) override {
+    return is_fenced_client(client_.rados.get(), address);
   }
 
-  Result<std::chrono::seconds> blocklisted_for(const std::string& address) override {
-    return time_left_on_blocklist(client_.rados.get(), address);
-  }
-
-  Result<std::string> metadata(const char* key) override {
+  Result<std::string> metadata(const char* name) override {
     std::vector<char> value;
     std::size_t size = 1024;
     int returned = -ERANGE;
     while (returned == -ERANGE) {
       value.resize(size);
-      returned = rbd_metadata_get(image_, key, value.data(), &size);
+      returned = rbd_metadata_get(image_, name, value.data(), &size);
     }
     if (returned == -ENOENT) return std::string();
     FARBLOCK_TRY(check(returned, "read the image's metadata"));
@@ -204,14 +190,14 @@ class Image final : public RbdImage {
   }
 
   // As rbd_metadata_set() does it, but that then notifies every client of the image, and waits 5 s
-  // for one that is silent. No client caches a key of ours.
-  Result<> set_metadata(const char* key, const std::string& value) override {
-    const auto id = id_of(image_);
-    FARBLOCK_TRY(id);
-    const std::string one_pair = encoded(1) + encoded(key) + encoded(value);
-    return change_header(client_, *id, "write the image's metadata", [&](rados_write_op_t write) {
-      rados_write_op_exec(write, "rbd", "metadata_set", one_pair.data(), one_pair.size(), nullptr);
-    });
+  // for one that is silent. No client caches our entries.
+  Result<> set_metadata(const char* name, const std::string& value) override {
+    const std::string one_pair = encoded(1) + encoded(name) + encoded(value);
+    return change_header(client_, properties_.id, "write the image's metadata",
+                         [&](rados_write_op_t write) {
+                           rados_write_op_exec(write, "rbd", "metadata_set", one_pair.data(),
+                                               one_pair.size(), nullptr);
+                         });
   }
 
  private:
@@ -240,15 +226,16 @@ class Image final : public RbdImage {
   }
 
   // A handle that does not watch would read zeros from an image or a snapshot that was removed.
-  [[nodiscard]] Result<> look_for_changes() const {
+  [[nodiscard]] Result<> check_for_changes() const {
     const auto fresh = open_handle(client_, spec_);
     if (!fresh && fresh.error().code == Errc::kNotFound) {
       return fail(Errc::kDisconnected, "it has been removed or renamed");
     }
     FARBLOCK_TRY(fresh);
-    const auto now = facts_of(client_, fresh->get(), spec_);
+    const auto now = properties_of(client_, fresh->get(), spec_);
     FARBLOCK_TRY(now);
-    if (now->identity == facts_.identity && now->size_bytes == facts_.size_bytes) return {};
+    if (now->identity == properties_.identity && now->size_bytes == properties_.size_bytes)
+      return {};
     return fail(Errc::kDisconnected, "it has been resized or replaced");
   }
 
@@ -275,7 +262,7 @@ class Image final : public RbdImage {
   void* const image_;
   void* const reader_;
   std::vector<std::pair<rbd_image_t, std::uint64_t>> watches_;
-  Facts facts_;
+  Properties properties_;
 };
 
 Result<std::unique_ptr<RbdImage>> open_for_volume(const Spec& spec, std::atomic<bool>& connected) {

@@ -1,4 +1,4 @@
-// Walks through a request's segments, byte by byte.
+// A position in a request's segments, for copying and for partial transfers.
 #pragma once
 
 #include <sys/uio.h>
@@ -16,7 +16,7 @@ class SegmentCursor {
  public:
   explicit SegmentCursor(std::span<const iovec> segments) : rest_(segments) { skip(0); }
 
-  /// What one system call can take next. Valid until the cursor moves.
+  /// The segments for the next system call. Valid until the cursor moves.
   std::span<const iovec> next() {
     if (used_bytes_ == 0) return rest_.first(std::min<std::size_t>(rest_.size(), IOV_MAX));
     partial_ = {here(), rest_[0].iov_len - used_bytes_};
@@ -60,8 +60,8 @@ class SegmentCursor {
     return static_cast<std::byte*>(rest_[0].iov_base) + used_bytes_;
   }
 
-  std::span<std::byte> take(std::size_t most_bytes) {
-    const std::span piece(here(), std::min(most_bytes, rest_[0].iov_len - used_bytes_));
+  std::span<std::byte> take(std::size_t max_bytes) {
+    const std::span piece(here(), std::min(max_bytes, rest_[0].iov_len - used_bytes_));
     skip(piece.size());
     return piece;
   }

@@ -1,5 +1,5 @@
-// The thread behind volume/ticker.h, which lives while any ticker does.
-#include "volume/ticker.h"
+// The shared thread, which runs while any task is started.
+#include "volume/file/periodic_task.h"
 
 #include <condition_variable>
 #include <mutex>
@@ -9,7 +9,7 @@
 
 namespace farblock::volume {
 
-struct Ticker::Thread {
+struct PeriodicTask::Thread {
   ~Thread() {
     const std::lock_guard lock(mutex);
     ending = true;
@@ -19,18 +19,18 @@ struct Ticker::Thread {
   void run() {
     std::unique_lock lock(mutex);
     while (!woken.wait_for(lock, std::chrono::seconds(1), [this] { return ending; })) {
-      for (const auto& tick : ticks) tick();
+      tasks.for_each([](const PeriodicTask& task) { task.tick_(); });
     }
   }
 
   std::mutex mutex;
   std::condition_variable woken;
-  std::list<std::function<void()>> ticks;
+  os::IntrusiveList<PeriodicTask> tasks;
   bool ending = false;
   std::jthread thread;
 };
 
-Result<std::unique_ptr<Ticker>> Ticker::start(std::function<void()> tick) {
+Result<> PeriodicTask::start(std::function<void()> tick) {
   static std::mutex mutex;
   static std::weak_ptr<Thread> current;
   const std::lock_guard lock(mutex);
@@ -42,18 +42,18 @@ Result<std::unique_ptr<Ticker>> Ticker::start(std::function<void()> tick) {
     shared->thread = std::move(*thread);
     current = shared;
   }
-  return std::unique_ptr<Ticker>(new Ticker(std::move(shared), std::move(tick)));
+  thread_ = std::move(shared);
+  tick_ = std::move(tick);
+  const std::lock_guard tasks_lock(thread_->mutex);
+  thread_->tasks.add(entry_);
+  return {};
 }
 
-Ticker::Ticker(std::shared_ptr<Thread> thread, std::function<void()> tick)
-    : thread_(std::move(thread)) {
-  const std::lock_guard lock(thread_->mutex);
-  entry_ = thread_->ticks.insert(thread_->ticks.end(), std::move(tick));
-}
-
-Ticker::~Ticker() {
-  const std::lock_guard lock(thread_->mutex);
-  thread_->ticks.erase(entry_);
+void PeriodicTask::stop() {
+  const std::shared_ptr<Thread> shared = std::move(thread_);
+  if (!shared) return;
+  const std::lock_guard lock(shared->mutex);
+  entry_.unlink();
 }
 
 }  // namespace farblock::volume

@@ -1,5 +1,5 @@
 // Where a stamp's fields come from.
-#include "volume/identity/stamp.h"
+#include "volume/identity/change_stamp.h"
 
 #include <unistd.h>
 
@@ -26,51 +26,51 @@ os::Fd open_local_backing_file(const File& file) {
 
 }  // namespace
 
-bool Stamp::differs_from(const Stamp& earlier) const {
+bool ChangeStamp::differs_from(const ChangeStamp& earlier) const {
   const bool both_timed = modified != Duration::zero() && earlier.modified != Duration::zero();
-  const bool is_file = attachment == 0;
+  const bool is_file = device_instance == 0;
   return size_bytes != earlier.size_bytes ||
          ((is_file || both_timed) && modified != earlier.modified) ||
-         (attachment == earlier.attachment && sectors != earlier.sectors) ||
+         (device_instance == earlier.device_instance && sectors != earlier.sectors) ||
          (start_hash != 0 && earlier.start_hash != 0 && start_hash != earlier.start_hash);
 }
 
-Stamper::Stamper(const File& file)
+ChangeDetector::ChangeDetector(const File& file)
     : file_(file),
       backing_(open_local_backing_file(file)),
-      attachment_(file.is_device() ? attachment_key_of(file.fd()) : 0) {}
+      device_instance_(file.is_device() ? device_instance_of(file.fd()) : 0) {}
 
-Stamp Stamper::take() const {
+ChangeStamp ChangeDetector::take() const {
   struct stat status {};
   if (!file_.is_device()) {
     fstat(file_.fd(), &status);
     return {static_cast<std::uint64_t>(status.st_size), to_duration(status.st_mtim)};
   }
   if (backing_) fstat(backing_.get(), &status);
-  return {0, to_duration(status.st_mtim), attachment_, sectors_changed_on(file_.fd())};
+  return {0, to_duration(status.st_mtim), device_instance_, sectors_changed_on(file_.fd())};
 }
 
-Stamp Stamper::take_with_content() const {
-  Stamp stamp = take();
+ChangeStamp ChangeDetector::take_with_content() const {
+  ChangeStamp stamp = take();
   stamp.start_hash = hash_at(kHashedOffsets, kHashedBytes);
   return stamp;
 }
 
-LastWrites Stamper::sample(const LastWrites::Offsets& offsets) const {
+LastWrites ChangeDetector::sample(const LastWrites::Offsets& offsets) const {
   LastWrites last{offsets};
   for (std::uint64_t& offset : last.offsets) offset = round_down(offset, kLastWriteBytes);
   last.hash = hash_at(last.offsets, kLastWriteBytes);
   return last;
 }
 
-bool Stamper::has_lost(const LastWrites& earlier) const {
+bool ChangeDetector::content_differs(const LastWrites& earlier) const {
   if (earlier.hash == 0) return false;
   const std::uint64_t hash = sample(earlier.offsets).hash;
   return hash != 0 && hash != earlier.hash;
 }
 
-std::uint64_t Stamper::hash_at(std::span<const std::uint64_t> offsets,
-                               std::uint64_t each_bytes) const {
+std::uint64_t ChangeDetector::hash_at(std::span<const std::uint64_t> offsets,
+                                      std::uint64_t each_bytes) const {
   const off_t end = lseek(file_.fd(), 0, SEEK_END);
   if (end < 0) return 0;
   const std::uint64_t block_bytes = file_.info().block_size_bytes;
@@ -88,7 +88,7 @@ std::uint64_t Stamper::hash_at(std::span<const std::uint64_t> offsets,
   return hash_of(content);
 }
 
-bool Stamper::was_only_enlarged(const Stamp& earlier, const Stamp& now) const {
+bool ChangeDetector::was_only_enlarged(const ChangeStamp& earlier, const ChangeStamp& now) const {
   if (now.size_bytes <= earlier.size_bytes || earlier.start_hash == 0 ||
       now.start_hash != earlier.start_hash) {
     return false;

@@ -1,4 +1,6 @@
 // Opens and closes RBD images on threads that nobody has to wait for.
+#include "volume/rbd/image.h"
+
 #include <condition_variable>
 #include <map>
 #include <mutex>
@@ -6,7 +8,6 @@
 #include "os/error.h"
 #include "os/process/plugin.h"
 #include "os/thread/thread.h"
-#include "volume/rbd/image.h"
 
 namespace farblock::volume {
 namespace {
@@ -17,11 +18,11 @@ struct Attempt {
 };
 
 // librbd cannot be interrupted. The next caller takes over an attempt that was given up, or else
-// a silent cluster would pile them up.
+// they would pile up while the cluster does not answer.
 struct Attempts {
   std::mutex mutex;
   std::condition_variable finished;
-  std::multimap<std::string, std::shared_ptr<Attempt>> given_up;
+  std::multimap<std::string, std::shared_ptr<Attempt>> abandoned;
 };
 
 Attempts& attempts() {
@@ -33,16 +34,16 @@ void run_attempt(const RbdPlugin& plugin, const Spec& spec, Attempt& attempt) {
   auto outcome = plugin.open(spec, attempt.connected);
   const std::lock_guard lock(attempts().mutex);
   const auto is_this = [&](const auto& entry) { return entry.second.get() == &attempt; };
-  if (std::erase_if(attempts().given_up, is_this) != 0) return;
+  if (std::erase_if(attempts().abandoned, is_this) != 0) return;
   attempt.outcome = std::move(outcome);
   attempts().finished.notify_all();
 }
 
 Result<std::unique_ptr<RbdImage>> open_in_time(const RbdPlugin& plugin, const Spec& spec) {
-  const std::string key = to_string(spec);
+  const std::string spec_text = to_string(spec);
   std::unique_lock lock(attempts().mutex);
   std::shared_ptr<Attempt> attempt;
-  if (auto earlier = attempts().given_up.extract(key)) {
+  if (auto earlier = attempts().abandoned.extract(spec_text)) {
     attempt = std::move(earlier.mapped());
   } else {
     attempt = std::make_shared<Attempt>();
@@ -52,7 +53,7 @@ Result<std::unique_ptr<RbdImage>> open_in_time(const RbdPlugin& plugin, const Sp
   const bool ended = attempts().finished.wait_until(lock, after(os::now(), spec.rbd.open_timeout),
                                                     [&] { return attempt->outcome.has_value(); });
   if (ended && attempt->outcome) return std::move(*attempt->outcome);
-  attempts().given_up.emplace(key, attempt);
+  attempts().abandoned.emplace(spec_text, attempt);
   return fail(Errc::kTimedOut, "timed out after {:g} s: {}", in_seconds(spec.rbd.open_timeout),
               attempt->connected
                   ? "the monitors answer, but the image's OSDs do not; see `ceph status`"
@@ -67,13 +68,14 @@ Result<std::shared_ptr<RbdImage>> open_rbd_image(const Spec& spec, std::function
   if (!symbol) return fail(symbol.error(), "rbd: volumes are not available");
   auto opened = open_in_time(*static_cast<const RbdPlugin*>(*symbol), spec);
   FARBLOCK_TRY(opened);
-  return std::shared_ptr<RbdImage>(opened->release(), [tell = std::move(closed)](RbdImage* image) {
-    const auto close = [image, tell] {
-      delete image;
-      tell();
-    };
-    if (!os::run_in_background(close)) close();
-  });
+  return std::shared_ptr<RbdImage>(opened->release(),
+                                   [on_closed = std::move(closed)](RbdImage* image) {
+                                     const auto close = [image, on_closed] {
+                                       delete image;
+                                       on_closed();
+                                     };
+                                     if (!os::run_in_background(close)) close();
+                                   });
 }
 
 }  // namespace farblock::volume

@@ -1,5 +1,5 @@
-// The rules of docs/target.md, "The same volume".
-#include "volume/identity/recognition.h"
+// The rules for when storage counts as the same volume as before.
+#include "volume/identity/resolver.h"
 
 #include <fcntl.h>
 #include <mntent.h>
@@ -48,11 +48,12 @@ bool lies_in(const fs::path& path, const fs::path& folder) {
   return path.native().starts_with((folder / "").native());
 }
 
-std::optional<StorageRecord> last_record_at(const std::string& path, const Home& home) {
+std::optional<StorageRecord> last_record_at(const std::string& path,
+                                            const StateLocation& location) {
   std::optional<StorageRecord> last;
-  if (home.state_folder.empty()) return last;
+  if (location.state_folder.empty()) return last;
   const std::string absolute = absolute_path(path);
-  for (StorageRecord& record : load_records(home.state_folder)) {
+  for (StorageRecord& record : load_records(location.state_folder)) {
     if (record.path != absolute || (last && last->saved_at > record.saved_at)) continue;
     last = std::move(record);
   }
@@ -87,13 +88,14 @@ bool has_exact_stamp(const StorageRecord& last, const StorageRecord& now) {
   return last.phase == Phase::kClosed || (last.phase == Phase::kIdle && is_same_boot(last, now));
 }
 
-// False also where that cannot be told from the last target's own writes.
+// Also false if another process's writes cannot be told from the last target's own writes.
 bool was_written_since(const StorageRecord& last, const StorageRecord& now, const File& file) {
   if (last.phase == Phase::kChanged || file.is_new()) return true;
-  if (last.phase == Phase::kClosed && Stamper(file).has_lost(last.last_writes)) return true;
+  if (last.phase == Phase::kClosed && ChangeDetector(file).content_differs(last.last_writes))
+    return true;
   if (has_exact_stamp(last, now)) {
     return now.stamp.differs_from(last.stamp) &&
-           !Stamper(file).was_only_enlarged(last.stamp, now.stamp);
+           !ChangeDetector(file).was_only_enlarged(last.stamp, now.stamp);
   }
   if (!file.is_local()) return false;
   const Duration modified = now.stamp.modified;
@@ -109,9 +111,9 @@ bool was_written_since(const StorageRecord& last, const StorageRecord& now, cons
          (modified > booted || modified < last.stamp.modified - kMtimeLostToPowerCut);
 }
 
-// A block-level copy of a filesystem, such as an LVM snapshot, has files that nothing tells from
-// the originals but that both are there.
-bool is_copy_of(const std::string& other_path, const File& file, std::uint64_t key) {
+// The files in a block-level copy of a filesystem, such as an LVM snapshot, have the same ids as
+// the originals. A copy is detected only by finding the original on another device.
+bool is_copy_of(const std::string& other_path, const File& file, std::uint64_t record_id) {
   struct stat own {};
   struct stat other {};
   if (file.is_device() || fstat(file.fd(), &own) != 0 || stat(other_path.c_str(), &other) != 0 ||
@@ -119,7 +121,7 @@ bool is_copy_of(const std::string& other_path, const File& file, std::uint64_t k
     return false;
   }
   const os::Fd opened(::open(other_path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-  return opened && identify(opened.get()).key == key;
+  return opened && identify(opened.get()).record_id == record_id;
 }
 
 // Whether a client of `other`, which is different storage, could take `own` for its volume, or
@@ -140,84 +142,87 @@ std::uint64_t identity_from_id(const std::string& id) {
   return is_number && identity != 0 ? identity : hash_of("id " + id);
 }
 
-class Recogniser {
+class IdentityResolver {
  public:
-  Recogniser(const File& file, const Spec& spec, const Home& home, const LogCallback& sink)
-      : file_(file), spec_(spec), home_(home), sink_(sink), id_(identify(file.fd())) {
-    now_ = {.name_hash = hash_of(home.name),
-            .mount = file.is_device() ? 0 : mount_key_of(resolved_path(spec.path)),
-            .was_writable = !spec.read_only,
-            .boot = boot_key(),
-            .saved_at = wall_time(),
-            .stamp = Stamper(file).take_with_content(),
-            .path = absolute_path(spec.path),
-            .had_id = !spec.id.empty()};
+  IdentityResolver(const File& file, const Spec& spec, const StateLocation& location,
+                   const LogCallback& sink)
+      : file_(file), spec_(spec), location_(location), sink_(sink), id_(identify(file.fd())) {
+    current_ = {.name_hash = hash_of(location.name),
+                .mount = file.is_device() ? 0 : mount_id_of(resolved_path(spec.path)),
+                .was_writable = !spec.read_only,
+                .boot = boot_id_hash(),
+                .saved_at = wall_time(),
+                .stamp = ChangeDetector(file).take_with_content(),
+                .path = absolute_path(spec.path),
+                .had_id = !spec.id.empty()};
   }
 
-  Result<Recognition> run() {
-    if (home_.state_folder.empty()) return run_without_state();
+  Result<ResolvedIdentity> run() {
+    if (location_.state_folder.empty()) return run_without_state();
     FARBLOCK_TRY(find_record());
-    changed_ = last_ && was_written_since(*last_, now_, file_);
+    changed_ = previous_ && was_written_since(*previous_, current_, file_);
     FARBLOCK_TRY(refuse_outdated_id());
     FARBLOCK_TRY(refuse_image());
-    now_.phase = first_phase();
-    now_.last_writes = Stamper(file_).sample(last_ && !changed_ ? last_->last_writes.offsets
-                                                                : LastWrites::Offsets{});
-    if (last_) {
-      now_.was_writable |= last_->was_writable;
-      const bool renamed = last_->name_hash != now_.name_hash;
-      now_.earlier_name_hash = renamed ? last_->name_hash : last_->earlier_name_hash;
+    current_.phase = first_phase();
+    current_.last_writes = ChangeDetector(file_).sample(
+        previous_ && !changed_ ? previous_->last_writes.offsets : LastWrites::Offsets{});
+    if (previous_) {
+      current_.was_writable |= previous_->was_writable;
+      const bool renamed = previous_->name_hash != current_.name_hash;
+      current_.earlier_name_hash = renamed ? previous_->name_hash : previous_->earlier_name_hash;
     }
     std::optional<RecordWriter> writer;
     {
       // Two copies that are opened at once must each see the other's record.
-      const os::Fd folder(::open(home_.state_folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+      const os::Fd folder(
+          ::open(location_.state_folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
       flock(folder.get(), LOCK_EX);
-      if (!last_) FARBLOCK_TRY(find_record());
+      if (!previous_) FARBLOCK_TRY(find_record());
       choose_identity();
-      now_.first_identity = last_ ? last_->first_identity : now_.identity;
-      writer.emplace(record_path_, sink_).save(now_);
+      current_.first_identity = previous_ ? previous_->first_identity : current_.identity;
+      writer.emplace(record_path_, sink_).save(current_);
     }
     // After a power cut, a record that still said "closed" would blame our writes on another.
     writer->sync();
     warn_of_weak_id();
-    return Recognition{now_, std::move(writer)};
+    return ResolvedIdentity{current_, std::move(writer)};
   }
 
  private:
-  Result<Recognition> run_without_state() {
+  Result<ResolvedIdentity> run_without_state() {
     FARBLOCK_TRY(refuse_image());
     // A device's bare number is the default identity of every disk that may get that number.
     const bool by_number = file_.is_device() && !id_.lost_at.empty();
-    now_.identity = !spec_.id.empty() ? identity_from_id(spec_.id)
-                    : by_number       ? id_.key
-                                      : id_.default_identity;
-    now_.phase = first_phase();
+    current_.identity = !spec_.id.empty() ? identity_from_id(spec_.id)
+                        : by_number       ? id_.record_id
+                                          : id_.default_identity;
+    current_.phase = first_phase();
     warn_of_weak_id();
-    return Recognition{now_};
+    return ResolvedIdentity{current_};
   }
 
   Result<> find_record() {
-    const std::string of_copy =
-        record_path(home_.state_folder, hash_of(fmt::format("{} at {}", id_.key, now_.path)));
-    for (const std::string& path : {of_copy, record_path(home_.state_folder, id_.key)}) {
+    const std::string of_copy = record_path(
+        location_.state_folder, hash_of(fmt::format("{} at {}", id_.record_id, current_.path)));
+    for (const std::string& path : {of_copy, record_path(location_.state_folder, id_.record_id)}) {
       auto record = load_record(record_path_ = path);
       FARBLOCK_TRY(record);
-      last_ = std::move(*record);
-      if (last_) break;
+      previous_ = std::move(*record);
+      if (previous_) break;
     }
-    if (last_ && last_->path != now_.path && is_copy_of(last_->path, file_, id_.key)) {
+    if (previous_ && previous_->path != current_.path &&
+        is_copy_of(previous_->path, file_, id_.record_id)) {
       record_path_ = of_copy;
-      last_.reset();
+      previous_.reset();
     }
     return {};
   }
 
-  // id= settles what a target cannot know, and one saw this damage. An id= that is added
-  // afterwards says that it was none.
+  // id= overrides what a target cannot detect, but not damage that a target saw under that id. By
+  // adding an id= afterwards, the user declares that the change was harmless.
   [[nodiscard]] Result<> refuse_outdated_id() const {
-    if (spec_.id.empty() || !last_ || !last_->had_id || last_->phase != Phase::kChanged ||
-        last_->identity != identity_from_id(spec_.id)) {
+    if (spec_.id.empty() || !previous_ || !previous_->had_id ||
+        previous_->phase != Phase::kChanged || previous_->identity != identity_from_id(spec_.id)) {
       return {};
     }
     return fail(Errc::kDataLost,
@@ -226,13 +231,13 @@ class Recogniser {
                 os::shell_word(record_path_));
   }
 
-  // Once it has been served, its first bytes are a guest's business. Before there were records,
-  // the signs of that were a writer's state file, and the size that size= had given it.
+  // A guest may write an image's signature to a disk that was served as raw. Without a record, a
+  // writer's state file or a length equal to size= shows that it was served.
   [[nodiscard]] bool was_served_as_raw() const {
     if (spec_.size_bytes == file_.length_bytes()) return true;
-    if (last_) return !changed_;
-    return !home_.state_folder.empty() &&
-           access(state_path(home_.state_folder, id_.default_identity).c_str(), F_OK) == 0;
+    if (previous_) return !changed_;
+    return !location_.state_folder.empty() &&
+           access(state_path(location_.state_folder, id_.default_identity).c_str(), F_OK) == 0;
   }
 
   [[nodiscard]] Result<> refuse_image() const {
@@ -246,42 +251,43 @@ class Recogniser {
     if (spec_.read_only) return Phase::kClosed;
     // A device counts a write only when it leaves the page cache, where another's may still be.
     const bool is_settled =
-        file_.is_device() && last_ && !changed_ && has_exact_stamp(*last_, now_);
+        file_.is_device() && previous_ && !changed_ && has_exact_stamp(*previous_, current_);
     return file_.is_local() || is_settled ? Phase::kIdle : Phase::kWriting;
   }
 
   void choose_identity() {
     if (!spec_.id.empty()) {
-      now_.identity = identity_from_id(spec_.id);
+      current_.identity = identity_from_id(spec_.id);
       return;
     }
-    now_.identity = last_ ? last_->identity : id_.default_identity;
-    if (changed_ || now_.identity == 0) {
-      return renew_identity(now_.identity == 0 ? "has a damaged record"
-                                               : "was written since a target last served it");
+    current_.identity = previous_ ? previous_->identity : id_.default_identity;
+    if (changed_ || current_.identity == 0) {
+      return renew_identity(current_.identity == 0 ? "has a damaged record"
+                                                   : "was written since a target last served it");
     }
-    if (last_ && last_->path == now_.path && last_->name_hash == now_.name_hash &&
-        last_->was_writable == now_.was_writable) {
+    if (previous_ && previous_->path == current_.path &&
+        previous_->name_hash == current_.name_hash &&
+        previous_->was_writable == current_.was_writable) {
       return;
     }
     if (file_.is_new() && id_.lost_at.empty()) return;
-    const std::vector<StorageRecord> others = load_records(home_.state_folder, record_path_);
+    const std::vector<StorageRecord> others = load_records(location_.state_folder, record_path_);
     const auto confused = [&](const StorageRecord& other) {
-      return could_be_confused(now_, other);
+      return could_be_confused(current_, other);
     };
     if (const auto other = std::ranges::find_if(others, confused); other != others.end()) {
-      now_.identity = other->identity;
+      current_.identity = other->identity;
       renew_identity("cannot be shown to be what was served from " + other->path);
     }
   }
 
   void renew_identity(const std::string& why) {
-    const std::uint64_t earlier = std::exchange(now_.identity, os::random_id());
+    const std::uint64_t earlier = std::exchange(current_.identity, os::random_id());
     if (file_.is_new()) return;
     log(sink_, LogLevel::kWarning,
         "volume {}: {} {}, so it counts as a new volume, and clients of the earlier one get "
         "errors{}",
-        home_.name, spec_.path, why,
+        location_.name, spec_.path, why,
         earlier == 0 ? ""
                      : fmt::format("; if it is the same, add ,id={:016x} and then restart those "
                                    "clients or their bridges",
@@ -293,32 +299,32 @@ class Recogniser {
     log(sink_, LogLevel::kWarning,
         "volume {}: {} has no id of its own, so it counts as a new volume after {}; if this name "
         "always leads to the same disk, add ,id={:016x}",
-        home_.name, spec_.path, id_.lost_at, now_.identity);
+        location_.name, spec_.path, id_.lost_at, current_.identity);
   }
 
   const File& file_;
   const Spec& spec_;
-  const Home& home_;
+  const StateLocation& location_;
   const LogCallback& sink_;
   const StorageId id_;
   std::string record_path_;
-  std::optional<StorageRecord> last_;
-  StorageRecord now_;
+  std::optional<StorageRecord> previous_;
+  StorageRecord current_;
   bool changed_ = false;
 };
 
 }  // namespace
 
-Result<Recognition> recognise(const File& file, const Spec& spec, const Home& home,
-                              const LogCallback& sink) {
-  return Recogniser(file, spec, home, sink).run();
+Result<ResolvedIdentity> resolve_identity(const File& file, const Spec& spec,
+                                          const StateLocation& location, const LogCallback& sink) {
+  return IdentityResolver(file, spec, location, sink).run();
 }
 
-bool was_served(const Spec& spec, const Home& home) {
-  return spec.kind == Kind::kFile && last_record_at(spec.path, home).has_value();
+bool was_served(const Spec& spec, const StateLocation& location) {
+  return spec.kind == Kind::kFile && last_record_at(spec.path, location).has_value();
 }
 
-Result<> check_creation(const Spec& spec, const Home& home) {
+Result<> check_creation(const Spec& spec, const StateLocation& location) {
   const fs::path file = resolved_path(spec.path);
   std::error_code ignored;
   // Opening it fails by itself.
@@ -328,8 +334,8 @@ Result<> check_creation(const Spec& spec, const Home& home) {
   }
   const std::string remedy =
       "mount it, or for a blank disk here, run: touch " + os::shell_word(spec.path);
-  const auto last = last_record_at(spec.path, home);
-  if (last && last->mount != mount_key_of(file.parent_path())) {
+  const auto last = last_record_at(spec.path, location);
+  if (last && last->mount != mount_id_of(file.parent_path())) {
     return fail(Errc::kNotFound, "it is missing, and so is the filesystem that held it; {}",
                 remedy);
   }
@@ -341,14 +347,14 @@ Result<> check_creation(const Spec& spec, const Home& home) {
   return {};
 }
 
-Result<> check_blank_id(const Spec& spec, const Home& home) {
-  if (spec.id.empty() || home.state_folder.empty()) return {};
+Result<> check_blank_id(const Spec& spec, const StateLocation& location) {
+  if (spec.id.empty() || location.state_folder.empty()) return {};
   struct stat status {};
   const bool is_blank = stat(spec.path.c_str(), &status) == 0
                             ? S_ISREG(status.st_mode) && status.st_size == 0
                             : errno == ENOENT;
   if (!is_blank ||
-      access(state_path(home.state_folder, identity_from_id(spec.id)).c_str(), F_OK) != 0) {
+      access(state_path(location.state_folder, identity_from_id(spec.id)).c_str(), F_OK) != 0) {
     return {};
   }
   return fail(Errc::kNotFound,

@@ -1,0 +1,32 @@
+// Decides which volume a file or a block device is, from its record in the state folder.
+#pragma once
+
+#include <optional>
+
+#include "volume/file/file.h"
+#include "volume/identity/storage_record.h"
+#include "volume/spec.h"
+
+namespace farblock::volume {
+
+struct ResolvedIdentity {
+  StorageRecord record;                ///< With the volume's identity, and the present stamp.
+  std::optional<RecordWriter> writer;  ///< Has saved `record`. None without a state folder.
+};
+
+/// The file keeps its identity if it is the same storage and no other process has written it.
+/// Otherwise it gets a new one. Blocks.
+/// Errors: kUnsupported for an image that is not raw and was never served; kDataLost for an id=
+/// under which it was damaged; those of load_record().
+Result<ResolvedIdentity> resolve_identity(const File& file, const Spec& spec,
+                                          const StateLocation& location, const LogCallback& sink);
+
+/// Call it for a missing file. Errors: kNotFound if a new one would take the place of a device, or
+/// of a file whose filesystem is not mounted.
+Result<> check_creation(const Spec& spec, const StateLocation& location);
+
+/// Call it before size= is applied. Errors: kNotFound if a blank disk would get a known volume's
+/// id=.
+Result<> check_blank_id(const Spec& spec, const StateLocation& location);
+
+}  // namespace farblock::volume
