@@ -1,38 +1,32 @@
 // One thread for each name that is being looked up.
 #include "os/socket/resolver.h"
 
-#include <unistd.h>
-
 #include <future>
 #include <map>
 #include <mutex>
-#include <tuple>
 
 #include "os/error.h"
+#include "os/process/fork.h"
 #include "os/thread/thread.h"
 
 namespace farblock::os {
 namespace {
 
 struct Lookups {
-  // With the process, because a child of fork() does not have its parent's threads.
-  using Query = std::tuple<pid_t, std::string, std::uint16_t>;
-
   std::mutex mutex;
-  std::map<Query, std::vector<OnResolved>> waiting;
+  std::map<std::pair<std::string, std::uint16_t>, std::vector<OnResolved>> waiting;
 };
 
 }  // namespace
 
 Result<> resolve_in_background(const std::string& host, std::uint16_t port,
                                OnResolved on_resolved) {
-  // Never destroyed: its threads may still be blocked when the process exits.
-  static auto* const lookups = new Lookups;
-  const Lookups::Query query{getpid(), host, port};
+  auto* const lookups = &per_process<Lookups>();
+  const std::pair query(host, port);
   const std::lock_guard lock(lookups->mutex);
   if (!lookups->waiting.contains(query)) {
-    auto thread = start_thread("fb-lookup", [query, host, port] {
-      const auto found = resolve(host, port);
+    auto thread = start_thread("fb-lookup", [lookups, query] {
+      const auto found = resolve(query.first, query.second);
       std::unique_lock held(lookups->mutex);
       const auto entry = lookups->waiting.extract(query);
       held.unlock();

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "os/error.h"
+#include "os/process/fork.h"
 #include "os/process/plugin.h"
 #include "os/thread/thread.h"
 
@@ -25,10 +26,7 @@ struct Attempts {
   std::multimap<std::string, std::shared_ptr<Attempt>> abandoned;
 };
 
-Attempts& attempts() {
-  static auto* const all = new Attempts;  // Its threads may outlast main().
-  return *all;
-}
+Attempts& attempts() { return os::per_process<Attempts>(); }
 
 void run_attempt(const RbdPlugin& plugin, const Spec& spec, Attempt& attempt) {
   auto outcome = plugin.open(spec, attempt.connected);
