@@ -16,9 +16,11 @@
 
 namespace farblock::exports {
 
-/// A RAM volume's memory, as registered with the transports. The front ends derive from it.
+/// RAM volume or staging memory, as registered with the transports. The front ends derive from it.
 struct MemoryRegistration {
   virtual ~MemoryRegistration() = default;
+
+  bool pins_pages = false;  ///< A device holds on to the memory's pages.
 };
 
 /// Thread: any. Dropping the last reference closes the volume, which may block.

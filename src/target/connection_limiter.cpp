@@ -5,15 +5,15 @@
 
 namespace farblock::target {
 
-Gate::Pass::~Pass() {
-  if (gate_ == nullptr) return;
-  const std::lock_guard lock(gate_->mutex_);
-  --gate_->connections_;
-  const auto count = gate_->of_key_.find(key_name_);
-  if (--count->second == 0) gate_->of_key_.erase(count);
+ConnectionLimiter::Slot::~Slot() {
+  if (limiter_ == nullptr) return;
+  const std::lock_guard lock(limiter_->mutex_);
+  --limiter_->connections_;
+  const auto count = limiter_->of_key_.find(key_name_);
+  if (--count->second == 0) limiter_->of_key_.erase(count);
 }
 
-Result<Gate::Pass> Gate::enter(const std::string& key_name) {
+Result<ConnectionLimiter::Slot> ConnectionLimiter::acquire(const std::string& key_name) {
   const std::lock_guard lock(mutex_);
   const auto count = of_key_.find(key_name);
   if (divided_ && count != of_key_.end() && count->second >= limits_.connections_per_key) {
@@ -28,20 +28,20 @@ Result<Gate::Pass> Gate::enter(const std::string& key_name) {
   }
   ++connections_;
   ++of_key_[key_name];
-  return Result<Pass>(tl::in_place, *this, key_name);
+  return Result<Slot>(tl::in_place, *this, key_name);
 }
 
-void Gate::divide_among_keys(bool divided) {
+void ConnectionLimiter::divide_among_keys(bool divided) {
   const std::lock_guard lock(mutex_);
   divided_ = divided;
 }
 
-void Gate::count_refusal(Errc cause) {
+void ConnectionLimiter::count_refusal(Errc cause) {
   const std::lock_guard lock(mutex_);
   ++refusals_[static_cast<std::size_t>(cause) % refusals_.size()];
 }
 
-void Gate::add_to(Status& status) const {
+void ConnectionLimiter::add_to(Status& status) const {
   const std::lock_guard lock(mutex_);
   status.connections += connections_;
   for (std::size_t i = 0; i < refusals_.size(); ++i) status.refusals[i] += refusals_[i];

@@ -13,25 +13,26 @@
 namespace farblock::target {
 
 /// Thread: any.
-class Gate {
+class ConnectionLimiter {
  public:
-  /// One connection's place, until it is destroyed. The gate must outlive it.
-  class Pass {
+  /// One connection's place, until it is destroyed. The limiter must outlive it.
+  class Slot {
    public:
-    Pass(Gate& gate, std::string key_name) : gate_(&gate), key_name_(std::move(key_name)) {}
-    Pass(Pass&& other) noexcept
-        : gate_(std::exchange(other.gate_, nullptr)), key_name_(std::move(other.key_name_)) {}
-    ~Pass();
+    Slot(ConnectionLimiter& limiter, std::string key_name)
+        : limiter_(&limiter), key_name_(std::move(key_name)) {}
+    Slot(Slot&& other) noexcept
+        : limiter_(std::exchange(other.limiter_, nullptr)), key_name_(std::move(other.key_name_)) {}
+    ~Slot();
 
    private:
-    Gate* gate_;
+    ConnectionLimiter* limiter_;
     std::string key_name_;
   };
 
-  explicit Gate(const ConnectionLimits& limits) : limits_(limits) {}
+  explicit ConnectionLimiter(const ConnectionLimits& limits) : limits_(limits) {}
 
   /// Errors: kNoResources.
-  Result<Pass> enter(const std::string& key_name);
+  Result<Slot> acquire(const std::string& key_name);
   /// Whether each key is held to its share.
   void divide_among_keys(bool divided);
   void count_refusal(Errc cause);

@@ -79,23 +79,24 @@ void Coordinator::on_worker(std::size_t index, Action action) {
 }
 
 void Coordinator::reply(ConnectionId link, protocol::Control reply) {
-  on_worker(link.worker,
-            [link, message = std::move(reply)](Worker& worker) { worker.reply(link, message); });
+  on_worker(link.worker, [link, message = std::move(reply)](Worker& worker) {
+    worker.server().reply(link, message);
+  });
 }
 
 void Coordinator::hang_up(ConnectionId link) {
-  on_worker(link.worker, [link](Worker& worker) { worker.hang_up(link); });
+  on_worker(link.worker, [link](Worker& worker) { worker.server().hang_up(link); });
 }
 
 void Coordinator::admit(ConnectionId link, Result<exports::QueueGrant> admission) {
   on_worker(link.worker, [link, word = std::move(admission)](Worker& worker) mutable {
-    worker.admit(link, std::move(word));
+    worker.server().admit(link, std::move(word));
   });
 }
 
 void Coordinator::close_queues(std::uint64_t session) {
   for (std::size_t i = 0; i < workers_.size(); ++i) {
-    on_worker(i, [session](Worker& worker) { worker.close_queues(session); });
+    on_worker(i, [session](Worker& worker) { worker.server().close_queues(session); });
   }
 }
 

@@ -26,7 +26,7 @@ class Coordinator final : private Registry::Effects, private os::Poller {
   [[nodiscard]] Status status();
 
   /// May be used after the coordinator is gone, and then does nothing.
-  [[nodiscard]] const TellRegistry& teller() const { return tell_; }
+  [[nodiscard]] const PostEvent& teller() const { return tell_; }
 
   /// See Registry::stop(). The future is ready once the registry is idle. Once only.
   std::future<void> stop();
@@ -54,7 +54,7 @@ class Coordinator final : private Registry::Effects, private os::Poller {
   os::TimerFd timer_;
   TimePoint due_ = TimePoint::max();
   std::optional<std::promise<void>> on_idle_;
-  TellRegistry tell_;
+  PostEvent tell_;
   std::unique_ptr<os::LoopThread> thread_;
 };
 

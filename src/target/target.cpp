@@ -11,9 +11,9 @@
 #include "os/socket/socket.h"
 #include "os/thread/worker_count.h"
 #include "target/control_thread.h"
+#include "target/domain_regions.h"
 #include "target/last_flush.h"
 #include "target/local_users.h"
-#include "target/volume_regions.h"
 #include "target/worker.h"
 #include "volume/cluster_lock.h"
 
@@ -70,7 +70,7 @@ Registry::LetGo let_go_in_background(std::shared_ptr<std::promise<Result<>>> pro
 class RunningTarget final : public Target {
  public:
   explicit RunningTarget(Settings settings)
-      : settings_(std::move(settings)), gate_(settings_.limits) {
+      : settings_(std::move(settings)), limiter_(settings_.limits) {
     if (!settings_.fabric.log) settings_.fabric.log = settings_.log;
   }
 
@@ -150,10 +150,10 @@ class RunningTarget final : public Target {
                   "a running target cannot give up its last key; keep one, or restart it");
     }
     keyed_ = !access.keys.empty();
-    gate_.divide_among_keys(access.has_several_names());
+    limiter_.divide_among_keys(access.has_several_names());
     if (std::exchange(insecure_, access.insecure) != access.insecure) {
       for (const auto& worker : workers_) {
-        worker->thread().call([&] { worker->admit_other_users(insecure_); });
+        worker->thread().call([&] { worker->server().admit_other_users(insecure_); });
       }
     }
     // The registry goes first: it looks at each key again, and would not know a new one.
@@ -167,7 +167,7 @@ class RunningTarget final : public Target {
     for (const auto& worker : workers_) refreshed.push_back(worker->refresh_status());
     const TimePoint deadline = os::now() + kWaitForCounts;
     Status status = coordinator_->status();
-    gate_.add_to(status);
+    limiter_.add_to(status);
     for (const std::future<void>& each : refreshed) each.wait_until(deadline);
     for (const auto& worker : workers_) status.workers.push_back(worker->status());
     return status;
@@ -179,13 +179,13 @@ class RunningTarget final : public Target {
     const TimePoint start = os::now();
     close_listeners();
     const std::future<void> idle = coordinator_->stop();
-    for (const auto& worker : workers_) worker->thread().call([&] { worker->drain(); });
+    for (const auto& worker : workers_) worker->thread().call([&] { worker->server().drain(); });
     // What was acknowledged is flushed even if a peer holds up the rest.
     const Duration patience = timeout / 4 * 3;
     const bool drained = idle.wait_until(after(start, patience)) == std::future_status::ready;
     for (const auto& worker : workers_) {
       worker->thread().call([&] {
-        worker->close_queues(std::nullopt);
+        worker->server().close_all_queues();
         worker->log_totals(LogLevel::kInfo);
       });
     }
@@ -236,7 +236,7 @@ class RunningTarget final : public Target {
   Result<std::shared_ptr<ExportedVolume>> prepare(const NamedVolume& named) const {
     ExportedVolume::Setup setup{.name = named.name,
                                 .volume = named.volume,
-                                .register_memory = VolumeRegions::register_with(domains_),
+                                .register_memory = DomainRegions::for_volumes(domains_),
                                 .workers = workers_.size()};
     const volume::Info& info = named.volume->info();
     if (info.is_ram || info.read_only || named.volume->cluster() != nullptr ||
@@ -279,7 +279,7 @@ class RunningTarget final : public Target {
            settings_.staging_bytes / count,
            domains_,
            settings_,
-           gate_,
+           limiter_,
            coordinator_->teller()});
       FARBLOCK_TRY(worker);
       workers_.push_back(std::move(*worker));
@@ -296,23 +296,26 @@ class RunningTarget final : public Target {
       options.keys = keys_;
       options.socket_mode = settings_.sockets.mode;
       options.socket_group = settings_.sockets.group;
-      options.on_turned_away = [this](Errc cause) { gate_.count_refusal(cause); };
-      options.place = [this, domain]() -> fabric::Worker& { return least_busy().fabric(domain); };
+      options.on_turned_away = [this](Errc cause) { limiter_.count_refusal(cause); };
+      options.place = [this, domain]() -> fabric::Worker& {
+        return least_busy().server().fabric(domain);
+      };
       // Set below, before this thread can accept a connection.
       const auto port = std::make_shared<std::optional<os::IpAddress>>();
       options.on_request = [this, domain, port](fabric::Request request) {
         const auto worker = std::find_if(workers_.begin(), workers_.end(), [&](const auto& each) {
-          return &each->fabric(domain) == &request.worker();
+          return &each->server().fabric(domain) == &request.worker();
         });
-        (*worker)->on_request(std::move(request), *port);
+        (*worker)->server().on_request(std::move(request), *port);
       };
-      auto listener = workers_.front()->fabric(domain).listen(settings_.listen[i], options);
+      auto listener =
+          workers_.front()->server().fabric(domain).listen(settings_.listen[i], options);
       FARBLOCK_TRY(listener);
       *port = loopback_port(listener->address());
       addresses_.push_back(listener->address());
       listeners_.push_back(std::move(*listener));
     }
-    workers_.front()->wake_ports();
+    for (native::PollGroup& group : workers_.front()->server().poll_groups()) group.wake();
     return {};
   }
 
@@ -321,7 +324,7 @@ class RunningTarget final : public Target {
     Worker* chosen = workers_[++turn_ % workers_.size()].get();
     for (std::size_t i = 1; i < workers_.size(); ++i) {
       Worker* candidate = workers_[(turn_ + i) % workers_.size()].get();
-      if (candidate->queue_count() < chosen->queue_count()) chosen = candidate;
+      if (candidate->server().queue_count() < chosen->server().queue_count()) chosen = candidate;
     }
     return *chosen;
   }
@@ -331,7 +334,7 @@ class RunningTarget final : public Target {
   }
 
   Settings settings_;
-  Gate gate_;
+  ConnectionLimiter limiter_;
   KeyRing keys_;
   std::vector<fabric::Domain> domains_;
   std::vector<std::size_t> domain_of_listener_;

@@ -3,20 +3,21 @@
 #include <random>
 
 #include "export/claim.h"
+#include "export/staging/buddy_allocator.h"
 #include "initiator/address.h"
 #include "initiator/recovery/flush_tracker.h"
 #include "os/socket/socket.h"
+#include "protocol/native/io.h"
 #include "rig.h"
-#include "target/staging.h"
 
 namespace farblock::test {
 namespace {
 
+using exports::BuddyAllocator;
 using exports::Claim;
 using initiator::CacheEpoch;
 using initiator::DiskAddress;
 using initiator::FlushTracker;
-using target::Staging;
 
 std::string parts_of(const std::string& text) {
   const DiskAddress address = must(DiskAddress::parse(text));
@@ -165,38 +166,38 @@ TEST(Claim, a_lost_holder_has_a_moment_to_return_and_is_superseded_after_it) {
   EXPECT_EQ(claim.evaluate({x, 1, true}, start + 1h), Claim::Decision::kSuperseded);
 }
 
-TEST(Staging, blocks_never_overlap_and_merge_again) {
-  Staging staging = must(Staging::create(0));
-  std::array<Staging::Account, Staging::kShares> accounts{};
+TEST(BuddyAllocator, blocks_never_overlap_and_merge_again) {
+  BuddyAllocator staging = must(BuddyAllocator::create(0));
+  std::array<BuddyAllocator::Account, BuddyAllocator::kQuotas> accounts{};
   struct Held {
-    Staging::Block block;
+    BuddyAllocator::Block block;
     std::size_t size_bytes;
-    Staging::Account* account;
+    BuddyAllocator::Account* account;
   };
   std::vector<Held> held;
   std::mt19937 random(1);
   for (int i = 0; i < 5000; ++i) {
     const std::size_t size = 1 + random() % (4096U << random() % 11);
-    Staging::Account& account = accounts[random() % accounts.size()];
-    if (const auto block = staging.take(size, account)) {
-      const std::size_t start = Staging::offset_of(*block);
+    BuddyAllocator::Account& account = accounts[random() % accounts.size()];
+    if (const auto block = staging.allocate(size, account)) {
+      const std::size_t start = BuddyAllocator::offset_of(*block);
       ASSERT_LE(start + size, staging.memory().size());
-      ASSERT_LE(account, staging.memory().size() / Staging::kShares);
+      ASSERT_LE(account, staging.memory().size() / BuddyAllocator::kQuotas);
       ASSERT_TRUE(std::all_of(held.begin(), held.end(), [&](const Held& other) {
-        const std::size_t other_start = Staging::offset_of(other.block);
+        const std::size_t other_start = BuddyAllocator::offset_of(other.block);
         return start + size <= other_start || other_start + other.size_bytes <= start;
       }));
       held.push_back({*block, size, &account});
       continue;
     }
     std::swap(held[random() % held.size()], held.back());
-    staging.give_back(held.back().block, *held.back().account);
+    staging.free(held.back().block, *held.back().account);
     held.pop_back();
   }
-  for (const Held& each : held) staging.give_back(each.block, *each.account);
-  for (Staging::Account& account : accounts) {
-    EXPECT_TRUE(staging.take(protocol::kMaxRequestBytes, account));
-    EXPECT_FALSE(staging.take(1, account));
+  for (const Held& each : held) staging.free(each.block, *each.account);
+  for (BuddyAllocator::Account& account : accounts) {
+    EXPECT_TRUE(staging.allocate(protocol::kMaxRequestBytes, account));
+    EXPECT_FALSE(staging.allocate(1, account));
   }
 }
 

@@ -1,10 +1,10 @@
 // A target that changes while it serves, what it reports, and how it shares its memory.
 #include <cstring>
 
+#include "export/staging/buddy_allocator.h"
 #include "export/state_file.h"
 #include "os/thread/thread.h"
 #include "raw_peer.h"
-#include "target/staging.h"
 
 namespace farblock::test {
 namespace {
@@ -163,26 +163,27 @@ TEST_P(Serving, stuck_sessions_that_hold_all_staging_memory_delay_no_other_for_l
   EXPECT_OK(errc_from_wire(wires.back().next_header<protocol::Response>().status));
 }
 
-TEST(Staging, gives_back_what_lies_unused_and_never_what_is_held) {
-  using target::Staging;
-  Staging staging = must(Staging::create(0));
-  std::array<Staging::Account, 3> accounts{};
-  std::vector<Staging::Block> blocks;
+TEST(BuddyAllocator, trims_idle_memory_and_never_what_is_held) {
+  using exports::BuddyAllocator;
+  BuddyAllocator staging = must(BuddyAllocator::create(0));
+  std::array<BuddyAllocator::Account, 3> accounts{};
+  std::vector<BuddyAllocator::Block> blocks;
   const auto last_byte = [&](std::size_t index) -> std::byte& {
-    return staging.memory()[Staging::offset_of(blocks[index]) + protocol::kMaxRequestBytes - 1];
+    const std::size_t start = BuddyAllocator::offset_of(blocks[index]);
+    return staging.memory()[start + protocol::kMaxRequestBytes - 1];
   };
-  for (Staging::Account& account : accounts) {
-    blocks.push_back(staging.take(protocol::kMaxRequestBytes, account).value());
+  for (BuddyAllocator::Account& account : accounts) {
+    blocks.push_back(staging.allocate(protocol::kMaxRequestBytes, account).value());
     last_byte(blocks.size() - 1) = std::byte{1};
   }
-  for (const std::size_t index : {0, 2}) staging.give_back(blocks[index], accounts[index]);
+  for (const std::size_t index : {0, 2}) staging.free(blocks[index], accounts[index]);
   staging.trim_after(2);
   EXPECT_EQ(last_byte(0), std::byte{1});
   staging.trim_after(2);
   EXPECT_EQ(last_byte(0), std::byte{0});
   EXPECT_EQ(last_byte(1), std::byte{1});
   EXPECT_EQ(last_byte(2), std::byte{0});
-  EXPECT_FALSE(staging.is_swollen());
+  EXPECT_FALSE(staging.can_trim());
 }
 
 TEST(Histogram, a_time_goes_to_the_first_bucket_that_can_hold_it) {

@@ -1,4 +1,5 @@
 // The block protocol's bytes, which can never change, and its checks.
+#include "block/range.h"
 #include "os/error.h"
 #include "protocol/native/control.h"
 #include "protocol/native/io.h"
@@ -58,7 +59,9 @@ TEST(Request, is_checked_without_overflow) {
   constexpr std::uint64_t kSize = 1 << 30;
   const auto verdict = [](block::Op kind, std::uint64_t offset, std::uint64_t length,
                           bool writable = true) {
-    return check({kind, 0, 0, 0, offset, length}, {kSize, 4096, writable});
+    const Errc form = check(Request{kind, 0, 0, 0, offset, length});
+    if (form != Errc::kOk) return form;
+    return block::check_range(kind, offset, length, {kSize, 4096, writable}, kMaxRequestBytes);
   };
   EXPECT_OK(verdict(block::Op::kRead, kSize - 4096, 4096, false));
   EXPECT_OK(verdict(block::Op::kFlush, 1, 1, false));
@@ -69,7 +72,7 @@ TEST(Request, is_checked_without_overflow) {
   EXPECT_EQ(verdict(block::Op::kWrite, 0, kMaxRequestBytes + 4096), Errc::kInvalidArgument);
   EXPECT_EQ(verdict(block::Op::kDiscard, 0, 4096, false), Errc::kReadOnly);
   EXPECT_EQ(verdict(block::Op{5}, 0, 0), Errc::kUnsupported);
-  EXPECT_EQ(check({block::Op::kRead, 4, 0, 0, 0, 0}, {kSize, 512, true}), Errc::kUnsupported);
+  EXPECT_EQ(check(Request{block::Op::kRead, 4, 0, 0, 0, 0}), Errc::kUnsupported);
 }
 
 const VolumeDescriptor kFacts{4096, 1, 512, 0, 4096, 1, 1, 1, 1, 0};

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "protocol/native/io.h"
 #include "target/registry.h"
 #include "target/worker.h"
 
@@ -30,7 +31,7 @@ class Server::Daemon final : private Registry::Effects {
                   .silence_timeout = kSilenceTimeout,
                   .log = world_.log_of("target")},
         domain_(server.network_.open_domain(process)),
-        gate_(settings_.limits),
+        limiter_(settings_.limits),
         served_(exports::ExportedVolume::create({.name = "disk",
                                                  .volume = {std::shared_ptr<void>(), &server.disk},
                                                  .first_state = server.state_file_,
@@ -57,7 +58,7 @@ class Server::Daemon final : private Registry::Effects {
   void stop() {
     on_worker(0, [this](target::Worker& /*worker*/) { listener_.reset(); });
     tell([](Registry& registry) { registry.stop(); });
-    on_workers([](target::Worker& worker) { worker.drain(); });
+    on_workers([](target::Worker& worker) { worker.server().drain(); });
   }
 
   void notice_growth() {
@@ -66,20 +67,20 @@ class Server::Daemon final : private Registry::Effects {
 
   [[nodiscard]] bool empty() const {
     return registry_.idle() && std::all_of(workers_.begin(), workers_.end(), [](const auto& each) {
-             return each->queue_count() == 0 && is_unused(each->staging());
+             return each->server().queue_count() == 0 && is_unused(each->staging());
            });
   }
 
  private:
-  static bool is_unused(target::Staging& staging) {
-    std::array<target::Staging::Account, target::Staging::kShares> accounts{};
-    std::vector<target::Staging::Block> blocks;
+  static bool is_unused(exports::BuddyAllocator& staging) {
+    std::array<exports::BuddyAllocator::Account, exports::BuddyAllocator::kQuotas> accounts{};
+    std::vector<exports::BuddyAllocator::Block> blocks;
     for (auto& account : accounts) {
-      if (const auto block = staging.take(protocol::kMaxRequestBytes, account)) {
+      if (const auto block = staging.allocate(protocol::kMaxRequestBytes, account)) {
         blocks.push_back(*block);
       }
     }
-    for (std::size_t i = 0; i < blocks.size(); ++i) staging.give_back(blocks[i], accounts[i]);
+    for (std::size_t i = 0; i < blocks.size(); ++i) staging.free(blocks[i], accounts[i]);
     return blocks.size() == accounts.size();
   }
 
@@ -87,10 +88,10 @@ class Server::Daemon final : private Registry::Effects {
     os::Loop& loop = *loops_.emplace_back(os::Loop::create().value());
     const target::Worker::Setup setup{workers_.size(),
                                       {},
-                                      target::Staging::kSmallestBytes,
+                                      exports::BuddyAllocator::kMinBytes,
                                       {&domain_, 1},
                                       settings_,
-                                      gate_,
+                                      limiter_,
                                       [this](auto event) { tell(std::move(event)); }};
     target::Worker& worker = *workers_.emplace_back(target::Worker::create(setup, loop).value());
     process_.add_thread([&worker] { return worker.turn(); });
@@ -100,15 +101,15 @@ class Server::Daemon final : private Registry::Effects {
     fabric::ListenOptions options;
     options.timeout = kControlTimeout;
     options.place = [this]() -> fabric::Worker& {
-      return workers_[world_.below(workers_.size())]->fabric(0);
+      return workers_[world_.below(workers_.size())]->server().fabric(0);
     };
     options.on_request = [this](fabric::Request request) {
       const auto worker = std::find_if(workers_.begin(), workers_.end(), [&](const auto& each) {
-        return &each->fabric(0) == &request.worker();
+        return &each->server().fabric(0) == &request.worker();
       });
-      (*worker)->on_request(std::move(request));
+      (*worker)->server().on_request(std::move(request));
     };
-    listener_ = workers_.front()->fabric(0).listen(kTargetAddress, options).value();
+    listener_ = workers_.front()->server().fabric(0).listen(kTargetAddress, options).value();
   }
 
   void tell(std::function<void(Registry&)> event) {
@@ -140,17 +141,19 @@ class Server::Daemon final : private Registry::Effects {
       const auto attached = reply.body_as<protocol::Attached>().value();
       if (attached.generation != 0) server_.model_.claim_granted(attached.session);
     }
-    on_worker(link.worker, [link, reply](target::Worker& worker) { worker.reply(link, reply); });
+    on_worker(link.worker,
+              [link, reply](target::Worker& worker) { worker.server().reply(link, reply); });
   }
   void hang_up(ConnectionId link) override {
-    on_worker(link.worker, [link](target::Worker& worker) { worker.hang_up(link); });
+    on_worker(link.worker, [link](target::Worker& worker) { worker.server().hang_up(link); });
   }
   void admit(ConnectionId link, Result<exports::QueueGrant> admission) override {
-    on_worker(link.worker,
-              [link, admission](target::Worker& worker) { worker.admit(link, admission); });
+    on_worker(link.worker, [link, admission](target::Worker& worker) {
+      worker.server().admit(link, admission);
+    });
   }
   void close_queues(std::uint64_t session) override {
-    on_workers([session](target::Worker& worker) { worker.close_queues(session); });
+    on_workers([session](target::Worker& worker) { worker.server().close_queues(session); });
   }
   void session_over() override {}
   std::uint64_t new_session_id() override { return world_.draw() | 1; }
@@ -182,7 +185,7 @@ class Server::Daemon final : private Registry::Effects {
   Process& process_;
   const target::Settings settings_;
   const fabric::Domain domain_;
-  target::Gate gate_;
+  target::ConnectionLimiter limiter_;
   const std::shared_ptr<exports::ExportedVolume> served_;
   Registry registry_;
   TimePoint due_ = TimePoint::max();

@@ -4,7 +4,7 @@
 #include <array>
 #include <cstdint>
 
-#include "block/range.h"
+#include "block/op.h"
 #include "farblock/result.h"
 #include "os/bytes.h"
 
@@ -63,18 +63,15 @@ struct Response {
 };
 static_assert(sizeof(Response) == 16);
 
-/// Checks all of a request but its segments.
-/// Errors: kUnsupported (an unknown opcode or flag), and those of block::check_range().
-constexpr Errc check(const Request& request, const block::Bounds& bounds) {
+/// Checks a request's form. Its range and its segments are checked apart from this.
+/// Errors: kUnsupported (an unknown opcode or flag), kInvalidArgument (too many segments).
+constexpr Errc check(const Request& request) {
   if (request.opcode > block::Op::kWriteZeroes ||
       (request.flags & ~(Request::kForceUnitAccess | Request::kUnmap)) != 0) {
     return Errc::kUnsupported;
   }
-  if (request.segment_count > (block::moves_data(request.opcode) ? kMaxSegments : 0)) {
-    return Errc::kInvalidArgument;
-  }
-  return block::check_range(request.opcode, request.offset_bytes, request.length_bytes, bounds,
-                            kMaxRequestBytes);
+  const std::uint32_t max_segments = block::moves_data(request.opcode) ? kMaxSegments : 0;
+  return request.segment_count <= max_segments ? Errc::kOk : Errc::kInvalidArgument;
 }
 
 }  // namespace farblock::protocol

@@ -5,7 +5,7 @@
 #include "protocol/native/history.h"
 #include "target/registry.h"
 
-namespace farblock::target {
+namespace farblock::target::native {
 namespace {
 
 // Bounds what a peer can pile up, on the way to the registry and on the way back.
@@ -14,12 +14,12 @@ constexpr std::uint32_t kRoomForNotices = 8;
 
 }  // namespace
 
-Result<> ControlLink::accept(fabric::Request& request) {
+Result<> ControlConnection::accept(fabric::Request& request) {
   protocol::Hello hello;
   hello.role = static_cast<std::uint16_t>(protocol::Role::kControl);
   hello.features = protocol::kFeatureHistory;
-  const std::chrono::milliseconds silence = worker_.settings().silence_timeout;
-  Peer peer{request.peer_address(), std::string(port_.fabric->domain().scheme()), request.key(),
+  const std::chrono::milliseconds silence = group_.server.settings.silence_timeout;
+  Peer peer{request.peer_address(), std::string(group_.fabric->domain().scheme()), request.key(),
             request.key_name()};
   const auto endpoint = request.accept(*this, {.private_data = bytes_of(hello),
                                                .depth = kMaxUnanswered + kRoomForNotices,
@@ -27,69 +27,71 @@ Result<> ControlLink::accept(fabric::Request& request) {
                                                .keep_alive = silence});
   FARBLOCK_TRY(endpoint);
   endpoint_ = *endpoint;
-  worker_.tell([id = id_, known = std::move(peer)](Registry& registry) {
+  group_.server.post_event([id = id_, known = std::move(peer)](Registry& registry) {
     registry.on_connected(id, known);
   });
   return {};
 }
 
-void ControlLink::on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& message) {
+void ControlConnection::on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& message) {
   if (endpoint_ == nullptr) return;
   auto request = protocol::Control::parse(message.header(), message.payload());
-  if (!request || !message.is_inline()) return expel("its control message is malformed");
-  if (++unanswered_ > kMaxUnanswered) return expel("it does not wait for replies");
-  worker_.tell([id = id_, taken = std::move(*request)](Registry& registry) {
+  if (!request || !message.is_inline()) {
+    return close_for_violation("its control message is malformed");
+  }
+  if (++unanswered_ > kMaxUnanswered) return close_for_violation("it does not wait for replies");
+  group_.server.post_event([id = id_, taken = std::move(*request)](Registry& registry) {
     registry.on_request(id, taken);
   });
 }
 
-void ControlLink::send(const protocol::Control& reply) {
+void ControlConnection::send(const protocol::Control& reply) {
   if (endpoint_ == nullptr) return;
   if (reply.step != protocol::Step::kGrown || reply.status != Errc::kOk) --unanswered_;
   const std::vector<std::byte>& payload = sending_[++replies_] = reply.payload();
   const Errc sent = endpoint_->send_active(
       bytes_of(reply.head()), fabric::Slice(payload.data(), payload.size()), {replies_});
-  if (sent == Errc::kQueueFull) expel("it does not take its replies");
-  worker_.wake(port_);
+  if (sent == Errc::kQueueFull) close_for_violation("it does not take its replies");
+  group_.wake();
 }
 
-void ControlLink::on_completion(fabric::Endpoint& /*endpoint*/,
-                                const fabric::Completion& completion) {
+void ControlConnection::on_completion(fabric::Endpoint& /*endpoint*/,
+                                      const fabric::Completion& completion) {
   sending_.erase(completion.context);
 }
 
-void ControlLink::hang_up() {
+void ControlConnection::hang_up() {
   if (endpoint_ == nullptr) return;
   std::exchange(endpoint_, nullptr)->abort();
-  worker_.wake(port_);
+  group_.wake();
 }
 
-void ControlLink::expel(std::string_view why) {
-  log(worker_.settings().log, LogLevel::kWarning, "hung up on {}: {}", endpoint_->peer_address(),
-      why);
+void ControlConnection::close_for_violation(std::string_view why) {
+  log(group_.server.settings.log, LogLevel::kWarning, "hung up on {}: {}",
+      endpoint_->peer_address(), why);
   report_end(std::string(why));
   hang_up();
 }
 
-void ControlLink::report_end(std::string cause) {
+void ControlConnection::report_end(std::string cause) {
   if (endpoint_ == nullptr) return;
-  worker_.tell([id = id_, why = std::move(cause)](Registry& registry) {
+  group_.server.post_event([id = id_, why = std::move(cause)](Registry& registry) {
     registry.on_disconnected(id, why);
   });
 }
 
-void ControlLink::on_error(fabric::Endpoint& /*endpoint*/, const Error& error) {
+void ControlConnection::on_error(fabric::Endpoint& /*endpoint*/, const Error& error) {
   if (error.code == Errc::kProtocol) {
-    log(worker_.settings().log, LogLevel::kWarning, "{}", error.message);
+    log(group_.server.settings.log, LogLevel::kWarning, "{}", error.message);
   }
   report_end(error.message);
   endpoint_ = nullptr;
 }
 
-void ControlLink::on_closed(fabric::Endpoint& /*endpoint*/) {
+void ControlConnection::on_closed(fabric::Endpoint& /*endpoint*/) {
   report_end("it closed the connection");
   endpoint_ = nullptr;
-  worker_.retire(id_);
+  group_.server.retire_control(id_);
 }
 
-}  // namespace farblock::target
+}  // namespace farblock::target::native

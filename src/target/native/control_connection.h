@@ -5,15 +5,15 @@
 #include <string>
 #include <vector>
 
-#include "target/worker.h"
+#include "target/native/server.h"
 
-namespace farblock::target {
+namespace farblock::target::native {
 
 /// Thread: its worker's.
-class ControlLink final : private fabric::Handler {
+class ControlConnection final : private fabric::Handler {
  public:
-  ControlLink(Worker& worker, Port& port, ConnectionId id, Gate::Pass pass)
-      : worker_(worker), port_(port), id_(id), pass_(std::move(pass)) {}
+  ControlConnection(PollGroup& group, ConnectionId id, ConnectionLimiter::Slot slot)
+      : group_(group), id_(id), slot_(std::move(slot)) {}
 
   Result<> accept(fabric::Request& request);
   void send(const protocol::Control& reply);
@@ -24,17 +24,16 @@ class ControlLink final : private fabric::Handler {
   void on_completion(fabric::Endpoint& endpoint, const fabric::Completion& completion) override;
   void on_error(fabric::Endpoint& endpoint, const Error& error) override;
   void on_closed(fabric::Endpoint& endpoint) override;
-  void expel(std::string_view why);
+  void close_for_violation(std::string_view why);
   void report_end(std::string cause);
 
-  Worker& worker_;
-  Port& port_;
+  PollGroup& group_;
   const ConnectionId id_;
-  const Gate::Pass pass_;
+  const ConnectionLimiter::Slot slot_;
   fabric::Endpoint* endpoint_ = nullptr;  // Null once it is ending.
   std::uint32_t unanswered_ = 0;
   std::uint64_t replies_ = 0;
   std::map<std::uint64_t, std::vector<std::byte>> sending_;  // Payloads, by their reply's number.
 };
 
-}  // namespace farblock::target
+}  // namespace farblock::target::native

@@ -1,136 +1,105 @@
-// Checking what arrives on a queue, and the queue's beginning and end.
+// The wire format of a queue, and its operations on the fabric.
 #include "target/native/io_queue.h"
 
 #include <algorithm>
-#include <bit>
-#include <cstring>
 
 #include "fabric/setup/providers.h"
 #include "os/error.h"
-#include "os/memory/cache.h"
-#include "target/volume_regions.h"
-#include "volume/file/mapped_file.h"
+#include "target/domain_regions.h"
 
-namespace farblock::target {
+namespace farblock::target::native {
 namespace {
 
-// Operations on the endpoint. Requests wait their turn when it is full.
-constexpr std::uint32_t kEndpointDepth = 256;
-// There a transfer ends as it is posted, so more slots would only cost each session memory.
-constexpr std::uint32_t kEndpointDepthOnShm = 128;
-// After these, a queue's failures are logged ever more rarely.
-constexpr std::uint64_t kFailuresLogged = 16;
+static_assert(protocol::kMaxRequestBytes == exports::BuddyAllocator::kMaxBlockBytes);
 
-fabric::Capabilities provider_of(const Port& port) {
-  return fabric::capabilities_of(port.fabric->domain().scheme());
+// How many operations an endpoint holds. Requests wait when it is full.
+constexpr std::uint32_t kEndpointDepth = 256;
+// Where a transfer completes as it is posted, more would only cost each session memory.
+constexpr std::uint32_t kEndpointDepthOnShm = 128;
+
+// The right that a request needs to the client's memory.
+fabric::Access access_for(const QueueRequest& request) {
+  return request.operation == block::Op::kRead ? fabric::Access::kWrite : fabric::Access::kRead;
 }
 
 }  // namespace
 
-QueueLink::QueueLink(Worker& worker, Port& port, ConnectionId id, exports::QueueGrant admission,
-                     std::uint32_t depth, std::shared_ptr<Share> share, Gate::Pass pass)
-    : worker_(worker),
-      port_(port),
+IoQueue::IoQueue(PollGroup& group, ConnectionId id, const exports::QueueGrant& grant,
+                 std::uint32_t depth, Server::Session& session, ConnectionLimiter::Slot slot)
+    : IoExecutor(group.server.context, grant, depth, session.staging),
+      group_(group),
       id_(id),
-      admission_(std::move(admission)),
-      bounds_{0, admission_.volume->volume->info().block_size_bytes, admission_.writable},
-      mapped_file_(admission_.volume->volume->direct_access().mapped_file),
-      share_(std::move(share)),
-      tally_(admission_.volume->tally(id.worker)),
-      pass_(std::move(pass)),
-      ops_(depth) {
-  for (auto op = ops_.rbegin(); op != ops_.rend(); ++op) {
-    op->link = this;
-    op->on_complete = on_volume_done;
-    free_.push_back(&*op);
-  }
-  take_extent();
-}
+      session_id_(grant.session),
+      segment_lists_(session.segment_lists),
+      slot_(std::move(slot)) {}
 
-void QueueLink::take_extent() {
-  const exports::ExportedVolume::SizeSnapshot& extent = admission_.volume->size();
-  bounds_.size_bytes = extent.size_bytes;
-  ram_ = VolumeRegions::find(extent, port_.domain_index);
-  if (mapped_file_ != nullptr) {
-    copied_from_ = mapped_file_->bytes();
-  } else if (ram_ != nullptr && !provider_of(port_).uses_device) {
-    copied_from_ = {ram_->data(), extent.size_bytes};
-  }
-}
-
-void QueueLink::accept(fabric::Request& request) {
+void IoQueue::accept(fabric::Request& request) {
   protocol::Hello hello;
   hello.role = static_cast<std::uint16_t>(protocol::Role::kQueue);
-  const auto depth = std::min<std::uint32_t>(
-      4 * ops_.size() + 16,
-      provider_of(port_).completes_at_post ? kEndpointDepthOnShm : kEndpointDepth);
+  const fabric::Capabilities provider = fabric::capabilities_of(group_.fabric->domain().scheme());
+  const auto endpoint_depth = std::min<std::uint32_t>(
+      4 * depth() + 16, provider.completes_at_post ? kEndpointDepthOnShm : kEndpointDepth);
   const auto endpoint = request.accept(*this, {.private_data = bytes_of(hello),
-                                               .depth = depth,
-                                               .timeout = worker_.settings().silence_timeout,
-                                               // A response follows its data unchecked.
+                                               .depth = endpoint_depth,
+                                               .timeout = group_.server.settings.silence_timeout,
+                                               // A response is sent without waiting for its data.
                                                .end_on_any_failure = true});
-  if (!endpoint) return retire_if_quiet();
+  if (!endpoint) return on_transport_closed();
   endpoint_ = *endpoint;
-  open_ = true;
   one_sided_ = endpoint_->limits().one_sided;
-  may_borrow_ = one_sided_ && !admission_.volume->volume->info().io_outlives_process;
+  open(one_sided_, !provider.uses_device);
 }
 
-void QueueLink::on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& message) {
-  if (!open_ || draining_) return;
+void IoQueue::on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& message) {
+  if (!takes_requests()) return;
   Bytes header = message.header();
-  const auto request = take<protocol::Request>(header);
-  if (!request) return expel("a message is too short to be a request");
-  if (request->opcode == protocol::kRegionOpcode) return name_region(message.header());
-  if (free_.empty()) return expel("it has more requests in flight than its depth");
+  const auto wire = take<protocol::Request>(header);
+  if (!wire) return close_for_violation("a message is too short to be a request");
+  if (wire->opcode == protocol::kRegionOpcode) return bind_region(message.header());
+  QueueRequest* const request = allocate();
+  if (request == nullptr)
+    return close_for_violation("it has more requests in flight than its depth");
 
-  Op& op = *free_.back();
-  free_.pop_back();
-  op.wire = *request;
-  if (may_change_volume(op)) tally_.begin_change();
+  request->id = wire->id;
+  request->operation = wire->opcode;
+  request->force_unit_access = (wire->flags & protocol::Request::kForceUnitAccess) != 0;
+  request->unmap = (wire->flags & protocol::Request::kUnmap) != 0;
+  request->offset_bytes = wire->offset_bytes;
+  request->length_bytes = wire->length_bytes;
+  admit(*request, protocol::check(*wire));
   Bytes payload = message.payload();
-  op.arrived = sampler_.start();
-  op.result = protocol::check(op.wire, bounds_);
-  if (op.result == Errc::kOutOfRange) [[unlikely]] {
-    take_extent();  // The volume may have grown.
-    op.result = protocol::check(op.wire, bounds_);
+  if (request->result == Errc::kOk && block::moves_data(wire->opcode)) {
+    const std::size_t count = wire->segment_count;
+    request->result =
+        parse_segments(*request, count, count <= protocol::kHeaderSegments ? header : payload);
   }
-  if (op.result == Errc::kOk && block::moves_data(op.wire.opcode)) {
-    op.result = take_segments(op, header, payload);
-  }
-  if (op.result != Errc::kOk) return make_ready(op, Stage::kRespond);
-  if (op.wire.opcode == block::Op::kWrite && !payload.empty()) return take_inline_data(op, payload);
-  const bool first = ready_.empty();
-  make_ready(op, Stage::kNew);
-  if (first) prefetch_next(kPrefetchBytes);
+  execute(*request, payload);
 }
 
-void QueueLink::name_region(Bytes header) {
+void IoQueue::bind_region(Bytes header) {
   const auto name = take<protocol::RegionName>(header);
-  if (!name) return expel("a region's name is malformed");
+  if (!name) return close_for_violation("a region's name is malformed");
   if (name->index >= protocol::kMaxRegions) {
-    return expel(fmt::format("a queue has at most {} regions", protocol::kMaxRegions));
+    return close_for_violation(
+        fmt::format("a queue has at most {} regions", protocol::kMaxRegions));
   }
   const auto region = fabric::RemoteRegion::parse(name->descriptor);
-  if (!region) return expel(region.error().message);
+  if (!region) return close_for_violation(region.error().message);
   if (name->index >= regions_.size()) regions_.resize(name->index + 1);
-  NamedRegion& named = regions_[name->index];
-  if (named.users != 0) return expel("it replaced a region that a request is using");
-  named.region = *region;
+  RegionBinding& binding = regions_[name->index];
+  if (binding.users != 0)
+    return close_for_violation("it replaced a region that a request is using");
+  binding.region = *region;
 }
 
-Errc QueueLink::take_segments(Op& op, Bytes& header, Bytes& payload) {
-  const std::size_t count = op.wire.segment_count;
-  Bytes& list = count <= protocol::kHeaderSegments ? header : payload;
-  if (count > 1) op.list = share_->lists.take(count);
-  protocol::Segment* const segments = count > 1 ? op.list.segments : &op.only_segment;
+inline Errc IoQueue::parse_segments(QueueRequest& request, std::size_t count, Bytes& list) {
+  if (count > 1) request.list = segment_lists_.allocate(count);
+  protocol::Segment* const segments = count > 1 ? request.list.remote : &request.only_remote;
   if (segments == nullptr) {
-    report_failure(op, "its session has too many segments in flight; use fewer or shorter queues");
-    op.cause_logged = true;
+    log_cause(request, "its session has too many segments in flight; use fewer or shorter queues");
     return Errc::kNoResources;
   }
-  const auto needed =
-      op.wire.opcode == block::Op::kRead ? fabric::Access::kWrite : fabric::Access::kRead;
+  const fabric::Access needed = access_for(request);
   std::size_t kept = 0;
   std::uint64_t total_bytes = 0;
   for (std::size_t i = 0; i < count; ++i) {
@@ -144,74 +113,117 @@ Errc QueueLink::take_segments(Op& op, Bytes& header, Bytes& payload) {
     total_bytes += segment->length_bytes;
     if (segment->length_bytes != 0) segments[kept++] = *segment;
   }
-  if (total_bytes != op.wire.length_bytes) return Errc::kInvalidArgument;
-  op.remote = {segments, kept};
-  for (const protocol::Segment& segment : op.remote) ++regions_[segment.region].users;
+  if (total_bytes != request.length_bytes) return Errc::kInvalidArgument;
+  request.remote = {segments, kept};
+  for (const protocol::Segment& segment : request.remote) ++regions_[segment.region].users;
   return Errc::kOk;
 }
 
-void QueueLink::take_inline_data(Op& op, Bytes data) {
-  if (data.size() != op.wire.length_bytes) {
-    op.result = Errc::kInvalidArgument;
-    make_ready(op, Stage::kRespond);
-  } else if (ram_ != nullptr) {
-    os::copy_to_cold(ram_->data() + op.wire.offset_bytes, data);
-    make_ready(op, Stage::kRespond);
-  } else if (starved_.empty() && take_staging(op)) {
-    std::memcpy(op.only_piece.iov_base, data.data(), data.size());
-    start_on_volume(op);
-  } else {
-    make_ready(op, Stage::kNew);  // The data is read again when there is room for it.
+void IoQueue::release(QueueRequest& request) {
+  for (const protocol::Segment& segment : request.remote) --regions_[segment.region].users;
+  request.remote = {};
+  request.posted_segments = 0;
+  if (request.list.remote != nullptr) segment_lists_.free(std::exchange(request.list, {}));
+}
+
+// A byte stream can break off anywhere, and a one-sided transport between two segments.
+bool IoQueue::can_tear_sector(const QueueRequest& request) const {
+  constexpr std::uint32_t kSectorBytes = 512;
+  return !one_sided_ || std::ranges::any_of(request.remote, [](const protocol::Segment& segment) {
+    return segment.length_bytes % kSectorBytes != 0;
+  });
+}
+
+bool IoQueue::borrow(QueueRequest& request) {
+  iovec* const local = request.remote.size() == 1 ? &request.only_segment : request.list.local;
+  const fabric::Access access = access_for(request);
+  for (std::size_t i = 0; i < request.remote.size(); ++i) {
+    const protocol::Segment& segment = request.remote[i];
+    std::byte* const memory = endpoint_->borrow(regions_[segment.region].region,
+                                                segment.offset_bytes, segment.length_bytes, access);
+    if (memory == nullptr) {
+      static_cast<void>(give_back(request.remote.first(i)));
+      return false;
+    }
+    local[i] = {memory, segment.length_bytes};
+  }
+  request.segments = {local, request.remote.size()};
+  return true;
+}
+
+Errc IoQueue::give_back(std::span<const protocol::Segment> segments) {
+  Errc result = Errc::kOk;
+  for (const protocol::Segment& segment : segments) {
+    if (endpoint_->give_back(regions_[segment.region].region) != Errc::kOk) result = Errc::kIo;
+  }
+  return result;
+}
+
+inline bool IoQueue::is_posted(Errc status) {
+  if (status == Errc::kOk) return true;
+  // After kDisconnected, the connection is ending already.
+  if (status != Errc::kQueueFull && status != Errc::kDisconnected) {
+    close_for_violation(describe(status));
+  }
+  return false;
+}
+
+template <typename PostOne>
+bool IoQueue::post_transfers(QueueRequest& request, PostOne post_one) {
+  const fabric::Region& local = DomainRegions::find(*request.local, group_.domain_index);
+  for (; request.posted_segments < request.remote.size(); ++request.posted_segments) {
+    const protocol::Segment& segment = request.remote[request.posted_segments];
+    if (!is_posted(post_one(local.slice(request.local_offset_bytes, segment.length_bytes),
+                            regions_[segment.region].region, segment.offset_bytes))) {
+      return false;
+    }
+    request.local_offset_bytes += segment.length_bytes;
+  }
+  return true;
+}
+
+bool IoQueue::send_data(QueueRequest& request) {
+  return post_transfers(request, [&](const auto& local, const auto& remote, std::uint64_t offset) {
+    return endpoint_->write(local, remote, offset, {.silent = true});
+  });
+}
+
+bool IoQueue::fetch_data(QueueRequest& request) {
+  return post_transfers(request, [&](const auto& local, const auto& remote, std::uint64_t offset) {
+    // Reads complete in order, so only the last one needs to report.
+    const bool is_last = request.posted_segments + 1 == request.remote.size();
+    return endpoint_->read(local, remote, offset,
+                           {.context = index_of(request), .silent = !is_last});
+  });
+}
+
+bool IoQueue::send_response(QueueRequest& request) {
+  const protocol::Response response{request.id, static_cast<std::uint16_t>(request.result), 0,
+                                    request.failed_syncs};
+  // The staging buffer is free when this send completes. The request must be free sooner, because
+  // the client may send another as soon as it has the response.
+  const auto buffer = static_cast<std::uint64_t>(request.buffer);
+  return is_posted(
+      endpoint_->send_active(bytes_of(response), {}, {.context = buffer, .silent = buffer == 0}));
+}
+
+void IoQueue::on_completion(fabric::Endpoint& /*endpoint*/, const fabric::Completion& completion) {
+  if (completion.operation == fabric::Operation::kSend && completion.context != 0) {
+    free_buffer(exports::StagingQuota::Handle{completion.context});
+  } else if (completion.operation == fabric::Operation::kRead && completion.status == Errc::kOk) {
+    on_data_fetched(completion.context);
   }
 }
 
-void QueueLink::report_failure(const Op& op, std::string_view why) {
-  if (++failures_ > kFailuresLogged && !std::has_single_bit(failures_)) return;
-  log(worker_.settings().log, op.cause_logged ? LogLevel::kDebug : LogLevel::kWarning,
-      "a {} of {} bytes at offset {} by {} on volume {} failed: {} (failure {} on its queue)",
-      block::name_of(op.wire.opcode), op.wire.length_bytes.get(), op.wire.offset_bytes.get(),
-      admission_.initiator, admission_.volume->name, why, failures_);
-}
-
-void QueueLink::expel(std::string_view why) {
-  log(worker_.settings().log, LogLevel::kWarning, "closed a queue of {} on volume {}: {}",
-      admission_.initiator, admission_.volume->name, why);
-  close();
-}
-
-void QueueLink::drain() {
-  if (!open_) return;
-  draining_ = true;
-  activate();
-  worker_.wake(port_);
-}
-
-void QueueLink::close() {
-  if (!std::exchange(open_, false)) return;
-  draining_ = false;
-  ready_ = starved_ = {};
-  endpoint_->abort();
-  worker_.wake(port_);
-}
-
-void QueueLink::on_error(fabric::Endpoint& /*endpoint*/, const Error& error) {
-  // Disconnecting is how an initiator closes a queue.
+void IoQueue::on_error(fabric::Endpoint& /*endpoint*/, const Error& error) {
+  // Disconnecting is how a client closes a queue.
   if (error.code == Errc::kDisconnected) return close();
-  expel(error.message);
+  close_for_violation(error.message);
 }
 
-void QueueLink::on_closed(fabric::Endpoint& /*endpoint*/) {
-  open_ = draining_ = false;
-  ready_ = starved_ = {};
-  endpoint_ = nullptr;
-  for (Op& op : ops_) {
-    if (op.stage != Stage::kFree && op.stage != Stage::kInVolume) free(op);
-  }
-  retire_if_quiet();
+void IoQueue::abort() {
+  endpoint_->abort();
+  wake();
 }
 
-void QueueLink::retire_if_quiet() {
-  if (endpoint_ == nullptr && free_.size() == ops_.size()) worker_.retire(id_);
-}
-
-}  // namespace farblock::target
+}  // namespace farblock::target::native

@@ -1,31 +1,30 @@
 // Splitting and merging staging blocks.
-#include "target/staging.h"
+#include "export/staging/buddy_allocator.h"
 
 #include <sys/mman.h>
 
 #include <algorithm>
 
+#include "os/bytes.h"
 #include "os/error.h"
 
-namespace farblock::target {
+namespace farblock::exports {
 
-Result<Staging> Staging::create(std::size_t size_bytes) {
-  auto memory = os::Mapping::anonymous(
-      std::max<std::size_t>(round_down(size_bytes, protocol::kMaxRequestBytes), kSmallestBytes));
-  FARBLOCK_TRY(memory);
-  const std::size_t share_bytes = memory->size() / kShares;
-  return Staging(std::move(*memory), share_bytes);
+Result<BuddyAllocator> BuddyAllocator::create(std::size_t size_bytes) {
+  return map(std::max<std::size_t>(round_down(size_bytes, kMaxBlockBytes), kMinBytes), kQuotas);
 }
 
-Result<Staging> Staging::create_private() {
-  auto memory = os::Mapping::anonymous(protocol::kMaxRequestBytes);
+Result<BuddyAllocator> BuddyAllocator::create_reserve() { return map(kMaxBlockBytes, 1); }
+
+Result<BuddyAllocator> BuddyAllocator::map(std::size_t size_bytes, std::size_t quotas) {
+  auto memory = os::Mapping::anonymous(size_bytes);
   FARBLOCK_TRY(memory);
-  return Staging(std::move(*memory), protocol::kMaxRequestBytes);
+  return BuddyAllocator(std::move(*memory), size_bytes / quotas);
 }
 
-Staging::Staging(os::Mapping memory, std::size_t share_bytes)
+BuddyAllocator::BuddyAllocator(os::Mapping memory, std::size_t quota_bytes)
     : memory_(std::move(memory)),
-      share_bytes_(share_bytes),
+      quota_bytes_(quota_bytes),
       pages_(memory_.size() / kPageBytes),
       ages_(pages_.size() >> kTopOrder) {
   first_free_.fill(kNone);
@@ -34,23 +33,24 @@ Staging::Staging(os::Mapping memory, std::size_t share_bytes)
   }
 }
 
-void Staging::link(std::uint32_t page, unsigned order) {
+void BuddyAllocator::link(std::uint32_t page, unsigned order) {
   const std::uint32_t next = std::exchange(first_free_[order], page);
   pages_[page] = {kNone, next, static_cast<std::uint8_t>(order), true};
   if (next != kNone) pages_[next].previous = page;
 }
 
-void Staging::unlink(std::uint32_t page) {
+void BuddyAllocator::unlink(std::uint32_t page) {
   Page& entry = pages_[page];
   (entry.previous == kNone ? first_free_[entry.order] : pages_[entry.previous].next) = entry.next;
   if (entry.next != kNone) pages_[entry.next].previous = entry.previous;
   entry.free = false;
 }
 
-std::optional<Staging::Block> Staging::take(std::size_t size_bytes, Account& account) {
-  FARBLOCK_ASSERT(size_bytes > 0 && size_bytes <= protocol::kMaxRequestBytes);
+std::optional<BuddyAllocator::Block> BuddyAllocator::allocate(std::size_t size_bytes,
+                                                              Account& account) {
+  FARBLOCK_ASSERT(size_bytes > 0 && size_bytes <= kMaxBlockBytes);
   const unsigned wanted = order_of(size_bytes);
-  if (!is_within_share(size_bytes, account)) return std::nullopt;
+  if (!is_within_quota(size_bytes, account)) return std::nullopt;
   unsigned order = wanted;
   while (order <= kTopOrder && first_free_[order] == kNone) ++order;
   if (order > kTopOrder) return std::nullopt;
@@ -63,19 +63,18 @@ std::optional<Staging::Block> Staging::take(std::size_t size_bytes, Account& acc
   return Block{page};
 }
 
-void Staging::trim_after(unsigned calls) {
-  for (std::size_t chunk = 0; chunk < ages_.size() && is_swollen(); ++chunk) {
+void BuddyAllocator::trim_after(unsigned calls) {
+  for (std::size_t chunk = 0; chunk < ages_.size() && can_trim(); ++chunk) {
     const Page& first = pages_[chunk << kTopOrder];
     if (ages_[chunk] == 0 || !first.free || first.order != kTopOrder || ++ages_[chunk] <= calls)
       continue;
-    madvise(memory_.data() + chunk * protocol::kMaxRequestBytes, protocol::kMaxRequestBytes,
-            MADV_DONTNEED);
+    madvise(memory_.data() + chunk * kMaxBlockBytes, kMaxBlockBytes, MADV_DONTNEED);
     ages_[chunk] = 0;
     --touched_chunks_;
   }
 }
 
-void Staging::give_back(Block block, Account& account) {
+void BuddyAllocator::free(Block block, Account& account) {
   auto page = static_cast<std::uint32_t>(block);
   unsigned order = pages_[page].order;
   account -= kPageBytes << order;
@@ -88,4 +87,4 @@ void Staging::give_back(Block block, Account& account) {
   link(page, order);
 }
 
-}  // namespace farblock::target
+}  // namespace farblock::exports

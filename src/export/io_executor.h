@@ -1,0 +1,494 @@
+// Executes one queue's requests on an exported volume, for any front end: it checks rights and
+// ranges, chooses the data's path, applies the sync rule, counts, drains and fences.
+//
+// Data takes the shortest of three paths. The transport moves it straight to and from a RAM
+// volume's memory; or the volume works on the client's memory, which the transport borrows; or it
+// passes through a staging buffer. On the last two, a file on tmpfs is read through its mapping.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <vector>
+
+#include "block/range.h"
+#include "export/exported_volume.h"
+#include "export/io_context.h"
+#include "os/error.h"
+#include "os/memory/bus_guard.h"
+#include "os/memory/cache.h"
+#include "volume/file/mapped_file.h"
+
+namespace farblock::exports {
+
+/// A front end derives its request type from this, and sets the operation, its flags and its range.
+struct IoRequest : volume::Request {
+  std::uint64_t failed_syncs = 0;  ///< The volume's count, for the response.
+  /// Where the data is on this side. The transport may advance the offset as it moves the data.
+  const MemoryRegistration* local = nullptr;
+  std::uint64_t local_offset_bytes = 0;
+  StagingQuota::Handle buffer = StagingQuota::kNoBuffer;
+  iovec only_segment{};       ///< Storage for `segments`, if there is just one.
+  bool cause_logged = false;  ///< The cause of its failure is in the log already.
+};
+
+/// A front end's queue derives from IoExecutor<itself, its request type>. It hands in requests with
+/// allocate(), admit() and execute(), and advance() then works on them as a batch. It provides the
+/// functions below. The first three return false if they are to be called again later.
+///
+///   bool send_data(Request&)      Copies `local` to the client, ahead of the response.
+///   bool fetch_data(Request&)     Fills `local` from the client; then it calls on_data_fetched().
+///   bool send_response(Request&)  Takes over `buffer`, which it passes to free_buffer() later.
+///   bool can_tear_sector(const Request&)  Whether fetch_data() could break off inside a sector.
+///   bool borrow(Request&)         Points `segments` at the client's memory, if it can.
+///   Errc give_back(Request&)      Ends a borrow(). An error fails the request.
+///   void release(Request&)        Frees the front end's part of a request that has ended.
+///   void submit(), void wake()    Sends what was posted; has the transport polled soon.
+///   bool has_sent_all()           Whether closing now would lose no response.
+///   void abort()                  Ends the connection. It calls on_transport_closed() later.
+///   void activate()               Has advance() called after each poll, while stays_active().
+///   void retire()                 Destroys the queue later. It can touch no memory any more.
+///
+/// Thread: its context's. It allocates only when it is constructed, and to log.
+template <typename Transport, typename Request>
+class IoExecutor {
+ public:
+  /// Takes no more requests, and closes once it has answered those that it has.
+  void drain() {
+    if (!is_open()) return;
+    state_ = State::kDraining;
+    activate_once();
+    transport().wake();
+  }
+
+  /// Fences the queue: drops the requests that the volume does not have yet, and answers none.
+  void close() {
+    if (!is_open()) return;
+    stop(State::kClosing);
+    transport().abort();
+  }
+
+  /// Returns whether any request made progress.
+  bool advance() {
+    unsigned steps = 0;
+    for (; !awaiting_buffer_.empty() && allocate_awaited_buffer(); ++steps) {
+      begin_staged(awaiting_buffer_.pop());
+    }
+    while (!ready_.empty()) {
+      if (!prefetchable_.empty() && steps % kStepsPerSubmit == 0) prefetch_batch();
+      Slot& request = ready_.pop();
+      prefetch_next(kPrefetchBytes);
+      if (!step(request)) {
+        if (is_open()) ready_.push_front(request);
+        break;
+      }
+      if (++steps % kStepsPerSubmit == 0) transport().submit();
+      // The disk starts on the first requests while we prepare the others.
+      if (std::has_single_bit(steps)) context_.submit_to_volumes();
+    }
+    if (steps != 0 || !ready_.empty()) transport().submit();
+    if (steps != 0) transport().wake();
+    if (state_ == State::kDraining && in_flight_ == 0 && transport().has_sent_all()) close();
+    return steps != 0;
+  }
+
+  /// Call this after advance(). After false, the executor calls activate() when it has work again.
+  bool stays_active() {
+    return active_ = !ready_.empty() || !awaiting_buffer_.empty() || state_ == State::kDraining;
+  }
+
+ protected:
+  IoExecutor(IoContext& context, QueueGrant grant, std::uint32_t depth,
+             std::shared_ptr<StagingQuota> quota)
+      : context_(context),
+        grant_(std::move(grant)),
+        bounds_{0, volume().info().block_size_bytes, grant_.writable},
+        direct_(volume().direct_access()),
+        stats_(grant_.volume->tally(context.worker_index)),
+        staging_{std::move(quota)},
+        slots_(depth) {
+    for (auto slot = slots_.rbegin(); slot != slots_.rend(); ++slot) {
+      slot->executor = this;
+      slot->on_complete = [](volume::Request& done) {
+        static_cast<Slot&>(done).executor->on_volume_done(static_cast<Slot&>(done));
+      };
+      slot->next_in_list = std::exchange(first_free_, &*slot);
+    }
+  }
+
+  /// Starts to take requests. `cpu_copies` is false if a device moves the transport's data.
+  void open(bool can_borrow, bool cpu_copies) {
+    state_ = State::kOpen;
+    may_borrow_ = can_borrow && !volume().info().io_outlives_process;
+    cpu_copies_ = cpu_copies;
+    update_size();
+  }
+
+  /// Call this once the transport uses no request's memory any more, or if it never opened.
+  void on_transport_closed() {
+    stop(State::kClosed);
+    for (Slot& slot : slots_) {
+      if (slot.stage != Stage::kFree && slot.stage != Stage::kOnVolume) free(slot);
+    }
+    if (in_flight_ == 0) transport().retire();
+  }
+
+  [[nodiscard]] bool takes_requests() const { return state_ == State::kOpen; }
+  [[nodiscard]] std::size_t depth() const { return slots_.size(); }
+  [[nodiscard]] std::size_t index_of(const Request& request) const {
+    return static_cast<const Slot*>(&request) - slots_.data();
+  }
+
+  /// Returns null if the client has exceeded the queue's depth.
+  Request* allocate() {
+    if (first_free_ == nullptr) return nullptr;
+    ++in_flight_;
+    return std::exchange(first_free_, first_free_->next_in_list);
+  }
+
+  /// Sets `result`: to `decoded` if that is an error, or else by the client's rights and the range.
+  void admit(Request& request, Errc decoded) {
+    if (may_change_volume(request)) stats_.begin_change();
+    static_cast<Slot&>(request).arrived = sampler_.start();
+    request.result = decoded == Errc::kOk ? check_range(request) : decoded;
+    if (request.result != Errc::kOutOfRange) [[likely]]
+      return;
+    update_size();  // The volume may have grown.
+    request.result = check_range(request);
+  }
+
+  /// Executes an admitted request, or only answers it if its `result` is an error. `inline_data` is
+  /// a copy of a write's data, valid during the call. If it cannot be used at once, it is fetched.
+  void execute(Request& admitted, Bytes inline_data) {
+    Slot& request = static_cast<Slot&>(admitted);
+    if (request.result != Errc::kOk) return make_ready(request, Stage::kRespond);
+    if (request.operation == block::Op::kWrite && !inline_data.empty()) {
+      return write_inline(request, inline_data);
+    }
+    const bool first = ready_.empty();
+    make_ready(request, Stage::kNew);
+    if (first) prefetch_next(kPrefetchBytes);
+  }
+
+  void on_data_fetched(std::size_t index) {
+    if (!is_open()) return;
+    Slot& request = slots_[index];
+    if (request.buffer != StagingQuota::kNoBuffer) return start_on_volume(request);
+    make_ready(request, Stage::kRespond);
+  }
+
+  void free_buffer(StagingQuota::Handle buffer) { staging_.quota->free(buffer); }
+
+  /// Logs why a request fails. The line that follows with its response is then only for debugging.
+  void log_cause(Request& request, std::string_view why) {
+    request.cause_logged = false;
+    log_failure(request, why);
+    request.cause_logged = true;
+  }
+
+  void close_for_violation(std::string_view why) {
+    log(context_.log, LogLevel::kWarning, "closed a queue of {} on volume {}: {}", grant_.initiator,
+        grant_.volume->name, why);
+    close();
+  }
+
+ private:
+  // The client works on the first responses of a batch while we are at the rest. This many of
+  // 4 KiB, with their headers, fill one TCP packet of the largest size.
+  static constexpr unsigned kStepsPerSubmit = 15;
+  // Found by measurement. More only waits for memory, as the processor's own prefetcher does.
+  static constexpr std::size_t kPrefetchBytes = 1024;
+  static constexpr std::size_t kPrefetchBytesAfterCopy = 2048;
+  // After this many, a queue's failures are logged ever more rarely.
+  static constexpr std::uint64_t kFailuresLogged = 16;
+
+  enum class State : std::uint8_t { kOpen, kDraining, kClosing, kClosed };
+  enum class Stage : std::uint8_t { kFree, kNew, kSendData, kFetchData, kOnVolume, kRespond };
+
+  struct Slot : Request {
+    IoExecutor* executor = nullptr;
+    Slot* next_in_list = nullptr;  // Of the free, ready or waiting slots.
+    TimePoint arrived;             // Set only if the request is timed.
+    Stage stage = Stage::kFree;
+    bool borrows = false;
+  };
+  using SlotList = os::IntrusiveFifo<Slot, &Slot::next_in_list>;
+
+  Transport& transport() { return static_cast<Transport&>(*this); }
+  [[nodiscard]] volume::Volume& volume() const { return *grant_.volume->volume; }
+  [[nodiscard]] bool is_open() const { return state_ <= State::kDraining; }
+  // Whether the volume's write mark counts the request.
+  [[nodiscard]] bool may_change_volume(const Request& request) const {
+    return block::changes_volume(request.operation) && bounds_.writable;
+  }
+  [[nodiscard]] Errc check_range(const Request& request) const {
+    return block::check_range(request.operation, request.offset_bytes, request.length_bytes,
+                              bounds_, BuddyAllocator::kMaxBlockBytes);
+  }
+
+  void update_size() {
+    const ExportedVolume::SizeSnapshot& size = grant_.volume->size();
+    bounds_.size_bytes = size.size_bytes;
+    ram_ = size.memory.get();
+    if (direct_.mapped_file != nullptr) {
+      prefetchable_ = direct_.mapped_file->bytes();
+    } else if (ram_ != nullptr && cpu_copies_) {
+      prefetchable_ = {direct_.memory.data(), size.size_bytes};
+    }
+  }
+
+  void stop(State state) {
+    state_ = state;
+    ready_ = awaiting_buffer_ = {};
+    staging_.stop_waiting();
+  }
+
+  void activate_once() {
+    if (!std::exchange(active_, true)) transport().activate();
+  }
+
+  // The queue must be open.
+  void make_ready(Slot& request, Stage stage) {
+    request.stage = stage;
+    ready_.push(request);
+    activate_once();
+  }
+
+  // Touches the pages of a whole batch at once, so that the misses in the page tables overlap.
+  void prefetch_batch() const {
+    const Slot* request = ready_.front().next_in_list;
+    for (unsigned left = kStepsPerSubmit; left > 0 && request != nullptr; --left) {
+      const std::uint64_t offset_bytes = request->offset_bytes;
+      if (offset_bytes < prefetchable_.size()) os::prefetch_line(&prefetchable_[offset_bytes]);
+      request = request->next_in_list;
+    }
+  }
+
+  void prefetch_next(std::size_t max_bytes) const {
+    if (prefetchable_.empty() || ready_.empty() || ready_.front().stage != Stage::kNew) return;
+    const Slot& next = ready_.front();
+    const std::size_t size_bytes = std::min<std::uint64_t>(next.length_bytes, max_bytes);
+    if (within(next.offset_bytes, size_bytes, prefetchable_.size())) {
+      os::prefetch_range(prefetchable_.data() + next.offset_bytes, size_bytes);
+    }
+  }
+
+  void write_inline(Slot& request, Bytes data) {
+    if (data.size() != request.length_bytes) {
+      request.result = Errc::kInvalidArgument;
+      make_ready(request, Stage::kRespond);
+    } else if (ram_ != nullptr) {
+      os::copy_to_cold(direct_.memory.data() + request.offset_bytes, data);
+      make_ready(request, Stage::kRespond);
+    } else if (awaiting_buffer_.empty() && allocate_buffer(request)) {
+      std::memcpy(request.only_segment.iov_base, data.data(), data.size());
+      start_on_volume(request);
+    } else {
+      make_ready(request, Stage::kNew);
+    }
+  }
+
+  // Takes a ready request as far as it can go. Returns false if the transport has no room.
+  bool step(Slot& request) {
+    if (request.stage == Stage::kNew && !choose_path(request)) return true;
+    if (request.stage == Stage::kFetchData) return transport().fetch_data(request);
+    if (request.stage == Stage::kSendData) {
+      if (!transport().send_data(request)) return false;
+      prefetch_next(kPrefetchBytesAfterCopy);
+    }
+    if (!transport().send_response(request)) return false;
+    request.buffer = StagingQuota::kNoBuffer;
+    count(request);
+    free(request);
+    return true;
+  }
+
+  // Returns true if the request's next stage can run at once.
+  bool choose_path(Slot& request) {
+    const bool reads = request.operation == block::Op::kRead;
+    if (!block::moves_data(request.operation) || request.length_bytes == 0) {
+      if (request.operation == block::Op::kFlush) request.offset_bytes = request.length_bytes = 0;
+      request.segments = {};
+      start_on_volume(request);
+    } else if (ram_ != nullptr && (reads || !transport().can_tear_sector(request))) {
+      request.local = ram_;
+      request.local_offset_bytes = request.offset_bytes;
+      request.stage = reads ? Stage::kSendData : Stage::kFetchData;
+      return true;
+    } else if (may_borrow_ && transport().borrow(request)) {
+      return begin_borrowed(request);
+    } else if (awaiting_buffer_.empty() && allocate_buffer(request)) {
+      if (read_mapped(request)) {
+        request.stage = Stage::kSendData;
+        return true;
+      }
+      begin_staged(request);
+    } else {
+      awaiting_buffer_.push(request);
+      context_.reserves.wait(staging_, awaiting_buffer_.front().length_bytes);
+    }
+    return false;
+  }
+
+  // Returns as choose_path() does.
+  bool begin_borrowed(Slot& request) {
+    if (read_mapped(request)) {
+      if (os::any_damage()) check_pages(request);
+    } else if (request.operation == block::Op::kRead || check_pages(request)) {
+      // Unchecked, the kernel would write up to a missing page, which can be inside a sector.
+      request.borrows = true;
+      start_on_volume(request);
+      return false;
+    }
+    give_back(request);
+    request.stage = Stage::kRespond;
+    prefetch_next(kPrefetchBytesAfterCopy);
+    return true;
+  }
+
+  // Fails the request and returns false if a page of the borrowed memory is missing.
+  bool check_pages(Slot& request) {
+    for (const iovec& segment : request.segments) {
+      const Bytes memory(static_cast<const std::byte*>(segment.iov_base), segment.iov_len);
+      if (os::pages_present(memory, request.operation == block::Op::kRead)) continue;
+      log_cause(request, fmt::format("a page of the client's memory is missing: {}",
+                                     os::why_missing(memory.data())));
+      request.result = Errc::kIo;
+      return false;
+    }
+    return true;
+  }
+
+  void give_back(Slot& request) {
+    const Errc status = transport().give_back(request);
+    if (request.result == Errc::kOk) request.result = status;
+  }
+
+  bool read_mapped(Slot& request) {
+    return direct_.mapped_file != nullptr && request.operation == block::Op::kRead &&
+           direct_.mapped_file->read(request.offset_bytes, request.length_bytes, request.segments);
+  }
+
+  bool allocate_buffer(Slot& request) {
+    const StagingQuota::Buffer buffer = staging_.quota->allocate(request.length_bytes);
+    if (buffer.handle == StagingQuota::kNoBuffer) return false;
+    context_.reserves.on_allocated();
+    request.buffer = buffer.handle;
+    request.local = buffer.pool->registration.get();
+    request.local_offset_bytes = buffer.offset_bytes;
+    request.only_segment = {&buffer.pool->allocator.memory()[buffer.offset_bytes],
+                            request.length_bytes};
+    request.segments = {&request.only_segment, 1};
+    return true;
+  }
+
+  bool allocate_awaited_buffer() {
+    Slot& first = awaiting_buffer_.front();
+    if (!allocate_buffer(first)) {
+      context_.reserves.wait(staging_, first.length_bytes);
+      return false;
+    }
+    staging_.stop_waiting();
+    return true;
+  }
+
+  void drop_buffer(Slot& request) {
+    if (request.buffer == StagingQuota::kNoBuffer) return;
+    free_buffer(std::exchange(request.buffer, StagingQuota::kNoBuffer));
+  }
+
+  void begin_staged(Slot& request) {
+    if (request.operation == block::Op::kRead) return start_on_volume(request);
+    make_ready(request, Stage::kFetchData);
+  }
+
+  void start_on_volume(Slot& request) {
+    request.stage = Stage::kOnVolume;
+    request.force_unit_access &= block::changes_volume(request.operation);
+    request.failed_syncs = grant_.volume->failed_syncs();
+    context_.start_on_volume(volume(), request);
+  }
+
+  void on_volume_done(Slot& request) {
+    request.cause_logged = request.result != Errc::kOk;  // The volume has logged it.
+    if (std::exchange(request.borrows, false)) {
+      if (request.result != Errc::kOk) check_pages(request);
+      give_back(request);
+      transport().wake();
+    }
+    if (request.operation == block::Op::kFlush || request.force_unit_access) {
+      check_sync_result(request);
+    }
+    // Another target has taken the volume over. The client must replay the request, not fail it.
+    if (request.result == Errc::kDisconnected && volume().cluster() != nullptr) close();
+    // Unless the volume has filled it, a buffer holds the data of its last user.
+    const bool sends_data = request.buffer != StagingQuota::kNoBuffer &&
+                            request.operation == block::Op::kRead && request.result == Errc::kOk;
+    if (!sends_data) drop_buffer(request);
+    if (is_open()) return make_ready(request, sends_data ? Stage::kSendData : Stage::kRespond);
+    free(request);
+    if (state_ == State::kClosed && in_flight_ == 0) transport().retire();
+  }
+
+  void check_sync_result(Slot& request) {
+    const std::uint64_t before = std::exchange(request.failed_syncs, grant_.volume->failed_syncs());
+    // Another request's sync may have failed and dropped the data, so that this one had no error.
+    if (request.force_unit_access && request.result == Errc::kOk &&
+        request.failed_syncs != before) {
+      request.result = Errc::kIo;
+    }
+    if (request.result != Errc::kOk) context_.on_sync_failed(grant_.volume->id);
+  }
+
+  void count(const Slot& request) {
+    ++context_.responses;
+    block::LatencySampler::finish(request.arrived, stats_);
+    if (request.result != Errc::kOk) [[unlikely]] {
+      stats_.failed(request.result);
+      return log_failure(request, describe(request.result));
+    }
+    stats_.succeeded(request.operation, request.length_bytes);
+  }
+
+  void log_failure(const Request& request, std::string_view why) {
+    if (++failures_ > kFailuresLogged && !std::has_single_bit(failures_)) return;
+    log(context_.log, request.cause_logged ? LogLevel::kDebug : LogLevel::kWarning,
+        "a {} of {} bytes at offset {} by {} on volume {} failed: {} (failure {} on its queue)",
+        block::name_of(request.operation), request.length_bytes, request.offset_bytes,
+        grant_.initiator, grant_.volume->name, why, failures_);
+  }
+
+  void free(Slot& request) {
+    if (may_change_volume(request)) stats_.end_change();
+    drop_buffer(request);
+    transport().release(request);
+    request.cause_logged = false;
+    request.stage = Stage::kFree;
+    request.next_in_list = std::exchange(first_free_, &request);
+    --in_flight_;
+  }
+
+  IoContext& context_;
+  const QueueGrant grant_;
+  block::Bounds bounds_;
+  const volume::DirectAccess direct_;
+  const MemoryRegistration* ram_ = nullptr;  // Null unless the transport can reach a RAM volume.
+  Bytes prefetchable_;                       // The volume's bytes, if this thread copies them.
+  block::IoStats& stats_;
+  block::LatencySampler sampler_;
+  StagingReserves::Client staging_;
+
+  State state_ = State::kClosed;
+  bool active_ = false;
+  bool may_borrow_ = false;
+  bool cpu_copies_ = false;
+  std::uint64_t failures_ = 0;
+
+  std::vector<Slot> slots_;
+  Slot* first_free_ = nullptr;
+  std::size_t in_flight_ = 0;
+  SlotList ready_;
+  SlotList awaiting_buffer_;
+};
+
+}  // namespace farblock::exports
