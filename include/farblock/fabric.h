@@ -19,7 +19,7 @@
 namespace farblock::fabric {
 
 namespace detail {
-class Connection;
+class ConnectionState;
 class KeptMessage;
 class WorkerState;
 struct ListenerState;
@@ -248,7 +248,7 @@ class Endpoint {
   void* user_data = nullptr;
 
  private:
-  friend class detail::Connection;
+  friend class detail::ConnectionState;
   Endpoint() = default;
   ~Endpoint() = default;
 

@@ -18,7 +18,7 @@
 namespace farblock::fabric {
 
 namespace detail {
-class Lane;
+class PoolThread;
 class PoolConnection;
 class PoolListenerState;
 class PoolState;
@@ -44,7 +44,7 @@ class [[nodiscard]] Pending {
 
  private:
   friend class SharedEndpoint;
-  friend class detail::Lane;
+  friend class detail::PoolThread;
   friend class detail::PoolConnection;
 
   struct Arguments {

@@ -356,7 +356,7 @@ TEST_P(Shm, offers_from_ever_new_regions_stop_adding_to_the_receivers_keys) {
     return server_node->worker->counters().work_requests - before;
   };
   const std::uint64_t with_asking = frames_to_take_one();
-  while (regions.size() < detail::kMaxKeysForOffers && !HasFailure()) frames_to_take_one();
+  while (regions.size() < detail::kMaxRkeysForOffers && !HasFailure()) frames_to_take_one();
   EXPECT_EQ(frames_to_take_one(), with_asking - 1);
 }
 

@@ -10,6 +10,9 @@
 
 namespace farblock::fabric::detail {
 
+class Connection;
+
+/// A weak reference to a connection. Thread: any.
 struct ConnectionRef {
   /// Any thread: runs `task` on the connection's worker, unless either is gone by then.
   void post(std::function<void(Connection&)> task) const;

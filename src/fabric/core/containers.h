@@ -35,6 +35,16 @@ class Fifo {
     return pop();
   }
 
+  /// Removes the items for which `remove` returns true, oldest first, and returns how many.
+  template <typename Remove>
+  std::size_t remove_if(Remove remove) {
+    const std::size_t before = size_;
+    for (std::size_t left = before; left > 0; --left) {
+      if (T item = pop(); !remove(item)) push(std::move(item));
+    }
+    return before - size_;
+  }
+
  private:
   void grow() {
     std::vector<T> larger(items_.empty() ? 16 : 2 * items_.size());
@@ -53,7 +63,6 @@ template <typename T>
 class Pool {
  public:
   [[nodiscard]] std::size_t in_use() const { return all_.size() - free_.size(); }
-  [[nodiscard]] std::size_t capacity() const { return all_.size(); }
 
   template <typename... Args>
   T& acquire(Args&... args) {
@@ -77,6 +86,14 @@ class Pool {
   /// Null unless `index`, which may be a peer's, names one in use.
   [[nodiscard]] T* find(std::size_t index) const {
     return index < all_.size() && all_[index]->in_use ? all_[index].get() : nullptr;
+  }
+
+  /// Visits the objects in use. `visit` may acquire and release objects.
+  template <typename Visit>
+  void for_each(Visit visit) const {
+    for (std::size_t i = 0; i < all_.size() && in_use() != 0; ++i) {
+      if (all_[i]->in_use) visit(*all_[i]);
+    }
   }
 
  private:

@@ -1,8 +1,6 @@
 // Sending the core's own frames, in order.
 #include "fabric/core/control_frame_queue.h"
 
-#include "fabric/core/connection.h"
-
 namespace farblock::fabric::detail {
 namespace {
 
@@ -11,15 +9,21 @@ constexpr std::size_t kMaxWaiting = 4 * kMaxDepth;
 
 }  // namespace
 
-void Outbox::send(const wire::Prefix& prefix, Bytes fields, Bytes payload) {
+void ControlFrameQueue::send(const wire::Prefix& prefix, Bytes fields, Bytes payload) {
   Item item{
       .prefix = prefix, .fields_bytes = fields.size(), .payload = {payload.data(), payload.size()}};
   std::copy(fields.begin(), fields.end(), item.fields.begin());
   push(item);
 }
 
-void Outbox::stream(const wire::Prefix& prefix, Lender& source, std::uint64_t offset_bytes,
-                    std::uint64_t size_bytes, bool placed) {
+void ControlFrameQueue::refuse(const Error& error) {
+  if (!connection_.alive()) return;
+  const Bytes reason = connection_.linger(error);
+  send({.type = wire::Type::kFailure, .value = static_cast<std::uint32_t>(error.code)}, {}, reason);
+}
+
+void ControlFrameQueue::stream(const wire::Prefix& prefix, PinnedPayload& source,
+                               std::uint64_t offset_bytes, std::uint64_t size_bytes, bool placed) {
   source.retain();
   push({.prefix = prefix,
         .source = &source,
@@ -28,13 +32,14 @@ void Outbox::stream(const wire::Prefix& prefix, Lender& source, std::uint64_t of
         .chunk_bytes = connection_.chunk_bytes(placed)});
 }
 
-void Outbox::push(Item item) {
+void ControlFrameQueue::push(Item item) {
   if (waiting_.empty() && try_send(item)) return;
   waiting_.push(item);
-  if (waiting_.size() > kMaxWaiting) connection_.violated("it keeps asking, and takes no answers");
+  if (waiting_.size() > kMaxWaiting)
+    connection_.fail_for_violation("it keeps asking, and takes no answers");
 }
 
-bool Outbox::try_send(Item& item) {
+bool ControlFrameQueue::try_send(Item& item) {
   if (item.source == nullptr) {
     const std::span<const Slice> payload(&item.payload, item.payload.size_bytes != 0 ? 1 : 0);
     const Frame frame{bytes_of(item.prefix),
@@ -45,7 +50,7 @@ bool Outbox::try_send(Item& item) {
   }
   while (item.left_bytes > 0) {
     const std::size_t size_bytes = std::min(item.left_bytes, item.chunk_bytes);
-    const Cut chunk(item.source->slices(), item.offset_bytes, size_bytes);
+    const SliceRange chunk(item.source->slices(), item.offset_bytes, size_bytes);
     const Posted posted = connection_.send_frame(
         item.source->work_id(), {bytes_of(item.prefix), {}, chunk.pieces(), size_bytes});
     if (posted == Posted::kBusy) return false;
@@ -58,20 +63,20 @@ bool Outbox::try_send(Item& item) {
   return true;
 }
 
-bool Outbox::holds(Bytes payload) {
+bool ControlFrameQueue::holds(Bytes payload) {
   for (std::size_t i = 0; i < waiting_.size() && !payload.empty(); ++i) {
     if (waiting_[i].payload.data == payload.data()) return true;
   }
   return false;
 }
 
-void Outbox::pump() {
+void ControlFrameQueue::resume() {
   while (!waiting_.empty() && try_send(waiting_.front())) waiting_.pop();
 }
 
-void Outbox::clear() {
+void ControlFrameQueue::clear() {
   while (!waiting_.empty()) {
-    if (Lender* source = waiting_.pop().source) source->release();
+    if (PinnedPayload* source = waiting_.pop().source) source->release();
   }
 }
 

@@ -3,14 +3,12 @@
 
 #include <array>
 
-#include "fabric/core/containers.h"
-#include "fabric/core/wire.h"
-#include "fabric/provider.h"
+#include "fabric/core/connection_state.h"
 
 namespace farblock::fabric::detail {
 
 /// Something whose memory a link or the outbox is using. Its address is its WorkId.
-class Lender {
+class PinnedPayload {
  public:
   virtual void retain() = 0;
   virtual void release() = 0;
@@ -19,27 +17,29 @@ class Lender {
   WorkId work_id() { return WorkId{reinterpret_cast<std::uintptr_t>(this)}; }
 
  protected:
-  ~Lender() = default;
+  ~PinnedPayload() = default;
 };
 
 /// For work whose end nobody waits for.
 inline constexpr WorkId kNoWork{0};
 
-class Outbox {
+class ControlFrameQueue {
  public:
-  explicit Outbox(Connection& connection) : connection_(connection) {}
+  explicit ControlFrameQueue(ConnectionState& connection) : connection_(connection) {}
 
   /// `payload` must last until the peer has had it, or the link has drained.
   void send(const wire::Prefix& prefix, Bytes fields = {}, Bytes payload = {});
+  /// Ends the connection, and tells the peer why.
+  void refuse(const Error& error);
   /// Sends a range of `source` as a run of frames that all have `prefix`.
-  void stream(const wire::Prefix& prefix, Lender& source, std::uint64_t offset_bytes,
+  void stream(const wire::Prefix& prefix, PinnedPayload& source, std::uint64_t offset_bytes,
               std::uint64_t size_bytes, bool placed);
 
   /// Whether a frame with this payload is waiting.
   [[nodiscard]] bool holds(Bytes payload);
   /// Whether the next to leave is part of a stream, which other work may pass.
   [[nodiscard]] bool streaming() { return !waiting_.empty() && waiting_.front().source != nullptr; }
-  void pump();
+  void resume();
   /// Forgets what has not been sent.
   void clear();
 
@@ -49,7 +49,7 @@ class Outbox {
     std::array<std::byte, sizeof(wire::Greeting)> fields;
     std::size_t fields_bytes;
     Slice payload;
-    Lender* source;
+    PinnedPayload* source;
     std::uint64_t offset_bytes;
     std::uint64_t left_bytes;
     std::size_t chunk_bytes;
@@ -58,7 +58,7 @@ class Outbox {
   void push(Item item);
   bool try_send(Item& item);
 
-  Connection& connection_;
+  ConnectionState& connection_;
   Fifo<Item> waiting_;
 };
 

@@ -1,6 +1,7 @@
 // Endpoint's calls, passed to the parts of its Connection.
 #include "fabric/core/connection.h"
-#include "fabric/core/send_queue_inline.h"
+
+#include "fabric/setup/dialling.h"
 
 namespace farblock::fabric {
 
@@ -26,7 +27,7 @@ template <typename Body>
 
 [[gnu::always_inline]] inline Errc post_checked(Endpoint* endpoint,
                                                 const detail::OpRequest& request) {
-  return checked(endpoint, [&](Connection& to) { return to.ops.post(request); });
+  return checked(endpoint, [&](Connection& to) { return to.send_queue.post(request); });
 }
 
 }  // namespace
@@ -37,7 +38,7 @@ Errc Endpoint::send(Slices data, Post post) {
 
 Errc Endpoint::receive(Slices buffer, std::uint64_t context) {
   return checked(this,
-                 [&](Connection& to) { return to.inbox.receive(false, 0, 0, buffer, context); });
+                 [&](Connection& to) { return to.matcher.receive(false, 0, 0, buffer, context); });
 }
 
 Errc Endpoint::send_tagged(std::uint64_t tag, Slices data, Post post) {
@@ -47,22 +48,24 @@ Errc Endpoint::send_tagged(std::uint64_t tag, Slices data, Post post) {
 Errc Endpoint::receive_tagged(std::uint64_t tag, std::uint64_t mask, Slices buffer,
                               std::uint64_t context) {
   return checked(
-      this, [&](Connection& to) { return to.inbox.receive(true, tag, mask, buffer, context); });
+      this, [&](Connection& to) { return to.matcher.receive(true, tag, mask, buffer, context); });
 }
 
 Errc Endpoint::cancel_receive(std::uint64_t context) {
-  return checked(this, [&](Connection& to) { return to.inbox.cancel(context); });
+  return checked(this, [&](Connection& to) { return to.matcher.cancel(context); });
 }
 
 Errc Endpoint::post_active(std::span<const std::byte> header, std::span<const Slice> payload,
                            Post post) {
-  return checked(this, [&](Connection& to) { return to.ops.post_active(header, payload, post); });
+  return checked(this,
+                 [&](Connection& to) { return to.send_queue.post_active(header, payload, post); });
 }
 
 Errc Endpoint::post_write(std::span<const Slice> source, const RemoteRegion& region,
                           std::uint64_t offset_bytes, Post post) {
-  return checked(
-      this, [&](Connection& to) { return to.ops.post_write(source, region, offset_bytes, post); });
+  return checked(this, [&](Connection& to) {
+    return to.send_queue.post_write(source, region, offset_bytes, post);
+  });
 }
 
 Errc Endpoint::write_with_immediate(Slices source, const RemoteRegion& region,
@@ -93,7 +96,7 @@ Errc Endpoint::flush_persistent(const RemoteRegion& region, std::uint64_t offset
 Errc Endpoint::prepare(const RemoteRegion& region) {
   return checked(this, [&](Connection& to) {
     if (!to.takes_posts()) return Errc::kDisconnected;
-    to.keys.release(to.keys.acquire(region.key));
+    to.rkeys.release(to.rkeys.acquire(region.key));
     return Errc::kOk;
   });
 }
@@ -101,12 +104,12 @@ Errc Endpoint::prepare(const RemoteRegion& region) {
 std::byte* Endpoint::borrow(const RemoteRegion& region, std::uint64_t offset_bytes,
                             std::size_t size_bytes, Access access) {
   return self(this).worker_.admit() && self(this).takes_posts()
-             ? self(this).keys.borrow(region.key, offset_bytes, size_bytes, access)
+             ? self(this).rkeys.borrow(region.key, offset_bytes, size_bytes, access)
              : nullptr;
 }
 
 Errc Endpoint::give_back(const RemoteRegion& region) {
-  return self(this).worker_.admit() ? self(this).keys.give_back(region.key) : Errc::kDisconnected;
+  return self(this).worker_.admit() ? self(this).rkeys.give_back(region.key) : Errc::kDisconnected;
 }
 
 void Endpoint::close() {
@@ -119,26 +122,32 @@ void Endpoint::abort() {
   self(this).end(Errc::kCancelled);
 }
 
-std::uint64_t Endpoint::posted() const { return self(this).ops.posted(); }
+std::uint64_t Endpoint::posted() const { return self(this).send_queue.posted(); }
 std::uint64_t Endpoint::finished() const {
-  const detail::Offers::Offered* offered = self(this).offers.oldest();
-  const std::uint64_t retired = self(this).ops.retired();
-  return offered != nullptr ? std::min(offered->sequence, retired) : retired;
+  const detail::SendQueue& queue = self(this).send_queue;
+  const auto* large = queue.rendezvous.oldest();
+  return large != nullptr ? std::min(large->sequence, queue.retired()) : queue.retired();
 }
 
 bool Endpoint::connected() const {
-  return self(this).state_ == Connection::State::kOpen && !self(this).worker_.caller.inherited();
+  return self(this).phase_ == detail::Phase::kOpen && !self(this).worker_.caller.inherited();
 }
 Limits Endpoint::limits() const {
   return {self(this).inline_bytes(), self(this).link_limits().one_sided};
 }
-std::span<const std::byte> Endpoint::peer_data() const { return self(this).peer_data_; }
-std::uint64_t Endpoint::peer_instance() const { return self(this).peer_instance_; }
-std::uint64_t Endpoint::client_id() const { return self(this).client_id_; }
-const std::string& Endpoint::peer_address() const { return self(this).peer_address_; }
-const std::string& Endpoint::local_address() const { return self(this).local_address_; }
-const std::string& Endpoint::key_name() const { return self(this).key_name_; }
+std::span<const std::byte> Endpoint::peer_data() const { return self(this).peer().data; }
+std::uint64_t Endpoint::peer_instance() const { return self(this).peer().instance; }
+std::uint64_t Endpoint::client_id() const { return self(this).peer().client_id; }
+const std::string& Endpoint::peer_address() const { return self(this).peer().address; }
+const std::string& Endpoint::local_address() const { return self(this).peer().local_address; }
+const std::string& Endpoint::key_name() const { return self(this).peer().key_name; }
 Worker& Endpoint::worker() const { return self(this).worker_.worker; }
 void Endpoint::set_handler(Handler& handler) { self(this).handler_ = &handler; }
+
+std::optional<std::string> numeric_address(const Endpoint& endpoint) {
+  const std::optional<os::IpAddress>& ip = self(&endpoint).handshake.resolved_ip();
+  if (!ip) return std::nullopt;
+  return fmt::format("{}://{}", self(&endpoint).domain().scheme, ip->to_string());
+}
 
 }  // namespace farblock::fabric

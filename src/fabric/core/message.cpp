@@ -3,23 +3,23 @@
 
 namespace farblock::fabric {
 
-using detail::Inbox;
+using detail::ReceiveMatcher;
 
 /// What the copies of a Message share.
 class detail::KeptMessage {
  public:
   /// Takes over from `original`, which is in its handler.
-  KeptMessage(Bytes header, Inbox::Arrival& original)
+  KeptMessage(Bytes header, ReceiveMatcher::Arrival& original)
       : bytes_(header.begin(), header.end()),
         header_bytes_(header.size()),
         arrival_(original),
-        inbox_(original.inbox->weak_self()),
-        connection_(original.inbox->connection().ref()) {
+        matcher_(original.matcher->weak_self()),
+        connection_(original.matcher->connection().ref()) {
     bytes_.insert(bytes_.end(), original.payload.begin(), original.payload.end());
     arrival_.payload = Bytes(bytes_).subspan(header_bytes_);
-    original.inbox->connection().count_copy(original.payload.size());
+    original.matcher->connection().count_copy(original.payload.size());
     if (!std::exchange(original.accepted, true))
-      original.inbox->on_kept(cost_bytes(), !arrival_.offer);
+      original.matcher->on_kept(cost_bytes(), !arrival_.offer);
   }
   KeptMessage(const KeptMessage&) = delete;
 
@@ -28,19 +28,19 @@ class detail::KeptMessage {
     if (arrival_.accepted || process_.inherited()) return;
     const auto offer = arrival_.offer ? std::optional(arrival_.offer_id) : std::nullopt;
     connection_.post([cost = cost_bytes(), offer](Connection& connection) {
-      if (offer) connection.inbox.decline(*offer);
-      connection.inbox.on_no_longer_kept(cost, !offer);
+      if (offer) connection.matcher.decline(*offer);
+      connection.matcher.on_no_longer_kept(cost, !offer);
       connection.schedule();
     });
   }
 
   Errc accept(std::span<const Slice> buffer, std::uint64_t context) {
-    if (inbox_.expired()) return Errc::kDisconnected;
-    Inbox& inbox = *arrival_.inbox;
-    const Errc status = inbox.accept(arrival_, buffer, context);
+    if (matcher_.expired()) return Errc::kDisconnected;
+    ReceiveMatcher& matcher = *arrival_.matcher;
+    const Errc status = matcher.accept(arrival_, buffer, context);
     if (status != Errc::kOk) return status;
-    inbox.on_no_longer_kept(cost_bytes(), !arrival_.offer);
-    inbox.connection().schedule();
+    matcher.on_no_longer_kept(cost_bytes(), !arrival_.offer);
+    matcher.connection().schedule();
     return Errc::kOk;
   }
 
@@ -54,8 +54,8 @@ class detail::KeptMessage {
 
   std::vector<std::byte> bytes_;
   std::size_t header_bytes_;
-  Inbox::Arrival arrival_;
-  std::weak_ptr<void> inbox_;
+  ReceiveMatcher::Arrival arrival_;
+  std::weak_ptr<void> matcher_;
   ConnectionRef connection_;
   os::ProcessMark process_;
 };
@@ -63,7 +63,7 @@ class detail::KeptMessage {
 Message::Message(const Message& other) : payload_bytes_(other.payload_bytes_) {
   if (!other.kept_) {
     other.kept_ = std::make_shared<detail::KeptMessage>(
-        other.header_, *static_cast<Inbox::Arrival*>(other.arrival_));
+        other.header_, *static_cast<ReceiveMatcher::Arrival*>(other.arrival_));
   }
   kept_ = other.kept_;
   header_ = kept_->header();
@@ -82,8 +82,8 @@ Message& Message::operator=(const Message& other) {
 
 Errc Message::accept(Slices buffer, std::uint64_t context) {
   if (kept_) return kept_->accept(buffer, context);
-  auto& arrival = *static_cast<Inbox::Arrival*>(arrival_);
-  return arrival.inbox->accept(arrival, buffer, context);
+  auto& arrival = *static_cast<ReceiveMatcher::Arrival*>(arrival_);
+  return arrival.matcher->accept(arrival, buffer, context);
 }
 
 }  // namespace farblock::fabric

@@ -7,7 +7,7 @@
 
 namespace farblock::fabric::detail {
 
-class Stall {
+class ProgressTimer {
  public:
   /// For how long the looks have seen `progress` at its present value.
   Duration since(std::uint64_t progress, TimePoint now) {

@@ -12,11 +12,11 @@
 
 namespace farblock::fabric::detail {
 
-class Inbox {
+class ReceiveMatcher {
  public:
   /// A message that has come. Its payload is here, or else on offer.
   struct Arrival {
-    Inbox* inbox = nullptr;
+    ReceiveMatcher* matcher = nullptr;
     std::uint64_t tag = 0;
     std::uint64_t size_bytes = 0;
     Bytes payload;
@@ -31,8 +31,9 @@ class Inbox {
     std::uint64_t number;  ///< Among all of the worker's.
   };
 
-  explicit Inbox(Connection& connection) : connection_(connection) {}
-  [[nodiscard]] Connection& connection() const { return connection_; }
+  ReceiveMatcher(ConnectionState& connection, ControlFrameQueue& control_frames, RkeyCache& rkeys)
+      : connection_(connection), control_frames_(control_frames), rkeys_(rkeys) {}
+  [[nodiscard]] ConnectionState& connection() const { return connection_; }
 
   Errc receive(bool tagged, std::uint64_t tag, std::uint64_t mask, std::span<const Slice> buffer,
                std::uint64_t context);
@@ -58,7 +59,7 @@ class Inbox {
   std::byte* payload_destination(std::uint32_t receive, std::size_t payload_bytes);
 
   /// Starts the fetches that were waiting for a key or for the link.
-  void pump();
+  void resume();
   void deliver() {
     while (!finished_.empty()) complete(*finished_.pop());
   }
@@ -68,24 +69,24 @@ class Inbox {
   [[nodiscard]] std::size_t unreceived();
   [[nodiscard]] bool fetching() const { return fetching_ != 0; }
   /// Of the oldest fetch. The others are waiting their turn.
-  [[nodiscard]] Duration stall(TimePoint now) const;
+  [[nodiscard]] Duration stalled_for(TimePoint now) const;
 
   /// Calls `visit(tagged, arrival)` for each message that has found no receive, until
   /// drop_unexpected(). Those of one kind come oldest first.
   template <typename Visit>
   void for_each_unexpected(Visit visit) {
-    for (Lane& lane : lanes_) {
-      for (std::size_t i = 0; i < lane.unexpected.size(); ++i)
-        visit(&lane == &lanes_[1], lane.unexpected[i].arrival);
+    for (MatchQueues& queues : queues_) {
+      for (std::size_t i = 0; i < queues.unexpected.size(); ++i)
+        visit(&queues == &queues_[1], queues.unexpected[i].arrival);
     }
   }
   void drop_unexpected();
 
  private:
-  struct Receive final : Lender {
+  struct Receive final : PinnedPayload {
     enum class State : std::uint8_t { kPosted, kWaiting, kReading, kPulling, kFinished };
 
-    explicit Receive(Inbox& inbox) : owner(inbox) {}
+    explicit Receive(ReceiveMatcher& matcher) : owner(matcher) {}
     // Only a direct read of the offer borrows it.
     void retain() override {}
     void release() override { owner.finish_fetch(*this); }
@@ -94,16 +95,16 @@ class Inbox {
       return state != State::kPosted && state != State::kFinished;
     }
 
-    Inbox& owner;
+    ReceiveMatcher& owner;
     Arguments arguments;
     Completion completion{};
     std::uint64_t mask = 0;
     std::uint64_t room_bytes = 0;  // Once matched: how much of the message it takes.
     std::uint64_t filled_bytes = 0;
     std::uint64_t offer_offset_bytes = 0;
-    std::uint64_t turn = 0;  // Among the fetches.
-    CachedKey* key = nullptr;
-    Stall stall;
+    std::uint64_t fetch_number = 0;  // Among the fetches.
+    CachedRkey* rkey = nullptr;
+    ProgressTimer progress;
     std::uint32_t offer_id = 0;
     std::uint32_t index = 0;
     State state = State::kPosted;
@@ -117,18 +118,19 @@ class Inbox {
   };
 
   /// Plain messages are matched as tagged ones are, with a mask of zero, but apart from them.
-  struct Lane {
+  struct MatchQueues {
     Fifo<Receive*> posted;
     Fifo<Unexpected> unexpected;
   };
 
   Receive& make_receive(std::span<const Slice> buffer, std::uint64_t room_bytes,
                         std::uint64_t context);
-  std::optional<std::size_t> find_unexpected(Lane& lane, std::uint64_t tag, std::uint64_t mask);
-  void match_unexpected(Receive& receive, Lane& lane, std::size_t index);
-  Receive* take_posted(Lane& lane, std::uint64_t tag);
+  std::optional<std::size_t> find_unexpected(MatchQueues& queues, std::uint64_t tag,
+                                             std::uint64_t mask);
+  void match_unexpected(Receive& receive, MatchQueues& queues, std::size_t index);
+  Receive* take_posted(MatchQueues& queues, std::uint64_t tag);
   void start_pull(Receive& receive);
-  bool on_matchable(Lane& lane, Arrival& arrival);
+  bool on_matchable(MatchQueues& queues, Arrival& arrival);
   void on_active(Bytes header, Arrival& arrival);
   void match(Receive& receive, const Arrival& arrival);
   void return_credit(const Arrival& arrival);
@@ -139,19 +141,21 @@ class Inbox {
   void complete(Receive& receive);
   Receive* pulling(std::uint32_t index, std::size_t payload_bytes);
 
-  Connection& connection_;
+  ConnectionState& connection_;
+  ControlFrameQueue& control_frames_;
+  RkeyCache& rkeys_;
   Pool<Receive> pool_;
-  std::array<Lane, 2> lanes_;  // Plain, and tagged.
+  std::array<MatchQueues, 2> queues_;  // Plain, and tagged.
   Fifo<Receive*> waiting_;
   Fifo<Receive*> finished_;
-  os::IntrusiveList<Inbox>::Entry has_tagged_{this};
+  os::IntrusiveList<ReceiveMatcher>::Entry has_tagged_{this};
   std::shared_ptr<void> self_;
   std::size_t slots_ = 0;
   std::size_t kept_bytes_ = 0;
   std::size_t kept_inline_ = 0;
   bool peer_paused_ = false;
   std::size_t fetching_ = 0;
-  std::uint64_t turns_ = 0;
+  std::uint64_t fetches_so_far_ = 0;
   std::uint64_t charged_bytes_ = 0;  // Of the peer's credit.
   std::uint64_t owed_bytes_ = 0;     // The part of that which is free again.
 };

@@ -1,107 +1,94 @@
 // The sender's side of a rendezvous.
 #include "fabric/core/rendezvous_sends.h"
 
-#include "fabric/core/connection.h"
-
 namespace farblock::fabric::detail {
 
-void Offers::Offered::release() {
+void RendezvousSends::Send::release() {
   ++releases;
   if (--users != 0) return;
   owner.finished_.push(this);
   owner.connection_.schedule();
 }
 
-Offers::Offered& Offers::add(std::span<const Slice> slices, std::uint64_t size_bytes,
-                             const Post& post, std::uint64_t sequence) {
-  Offered& offered = pool_.acquire(*this);
-  offered.arguments.slices = slices;
-  offered.arguments.keep(connection_.argument_store());
-  offered.post = post;
-  offered.sequence = sequence;
-  offered.size_bytes = size_bytes;
-  offered.stall = {};
-  offered.users = 1;
-  offered.sent = offered.pulled = offered.taken = false;
-  return offered;
+RendezvousSends::Send& RendezvousSends::add(std::span<const Slice> slices, std::uint64_t size_bytes,
+                                            const Post& post, std::uint64_t sequence) {
+  Send& send = pool_.acquire(*this);
+  send.arguments.slices = slices;
+  send.arguments.keep(connection_.argument_store());
+  send.post = post;
+  send.sequence = sequence;
+  send.size_bytes = size_bytes;
+  send.progress = {};
+  send.users = 1;
+  send.sent = send.pulled = send.taken = false;
+  return send;
 }
 
-wire::Offer Offers::describe(const Offered& offered) const {
-  const Slice& first = offered.slices().front();
-  const RegionState* region = first.region != nullptr ? handle_of(first)->state : nullptr;
-  if (!connection_.link_limits().one_sided || first.size_bytes != offered.size_bytes ||
-      region == nullptr || !connection_.domain().has_registered(first) ||
-      !allows(region->remote.access, Access::kRead)) {
-    return {offered.size_bytes, 0, 0, 0};
+wire::Offer RendezvousSends::describe(const Send& send) const {
+  const Slice& first = send.slices().front();
+  if (!connection_.link_limits().one_sided || first.size_bytes != send.size_bytes ||
+      !connection_.domain().has_registered(first)) {
+    return {send.size_bytes, 0, 0, 0};
   }
-  return {offered.size_bytes, region->remote.key.id, region->remote.key.secret,
+  const RegionState* region = handle_of(first)->state;
+  if (!allows(region->remote.access, Access::kRead)) return {send.size_bytes, 0, 0, 0};
+  return {send.size_bytes, region->remote.key.id, region->remote.key.secret,
           static_cast<std::uint64_t>(first.data - region->bytes.data())};
 }
 
-Offers::Offered* Offers::oldest() const {
-  Offered* found = nullptr;
-  for (std::size_t i = 0; i < pool_.capacity() && count() != 0; ++i) {
-    Offered* offered = pool_.find(i);
-    if (offered != nullptr && (found == nullptr || offered->sequence < found->sequence))
-      found = offered;
-  }
+RendezvousSends::Send* RendezvousSends::oldest() const {
+  Send* found = nullptr;
+  pool_.for_each([&](Send& send) {
+    if (found == nullptr || send.sequence < found->sequence) found = &send;
+  });
   return found;
 }
 
-void Offers::take_slot(Offered& offered, std::uint64_t sequence) {
-  if (!offered.in_use || offered.sequence != sequence) return;
-  offered.has_slot = true;
+void RendezvousSends::take_slot(Send& send, std::uint64_t sequence) {
+  if (!send.in_use || send.sequence != sequence) return;
+  send.has_slot = true;
   ++slots_;
 }
 
-bool Offers::on_frame(const wire::Prefix& prefix, Bytes fields) {
-  Offered* offered = pool_.find(prefix.value);
-  if (offered == nullptr || !offered->sent || offered->taken) return false;
+bool RendezvousSends::on_frame(const wire::Prefix& prefix, Bytes fields) {
+  Send* send = pool_.find(prefix.value);
+  if (send == nullptr || !send->sent || send->taken) return false;
   if (prefix.type == wire::Type::kTaken) {
-    offered->taken = true;
-    offered->release();
+    send->taken = true;
+    send->release();
     return true;
   }
   const auto pull = take<wire::Pull>(fields);
-  if (!pull || offered->pulled || pull->size_bytes > offered->size_bytes) return false;
-  offered->pulled = true;
-  connection_.outbox.stream({.type = wire::Type::kPulled, .value = pull->receive}, *offered, 0,
-                            pull->size_bytes, (prefix.flags & wire::kPlaced) != 0);
+  if (!pull || send->pulled || pull->size_bytes > send->size_bytes) return false;
+  send->pulled = true;
+  control_frames_.stream({.type = wire::Type::kPulled, .value = pull->receive}, *send, 0,
+                         pull->size_bytes, (prefix.flags & wire::kPlaced) != 0);
   return true;
 }
 
-void Offers::complete(Offered& offered, Errc status) {
-  const Completion completion{Operation::kSend, status, offered.post.context, offered.size_bytes,
-                              0};
-  const bool report = !offered.post.silent || status != Errc::kOk;
-  offered.arguments.drop(connection_.argument_store());
-  if (std::exchange(offered.has_slot, false)) --slots_;
-  pool_.release(offered);
+void RendezvousSends::complete(Send& send, Errc status) {
+  const Completion completion{Operation::kSend, status, send.post.context, send.size_bytes, 0};
+  const bool report = !send.post.silent || status != Errc::kOk;
+  send.arguments.drop(connection_.argument_store());
+  if (std::exchange(send.has_slot, false)) --slots_;
+  pool_.release(send);
   if (report) connection_.complete(completion);
 }
 
-void Offers::deliver() {
-  while (!finished_.empty()) complete(*finished_.pop(), Errc::kOk);
-}
-
-void Offers::fail_all(Errc status) {
+void RendezvousSends::fail_all(Errc status) {
   finished_ = {};
-  for (std::size_t i = 0; i < pool_.capacity(); ++i) {
-    if (Offered* offered = pool_.find(i)) complete(*offered, status);
-  }
+  pool_.for_each([&](Send& send) { complete(send, status); });
 }
 
-bool Offers::uses_abandoned_memory() const {
-  for (std::size_t i = 0; i < pool_.capacity(); ++i) {
-    const Offered* offered = pool_.find(i);
-    if (offered != nullptr && offered->users != 0 && offered->arguments.is_abandoned()) return true;
-  }
-  return false;
+bool RendezvousSends::uses_abandoned_memory() const {
+  bool uses = false;
+  pool_.for_each([&](Send& send) { uses |= send.users != 0 && send.arguments.is_abandoned(); });
+  return uses;
 }
 
-Duration Offers::stall(TimePoint now) const {
-  Offered* offered = oldest();
-  return offered != nullptr ? offered->stall.since(offered->releases, now) : Duration();
+Duration RendezvousSends::stalled_for(TimePoint now) const {
+  Send* send = oldest();
+  return send != nullptr ? send->progress.since(send->releases, now) : Duration();
 }
 
 }  // namespace farblock::fabric::detail

@@ -7,21 +7,21 @@
 
 namespace farblock::fabric::detail {
 
-class Offers {
+class RendezvousSends {
  public:
-  struct Offered final : Lender {
-    explicit Offered(Offers& offers) : owner(offers) {}
+  struct Send final : PinnedPayload {
+    explicit Send(RendezvousSends& sends) : owner(sends) {}
     void retain() override { ++users; }
     void release() override;
     [[nodiscard]] std::span<const Slice> slices() const override { return arguments.slices; }
 
-    Offers& owner;
+    RendezvousSends& owner;
     Arguments arguments;
     Post post;
     std::uint64_t sequence = 0;
     std::uint64_t size_bytes = 0;
     std::uint64_t releases = 0;
-    Stall stall;
+    ProgressTimer progress;
     std::uint32_t users = 0;  // One is the receiver, until it says kTaken.
     std::uint32_t index = 0;
     bool in_use = false;
@@ -31,32 +31,36 @@ class Offers {
     bool has_slot = false;  // Of its own: its operation has left the queue.
   };
 
-  explicit Offers(Connection& connection) : connection_(connection) {}
+  RendezvousSends(ConnectionState& connection, ControlFrameQueue& control_frames)
+      : connection_(connection), control_frames_(control_frames) {}
 
   [[nodiscard]] std::size_t count() const { return pool_.in_use(); }
-  Offered& add(std::span<const Slice> slices, std::uint64_t size_bytes, const Post& post,
-               std::uint64_t sequence);
-  [[nodiscard]] wire::Offer describe(const Offered& offered) const;
+  Send& add(std::span<const Slice> slices, std::uint64_t size_bytes, const Post& post,
+            std::uint64_t sequence);
+  [[nodiscard]] wire::Offer describe(const Send& send) const;
   /// Null if there is none.
-  [[nodiscard]] Offered* oldest() const;
+  [[nodiscard]] Send* oldest() const;
   /// The operation `sequence` leaves the queue. If `offered` is still its offer, it keeps the slot.
-  void take_slot(Offered& offered, std::uint64_t sequence);
+  void take_slot(Send& send, std::uint64_t sequence);
   [[nodiscard]] std::size_t slots() const { return slots_; }
 
   /// False if the frame is malformed.
   bool on_frame(const wire::Prefix& prefix, Bytes fields);
-  void deliver();
+  void deliver() {
+    while (!finished_.empty()) complete(*finished_.pop(), Errc::kOk);
+  }
   void fail_all(Errc status);
   [[nodiscard]] bool uses_abandoned_memory() const;
   /// Of the oldest. The others are waiting their turn.
-  [[nodiscard]] Duration stall(TimePoint now) const;
+  [[nodiscard]] Duration stalled_for(TimePoint now) const;
 
  private:
-  void complete(Offered& offered, Errc status);
+  void complete(Send& send, Errc status);
 
-  Connection& connection_;
-  Pool<Offered> pool_;
-  Fifo<Offered*> finished_;
+  ConnectionState& connection_;
+  ControlFrameQueue& control_frames_;
+  Pool<Send> pool_;
+  Fifo<Send*> finished_;
   std::size_t slots_ = 0;
 };
 

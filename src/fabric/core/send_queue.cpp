@@ -3,10 +3,10 @@
 
 #include <bit>
 
-#include "fabric/core/connection.h"
-
 namespace farblock::fabric::detail {
 namespace {
+
+using wire::Type;
 
 constexpr std::array kReportedAs = {Operation::kSend,  Operation::kSend,  Operation::kSend,
                                     Operation::kWrite, Operation::kWrite, Operation::kAtomicWrite,
@@ -23,14 +23,14 @@ void SendQueue::set_depth(std::uint32_t depth) {
 
 void SendQueue::keep_strict_order() {
   order_ = std::make_unique<StrictOrder>();
-  choose_shortcuts();
+  update_fast_path();
 }
 
 void SendQueue::start(std::uint32_t credit_bytes) {
   started_ = true;
-  choose_shortcuts();
+  update_fast_path();
   credit_bytes_ = credit_bytes;
-  pump();
+  resume();
 }
 
 [[gnu::always_inline]] inline Errc SendQueue::validate(const OpRequest& request,
@@ -55,8 +55,6 @@ void SendQueue::start(std::uint32_t credit_bytes) {
                                                                               : Errc::kOutOfRange;
 }
 
-bool SendQueue::has_room() const { return tail_ - head_ + connection_.offers.slots() < depth_; }
-
 Errc SendQueue::post(const OpRequest& request) {
   return connection_.takes_posts() ? enqueue(request) : Errc::kDisconnected;
 }
@@ -75,8 +73,8 @@ Errc SendQueue::enqueue(const OpRequest& request) {
   op.offset_bytes = request.offset_bytes;
   op.value = request.value;
   op.moved_bytes = 0;
-  op.key = request.region != nullptr ? &connection_.keys.acquire(request.region->key) : nullptr;
-  op.offered = nullptr;
+  op.rkey = request.region != nullptr ? &rkeys_.acquire(request.region->key) : nullptr;
+  op.large_send = nullptr;
   op.parts = 1;
   op.kind = request.kind;
   op.awaits_answer = op.moved = false;
@@ -84,7 +82,7 @@ Errc SendQueue::enqueue(const OpRequest& request) {
   const bool started = next_ == sequence && started_ && start_next();
   if (started) op.arguments.header = {};
   // A large send that has started is its offer's to keep.
-  if (op.parts != 0 && (!started || op.offered == nullptr)) {
+  if (op.parts != 0 && (!started || op.large_send == nullptr)) {
     op.arguments.keep(connection_.argument_store());
   }
   if (op.parts != 0 || head_ != sequence) return Errc::kOk;
@@ -96,11 +94,221 @@ Errc SendQueue::enqueue(const OpRequest& request) {
   return Errc::kOk;
 }
 
-void SendQueue::pump() {
+void SendQueue::resume() {
   if (!started_ || next_ == tail_) return;
   while (next_ != tail_ && connection_.alive() && start_next()) {
   }
   if (at(head_).parts == 0) connection_.schedule();
+}
+
+bool SendQueue::start_next() {
+  Op& op = at(next_);
+  if (op.post.fence) {
+    if (!passes_fence()) return false;
+    op.post.fence = false;  // Its own first frames must not hold up its last.
+  }
+  if (order_ && !passes_strict_order(op)) return false;
+  bool started = false;
+  if (op.kind <= OpKind::kActive) {
+    started = start_message(op);
+  } else if (op.kind == OpKind::kFlush) {
+    started = ask_owner(op, Type::kFlush);
+  } else {
+    started = start_remote(op);
+  }
+  if (!started) return false;
+  ++next_;
+  if (--op.parts != 0) ++running_;
+  return true;
+}
+
+bool SendQueue::passes_fence() {
+  if (running_ != 0 || rendezvous.count() != 0) return false;
+  // On a link of frames alone, the owner carries everything out in order.
+  return !unflushed_ || !connection_.link_limits().one_sided || wait_for_settle();
+}
+
+bool SendQueue::passes_strict_order(const Op& op) {
+  StrictOrder& order = *order_;
+  if (op.kind == OpKind::kRead) order.last_read = next_ + 1;
+  if (op.kind >= OpKind::kRead) return true;
+  // The owner takes a read's bytes as late as it likes. Until they are here, nothing may change
+  // them, or tell the peer that it may.
+  if (head_ < order.last_read) return false;
+  const LinkLimits& limits = connection_.link_limits();
+  if (op.kind <= OpKind::kActive || !limits.one_sided || limits.ordered_writes ||
+      order.last_write == next_ + 1) {
+    return true;
+  }
+  const StrictOrder::Write write{op.rkey->region.id, op.offset_bytes,
+                                 op.offset_bytes + op.size_bytes};
+  if (order.conflicts(write)) {
+    if (running_ != 0 || (unflushed_ && !wait_for_settle())) return false;
+    order.write_count = 0;
+  }
+  order.writes[order.write_count++] = write;
+  order.last_write = next_ + 1;
+  return true;
+}
+
+// Sends a flush of our own. Its answer clears the flags that led here.
+bool SendQueue::wait_for_settle() {
+  if (!std::exchange(settling_, true)) control_frames_.send({Type::kSettle});
+  return false;
+}
+
+bool SendQueue::deny(Op& op) {
+  op.denied = true;
+  denials_.note();
+  return true;
+}
+
+bool SendQueue::on_withdrawn(Op& op) {
+  if (connection_.has_feature(wire::kDenials)) return deny(op);
+  // Earlier operations end on their own merits.
+  if (running_ == 0) connection_.fail(Errc::kAccessDenied, "the peer has withdrawn the region");
+  return false;
+}
+
+bool SendQueue::on_posted(Op& op, Posted posted) {
+  if (posted == Posted::kWithdrawn) return on_withdrawn(op);
+  if (posted == Posted::kPending) ++op.parts;
+  return posted != Posted::kBusy;
+}
+
+bool SendQueue::send(Op& op, const Frame& frame) {
+  return on_posted(op, connection_.send_frame(next_id(), frame));
+}
+
+bool SendQueue::ask_owner(Op& op, Type type, Bytes fields, std::uint8_t flags) {
+  const wire::Prefix prefix{
+      .type = type, .flags = flags, .value = static_cast<std::uint32_t>(next_)};
+  if (!send(op, {bytes_of(prefix), fields})) return false;
+  op.awaits_answer = true;
+  ++op.parts;
+  // Whatever waits for this flush finds the earlier writes done.
+  if (type != Type::kRead) unflushed_ = false;
+  return true;
+}
+
+bool SendQueue::start_message(Op& op) {
+  struct {
+    wire::Prefix prefix;
+    wire::Offer offer;
+  } head;
+  const bool large = op.size_bytes > connection_.inline_bytes();
+  const std::uint64_t payload_bytes = large ? 0 : op.size_bytes;
+  const std::uint64_t cost_bytes =
+      op.kind == OpKind::kActive ? 0 : payload_bytes + wire::kMessageOverheadBytes;
+  if (op.kind == OpKind::kActive ? paused_ : cost_bytes > credit_bytes_) return false;
+
+  constexpr std::array kTypes = {Type::kSend, Type::kTagged, Type::kActive};
+  const Le64 tag = op.value;
+  head.prefix = {kTypes[static_cast<std::size_t>(op.kind)]};
+  Frame frame{bytes_of(head.prefix),
+              op.kind == OpKind::kTagged ? bytes_of(tag) : op.arguments.header};
+  if (large) {
+    if (op.large_send == nullptr) {
+      op.large_send = &rendezvous.add(op.arguments.slices, op.size_bytes, op.post, next_);
+    }
+    head.prefix.flags = wire::kLarge;
+    head.prefix.value = op.large_send->index;
+    head.offer = rendezvous.describe(*op.large_send);
+    frame.head = bytes_of(head);
+  }
+  const SliceRange payload(op.arguments.slices, 0, payload_bytes);
+  frame.payload = payload.pieces();
+  frame.payload_bytes = payload_bytes;
+  if (!send(op, frame)) return false;
+  if (large) {
+    op.large_send->sent = true;
+    op.arguments.drop(connection_.argument_store());  // The offer can end first.
+  }
+  credit_bytes_ -= cost_bytes;
+  unflushed_ = true;
+  return true;
+}
+
+bool SendQueue::start_remote(Op& op) {
+  const CachedRkey& rkey = *op.rkey;
+  if (rkey.state == CachedRkey::State::kAsked) return false;
+  if (const Errc status = rkey.check(op.offset_bytes, op.size_bytes, access_for(op.kind));
+      status != Errc::kOk) {
+    if (rkey.state >= CachedRkey::State::kWithdrawn) return on_withdrawn(op);
+    if (running_ != 0) return false;  // Earlier operations end on their own merits.
+    connection_.fail(status, rkey.state == CachedRkey::State::kGranted
+                                 ? "its region does not allow an access that the descriptor did"
+                                 : "the region's key is wrong, or it was withdrawn");
+    return false;
+  }
+  if (denials_.any() && op.kind == OpKind::kWriteWord) {
+    if (head_ != next_) return false;
+    if (denials_.stops_atomic_write(next_)) return deny(op);
+  }
+  const wire::Range range{rkey.region.id, op.offset_bytes, op.size_bytes};
+  if (op.kind == OpKind::kSync) return ask_owner(op, Type::kSync, bytes_of(range));
+
+  const bool direct =
+      rkey.direct && op.size_bytes != 0 && connection_.domain().reaches(op.arguments.slices);
+  if (op.kind == OpKind::kRead && !direct) {
+    // Even an empty read proves that earlier writes arrived.
+    if (op.size_bytes == 0) return ask_owner(op, Type::kFlush, {}, wire::kForRead);
+    return ask_owner(op, Type::kRead, bytes_of(range),
+                     op.arguments.slices.size() == 1 ? wire::kPlaced : 0);
+  }
+  if (!op.moved && !(direct ? start_direct(op) : write_in_frames(op))) return false;
+  op.moved = true;
+  unflushed_ = unflushed_ || op.kind != OpKind::kRead;
+  if (op.kind != OpKind::kWriteWithImmediate || op.denied || (direct && carries_immediate(op)))
+    return true;
+  const wire::Prefix prefix{.type = Type::kImmediate,
+                            .value = static_cast<std::uint32_t>(op.value)};
+  const std::array fields{wire::Named{op.size_bytes}, wire::Named{rkey.region.id}};
+  return send(op, {bytes_of(prefix), bytes_of(fields)});
+}
+
+bool SendQueue::carries_immediate(const Op& op) const {
+  // A device reports the length in 31 bits, and only of the last piece of a write that it split.
+  constexpr std::uint64_t kMaxBytes = std::uint64_t{1} << 30;
+  return op.kind == OpKind::kWriteWithImmediate && connection_.link_limits().immediates &&
+         op.size_bytes <= kMaxBytes;
+}
+
+bool SendQueue::start_direct(Op& op) {
+  if (owner_has_writes_) return wait_for_settle();
+  const SliceRange local(op.arguments.slices, 0, op.kind == OpKind::kWriteWord ? 0 : op.size_bytes);
+  Transfer transfer{local.pieces(), op.size_bytes, op.rkey->direct.get(), op.offset_bytes};
+  if (carries_immediate(op)) transfer.immediate = static_cast<std::uint32_t>(op.value);
+  return on_posted(op, connection_.with_link([&](Link& link) {
+    switch (op.kind) {
+      case OpKind::kRead: return link.read(next_id(), transfer);
+      case OpKind::kWriteWord:
+        return link.write_word(next_id(), *transfer.region, op.offset_bytes,
+                               std::bit_cast<std::uint64_t>(Le64(op.value)));
+      default: return link.write(next_id(), transfer);
+    }
+  }));
+}
+
+bool SendQueue::write_in_frames(Op& op) {
+  struct {
+    wire::Prefix prefix;
+    wire::Target target;
+  } head{{Type::kWrite}, {op.rkey->region.id, op.offset_bytes}};
+  owner_has_writes_ = true;
+  if (op.kind == OpKind::kWriteWord) {
+    head.prefix.type = Type::kWriteWord;
+    return send(op, {bytes_of(head), bytes_of(Le64(op.value))});
+  }
+  while (op.moved_bytes < op.size_bytes) {
+    const std::size_t size_bytes =
+        std::min(op.size_bytes - op.moved_bytes, connection_.chunk_bytes(true));
+    const SliceRange chunk(op.arguments.slices, op.moved_bytes, size_bytes);
+    head.target.offset_bytes = op.offset_bytes + op.moved_bytes;
+    if (!send(op, {bytes_of(head), {}, chunk.pieces(), size_bytes})) return false;
+    op.moved_bytes += size_bytes;
+  }
+  return true;
 }
 
 void SendQueue::finish_part(Op& op) {
@@ -130,31 +338,31 @@ std::byte* SendQueue::payload_destination(std::uint32_t token, std::size_t paylo
 bool SendQueue::on_frame(const wire::Prefix& prefix, Bytes payload) {
   Op* op = nullptr;
   switch (prefix.type) {
-    case wire::Type::kCredit:
+    case Type::kCredit:
       credit_bytes_ += prefix.value;
-      pump();
+      resume();
       return true;
-    case wire::Type::kSettled:
+    case Type::kSettled:
       if (!settling_) return false;
       settling_ = unflushed_ = owner_has_writes_ = false;
       if ((prefix.flags & wire::kDroppedWrite) != 0) {
         denials_.note();
         denials_.owner_dropped_write = true;
       }
-      pump();
+      resume();
       return true;
-    case wire::Type::kPause:
+    case Type::kPause:
       paused_ = prefix.value != 0;
-      choose_shortcuts();
-      pump();
+      update_fast_path();
+      resume();
       return true;
-    case wire::Type::kDenied:
+    case Type::kDenied:
       op = awaiting(prefix.value);
       if (op == nullptr || !connection_.has_feature(wire::kDenials)) return false;
       if (op->kind != OpKind::kRead) denials_.owner_dropped_write = false;
       deny(*op);
       break;
-    case wire::Type::kReadData:
+    case Type::kReadData:
       op = reading(prefix.value, payload.size());
       if (op == nullptr) return false;
       connection_.count_copy(scatter(payload, op->arguments.slices, op->moved_bytes));
@@ -185,9 +393,9 @@ void SendQueue::retire(Errc status) {
   const Completion completion{kReportedAs[static_cast<std::size_t>(op.kind)], status,
                               op.post.context, op.size_bytes, 0};
   op.arguments.drop(connection_.argument_store());
-  if (op.key != nullptr) connection_.keys.release(*op.key);
-  if (op.offered != nullptr) {
-    connection_.offers.take_slot(*op.offered, head_ - 1);
+  if (op.rkey != nullptr) rkeys_.release(*op.rkey);
+  if (op.large_send != nullptr) {
+    rendezvous.take_slot(*op.large_send, head_ - 1);
   } else if (!op.post.silent || status != Errc::kOk) {
     connection_.complete(completion);
   }
@@ -198,25 +406,27 @@ void SendQueue::deliver() {
   const std::uint64_t end = next_;
   while (head_ < end && at(head_).parts == 0) retire(Errc::kOk);
   if (head_ < next_ && at(head_).parts == 0) connection_.schedule();
+  rendezvous.deliver();
 }
 
 void SendQueue::fail_all(Errc status) {
   while (head_ != tail_) retire(status);
+  rendezvous.fail_all(status);
 }
 
 bool SendQueue::uses_abandoned_memory() {
   for (std::uint64_t sequence = head_; sequence != tail_; ++sequence) {
     if (at(sequence).parts != 0 && at(sequence).arguments.is_abandoned()) return true;
   }
-  return false;
+  return rendezvous.uses_abandoned_memory();
 }
 
-Duration SendQueue::stall(TimePoint now) {
+Duration SendQueue::stalled_for(TimePoint now) {
   if (empty()) {
-    stall_ = {};
+    progress_ = {};
     return {};
   }
-  return stall_.since(head_ ^ std::rotl(at(head_).moved_bytes, 24), now);
+  return progress_.since(head_ ^ std::rotl(at(head_).moved_bytes, 24), now);
 }
 
 }  // namespace farblock::fabric::detail

@@ -7,7 +7,7 @@
 #include "fabric/core/progress_timer.h"
 #include "fabric/core/rendezvous_sends.h"
 #include "fabric/core/slices.h"
-#include "fabric/library/strict_order.h"
+#include "fabric/core/strict_order.h"
 #include "fabric/memory/rkey_cache.h"
 
 namespace farblock::fabric::detail {
@@ -43,7 +43,11 @@ struct OpRequest {
 
 class SendQueue {
  public:
-  explicit SendQueue(Connection& connection) : connection_(connection) {}
+  SendQueue(ConnectionState& connection, ControlFrameQueue& control_frames, RkeyCache& rkeys)
+      : rendezvous(connection, control_frames),
+        connection_(connection),
+        control_frames_(control_frames),
+        rkeys_(rkeys) {}
 
   /// Before the first post.
   void set_depth(std::uint32_t depth);
@@ -58,7 +62,7 @@ class SendQueue {
   inline Errc post_write(std::span<const Slice> source, const RemoteRegion& region,
                          std::uint64_t offset_bytes, Post post);
   /// Starts what was waiting for the link, a key, credit or a fence.
-  void pump();
+  void resume();
 
   static bool owns(WorkId id) { return (static_cast<std::uint64_t>(id) & 1) != 0; }
   void on_done(WorkId id) { finish_part(at(static_cast<std::uint64_t>(id) >> 1)); }
@@ -74,7 +78,9 @@ class SendQueue {
   [[nodiscard]] bool empty() const { return head_ == tail_; }
   [[nodiscard]] std::uint64_t posted() const { return tail_; }
   [[nodiscard]] std::uint64_t retired() const { return head_; }
-  [[nodiscard]] Duration stall(TimePoint now);
+  [[nodiscard]] Duration stalled_for(TimePoint now);
+
+  RendezvousSends rendezvous;
 
  private:
   struct Op {
@@ -84,9 +90,9 @@ class SendQueue {
     std::uint64_t offset_bytes;
     std::uint64_t value;
     std::uint64_t moved_bytes;  // Of a transfer in frames.
-    CachedKey* key;
-    Offers::Offered* offered;  // A large send, whose completion is that one's to make.
-    std::uint32_t parts;       // Work and answers still to come, and one more until it has started.
+    CachedRkey* rkey;
+    RendezvousSends::Send* large_send;  // A large send, whose completion is that one's to make.
+    std::uint32_t parts;  // Work and answers still to come, and one more until it has started.
     OpKind kind;
     bool awaits_answer;
     bool moved;   // All its data has been handed to the link.
@@ -96,21 +102,21 @@ class SendQueue {
   Op& at(std::uint64_t sequence) { return ops_[sequence & mask_]; }
   [[nodiscard]] WorkId next_id() const { return WorkId{next_ << 1 | 1}; }
   [[nodiscard]] Errc validate(const OpRequest& request, std::uint64_t& size_bytes) const;
-  [[nodiscard]] bool has_room() const;
+  [[nodiscard]] bool has_room() const { return tail_ - head_ + rendezvous.slots() < depth_; }
   Errc enqueue(const OpRequest& request);
 
-  [[nodiscard]] inline bool is_clear_for(Post post) const;
+  [[nodiscard]] inline bool can_take_fast_path(Post post) const;
   inline bool send_header_at_once(Bytes header, Post post);
   inline bool write_at_once(const Slice& source, const RemoteRegion& region,
                             std::uint64_t offset_bytes, Post post);
-  inline void note_started(OpKind kind, Post post, std::uint64_t size_bytes, CachedKey* key,
+  inline void note_started(OpKind kind, Post post, std::uint64_t size_bytes, CachedRkey* rkey,
                            Posted posted);
 
   // These work on the operation `next_`. False: it has to wait, and they are called again.
   bool start_next();
   bool passes_fence();
-  bool is_in_turn(const Op& op);
-  bool settled();
+  bool passes_strict_order(const Op& op);
+  bool wait_for_settle();
   bool start_message(Op& op);
   bool start_remote(Op& op);
   [[nodiscard]] bool carries_immediate(const Op& op) const;
@@ -119,7 +125,7 @@ class SendQueue {
   bool ask_owner(Op& op, wire::Type type, Bytes fields = {}, std::uint8_t flags = 0);
   bool on_withdrawn(Op& op);
   bool deny(Op& op);
-  bool taken(Op& op, Posted posted);
+  bool on_posted(Op& op, Posted posted);
   bool send(Op& op, const Frame& frame);
 
   void finish_part(Op& op);
@@ -127,9 +133,11 @@ class SendQueue {
   Op* reading(std::uint32_t token, std::size_t payload_bytes);
   void retire(Errc status);
   [[gnu::cold]] bool fails_by_denial(Op& op, std::uint64_t sequence);
-  void choose_shortcuts() { takes_shortcuts_ = started_ && !paused_ && !order_; }
+  void update_fast_path() { allows_fast_path_ = started_ && !paused_ && !order_; }
 
-  Connection& connection_;
+  ConnectionState& connection_;
+  ControlFrameQueue& control_frames_;
+  RkeyCache& rkeys_;
   std::unique_ptr<Op[]> ops_;
   std::uint64_t mask_ = 0;
   std::uint32_t depth_ = 0;
@@ -141,13 +149,88 @@ class SendQueue {
   std::uint64_t credit_bytes_ = 0;
   bool started_ = false;
   bool paused_ = false;  // The peer is keeping too many active messages.
-  bool takes_shortcuts_ = false;
+  bool allows_fast_path_ = false;
   bool unflushed_ = false;         // A write or send may not have taken effect yet.
   bool owner_has_writes_ = false;  // One of those went in frames, which direct work can overtake.
   bool settling_ = false;
   Denials denials_;
   std::unique_ptr<StrictOrder> order_;  // Null on a plain Endpoint.
-  Stall stall_;
+  ProgressTimer progress_;
 };
+
+inline bool SendQueue::can_take_fast_path(Post post) const {
+  return next_ == tail_ && allows_fast_path_ && !post.fence && has_room();
+}
+
+inline void SendQueue::note_started(OpKind kind, Post post, std::uint64_t size_bytes,
+                                    CachedRkey* rkey, Posted posted) {
+  unflushed_ = true;
+  const bool first_to_end = posted == Posted::kDone && empty();
+  Op& op = at(next_);
+  tail_ = ++next_;
+  if (first_to_end && post.silent) {
+    ++head_;
+    return;
+  }
+  op.post = post;
+  op.size_bytes = size_bytes;
+  op.moved_bytes = 0;
+  op.rkey = rkey;
+  op.large_send = nullptr;
+  op.parts = posted == Posted::kPending ? 1 : 0;
+  op.kind = kind;
+  op.awaits_answer = false;
+  running_ += op.parts;
+  if (rkey != nullptr) ++rkey->users;
+  if (first_to_end) connection_.schedule();
+}
+
+inline bool SendQueue::send_header_at_once(Bytes header, Post post) {
+  if (!can_take_fast_path(post) || header.size() > kMaxHeaderBytes) return false;
+  static constexpr wire::Prefix kPrefix{wire::Type::kActive};
+  const Posted posted = connection_.send_frame(next_id(), {bytes_of(kPrefix), header});
+  if (posted == Posted::kBusy) return false;
+  note_started(OpKind::kActive, post, 0, nullptr, posted);
+  return true;
+}
+
+[[gnu::always_inline]] inline bool SendQueue::write_at_once(const Slice& source,
+                                                            const RemoteRegion& region,
+                                                            std::uint64_t offset_bytes, Post post) {
+  const std::size_t size_bytes = source.size_bytes;
+  CachedRkey* const rkey = rkeys_.last_used(region.key);
+  if (!can_take_fast_path(post) || rkey == nullptr || !rkey->direct || owner_has_writes_ ||
+      size_bytes == 0 || size_bytes > kMaxTransferBytes ||
+      !connection_.domain().reaches({&source, 1}) || !allows(region.access, Access::kWrite) ||
+      !within(offset_bytes, size_bytes, region.size_bytes) ||
+      rkey->check(offset_bytes, size_bytes, Access::kWrite) != Errc::kOk) {
+    return false;
+  }
+  const Posted posted = connection_.with_link([&](Link& link) {
+    return link.write(next_id(), {{&source, 1}, size_bytes, rkey->direct.get(), offset_bytes});
+  });
+  if (posted > Posted::kPending) return false;
+  if (posted == Posted::kPending)
+    at(next_).arguments.count_use(source, connection_.argument_store());
+  note_started(OpKind::kWrite, post, size_bytes, rkey, posted);
+  return true;
+}
+
+// A link that refuses a post may have ended the connection. That post is still queued, so that its
+// completion brings the cause.
+
+inline Errc SendQueue::post_active(Bytes header, std::span<const Slice> payload, Post post) {
+  if (!connection_.takes_posts()) return Errc::kDisconnected;
+  if (payload.empty() && send_header_at_once(header, post)) return Errc::kOk;
+  return enqueue({OpKind::kActive, post, payload, header});
+}
+
+[[gnu::always_inline]] inline Errc SendQueue::post_write(std::span<const Slice> source,
+                                                         const RemoteRegion& region,
+                                                         std::uint64_t offset_bytes, Post post) {
+  if (!connection_.takes_posts()) return Errc::kDisconnected;
+  if (source.size() == 1 && write_at_once(source[0], region, offset_bytes, post)) return Errc::kOk;
+  return enqueue({OpKind::kWrite, post, source, {}, &region, offset_bytes});
+}
 
 }  // namespace farblock::fabric::detail

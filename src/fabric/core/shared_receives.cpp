@@ -1,7 +1,7 @@
 // Matching a worker's receives to the messages of any of its endpoints.
 #include "fabric/core/shared_receives.h"
 
-#include "fabric/core/connection.h"
+#include "fabric/core/receive_matcher.h"
 
 namespace farblock::fabric::detail {
 
@@ -9,12 +9,12 @@ Errc SharedReceives::post(std::uint64_t tag, std::uint64_t mask, std::span<const
                           std::uint64_t context) {
   const std::optional<std::uint64_t> room_bytes = total_size(buffer);
   if (!room_bytes) return Errc::kInvalidArgument;
-  Inbox* oldest = nullptr;
-  Inbox::Waiting found{};
-  with_unexpected_.for_each([&](Inbox& inbox) {
-    const auto waiting = inbox.oldest_tagged(tag, mask);
+  ReceiveMatcher* oldest = nullptr;
+  ReceiveMatcher::Waiting found{};
+  with_unexpected_.for_each([&](ReceiveMatcher& matcher) {
+    const auto waiting = matcher.oldest_tagged(tag, mask);
     if (!waiting || (oldest != nullptr && found.number < waiting->number)) return;
-    oldest = &inbox;
+    oldest = &matcher;
     found = *waiting;
   });
   if (oldest != nullptr) {
@@ -47,12 +47,11 @@ void SharedReceives::release(Receive& receive) {
 
 template <typename Condition>
 std::size_t SharedReceives::remove_if(Condition condition) {
-  const std::size_t before = posted_.size();
-  for (std::size_t left = before; left > 0; --left) {
-    Receive* receive = posted_.pop();
-    condition(*receive) ? release(*receive) : posted_.push(receive);
-  }
-  return before - posted_.size();
+  return posted_.remove_if([&](Receive* receive) {
+    const bool matches = condition(*receive);
+    if (matches) release(*receive);
+    return matches;
+  });
 }
 
 Errc SharedReceives::cancel(std::uint64_t context) {

@@ -6,7 +6,7 @@
 
 namespace farblock::fabric::detail {
 
-class Inbox;
+class ReceiveMatcher;
 
 /// Thread: its worker's.
 class SharedReceives {
@@ -36,8 +36,8 @@ class SharedReceives {
   void release(Receive& receive);
 
   /// For a tagged message that has found no receive; its number among the worker's.
-  std::uint64_t note_unexpected(os::IntrusiveList<Inbox>::Entry& inbox) {
-    with_unexpected_.add(inbox);
+  std::uint64_t note_unexpected(os::IntrusiveList<ReceiveMatcher>::Entry& matcher) {
+    with_unexpected_.add(matcher);
     return ++unexpected_so_far_;
   }
 
@@ -48,7 +48,7 @@ class SharedReceives {
   ArgumentStore& store_;
   Pool<Receive> pool_;
   Fifo<Receive*> posted_;
-  os::IntrusiveList<Inbox> with_unexpected_;  // Some may have none left.
+  os::IntrusiveList<ReceiveMatcher> with_unexpected_;  // Some may have none left.
   std::uint64_t unexpected_so_far_ = 0;
 };
 

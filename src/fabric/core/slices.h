@@ -17,7 +17,7 @@ namespace farblock::fabric::detail {
 using SliceArray = std::array<Slice, kMaxSlices>;
 
 /// Room for what does not fit an operation's own slot. A worker's connections share a pool of them.
-struct Spill {
+struct OverflowArgs {
   SliceArray slices;
   std::array<std::byte, kMaxHeaderBytes> header;
   Shard shard{};
@@ -28,7 +28,7 @@ struct Spill {
 /// What a worker's operations keep their arguments with.
 struct ArgumentStore {
   Shard shard;
-  Pool<Spill> spills;
+  Pool<OverflowArgs> overflows;
 };
 
 /// The arguments of an operation. They point into the caller's memory until keep(). From then until
@@ -38,7 +38,7 @@ struct Arguments {
   Arguments(const Arguments&) = delete;
   Arguments& operator=(const Arguments&) = delete;
   ~Arguments() {
-    if (spill_ != nullptr) end_use(slices, spill_->shard);
+    if (overflow_ != nullptr) end_use(slices, overflow_->shard);
     end_use_of_one();
   }
 
@@ -46,7 +46,7 @@ struct Arguments {
   Bytes header;
 
   void keep(ArgumentStore& store) {
-    if (slices.size() > 1 || !header.empty()) return keep_in_spill(store);
+    if (slices.size() > 1 || !header.empty()) return keep_in_overflow(store);
     if (slices.empty()) return;
     only_ = slices.front();
     slices = {&only_, 1};
@@ -60,35 +60,35 @@ struct Arguments {
   }
 
   void drop(ArgumentStore& store) {
-    if (spill_ != nullptr) return drop_spill(store);
+    if (overflow_ != nullptr) return drop_overflow(store);
     end_use_of_one();
   }
 
   /// Whether it uses memory that may be gone.
   [[nodiscard]] bool is_abandoned() const {
-    if (spill_ == nullptr) return count_ != nullptr && (*count_ & kAbandoned) != 0;
+    if (overflow_ == nullptr) return count_ != nullptr && (*count_ & kAbandoned) != 0;
     return std::ranges::any_of(slices, [this](const Slice& slice) {
       return slice.region != nullptr &&
-             (handle_of(slice)->count_for(slice, spill_->shard) & kAbandoned) != 0;
+             (handle_of(slice)->count_for(slice, overflow_->shard) & kAbandoned) != 0;
     });
   }
 
  private:
   // Out of line, so that keep() and drop() of one slice save no registers.
-  [[gnu::noinline]] void keep_in_spill(ArgumentStore& store) {
-    spill_ = &store.spills.acquire();
-    spill_->shard = store.shard;
-    Slice* const room = spill_->slices.data();
+  [[gnu::noinline]] void keep_in_overflow(ArgumentStore& store) {
+    overflow_ = &store.overflows.acquire();
+    overflow_->shard = store.shard;
+    Slice* const room = overflow_->slices.data();
     slices = {room, std::copy(slices.begin(), slices.end(), room)};
     begin_use(slices, store.shard);
     if (header.empty()) return;
-    std::memcpy(spill_->header.data(), header.data(), header.size());
-    header = {spill_->header.data(), header.size()};
+    std::memcpy(overflow_->header.data(), header.data(), header.size());
+    header = {overflow_->header.data(), header.size()};
   }
 
-  [[gnu::noinline]] void drop_spill(ArgumentStore& store) {
-    end_use(slices, spill_->shard);
-    store.spills.release(*std::exchange(spill_, nullptr));
+  [[gnu::noinline]] void drop_overflow(ArgumentStore& store) {
+    end_use(slices, overflow_->shard);
+    store.overflows.release(*std::exchange(overflow_, nullptr));
   }
 
   void end_use_of_one() {
@@ -97,7 +97,7 @@ struct Arguments {
 
   Slice only_;
   UseCount* count_ = nullptr;  // Without a spill.
-  Spill* spill_ = nullptr;
+  OverflowArgs* overflow_ = nullptr;
 };
 
 /// Nothing if the list is too long or too large, or has a slice with no memory, or of a region that
@@ -134,15 +134,15 @@ void for_each_piece(std::span<const Slice> slices, std::size_t offset_bytes, std
 }
 
 /// The non-empty pieces of a range of a list.
-class Cut {
+class SliceRange {
  public:
-  Cut(std::span<const Slice> slices, std::size_t offset_bytes, std::size_t size_bytes) {
+  SliceRange(std::span<const Slice> slices, std::size_t offset_bytes, std::size_t size_bytes) {
     std::size_t count = 0;
     for_each_piece(slices, offset_bytes, size_bytes,
                    [&](const Slice& piece) { new (&room_.slices[count++]) Slice(piece); });
     pieces_ = {room_.slices, count};
   }
-  Cut(const Cut&) = delete;
+  SliceRange(const SliceRange&) = delete;
 
   [[nodiscard]] std::span<const Slice> pieces() const { return pieces_; }
 

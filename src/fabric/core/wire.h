@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "fabric/provider.h"
 #include "os/bytes.h"
 
 namespace farblock::fabric::wire {
@@ -122,5 +123,8 @@ static_assert(sizeof(Prefix) == 8 && sizeof(Greeting) == 40 && sizeof(Offer) == 
 
 /// What a waiting message costs of `unexpected_bytes`, besides its inline payload.
 inline constexpr std::uint32_t kMessageOverheadBytes = 128;
+/// Two of the largest inline messages fit, so that credit not yet returned never blocks a sender.
+inline constexpr std::uint32_t kMinUnexpectedBytes =
+    2 * (kMinFramePayloadBytes + kMessageOverheadBytes);
 
 }  // namespace farblock::fabric::wire

@@ -1,6 +1,5 @@
 // A worker's poll, its sleep, and its look at the deadlines.
 #include "fabric/core/worker.h"
-#include "os/memory/placement.h"
 
 #include <sys/epoll.h>
 
@@ -9,6 +8,7 @@
 #include "fabric/core/connection.h"
 #include "fabric/core/internals.h"
 #include "fabric/setup/address.h"
+#include "os/memory/placement.h"
 #include "os/process/exiting.h"
 #include "os/thread/waiter.h"
 
@@ -20,7 +20,7 @@ using std::chrono::milliseconds;
 
 // A deadline is noticed late by at most a quarter of its length, or half a second.
 constexpr int kTicksPerDeadline = 8;
-constexpr Duration kShortestTick = milliseconds(2);
+constexpr Duration kMinTick = milliseconds(2);
 constexpr Duration kMaxTick = milliseconds(250);
 // The timer fires when even the coarse clock has reached the tick.
 constexpr Duration kCoarseLag = milliseconds(10);
@@ -28,7 +28,7 @@ constexpr Duration kCoarseLag = milliseconds(10);
 constexpr Duration kLateTick = milliseconds(50);
 constexpr Duration kCatchUp = milliseconds(20);
 constexpr Duration kDrainAtEnd = std::chrono::seconds(1);
-constexpr std::size_t kLargestPooledCopyBytes = 64 * 1024;
+constexpr std::size_t kMaxPooledCopyBytes = 64 * 1024;
 // A worker with more is taken for a server, which waits for requests. That saves looking at each.
 constexpr std::size_t kMaxClientConnections = 16;
 
@@ -40,15 +40,16 @@ void ConnectionRef::post(std::function<void(Connection&)> task) const {
   });
 }
 
-WorkerState::WorkerState(Worker& owner, const Domain& of, std::unique_ptr<ProviderWorker> driver,
+WorkerState::WorkerState(Worker& owner, const Domain& of,
+                         std::unique_ptr<ProviderWorker> provider_worker,
                          std::optional<os::Epoll> epoll, os::TimerFd timer,
-                         std::shared_ptr<os::Mailbox> letters)
+                         std::shared_ptr<os::Mailbox> tasks)
     : worker(owner),
       domain(of),
       domain_state(*Internals::state(domain)),
-      provider(std::move(driver)),
-      mailbox(std::move(letters)),
-      copies({.largest_required_pool_block = kLargestPooledCopyBytes}),
+      provider(std::move(provider_worker)),
+      mailbox(std::move(tasks)),
+      copies({.largest_required_pool_block = kMaxPooledCopyBytes}),
       epoll_(std::move(epoll)),
       timer_(std::move(timer)) {
   argument_store.shard = domain_state.add_worker(*this);
@@ -131,7 +132,7 @@ Connection* WorkerState::find(std::uint64_t id) const {
 }
 
 void WorkerState::expect_deadline(Duration length) {
-  const Duration period = std::clamp(length / kTicksPerDeadline, kShortestTick, kMaxTick);
+  const Duration period = std::clamp(length / kTicksPerDeadline, kMinTick, kMaxTick);
   next_tick_ = std::min(next_tick_, provider->now() + period);
 }
 
@@ -150,8 +151,8 @@ void WorkerState::tick(TimePoint now) {
 
 void WorkerState::service_each_due() {
   serving_.swap(due_);
-  for (Connection* connection : serving_) {
-    if (connection->service()) continue;
+  for (ConnectionState* connection : serving_) {
+    if (static_cast<Connection&>(*connection).service()) continue;
     connections_.erase(connection->ref().id);
     domain_state.free_dropped_regions();
   }
@@ -194,7 +195,7 @@ bool WorkerState::arm() {
 bool WorkerState::awaits_answer() const {
   return connections_.size() <= kMaxClientConnections &&
          std::ranges::any_of(connections_,
-                             [](const auto& entry) { return !entry.second->ops.empty(); });
+                             [](const auto& entry) { return !entry.second->send_queue.empty(); });
 }
 
 }  // namespace detail

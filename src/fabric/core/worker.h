@@ -4,7 +4,6 @@
 #include <exception>
 #include <memory>
 #include <memory_resource>
-#include <mutex>
 #include <optional>
 #include <unordered_map>
 #include <vector>
@@ -12,35 +11,16 @@
 #include "fabric/core/shared_receives.h"
 #include "fabric/core/slices.h"
 #include "fabric/memory/domain.h"
-#include "fabric/setup/handshake_backlog.h"
 #include "os/fd.h"
 #include "os/process/misuse.h"
 
 namespace farblock::fabric::detail {
 
-struct ListenerState {
-  explicit ListenerState(ListenOptions given)
-      : options(std::move(given)), lobby(options.max_unauthenticated) {}
-
-  /// Takes no more connections, and has the pending ones rejected.
-  void close();
-
-  const ListenOptions options;
-  Lobby lobby;
-  std::string address;
-  WorkerState* worker = nullptr;  ///< Null once it is closed.
-  std::unique_ptr<ProviderListener> provider;
-  /// Other workers hold this while they call `on_request`, so that no call outlives the Listener.
-  std::recursive_mutex mutex;
-  std::atomic<bool> closed = false;
-  const os::ProcessMark process;
-};
-
 class WorkerState {
  public:
-  WorkerState(Worker& owner, const Domain& of, std::unique_ptr<ProviderWorker> driver,
+  WorkerState(Worker& owner, const Domain& of, std::unique_ptr<ProviderWorker> provider_worker,
               std::optional<os::Epoll> epoll, os::TimerFd timer,
-              std::shared_ptr<os::Mailbox> letters);
+              std::shared_ptr<os::Mailbox> tasks);
   ~WorkerState();
 
   /// At the start of each of the user's calls. False in a child of fork(); see os::CallerCheck.
@@ -70,11 +50,11 @@ class WorkerState {
   Connection& add_connection();
   [[nodiscard]] Connection* find(std::uint64_t id) const;
   /// Has Connection::service() called from poll().
-  void schedule(Connection& connection) { due_.push_back(&connection); }
+  void schedule(ConnectionState& connection) { due_.push_back(&connection); }
   /// Has the deadlines looked at soon enough for one of this length.
   void expect_deadline(Duration length);
 
-  Result<Listener> listen(ProviderAddress place, ListenOptions options);
+  Result<Listener> listen(ProviderAddress address, ListenOptions options);
   /// Ends all connections, and waits a moment for them to drain.
   void shut_down();
 
@@ -107,8 +87,8 @@ class WorkerState {
   std::optional<os::Epoll> epoll_;  // Unless the provider has one to share.
   os::TimerFd timer_;
   std::unordered_map<std::uint64_t, std::unique_ptr<Connection>> connections_;
-  std::vector<Connection*> due_;
-  std::vector<Connection*> serving_;
+  std::vector<ConnectionState*> due_;
+  std::vector<ConnectionState*> serving_;
   std::uint64_t last_id_ = 0;
   TimePoint next_tick_ = TimePoint::max();
   TimePoint timer_set_for_ = TimePoint::max();

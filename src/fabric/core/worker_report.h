@@ -28,10 +28,10 @@ struct WorkerReport {
   Counters counters;
 };
 
-inline void log_report(const LogCallback& sink, const WorkerReport& report,
+inline void log_report(const LogCallback& callback, const WorkerReport& report,
                        LogLevel level = LogLevel::kDebug) {
   const Counters& counters = report.counters;
-  log(sink, level,
+  log(callback, level,
       "worker={} core={} operations={} poll_hits={} poll_misses={} work_requests={} doorbells={} "
       "signalled={} writes={} reads={} copied_bytes={}",
       report.worker, report.core, report.operations, report.polls.hits, report.polls.misses,

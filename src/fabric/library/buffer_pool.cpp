@@ -30,11 +30,11 @@ class detail::BufferPoolState {
   }
 
   /// Takes one of those that were kStillUsed, if its operations have ended.
-  std::optional<std::uint32_t> take_late() {
-    for (std::uint32_t index = 0; index < below.size() && still_used != 0; ++index) {
+  std::optional<std::uint32_t> take_deferred() {
+    for (std::uint32_t index = 0; index < next_free.size() && still_used != 0; ++index) {
       std::uint32_t expected = kStillUsed;
-      if (below[index] != kStillUsed || is_in_use(index) ||
-          !below[index].compare_exchange_strong(expected, kTaken)) {
+      if (next_free[index] != kStillUsed || is_in_use(index) ||
+          !next_free[index].compare_exchange_strong(expected, kTaken)) {
         continue;
       }
       --still_used;
@@ -50,7 +50,7 @@ class detail::BufferPoolState {
   std::size_t stride_bytes = 0;
   /// For each buffer: kTaken, kStillUsed or the next free one. The last free one has the count of
   /// buffers.
-  std::vector<std::atomic<std::uint32_t>> below;
+  std::vector<std::atomic<std::uint32_t>> next_free;
   std::vector<std::atomic<bool>> given_back;
   std::atomic<std::uint64_t> top{0};
   std::atomic<std::uint32_t> still_used{0};
@@ -83,8 +83,8 @@ Result<BufferPool> BufferPool::create(const Domain& domain, std::uint64_t count,
   state->handle = detail::Internals::state(state->region);
   detail::state_of(state->handle)->divide_into_buffers(state->stride_bytes);
   state->given_back = std::vector<std::atomic<bool>>(count);
-  state->below = std::vector<std::atomic<std::uint32_t>>(count);
-  for (std::uint32_t index = 0; index < count; ++index) state->below[index] = index + 1;
+  state->next_free = std::vector<std::atomic<std::uint32_t>>(count);
+  for (std::uint32_t index = 0; index < count; ++index) state->next_free[index] = index + 1;
   return BufferPool(std::move(state));
 }
 
@@ -93,10 +93,10 @@ std::optional<std::uint32_t> BufferPool::take() const {
   std::uint64_t top = pool.top.load(std::memory_order_acquire);
   for (;;) {
     const auto index = static_cast<std::uint32_t>(top);
-    if (index == pool.below.size()) return pool.take_late();
-    const std::uint32_t below = pool.below[index].load(std::memory_order_relaxed);
-    if (pool.top.compare_exchange_weak(top, next_top(top, below), std::memory_order_acquire)) {
-      pool.below[index].store(kTaken, std::memory_order_relaxed);
+    if (index == pool.next_free.size()) return pool.take_deferred();
+    const std::uint32_t next_free = pool.next_free[index].load(std::memory_order_relaxed);
+    if (pool.top.compare_exchange_weak(top, next_top(top, next_free), std::memory_order_acquire)) {
+      pool.next_free[index].store(kTaken, std::memory_order_relaxed);
       pool.given_back[index].store(false, std::memory_order_relaxed);
       return index;
     }
@@ -106,19 +106,19 @@ std::optional<std::uint32_t> BufferPool::take() const {
 Errc BufferPool::give_back(std::uint64_t index) const {
   detail::BufferPoolState& pool = state();
   std::uint32_t taken = kTaken;
-  if (index >= pool.below.size() ||
-      !pool.below[index].compare_exchange_strong(taken, 0, std::memory_order_relaxed)) {
+  if (index >= pool.next_free.size() ||
+      !pool.next_free[index].compare_exchange_strong(taken, 0, std::memory_order_relaxed)) {
     return Errc::kInvalidArgument;
   }
   pool.given_back[index].store(true, std::memory_order_relaxed);
   if (pool.is_in_use(index)) {
     ++pool.still_used;
-    pool.below[index] = kStillUsed;
+    pool.next_free[index] = kStillUsed;
     return Errc::kOk;
   }
   std::uint64_t top = pool.top.load(std::memory_order_relaxed);
   do {
-    pool.below[index].store(static_cast<std::uint32_t>(top), std::memory_order_relaxed);
+    pool.next_free[index].store(static_cast<std::uint32_t>(top), std::memory_order_relaxed);
   } while (!pool.top.compare_exchange_weak(top, next_top(top, index), std::memory_order_release,
                                            std::memory_order_relaxed));
   return Errc::kOk;
@@ -126,7 +126,7 @@ Errc BufferPool::give_back(std::uint64_t index) const {
 
 Slice BufferPool::slice(std::uint64_t index, std::size_t length_bytes) const {
   const detail::BufferPoolState& pool = state();
-  const bool inside = index < pool.below.size() && length_bytes <= pool.buffer_bytes;
+  const bool inside = index < pool.next_free.size() && length_bytes <= pool.buffer_bytes;
   Slice buffer = pool.region.slice(inside ? offset_bytes(index) : SIZE_MAX, length_bytes);
   if (inside && pool.given_back[index].load(std::memory_order_relaxed)) {
     buffer.region = &detail::RegionHandle::none();

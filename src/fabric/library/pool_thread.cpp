@@ -7,48 +7,50 @@
 
 namespace farblock::fabric::detail {
 
-Result<std::shared_ptr<Lane>> Lane::start(const Domain& domain, std::optional<unsigned> cpu) {
+Result<std::shared_ptr<PoolThread>> PoolThread::start(const Domain& domain,
+                                                      std::optional<unsigned> cpu) {
   auto worker = Worker::create(domain);
   FARBLOCK_TRY(worker);
-  auto bell = os::EventFd::create();
-  FARBLOCK_TRY(bell);
-  auto thread = os::LoopThread::start("fb-pool", {cpu});
-  FARBLOCK_TRY(thread);
-  const std::shared_ptr<Lane> lane(new Lane(std::move(*worker), std::move(*bell)),
-                                   [](Lane* unused) {
-                                     std::unique_ptr<Lane> owner(unused);
-                                     os::leave_if_inherited(owner);
-                                   });
-  lane->thread_ = std::move(*thread);
+  auto doorbell = os::EventFd::create();
+  FARBLOCK_TRY(doorbell);
+  auto loop_thread = os::LoopThread::start("fb-pool", {cpu});
+  FARBLOCK_TRY(loop_thread);
+  const std::shared_ptr<PoolThread> thread(new PoolThread(std::move(*worker), std::move(*doorbell)),
+                                           [](PoolThread* unused) {
+                                             std::unique_ptr<PoolThread> owner(unused);
+                                             os::leave_if_inherited(owner);
+                                           });
+  thread->loop_thread_ = std::move(*loop_thread);
   Result<> watched;
-  lane->call([&] {
-    watched = lane->thread_->loop().watch(*lane, lane->worker_->fd());
-    if (watched) watched = lane->thread_->loop().watch_edges(*lane, lane->bell_.fd());
+  thread->call([&] {
+    watched = thread->loop_thread_->loop().watch(*thread, thread->worker_->fd());
+    if (watched)
+      watched = thread->loop_thread_->loop().watch_edges(*thread, thread->doorbell_.fd());
   });
   FARBLOCK_TRY(watched);
-  return lane;
+  return thread;
 }
 
-void Lane::submit(Pending& call) {
-  call.next_ = inbox_.load(std::memory_order_relaxed);
-  while (!inbox_.compare_exchange_weak(call.next_, &call)) {
+void PoolThread::submit(Pending& call) {
+  call.next_ = submitted_.load(std::memory_order_relaxed);
+  while (!submitted_.compare_exchange_weak(call.next_, &call)) {
   }
   // With arm(): either it sees the call, or we see that it sleeps.
-  if (asleep_.load() && asleep_.exchange(false)) bell_.signal();
+  if (asleep_.load() && asleep_.exchange(false)) doorbell_.signal();
 }
 
-void Lane::call(os::Task task) {
-  thread_->call([&] {
+void PoolThread::call(os::Task task) {
+  loop_thread_->call([&] {
     take_calls();
     task();
-    thread_->loop().wake(*this);
+    loop_thread_->loop().wake(*this);
   });
 }
 
-bool Lane::take_calls() {
-  if (inbox_.load(std::memory_order_relaxed) == nullptr) return false;
+bool PoolThread::take_calls() {
+  if (submitted_.load(std::memory_order_relaxed) == nullptr) return false;
   Pending* oldest = nullptr;
-  for (Pending* call = inbox_.exchange(nullptr); call != nullptr;) {
+  for (Pending* call = submitted_.exchange(nullptr); call != nullptr;) {
     Pending* older = std::exchange(call->next_, oldest);
     oldest = std::exchange(call, older);
   }
@@ -59,7 +61,7 @@ bool Lane::take_calls() {
   return true;
 }
 
-bool Lane::poll() {
+bool PoolThread::poll() {
   if (std::exchange(armed_, false)) asleep_ = false;
   const bool took = take_calls();
   const bool worked = worker_->poll();
@@ -68,20 +70,20 @@ bool Lane::poll() {
   return worked || took;
 }
 
-bool Lane::arm() {
+bool PoolThread::arm() {
   armed_ = true;
   asleep_ = true;
-  return inbox_.load() == nullptr && worker_->arm();
+  return submitted_.load() == nullptr && worker_->arm();
 }
 
-bool Lane::awaits_answer() const { return Internals::state(*worker_)->awaits_answer(); }
+bool PoolThread::awaits_answer() const { return Internals::state(*worker_)->awaits_answer(); }
 
-Result<std::unique_ptr<PoolConnection>> PoolConnection::open(std::shared_ptr<Lane> lane,
+Result<std::unique_ptr<PoolConnection>> PoolConnection::open(std::shared_ptr<PoolThread> thread,
                                                              const Begin& begin) {
-  if (lane->inherited()) return fail(os::inherited_error("WorkerPool"));
-  auto connection = std::make_unique<PoolConnection>(std::move(lane));
+  if (thread->inherited()) return fail(os::inherited_error("WorkerPool"));
+  auto connection = std::make_unique<PoolConnection>(std::move(thread));
   PoolConnection& self = *connection;
-  self.lane_->call([&] {
+  self.pool_thread_->call([&] {
     const auto endpoint = begin(self);
     if (endpoint) {
       self.endpoint_ = *endpoint;
@@ -105,23 +107,21 @@ PoolConnection::~PoolConnection() {
 
 void PoolConnection::start(Pending& call) {
   Backlog& backlog = call.arguments_.operation == Operation::kReceive ? receives_ : operations_;
-  call.next_ = nullptr;
-  *std::exchange(backlog.end, &call.next_) = &call;
+  backlog.push(call);
   drain(backlog);
 }
 
 void PoolConnection::drain(Backlog& backlog) {
-  while (Pending* call = backlog.first) {
+  while (!backlog.empty()) {
+    Pending* const call = &backlog.front();
     if (endpoint_ == nullptr) {
-      backlog.first = call->next_;
-      end_after_close(*call);
+      end_after_close(backlog.pop());
       continue;
     }
     if (call->arguments_.operation == Operation::kAtomicWrite) {
       // It must not land after a lost write. It is no new loss, or threads would never recover.
-      if (const Errc lost = any_loss_.news_for(call->thread_); lost != Errc::kOk) {
-        backlog.first = call->next_;
-        call->refuse(lost);
+      if (const Errc lost = any_failure_.unreported_to(call->thread_); lost != Errc::kOk) {
+        backlog.pop().refuse(lost);
         continue;
       }
     }
@@ -133,31 +133,31 @@ void PoolConnection::drain(Backlog& backlog) {
         *endpoint_, std::span(call->slices_.data(), call->slice_count_), call->arguments_, how);
     // A receive that comes too late waits for on_closed(), which may leave it a message.
     if (posted == Errc::kQueueFull || (posted == Errc::kDisconnected && &backlog == &receives_)) {
-      if (&backlog == &operations_) lane_->retry_later(backlogged_);
+      if (&backlog == &operations_) pool_thread_->retry_later(backlogged_);
       return;
     }
-    backlog.first = call->next_;
+    backlog.pop();
     if (posted != Errc::kOk && how.silent) {
       ++refusals_;
-      note_loss(call->arguments_.operation, posted);
+      note_silent_failure(call->arguments_.operation, posted);
     }
     if (posted != Errc::kOk || how.silent) call->refuse(posted);
   }
-  backlog.end = &backlog.first;
 }
 
 void PoolConnection::end_after_close(Pending& call) {
   const Pending::Arguments& wanted = call.arguments_;
-  const auto found = std::find_if(leftovers_.begin(), leftovers_.end(), [&](const Leftover& left) {
-    return left.tagged == wanted.tagged && ((left.tag ^ wanted.value) & wanted.mask) == 0;
-  });
-  if (wanted.operation != Operation::kReceive || found == leftovers_.end() || ended_by_us_)
+  const auto found =
+      std::find_if(unreceived_.begin(), unreceived_.end(), [&](const UnreceivedMessage& left) {
+        return left.tagged == wanted.tagged && ((left.tag ^ wanted.value) & wanted.mask) == 0;
+      });
+  if (wanted.operation != Operation::kReceive || found == unreceived_.end() || ended_by_us_)
     return call.refuse(Errc::kDisconnected);
   const std::span<const Slice> buffer(call.slices_.data(), call.slice_count_);
   const std::optional<std::uint64_t> room_bytes = total_size(buffer);
   if (!room_bytes) return call.refuse(Errc::kInvalidArgument);
-  const Leftover message = std::move(*found);
-  leftovers_.erase(found);
+  const UnreceivedMessage message = std::move(*found);
+  unreceived_.erase(found);
   const std::size_t size_bytes = message.payload.size();
   scatter(Bytes(message.payload).first(std::min(size_bytes, *room_bytes)), buffer, 0);
   call.finish({Operation::kReceive, size_bytes > *room_bytes ? Errc::kTruncated : Errc::kOk, 0,
@@ -165,13 +165,8 @@ void PoolConnection::end_after_close(Pending& call) {
 }
 
 void PoolConnection::cancel(Pending& receive) {
-  lane_->call([&] {
-    for (Pending** link = &receives_.first; *link != nullptr; link = &(*link)->next_) {
-      if (*link != &receive) continue;
-      *link = receive.next_;
-      if (*link == nullptr) receives_.end = link;
-      return receive.refuse(Errc::kCancelled);
-    }
+  pool_thread_->call([&] {
+    if (receives_.remove(receive)) return receive.refuse(Errc::kCancelled);
     // One that is not found has been matched, and ends by itself.
     if (endpoint_ != nullptr) {
       (void)endpoint_->cancel_receive(reinterpret_cast<std::uintptr_t>(&receive));
@@ -181,7 +176,7 @@ void PoolConnection::cancel(Pending& receive) {
 
 void PoolConnection::end(bool graceful) {
   if (inherited()) return;
-  lane_->call([&] {
+  pool_thread_->call([&] {
     ended_by_us_ = true;
     if (endpoint_ == nullptr) return;
     graceful ? endpoint_->close() : endpoint_->abort();
@@ -196,42 +191,39 @@ std::optional<Error> PoolConnection::error() {
 
 void PoolConnection::on_connected(Endpoint& endpoint) {
   const std::lock_guard lock(mutex_);
-  peer_data.assign(endpoint.peer_data().begin(), endpoint.peer_data().end());
-  peer_instance = endpoint.peer_instance();
-  client_id = endpoint.client_id();
-  peer_address = endpoint.peer_address();
-  local_address = endpoint.local_address();
-  key_name = endpoint.key_name();
+  peer = static_cast<Connection&>(endpoint).peer();
   connected_ = true;
   changed_.notify_all();
 }
 
-void PoolConnection::Loss::note(Errc status) {
+void PoolConnection::SilentFailure::note(Errc status) {
   status_ = status;
-  told_.clear();
+  reported_to_.clear();
 }
 
-Errc PoolConnection::Loss::news_for(const void* thread) const {
-  return status_ == Errc::kOk || std::ranges::count(told_, thread) != 0 ? Errc::kOk : status_;
+Errc PoolConnection::SilentFailure::unreported_to(const void* thread) const {
+  return status_ == Errc::kOk || std::ranges::count(reported_to_, thread) != 0 ? Errc::kOk
+                                                                               : status_;
 }
 
-void PoolConnection::Loss::mark_told(const void* thread) {
-  if (news_for(thread) != Errc::kOk) told_.push_back(thread);
+void PoolConnection::SilentFailure::mark_reported(const void* thread) {
+  if (unreported_to(thread) != Errc::kOk) reported_to_.push_back(thread);
 }
 
-void PoolConnection::note_loss(Operation operation, Errc status) {
-  any_loss_.note(status);
-  if (operation == Operation::kRead) read_loss_.note(status);
+void PoolConnection::note_silent_failure(Operation operation, Errc status) {
+  any_failure_.note(status);
+  if (operation == Operation::kRead) read_failure_.note(status);
 }
 
 // What a flush or a read has to say for earlier operations.
-Errc PoolConnection::report_loss(const Pending& call) {
-  Loss& loss = call.arguments_.operation == Operation::kFlush ? any_loss_ : read_loss_;
-  const Errc status = loss.news_for(call.thread_);
+Errc PoolConnection::report_silent_failure(const Pending& call) {
+  SilentFailure& failure =
+      call.arguments_.operation == Operation::kFlush ? any_failure_ : read_failure_;
+  const Errc status = failure.unreported_to(call.thread_);
   // One that was under way before a refusal leaves the warning for the next.
   if (status != Errc::kOk && call.refusals_before_ == refusals_) {
-    loss.mark_told(call.thread_);
-    read_loss_.mark_told(call.thread_);
+    failure.mark_reported(call.thread_);
+    read_failure_.mark_reported(call.thread_);
   }
   return status;
 }
@@ -240,12 +232,12 @@ void PoolConnection::on_completion(Endpoint& /*endpoint*/, const Completion& com
   auto* const call = reinterpret_cast<Pending*>(completion.context);
   const bool flush = completion.operation == Operation::kFlush;
   if (call == nullptr || (flush && completion.status != Errc::kOk)) {
-    note_loss(completion.operation, completion.status);
+    note_silent_failure(completion.operation, completion.status);
   }
   if (call != nullptr) {
     Completion outcome = completion;
     if (flush || completion.operation == Operation::kRead) {
-      const Errc lost = report_loss(*call);
+      const Errc lost = report_silent_failure(*call);
       if (outcome.status == Errc::kOk) outcome.status = lost;
     }
     call->finish(outcome);
@@ -262,11 +254,11 @@ void PoolConnection::on_closed(Endpoint& endpoint) {
   endpoint_ = nullptr;
   backlogged_.unlink();
   // Another thread cannot be sure to post its receive in time, as a handler can.
-  const auto keep = [this](bool tagged, const Inbox::Arrival& arrival) {
+  const auto keep = [this](bool tagged, const ReceiveMatcher::Arrival& arrival) {
     if (arrival.offer) return;
-    leftovers_.push_back({tagged, arrival.tag, {arrival.payload.begin(), arrival.payload.end()}});
+    unreceived_.push_back({tagged, arrival.tag, {arrival.payload.begin(), arrival.payload.end()}});
   };
-  if (!error()) static_cast<Connection&>(endpoint).inbox.for_each_unexpected(keep);
+  if (!error()) static_cast<Connection&>(endpoint).matcher.for_each_unexpected(keep);
   drain(operations_);
   drain(receives_);
   const std::lock_guard lock(mutex_);

@@ -5,6 +5,7 @@
 #include <deque>
 #include <mutex>
 
+#include "fabric/core/connection_state.h"
 #include "farblock/fabric_pool.h"
 #include "os/intrusive_list.h"
 #include "os/process/fork.h"
@@ -13,11 +14,12 @@
 namespace farblock::fabric::detail {
 
 /// Thread: any but its own, unless a call says otherwise.
-class Lane final : private os::Poller {
+class PoolThread final : private os::Poller {
  public:
-  static Result<std::shared_ptr<Lane>> start(const Domain& domain, std::optional<unsigned> cpu);
-  Lane(std::unique_ptr<Worker> worker, os::EventFd bell)
-      : worker_(std::move(worker)), bell_(std::move(bell)) {}
+  static Result<std::shared_ptr<PoolThread>> start(const Domain& domain,
+                                                   std::optional<unsigned> cpu);
+  PoolThread(std::unique_ptr<Worker> worker, os::EventFd doorbell)
+      : worker_(std::move(worker)), doorbell_(std::move(doorbell)) {}
 
   /// Queues `call` for its connection. Lock-free, with a system call only if the lane sleeps.
   void submit(Pending& call);
@@ -40,12 +42,12 @@ class Lane final : private os::Poller {
 
   os::ProcessMark process_;
   std::unique_ptr<Worker> worker_;
-  os::EventFd bell_;
-  std::atomic<Pending*> inbox_{nullptr};  // Newest first.
+  os::EventFd doorbell_;
+  std::atomic<Pending*> submitted_{nullptr};  // Newest first.
   std::atomic<bool> asleep_{false};
   bool armed_ = false;
   os::IntrusiveList<PoolConnection> backlogged_;
-  std::unique_ptr<os::LoopThread> thread_;  // Last, so that it ends first.
+  std::unique_ptr<os::LoopThread> loop_thread_;  // Last, so that it ends first.
 };
 
 /// The state behind a SharedEndpoint. Thread: any but its lane's, unless a call says otherwise.
@@ -54,13 +56,13 @@ class PoolConnection final : public Handler {
   using Begin = std::function<Result<Endpoint*>(Handler&)>;
 
   /// Runs `begin` on the lane, and waits until its endpoint is connected.
-  static Result<std::unique_ptr<PoolConnection>> open(std::shared_ptr<Lane> lane,
+  static Result<std::unique_ptr<PoolConnection>> open(std::shared_ptr<PoolThread> thread,
                                                       const Begin& begin);
-  explicit PoolConnection(std::shared_ptr<Lane> lane) : lane_(std::move(lane)) {}
+  explicit PoolConnection(std::shared_ptr<PoolThread> thread) : pool_thread_(std::move(thread)) {}
   ~PoolConnection() override;
 
-  [[nodiscard]] Lane& lane() const { return *lane_; }
-  [[nodiscard]] bool inherited() const { return lane_->inherited(); }
+  [[nodiscard]] PoolThread& thread() const { return *pool_thread_; }
+  [[nodiscard]] bool inherited() const { return pool_thread_->inherited(); }
   /// The lane's thread: posts `call`, now or when there is a slot.
   void start(Pending& call);
   /// The lane's thread: posts the calls for which there are slots now.
@@ -69,23 +71,14 @@ class PoolConnection final : public Handler {
   void end(bool graceful);
   [[nodiscard]] std::optional<Error> error();
 
-  // Set before open() returns.
-  std::vector<std::byte> peer_data;
-  std::uint64_t peer_instance = 0;
-  std::uint64_t client_id = 0;
-  std::string peer_address;
-  std::string local_address;
-  std::string key_name;
+  PeerInfo peer;  ///< Set before open() returns.
 
  private:
   /// Calls that wait for a slot, oldest first.
-  struct Backlog {
-    Pending* first = nullptr;
-    Pending** end = &first;
-  };
+  using Backlog = os::IntrusiveFifo<Pending, &Pending::next_>;
 
   /// A message that had found no receive when the peer closed.
-  struct Leftover {
+  struct UnreceivedMessage {
     bool tagged;
     std::uint64_t tag;
     std::vector<std::byte> payload;
@@ -93,16 +86,16 @@ class PoolConnection final : public Handler {
 
   /// The failure of an operation whose call had ended. Whose it was is not known, and one thread
   /// must not use up another's warning, so each is told once.
-  class Loss {
+  class SilentFailure {
    public:
     void note(Errc status);
     /// kOk if there is none, or `thread` has been told.
-    [[nodiscard]] Errc news_for(const void* thread) const;
-    void mark_told(const void* thread);
+    [[nodiscard]] Errc unreported_to(const void* thread) const;
+    void mark_reported(const void* thread);
 
    private:
     Errc status_ = Errc::kOk;
-    std::vector<const void*> told_;
+    std::vector<const void*> reported_to_;
   };
 
   void on_connected(Endpoint& endpoint) override;
@@ -110,19 +103,19 @@ class PoolConnection final : public Handler {
   void on_error(Endpoint& endpoint, const Error& error) override;
   void on_closed(Endpoint& endpoint) override;
   void drain(Backlog& backlog);
-  void note_loss(Operation operation, Errc status);
-  Errc report_loss(const Pending& call);
+  void note_silent_failure(Operation operation, Errc status);
+  Errc report_silent_failure(const Pending& call);
   void end_after_close(Pending& call);
 
-  std::shared_ptr<Lane> lane_;
+  std::shared_ptr<PoolThread> pool_thread_;
   Endpoint* endpoint_ = nullptr;  // The lane's alone, like the backlogs. Null once it is closed.
   Backlog operations_;
   Backlog receives_;
   os::IntrusiveList<PoolConnection>::Entry backlogged_{this};
-  std::deque<Leftover> leftovers_;
+  std::deque<UnreceivedMessage> unreceived_;
   bool ended_by_us_ = false;
-  Loss any_loss_;               // Told by a flush.
-  Loss read_loss_;              // Told by a flush or a read.
+  SilentFailure any_failure_;   // Told by a flush.
+  SilentFailure read_failure_;  // Told by a flush or a read.
   std::uint64_t refusals_ = 0;  // Of silent calls, which the endpoint then knows nothing of.
 
   std::mutex mutex_;

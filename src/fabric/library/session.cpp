@@ -61,7 +61,7 @@ class SessionState final : public Handler {
 
   Result<> run() {
     if (inherited()) return fail(os::inherited_error("Session"));
-    FARBLOCK_TRY(claim());
+    FARBLOCK_TRY(mark_running());
     return poll_until_done();
   }
 
@@ -70,7 +70,7 @@ class SessionState final : public Handler {
     if (thread_.joinable()) {
       return fail(Errc::kBusy, "the session has a thread already: join() it first");
     }
-    FARBLOCK_TRY(claim());
+    FARBLOCK_TRY(mark_running());
     auto thread = os::start_thread("fb-session", [this] {
       outcome_ = options_.cpu ? os::pin_this_thread(*options_.cpu) : Result<>();
       if (outcome_) {
@@ -140,7 +140,7 @@ class SessionState final : public Handler {
     bool connected;
   };
 
-  Result<> claim() {
+  Result<> mark_running() {
     if (running_.exchange(true)) return fail(Errc::kBusy, "the session is running already");
     return {};
   }
@@ -166,8 +166,8 @@ class SessionState final : public Handler {
     Handshake handshake{request.peer_address(), request.client_id(), request.private_data(),
                         accept_data_, request.key_name()};
     if (handlers.before_connect) {
-      if (const Result<> verdict = handlers.before_connect(handshake); !verdict) {
-        return request.reject(verdict.error().message, verdict.error().code);
+      if (const Result<> answer = handlers.before_connect(handshake); !answer) {
+        return request.reject(answer.error().message, answer.error().code);
       }
     }
     accept_options_.private_data = handshake.private_data;

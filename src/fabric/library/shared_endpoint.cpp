@@ -38,7 +38,7 @@ Pending::Pending(detail::PoolConnection& connection, std::span<const Slice> data
   slice_count_ = data.size();
   std::copy(data.begin(), data.end(), slices_.begin());
   detail::begin_use(data, detail::kCallersShard);
-  connection.lane().submit(*this);
+  connection.thread().submit(*this);
 }
 
 Pending::~Pending() {
@@ -194,11 +194,11 @@ Pending SharedEndpoint::flush_persistent(const RemoteRegion& region, std::uint64
 void SharedEndpoint::close() const { connection().end(true); }
 void SharedEndpoint::abort() const { connection().end(false); }
 std::optional<Error> SharedEndpoint::error() const { return connection().error(); }
-std::span<const std::byte> SharedEndpoint::peer_data() const { return connection().peer_data; }
-std::uint64_t SharedEndpoint::peer_instance() const { return connection().peer_instance; }
-std::uint64_t SharedEndpoint::client_id() const { return connection().client_id; }
-const std::string& SharedEndpoint::peer_address() const { return connection().peer_address; }
-const std::string& SharedEndpoint::local_address() const { return connection().local_address; }
-const std::string& SharedEndpoint::key_name() const { return connection().key_name; }
+std::span<const std::byte> SharedEndpoint::peer_data() const { return connection().peer.data; }
+std::uint64_t SharedEndpoint::peer_instance() const { return connection().peer.instance; }
+std::uint64_t SharedEndpoint::client_id() const { return connection().peer.client_id; }
+const std::string& SharedEndpoint::peer_address() const { return connection().peer.address; }
+const std::string& SharedEndpoint::local_address() const { return connection().peer.local_address; }
+const std::string& SharedEndpoint::key_name() const { return connection().peer.key_name; }
 
 }  // namespace farblock::fabric

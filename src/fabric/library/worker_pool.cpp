@@ -10,17 +10,17 @@ namespace detail {
 
 class PoolState {
  public:
-  const std::shared_ptr<Lane>& next_lane() { return lanes[turn_++ % lanes.size()]; }
+  const std::shared_ptr<PoolThread>& next_thread() { return threads[turn_++ % threads.size()]; }
 
-  [[nodiscard]] const std::shared_ptr<Lane>& lane_of(const Worker& worker) const {
-    auto lane = lanes.begin();
-    while (&(*lane)->worker() != &worker) ++lane;
-    return *lane;
+  [[nodiscard]] const std::shared_ptr<PoolThread>& thread_of(const Worker& worker) const {
+    auto thread = threads.begin();
+    while (&(*thread)->worker() != &worker) ++thread;
+    return *thread;
   }
 
-  [[nodiscard]] bool inherited() const { return lanes.front()->inherited(); }
+  [[nodiscard]] bool inherited() const { return threads.front()->inherited(); }
 
-  std::vector<std::shared_ptr<Lane>> lanes;
+  std::vector<std::shared_ptr<PoolThread>> threads;
 
  private:
   std::atomic<std::size_t> turn_{0};
@@ -31,13 +31,13 @@ class PoolListenerState {
   explicit PoolListenerState(std::shared_ptr<PoolState> pool) : pool_(std::move(pool)) {}
 
   ~PoolListenerState() {
-    pool_->lanes.front()->call([this] { listener_.reset(); });
+    pool_->threads.front()->call([this] { listener_.reset(); });
     // Each lane finishes any on_request that it had begun, and rejects the requests that it holds.
-    for (const auto& lane : pool_->lanes) {
-      lane->call([&] {
+    for (const auto& thread : pool_->threads) {
+      thread->call([&] {
         const std::lock_guard lock(mutex_);
         for (Waiting& waiting : waiting_) {
-          if (waiting.worker == &lane->worker()) waiting.request.reset();
+          if (waiting.worker == &thread->worker()) waiting.request.reset();
         }
       });
     }
@@ -45,13 +45,13 @@ class PoolListenerState {
 
   Result<> listen(std::string_view where, const KeyRing& keys) {
     ListenOptions options{.on_request = [this](Request request) { enqueue(std::move(request)); },
-                          .place = [this]() -> Worker& { return pool_->next_lane()->worker(); },
+                          .place = [this]() -> Worker& { return pool_->next_thread()->worker(); },
                           .keys = keys};
-    Lane& lane = *pool_->lanes.front();
+    PoolThread& thread = *pool_->threads.front();
     Result<> outcome;
-    lane.call([&] {
+    thread.call([&] {
       auto listener =
-          where.empty() ? lane.worker().listen(options) : lane.worker().listen(where, options);
+          where.empty() ? thread.worker().listen(options) : thread.worker().listen(where, options);
       if (listener) {
         address = listener->address();
         listener_ = std::move(*listener);
@@ -66,7 +66,7 @@ class PoolListenerState {
     if (inherited()) return fail(os::inherited_error("PoolListener"));
     const TimePoint deadline = after(os::now(), timeout);
     while (std::optional<Waiting> waiting = dequeue(deadline)) {
-      auto connection = PoolConnection::open(pool_->lane_of(*waiting->worker), [&](Handler& to) {
+      auto connection = PoolConnection::open(pool_->thread_of(*waiting->worker), [&](Handler& to) {
         return std::exchange(waiting->request, nullptr)->accept(to, options);
       });
       // Any other failure is that peer's alone: it has left, or its deadline has passed.
@@ -142,19 +142,20 @@ Result<WorkerPool> WorkerPool::create(const Domain& domain, const WorkerPoolOpti
   WorkerPool pool;
   pool.state_ = std::make_shared<detail::PoolState>();
   for (std::size_t index = 0; index < count; ++index) {
-    auto lane =
-        detail::Lane::start(domain, pinned ? std::optional(options.cpus[index]) : std::nullopt);
-    FARBLOCK_TRY(lane);
-    pool.state_->lanes.push_back(std::move(*lane));
+    auto thread = detail::PoolThread::start(
+        domain, pinned ? std::optional(options.cpus[index]) : std::nullopt);
+    FARBLOCK_TRY(thread);
+    pool.state_->threads.push_back(std::move(*thread));
   }
   return pool;
 }
 
 Result<SharedEndpoint> WorkerPool::connect(std::string_view address,
                                            const ConnectOptions& options) const {
-  const std::shared_ptr<detail::Lane>& lane = state_->next_lane();
-  auto connection = detail::PoolConnection::open(
-      lane, [&](Handler& handler) { return lane->worker().connect(address, handler, options); });
+  const std::shared_ptr<detail::PoolThread>& thread = state_->next_thread();
+  auto connection = detail::PoolConnection::open(thread, [&](Handler& handler) {
+    return thread->worker().connect(address, handler, options);
+  });
   FARBLOCK_TRY(connection);
   return SharedEndpoint(std::move(*connection));
 }

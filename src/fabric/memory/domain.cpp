@@ -29,16 +29,17 @@ using detail::RegionState;
 
 namespace {
 
-constexpr unsigned kLargestServiceLevel = 15;
+constexpr unsigned kMaxServiceLevel = 15;
 
 // The wait has a bound because the worker's handler may be waiting for this very thread.
 constexpr Duration kMaxWaitForPoll = std::chrono::seconds(1);
 
 constexpr std::uint64_t kChecksumMask = 0xffffff;
 
-std::uint64_t checksum_of(const RemoteRegion::Key& key, std::uint64_t instance) {
+std::uint64_t checksum_of(const RemoteRegion::Key& rkey, std::uint64_t instance) {
   constexpr std::uint64_t kMultiplier = 0x9e3779b97f4a7c15;  // 2^64 divided by the golden ratio.
-  return (((key.id ^ instance) * kMultiplier + (key.secret & ~kChecksumMask)) * kMultiplier) >> 40;
+  return (((rkey.id ^ instance) * kMultiplier + (rkey.secret & ~kChecksumMask)) * kMultiplier) >>
+         40;
 }
 
 Result<> check_new_region(const DomainState& domain, std::size_t size_bytes) {
@@ -77,7 +78,7 @@ Result<Region> add_region(const std::shared_ptr<DomainState>& domain, std::span<
   domain->free_dropped_regions();
   auto region = std::make_shared<RegionState>(domain, memory);
   region->mapping = std::move(mapping);
-  region->remote = {.key = domain->issue_key(),
+  region->remote = {.key = domain->issue_rkey(),
                     .size_bytes = memory.size(),
                     .access = options.access,
                     .persistent = options.persistent};
@@ -111,14 +112,14 @@ DomainState::~DomainState() {
   if (process.inherited()) os::leave_to_parent(provider);
 }
 
-RemoteRegion::Key DomainState::issue_key() const {
-  RemoteRegion::Key key{os::random_id(), os::random_id() & ~kChecksumMask};
-  key.secret |= checksum_of(key, instance);
-  return key;
+RemoteRegion::Key DomainState::issue_rkey() const {
+  RemoteRegion::Key rkey{os::random_id(), os::random_id() & ~kChecksumMask};
+  rkey.secret |= checksum_of(rkey, instance);
+  return rkey;
 }
 
-bool DomainState::has_issued(const RemoteRegion::Key& key) const {
-  return (key.secret & kChecksumMask) == checksum_of(key, instance);
+bool DomainState::has_issued(const RemoteRegion::Key& rkey) const {
+  return (rkey.secret & kChecksumMask) == checksum_of(rkey, instance);
 }
 
 void DomainState::keep_dropped(std::shared_ptr<RegionState> region) {
@@ -130,7 +131,7 @@ void DomainState::keep_dropped(std::shared_ptr<RegionState> region) {
 void DomainState::free_dropped_regions() {
   if (!has_dropped_) return;
   // One caller at a time, or the last worker to end could miss a region that another is holding.
-  const std::lock_guard turn(workers_mutex_);
+  const std::lock_guard serialized(workers_mutex_);
   std::unique_lock lock(mutex_);
   std::vector<std::shared_ptr<RegionState>> regions = std::exchange(dropped_, {});
   lock.unlock();
@@ -173,12 +174,12 @@ void DomainState::remove(std::uint64_t id) {
   regions_.erase(id);
 }
 
-std::shared_ptr<RegionState> DomainState::find(const RemoteRegion::Key& key) {
+std::shared_ptr<RegionState> DomainState::find(const RemoteRegion::Key& rkey) {
   std::shared_ptr<RegionState> region;
   const std::lock_guard lock(mutex_);
-  if (const auto found = regions_.find(key.id); found != regions_.end())
+  if (const auto found = regions_.find(rkey.id); found != regions_.end())
     region = found->second.lock();
-  return region && region->remote.key == key ? region : nullptr;
+  return region && region->remote.key == rkey ? region : nullptr;
 }
 
 Domain make_domain(std::string_view scheme, std::unique_ptr<ProviderDomain> provider,
@@ -196,9 +197,9 @@ namespace {
 // With `lookup_timeout`, it is for a domain that will not listen.
 Result<Domain> open_near(std::string_view address, DomainOptions options,
                          std::optional<Duration> lookup_timeout) {
-  if (options.service_level.value_or(0) > kLargestServiceLevel) {
+  if (options.service_level.value_or(0) > kMaxServiceLevel) {
     return fail(Errc::kInvalidArgument, "there is no service level {}; choose from 0 to {}",
-                *options.service_level, kLargestServiceLevel);
+                *options.service_level, kMaxServiceLevel);
   }
   Result<Address> parsed = Address{.scheme = std::string(address)};
   if (std::find(kSchemes.begin(), kSchemes.end(), address) == kSchemes.end()) {

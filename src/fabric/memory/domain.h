@@ -33,13 +33,13 @@ class RegionState {
 
   /// Around each access that the core makes for a peer. False once the region is withdrawn.
   [[nodiscard]] bool enter() {
-    if ((gate_.fetch_add(1, std::memory_order_acquire) & kWithdrawn) == 0) return true;
+    if ((accesses_.fetch_add(1, std::memory_order_acquire) & kWithdrawn) == 0) return true;
     leave();
     return false;
   }
-  void leave() { gate_.fetch_sub(1, std::memory_order_release); }
+  void leave() { accesses_.fetch_sub(1, std::memory_order_release); }
   [[nodiscard]] bool withdrawn() const {
-    return (gate_.load(std::memory_order_relaxed) & kWithdrawn) != 0;
+    return (accesses_.load(std::memory_order_relaxed) & kWithdrawn) != 0;
   }
 
   /// Records that `holder` has the key, and exports the region on its link if that can be done.
@@ -73,7 +73,7 @@ class RegionState {
   [[nodiscard]] bool may_revoke() const;
 
   std::vector<UseCount> counts_;
-  std::atomic<std::uint32_t> gate_{0};  // kWithdrawn, and the number of accesses in progress.
+  std::atomic<std::uint32_t> accesses_{0};  // kWithdrawn, and the number of accesses in progress.
   std::mutex mutex_;
   std::vector<ConnectionRef> holders_;
   TimePoint withdrawn_at_;
@@ -92,13 +92,13 @@ class DomainState {
   ~DomainState();
 
   /// A new region's name. Part of it is a checksum, by which has_issued() knows it for ever.
-  [[nodiscard]] RemoteRegion::Key issue_key() const;
-  [[nodiscard]] bool has_issued(const RemoteRegion::Key& key) const;
+  [[nodiscard]] RemoteRegion::Key issue_rkey() const;
+  [[nodiscard]] bool has_issued(const RemoteRegion::Key& rkey) const;
 
   void add(const std::shared_ptr<RegionState>& region);
   void remove(std::uint64_t id);
   /// Null unless both parts of the key are right.
-  std::shared_ptr<RegionState> find(const RemoteRegion::Key& key);
+  std::shared_ptr<RegionState> find(const RemoteRegion::Key& rkey);
 
   /// Keeps a dropped region until free_dropped_regions() finds that it has no work left.
   void keep_dropped(std::shared_ptr<RegionState> region);

@@ -25,7 +25,7 @@ static_assert(sizeof(Fields) == sizeof(RemoteRegion::Descriptor));
 constexpr std::uint32_t kDescriptorMagic = 0x31726266;  // "fbr1"
 constexpr std::size_t kShardCounts = detail::kShards * detail::kCountsPerShard;
 // Far more than a round trip, and short enough that a peer which has stopped holds nobody up.
-constexpr Duration kTimeToDropKey = std::chrono::milliseconds(100);
+constexpr Duration kTimeToDropRkey = std::chrono::milliseconds(100);
 
 }  // namespace
 
@@ -94,22 +94,22 @@ bool RegionState::may_revoke() const {
   if (!handle.registration->revoke_breaks_links) return true;
   if (is_abandoned()) return true;
   return !is_in_use() && (holders_.empty() || !domain->waits_for_peers ||
-                          os::now() >= withdrawn_at_ + kTimeToDropKey);
+                          os::now() >= withdrawn_at_ + kTimeToDropRkey);
 }
 
 bool RegionState::withdraw() {
   const std::lock_guard lock(mutex_);
-  if ((gate_.fetch_or(kWithdrawn) & kWithdrawn) == 0) {
+  if ((accesses_.fetch_or(kWithdrawn) & kWithdrawn) == 0) {
     handle.domain = nullptr;
     withdrawn_at_ = os::now();
     domain->remove(remote.key.id);
     for (const ConnectionRef& holder : holders_) {
-      holder.post([id = remote.key.id](Connection& connection) { connection.grants.revoke(id); });
+      holder.post([id = remote.key.id](Connection& connection) { connection.exports.revoke(id); });
     }
   }
   revoking_ = revoking_ || may_revoke();
   revoked_ = revoked_ || (revoking_ && handle.registration->revoke());
-  return revoked_ && gate_.load(std::memory_order_acquire) == kWithdrawn && !is_in_use();
+  return revoked_ && accesses_.load(std::memory_order_acquire) == kWithdrawn && !is_in_use();
 }
 
 bool RegionState::has_work_left() {
@@ -123,7 +123,7 @@ bool RegionState::has_work_left() {
 void RegionState::drop(const std::shared_ptr<RegionState>& region) {
   region->handle.dropped = true;
   const bool has_work = region->has_work_left();  // First, so that no further access begins.
-  if (region->is_abandoned() && (region->is_in_use() || region->gate_ != kWithdrawn)) {
+  if (region->is_abandoned() && (region->is_in_use() || region->accesses_ != kWithdrawn)) {
     for (detail::UseCount& count : region->counts_) count |= detail::kAbandoned;
     region->domain->report_abandoned_memory();
   }

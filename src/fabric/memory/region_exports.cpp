@@ -1,86 +1,85 @@
 // Granting regions to a peer, and serving its reads, writes and syncs.
 #include "fabric/memory/region_exports.h"
 
-#include "fabric/core/connection.h"
 #include "fabric/memory/persistence.h"
 
 namespace farblock::fabric::detail {
 
 using wire::Type;
 
-Grants::Grant::Grant(Grants& grants, std::shared_ptr<RegionState> granted,
-                     std::unique_ptr<Export> direct)
-    : owner(grants),
+RegionExports::Grant::Grant(RegionExports& exports, std::shared_ptr<RegionState> granted,
+                            std::unique_ptr<Export> direct)
+    : owner(exports),
       region(std::move(granted)),
       exported(std::move(direct)),
       whole(region->bytes.data(), region->bytes.size(), &region->handle) {}
 
-Grants::Grant::~Grant() {
+RegionExports::Grant::~Grant() {
   exported.reset();
   if (users != 0) region->leave();
   region->remove_holder(owner.connection_.ref());
 }
 
-bool Grants::Grant::enter() {
+bool RegionExports::Grant::enter() {
   if (users == 0 ? !region->enter() : region->withdrawn()) return false;
   ++users;
   return true;
 }
 
-void Grants::Grant::release() {
+void RegionExports::Grant::release() {
   if (--users != 0) return;
   region->leave();
   if (dropped) owner.erase(*this);
 }
 
-Grants::Grant* Grants::find(std::uint64_t region_id) {
+RegionExports::Grant* RegionExports::find(std::uint64_t region_id) {
   if (last_ != nullptr && last_->region->remote.key.id == region_id) return last_;
   const auto found = grants_.find(region_id);
   return found == grants_.end() ? nullptr : (last_ = &found->second);
 }
 
-void Grants::erase(const Grant& grant) {
+void RegionExports::erase(const Grant& grant) {
   const std::uint64_t id = grant.region->remote.key.id;
   last_ = nullptr;
   grants_.erase(id);
 }
 
-void Grants::clear() {
+void RegionExports::clear() {
   last_ = placing_ = nullptr;
   grants_.clear();
 }
 
-Grants::Grant* Grants::enter(const wire::Range& range, Access wanted) {
+RegionExports::Grant* RegionExports::enter(const wire::Range& range, Access wanted) {
   Grant* grant = find(range.region);
   if (grant != nullptr && !allows(grant->region->remote.access, wanted)) {
-    connection_.refuse({Errc::kAccessDenied, "the region's rights do not allow the access"});
+    control_frames_.refuse({Errc::kAccessDenied, "the region's rights do not allow the access"});
   } else if (grant != nullptr &&
              !within(range.offset_bytes, range.size_bytes, grant->whole.size_bytes)) {
-    connection_.refuse({Errc::kOutOfRange, "an access ran past the region's end"});
+    control_frames_.refuse({Errc::kOutOfRange, "an access ran past the region's end"});
   } else if (grant == nullptr || !grant->enter()) {
     if (connection_.has_feature(wire::kDenials)) return nullptr;
-    connection_.refuse({Errc::kAccessDenied, "the region's key is wrong, or it was withdrawn"});
+    control_frames_.refuse({Errc::kAccessDenied, "the region's key is wrong, or it was withdrawn"});
   } else {
     return grant;
   }
   return nullptr;
 }
 
-void Grants::revoke(std::uint64_t region_id) {
+void RegionExports::revoke(std::uint64_t region_id) {
   Grant* grant = find(region_id);
   if (grant == nullptr || !connection_.alive()) return;
   grant->revoked = true;
-  connection_.outbox.send({Type::kRevoke}, bytes_of(wire::Named{region_id}));
+  control_frames_.send({Type::kRevoke}, bytes_of(wire::Named{region_id}));
   // Unless the peer has direct access, the memory need not wait for its answer.
   if (!grant->exported) drop(*grant);
 }
 
-void Grants::drop(Grant& grant) {
+void RegionExports::drop(Grant& grant) {
   grant.dropped = true;
   if (grant.users == 0) erase(grant);
 }
 
-bool Grants::on_ask(Bytes fields) {
+bool RegionExports::on_ask(Bytes fields) {
   const auto ask = take<wire::Ask>(fields);
   if (!ask) return false;
   auto region = connection_.domain().find({ask->region, ask->secret});
@@ -88,33 +87,33 @@ bool Grants::on_ask(Bytes fields) {
   std::unique_ptr<Export> exported;
   if (!region || !region->add_holder(connection_.ref(), connection_.link(), exported)) {
     const bool withdrawn = connection_.domain().has_issued({ask->region, ask->secret});
-    connection_.outbox.send({Type::kDeny, withdrawn ? wire::kWithdrawn : std::uint8_t{0}},
-                            bytes_of(wire::Named{ask->region}));
+    control_frames_.send({Type::kDeny, withdrawn ? wire::kWithdrawn : std::uint8_t{0}},
+                         bytes_of(wire::Named{ask->region}));
     return true;
   }
   const Grant& grant =
       grants_.try_emplace(ask->region, *this, std::move(region), std::move(exported)).first->second;
-  connection_.outbox.send({.type = Type::kGrant,
-                           .flags = grant.exported ? wire::kDirect : std::uint8_t{0},
-                           .value = static_cast<std::uint32_t>(grant.region->remote.access)},
-                          bytes_of(wire::Grant{ask->region, grant.whole.size_bytes}),
-                          grant.exported ? Bytes(grant.exported->rkey) : Bytes());
+  control_frames_.send({.type = Type::kGrant,
+                        .flags = grant.exported ? wire::kDirect : std::uint8_t{0},
+                        .value = static_cast<std::uint32_t>(grant.region->remote.access)},
+                       bytes_of(wire::Grant{ask->region, grant.whole.size_bytes}),
+                       grant.exported ? Bytes(grant.exported->rkey) : Bytes());
   return true;
 }
 
-bool Grants::on_dropped(Bytes fields) {
+bool RegionExports::on_dropped(Bytes fields) {
   const auto named = take<wire::Named>(fields);
   if (!named) return false;
   Grant* grant = find(named->id);
   if (grant == nullptr) return true;  // revoke() did not wait.
   if (!grant->revoked) return false;
   // A peer cannot have dropped a key that is still waiting to be sent.
-  if (grant->exported && connection_.outbox.holds(grant->exported->rkey)) return false;
+  if (grant->exported && control_frames_.holds(grant->exported->rkey)) return false;
   drop(*grant);
   return true;
 }
 
-std::byte* Grants::payload_destination(Bytes fields, std::size_t payload_bytes) {
+std::byte* RegionExports::payload_destination(Bytes fields, std::size_t payload_bytes) {
   const auto target = take<wire::Target>(fields);
   if (!target || placing_ != nullptr) return nullptr;
   placing_ = enter({target->region, target->offset_bytes, payload_bytes}, Access::kWrite);
@@ -127,30 +126,30 @@ std::byte* Grants::payload_destination(Bytes fields, std::size_t payload_bytes) 
   return payload_bytes <= discarded.size() ? discarded.data() : nullptr;
 }
 
-bool Grants::has_dropped_write_to(std::uint64_t region_id) {
+bool RegionExports::has_dropped_write_to(std::uint64_t region_id) {
   if (!dropped_write_) return false;
   const Grant* grant = find(region_id);
   return grant == nullptr || grant->region->withdrawn();
 }
 
-bool Grants::uses_abandoned_memory() const {
+bool RegionExports::uses_abandoned_memory() const {
   return std::ranges::any_of(grants_, [](const auto& entry) {
     return entry.second.users != 0 && entry.second.region->is_abandoned();
   });
 }
 
-void Grants::deny(std::uint32_t token) {
-  if (connection_.alive()) connection_.outbox.send({.type = Type::kDenied, .value = token});
+void RegionExports::deny(std::uint32_t token) {
+  if (connection_.alive()) control_frames_.send({.type = Type::kDenied, .value = token});
 }
 
-void Grants::on_flush(const wire::Prefix& prefix) {
+void RegionExports::on_flush(const wire::Prefix& prefix) {
   if ((prefix.flags & wire::kForRead) == 0 && std::exchange(dropped_write_, false)) {
     return deny(prefix.value);
   }
-  connection_.outbox.send({.type = Type::kFlushed, .value = prefix.value});
+  control_frames_.send({.type = Type::kFlushed, .value = prefix.value});
 }
 
-bool Grants::on_write(const wire::Prefix& prefix, Bytes fields, Bytes payload) {
+bool RegionExports::on_write(const wire::Prefix& prefix, Bytes fields, Bytes payload) {
   if (placing_ != nullptr) {
     std::exchange(placing_, nullptr)->release();
     return true;
@@ -174,19 +173,19 @@ bool Grants::on_write(const wire::Prefix& prefix, Bytes fields, Bytes payload) {
     std::atomic_ref(*reinterpret_cast<std::uint64_t*>(address))
         .store(*value, std::memory_order_release);
   } else {
-    connection_.refuse({Errc::kInvalidArgument, "an atomic write was not 8-byte aligned"});
+    control_frames_.refuse({Errc::kInvalidArgument, "an atomic write was not 8-byte aligned"});
   }
   grant->release();
   return true;
 }
 
-bool Grants::on_read(const wire::Prefix& prefix, Bytes fields) {
+bool RegionExports::on_read(const wire::Prefix& prefix, Bytes fields) {
   const auto range = take<wire::Range>(fields);
   if (!range) return false;
   if (Grant* grant = enter(*range, Access::kRead)) {
-    connection_.outbox.stream({.type = Type::kReadData, .value = prefix.value}, *grant,
-                              range->offset_bytes, range->size_bytes,
-                              (prefix.flags & wire::kPlaced) != 0);
+    control_frames_.stream({.type = Type::kReadData, .value = prefix.value}, *grant,
+                           range->offset_bytes, range->size_bytes,
+                           (prefix.flags & wire::kPlaced) != 0);
     grant->release();
   } else {
     deny(prefix.value);
@@ -194,7 +193,7 @@ bool Grants::on_read(const wire::Prefix& prefix, Bytes fields) {
   return true;
 }
 
-bool Grants::on_sync(const wire::Prefix& prefix, Bytes fields) {
+bool RegionExports::on_sync(const wire::Prefix& prefix, Bytes fields) {
   const auto range = take<wire::Range>(fields);
   if (!range || syncs_.size() == kMaxDepth) return false;
   Grant* grant = std::exchange(dropped_write_, false) ? nullptr : enter(*range, Access::kLocal);
@@ -206,37 +205,38 @@ bool Grants::on_sync(const wire::Prefix& prefix, Bytes fields) {
     syncs_.push({prefix.value, grant->region, *range});
     if (syncs_.size() == 1) start_sync();
   } else {
-    connection_.refuse({Errc::kUnsupported, "the region cannot persist; map it from a file"});
+    control_frames_.refuse({Errc::kUnsupported, "the region cannot persist; map it from a file"});
   }
   grant->release();
   return true;
 }
 
-void Grants::start_sync() {
-  const auto started = os::run_in_background([sync = syncs_.front(), ref = connection_.ref()] {
-    std::optional<Result<>> outcome;
-    if (sync.region->enter()) {
-      outcome = persist(*sync.region, sync.range.offset_bytes, sync.range.size_bytes);
-      sync.region->leave();
-    }
-    ref.post([outcome](Connection& connection) { connection.grants.finish_sync(outcome); });
-  });
-  if (!started) connection_.refuse(started.error());
+void RegionExports::start_sync() {
+  const auto started =
+      os::run_in_background([this, sync = syncs_.front(), ref = connection_.ref()] {
+        std::optional<Result<>> outcome;
+        if (sync.region->enter()) {
+          outcome = persist(*sync.region, sync.range.offset_bytes, sync.range.size_bytes);
+          sync.region->leave();
+        }
+        ref.post([this, outcome](Connection&) { finish_sync(outcome); });
+      });
+  if (!started) control_frames_.refuse(started.error());
 }
 
-void Grants::finish_sync(const std::optional<Result<>>& outcome) {
-  if (outcome && !*outcome) connection_.refuse(outcome->error());
+void RegionExports::finish_sync(const std::optional<Result<>>& outcome) {
+  if (outcome && !*outcome) control_frames_.refuse(outcome->error());
   if (!outcome && !connection_.has_feature(wire::kDenials)) {
-    connection_.refuse({Errc::kAccessDenied, "the region was withdrawn before its sync"});
+    control_frames_.refuse({Errc::kAccessDenied, "the region was withdrawn before its sync"});
   }
   if (!connection_.alive()) return;
-  connection_.outbox.send(
+  control_frames_.send(
       {.type = outcome ? Type::kFlushed : Type::kDenied, .value = syncs_.pop().token});
   if (!syncs_.empty()) start_sync();
   connection_.schedule();
 }
 
-bool Grants::on_frame(const wire::Prefix& prefix, Bytes fields, Bytes payload) {
+bool RegionExports::on_frame(const wire::Prefix& prefix, Bytes fields, Bytes payload) {
   switch (prefix.type) {
     case Type::kWrite:
     case Type::kWriteWord: return on_write(prefix, fields, payload);
@@ -244,7 +244,7 @@ bool Grants::on_frame(const wire::Prefix& prefix, Bytes fields, Bytes payload) {
     case Type::kSync: return on_sync(prefix, fields);
     case Type::kFlush: on_flush(prefix); return true;
     case Type::kSettle:
-      connection_.outbox.send(
+      control_frames_.send(
           {Type::kSettled, dropped_write_ ? wire::kDroppedWrite : std::uint8_t{0}});
       return true;
     case Type::kAsk: return on_ask(fields);

@@ -10,9 +10,10 @@
 
 namespace farblock::fabric::detail {
 
-class Grants {
+class RegionExports {
  public:
-  explicit Grants(Connection& connection) : connection_(connection) {}
+  RegionExports(ConnectionState& connection, ControlFrameQueue& control_frames)
+      : connection_(connection), control_frames_(control_frames) {}
 
   /// False if the frame is malformed.
   bool on_frame(const wire::Prefix& prefix, Bytes fields, Bytes payload);
@@ -33,8 +34,9 @@ class Grants {
 
  private:
   /// It is inside its region's gate while it is retained.
-  struct Grant final : Lender {
-    Grant(Grants& grants, std::shared_ptr<RegionState> granted, std::unique_ptr<Export> direct);
+  struct Grant final : PinnedPayload {
+    Grant(RegionExports& exports, std::shared_ptr<RegionState> granted,
+          std::unique_ptr<Export> direct);
     Grant(const Grant&) = delete;
     ~Grant();
     bool enter();
@@ -42,7 +44,7 @@ class Grants {
     void release() override;
     [[nodiscard]] std::span<const Slice> slices() const override { return {&whole, 1}; }
 
-    Grants& owner;
+    RegionExports& owner;
     std::shared_ptr<RegionState> region;
     std::unique_ptr<Export> exported;
     Slice whole;
@@ -75,7 +77,8 @@ class Grants {
   /// With no outcome, the region was withdrawn first.
   void finish_sync(const std::optional<Result<>>& outcome);
 
-  Connection& connection_;
+  ConnectionState& connection_;
+  ControlFrameQueue& control_frames_;
   std::unordered_map<std::uint64_t, Grant> grants_;
   Grant* last_ = nullptr;
   Grant* placing_ = nullptr;    // Entered for a payload that is on its way in.

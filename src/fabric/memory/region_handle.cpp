@@ -13,7 +13,7 @@ namespace {
 // then also has its address.
 constexpr std::size_t kUnusedHandles = 16384;
 
-struct HandleStock {
+struct HandlePool {
   std::mutex mutex;
   std::deque<RegionHandle> all;
   std::deque<RegionHandle*> unused;  // Oldest first.
@@ -22,20 +22,20 @@ struct HandleStock {
 }  // namespace
 
 RegionHandle& RegionHandle::acquire() {
-  auto& stock = os::per_process<HandleStock>();
-  const std::lock_guard lock(stock.mutex);
-  if (stock.unused.size() <= kUnusedHandles) return stock.all.emplace_back();
-  RegionHandle& handle = *stock.unused.front();
-  stock.unused.pop_front();
+  auto& pool = os::per_process<HandlePool>();
+  const std::lock_guard lock(pool.mutex);
+  if (pool.unused.size() <= kUnusedHandles) return pool.all.emplace_back();
+  RegionHandle& handle = *pool.unused.front();
+  pool.unused.pop_front();
   return handle;
 }
 
 void RegionHandle::release(RegionHandle& handle) {
   handle.domain = nullptr;
   handle.dropped = true;
-  auto& stock = os::per_process<HandleStock>();
-  const std::lock_guard lock(stock.mutex);
-  stock.unused.push_back(&handle);
+  auto& pool = os::per_process<HandlePool>();
+  const std::lock_guard lock(pool.mutex);
+  pool.unused.push_back(&handle);
 }
 
 RegionHandle& RegionHandle::none() {

@@ -4,12 +4,11 @@
 #include <memory>
 #include <unordered_map>
 
-#include "fabric/core/wire.h"
-#include "fabric/provider.h"
+#include "fabric/core/control_frame_queue.h"
 
 namespace farblock::fabric::detail {
 
-struct CachedKey {
+struct CachedRkey {
   enum class State : std::uint8_t {
     kAsked,
     kGranted,
@@ -18,7 +17,7 @@ struct CachedKey {
     kRevoked,    ///< Afterwards, so the owner waits to hear that we have dropped it.
   };
 
-  RemoteRegion::Key key;
+  RemoteRegion::Key region;
   State state = State::kAsked;
   // As the owner says, whatever a descriptor claimed.
   Access access = Access::kLocal;
@@ -34,37 +33,38 @@ struct CachedKey {
   }
 };
 
-inline constexpr std::size_t kMaxKeysForOffers = 4096;
+inline constexpr std::size_t kMaxRkeysForOffers = 4096;
 
-class Keys {
+class RkeyCache {
  public:
-  explicit Keys(Connection& connection) : connection_(connection) {}
+  RkeyCache(ConnectionState& connection, ControlFrameQueue& control_frames)
+      : connection_(connection), control_frames_(control_frames) {}
 
   /// The key's entry, which lasts until release(). Asks the owner if need be.
-  CachedKey& acquire(const RemoteRegion::Key& key) {
-    CachedKey& entry = last_used(key) != nullptr ? *last_ : find_or_ask(key);
+  CachedRkey& acquire(const RemoteRegion::Key& rkey) {
+    CachedRkey& entry = last_used(rkey) != nullptr ? *last_ : find_or_ask(rkey);
     ++entry.users;
     return entry;
   }
 
   /// Null unless `key` is the one that was looked up last.
-  [[nodiscard]] CachedKey* last_used(const RemoteRegion::Key& key) const {
-    return last_ != nullptr && last_->key == key ? last_ : nullptr;
+  [[nodiscard]] CachedRkey* last_used(const RemoteRegion::Key& rkey) const {
+    return last_ != nullptr && last_->region == rkey ? last_ : nullptr;
   }
 
-  void release(CachedKey& entry) {
-    if (--entry.users == 0 && entry.state > CachedKey::State::kGranted) drop(entry);
+  void release(CachedRkey& entry) {
+    if (--entry.users == 0 && entry.state > CachedRkey::State::kGranted) drop(entry);
   }
 
   /// Whether to acquire a key that the peer chose. Its offers must not fill our memory.
   [[nodiscard]] bool has_room_for(std::uint64_t id) {
-    return entries_.size() < kMaxKeysForOffers || find(id) != nullptr;
+    return entries_.size() < kMaxRkeysForOffers || find(id) != nullptr;
   }
 
-  std::byte* borrow(const RemoteRegion::Key& key, std::uint64_t offset_bytes,
+  std::byte* borrow(const RemoteRegion::Key& rkey, std::uint64_t offset_bytes,
                     std::size_t size_bytes, Access access);
-  Errc give_back(const RemoteRegion::Key& key);
-  [[nodiscard]] bool lent() const { return borrows_ != 0; }
+  Errc give_back(const RemoteRegion::Key& rkey);
+  [[nodiscard]] bool has_borrows() const { return borrows_ != 0; }
 
   /// Asks for the keys that were wanted before the connection was made.
   void start();
@@ -72,17 +72,18 @@ class Keys {
   bool on_frame(const wire::Prefix& prefix, Bytes fields, Bytes payload);
 
  private:
-  CachedKey* find(std::uint64_t id);
-  CachedKey& find_or_ask(const RemoteRegion::Key& key);
-  void ask(const CachedKey& entry);
-  bool on_grant(const wire::Prefix& prefix, Bytes fields, Bytes key);
-  void drop(CachedKey& entry);
+  CachedRkey* find(std::uint64_t id);
+  CachedRkey& find_or_ask(const RemoteRegion::Key& rkey);
+  void ask(const CachedRkey& entry);
+  bool on_grant(const wire::Prefix& prefix, Bytes fields, Bytes rkey);
+  void drop(CachedRkey& entry);
 
-  Connection& connection_;
-  std::unordered_map<std::uint64_t, CachedKey> entries_;
-  CachedKey* last_ = nullptr;
+  ConnectionState& connection_;
+  ControlFrameQueue& control_frames_;
+  std::unordered_map<std::uint64_t, CachedRkey> entries_;
+  CachedRkey* last_ = nullptr;
   /// Stands for a key whose id is cached with another secret.
-  CachedKey forged_{.state = CachedKey::State::kDenied};
+  CachedRkey forged_{.state = CachedRkey::State::kDenied};
   std::size_t borrows_ = 0;
   bool started_ = false;
 };

@@ -9,7 +9,7 @@ namespace farblock::fabric::detail {
 namespace {
 
 // A connection can need several descriptors.
-constexpr int kEvictedForRoom = 8;
+constexpr int kEvictedForDescriptors = 8;
 
 std::size_t share_of_descriptors() {
   rlimit limit{RLIM_INFINITY, RLIM_INFINITY};
@@ -19,33 +19,34 @@ std::size_t share_of_descriptors() {
 
 }  // namespace
 
-Lobby::Lobby(std::size_t most) : most_(std::min(most, share_of_descriptors())) {}
+HandshakeBacklog::HandshakeBacklog(std::size_t limit)
+    : limit_(std::min(limit, share_of_descriptors())) {}
 
-std::uint64_t Lobby::enter(const ConnectionRef& connection) {
+std::uint64_t HandshakeBacklog::enter(const ConnectionRef& connection) {
   const std::lock_guard lock(mutex_);
-  if (waiting_.size() >= most_) {
-    evict_oldest(fmt::format("it was the oldest of {} unauthenticated connections", most_));
+  if (waiting_.size() >= limit_) {
+    evict_oldest(fmt::format("it was the oldest of {} unauthenticated connections", limit_));
   }
-  waiting_.emplace(++last_ticket_, connection);
-  return last_ticket_;
+  waiting_.emplace(++last_id_, connection);
+  return last_id_;
 }
 
-void Lobby::leave(std::uint64_t ticket) {
+void HandshakeBacklog::leave(std::uint64_t id) {
   const std::lock_guard lock(mutex_);
-  waiting_.erase(ticket);
+  waiting_.erase(id);
 }
 
-bool Lobby::reclaim_descriptors() {
+bool HandshakeBacklog::reclaim_descriptors() {
   const std::lock_guard lock(mutex_);
   if (waiting_.empty()) return false;
-  for (int count = 0; count < kEvictedForRoom && !waiting_.empty(); ++count) {
+  for (int count = 0; count < kEvictedForDescriptors && !waiting_.empty(); ++count) {
     evict_oldest("it was unauthenticated when the server ran out of descriptors");
   }
   return true;
 }
 
-void Lobby::evict_oldest(const std::string& why) {
-  waiting_.begin()->second.post([why](Connection& connection) { connection.evict(why); });
+void HandshakeBacklog::evict_oldest(const std::string& why) {
+  waiting_.begin()->second.post([why](Connection& connection) { connection.handshake.evict(why); });
   waiting_.erase(waiting_.begin());
 }
 

@@ -1,8 +1,8 @@
 // Listening, and the requests that come of it.
+#include "fabric/setup/listener.h"
+
 #include "fabric/core/connection.h"
 #include "fabric/core/internals.h"
-#include "fabric/core/worker.h"
-#include "fabric/setup/address.h"
 
 namespace farblock::fabric {
 
@@ -12,11 +12,16 @@ using detail::WorkerState;
 
 namespace {
 
-const detail::RequestState& facts_of(const std::shared_ptr<detail::RequestState>& request) {
+const detail::RequestState& state_in(const std::shared_ptr<detail::RequestState>& request) {
   return os::not_moved_from(request, "a Request");
 }
 
-void hand_over(const std::shared_ptr<ListenerState>& listener, std::unique_ptr<Incoming> incoming) {
+detail::Connection* connection_of(const std::shared_ptr<detail::RequestState>& request) {
+  return request ? static_cast<detail::Connection*>(request->connection) : nullptr;
+}
+
+void pass_to_worker(const std::shared_ptr<ListenerState>& listener,
+                    std::unique_ptr<Incoming> incoming) {
   WorkerState* worker = listener->worker;
   if (listener->options.place) {
     WorkerState* chosen = worker;
@@ -24,36 +29,36 @@ void hand_over(const std::shared_ptr<ListenerState>& listener, std::unique_ptr<I
     if (&chosen->domain_state == &worker->domain_state) worker = chosen;
   }
   worker->mailbox->post([worker, listener, taken = std::move(incoming)]() mutable {
-    worker->add_connection().adopt(std::move(taken), listener);
+    worker->add_connection().handshake.adopt(std::move(taken), listener);
   });
 }
 
 }  // namespace
 
-Result<Listener> WorkerState::listen(ProviderAddress place, ListenOptions options) {
+Result<Listener> WorkerState::listen(ProviderAddress address, ListenOptions options) {
   if (!admit()) return fail(os::inherited_error("Worker"));
   if (!options.on_request) return fail(Errc::kInvalidArgument, "a listener needs on_request");
   if (options.max_unauthenticated == 0) {
     return fail(Errc::kInvalidArgument, "max_unauthenticated must be at least 1");
   }
-  place.access = {options.socket_mode, options.socket_group};
+  address.access = {options.socket_mode, options.socket_group};
   auto listener = std::make_shared<ListenerState>(std::move(options));
-  auto opened =
-      provider->listen(place, [weak = std::weak_ptr(listener)](std::unique_ptr<Incoming> incoming) {
-        hand_over(weak.lock(), std::move(incoming));
+  auto opened = provider->listen(
+      address, [weak = std::weak_ptr(listener)](std::unique_ptr<Incoming> incoming) {
+        pass_to_worker(weak.lock(), std::move(incoming));
       });
   FARBLOCK_TRY(opened);
   const ProviderAddress bound = (*opened)->address();
-  Address address{.scheme = domain_state.scheme, .path = bound.path};
+  Address actual{.scheme = domain_state.scheme, .path = bound.path};
   if (bound.ip) {
-    address.host = bound.ip->host();
-    address.port = bound.ip->port();
+    actual.host = bound.ip->host();
+    actual.port = bound.ip->port();
   }
-  listener->address = address.to_string();
+  listener->address = actual.to_string();
   listener->worker = this;
   listener->provider = std::move(*opened);
-  listener->provider->reclaim_descriptors = [lobby = &listener->lobby] {
-    return lobby->reclaim_descriptors();
+  listener->provider->reclaim_descriptors = [backlog = &listener->backlog] {
+    return backlog->reclaim_descriptors();
   };
   listeners.push_back(listener.get());
   return Internals::make<Listener>(std::move(listener));
@@ -106,17 +111,17 @@ Request& Request::operator=(Request&& other) noexcept {
 
 Request::~Request() { reject("the request was dropped unanswered"); }
 
-std::span<const std::byte> Request::private_data() const { return facts_of(state_).private_data; }
-std::uint64_t Request::client_id() const { return facts_of(state_).client_id; }
-const std::string& Request::peer_address() const { return facts_of(state_).peer_address; }
-const std::string& Request::local_address() const { return facts_of(state_).local_address; }
-const std::optional<Key>& Request::key() const { return facts_of(state_).key; }
-const std::string& Request::key_name() const { return facts_of(state_).key_name; }
-Worker& Request::worker() const { return *facts_of(state_).worker; }
+std::span<const std::byte> Request::private_data() const { return state_in(state_).peer.data; }
+std::uint64_t Request::client_id() const { return state_in(state_).peer.client_id; }
+const std::string& Request::peer_address() const { return state_in(state_).peer.address; }
+const std::string& Request::local_address() const { return state_in(state_).peer.local_address; }
+const std::optional<Key>& Request::key() const { return state_in(state_).key; }
+const std::string& Request::key_name() const { return state_in(state_).peer.key_name; }
+Worker& Request::worker() const { return *state_in(state_).worker; }
 
 Result<Endpoint*> Request::accept(Handler& handler, const EndpointOptions& options) {
   FARBLOCK_TRY(detail::check(options));
-  detail::Connection* connection = state_ ? state_->connection : nullptr;
+  detail::Connection* connection = connection_of(state_);
   if (connection != nullptr && !connection->worker_state().admit()) {
     return fail(os::inherited_error("Request"));
   }
@@ -127,9 +132,10 @@ Result<Endpoint*> Request::accept(Handler& handler, const EndpointOptions& optio
 }
 
 void Request::reject(std::string_view reason, Errc code) {
-  if (!state_ || state_->connection == nullptr || !state_->connection->worker_state().admit())
-    return;
-  state_->connection->refuse({code == Errc::kOk ? Errc::kRefused : code, std::string(reason)});
+  detail::Connection* connection = connection_of(state_);
+  if (connection == nullptr || !connection->worker_state().admit()) return;
+  connection->control_frames.refuse(
+      {code == Errc::kOk ? Errc::kRefused : code, std::string(reason)});
 }
 
 }  // namespace farblock::fabric
