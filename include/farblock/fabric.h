@@ -31,9 +31,9 @@ class Worker;
 
 inline constexpr std::uint16_t kDefaultPort = 7420;
 inline constexpr std::size_t kMaxPrivateDataBytes = 1024;
-/// Of an active message.
+/// The limit on an active message's header.
 inline constexpr std::size_t kMaxHeaderBytes = 256;
-/// Of one operation.
+/// The limit on the size of one operation.
 inline constexpr std::size_t kMaxTransferBytes = std::size_t{1} << 40;
 
 enum class Operation : std::uint8_t { kSend, kReceive, kWrite, kRead, kAtomicWrite, kFlush };
@@ -49,8 +49,8 @@ struct Completion {
   Operation operation;
   Errc status;
   std::uint64_t context;
-  std::size_t size_bytes;  ///< Of a receive: the message's whole length, even if it was cut.
-  std::uint64_t tag;       ///< Of a tagged receive: the sender's tag.
+  std::size_t size_bytes;  ///< For a receive: the message's whole length, even if truncated.
+  std::uint64_t tag;       ///< For a tagged receive: the sender's tag.
 };
 
 /// An active message. One that is neither accepted nor kept is dropped when Handler::on_message
@@ -58,13 +58,13 @@ struct Completion {
 /// copy first, then check the copy.
 class Message {
  public:
-  /// A copy is kept, as by keep().
+  /// Copying a message keeps it, as keep() does.
   Message(const Message& other);
   Message& operator=(const Message& other);
   ~Message() = default;
 
-  /// The same message with a header and inline payload of its own, to read or accept after the
-  /// handler has returned. It is dropped with its last copy, on any thread; until then a larger
+  /// Returns a copy that owns its header and inline payload, to read or accept after the handler
+  /// has returned. The message is dropped with its last copy, on any thread. Until then a larger
   /// payload stays with the sender, whose send waits. This allocates.
   [[nodiscard]] Message keep() const { return *this; }
 
@@ -75,8 +75,8 @@ class Message {
   /// Empty unless is_inline().
   [[nodiscard]] std::span<const std::byte> payload() const { return payload_; }
 
-  /// Has the payload put into `buffer`, which is borrowed until a kReceive completion.
-  /// It takes none of the endpoint's slots. Thread: the worker's.
+  /// Receives the payload into `buffer`, which is borrowed until a kReceive completion. This takes
+  /// none of the endpoint's slots. Thread: the worker's.
   /// Errors: kInvalidArgument if it is too small or this is a second call; kDisconnected.
   Errc accept(Slices buffer, std::uint64_t context = 0);
 
@@ -93,24 +93,24 @@ class Message {
   mutable std::shared_ptr<detail::KeptMessage> kept_;
 };
 
-/// What happens on an endpoint. Called only from Worker::poll(). A handler may post, connect,
-/// accept and close, but not poll its worker or destroy it. It must outlive its endpoints.
+/// Receives an endpoint's events, only from Worker::poll(). A handler may post, connect, accept and
+/// close, but must not poll or destroy its worker. It must outlive its endpoints.
 class Handler {
  public:
   virtual ~Handler() = default;
-  /// Before any message.
+  /// Called before any message is delivered.
   virtual void on_connected(Endpoint& /*endpoint*/) {}
   virtual void on_completion(Endpoint& /*endpoint*/, const Completion& /*completion*/) {}
   virtual void on_message(Endpoint& /*endpoint*/, Message& /*message*/) {}
-  /// A peer's write with an immediate; its data is visible.
+  /// A peer's write with an immediate has arrived, and its data is visible.
   virtual void on_immediate(Endpoint& /*endpoint*/, std::uint32_t /*immediate*/,
                             std::size_t /*size_bytes*/) {}
-  /// The connection failed or could not be made; at most once, and not for either side's close().
-  /// The failed completions follow when their buffers are safe, which can be much later.
+  /// The connection failed or could not be made. Called at most once, and not for either side's
+  /// close(). Failed completions follow when their buffers are safe, which can be much later.
   virtual void on_error(Endpoint& /*endpoint*/, const Error& /*error*/) {}
   /// The last call. Every operation has ended, and the peer can touch no region through this
-  /// endpoint, which is destroyed on return. After the peer's close() it waits for the messages
-  /// that have come to be received, or for our close(), abort() or timeout.
+  /// endpoint, which is destroyed on return. After the peer's close(), it is delayed until the
+  /// messages that have arrived are received, or until close(), abort() or the timeout.
   virtual void on_closed(Endpoint& /*endpoint*/) {}
 };
 
@@ -125,11 +125,11 @@ struct EndpointOptions {
   /// If not zero: a quiet peer is probed, and the connection fails when it has been silent for this
   /// long. The peer's worker must be polled to answer.
   std::chrono::milliseconds keep_alive{0};
-  /// How much of the peer's messages may wait here for a receive, and how much of its active ones
-  /// may be kept. Past that, its sends wait.
+  /// How many bytes of the peer's messages may wait here for a receive, and how many of its active
+  /// messages may be kept. Beyond that, its sends wait.
   std::uint32_t unexpected_bytes = 256 * 1024;
-  /// An operation on a withdrawn region ends the connection too, so that nothing succeeds after
-  /// any failure. That holds for both ends if either asks for it.
+  /// If true, an operation on a withdrawn region also ends the connection, so that nothing succeeds
+  /// after any failure. It applies to both ends if either sets it.
   bool end_on_any_failure = false;
 };
 
@@ -138,7 +138,7 @@ struct ConnectOptions {
   std::chrono::milliseconds timeout = std::chrono::seconds(5);
   /// The local address to connect from: IP, IP:PORT or [IPV6]:PORT. `shm` has no use for it.
   std::string source{};
-  std::uint64_t client_id = 0;  ///< Any number, for the listener.
+  std::uint64_t client_id = 0;  ///< Any number. The listener can read it.
   /// Both sides prove that they hold it, before all else; on `tcp` the connection is then
   /// encrypted. If only one side has a key, or they differ, on_error() gets kAccessDenied.
   std::optional<Key> key{};
@@ -158,23 +158,22 @@ struct Limits {
 ///   may be made before the connection is.
 /// Ownership: slices are borrowed until the operation completes, or a later one that is ordered
 ///   with it; all else is copied.
-/// Completion: a post that returns kOk ends exactly once; any other does not start. Reads, writes,
-///   flushes and inline sends complete in posting order. Larger sends and all receives complete
-///   when matched. A failure ends the connection, and nothing later succeeds, unless its cause is a
-///   withdrawn region: then it fails only the flush, atomic write or read that would speak for it.
-/// Errors, of every post: kQueueFull (poll, then retry); kDisconnected; kInvalidArgument (a bad
-///   slice, or too many). With a RemoteRegion also kOutOfRange and kAccessDenied.
+/// Completion: a post that returns kOk completes exactly once; any other does not start. Reads,
+/// writes, flushes and inline sends complete in posting order. Larger sends and all receives
+/// complete when matched. A failure ends the connection, and nothing later succeeds. The exception
+/// is an operation on a withdrawn region: besides itself, it fails only a later flush, atomic write
+/// or read whose success would imply its own.
 class Endpoint {
  public:
   Endpoint(const Endpoint&) = delete;
   Endpoint& operator=(const Endpoint&) = delete;
 
-  /// For the peer's oldest receive().
+  /// Sends a message to the peer's oldest receive().
   Errc send(Slices data, Post post = {});
-  /// A longer message is cut, and completes with kTruncated; the connection goes on.
+  /// A longer message is truncated and completes with kTruncated; the connection stays open.
   Errc receive(Slices buffer, std::uint64_t context = 0);
 
-  /// For the peer's oldest receive_tagged() that matches.
+  /// Sends a message to the peer's oldest receive_tagged() that matches.
   Errc send_tagged(std::uint64_t tag, Slices data, Post post = {});
   /// Matches a message whose tag equals `tag` in the bits that are set in `mask`.
   Errc receive_tagged(std::uint64_t tag, std::uint64_t mask, Slices buffer,
@@ -182,7 +181,7 @@ class Endpoint {
   /// Ends the unmatched receives that have this context, with kCancelled. Errors: kNotFound.
   Errc cancel_receive(std::uint64_t context);
 
-  /// For the peer's Handler::on_message. It succeeds whether the peer accepts the payload or not.
+  /// Sends to the peer's Handler::on_message. It succeeds even if the peer drops the payload.
   Errc send_active(std::span<const std::byte> header, Slices payload = {}, Post post = {}) {
     return post_active(header, payload, post);
   }
@@ -203,13 +202,13 @@ class Endpoint {
 
   /// Completes when all earlier writes are visible at the owner.
   Errc flush(Post post = {});
-  /// Completes when, besides, the owner has synced this range to stable storage.
+  /// Like flush(), and also waits until the owner has synced this range to stable storage.
   /// Errors: kUnsupported if the region is not persistent.
   Errc flush_persistent(const RemoteRegion& region, std::uint64_t offset_bytes,
                         std::uint64_t size_bytes, Post post = {});
 
-  /// A region's first use asks its owner for the provider's key, which is then cached until the
-  /// region is withdrawn. This asks ahead of time.
+  /// A region's first use asks its owner for the remote key, which is then cached until the region
+  /// is withdrawn. This call asks ahead of time.
   Errc prepare(const RemoteRegion& region);
 
   /// On `shm`, a pointer into a prepared region, for a system call that moves the data itself. Null
@@ -218,16 +217,16 @@ class Endpoint {
   /// and on_closed() waits. Start no I/O on it that can outlive this process, such as O_DIRECT.
   [[nodiscard]] std::byte* borrow(const RemoteRegion& region, std::uint64_t offset_bytes,
                                   std::size_t size_bytes, Access access);
-  /// Once for each borrow() that gave a pointer. Errors: kIo if the owner shrank the memory.
+  /// Call it once for each borrow() that succeeded. Errors: kIo if the owner shrank the memory.
   Errc give_back(const RemoteRegion& region);
 
-  /// Takes no more posts, lets the accepted sends, reads, writes and flushes finish, and ends.
+  /// Refuses further posts, lets the accepted sends, reads, writes and flushes finish, and closes.
   void close();
-  /// Ends at once, also a connect or a close in progress. Operations end with kCancelled.
+  /// Ends the connection at once, even during a connect or close. Operations end with kCancelled.
   void abort();
 
-  /// Posts accepted so far, receives aside. The buffers of the first finished() of them are free,
-  /// silent or not.
+  /// posted() counts the accepted posts, except receives. The buffers of the first finished() of
+  /// them are free, whether they were silent or not.
   [[nodiscard]] std::uint64_t posted() const;
   [[nodiscard]] std::uint64_t finished() const;
 
@@ -240,7 +239,7 @@ class Endpoint {
   [[nodiscard]] const std::string& peer_address() const;
   /// Our end, such as "192.0.2.1:40312", once it is connected. Empty where it has no IP address.
   [[nodiscard]] const std::string& local_address() const;
-  /// That of the Request that it came from; empty on a client.
+  /// Request::key_name() of the request that was accepted. Empty on a client.
   [[nodiscard]] const std::string& key_name() const;
   [[nodiscard]] Worker& worker() const;
 
@@ -271,7 +270,7 @@ class Request {
   [[nodiscard]] std::span<const std::byte> private_data() const;
   [[nodiscard]] std::uint64_t client_id() const;
   [[nodiscard]] const std::string& peer_address() const;
-  /// As Endpoint's: the address that the peer has reached.
+  /// The local address that the peer has reached; see Endpoint::local_address().
   [[nodiscard]] const std::string& local_address() const;
   /// The key that the peer has proved to hold, and the listener's name for it. Both are empty if
   /// the listener asks for none.
@@ -293,20 +292,20 @@ class Request {
 struct ListenOptions {
   /// Called from the poll() of the worker that has the connection.
   std::function<void(Request)> on_request{};
-  /// Picks that worker, of the same domain, for each new connection. Empty: the listener's own.
+  /// Picks that worker, of the same domain, for each new connection. If empty, the listener's own.
   std::function<Worker&()> place{};
-  /// For the peer to introduce itself and for its Request to be answered.
+  /// The time for the peer to finish the handshake and for its Request to be answered.
   std::chrono::milliseconds timeout = std::chrono::seconds(5);
-  /// Who gets as far as a Request. Keep a copy, to replace the keys while listening.
+  /// The keys that a peer must prove before it makes a Request. Keep a copy to replace them later.
   KeyRing keys{};
-  /// How many connections may be short of a Request. One more ends the oldest of them.
+  /// How many connections may be in their handshake. One more ends the oldest of them.
   std::uint32_t max_unauthenticated = 256;
-  /// Of an `shm` listener's socket file. The group is a name or a number; empty: the process's own.
+  /// The permissions of an `shm` socket file. The group is a name, a number, or empty for our own.
   std::uint32_t socket_mode = 0600;
   std::string socket_group{};
-  /// Optional: a connection ended short of a Request, with this code: kAccessDenied for a missing
-  /// or wrong key, kTimedOut, kNoResources past the limit, kProtocol, kDisconnected. For counting;
-  /// the domain's log has the words. Called like `on_request`.
+  /// Optional, for counting. Called like `on_request` when a connection ends before its Request:
+  /// kAccessDenied for a missing or wrong key, kTimedOut, kNoResources past the limit, kProtocol or
+  /// kDisconnected. The domain's log has the details.
   std::function<void(Errc)> on_turned_away{};
 };
 
@@ -317,7 +316,7 @@ class Listener {
   Listener& operator=(Listener&& other) noexcept;
   ~Listener();
 
-  /// For connect(), with the port that was chosen if 0 was asked for.
+  /// The address to pass to connect(), with the port that was chosen if 0 was asked for.
   [[nodiscard]] const std::string& address() const;
 
  private:
@@ -329,7 +328,7 @@ class Listener {
 /// Totals of one worker since it was made.
 struct Counters {
   std::uint64_t work_requests = 0;  ///< Frames, reads and writes given to the device or socket.
-  std::uint64_t doorbells = 0;      ///< Calls that handed some over.
+  std::uint64_t doorbells = 0;      ///< Calls that submitted work requests.
   std::uint64_t signalled = 0;      ///< Send-side completions asked of an RDMA device.
   std::uint64_t writes = 0;         ///< Of the work requests, one-sided writes.
   std::uint64_t reads = 0;          ///< Of the work requests, one-sided reads.
@@ -348,8 +347,8 @@ class Worker {
 
   /// `address`: tcp://HOST[:PORT], rdma://…, ucx://… or shm:SOCKET. May block to look up a name.
   Result<Listener> listen(std::string_view address, ListenOptions options);
-  /// Listens at a place of the provider's choosing. Hand the listener's address(), a blob of text,
-  /// to peers by any means.
+  /// Listens at an address that the provider chooses. Pass the listener's address(), which is
+  /// opaque text, to peers by any means.
   Result<Listener> listen(ListenOptions options);
 
   /// Starts to connect, and never blocks. on_connected() or on_error() follows.
@@ -363,13 +362,13 @@ class Worker {
   /// unmatched.
   Errc receive_tagged(std::uint64_t tag, std::uint64_t mask, Slices buffer,
                       std::uint64_t context = 0);
-  /// Ends those that are unmatched and have this context. Their buffers are free at once, and no
-  /// completion follows. Errors: kNotFound.
+  /// Cancels the worker's unmatched receives that have this context. Their buffers are free at
+  /// once, and no completion follows. Errors: kNotFound.
   Errc cancel_receive(std::uint64_t context);
 
-  /// Sends off what was posted, as one batch.
+  /// Sends all that was posted, as one batch.
   void submit();
-  /// Submits, takes what has arrived, calls handlers, and submits again. Whether anything happened.
+  /// Submits, calls handlers for what has arrived, and submits again. True if anything happened.
   bool poll();
   /// Polls until something happens, sleeping when idle. False if `timeout` passed first.
   bool wait(std::chrono::nanoseconds timeout);

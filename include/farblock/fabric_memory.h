@@ -1,4 +1,4 @@
-// The fabric's memory: domains, registered regions, and the names that peers know them by.
+// The fabric's memory: domains, registered regions, and the descriptors that peers use for them.
 #pragma once
 
 #include <array>
@@ -50,7 +50,7 @@ struct Slice {
   const detail::RegionHead* region = nullptr;
 };
 
-/// The most slices in one operation.
+/// The limit on the slices of one operation.
 inline constexpr std::size_t kMaxSlices = 32;
 
 /// An argument: one slice, a std::span of bytes, `{data, size}`, `{a, b}`, or a container of
@@ -94,8 +94,8 @@ class Slices : public std::span<const Slice> {
   } room_;
 };
 
-/// A peer's region: a plain value, the same on every provider and safe in any thread. Whoever
-/// knows it and is connected to the region's domain has its rights.
+/// Identifies a peer's region. It is a plain value, the same on every provider and safe in any
+/// thread. Anyone who has it and is connected to the region's domain has its rights.
 struct RemoteRegion {
   using Descriptor = std::array<std::byte, 32>;
 
@@ -123,9 +123,9 @@ class Region {
   /// Leaves `other` empty, and every operation refuses the slices that it then gives.
   Region(Region&& other) noexcept;
   Region& operator=(Region&& other) noexcept;
-  /// Starts to withdraw it. Memory that the domain allocated or mapped stays until our unfinished
-  /// operations and the peers are done with it. Free your own only after withdraw() has said kOk;
-  /// an endpoint whose operations still use it now fails with kInvalidArgument.
+  /// Starts to withdraw the region. Memory that the domain allocated or mapped stays until local
+  /// operations and peers are done with it. Free your own memory only after withdraw() has returned
+  /// kOk; an endpoint whose operations still use it now fails with kInvalidArgument.
   ~Region();
 
   explicit operator bool() const { return !bytes_.empty(); }
@@ -210,11 +210,11 @@ class Domain {
   /// opens no port yet.
   [[nodiscard]] bool exposes_memory() const;
 
-  /// New zeroed memory, of the kind that is fastest on this provider.
+  /// Allocates zeroed memory, of the kind that is fastest on this provider.
   [[nodiscard]] Result<Region> allocate(std::size_t size_bytes,
                                         Access access = Access::kLocal) const;
 
-  /// Any memory of the caller's: heap, stack or a mapping.
+  /// Registers any memory of the caller's: heap, stack or a mapping.
   /// Errors: kNoResources, naming the locked-memory limit if that is the cause.
   [[nodiscard]] Result<Region> register_memory(std::span<std::byte> memory,
                                                const RegionOptions& options = {}) const;

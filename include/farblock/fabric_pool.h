@@ -26,8 +26,8 @@ class BufferPoolState;
 }  // namespace detail
 
 /// An operation of a SharedEndpoint. It cannot move, because it is its own entry in the worker's
-/// queue: starting it neither allocates nor locks. It must go before its endpoint does.
-/// Thread: one at a time.
+/// queue, so starting it neither allocates nor locks. Destroy it before its endpoint. Thread: one
+/// at a time.
 class [[nodiscard]] Pending {
  public:
   Pending(const Pending&) = delete;
@@ -76,14 +76,13 @@ class [[nodiscard]] Pending {
 };
 
 /// A connection of a WorkerPool. Thread: any number at once. Its calls are those of Endpoint, and
-/// take effect in the order that they were made. None is refused for want of a slot: it waits its
-/// turn. All threads share one cache of the peer's keys. It drops active messages and immediates
-/// that the peer sends.
+/// take effect in the order that they were made. A call that finds no free slot waits for one. All
+/// threads share one cache of remote keys. It drops the peer's active messages and immediates.
 ///
 /// A silent call ends as soon as the worker has taken it, so its Pending need not be kept. Its
-/// buffers stay borrowed until a later call frees them, as on an Endpoint. If it fails, the next
-/// flush of every thread does, and that thread's atomic writes until then. A silent read fails
-/// every thread's next read too, unless its flush comes first.
+/// buffers stay borrowed until a later call frees them, as on an Endpoint. If it fails, each
+/// thread's next flush fails, and so do that thread's atomic writes before that flush. A failed
+/// silent read also fails each thread's next read, unless that thread flushes first.
 class SharedEndpoint {
  public:
   SharedEndpoint(SharedEndpoint&&) noexcept;
@@ -111,7 +110,7 @@ class SharedEndpoint {
   Pending flush_persistent(const RemoteRegion& region, std::uint64_t offset_bytes,
                            std::uint64_t size_bytes, Post post = {}) const;
 
-  /// As Endpoint's; calls that still wait their turn end with kDisconnected.
+  /// Like those of Endpoint. Calls that still wait for a slot end with kDisconnected.
   void close() const;
   void abort() const;
 
@@ -170,7 +169,7 @@ class WorkerPool {
   /// Blocks until the connection is made, or has failed.
   [[nodiscard]] Result<SharedEndpoint> connect(std::string_view address,
                                                const ConnectOptions& options = {}) const;
-  /// If `address` is empty, the provider picks a place.
+  /// If `address` is empty, the provider picks one.
   [[nodiscard]] Result<PoolListener> listen(std::string_view address,
                                             const KeyRing& keys = {}) const;
 
@@ -190,10 +189,10 @@ class BufferPool {
   BufferPool& operator=(BufferPool&&) noexcept;
   ~BufferPool();
 
-  /// The index of a free buffer, if there is one: the last that was given back.
+  /// Returns the index of a free buffer, if there is one. The last given back is taken first.
   [[nodiscard]] std::optional<std::uint32_t> take() const;
   /// A buffer that an operation still uses becomes free when that has ended.
-  /// Errors: kInvalidArgument if that buffer is not out.
+  /// Errors: kInvalidArgument if that buffer has not been taken.
   Errc give_back(std::uint64_t index) const;
 
   /// A wrong index or length, or a buffer that has been given back, gives a slice that every

@@ -26,8 +26,8 @@ struct Event {
   Errc status;
   std::uint64_t context;  ///< The caller's, from the post.
   std::size_t size_bytes;
-  std::uint64_t tag;        ///< Of a tagged receive: the sender's.
-  std::uint32_t immediate;  ///< Of SessionHandlers::immediate_received.
+  std::uint64_t tag;        ///< For a tagged receive: the sender's tag.
+  std::uint32_t immediate;  ///< For SessionHandlers::immediate_received.
 };
 
 /// A connection that is about to be made.
@@ -36,7 +36,7 @@ struct Handshake {
   std::uint64_t client_id;
   std::span<const std::byte> peer_data;  ///< On a server: the client's private data.
   std::vector<std::byte> private_data;   ///< What the peer will get. The hook may change it.
-  std::string_view key_name;             ///< On a server: of the key that the client has proved.
+  std::string_view key_name;             ///< On a server: the name of the client's key.
 };
 
 /// Each is optional, and runs on the session's thread. It may post, connect, close a channel, and
@@ -72,9 +72,9 @@ struct SessionOptions {
   std::size_t peers = 1;
   /// The core that start() pins its thread to.
   std::optional<unsigned> cpu{};
-  /// Whom a server lets in. A client's key is in its ConnectOptions.
+  /// The keys that a server accepts. A client's key is in its ConnectOptions.
   KeyRing keys{};
-  /// Your own word for it, in description().
+  /// A name for the session, shown in description().
   std::string name{};
 };
 
@@ -106,7 +106,7 @@ class Session {
   /// Any thread. Runs `task` on the session's thread, where it may use the channels.
   void post(std::function<void()> task);
 
-  /// The connected ones, in the order that they were begun. Valid until the next poll.
+  /// The connected channels, in the order that they were begun. Valid until the next poll.
   [[nodiscard]] std::span<Endpoint* const> channels() const;
   [[nodiscard]] Worker& worker() const;
 
@@ -124,13 +124,13 @@ class Session {
 
 class ServerSession : public Session {
  public:
-  /// `address` as for Worker::listen(); if it is empty, the provider picks a place. Every channel
-  /// gets `endpoint`, whose private data is copied.
+  /// `address` is as for Worker::listen(); if it is empty, the provider picks one. Every channel
+  /// gets the options `endpoint`, whose private data is copied.
   static Result<ServerSession> listen(const Domain& domain, std::string_view address,
                                       const EndpointOptions& endpoint = {},
                                       const SessionOptions& options = {});
 
-  /// For clients. Thread: any.
+  /// The address that clients connect to. Thread: any.
   [[nodiscard]] const std::string& address() const;
 
  private:

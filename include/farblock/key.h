@@ -1,4 +1,4 @@
-// Shared secrets, by which a client and a listener prove themselves to each other.
+// Pre-shared keys, with which a client and a listener authenticate each other.
 #pragma once
 
 #include <cstddef>
@@ -19,7 +19,7 @@ struct KeyInternals;
 }  // namespace detail
 
 inline constexpr std::size_t kKeyBytes = 32;
-/// In one KeyRing.
+/// The limit on the keys in one KeyRing.
 inline constexpr std::size_t kMaxKeys = 1024;
 
 /// A secret that cannot be read back. Copies share it, and it is wiped when the last one goes.
@@ -49,13 +49,13 @@ class Key {
   std::shared_ptr<const detail::KeyState> state_;
 };
 
-/// The name is the listener's own word for whoever holds the key. It never travels.
+/// The listener's name for whoever holds the key. The name is never sent.
 struct NamedKey {
   std::string name;
   Key key;
 };
 
-/// The keys that listeners let in. Copies share one set. Thread: any.
+/// The keys that listeners accept. Copies share one set. Thread: any.
 class KeyRing {
  public:
   /// Until the first replace(), its listeners ask for no key, and refuse a client that has one.
@@ -64,13 +64,13 @@ class KeyRing {
   KeyRing& operator=(const KeyRing&) = default;
   ~KeyRing() = default;
 
-  /// From now on only holders of these get in; with none, nobody. Connections that are made stay.
-  /// Two keys may have one name, for rotation.
+  /// From now on only holders of these keys can connect; if there are none, nobody can. Existing
+  /// connections stay. Two keys may have one name, for rotation.
   /// Errors: kInvalidArgument for an empty name, one key under two names, or more than kMaxKeys.
   ///   The set is then as it was.
   Result<> replace(const std::vector<NamedKey>& keys);
 
-  /// Nothing if `key` is not in the set now.
+  /// Returns nothing if `key` is not in the set now.
   [[nodiscard]] std::optional<std::string> name_of(const Key& key) const;
 
  private:

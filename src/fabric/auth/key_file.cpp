@@ -26,8 +26,8 @@ struct KeyText {
   std::size_t size = 0;
 };
 
-// systemd hands a credential over by an access list, whose mask shows in the mode as the group's
-// rights. Whether there is such a list, and it lets in nobody but the owner and this user.
+// systemd grants a credential through an ACL, whose mask shows in the mode as the group's rights.
+// Returns whether the file has an ACL that admits only its owner and this user.
 bool listed_for_us_alone(int fd) {
   struct Entry {
     Le16 tag;
@@ -47,18 +47,13 @@ bool listed_for_us_alone(int fd) {
   return true;
 }
 
-// A key that was pasted in place of its path must not be repeated in a message.
-bool looks_like_a_key(std::string_view path) {
-  return path.size() == 2 * kKeyBytes &&
-         path.find_first_not_of("0123456789abcdefABCDEF") == std::string_view::npos;
-}
-
 Result<> read_private_file(const std::string& path, KeyText& text) {
   const std::string shown = printable(path);
   // A named pipe with no writer must not hang the open, and one with a writer is waited for.
   const os::Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK));
   if (!file && errno == ENOENT) {
-    if (looks_like_a_key(path)) {
+    // A key that was pasted as the path must not be repeated in a message.
+    if (path.size() == 2 * kKeyBytes && detail::leading_key_digits(path) == path.size()) {
       return fail(Errc::kNotFound, "give the path of a key file, not the key itself");
     }
     return fail(Errc::kNotFound,

@@ -12,11 +12,6 @@ ProofMessage fresh_challenge() {
   return {.step = ProofMessage::Step::kChallenge, .digest = farblock::detail::random_digest()};
 }
 
-ProofOutcome bad_proof_message() {
-  return {.error = Error{Errc::kProtocol,
-                         "the peer's message about its key is malformed or out of place"}};
-}
-
 }  // namespace
 
 Error error_at_listener(Mismatch mismatch) {
@@ -66,7 +61,9 @@ ProofOutcome PskAuthenticator::on_message(PskAuthenticator* authenticator, Bytes
   using Step = ProofMessage::Step;
   const auto theirs = farblock::take<ProofMessage>(message);
   const Step step = theirs && theirs->magic == ProofMessage::kMagic ? theirs->step : Step{};
-  ProofOutcome outcome = bad_proof_message();
+  ProofOutcome outcome{
+      .error =
+          Error{Errc::kProtocol, "the peer's message about its key is malformed or out of place"}};
   if (step == Step::kRefusal) {
     if (authenticator == nullptr || authenticator->is_client())
       outcome.error = error_at_client(theirs->mismatch);

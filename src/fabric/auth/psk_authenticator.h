@@ -1,4 +1,4 @@
-// One end's side of the proof that both ends hold a key. No I/O here.
+// Mutual authentication with a pre-shared key, by challenge and response. It does no I/O.
 //
 //   client                                      listener
 //   kChallenge: 32 random bytes            ->
@@ -6,8 +6,8 @@
 //   kProof: HMAC("client", transcript)     ->   tries each of its keys
 //                                          <-   kProof: HMAC("listener", transcript)
 //
-// The transcript is the provider's scheme and both challenges. The listener proves itself last, so
-// a stranger gets nothing from it that depends on a key. On tcp, TLS stands in for all of this.
+// The transcript is the provider's scheme and both challenges. The listener answers last, so an
+// unauthenticated peer gets nothing that depends on a key. On tcp, TLS replaces this exchange.
 #pragma once
 
 #include <optional>
@@ -19,7 +19,7 @@ namespace farblock::fabric {
 
 enum class Mismatch : std::uint8_t { kKeyNeeded = 1, kKeyUnwanted = 2, kWrongKey = 3 };
 
-/// What a listener logs, and what it has its client report.
+/// The errors that the listener logs and that the client reports.
 Error error_at_listener(Mismatch mismatch);
 Error error_at_client(Mismatch mismatch);
 
@@ -29,44 +29,44 @@ struct ProofMessage {
   static constexpr std::uint16_t kVersion = 1;
 
   Le32 magic = kMagic;
-  Le16 version = kVersion;  ///< A later client offers its highest, and goes by the answer.
+  Le16 version = kVersion;  ///< A newer client offers its highest, and uses the answer's.
   Step step{};
-  Mismatch mismatch{};  ///< Of kRefusal.
+  Mismatch mismatch{};  ///< Only in a kRefusal.
   farblock::detail::Digest digest{};
 };
 static_assert(sizeof(ProofMessage) == 40 && WireStruct<ProofMessage>);
 
-/// Send `answer` first. With `error` the connection is over.
+/// The caller sends `answer`, if any, and then ends the connection if there is an `error`.
 struct ProofOutcome {
   std::optional<ProofMessage> answer;
   std::optional<Error> error;
 };
 
-/// A listener's way to say no.
+/// The outcome with which a listener refuses a client.
 ProofOutcome refusal_for(Mismatch mismatch);
 
-/// For one link of an end that has a key.
+/// Authenticates the peer of one link. It exists only at an end that has a key.
 class PskAuthenticator {
  public:
   PskAuthenticator(std::string_view scheme, const Key& own) : scheme_(scheme), key_(own) {}
   PskAuthenticator(std::string_view scheme, const KeyRing& admitted)
       : scheme_(scheme), ring_(admitted) {}
 
-  /// Of a client, for another link.
+  /// Makes a client's authenticator ready for another link.
   void reset() { stage_ = Stage::kAwaitsChallenge; }
   /// A client's first message.
   ProofMessage challenge();
-  /// Takes whatever the peer sent. `authenticator` is null at an end that has no key.
+  /// Handles a message from the peer, unchecked. `authenticator` is null at an end with no key.
   static ProofOutcome on_message(PskAuthenticator* authenticator, Bytes message);
 
   [[nodiscard]] bool is_client() const { return !ring_; }
   /// Whether the peer has proved that it holds key().
   [[nodiscard]] bool authenticated() const { return stage_ == Stage::kPassed; }
-  /// A client's own, or the one that passed.
+  /// On a client, its own key. On a listener, the key that the peer has proved.
   [[nodiscard]] const Key& key() const { return *key_; }
 
-  // For a link that has its own way of proof.
-  /// Of a listener: its keys at this moment.
+  // These two are for a link that authenticates in its own way, as TLS does.
+  /// The keys that the listener accepts now.
   [[nodiscard]] farblock::detail::KeySet accepted_keys() const;
   void mark_authenticated(const Key& proven);
 

@@ -1,6 +1,7 @@
-// What stands behind a Key and a KeyRing.
+// The state behind a Key and a KeyRing.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <mutex>
 
@@ -11,7 +12,7 @@ namespace farblock::detail {
 
 using Digest = std::array<std::byte, 32>;
 
-/// Bytes that are wiped when they go.
+/// Bytes that are wiped when they are destroyed.
 struct Secret {
   Secret() = default;
   Secret(const Secret&) = delete;
@@ -28,7 +29,7 @@ struct KeyState {
   Secret tls;       ///< The pre-shared key.
 };
 
-/// Null: no key is asked for.
+/// Null means that the listener asks for no key.
 using KeySet = std::shared_ptr<const std::vector<NamedKey>>;
 
 struct KeyRingState {
@@ -44,9 +45,16 @@ struct KeyInternals {
   }
 };
 
+/// The number of hexadecimal digits that `text` starts with, if they could be half a key or more.
+/// Otherwise 0. Messages must not repeat such text.
+inline std::size_t leading_key_digits(std::string_view text) {
+  const auto digits = std::min(text.find_first_not_of("0123456789abcdefABCDEF"), text.size());
+  return digits < kKeyBytes ? 0 : digits;
+}
+
 /// HMAC-SHA-256.
 Digest keyed_digest(const Secret& key, Bytes message);
-/// In constant time.
+/// Compares in constant time.
 bool same_bytes(Bytes one, Bytes other);
 Digest random_digest();
 

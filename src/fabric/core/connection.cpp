@@ -1,4 +1,4 @@
-// An open connection: routing its frames, watching its deadlines, and ending it.
+// Routing a connection's frames, enforcing its deadlines, and finishing it.
 #include "fabric/core/connection.h"
 
 namespace farblock::fabric::detail {
@@ -55,12 +55,6 @@ void Connection::configure(Handler& handler, const EndpointOptions& options) {
   if (options.keep_alive.count() > 0) worker_.expect_deadline(options_.keep_alive);
 }
 
-void Connection::connect(const Address& address, const std::optional<os::IpAddress>& source,
-                         Handler& handler, const ConnectOptions& options) {
-  configure(handler, options.endpoint);
-  handshake.connect(address, source, options);
-}
-
 bool Connection::accept(Handler& handler, const EndpointOptions& options) {
   if (!handshake.accept()) return false;
   configure(handler, options);
@@ -79,7 +73,7 @@ void Connection::open() {
   deadline_ = TimePoint::max();
   deadline_length_ = Duration::max();
   if (closing_) set_deadline(options_.timeout);
-  // Both ends work out the same figure.
+  // Both ends compute the same limit.
   const std::uint32_t window_bytes = std::min(peer_.unexpected_bytes, options_.unexpected_bytes);
   inline_bytes_ = std::min<std::size_t>(limits_.frame_payload_bytes,
                                         window_bytes / 2 - wire::kMessageOverheadBytes);
@@ -109,7 +103,7 @@ void Connection::on_frame(Bytes head, Bytes payload) {
 }
 
 void Connection::on_peer_failure(Errc code, Bytes reason) {
-  // Callers act on the code, so a peer that has proved nothing does not get to choose it.
+  // Callers act on the code, so an unauthenticated peer may not choose it.
   const bool unauthenticated =
       phase_ == Phase::kAdopted || (authenticator_ && !authenticator_->authenticated());
   if (code == Errc::kOk || (unauthenticated && code != Errc::kNoResources)) code = Errc::kRefused;
@@ -188,7 +182,7 @@ void Connection::on_done(WorkId id) {
 void Connection::on_writable() {
   if (phase_ > Phase::kLingering || handshake.redialing()) return;
   writable_ = true;
-  // A peer that keeps reading would keep the outbox full for ever, so the two take turns.
+  // A peer that keeps reading would starve our own operations, so the two take turns.
   control_frames_yielded_ = !control_frames_yielded_ && control_frames.streaming();
   if (control_frames_yielded_) {
     matcher.resume();
@@ -216,7 +210,7 @@ void Connection::on_drained() {
 void Connection::abandon() {
   handler_ = &null_handler();
   stop_keeping_messages();
-  // A refusal that has reached the link is given its moment.
+  // A lingering connection keeps its time to send the refusal.
   if (phase_ != Phase::kLingering) end(Errc::kCancelled);
 }
 
@@ -249,14 +243,6 @@ void Connection::serve_pool() {
 void Connection::report_connected() {
   connect_unreported_ = false;
   worker_.call_user([&] { handler_->on_connected(*this); });
-}
-
-void Connection::close_gracefully() {
-  stop_keeping_messages();
-  if (!takes_posts()) return;
-  closing_ = true;
-  if (phase_ == Phase::kOpen) set_deadline(options_.timeout);
-  schedule();
 }
 
 void Connection::resume() {

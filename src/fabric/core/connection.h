@@ -19,8 +19,8 @@ class Connection final : public ConnectionState, private LinkEvents {
  public:
   Connection(WorkerState& worker, std::uint64_t id);
 
-  void connect(const Address& address, const std::optional<os::IpAddress>& source, Handler& handler,
-               const ConnectOptions& options);
+  /// Sets the handler and the options. A client calls it before the handshake starts.
+  void configure(Handler& handler, const EndpointOptions& options);
   /// Answers the Request. Returns false if the listener has closed.
   bool accept(Handler& handler, const EndpointOptions& options);
 
@@ -62,7 +62,6 @@ class Connection final : public ConnectionState, private LinkEvents {
   void on_drained() override;
   PskAuthenticator* authenticator() override { return authenticator_.get(); }
 
-  void configure(Handler& handler, const EndpointOptions& options);
   void open();
   // These two return false if the frame is malformed.
   bool dispatch(const wire::Prefix& prefix, Bytes fields, Bytes payload);
@@ -70,7 +69,6 @@ class Connection final : public ConnectionState, private LinkEvents {
   void on_peer_failure(Errc code, Bytes reason);
   void report_connected();
   void resume();
-  void close_gracefully();
   void check_timeouts(TimePoint now);
   void stop_keeping_messages();
   bool waits_for_receives();

@@ -14,7 +14,7 @@ class Connection;
 
 /// A weak reference to a connection. Thread: any.
 struct ConnectionRef {
-  /// Any thread: runs `task` on the connection's worker, unless either is gone by then.
+  /// Runs `task` on the connection's worker, unless either has been destroyed by then.
   void post(std::function<void(Connection&)> task) const;
   bool operator==(const ConnectionRef&) const = default;
 

@@ -29,7 +29,7 @@ class Fifo {
     return item;
   }
 
-  /// Keeps the order of the others.
+  /// Removes one item, and keeps the order of the others.
   T take(std::size_t index) {
     for (; index > 0; --index) std::swap((*this)[index], (*this)[index - 1]);
     return pop();
@@ -83,7 +83,7 @@ class Pool {
     free_.push_back(&item);
   }
 
-  /// Null unless `index`, which may be a peer's, names one in use.
+  /// Null unless the object at `index`, which may come from a peer, is in use.
   [[nodiscard]] T* find(std::size_t index) const {
     return index < all_.size() && all_[index]->in_use ? all_[index].get() : nullptr;
   }

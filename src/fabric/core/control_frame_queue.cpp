@@ -4,7 +4,7 @@
 namespace farblock::fabric::detail {
 namespace {
 
-// Answers to all of a peer's operations, receives and keys at the greatest depth.
+// Enough to answer all of a peer's operations, receives and rkeys at the greatest depth.
 constexpr std::size_t kMaxWaiting = 4 * kMaxDepth;
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The frames that the core sends of its own accord, which wait here while the link is busy.
+// Queues the core's own frames, such as answers and credits, in order while the link is busy.
 #pragma once
 
 #include <array>
@@ -7,7 +7,7 @@
 
 namespace farblock::fabric::detail {
 
-/// Something whose memory a link or the outbox is using. Its address is its WorkId.
+/// Memory that stays valid while a link or the queue retains it. Its address is its WorkId.
 class PinnedPayload {
  public:
   virtual void retain() = 0;
@@ -20,14 +20,14 @@ class PinnedPayload {
   ~PinnedPayload() = default;
 };
 
-/// For work whose end nobody waits for.
+/// The WorkId of work whose completion nobody waits for.
 inline constexpr WorkId kNoWork{0};
 
 class ControlFrameQueue {
  public:
   explicit ControlFrameQueue(ConnectionState& connection) : connection_(connection) {}
 
-  /// `payload` must last until the peer has had it, or the link has drained.
+  /// Copies `fields`. `payload` must stay valid until the peer has it or the link has drained.
   void send(const wire::Prefix& prefix, Bytes fields = {}, Bytes payload = {});
   /// Ends the connection, and tells the peer why.
   void refuse(const Error& error);
@@ -37,10 +37,10 @@ class ControlFrameQueue {
 
   /// Whether a frame with this payload is waiting.
   [[nodiscard]] bool holds(Bytes payload);
-  /// Whether the next to leave is part of a stream, which other work may pass.
+  /// Whether the next frame is part of a stream, which other work may overtake.
   [[nodiscard]] bool streaming() { return !waiting_.empty() && waiting_.front().source != nullptr; }
   void resume();
-  /// Forgets what has not been sent.
+  /// Drops the frames that have not been sent.
   void clear();
 
  private:

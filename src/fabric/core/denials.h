@@ -1,8 +1,8 @@
-// What an operation on a withdrawn region means for those after it.
+// Decides which later operations fail after one has been denied for a withdrawn region.
 //
-// They go on, but for the few whose success would speak for the one that failed: a flush for the
-// writes before it, an atomic write for the writes and flushes before it, and a read for the silent
-// reads before it. Operations are named by their sequence numbers, and reported in that order.
+// Most go on. Those fail whose success would imply that of the denied one: a flush after a write,
+// an atomic write after a write or flush, and a read after a silent read. Operations are identified
+// by their sequence numbers, and reported in that order.
 #pragma once
 
 #include <cstdint>
@@ -12,12 +12,12 @@ namespace farblock::fabric::detail {
 
 class Denials {
  public:
-  /// Whether there has ever been one. Until then nothing here has work to do.
+  /// Whether any operation has been denied. Until then the other calls can be skipped.
   [[nodiscard]] bool any() const { return any_; }
   void note() { any_ = true; }
 
-  // Whether an operation fails, as it is reported. `denied`: it has failed by itself. `next_post`
-  // is the number of the first one whose caller can know of this report.
+  // Called as an operation is reported; they return whether it fails. `denied` means that it was
+  // denied itself. `next_post` is the first operation whose caller can have seen this report.
 
   bool fails_read(bool denied, bool silent) {
     if (!silent) return std::exchange(silent_read_failed_, false) || denied;
@@ -37,7 +37,7 @@ class Denials {
         !silent_read_failed_) {
       return false;
     }
-    // One that only passes a failure on must not prolong it, or overlapping flushes never recover.
+    // A flush that only passes a failure on must not prolong it, or overlapping ones never pass.
     if (denied) flushes_fail_before_ = next_post;
     atomics_fail_before_ = next_post;
     silent_read_failed_ = false;
@@ -50,7 +50,7 @@ class Denials {
     return sequence < atomics_fail_before_ || silent_write_failed_ || owner_dropped_write;
   }
 
-  /// The owner has said so, and will say it again in its answer to the next flush.
+  /// The owner has reported a dropped write, and will deny the next flush.
   bool owner_dropped_write = false;
 
  private:

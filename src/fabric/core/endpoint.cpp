@@ -113,7 +113,13 @@ Errc Endpoint::give_back(const RemoteRegion& region) {
 }
 
 void Endpoint::close() {
-  if (self(this).worker_.admit()) self(this).close_gracefully();
+  Connection& connection = self(this);
+  if (!connection.worker_.admit()) return;
+  connection.stop_keeping_messages();
+  if (!connection.takes_posts()) return;
+  connection.closing_ = true;
+  if (connected()) connection.set_deadline(connection.options_.timeout);
+  connection.schedule();
 }
 
 void Endpoint::abort() {

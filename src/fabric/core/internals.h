@@ -1,4 +1,4 @@
-// The core's way into the private parts of the public classes.
+// Gives the core access to the private members of the public classes.
 #pragma once
 
 #include <memory>

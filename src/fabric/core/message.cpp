@@ -1,14 +1,14 @@
-// An active message in the user's hands: accepting it, and keeping it past its handler.
+// Message: accepting an active message's payload, and keeping it after its handler returns.
 #include "fabric/core/connection.h"
 
 namespace farblock::fabric {
 
 using detail::ReceiveMatcher;
 
-/// What the copies of a Message share.
+/// The state that the copies of a Message share.
 class detail::KeptMessage {
  public:
-  /// Takes over from `original`, which is in its handler.
+  /// Takes over from `original`, whose handler is still running.
   KeptMessage(Bytes header, ReceiveMatcher::Arrival& original)
       : bytes_(header.begin(), header.end()),
         header_bytes_(header.size()),
@@ -23,12 +23,12 @@ class detail::KeptMessage {
   }
   KeptMessage(const KeptMessage&) = delete;
 
-  // On any thread.
+  // Thread: any.
   ~KeptMessage() {
     if (arrival_.accepted || process_.inherited()) return;
     const auto offer = arrival_.offer ? std::optional(arrival_.offer_id) : std::nullopt;
     connection_.post([cost = cost_bytes(), offer](Connection& connection) {
-      if (offer) connection.matcher.decline(*offer);
+      if (offer) connection.matcher.release_offer(*offer);
       connection.matcher.on_no_longer_kept(cost, !offer);
       connection.schedule();
     });

@@ -1,4 +1,4 @@
-// Notices a wait that makes no progress, by a periodic look, so that the I/O path reads no clock.
+// Detects a stalled wait by periodic sampling, so that the I/O path reads no clock.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@ namespace farblock::fabric::detail {
 
 class ProgressTimer {
  public:
-  /// For how long the looks have seen `progress` at its present value.
+  /// Returns how long `progress` has had its present value, as far as these calls have seen.
   Duration since(std::uint64_t progress, TimePoint now) {
     if (!watching_ || progress != progress_) start_ = now;
     watching_ = true;

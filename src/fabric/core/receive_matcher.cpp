@@ -18,8 +18,7 @@ ReceiveMatcher::Receive& ReceiveMatcher::make_receive(std::span<const Slice> buf
                                                       std::uint64_t room_bytes,
                                                       std::uint64_t context) {
   Receive& made = pool_.acquire(*this);
-  made.arguments.slices = buffer;
-  made.arguments.keep(connection_.argument_store());
+  made.arguments.keep(buffer, connection_.argument_store());
   made.completion = {Operation::kReceive, Errc::kOk, context, 0, 0};
   made.room_bytes = room_bytes;
   made.state = Receive::State::kPosted;
@@ -80,7 +79,7 @@ void ReceiveMatcher::receive_for_worker(Waiting waiting, std::span<const Slice> 
   match_unexpected(make_receive(buffer, room_bytes, context), queues_[1], waiting.index);
 }
 
-// It takes no slot here. The send holds one of the peer's until it is done, so the peer waits.
+// This takes no slot: the send holds one of the peer's until it is done, which bounds them.
 Errc ReceiveMatcher::accept(Arrival& arrival, std::span<const Slice> buffer,
                             std::uint64_t context) {
   if (!connection_.worker_state().admit()) return Errc::kDisconnected;
@@ -121,7 +120,7 @@ void ReceiveMatcher::on_no_longer_kept(std::size_t cost_bytes, bool is_inline) {
   }
 }
 
-void ReceiveMatcher::decline(std::uint32_t offer_id) {
+void ReceiveMatcher::release_offer(std::uint32_t offer_id) {
   control_frames_.send({.type = Type::kTaken, .value = offer_id});
 }
 
@@ -166,7 +165,7 @@ void ReceiveMatcher::on_active(Bytes header, Arrival& arrival) {
     connection_.worker_state().call_user(
         [&] { connection_.handler().on_message(connection_, message); });
   }
-  if (arrival.offer && !arrival.accepted) decline(arrival.offer_id);
+  if (arrival.offer && !arrival.accepted) release_offer(arrival.offer_id);
   deliver();
 }
 
@@ -301,7 +300,7 @@ bool ReceiveMatcher::on_pulled(std::uint32_t receive, Bytes payload) {
 
 void ReceiveMatcher::finish_fetch(Receive& receive) {
   --fetching_;
-  control_frames_.send({.type = Type::kTaken, .value = receive.offer_id});
+  release_offer(receive.offer_id);
   if (receive.rkey != nullptr) rkeys_.release(*std::exchange(receive.rkey, nullptr));
   finish(receive);
   connection_.schedule();

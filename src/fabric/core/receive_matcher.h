@@ -1,4 +1,4 @@
-// Arriving messages: matching them to receives, keeping unexpected ones, and fetching large ones.
+// Matches arriving messages to receives, keeps unexpected ones, and fetches large payloads.
 #pragma once
 
 #include <array>
@@ -14,7 +14,7 @@ namespace farblock::fabric::detail {
 
 class ReceiveMatcher {
  public:
-  /// A message that has come. Its payload is here, or else on offer.
+  /// A message that has arrived. Its payload is inline, or else the sender offers it.
   struct Arrival {
     ReceiveMatcher* matcher = nullptr;
     std::uint64_t tag = 0;
@@ -28,7 +28,7 @@ class ReceiveMatcher {
   /// A tagged message that has found no receive.
   struct Waiting {
     std::size_t index;
-    std::uint64_t number;  ///< Among all of the worker's.
+    std::uint64_t number;  ///< Its order of arrival among all of the worker's.
   };
 
   ReceiveMatcher(ConnectionState& connection, ControlFrameQueue& control_frames, RkeyCache& rkeys)
@@ -45,30 +45,30 @@ class ReceiveMatcher {
   void receive_for_worker(Waiting waiting, std::span<const Slice> buffer, std::uint64_t room_bytes,
                           std::uint64_t context);
 
-  // For kept messages.
-  /// Expires with this inbox.
+  // For a Message that the user keeps. Too many kept bytes pause the peer's active messages.
+  /// Expires when the matcher is destroyed.
   std::weak_ptr<void> weak_self();
   void on_kept(std::size_t cost_bytes, bool is_inline);
   void on_no_longer_kept(std::size_t cost_bytes, bool is_inline);
-  void decline(std::uint32_t offer_id);
+  void release_offer(std::uint32_t offer_id);
 
-  // False if the frame is malformed.
+  // These two return false if the frame is malformed.
   bool on_message(const wire::Prefix& prefix, Bytes fields, Bytes payload);
   bool on_pulled(std::uint32_t receive, Bytes payload);
-  /// Where the payload of a kPulled goes; null if it has no single place.
+  /// Where the payload of a kPulled belongs. Null unless that is one contiguous range.
   std::byte* payload_destination(std::uint32_t receive, std::size_t payload_bytes);
 
-  /// Starts the fetches that were waiting for a key or for the link.
+  /// Starts the fetches that were waiting for an rkey or for the link.
   void resume();
   void deliver() {
     while (!finished_.empty()) complete(*finished_.pop());
   }
   void fail_all(Errc status);
   [[nodiscard]] bool uses_abandoned_memory() const;
-  /// How many messages wait for a receive or are kept, with their payloads here.
+  /// Counts the inline messages that wait for a receive or that the user keeps.
   [[nodiscard]] std::size_t unreceived();
   [[nodiscard]] bool fetching() const { return fetching_ != 0; }
-  /// Of the oldest fetch. The others are waiting their turn.
+  /// Looks only at the oldest fetch, because the others wait behind it.
   [[nodiscard]] Duration stalled_for(TimePoint now) const;
 
   /// Calls `visit(tagged, arrival)` for each message that has found no receive, until
@@ -87,7 +87,7 @@ class ReceiveMatcher {
     enum class State : std::uint8_t { kPosted, kWaiting, kReading, kPulling, kFinished };
 
     explicit Receive(ReceiveMatcher& matcher) : owner(matcher) {}
-    // Only a direct read of the offer borrows it.
+    // Only a one-sided read of the offer uses it, and releases it once.
     void retain() override {}
     void release() override { owner.finish_fetch(*this); }
     [[nodiscard]] std::span<const Slice> slices() const override { return arguments.slices; }
@@ -102,14 +102,14 @@ class ReceiveMatcher {
     std::uint64_t room_bytes = 0;  // Once matched: how much of the message it takes.
     std::uint64_t filled_bytes = 0;
     std::uint64_t offer_offset_bytes = 0;
-    std::uint64_t fetch_number = 0;  // Among the fetches.
+    std::uint64_t fetch_number = 0;
     CachedRkey* rkey = nullptr;
     ProgressTimer progress;
     std::uint32_t offer_id = 0;
     std::uint32_t index = 0;
     State state = State::kPosted;
     bool in_use = false;
-    bool has_slot = false;  // Of the endpoint's depth.
+    bool has_slot = false;  // It counts against the endpoint's depth.
   };
 
   struct Unexpected {
@@ -117,7 +117,7 @@ class ReceiveMatcher {
     std::uint64_t number = 0;
   };
 
-  /// Plain messages are matched as tagged ones are, with a mask of zero, but apart from them.
+  /// Plain and tagged messages each have such a pair. Plain ones match with a mask of zero.
   struct MatchQueues {
     Fifo<Receive*> posted;
     Fifo<Unexpected> unexpected;
@@ -156,8 +156,8 @@ class ReceiveMatcher {
   bool peer_paused_ = false;
   std::size_t fetching_ = 0;
   std::uint64_t fetches_so_far_ = 0;
-  std::uint64_t charged_bytes_ = 0;  // Of the peer's credit.
-  std::uint64_t owed_bytes_ = 0;     // The part of that which is free again.
+  std::uint64_t charged_bytes_ = 0;  // The peer's credit that is in use.
+  std::uint64_t owed_bytes_ = 0;     // The part of it that is free but not yet returned.
 };
 
 }  // namespace farblock::fabric::detail

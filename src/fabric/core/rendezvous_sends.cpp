@@ -13,8 +13,7 @@ void RendezvousSends::Send::release() {
 RendezvousSends::Send& RendezvousSends::add(std::span<const Slice> slices, std::uint64_t size_bytes,
                                             const Post& post, std::uint64_t sequence) {
   Send& send = pool_.acquire(*this);
-  send.arguments.slices = slices;
-  send.arguments.keep(connection_.argument_store());
+  send.arguments.keep(slices, connection_.argument_store());
   send.post = post;
   send.sequence = sequence;
   send.size_bytes = size_bytes;

@@ -1,4 +1,4 @@
-// Large sends, from their offer until the receiver has taken them.
+// Sends too large to go inline. Each is offered to the receiver, which reads or pulls the payload.
 #pragma once
 
 #include "fabric/core/control_frame_queue.h"
@@ -22,13 +22,13 @@ class RendezvousSends {
     std::uint64_t size_bytes = 0;
     std::uint64_t releases = 0;
     ProgressTimer progress;
-    std::uint32_t users = 0;  // One is the receiver, until it says kTaken.
+    std::uint32_t users = 0;  // The receiver counts as one until it sends kTaken.
     std::uint32_t index = 0;
     bool in_use = false;
     bool sent = false;
     bool pulled = false;
     bool taken = false;
-    bool has_slot = false;  // Of its own: its operation has left the queue.
+    bool has_slot = false;  // Its operation has left the SendQueue, and it keeps the slot.
   };
 
   RendezvousSends(ConnectionState& connection, ControlFrameQueue& control_frames)
@@ -40,18 +40,18 @@ class RendezvousSends {
   [[nodiscard]] wire::Offer describe(const Send& send) const;
   /// Null if there is none.
   [[nodiscard]] Send* oldest() const;
-  /// The operation `sequence` leaves the queue. If `offered` is still its offer, it keeps the slot.
+  /// Called as the operation `sequence` leaves the queue. Its send, if unfinished, keeps the slot.
   void take_slot(Send& send, std::uint64_t sequence);
   [[nodiscard]] std::size_t slots() const { return slots_; }
 
-  /// False if the frame is malformed.
+  /// Returns false if the frame is malformed.
   bool on_frame(const wire::Prefix& prefix, Bytes fields);
   void deliver() {
     while (!finished_.empty()) complete(*finished_.pop(), Errc::kOk);
   }
   void fail_all(Errc status);
   [[nodiscard]] bool uses_abandoned_memory() const;
-  /// Of the oldest. The others are waiting their turn.
+  /// Looks only at the oldest send, because the others wait behind it.
   [[nodiscard]] Duration stalled_for(TimePoint now) const;
 
  private:

@@ -1,4 +1,4 @@
-// Accepting operations, and completing them in order.
+// Queuing operations, starting them (one-sided if possible, else in frames), and completing them.
 #include "fabric/core/send_queue.h"
 
 #include <bit>
@@ -55,10 +55,6 @@ void SendQueue::start(std::uint32_t credit_bytes) {
                                                                               : Errc::kOutOfRange;
 }
 
-Errc SendQueue::post(const OpRequest& request) {
-  return connection_.takes_posts() ? enqueue(request) : Errc::kDisconnected;
-}
-
 Errc SendQueue::enqueue(const OpRequest& request) {
   std::uint64_t size_bytes = 0;
   if (const Errc status = validate(request, size_bytes); status != Errc::kOk) return status;
@@ -81,9 +77,9 @@ Errc SendQueue::enqueue(const OpRequest& request) {
 
   const bool started = next_ == sequence && started_ && start_next();
   if (started) op.arguments.header = {};
-  // A large send that has started is its offer's to keep.
+  // RendezvousSends keeps the arguments of a large send that has started.
   if (op.parts != 0 && (!started || op.large_send == nullptr)) {
-    op.arguments.keep(connection_.argument_store());
+    op.arguments.keep(op.arguments.slices, connection_.argument_store());
   }
   if (op.parts != 0 || head_ != sequence) return Errc::kOk;
   if (op.post.silent && !denials_.any()) {
@@ -132,8 +128,8 @@ bool SendQueue::passes_strict_order(const Op& op) {
   StrictOrder& order = *order_;
   if (op.kind == OpKind::kRead) order.last_read = next_ + 1;
   if (op.kind >= OpKind::kRead) return true;
-  // The owner takes a read's bytes as late as it likes. Until they are here, nothing may change
-  // them, or tell the peer that it may.
+  // The owner may fetch a read's bytes late. Until they have arrived, no operation may change them,
+  // or tell the peer that it may.
   if (head_ < order.last_read) return false;
   const LinkLimits& limits = connection_.link_limits();
   if (op.kind <= OpKind::kActive || !limits.one_sided || limits.ordered_writes ||
@@ -151,7 +147,7 @@ bool SendQueue::passes_strict_order(const Op& op) {
   return true;
 }
 
-// Sends a flush of our own. Its answer clears the flags that led here.
+// Sends an internal flush and returns false. Its answer clears the flags that led here.
 bool SendQueue::wait_for_settle() {
   if (!std::exchange(settling_, true)) control_frames_.send({Type::kSettle});
   return false;
@@ -165,7 +161,7 @@ bool SendQueue::deny(Op& op) {
 
 bool SendQueue::on_withdrawn(Op& op) {
   if (connection_.has_feature(wire::kDenials)) return deny(op);
-  // Earlier operations end on their own merits.
+  // Let earlier operations finish first, with their own results.
   if (running_ == 0) connection_.fail(Errc::kAccessDenied, "the peer has withdrawn the region");
   return false;
 }
@@ -174,10 +170,6 @@ bool SendQueue::on_posted(Op& op, Posted posted) {
   if (posted == Posted::kWithdrawn) return on_withdrawn(op);
   if (posted == Posted::kPending) ++op.parts;
   return posted != Posted::kBusy;
-}
-
-bool SendQueue::send(Op& op, const Frame& frame) {
-  return on_posted(op, connection_.send_frame(next_id(), frame));
 }
 
 bool SendQueue::ask_owner(Op& op, Type type, Bytes fields, std::uint8_t flags) {
@@ -235,7 +227,7 @@ bool SendQueue::start_remote(Op& op) {
   if (const Errc status = rkey.check(op.offset_bytes, op.size_bytes, access_for(op.kind));
       status != Errc::kOk) {
     if (rkey.state >= CachedRkey::State::kWithdrawn) return on_withdrawn(op);
-    if (running_ != 0) return false;  // Earlier operations end on their own merits.
+    if (running_ != 0) return false;  // Let earlier operations finish first.
     connection_.fail(status, rkey.state == CachedRkey::State::kGranted
                                  ? "its region does not allow an access that the descriptor did"
                                  : "the region's key is wrong, or it was withdrawn");

@@ -1,4 +1,4 @@
-// An endpoint's sends, reads, writes and flushes: started and completed in posting order.
+// Starts an endpoint's sends, reads, writes and flushes, and completes them in posting order.
 #pragma once
 
 #include <memory>
@@ -49,26 +49,28 @@ class SendQueue {
         control_frames_(control_frames),
         rkeys_(rkeys) {}
 
-  /// Before the first post.
+  /// Call it before the first post.
   void set_depth(std::uint32_t depth);
-  /// Before the first post: no operation takes effect before an earlier one.
+  /// Call it before the first post. No operation then takes effect before an earlier one.
   void keep_strict_order();
   /// Lets operations start, with this much credit for messages.
   void start(std::uint32_t credit_bytes);
 
-  Errc post(const OpRequest& request);
-  // The same for these two kinds, but faster. In op_shortcuts.h.
+  Errc post(const OpRequest& request) {
+    return connection_.takes_posts() ? enqueue(request) : Errc::kDisconnected;
+  }
+  // Fast paths for the two posts of a block request. They take a third of post()'s instructions.
   inline Errc post_active(Bytes header, std::span<const Slice> payload, Post post);
   inline Errc post_write(std::span<const Slice> source, const RemoteRegion& region,
                          std::uint64_t offset_bytes, Post post);
-  /// Starts what was waiting for the link, a key, credit or a fence.
+  /// Starts the operations that were waiting for the link, an rkey, credit or a fence.
   void resume();
 
   static bool owns(WorkId id) { return (static_cast<std::uint64_t>(id) & 1) != 0; }
   void on_done(WorkId id) { finish_part(at(static_cast<std::uint64_t>(id) >> 1)); }
-  /// False if the frame is malformed.
+  /// Returns false if the frame is malformed.
   bool on_frame(const wire::Prefix& prefix, Bytes payload);
-  /// Where the payload of a kReadData goes; null if it has no single place.
+  /// Where the payload of a kReadData belongs. Null unless that is one contiguous range.
   std::byte* payload_destination(std::uint32_t token, std::size_t payload_bytes);
 
   void deliver();
@@ -89,14 +91,14 @@ class SendQueue {
     std::uint64_t size_bytes;
     std::uint64_t offset_bytes;
     std::uint64_t value;
-    std::uint64_t moved_bytes;  // Of a transfer in frames.
+    std::uint64_t moved_bytes;  // The progress of a transfer in frames.
     CachedRkey* rkey;
-    RendezvousSends::Send* large_send;  // A large send, whose completion is that one's to make.
-    std::uint32_t parts;  // Work and answers still to come, and one more until it has started.
+    RendezvousSends::Send* large_send;  // If set, RendezvousSends reports the completion.
+    std::uint32_t parts;                // Pending work and answers, plus one until it has started.
     OpKind kind;
     bool awaits_answer;
     bool moved;   // All its data has been handed to the link.
-    bool denied;  // It has failed alone, for a withdrawn region. Cleared when it is reported.
+    bool denied;  // Its region was withdrawn. Cleared when it is reported.
   };
 
   Op& at(std::uint64_t sequence) { return ops_[sequence & mask_]; }
@@ -112,7 +114,7 @@ class SendQueue {
   inline void note_started(OpKind kind, Post post, std::uint64_t size_bytes, CachedRkey* rkey,
                            Posted posted);
 
-  // These work on the operation `next_`. False: it has to wait, and they are called again.
+  // These start the operation `next_`. They return false if it must wait, and are called again.
   bool start_next();
   bool passes_fence();
   bool passes_strict_order(const Op& op);
@@ -126,7 +128,9 @@ class SendQueue {
   bool on_withdrawn(Op& op);
   bool deny(Op& op);
   bool on_posted(Op& op, Posted posted);
-  bool send(Op& op, const Frame& frame);
+  bool send(Op& op, const Frame& frame) {
+    return on_posted(op, connection_.send_frame(next_id(), frame));
+  }
 
   void finish_part(Op& op);
   Op* awaiting(std::uint32_t token);
@@ -151,7 +155,7 @@ class SendQueue {
   bool paused_ = false;  // The peer is keeping too many active messages.
   bool allows_fast_path_ = false;
   bool unflushed_ = false;         // A write or send may not have taken effect yet.
-  bool owner_has_writes_ = false;  // One of those went in frames, which direct work can overtake.
+  bool owner_has_writes_ = false;  // One of them went in frames, which one-sided work can pass.
   bool settling_ = false;
   Denials denials_;
   std::unique_ptr<StrictOrder> order_;  // Null on a plain Endpoint.

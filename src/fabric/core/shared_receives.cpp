@@ -23,8 +23,7 @@ Errc SharedReceives::post(std::uint64_t tag, std::uint64_t mask, std::span<const
   }
   if (posted_.size() == kMaxDepth) return Errc::kQueueFull;
   Receive& receive = pool_.acquire();
-  receive.arguments.slices = buffer;
-  receive.arguments.keep(store_);
+  receive.arguments.keep(buffer, store_);
   receive.tag = tag;
   receive.mask = mask;
   receive.context = context;
@@ -43,29 +42,6 @@ SharedReceives::Receive* SharedReceives::take(std::uint64_t tag) {
 void SharedReceives::release(Receive& receive) {
   receive.arguments.drop(store_);
   pool_.release(receive);
-}
-
-template <typename Condition>
-std::size_t SharedReceives::remove_if(Condition condition) {
-  return posted_.remove_if([&](Receive* receive) {
-    const bool matches = condition(*receive);
-    if (matches) release(*receive);
-    return matches;
-  });
-}
-
-Errc SharedReceives::cancel(std::uint64_t context) {
-  const std::size_t removed =
-      remove_if([context](const Receive& receive) { return receive.context == context; });
-  return removed != 0 ? Errc::kOk : Errc::kNotFound;
-}
-
-std::size_t SharedReceives::remove_abandoned() {
-  return remove_if([](const Receive& receive) { return receive.arguments.is_abandoned(); });
-}
-
-void SharedReceives::clear() {
-  while (!posted_.empty()) release(*posted_.pop());
 }
 
 }  // namespace farblock::fabric::detail

@@ -23,28 +23,30 @@ class SharedReceives {
 
   explicit SharedReceives(ArgumentStore& store) : store_(store) {}
 
-  /// As Worker::receive_tagged() and cancel_receive().
+  /// Implements Worker::receive_tagged().
   Errc post(std::uint64_t tag, std::uint64_t mask, std::span<const Slice> buffer,
             std::uint64_t context);
-  Errc cancel(std::uint64_t context);
-  /// Removes those whose memory may be gone; how many.
-  std::size_t remove_abandoned();
-  void clear();
+  /// Removes, with no completion, the receives that meet `condition`. Returns how many.
+  template <typename Condition>
+  std::size_t remove_if(Condition condition) {
+    return posted_.remove_if([&](Receive* receive) {
+      const bool matches = condition(*receive);
+      if (matches) release(*receive);
+      return matches;
+    });
+  }
 
-  /// Takes out the oldest that matches, for release(). Null if there is none.
+  /// Removes the oldest matching receive, or returns null. The caller must release() it.
   Receive* take(std::uint64_t tag);
   void release(Receive& receive);
 
-  /// For a tagged message that has found no receive; its number among the worker's.
+  /// Records a tagged message that has found no receive, and returns its order of arrival.
   std::uint64_t note_unexpected(os::IntrusiveList<ReceiveMatcher>::Entry& matcher) {
     with_unexpected_.add(matcher);
     return ++unexpected_so_far_;
   }
 
  private:
-  template <typename Condition>
-  std::size_t remove_if(Condition condition);
-
   ArgumentStore& store_;
   Pool<Receive> pool_;
   Fifo<Receive*> posted_;

@@ -1,4 +1,4 @@
-// Lists of slices: keeping one, cutting a range out of it, and copying into it.
+// Lists of slices: keeping one, selecting a byte range of it, and copying into it.
 #pragma once
 
 #include <algorithm>
@@ -16,7 +16,7 @@ namespace farblock::fabric::detail {
 
 using SliceArray = std::array<Slice, kMaxSlices>;
 
-/// Room for what does not fit an operation's own slot. A worker's connections share a pool of them.
+/// Arguments that do not fit an operation's own slot. A worker's connections share a pool of these.
 struct OverflowArgs {
   SliceArray slices;
   std::array<std::byte, kMaxHeaderBytes> header;
@@ -25,7 +25,7 @@ struct OverflowArgs {
   bool in_use = false;
 };
 
-/// What a worker's operations keep their arguments with.
+/// Where a worker's operations keep their arguments, and count their uses of regions.
 struct ArgumentStore {
   Shard shard;
   Pool<OverflowArgs> overflows;
@@ -45,7 +45,8 @@ struct Arguments {
   std::span<const Slice> slices;
   Bytes header;
 
-  void keep(ArgumentStore& store) {
+  void keep(std::span<const Slice> list, ArgumentStore& store) {
+    slices = list;
     if (slices.size() > 1 || !header.empty()) return keep_in_overflow(store);
     if (slices.empty()) return;
     only_ = slices.front();
@@ -53,7 +54,7 @@ struct Arguments {
     if (only_.region != nullptr) count_use(only_, store);
   }
 
-  /// In place of keep(), for one slice of a region that only the link still needs.
+  /// Replaces keep() for one registered slice that only the link still needs.
   void count_use(const Slice& slice, const ArgumentStore& store) {
     count_ = &handle_of(slice)->count_for(slice, store.shard);
     count_->fetch_add(1, std::memory_order_relaxed);
@@ -64,7 +65,7 @@ struct Arguments {
     end_use_of_one();
   }
 
-  /// Whether it uses memory that may be gone.
+  /// Whether the slices are in memory that may have been freed.
   [[nodiscard]] bool is_abandoned() const {
     if (overflow_ == nullptr) return count_ != nullptr && (*count_ & kAbandoned) != 0;
     return std::ranges::any_of(slices, [this](const Slice& slice) {
@@ -96,12 +97,12 @@ struct Arguments {
   }
 
   Slice only_;
-  UseCount* count_ = nullptr;  // Without a spill.
+  UseCount* count_ = nullptr;  // Used when there is no overflow.
   OverflowArgs* overflow_ = nullptr;
 };
 
-/// Nothing if the list is too long or too large, or has a slice with no memory, or of a region that
-/// is gone.
+/// Returns nothing if the list is too long or too large, or if a slice has no memory or belongs to
+/// a destroyed region.
 inline std::optional<std::uint64_t> total_size(std::span<const Slice> slices) {
   if (slices.size() > kMaxSlices) return std::nullopt;
   std::uint64_t total_bytes = 0;
@@ -133,7 +134,7 @@ void for_each_piece(std::span<const Slice> slices, std::size_t offset_bytes, std
   }
 }
 
-/// The non-empty pieces of a range of a list.
+/// The non-empty pieces that make up a byte range of a list of slices.
 class SliceRange {
  public:
   SliceRange(std::span<const Slice> slices, std::size_t offset_bytes, std::size_t size_bytes) {
@@ -154,7 +155,7 @@ class SliceRange {
   std::span<const Slice> pieces_;
 };
 
-/// Copies `data` to an offset of `slices`, unless it was placed there. How many bytes it copied.
+/// Copies `data` into `slices`, unless it was received there. Returns how many bytes it copied.
 inline std::size_t scatter(Bytes data, std::span<const Slice> slices, std::size_t offset_bytes) {
   std::size_t copied_bytes = 0;
   for_each_piece(slices, offset_bytes, data.size(), [&](const Slice& piece) {

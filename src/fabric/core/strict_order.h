@@ -26,7 +26,7 @@ struct StrictOrder {
   // Sequence numbers, each one past its operation.
   std::uint64_t last_read = 0;
   std::uint64_t last_write = 0;
-  /// Those that may not have landed.
+  /// The writes that may not have landed yet.
   std::array<Write, 64> writes{};
   std::size_t write_count = 0;
 };

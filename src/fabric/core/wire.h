@@ -29,11 +29,11 @@ enum class Type : std::uint8_t {
   kTaken = 21,   // Offer `value` is no longer needed.
   kPulled = 22,  // The next payload for the receive `value`.
   kPause = 23,   // With kPauses: send no active message while `value` is 1.
-  // Keys.
+  // Remote keys.
   kAsk = 32,      // Ask.
-  kGrant = 33,    // Grant: `value` is the rights, the payload the provider's key, if kDirect.
+  kGrant = 33,    // Grant: `value` is the rights; with kDirect the payload is the rkey.
   kDeny = 34,     // Named.
-  kRevoke = 35,   // Named: drop this key.
+  kRevoke = 35,   // Named: drop this rkey.
   kDropped = 36,  // Named.
   // One-sided operations, carried out by the owner. `value` names the operation in the answer.
   kWrite = 48,      // Target, and the payload.
@@ -44,7 +44,7 @@ enum class Type : std::uint8_t {
   kFlush = 53,
   kSync = 54,  // Range.
   kFlushed = 55,
-  kSettle = 56,  // A flush of the core's own, before a fence.
+  kSettle = 56,  // An internal flush, before a fence.
   kSettled = 57,
   kDenied = 58,  // With kDenials, in place of kReadData or kFlushed: a region was withdrawn.
 };
@@ -52,7 +52,7 @@ enum class Type : std::uint8_t {
 inline constexpr std::uint8_t kLarge = 1;      // Of a message.
 inline constexpr std::uint8_t kPlaced = 1;     // Of kPull and kRead: answer in placed frames.
 inline constexpr std::uint8_t kDirect = 1;     // Of kGrant.
-inline constexpr std::uint8_t kWithdrawn = 1;  // Of kDeny: the key was right, once.
+inline constexpr std::uint8_t kWithdrawn = 1;  // Of kDeny: the region existed once.
 inline constexpr std::uint8_t kForRead = 1;    // Of kFlush: it is an empty read, and proves less.
 inline constexpr std::uint8_t kDroppedWrite = 1;  // Of kSettled: the next flush will be denied.
 

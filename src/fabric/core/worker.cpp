@@ -1,4 +1,4 @@
-// A worker's poll, its sleep, and its look at the deadlines.
+// A worker's poll, its sleep, and the tick that enforces deadlines.
 #include "fabric/core/worker.h"
 
 #include <sys/epoll.h>
@@ -24,19 +24,20 @@ constexpr Duration kMinTick = milliseconds(2);
 constexpr Duration kMaxTick = milliseconds(250);
 // The timer fires when even the coarse clock has reached the tick.
 constexpr Duration kCoarseLag = milliseconds(10);
-// A tick that is later than this follows a pause of our own.
+// A tick that is later than this means that nobody has polled the worker for a while.
 constexpr Duration kLateTick = milliseconds(50);
 constexpr Duration kCatchUp = milliseconds(20);
 constexpr Duration kDrainAtEnd = std::chrono::seconds(1);
 constexpr std::size_t kMaxPooledCopyBytes = 64 * 1024;
-// A worker with more is taken for a server, which waits for requests. That saves looking at each.
+// A worker with more connections is assumed to be a server, which saves checking each one.
 constexpr std::size_t kMaxClientConnections = 16;
 
 }  // namespace
 
 void ConnectionRef::post(std::function<void(Connection&)> task) const {
   mailbox->post([owner = worker, wanted = id, run = std::move(task)] {
-    if (Connection* connection = owner->find(wanted)) run(*connection);
+    const auto found = owner->connections_.find(wanted);
+    if (found != owner->connections_.end()) run(*found->second);
   });
 }
 
@@ -58,7 +59,7 @@ WorkerState::WorkerState(Worker& owner, const Domain& of,
 WorkerState::~WorkerState() {
   domain_state.remove_worker(*this);
   connections_.clear();
-  receives.clear();
+  receives.remove_if([](const SharedReceives::Receive&) { return true; });
   domain_state.free_dropped_regions();
 }
 
@@ -93,7 +94,8 @@ bool WorkerState::may_touch_abandoned_memory() const {
 
 void WorkerState::end_uses_of_abandoned_memory() {
   for (const auto& [id, connection] : connections_) connection->end_if_memory_is_abandoned();
-  if (const std::size_t removed = receives.remove_abandoned(); removed != 0) {
+  const auto abandoned = [](const auto& receive) { return receive.arguments.is_abandoned(); };
+  if (const std::size_t removed = receives.remove_if(abandoned); removed != 0) {
     log(domain_state.log, LogLevel::kError,
         "cancelled {} of a worker's receives: their Region was destroyed; destroy it only after "
         "withdraw() has said kOk",
@@ -126,11 +128,6 @@ Connection& WorkerState::add_connection() {
   return *connections_.emplace(id, std::make_unique<Connection>(*this, id)).first->second;
 }
 
-Connection* WorkerState::find(std::uint64_t id) const {
-  const auto found = connections_.find(id);
-  return found == connections_.end() ? nullptr : found->second.get();
-}
-
 void WorkerState::expect_deadline(Duration length) {
   const Duration period = std::clamp(length / kTicksPerDeadline, kMinTick, kMaxTick);
   next_tick_ = std::min(next_tick_, provider->now() + period);
@@ -138,7 +135,7 @@ void WorkerState::expect_deadline(Duration length) {
 
 void WorkerState::tick(TimePoint now) {
   if (std::exchange(timer_set_for_, TimePoint::max()) != TimePoint::max()) timer_.stop();
-  // Answers that came while nobody polled get a moment to be taken in, before any wait is judged.
+  // Answers that arrived while nobody polled get a moment to be handled before anything times out.
   catching_up_ = !catching_up_ && now - next_tick_ > kLateTick;
   next_tick_ = catching_up_ ? now + kCatchUp : TimePoint::max();
   if (catching_up_) return;
@@ -261,7 +258,8 @@ Result<Endpoint*> Worker::connect(std::string_view address, Handler& handler,
     source = *ip;
   }
   detail::Connection& connection = state_->add_connection();
-  connection.connect(*parsed, source, handler, options);
+  connection.configure(handler, options.endpoint);
+  connection.handshake.connect(*parsed, source, options);
   return &connection;
 }
 
@@ -273,7 +271,9 @@ Errc Worker::receive_tagged(std::uint64_t tag, std::uint64_t mask, Slices buffer
 }
 
 Errc Worker::cancel_receive(std::uint64_t context) {
-  return state_->admit() ? state_->receives.cancel(context) : Errc::kDisconnected;
+  if (!state_->admit()) return Errc::kDisconnected;
+  const auto matches = [context](const auto& receive) { return receive.context == context; };
+  return state_->receives.remove_if(matches) != 0 ? Errc::kOk : Errc::kNotFound;
 }
 
 void Worker::submit() {

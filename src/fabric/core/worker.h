@@ -1,4 +1,4 @@
-// What stands behind a Worker and its listeners.
+// The state behind a Worker: its connections, its poll and its timer.
 #pragma once
 
 #include <exception>
@@ -23,9 +23,9 @@ class WorkerState {
               std::shared_ptr<os::Mailbox> tasks);
   ~WorkerState();
 
-  /// At the start of each of the user's calls. False in a child of fork(); see os::CallerCheck.
+  /// Called first in each of the user's calls. False in a child of fork(); see os::CallerCheck.
   [[nodiscard]] bool admit() { return __builtin_expect(caller.is_usual(), 1) || admit_slowly(); }
-  /// Any thread: operations may be using memory that is gone. They end before any more I/O.
+  /// Any thread: ends, before any more I/O, the operations whose memory may have been freed.
   void on_abandoned_memory();
   /// Any thread: whether another thread is in a call that began before on_abandoned_memory().
   [[nodiscard]] bool may_touch_abandoned_memory() const;
@@ -48,10 +48,9 @@ class WorkerState {
   [[nodiscard]] bool awaits_answer() const;
 
   Connection& add_connection();
-  [[nodiscard]] Connection* find(std::uint64_t id) const;
-  /// Has Connection::service() called from poll().
+  /// Makes poll() call Connection::service().
   void schedule(ConnectionState& connection) { due_.push_back(&connection); }
-  /// Has the deadlines looked at soon enough for one of this length.
+  /// Brings the next tick forward, so that a deadline of this length is noticed in time.
   void expect_deadline(Duration length);
 
   Result<Listener> listen(ProviderAddress address, ListenOptions options);
@@ -67,10 +66,11 @@ class WorkerState {
   ArgumentStore argument_store;
   SharedReceives receives{argument_store};
   std::vector<std::byte> discarded;               ///< Where writes to withdrawn regions go.
-  std::pmr::unsynchronized_pool_resource copies;  ///< Of unexpected messages.
+  std::pmr::unsynchronized_pool_resource copies;  ///< For unexpected messages.
   std::vector<ListenerState*> listeners;
 
  private:
+  friend struct ConnectionRef;
   [[gnu::cold]] bool admit_slowly();
   [[gnu::cold]] void hold_exception();
   [[gnu::cold, noreturn]] void throw_held();

@@ -119,7 +119,7 @@ void PoolConnection::drain(Backlog& backlog) {
       continue;
     }
     if (call->arguments_.operation == Operation::kAtomicWrite) {
-      // It must not land after a lost write. It is no new loss, or threads would never recover.
+      // It must not land after a failed write. This is no new failure, or threads never recover.
       if (const Errc lost = any_failure_.unreported_to(call->thread_); lost != Errc::kOk) {
         backlog.pop().refuse(lost);
         continue;
@@ -196,31 +196,17 @@ void PoolConnection::on_connected(Endpoint& endpoint) {
   changed_.notify_all();
 }
 
-void PoolConnection::SilentFailure::note(Errc status) {
-  status_ = status;
-  reported_to_.clear();
-}
-
-Errc PoolConnection::SilentFailure::unreported_to(const void* thread) const {
-  return status_ == Errc::kOk || std::ranges::count(reported_to_, thread) != 0 ? Errc::kOk
-                                                                               : status_;
-}
-
-void PoolConnection::SilentFailure::mark_reported(const void* thread) {
-  if (unreported_to(thread) != Errc::kOk) reported_to_.push_back(thread);
-}
-
 void PoolConnection::note_silent_failure(Operation operation, Errc status) {
-  any_failure_.note(status);
-  if (operation == Operation::kRead) read_failure_.note(status);
+  any_failure_ = {status, {}};
+  if (operation == Operation::kRead) read_failure_ = {status, {}};
 }
 
-// What a flush or a read has to say for earlier operations.
+// Returns the earlier silent failure that this flush or read must report, if any.
 Errc PoolConnection::report_silent_failure(const Pending& call) {
   SilentFailure& failure =
       call.arguments_.operation == Operation::kFlush ? any_failure_ : read_failure_;
   const Errc status = failure.unreported_to(call.thread_);
-  // One that was under way before a refusal leaves the warning for the next.
+  // A call that was posted before a refusal leaves the failure for the next call to report too.
   if (status != Errc::kOk && call.refusals_before_ == refusals_) {
     failure.mark_reported(call.thread_);
     read_failure_.mark_reported(call.thread_);

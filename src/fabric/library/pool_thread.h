@@ -13,7 +13,7 @@
 
 namespace farblock::fabric::detail {
 
-/// Thread: any but its own, unless a call says otherwise.
+/// Polls one worker of a WorkerPool. Thread: any but its own, unless a call says otherwise.
 class PoolThread final : private os::Poller {
  public:
   static Result<std::shared_ptr<PoolThread>> start(const Domain& domain,
@@ -21,17 +21,17 @@ class PoolThread final : private os::Poller {
   PoolThread(std::unique_ptr<Worker> worker, os::EventFd doorbell)
       : worker_(std::move(worker)), doorbell_(std::move(doorbell)) {}
 
-  /// Queues `call` for its connection. Lock-free, with a system call only if the lane sleeps.
+  /// Queues `call` for its connection. Lock-free, with a system call only if the thread sleeps.
   void submit(Pending& call);
-  /// Runs `task` on the lane's thread, after all calls submitted so far, and waits for it.
+  /// Runs `task` on the pool thread, after all calls submitted so far, and waits for it.
   void call(os::Task task);
-  /// The lane's thread: calls the connection's retry() when the worker has done something.
+  /// Pool thread: calls the connection's retry() when the worker has done something.
   void retry_later(os::IntrusiveList<PoolConnection>::Entry& connection) {
     backlogged_.add(connection);
   }
-  /// To be used on the lane's thread only.
+  /// Use it only on the pool thread.
   [[nodiscard]] Worker& worker() const { return *worker_; }
-  /// Whether this is a child of fork(), which does not have the lane's thread.
+  /// Whether this is a child of fork(), which does not have the thread.
   [[nodiscard]] bool inherited() const { return process_.inherited(); }
 
  private:
@@ -50,12 +50,12 @@ class PoolThread final : private os::Poller {
   std::unique_ptr<os::LoopThread> loop_thread_;  // Last, so that it ends first.
 };
 
-/// The state behind a SharedEndpoint. Thread: any but its lane's, unless a call says otherwise.
+/// The state behind a SharedEndpoint. Thread: any but its pool thread, unless a call says so.
 class PoolConnection final : public Handler {
  public:
   using Begin = std::function<Result<Endpoint*>(Handler&)>;
 
-  /// Runs `begin` on the lane, and waits until its endpoint is connected.
+  /// Runs `begin` on the pool thread, and waits until its endpoint is connected.
   static Result<std::unique_ptr<PoolConnection>> open(std::shared_ptr<PoolThread> thread,
                                                       const Begin& begin);
   explicit PoolConnection(std::shared_ptr<PoolThread> thread) : pool_thread_(std::move(thread)) {}
@@ -63,9 +63,9 @@ class PoolConnection final : public Handler {
 
   [[nodiscard]] PoolThread& thread() const { return *pool_thread_; }
   [[nodiscard]] bool inherited() const { return pool_thread_->inherited(); }
-  /// The lane's thread: posts `call`, now or when there is a slot.
+  /// Pool thread: posts `call`, now or when there is a slot.
   void start(Pending& call);
-  /// The lane's thread: posts the calls for which there are slots now.
+  /// Pool thread: posts the calls for which there are slots now.
   void retry() { drain(operations_); }
   void cancel(Pending& receive);
   void end(bool graceful);
@@ -84,18 +84,18 @@ class PoolConnection final : public Handler {
     std::vector<std::byte> payload;
   };
 
-  /// The failure of an operation whose call had ended. Whose it was is not known, and one thread
-  /// must not use up another's warning, so each is told once.
-  class SilentFailure {
-   public:
-    void note(Errc status);
-    /// kOk if there is none, or `thread` has been told.
-    [[nodiscard]] Errc unreported_to(const void* thread) const;
-    void mark_reported(const void* thread);
+  /// The failure of a silent operation, whose call had already returned. Its thread is not known,
+  /// so the failure is reported once to every thread.
+  struct SilentFailure {
+    [[nodiscard]] Errc unreported_to(const void* thread) const {
+      return std::ranges::count(reported_to, thread) != 0 ? Errc::kOk : status;
+    }
+    void mark_reported(const void* thread) {
+      if (unreported_to(thread) != Errc::kOk) reported_to.push_back(thread);
+    }
 
-   private:
-    Errc status_ = Errc::kOk;
-    std::vector<const void*> reported_to_;
+    Errc status = Errc::kOk;
+    std::vector<const void*> reported_to;
   };
 
   void on_connected(Endpoint& endpoint) override;
@@ -108,15 +108,15 @@ class PoolConnection final : public Handler {
   void end_after_close(Pending& call);
 
   std::shared_ptr<PoolThread> pool_thread_;
-  Endpoint* endpoint_ = nullptr;  // The lane's alone, like the backlogs. Null once it is closed.
+  Endpoint* endpoint_ = nullptr;  // Pool thread only, like the backlogs. Null once closed.
   Backlog operations_;
   Backlog receives_;
   os::IntrusiveList<PoolConnection>::Entry backlogged_{this};
   std::deque<UnreceivedMessage> unreceived_;
   bool ended_by_us_ = false;
-  SilentFailure any_failure_;   // Told by a flush.
-  SilentFailure read_failure_;  // Told by a flush or a read.
-  std::uint64_t refusals_ = 0;  // Of silent calls, which the endpoint then knows nothing of.
+  SilentFailure any_failure_;   // Reported by a flush.
+  SilentFailure read_failure_;  // Reported by a flush or a read.
+  std::uint64_t refusals_ = 0;  // Silent calls that the endpoint refused.
 
   std::mutex mutex_;
   std::condition_variable changed_;

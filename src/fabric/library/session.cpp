@@ -259,10 +259,10 @@ class SessionState final : public Handler {
   std::vector<Member> members_;
   std::vector<Endpoint*> connected_;
   std::mutex summary_mutex_;
-  std::string summary_ = "0 channels";  // Of connected_, for other threads.
+  std::string summary_ = "0 channels";  // Describes connected_, for other threads.
   bool established_ = false;
   Result<> first_failure_;
-  Result<> outcome_;  // Of thread_.
+  Result<> outcome_;  // The result of thread_.
   std::atomic<bool> running_{false};
   std::atomic<bool> stopping_{false};
   std::mutex stop_mutex_;

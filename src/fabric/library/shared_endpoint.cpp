@@ -122,14 +122,10 @@ Pending SharedEndpoint::receive_tagged(std::uint64_t tag, std::uint64_t mask, Sl
   const auto start = [](Endpoint& to, Slices slices, const auto& with, Post how) {
     return to.receive_tagged(with.value, with.mask, slices, how.context);
   };
-  return {connection(),
-          buffer,
-          {},
-          {.post = start,
-           .operation = Operation::kReceive,
-           .value = tag,
-           .mask = mask,
-           .tagged = true}};
+  Pending::Arguments arguments{.post = start, .operation = Operation::kReceive, .tagged = true};
+  arguments.value = tag;
+  arguments.mask = mask;
+  return {connection(), buffer, {}, arguments};
 }
 
 Pending SharedEndpoint::send_active(std::span<const std::byte> header, Slices payload,
@@ -137,10 +133,9 @@ Pending SharedEndpoint::send_active(std::span<const std::byte> header, Slices pa
   const auto start = [](Endpoint& to, Slices slices, const auto& with, Post how) {
     return to.send_active(with.header, slices, how);
   };
-  return {connection(),
-          payload,
-          post,
-          {.post = start, .operation = Operation::kSend, .header = header}};
+  const Pending::Arguments arguments{
+      .post = start, .operation = Operation::kSend, .header = header};
+  return {connection(), payload, post, arguments};
 }
 
 Pending SharedEndpoint::write(Slices source, const RemoteRegion& region, std::uint64_t offset_bytes,

@@ -32,7 +32,7 @@ class PoolListenerState {
 
   ~PoolListenerState() {
     pool_->threads.front()->call([this] { listener_.reset(); });
-    // Each lane finishes any on_request that it had begun, and rejects the requests that it holds.
+    // Each thread finishes any on_request that it had begun, and rejects the requests that it has.
     for (const auto& thread : pool_->threads) {
       thread->call([&] {
         const std::lock_guard lock(mutex_);
@@ -48,18 +48,15 @@ class PoolListenerState {
                           .place = [this]() -> Worker& { return pool_->next_thread()->worker(); },
                           .keys = keys};
     PoolThread& thread = *pool_->threads.front();
-    Result<> outcome;
+    Result<Listener> listener = fail(Error{});
     thread.call([&] {
-      auto listener =
+      listener =
           where.empty() ? thread.worker().listen(options) : thread.worker().listen(where, options);
-      if (listener) {
-        address = listener->address();
-        listener_ = std::move(*listener);
-      } else {
-        outcome = fail(listener.error());
-      }
     });
-    return outcome;
+    FARBLOCK_TRY(listener);
+    address = listener->address();
+    listener_ = std::move(*listener);
+    return {};
   }
 
   Result<std::unique_ptr<PoolConnection>> accept(Duration timeout, const EndpointOptions& options) {
@@ -106,7 +103,7 @@ class PoolListenerState {
   }
 
   std::shared_ptr<PoolState> pool_;
-  std::optional<Listener> listener_;  // The first lane's.
+  std::optional<Listener> listener_;  // On the first thread's worker.
   std::mutex mutex_;
   std::condition_variable arrived_;
   std::deque<Waiting> waiting_;

@@ -44,25 +44,7 @@ pmem2_map* map_pages(int fd, std::uint64_t offset_bytes, std::size_t size_bytes)
   return mapped ? map : nullptr;
 }
 
-class Pmem2Mapping final : public DaxMapping {
- public:
-  Pmem2Mapping(pmem2_map* map, std::size_t lead_bytes, std::size_t size_bytes)
-      : map_(map),
-        bytes_(static_cast<std::byte*>(FARBLOCK_PMEM2(pmem2_map_get_address)(map)) + lead_bytes,
-               size_bytes),
-        persist_(FARBLOCK_PMEM2(pmem2_get_persist_fn)(map)) {}
-  ~Pmem2Mapping() override { FARBLOCK_PMEM2(pmem2_map_delete)(&map_); }
-
-  [[nodiscard]] std::span<std::byte> bytes() const override { return bytes_; }
-  void flush_caches(std::span<std::byte> range) const override {
-    persist_(range.data(), range.size());
-  }
-
- private:
-  pmem2_map* map_;
-  std::span<std::byte> bytes_;
-  pmem2_persist_fn persist_;
-};
+void unmap(pmem2_map* map) { FARBLOCK_PMEM2(pmem2_map_delete)(&map); }
 
 }  // namespace
 
@@ -72,7 +54,10 @@ std::unique_ptr<DaxMapping> DaxMapping::open(int fd, std::uint64_t offset_bytes,
   const std::size_t lead_bytes = offset_bytes % os::page_bytes();
   pmem2_map* map =
       map_pages(fd, offset_bytes - lead_bytes, round_up(lead_bytes + size_bytes, os::page_bytes()));
-  return map != nullptr ? std::make_unique<Pmem2Mapping>(map, lead_bytes, size_bytes) : nullptr;
+  if (map == nullptr) return nullptr;
+  auto* const start = static_cast<std::byte*>(FARBLOCK_PMEM2(pmem2_map_get_address)(map));
+  return std::make_unique<DaxMapping>(DaxMapping{
+      {start + lead_bytes, size_bytes}, FARBLOCK_PMEM2(pmem2_get_persist_fn)(map), {map, unmap}});
 }
 
 }  // namespace farblock::fabric::detail

@@ -8,19 +8,18 @@
 
 namespace farblock::fabric::detail {
 
-/// A mapping of our own, by libpmem2, beside whichever the data is written through. Caches go by
-/// physical address, so a flush through one covers both.
-class DaxMapping {
- public:
+/// A second mapping of the file, made by libpmem2. CPU caches are indexed by physical address, so a
+/// flush through this mapping also covers writes through the region's own.
+struct DaxMapping {
   /// Null unless the file is DAX, libpmem2 can be loaded, and the device needs no more than a flush
   /// of the caches. msync() is right in every case, and only slower.
   static std::unique_ptr<DaxMapping> open(int fd, std::uint64_t offset_bytes,
                                           std::size_t size_bytes);
-  virtual ~DaxMapping() = default;
 
-  /// A page's place in the file is durable once the page has been made writable here.
-  [[nodiscard]] virtual std::span<std::byte> bytes() const = 0;
-  virtual void flush_caches(std::span<std::byte> range) const = 0;
+  /// A page's block is durably allocated once the page has been made writable here.
+  std::span<std::byte> bytes;
+  void (*flush_caches)(const void* start, std::size_t size_bytes);
+  std::shared_ptr<void> owner;  ///< Unmaps it.
 };
 
 }  // namespace farblock::fabric::detail

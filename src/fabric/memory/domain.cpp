@@ -108,10 +108,6 @@ Result<Region> add_mapped_region(const std::shared_ptr<DomainState>& domain, std
 
 }  // namespace
 
-DomainState::~DomainState() {
-  if (process.inherited()) os::leave_to_parent(provider);
-}
-
 RemoteRegion::Key DomainState::issue_rkey() const {
   RemoteRegion::Key rkey{os::random_id(), os::random_id() & ~kChecksumMask};
   rkey.secret |= checksum_of(rkey, instance);
@@ -230,7 +226,7 @@ Result<Domain> Domain::open(std::string_view address, DomainOptions options) {
 Result<Domain> open_client_domain(std::string_view address, DomainOptions options,
                                   Duration lookup_timeout) {
   Result<Domain> domain = open_near(address, std::move(options), lookup_timeout);
-  // Its idle queues are not polled, so they would pass no request to drop a key on.
+  // Idle queues are not polled, so they would never send the request to drop an rkey.
   if (domain) Internals::state(*domain)->waits_for_peers = false;
   return domain;
 }

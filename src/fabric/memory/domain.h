@@ -1,4 +1,4 @@
-// What a domain's workers share: the provider, and the regions that peers may ask for.
+// The state behind a Domain and its Regions, which all of the domain's workers share.
 #pragma once
 
 #include <atomic>
@@ -23,7 +23,7 @@ class RegionState {
   RegionState(std::shared_ptr<DomainState> of, std::span<std::byte> memory);
   ~RegionState();
 
-  /// Before any use: counts the uses of each buffer of this size apart.
+  /// Call it before any use. Uses are then counted separately for each buffer of this size.
   void divide_into_buffers(std::size_t stride_bytes);
   /// Whether an unfinished operation of ours borrows a slice of it.
   [[nodiscard]] bool is_in_use() const;
@@ -31,7 +31,7 @@ class RegionState {
   /// Whether its Region is gone and the memory is the caller's, who may have freed it.
   [[nodiscard]] bool is_abandoned() const { return handle.dropped && mapping.data() == nullptr; }
 
-  /// Around each access that the core makes for a peer. False once the region is withdrawn.
+  /// Brackets each access that the core makes for a peer. False once the region is withdrawn.
   [[nodiscard]] bool enter() {
     if ((accesses_.fetch_add(1, std::memory_order_acquire) & kWithdrawn) == 0) return true;
     leave();
@@ -42,14 +42,14 @@ class RegionState {
     return (accesses_.load(std::memory_order_relaxed) & kWithdrawn) != 0;
   }
 
-  /// Records that `holder` has the key, and exports the region on its link if that can be done.
-  /// False if the region is withdrawn.
+  /// Records that `holder`'s peer has the rkey, and exports the region on its link if possible.
+  /// Returns false if the region is withdrawn.
   bool add_holder(const ConnectionRef& holder, Link& link, std::unique_ptr<Export>& exported);
   void remove_holder(const ConnectionRef& holder);
 
   /// See Region::withdraw.
   bool withdraw();
-  /// Its Region is gone.
+  /// Called when the Region is destroyed.
   static void drop(const std::shared_ptr<RegionState>& region);
   /// After drop(): whether the domain must still keep it.
   [[nodiscard]] bool has_work_left();
@@ -64,7 +64,7 @@ class RegionState {
   /// Linux reports a failed sync only once, so the region remembers it, and syncs take turns.
   std::mutex sync_mutex;
   std::optional<Error> sync_failure;
-  std::optional<std::unique_ptr<DaxMapping>> dax;  ///< Looked for at the first sync.
+  std::optional<std::unique_ptr<DaxMapping>> dax;  ///< Opened at the first sync.
   std::optional<os::ForkHook> fork_hook;
 
  private:
@@ -89,15 +89,17 @@ inline RegionState* state_of(const std::shared_ptr<RegionHead>& head) {
 /// Thread: any.
 class DomainState {
  public:
-  ~DomainState();
+  ~DomainState() {
+    if (process.inherited()) os::leave_to_parent(provider);
+  }
 
-  /// A new region's name. Part of it is a checksum, by which has_issued() knows it for ever.
+  /// Makes a new region's rkey. It includes a checksum, so has_issued() needs no record of it.
   [[nodiscard]] RemoteRegion::Key issue_rkey() const;
   [[nodiscard]] bool has_issued(const RemoteRegion::Key& rkey) const;
 
   void add(const std::shared_ptr<RegionState>& region);
   void remove(std::uint64_t id);
-  /// Null unless both parts of the key are right.
+  /// Null unless both the id and the secret are right.
   std::shared_ptr<RegionState> find(const RemoteRegion::Key& rkey);
 
   /// Keeps a dropped region until free_dropped_regions() finds that it has no work left.
@@ -105,11 +107,11 @@ class DomainState {
   /// Takes no lock if there is none.
   void free_dropped_regions();
 
-  /// Gives it the shard in which it counts its uses of regions.
+  /// Returns the shard in which the worker counts its uses of regions.
   Shard add_worker(WorkerState& worker);
   void remove_worker(WorkerState& worker);
-  /// Tells each worker that memory which it uses may be gone, and waits for those that other
-  /// threads are polling to take note.
+  /// Tells each worker that memory in use may have been freed, and waits until those that other
+  /// threads are polling have noticed.
   void report_abandoned_memory();
 
   /// Whether reads and writes of this domain may use `slice`.
@@ -136,7 +138,7 @@ class DomainState {
   LogCallback log;
   /// One of its regions has been another process's file, whose pages can go missing.
   std::atomic<bool> has_guarded_memory{false};
-  /// Whether a withdrawal gives peers time to drop a key whose use would then break their links.
+  /// Whether a withdrawal gives peers time to drop an rkey whose use would break their links.
   bool waits_for_peers = true;
   const os::ProcessMark process{};
 

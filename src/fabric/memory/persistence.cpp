@@ -36,9 +36,9 @@ Result<> sync(RegionState& region, std::uint64_t offset_bytes, std::uint64_t siz
     region.dax = DaxMapping::open(region.file.get(), region.file_offset_bytes, region.bytes.size());
   }
   if (const DaxMapping* dax = region.dax->get()) {
-    const std::span<std::byte> range = dax->bytes().subspan(offset_bytes, size_bytes);
+    const std::span<std::byte> range = dax->bytes.subspan(offset_bytes, size_bytes);
     FARBLOCK_TRY(mark_dirty(pages_of(range)));
-    dax->flush_caches(range);
+    dax->flush_caches(range.data(), range.size());
     return {};
   }
   const std::span<std::byte> pages = pages_of(region.bytes.subspan(offset_bytes, size_bytes));

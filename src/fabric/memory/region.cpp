@@ -24,7 +24,7 @@ static_assert(sizeof(Fields) == sizeof(RemoteRegion::Descriptor));
 
 constexpr std::uint32_t kDescriptorMagic = 0x31726266;  // "fbr1"
 constexpr std::size_t kShardCounts = detail::kShards * detail::kCountsPerShard;
-// Far more than a round trip, and short enough that a peer which has stopped holds nobody up.
+// Far more than a round trip, yet short enough that a stopped peer does not block a withdrawal.
 constexpr Duration kTimeToDropRkey = std::chrono::milliseconds(100);
 
 }  // namespace
@@ -118,8 +118,8 @@ bool RegionState::has_work_left() {
   return !revoking_ || is_in_use();
 }
 
-// A peer that can still touch the memory holds the state, and with it the mapping. For our own
-// operations the domain does.
+// A connection whose peer can still touch the memory keeps the state, and so the mapping, alive.
+// The domain keeps it alive for local operations.
 void RegionState::drop(const std::shared_ptr<RegionState>& region) {
   region->handle.dropped = true;
   const bool has_work = region->has_work_left();  // First, so that no further access begins.

@@ -107,7 +107,7 @@ bool RegionExports::on_dropped(Bytes fields) {
   Grant* grant = find(named->id);
   if (grant == nullptr) return true;  // revoke() did not wait.
   if (!grant->revoked) return false;
-  // A peer cannot have dropped a key that is still waiting to be sent.
+  // A peer cannot have dropped an rkey that is still waiting to be sent.
   if (grant->exported && control_frames_.holds(grant->exported->rkey)) return false;
   drop(*grant);
   return true;
@@ -140,13 +140,6 @@ bool RegionExports::uses_abandoned_memory() const {
 
 void RegionExports::deny(std::uint32_t token) {
   if (connection_.alive()) control_frames_.send({.type = Type::kDenied, .value = token});
-}
-
-void RegionExports::on_flush(const wire::Prefix& prefix) {
-  if ((prefix.flags & wire::kForRead) == 0 && std::exchange(dropped_write_, false)) {
-    return deny(prefix.value);
-  }
-  control_frames_.send({.type = Type::kFlushed, .value = prefix.value});
 }
 
 bool RegionExports::on_write(const wire::Prefix& prefix, Bytes fields, Bytes payload) {
@@ -242,7 +235,13 @@ bool RegionExports::on_frame(const wire::Prefix& prefix, Bytes fields, Bytes pay
     case Type::kWriteWord: return on_write(prefix, fields, payload);
     case Type::kRead: return on_read(prefix, fields);
     case Type::kSync: return on_sync(prefix, fields);
-    case Type::kFlush: on_flush(prefix); return true;
+    case Type::kFlush: {
+      const bool denied =
+          (prefix.flags & wire::kForRead) == 0 && std::exchange(dropped_write_, false);
+      control_frames_.send(
+          {.type = denied ? Type::kDenied : Type::kFlushed, .value = prefix.value});
+      return true;
+    }
     case Type::kSettle:
       control_frames_.send(
           {Type::kSettled, dropped_write_ ? wire::kDroppedWrite : std::uint8_t{0}});

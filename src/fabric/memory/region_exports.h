@@ -1,5 +1,5 @@
-// The owner's side of one-sided operations: which regions this peer may use, and carrying out the
-// operations that it sends as frames. Key, bounds and rights are checked here.
+// The owner's side of one-sided operations: it tracks the regions that this peer may use, and
+// carries out the operations that arrive as frames. It checks the rkey, bounds and rights.
 #pragma once
 
 #include <memory>
@@ -15,9 +15,9 @@ class RegionExports {
   RegionExports(ConnectionState& connection, ControlFrameQueue& control_frames)
       : connection_(connection), control_frames_(control_frames) {}
 
-  /// False if the frame is malformed.
+  /// Returns false if the frame is malformed.
   bool on_frame(const wire::Prefix& prefix, Bytes fields, Bytes payload);
-  /// Where the payload of a kWrite goes; null if it is not allowed.
+  /// Where the payload of a kWrite belongs. Null if the write is not allowed.
   std::byte* payload_destination(Bytes fields, std::size_t payload_bytes);
 
   /// Whether the write that an immediate belongs to has been dropped.
@@ -26,14 +26,14 @@ class RegionExports {
   /// Whether an access of the peer's is under way in memory that may be gone.
   [[nodiscard]] bool uses_abandoned_memory() const;
 
-  /// Asks the peer to drop its key.
+  /// Asks the peer to drop its rkey.
   void revoke(std::uint64_t region_id);
   [[nodiscard]] bool syncing() const { return !syncs_.empty(); }
-  /// After the link has drained.
+  /// Call it only after the link has drained.
   void clear();
 
  private:
-  /// It is inside its region's gate while it is retained.
+  /// The peer's access to one region. While it is retained, the region cannot finish withdrawing.
   struct Grant final : PinnedPayload {
     Grant(RegionExports& exports, std::shared_ptr<RegionState> granted,
           std::unique_ptr<Export> direct);
@@ -60,10 +60,10 @@ class RegionExports {
   };
 
   Grant* find(std::uint64_t region_id);
-  /// The grant, entered; or null, after ending the connection with the cause, unless that is a
-  /// withdrawn region and the connection outlives those.
+  /// Returns the grant, retained. Otherwise returns null and ends the connection, except for a
+  /// withdrawn region if the connection has wire::kDenials.
   Grant* enter(const wire::Range& range, Access wanted);
-  /// Erases it, as soon as it is out of use.
+  /// Erases the grant as soon as it is no longer retained.
   void drop(Grant& grant);
   void erase(const Grant& grant);
   bool on_ask(Bytes fields);
@@ -71,7 +71,6 @@ class RegionExports {
   bool on_write(const wire::Prefix& prefix, Bytes fields, Bytes payload);
   bool on_read(const wire::Prefix& prefix, Bytes fields);
   bool on_sync(const wire::Prefix& prefix, Bytes fields);
-  void on_flush(const wire::Prefix& prefix);
   void deny(std::uint32_t token);
   void start_sync();
   /// With no outcome, the region was withdrawn first.
@@ -81,9 +80,9 @@ class RegionExports {
   ControlFrameQueue& control_frames_;
   std::unordered_map<std::uint64_t, Grant> grants_;
   Grant* last_ = nullptr;
-  Grant* placing_ = nullptr;    // Entered for a payload that is on its way in.
+  Grant* placing_ = nullptr;    // Retained for a payload that is still arriving.
   Fifo<Sync> syncs_;            // The first is running.
-  bool dropped_write_ = false;  // Since the last flush, which is the first chance to say so.
+  bool dropped_write_ = false;  // Since the last flush; the next one reports it.
 };
 
 }  // namespace farblock::fabric::detail

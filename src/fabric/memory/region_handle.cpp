@@ -1,4 +1,4 @@
-// The process's stock of region handles.
+// The process's pool of region handles.
 #include "fabric/memory/region_handle.h"
 
 #include <deque>
@@ -9,8 +9,8 @@
 namespace farblock::fabric::detail {
 namespace {
 
-// Under 1 MiB. Even after so many, a stale slice passes only if the very region that has its handle
-// then also has its address.
+// A handle is reused only after this many others (under 1 MiB). Even then a stale slice passes only
+// if the handle's new region has the same address.
 constexpr std::size_t kUnusedHandles = 16384;
 
 struct HandlePool {

@@ -1,4 +1,4 @@
-// What a slice knows its region by: whether it still exists, and how many operations use it.
+// What a Slice points to: whether its region still exists, and how many operations use it.
 #pragma once
 
 #include <atomic>
@@ -22,7 +22,7 @@ inline constexpr std::uint32_t kAbandoned = 1U << 31;
 enum class Shard : std::uint32_t {};
 inline constexpr std::uint32_t kShards = 16;
 inline constexpr std::uint32_t kCountsPerShard = os::kCacheLineBytes / sizeof(UseCount);
-/// For calls on their way to a pool's worker. It is read first, since uses pass from it to others.
+/// Counts calls queued for a pool's worker. It is read first, because uses move from it to others.
 inline constexpr Shard kCallersShard{0};
 
 /// Slices are plain values, which can outlive their Region. So a handle is never freed, and serves
@@ -30,7 +30,7 @@ inline constexpr Shard kCallersShard{0};
 struct RegionHandle : RegionHead {
   static RegionHandle& acquire();
   static void release(RegionHandle& handle);
-  /// Of no region. Every operation refuses a slice that has it.
+  /// A handle of no region. Every operation refuses a slice that has it.
   static RegionHandle& none();
 
   /// The region must exist. A BufferPool's has a count for each buffer, behind the shards.
@@ -45,7 +45,7 @@ struct RegionHandle : RegionHead {
     return counts[std::size_t{kShards} * kCountsPerShard + index];
   }
 
-  /// Whose reads and writes may use it. Null once it is withdrawn.
+  /// The domain whose reads and writes may use the region. Null once it is withdrawn.
   std::atomic<const DomainState*> domain{nullptr};
   std::atomic<bool> dropped{true};
   std::span<std::byte> bytes;

@@ -1,4 +1,4 @@
-// Asking for, lending and dropping a peer's keys.
+// Requesting and dropping a peer's remote keys, and borrowing its memory.
 #include "fabric/memory/rkey_cache.h"
 
 namespace farblock::fabric::detail {

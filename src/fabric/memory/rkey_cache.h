@@ -1,4 +1,4 @@
-// The cache of a peer's regions: each key is asked for once, and dropped when the peer revokes it.
+// Caches a peer's remote keys. Each is requested once, and dropped when the peer revokes it.
 #pragma once
 
 #include <memory>
@@ -12,17 +12,17 @@ struct CachedRkey {
   enum class State : std::uint8_t {
     kAsked,
     kGranted,
-    kDenied,     ///< The owner never made it.
-    kWithdrawn,  ///< Before it could be granted.
-    kRevoked,    ///< Afterwards, so the owner waits to hear that we have dropped it.
+    kDenied,     ///< The owner never issued it.
+    kWithdrawn,  ///< Withdrawn before it was granted.
+    kRevoked,    ///< Withdrawn after it was granted. The owner waits for kDropped.
   };
 
   RemoteRegion::Key region;
   State state = State::kAsked;
-  // As the owner says, whatever a descriptor claimed.
+  // These two come from the owner, whatever a descriptor claimed.
   Access access = Access::kLocal;
   std::uint64_t size_bytes = 0;
-  std::unique_ptr<Import> direct;  ///< Null: the owner carries the operations out.
+  std::unique_ptr<Import> direct;  ///< If null, operations go to the owner as frames.
   std::uint32_t users = 0;
   std::uint32_t borrows = 0;
 
@@ -40,14 +40,14 @@ class RkeyCache {
   RkeyCache(ConnectionState& connection, ControlFrameQueue& control_frames)
       : connection_(connection), control_frames_(control_frames) {}
 
-  /// The key's entry, which lasts until release(). Asks the owner if need be.
+  /// Returns the entry, which lasts until release(). Asks the owner if it is not cached.
   CachedRkey& acquire(const RemoteRegion::Key& rkey) {
     CachedRkey& entry = last_used(rkey) != nullptr ? *last_ : find_or_ask(rkey);
     ++entry.users;
     return entry;
   }
 
-  /// Null unless `key` is the one that was looked up last.
+  /// Null unless `rkey` is the one that was looked up last.
   [[nodiscard]] CachedRkey* last_used(const RemoteRegion::Key& rkey) const {
     return last_ != nullptr && last_->region == rkey ? last_ : nullptr;
   }
@@ -56,7 +56,7 @@ class RkeyCache {
     if (--entry.users == 0 && entry.state > CachedRkey::State::kGranted) drop(entry);
   }
 
-  /// Whether to acquire a key that the peer chose. Its offers must not fill our memory.
+  /// Whether to acquire an rkey from the peer's offer. Offers must not be able to fill our memory.
   [[nodiscard]] bool has_room_for(std::uint64_t id) {
     return entries_.size() < kMaxRkeysForOffers || find(id) != nullptr;
   }
@@ -66,9 +66,9 @@ class RkeyCache {
   Errc give_back(const RemoteRegion::Key& rkey);
   [[nodiscard]] bool has_borrows() const { return borrows_ != 0; }
 
-  /// Asks for the keys that were wanted before the connection was made.
+  /// Requests the rkeys that were acquired before the connection was open.
   void start();
-  /// False if the frame is malformed.
+  /// Returns false if the frame is malformed.
   bool on_frame(const wire::Prefix& prefix, Bytes fields, Bytes payload);
 
  private:
@@ -82,7 +82,7 @@ class RkeyCache {
   ControlFrameQueue& control_frames_;
   std::unordered_map<std::uint64_t, CachedRkey> entries_;
   CachedRkey* last_ = nullptr;
-  /// Stands for a key whose id is cached with another secret.
+  /// Stands for an rkey whose id is cached with another secret.
   CachedRkey forged_{.state = CachedRkey::State::kDenied};
   std::size_t borrows_ = 0;
   bool started_ = false;

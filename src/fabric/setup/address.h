@@ -22,7 +22,7 @@ struct Address {
   [[nodiscard]] std::string to_string() const;
 };
 
-/// ConnectOptions::source. With no port, the port is 0. Errors: kInvalidArgument.
+/// Parses ConnectOptions::source. With no port, the port is 0. Errors: kInvalidArgument.
 Result<os::IpAddress> parse_source(const std::string& text);
 
 }  // namespace farblock::fabric

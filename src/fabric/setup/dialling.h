@@ -1,4 +1,4 @@
-// What the initiator needs in order not to wait for a name server more than it must.
+// Calls that let the initiator avoid waiting for a name server.
 #pragma once
 
 #include <optional>
@@ -10,13 +10,12 @@
 
 namespace farblock::fabric {
 
-/// As Domain::open(), for a domain that will not listen. It looks a host's name up only where that
-/// chooses a device, which is not so on `tcp`. Errors: also kTimedOut, after `lookup_timeout`.
+/// Like Domain::open(), for a domain that will not listen. It resolves a host name only if the
+/// address selects a device. Errors: also kTimedOut, after `lookup_timeout`.
 Result<Domain> open_client_domain(std::string_view address, DomainOptions options,
                                   Duration lookup_timeout);
 
-/// For an endpoint that has connected to a host's name: the same address, with the IP address that
-/// answered in place of the name. Otherwise nothing.
+/// If the endpoint connected by host name, returns its address with the IP address that answered.
 std::optional<std::string> numeric_address(const Endpoint& endpoint);
 
 }  // namespace farblock::fabric

@@ -1,4 +1,4 @@
-// Limiting what strangers can take of descriptors and memory.
+// Limiting the descriptors and memory that unauthenticated peers can take.
 #include "fabric/setup/handshake_backlog.h"
 
 #include <sys/resource.h>

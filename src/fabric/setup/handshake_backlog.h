@@ -1,4 +1,4 @@
-// A listener's connections that are short of a Request, on whichever workers they are.
+// Bounds a listener's connections that have not yet made a Request, across all workers.
 #pragma once
 
 #include <map>
@@ -8,17 +8,16 @@
 
 namespace farblock::fabric::detail {
 
-/// When it is full the oldest goes, not the newest: silent peers cannot keep a real one out.
-/// Thread: any.
+/// When it is full it evicts the oldest, so silent peers cannot keep a real one out. Thread: any.
 class HandshakeBacklog {
  public:
-  /// Takes no more than a share of the process's descriptors, whatever `most` is.
+  /// Never uses more than a quarter of the process's descriptors, whatever `limit` is.
   explicit HandshakeBacklog(std::size_t limit);
 
-  /// A ticket for leave(), which is never 0.
+  /// Returns an id for leave(), which is never 0.
   std::uint64_t enter(const ConnectionRef& connection);
   void leave(std::uint64_t id);
-  /// Has a few of the oldest ended, for their descriptors; false if there are none.
+  /// Evicts a few of the oldest, to free their descriptors. Returns false if there are none.
   bool reclaim_descriptors();
 
  private:

@@ -12,7 +12,7 @@ struct ListenerState {
   explicit ListenerState(ListenOptions given)
       : options(std::move(given)), backlog(options.max_unauthenticated) {}
 
-  /// Takes no more connections, and has the pending ones rejected.
+  /// Stops listening. Each worker rejects its pending requests at its next tick.
   void close();
 
   const ListenOptions options;

@@ -7,6 +7,7 @@
 #include <cctype>
 #include <filesystem>
 
+#include "fabric/auth/secret.h"
 #include "fabric/setup/address.h"
 #include "fabric/setup/providers.h"
 #include "os/socket/socket.h"
@@ -29,9 +30,7 @@ std::size_t secret_letters(std::string_view text) {
       std::ranges::all_of(text.substr(0, kCephLetters - 2), is_base64)) {
     return kCephLetters;
   }
-  const std::size_t digits =
-      std::min(text.find_first_not_of("0123456789abcdefABCDEF"), text.size());
-  return digits < kKeyBytes ? 0 : digits;
+  return farblock::detail::leading_key_digits(text);
 }
 
 Result<Key> load_key(const Value& value, const std::string& written) {
