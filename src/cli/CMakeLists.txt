@@ -1,6 +1,6 @@
 find_package(CLI11 2.1 REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_executable(farblock ${sources})
 target_include_directories(farblock PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(farblock PRIVATE CLI11::CLI11)

@@ -1,26 +1,26 @@
-// The commands of `farblock`. Each has a file of its own, and main.cpp lists them.
+// The commands of `farblock`. main.cpp lists them in the order of the help.
 #pragma once
 
 #include "cli/parser.h"
 
 namespace farblock::cli {
 
-// Daemons.
-void add_target(Command program);
-void add_bridge(Command program);
-void add_status(Command program);
-void add_reload(Command program);
-void add_keygen(Command program);
+// In daemon/.
+void add_target(Command& program);
+void add_bridge(Command& program);
+void add_status(Command& program);
+void add_reload(Command& program);
+void add_keygen(Command& program);
 
-// Tools for disks.
-void add_list(Command program);
-void add_info(Command program);
-void add_resize(Command program);
-void add_copy(Command program);
-void add_bench(Command program);
+// In disk/.
+void add_list(Command& program);
+void add_info(Command& program);
+void add_resize(Command& program);
+void add_copy(Command& program);
+void add_bench(Command& program);
 
-// Tools for the fabric.
-void add_perf(Command program);
-void add_doctor(Command program);
+// In fabric/.
+void add_perf(Command& program);
+void add_doctor(Command& program);
 
 }  // namespace farblock::cli

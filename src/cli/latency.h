@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "cli/json.h"
+#include "cli/output.h"
 #include "tools/histogram.h"
 
 namespace farblock::cli {

@@ -14,28 +14,17 @@
 namespace farblock::cli {
 namespace {
 
-void add_commands(Command program) {
-  // Daemons.
-  add_target(program);
-  add_bridge(program);
-  add_status(program);
-  add_reload(program);
-  add_keygen(program);
-
-  // Tools for disks.
-  add_list(program);
-  add_info(program);
-  add_resize(program);
-  add_copy(program);
-  add_bench(program);
-
-  // Tools for the fabric.
-  add_perf(program);
-  add_doctor(program);
+Command declare_program() {
+  Command program{{}, "farblock", "Remote disks at close to the speed of the link"};
+  for (const auto add : {add_target, add_bridge, add_status, add_reload, add_keygen, add_list,
+                         add_info, add_resize, add_copy, add_bench, add_perf, add_doctor}) {
+    add(program);
+  }
+  return program;
 }
 
 // A volume's file must never get the number of a standard stream that was closed, or the log would
-// be written into it. Each stand-in is opened the wrong way round, so that using it still fails.
+// be written into it. /dev/null is opened in the wrong direction, so that using it still fails.
 bool reserve_standard_streams() {
   bool reserved = true;
   for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
@@ -55,12 +44,12 @@ int main(int argc, char** argv) {
   }
   setenv("UCX_LOG_FILE", farblock::fabric::kUcxLogWhileLoading, 0);  // While there is one thread.
   farblock::os::keep_memory_out_of_core_dumps();
-  // A closed pipe or a file-size limit is an error to report, as any other.
+  // A closed pipe or a file-size limit should be reported as an error, not end the process.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   if (auto guarded = farblock::os::install_bus_guard(); !guarded) {
     std::fprintf(stderr, "farblock: %s\n", guarded.error().message.c_str());
     return 1;
   }
-  return farblock::cli::run_program(argc, argv, farblock::cli::add_commands);
+  return farblock::cli::run_program(farblock::cli::declare_program(), argc, argv);
 }

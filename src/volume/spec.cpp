@@ -19,8 +19,8 @@ constexpr std::string_view kRbdOptions =
     "conf=PATH, user=NAME, keyring=PATH, open-timeout=SECONDS, block-size=SIZE, read-only and "
     "shared";
 
-Result<> take_size(Spec& spec, std::string_view text) {
-  const auto size = parse_size(text);
+Result<> take_size(Spec& spec, const Scalar& value) {
+  const auto size = to_size(value);
   FARBLOCK_TRY(size);
   spec.size_bytes = *size;
   return {};
@@ -49,12 +49,12 @@ Result<> take_image(Spec& spec, std::string_view text) {
   return {};
 }
 
-Result<> take_timeout(RbdSpec& spec, std::string_view text) {
-  const auto timeout = parse_duration(text, false);
+Result<> take_timeout(RbdSpec& spec, const Scalar& value) {
+  const auto timeout = to_duration(value, false);
   if (!timeout || *timeout > std::chrono::hours(24)) {
     return fail(Errc::kInvalidArgument,
                 "'{}' is not a timeout; give seconds, or a time such as 30s, of up to 24h",
-                printable(text));
+                printable(to_text(value)));
   }
   spec.open_timeout = *timeout;
   return {};
@@ -67,15 +67,14 @@ std::string* rbd_text_of(RbdSpec& spec, std::string_view option) {
   return option.starts_with("keyring=") ? &spec.keyring : nullptr;
 }
 
-Result<> take_rbd_option(Spec& spec, std::string_view option) {
+Result<> take_rbd_option(Spec& spec, std::string_view option, const Scalar& value) {
   if (spec.kind != Kind::kRbd) {
     return fail(Errc::kInvalidArgument, "'{}' is for rbd: volumes only", printable(option));
   }
-  const std::string_view value = option.substr(option.find('=') + 1);
-  if (value.empty()) return fail(Errc::kInvalidArgument, "'{}' needs a value", option);
+  if (to_text(value).empty()) return fail(Errc::kInvalidArgument, "'{}' needs a value", option);
   std::string* const text = rbd_text_of(spec.rbd, option);
   if (text == nullptr) return take_timeout(spec.rbd, value);
-  *text = value;
+  *text = to_text(value);
   return {};
 }
 
@@ -100,34 +99,49 @@ Result<> take_id(Spec& spec, std::string_view id) {
   return {};
 }
 
-Result<> take_source(Spec& spec, std::string_view text) {
-  if (text.starts_with("ram:")) return take_size(spec, text.substr(4));
-  if (text.starts_with("rbd:")) return take_image(spec, text.substr(4));
-  if (!text.starts_with("file:") || text == "file:") {
+// Splits "size=1G" or "ram:1G". A part without the separator is a switch.
+std::pair<std::string, Scalar> split_part(const std::string& part, char separator) {
+  const std::size_t at = part.find(separator);
+  if (at == std::string::npos) return {part, true};
+  return {part.substr(0, at), part.substr(at + 1)};
+}
+
+std::string join_part(const std::string& name, char separator, const Scalar& value) {
+  return std::holds_alternative<bool>(value) ? name : name + separator + to_text(value);
+}
+
+}  // namespace
+
+Result<> set_source(Spec& spec, const std::string& name, const Scalar& value) {
+  const std::string source = join_part(name, ':', value);
+  if (source.starts_with("ram:")) return take_size(spec, value);
+  if (source.starts_with("rbd:")) return take_image(spec, to_text(value));
+  if (!source.starts_with("file:") || source == "file:") {
     return fail(
         Errc::kInvalidArgument,
         "'{}' is not a volume; write rbd:POOL/IMAGE, ram:SIZE or file:PATH, such as ram:1GiB",
-        printable(text));
+        printable(source));
   }
   spec.kind = Kind::kFile;
-  spec.path = text.substr(5);
+  spec.path = to_text(value);
   return {};
 }
 
-Result<> take_option(Spec& spec, std::string_view option) {
+Result<> set_option(Spec& spec, const std::string& name, const Scalar& value) {
+  const std::string option = join_part(name, '=', value);
   if (spec.kind != Kind::kFile && (option == "direct" || option.starts_with("size="))) {
     return fail(Errc::kInvalidArgument, "'{}' is for file:PATH volumes only", printable(option));
   }
   if (rbd_text_of(spec.rbd, option) != nullptr || option.starts_with("open-timeout=")) {
-    return take_rbd_option(spec, option);
+    return take_rbd_option(spec, option, value);
   }
-  if (option.starts_with("size=")) return take_size(spec, option.substr(5));
+  if (option.starts_with("size=")) return take_size(spec, value);
   if (spec.kind != Kind::kRbd) {
-    if (option.starts_with("format=")) return take_format(spec, option.substr(7));
-    if (option.starts_with("id=")) return take_id(spec, option.substr(3));
+    if (option.starts_with("format=")) return take_format(spec, to_text(value));
+    if (option.starts_with("id=")) return take_id(spec, to_text(value));
   }
   if (option.starts_with("block-size=")) {
-    const auto size = parse_block_size(option.substr(11));
+    const auto size = parse_block_size(value);
     FARBLOCK_TRY(size);
     spec.block_size_bytes = *size;
   } else if (option == "direct") {
@@ -144,32 +158,38 @@ Result<> take_option(Spec& spec, std::string_view option) {
   return {};
 }
 
-}  // namespace
-
-Result<std::uint32_t> parse_block_size(std::string_view text) {
-  const auto size = parse_size(text);
+Result<std::uint32_t> parse_block_size(const Scalar& value) {
+  const auto size = to_size(value);
   FARBLOCK_TRY(size);
   if (*size < 512 || *size > 65536 || !std::has_single_bit(*size)) {
     return fail(Errc::kInvalidArgument,
-                "'{}' is not a block size; give a power of two from 512 to 65536", text);
+                "'{}' is not a block size; give a power of two from 512 to 65536", to_text(value));
   }
   return static_cast<std::uint32_t>(*size);
 }
 
-Result<Spec> parse_spec(std::string_view text) {
-  const std::vector<std::string> parts = split_at_commas(text);
-  Spec spec;
-  FARBLOCK_TRY(take_source(spec, parts.front()));
-  for (const std::string& option : std::span(parts).subspan(1)) {
-    FARBLOCK_TRY(take_option(spec, option));
-  }
+Result<> check_size(const Spec& spec) {
   if (spec.size_bytes && (*spec.size_bytes == 0 || *spec.size_bytes % spec.block_size_bytes != 0)) {
     return fail(Errc::kInvalidArgument,
                 "a size of {} bytes is not one or more whole blocks; give a multiple of {}",
                 *spec.size_bytes, spec.block_size_bytes);
   }
+  return {};
+}
+
+Result<Spec> parse_spec(std::span<const std::string> parts) {
+  Spec spec;
+  const auto [source, location] = split_part(parts.front(), ':');
+  FARBLOCK_TRY(set_source(spec, source, location));
+  for (const std::string& option : parts.subspan(1)) {
+    const auto [name, value] = split_part(option, '=');
+    FARBLOCK_TRY(set_option(spec, name, value));
+  }
+  FARBLOCK_TRY(check_size(spec));
   return spec;
 }
+
+Result<Spec> parse_spec(std::string_view text) { return parse_spec(split_at_commas(text)); }
 
 std::string name_of(const RbdSpec& spec) {
   return fmt::format("rbd:{}/{}{}{}{}{}", spec.pool, spec.name_space,

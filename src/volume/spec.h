@@ -1,15 +1,18 @@
 // A volume's specification as users write it, and opening the volume that it describes.
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
 #include "farblock/result.h"
 #include "os/clock.h"
+#include "os/text/scalar.h"
 #include "volume/volume.h"
 
 namespace farblock::volume {
@@ -56,9 +59,35 @@ struct Spec {
 /// keyring= and open-timeout=SECONDS. Two commas in a row are one comma of a path.
 /// Errors: kInvalidArgument, with the right form.
 Result<Spec> parse_spec(std::string_view text);
+/// The same for a text that is already split at its commas. `parts` must not be empty.
+Result<Spec> parse_spec(std::span<const std::string> parts);
+
+/// A source or an option of a spec.
+struct SpecPart {
+  const char* name;
+  const char* form;  ///< Stands for its value in messages. Empty for a switch.
+};
+inline constexpr auto kSpecSources =
+    std::to_array<SpecPart>({{"ram", "SIZE"}, {"file", "PATH"}, {"rbd", "POOL/IMAGE"}});
+inline constexpr auto kSpecOptions = std::to_array<SpecPart>({{"size", "SIZE"},
+                                                              {"block-size", "SIZE"},
+                                                              {"direct", ""},
+                                                              {"read-only", ""},
+                                                              {"shared", ""},
+                                                              {"format", "FORMAT"},
+                                                              {"id", "TEXT"},
+                                                              {"conf", "PATH"},
+                                                              {"user", "NAME"},
+                                                              {"keyring", "PATH"},
+                                                              {"open-timeout", "SECONDS"}});
+
+// The steps of parse_spec(), for parts with typed values. A switch has the value `true`.
+Result<> set_source(Spec& spec, const std::string& name, const Scalar& value);
+Result<> set_option(Spec& spec, const std::string& name, const Scalar& value);
+Result<> check_size(const Spec& spec);
 
 /// A power of two from 512 to 65536, in any form that parse_size() reads.
-Result<std::uint32_t> parse_block_size(std::string_view text);
+Result<std::uint32_t> parse_block_size(const Scalar& value);
 
 /// In the form that parse_spec() reads.
 std::string to_string(const Spec& spec);

@@ -1,6 +1,7 @@
 // The settings that the daemons' shorthands stand for, where running them needs a fixed port or an
 // RDMA device. tests/e2e runs the others.
-#include "service/daemon/daemons.h"
+#include "service/config/bridge_settings.h"
+#include "service/config/target_settings.h"
 #include "support/testing.h"
 
 namespace farblock::service {
@@ -12,10 +13,10 @@ using Strings = std::vector<std::string>;
 /// A flag with no values is a switch.
 Invocation with_flags(const std::map<std::string, Strings>& flags) {
   Invocation invocation;
-  for (const auto& [key, texts] : flags) {
-    Entry& entry = invocation.flags.emplace_back(Entry{.key = key});
+  for (const auto& [name, texts] : flags) {
+    Entry& entry = invocation.flags.emplace_back(Entry{.name = name});
     for (const std::string& text : texts) entry.values.push_back({text});
-    if (texts.empty()) entry.values.push_back({"true", Value::Type::kBoolean});
+    if (texts.empty()) entry.values.push_back({true});
   }
   return invocation;
 }

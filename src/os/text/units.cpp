@@ -74,16 +74,20 @@ std::string format_size(std::uint64_t size_bytes) {
   return fmt::format("{:.4g} {}iB", value, kPrefixes[prefix]);
 }
 
+std::optional<std::chrono::milliseconds> to_milliseconds(double count, bool allow_zero) {
+  if (count == 0 && allow_zero) return std::chrono::milliseconds(0);
+  if (!(count > 0) || count > kMaxMilliseconds) return std::nullopt;
+  return std::chrono::milliseconds(std::max(1L, std::lround(count)));
+}
+
 Result<std::chrono::milliseconds> parse_duration(std::string_view text, bool allow_zero) {
   double number = 0;
   const auto [end, problem] = std::from_chars(text.data(), text.data() + text.size(), number);
   std::string_view unit = text.substr(end - text.data());
   if (unit.size() > 1 && unit.front() == ' ') unit.remove_prefix(1);
   for (const auto& [name, factor] : kMillisecondsOfUnit) {
-    const double count = number * factor;
-    if (problem != std::errc() || name != unit || count > kMaxMilliseconds) continue;
-    if (count > 0) return std::chrono::milliseconds(std::max(1L, std::lround(count)));
-    if (count == 0 && allow_zero) return std::chrono::milliseconds(0);
+    if (problem != std::errc() || name != unit) continue;
+    if (const auto time = to_milliseconds(number * factor, allow_zero)) return *time;
   }
   return fail(Errc::kInvalidArgument,
               "'{}' is not a number of seconds{}, such as 5 or 0.5, or a time such as 500ms, 30s "

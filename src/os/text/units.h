@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -24,5 +25,7 @@ std::string format_size(std::uint64_t size_bytes);
 /// Reads 5 or 0.5 as seconds, and 500ms, 30s, "30 s", 2m, 2min or 1.5h. Only zero gives zero.
 /// Errors: kInvalidArgument, in one line that shows the right form.
 Result<std::chrono::milliseconds> parse_duration(std::string_view text, bool allow_zero);
+/// Rounds `count` as parse_duration() does. Returns nothing if it is out of range.
+std::optional<std::chrono::milliseconds> to_milliseconds(double count, bool allow_zero);
 
 }  // namespace farblock

@@ -1,4 +1,4 @@
-// Turns a TOML file into entries that know their lines.
+// Turns a TOML file into entries, each with its line number.
 #include "service/config/config_file.h"
 
 #include <fcntl.h>
@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "os/error.h"
 #include "os/fd.h"
 #include "os/text/units.h"
 
@@ -40,13 +41,13 @@ std::vector<std::string_view> lines_of(std::string_view text) {
   return lines;
 }
 
-// What toml++ would report badly, or not at all: it recurses once for each part of a dotted key.
+// Finds what toml++ would report badly or crash on: it recurses for each part of a dotted name.
 Result<> check_text(const std::string& path, std::string_view text) {
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff") ||
       text.substr(0, 2).find('\0') != std::string_view::npos) {
     return fail(Errc::kInvalidArgument, "{}:1: this is UTF-16, or no text; save it as UTF-8", path);
   }
-  // As a save that failed leaves it. A reload of that would remove everything.
+  // A failed save leaves an empty file, and reloading that would remove every volume or disk.
   if (text.find_first_not_of(" \t\r\n\xef\xbb\xbf") == std::string_view::npos) {
     return fail(Errc::kInvalidArgument, "{}:1: the file is empty; write a setting or a # comment",
                 path);
@@ -97,28 +98,28 @@ Failure not_toml(const std::string& path, std::string_view text, const toml::par
 Result<std::vector<Entry>> entries_of(const toml::table& table, const std::string& path, int depth);
 
 // NOLINTNEXTLINE(misc-no-recursion): kMaxTableDepth bounds it.
-Result<Value> value_of(const toml::node& node, const std::string& key, const std::string& path,
+Result<Value> value_of(const toml::node& node, const std::string& name, const std::string& path,
                        int depth) {
-  Value value{.place = fmt::format("{}:{}: {}", path, node.source().begin.line, printable(key)),
+  Value value{.location = fmt::format("{}:{}: {}", path, node.source().begin.line, printable(name)),
               .file = path};
   if (const auto* text = node.as_string()) {
-    value.text = text->get();
+    value.scalar = text->get();
   } else if (const auto* whole = node.as_integer()) {
     const bool octal = whole->flags() == toml::value_flags::format_as_octal;
-    value.text = octal ? fmt::format("0o{:o}", whole->get()) : std::to_string(whole->get());
+    value.scalar = octal ? Scalar(Octal{whole->get()}) : Scalar(whole->get());
   } else if (const auto* number = node.as_floating_point()) {
-    value.text = fmt::format("{}", number->get());
+    value.scalar = number->get();
   } else if (const auto* boolean = node.as_boolean()) {
-    value.text = boolean->get() ? "true" : "false";
-    value.type = Value::Type::kBoolean;
+    value.scalar = boolean->get();
   } else if (node.is_table() && depth < kMaxTableDepth) {
     auto fields = entries_of(*node.as_table(), path, depth + 1);
     FARBLOCK_TRY(fields);
     value.fields = std::move(*fields);
-    value.type = Value::Type::kTable;
+    value.is_table = true;
   } else {
     return fail(Errc::kInvalidArgument,
-                "{}: write text in quotes, a number, true, false or a list of those", value.place);
+                "{}: write text in quotes, a number, true, false or a list of those",
+                value.location);
   }
   return value;
 }
@@ -127,19 +128,19 @@ Result<Value> value_of(const toml::node& node, const std::string& key, const std
 Result<std::vector<Entry>> entries_of(const toml::table& table, const std::string& path,
                                       int depth) {
   std::vector<std::pair<std::string, const toml::node*>> in_order;
-  for (const auto& [key, node] : table) in_order.emplace_back(key.str(), &node);
+  for (const auto& [name, node] : table) in_order.emplace_back(name.str(), &node);
   std::ranges::stable_sort(in_order, {},
                            [](const auto& pair) { return pair.second->source().begin.line; });
   std::vector<Entry> entries;
-  for (const auto& [key, node] : in_order) {
+  for (const auto& [name, node] : in_order) {
     std::vector<const toml::node*> items{node};
     if (const toml::array* list = node->as_array()) {
       items.clear();
       for (const toml::node& item : *list) items.push_back(&item);
     }
-    Entry entry{.key = key, .line = fmt::format("{}:{}", path, node->source().begin.line)};
+    Entry entry{.name = name, .line = fmt::format("{}:{}", path, node->source().begin.line)};
     for (const toml::node* item : items) {
-      auto value = value_of(*item, key, path, depth);
+      auto value = value_of(*item, name, path, depth);
       FARBLOCK_TRY(value);
       entry.values.push_back(std::move(*value));
     }

@@ -1,15 +1,15 @@
-// Reading a configuration file. The only way to toml++, which is slow to compile.
+// Reads a configuration file. Only its .cpp file includes toml++, which is slow to compile.
 #pragma once
 
 #include <string>
 #include <vector>
 
-#include "service/config/setting.h"
+#include "service/config/value.h"
 
 namespace farblock::service {
 
-/// The file's keys in the order of their lines, with no regard to their meaning.
-/// Errors: kInvalidArgument, with the file and the line, if it is not TOML; a failed read's own.
+/// Returns the file's entries in the order of their lines. It does not check their names.
+/// Errors: kInvalidArgument, with the file and the line, if it is not TOML; those of reading it.
 Result<std::vector<Entry>> read_config_file(const std::string& path);
 
 }  // namespace farblock::service

@@ -1,16 +1,14 @@
-// The target's settings, and what their shorthands and defaults stand for.
+// Declares the target's settings, and expands their shorthands and defaults.
+#include "service/config/target_settings.h"
+
 #include <sys/socket.h>
 
 #include <algorithm>
-#include <limits>
 
 #include "fabric/setup/address.h"
 #include "os/fd.h"
-#include "service/config/flags.h"
+#include "service/config/exposure.h"
 #include "service/config/keys.h"
-#include "service/config/ucx_ports.h"
-#include "service/config/values.h"
-#include "service/config/volume_settings.h"
 
 namespace farblock::service {
 namespace {
@@ -20,97 +18,78 @@ constexpr std::uint32_t kDefaultBlockBytes = 4096;
 constexpr const char* kDefaultVolumeName = "default";
 
 // The IPv6 wildcard takes IPv4 too, but a kernel may be without IPv6.
-const char* every_address() {
+const char* wildcard_address() {
   return os::Fd(socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0)) ? "[::]" : "0.0.0.0";
 }
 
-class TargetDraft {
+Result<Value> read_listener(Value value) {
+  const auto address = resolve_address(value, value.text());
+  FARBLOCK_TRY(address);
+  FARBLOCK_TRY(fabric::Address::parse(*address));
+  value.scalar = *address;
+  return value;
+}
+
+class TargetSettingsBuilder {
  public:
-  Table table() {
-    const auto volume = [this](const Value& value) { return add(read_volume(value)); };
-    const auto volume_table = [this](const Value& value, const Table& outer) {
-      return add(read_volume_table(value, outer));
+  SettingTable table() {
+    SettingTable table;
+    table.typed("listen", listeners_, "ADDRESS",
+                "Where to listen; repeatable (tcp://127.0.0.1:7420)", read_listener);
+    Setting& volume = table.typed("volume", settings_.volumes, "NAME=SPEC",
+                                  "A volume to serve; repeatable", read_volume);
+    volume.reloadable().store_table = [this](const Value& value, const SettingTable& outer) {
+      return add_volume(read_volume_table(value, outer));
     };
-    Table own{
-        {.key = "listen",
-         .form = "ADDRESS",
-         .help = "Where to listen; repeatable (tcp://127.0.0.1:7420)",
-         .take = [this](const Value& value) { return take_listener(value); },
-         .repeated = true},
-        {.key = "volume",
-         .form = "NAME=SPEC",
-         .help = "A volume to serve; repeatable",
-         .take = volume,
-         .repeated = true,
-         .reloaded = true,
-         .take_table = volume_table},
-        {.key = "key-file",
-         .form = "[NAME=]PATH",
-         .help = "Let in only the holders of these keys; repeatable",
-         .take = [this](const Value& value) { return take_key(value); },
-         .repeated = true,
-         .reloaded = true},
-        {.key = "insecure",
-         .help = "Allow ucx over TCP and, with no key, let in everyone who can reach an address",
-         .take = store_switch(settings_.access.insecure),
-         .reloaded = true}};
-    Table all = with_process_settings(std::move(own), settings_.process);
-    for (Setting& setting : doca_settings()) {
-      setting.group = "As in DOCA's target_rdma";
-      setting.reloaded = setting.key != "listen-port";
-      all.push_back(std::move(setting));
-    }
-    return all;
+    Setting& keys =
+        table.custom("key-file", "[NAME=]PATH", "Let in only the holders of these keys; repeatable",
+                     [this](const Value& value) { return add_key(value); });
+    keys.repeated().reloadable();
+    table
+        .toggle("insecure", settings_.access.insecure,
+                "Allow ucx over TCP and, with no key, let in everyone who can reach an address")
+        .reloadable();
+    declare_process_settings(table, settings_.process);
+    declare_doca_settings(table);
+    return table;
   }
 
   Result<TargetSettings> load(const Invocation& invocation) {
-    FARBLOCK_TRY(take_invocation(table(), invocation, settings_.process));
+    FARBLOCK_TRY(store_invocation(table(), invocation, settings_.process));
     const bool has_file = !invocation.config_file.empty();
     FARBLOCK_TRY(finish_listeners());
     if (const Result<> added = add_doca_volume(has_file); !added) {
-      return fail(added.error(), "{}", doca_place_);
+      return fail(added.error(), "{}", doca_location_);
     }
     FARBLOCK_TRY(finish_volumes());
     return std::move(settings_);
   }
 
  private:
-  Table doca_settings() {
-    const auto count = [](const std::string& text) {
-      return read_count(text, 1, std::numeric_limits<std::uint32_t>::max());
-    };
-    const auto of_volume = [this](const Setting::Take& take) {
-      return [this, take](const Value& value) {
-        doca_place_ = value.place;
-        return take(value);
+  void declare_doca_settings(SettingTable& table) {
+    table.group("As in DOCA's target_rdma");
+    table.typed("listen-port", port_, "N",
+                "Listen on this port of every address: tcp, or rdma with --device",
+                [](const Value& value) {
+                  return read_count(value.scalar, 0, UINT16_MAX).map([&](auto) { return value; });
+                });
+    const auto declare = [&](auto name, auto& into, auto form, auto help, auto read) {
+      const auto locate_and_read = [this, read](const Value& value) {
+        doca_location_ = value.location;
+        return read(value);
       };
+      table.typed(name, into, form, help, locate_and_read).reloadable();
     };
-    return {{"listen-port", "N", "Listen on this port of every address: tcp, or rdma with --device",
-             [this](const Value& value) -> Result<> {
-               const auto port = read_count(value.text, 0, UINT16_MAX);
-               FARBLOCK_TRY(port);
-               port_ = value;
-               return {};
-             }},
-            {"block-count", "N",
-             "Blocks of the RAM volume that is served when there is no --volume (128)",
-             of_volume(store(block_count_, count))},
-            {"block-size", "SIZE", "That volume's block size (4096)",
-             of_volume(store(block_size_bytes_, volume::parse_block_size))},
-            {"binary-content", "FILE", "The RAM volume's first content",
-             of_volume(store_path(content_))}};
+    declare("block-count", block_count_, "N",
+            "Blocks of the RAM volume that is served when there is no --volume (128)",
+            [](const Value& value) { return read_count(value.scalar, 1, UINT32_MAX); });
+    declare("block-size", block_size_bytes_, "SIZE", "That volume's block size (4096)",
+            [](const Value& value) { return volume::parse_block_size(value.scalar); });
+    declare("binary-content", content_, "FILE", "The RAM volume's first content",
+            [](const Value& value) { return resolve_path(value, value.text()); });
   }
 
-  Result<> take_listener(const Value& value) {
-    auto address = address_in(value, value.text);
-    FARBLOCK_TRY(address);
-    FARBLOCK_TRY(fabric::Address::parse(*address));
-    listeners_.push_back(value);
-    listeners_.back().text = std::move(*address);
-    return {};
-  }
-
-  Result<> take_key(const Value& value) {
+  Result<> add_key(const Value& value) {
     const auto key = read_named_key(value);
     FARBLOCK_TRY(key);
     std::vector<NamedKey>& keys = settings_.access.keys;
@@ -124,7 +103,7 @@ class TargetDraft {
     return {};
   }
 
-  Result<> add(Result<VolumeSettings> volume) {
+  Result<> add_volume(Result<VolumeSettings> volume) {
     FARBLOCK_TRY(volume);
     settings_.volumes.push_back(std::move(*volume));
     return {};
@@ -132,19 +111,16 @@ class TargetDraft {
 
   Result<> finish_listeners() {
     if (port_) {
-      port_->text = fmt::format("{}://{}:{}", implied_scheme(settings_.process.fabric),
-                                every_address(), port_->text);
+      port_->scalar = fmt::format("{}://{}:{}", implied_scheme(settings_.process.fabric),
+                                  wildcard_address(), port_->text());
       listeners_.push_back(*port_);
     }
     for (const Value& listener : listeners_) {
-      settings_.listen.push_back(listener.text);
+      settings_.listen.push_back(listener.text());
       if (settings_.access.insecure) continue;
-      const bool in_file = !listener.file.empty();
-      Result<> allowed = refuse_ucx_over_tcp(listener.text, in_file);
-      if (allowed && settings_.access.keys.empty()) {
-        allowed = refuse_exposed(listener.text, in_file);
-      }
-      if (!allowed) return fail(allowed.error(), "{}", listener.place);
+      const Result<> allowed =
+          check_exposure(listener.text(), !settings_.access.keys.empty(), !listener.file.empty());
+      if (!allowed) return fail(allowed.error(), "{}", listener.location);
     }
     if (listeners_.empty()) {
       settings_.listen.push_back(fmt::format("tcp://127.0.0.1:{}", fabric::kDefaultPort));
@@ -152,15 +128,15 @@ class TargetDraft {
     return {};
   }
 
-  // A file with no volume means none, so that a reload can remove the last.
+  // A file without volumes gets no default one, so that a reload can remove the last volume.
   Result<> add_doca_volume(bool has_file) {
     std::vector<VolumeSettings>& volumes = settings_.volumes;
-    if (volumes.empty() && (!has_file || !doca_place_.empty())) {
+    if (volumes.empty() && (!has_file || !doca_location_.empty())) {
       const std::uint32_t block_bytes = block_size_bytes_.value_or(kDefaultBlockBytes);
       const std::uint64_t size_bytes = block_count_.value_or(kDefaultBlockCount) * block_bytes;
       volumes.push_back({.name = kDefaultVolumeName,
                          .spec = {.size_bytes = size_bytes, .block_size_bytes = block_bytes},
-                         .place = "volume"});
+                         .location = "volume"});
     } else if (block_count_ || block_size_bytes_) {
       return fail(Errc::kInvalidArgument,
                   "--block-count and --block-size do not go with --volume; write "
@@ -181,7 +157,7 @@ class TargetDraft {
     for (const VolumeSettings& volume : settings_.volumes) {
       if (!access.rights.emplace(volume.name, volume.rights).second) {
         return fail(Errc::kInvalidArgument, "{}: two volumes are named {}; rename one",
-                    volume.place, volume.name);
+                    volume.location, volume.name);
       }
     }
     FARBLOCK_TRY(target::check({.keys = access.keys}));
@@ -189,12 +165,12 @@ class TargetDraft {
     for (const VolumeSettings& volume : settings_.volumes) names.push_back(volume.name);
     Result<> checked = target::check(access, names);
     if (checked) return {};
-    // Only now look for the volume at fault, for its line: first by its own lists.
+    // The error should give the line of the volume at fault. Each volume's own lists come first.
     for (const bool alone : {true, false}) {
       for (const VolumeSettings& volume : settings_.volumes) {
         const target::AccessConfig own{access.keys, {{volume.name, volume.rights}}};
         const Result<> one = target::check(alone ? own : access, {&volume.name, 1});
-        if (!one) return fail(one.error(), "{}", volume.place);
+        if (!one) return fail(one.error(), "{}", volume.location);
       }
     }
     return checked;
@@ -206,15 +182,17 @@ class TargetDraft {
   std::optional<std::uint64_t> block_count_;
   std::optional<std::uint32_t> block_size_bytes_;
   std::string content_;
-  std::string doca_place_;  ///< Of the last of the three above that was given.
+  std::string doca_location_;  ///< Where the last of the three above was given.
 };
 
 }  // namespace
 
-Table target_flags() { return declarations_of(TargetDraft().table()); }
+void declare_target_flags(SettingTable& flags, Invocation& into) {
+  declare_daemon_flags(flags, TargetSettingsBuilder().table(), into);
+}
 
 Result<TargetSettings> load_target(const Invocation& invocation) {
-  return TargetDraft().load(invocation);
+  return TargetSettingsBuilder().load(invocation);
 }
 
 }  // namespace farblock::service

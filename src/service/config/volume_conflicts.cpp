@@ -1,4 +1,4 @@
-// Comparing volumes two by two.
+// Compares the volumes' files, ids and sizes.
 #include "service/config/volume_conflicts.h"
 
 #include <sys/stat.h>
@@ -13,11 +13,11 @@
 namespace farblock::service {
 namespace {
 
-// The same text for the same file.
-std::string file_key(const std::string& path, FileMatch match) {
+// Returns a text that is equal for two paths to the same file.
+std::string file_identity(const std::string& path, FileMatch match) {
   std::error_code ignored;
   const std::filesystem::path absolute = std::filesystem::absolute(path, ignored);
-  // Without ".." it is the same file for certain; with it, a symbolic link may lead elsewhere.
+  // A path with ".." is not normalised, because ".." after a symbolic link leads elsewhere.
   if (match == FileMatch::kByPath) {
     return path.find("..") == std::string::npos ? absolute.lexically_normal() : absolute;
   }
@@ -34,13 +34,13 @@ Result<> refuse_shared_files(const std::vector<VolumeSettings>& volumes, FileMat
   std::map<std::string, const VolumeSettings*> users;
   for (const VolumeSettings& volume : volumes) {
     if (volume.spec.kind != volume::Kind::kFile) continue;
-    const auto [entry, is_first] = users.emplace(file_key(volume.spec.path, match), &volume);
+    const auto [entry, is_first] = users.emplace(file_identity(volume.spec.path, match), &volume);
     const VolumeSettings& first = *entry->second;
     if (is_first || (first.spec.read_only && volume.spec.read_only)) continue;
     return fail(
         Errc::kInvalidArgument,
         "{}: volumes {} and {} are the same file, {}; give each its own, or make both read-only",
-        volume.place, first.name, volume.name, volume.spec.path);
+        volume.location, first.name, volume.name, volume.spec.path);
   }
   return {};
 }
@@ -51,20 +51,20 @@ Result<> refuse_shared_ids(const std::vector<VolumeSettings>& volumes) {
     const auto [entry, is_first] = names.emplace(volume.spec.id, volume.name);
     if (is_first || volume.spec.id.empty()) continue;
     return fail(Errc::kInvalidArgument, "{}: volumes {} and {} have the same id; give each its own",
-                volume.place, entry->second, volume.name);
+                volume.location, entry->second, volume.name);
   }
   return {};
 }
 
 }  // namespace
 
-bool contend(const volume::Spec& one, const volume::Spec& other, FileMatch match) {
+bool share_written_file(const volume::Spec& one, const volume::Spec& other, FileMatch match) {
   return one.kind == volume::Kind::kFile && other.kind == volume::Kind::kFile &&
          !(one.read_only && other.read_only) &&
-         file_key(one.path, match) == file_key(other.path, match);
+         file_identity(one.path, match) == file_identity(other.path, match);
 }
 
-Result<> check_together(const std::vector<VolumeSettings>& volumes) {
+Result<> check_conflicts(const std::vector<VolumeSettings>& volumes) {
   FARBLOCK_TRY(refuse_shared_files(volumes, FileMatch::kByPath));
   FARBLOCK_TRY(refuse_shared_ids(volumes));
   std::uint64_t ram_bytes = 0;

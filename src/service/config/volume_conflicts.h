@@ -1,25 +1,25 @@
-// Volumes that are each right, but cannot be served together.
+// Finds volumes that are each valid, but cannot be served together.
 #pragma once
 
 #include <cstdint>
 #include <vector>
 
-#include "service/daemon/daemons.h"
+#include "service/config/volume_settings.h"
 
 namespace farblock::service {
 
 enum class FileMatch : std::uint8_t {
-  kByPath,   ///< Touches no filesystem, so one that hangs holds nothing up.
-  kByInode,  ///< Also sees through links.
+  kByPath,   ///< Compares the paths only, so a filesystem that hangs cannot block it.
+  kByInode,  ///< Calls stat(), so it also recognises links to the same file.
 };
 
 /// Whether both are the same file or device, and one of them writes.
-bool contend(const volume::Spec& one, const volume::Spec& other, FileMatch match);
+bool share_written_file(const volume::Spec& one, const volume::Spec& other, FileMatch match);
 
-/// What the settings alone show: one path or one id in two volumes, or more RAM than there is.
-Result<> check_together(const std::vector<VolumeSettings>& volumes);
+/// Fails if two volumes have the same path or id, or if the RAM volumes do not fit in memory.
+Result<> check_conflicts(const std::vector<VolumeSettings>& volumes);
 
-/// That no two volumes contend for a file by different paths.
+/// Fails if two volumes conflict over one file, even by different paths.
 Result<> check_files_differ(const std::vector<VolumeSettings>& volumes);
 
 }  // namespace farblock::service

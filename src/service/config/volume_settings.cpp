@@ -1,19 +1,17 @@
-// Both forms of a volume become the text that volume::parse_spec() judges.
+// Reads a volume's name and access lists. volume/spec.h checks its source and options.
 #include "service/config/volume_settings.h"
 
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <filesystem>
 
-#include "os/text/lists.h"
 #include "protocol/native/control.h"
 
 namespace farblock::service {
 namespace {
 
-// A name ends an address, and addresses are listed with commas.
+// A name is the end of an address, and commas separate addresses.
 Result<std::string> read_volume_name(const std::string& name) {
   if (protocol::is_volume_name(name) && name.find(',') == std::string::npos) return name;
   return fail(Errc::kInvalidArgument,
@@ -22,21 +20,16 @@ Result<std::string> read_volume_name(const std::string& name) {
               printable(name, 64), protocol::kMaxNameBytes);
 }
 
-Result<volume::Spec> spec_of(std::vector<std::string> parts) {
-  for (std::string& part : parts) part = escape_commas(part);
-  return volume::parse_spec(join(parts, ","));
-}
-
 Result<> resolve_paths(const Value& value, volume::Spec& spec) {
   for (std::string* path : {&spec.path, &spec.rbd.conf, &spec.rbd.keyring}) {
-    auto resolved = path_in(value, *path);
+    auto resolved = resolve_path(value, *path);
     FARBLOCK_TRY(resolved);
     *path = std::move(*resolved);
   }
   return {};
 }
 
-Result<> take_names(std::string_view list, std::vector<std::string>& into) {
+Result<> read_key_names(std::string_view list, std::vector<std::string>& into) {
   for (std::size_t start = 0; start <= list.size(); start += into.back().size() + 1) {
     into.emplace_back(list.substr(start, list.find('+', start) - start));
     if (!into.back().empty()) continue;
@@ -45,93 +38,58 @@ Result<> take_names(std::string_view list, std::vector<std::string>& into) {
   return {};
 }
 
-/// A [[volume]] table while it is read.
-struct VolumeDraft {
-  struct Part {
-    std::string text;
-    std::string place;
-  };
+/// Collects the source and the options of a [[volume]] table, which may stand in any order.
+class SpecBuilder {
+ public:
+  void declare_sources(SettingTable& table) { declare(table, volume::kSpecSources, sources_); }
+  void declare_options(SettingTable& table) { declare(table, volume::kSpecOptions, options_); }
 
-  VolumeSettings settings;
-  std::vector<Part> sources;
-  std::vector<Part> options;
-
-  Table table() {
-    Table keys{{"name", "NAME", "", store(settings.name, read_volume_name)},
-               source("ram", "SIZE"),
-               source("file", "PATH"),
-               source("rbd", "POOL/IMAGE"),
-               names("readers", settings.rights.readers),
-               names("writers", settings.rights.writers)};
-    for (const auto& [key, form] : {std::pair{"size", "SIZE"},
-                                    {"block-size", "SIZE"},
-                                    {"direct", ""},
-                                    {"read-only", ""},
-                                    {"shared", ""},
-                                    {"format", "FORMAT"},
-                                    {"id", "TEXT"},
-                                    {"conf", "PATH"},
-                                    {"user", "NAME"},
-                                    {"keyring", "PATH"},
-                                    {"open-timeout", "SECONDS"}}) {
-      keys.push_back(option(key, form));
-    }
-    return keys;
-  }
-
-  Setting source(const std::string& key, const char* form) {
-    return {key, form, "", [this, key](const Value& value) {
-              sources.push_back({key + ":" + value.text, value.place});
-              return Result<>();
-            }};
-  }
-
-  Setting option(const std::string& key, const char* form) {
-    return {key, form, "", [this, key](const Value& value) {
-              if (value.type == Value::Type::kText) {
-                options.push_back({key + "=" + value.text, value.place});
-              } else if (value.text == "true") {
-                options.push_back({key, value.place});
-              }
-              return Result<>();
-            }};
-  }
-
-  static Setting names(const char* key, std::vector<std::string>& into) {
-    const auto take = [&into](const Value& value) {
-      into.push_back(value.text);
-      return Result<>();
-    };
-    return {.key = key, .form = "KEY", .take = take, .repeated = true};
-  }
-
-  // One part more at a time, so that an error has the line of the part that brought it.
-  Result<> make_spec() {
-    if (sources.size() != 1) {
+  /// Checks the size after each part, so that an error has the line of the part that caused it.
+  [[nodiscard]] Result<> build(VolumeSettings& into) const {
+    if (sources_.size() != 1) {
       return fail(Errc::kInvalidArgument, "{}: give a volume exactly one of ram, file and rbd",
-                  sources.empty() ? settings.place : sources.back().place);
+                  sources_.empty() ? into.location : sources_.back().value.location);
     }
-    options.insert(options.begin(), sources.front());
-    std::vector<std::string> parts;
-    for (const Part& part : options) {
-      parts.push_back(part.text);
-      auto spec = spec_of(parts);
-      if (!spec) return fail(spec.error(), "{}", part.place);
-      settings.spec = std::move(*spec);
-    }
+    const auto apply = [&](auto set, const Part& part) {
+      Result<> done = set(into.spec, part.name, part.value.scalar);
+      if (done) done = volume::check_size(into.spec);
+      return done ? done : fail(done.error(), "{}", part.value.location);
+    };
+    FARBLOCK_TRY(apply(volume::set_source, sources_.front()));
+    for (const Part& option : options_) FARBLOCK_TRY(apply(volume::set_option, option));
     return {};
   }
+
+ private:
+  struct Part {
+    std::string name;
+    Value value;
+  };
+
+  static void declare(SettingTable& table, std::span<const volume::SpecPart> parts,
+                      std::vector<Part>& into) {
+    for (const volume::SpecPart& part : parts) {
+      table.custom(part.name, part.form, "", [&into, part](const Value& value) {
+        const bool* const on = std::get_if<bool>(&value.scalar);
+        if (on == nullptr || *on) into.push_back({part.name, value});
+        return Result<>();
+      });
+    }
+  }
+
+  std::vector<Part> sources_;
+  std::vector<Part> options_;
 };
 
 // Empty lists would look like a closed volume and give an open one.
 Result<> refuse_empty_lists(const Value& table, const exports::Rights& rights) {
   if (!rights.readers.empty() || !rights.writers.empty()) return {};
   for (const Entry& field : table.fields) {
-    if (field.key != "readers" && field.key != "writers") continue;
+    if (field.name != "readers" && field.name != "writers") continue;
     return fail(Errc::kInvalidArgument,
                 "{}: {}: the volume lists nobody; name a key, or leave the lists out to let every "
                 "key in",
-                field.line, field.key);
+                field.line, field.name);
   }
   return {};
 }
@@ -158,50 +116,58 @@ Result<> check_spec_files(const volume::Spec& spec) {
 }  // namespace
 
 Result<VolumeSettings> read_volume(const Value& value) {
-  const std::string& text = value.text;
+  const std::string text = value.text();
   const std::size_t equals = text.find('=');
   if (equals == std::string::npos || text.find(':') < equals) {
     return fail(Errc::kInvalidArgument,
                 "'{}' does not start with a name; write NAME=ram:SIZE or NAME=file:PATH",
                 printable(text));
   }
-  VolumeSettings volume{.name = text.substr(0, equals), .place = value.place};
+  VolumeSettings volume{.name = text.substr(0, equals), .location = value.location};
   FARBLOCK_TRY(read_volume_name(volume.name));
   std::vector<std::string> parts;
   for (const std::string& part : split_at_commas(text.substr(equals + 1))) {
     if (part.starts_with("readers=") || part.starts_with("writers=")) {
       exports::Rights& rights = volume.rights;
-      FARBLOCK_TRY(take_names(part.substr(part.find('=') + 1),
-                              part.starts_with("readers") ? rights.readers : rights.writers));
+      FARBLOCK_TRY(read_key_names(part.substr(part.find('=') + 1),
+                                  part.starts_with("readers") ? rights.readers : rights.writers));
     } else {
       parts.push_back(part);
     }
   }
-  auto spec = spec_of(parts);
+  if (parts.empty()) parts.emplace_back();
+  auto spec = volume::parse_spec(parts);
   FARBLOCK_TRY(spec);
   volume.spec = std::move(*spec);
   FARBLOCK_TRY(resolve_paths(value, volume.spec));
   return volume;
 }
 
-Result<VolumeSettings> read_volume_table(const Value& table, const Table& outer) {
-  VolumeDraft draft{.settings = {.place = table.place}};
-  FARBLOCK_TRY(take_all(draft.table(), table.fields, outer));
-  if (draft.settings.name.empty()) {
-    return fail(Errc::kInvalidArgument, "{}: it has no name; add name = \"NAME\"", table.place);
+Result<VolumeSettings> read_volume_table(const Value& table, const SettingTable& outer) {
+  VolumeSettings volume{.location = table.location};
+  SpecBuilder spec;
+  SettingTable settings;
+  settings.typed("name", volume.name, "NAME", "",
+                 [](const Value& value) { return read_volume_name(value.text()); });
+  spec.declare_sources(settings);
+  settings.text("readers", volume.rights.readers, "KEY");
+  settings.text("writers", volume.rights.writers, "KEY");
+  spec.declare_options(settings);
+  FARBLOCK_TRY(settings.store(table.fields, &outer));
+  if (volume.name.empty()) {
+    return fail(Errc::kInvalidArgument, "{}: it has no name; add name = \"NAME\"", table.location);
   }
-  FARBLOCK_TRY(refuse_empty_lists(table, draft.settings.rights));
-  FARBLOCK_TRY(draft.make_spec());
-  if (const Result<> resolved = resolve_paths(table, draft.settings.spec); !resolved) {
-    return fail(resolved.error(), "{}", table.place);
-  }
-  return std::move(draft.settings);
+  FARBLOCK_TRY(refuse_empty_lists(table, volume.rights));
+  FARBLOCK_TRY(spec.build(volume));
+  const Result<> resolved = resolve_paths(table, volume.spec);
+  if (!resolved) return fail(resolved.error(), "{}", table.location);
+  return volume;
 }
 
 Result<> check_files(const VolumeSettings& volume) {
   const Result<> checked = check_spec_files(volume.spec);
   if (checked) return {};
-  return fail(Errc::kIo, "{} {}: {}", volume.place, volume.name, checked.error().message);
+  return fail(Errc::kIo, "{} {}: {}", volume.location, volume.name, checked.error().message);
 }
 
 }  // namespace farblock::service

@@ -3,7 +3,8 @@
 
 #include "initiator/address.h"
 #include "os/text/lists.h"
-#include "service/config/flags.h"
+#include "service/config/bridge_settings.h"
+#include "service/daemon/daemons.h"
 #include "service/daemon/lifecycle.h"
 
 namespace farblock::service {

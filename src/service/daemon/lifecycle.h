@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "service/daemon/daemons.h"
+#include "service/config/process_settings.h"
 #include "service/daemon/reloader.h"
 #include "service/status.h"
 

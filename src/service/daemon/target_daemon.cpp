@@ -3,10 +3,9 @@
 
 #include "os/process/folders.h"
 #include "os/text/lists.h"
-#include "service/config/flags.h"
-#include "service/config/keys.h"
+#include "service/config/exposure.h"
 #include "service/config/volume_conflicts.h"
-#include "service/config/volume_settings.h"
+#include "service/daemon/daemons.h"
 #include "service/daemon/lifecycle.h"
 #include "service/daemon/volume_set.h"
 
@@ -80,8 +79,8 @@ Result<> serve_target(const Invocation& invocation, const TargetSettings& settin
     FARBLOCK_TRY(wanted);
     auto changes = volumes.update(*wanted, request);
     FARBLOCK_TRY(changes);
-    for (std::string& key : needing_restart(settings.process, wanted->process)) {
-      changes->needing_restart.push_back(std::move(key));
+    for (std::string& name : needing_restart(settings.process, wanted->process)) {
+      changes->needing_restart.push_back(std::move(name));
     }
     return changes;
   };
@@ -99,7 +98,7 @@ Result<> serve_target(const Invocation& invocation, const TargetSettings& settin
 Result<> run_target(const Invocation& invocation) {
   const auto settings = load_target(invocation);
   FARBLOCK_TRY(settings);
-  FARBLOCK_TRY(check_together(settings->volumes));
+  FARBLOCK_TRY(check_conflicts(settings->volumes));
   if (invocation.check_only) {
     for (const VolumeSettings& volume : settings->volumes) FARBLOCK_TRY(check_files(volume));
     return check_files_differ(settings->volumes);

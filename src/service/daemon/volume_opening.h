@@ -6,7 +6,7 @@
 #include <stop_token>
 
 #include "os/clock.h"
-#include "service/daemon/daemons.h"
+#include "service/config/volume_settings.h"
 #include "volume/volume.h"
 
 namespace farblock::service {

@@ -48,12 +48,12 @@ bool allows_more(const target::AccessConfig& old, const target::AccessConfig& wa
 }
 
 bool is_same_storage(const volume::Spec& one, const volume::Spec& other) {
-  const auto place = [](const volume::Spec& spec) {
+  const auto storage = [](const volume::Spec& spec) {
     const volume::RbdSpec& rbd = spec.rbd;
     return std::tie(spec.kind, spec.path, rbd.conf, rbd.pool, rbd.name_space, rbd.image,
                     rbd.snapshot);
   };
-  return place(one) == place(other);
+  return storage(one) == storage(other);
 }
 
 // By name, so that a key can still be rotated.
@@ -173,9 +173,9 @@ Result<> VolumeSet::refuse_served_file(const VolumeSettings& volume, FileMatch m
   for (const auto& [name, slot] : slots_) {
     const volume::Spec& spec = slot->settings().spec;
     // Unless it is open, this one takes its place.
-    if (name == volume.name || !contend(spec, volume.spec, match)) continue;
+    if (name == volume.name || !share_written_file(spec, volume.spec, match)) continue;
     return fail(Errc::kBusy, "{} {}: {} is served as {}; remove that volume and reload first",
-                volume.place, volume.name, spec.path, name);
+                volume.location, volume.name, spec.path, name);
   }
   return {};
 }
@@ -222,7 +222,7 @@ Result<> VolumeSet::refuse_handover(const VolumeSettings& volume,
     return fail(Errc::kBusy,
                 "{} {}: it is still {}, which this would open to key {}; remove the volume and "
                 "reload first",
-                volume.place, volume.name, to_string(served), key.name);
+                volume.location, volume.name, to_string(served), key.name);
   }
   return {};
 }
@@ -251,7 +251,7 @@ Result<std::vector<VolumeSet::Arrival>> VolumeSet::bring_new(const TargetSetting
                       : refuse_served_file(volume, FileMatch::kByPath));
     if (!kept) coming.push_back(&volume);
   }
-  FARBLOCK_TRY(check_together(wanted.volumes));
+  FARBLOCK_TRY(check_conflicts(wanted.volumes));
   std::vector<Arrival> arrivals;
   arrivals.reserve(coming.size());
   for (const VolumeSettings* volume : coming)

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "service/config/target_settings.h"
 #include "service/config/volume_conflicts.h"
-#include "service/daemon/daemons.h"
 #include "service/daemon/reloader.h"
 #include "service/daemon/volume_opening.h"
 #include "service/daemon/volume_slot.h"

@@ -1,8 +1,7 @@
 // `farblock info`.
 #include "cli/commands.h"
-#include "cli/disk_flags.h"
-#include "cli/json.h"
-#include "cli/print.h"
+#include "cli/output.h"
+#include "cli/tool_flags.h"
 #include "os/text/units.h"
 #include "tools/open_disk.h"
 
@@ -41,19 +40,19 @@ void print_info_text(const DiskInfo& info) {
 
 }  // namespace
 
-void add_info(Command program) {
-  Command command = program.subcommand("info", "Show a disk's size and limits");
+void add_info(Command& program) {
+  Command& command = program.subcommand("info", "Show a disk's size and limits");
   auto& flags = command.keep<InfoFlags>();
-  command.text("ADDRESS", flags.address, "ADDRESS", "The disk").required();
-  command.flag("--json", flags.json, "Print JSON");
+  command.argument("ADDRESS", flags.address, "The disk").required();
+  command.toggle("json", flags.json, "Print JSON");
   add_connection_flags(command, flags.disk);
-  command.footer(kAddressForms);
-  command.run([&flags]() -> Result<> {
+  command.footer = kAddressForms;
+  command.action = [&flags]() -> Result<> {
     const auto disk = tools::open_disk(flags.address, flags.disk);
     FARBLOCK_TRY(disk);
     (flags.json ? print_info_json : print_info_text)(disk->info());
     return {};
-  });
+  };
 }
 
 }  // namespace farblock::cli

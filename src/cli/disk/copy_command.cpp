@@ -4,7 +4,7 @@
 #include <cstdio>
 
 #include "cli/commands.h"
-#include "cli/disk_flags.h"
+#include "cli/tool_flags.h"
 #include "os/clock.h"
 #include "os/text/units.h"
 #include "tools/copy/copy.h"
@@ -67,23 +67,23 @@ Result<> run_copy(tools::CopyOptions options) {
 
 }  // namespace
 
-void add_copy(Command program) {
-  Command command = program.subcommand("copy", "Copy between disks, files and pipes");
+void add_copy(Command& program) {
+  Command& command = program.subcommand("copy", "Copy between disks, files and pipes");
   auto& options = command.keep<tools::CopyOptions>();
   command
-      .text("SOURCE", options.source, "", "A file, a device, an address, or - for standard input")
+      .argument("SOURCE", options.source, "A file, a device, an address, or - for standard input")
       .required();
-  command.text("DESTINATION", options.destination, "", "The same, with - for standard output")
+  command.argument("DESTINATION", options.destination, "The same, with - for standard output")
       .required();
-  command.flag("--raw", options.raw, "Copy a VM image or a compressed file as it is");
-  command.flag("--allow-inconsistent", options.allow_inconsistent,
-               "Succeed even if the source is written meanwhile");
-  command.flag("--in-place", options.in_place,
-               "Write over an existing file; a failure leaves it damaged");
+  command.toggle("raw", options.raw, "Copy a VM image or a compressed file as it is");
+  command.toggle("allow-inconsistent", options.allow_inconsistent,
+                 "Succeed even if the source is written meanwhile");
+  command.toggle("in-place", options.in_place,
+                 "Write over an existing file; a failure leaves it damaged");
   add_io_flags(command, options.disk);
   add_connection_flags(command, options.disk);
-  command.footer(kAddressForms);
-  command.run([&options] { return run_copy(options); });
+  command.footer = kAddressForms;
+  command.action = [&options] { return run_copy(options); };
 }
 
 }  // namespace farblock::cli

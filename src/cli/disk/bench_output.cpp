@@ -1,9 +1,8 @@
 // The results of `farblock bench`, as text and as JSON.
-#include "cli/bench_output.h"
+#include "cli/disk/bench_output.h"
 
-#include "cli/json.h"
 #include "cli/latency.h"
-#include "cli/print.h"
+#include "cli/output.h"
 #include "os/text/units.h"
 
 namespace farblock::cli {

@@ -1,7 +1,6 @@
 // `farblock doctor`.
 #include "cli/commands.h"
-#include "cli/json.h"
-#include "cli/print.h"
+#include "cli/output.h"
 #include "tools/doctor/doctor.h"
 
 namespace farblock::cli {
@@ -48,13 +47,13 @@ Result<> doctor(const DoctorFlags& flags) {
 
 }  // namespace
 
-void add_doctor(Command program) {
-  Command command = program.subcommand("doctor", "Say which transports can work here, or why not");
+void add_doctor(Command& program) {
+  Command& command = program.subcommand("doctor", "Say which transports can work here, or why not");
   auto& flags = command.keep<DoctorFlags>();
-  command.text("TRANSPORT", flags.schemes, "NAME",
-               "shm, tcp, rdma or ucx (all); exit with 1 if one that is named cannot work");
-  command.flag("--json", flags.json, "Print JSON");
-  command.run([&flags] { return doctor(flags); });
+  command.argument("TRANSPORT", flags.schemes,
+                   "shm, tcp, rdma or ucx (all); exit with 1 if one that is named cannot work");
+  command.toggle("json", flags.json, "Print JSON");
+  command.action = [&flags] { return doctor(flags); };
 }
 
 }  // namespace farblock::cli

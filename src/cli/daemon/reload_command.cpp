@@ -2,8 +2,8 @@
 #include <filesystem>
 
 #include "cli/commands.h"
-#include "cli/found_daemons.h"
-#include "cli/print.h"
+#include "cli/daemon/found_daemons.h"
+#include "cli/output.h"
 #include "service/admin/admin_client.h"
 
 namespace farblock::cli {
@@ -74,21 +74,20 @@ Result<> reload_daemons(const ReloadFlags& flags) {
     }
   }
   if (failed.empty()) return {};
-  std::fflush(stdout);
   return fail(Errc::kIo, "could not reload {}", join(failed, ", "));
 }
 
 }  // namespace
 
-void add_reload(Command program) {
-  Command command = program.subcommand("reload", "Make your daemons read their files again");
+void add_reload(Command& program) {
+  Command& command = program.subcommand("reload", "Make your daemons read their files again");
   auto& flags = command.keep<ReloadFlags>();
-  command.text("DAEMON", flags.which, "PID|FILE",
-               "Only the one with this process id or configuration file");
-  command.flag("--force", flags.force, "Also remove RAM volumes that hold data or are in use");
-  command.seconds("--timeout", flags.timeout, "How long to wait for a sign of life (5)");
-  command.footer("A daemon whose file is wrong stays as it was, and the exit status is 1.");
-  command.run([&flags] { return reload_daemons(flags); });
+  command.argument("DAEMON", flags.which,
+                   "Only the one with this process id or configuration file");
+  command.toggle("force", flags.force, "Also remove RAM volumes that hold data or are in use");
+  command.seconds("timeout", flags.timeout, "How long to wait for a sign of life (5)");
+  command.footer = "A daemon whose file is wrong stays as it was, and the exit status is 1.";
+  command.action = [&flags] { return reload_daemons(flags); };
 }
 
 }  // namespace farblock::cli

@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <csignal>
 
-#include "cli/bench_output.h"
 #include "cli/commands.h"
-#include "cli/disk_flags.h"
+#include "cli/disk/bench_output.h"
+#include "cli/tool_flags.h"
 #include "os/process/folders.h"
 #include "tools/bench/bench.h"
 
@@ -27,7 +27,7 @@ std::vector<std::pair<std::string, Pattern>> patterns() {
           {"randrw", Pattern::kRandomReadWrite}};
 }
 
-struct Flags {
+struct BenchFlags {
   tools::BenchOptions bench;
   std::optional<Pattern> pattern;
   std::optional<std::uint32_t> depth;
@@ -53,7 +53,7 @@ Result<> refuse_both(bool both, std::string_view one, std::string_view other) {
   return fail(Errc::kInvalidArgument, "give {} or {}, not both", one, other);
 }
 
-Result<> refuse_conflicts(const Flags& flags) {
+Result<> refuse_conflicts(const BenchFlags& flags) {
   const tools::BenchOptions& bench = flags.bench;
   FARBLOCK_TRY(refuse_both(bench.rate != 0 && bench.batch_size != 0, "--rate", "--batch-size"));
   FARBLOCK_TRY(refuse_both(flags.pattern && flags.strategy, "--pattern", "--execution-strategy"));
@@ -81,7 +81,7 @@ Result<> apply_strategy(Strategy strategy, tools::BenchOptions& bench) {
   return {};
 }
 
-Result<tools::BenchOptions> settle(const Flags& flags) {
+Result<tools::BenchOptions> resolve_options(const BenchFlags& flags) {
   FARBLOCK_TRY(refuse_conflicts(flags));
   tools::BenchOptions bench = flags.bench;
   bench.pattern = flags.pattern.value_or(bench.pattern);
@@ -106,7 +106,7 @@ Result<tools::BenchOptions> settle(const Flags& flags) {
   return bench;
 }
 
-Result<> judge(const tools::BenchOptions& options, const tools::BenchReport& report) {
+Result<> check_report(const tools::BenchOptions& options, const tools::BenchReport& report) {
   const tools::BenchFindings& found = report.findings;
   if (found.failures + found.mismatches > 0) {
     return fail(Errc::kIo, "{}: {} (failed requests: {}, mismatches: {})", options.address,
@@ -120,8 +120,8 @@ Result<> judge(const tools::BenchOptions& options, const tools::BenchReport& rep
   return {};
 }
 
-Result<> run_bench(const Flags& flags) {
-  const auto options = settle(flags);
+Result<> run_bench(const BenchFlags& flags) {
+  const auto options = resolve_options(flags);
   FARBLOCK_TRY(options);
   catch_interrupts();
   const auto report = tools::bench(*options);
@@ -133,59 +133,58 @@ Result<> run_bench(const Flags& flags) {
     if (pattern != options->pattern) continue;
     (flags.json ? print_bench_json : print_bench_text)(*options, name, *report);
   }
-  return judge(*options, *report);
+  return check_report(*options, *report);
 }
 
-void add_own_flags(Command command, Flags& flags) {
+void add_own_flags(Command& command, BenchFlags& flags) {
   tools::BenchOptions& bench = flags.bench;
-  command.text("ADDRESS", bench.address, "", "The disk (the channel doca_storage_comch)");
-  command.choice("--pattern", flags.pattern, "What to do (randread)", patterns());
-  command.size("--io-size", bench.io_size_bytes, "Of each request (4KiB)", 512, 1U << 30);
-  command.count("--depth,--transaction-count,--task-count", flags.depth,
-                "Requests in flight on each queue (32)", 1, 65536);
-  command.count("--queues", flags.queues, "Each has a thread (one for each --cpu, or 1)", 1,
+  command.argument("ADDRESS", bench.address, "The disk (the channel doca_storage_comch)");
+  command.choice("pattern", flags.pattern, "What to do (randread)", patterns());
+  command.size("io-size", bench.io_size_bytes, "Of each request (4KiB)", 512, 1U << 30);
+  auto& depth =
+      command.count("depth", flags.depth, "Requests in flight on each queue (32)", 1, 65536);
+  depth.aliases = "--transaction-count,--task-count";
+  command.count("queues", flags.queues, "Each has a thread (one for each --cpu, or 1)", 1,
                 kMaxQueues);
-  command.count("--cpu", bench.cpus, "Pin a queue's thread to this core; may be repeated");
-  command.count("--batch-size", bench.batch_size, "Requests for each submit (all that are ready)",
-                1);
-  command.count("--rate", bench.rate, "Requests a second, over all queues (as many as possible)",
-                1);
-  command.seconds("--seconds", bench.duration, "How long to run (5)");
-  command.count("--operations", bench.operations, "End after this many, over all queues", 1);
-  command.flag("--verify", bench.verify, "Stamp what is written and check what is read");
-  command.count("--seed", bench.seed, "For the offsets and the stamps (random)");
-  command.flag("--overwrite", bench.overwrite,
-               "Allow writes to a volume that is not ram, is shared, or is taken by --force");
-  command.flag("--json", flags.json, "Print JSON");
+  command.count("cpu", bench.cpus, "Pin a queue's thread to this core; may be repeated");
+  command.count("batch-size", bench.batch_size, "Requests for each submit (all that are ready)", 1);
+  command.count("rate", bench.rate, "Requests a second, over all queues (as many as possible)", 1);
+  command.seconds("seconds", bench.duration, "How long to run (5)");
+  command.count("operations", bench.operations, "End after this many, over all queues", 1);
+  command.toggle("verify", bench.verify, "Stamp what is written and check what is read");
+  command.count("seed", bench.seed, "For the offsets and the stamps (random)");
+  command.toggle("overwrite", bench.overwrite,
+                 "Allow writes to a volume that is not ram, is shared, or is taken by --force");
+  command.toggle("json", flags.json, "Print JSON");
   add_io_flags(command, bench.disk);
   add_connection_flags(command, bench.disk);
 }
 
-void add_doca_flags(Command command, Flags& flags) {
+void add_doca_flags(Command& command, BenchFlags& flags) {
   command.group("As in DOCA's storage initiator");
-  command.choice("--execution-strategy", flags.strategy, "In place of --pattern",
+  command.choice("execution-strategy", flags.strategy, "In place of --pattern",
                  {{"read_throughput_test", Strategy::kRead},
                   {"write_throughput_test", Strategy::kWrite},
                   {"read_only_data_validity_test", Strategy::kReadOnlyValidity},
                   {"read_write_data_validity_test", Strategy::kReadWriteValidity}});
-  command.text("--storage-plain-content", flags.bench.content_path, "FILE",
+  command.text("storage-plain-content", flags.bench.content_path, "FILE",
                "What reads must match, and what writes write");
-  command.count("--run-limit-operation-count", flags.operations_per_queue,
+  command.count("run-limit-operation-count", flags.operations_per_queue,
                 "End after this many operations on each queue", 1, UINT64_MAX / kMaxQueues);
-  command.count("--blocks-per-io", flags.bench.blocks_per_io, "The I/O size, in blocks", 1);
-  command.text("--command-channel-name", flags.channel, "NAME",
+  command.count("blocks-per-io", flags.bench.blocks_per_io, "The I/O size, in blocks", 1);
+  command.text("command-channel-name", flags.channel, "NAME",
                "In place of ADDRESS: a bridge's socket in the runtime folder");
 }
 
 }  // namespace
 
-void add_bench(Command program) {
-  Command command = program.subcommand("bench", "Measure a disk, and verify its data");
-  auto& flags = command.keep<Flags>();
+void add_bench(Command& program) {
+  Command& command = program.subcommand("bench", "Measure a disk, and verify its data");
+  auto& flags = command.keep<BenchFlags>();
   add_own_flags(command, flags);
   add_doca_flags(command, flags);
-  command.footer(kAddressForms);
-  command.run([&flags] { return run_bench(flags); });
+  command.footer = kAddressForms;
+  command.action = [&flags] { return run_bench(flags); };
 }
 
 }  // namespace farblock::cli

@@ -2,9 +2,8 @@
 #include <algorithm>
 
 #include "cli/commands.h"
-#include "cli/disk_flags.h"
-#include "cli/json.h"
-#include "cli/print.h"
+#include "cli/output.h"
+#include "cli/tool_flags.h"
 #include "os/text/units.h"
 #include "service/log/log_text.h"
 
@@ -45,19 +44,19 @@ void print_list_text(const std::vector<VolumeInfo>& volumes) {
 
 }  // namespace
 
-void add_list(Command program) {
-  Command command = program.subcommand("list", "Show a target's volumes");
+void add_list(Command& program) {
+  Command& command = program.subcommand("list", "Show a target's volumes");
   auto& flags = command.keep<ListFlags>();
-  command.text("ADDRESS", flags.address, "ADDRESS", "The target").required();
-  command.flag("--json", flags.json, "Print JSON");
+  command.argument("ADDRESS", flags.address, "The target").required();
+  command.toggle("json", flags.json, "Print JSON");
   add_connection_flags(command, flags.disk);
-  command.footer("An address is tcp://HOST[:PORT], rdma://..., ucx://... or shm:SOCKET.");
-  command.run([&flags]() -> Result<> {
+  command.footer = "An address is tcp://HOST[:PORT], rdma://..., ucx://... or shm:SOCKET.";
+  command.action = [&flags]() -> Result<> {
     const auto volumes = list_volumes(split_at_commas(flags.address), flags.disk);
     FARBLOCK_TRY(volumes);
     (flags.json ? print_list_json : print_list_text)(*volumes);
     return {};
-  });
+  };
 }
 
 }  // namespace farblock::cli

@@ -1,7 +1,7 @@
 // `farblock resize`.
 #include "cli/commands.h"
-#include "cli/disk_flags.h"
-#include "cli/print.h"
+#include "cli/output.h"
+#include "cli/tool_flags.h"
 #include "initiator/address.h"
 #include "os/text/units.h"
 #include "service/log/log_text.h"
@@ -16,7 +16,7 @@ struct ResizeFlags {
   DiskOptions disk;
 };
 
-Result<> read_new_size(std::string_view text, ResizeFlags& into) {
+Result<> read_new_size(const std::string& text, ResizeFlags& into) {
   into.relative = text.starts_with('+');
   const auto size = service::read_size(text.substr(into.relative ? 1 : 0), 1, INT64_MAX);
   FARBLOCK_TRY(size);
@@ -49,18 +49,18 @@ Result<> grow_volume(const ResizeFlags& flags) {
 
 }  // namespace
 
-void add_resize(Command program) {
-  Command command = program.subcommand("resize", "Grow a volume, even one in use");
+void add_resize(Command& program) {
+  Command& command = program.subcommand("resize", "Grow a volume, even one in use");
   auto& flags = command.keep<ResizeFlags>();
-  command.text("ADDRESS", flags.address, "ADDRESS", "The volume").required();
+  command.argument("ADDRESS", flags.address, "The volume").required();
   command
       .custom("SIZE", "SIZE", "Its new size, or +SIZE to add; whole blocks, never smaller",
-              [&flags](const std::string& text) { return read_new_size(text, flags); })
+              [&flags](const Value& value) { return read_new_size(value.text(), flags); })
       .required();
   add_connection_flags(command, flags.disk);
-  command.footer(
-      "An address is tcp://HOST[:PORT]/VOLUME, rdma://..., ucx://... or shm:SOCKET/VOLUME.");
-  command.run([&flags] { return grow_volume(flags); });
+  command.footer =
+      "An address is tcp://HOST[:PORT]/VOLUME, rdma://..., ucx://... or shm:SOCKET/VOLUME.";
+  command.action = [&flags] { return grow_volume(flags); };
 }
 
 }  // namespace farblock::cli

@@ -6,9 +6,9 @@
 
 #include "cli/commands.h"
 #include "cli/latency.h"
-#include "cli/shared_flags.h"
-#include "service/config/keys.h"
-#include "service/config/ucx_ports.h"
+#include "cli/tool_flags.h"
+#include "service/config/exposure.h"
+#include "service/config/process_settings.h"
 
 namespace farblock::cli {
 namespace {
@@ -41,51 +41,50 @@ std::string name_in(const Names<T>& names, T value) {
   return names[static_cast<std::size_t>(value)].first;
 }
 
-std::atomic<bool> stop_asked{false};
+std::atomic<bool> stop_requested{false};
 
-/// SIGINT and SIGTERM then end the run in good order.
-const tools::PerfSettings& prepared(tools::PerfSettings& settings) {
+/// After this, SIGINT and SIGTERM end the run cleanly.
+const tools::PerfSettings& prepare_run(tools::PerfSettings& settings) {
   struct sigaction action {};
-  action.sa_handler = [](int) { stop_asked = true; };
+  action.sa_handler = [](int) { stop_requested = true; };
   action.sa_flags = SA_RESTART;
   sigaction(SIGINT, &action, nullptr);
   sigaction(SIGTERM, &action, nullptr);
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
-  settings.stop = &stop_asked;
+  settings.stop = &stop_requested;
   settings.fabric.log = log_to_standard_error();
   return settings;
 }
 
-tools::PerfSettings& add_settings(Command command) {
+tools::PerfSettings& add_settings(Command& command) {
   auto& settings = command.keep<tools::PerfSettings>();
   add_key_flag(command, settings.key);
-  command.count("--cpu", settings.cpu, "The core to run on");
-  add_rdma_flags(command, settings.fabric);
+  command.count("cpu", settings.cpu, "The core to run on");
+  service::declare_rdma_settings(command, settings.fabric);
   return settings;
 }
 
 double per_second(double amount, Duration elapsed) { return amount / in_seconds(elapsed); }
 double in_us(Duration time) { return in_seconds(time) * 1e6; }
 
-void add_server(Command command) {
+void add_server(Command& command) {
   auto& options = command.keep<tools::PerfServerOptions>();
-  command.text("--listen", options.address, "ADDRESS", "Such as tcp://127.0.0.1:7420 or shm:SOCKET")
+  command.text("listen", options.address, "ADDRESS", "Such as tcp://127.0.0.1:7420 or shm:SOCKET")
       .required();
-  command.text("--folder", options.folder, "PATH", "Allow persistent flushes, to files made here");
-  command.size("--memory", options.memory_bytes, "The most for all clients together (1GiB)", 1);
+  command.text("folder", options.folder, "PATH", "Allow persistent flushes, to files made here");
+  command.size("memory", options.memory_bytes, "The most for all clients together (1GiB)", 1);
   auto& insecure = command.keep<bool>();
-  command.flag("--insecure", insecure,
-               "Allow ucx over TCP and, with no key, let in everyone who can reach the address");
+  command.toggle("insecure", insecure,
+                 "Allow ucx over TCP and, with no key, let in everyone who can reach the address");
   auto& settings = add_settings(command);
-  command.run([&]() -> Result<> {
-    if (!insecure) FARBLOCK_TRY(service::refuse_ucx_over_tcp(options.address));
-    if (!settings.key && !insecure) FARBLOCK_TRY(service::refuse_exposed(options.address));
+  command.action = [&]() -> Result<> {
+    if (!insecure) FARBLOCK_TRY(service::check_exposure(options.address, settings.key.has_value()));
     service::log_protection({options.address}, settings.key.has_value(),
                             log_to_standard_error(true));
-    return tools::serve_perf(prepared(settings), options, [](const std::string& address) {
+    return tools::serve_perf(prepare_run(settings), options, [](const std::string& address) {
       std::printf("ready %s\n", address.c_str());
     });
-  });
+  };
 }
 
 Json result_json(const tools::SweepResult& result) {
@@ -115,8 +114,9 @@ void print_row(const tools::SweepResult& result, bool starts_table) {
                 in_us(all.percentile(0.99)), in_us(all.max()));
     return;
   }
-  if (starts_table)
+  if (starts_table) {
     std::printf("%-17s %10s %14s %12s\n", "bandwidth", "size", "per second", "MiB/s");
+  }
   const double rate = per_second(result.iterations, result.elapsed);
   std::printf("%-17s %10s %14.0f %12.1f\n", name.c_str(), size.c_str(), rate,
               rate * result.size_bytes / kMiB);
@@ -124,7 +124,7 @@ void print_row(const tools::SweepResult& result, bool starts_table) {
 
 struct ClientFlags {
   tools::SweepOptions sweep;
-  Option seconds;
+  std::optional<Duration> time;
   bool json = false;
 };
 
@@ -136,7 +136,8 @@ Result<> sweep(const tools::PerfSettings& settings, ClientFlags& flags) {
   }
   if (options.modes.empty()) options.modes = {PerfMode::kLatency, PerfMode::kBandwidth};
   if (options.sizes_bytes.empty()) options.sizes_bytes = {8, 64, 512, 4 * kKiB, 64 * kKiB, kMiB};
-  if (options.iterations != UINT64_MAX && !flags.seconds.given()) options.time = Duration::max();
+  if (options.iterations != UINT64_MAX) options.time = Duration::max();
+  options.time = flags.time.value_or(options.time);
 
   Json results = Json::array();
   std::optional<PerfMode> table;
@@ -152,22 +153,22 @@ Result<> sweep(const tools::PerfSettings& settings, ClientFlags& flags) {
   return {};
 }
 
-void add_client(Command command) {
+void add_client(Command& command) {
   auto& flags = command.keep<ClientFlags>();
   tools::SweepOptions& options = flags.sweep;
-  command.text("ADDRESS", options.address, "", "Of a perf server").required();
-  command.choice("--operation", options.operations, "Repeat for several (all but the last)",
+  command.argument("ADDRESS", options.address, "Of a perf server").required();
+  command.choice("operation", options.operations, "Repeat for several (all but the last)",
                  operation_names());
-  command.choice("--mode", options.modes, "What to measure (both)", mode_names());
-  command.size("--size", options.sizes_bytes, "Repeat for several (six, from 8 to 1MiB)", 1,
+  command.choice("mode", options.modes, "What to measure (both)", mode_names());
+  command.size("size", options.sizes_bytes, "Repeat for several (six, from 8 to 1MiB)", 1,
                tools::kMaxPerfBytes);
-  command.count("--window", options.window, "Operations in flight, for bandwidth (128)", 1,
+  command.count("window", options.window, "Operations in flight, for bandwidth (128)", 1,
                 tools::kMaxPerfWindow);
-  flags.seconds = command.seconds("--seconds", options.time, "Of each test (0.25)");
-  command.count("--iterations", options.iterations, "End each test after so many operations", 1);
-  command.flag("--json", flags.json, "Print JSON");
+  command.seconds("seconds", flags.time, "Of each test (0.25)");
+  command.count("iterations", options.iterations, "End each test after so many operations", 1);
+  command.toggle("json", flags.json, "Print JSON");
   auto& settings = add_settings(command);
-  command.run([&] { return sweep(prepared(settings), flags); });
+  command.action = [&] { return sweep(prepare_run(settings), flags); };
 }
 
 Json report_json(const tools::SoakReport& report) {
@@ -195,57 +196,57 @@ void print_report(std::FILE* to, const char* label, const tools::SoakReport& rep
   std::fputs(line.c_str(), to);
 }
 
-Result<> read_size_range(std::string_view text, tools::SoakOptions& into) {
+Result<> read_size_range(const std::string& text, tools::SoakOptions& into) {
   const std::size_t colon = text.find(':');
-  const auto least = detail::read_size(text.substr(0, colon), 1, tools::kMaxPerfBytes);
-  FARBLOCK_TRY(least);
-  const auto most = colon == std::string_view::npos
-                        ? least
-                        : detail::read_size(text.substr(colon + 1), *least, tools::kMaxPerfBytes);
-  FARBLOCK_TRY(most);
-  into.min_bytes = *least;
-  into.max_bytes = *most;
+  const auto min = service::read_size(text.substr(0, colon), 1, tools::kMaxPerfBytes);
+  FARBLOCK_TRY(min);
+  const auto max = colon == std::string::npos
+                       ? min
+                       : service::read_size(text.substr(colon + 1), *min, tools::kMaxPerfBytes);
+  FARBLOCK_TRY(max);
+  into.min_bytes = *min;
+  into.max_bytes = *max;
   return {};
 }
 
-void add_soak(Command command) {
+void add_soak(Command& command) {
   auto& options = command.keep<tools::SoakOptions>();
   auto& json = command.keep<bool>();
-  command.text("ADDRESS", options.addresses, "", "Of perf servers, all of one provider").required();
-  command.count("--clients", options.clients, "Connections to each server (1)", 1, 65536);
-  command.custom("--size", "MIN[:MAX]", "Of each request, chosen evenly (4KiB)",
-                 [&](const std::string& text) { return read_size_range(text, options); });
-  command.count("--read-percent", options.read_percent, "The rest are writes (50)", 0, 100);
-  command.count("--window", options.window, "Requests in flight on each connection (16)", 1,
+  command.argument("ADDRESS", options.addresses, "Of perf servers, all of one provider").required();
+  command.count("clients", options.clients, "Connections to each server (1)", 1, 65536);
+  command.custom("size", "MIN[:MAX]", "Of each request, chosen evenly (4KiB)",
+                 [&](const Value& value) { return read_size_range(value.text(), options); });
+  command.count("read-percent", options.read_percent, "The rest are writes (50)", 0, 100);
+  command.count("window", options.window, "Requests in flight on each connection (16)", 1,
                 tools::kMaxPerfWindow);
-  command.size("--chunk-size", options.chunk_bytes, "Scatter data in up to 32 pieces of this size",
-               1, tools::kMaxPerfBytes);
-  command.choice("--messages", options.tagged, "What carries the requests (active)",
+  command.size("chunk-size", options.chunk_bytes, "Scatter data in up to 32 pieces of this size", 1,
+               tools::kMaxPerfBytes);
+  command.choice("messages", options.tagged, "What carries the requests (active)",
                  {{"active", false}, {"tagged", true}});
-  command.count("--seed", options.seed, "For the requests and their data (1)");
-  command.count("--retries", options.retries, "In a row, for each connection (10)");
-  command.seconds("--retry-interval", options.retry_interval, "Before each retry (1)",
+  command.count("seed", options.seed, "For the requests and their data (1)");
+  command.count("retries", options.retries, "In a row, for each connection (10)");
+  command.seconds("retry-interval", options.retry_interval, "Before each retry (1)",
                   Zero::kAllowed);
-  command.seconds("--timeout", options.timeout, "Silence that ends a connection (30)");
-  command.seconds("--report-interval", options.report_interval, "Between reports (1)");
-  command.seconds("--seconds", options.time, "End after this long (when interrupted)");
-  command.count("--iterations", options.iterations, "End after so many requests", 1);
-  command.flag("--json", json, "Print the totals as JSON, and the reports on standard error");
+  command.seconds("timeout", options.timeout, "Silence that ends a connection (30)");
+  command.seconds("report-interval", options.report_interval, "Between reports (1)");
+  command.seconds("seconds", options.time, "End after this long (when interrupted)");
+  command.count("iterations", options.iterations, "End after so many requests", 1);
+  command.toggle("json", json, "Print the totals as JSON, and the reports on standard error");
   auto& settings = add_settings(command);
-  command.run([&]() -> Result<> {
-    const auto total = tools::soak_perf(prepared(settings), options, [&](const auto& report) {
+  command.action = [&]() -> Result<> {
+    const auto total = tools::soak_perf(prepare_run(settings), options, [&](const auto& report) {
       print_report(json ? stderr : stdout, "last", report);
     });
     FARBLOCK_TRY(total);
     json ? report_json(*total).print() : print_report(stdout, "all", *total);
     return {};
-  });
+  };
 }
 
 }  // namespace
 
-void add_perf(Command program) {
-  Command perf = program.subcommand("perf", "Measure or soak the fabric between two processes");
+void add_perf(Command& program) {
+  Command& perf = program.subcommand("perf", "Measure or soak the fabric between two processes");
   add_server(perf.subcommand("server", "Answer any number of perf clients"));
   add_client(perf.subcommand("client", "Measure each operation's latency and bandwidth"));
   add_soak(perf.subcommand("soak", "Run checked reads and writes, through failures"));

@@ -1,9 +1,8 @@
 // `farblock status`.
 #include "cli/commands.h"
-#include "cli/found_daemons.h"
-#include "cli/json.h"
-#include "cli/print.h"
-#include "cli/status_output.h"
+#include "cli/daemon/found_daemons.h"
+#include "cli/daemon/status_output.h"
+#include "cli/output.h"
 #include "service/admin/admin_client.h"
 
 namespace farblock::cli {
@@ -38,19 +37,18 @@ Result<> show_status(const StatusFlags& flags) {
     print_daemons(all);
   }
   if (silent.empty()) return {};
-  std::fflush(stdout);
   return fail(Errc::kIo, "no status from {}", join(silent, ", "));
 }
 
 }  // namespace
 
-void add_status(Command program) {
-  Command command = program.subcommand("status", "Show what your targets and bridges are doing");
+void add_status(Command& program) {
+  Command& command = program.subcommand("status", "Show what your targets and bridges are doing");
   auto& flags = command.keep<StatusFlags>();
-  command.flag("--json", flags.json, "Print JSON");
-  command.seconds("--timeout", flags.timeout, "How long to wait for the daemons (5)");
-  command.footer("Rates are measured over half a second. Root also sees the system's daemons.");
-  command.run([&flags] { return show_status(flags); });
+  command.toggle("json", flags.json, "Print JSON");
+  command.seconds("timeout", flags.timeout, "How long to wait for the daemons (5)");
+  command.footer = "Rates are measured over half a second. Root also sees the system's daemons.";
+  command.action = [&flags] { return show_status(flags); };
 }
 
 }  // namespace farblock::cli

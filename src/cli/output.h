@@ -1,4 +1,4 @@
-// Printing text. fmt::print would throw where a stream is closed or full.
+// Prints a command's output.
 #pragma once
 
 #include <fmt/format.h>
@@ -6,9 +6,14 @@
 #include <cstdio>
 #include <utility>
 
+#include "service/json.h"
+
 namespace farblock::cli {
 
-/// A failure to write shows in the exit status.
+using service::Json;
+
+/// Unlike fmt::print, this does not throw if the stream is closed or full. run_program() reports
+/// it.
 template <typename... Args>
 void print_out(fmt::format_string<Args...> text, Args&&... args) {
   std::fputs(fmt::format(text, std::forward<Args>(args)...).c_str(), stdout);

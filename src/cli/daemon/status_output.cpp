@@ -1,7 +1,7 @@
 // Daemons, volumes, sessions and disks as lines of text.
-#include "cli/status_output.h"
+#include "cli/daemon/status_output.h"
 
-#include "cli/print.h"
+#include "cli/output.h"
 #include "os/text/lists.h"
 #include "os/text/units.h"
 #include "service/log/log_text.h"

@@ -1,0 +1,22 @@
+// The target's settings.
+#pragma once
+
+#include "service/config/process_settings.h"
+#include "service/config/volume_settings.h"
+
+namespace farblock::service {
+
+struct TargetSettings {
+  ProcessSettings process;
+  std::vector<std::string> listen;  ///< Fabric addresses.
+  std::vector<VolumeSettings> volumes;
+  target::AccessConfig access;
+};
+
+void declare_target_flags(SettingTable& flags, Invocation& into);
+
+/// Reads the configuration file and the key files, and checks them together with the flags.
+/// Errors: one line that starts with the flag, or with the file and the line.
+Result<TargetSettings> load_target(const Invocation& invocation);
+
+}  // namespace farblock::service
