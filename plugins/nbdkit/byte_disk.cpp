@@ -1,10 +1,11 @@
-// Splitting a range of bytes into whole blocks and the parts at its ends.
+// Splits a range of bytes into whole blocks and the parts at its ends.
 #include "byte_disk.h"
 
 #include <algorithm>
-#include <string>
 #include <utility>
 #include <vector>
+
+#include "os/error.h"
 
 namespace farblock::nbd {
 namespace {
@@ -26,30 +27,26 @@ Result<> for_pieces(std::uint64_t offset_bytes, std::uint64_t size_bytes, std::u
     const bool whole = into_block == 0 && left >= block_bytes;
     const std::uint64_t size =
         whole ? left - left % block_bytes : std::min(left, block_bytes - into_block);
-    if (auto result = each(Piece{offset_bytes + done, done, size, whole}); !result) return result;
+    FARBLOCK_TRY(each(Piece{offset_bytes + done, done, size, whole}));
     done += size;
   }
   return {};
 }
 
-Result<> explained(Errc status, const char* verb, std::size_t size_bytes,
-                   std::uint64_t offset_bytes) {
+Result<> with_context(Errc status, const char* verb, std::size_t size_bytes,
+                      std::uint64_t offset_bytes) {
   if (status == Errc::kOk) return {};
-  return tl::unexpected(Error{status, std::string("cannot ") + verb + " " +
-                                          std::to_string(size_bytes) + " bytes at offset " +
-                                          std::to_string(offset_bytes) + ": " +
-                                          std::string(describe(status))});
+  return fail(status, "cannot {} {} bytes at offset {}: {}", verb, size_bytes, offset_bytes,
+              describe(status));
 }
 
 }  // namespace
 
 Result<std::unique_ptr<ByteDisk>> ByteDisk::open(Disk disk, bool writable) {
+  Result<std::unique_ptr<SharedQueue>> queue;
   // The blocking calls need a queue too.
-  if (disk.info().max_queues == 1) {
-    return std::make_unique<ByteDisk>(std::move(disk), nullptr, writable);
-  }
-  auto queue = SharedQueue::open(disk);
-  if (!queue) return tl::unexpected(queue.error());
+  if (disk.info().max_queues != 1) queue = SharedQueue::open(disk);
+  FARBLOCK_TRY(queue);
   return std::make_unique<ByteDisk>(std::move(disk), std::move(*queue), writable);
 }
 
@@ -69,10 +66,10 @@ Result<> ByteDisk::check_alignment(std::uint64_t offset_bytes, std::uint64_t siz
   const bool whole_blocks =
       offset_bytes % block_size_bytes_ == 0 && size_bytes % block_size_bytes_ == 0;
   if (whole_blocks || alignment_bytes() == 1) return {};
-  return tl::unexpected(Error{Errc::kInvalidArgument,
-                              "cannot write part of a block of a volume that may be shared; have "
-                              "the client use blocks of " +
-                                  std::to_string(block_size_bytes_) + " bytes"});
+  return fail(Errc::kInvalidArgument,
+              "cannot write part of a block of a volume that may be shared; have the client use "
+              "blocks of {} bytes",
+              block_size_bytes_);
 }
 
 Result<> ByteDisk::read(std::uint64_t offset_bytes, std::span<std::byte> data) {
@@ -85,7 +82,7 @@ Result<> ByteDisk::read(std::uint64_t offset_bytes, std::span<std::byte> data) {
 
 Result<> ByteDisk::write(std::uint64_t offset_bytes, std::span<const std::byte> data,
                          IoOptions options) {
-  if (auto aligned = check_alignment(offset_bytes, data.size()); !aligned) return aligned;
+  FARBLOCK_TRY(check_alignment(offset_bytes, data.size()));
   return for_pieces(offset_bytes, data.size(), block_size_bytes_, [&](const Piece& piece) {
     const auto part = data.subspan(piece.skip_bytes, piece.size_bytes);
     if (!piece.whole_blocks) return write_part(piece.offset_bytes, part, options);
@@ -96,7 +93,7 @@ Result<> ByteDisk::write(std::uint64_t offset_bytes, std::span<const std::byte> 
 
 Result<> ByteDisk::write_zeroes(std::uint64_t offset_bytes, std::uint64_t size_bytes,
                                 IoOptions options) {
-  if (auto aligned = check_alignment(offset_bytes, size_bytes); !aligned) return aligned;
+  FARBLOCK_TRY(check_alignment(offset_bytes, size_bytes));
   return for_pieces(offset_bytes, size_bytes, block_size_bytes_, [&](const Piece& piece) {
     if (!piece.whole_blocks) {
       return write_part(piece.offset_bytes, std::vector<std::byte>(piece.size_bytes),
@@ -116,19 +113,20 @@ Result<> ByteDisk::discard(std::uint64_t offset_bytes, std::uint64_t size_bytes)
 
 Result<> ByteDisk::read_blocks(std::uint64_t offset_bytes, std::span<std::byte> data) {
   if (!fits_queue(data.size())) return disk_.read(offset_bytes, data);
-  return explained(queue_->read(offset_bytes, data), "read", data.size(), offset_bytes);
+  return with_context(queue_->read(offset_bytes, data), "read", data.size(), offset_bytes);
 }
 
 Result<> ByteDisk::write_blocks(std::uint64_t offset_bytes, std::span<const std::byte> data,
                                 IoOptions options) {
   if (!fits_queue(data.size())) return disk_.write(offset_bytes, data, options);
-  return explained(queue_->write(offset_bytes, data, options), "write", data.size(), offset_bytes);
+  return with_context(queue_->write(offset_bytes, data, options), "write", data.size(),
+                      offset_bytes);
 }
 
 Result<> ByteDisk::read_part(std::uint64_t offset_bytes, std::span<std::byte> data) {
   const std::size_t into_block = offset_bytes % block_size_bytes_;
   std::vector<std::byte> block(block_size_bytes_);
-  if (auto result = read_blocks(offset_bytes - into_block, block); !result) return result;
+  FARBLOCK_TRY(read_blocks(offset_bytes - into_block, block));
   std::copy_n(block.data() + into_block, data.size(), data.data());
   return {};
 }
@@ -137,16 +135,16 @@ Result<> ByteDisk::write_part(std::uint64_t offset_bytes, std::span<const std::b
                               IoOptions options) {
   const std::size_t into_block = offset_bytes % block_size_bytes_;
   std::vector<std::byte> block(block_size_bytes_);
-  const std::lock_guard first_in_line(turnstile_);
-  const std::lock_guard alone(changing_);
-  if (auto result = read_blocks(offset_bytes - into_block, block); !result) return result;
+  const std::lock_guard fairness(fairness_mutex_);
+  const std::lock_guard exclusive(block_mutex_);
+  FARBLOCK_TRY(read_blocks(offset_bytes - into_block, block));
   std::copy_n(data.data(), data.size(), block.data() + into_block);
   return write_blocks(offset_bytes - into_block, block, options);
 }
 
 std::shared_lock<std::shared_mutex> ByteDisk::lock_for_whole_blocks() {
-  const std::lock_guard in_line(turnstile_);
-  return std::shared_lock(changing_);
+  const std::lock_guard fairness(fairness_mutex_);
+  return std::shared_lock(block_mutex_);
 }
 
 }  // namespace farblock::nbd

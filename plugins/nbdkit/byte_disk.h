@@ -25,13 +25,13 @@ class ByteDisk {
   [[nodiscard]] bool writable() const { return writable_; }
   [[nodiscard]] std::uint32_t block_size_bytes() const { return block_size_bytes_; }
   [[nodiscard]] std::uint64_t size_bytes() const { return disk_.info().size_bytes; }
-  /// The block size if part of a block cannot be changed, and otherwise 1.
+  /// Returns the block size if part of a block cannot be changed, and otherwise 1.
   [[nodiscard]] std::uint32_t alignment_bytes() const;
 
   Result<> read(std::uint64_t offset_bytes, std::span<std::byte> data);
   Result<> write(std::uint64_t offset_bytes, std::span<const std::byte> data, IoOptions options);
   Result<> write_zeroes(std::uint64_t offset_bytes, std::uint64_t size_bytes, IoOptions options);
-  /// Only the whole blocks inside the range.
+  /// Discards only the whole blocks inside the range.
   Result<> discard(std::uint64_t offset_bytes, std::uint64_t size_bytes);
   Result<> flush() { return disk_.flush(); }
   Result<WriteMark> write_mark() { return disk_.write_mark(); }
@@ -50,11 +50,11 @@ class ByteDisk {
   std::shared_lock<std::shared_mutex> lock_for_whole_blocks();
 
   Disk disk_;
-  const std::unique_ptr<SharedQueue> queue_;  // May be null.
+  const std::unique_ptr<SharedQueue> queue_;  // Null if the disk allows only one queue.
   const bool writable_;
   const std::uint32_t block_size_bytes_;
-  std::shared_mutex changing_;  // Held alone to change part of a block.
-  std::mutex turnstile_;        // Or a stream of whole blocks would keep such a change waiting.
+  std::shared_mutex block_mutex_;  // Held exclusively to change part of a block.
+  std::mutex fairness_mutex_;      // Keeps whole-block writes from starving such a change.
 };
 
 }  // namespace farblock::nbd

@@ -1,4 +1,4 @@
-// nbdkit's command line, and its clients' credentials.
+// Reads nbdkit's command line, and checks its clients' credentials.
 #define NBDKIT_API_VERSION 2
 
 #include "client_check.h"
@@ -29,7 +29,7 @@ struct ServerFlags {
 
 enum LongFlag : std::uint16_t { kTls = 256, kTlsChecksClients, kOther };
 
-// Those that matter, and all others that take a value, which must not be mistaken for a flag.
+// The flags that matter, and all others that take a value, which could look like a flag.
 constexpr const char* kShortFlags = "-D:e:g:i:p:P:st:u:U:";
 constexpr auto kLongFlags = std::to_array<option>({
     {"unix", required_argument, nullptr, 'U'},
@@ -63,7 +63,7 @@ bool means_required(const char* word) {
          strcasecmp(word, "force") == 0;
 }
 
-// With getopt_long, as nbdkit does, for the sake of "-rU" and of abbreviations.
+// Uses getopt_long as nbdkit does, so that "-rU" and abbreviations mean the same.
 ServerFlags parse_flags(std::vector<std::string>& words) {
   std::vector<char*> arguments(words.size() + 1);
   for (std::size_t i = 0; i < words.size(); ++i) arguments[i] = words[i].data();
@@ -83,7 +83,7 @@ ServerFlags parse_flags(std::vector<std::string>& words) {
   return flags;
 }
 
-// -1 if `fd` is not a socket.
+// Returns -1 if `fd` is not a socket.
 int socket_option(int fd, int name) {
   int value = 0;
   socklen_t size = sizeof(value);

@@ -1,4 +1,4 @@
-// Who may connect to nbdkit, and so use the volume with our key.
+// Decides who may connect to nbdkit, and so use the volume with the plugin's key.
 #pragma once
 
 #include <farblock/result.h>
@@ -16,7 +16,7 @@ class ClientCheck {
   /// Errors: kAccessDenied if nbdkit is about to listen on the network for anyone.
   static Result<ClientCheck> for_this_server();
 
-  /// For the client of the calling thread, before its handshake.
+  /// Checks the client of the calling thread. Call it before the client's handshake.
   [[nodiscard]] Result<> admit() const;
 
  private:

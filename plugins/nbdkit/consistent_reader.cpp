@@ -1,38 +1,36 @@
-// Write marks where the server has them, and checksums elsewhere.
+// Uses write marks where the server has them, and checksums elsewhere.
 #include "consistent_reader.h"
 
 #include <xxhash.h>
 
 #include <algorithm>
 #include <random>
-#include <string>
+
+#include "os/error.h"
 
 namespace farblock::nbd {
 namespace {
 
 // The largest block size.
-constexpr std::uint64_t kSmallestPartBytes = 64 * 1024;
+constexpr std::uint64_t kMinPartBytes = 64 * 1024;
 // 128 MiB of checksums. A volume of over 1 TiB has larger parts.
 constexpr std::uint64_t kMaxParts = 16 * 1024 * 1024;
 constexpr std::uint64_t kScanBytes = 4 * 1024 * 1024;
 
-Result<> verdict(Written written) {
+Result<> refuse_if_written(Written written) {
   if (written == Written::kNo) return {};
-  return tl::unexpected(Error{
-      Errc::kBusy, std::string(written == Written::kYes ? "the volume was written"
-                                                        : "the volume may have been written") +
-                       " after the first read, so a copy would mix old and new data; stop or "
-                       "pause its writer and connect again, or add allow-inconsistent=true"});
+  return fail(Errc::kBusy,
+              "the volume {} written after the first read, so a copy would mix old and new data; "
+              "stop or pause its writer and connect again, or add allow-inconsistent=true",
+              written == Written::kYes ? "was" : "may have been");
 }
 
 }  // namespace
 
 Result<> ConsistentReader::read(std::uint64_t offset_bytes, std::span<std::byte> data) {
-  if (!begun_) {
-    if (auto begun = begin(); !begun) return begun;
-  }
+  if (!begun_) FARBLOCK_TRY(begin());
   if (!checksums_.empty()) return read_and_compare(offset_bytes, data);
-  if (auto result = disk_.read(offset_bytes, data); !result) return result;
+  FARBLOCK_TRY(disk_.read(offset_bytes, data));
   return confirm_unwritten();
 }
 
@@ -41,11 +39,9 @@ Result<> ConsistentReader::begin() {
   if (begun_) return {};
   const auto first = disk_.write_mark();
   const auto second = first ? disk_.write_mark() : first;
-  if (!second) return tl::unexpected(second.error());
+  FARBLOCK_TRY(second);
   first_mark_ = *second;
-  if (written_between(*first, *second) == Written::kUnknown) {
-    if (auto taken = take_checksums(); !taken) return taken;
-  }
+  if (written_between(*first, *second) == Written::kUnknown) FARBLOCK_TRY(take_checksums());
   begun_ = true;
   return {};
 }
@@ -53,13 +49,13 @@ Result<> ConsistentReader::begin() {
 Result<> ConsistentReader::take_checksums() {
   seed_ = std::random_device()();
   summed_bytes_ = disk_.size_bytes();
-  part_bytes_ = kSmallestPartBytes;
+  part_bytes_ = kMinPartBytes;
   while (summed_bytes_ / part_bytes_ > kMaxParts) part_bytes_ *= 2;
   std::vector<std::uint64_t> checksums;
   std::vector<std::byte> buffer(std::max(kScanBytes, part_bytes_));
   for (std::uint64_t offset = 0; offset < summed_bytes_; offset += buffer.size()) {
     const auto data = std::span(buffer).first(std::min(buffer.size(), summed_bytes_ - offset));
-    if (auto result = disk_.read(offset, data); !result) return result;
+    FARBLOCK_TRY(disk_.read(offset, data));
     for (std::size_t at = 0; at < data.size(); at += part_bytes_) {
       checksums.push_back(checksum(data.subspan(at)));
     }
@@ -70,15 +66,15 @@ Result<> ConsistentReader::take_checksums() {
 
 Result<> ConsistentReader::read_and_compare(std::uint64_t offset_bytes, std::span<std::byte> data) {
   const std::uint64_t end_bytes = offset_bytes + data.size();
-  if (end_bytes > summed_bytes_) return verdict(Written::kUnknown);  // It has grown.
+  if (end_bytes > summed_bytes_) return refuse_if_written(Written::kUnknown);  // It has grown.
   const std::uint64_t first_part = offset_bytes / part_bytes_;
   const std::uint64_t end_part = (end_bytes + part_bytes_ - 1) / part_bytes_;
   const std::uint64_t start_bytes = first_part * part_bytes_;
   std::vector<std::byte> parts(std::min(end_part * part_bytes_, summed_bytes_) - start_bytes);
-  if (auto result = disk_.read(start_bytes, parts); !result) return result;
+  FARBLOCK_TRY(disk_.read(start_bytes, parts));
   for (std::uint64_t part = first_part; part < end_part; ++part) {
     if (checksum(std::span(parts).subspan((part - first_part) * part_bytes_)) != checksums_[part]) {
-      return verdict(Written::kYes);
+      return refuse_if_written(Written::kYes);
     }
   }
   std::copy_n(parts.data() + (offset_bytes - start_bytes), data.size(), data.data());
@@ -92,11 +88,11 @@ Result<> ConsistentReader::confirm_unwritten() {
   if (written_ == Written::kNo && last_mark_ <= too_early) {
     const std::uint64_t number = ++marks_started_;
     const auto mark = disk_.write_mark();
-    if (!mark) return tl::unexpected(mark.error());
+    FARBLOCK_TRY(mark);
     written_ = written_between(first_mark_, *mark);
     last_mark_ = number;
   }
-  return verdict(written_);
+  return refuse_if_written(written_);
 }
 
 std::uint64_t ConsistentReader::checksum(std::span<const std::byte> data) const {

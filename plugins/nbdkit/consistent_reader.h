@@ -1,4 +1,4 @@
-// Reads that all see one state of a volume, or fail.
+// Makes all reads see one state of a volume, or fail.
 #pragma once
 
 #include <farblock/disk.h>
@@ -31,7 +31,7 @@ class ConsistentReader {
   Result<> take_checksums();
   Result<> read_and_compare(std::uint64_t offset_bytes, std::span<std::byte> data);
   Result<> confirm_unwritten();
-  /// Of the part with which `data` starts.
+  /// Returns the checksum of the part with which `data` starts.
   [[nodiscard]] std::uint64_t checksum(std::span<const std::byte> data) const;
 
   ByteDisk& disk_;
@@ -41,7 +41,7 @@ class ConsistentReader {
   std::uint64_t seed_ = 0;
   std::uint64_t part_bytes_ = 0;
   std::uint64_t summed_bytes_ = 0;
-  std::vector<std::uint64_t> checksums_;  // Empty if the marks tell.
+  std::vector<std::uint64_t> checksums_;  // Empty if the server has write marks.
   std::atomic<bool> begun_ = false;
 
   std::atomic<std::uint64_t> marks_started_ = 0;

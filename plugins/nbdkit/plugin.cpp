@@ -39,11 +39,11 @@ constexpr const char* kHelp =
     "insecure=true       Serve everyone who can reach nbdkit, also on the network.";
 
 // Smaller requests cost a whole page on most storage.
-constexpr std::uint32_t kSmallestPreferredBytes = 4096;
+constexpr std::uint32_t kMinPreferredBytes = 4096;
 // What NBD clients assume of any server.
-constexpr std::uint32_t kLargestRequestBytes = 32 * 1024 * 1024;
+constexpr std::uint32_t kMaxRequestBytes = 32 * 1024 * 1024;
 
-// Open from its first connection to its last, so that an idle nbdkit holds no claim.
+// The disk is open only while it has connections, so that an idle nbdkit holds no claim.
 struct SharedDisk {
   std::unique_ptr<ByteDisk> disk;
   std::unique_ptr<ConsistentReader> reader;  // Null if reads are not checked.
@@ -120,8 +120,8 @@ Error unknown_parameter(std::string_view name) {
       nearest ? "the nearest valid one is '" + *nearest + "'" : "there are " + join(names, ", "));
 }
 
-int configure(const char* key, const char* value) {
-  const std::string_view name = key;
+int configure(const char* parameter, const char* value) {
+  const std::string_view name = parameter;
   if (name == "address") {
     state().addresses.push_back(with_absolute_socket(value));
   } else if (name == "key-file") {
@@ -193,7 +193,7 @@ Result<std::unique_ptr<ByteDisk>> open_export(bool writable) {
   if (disk) return ByteDisk::open(std::move(*disk), writable);
   const Errc code = disk.error().code;
   if (!writable || (code != Errc::kReadOnly && code != Errc::kAccessDenied)) {
-    return tl::unexpected(disk.error());
+    return fail(disk.error());
   }
   log_line(LogLevel::kInfo, disk.error().message);
   return open_export(false);
@@ -254,8 +254,8 @@ std::int64_t size_of(void* handle) {
 int block_sizes(void* handle, std::uint32_t* minimum, std::uint32_t* preferred,
                 std::uint32_t* maximum) {
   *minimum = disk_of(handle).alignment_bytes();
-  *preferred = std::max(disk_of(handle).block_size_bytes(), kSmallestPreferredBytes);
-  *maximum = kLargestRequestBytes;
+  *preferred = std::max(disk_of(handle).block_size_bytes(), kMinPreferredBytes);
+  *maximum = kMaxRequestBytes;
   return 0;
 }
 

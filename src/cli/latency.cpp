@@ -6,7 +6,7 @@
 namespace farblock::cli {
 namespace {
 
-std::array<std::pair<const char*, double>, 6> figures_of(const tools::Histogram& latencies) {
+std::array<std::pair<const char*, double>, 6> figures_of(const tools::HdrHistogram& latencies) {
   const auto us = [](Duration time) { return static_cast<double>(time.count()) / 1000; };
   return {{{"min", us(latencies.min())},
            {"mean", us(latencies.mean())},
@@ -18,13 +18,13 @@ std::array<std::pair<const char*, double>, 6> figures_of(const tools::Histogram&
 
 }  // namespace
 
-Json latency_json(const tools::Histogram& latencies) {
+Json latency_json(const tools::HdrHistogram& latencies) {
   Json json = Json::object();
   for (const auto& [name, us] : figures_of(latencies)) json.set(name, us);
   return json;
 }
 
-std::string latency_text(const tools::Histogram& latencies) {
+std::string latency_text(const tools::HdrHistogram& latencies) {
   std::string text;
   for (const auto& [name, us] : figures_of(latencies)) {
     text += fmt::format("{}{} {:.1f}", text.empty() ? "" : "  ", name, us);

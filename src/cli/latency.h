@@ -4,14 +4,14 @@
 #include <string>
 
 #include "cli/output.h"
-#include "tools/histogram.h"
+#include "tools/hdr_histogram.h"
 
 namespace farblock::cli {
 
-/// The value of a "latency_us" key: min, mean, p50, p99, p999 and max.
-Json latency_json(const tools::Histogram& latencies);
+/// Returns the object for "latency_us": min, mean, p50, p99, p999 and max.
+Json latency_json(const tools::HdrHistogram& latencies);
 
-/// "min 1.2  mean 3.4  …", in microseconds.
-std::string latency_text(const tools::Histogram& latencies);
+/// Returns "min 1.2  mean 3.4  …", in microseconds.
+std::string latency_text(const tools::HdrHistogram& latencies);
 
 }  // namespace farblock::cli

@@ -1,4 +1,4 @@
-// Opening a disk only if it suits the job.
+// Opens the disk of a tool.
 #pragma once
 
 #include <functional>
@@ -16,19 +16,19 @@ inline Result<Disk> open_disk(const std::string& address, const DiskOptions& opt
   return paths.size() == 1 ? Disk::open(paths.front(), options) : Disk::open(paths, options);
 }
 
-/// Fails with the error of `suits`. A volume that does not suit is not taken from its writer, even
-/// with DiskOptions::force.
+/// Fails if `check` fails. With DiskOptions::force, the check first runs on a read-only session, so
+/// that an unsuitable volume is not taken from its writer.
 inline Result<Disk> open_disk(const std::string& address, const DiskOptions& options,
-                              const std::function<Result<>(const DiskInfo&)>& suits) {
+                              const std::function<Result<>(const DiskInfo&)>& check) {
   if (options.force && options.writable) {
-    DiskOptions looking = options;
-    looking.force = looking.writable = false;
-    const auto disk = open_disk(address, looking);
+    DiskOptions read_only = options;
+    read_only.force = read_only.writable = false;
+    const auto disk = open_disk(address, read_only);
     FARBLOCK_TRY(disk);
-    FARBLOCK_TRY(suits(disk->info()));
+    FARBLOCK_TRY(check(disk->info()));
   }
   auto disk = open_disk(address, options);
-  if (disk) FARBLOCK_TRY(suits(disk->info()));
+  if (disk) FARBLOCK_TRY(check(disk->info()));
   return disk;
 }
 

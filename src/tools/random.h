@@ -23,7 +23,7 @@ class Random {
   std::uint64_t next() { return mix(state_ += 0x9e3779b97f4a7c15); }
   std::uint64_t below(std::uint64_t limit) { return (__uint128_t{next()} * limit) >> 64; }
 
-  /// The size is a multiple of 8. Every machine gives the same bytes.
+  /// The size of `bytes` must be a multiple of 8. The bytes are the same on every machine.
   void fill(std::span<std::byte> bytes) {
     for (std::size_t at = 0; at < bytes.size(); at += sizeof(Le64)) {
       const Le64 word = next();

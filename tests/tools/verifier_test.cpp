@@ -21,9 +21,9 @@ Unit written_by(Verifier& run, std::uint64_t offset_bytes) {
   return data;
 }
 
-::testing::AssertionResult says(const Verdict& verdict, std::string_view words) {
-  if (verdict.mismatch.find(words) != std::string::npos) return ::testing::AssertionSuccess();
-  return ::testing::AssertionFailure() << "the verdict is '" << verdict.mismatch << "'";
+::testing::AssertionResult says(const CheckResult& result, std::string_view words) {
+  if (result.mismatch.find(words) != std::string::npos) return ::testing::AssertionSuccess();
+  return ::testing::AssertionFailure() << "the verdict is '" << result.mismatch << "'";
 }
 
 TEST(Stamps, only_the_latest_write_passes) {
@@ -69,9 +69,9 @@ TEST(Stamps, a_change_to_any_byte_is_caught) {
 
 TEST(Stamps, a_reader_accepts_other_seeds_unless_it_was_given_one) {
   const Unit data = written_by(*run_of(1, 100), 0);
-  const Verdict verdict = run_of(2, 200)->check(0, data);
-  EXPECT_EQ(verdict.mismatch, "");
-  EXPECT_EQ(verdict.unchecked_bytes, 0);
+  const CheckResult result = run_of(2, 200)->check(0, data);
+  EXPECT_EQ(result.mismatch, "");
+  EXPECT_EQ(result.unchecked_bytes, 0);
   EXPECT_EQ(run_of(1, 200, true)->check(0, data).mismatch, "");
   EXPECT_TRUE(says(run_of(2, 200, true)->check(0, data), "stale: it has seed 1, not 2"));
 }
@@ -79,8 +79,8 @@ TEST(Stamps, a_reader_accepts_other_seeds_unless_it_was_given_one) {
 TEST(Stamps, data_with_no_stamp_must_stay_the_same) {
   const auto run = run_of(1, 100);
   const Unit data = test::random_bytes(kUnit, 1);
-  const Verdict first = run->check(0, data);
-  const Verdict second = run->check(0, data);
+  const CheckResult first = run->check(0, data);
+  const CheckResult second = run->check(0, data);
   EXPECT_EQ(first.mismatch + second.mismatch, "");
   EXPECT_EQ(first.unchecked_bytes, kUnit);
   EXPECT_EQ(second.unchecked_bytes, 0);

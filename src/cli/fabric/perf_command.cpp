@@ -108,7 +108,7 @@ void print_row(const tools::SweepResult& result, bool starts_table) {
       std::printf("%-17s %10s %10s %10s %10s %10s %10s\n", "latency, us", "size", "min", "mean",
                   "p50", "p99", "max");
     }
-    const tools::Histogram& all = result.latencies;
+    const tools::HdrHistogram& all = result.latencies;
     std::printf("%-17s %10s %10.3f %10.3f %10.3f %10.3f %10.3f\n", name.c_str(), size.c_str(),
                 in_us(all.min()), in_us(all.mean()), in_us(all.percentile(0.5)),
                 in_us(all.percentile(0.99)), in_us(all.max()));

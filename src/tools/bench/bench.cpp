@@ -1,4 +1,4 @@
-// Checking a benchmark against its disk, sharing it out over queues, and summing it up.
+// Checks a benchmark's options against its disk, divides the work among queues, and sums it up.
 #include "tools/bench/bench.h"
 
 #include <fcntl.h>
@@ -9,7 +9,7 @@
 #include "os/random.h"
 #include "os/text/units.h"
 #include "os/thread/thread.h"
-#include "tools/bench/queue.h"
+#include "tools/bench/bench_queue.h"
 #include "tools/open_disk.h"
 #include "tools/random.h"
 
@@ -85,7 +85,7 @@ class Bench {
                 options_.address, reason);
   }
 
-  /// Null for a RAM volume whose claim keeps us out for as long as it has another writer.
+  /// Returns null for an unshared RAM volume, whose claim protects it while it has another writer.
   [[nodiscard]] const char* reason_to_keep_data(const DiskInfo& info) const {
     if (!info.in_ram) return "is not known to be a ram volume";
     if (info.shared) return "is shared, so other clients may be using it";
@@ -97,11 +97,12 @@ class Bench {
     const std::uint64_t size = options_.blocks_per_io
                                    ? *options_.blocks_per_io * block
                                    : options_.io_size_bytes.value_or(round_up(4 * kKiB, block));
-    const std::uint64_t most = std::min<std::uint64_t>(info.max_request_bytes, info.size_bytes);
-    if (size % block != 0 || size > most) {
+    const std::uint64_t max_bytes =
+        std::min<std::uint64_t>(info.max_request_bytes, info.size_bytes);
+    if (size % block != 0 || size > max_bytes) {
       return fail(Errc::kInvalidArgument,
                   "{} takes requests of whole {}-byte blocks up to {} bytes, not of {} bytes",
-                  options_.address, block, most, size);
+                  options_.address, block, max_bytes, size);
     }
     report_.io_size_bytes = size;
     return {};
@@ -113,7 +114,7 @@ class Bench {
                   options_.content_path, content_.size(), options_.address, info.size_bytes);
     }
     const std::uint32_t unit = report_.io_size_bytes;
-    // Only verifying needs the end that is too short for a whole request.
+    // Only a verifying run uses the volume's tail, which is too short for a whole request.
     end_bytes_ = round_down(info.size_bytes, report_.verified ? info.block_size_bytes : unit);
     if (content_.size() > 0) end_bytes_ = round_up(content_.size(), info.block_size_bytes);
     units_ = round_up(end_bytes_, unit) / unit;
@@ -141,7 +142,7 @@ class Bench {
     return {};
   }
 
-  /// Whether every queue roams over the whole volume, and not over a part of its own.
+  /// Whether every queue uses the whole volume, and not a range of its own.
   [[nodiscard]] bool shares_range() const {
     return is_random(options_.pattern) && !report_.verified;
   }

@@ -9,7 +9,7 @@
 
 #include "farblock/disk.h"
 #include "os/thread/waiter.h"
-#include "tools/histogram.h"
+#include "tools/hdr_histogram.h"
 
 namespace farblock::tools {
 
@@ -24,20 +24,19 @@ constexpr bool is_random(Pattern pattern) {
 
 struct BenchOptions {
   std::string address;
-  /// It is opened for writing only if the pattern writes.
+  /// The disk is opened for writing only if the pattern writes.
   DiskOptions disk;
   Pattern pattern = Pattern::kRandomRead;
-  /// With neither: 4 KiB, or one block if that is more.
+  /// If neither is set, a request has 4 KiB, or one block if that is more.
   std::optional<std::uint32_t> io_size_bytes;
   std::optional<std::uint32_t> blocks_per_io;
-  /// Of each queue, each of which has a thread.
-  std::uint32_t depth = 32;
-  std::uint32_t queues = 1;
+  std::uint32_t depth = 32;  ///< Requests in flight on each queue.
+  std::uint32_t queues = 1;  ///< Each queue has a thread.
   /// If not empty, the threads are pinned to these in turn.
   std::vector<unsigned> cpus;
-  /// Requests for each submit, at most `depth`. Zero: as many as have completed.
+  /// Requests for each submit, at most `depth`. Zero means as many as have completed.
   std::uint32_t batch_size = 0;
-  /// Requests a second, of all queues together, evenly spaced. Zero: as many as `depth` allows.
+  /// Requests a second, of all queues together, evenly spaced. Zero means no limit.
   std::uint32_t rate = 0;
 
   /// The run ends at the first of these; with neither, after one pass over the volume.
@@ -49,7 +48,7 @@ struct BenchOptions {
   bool verify = false;
   /// If not empty, verifies against this file and not by stamps.
   std::string content_path;
-  /// For offsets and stamps. If one is given, a run that only reads accepts no other in a stamp.
+  /// Seeds the offsets and stamps. If it is set, a read-only run refuses stamps of another seed.
   std::optional<std::uint64_t> seed;
   /// Allows writes to a volume that is not in RAM, is shared, or is taken by force.
   bool overwrite = false;
@@ -62,7 +61,7 @@ struct BenchCounts {
   std::uint64_t bytes = 0;
   std::uint64_t submits = 0;
   os::PollCounts polls;
-  Histogram latencies;
+  HdrHistogram latencies;
   unsigned cpu = 0;  ///< Where its thread last ran.
 
   void add(const BenchCounts& other);
@@ -90,7 +89,7 @@ struct BenchReport {
   BenchFindings findings;
 };
 
-/// Fails only if the run cannot start; what goes wrong later is in the findings.
+/// Runs the benchmark. It fails only if the run cannot start; later problems are in the findings.
 Result<BenchReport> bench(const BenchOptions& options);
 
 }  // namespace farblock::tools

@@ -1,4 +1,4 @@
-// Stamping sectors and judging them, and comparing reads with a file.
+// Stamps sectors and checks them, or compares reads with a file.
 #include "tools/bench/verifier.h"
 
 #include <algorithm>
@@ -24,11 +24,11 @@ static_assert(sizeof(Stamp) == 32);
 
 void write_sector(const Stamp& stamp, std::span<std::byte> sector) {
   std::memcpy(sector.data(), &stamp, sizeof(stamp));
-  const std::uint64_t key = Random::mix(Random::mix(stamp.seed) + stamp.generation);
-  Random(Random::mix(key + stamp.offset_bytes)).fill(sector.subspan(sizeof(stamp)));
+  const std::uint64_t write_seed = Random::mix(Random::mix(stamp.seed) + stamp.generation);
+  Random(Random::mix(write_seed + stamp.offset_bytes)).fill(sector.subspan(sizeof(stamp)));
 }
 
-bool is_whole(const Stamp& stamp, Bytes sector) {
+bool is_intact(const Stamp& stamp, Bytes sector) {
   std::array<std::byte, kSectorBytes> expected;
   write_sector(stamp, expected);
   return std::memcmp(expected.data(), sector.data(), kSectorBytes) == 0;
@@ -40,7 +40,7 @@ Stamp stamp_of(Bytes sector) {
   return stamp;
 }
 
-/// Never zero.
+/// Never returns zero, which stands for no fingerprint.
 std::uint32_t fingerprint_of(Bytes data) {
   std::uint64_t hash = 0;
   while (const auto word = take<std::uint64_t>(data)) hash = Random::mix(hash + *word + 1);
@@ -66,7 +66,7 @@ class StampVerifier final : public Verifier {
     }
   }
 
-  Verdict check(std::uint64_t offset_bytes, Bytes data) override {
+  CheckResult check(std::uint64_t offset_bytes, Bytes data) override {
     Record& record = record_of(offset_bytes);
     std::uint64_t unstamped_bytes = 0;
     for (std::size_t at = 0; at < data.size(); at += kSectorBytes) {
@@ -90,13 +90,13 @@ class StampVerifier final : public Verifier {
     return reinterpret_cast<Record*>(records_.data())[offset_bytes / options_.unit_bytes];
   }
 
-  /// Empty if there is none.
+  /// Describes what is wrong with the sector, or returns "".
   [[nodiscard]] std::string fault_of(std::uint64_t offset_bytes, Bytes sector,
                                      const Record& record) const {
     const Stamp stamp = stamp_of(sector);
     const bool written = record.writes > 0;
     if (stamp.magic != kMagic) return "has no stamp: its write was lost or overwritten";
-    if (!is_whole(stamp, sector)) return "is damaged: its data does not match its stamp";
+    if (!is_intact(stamp, sector)) return "is damaged: its data does not match its stamp";
     if (stamp.offset_bytes != offset_bytes) {
       return fmt::format("is misplaced: it was written for offset {}", stamp.offset_bytes.get());
     }
@@ -124,7 +124,7 @@ class ContentVerifier final : public Verifier {
     std::fill(std::copy(content.begin(), content.end(), data.begin()), data.end(), std::byte{0});
   }
 
-  Verdict check(std::uint64_t offset_bytes, Bytes data) override {
+  CheckResult check(std::uint64_t offset_bytes, Bytes data) override {
     const Bytes content = content_at(offset_bytes, data.size());
     if (std::memcmp(content.data(), data.data(), content.size()) == 0) {
       return {"", data.size() - content.size()};

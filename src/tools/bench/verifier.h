@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <span>
 #include <string>
 
@@ -13,11 +12,9 @@
 
 namespace farblock::tools {
 
-struct Verdict {
-  /// Empty if the data is right; otherwise where it is wrong, and how.
-  std::string mismatch;
-  /// Of the data, how much could not be judged.
-  std::uint64_t unchecked_bytes = 0;
+struct CheckResult {
+  std::string mismatch;               ///< Where and how the data is wrong. Empty if it is right.
+  std::uint64_t unchecked_bytes = 0;  ///< How much had nothing to be compared with.
 };
 
 /// The volume is cut into units, and each request is one whole unit; only the last may be shorter.
@@ -29,8 +26,8 @@ class Verifier {
 
   /// Makes the data for a write.
   virtual void fill(std::uint64_t offset_bytes, std::span<std::byte> data) = 0;
-  /// Judges the data of a read.
-  virtual Verdict check(std::uint64_t offset_bytes, Bytes data) = 0;
+  /// Checks the data of a read.
+  virtual CheckResult check(std::uint64_t offset_bytes, Bytes data) = 0;
 };
 
 struct StampOptions {

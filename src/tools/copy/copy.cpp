@@ -17,7 +17,7 @@
 #include "os/random.h"
 #include "os/text/lists.h"
 #include "os/thread/thread.h"
-#include "tools/copy/ends.h"
+#include "tools/copy/copy_end.h"
 
 namespace farblock::tools {
 namespace {
@@ -25,14 +25,14 @@ namespace {
 using initiator::is_disk_address;
 
 /// How often a copy asks whether its source has been written, so as to fail early.
-constexpr auto kWatchPeriod = std::chrono::seconds(1);
+constexpr auto kWriteCheckPeriod = std::chrono::seconds(1);
 
-/// Counts the slots that one thread has handed to the other.
-class Handover {
+/// Counts the slots that one thread has passed to the other. Closing it wakes the waiting thread.
+class SlotSemaphore {
  public:
-  explicit Handover(std::size_t slots) : slots_(slots) {}
+  explicit SlotSemaphore(std::size_t slots) : slots_(slots) {}
 
-  void give() {
+  void release() {
     const std::lock_guard lock(mutex_);
     ++slots_;
     changed_.notify_one();
@@ -42,8 +42,8 @@ class Handover {
     closed_ = true;
     changed_.notify_one();
   }
-  /// False if there is none; with `wait`, if none will come.
-  bool take(bool wait) {
+  /// Takes a slot. Returns false if there is none, or with `wait`, if none will come.
+  bool acquire(bool wait) {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return slots_ > 0 || closed_ || !wait; });
     if (slots_ == 0) return false;
@@ -60,13 +60,13 @@ class Handover {
 
 using Chunks = std::array<Chunk, kChunkSlots>;
 
-/// Takes the chunks in turn through `end` and `then`. It waits for the other thread only with no
-/// request in flight, which would time out while a slow pipe holds that thread up.
-Result<> drive(CopyEnd& end, Chunks& chunks, Handover& in, Handover& out,
-               const std::function<Result<>(const Chunk&)>& then) {
+/// Passes each chunk from `in` through `end` and `then` to `out`. It waits for the other thread
+/// only with no request in flight, which would time out while a slow pipe blocks that thread.
+Result<> process_chunks(CopyEnd& end, Chunks& chunks, SlotSemaphore& in, SlotSemaphore& out,
+                        const std::function<Result<>(const Chunk&)>& then) {
   bool ended = false;
   for (std::size_t started = 0, finished = 0;; ++finished) {
-    while (!ended && started - finished < end.depth() && in.take(started == finished)) {
+    while (!ended && started - finished < end.depth() && in.acquire(started == finished)) {
       Chunk& chunk = chunks[started % chunks.size()];
       FARBLOCK_TRY(end.start(chunk));
       ended = chunk.size_bytes == 0;
@@ -76,7 +76,7 @@ Result<> drive(CopyEnd& end, Chunks& chunks, Handover& in, Handover& out,
     const Chunk& chunk = chunks[finished % chunks.size()];
     FARBLOCK_TRY(end.finish(chunk));
     FARBLOCK_TRY(then(chunk));
-    out.give();
+    out.release();
   }
 }
 
@@ -97,7 +97,7 @@ bool resembles_address(const std::string& path) {
   return has_colon && colon + 1 < first.size() && first.find_last_not_of("0123456789") == colon;
 }
 
-/// What tells one side from every other, as far as can be known here; empty for a stream.
+/// Returns a text that is equal for two sides that are known to be the same. A stream has none.
 Result<std::string> identity_of(const std::string& side, int standard_fd) {
   if (is_disk_address(side)) {
     const auto address = initiator::DiskAddress::parse(split_at_commas(side).front());
@@ -125,13 +125,13 @@ class Copy {
 
   Result<> run() {
     FARBLOCK_TRY(check_sides());
-    FARBLOCK_TRY(allocate());
     FARBLOCK_TRY(open_ends());
     Result<> done = move_chunks();
     if (done) done = refuse_image(block::image_format({}, last_bytes_));
     if (done) done = refuse_empty_source();
     if (done) done = check_consistency();
-    if (!done) return fail(done.error().code, "{}; {}", done.error().message, damage());
+    if (!done)
+      return fail(done.error().code, "{}; {}", done.error().message, describe_destination());
     return destination_->commit(written_bytes_);
   }
 
@@ -146,16 +146,12 @@ class Copy {
                 source_name_, destination_name_);
   }
 
-  Result<> allocate() {
+  Result<> open_ends() {
     auto memory = ChunkMemory::create();
     FARBLOCK_TRY(memory);
     memory_ = std::move(*memory);
-    for (std::size_t slot = 0; slot < kChunkSlots; ++slot)
-      chunks_[slot] = {slot, memory_.slot(slot)};
-    return {};
-  }
+    for (std::size_t i = 0; i < kChunkSlots; ++i) chunks_[i] = {i, memory_.slot(i)};
 
-  Result<> open_ends() {
     auto source = is_disk_address(options_.source)
                       ? open_disk_source(options_.source, options_.disk, memory_)
                       : open_file_source(options_.source, source_name_);
@@ -195,20 +191,21 @@ class Copy {
   }
 
   Result<> move_chunks() {
-    Handover empty(kChunkSlots);
-    Handover full(0);
+    SlotSemaphore empty(kChunkSlots);
+    SlotSemaphore full(0);
     Result<> read;
     auto reader = os::start_thread("copy-read", [&] {
-      read =
-          drive(*source_, chunks_, empty, full, [&](const Chunk& chunk) { return admit(chunk); });
+      read = process_chunks(*source_, chunks_, empty, full,
+                            [&](const Chunk& chunk) { return check_chunk(chunk); });
       full.close();
     });
     FARBLOCK_TRY(reader);
-    const Result<> written = drive(*destination_, chunks_, full, empty, [&](const Chunk& chunk) {
-      written_bytes_ += chunk.size_bytes;
-      if (options_.progress) options_.progress(written_bytes_, total_bytes_);
-      return Result<>();
-    });
+    const Result<> written =
+        process_chunks(*destination_, chunks_, full, empty, [&](const Chunk& chunk) {
+          written_bytes_ += chunk.size_bytes;
+          if (options_.progress) options_.progress(written_bytes_, total_bytes_);
+          return Result<>();
+        });
     empty.close();
     source_->cancel();
     reader->join();
@@ -216,8 +213,8 @@ class Copy {
     return written ? read : written;
   }
 
-  /// On the reader's thread, before a chunk is written.
-  Result<> admit(const Chunk& chunk) {
+  /// Checks a chunk before it is written. Thread: the reader's.
+  Result<> check_chunk(const Chunk& chunk) {
     if (capacity_bytes_ && !within(chunk.offset_bytes, chunk.size_bytes, *capacity_bytes_)) {
       return fail(Errc::kNoSpace, "{} does not fit in {} ({} bytes)", source_name_,
                   destination_name_, *capacity_bytes_);
@@ -226,14 +223,14 @@ class Copy {
     if (checks_format()) FARBLOCK_TRY(look_for_signature(chunk));
     if (options_.allow_inconsistent) return {};
     digest_.add(chunk);
-    if (os::coarse_now() - watched_ < kWatchPeriod) return {};
-    watched_ = os::coarse_now();
+    if (os::coarse_now() - last_write_check_ < kWriteCheckPeriod) return {};
+    last_write_check_ = os::coarse_now();
     const auto written = source_->written();
     FARBLOCK_TRY(written);
     return *written == Written::kYes ? source_was_written() : Result<>();
   }
 
-  /// A volume holds whatever its guest wrote, so only files and pipes are judged.
+  /// A volume holds whatever its guest wrote, so only files and pipes are checked.
   [[nodiscard]] bool checks_format() const {
     return !options_.raw && !is_disk_address(options_.source);
   }
@@ -261,7 +258,7 @@ class Copy {
                 block::convert_command(format, has_path ? options_.source : "IMAGE"));
   }
 
-  /// That is what a pipe gives when the command before it fails. A disk would keep its old content.
+  /// A pipe is empty when the command before it fails, and a disk would then keep its old content.
   [[nodiscard]] Result<> refuse_empty_source() const {
     if (written_bytes_ != 0 || !capacity_bytes_) return {};
     return fail(Errc::kIo, "{} is empty; check the command that made it", source_name_);
@@ -278,8 +275,8 @@ class Copy {
     }
     source_->rewind();
     ContentDigest again(seed_);
-    Handover slots(kChunkSlots);
-    FARBLOCK_TRY(drive(*source_, chunks_, slots, slots, [&](const Chunk& chunk) {
+    SlotSemaphore slots(kChunkSlots);
+    FARBLOCK_TRY(process_chunks(*source_, chunks_, slots, slots, [&](const Chunk& chunk) {
       again.add(chunk);
       if (options_.progress) options_.progress(chunk.offset_bytes + chunk.size_bytes, total_bytes_);
       return Result<>();
@@ -298,7 +295,7 @@ class Copy {
         may_be_itself ? "make sure that the destination is not the same volume, then " : "");
   }
 
-  [[nodiscard]] std::string damage() const {
+  [[nodiscard]] std::string describe_destination() const {
     if (destination_->is_atomic()) return fmt::format("{} is left as it was", destination_name_);
     if (written_bytes_ == 0 && !write_failed_) return "nothing was written";
     return fmt::format("the first {} bytes were written{}", written_bytes_,
@@ -319,7 +316,7 @@ class Copy {
   std::string last_bytes_;  // Of what has been read; enough to hold a footer.
   const std::uint64_t seed_ = os::random_id();
   ContentDigest digest_{seed_};
-  TimePoint watched_ = os::coarse_now();
+  TimePoint last_write_check_ = os::coarse_now();
 };
 
 }  // namespace

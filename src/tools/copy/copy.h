@@ -14,7 +14,7 @@ struct CopyOptions {
   /// Each is a disk's address, the path of a file or a device, or "-" for a standard stream.
   std::string source;
   std::string destination;
-  /// For both sides. Only the destination is opened for writing. Warnings go to its log.
+  /// Applies to both sides, but only the destination is opened for writing. Warnings go to its log.
   DiskOptions disk;
   /// Copy a file that looks like a virtual machine's image or a compressed file as it is.
   bool raw = false;
@@ -22,7 +22,7 @@ struct CopyOptions {
   bool allow_inconsistent = false;
   /// Write over a destination file, in place of replacing it with a new one at the end.
   bool in_place = false;
-  /// Called often, on the caller's thread. A pipe has no total. It starts again from zero if the
+  /// Called often, on the caller's thread. A pipe has no total. The count restarts from zero if the
   /// source has to be read a second time.
   std::function<void(std::uint64_t done_bytes, std::optional<std::uint64_t> total_bytes)> progress;
 };

@@ -3,8 +3,9 @@
 #include <array>
 #include <cstring>
 
+#include "block/op.h"
 #include "os/bytes.h"
-#include "tools/copy/ends.h"
+#include "tools/copy/copy_end.h"
 #include "tools/open_disk.h"
 
 namespace farblock::tools {
@@ -13,32 +14,31 @@ namespace {
 constexpr std::uint32_t kQueueDepth = 64;
 constexpr std::size_t kSpareSlot = kChunkSlots;
 
-enum class Verb : std::uint8_t { kRead, kWrite, kZero, kFlush };
+using block::Op;
 
-/// Requests of any length and number, each on behalf of a slot. All go through one queue, since a
+/// Runs requests of any length and number, and counts them by slot. All use one queue, because a
 /// vhost-user-blk server may have no second one for the disk's blocking calls.
-class Requests {
+class DiskQueue {
  public:
-  static Result<Requests> open(std::string address, Disk& disk, const ChunkMemory& memory) {
+  static Result<DiskQueue> open(std::string address, Disk& disk, const ChunkMemory& memory) {
     auto buffer = disk.register_memory(memory.mapping.bytes(), memory.fd.get());
     FARBLOCK_TRY(buffer);
     auto queue = disk.open_queue(std::min(kQueueDepth, disk.info().max_depth));
     FARBLOCK_TRY(queue);
-    return Requests(std::move(address), disk.info(), std::move(*buffer), std::move(*queue));
+    return DiskQueue(std::move(address), disk.info(), std::move(*buffer), std::move(*queue));
   }
 
   [[nodiscard]] const DiskInfo& info() const { return info_; }
 
-  Result<> start(Verb verb, Run run, std::size_t slot) {
-    const std::uint64_t most_bytes =
+  Result<> start(Op op, Run run, std::size_t slot) {
+    const std::uint64_t max_bytes =
         run.data == nullptr ? run.size_bytes
                             : round_down(info_.max_request_bytes, info_.block_size_bytes);
     do {
-      const Run part{run.offset_bytes, std::min(run.size_bytes, most_bytes), run.data};
+      const Run part{run.offset_bytes, std::min(run.size_bytes, max_bytes), run.data};
       Errc status = Errc::kOk;
-      while ((status = post(verb, part, slot)) == Errc::kQueueFull)
-        FARBLOCK_TRY(take_completions());
-      if (status != Errc::kOk) return failure(verb, status);
+      while ((status = post(op, part, slot)) == Errc::kQueueFull) FARBLOCK_TRY(take_completions());
+      if (status != Errc::kOk) return failure(op, status);
       ++pending_[slot];
       run.offset_bytes += part.size_bytes;
       run.size_bytes -= part.size_bytes;
@@ -54,30 +54,28 @@ class Requests {
     return {};
   }
 
-  /// Starts and finishes.
-  Result<> perform(Verb verb, const Run& run) {
-    FARBLOCK_TRY(start(verb, run, kSpareSlot));
+  /// Runs one request to its completion.
+  Result<> perform(Op op, const Run& run) {
+    FARBLOCK_TRY(start(op, run, kSpareSlot));
     return finish(kSpareSlot);
   }
 
  private:
-  static constexpr std::uint64_t kVerbs = 4;
-
-  Requests(std::string address, DiskInfo info, Buffer buffer, Queue queue)
+  DiskQueue(std::string address, DiskInfo info, Buffer buffer, Queue queue)
       : address_(std::move(address)),
         info_(std::move(info)),
         buffer_(std::move(buffer)),
         queue_(std::move(queue)) {}
 
-  Errc post(Verb verb, const Run& run, std::size_t slot) {
-    const std::uint64_t tag = slot * kVerbs + static_cast<std::uint64_t>(verb);
-    if (verb == Verb::kFlush) return queue_.flush(tag);
-    if (verb == Verb::kZero) {
+  Errc post(Op op, const Run& run, std::size_t slot) {
+    const std::uint64_t tag = slot * block::kOpCount + index_of(op);
+    if (op == Op::kFlush) return queue_.flush(tag);
+    if (op == Op::kWriteZeroes) {
       return queue_.write_zeroes(run.offset_bytes, run.size_bytes, tag, {.unmap = true});
     }
     const Segment segment = buffer_.segment(run.data - buffer_.data(), run.size_bytes);
-    return verb == Verb::kWrite ? queue_.write(run.offset_bytes, segment, tag)
-                                : queue_.read(run.offset_bytes, segment, tag);
+    return op == Op::kWrite ? queue_.write(run.offset_bytes, segment, tag)
+                            : queue_.read(run.offset_bytes, segment, tag);
   }
 
   Result<> take_completions() {
@@ -85,17 +83,17 @@ class Requests {
     const std::size_t count = queue_.wait(completions, std::chrono::seconds(1));
     Result<> outcome;
     for (const auto& [tag, status] : std::span(completions).first(count)) {
-      --pending_[tag / kVerbs];
+      --pending_[tag / block::kOpCount];
       if (status != Errc::kOk && outcome)
-        outcome = failure(static_cast<Verb>(tag % kVerbs), status);
+        outcome = failure(static_cast<Op>(tag % block::kOpCount), status);
     }
     return outcome;
   }
 
-  [[nodiscard]] Failure failure(Verb verb, Errc status) const {
-    constexpr std::array<const char*, kVerbs> kWords{"read", "write", "write zeros to", "flush"};
+  [[nodiscard]] Failure failure(Op op, Errc status) const {
+    constexpr std::array kWords{"read", "write", "flush", "discard", "write zeros to"};
     return fail(status == Errc::kUnsupported ? status : Errc::kIo, "cannot {} {}: {}{}",
-                kWords[static_cast<std::size_t>(verb)], address_, describe(status),
+                kWords[index_of(op)], address_, describe(status),
                 status == Errc::kIo ? " (the server's log has the cause)" : "");
   }
 
@@ -108,25 +106,25 @@ class Requests {
 
 class DiskSource final : public CopySource {
  public:
-  DiskSource(Disk disk, Requests requests, const WriteMark& first_mark)
-      : disk_(std::move(disk)), requests_(std::move(requests)), first_mark_(first_mark) {}
+  DiskSource(Disk disk, DiskQueue queue, const WriteMark& first_mark)
+      : disk_(std::move(disk)), disk_queue_(std::move(queue)), first_mark_(first_mark) {}
 
   Result<> start(Chunk& chunk) override {
     chunk.offset_bytes = next_bytes_;
     chunk.size_bytes =
-        std::min<std::uint64_t>(kChunkBytes, requests_.info().size_bytes - next_bytes_);
+        std::min<std::uint64_t>(kChunkBytes, disk_queue_.info().size_bytes - next_bytes_);
     if (chunk.size_bytes == 0) return {};
     next_bytes_ += chunk.size_bytes;
-    return requests_.start(Verb::kRead, {chunk.offset_bytes, chunk.size_bytes, chunk.data},
-                           chunk.slot);
+    return disk_queue_.start(Op::kRead, {chunk.offset_bytes, chunk.size_bytes, chunk.data},
+                             chunk.slot);
   }
   Result<> finish(const Chunk& chunk) override {
-    requests_.submit();
-    return requests_.finish(chunk.slot);
+    disk_queue_.submit();
+    return disk_queue_.finish(chunk.slot);
   }
   [[nodiscard]] std::size_t depth() const override { return kChunkSlots; }
   [[nodiscard]] std::optional<std::uint64_t> size_bytes() const override {
-    return requests_.info().size_bytes;
+    return disk_queue_.info().size_bytes;
   }
   Result<Written> written() override {
     const auto mark = disk_.write_mark();
@@ -137,16 +135,16 @@ class DiskSource final : public CopySource {
 
  private:
   Disk disk_;
-  Requests requests_;
+  DiskQueue disk_queue_;
   WriteMark first_mark_;
   std::uint64_t next_bytes_ = 0;
 };
 
 class DiskDestination final : public CopyDestination {
  public:
-  DiskDestination(Requests requests, std::byte* spare)
-      : requests_(std::move(requests)),
-        block_bytes_(requests_.info().block_size_bytes),
+  DiskDestination(DiskQueue queue, std::byte* spare)
+      : disk_queue_(std::move(queue)),
+        block_bytes_(disk_queue_.info().block_size_bytes),
         last_block_(spare),
         zeros_(spare + kChunkUnitBytes, kChunkBytes - kChunkUnitBytes) {}
 
@@ -156,34 +154,34 @@ class DiskDestination final : public CopyDestination {
     if (blocks.size_bytes != chunk.size_bytes) FARBLOCK_TRY(complete_last_block(chunk));
     FARBLOCK_TRY(for_each_run(blocks, block_bytes_, [&](const Run& run) {
       return run.data == nullptr ? start_zeros(run, chunk.slot)
-                                 : requests_.start(Verb::kWrite, run, chunk.slot);
+                                 : disk_queue_.start(Op::kWrite, run, chunk.slot);
     }));
-    requests_.submit();
+    disk_queue_.submit();
     return {};
   }
-  Result<> finish(const Chunk& chunk) override { return requests_.finish(chunk.slot); }
+  Result<> finish(const Chunk& chunk) override { return disk_queue_.finish(chunk.slot); }
   [[nodiscard]] std::size_t depth() const override { return kChunkSlots; }
   [[nodiscard]] std::optional<std::uint64_t> size_bytes() const override {
-    return requests_.info().size_bytes;
+    return disk_queue_.info().size_bytes;
   }
   // The rest of the last block is read and written back, which could undo another client's write.
   [[nodiscard]] Result<> check_end(std::uint64_t size_bytes) const override {
-    if (!requests_.info().shared || size_bytes % block_bytes_ == 0) return {};
+    if (!disk_queue_.info().shared || size_bytes % block_bytes_ == 0) return {};
     return fail(Errc::kUnsupported,
                 "a shared volume takes only whole blocks, and the source has {} bytes; pad it to "
                 "a multiple of {}",
                 size_bytes, block_bytes_);
   }
   Result<> commit(std::uint64_t /*size_bytes*/) override {
-    return requests_.perform(Verb::kFlush, {});
+    return disk_queue_.perform(Op::kFlush, {});
   }
 
  private:
-  /// Puts what the disk holds after the chunk's end behind the chunk's data.
+  /// Fills the rest of the chunk's last block with what the disk holds there.
   Result<> complete_last_block(const Chunk& chunk) {
     const std::size_t used = chunk.size_bytes % block_bytes_;
-    FARBLOCK_TRY(requests_.perform(
-        Verb::kRead, {chunk.offset_bytes + chunk.size_bytes - used, block_bytes_, last_block_}));
+    FARBLOCK_TRY(disk_queue_.perform(
+        Op::kRead, {chunk.offset_bytes + chunk.size_bytes - used, block_bytes_, last_block_}));
     std::memcpy(chunk.data + chunk.size_bytes, last_block_ + used, block_bytes_ - used);
     return {};
   }
@@ -191,20 +189,20 @@ class DiskDestination final : public CopyDestination {
   /// The first run finds out whether the disk has write-zeroes, which virtio-blk leaves optional.
   Result<> start_zeros(const Run& run, std::size_t slot) {
     if (!can_zero_) {
-      Result<> tried = requests_.perform(Verb::kZero, run);
+      Result<> tried = disk_queue_.perform(Op::kWriteZeroes, run);
       can_zero_ = tried || tried.error().code != Errc::kUnsupported;
       if (*can_zero_) return tried;
     }
-    if (*can_zero_) return requests_.start(Verb::kZero, run, slot);
+    if (*can_zero_) return disk_queue_.start(Op::kWriteZeroes, run, slot);
     for (std::uint64_t done = 0; done < run.size_bytes; done += zeros_.size()) {
       const std::uint64_t size = std::min<std::uint64_t>(zeros_.size(), run.size_bytes - done);
       FARBLOCK_TRY(
-          requests_.start(Verb::kWrite, {run.offset_bytes + done, size, zeros_.data()}, slot));
+          disk_queue_.start(Op::kWrite, {run.offset_bytes + done, size, zeros_.data()}, slot));
     }
     return {};
   }
 
-  Requests requests_;
+  DiskQueue disk_queue_;
   std::size_t block_bytes_;
   std::byte* last_block_;
   Bytes zeros_;
@@ -232,9 +230,9 @@ Result<std::unique_ptr<CopySource>> open_disk_source(const std::string& address,
   FARBLOCK_TRY(disk);
   const auto mark = disk->write_mark();
   FARBLOCK_TRY(mark);
-  auto requests = Requests::open(address, *disk, memory);
-  FARBLOCK_TRY(requests);
-  return std::make_unique<DiskSource>(std::move(*disk), std::move(*requests), *mark);
+  auto queue = DiskQueue::open(address, *disk, memory);
+  FARBLOCK_TRY(queue);
+  return std::make_unique<DiskSource>(std::move(*disk), std::move(*queue), *mark);
 }
 
 Result<std::unique_ptr<CopyDestination>> open_disk_destination(const std::string& address,
@@ -244,9 +242,9 @@ Result<std::unique_ptr<CopyDestination>> open_disk_destination(const std::string
   options.writable = true;
   auto disk = open_for_chunks(address, options, fits);
   FARBLOCK_TRY(disk);
-  auto requests = Requests::open(address, *disk, memory);
-  FARBLOCK_TRY(requests);
-  return std::make_unique<DiskDestination>(std::move(*requests), memory.slot(kSpareSlot));
+  auto queue = DiskQueue::open(address, *disk, memory);
+  FARBLOCK_TRY(queue);
+  return std::make_unique<DiskDestination>(std::move(*queue), memory.slot(kSpareSlot));
 }
 
 }  // namespace farblock::tools

@@ -11,8 +11,8 @@
 
 #include "os/bytes.h"
 #include "os/error.h"
-#include "tools/copy/ends.h"
-#include "tools/copy/file.h"
+#include "tools/copy/copy_end.h"
+#include "tools/copy/open_file.h"
 #include "tools/copy/temporary_file.h"
 
 namespace farblock::tools {
@@ -21,10 +21,10 @@ namespace {
 /// Writes every byte, in order, from the descriptor's position on.
 class StreamDestination : public CopyDestination {
  public:
-  explicit StreamDestination(File file) : file_(std::move(file)) {}
+  explicit StreamDestination(OpenFile file) : file_(std::move(file)) {}
 
   Result<> start(Chunk& chunk) override {
-    return chunk.hole ? put_zeros(chunk.size_bytes) : put({chunk.data, chunk.size_bytes});
+    return chunk.hole ? write_zeros(chunk.size_bytes) : write_all({chunk.data, chunk.size_bytes});
   }
   [[nodiscard]] std::optional<std::uint64_t> size_bytes() const override {
     return S_ISBLK(file_.type) ? std::optional(file_.size_bytes) : std::nullopt;
@@ -37,7 +37,7 @@ class StreamDestination : public CopyDestination {
   }
 
  protected:
-  Result<> put(Bytes bytes) {
+  Result<> write_all(Bytes bytes) {
     while (!bytes.empty()) {
       const ssize_t done = write(file_.fd.get(), bytes.data(), bytes.size());
       if (done >= 0) {
@@ -52,14 +52,15 @@ class StreamDestination : public CopyDestination {
     return {};
   }
 
-  Result<> put_zeros(std::uint64_t size_bytes) {
+  Result<> write_zeros(std::uint64_t size_bytes) {
     for (std::uint64_t done = 0; done < size_bytes; done += zeros_.size()) {
-      FARBLOCK_TRY(put({zeros_.data(), std::min<std::uint64_t>(zeros_.size(), size_bytes - done)}));
+      FARBLOCK_TRY(
+          write_all({zeros_.data(), std::min<std::uint64_t>(zeros_.size(), size_bytes - done)}));
     }
     return {};
   }
 
-  File file_;
+  OpenFile file_;
 
  private:
   std::vector<std::byte> zeros_ = std::vector<std::byte>(kChunkUnitBytes);
@@ -76,7 +77,8 @@ class FileDestination : public StreamDestination {
       if (lseek(file_.fd.get(), static_cast<off_t>(run.offset_bytes), SEEK_SET) < 0) {
         return fail_errno("cannot seek in {}", file_.name);
       }
-      return run.data == nullptr ? put_zeros(run.size_bytes) : put({run.data, run.size_bytes});
+      return run.data == nullptr ? write_zeros(run.size_bytes)
+                                 : write_all({run.data, run.size_bytes});
     });
   }
 
@@ -88,7 +90,7 @@ class FileDestination : public StreamDestination {
   }
 
  private:
-  /// Makes it so, if that takes no write.
+  /// Whether the run lies beyond the old end of the file, or a hole could be punched for it.
   bool reads_as_zeros(const Run& run) {
     return run.offset_bytes >= file_.size_bytes ||
            fallocate(file_.fd.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
@@ -99,11 +101,11 @@ class FileDestination : public StreamDestination {
 /// Writes a temporary file, which takes the destination's name once it is whole and durable.
 class AtomicDestination final : public FileDestination {
  public:
-  AtomicDestination(File file, std::unique_ptr<TemporaryFile> temporary, File old)
+  AtomicDestination(OpenFile file, std::unique_ptr<TemporaryFile> temporary, OpenFile old)
       : FileDestination(std::move(file)), temporary_(std::move(temporary)), old_(std::move(old)) {}
 
   Result<> commit(std::uint64_t size_bytes) override {
-    // That is what a pipe gives when the command before it fails.
+    // A pipe is empty when the command before it fails.
     if (size_bytes == 0 && old_.size_bytes != 0) {
       return fail(Errc::kIo,
                   "the source is empty, so {} is left as it was; add --in-place to empty it",
@@ -116,7 +118,7 @@ class AtomicDestination final : public FileDestination {
 
  private:
   std::unique_ptr<TemporaryFile> temporary_;
-  File old_;  // Open and locked, if there is one.
+  OpenFile old_;  // Open and locked, if there is one.
 };
 
 Failure in_use(const std::string& name) {
@@ -126,22 +128,15 @@ Failure in_use(const std::string& name) {
               name);
 }
 
-/// Targets and QEMU lock bytes of the files that they use; a lock on all bytes meets any of those.
-Result<> lock(const File& file) {
+/// Targets and QEMU lock bytes of the files that they use; a lock on all bytes conflicts with any.
+/// With `only_test` it takes no lock: on standard output, one would last as long as the shell's.
+Result<> lock(const OpenFile& file, bool only_test = false) {
   struct flock whole {};
   whole.l_type = F_WRLCK;
-  if (fcntl(file.fd.get(), F_OFD_SETLK, &whole) == 0 || (errno != EAGAIN && errno != EACCES)) {
-    return {};
-  }
-  return in_use(file.name);
-}
-
-/// For standard output, on which a lock of ours would last as long as the shell has it open.
-Result<> refuse_if_locked(const File& file) {
-  struct flock whole {};
-  whole.l_type = F_WRLCK;
-  if (fcntl(file.fd.get(), F_OFD_GETLK, &whole) != 0 || whole.l_type == F_UNLCK) return {};
-  return in_use(file.name);
+  const bool done = fcntl(file.fd.get(), only_test ? F_OFD_GETLK : F_OFD_SETLK, &whole) == 0;
+  const bool locked =
+      only_test ? done && whole.l_type != F_UNLCK : !done && (errno == EAGAIN || errno == EACCES);
+  return locked ? in_use(file.name) : Result<>();
 }
 
 /// Whether symbolic links lead from `path` to an open descriptor, as from /dev/stdout. Whoever
@@ -160,30 +155,30 @@ bool names_descriptor(std::filesystem::path path) {
   return false;
 }
 
-/// The absolute path, with no symbolic link in it, of a regular file that need not exist.
-Result<std::filesystem::path> place_of(const std::string& path) {
+/// Returns the absolute path, with no symbolic link in it, of a regular file that need not exist.
+Result<std::filesystem::path> resolve_file_path(const std::string& path) {
   std::error_code failed;
-  const auto place = weakly_canonical(std::filesystem::absolute(path, failed), failed);
+  const auto real_path = weakly_canonical(std::filesystem::absolute(path, failed), failed);
   if (failed) return fail(errno_error(failed.value()), "cannot open {}", path);
-  if (place.native().starts_with("/dev/") && !place.native().starts_with("/dev/shm/")) {
+  if (real_path.native().starts_with("/dev/") && !real_path.native().starts_with("/dev/shm/")) {
     return fail(Errc::kNotFound, "{} is not a device, and no file is written in /dev; see lsblk",
                 path);
   }
-  if (is_symlink(place, failed)) {
+  if (is_symlink(real_path, failed)) {
     return fail(Errc::kNotFound, "{} is a symbolic link to {}, which does not exist", path,
-                read_symlink(place, failed).native());
+                read_symlink(real_path, failed).native());
   }
-  return place;
+  return real_path;
 }
 
-Result<std::unique_ptr<CopyDestination>> open_atomic(const std::filesystem::path& place,
-                                                     const std::string& name, File old,
+Result<std::unique_ptr<CopyDestination>> open_atomic(const std::filesystem::path& real_path,
+                                                     const std::string& name, OpenFile old,
                                                      const Permissions& source) {
-  auto temporary = TemporaryFile::create(place);
+  auto temporary = TemporaryFile::create(real_path);
   Result<> ready = temporary ? Result<>() : fail(temporary.error());
   if (ready) {
     const int fd = (*temporary)->fd();
-    ready = old.fd ? copy_attributes(old.fd.get(), fd) : source.give_to(fd);
+    ready = old.fd ? copy_attributes(old.fd.get(), fd) : source.apply_to(fd);
   }
   if (!ready && !old.fd) return fail(ready.error(), "cannot create {}", name);
   if (!ready) {
@@ -193,15 +188,16 @@ Result<std::unique_ptr<CopyDestination>> open_atomic(const std::filesystem::path
   }
   auto fd = os::Fd::duplicate((*temporary)->fd());
   FARBLOCK_TRY(fd);
-  return std::make_unique<AtomicDestination>(File{name, std::move(*fd), S_IFREG},
+  return std::make_unique<AtomicDestination>(OpenFile{name, std::move(*fd), S_IFREG},
                                              std::move(*temporary), std::move(old));
 }
 
 Result<std::unique_ptr<CopyDestination>> open_regular(const std::string& path,
                                                       const FileDestinationOptions& options) {
-  const auto place = place_of(path);
-  FARBLOCK_TRY(place);
-  if (access(path.c_str(), F_OK) != 0) return open_atomic(*place, path, {}, options.permissions);
+  const auto real_path = resolve_file_path(path);
+  FARBLOCK_TRY(real_path);
+  if (access(path.c_str(), F_OK) != 0)
+    return open_atomic(*real_path, path, {}, options.permissions);
 
   // A loop device, or a server that takes no locks, would go on with a file that has no name.
   const os::Fd probe(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
@@ -212,7 +208,7 @@ Result<std::unique_ptr<CopyDestination>> open_regular(const std::string& path,
   if (held && file->size_bytes != 0) return in_use(path);
   // An empty file that is held open, as a caller's temporary file is, has nothing to lose.
   if (options.in_place || held) return std::make_unique<FileDestination>(std::move(*file));
-  return open_atomic(*place, path, std::move(*file), options.permissions);
+  return open_atomic(*real_path, path, std::move(*file), options.permissions);
 }
 
 }  // namespace
@@ -228,7 +224,7 @@ Result<std::unique_ptr<CopyDestination>> open_file_destination(
   auto file = open_file(path, name, O_WRONLY | (S_ISBLK(status.st_mode) ? O_EXCL : 0));
   FARBLOCK_TRY(file);
   if (S_ISBLK(file->type)) FARBLOCK_TRY(options.fits(file->size_bytes));
-  if (file->seekable()) FARBLOCK_TRY(path == "-" ? refuse_if_locked(*file) : lock(*file));
+  if (file->seekable()) FARBLOCK_TRY(lock(*file, /*only_test=*/path == "-"));
   if (!file->seekable() || path == "-") {
     return std::make_unique<StreamDestination>(std::move(*file));
   }

@@ -10,19 +10,21 @@
 #include "block/image_format.h"
 #include "os/bytes.h"
 #include "os/error.h"
-#include "tools/copy/ends.h"
-#include "tools/copy/file.h"
-#include "tools/copy/file_watch.h"
+#include "tools/copy/copy_end.h"
+#include "tools/copy/open_file.h"
+#include "tools/copy/write_detector.h"
 
 namespace farblock::tools {
 namespace {
 
 /// Keeps each request of the destination short, and the progress moving.
-constexpr std::uint64_t kLargestHoleBytes = 256 * kMiB;
+constexpr std::uint64_t kMaxHoleBytes = 256 * kMiB;
 
 class FileSource final : public CopySource {
  public:
-  explicit FileSource(File file) : file_(std::move(file)), watch_(file_.fd.get()) { drop_cache(); }
+  explicit FileSource(OpenFile file) : file_(std::move(file)), detector_(file_.fd.get()) {
+    drop_cache();
+  }
 
   Result<> start(Chunk& chunk) override {
     chunk.offset_bytes = next_bytes_;
@@ -44,7 +46,7 @@ class FileSource final : public CopySource {
   }
 
   Result<Written> written() override {
-    return watch_.written(file_.start_bytes + file_.size_bytes);
+    return detector_.written(file_.start_bytes + file_.size_bytes);
   }
 
   void rewind() override {
@@ -55,7 +57,7 @@ class FileSource final : public CopySource {
  private:
   /// The page cache does not see writes to a device's partitions, or those of another machine.
   void drop_cache() const {
-    if (!watch_.sees_all_writers()) posix_fadvise(file_.fd.get(), 0, 0, POSIX_FADV_DONTNEED);
+    if (!detector_.sees_all_writers()) posix_fadvise(file_.fd.get(), 0, 0, POSIX_FADV_DONTNEED);
   }
 
   [[nodiscard]] std::uint64_t left_bytes() const { return file_.size_bytes - next_bytes_; }
@@ -66,7 +68,7 @@ class FileSource final : public CopySource {
     off_t data = lseek(file_.fd.get(), position(), SEEK_DATA);
     if (data < 0 && errno == ENXIO) data = lseek(file_.fd.get(), 0, SEEK_END);
     const std::uint64_t size = std::max<off_t>(data - position(), 0);
-    return round_down(std::min({size, left_bytes(), kLargestHoleBytes}), kChunkUnitBytes);
+    return round_down(std::min({size, left_bytes(), kMaxHoleBytes}), kChunkUnitBytes);
   }
 
   Result<> read_into(Chunk& chunk) const {
@@ -81,14 +83,14 @@ class FileSource final : public CopySource {
     return {};
   }
 
-  File file_;
-  FileWatch watch_;
+  OpenFile file_;
+  WriteDetector detector_;
   std::uint64_t next_bytes_ = 0;
 };
 
 class StreamSource final : public CopySource {
  public:
-  explicit StreamSource(File file) : file_(std::move(file)) {}
+  explicit StreamSource(OpenFile file) : file_(std::move(file)) {}
 
   Result<> start(Chunk& chunk) override {
     const std::size_t ahead = std::exchange(ahead_bytes_, 0);
@@ -123,7 +125,7 @@ class StreamSource final : public CopySource {
   }
 
  private:
-  /// How many bytes it read: fewer than `room` holds only at the end.
+  /// Returns how many bytes it read, which is less than `room` holds only at the end of the stream.
   Result<std::size_t> fill(std::span<std::byte> room) {
     std::size_t done = 0;
     while (done < room.size() && next_bytes_ < end_bytes_ && !cancelled_) {
@@ -139,7 +141,7 @@ class StreamSource final : public CopySource {
     return done;
   }
 
-  File file_;
+  OpenFile file_;
   std::array<std::byte, block::kImageSignatureBytes> ahead_{};  // Read before the first chunk.
   std::size_t ahead_bytes_ = 0;
   std::uint64_t next_bytes_ = 0;

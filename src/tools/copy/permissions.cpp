@@ -50,7 +50,7 @@ Permissions Permissions::of(int fd) {
   return {status.st_mode & (has_acl(fd) ? 0600U : 0666U), status.st_gid};
 }
 
-Result<> Permissions::give_to(int fd) const {
+Result<> Permissions::apply_to(int fd) const {
   struct stat status {};
   if (fstat(fd, &status) != 0) return fail_errno("cannot read its mode");
   mode_t allowed = mode;

@@ -7,11 +7,11 @@
 
 namespace farblock::tools {
 
-/// What a source allows. The default, for a volume, a device or a pipe, is for the owner alone.
+/// A source's permissions. A volume, a device or a pipe has the default, for the owner alone.
 struct Permissions {
   static Permissions of(int fd);
-  /// Sets the mode of a new file, within the umask, so that it lets no more users in.
-  Result<> give_to(int fd) const;
+  /// Sets a new file's mode, within the umask, so that it admits no more users than the source.
+  Result<> apply_to(int fd) const;
 
   mode_t mode = 0600;
   gid_t group = 0;

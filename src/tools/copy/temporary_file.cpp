@@ -1,4 +1,4 @@
-// O_TMPFILE, or a hidden name, and then a rename.
+// Creates a file with O_TMPFILE or under a hidden name, and renames it.
 #include "tools/copy/temporary_file.h"
 
 #include <fcntl.h>
@@ -9,7 +9,7 @@
 
 #include "os/error.h"
 #include "os/random.h"
-#include "tools/copy/file.h"
+#include "tools/copy/open_file.h"
 
 namespace farblock::tools {
 namespace {
@@ -40,10 +40,10 @@ bool is_mount_point(const std::filesystem::path& path) {
 
 }  // namespace
 
-Result<std::unique_ptr<TemporaryFile>> TemporaryFile::create(std::filesystem::path place) {
-  if (is_mount_point(place)) return fail(Errc::kBusy, "it is a mount point");
-  const std::filesystem::path folder = place.parent_path();
-  auto file = std::make_unique<TemporaryFile>(std::move(place));
+Result<std::unique_ptr<TemporaryFile>> TemporaryFile::create(std::filesystem::path final_path) {
+  if (is_mount_point(final_path)) return fail(Errc::kBusy, "it is a mount point");
+  const std::filesystem::path folder = final_path.parent_path();
+  auto file = std::make_unique<TemporaryFile>(std::move(final_path));
   file->fd_.reset(open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0600));
   // It can be given a name only through /proc.
   if (file->fd_ && access(path_of_descriptor(file->fd()).c_str(), F_OK) == 0) return file;
@@ -60,7 +60,7 @@ TemporaryFile::~TemporaryFile() {
 }
 
 void TemporaryFile::choose_hidden_name() {
-  hidden_path_ = place_.parent_path() / fmt::format(".farblock-copy-{:016x}", os::random_id());
+  hidden_path_ = final_path_.parent_path() / fmt::format(".farblock-copy-{:016x}", os::random_id());
   remove_on_signals(hidden_path_.c_str());
 }
 
@@ -70,29 +70,25 @@ Result<> TemporaryFile::publish(int old_fd) {
     choose_hidden_name();
     if (linkat(AT_FDCWD, path_of_descriptor(fd()).c_str(), AT_FDCWD, hidden_path_.c_str(),
                AT_SYMLINK_FOLLOW) != 0) {
-      return fail_errno("cannot create {}", place_.native());
+      return fail_errno("cannot create {}", final_path_.native());
     }
   }
   struct stat old {};
   struct stat present {};
-  if (lstat(place_.c_str(), &present) == 0 &&
+  if (lstat(final_path_.c_str(), &present) == 0 &&
       (fstat(old_fd, &old) != 0 || old.st_dev != present.st_dev || old.st_ino != present.st_ino)) {
     return fail(Errc::kBusy, "another program made {} during the copy; it is left as it is",
-                place_.native());
+                final_path_.native());
   }
-  if (rename(hidden_path_.c_str(), place_.c_str()) != 0) {
-    return fail_errno("cannot give the copy the name {}", place_.native());
+  if (rename(hidden_path_.c_str(), final_path_.c_str()) != 0) {
+    return fail_errno("cannot give the copy the name {}", final_path_.native());
   }
   path_to_remove = nullptr;
   hidden_path_.clear();
-  return sync_folder();
-}
-
-// Not every folder can be opened or synced.
-Result<> TemporaryFile::sync_folder() const {
-  const os::Fd folder(open(place_.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  // Not every folder can be opened or synced.
+  const os::Fd folder(open(final_path_.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (folder && fsync(folder.get()) != 0 && errno != EINVAL) {
-    return fail_errno("cannot sync the folder of {}", place_.native());
+    return fail_errno("cannot sync the folder of {}", final_path_.native());
   }
   return {};
 }

@@ -14,24 +14,23 @@ namespace farblock::tools {
 /// A process may have one at a time.
 class TemporaryFile {
  public:
-  /// Empty, with mode 0600, in the folder of `place`: an absolute path with no symbolic link.
-  static Result<std::unique_ptr<TemporaryFile>> create(std::filesystem::path place);
-  explicit TemporaryFile(std::filesystem::path place) : place_(std::move(place)) {}
+  /// Creates it with mode 0600 in the folder of `final_path`, which is absolute and has no link.
+  static Result<std::unique_ptr<TemporaryFile>> create(std::filesystem::path final_path);
+  explicit TemporaryFile(std::filesystem::path final_path) : final_path_(std::move(final_path)) {}
   TemporaryFile(const TemporaryFile&) = delete;
   TemporaryFile& operator=(const TemporaryFile&) = delete;
   ~TemporaryFile();
 
   [[nodiscard]] int fd() const { return fd_.get(); }
 
-  /// Moves it to its place in one step, and makes the name durable. Sync its data first.
-  /// Errors: kBusy if the file there is not that of `old_fd`, which is -1 for none.
+  /// Renames the file to its final path in one step, and makes the name durable. Sync its data
+  /// first. Errors: kBusy if the file there is not that of `old_fd`, which is -1 for none.
   Result<> publish(int old_fd);
 
  private:
   void choose_hidden_name();
-  Result<> sync_folder() const;
 
-  std::filesystem::path place_;
+  std::filesystem::path final_path_;
   std::string hidden_path_;  // Empty while it has no name.
   os::Fd fd_;
 };

@@ -1,4 +1,4 @@
-// Asking each provider for its diagnosis.
+// Asks each provider for its diagnosis.
 #include "tools/doctor/doctor.h"
 
 #include "fabric/setup/providers.h"

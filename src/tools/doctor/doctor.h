@@ -14,8 +14,8 @@ struct ProviderReport {
   fabric::Diagnosis diagnosis;
 };
 
-/// One report for each of `schemes`, or for every provider if there is none. Loads their plug-ins,
-/// and may block. Errors: kInvalidArgument for an unknown scheme.
+/// Returns a report for each of `schemes`, or for every provider if it is empty. It loads their
+/// plug-ins, and may block. Errors: kInvalidArgument for an unknown scheme.
 Result<std::vector<ProviderReport>> examine_providers(std::span<const std::string> schemes);
 
 }  // namespace farblock::tools

@@ -11,14 +11,14 @@
 #include "farblock/fabric_memory.h"
 #include "farblock/key.h"
 #include "os/text/units.h"
-#include "tools/histogram.h"
+#include "tools/hdr_histogram.h"
 
 namespace farblock::tools {
 
 inline constexpr std::uint64_t kMaxPerfBytes = 64 * kMiB;
 inline constexpr std::uint32_t kMaxPerfWindow = 4096;
 
-/// The numbers travel on the wire.
+/// The values are sent on the wire, and must not change.
 enum class PerfOperation : std::uint8_t {
   kSend,
   kTagged,
@@ -33,12 +33,12 @@ enum class PerfOperation : std::uint8_t {
 
 enum class PerfMode : std::uint8_t { kLatency, kBandwidth };
 
-/// What all three have in common. Each runs on the calling thread.
+/// The settings that the server, the sweep and the soak share. Each runs on the calling thread.
 struct PerfSettings {
   fabric::DomainOptions fabric;
   std::optional<Key> key;
   std::optional<unsigned> cpu;
-  /// Once it is set, the run ends soon and without an error.
+  /// Once this flag is set, the run ends soon and without an error.
   const std::atomic<bool>* stop = nullptr;
 
   [[nodiscard]] bool stopped() const { return stop != nullptr && *stop; }
@@ -48,8 +48,7 @@ struct PerfServerOptions {
   std::string address;
   /// A folder on stable storage, for the nameless files that persistent flushes go to.
   std::string folder;
-  /// For all clients together.
-  std::uint64_t memory_bytes = kGiB;
+  std::uint64_t memory_bytes = kGiB;  ///< The limit for all clients together.
 };
 
 /// Serves any number of clients. `on_ready` gets the address to connect to.
@@ -62,7 +61,7 @@ struct SweepOptions {
   std::vector<PerfMode> modes;
   std::vector<std::uint64_t> sizes_bytes;  ///< An atomic write is measured once, at 8.
   std::uint32_t window = 128;              ///< Operations in flight, for bandwidth.
-  /// A test ends at whichever comes first, after a warm-up of a tenth of that.
+  /// A test ends at the first of these two limits. A warm-up of a tenth of each comes before it.
   Duration time = std::chrono::milliseconds(250);
   std::uint64_t iterations = UINT64_MAX;
 };
@@ -73,8 +72,8 @@ struct SweepResult {
   std::uint64_t size_bytes = 0;
   std::uint64_t iterations = 0;
   Duration elapsed{};
-  /// In latency mode. Reads and flushes: from post to completion. Others: half of a ping-pong.
-  Histogram latencies;
+  /// Latency mode times reads and flushes from post to completion, and others as half a round trip.
+  HdrHistogram latencies;
 };
 
 /// Runs every combination, each on a connection of its own.
@@ -91,7 +90,7 @@ struct SoakOptions {
   std::uint64_t chunk_bytes = kMaxPerfBytes;
   bool tagged = false;
   std::uint64_t seed = 1;
-  /// Failures in a row, with no request completed between them, that one connection may have.
+  /// How often in a row one connection may fail without completing a request in between.
   std::uint32_t retries = 10;
   Duration retry_interval = std::chrono::seconds(1);
   std::chrono::milliseconds timeout = std::chrono::seconds(30);
@@ -108,10 +107,10 @@ struct SoakReport {
   std::uint64_t interrupted = 0;  ///< Requests that were lost with their connection.
   std::uint64_t reconnects = 0;
   std::uint32_t connected = 0;  ///< At the end of the period.
-  Histogram latencies;
+  HdrHistogram latencies;
 };
 
-/// Checked reads and writes. `on_report` gets each period's figures, and the result has the totals.
+/// Runs verified reads and writes, and returns the totals. `on_report` gets each period's figures.
 /// Errors: kIo, naming the request, at the first wrong byte; the cause of a connection's failure,
 ///   when its retries have run out.
 Result<SoakReport> soak_perf(const PerfSettings& settings, const SoakOptions& options,

@@ -1,103 +1,102 @@
-// The perf server: gives each client the memory and the answers that its plan asks for.
+// The perf server, which gives each client the memory and the answers that its test needs.
 #include <unistd.h>
 
 #include <cstdlib>
 
 #include "os/error.h"
 #include "os/fd.h"
-#include "tools/perf/soak_link.h"
+#include "tools/perf/soak_connection.h"
 
 namespace farblock::tools {
 namespace {
 
-constexpr std::chrono::seconds kKeepAlive(30);
-
 class Responder;
 
 /// The clients that are connected.
-struct Roster {
+struct ClientTable {
   struct Entry {
-    std::unique_ptr<fabric::Handler> handler;  // Null once it has left.
+    std::unique_ptr<fabric::Handler> handler;  // Null once it is removed.
     std::uint64_t memory_bytes;
   };
 
-  void leave(const fabric::Handler& handler) {
+  void remove(const fabric::Handler& handler) {
     for (Entry& entry : entries) {
       if (entry.handler.get() != &handler) continue;
       memory_bytes -= entry.memory_bytes;
-      departed.push_back(std::move(entry.handler));
+      closed.push_back(std::move(entry.handler));
     }
     std::erase_if(entries, [](const Entry& entry) { return !entry.handler; });
   }
 
   const LogCallback& sink;
   std::vector<Entry> entries;
-  std::vector<std::unique_ptr<fabric::Handler>> departed;  // Kept until the poll has returned.
+  std::vector<std::unique_ptr<fabric::Handler>> closed;  // Kept until the poll has returned.
   std::vector<Responder*> responders;
   std::uint64_t memory_bytes = 0;
 };
 
 /// The server's end of a latency or bandwidth test.
-class Responder final : public PerfLink {
+class Responder final : public PerfConnection {
  public:
-  Responder(Roster& roster, const PerfPlan& plan, fabric::Region region,
+  Responder(ClientTable& clients, const PerfParams& params, fabric::Region region,
             const fabric::RemoteRegion& remote)
-      : PerfLink(plan, std::move(region)), roster_(roster) {
+      : PerfConnection(params, std::move(region)), clients_(clients) {
     remote_ = remote;
   }
 
-  /// After each poll: sees writes, and posts what found the queue full.
-  void tend() {
-    if (watches_memory()) look();
+  /// Runs after each poll. It detects one-sided writes, and retries posts to a full queue.
+  void service() {
+    if (watches_memory()) check_memory();
     respond();
   }
 
  private:
   void respond() {
-    if (plan_.kind == PerfPlan::kLatency && posted_ < arrivals_ && post(true) == Errc::kOk) {
+    if (params_.kind == PerfParams::kLatency && posted_ < arrivals_ && post(true) == Errc::kOk) {
       endpoint_->worker().submit();
     }
-    if (arrivals_ >= mark_ && send_mark(arrivals_) == Errc::kOk) mark_ = UINT64_MAX;
+    if (arrivals_ >= awaited_count_ && send_count(arrivals_) == Errc::kOk)
+      awaited_count_ = UINT64_MAX;
   }
 
   void on_connected(fabric::Endpoint& endpoint) override {
     endpoint_ = &endpoint;
-    roster_.responders.push_back(this);
-    replenish();
+    clients_.responders.push_back(this);
+    post_receives();
   }
   void on_arrival() override {
     respond();
-    replenish();
+    post_receives();
   }
-  void on_mark(std::uint64_t count) override { mark_ = count; }
+  void on_count(std::uint64_t count) override { awaited_count_ = count; }
   void on_error(fabric::Endpoint& /*endpoint*/, const Error& error) override {
-    log(roster_.sink, LogLevel::kWarning, "{}", error.message);
+    log(clients_.sink, LogLevel::kWarning, "{}", error.message);
   }
   void on_closed(fabric::Endpoint& /*endpoint*/) override {
-    std::erase(roster_.responders, this);
-    roster_.leave(*this);
+    std::erase(clients_.responders, this);
+    clients_.remove(*this);
   }
 
-  Roster& roster_;
-  std::uint64_t mark_ = UINT64_MAX;  // The client waits to hear that so many have arrived.
+  ClientTable& clients_;
+  std::uint64_t awaited_count_ = UINT64_MAX;  // The client waits until this many have arrived.
 };
 
-class SoakResponder final : public SoakLink {
+class SoakResponder final : public SoakConnection {
  public:
-  SoakResponder(Roster& roster, const PerfPlan& plan, fabric::Region region)
-      : SoakLink(plan, std::move(region), false), roster_(roster) {}
+  SoakResponder(ClientTable& clients, const PerfParams& params, fabric::Region region)
+      : SoakConnection(params, std::move(region), false), clients_(clients) {}
 
  private:
-  void on_note(const SoakNote& request) override { send(request); }
+  void on_header(const SoakHeader& request) override { send(request); }
   void on_violation(const Error& error) override {
-    log(roster_.sink, LogLevel::kWarning, "{}", error.message);
+    log(clients_.sink, LogLevel::kWarning, "{}", error.message);
   }
   void on_error(fabric::Endpoint& /*endpoint*/, const Error& error) override {
     on_violation(error);
   }
-  void on_closed(fabric::Endpoint& /*endpoint*/) override { roster_.leave(*this); }
+  void on_closed(fabric::Endpoint& /*endpoint*/) override { clients_.remove(*this); }
 
-  Roster& roster_;
+  ClientTable& clients_;
 };
 
 Result<fabric::Region> map_scratch_file(const fabric::Domain& domain, const std::string& folder,
@@ -114,36 +113,37 @@ Result<fabric::Region> map_scratch_file(const fabric::Domain& domain, const std:
   return fail(Errc::kUnsupported, "{} lives in RAM; give the server a --folder on a disk", folder);
 }
 
-Result<> admit(fabric::Request& request, const PerfServerOptions& options, Roster& roster) {
-  const auto plan = PerfPlan::parse(request.private_data());
-  FARBLOCK_TRY(plan);
-  const bool soak = plan->kind == PerfPlan::kSoak;
-  const std::size_t bytes = soak ? SoakLink::region_bytes(*plan) : PerfLink::region_bytes(*plan);
-  if (!within(roster.memory_bytes, bytes, options.memory_bytes)) {
+Result<> admit(fabric::Request& request, const PerfServerOptions& options, ClientTable& clients) {
+  const auto params = PerfParams::parse(request.private_data());
+  FARBLOCK_TRY(params);
+  const bool soak = params->kind == PerfParams::kSoak;
+  const std::size_t bytes =
+      soak ? SoakConnection::region_bytes(*params) : PerfConnection::region_bytes(*params);
+  if (!within(clients.memory_bytes, bytes, options.memory_bytes)) {
     return fail(Errc::kNoResources, "the test needs {}, and the server has {} left of its --memory",
-                format_size(bytes), format_size(options.memory_bytes - roster.memory_bytes));
+                format_size(bytes), format_size(options.memory_bytes - clients.memory_bytes));
   }
   const fabric::Domain& domain = request.worker().domain();
   auto region =
-      plan->operation == PerfOperation::kPersistentFlush
+      params->operation == PerfOperation::kPersistentFlush
           ? map_scratch_file(domain, options.folder, bytes)
           : domain.allocate(bytes, soak ? fabric::Access::kRead : fabric::Access::kReadWrite);
   FARBLOCK_TRY(region);
   const auto descriptor = region->remote().serialize();
-  fabric::EndpointOptions endpoint = SoakLink::endpoint_options(*plan);
-  endpoint.keep_alive = kKeepAlive;
+  fabric::EndpointOptions endpoint = SoakConnection::endpoint_options(*params);
+  endpoint.keep_alive = kPerfKeepAlive;
   std::unique_ptr<fabric::Handler> handler;
   if (soak) {
-    handler = std::make_unique<SoakResponder>(roster, *plan, std::move(*region));
+    handler = std::make_unique<SoakResponder>(clients, *params, std::move(*region));
   } else {
-    const auto remote = fabric::RemoteRegion::parse(plan->region);
+    const auto remote = fabric::RemoteRegion::parse(params->region);
     FARBLOCK_TRY(remote);
-    handler = std::make_unique<Responder>(roster, *plan, std::move(*region), *remote);
+    handler = std::make_unique<Responder>(clients, *params, std::move(*region), *remote);
     endpoint.private_data = descriptor;
   }
   FARBLOCK_TRY(request.accept(*handler, endpoint));
-  roster.entries.push_back({std::move(handler), bytes});
-  roster.memory_bytes += bytes;
+  clients.entries.push_back({std::move(handler), bytes});
+  clients.memory_bytes += bytes;
   return {};
 }
 
@@ -151,13 +151,13 @@ Result<> admit(fabric::Request& request, const PerfServerOptions& options, Roste
 
 Result<> serve_perf(const PerfSettings& settings, const PerfServerOptions& options,
                     const std::function<void(const std::string&)>& on_ready) {
-  Roster roster{settings.fabric.log};
+  ClientTable clients{settings.fabric.log};
   const auto opened = open_perf_worker(settings, options.address);
   FARBLOCK_TRY(opened);
   fabric::Worker& worker = **opened;
   const auto on_request = [&](fabric::Request request) {
-    if (const Result<> admitted = admit(request, options, roster); !admitted) {
-      log(roster.sink, LogLevel::kWarning, "refused {}: {}", request.peer_address(),
+    if (const Result<> admitted = admit(request, options, clients); !admitted) {
+      log(clients.sink, LogLevel::kWarning, "refused {}: {}", request.peer_address(),
           admitted.error().message);
       request.reject(admitted.error().message, admitted.error().code);
     }
@@ -170,20 +170,20 @@ Result<> serve_perf(const PerfSettings& settings, const PerfServerOptions& optio
 
   while (!settings.stopped()) {
     bool watching = false;
-    for (Responder* responder : roster.responders) {
-      responder->tend();
+    for (Responder* responder : clients.responders) {
+      responder->service();
       watching |= responder->watches_memory();
     }
     if (watching) {
       watch_memory(worker, [&] {
-        return std::ranges::any_of(roster.responders, [](const Responder* responder) {
+        return std::ranges::any_of(clients.responders, [](const Responder* responder) {
           return responder->watches_memory() && responder->memory_changed();
         });
       });
     } else {
       worker.wait(kPerfTick);
     }
-    roster.departed.clear();
+    clients.closed.clear();
   }
   return {};
 }

@@ -1,13 +1,14 @@
-// The perf client that soaks: choosing requests, reconnecting and reporting.
+// The soak client, which chooses requests, reconnects and reports.
 #include "fabric/setup/address.h"
 #include "os/error.h"
-#include "tools/perf/soak_link.h"
+#include "tools/perf/soak_connection.h"
+#include "tools/random.h"
 
 namespace farblock::tools {
 namespace {
 
 /// What all connections share.
-struct Soak {
+struct SoakState {
   const PerfSettings& settings;
   const SoakOptions& options;
   std::uint64_t in_flight = 0;
@@ -21,26 +22,26 @@ struct Soak {
   }
 };
 
-class Client final : public SoakLink {
+class SoakClient final : public SoakConnection {
  public:
-  Client(Soak& soak, const PerfPlan& plan, fabric::Region region, const std::string& address,
-         std::uint64_t number)
-      : SoakLink(plan, std::move(region), true),
+  SoakClient(SoakState& soak, const PerfParams& params, fabric::Region region,
+             const std::string& address, std::uint64_t number)
+      : SoakConnection(params, std::move(region), true),
         soak_(soak),
         address_(address),
-        random_(scramble(soak.options.seed) + scramble(~number)),
-        requests_(plan.window) {}
+        random_(Random::mix(soak.options.seed) + Random::mix(~number)),
+        requests_(params.window) {}
 
   [[nodiscard]] bool is_open() const { return endpoint_ != nullptr; }
   [[nodiscard]] bool is_connected() const { return is_open() && endpoint_->connected(); }
 
-  /// Connects when it is time to, and takes up the requests that other connections have lost.
-  void tend(fabric::Worker& worker, TimePoint time) {
+  /// Connects after the retry interval, and replaces requests that other connections lost.
+  void service(fabric::Worker& worker, TimePoint time) {
     if (is_connected()) return fill_window();
     if (is_open() || time < retry_at_ || !soak_.wants_more()) return;
-    fabric::ConnectOptions options{endpoint_options(plan_), soak_.options.timeout};
+    fabric::ConnectOptions options{endpoint_options(params_), soak_.options.timeout};
     options.key = soak_.settings.key;
-    options.endpoint.private_data = bytes_of(plan_);
+    options.endpoint.private_data = bytes_of(params_);
     options.endpoint.timeout = options.endpoint.keep_alive = soak_.options.timeout;
     cause_ = make_error(Errc::kDisconnected, "{} closed the connection", address_);
     const auto endpoint = worker.connect(address_, *this, options);
@@ -52,16 +53,17 @@ class Client final : public SoakLink {
   }
 
   void end(bool graceful) {
-    if (is_open()) graceful&& is_connected() ? endpoint_->close() : endpoint_->abort();
+    if (graceful && is_connected()) return endpoint_->close();
+    if (is_open()) endpoint_->abort();
   }
 
  private:
   struct Request {
-    SoakNote note;
+    SoakHeader header;
     std::optional<TimePoint> start;  // While it is in flight.
   };
 
-  std::uint64_t random() { return scramble(++random_); }
+  std::uint64_t random() { return Random::mix(++random_); }
 
   void fill_window() {
     for (std::uint32_t slot = 0; slot < requests_.size(); ++slot) {
@@ -76,36 +78,36 @@ class Client final : public SoakLink {
     const std::uint64_t extra = random() % (options.max_bytes - options.min_bytes + 1);
     requests_[slot] = {{slot, read ? 1U : 0U, options.min_bytes + extra, random()}, time};
     ++soak_.in_flight;
-    send(requests_[slot].note);
+    send(requests_[slot].header);
   }
 
   void on_connected(fabric::Endpoint& endpoint) override {
-    SoakLink::on_connected(endpoint);
+    SoakConnection::on_connected(endpoint);
     if (std::exchange(was_connected_, true)) ++soak_.period.reconnects;
     fill_window();
   }
 
-  void on_note(const SoakNote& reply) override {
+  void on_header(const SoakHeader& reply) override {
     Request& request = requests_[reply.slot];
-    const SoakNote& asked = request.note;
-    if (!request.start || std::memcmp(&asked, &reply, offsetof(SoakNote, wrong_byte)) != 0) {
+    const SoakHeader& sent = request.header;
+    if (!request.start || std::memcmp(&sent, &reply, offsetof(SoakHeader, wrong_byte)) != 0) {
       return on_violation(
           make_error(Errc::kIo, "{} answered a request that was not made", address_));
     }
-    if (reply.wrong_byte != SoakNote::kAllRight) {
+    if (reply.wrong_byte != SoakHeader::kNoWrongByte) {
       return on_violation(
           make_error(Errc::kIo, "wrong data at byte {} of a {} of {} bytes, with {} (--seed {})",
-                     reply.wrong_byte.get(), asked.is_read != 0 ? "read" : "write",
-                     asked.size_bytes.get(), address_, soak_.options.seed));
+                     reply.wrong_byte.get(), sent.is_read != 0 ? "read" : "write",
+                     sent.size_bytes.get(), address_, soak_.options.seed));
     }
     const TimePoint time = os::now();
     soak_.period.latencies.record(time - *std::exchange(request.start, std::nullopt));
-    ++(asked.is_read != 0 ? soak_.period.reads : soak_.period.writes);
-    soak_.period.bytes += asked.size_bytes;
+    ++(sent.is_read != 0 ? soak_.period.reads : soak_.period.writes);
+    soak_.period.bytes += sent.size_bytes;
     --soak_.in_flight;
     ++soak_.completed;
     failures_ = 0;
-    issue(asked.slot, time);
+    issue(sent.slot, time);
   }
 
   void on_violation(const Error& error) override {
@@ -132,7 +134,7 @@ class Client final : public SoakLink {
     retry_at_ = after(os::now(), soak_.options.retry_interval);
   }
 
-  Soak& soak_;
+  SoakState& soak_;
   const std::string& address_;
   std::uint64_t random_;
   std::vector<Request> requests_;
@@ -142,22 +144,22 @@ class Client final : public SoakLink {
   bool was_connected_ = false;
 };
 
-using Clients = std::vector<std::unique_ptr<Client>>;
+using Clients = std::vector<std::unique_ptr<SoakClient>>;
 
-Result<> add_clients(Soak& soak, const fabric::Domain& domain, Clients& clients) {
+Result<> add_clients(SoakState& soak, const fabric::Domain& domain, Clients& clients) {
   const SoakOptions& options = soak.options;
-  const PerfPlan plan{
+  const PerfParams params{
       .window = options.window,
       .size_bytes = options.max_bytes,
       .chunk_bytes = static_cast<std::uint32_t>(options.chunk_bytes),
-      .kind = PerfPlan::kSoak,
+      .kind = PerfParams::kSoak,
       .operation = options.tagged ? PerfOperation::kTagged : PerfOperation::kActive};
   for (const std::string& address : options.addresses) {
     for (std::uint32_t count = 0; count < options.clients; ++count) {
-      auto region = domain.allocate(SoakLink::region_bytes(plan), fabric::Access::kRead);
+      auto region = domain.allocate(SoakConnection::region_bytes(params), fabric::Access::kRead);
       FARBLOCK_TRY(region);
       clients.push_back(
-          std::make_unique<Client>(soak, plan, std::move(*region), address, clients.size()));
+          std::make_unique<SoakClient>(soak, params, std::move(*region), address, clients.size()));
     }
   }
   return {};
@@ -193,19 +195,19 @@ Result<SoakReport> soak_perf(const PerfSettings& settings, const SoakOptions& op
   const auto worker = open_perf_worker(
       settings, options.addresses.size() == 1 ? options.addresses.front() : first->scheme);
   FARBLOCK_TRY(worker);
-  Soak soak{settings, options};
+  SoakState soak{settings, options};
   Clients clients;
   FARBLOCK_TRY(add_clients(soak, (*worker)->domain(), clients));
 
   SoakReport total;
   const TimePoint start = os::now();
-  TimePoint tended;
+  TimePoint serviced;
   while (!soak.failure && !settings.stopped() && (soak.wants_more() || soak.in_flight > 0)) {
     const TimePoint time = os::now();
     soak.ending = time - start >= options.time;
-    if (time - tended >= kPerfTick) {
-      tended = time;
-      for (const auto& client : clients) client->tend(**worker, time);
+    if (time - serviced >= kPerfTick) {
+      serviced = time;
+      for (const auto& client : clients) client->service(**worker, time);
     }
     if (time - start - total.elapsed >= options.report_interval) {
       close_period(soak.period, clients, time - start, total);

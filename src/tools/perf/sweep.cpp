@@ -1,32 +1,31 @@
-// The perf client that measures: the timed loops.
+// The client that measures latency and bandwidth.
 #include "os/error.h"
-#include "tools/perf/link.h"
+#include "tools/perf/perf_connection.h"
 
 namespace farblock::tools {
 namespace {
 
 using enum PerfOperation;
 
-constexpr std::chrono::seconds kSweepKeepAlive(30);
 // A batch ends at the window or at this much data, so that the clock is read often enough.
 constexpr std::uint64_t kBatchBytes = 4 * kMiB;
 
-class Test final : public PerfLink {
+class SweepClient final : public PerfConnection {
  public:
-  Test(const PerfSettings& settings, fabric::Worker& worker, const PerfPlan& plan,
-       fabric::Region region)
-      : PerfLink(plan, std::move(region)), settings_(settings), worker_(worker) {}
+  SweepClient(const PerfSettings& settings, fabric::Worker& worker, const PerfParams& params,
+              fabric::Region region)
+      : PerfConnection(params, std::move(region)), settings_(settings), worker_(worker) {}
 
-  ~Test() override {
+  ~SweepClient() override {
     if (endpoint_ != nullptr) endpoint_->close();
     while (endpoint_ != nullptr) worker_.wait(kPerfTick);
   }
 
   Result<> connect(const std::string& address) {
     fabric::ConnectOptions options{.key = settings_.key};
-    options.endpoint.private_data = bytes_of(plan_);
-    options.endpoint.depth = plan_.window;
-    options.endpoint.keep_alive = kSweepKeepAlive;
+    options.endpoint.private_data = bytes_of(params_);
+    options.endpoint.depth = params_.window;
+    options.endpoint.keep_alive = kPerfKeepAlive;
     const auto endpoint = worker_.connect(address, *this, options);
     FARBLOCK_TRY(endpoint);
     endpoint_ = *endpoint;
@@ -34,13 +33,13 @@ class Test final : public PerfLink {
     const auto remote = fabric::RemoteRegion::parse(endpoint_->peer_data());
     if (!remote) return fail(Errc::kProtocol, "{} is not a `farblock perf server`", address);
     remote_ = *remote;
-    replenish();
+    post_receives();
     return {};
   }
 
   Result<> run(Duration time, std::uint64_t iterations, SweepResult& result) {
-    if (plan_.kind == PerfPlan::kLatency) {
-      one_by_one(time, iterations, result);
+    if (params_.kind == PerfParams::kLatency) {
+      measure_latency(time, iterations, result);
       return outcome();
     }
     const std::uint64_t first = posted_;
@@ -52,18 +51,15 @@ class Test final : public PerfLink {
   }
 
  private:
-  [[nodiscard]] Result<> outcome() const {
-    if (error_) return fail(*error_);
-    return {};
-  }
+  [[nodiscard]] Result<> outcome() const { return error_ ? fail(*error_) : Result<>(); }
 
-  /// False if the test has failed or was stopped first.
+  /// Polls until `met` returns true. Returns false if the test fails or is stopped first.
   template <typename Condition>
   bool await(Condition met) {
     while (!error_ && !met()) {
       if (watches_memory()) {
         watch_memory(worker_, [this] { return memory_changed(); });
-        look();
+        check_memory();
       } else {
         worker_.wait(kPerfTick);
       }
@@ -73,24 +69,24 @@ class Test final : public PerfLink {
   }
 
   template <typename Post>
-  bool insist(Post attempt) {
+  bool post_when_ready(Post attempt) {
     Errc code = Errc::kOk;
     if (!await([&] { return (code = attempt()) != Errc::kQueueFull; })) return false;
-    if (code == Errc::kDisconnected) return await([] { return false; });  // For the cause.
+    if (code == Errc::kDisconnected) return await([] { return false; });  // Waits for the cause.
     if (code != Errc::kOk) error_ = make_error(code, "cannot post: {}", describe(code));
     return !error_;
   }
 
   // A sample runs from one submit to the next: the clock is read while an operation is under way,
   // where it adds nothing to the latency.
-  void one_by_one(Duration time, std::uint64_t iterations, SweepResult& result) {
-    const bool ping_pong = plan_.operation < kRead;
+  void measure_latency(Duration time, std::uint64_t iterations, SweepResult& result) {
+    const bool ping_pong = params_.operation < kRead;
     const std::uint64_t& answers = ping_pong ? arrivals_ : completions_;
     TimePoint start;
     TimePoint previous;
-    for (std::uint64_t count = 0; insist([&] { return post(ping_pong); }); ++count) {
+    for (std::uint64_t count = 0; post_when_ready([&] { return post(ping_pong); }); ++count) {
       worker_.submit();
-      replenish();
+      post_receives();
       const TimePoint stamp = os::now();
       if (count == 0) {
         start = stamp;
@@ -107,11 +103,12 @@ class Test final : public PerfLink {
 
   bool stream(TimePoint end, std::uint64_t last) {
     const std::uint64_t batch =
-        std::clamp<std::uint64_t>(kBatchBytes / plan_.size_bytes, 1, plan_.window);
+        std::clamp<std::uint64_t>(kBatchBytes / params_.size_bytes, 1, params_.window);
     do {
       const std::uint64_t batch_end = std::min(last, posted_ + batch);
       while (posted_ < batch_end) {
-        if (post(true) != Errc::kOk && !insist([this] { return post(true); })) return false;
+        if (post(true) != Errc::kOk && !post_when_ready([this] { return post(true); }))
+          return false;
       }
       worker_.poll();
     } while (posted_ < last && !error_ && !settings_.stopped() && os::now() < end);
@@ -120,16 +117,16 @@ class Test final : public PerfLink {
 
   // The time runs until every operation has ended and the server has counted every message.
   void drain() {
-    const bool counted = plan_.operation <= kActive || plan_.operation == kWriteImmediate;
+    const bool counted = params_.operation <= kActive || params_.operation == kWriteImmediate;
     const std::uint64_t flushed = completions_ + 1;
     confirmed_ = !counted;
-    if (insist([this] { return endpoint_->flush(); }) &&
-        (!counted || insist([this] { return send_mark(posted_); }))) {
+    if (post_when_ready([this] { return endpoint_->flush(); }) &&
+        (!counted || post_when_ready([this] { return send_count(posted_); }))) {
       await([&] { return confirmed_ && completions_ == flushed; });
     }
   }
 
-  void on_mark(std::uint64_t count) override {
+  void on_count(std::uint64_t count) override {
     confirmed_ = true;
     if (count == posted_) return;
     error_ = make_error(Errc::kIo, "{} messages were sent, but {} arrived", posted_, count);
@@ -152,14 +149,15 @@ Result<> measure(const PerfSettings& settings, const SweepOptions& options, fabr
                  SweepResult& result) {
   const bool latency = result.mode == PerfMode::kLatency;
   // With one operation at a time, a few slots are still needed for those that end silently.
-  PerfPlan plan{.window = latency ? 16 : options.window,
-                .size_bytes = result.size_bytes,
-                .kind = latency ? PerfPlan::kLatency : PerfPlan::kBandwidth,
-                .operation = result.operation};
-  auto region = worker.domain().allocate(PerfLink::region_bytes(plan), fabric::Access::kReadWrite);
+  PerfParams params{.window = latency ? 16 : options.window,
+                    .size_bytes = result.size_bytes,
+                    .kind = latency ? PerfParams::kLatency : PerfParams::kBandwidth,
+                    .operation = result.operation};
+  auto region =
+      worker.domain().allocate(PerfConnection::region_bytes(params), fabric::Access::kReadWrite);
   FARBLOCK_TRY(region);
-  plan.region = region->remote().serialize();
-  Test test(settings, worker, plan, std::move(*region));
+  params.region = region->remote().serialize();
+  SweepClient test(settings, worker, params, std::move(*region));
   FARBLOCK_TRY(test.connect(options.address));
   FARBLOCK_TRY(test.run(options.time / 10, options.iterations / 10 + 1, result));
   result.latencies = {};

@@ -1,4 +1,4 @@
-// Keeping one queue of a benchmark full.
+// Keeps one queue of a benchmark full.
 #pragma once
 
 #include <atomic>
@@ -15,7 +15,7 @@ namespace farblock::tools {
 struct QueueJob {
   Pattern pattern = Pattern::kRead;
   std::uint32_t unit_bytes = 0;
-  /// The unit that crosses this is cut short.
+  /// The end of the tested range. The unit that crosses it is shortened.
   std::uint64_t end_bytes = 0;
   /// The queue's range. With a verifier, no other queue uses it meanwhile.
   std::uint64_t first_unit = 0;
@@ -26,7 +26,7 @@ struct QueueJob {
   std::chrono::duration<double> first_due{};
   std::uint64_t seed = 0;
   Verifier* verifier = nullptr;
-  /// For a sequential pattern: the units of the range to visit. Empty: all.
+  /// The units of the range that a sequential pattern visits. If it is empty, it visits all.
   std::vector<bool> only;
 
   std::uint64_t operations = 0;
@@ -41,7 +41,7 @@ struct QueueOutcome {
   TimePoint end;
   BenchCounts counts;
   BenchFindings findings;
-  /// With a verifier: the units of the range that were written.
+  /// The units of the range that were written. It is empty without a verifier.
   std::vector<bool> written;
 };
 
@@ -58,7 +58,7 @@ struct BenchQueue {
   /// Returns with no request in flight. Its loop does not allocate, and reads the clock once for
   /// each batch of completions.
   QueueOutcome run(const QueueJob& job);
-  /// Between runs. The disk's blocking call would need a queue more than it may have.
+  /// Flushes between runs. Disk::flush() would need one more queue, which the disk may not have.
   Errc flush();
 };
 

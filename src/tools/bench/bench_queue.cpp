@@ -1,5 +1,5 @@
 // The loop of one benchmark thread.
-#include "tools/bench/queue.h"
+#include "tools/bench/bench_queue.h"
 
 #include <sched.h>
 #include <sys/prctl.h>
@@ -16,20 +16,21 @@
 namespace farblock::tools {
 namespace {
 
-// The longest that a run goes without a look at whether it has been interrupted.
+// The longest that a run goes without checking whether it has been interrupted.
 constexpr Duration kMaxWait = std::chrono::milliseconds(100);
 
-class Runner {
+class QueueRunner {
  public:
-  Runner(BenchQueue& owner, const QueueJob& job)
+  QueueRunner(BenchQueue& bench_queue, const QueueJob& job)
       : job_(job),
-        queue_(owner.queue),
-        buffer_(owner.buffer),
+        queue_(bench_queue.queue),
+        buffer_(bench_queue.buffer),
         // Verified requests never overlap, so a small range has room for fewer.
-        slots_(job.verifier ? std::min<std::uint64_t>(owner.depth, job.units) : owner.depth),
+        slots_(job.verifier ? std::min<std::uint64_t>(bench_queue.depth, job.units)
+                            : bench_queue.depth),
         free_(slots_.size()),
         completions_(slots_.size()),
-        write_data_bytes_(std::uint64_t{owner.depth} * job.unit_bytes),
+        write_data_bytes_(std::uint64_t{bench_queue.depth} * job.unit_bytes),
         random_(job.seed),
         left_(job.operations) {
     std::iota(free_.rbegin(), free_.rend(), 0);
@@ -84,7 +85,7 @@ class Runner {
     return outcome_.start + std::chrono::round<Duration>(job_.first_due + job_.interval * started_);
   }
 
-  /// False if there is no room for a whole one, or nothing is left to do.
+  /// Returns false if there is no room for a whole batch, or if nothing is left to do.
   bool start_batch() {
     const std::size_t whole =
         job_.batch_size == 0 ? free_.size() : std::min<std::size_t>(job_.batch_size, slots_.size());
@@ -117,7 +118,7 @@ class Runner {
     return true;
   }
 
-  /// False if the next unit in order is still in flight.
+  /// Returns false if the next unit in order is still in flight.
   bool prepare(Slot& slot, std::uint32_t index) {
     if (!pick_unit(slot.unit)) return false;
     slot.writing = job_.pattern == Pattern::kRandomReadWrite ? (random_.next() & 1) != 0
@@ -133,7 +134,7 @@ class Runner {
     if (slot.writing) {
       job_.verifier->fill(slot.offset_bytes, data);
     } else {
-      // A read that moves no data must not pass on what the buffer held.
+      // Otherwise a read that moves no data could pass the check with the buffer's old content.
       std::memset(data.data(), static_cast<int>(left_ % 255 + 1), data.size());
     }
     return true;
@@ -188,13 +189,13 @@ class Runner {
       outcome_.written[slot.unit] = true;
       return;
     }
-    Verdict verdict = job_.verifier->check(slot.offset_bytes, data_of(slot));
+    CheckResult result = job_.verifier->check(slot.offset_bytes, data_of(slot));
     BenchFindings& findings = outcome_.findings;
-    findings.checked_bytes += slot.segment.size_bytes - verdict.unchecked_bytes;
-    findings.unchecked_bytes += verdict.unchecked_bytes;
-    if (verdict.mismatch.empty()) return;
+    findings.checked_bytes += slot.segment.size_bytes - result.unchecked_bytes;
+    findings.unchecked_bytes += result.unchecked_bytes;
+    if (result.mismatch.empty()) return;
     ++findings.mismatches;
-    if (findings.first_problem.empty()) findings.first_problem = std::move(verdict.mismatch);
+    if (findings.first_problem.empty()) findings.first_problem = std::move(result.mismatch);
   }
 
   void note_failure(const Slot& slot, Errc status) {
@@ -250,6 +251,6 @@ Errc BenchQueue::flush() {
   return completion.status;
 }
 
-QueueOutcome BenchQueue::run(const QueueJob& job) { return Runner(*this, job).run(); }
+QueueOutcome BenchQueue::run(const QueueJob& job) { return QueueRunner(*this, job).run(); }
 
 }  // namespace farblock::tools

@@ -1,17 +1,17 @@
-// Modification times, inotify and leases.
-#include "tools/copy/file_watch.h"
+// Combines modification times, inotify and leases.
+#include "tools/copy/write_detector.h"
 
 #include <fcntl.h>
 #include <sys/inotify.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
 
-#include "tools/copy/file.h"
+#include "tools/copy/open_file.h"
 
 namespace farblock::tools {
 namespace {
 
-/// Nothing for a device. On a network filesystem it asks the server.
+/// Returns nothing for a device. On a network filesystem it asks the server.
 std::optional<struct statx> status_of_regular_file(int fd) {
   struct statx status {};
   const bool known = statx(fd, "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC,
@@ -21,11 +21,11 @@ std::optional<struct statx> status_of_regular_file(int fd) {
 
 }  // namespace
 
-FileWatch::FileWatch(int fd) : fd_(fd) {
+WriteDetector::WriteDetector(int fd) : fd_(fd) {
   const auto status = status_of_regular_file(fd);
   if (!status) return;
   modified_ = {status->stx_mtime.tv_sec, status->stx_mtime.tv_nsec};
-  // In this order, no writer comes between the two unseen.
+  // inotify starts before the lease is tried, so that no writer can come unseen between the two.
   opens_.reset(inotify_init1(IN_CLOEXEC));
   if (inotify_add_watch(opens_.get(), path_of_descriptor(fd).c_str(), IN_OPEN | IN_MODIFY) < 0) {
     opens_.reset();
@@ -33,7 +33,7 @@ FileWatch::FileWatch(int fd) : fd_(fd) {
   had_writer_ = has_writer(fd);
 }
 
-Written FileWatch::written(std::uint64_t size_bytes) const {
+Written WriteDetector::written(std::uint64_t size_bytes) const {
   const auto status = status_of_regular_file(fd_);
   if (!status || !modified_) return Written::kUnknown;
   if (*modified_ != Time(status->stx_mtime.tv_sec, status->stx_mtime.tv_nsec) ||

@@ -1,5 +1,5 @@
-// Opening a file, and finding out who else has it open.
-#include "tools/copy/file.h"
+// Opens a file, and finds out whether it has a writer.
+#include "tools/copy/open_file.h"
 
 #include <fcntl.h>
 #include <linux/magic.h>
@@ -15,8 +15,8 @@
 namespace farblock::tools {
 namespace {
 
-/// On others, such as NFS or FUSE, writers may be out of the kernel's sight.
-bool is_on_local_filesystem(int fd) {
+/// On other filesystems, such as NFS or FUSE, the kernel may not know every writer.
+bool leases_see_all_writers(int fd) {
   constexpr auto kLocal =
       std::to_array<std::uint32_t>({EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC,
                                     F2FS_SUPER_MAGIC, TMPFS_MAGIC, OVERLAYFS_SUPER_MAGIC});
@@ -27,10 +27,10 @@ bool is_on_local_filesystem(int fd) {
 
 }  // namespace
 
-Result<File> open_file(const std::string& path, const std::string& name, int flags) {
+Result<OpenFile> open_file(const std::string& path, const std::string& name, int flags) {
   const int standard = flags == O_RDONLY ? STDIN_FILENO : STDOUT_FILENO;
-  File file{name, os::Fd(path == "-" ? fcntl(standard, F_DUPFD_CLOEXEC, 0)
-                                     : open(path.c_str(), flags | O_CLOEXEC | O_NOCTTY))};
+  OpenFile file{name, os::Fd(path == "-" ? fcntl(standard, F_DUPFD_CLOEXEC, 0)
+                                         : open(path.c_str(), flags | O_CLOEXEC | O_NOCTTY))};
   const int fd = file.fd.get();
   struct stat status {};
   if (fd < 0 || fstat(fd, &status) != 0) return fail_errno("cannot open {}", name);
@@ -53,10 +53,10 @@ Result<File> open_file(const std::string& path, const std::string& name, int fla
 
 std::string path_of_descriptor(int fd) { return fmt::format("/proc/self/fd/{}", fd); }
 
-// The kernel grants a read lease only on a file with no writer. One that comes while we hold the
-// lease sends us a signal, and SIGURG, unlike the default SIGIO, does not end the process.
+// The kernel grants a read lease only on a file with no writer. A writer that comes during the
+// lease causes a signal, and SIGURG, unlike the default SIGIO, does not end the process.
 std::optional<bool> has_writer(int fd) {
-  if (!is_on_local_filesystem(fd) || fcntl(fd, F_SETSIG, SIGURG) != 0) return std::nullopt;
+  if (!leases_see_all_writers(fd) || fcntl(fd, F_SETSIG, SIGURG) != 0) return std::nullopt;
   if (fcntl(fd, F_SETLEASE, F_RDLCK) != 0) {
     return errno == EAGAIN ? std::optional(true) : std::nullopt;
   }

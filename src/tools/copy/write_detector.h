@@ -1,4 +1,4 @@
-// Telling whether a file is written while it is being copied.
+// Detects whether a file is written while it is being copied.
 #pragma once
 
 #include <cstdint>
@@ -13,14 +13,14 @@ namespace farblock::tools {
 /// A changed modification time proves a write. An unchanged one proves nothing: it is coarse, and
 /// a write through a mapping may not move it. The answer is "no" only for a file that had no writer
 /// at the start and has not been opened since.
-class FileWatch {
+class WriteDetector {
  public:
-  /// `fd` is a regular file or a block device, read-only, and outlives the watch.
-  explicit FileWatch(int fd);
+  /// `fd` is a regular file or a block device, read-only, and outlives the detector.
+  explicit WriteDetector(int fd);
 
-  /// Since the watch was made. `size_bytes` is the size that the copy took the file to have.
+  /// Whether the file was written since construction. `size_bytes` is the size that the copy used.
   [[nodiscard]] Written written(std::uint64_t size_bytes) const;
-  /// False for a device or a network filesystem, and if the kernel does not tell.
+  /// Returns false for a device or a network filesystem, and if the kernel cannot tell.
   [[nodiscard]] bool sees_all_writers() const { return had_writer_.has_value(); }
 
  private:

@@ -1,5 +1,5 @@
 // The operations of a perf test, the same at both ends.
-#include "tools/perf/link.h"
+#include "tools/perf/perf_connection.h"
 
 #include "os/error.h"
 #include "os/thread/thread.h"
@@ -13,19 +13,19 @@ constexpr std::uint64_t kTag = 1;
 
 }  // namespace
 
-Result<PerfPlan> PerfPlan::parse(Bytes bytes) {
-  const auto plan = take<PerfPlan>(bytes);
-  if (!plan || plan->magic != kMagic) {
+Result<PerfParams> PerfParams::parse(Bytes bytes) {
+  const auto params = take<PerfParams>(bytes);
+  if (!params || params->magic != kMagic) {
     return fail(Errc::kProtocol, "this is a server for `farblock perf` of version {}", version());
   }
   const bool soak_is_right =
-      plan->chunk_bytes > 0 && (plan->operation == kTagged || plan->operation == kActive);
-  if (plan->kind > kSoak || plan->operation > kPersistentFlush || plan->window == 0 ||
-      plan->window > kMaxPerfWindow || plan->size_bytes == 0 || plan->size_bytes > kMaxPerfBytes ||
-      (plan->kind == kSoak && !soak_is_right)) {
+      params->chunk_bytes > 0 && (params->operation == kTagged || params->operation == kActive);
+  if (params->kind > kSoak || params->operation > kPersistentFlush || params->window == 0 ||
+      params->window > kMaxPerfWindow || params->size_bytes == 0 ||
+      params->size_bytes > kMaxPerfBytes || (params->kind == kSoak && !soak_is_right)) {
     return fail(Errc::kProtocol, "this server does not know the test that was asked for");
   }
-  return *plan;
+  return *params;
 }
 
 Result<std::unique_ptr<fabric::Worker>> open_perf_worker(const PerfSettings& settings,
@@ -36,27 +36,27 @@ Result<std::unique_ptr<fabric::Worker>> open_perf_worker(const PerfSettings& set
   return fabric::Worker::create(*domain);
 }
 
-PerfLink::PerfLink(const PerfPlan& plan, fabric::Region region)
-    : plan_(plan),
+PerfConnection::PerfConnection(const PerfParams& params, fabric::Region region)
+    : params_(params),
       region_(std::move(region)),
-      incoming_(region_.slice(0, plan.size_bytes)),
-      outgoing_(region_.slice(half_bytes(plan), plan.size_bytes)),
-      watches_memory_(plan.kind == PerfPlan::kLatency &&
-                      (plan.operation == kWrite || plan.operation == kAtomicWrite)),
-      watched_(incoming_.data + (plan.operation == kWrite ? plan.size_bytes - 1 : 0)) {
+      incoming_(region_.slice(0, params.size_bytes)),
+      outgoing_(region_.slice(half_bytes(params), params.size_bytes)),
+      watches_memory_(params.kind == PerfParams::kLatency &&
+                      (params.operation == kWrite || params.operation == kAtomicWrite)),
+      watched_(incoming_.data + (params.operation == kWrite ? params.size_bytes - 1 : 0)) {
   // Untouched pages would all be the kernel's one page of zeros, which is always in the cache.
   std::memset(incoming_.data, 0, incoming_.size_bytes);
   std::memset(outgoing_.data, 0xa5, outgoing_.size_bytes);
 }
 
-Errc PerfLink::post(bool silent) {
+Errc PerfConnection::post(bool silent) {
   const Errc code = start({.silent = silent});
   if (code == Errc::kOk) ++posted_;
   return code;
 }
 
-Errc PerfLink::start(fabric::Post how) {
-  switch (plan_.operation) {
+Errc PerfConnection::start(fabric::Post how) {
+  switch (params_.operation) {
     case kSend: return endpoint_->send(outgoing_, how);
     case kTagged: return endpoint_->send_tagged(kTag, outgoing_, how);
     case kActive: return endpoint_->send_active({}, outgoing_, how);
@@ -67,7 +67,7 @@ Errc PerfLink::start(fabric::Post how) {
       return endpoint_->write(outgoing_, remote_, 0, how);
     case kWriteImmediate: return endpoint_->write_with_immediate(outgoing_, remote_, 0, 0, how);
     case kAtomicWrite: return endpoint_->atomic_write(posted_ + 1, remote_, 0, how);
-    case kRead: return endpoint_->read(incoming_, remote_, half_bytes(plan_), how);
+    case kRead: return endpoint_->read(incoming_, remote_, half_bytes(params_), how);
     case kFlush:
     case kPersistentFlush: break;
   }
@@ -75,42 +75,43 @@ Errc PerfLink::start(fabric::Post how) {
     const Errc written = endpoint_->write(outgoing_, remote_, 0, {.silent = true});
     if (written != Errc::kOk) return written;
   }
-  const Errc flushed = plan_.operation == kFlush
+  const Errc flushed = params_.operation == kFlush
                            ? endpoint_->flush(how)
-                           : endpoint_->flush_persistent(remote_, 0, plan_.size_bytes, how);
+                           : endpoint_->flush_persistent(remote_, 0, params_.size_bytes, how);
   flush_is_due_ = flushed != Errc::kOk;
   return flushed;
 }
 
-void PerfLink::replenish() {
-  if (plan_.operation != kSend && plan_.operation != kTagged) return;
-  for (; receives_ <= arrivals_ + plan_.window; ++receives_) {
-    const Errc code = plan_.operation == kSend
+void PerfConnection::post_receives() {
+  if (params_.operation != kSend && params_.operation != kTagged) return;
+  for (; receives_ <= arrivals_ + params_.window; ++receives_) {
+    const Errc code = params_.operation == kSend
                           ? endpoint_->receive(incoming_)
                           : endpoint_->receive_tagged(kTag, UINT64_MAX, incoming_);
     if (code != Errc::kOk) return;
   }
 }
 
-Errc PerfLink::send_mark(std::uint64_t count) {
+Errc PerfConnection::send_count(std::uint64_t count) {
   return endpoint_->send_active(bytes_of(Le64(count)), {}, {.silent = true});
 }
 
-void PerfLink::on_completion(fabric::Endpoint& /*endpoint*/, const fabric::Completion& completion) {
+void PerfConnection::on_completion(fabric::Endpoint& /*endpoint*/,
+                                   const fabric::Completion& completion) {
   if (completion.status != Errc::kOk) return;
   if (completion.operation == fabric::Operation::kReceive) return arrive();
   ++completions_;
 }
 
-void PerfLink::on_message(fabric::Endpoint& endpoint, fabric::Message& message) {
+void PerfConnection::on_message(fabric::Endpoint& endpoint, fabric::Message& message) {
   Bytes header = message.header();
-  if (const auto count = take<Le64>(header)) return on_mark(*count);
+  if (const auto count = take<Le64>(header)) return on_count(*count);
   if (message.is_inline()) return arrive();
   if (message.accept(incoming_) != Errc::kOk) endpoint.abort();
 }
 
-void PerfLink::on_immediate(fabric::Endpoint& /*endpoint*/, std::uint32_t /*immediate*/,
-                            std::size_t /*size_bytes*/) {
+void PerfConnection::on_immediate(fabric::Endpoint& /*endpoint*/, std::uint32_t /*immediate*/,
+                                  std::size_t /*size_bytes*/) {
   arrive();
 }
 

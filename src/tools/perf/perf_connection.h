@@ -1,4 +1,4 @@
-// What a perf client and server agree on, and what each end of a measuring connection does.
+// The parameters of a perf test, and the operations that both ends of a measurement perform.
 #pragma once
 
 #include <memory>
@@ -11,35 +11,36 @@
 
 namespace farblock::tools {
 
-/// The client's private data. The server's is the descriptor of its region.
-struct PerfPlan {
+/// The client sends these as its private data. The server answers with its region's descriptor.
+struct PerfParams {
   static constexpr std::uint32_t kMagic = 0x31667062;
   enum Kind : std::uint8_t { kLatency, kBandwidth, kSoak };
 
   Le32 magic = kMagic;
   Le32 window = 1;
-  Le64 size_bytes = 0;  // Of a soak: the largest.
+  Le64 size_bytes = 0;  // In a soak, the largest size.
   Le32 chunk_bytes = 0;
   Kind kind = kLatency;
-  PerfOperation operation = PerfOperation::kSend;  // Of a soak: kTagged or kActive.
+  PerfOperation operation = PerfOperation::kSend;  // In a soak, kTagged or kActive.
   Le16 reserved = 0;
   fabric::RemoteRegion::Descriptor region{};
 
-  /// Errors: kProtocol, for one that is cut short, foreign or out of range.
-  static Result<PerfPlan> parse(Bytes bytes);
+  /// Errors: kProtocol, if the data is too short, from another program, or out of range.
+  static Result<PerfParams> parse(Bytes bytes);
 };
-static_assert(sizeof(PerfPlan) == 56);
+static_assert(sizeof(PerfParams) == 56);
 
-/// The longest that a perf thread sleeps before it looks at its stop flag and its timers.
+/// The longest that a perf thread sleeps before it checks its stop flag and its timers.
 inline constexpr Duration kPerfTick = std::chrono::milliseconds(50);
+inline constexpr std::chrono::seconds kPerfKeepAlive(30);
 
 /// Pins the thread, and makes a worker for the provider of `address`.
 Result<std::unique_ptr<fabric::Worker>> open_perf_worker(const PerfSettings& settings,
                                                          const std::string& address);
 
-/// For a thread that waits for memory to change, which no event tells of: polls until the worker
-/// has work or `changed` gives true, for at most kPerfTick. Where others would sleep it yields, or
-/// takes a nap if another task wants the core.
+/// Polls until the worker has work or `changed` returns true, for at most kPerfTick. No event
+/// signals a one-sided write, so the thread cannot block. It yields instead, or sleeps briefly if
+/// another task wants the core.
 template <typename Changed>
 void watch_memory(fabric::Worker& worker, Changed changed) {
   os::Waiter& waiter = os::Waiter::of_this_thread();
@@ -50,13 +51,13 @@ void watch_memory(fabric::Worker& worker, Changed changed) {
   });
 }
 
-/// One end of a test. Its region has the buffer that data arrives in, then the one it leaves from.
-class PerfLink : public fabric::Handler {
+/// One end of a latency or bandwidth test. Its region holds a receive buffer, then a send buffer.
+class PerfConnection : public fabric::Handler {
  public:
-  static std::size_t region_bytes(const PerfPlan& plan) { return 2 * half_bytes(plan); }
-  PerfLink(const PerfPlan& plan, fabric::Region region);
+  static std::size_t region_bytes(const PerfParams& params) { return 2 * half_bytes(params); }
+  PerfConnection(const PerfParams& params, fabric::Region region);
 
-  /// Whether the peer's operations show only in memory, so that look() must be called for them.
+  /// Whether the peer's operations show only in memory, so that check_memory() must detect them.
   [[nodiscard]] bool watches_memory() const { return watches_memory_; }
   [[nodiscard]] bool memory_changed() const {
     return std::atomic_ref(*watched_).load(std::memory_order_acquire) ==
@@ -64,26 +65,26 @@ class PerfLink : public fabric::Handler {
   }
 
  protected:
-  /// One of the plan's operations. Of a write and a flush, only the flush follows `silent`.
+  /// Posts the test's operation once. The write before a flush is always silent.
   Errc post(bool silent);
-  /// Keeps the plan's window of receives posted.
-  void replenish();
-  void look() {
+  /// Keeps a full window of receives posted.
+  void post_receives();
+  void check_memory() {
     if (memory_changed()) arrive();
   }
 
-  /// One more of the peer's operations has arrived.
+  /// Called for each of the peer's operations that arrives.
   virtual void on_arrival() {}
-  /// The peer's send_mark().
-  virtual void on_mark(std::uint64_t count) = 0;
-  Errc send_mark(std::uint64_t count);
+  /// Called for the peer's send_count(), with which the two compare their numbers of messages.
+  virtual void on_count(std::uint64_t count) = 0;
+  Errc send_count(std::uint64_t count);
 
   void on_completion(fabric::Endpoint& endpoint, const fabric::Completion& completion) override;
   void on_message(fabric::Endpoint& endpoint, fabric::Message& message) override;
   void on_immediate(fabric::Endpoint& endpoint, std::uint32_t immediate,
                     std::size_t size_bytes) override;
 
-  const PerfPlan plan_;
+  const PerfParams params_;
   fabric::Region region_;
   fabric::RemoteRegion remote_;
   fabric::Endpoint* endpoint_ = nullptr;
@@ -92,7 +93,9 @@ class PerfLink : public fabric::Handler {
   std::uint64_t completions_ = 0;
 
  private:
-  static std::size_t half_bytes(const PerfPlan& plan) { return round_up(plan.size_bytes, 4096); }
+  static std::size_t half_bytes(const PerfParams& params) {
+    return round_up(params.size_bytes, 4096);
+  }
   Errc start(fabric::Post how);
   void arrive() {
     ++arrivals_;

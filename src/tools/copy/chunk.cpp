@@ -1,5 +1,5 @@
-// The chunks' memory, the zeros in it, and its checksum.
-#include "tools/copy/ends.h"
+// Allocates the chunks' memory, finds the zeros in a chunk, and computes checksums.
+#include "tools/copy/chunk.h"
 
 #include <xxhash.h>
 

@@ -1,5 +1,5 @@
 // The histogram against sorted samples.
-#include "tools/histogram.h"
+#include "tools/hdr_histogram.h"
 
 #include <algorithm>
 #include <cmath>
@@ -10,16 +10,16 @@
 namespace farblock::tools {
 namespace {
 
-TEST(Histogram, an_empty_one_gives_zeros) {
-  const Histogram empty;
+TEST(HdrHistogram, an_empty_one_gives_zeros) {
+  const HdrHistogram empty;
   for (const Duration figure : {empty.min(), empty.mean(), empty.percentile(0.5), empty.max()}) {
     EXPECT_EQ(figure.count(), 0);
   }
 }
 
-TEST(Histogram, merged_halves_agree_with_the_sorted_samples_at_every_scale) {
+TEST(HdrHistogram, merged_halves_agree_with_the_sorted_samples_at_every_scale) {
   Random random(1);
-  std::array<Histogram, 2> halves;
+  std::array<HdrHistogram, 2> halves;
   std::vector<std::int64_t> samples;
   std::int64_t sum = 0;
   for (int i = 0; i < 20000; ++i) {
@@ -28,7 +28,7 @@ TEST(Histogram, merged_halves_agree_with_the_sorted_samples_at_every_scale) {
     halves[i % 2].record(Duration(samples.back()));
   }
   std::sort(samples.begin(), samples.end());
-  Histogram& all = halves[0];
+  HdrHistogram& all = halves[0];
   all.merge(halves[1]);
 
   EXPECT_EQ(all.count(), samples.size());
@@ -42,8 +42,8 @@ TEST(Histogram, merged_halves_agree_with_the_sorted_samples_at_every_scale) {
   }
 }
 
-TEST(Histogram, takes_the_extremes_of_a_duration) {
-  Histogram histogram;
+TEST(HdrHistogram, takes_the_extremes_of_a_duration) {
+  HdrHistogram histogram;
   histogram.record(Duration(-5));
   histogram.record(Duration::max());
   EXPECT_EQ(histogram.percentile(0.5).count(), 0);
