@@ -12,8 +12,7 @@ namespace farblock::cli {
 
 using service::Json;
 
-/// Unlike fmt::print, this does not throw if the stream is closed or full. run_program() reports
-/// it.
+/// Unlike fmt::print, this does not throw on a write error. run_program() reports such errors.
 template <typename... Args>
 void print_out(fmt::format_string<Args...> text, Args&&... args) {
   std::fputs(fmt::format(text, std::forward<Args>(args)...).c_str(), stdout);

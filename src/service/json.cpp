@@ -20,7 +20,7 @@ Json::Json(std::string_view text) : Json() { value_->json = std::string(text); }
 Json Json::object(std::initializer_list<std::pair<std::string_view, Json>> members) {
   Json made;
   made.value_->json = nlohmann::ordered_json::object();
-  for (const auto& [key, value] : members) made.set(key, value);
+  for (const auto& [name, value] : members) made.set(name, value);
   return made;
 }
 
@@ -30,8 +30,8 @@ Json Json::array() {
   return made;
 }
 
-Json& Json::set(std::string_view key, const Json& value) {
-  value_->json[std::string(key)] = value.value_->json;
+Json& Json::set(std::string_view name, const Json& value) {
+  value_->json[std::string(name)] = value.value_->json;
   return *this;
 }
 
@@ -49,10 +49,10 @@ std::string Json::dump() const {
 }
 
 std::optional<Json> Json::parse(std::string_view text) {
-  constexpr int kDeepest = 16;  // Copying and printing recurse.
+  constexpr int kMaxDepth = 16;  // Copying and printing recurse.
   bool too_deep = false;
   const auto keep = [&](int depth, auto /*event*/, auto& /*value*/) {
-    too_deep = too_deep || depth > kDeepest;
+    too_deep = too_deep || depth > kMaxDepth;
     return !too_deep;
   };
   Json made;
@@ -61,9 +61,9 @@ std::optional<Json> Json::parse(std::string_view text) {
   return made;
 }
 
-Json Json::operator[](std::string_view key) const {
+Json Json::operator[](std::string_view name) const {
   Json member;
-  const auto found = value_->json.find(std::string(key));
+  const auto found = value_->json.find(std::string(name));
   if (found != value_->json.end()) member.value_->json = *found;
   return member;
 }
@@ -75,7 +75,7 @@ std::vector<Json> Json::items() const {
   return all;
 }
 
-std::vector<std::string> Json::keys() const {
+std::vector<std::string> Json::names() const {
   std::vector<std::string> all;
   if (!value_->json.is_object()) return all;
   for (auto at = value_->json.begin(); at != value_->json.end(); ++at) all.push_back(at.key());

@@ -1,4 +1,4 @@
-// JSON. The only way to nlohmann-json, which is slow to compile.
+// JSON values. Only json.cpp includes nlohmann-json, which is slow to compile.
 #pragma once
 
 #include <concepts>
@@ -13,7 +13,7 @@
 
 namespace farblock::service {
 
-/// An immutable value or a growing object or array. Copies name the same one.
+/// An immutable value or a growing object or array. Copies share the same value.
 ///
 ///   Json::object({{"iops", 1.5e6}, {"cpus", Json::array().push(0).push(1)}}).print();
 class Json {
@@ -32,25 +32,25 @@ class Json {
   Json(const std::string& text) : Json(std::string_view(text)) {}
   Json(const char* text) : Json(std::string_view(text)) {}
 
-  /// Keys keep their order.
+  /// Members keep their order.
   static Json object(std::initializer_list<std::pair<std::string_view, Json>> members = {});
   static Json array();
 
   /// Both take a copy of `value` as it is now.
-  Json& set(std::string_view key, const Json& value);
+  Json& set(std::string_view name, const Json& value);
   Json& push(const Json& value);
 
-  /// Indented, on standard output.
+  /// Prints the value on standard output, indented.
   void print() const;
-  /// In one line.
+  /// Returns the value in one line.
   [[nodiscard]] std::string dump() const;
-  /// Nothing, unless `text` is JSON of a modest depth.
+  /// Returns nothing if `text` is not JSON, or is nested too deeply.
   static std::optional<Json> parse(std::string_view text);
 
   // Reading never fails: what is missing, or of another type, is null, empty or zero.
-  Json operator[](std::string_view key) const;
+  Json operator[](std::string_view name) const;
   [[nodiscard]] std::vector<Json> items() const;
-  [[nodiscard]] std::vector<std::string> keys() const;
+  [[nodiscard]] std::vector<std::string> names() const;
   [[nodiscard]] std::string text() const;
   [[nodiscard]] double number() const;
   [[nodiscard]] std::uint64_t count() const;

@@ -14,34 +14,34 @@
 namespace farblock::service {
 namespace {
 
-constexpr std::size_t kMaxCallers = 32;
+constexpr std::size_t kMaxClients = 32;
 constexpr std::size_t kMaxRequestBytes = 8192;
-constexpr Duration kCallerPatience = std::chrono::seconds(10);
+constexpr Duration kClientTimeout = std::chrono::seconds(10);
 
-struct Caller {
-  enum class Stage : std::uint8_t { kAsking, kWaiting, kTaking };
+struct Client {
+  enum class Stage : std::uint8_t { kReceiving, kAnswering, kSending };
 
   os::Fd socket;
-  Stage stage = Stage::kAsking;
-  TimePoint deadline;  // None while it waits for us.
-  std::string text;    // The request, then the answer. While kWaiting, `maker` owns it.
+  Stage stage = Stage::kReceiving;
+  TimePoint deadline;  // Does not apply during kAnswering.
+  std::string text;    // The request, then the answer. During kAnswering, `thread` owns it.
   std::size_t sent_bytes = 0;
   std::atomic<bool> answered{false};
-  std::jthread maker;
+  std::jthread thread;
 };
 
 class PollingServer final : public RequestServer {
  public:
-  PollingServer(Settings settings, os::EventFd bell)
-      : settings_(std::move(settings)), bell_(std::move(bell)) {}
+  PollingServer(Settings settings, os::EventFd wakeup)
+      : settings_(std::move(settings)), wakeup_(std::move(wakeup)) {}
   ~PollingServer() override {
     stopping_ = true;
-    bell_.signal();
+    wakeup_.signal();
   }
 
   Result<> launch() {
     auto thread = os::start_thread(settings_.name, [this] {
-      while (!stopping_) turn();
+      while (!stopping_) run_once();
     });
     FARBLOCK_TRY(thread);
     thread_ = std::move(*thread);
@@ -49,109 +49,109 @@ class PollingServer final : public RequestServer {
   }
 
  private:
-  using Stage = Caller::Stage;
+  using Stage = Client::Stage;
 
-  void turn() {
-    sleep();
-    bell_.clear();
+  void run_once() {
+    wait_for_events();
+    wakeup_.clear();
     const TimePoint now = os::now();
-    callers_.remove_if([&](Caller& caller) { return !advance(caller, now); });
+    clients_.remove_if([&](Client& client) { return !advance(client, now); });
     if (has_room()) accept_one(now);
   }
 
-  void sleep() const {
-    std::vector<pollfd> fds{{bell_.fd(), POLLIN}};
+  void wait_for_events() const {
+    std::vector<pollfd> fds{{wakeup_.fd(), POLLIN}};
     if (has_room()) fds.push_back({settings_.listener, POLLIN});
-    for (const Caller& caller : callers_) {
-      if (caller.stage == Stage::kAsking) fds.push_back({caller.socket.get(), POLLIN});
-      if (caller.stage == Stage::kTaking) fds.push_back({caller.socket.get(), POLLOUT});
+    for (const Client& client : clients_) {
+      if (client.stage == Stage::kReceiving) fds.push_back({client.socket.get(), POLLIN});
+      if (client.stage == Stage::kSending) fds.push_back({client.socket.get(), POLLOUT});
     }
-    poll(fds.data(), fds.size(), callers_.empty() ? -1 : 1000);
+    poll(fds.data(), fds.size(), clients_.empty() ? -1 : 1000);
   }
 
-  static bool can_be_dropped(const Caller& caller) { return caller.stage != Stage::kWaiting; }
+  static bool can_be_dropped(const Client& client) { return client.stage != Stage::kAnswering; }
 
   [[nodiscard]] bool has_room() const {
-    return callers_.size() < kMaxCallers ||
-           std::any_of(callers_.begin(), callers_.end(), can_be_dropped);
+    return clients_.size() < kMaxClients ||
+           std::any_of(clients_.begin(), clients_.end(), can_be_dropped);
   }
 
   void accept_one(TimePoint now) {
     auto socket = os::accept_connection(settings_.listener);
     if (!socket) {
       log(settings_.log, LogLevel::kWarning, "{}: {}", settings_.name, socket.error().message);
-      os::wait_readable(bell_.fd(), std::chrono::milliseconds(100));  // The cause may last.
+      os::wait_readable(wakeup_.fd(), std::chrono::milliseconds(100));  // The cause may last.
       return;
     }
     if (!*socket || (settings_.admit && !settings_.admit(socket->get()))) return;
-    if (callers_.size() == kMaxCallers) {
-      callers_.erase(std::find_if(callers_.begin(), callers_.end(), can_be_dropped));
+    if (clients_.size() == kMaxClients) {
+      clients_.erase(std::find_if(clients_.begin(), clients_.end(), can_be_dropped));
     }
-    Caller& caller = callers_.emplace_back();
-    caller.socket = std::move(*socket);
-    caller.deadline = now + kCallerPatience;
+    Client& client = clients_.emplace_back();
+    client.socket = std::move(*socket);
+    client.deadline = now + kClientTimeout;
   }
 
-  // Each of these says whether to keep the caller.
+  // Each of these says whether to keep the connection.
 
-  bool advance(Caller& caller, TimePoint now) {
-    if (caller.stage == Stage::kWaiting) {
-      if (!caller.answered) return true;
-      caller.maker.join();
-      caller.stage = Stage::kTaking;
-      caller.deadline = now + kCallerPatience;
+  bool advance(Client& client, TimePoint now) {
+    if (client.stage == Stage::kAnswering) {
+      if (!client.answered) return true;
+      client.thread.join();
+      client.stage = Stage::kSending;
+      client.deadline = now + kClientTimeout;
     }
-    if (now > caller.deadline) return false;
-    return caller.stage == Stage::kAsking ? take_request(caller) : give_answer(caller);
+    if (now > client.deadline) return false;
+    return client.stage == Stage::kReceiving ? receive_request(client) : send_answer(client);
   }
 
-  bool take_request(Caller& caller) {
+  bool receive_request(Client& client) {
     std::array<char, kMaxRequestBytes> bytes{};
     const ssize_t got =
-        recv(caller.socket.get(), bytes.data(), bytes.size() - caller.text.size(), 0);
+        recv(client.socket.get(), bytes.data(), bytes.size() - client.text.size(), 0);
     if (got <= 0) return got < 0 && errno == EAGAIN;
-    caller.text.append(bytes.data(), got);
-    const std::size_t end = caller.text.find(settings_.request_end);
-    if (end == std::string::npos) return caller.text.size() < kMaxRequestBytes;
-    // What was asked of a paused daemon, and given up, must not happen when it resumes.
-    if (pollfd state{caller.socket.get()}; poll(&state, 1, 0) > 0) return false;
+    client.text.append(bytes.data(), got);
+    const std::size_t end = client.text.find(settings_.request_end);
+    if (end == std::string::npos) return client.text.size() < kMaxRequestBytes;
+    // The client may have given up while the daemon was paused. Its request must then not be run.
+    if (pollfd state{client.socket.get()}; poll(&state, 1, 0) > 0) return false;
 
-    caller.text.resize(end);
-    auto maker = os::start_thread(settings_.name, [this, &caller] {
-      caller.text = settings_.answer(caller.text);
-      caller.answered = true;
-      bell_.signal();
+    client.text.resize(end);
+    auto thread = os::start_thread(settings_.name, [this, &client] {
+      client.text = settings_.answer(client.text);
+      client.answered = true;
+      wakeup_.signal();
     });
-    if (!maker) {
-      log(settings_.log, LogLevel::kWarning, "{}: {}", settings_.name, maker.error().message);
+    if (!thread) {
+      log(settings_.log, LogLevel::kWarning, "{}: {}", settings_.name, thread.error().message);
       return false;
     }
-    caller.maker = std::move(*maker);
-    caller.stage = Stage::kWaiting;
+    client.thread = std::move(*thread);
+    client.stage = Stage::kAnswering;
     return true;
   }
 
-  static bool give_answer(Caller& caller) {
-    const std::string_view rest = std::string_view(caller.text).substr(caller.sent_bytes);
-    const ssize_t sent = send(caller.socket.get(), rest.data(), rest.size(), MSG_NOSIGNAL);
+  static bool send_answer(Client& client) {
+    const std::string_view rest = std::string_view(client.text).substr(client.sent_bytes);
+    const ssize_t sent = send(client.socket.get(), rest.data(), rest.size(), MSG_NOSIGNAL);
     if (sent < 0) return errno == EAGAIN;
-    caller.sent_bytes += sent;
-    return caller.sent_bytes < caller.text.size();
+    client.sent_bytes += sent;
+    return client.sent_bytes < client.text.size();
   }
 
   Settings settings_;
-  os::EventFd bell_;
+  os::EventFd wakeup_;
   std::atomic<bool> stopping_{false};
-  std::list<Caller> callers_;  // Oldest first.
+  std::list<Client> clients_;  // Oldest first.
   std::jthread thread_;
 };
 
 }  // namespace
 
 Result<std::unique_ptr<RequestServer>> RequestServer::start(Settings settings) {
-  auto bell = os::EventFd::create();
-  FARBLOCK_TRY(bell);
-  auto server = std::make_unique<PollingServer>(std::move(settings), std::move(*bell));
+  auto wakeup = os::EventFd::create();
+  FARBLOCK_TRY(wakeup);
+  auto server = std::make_unique<PollingServer>(std::move(settings), std::move(*wakeup));
   FARBLOCK_TRY(server->launch());
   return server;
 }

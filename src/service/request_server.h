@@ -11,18 +11,18 @@
 
 namespace farblock::service {
 
-/// Serves on threads of its own until it is destroyed, which waits for the answers being made. A
-/// client that is slow or silent holds no thread, and its place goes to the next one who needs it.
+/// Serves on threads of its own until it is destroyed, which waits for running `answer` calls. A
+/// slow or silent client holds no thread, and is disconnected when a new client needs its slot.
 class RequestServer {
  public:
   struct Settings {
-    std::string name;  ///< Of its threads, and in the log.
+    std::string name;  ///< Names the threads, and the server in the log.
     int listener = -1;
-    std::shared_ptr<void> listener_owner;
-    std::string_view request_end;  ///< What ends a request. A constant.
-    /// Whether a new connection is served. Empty: all are.
+    std::shared_ptr<void> listener_owner;  ///< Keeps `listener` open.
+    std::string_view request_end;          ///< The bytes that end a request. They are borrowed.
+    /// Decides whether a new connection is served. If it is empty, all are.
     std::function<bool(int socket)> admit;
-    /// May block. Thread: one for each request.
+    /// Makes the answer, and may block. Thread: a new one for each request.
     std::function<std::string(std::string_view request)> answer;
     LogCallback log;
   };

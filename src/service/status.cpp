@@ -1,11 +1,7 @@
-// Taking snapshots, and the names of causes.
+// The names of error causes.
 #include "service/status.h"
 
 namespace farblock::service {
-
-StatusSource status_of(bridge::Bridge& bridge) {
-  return [&bridge] { return Snapshot{os::now(), bridge.status()}; };
-}
 
 std::string_view cause_name(std::size_t number) {
   switch (static_cast<Errc>(number)) {

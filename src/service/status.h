@@ -1,4 +1,4 @@
-// What a daemon tells of itself, to the admin socket and the metrics port.
+// A daemon's status, for the admin socket and the metrics port.
 #pragma once
 
 #include <functional>
@@ -16,14 +16,10 @@ struct Snapshot {
   std::variant<target::Status, bridge::Status> daemon;
 };
 
-/// Thread: any, several at once.
+/// Takes a snapshot. Thread: any, and several may call it at once.
 using StatusSource = std::function<Snapshot()>;
 
-/// The daemon must outlive the result and its copies.
-StatusSource status_of(bridge::Bridge& bridge);
-
-/// The word for an Errc's number in JSON and in metrics, such as "no_space"; empty if it is no
-/// error.
+/// Returns the word for an Errc's number in JSON and metrics, such as "no_space", or else "".
 std::string_view cause_name(std::size_t number);
 
 }  // namespace farblock::service

@@ -15,10 +15,10 @@ inline std::string daemon_title(const service::AdminSocket& daemon) {
   return fmt::format("{} {}", daemon.kind, daemon.pid);
 }
 
-/// To end a sentence. Empty if no daemon can be hidden from this user.
-inline std::string closed_folders_hint(const service::FoundDaemons& found) {
-  if (found.closed.empty()) return "";
-  return service::one_line(fmt::format("; use sudo for those in {}", join(found.closed, ", ")));
+/// Returns the end of a sentence, which is empty if this user can see every daemon.
+inline std::string unreadable_folders_hint(const service::FoundDaemons& found) {
+  if (found.unreadable.empty()) return "";
+  return service::one_line(fmt::format("; use sudo for those in {}", join(found.unreadable, ", ")));
 }
 
 }  // namespace farblock::cli

@@ -33,7 +33,7 @@ Failure nothing_to_reload(const std::string& which, const service::FoundDaemons&
                            : is_process_id(which) ? "process id " + which
                                                   : "the configuration file " + which;
   return fail(Errc::kNotFound, "no daemon of yours has {}; `farblock status` lists them{}",
-              service::one_line(what), closed_folders_hint(found));
+              service::one_line(what), unreadable_folders_hint(found));
 }
 
 Result<> reload_daemons(const ReloadFlags& flags) {
@@ -50,7 +50,7 @@ Result<> reload_daemons(const ReloadFlags& flags) {
   };
 
   std::vector<service::AdminSocket> chosen;
-  const auto files = service::ask_daemons(found.sockets, service::kAskConfigFile, flags.timeout);
+  const auto files = service::query_daemons(found.sockets, service::kConfigRequest, flags.timeout);
   for (std::size_t i = 0; i < files.size(); ++i) {
     if (!files[i]) {
       if (files[i].error().code != Errc::kRefused) report(found.sockets[i], files[i].error());
@@ -63,8 +63,8 @@ Result<> reload_daemons(const ReloadFlags& flags) {
   }
   if (chosen.empty() && failed.empty()) return nothing_to_reload(flags.which, found);
 
-  const auto answers = service::ask_daemons(
-      chosen, flags.force ? service::kAskForcedReload : service::kAskReload, kReloadWithin);
+  const auto answers = service::query_daemons(
+      chosen, flags.force ? service::kForcedReloadRequest : service::kReloadRequest, kReloadWithin);
   for (std::size_t i = 0; i < answers.size(); ++i) {
     if (answers[i]) {
       print_out("{}: {}\n", daemon_title(chosen[i]),

@@ -15,7 +15,8 @@ struct StatusFlags {
 
 Result<> show_status(const StatusFlags& flags) {
   const service::FoundDaemons found = service::find_daemons();
-  const auto answers = service::ask_daemons(found.sockets, service::kAskStatus, flags.timeout);
+  const auto answers =
+      service::query_daemons(found.sockets, service::kStatusRequest, flags.timeout);
   Json daemons = Json::array();
   std::vector<std::string> silent;
   for (std::size_t i = 0; i < answers.size(); ++i) {
@@ -32,7 +33,7 @@ Result<> show_status(const StatusFlags& flags) {
   if (flags.json) {
     Json::object({{"daemons", daemons}}).print();
   } else if (const std::vector<Json> all = daemons.items(); all.empty()) {
-    print_out("no daemon of yours is running{}\n", closed_folders_hint(found));
+    print_out("no daemon of yours is running{}\n", unreadable_folders_hint(found));
   } else {
     print_daemons(all);
   }

@@ -12,7 +12,7 @@ namespace {
 // Whatever a daemon sends, a line stays one line.
 void print_heading(std::string_view text) { print_out("{}\n", service::one_line(text)); }
 
-void print_fact(std::string_view name, std::string_view text) {
+void print_field(std::string_view name, std::string_view text) {
   if (!text.empty()) print_heading(fmt::format("    {:<9} {}", name, text));
 }
 
@@ -20,7 +20,7 @@ std::string counted(const Json& number, std::string_view noun) {
   return fmt::format("{} {}{}", number.count(), noun, number.count() == 1 ? "" : "s");
 }
 
-// Nothing for a member that is null.
+// Returns "" for a member that is null.
 std::string clause(std::string_view before, const Json& member) {
   return member.is_null() ? "" : fmt::format("{}{}", before, member.text());
 }
@@ -34,7 +34,7 @@ std::string age_text(std::uint64_t seconds) {
 
 std::string causes_text(const Json& causes) {
   std::vector<std::string> parts;
-  for (const std::string& cause : causes.keys()) {
+  for (const std::string& cause : causes.names()) {
     parts.push_back(fmt::format("{} {}", causes[cause].count(), cause));
   }
   return join(parts, ", ");
@@ -42,19 +42,19 @@ std::string causes_text(const Json& causes) {
 
 void print_traffic(const Json& entry) {
   const Json io = entry["io"];
-  print_fact("now", fmt::format("{} operations/s, {}/s", io["iops"].count(),
-                                format_size(io["bytes_per_second"].count())));
+  print_field("now", fmt::format("{} operations/s, {}/s", io["iops"].count(),
+                                 format_size(io["bytes_per_second"].count())));
   if (const Json latency = io["latency_us"]; !latency.is_null()) {
-    print_fact("latency",
-               fmt::format("mean {:.1f}  p50 {:.1f}  p99 {:.1f} us", latency["mean"].number(),
-                           latency["p50"].number(), latency["p99"].number()));
+    print_field("latency",
+                fmt::format("mean {:.1f}  p50 {:.1f}  p99 {:.1f} us", latency["mean"].number(),
+                            latency["p50"].number(), latency["p99"].number()));
   }
-  print_fact(
+  print_field(
       "in all",
       fmt::format("{}, {} read, {} written, {}", counted(io["operations"], "operation"),
                   format_size(io["read_bytes"].count()), format_size(io["written_bytes"].count()),
                   counted(entry["reconnects"], "reconnect")));
-  print_fact("errors", causes_text(io["errors"]));
+  print_field("errors", causes_text(io["errors"]));
 }
 
 void print_volume(const Json& volume) {
@@ -63,21 +63,22 @@ void print_volume(const Json& volume) {
                             format_size(volume["size_bytes"].count()),
                             volume["read_only"].is_true() ? ", read-only" : "",
                             volume["shared"].is_true() ? ", shared" : ""));
-  print_fact("cause", volume["error"].text());
+  print_field("cause", volume["error"].text());
   if (const Json claim = volume["claim"]; !claim.is_null()) {
-    print_fact("claim", fmt::format("{}{}, generation {}{}", claim["initiator"].text(),
-                                    clause(", key ", claim["key"]), claim["generation"].count(),
-                                    claim["connected"].is_true() ? "" : ", not connected"));
+    print_field("claim", fmt::format("{}{}, generation {}{}", claim["initiator"].text(),
+                                     clause(", key ", claim["key"]), claim["generation"].count(),
+                                     claim["connected"].is_true() ? "" : ", not connected"));
   }
   for (const Json& session : volume["sessions"].items()) {
-    print_fact("session", fmt::format("{}{}: {}, {}, {}, from {}", session["initiator"].text(),
-                                      clause(", key ", session["key"]), session["state"].text(),
-                                      session["read_only"].is_true() ? "reads" : "writes",
-                                      counted(session["queues"], "queue"), session["peer"].text()));
+    print_field("session",
+                fmt::format("{}{}: {}, {}, {}, from {}", session["initiator"].text(),
+                            clause(", key ", session["key"]), session["state"].text(),
+                            session["read_only"].is_true() ? "reads" : "writes",
+                            counted(session["queues"], "queue"), session["peer"].text()));
   }
   print_traffic(volume);
   if (volume["failed_syncs"].count() != 0) {
-    print_fact("errors", counted(volume["failed_syncs"], "failed sync"));
+    print_field("errors", counted(volume["failed_syncs"], "failed sync"));
   }
 }
 
@@ -85,14 +86,14 @@ void print_disk(const Json& disk) {
   const std::uint64_t size_bytes = disk["size_bytes"].count();
   print_heading(fmt::format("  disk {}: {}{}", disk["socket"].text(), disk["state"].text(),
                             size_bytes == 0 ? "" : ", " + format_size(size_bytes)));
-  print_fact("cause", disk["error"].text());
+  print_field("cause", disk["error"].text());
   const std::string in_use = disk["address_in_use"].text();
   for (const Json& address : disk["addresses"].items()) {
-    print_fact("address", address.text() + (address.text() == in_use ? ", in use" : ""));
+    print_field("address", address.text() + (address.text() == in_use ? ", in use" : ""));
   }
-  print_fact("client", disk["client"].text());
-  print_fact("memory", disk["guest_memory"].text());
-  if (disk["holds_claim"].is_true()) print_fact("claim", "held, as " + disk["initiator"].text());
+  print_field("client", disk["client"].text());
+  print_field("memory", disk["guest_memory"].text());
+  if (disk["holds_claim"].is_true()) print_field("claim", "held, as " + disk["initiator"].text());
   print_traffic(disk);
 }
 

@@ -7,7 +7,7 @@
 
 namespace farblock::cli {
 
-/// Takes the entries of the JSON form.
+/// Prints the entries of `farblock status --json` as text.
 void print_daemons(const std::vector<Json>& daemons);
 
 }  // namespace farblock::cli

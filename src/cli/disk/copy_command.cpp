@@ -12,7 +12,7 @@
 namespace farblock::cli {
 namespace {
 
-/// One line on a terminal, written over and over.
+/// Shows the progress in one line of a terminal, which it overwrites.
 class ProgressLine {
  public:
   ~ProgressLine() {

@@ -1,4 +1,4 @@
-// Asking daemons through their admin sockets.
+// Sends requests to daemons through their admin sockets.
 #pragma once
 
 #include <string_view>
@@ -14,17 +14,17 @@ namespace farblock::service {
 // A request is one line. Its answer is one JSON object, which has "error" if it failed.
 
 /// The answer has "config_file", unless there is none.
-inline constexpr std::string_view kAskConfigFile = "config";
+inline constexpr std::string_view kConfigRequest = "config";
 /// The answer is a daemon's entry in `farblock status --json`.
-inline constexpr std::string_view kAskStatus = "status";
+inline constexpr std::string_view kStatusRequest = "status";
 /// The answer has "changes".
-inline constexpr std::string_view kAskReload = "reload";
-/// The same, and it may destroy data.
-inline constexpr std::string_view kAskForcedReload = "reload force";
+inline constexpr std::string_view kReloadRequest = "reload";
+/// A reload that may destroy data.
+inline constexpr std::string_view kForcedReloadRequest = "reload force";
 
-/// Asks all at once; one result for each, in their order, within `timeout`.
-/// Errors: kRefused if the daemon has gone meanwhile; kTimedOut; kIo with its own words.
-std::vector<Result<Json>> ask_daemons(const std::vector<AdminSocket>& daemons,
-                                      std::string_view request, Duration timeout);
+/// Sends `request` to the daemons in parallel, and returns one result for each, in their order.
+/// Errors: kRefused if the daemon has exited; kTimedOut; kIo with the daemon's own message.
+std::vector<Result<Json>> query_daemons(const std::vector<AdminSocket>& daemons,
+                                        std::string_view request, Duration timeout);
 
 }  // namespace farblock::service

@@ -1,4 +1,4 @@
-// Naming and finding admin sockets, and removing those that killed daemons left.
+// Names and finds admin sockets, and removes those that killed daemons left behind.
 #include "service/admin/admin_sockets.h"
 
 #include <fcntl.h>
@@ -22,7 +22,7 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kAdminSuffix = ".admin";
 
-// Those of one type, not through links. A folder that cannot be read has none.
+// Lists the entries of one type, without following links. An unreadable folder has none.
 std::vector<fs::path> entries_of(const std::string& folder, fs::file_type type) {
   std::vector<fs::path> paths;
   std::error_code failure;
@@ -48,8 +48,8 @@ std::string variable_or_empty(const char* name) {
   return value == nullptr ? "" : value;
 }
 
-// The counterpart of os::runtime_folder(), for any way in which a daemon may have been started.
-std::vector<std::string> folders_to_sweep() {
+// Lists every folder that os::runtime_folder() may have chosen, however the daemon was started.
+std::vector<std::string> runtime_folders() {
   const std::string systemd = variable_or_empty("RUNTIME_DIRECTORY");
   if (!systemd.empty()) return {systemd.substr(0, systemd.find(':'))};
   const std::string xdg = variable_or_empty("XDG_RUNTIME_DIR");
@@ -74,10 +74,10 @@ std::string new_admin_socket_name(const std::string& kind) {
                      kAdminSuffix);
 }
 
-std::vector<AdminSocket> sweep_admin_sockets(const std::string& folder) {
-  std::vector<AdminSocket> living;
+std::vector<AdminSocket> scan_admin_sockets(const std::string& folder) {
+  std::vector<AdminSocket> live;
   std::vector<std::string> dead;
-  // A live stream socket refuses a datagram with another error, and its owner sees nothing.
+  // A live stream socket refuses a datagram socket with another error, and its daemon sees nothing.
   const auto is_dead = [](const std::string& path) {
     const auto probe = os::connect_unix(path, SOCK_DGRAM);
     return !probe && probe.error().code == Errc::kRefused;
@@ -88,36 +88,36 @@ std::vector<AdminSocket> sweep_admin_sockets(const std::string& folder) {
     if (is_dead(socket->path)) {
       dead.push_back(socket->path);
     } else {
-      living.push_back(*socket);
+      live.push_back(*socket);
     }
   }
-  if (dead.empty()) return living;
+  if (dead.empty()) return live;
   // os::UnixListener holds this lock while its new socket still looks dead.
   const os::Fd lock(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0) return living;
+  if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0) return live;
   for (const std::string& path : dead) {
     if (is_dead(path)) unlink(path.c_str());
   }
-  return living;
+  return live;
 }
 
 FoundDaemons find_daemons() {
   std::set<std::string> folders;
-  for (const std::string& top : folders_to_sweep()) {
+  for (const std::string& top : runtime_folders()) {
     folders.insert(top);
     for (const fs::path& below : entries_of(top, fs::file_type::directory)) folders.insert(below);
   }
   FoundDaemons found;
   for (const std::string& folder : folders) {
-    bool is_closed = access(folder.c_str(), R_OK | X_OK) != 0 && errno == EACCES;
-    for (AdminSocket& socket : sweep_admin_sockets(folder)) {
+    bool is_unreadable = access(folder.c_str(), R_OK | X_OK) != 0 && errno == EACCES;
+    for (AdminSocket& socket : scan_admin_sockets(folder)) {
       if (access(socket.path.c_str(), W_OK) != 0 && errno == EACCES) {
-        is_closed = true;
+        is_unreadable = true;
       } else {
         found.sockets.push_back(std::move(socket));
       }
     }
-    if (is_closed) found.closed.push_back(folder);
+    if (is_unreadable) found.unreadable.push_back(folder);
   }
   std::sort(found.sockets.begin(), found.sockets.end(), [](const auto& a, const auto& b) {
     return a.kind != b.kind ? a.kind == "target" : a.pid < b.pid;

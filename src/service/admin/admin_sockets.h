@@ -16,22 +16,22 @@ struct AdminSocket {
   std::uint64_t pid = 0;
 };
 
-/// A file name that no other daemon has, not even in another PID namespace.
+/// Returns a file name that no other daemon has, not even in another PID namespace.
 std::string new_admin_socket_name(const std::string& kind);
 
-/// The sockets in `folder` whose daemon lives. Those of dead daemons are removed.
-std::vector<AdminSocket> sweep_admin_sockets(const std::string& folder);
+/// Returns the sockets of running daemons in `folder`, and removes those of daemons that exited.
+std::vector<AdminSocket> scan_admin_sockets(const std::string& folder);
 
 struct FoundDaemons {
-  std::vector<AdminSocket> sockets;  ///< Targets first, then by process id.
-  std::vector<std::string> closed;   ///< Folders that this user may not look into.
+  std::vector<AdminSocket> sockets;     ///< Targets first, then by process id.
+  std::vector<std::string> unreadable;  ///< Folders that this user may not look into.
 };
 
-/// Sweeps the runtime folder and those just below it. Unless the variables name a private one, it
-/// sweeps all the usual ones, /run/farblock too. It creates none.
+/// Scans the runtime folder and its sub-folders. Unless the environment names a private runtime
+/// folder, it scans all the usual ones, including /run/farblock. It creates no folder.
 FoundDaemons find_daemons();
 
-/// The user at the other end of a Unix socket.
+/// Returns the user at the other end of a Unix socket.
 std::optional<uid_t> peer_user(int socket);
 
 }  // namespace farblock::service

@@ -1,4 +1,4 @@
-// Rates, latencies and the keys of `farblock status --json`.
+// Computes the rates and latencies of `farblock status --json`, and names its members.
 #include "service/admin/status_json.h"
 
 #include <algorithm>
@@ -18,8 +18,8 @@ std::uint64_t operations_of(const block::IoCounts& io) {
   return std::accumulate(io.operations.begin(), io.operations.end(), std::uint64_t{0});
 }
 
-std::uint64_t bytes_of(const block::IoCounts& io, block::Op kind) {
-  return io.bytes[static_cast<std::size_t>(kind)];
+std::uint64_t bytes_of(const block::IoCounts& io, block::Op op) {
+  return io.bytes[static_cast<std::size_t>(op)];
 }
 
 std::uint64_t moved_bytes_of(const block::IoCounts& io) {
@@ -48,7 +48,7 @@ double quantile_us(const block::Histogram& times, double share) {
   return lower;
 }
 
-// Of the requests timed in between, or if there was none, of all.
+// Covers the requests timed between the two snapshots, or all requests if there was none.
 Json recent_latency_json(const block::Histogram& before, block::Histogram times) {
   if (times.count() == 0) return {};
   if (times.count() > before.count()) {
@@ -62,7 +62,7 @@ Json recent_latency_json(const block::Histogram& before, block::Histogram times)
 }
 
 Json io_json(block::IoCounts before, const block::IoCounts& now, Duration between) {
-  // It was removed and added again in between.
+  // The counts fall if the volume or disk was removed and added again between the snapshots.
   if (operations_of(before) > operations_of(now) || moved_bytes_of(before) > moved_bytes_of(now) ||
       !std::equal(before.latency.buckets.begin(), before.latency.buckets.end(),
                   now.latency.buckets.begin(), std::less_equal())) {

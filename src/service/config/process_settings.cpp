@@ -5,7 +5,7 @@
 
 #include "os/thread/thread.h"
 #include "service/config/config_file.h"
-#include "service/metrics/metrics.h"
+#include "service/metrics/metrics_server.h"
 
 namespace farblock::service {
 namespace {

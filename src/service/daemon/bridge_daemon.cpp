@@ -52,7 +52,7 @@ DiskSettings* find_disk(Disks& disks, const std::string& socket) {
   return found == disks.end() ? nullptr : &*found;
 }
 
-// As far as addresses can tell. A client must not find another disk behind its socket.
+// A client must never find another volume behind its socket. Only the addresses can be compared.
 bool may_be_same_volume(const DiskSettings& old, const DiskSettings& wanted) {
   const auto before = initiator::parse_paths(old.addresses);
   const auto now = initiator::parse_paths(wanted.addresses);
@@ -63,7 +63,7 @@ bool may_be_same_volume(const DiskSettings& old, const DiskSettings& wanted) {
          });
 }
 
-/// Thread: one at a time.
+/// Keeps a running bridge's disks in step with its settings. Thread: one at a time.
 class DiskSet {
  public:
   DiskSet(bridge::Bridge& bridge, bridge::Settings settings)
@@ -77,7 +77,7 @@ class DiskSet {
       if (const DiskSettings* const disk = find_disk(wanted, old.socket)) {
         kept.push_back(*disk == old || change(old, *disk, changes) ? *disk : old);
       } else {
-        // It is gone even if it did not stop well.
+        // The disk is removed even if it did not stop cleanly.
         const Result<> stopped = bridge_.remove_disk(old.socket, kRemoveDiskWithin);
         if (!stopped) changes.failures.push_back(stopped.error().message);
         changes.note("removed disk " + old.socket);
@@ -136,7 +136,7 @@ Result<> run_bridge(const Invocation& invocation) {
   FARBLOCK_TRY(settings);
   if (invocation.check_only) return {};
   const ProcessSettings& process = settings->process;
-  const LogCallback sink = begin("bridge", invocation, process);
+  const LogCallback sink = prepare_process("bridge", invocation, process);
   bridge::Settings resolved = settings->bridge;
   resolved.disks = with_access(resolved.disks, process.sockets);
   resolved.cpus = process.cpus;
@@ -150,7 +150,7 @@ Result<> run_bridge(const Invocation& invocation) {
   addresses.reserve(resolved.disks.size());
   for (const DiskSettings& disk : resolved.disks) addresses.push_back("vhost:" + disk.socket);
 
-  hold_stop_signals();
+  block_stop_signals();
   const auto started = bridge::Bridge::start(resolved);
   FARBLOCK_TRY(started);
   bridge::Bridge& bridge = **started;
@@ -163,7 +163,8 @@ Result<> run_bridge(const Invocation& invocation) {
     return changes;
   };
   const auto stop = [&](Duration limit) { return bridge.stop(limit); };
-  return serve({"bridge", addresses, status_of(bridge), reload, stop}, invocation, process, sink);
+  const auto status = [&] { return Snapshot{os::now(), bridge.status()}; };
+  return serve({"bridge", addresses, status, reload, stop}, invocation, process, sink);
 }
 
 }  // namespace farblock::service

@@ -1,4 +1,4 @@
-// The signals and limits behind service/daemon/lifecycle.h.
+// A daemon's signals, limits, first log lines and notices to systemd.
 #include "service/daemon/lifecycle.h"
 
 #include <sys/resource.h>
@@ -15,9 +15,9 @@
 #include "os/process/exit_deadline.h"
 #include "os/text/lists.h"
 #include "os/thread/worker_count.h"
-#include "service/admin/admin.h"
+#include "service/admin/admin_server.h"
 #include "service/log/log.h"
-#include "service/metrics/metrics.h"
+#include "service/metrics/metrics_server.h"
 
 namespace farblock::service {
 namespace {
@@ -32,7 +32,7 @@ sigset_t signal_set(std::initializer_list<int> numbers) {
   return signals;
 }
 
-void hold(std::initializer_list<int> numbers) {
+void block_signals(std::initializer_list<int> numbers) {
   const sigset_t signals = signal_set(numbers);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 }
@@ -44,7 +44,7 @@ int next_signal() {
   return received;
 }
 
-// A worker that never sleeps and has less than a core is away for milliseconds at a time.
+// A worker that never sleeps and has less than a core is descheduled for milliseconds at a time.
 void warn_of_too_few_cores(const std::vector<unsigned>& cpus, const LogCallback& sink) {
   const std::size_t workers = os::worker_count(cpus);
   auto cores =
@@ -99,15 +99,15 @@ std::string absolute_or_empty(const std::string& path) {
 void announce_ready(std::vector<std::string> words, const LogCallback& sink) {
   words.insert(words.begin(), "ready");
   const std::string line = join(words, " ") + "\n";
-  flush_log();  // Whoever waits for the line then finds the start in the log.
-  // Not through stdio: a reader that has gone is no reason to stop, or to fail at the end.
+  flush_log();  // Whoever waits for the line can then read the startup log.
+  // With stdio, a reader that has gone would make the process exit with an error.
   if (write(STDOUT_FILENO, line.data(), line.size()) < 0) {
     log(sink, LogLevel::kWarning, "cannot print the ready line: {}", errno_error(errno).message);
   }
   sd_notify(0, "READY=1");
 }
 
-// All that can reach into the daemon from outside is gone when this returns.
+// The reloader, the admin socket and the metrics port are closed when this returns.
 Result<> serve_until_stopped(const Daemon& daemon, const Invocation& invocation,
                              const ProcessSettings& settings, const LogCallback& sink) {
   const auto started = Reloader::start(daemon.reload, sink);
@@ -116,17 +116,15 @@ Result<> serve_until_stopped(const Daemon& daemon, const Invocation& invocation,
   Result<std::unique_ptr<RequestServer>> metrics;
   if (!settings.metrics.empty()) metrics = start_metrics(settings.metrics, daemon.status, sink);
   FARBLOCK_TRY(metrics);
-  const auto admin =
-      start_admin({.kind = daemon.kind,
-                   .config_file = absolute_or_empty(invocation.config_file),
-                   .status = daemon.status,
-                   .reload = [&reloader] { return reloader.run(); },
-                   .forced_reload = [&reloader] { return reloader.run(/*force=*/true); },
-                   .log = sink});
+  const auto admin = start_admin({.kind = daemon.kind,
+                                  .config_file = absolute_or_empty(invocation.config_file),
+                                  .status = daemon.status,
+                                  .reload = [&reloader](bool force) { return reloader.run(force); },
+                                  .log = sink});
   announce_ready(daemon.addresses, sink);
 
   int received = next_signal();
-  for (; received == SIGHUP; received = next_signal()) reloader.ask();
+  for (; received == SIGHUP; received = next_signal()) reloader.request();
   os::set_exit_deadline(kExitWithin);
   reloader.cancel();
   sd_notify(0, "STOPPING=1");
@@ -136,10 +134,10 @@ Result<> serve_until_stopped(const Daemon& daemon, const Invocation& invocation,
 
 }  // namespace
 
-LogCallback begin(std::string_view kind, const Invocation& invocation,
-                  const ProcessSettings& settings) {
+LogCallback prepare_process(std::string_view kind, const Invocation& invocation,
+                            const ProcessSettings& settings) {
   raise_descriptor_limit();
-  hold({SIGHUP});
+  block_signals({SIGHUP});
   LogCallback sink = open_log(settings.log_level);
   log(sink, LogLevel::kInfo, "farblock {} {}, process {}", version(), kind, getpid());
   if (!invocation.config_file.empty()) {
@@ -154,7 +152,7 @@ LogCallback begin(std::string_view kind, const Invocation& invocation,
   return sink;
 }
 
-void hold_stop_signals() { hold({SIGINT, SIGTERM}); }
+void block_stop_signals() { block_signals({SIGINT, SIGTERM}); }
 
 Result<> serve(const Daemon& daemon, const Invocation& invocation, const ProcessSettings& settings,
                const LogCallback& sink) {

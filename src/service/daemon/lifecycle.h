@@ -11,14 +11,14 @@
 
 namespace farblock::service {
 
-/// Raises the limit on descriptors, makes SIGHUP wait for serve(), opens the log, and logs the
-/// version and the settings that both daemons have.
-LogCallback begin(std::string_view kind, const Invocation& invocation,
-                  const ProcessSettings& settings);
+/// Raises the limit on descriptors, blocks SIGHUP until serve() takes it, and opens the log, which
+/// it returns. It logs the version and `settings`.
+LogCallback prepare_process(std::string_view kind, const Invocation& invocation,
+                            const ProcessSettings& settings);
 
-/// From now on SIGINT and SIGTERM wait for serve(). Call it before anything starts that needs
-/// stopping, or a library's threads, which would otherwise take them.
-void hold_stop_signals();
+/// Blocks SIGINT and SIGTERM until serve() takes them. Call it before starting anything that must
+/// be stopped cleanly, and before a library starts threads, which would receive the signals.
+void block_stop_signals();
 
 /// A daemon that has started.
 struct Daemon {
@@ -26,18 +26,17 @@ struct Daemon {
   std::vector<std::string> addresses;  ///< For the `ready` line.
   StatusSource status;
   Reload reload;
-  /// Within the limit that it gets. No reload is under way, or starts after it.
+  /// Stops the daemon within the given time. No reload runs during or after the call.
   std::function<Result<>(Duration)> stop;
 };
 
-/// Opens the admin socket and the metrics port, says that it is ready, reloads at each SIGHUP, and
-/// stops the daemon at SIGINT or SIGTERM. Does not return if that fails: what could not stop cannot
-/// be destroyed either.
-/// Errors: the metrics port's.
+/// Opens the admin socket and the metrics port, announces readiness, reloads at each SIGHUP, and
+/// stops the daemon at SIGINT or SIGTERM. If stopping fails it ends the process, because a daemon
+/// that is still running cannot be destroyed. Errors: those of opening the metrics port.
 Result<> serve(const Daemon& daemon, const Invocation& invocation, const ProcessSettings& settings,
                const LogCallback& sink);
 
-/// Lets the process end without the destructors of static objects, which threads still use.
+/// Makes exit() skip the destructors of static objects, which other threads may still be using.
 void skip_destructors_at_exit();
 
 }  // namespace farblock::service

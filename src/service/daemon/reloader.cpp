@@ -1,4 +1,4 @@
-// The thread behind SIGHUP, and the words for a reload's outcome.
+// The thread that reloads after SIGHUP, and the text of a reload's outcome.
 #include "service/daemon/reloader.h"
 
 #include <systemd/sd-daemon.h>
@@ -49,7 +49,7 @@ void Changes::note(const std::string& what, const Result<>& outcome) {
 Result<std::unique_ptr<Reloader>> Reloader::start(Reload reload, LogCallback sink) {
   auto reloader = std::make_unique<Reloader>(std::move(reload), std::move(sink));
   auto thread = os::start_thread("fb-reload", [self = reloader.get()] {
-    while (self->wait_until_asked()) static_cast<void>(self->run());
+    while (self->wait_for_request()) static_cast<void>(self->run());
   });
   FARBLOCK_TRY(thread);
   reloader->thread_ = std::move(*thread);
@@ -57,14 +57,14 @@ Result<std::unique_ptr<Reloader>> Reloader::start(Reload reload, LogCallback sin
 }
 
 Result<std::string> Reloader::run(bool force) {
-  const std::lock_guard lock(running_);
+  const std::lock_guard lock(run_mutex_);
   if (stop_.stop_requested()) return fail(Errc::kCancelled, "not reloaded: it is stopping");
   announce_reload();
   const Result<Changes> changes = reload_({stop_.get_token(), force});
   Result<std::string> line = in_one_line(changes);
   if (line) {
-    const bool whole = changes->needing_restart.empty() && changes->advice.empty();
-    log(sink_, whole ? LogLevel::kInfo : LogLevel::kWarning, "reloaded: {}", *line);
+    const bool complete = changes->needing_restart.empty() && changes->advice.empty();
+    log(sink_, complete ? LogLevel::kInfo : LogLevel::kWarning, "reloaded: {}", *line);
   } else {
     log(sink_, LogLevel::kError, "{}", line.error().message);
   }
@@ -72,16 +72,16 @@ Result<std::string> Reloader::run(bool force) {
   return line;
 }
 
-void Reloader::ask() {
-  const std::lock_guard lock(asking_);
-  asked_ = true;
-  woken_.notify_one();
+void Reloader::request() {
+  const std::lock_guard lock(request_mutex_);
+  requested_ = true;
+  request_made_.notify_one();
 }
 
-bool Reloader::wait_until_asked() {
-  std::unique_lock lock(asking_);
-  woken_.wait(lock, stop_.get_token(), [this] { return asked_; });
-  asked_ = false;
+bool Reloader::wait_for_request() {
+  std::unique_lock lock(request_mutex_);
+  request_made_.wait(lock, stop_.get_token(), [this] { return requested_; });
+  requested_ = false;
   return !stop_.stop_requested();
 }
 

@@ -1,4 +1,4 @@
-// Running a daemon's reloads one at a time, and telling the log and systemd of them.
+// Runs a daemon's reloads one at a time, and reports them to the log and to systemd.
 #pragma once
 
 #include <condition_variable>
@@ -14,23 +14,23 @@
 
 namespace farblock::service {
 
-/// What a reload did, in a few words each.
+/// What a reload did, in a few words for each item.
 struct Changes {
   std::vector<std::string> made;
   std::vector<std::string> needing_restart;
-  std::vector<std::string> advice;    ///< On what neither a reload nor a restart does.
-  std::vector<std::string> failures;  ///< After the point where it could still turn back.
+  std::vector<std::string> advice;    ///< About changes that not even a restart makes.
+  std::vector<std::string> failures;  ///< Errors that came too late to undo the reload.
 
-  /// Notes `what` as made, or with the cause as failed.
+  /// Adds `what` to `made`, or the error of `outcome` to `failures`.
   void note(const std::string& what, const Result<>& outcome = {});
 };
 
 struct ReloadRequest {
-  std::stop_token stop;  ///< The daemon is to stop, so give up waiting.
-  bool force = false;    ///< Data may be destroyed.
+  std::stop_token stop;  ///< Set when the daemon stops. The reload must then stop waiting.
+  bool force = false;    ///< The reload may destroy data.
 };
 
-/// After an error nothing has changed.
+/// Reloads a daemon's settings. If it returns an error, nothing has changed.
 using Reload = std::function<Result<Changes>(const ReloadRequest&)>;
 
 /// Thread: any.
@@ -38,26 +38,26 @@ class Reloader {
  public:
   static Result<std::unique_ptr<Reloader>> start(Reload reload, LogCallback sink);
   Reloader(Reload reload, LogCallback sink) : reload_(std::move(reload)), sink_(std::move(sink)) {}
-  /// Cancels, and waits for its own thread.
+  /// Calls cancel(), and waits for the reloader's thread.
   ~Reloader() { cancel(); }
 
-  /// Reloads, logs the outcome, and gives it in one line.
+  /// Reloads, logs the outcome, and returns it in one line. Blocks.
   Result<std::string> run(bool force = false);
-  /// Has its own thread call run(), without force.
-  void ask();
-  /// Cuts the reload under way short, and refuses later ones.
+  /// Makes the reloader's thread call run() without force, and returns at once.
+  void request();
+  /// Interrupts the running reload, and refuses later ones.
   void cancel() { stop_.request_stop(); }
 
  private:
-  bool wait_until_asked();
+  bool wait_for_request();
 
   Reload reload_;
   LogCallback sink_;
   std::stop_source stop_;
-  std::mutex running_;
-  std::mutex asking_;
-  std::condition_variable_any woken_;
-  bool asked_ = false;
+  std::mutex run_mutex_;
+  std::mutex request_mutex_;
+  std::condition_variable_any request_made_;
+  bool requested_ = false;
   std::jthread thread_;
 };
 

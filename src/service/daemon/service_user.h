@@ -1,4 +1,4 @@
-// Checking the packaged service's settings with the rights that the service has.
+// Lets --check run with the permissions that the packaged service has.
 #pragma once
 
 #include <string>
@@ -8,9 +8,8 @@
 namespace farblock::service {
 
 /// Root can read a key or a volume that the service cannot. So if root checks a file in
-/// /etc/farblock, this makes the process the service's user, for good.
-/// Thread: the process's only one.
-/// Gives that user's name, or nothing if the process stays who it was.
+/// /etc/farblock, this permanently switches the process to the service's user. It returns that
+/// user's name, or "" if the user is unchanged. Thread: the process's only one.
 Result<std::string> become_service_user_for(const std::string& config_file);
 
 }  // namespace farblock::service

@@ -29,18 +29,18 @@ std::string find_state_folder(const LogCallback& sink) {
   return *folder;
 }
 
-// A wildcard's listener names only one of its addresses, which hides how far it is open.
+// A wildcard listener reports only one of its addresses, so the requested address is logged too.
 void log_listeners(const TargetSettings& settings, const std::vector<std::string>& actual,
                    const LogCallback& sink) {
-  const std::vector<std::string>& asked = settings.listen;
+  const std::vector<std::string>& requested = settings.listen;
   for (std::size_t i = 0; i < actual.size(); ++i) {
     log(sink, LogLevel::kInfo, "listening on {}{}", actual[i],
-        actual[i] == asked[i] ? "" : fmt::format(" (asked for {})", asked[i]));
+        actual[i] == requested[i] ? "" : fmt::format(" (asked for {})", requested[i]));
   }
   std::vector<std::string> names;
   for (const NamedKey& key : settings.access.keys) names.push_back(key.name);
   if (!names.empty()) log(sink, LogLevel::kInfo, "keys: {}", join(names, ", "));
-  log_protection(asked, !names.empty(), sink);
+  log_protection(requested, !names.empty(), sink);
 }
 
 Result<std::unique_ptr<target::Target>> start_target(const TargetSettings& settings, bool has_file,
@@ -60,19 +60,19 @@ Result<std::unique_ptr<target::Target>> start_target(const TargetSettings& setti
                             .fabric = settings.process.fabric,
                             .state_folder = state_folder,
                             .log = sink};
-  hold_stop_signals();
+  block_stop_signals();
   return target::Target::start(std::move(resolved));
 }
 
 Result<> serve_target(const Invocation& invocation, const TargetSettings& settings) {
-  const LogCallback sink = begin("target", invocation, settings.process);
+  const LogCallback sink = prepare_process("target", invocation, settings.process);
   std::unique_ptr<target::Target> target;  // Outlives the threads of `volumes`, which use it.
   VolumeSet volumes(sink);
   auto started = start_target(settings, !invocation.config_file.empty(), volumes, sink);
   FARBLOCK_TRY(started);
   target = std::move(*started);
   log_listeners(settings, target->addresses(), sink);
-  FARBLOCK_TRY(volumes.attach(*target));
+  FARBLOCK_TRY(volumes.start_retrying(*target));
 
   const auto reload = [&](const ReloadRequest& request) -> Result<Changes> {
     const auto wanted = load_target(invocation);
@@ -85,7 +85,7 @@ Result<> serve_target(const Invocation& invocation, const TargetSettings& settin
     return changes;
   };
   const auto stop = [&](Duration limit) {
-    volumes.release();
+    volumes.stop_retrying();
     return target->stop(limit);
   };
   const auto status = [&] { return Snapshot{os::now(), volumes.status()}; };
@@ -104,7 +104,7 @@ Result<> run_target(const Invocation& invocation) {
     return check_files_differ(settings->volumes);
   }
   Result<> served = serve_target(invocation, *settings);
-  if (VolumeOpening::threads_may_linger()) skip_destructors_at_exit();
+  if (OpenAttempt::threads_may_remain()) skip_destructors_at_exit();
   return served;
 }
 

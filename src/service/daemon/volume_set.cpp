@@ -1,4 +1,4 @@
-// Opening volumes at the start, later, and at a reload.
+// Opens volumes at the start, and adds, removes and reopens them at a reload.
 #include "service/daemon/volume_set.h"
 
 #include <algorithm>
@@ -13,21 +13,21 @@ namespace {
 using exports::Right;
 using std::chrono::seconds;
 
-/// How long volumes that are open wait for one that hangs before they are served without it.
+/// How long the start waits for a volume that hangs, before it serves the others without it.
 constexpr Duration kOpeningGrace = seconds(5);
-/// For a lone volume, which keeps only the `ready` line waiting.
+/// The same if there is only one volume, since waiting then delays only the `ready` line.
 constexpr Duration kLoneOpeningGrace = seconds(30);
 constexpr Duration kReloadOpensWithin = seconds(45);
 constexpr Duration kRemoveWithin = seconds(3);
 
 bool is_remote(const VolumeSettings& volume) { return volume.spec.kind == volume::Kind::kRbd; }
 
-bool may_pass(const VolumeSettings& volume, const Error& error) {
+bool is_transient(const VolumeSettings& volume, const Error& error) {
   return is_remote(volume) && (error.code == Errc::kTimedOut || error.code == Errc::kRefused ||
                                error.code == Errc::kDisconnected);
 }
 
-// Whatever the cause, it lies in the storage and not in the settings' form.
+// Always kIo, because kInvalidArgument would report wrong usage for a problem of the storage.
 Failure cannot_open(const VolumeSettings& volume, const Error& cause) {
   return fail(Errc::kIo, "volume {}: {}", volume.name, cause.message);
 }
@@ -56,7 +56,7 @@ bool is_same_storage(const volume::Spec& one, const volume::Spec& other) {
   return storage(one) == storage(other);
 }
 
-// By name, so that a key can still be rotated.
+// Compares names and not secrets, so that a key can still be rotated.
 Right right_by_name(const target::AccessConfig& access, const std::string& key_name,
                     const std::string& volume) {
   const bool gets_in =
@@ -85,17 +85,17 @@ Result<std::vector<target::NamedVolume>> VolumeSet::open(const TargetSettings& s
                                                          std::string state_folder) {
   access_ = settings.access;
   state_folder_ = std::move(state_folder);
-  std::vector<VolumeOpening> attempts;
+  std::vector<OpenAttempt> attempts;
   for (const VolumeSettings& volume : settings.volumes)
     attempts.emplace_back(volume, state_folder_, sink_);
   const TimePoint grace = os::now() + (attempts.size() == 1 ? kLoneOpeningGrace : kOpeningGrace);
 
   std::vector<target::NamedVolume> volumes;
   std::vector<Failure> failures;
-  for (VolumeOpening& attempt : attempts) {
+  for (OpenAttempt& attempt : attempts) {
     const VolumeSettings& volume = attempt.settings();
-    std::optional<Opened> opened = attempt.take(grace);
-    // Until it has opened once, it may be a mistake that should fail the start.
+    std::optional<OpenResult> opened = attempt.take(grace);
+    // A volume that has never opened may be a mistake in the settings, which must fail the start.
     if (!opened && !is_remote(volume) && !was_served(volume))
       opened = attempt.take(TimePoint::max());
     if (opened && *opened) {
@@ -106,7 +106,7 @@ Result<std::vector<target::NamedVolume>> VolumeSet::open(const TargetSettings& s
     std::string why =
         is_remote(volume) ? "its cluster has not answered yet" : "its storage has not answered yet";
     if (!opened) log(sink_, LogLevel::kWarning, "volume {}: {}", volume.name, why);
-    if (opened && !may_pass(volume, opened->error())) {
+    if (opened && !is_transient(volume, opened->error())) {
       if (opened->error().code == Errc::kBusy) FARBLOCK_TRY(check_files_differ(settings.volumes));
       failures.push_back(cannot_open(volume, opened->error()));
       if (!was_served(volume)) return failures.back();
@@ -115,7 +115,7 @@ Result<std::vector<target::NamedVolume>> VolumeSet::open(const TargetSettings& s
     }
     volumes.push_back({.name = volume.name, .why_not_open = why});
     auto slot = std::make_unique<VolumeSlot>(volume);
-    slot->postpone(attempt, std::move(opened));
+    slot->set_pending(attempt, std::move(opened));
     set_slot(volume.name, std::move(slot));
   }
   return volumes;
@@ -126,7 +126,7 @@ bool VolumeSet::was_served(const VolumeSettings& volume) const {
 }
 
 void VolumeSet::set_slot(const std::string& name, std::unique_ptr<VolumeSlot> slot) {
-  // The old one is destroyed after the lock is gone, since that waits for its thread.
+  // The old slot is destroyed after the lock is released, because that waits for its thread.
   const std::lock_guard lock(slots_mutex_);
   std::swap(slots_[name], slot);
   if (!slots_[name]) slots_.erase(name);
@@ -136,7 +136,7 @@ void VolumeSet::add_open_slot(const VolumeSettings& settings,
                               const std::shared_ptr<volume::Volume>& volume) {
   log_volume(settings, *volume, sink_);
   auto slot = std::make_unique<VolumeSlot>(settings);
-  slot->hold(volume);
+  slot->set_open(volume);
   set_slot(settings.name, std::move(slot));
 }
 
@@ -145,18 +145,18 @@ target::Status VolumeSet::status() const {
   const std::lock_guard lock(slots_mutex_);
   for (exports::VolumeStatus& volume : status.volumes) {
     if (const auto slot = slots_.find(volume.name); slot != slots_.end())
-      slot->second->amend(volume);
+      slot->second->mark_if_failed(volume);
   }
   return status;
 }
 
-Result<> VolumeSet::attach(target::Target& target) {
+Result<> VolumeSet::start_retrying(target::Target& target) {
   target_ = &target;
-  for (const auto& [name, slot] : slots_) FARBLOCK_TRY(slot->keep_trying(target, sink_));
+  for (const auto& [name, slot] : slots_) FARBLOCK_TRY(slot->start_retrying(target, sink_));
   return {};
 }
 
-void VolumeSet::release() {
+void VolumeSet::stop_retrying() {
   while (!slots_.empty()) set_slot(std::string(slots_.begin()->first), nullptr);
 }
 
@@ -168,11 +168,11 @@ bool VolumeSet::keeps(const VolumeSettings& wanted) const {
   return found->second->is_open() || found->second->settings().spec == wanted.spec;
 }
 
-// Our own lock would refuse it, and blame another process.
+// Opening the file would fail on this process's own lock, with an error that blames another.
 Result<> VolumeSet::refuse_served_file(const VolumeSettings& volume, FileMatch match) const {
   for (const auto& [name, slot] : slots_) {
     const volume::Spec& spec = slot->settings().spec;
-    // Unless it is open, this one takes its place.
+    // A slot of the same name is not open, and the new volume replaces it.
     if (name == volume.name || !share_written_file(spec, volume.spec, match)) continue;
     return fail(Errc::kBusy, "{} {}: {} is served as {}; remove that volume and reload first",
                 volume.location, volume.name, spec.path, name);
@@ -180,8 +180,8 @@ Result<> VolumeSet::refuse_served_file(const VolumeSettings& volume, FileMatch m
   return {};
 }
 
-Failure VolumeSet::explain(const VolumeSettings& volume, const Error& cause,
-                           const TargetSettings& wanted) const {
+Failure VolumeSet::explain_open_failure(const VolumeSettings& volume, const Error& cause,
+                                        const TargetSettings& wanted) const {
   if (cause.code == Errc::kBusy) {
     FARBLOCK_TRY(refuse_served_file(volume, FileMatch::kByInode));
     FARBLOCK_TRY(check_files_differ(wanted.volumes));
@@ -189,7 +189,7 @@ Failure VolumeSet::explain(const VolumeSettings& volume, const Error& cause,
   return cannot_open(volume, cause);
 }
 
-// A mistyped name removes a volume too, and these exist nowhere but in this process.
+// A mistyped name removes a volume too, and the data of these exists only in this process.
 Result<> VolumeSet::refuse_loss(const TargetSettings& wanted, const ReloadRequest& request) const {
   if (request.force) return {};
   std::vector<std::string> losses;
@@ -210,9 +210,9 @@ Result<> VolumeSet::refuse_loss(const TargetSettings& wanted, const ReloadReques
               join(losses, " and of "));
 }
 
-// The volume would keep its storage, and a right that is meant for the new one would open the old.
-Result<> VolumeSet::refuse_handover(const VolumeSettings& volume,
-                                    const target::AccessConfig& wanted) const {
+// An open volume keeps its old storage, which a right meant for the new storage must not expose.
+Result<> VolumeSet::refuse_new_rights(const VolumeSettings& volume,
+                                      const target::AccessConfig& wanted) const {
   const volume::Spec& served = slots_.at(volume.name)->settings().spec;
   if (is_same_storage(served, volume.spec)) return {};
   for (const NamedKey& key : wanted.keys) {
@@ -227,65 +227,67 @@ Result<> VolumeSet::refuse_handover(const VolumeSettings& volume,
   return {};
 }
 
-// The target may yet refuse a volume, for its state file or its memory. So each is added while all
-// can still be taken back, unless the old keys and lists would let in someone whom the new do not.
-Result<> VolumeSet::add_early(std::vector<Arrival>& arrivals, const target::AccessConfig& wanted) {
-  for (Arrival& arrival : arrivals) {
-    const VolumeSettings& volume = arrival.attempt.settings();
+// The target may still refuse a volume, for its state file or its memory. So each is added while
+// the reload can be undone, unless the old access lists would admit someone whom the new do not.
+Result<> VolumeSet::add_early(std::vector<PendingVolume>& additions,
+                              const target::AccessConfig& wanted) {
+  for (PendingVolume& pending : additions) {
+    const VolumeSettings& volume = pending.attempt.settings();
     if (slots_.contains(volume.name) || allows_more(access_, wanted, volume.name)) continue;
-    const Result<> added = target_->add_volume({volume.name, arrival.volume});
+    const Result<> added = target_->add_volume({volume.name, pending.volume});
     if (!added) return cannot_open(volume, added.error());
-    arrival.added = true;
+    pending.added = true;
   }
   return {};
 }
 
-Result<std::vector<VolumeSet::Arrival>> VolumeSet::bring_new(const TargetSettings& wanted,
-                                                             const ReloadRequest& request) {
+Result<std::vector<VolumeSet::PendingVolume>> VolumeSet::open_new(const TargetSettings& wanted,
+                                                                  const ReloadRequest& request) {
   FARBLOCK_TRY(refuse_loss(wanted, request));
   // Decided once, since a volume that is being tried again may open at any moment.
-  std::vector<const VolumeSettings*> coming;
+  std::vector<const VolumeSettings*> to_open;
   for (const VolumeSettings& volume : wanted.volumes) {
     const bool kept = keeps(volume);
-    FARBLOCK_TRY(kept ? refuse_handover(volume, wanted.access)
+    FARBLOCK_TRY(kept ? refuse_new_rights(volume, wanted.access)
                       : refuse_served_file(volume, FileMatch::kByPath));
-    if (!kept) coming.push_back(&volume);
+    if (!kept) to_open.push_back(&volume);
   }
   FARBLOCK_TRY(check_conflicts(wanted.volumes));
-  std::vector<Arrival> arrivals;
-  arrivals.reserve(coming.size());
-  for (const VolumeSettings* volume : coming)
-    arrivals.push_back({VolumeOpening(*volume, state_folder_, sink_)});
+  std::vector<PendingVolume> additions;
+  additions.reserve(to_open.size());
+  for (const VolumeSettings* volume : to_open)
+    additions.push_back({OpenAttempt(*volume, state_folder_, sink_)});
   const TimePoint deadline = os::now() + kReloadOpensWithin;
   Result<> all;
-  for (Arrival& arrival : arrivals) {
-    const Opened opened = arrival.attempt.take(deadline, request.stop)
-                              .value_or(fail(Errc::kTimedOut, "it did not open in time"));
-    if (opened) arrival.volume = *opened;
-    if (!opened && all) all = explain(arrival.attempt.settings(), opened.error(), wanted);
+  for (PendingVolume& pending : additions) {
+    const OpenResult opened = pending.attempt.take(deadline, request.stop)
+                                  .value_or(fail(Errc::kTimedOut, "it did not open in time"));
+    if (opened) pending.volume = *opened;
+    if (!opened && all)
+      all = explain_open_failure(pending.attempt.settings(), opened.error(), wanted);
   }
   // Again, since a client may have come meanwhile.
   if (all) all = refuse_loss(wanted, request);
-  if (all) all = add_early(arrivals, wanted.access);
-  if (all) return arrivals;
-  for (const Arrival& arrival : arrivals) {
-    const std::string& name = arrival.attempt.settings().name;
-    if (arrival.added) static_cast<void>(target_->remove_volume(name, kRemoveWithin));
-    arrival.attempt.undo();
+  if (all) all = add_early(additions, wanted.access);
+  if (all) return additions;
+  for (const PendingVolume& pending : additions) {
+    const std::string& name = pending.attempt.settings().name;
+    if (pending.added) static_cast<void>(target_->remove_volume(name, kRemoveWithin));
+    pending.attempt.remove_created_file();
   }
   return fail(all.error());
 }
 
-void VolumeSet::remove_old(const TargetSettings& wanted, const std::vector<Arrival>& arrivals,
-                           Changes& changes) {
+void VolumeSet::remove_old(const TargetSettings& wanted,
+                           const std::vector<PendingVolume>& additions, Changes& changes) {
   const target::Status status = target_->status();
   std::vector<std::string> names;
   for (const auto& [name, slot] : slots_) {
     const VolumeSettings* const volume = find_volume(wanted, name);
-    const auto replaces = [volume](const Arrival& arrival) {
-      return arrival.attempt.settings().name == volume->name;
+    const auto replaces = [volume](const PendingVolume& pending) {
+      return pending.attempt.settings().name == volume->name;
     };
-    if (volume == nullptr || std::ranges::any_of(arrivals, replaces)) {
+    if (volume == nullptr || std::ranges::any_of(additions, replaces)) {
       names.push_back(name);
     } else {
       note_unapplied(*volume, status, changes);
@@ -325,18 +327,18 @@ void VolumeSet::note_unapplied(const VolumeSettings& wanted, const target::Statu
   }
 }
 
-// It has to be closed first, for its locks, so this cannot be taken back.
+// The volume must be closed first to release its locks, so this cannot be undone.
 void VolumeSet::reopen_if_damaged(const VolumeSettings& volume, const std::stop_token& stop,
                                   Changes& changes) {
   const auto found = slots_.find(volume.name);
   const auto damage = found == slots_.end() ? std::nullopt : found->second->damage();
   if (!damage || damage->holds_data) return;
   set_slot(volume.name, nullptr);
-  // Its last flush fails, for the cause that the log has.
+  // Its last flush fails, for a cause that is already in the log.
   static_cast<void>(target_->remove_volume(volume.name, kRemoveWithin));
   static_cast<void>(target_->add_volume({.name = volume.name, .why_not_open = damage->cause}));
-  VolumeOpening attempt(volume, state_folder_, sink_);
-  std::optional<Opened> opened = attempt.take(os::now() + kOpeningGrace, stop);
+  OpenAttempt attempt(volume, state_folder_, sink_);
+  std::optional<OpenResult> opened = attempt.take(os::now() + kOpeningGrace, stop);
   Result<> added = fail(Errc::kTimedOut, "it did not open in time");
   if (opened)
     added = *opened ? target_->add_volume({volume.name, **opened}) : fail(opened->error());
@@ -346,8 +348,8 @@ void VolumeSet::reopen_if_damaged(const VolumeSettings& volume, const std::stop_
   }
   changes.failures.push_back(cannot_open(volume, added.error()).value().message);
   auto slot = std::make_unique<VolumeSlot>(volume);
-  slot->postpone(attempt, std::move(opened));
-  if (const Result<> trying = slot->keep_trying(*target_, sink_); !trying)
+  slot->set_pending(attempt, std::move(opened));
+  if (const Result<> trying = slot->start_retrying(*target_, sink_); !trying)
     changes.failures.push_back(trying.error().message);
   set_slot(volume.name, std::move(slot));
 }
@@ -375,23 +377,23 @@ Result<Changes> VolumeSet::update(const TargetSettings& wanted, const ReloadRequ
     return fail(Errc::kInvalidArgument,
                 "no key is left, which would let everyone in; keep one, or restart the target");
   }
-  const auto arrivals = bring_new(wanted, request);
-  FARBLOCK_TRY(arrivals);
+  const auto additions = open_new(wanted, request);
+  FARBLOCK_TRY(additions);
 
   // In this order nobody gets a right that neither the old settings nor the new give.
   Changes changes;
-  remove_old(wanted, *arrivals, changes);
-  const bool guarded = replace_access(wanted.access, changes);
-  for (const Arrival& arrival : *arrivals) {
-    const VolumeSettings& volume = arrival.attempt.settings();
-    if (!arrival.added && !guarded) continue;
+  remove_old(wanted, *additions, changes);
+  const bool access_replaced = replace_access(wanted.access, changes);
+  for (const PendingVolume& pending : *additions) {
+    const VolumeSettings& volume = pending.attempt.settings();
+    if (!pending.added && !access_replaced) continue;
     const Result<> added =
-        arrival.added ? Result<>() : target_->add_volume({volume.name, arrival.volume});
+        pending.added ? Result<>() : target_->add_volume({volume.name, pending.volume});
     changes.note("added volume " + volume.name, added);
-    if (added) add_open_slot(volume, arrival.volume);
+    if (added) add_open_slot(volume, pending.volume);
   }
   for (const VolumeSettings& volume : wanted.volumes) {
-    if (guarded) reopen_if_damaged(volume, request.stop, changes);
+    if (access_replaced) reopen_if_damaged(volume, request.stop, changes);
   }
   return changes;
 }

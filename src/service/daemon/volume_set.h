@@ -10,8 +10,8 @@
 
 #include "service/config/target_settings.h"
 #include "service/config/volume_conflicts.h"
+#include "service/daemon/open_attempt.h"
 #include "service/daemon/reloader.h"
-#include "service/daemon/volume_opening.h"
 #include "service/daemon/volume_slot.h"
 #include "target/target.h"
 
@@ -22,45 +22,47 @@ class VolumeSet {
  public:
   explicit VolumeSet(LogCallback sink) : sink_(std::move(sink)) {}
 
-  /// Opens all at once, for Target::start(). One whose cluster has not answered within a few
-  /// seconds comes as a name only, and so does a file that was served before and now fails or
-  /// hangs. Errors: that of the first other volume that fails, or of the first if all do.
+  /// Opens the volumes in parallel, for Target::start(). A volume stays pending, and is returned as
+  /// a name only, if its cluster has not answered within a few seconds, or if it is a file that was
+  /// served before and now fails or hangs.
+  /// Errors: that of the first volume that fails in another way, or of the first one if all fail.
   Result<std::vector<target::NamedVolume>> open(const TargetSettings& settings,
                                                 std::string state_folder);
 
-  /// Goes on trying to open the rest, and hands them to `target`, until release().
-  Result<> attach(target::Target& target);
-  void release();
+  /// Retries the pending volumes, and adds each to `target` once it opens, until stop_retrying().
+  Result<> start_retrying(target::Target& target);
+  void stop_retrying();
 
   /// Adds, removes and reopens volumes, and replaces keys and rights. After an error nothing has
   /// changed.
   Result<Changes> update(const TargetSettings& wanted, const ReloadRequest& request);
 
-  /// The target's, with the volumes that have failed. Thread: any, after attach().
+  /// Returns the target's status, with failed volumes marked. Thread: any, after start_retrying().
   [[nodiscard]] target::Status status() const;
 
  private:
-  /// A volume that a reload brings.
-  struct Arrival {
-    VolumeOpening attempt;
+  /// A volume that a reload is adding.
+  struct PendingVolume {
+    OpenAttempt attempt;
     std::shared_ptr<volume::Volume> volume;
-    bool added = false;
+    bool added = false;  // The target has it already.
   };
 
   [[nodiscard]] bool was_served(const VolumeSettings& volume) const;
-  /// Null removes it.
+  /// A null `slot` removes the volume's slot.
   void set_slot(const std::string& name, std::unique_ptr<VolumeSlot> slot);
   void add_open_slot(const VolumeSettings& settings, const std::shared_ptr<volume::Volume>& volume);
   [[nodiscard]] bool keeps(const VolumeSettings& wanted) const;
   Result<> refuse_served_file(const VolumeSettings& volume, FileMatch match) const;
   Result<> refuse_loss(const TargetSettings& wanted, const ReloadRequest& request) const;
-  [[nodiscard]] Failure explain(const VolumeSettings& volume, const Error& cause,
-                                const TargetSettings& wanted) const;
-  Result<> refuse_handover(const VolumeSettings& volume, const target::AccessConfig& wanted) const;
-  Result<> add_early(std::vector<Arrival>& arrivals, const target::AccessConfig& wanted);
-  Result<std::vector<Arrival>> bring_new(const TargetSettings& wanted,
-                                         const ReloadRequest& request);
-  void remove_old(const TargetSettings& wanted, const std::vector<Arrival>& arrivals,
+  [[nodiscard]] Failure explain_open_failure(const VolumeSettings& volume, const Error& cause,
+                                             const TargetSettings& wanted) const;
+  Result<> refuse_new_rights(const VolumeSettings& volume,
+                             const target::AccessConfig& wanted) const;
+  Result<> add_early(std::vector<PendingVolume>& additions, const target::AccessConfig& wanted);
+  Result<std::vector<PendingVolume>> open_new(const TargetSettings& wanted,
+                                              const ReloadRequest& request);
+  void remove_old(const TargetSettings& wanted, const std::vector<PendingVolume>& additions,
                   Changes& changes);
   void note_unapplied(const VolumeSettings& wanted, const target::Status& status,
                       Changes& changes) const;

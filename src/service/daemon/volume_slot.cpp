@@ -1,4 +1,4 @@
-// Trying a volume again, more and more slowly.
+// Retries a volume, with exponential backoff.
 #include "service/daemon/volume_slot.h"
 
 #include <algorithm>
@@ -9,12 +9,12 @@
 namespace farblock::service {
 namespace {
 
-constexpr Duration kFirstRetry = std::chrono::seconds(1);
-constexpr Duration kSlowestRetry = std::chrono::seconds(15);
+constexpr Duration kFirstRetryInterval = std::chrono::seconds(1);
+constexpr Duration kMaxRetryInterval = std::chrono::seconds(15);
 
 }  // namespace
 
-void VolumeSlot::hold(const std::shared_ptr<volume::Volume>& volume) {
+void VolumeSlot::set_open(const std::shared_ptr<volume::Volume>& volume) {
   const std::lock_guard lock(mutex_);
   volume_ = volume;
   open_ = true;
@@ -26,7 +26,7 @@ std::optional<volume::Volume::Damage> VolumeSlot::damage() const {
   return volume ? volume->damage() : std::nullopt;
 }
 
-void VolumeSlot::amend(exports::VolumeStatus& status) const {
+void VolumeSlot::mark_if_failed(exports::VolumeStatus& status) const {
   if (const auto damaged = damage()) {
     status.state = "failed";
     status.cause = damaged->cause;
@@ -36,13 +36,13 @@ void VolumeSlot::amend(exports::VolumeStatus& status) const {
   }
 }
 
-void VolumeSlot::postpone(VolumeOpening attempt, std::optional<Opened> outcome) {
+void VolumeSlot::set_pending(OpenAttempt attempt, std::optional<OpenResult> outcome) {
   failed_to_open_ = outcome.has_value();
   attempt_ = std::move(attempt);
   outcome_ = std::move(outcome);
 }
 
-Result<> VolumeSlot::keep_trying(target::Target& target, const LogCallback& sink) {
+Result<> VolumeSlot::start_retrying(target::Target& target, const LogCallback& sink) {
   if (open_) return {};
   auto thread = os::start_thread("fb-retry", [this, &target, sink] { retry(target, sink); });
   FARBLOCK_TRY(thread);
@@ -53,11 +53,11 @@ Result<> VolumeSlot::keep_trying(target::Target& target, const LogCallback& sink
 void VolumeSlot::retry(target::Target& target, const LogCallback& sink) {
   FARBLOCK_ASSERT(attempt_);
   std::string logged;
-  for (Duration pause = kFirstRetry;; pause = std::min(2 * pause, kSlowestRetry)) {
-    std::optional<Opened> outcome = std::exchange(outcome_, std::nullopt);
+  for (Duration pause = kFirstRetryInterval;; pause = std::min(2 * pause, kMaxRetryInterval)) {
+    std::optional<OpenResult> outcome = std::exchange(outcome_, std::nullopt);
     if (!outcome) outcome = attempt_->take(TimePoint::max(), stop_.get_token());
     if (!outcome || stop_.stop_requested()) return;
-    const Result<> added = hand_over(*outcome, target, sink);
+    const Result<> added = add_to_target(*outcome, target, sink);
     if (added) return;
     outcome.reset();
     const std::string why = without_keys(added.error().message);
@@ -67,18 +67,18 @@ void VolumeSlot::retry(target::Target& target, const LogCallback& sink) {
       log(sink, LogLevel::kError, "volume {} is not served, and will be tried again: {}",
           settings_.name, why);
     }
-    // Its outcome is gone, so this is a sleep that a stop cuts short.
+    // The result has been taken already, so this only sleeps until the time is up or a stop comes.
     static_cast<void>(attempt_->take(os::now() + pause, stop_.get_token()));
     if (stop_.stop_requested()) return;
-    attempt_ = attempt_->again(sink);
+    attempt_ = attempt_->restart(sink);
   }
 }
 
-Result<> VolumeSlot::hand_over(const Opened& opened, target::Target& target,
-                               const LogCallback& sink) {
+Result<> VolumeSlot::add_to_target(const OpenResult& opened, target::Target& target,
+                                   const LogCallback& sink) {
   FARBLOCK_TRY(opened);
   FARBLOCK_TRY(target.add_volume({settings_.name, *opened}));
-  hold(*opened);
+  set_open(*opened);
   log_volume(settings_, **opened, sink);
   return {};
 }

@@ -1,4 +1,4 @@
-// A volume that a target serves, or whose name it keeps while a thread tries to open it.
+// One configured volume of a target. Until the volume opens, a thread retries it.
 #pragma once
 
 #include <atomic>
@@ -7,7 +7,7 @@
 #include <stop_token>
 #include <thread>
 
-#include "service/daemon/volume_opening.h"
+#include "service/daemon/open_attempt.h"
 #include "target/target.h"
 
 namespace farblock::service {
@@ -16,28 +16,28 @@ namespace farblock::service {
 class VolumeSlot {
  public:
   explicit VolumeSlot(VolumeSettings settings) : settings_(std::move(settings)) {}
-  /// Gives up trying, without waiting for the attempt under way.
+  /// Stops retrying, without waiting for the running attempt.
   ~VolumeSlot() { stop_.request_stop(); }
 
   [[nodiscard]] const VolumeSettings& settings() const { return settings_; }
   [[nodiscard]] bool is_open() const { return open_; }
 
-  /// It is open, and the target has it.
-  void hold(const std::shared_ptr<volume::Volume>& volume);
+  /// Records that the volume is open and that the target serves it.
+  void set_open(const std::shared_ptr<volume::Volume>& volume);
   /// Thread: any.
   [[nodiscard]] std::optional<volume::Volume::Damage> damage() const;
-  /// Has `status` say so if the volume has failed, which the target does not know. Thread: any.
-  void amend(exports::VolumeStatus& status) const;
+  /// Marks `status` if the volume has failed, which the target does not know. Thread: any.
+  void mark_if_failed(exports::VolumeStatus& status) const;
 
-  /// It is not open: `attempt` is under way, or has ended with `outcome`.
-  void postpone(VolumeOpening attempt, std::optional<Opened> outcome);
+  /// Records that the volume is not open: `attempt` is running, or has ended with `outcome`.
+  void set_pending(OpenAttempt attempt, std::optional<OpenResult> outcome);
 
-  /// If it was postponed, tries until it opens, and hands it to `target`, which must outlive this.
-  Result<> keep_trying(target::Target& target, const LogCallback& sink);
+  /// Retries a pending volume until it opens, and adds it to `target`, which must outlive the slot.
+  Result<> start_retrying(target::Target& target, const LogCallback& sink);
 
  private:
   void retry(target::Target& target, const LogCallback& sink);
-  Result<> hand_over(const Opened& opened, target::Target& target, const LogCallback& sink);
+  Result<> add_to_target(const OpenResult& opened, target::Target& target, const LogCallback& sink);
 
   const VolumeSettings settings_;
   std::atomic<bool> open_ = false;
@@ -45,9 +45,9 @@ class VolumeSlot {
   mutable std::mutex mutex_;
   std::weak_ptr<volume::Volume> volume_;  // Guarded by `mutex_`.
   std::stop_source stop_;
-  // These two are the thread's, once it runs.
-  std::optional<VolumeOpening> attempt_;
-  std::optional<Opened> outcome_;
+  // Once the thread runs, only it uses these two.
+  std::optional<OpenAttempt> attempt_;
+  std::optional<OpenResult> outcome_;
   std::jthread thread_;
 };
 

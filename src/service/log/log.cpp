@@ -75,20 +75,21 @@ class LogWriter {
       summarise();
       period_end_ = now + LogLimiter::kPeriod;
     }
-    const bool had_left_out = limiter_.has_left_out();
+    const bool had_suppressed = limiter_.has_suppressed();
     if (!limiter_.admit(level, text)) {
-      if (!had_left_out) work_.notify_one();
+      if (!had_suppressed) work_.notify_one();
       return;
     }
     push(level, text);
-    // So that a line is out before its consequences show. After one wait in vain, nobody waits.
-    if (!behind_ && (is_file_ || gettid() == getpid())) behind_ = !drain(lock, kWaitForLine);
+    // A line should be written before its effects show. After one timeout, no caller waits.
+    if (!backlogged_ && (is_file_ || gettid() == getpid()))
+      backlogged_ = !drain(lock, kWaitForLine);
   }
 
   void flush() {
     std::unique_lock lock(mutex_);
     summarise();
-    if (stuck_at_ != written_ && !drain(lock, kWaitForFlush)) stuck_at_ = written_;
+    if (stalled_at_ != written_ && !drain(lock, kWaitForFlush)) stalled_at_ = written_;
   }
 
  private:
@@ -106,7 +107,7 @@ class LogWriter {
     }
   }
 
-  [[nodiscard]] std::string dress(LogLevel level, std::string_view text) const {
+  [[nodiscard]] std::string format_line(LogLevel level, std::string_view text) const {
     const LevelStyle& style = kLevelStyles[static_cast<std::size_t>(level)];
     if (is_journal_) return fmt::format("<{}>{}\n", style.priority, text);
     if (!is_terminal_) return fmt::format("{} {}: {}\n", local_time(), style.name, text);
@@ -114,19 +115,19 @@ class LogWriter {
   }
 
   void push(LogLevel level, std::string_view text) {
-    if (!has_thread_) return write_to_standard_error(dress(level, text));
+    if (!has_thread_) return write_to_standard_error(format_line(level, text));
     if (pending_bytes_ >= kMaxPendingBytes || lost_ != 0) {
       ++lost_;
       return;
     }
-    pending_bytes_ += pending_.emplace_back(dress(level, text)).size();
+    pending_bytes_ += pending_.emplace_back(format_line(level, text)).size();
     work_.notify_one();
   }
 
   void summarise() {
     for (const LogLimiter::Summary& summary : limiter_.end_period()) {
       push(summary.level,
-           fmt::format("left out {} more like this: {}", summary.left_out, summary.last));
+           fmt::format("left out {} more like this: {}", summary.suppressed, summary.last));
     }
   }
 
@@ -140,7 +141,7 @@ class LogWriter {
     for (;;) {
       if (!pending_.empty()) {
         write_first(lock);
-      } else if (!limiter_.has_left_out()) {
+      } else if (!limiter_.has_suppressed()) {
         work_.wait(lock);
       } else if (const TimePoint end = period_end_; os::now() < end) {
         work_.wait_until(lock, end);
@@ -160,7 +161,7 @@ class LogWriter {
     ++written_;
     progress_.notify_all();
     if (!pending_.empty()) return;
-    behind_ = false;
+    backlogged_ = false;
     if (const std::uint64_t lost = std::exchange(lost_, 0); lost != 0) {
       push(LogLevel::kWarning, fmt::format("lost {} lines while standard error was blocked", lost));
     }
@@ -180,17 +181,17 @@ class LogWriter {
   std::size_t pending_bytes_ = 0;
   std::uint64_t written_ = 0;
   std::uint64_t lost_ = 0;
-  bool behind_ = false;
-  std::optional<std::uint64_t> stuck_at_;  // The line that a flush has waited for in vain.
+  bool backlogged_ = false;
+  std::optional<std::uint64_t> stalled_at_;  // The line at which a flush has timed out.
 };
 
 }  // namespace
 
-LogCallback open_log(LogLevel least) {
+LogCallback open_log(LogLevel min_level) {
   const std::shared_ptr<LogWriter> writer(&LogWriter::get(),
                                           [](LogWriter* last) { last->flush(); });
-  return [writer, least](LogLevel level, std::string_view line) {
-    if (level >= least) writer->add(level, line);
+  return [writer, min_level](LogLevel level, std::string_view line) {
+    if (level >= min_level) writer->add(level, line);
   };
 }
 

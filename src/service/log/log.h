@@ -5,12 +5,12 @@
 
 namespace farblock::service {
 
-/// Writes the lines of `least` and above to standard error, each with its time and level. Floods
-/// are summarised. A thread of its own does the writing, so a standard error that blocks holds up
-/// nobody. Destroying the last copy calls flush_log().
-LogCallback open_log(LogLevel least);
+/// Returns a log that writes lines of `min_level` and above to standard error, with their time and
+/// level. It summarises floods. A separate thread writes, so a blocked standard error blocks no
+/// caller. Destroying the last copy calls flush_log(). Thread: any.
+LogCallback open_log(LogLevel min_level);
 
-/// Writes what is pending, summaries too, waiting a second at most. Call it before _Exit().
+/// Writes the pending lines and summaries, and waits a second at most. Call it before _Exit().
 void flush_log();
 
 }  // namespace farblock::service

@@ -1,4 +1,4 @@
-// Sorting log lines into kinds, and counting them.
+// Sorts log lines into kinds, and counts them.
 #include "service/log/log_limiter.h"
 
 #include <algorithm>
@@ -35,7 +35,7 @@ LogLimiter::Kind& LogLimiter::kind_of(LogLevel level, std::string_view line) {
       at = known->second;
       continue;
     }
-    // A full tree still tells lines apart by their start, of which there are few.
+    // A full trie still distinguishes the first three words, which have few variants.
     if (kinds_.size() >= kMaxNodes && depth >= 3) break;
     at = kinds_.size();
     next.emplace(word, at);
@@ -46,21 +46,21 @@ LogLimiter::Kind& LogLimiter::kind_of(LogLevel level, std::string_view line) {
 
 bool LogLimiter::admit(LogLevel level, std::string_view line) {
   Kind& kind = kind_of(level, line);
-  if (kind.written < (level >= LogLevel::kWarning ? kMaxComplaints : kMaxNotes)) {
+  if (kind.written < (level >= LogLevel::kWarning ? kMaxWarnings : kMaxInfoLines)) {
     ++kind.written;
     return true;
   }
   kind.summary.level = level;
-  ++kind.summary.left_out;
+  ++kind.summary.suppressed;
   kind.summary.last = line;
-  has_left_out_ = true;
+  has_suppressed_ = true;
   return false;
 }
 
 std::vector<LogLimiter::Summary> LogLimiter::end_period() {
   std::vector<Summary> summaries;
   for (Kind& kind : kinds_) {
-    if (kind.summary.left_out != 0) summaries.push_back(std::move(kind.summary));
+    if (kind.summary.suppressed != 0) summaries.push_back(std::move(kind.summary));
   }
   *this = {};
   return summaries;

@@ -1,4 +1,4 @@
-// Making any bytes fit to be shown.
+// Makes arbitrary bytes safe to print.
 #pragma once
 
 #include <string>
@@ -6,7 +6,7 @@
 
 namespace farblock::service {
 
-/// Valid UTF-8 that stays on one line and cannot steer a terminal. Other bytes become \xNN.
+/// Returns valid UTF-8 with no line break or control character. Other bytes become \xNN.
 std::string one_line(std::string_view text);
 
 }  // namespace farblock::service

@@ -10,7 +10,7 @@
 namespace farblock::service {
 namespace {
 
-// NAME="VALUE". Different values stay different, also where one_line() escapes one of them.
+// Returns NAME="VALUE". A literal \x is escaped, so that it cannot equal an escape of one_line().
 std::string label(std::string_view name, std::string value) {
   for (auto at = value.find("\\x"); at != std::string::npos; at = value.find("\\x", at + 1)) {
     value.insert(at + 1, "x5c");
@@ -40,7 +40,7 @@ class MetricsPage {
     sample(family(name, "counter", help), name, labels, value);
   }
 
-  // Zeros too: a counter that starts at its first error hides that one from rate().
+  // Includes zeros, because rate() misses the first error of a counter that appears with it.
   void causes(std::string_view name, std::string_view help, std::string_view labels,
               const std::array<std::uint64_t, block::kErrorCauses>& counts) {
     for (std::size_t i = 0; i < counts.size(); ++i) {

@@ -7,7 +7,7 @@
 
 namespace farblock::service {
 
-/// Labels hold only what the operator configured and fixed words, never a peer's text.
+/// Labels contain only fixed words and what the operator configured, never a peer's text.
 std::string metrics_text(const Snapshot& snapshot);
 
 }  // namespace farblock::service

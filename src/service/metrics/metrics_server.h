@@ -10,13 +10,13 @@
 
 namespace farblock::service {
 
-/// Checks the form PORT, :PORT, HOST:PORT or [IPV6]:PORT, and touches nothing. With no host it is
-/// 127.0.0.1; port 0 stands for any free one.
+/// Checks that `address` is PORT, :PORT, HOST:PORT or [IPV6]:PORT. The default host is 127.0.0.1,
+/// and port 0 stands for any free port.
 /// Errors: kInvalidArgument, in one line that shows the right form.
 Result<> check_metrics_address(std::string_view address);
 
-/// Serves /metrics, and logs where, until the result is destroyed. That waits for a call of
-/// `status` under way: destroy it before what `status` uses.
+/// Logs the URL, and serves /metrics until the server is destroyed. That waits for a running call
+/// of `status`, so destroy the server before anything that `status` uses.
 /// Errors: those of check_metrics_address(); any other code if it cannot listen there.
 Result<std::unique_ptr<RequestServer>> start_metrics(std::string_view address, StatusSource status,
                                                      const LogCallback& sink);

@@ -1,9 +1,8 @@
-// Who may use an admin socket, and the answers to their requests.
-#include "service/admin/admin.h"
+// Checks who connects to an admin socket, and answers the requests.
+#include "service/admin/admin_server.h"
 
 #include <unistd.h>
 
-#include <mutex>
 #include <thread>
 
 #include "os/error.h"
@@ -15,11 +14,11 @@
 namespace farblock::service {
 namespace {
 
-constexpr Duration kRatesOver = std::chrono::milliseconds(500);
+constexpr Duration kRateInterval = std::chrono::milliseconds(500);
 
-class AdminDesk {
+class AdminHandler {
  public:
-  explicit AdminDesk(AdminSettings settings) : settings_(std::move(settings)) {}
+  explicit AdminHandler(AdminSettings settings) : settings_(std::move(settings)) {}
 
   // The socket's mode keeps others out too, but it can be changed.
   [[nodiscard]] bool admit(int socket) const {
@@ -31,17 +30,16 @@ class AdminDesk {
     return false;
   }
 
-  Json answer(std::string_view request) {
-    if (request == kAskConfigFile) return introduce();
-    if (request == kAskStatus) return status();
-    if (request == kAskReload) return reload(settings_.reload);
-    if (request == kAskForcedReload && settings_.forced_reload)
-      return reload(settings_.forced_reload);
+  [[nodiscard]] Json answer(std::string_view request) const {
+    if (request == kConfigRequest) return identity();
+    if (request == kStatusRequest) return status();
+    if (request == kReloadRequest || request == kForcedReloadRequest)
+      return reload(request != kReloadRequest);
     return Json::object({{"error", "it does not know this request; restart it after an upgrade"}});
   }
 
  private:
-  [[nodiscard]] Json introduce() const {
+  [[nodiscard]] Json identity() const {
     const std::string& file = settings_.config_file;
     return Json::object({{"kind", settings_.kind},
                          {"pid", getpid()},
@@ -51,46 +49,44 @@ class AdminDesk {
 
   [[nodiscard]] Json status() const {
     const Snapshot before = settings_.status();
-    std::this_thread::sleep_for(kRatesOver);
+    std::this_thread::sleep_for(kRateInterval);
     const Snapshot now = settings_.status();
-    Json entry = introduce();
+    Json entry = identity();
     entry.set("uptime_seconds",
               std::chrono::duration_cast<std::chrono::seconds>(now.time - started_).count());
     add_status(entry, before, now);
     return entry;
   }
 
-  Json reload(const std::function<Result<std::string>()>& run) {
+  [[nodiscard]] Json reload(bool force) const {
     if (settings_.config_file.empty()) {
       return Json::object({{"error", "it has no configuration file; start it with --config"}});
     }
-    const std::lock_guard lock(reloading_);
-    const Result<std::string> changes = run();
+    const Result<std::string> changes = settings_.reload(force);
     if (!changes) return Json::object({{"error", changes.error().message}});
     return Json::object({{"changes", *changes}});
   }
 
   AdminSettings settings_;
   TimePoint started_ = os::now();
-  std::mutex reloading_;
 };
 
 Result<std::unique_ptr<RequestServer>> open_admin(const AdminSettings& settings) {
   const auto folder = os::runtime_folder();
   FARBLOCK_TRY(folder);
-  sweep_admin_sockets(*folder);
+  scan_admin_sockets(*folder);
   const std::string path = *folder + "/" + new_admin_socket_name(settings.kind);
   auto listener = os::UnixListener::open(path, SOCK_STREAM);
   FARBLOCK_TRY(listener);
   log(settings.log, LogLevel::kDebug, "admin socket: {}", path);
-  const auto desk = std::make_shared<AdminDesk>(settings);
+  const auto handler = std::make_shared<AdminHandler>(settings);
   return RequestServer::start(
       {.name = "admin",
        .listener = listener->fd(),
        .listener_owner = std::make_shared<os::UnixListener>(std::move(*listener)),
        .request_end = "\n",
-       .admit = [desk](int socket) { return desk->admit(socket); },
-       .answer = [desk](std::string_view request) { return desk->answer(request).dump(); },
+       .admit = [handler](int socket) { return handler->admit(socket); },
+       .answer = [handler](std::string_view request) { return handler->answer(request).dump(); },
        .log = settings.log});
 }
 

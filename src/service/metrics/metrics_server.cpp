@@ -1,5 +1,5 @@
 // The metrics port: its address, and as much HTTP as a scraper needs.
-#include "service/metrics/metrics.h"
+#include "service/metrics/metrics_server.h"
 
 #include <netinet/in.h>
 
@@ -38,9 +38,9 @@ Result<os::Fd> listen_for_scrapes(os::IpAddress& address) {
   return fd;
 }
 
-class ScrapeDesk {
+class MetricsHandler {
  public:
-  explicit ScrapeDesk(StatusSource status) : status_(std::move(status)) {}
+  explicit MetricsHandler(StatusSource status) : status_(std::move(status)) {}
 
   std::string answer(std::string_view request) {
     const std::string_view line = request.substr(0, request.find('\r'));
@@ -59,13 +59,13 @@ class ScrapeDesk {
     const std::string_view rest = line.substr(method.size() + 1);
     if (rest.substr(0, rest.find_first_of(" ?")) != "/metrics")
       return reply("404 Not Found", kHint);
-    const std::lock_guard lock(scraping_);  // However many ask, they get one core.
+    const std::lock_guard lock(scrape_mutex_);  // Scrapes use one core at most.
     return reply("200 OK", metrics_text(status_()));
   }
 
  private:
   StatusSource status_;
-  std::mutex scraping_;
+  std::mutex scrape_mutex_;
 };
 
 }  // namespace
@@ -84,13 +84,13 @@ Result<std::unique_ptr<RequestServer>> start_metrics(std::string_view address, S
   auto listener = listen_for_scrapes(found->front());
   FARBLOCK_TRY(listener);
   log(sink, LogLevel::kInfo, "metrics on http://{}/metrics", found->front().to_string());
-  const auto desk = std::make_shared<ScrapeDesk>(std::move(status));
+  const auto handler = std::make_shared<MetricsHandler>(std::move(status));
   return RequestServer::start(
       {.name = "metrics",
        .listener = listener->get(),
        .listener_owner = std::make_shared<os::Fd>(std::move(*listener)),
        .request_end = "\r\n\r\n",
-       .answer = [desk](std::string_view request) { return desk->answer(request); },
+       .answer = [handler](std::string_view request) { return handler->answer(request); },
        .log = sink});
 }
 

@@ -1,0 +1,29 @@
+// A daemon's admin socket, through which `farblock status` and `farblock reload` reach it.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "farblock/result.h"
+#include "service/request_server.h"
+#include "service/status.h"
+
+namespace farblock::service {
+
+struct AdminSettings {
+  std::string kind;         ///< "target" or "bridge".
+  std::string config_file;  ///< An absolute path. If it is empty, `reload` is never called.
+  StatusSource status;
+  /// Reloads, logs the outcome, and returns it in one line. It may block.
+  /// Thread: any, and several calls of it and of `status` may run at once.
+  std::function<Result<std::string>(bool force)> reload;
+  LogCallback log;
+};
+
+/// Listens in the runtime folder until the server is destroyed. That waits for running callbacks,
+/// so destroy the server before anything that they use. If listening fails, this logs a warning and
+/// returns null, and the daemon runs without an admin socket.
+std::unique_ptr<RequestServer> start_admin(const AdminSettings& settings);
+
+}  // namespace farblock::service

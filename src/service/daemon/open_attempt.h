@@ -1,0 +1,44 @@
+// Opens a volume on a thread of its own, so that a volume that hangs blocks nothing else.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <stop_token>
+
+#include "os/clock.h"
+#include "service/config/volume_settings.h"
+#include "volume/volume.h"
+
+namespace farblock::service {
+
+using OpenResult = Result<std::shared_ptr<volume::Volume>>;
+
+/// Copies share one attempt. It may be abandoned: a volume that nobody takes is closed again.
+class OpenAttempt {
+ public:
+  OpenAttempt(VolumeSettings settings, std::string state_folder, const LogCallback& sink);
+
+  [[nodiscard]] const VolumeSettings& settings() const;
+  /// Starts another attempt at the same volume.
+  [[nodiscard]] OpenAttempt restart(const LogCallback& sink) const;
+
+  /// Waits for the result and returns it, once. Returns nothing at the deadline or on a stop.
+  std::optional<OpenResult> take(TimePoint deadline, const std::stop_token& stop = {});
+
+  /// Removes the volume's file, if this attempt has ended and created it.
+  void remove_created_file() const;
+
+  /// Whether threads of Ceph or of an attempt may still run after the volumes are closed. The
+  /// destructors of static objects would make them crash at exit.
+  static bool threads_may_remain();
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+/// Logs the spec and the size of a volume that has opened.
+void log_volume(const VolumeSettings& settings, const volume::Volume& volume,
+                const LogCallback& sink);
+
+}  // namespace farblock::service
