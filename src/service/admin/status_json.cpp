@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numeric>
 
 namespace farblock::service {
@@ -82,11 +83,10 @@ Json io_json(block::IoCounts before, const block::IoCounts& now, Duration betwee
 }
 
 template <typename Entry>
-block::IoCounts earlier_counts(const std::vector<Entry>& earlier, const Entry& entry,
-                               std::string Entry::*name) {
-  const auto found = std::find_if(earlier.begin(), earlier.end(),
-                                  [&](const Entry& other) { return other.*name == entry.*name; });
-  return found == earlier.end() ? block::IoCounts{} : found->io;
+auto counts_by_name(const std::vector<Entry>& entries, std::string Entry::*name) {
+  std::map<std::string_view, block::IoCounts> counts;
+  for (const Entry& entry : entries) counts.emplace(entry.*name, entry.io);
+  return counts;
 }
 
 Json claim_json(const std::optional<exports::ClaimStatus>& claim) {
@@ -113,9 +113,9 @@ Json sessions_json(const std::vector<exports::SessionStatus>& sessions) {
 
 void add_daemon(Json& entry, const target::Status& before, const target::Status& now,
                 Duration between) {
+  auto earlier = counts_by_name(before.volumes, &exports::VolumeStatus::name);
   Json volumes = Json::array();
   for (const exports::VolumeStatus& volume : now.volumes) {
-    const auto earlier = earlier_counts(before.volumes, volume, &exports::VolumeStatus::name);
     volumes.push(Json::object({{"name", volume.name},
                                {"state", volume.state},
                                {"error", text_or_null(volume.cause)},
@@ -127,16 +127,16 @@ void add_daemon(Json& entry, const target::Status& before, const target::Status&
                                {"sessions", sessions_json(volume.sessions)},
                                {"reconnects", volume.reconnects},
                                {"failed_syncs", volume.failed_syncs},
-                               {"io", io_json(earlier, volume.io, between)}}));
+                               {"io", io_json(earlier[volume.name], volume.io, between)}}));
   }
   entry.set("refusals", causes_json(now.refusals)).set("volumes", volumes);
 }
 
 void add_daemon(Json& entry, const bridge::Status& before, const bridge::Status& now,
                 Duration between) {
+  auto earlier = counts_by_name(before.disks, &bridge::DiskStatus::socket);
   Json disks = Json::array();
   for (const bridge::DiskStatus& disk : now.disks) {
-    const auto earlier = earlier_counts(before.disks, disk, &bridge::DiskStatus::socket);
     Json addresses = Json::array();
     for (const std::string& address : disk.addresses) addresses.push(address);
     const std::string memory_use = bridge::kMemoryUseNames[static_cast<int>(disk.guest_memory)];
@@ -151,7 +151,7 @@ void add_daemon(Json& entry, const bridge::Status& before, const bridge::Status&
                              {"guest_memory", text_or_null(memory_use)},
                              {"size_bytes", disk.size_bytes},
                              {"reconnects", disk.reconnects},
-                             {"io", io_json(earlier, disk.io, between)}}));
+                             {"io", io_json(earlier[disk.socket], disk.io, between)}}));
   }
   entry.set("disks", disks);
 }
