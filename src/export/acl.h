@@ -28,6 +28,7 @@ Right right_of(const RightsByVolume& rights, bool has_several_names, const std::
 
 struct Acl {
   RightsByVolume rights;  ///< Lookups are fastest if it has no empty entries.
+  bool has_keys = false;
   bool has_several_names = false;
 
   [[nodiscard]] Right right_of(const std::string& key_name, const std::string& volume) const {

@@ -11,20 +11,18 @@
 
 namespace farblock::exports {
 
-/// No key's name holds this, so no initiator can name itself into another key's place.
+/// No key's name contains this, so no initiator can choose a name that passes for another key's.
 inline constexpr std::string_view kKeyMark = "(key ";
 
-/// Who a session is, and who holds a claim: an initiator's name counts only with its key's.
+/// Identifies the owner of a session or a claim by the names of its initiator and its key.
 inline std::string holder_of(const std::string& key_name, const std::string& initiator) {
   return key_name.empty() ? initiator : initiator + ' ' + std::string(kKeyMark) + key_name + ')';
 }
 
-/// A plain state machine. That the holder is still there is known from its session, which the
-/// caller ends after a silence.
+/// The right to write to one volume. The caller detects a lost holder, and calls lose().
 class Claim {
  public:
-  /// How long the claim of a holder that was lost, or that a previous process knew, is kept for it
-  /// to reconnect. Others wait this out; they are not refused.
+  /// How long a lost holder, or that of a previous process, has to reconnect. Others wait.
   static constexpr Duration kKeptFor = std::chrono::seconds(1);
 
   struct Request {
@@ -79,10 +77,10 @@ class Claim {
   }
 
   [[nodiscard]] std::uint64_t generation() const { return generation_; }
-  /// The holder's; 0 if it has none.
+  /// The holder's session; 0 if it has none.
   [[nodiscard]] std::uint64_t session() const { return session_; }
   [[nodiscard]] bool claimed() const { return claimed_; }
-  /// The last one; empty if none is known.
+  /// The last holder; empty if none is known.
   [[nodiscard]] const std::string& holder() const { return holder_; }
   [[nodiscard]] TimePoint kept_until() const { return kept_until_; }
 

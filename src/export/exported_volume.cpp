@@ -22,13 +22,31 @@ ExportedVolume::ExportedVolume(Setup setup)
       state_file(std::move(setup.state_file)),
       first_state(std::move(setup.first_state)),
       register_memory_(std::move(setup.register_memory)),
-      tallies_(setup.workers) {}
+      stats_(setup.workers) {}
 
 Result<std::shared_ptr<ExportedVolume>> ExportedVolume::create(Setup setup) {
   auto exported = std::make_shared<ExportedVolume>(std::move(setup));
   if (exported->state_file) exported->state_file->reserve();
   FARBLOCK_TRY(exported->update_size());
   return exported;
+}
+
+Result<std::shared_ptr<ExportedVolume>> ExportedVolume::open(Setup setup,
+                                                             const std::string& state_folder) {
+  const volume::Info& info = setup.volume->info();
+  if (info.is_ram || info.read_only || setup.volume->cluster() != nullptr || state_folder.empty()) {
+    return create(std::move(setup));
+  }
+  setup.state_file = std::make_shared<StateFile>(state_path(state_folder, info.identity));
+  auto state = setup.state_file->load();
+  FARBLOCK_TRY(state);
+  setup.first_state = std::move(*state);
+  // If this fails, so does the table's save, which says why and is tried again.
+  setup.volume->watch_syncs(
+      [file = setup.state_file, before = setup.first_state.failed_syncs](std::uint64_t failed) {
+        static_cast<void>(file->note_failed_syncs(before + failed));
+      });
+  return create(std::move(setup));
 }
 
 Result<> ExportedVolume::update_size() {
@@ -47,7 +65,7 @@ Result<> ExportedVolume::update_size() {
 
 block::IoCounts ExportedVolume::counts() const {
   block::IoCounts total;
-  for (const block::IoStats& each : tallies_) each.add_to(total);
+  for (const block::IoStats& each : stats_) each.add_to(total);
   return total;
 }
 

@@ -47,6 +47,9 @@ class ExportedVolume {
 
   /// Blocks.
   static Result<std::shared_ptr<ExportedVolume>> create(Setup setup);
+  /// The same, with the state file and the first state taken from `state_folder`, if that is not
+  /// empty and the volume needs a state file.
+  static Result<std::shared_ptr<ExportedVolume>> open(Setup setup, const std::string& state_folder);
   explicit ExportedVolume(Setup setup);
 
   [[nodiscard]] const SizeSnapshot& size() const { return *size_.load(std::memory_order_acquire); }
@@ -58,7 +61,7 @@ class ExportedVolume {
     return first_state.failed_syncs + volume->failed_syncs();
   }
 
-  [[nodiscard]] block::IoStats& tally(std::size_t worker) { return tallies_[worker]; }
+  [[nodiscard]] block::IoStats& stats(std::size_t worker) { return stats_[worker]; }
   /// The sum over all workers.
   [[nodiscard]] block::IoCounts counts() const;
 
@@ -70,7 +73,7 @@ class ExportedVolume {
 
  private:
   const RegisterMemory register_memory_;
-  std::vector<block::IoStats> tallies_;
+  std::vector<block::IoStats> stats_;
   std::mutex growing_;
   std::deque<SizeSnapshot> snapshots_;
   std::atomic<const SizeSnapshot*> size_{nullptr};

@@ -104,7 +104,7 @@ class IoExecutor {
         grant_(std::move(grant)),
         bounds_{0, volume().info().block_size_bytes, grant_.writable},
         direct_(volume().direct_access()),
-        stats_(grant_.volume->tally(context.worker_index)),
+        stats_(grant_.volume->stats(context.worker_index)),
         staging_{std::move(quota)},
         slots_(depth) {
     for (auto slot = slots_.rbegin(); slot != slots_.rend(); ++slot) {

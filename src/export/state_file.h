@@ -1,4 +1,4 @@
-// What a target remembers about a volume from one process to the next.
+// What is remembered about a volume from one process to the next.
 #pragma once
 
 #include <cstdint>
@@ -13,9 +13,9 @@ namespace farblock::exports {
 struct VolumeState {
   std::uint64_t generation = 0;
   std::uint64_t failed_syncs = 0;
-  bool claimed = false;  ///< The writer of `generation` has not let go.
+  bool claimed = false;  ///< The writer of `generation` has not released the claim.
   std::string holder;    ///< That writer; see holder_of().
-  std::string note;      ///< The registry's own bytes about the last writer; at most 128.
+  std::string note;      ///< See History::note().
 
   bool operator==(const VolumeState&) const = default;
 };
@@ -27,7 +27,7 @@ class StateFile {
  public:
   explicit StateFile(std::string path) : path_(std::move(path)) {}
 
-  /// A missing file is a new volume's state.
+  /// A missing file gives the state of a new volume.
   [[nodiscard]] Result<VolumeState> load() const;
   /// Makes the file if there is none, so that save() needs no free space later. A failure is left
   /// for that save() to report.
@@ -42,7 +42,7 @@ class StateFile {
   Result<> save_in_place(VolumeState state);
 
   const std::string path_;
-  std::mutex mutex_;  // Keeps a note from going to a file that is being replaced.
+  std::mutex mutex_;  // Keeps a count from being written to a file that is being replaced.
   std::uint64_t noted_ = 0;
 };
 

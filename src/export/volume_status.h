@@ -26,7 +26,7 @@ struct ClaimStatus {
   std::string key;
   std::string initiator;
   std::uint64_t generation = 0;
-  bool connected = false;  ///< To this target. If not, the next writer to ask may have it.
+  bool connected = false;  ///< To this target. If not, the next writer may take the claim.
 };
 
 struct VolumeStatus {
@@ -41,7 +41,7 @@ struct VolumeStatus {
   std::optional<ClaimStatus> claim;
   std::vector<SessionStatus> sessions;
 
-  // Since it was added.
+  // Counted since the volume was added.
   block::IoCounts io;  ///< Latency is from a request's arrival until its response is posted.
   std::uint64_t attaches = 0;
   std::uint64_t reconnects = 0;  ///< Attaches of an initiator that had been attached before.

@@ -38,7 +38,7 @@ bool AccessConfig::has_several_names() const {
 }
 
 exports::Acl AccessConfig::acl() const {
-  exports::Acl acl{rights, has_several_names()};
+  exports::Acl acl{rights, !keys.empty(), has_several_names()};
   std::erase_if(acl.rights, [](const auto& entry) { return entry.second.empty(); });
   return acl;
 }

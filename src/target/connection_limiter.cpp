@@ -1,4 +1,4 @@
-// Letting connections in, up to the limits.
+// Admitting connections, up to the limits.
 #include "target/connection_limiter.h"
 
 #include "os/error.h"
@@ -9,14 +9,14 @@ ConnectionLimiter::Slot::~Slot() {
   if (limiter_ == nullptr) return;
   const std::lock_guard lock(limiter_->mutex_);
   --limiter_->connections_;
-  const auto count = limiter_->of_key_.find(key_name_);
-  if (--count->second == 0) limiter_->of_key_.erase(count);
+  const auto count = limiter_->by_key_.find(key_name_);
+  if (--count->second == 0) limiter_->by_key_.erase(count);
 }
 
 Result<ConnectionLimiter::Slot> ConnectionLimiter::acquire(const std::string& key_name) {
   const std::lock_guard lock(mutex_);
-  const auto count = of_key_.find(key_name);
-  if (divided_ && count != of_key_.end() && count->second >= limits_.connections_per_key) {
+  const auto count = by_key_.find(key_name);
+  if (limits_each_key_ && count != by_key_.end() && count->second >= limits_.connections_per_key) {
     return fail(Errc::kNoResources,
                 "one key has at most {} connections; close some disks or use fewer queues",
                 limits_.connections_per_key);
@@ -27,13 +27,13 @@ Result<ConnectionLimiter::Slot> ConnectionLimiter::acquire(const std::string& ke
                 limits_.connections);
   }
   ++connections_;
-  ++of_key_[key_name];
+  ++by_key_[key_name];
   return Result<Slot>(tl::in_place, *this, key_name);
 }
 
-void ConnectionLimiter::divide_among_keys(bool divided) {
+void ConnectionLimiter::limit_each_key(bool enabled) {
   const std::lock_guard lock(mutex_);
-  divided_ = divided;
+  limits_each_key_ = enabled;
 }
 
 void ConnectionLimiter::count_refusal(Errc cause) {

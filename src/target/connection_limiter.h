@@ -1,4 +1,4 @@
-// Counts a target's connections against their limits, and those that it has turned away.
+// Counts a target's connections against their limits, and the refusals of all kinds.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +15,7 @@ namespace farblock::target {
 /// Thread: any.
 class ConnectionLimiter {
  public:
-  /// One connection's place, until it is destroyed. The limiter must outlive it.
+  /// Counts one connection until it is destroyed. The limiter must outlive it.
   class Slot {
    public:
     Slot(ConnectionLimiter& limiter, std::string key_name)
@@ -33,17 +33,17 @@ class ConnectionLimiter {
 
   /// Errors: kNoResources.
   Result<Slot> acquire(const std::string& key_name);
-  /// Whether each key is held to its share.
-  void divide_among_keys(bool divided);
+  /// Sets whether ConnectionLimits::connections_per_key applies.
+  void limit_each_key(bool enabled);
   void count_refusal(Errc cause);
   void add_to(Status& status) const;
 
  private:
   const ConnectionLimits limits_;
   mutable std::mutex mutex_;
-  bool divided_ = false;
+  bool limits_each_key_ = false;
   std::uint32_t connections_ = 0;
-  std::map<std::string, std::uint32_t> of_key_;
+  std::map<std::string, std::uint32_t> by_key_;
   decltype(Status::refusals) refusals_{};
 };
 

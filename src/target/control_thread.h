@@ -1,4 +1,4 @@
-// The thread that runs the registry: gives it the time, and carries out what it decides.
+// The thread that runs a target's control plane: gives it the time, and carries out its effects.
 #pragma once
 
 #include <future>
@@ -7,54 +7,55 @@
 #include <vector>
 
 #include "os/thread/loop.h"
-#include "target/registry.h"
+#include "target/control_plane.h"
 #include "target/worker.h"
 
 namespace farblock::target {
 
 /// Thread: any.
-class Coordinator final : private Registry::Effects, private os::Poller {
+class ControlThread final : private ControlPlane::Effects, private os::Poller {
  public:
-  /// `workers` must be complete before the first event, and last until halt().
-  static Result<std::unique_ptr<Coordinator>> start(
-      const Settings& settings, const std::vector<std::unique_ptr<Worker>>& workers);
-  /// Ends its thread. It keeps its share of each volume until it is destroyed.
+  /// `workers` must be complete before the first event. It and `limiter` must last until halt().
+  static Result<std::unique_ptr<ControlThread>> start(
+      const Settings& settings, const std::vector<std::unique_ptr<Worker>>& workers,
+      ConnectionLimiter& limiter);
+  /// Ends the thread. The object keeps its references to the volumes until it is destroyed.
   void halt() { thread_.reset(); }
 
   /// Applies `event` and waits for that, which never takes long.
-  void call(const Registry::Event& event);
-  [[nodiscard]] Status status();
+  void call(const std::function<void(ControlPlane&)>& event);
+  /// The function may outlive this object, and then does nothing.
+  [[nodiscard]] const PostEvent& event_poster() const { return post_event_; }
 
-  /// May be used after the coordinator is gone, and then does nothing.
-  [[nodiscard]] const PostEvent& teller() const { return tell_; }
-
-  /// See Registry::stop(). The future is ready once the registry is idle. Once only.
+  /// See SessionTable::stop(). The future is ready once the tables are idle. Call it only once.
   std::future<void> stop();
 
  private:
-  Coordinator(const Settings& settings, const std::vector<std::unique_ptr<Worker>>& workers,
-              os::TimerFd timer);
+  ControlThread(const Settings& settings, const std::vector<std::unique_ptr<Worker>>& workers,
+                ConnectionLimiter& limiter, os::TimerFd timer);
 
   void advance();
   bool poll() override;
   template <typename Action>
   void on_worker(std::size_t index, Action action);
 
-  void reply(ConnectionId link, protocol::Control reply) override;
-  void hang_up(ConnectionId link) override;
-  void admit(ConnectionId link, Result<exports::QueueGrant> admission) override;
+  void reply(exports::ConnectionId id, protocol::Control reply) override;
+  void hang_up(exports::ConnectionId id) override;
+  void admit(exports::ConnectionId id, Result<exports::QueueGrant> grant) override;
+  void count_refusal(Errc cause) override { limiter_.count_refusal(cause); }
   void close_queues(std::uint64_t session) override;
-  void save(const ExportedVolume& volume, const VolumeState& state) override;
-  void run(Registry::Job job) override;
   void session_over() override;
-  std::uint64_t new_session_id() override;
+  void save(const exports::ExportedVolume& volume, const exports::VolumeState& state) override;
+  void run(Job job) override;
+  std::uint64_t random_id() override;
 
   const std::vector<std::unique_ptr<Worker>>& workers_;
-  Registry registry_;
+  ConnectionLimiter& limiter_;
+  ControlPlane control_;
   os::TimerFd timer_;
   TimePoint due_ = TimePoint::max();
   std::optional<std::promise<void>> on_idle_;
-  PostEvent tell_;
+  PostEvent post_event_;
   std::unique_ptr<os::LoopThread> thread_;
 };
 

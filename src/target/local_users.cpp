@@ -1,4 +1,4 @@
-// Judges a peer by the owner of its socket.
+// Checks which user owns a peer's socket.
 #include "target/local_users.h"
 
 #include "fabric/setup/address.h"

@@ -9,10 +9,10 @@
 
 namespace farblock::target {
 
-/// Where a listener with this fabric address is bound, if that is a TCP port on loopback.
+/// Returns the listener's IP address if the fabric address is a TCP port on loopback.
 std::optional<os::IpAddress> loopback_port(const std::string& address);
 
-/// `peer_address` is a request's, such as "127.0.0.1:40312".
+/// `peer_address` is like "127.0.0.1:40312".
 /// Errors: kAccessDenied, with the remedies, unless the peer surely runs as this user or as root.
 Result<> check_local_user(const os::IpAddress& listener, const std::string& peer_address);
 

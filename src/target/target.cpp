@@ -5,14 +5,15 @@
 #include <future>
 #include <map>
 #include <mutex>
+#include <set>
 
+#include "export/shutdown_flush.h"
 #include "fabric/setup/address.h"
 #include "os/error.h"
 #include "os/socket/socket.h"
 #include "os/thread/worker_count.h"
 #include "target/control_thread.h"
 #include "target/domain_regions.h"
-#include "target/last_flush.h"
 #include "target/local_users.h"
 #include "target/worker.h"
 #include "volume/cluster_lock.h"
@@ -21,7 +22,7 @@ namespace farblock::target {
 namespace {
 
 constexpr Duration kStopInDestructor = std::chrono::seconds(4);
-// After this, a worker's last known counts are given.
+// After this time, a worker's last known counts are given.
 constexpr Duration kWaitForCounts = std::chrono::milliseconds(250);
 
 Result<> check_volume_name(const std::string& name) {
@@ -34,9 +35,10 @@ Result<> check_volume_name(const std::string& name) {
 Result<> check_settings(const Settings& settings) {
   if (settings.listen.empty()) return fail(Errc::kInvalidArgument, "a target needs a listener");
   std::vector<std::string> names;
+  std::set<std::string> seen;
   for (const NamedVolume& named : settings.volumes) {
     FARBLOCK_TRY(check_volume_name(named.name));
-    if (std::find(names.begin(), names.end(), named.name) != names.end()) {
+    if (!seen.insert(named.name).second) {
       return fail(Errc::kInvalidArgument, "two volumes are named {}", named.name);
     }
     names.push_back(named.name);
@@ -53,20 +55,6 @@ bool all_on_loopback(const std::vector<std::string>& addresses, const std::strin
   });
 }
 
-// Flushes and closes a removed volume on another thread, since both may block.
-Registry::LetGo let_go_in_background(std::shared_ptr<std::promise<Result<>>> promise) {
-  return [done = std::move(promise)](std::shared_ptr<ExportedVolume> served) {
-    auto last = std::make_shared<std::optional<LastFlush>>();
-    last->emplace().add(std::move(served));
-    const auto task = [done, last] {
-      Result<> flushed = (*last)->run(TimePoint::max());
-      last->reset();
-      done->set_value(std::move(flushed));
-    };
-    if (!os::run_in_background(task)) task();
-  };
-}
-
 class RunningTarget final : public Target {
  public:
   explicit RunningTarget(Settings settings)
@@ -78,15 +66,15 @@ class RunningTarget final : public Target {
     if (serving_) static_cast<void>(stop(kStopInDestructor));
     close_listeners();
     // A worker may still be handed a connection, for which it looks at the others.
-    if (coordinator_) coordinator_->halt();
+    if (control_thread_) control_thread_->halt();
     for (const auto& worker : workers_) worker->stop();
   }
 
   Result<> start() {
     FARBLOCK_TRY(open_domains());
-    auto coordinator = Coordinator::start(settings_, workers_);
-    FARBLOCK_TRY(coordinator);
-    coordinator_ = std::move(*coordinator);
+    auto control_thread = ControlThread::start(settings_, workers_, limiter_);
+    FARBLOCK_TRY(control_thread);
+    control_thread_ = std::move(*control_thread);
     FARBLOCK_TRY(start_workers());
     FARBLOCK_TRY(set_access(std::exchange(settings_.access, {})));
     for (NamedVolume& named : std::exchange(settings_.volumes, {})) {
@@ -109,15 +97,21 @@ class RunningTarget final : public Target {
     }
     if (!named.volume) {
       volumes_[named.name] = nullptr;
-      coordinator_->call(
-          [&](Registry& registry) { registry.announce(named.name, named.why_not_open); });
+      control_thread_->call(
+          [&](ControlPlane& control) { control.volumes.announce(named.name, named.why_not_open); });
       return {};
     }
-    const auto served = prepare(named);
-    if (!served) return fail(served.error(), "cannot serve volume {}", named.name);
-    volumes_[named.name] = *served;
-    coordinator_->call([&](Registry& registry) { registry.add(*served, os::now()); });
-    watch_cluster(**served);
+    const auto exported =
+        exports::ExportedVolume::open({.name = named.name,
+                                       .volume = named.volume,
+                                       .register_memory = DomainRegions::for_volumes(domains_),
+                                       .workers = workers_.size()},
+                                      settings_.state_folder);
+    if (!exported) return fail(exported.error(), "cannot serve volume {}", named.name);
+    volumes_[named.name] = *exported;
+    control_thread_->call(
+        [&](ControlPlane& control) { control.volumes.add(*exported, os::now()); });
+    watch_cluster(**exported);
     return {};
   }
 
@@ -131,8 +125,9 @@ class RunningTarget final : public Target {
         return fail(Errc::kNotFound, "there is no volume '{}'", printable(name));
       if (!found->second) done->set_value({});
       volumes_.erase(found);
-      coordinator_->call(
-          [&](Registry& registry) { registry.remove(name, let_go_in_background(done)); });
+      control_thread_->call([&](ControlPlane& control) {
+        control.volumes.remove(name, exports::release_in_background(done));
+      });
     }
     if (outcome.wait_until(after(os::now(), timeout)) == std::future_status::ready)
       return outcome.get();
@@ -150,14 +145,17 @@ class RunningTarget final : public Target {
                   "a running target cannot give up its last key; keep one, or restart it");
     }
     keyed_ = !access.keys.empty();
-    limiter_.divide_among_keys(access.has_several_names());
+    limiter_.limit_each_key(access.has_several_names());
     if (std::exchange(insecure_, access.insecure) != access.insecure) {
       for (const auto& worker : workers_) {
         worker->thread().call([&] { worker->server().admit_other_users(insecure_); });
       }
     }
-    // The registry goes first: it looks at each key again, and would not know a new one.
-    coordinator_->call([&](Registry& registry) { registry.set_access(access); });
+    // The control plane goes first: it checks each connection's key, and must know a new one.
+    control_thread_->call([&](ControlPlane& control) {
+      control.handler.set_keys(access.keys);
+      control.sessions.set_acl(access.acl());
+    });
     return keyed_ ? keys_.replace(access.keys) : Result<>();
   }
 
@@ -166,7 +164,9 @@ class RunningTarget final : public Target {
     refreshed.reserve(workers_.size());
     for (const auto& worker : workers_) refreshed.push_back(worker->refresh_status());
     const TimePoint deadline = os::now() + kWaitForCounts;
-    Status status = coordinator_->status();
+    Status status;
+    control_thread_->call(
+        [&](ControlPlane& control) { status.volumes = control.volumes.status(); });
     limiter_.add_to(status);
     for (const std::future<void>& each : refreshed) each.wait_until(deadline);
     for (const auto& worker : workers_) status.workers.push_back(worker->status());
@@ -178,27 +178,27 @@ class RunningTarget final : public Target {
     if (!std::exchange(serving_, false)) return {};
     const TimePoint start = os::now();
     close_listeners();
-    const std::future<void> idle = coordinator_->stop();
+    const std::future<void> idle = control_thread_->stop();
     for (const auto& worker : workers_) worker->thread().call([&] { worker->server().drain(); });
     // What was acknowledged is flushed even if a peer holds up the rest.
-    const Duration patience = timeout / 4 * 3;
-    const bool drained = idle.wait_until(after(start, patience)) == std::future_status::ready;
+    const Duration drain_timeout = timeout / 4 * 3;
+    const bool drained = idle.wait_until(after(start, drain_timeout)) == std::future_status::ready;
     for (const auto& worker : workers_) {
       worker->thread().call([&] {
         worker->server().close_all_queues();
         worker->log_totals(LogLevel::kInfo);
       });
     }
-    last_flush_.emplace();
-    for (const auto& [name, served] : volumes_) {
-      if (served) last_flush_->add(served);
+    shutdown_flush_.emplace();
+    for (const auto& [name, exported] : volumes_) {
+      if (exported) shutdown_flush_->add(exported);
     }
-    FARBLOCK_TRY(last_flush_->run(after(start, timeout)));
+    FARBLOCK_TRY(shutdown_flush_->run(after(start, timeout)));
     if (drained) return {};
     return fail(Errc::kTimedOut,
                 "a peer or a volume kept requests from finishing for {:g} s; all that was "
                 "acknowledged is flushed",
-                in_seconds(patience));
+                in_seconds(drain_timeout));
   }
 
  private:
@@ -233,40 +233,20 @@ class RunningTarget final : public Target {
     return {};
   }
 
-  Result<std::shared_ptr<ExportedVolume>> prepare(const NamedVolume& named) const {
-    ExportedVolume::Setup setup{.name = named.name,
-                                .volume = named.volume,
-                                .register_memory = DomainRegions::for_volumes(domains_),
-                                .workers = workers_.size()};
-    const volume::Info& info = named.volume->info();
-    if (info.is_ram || info.read_only || named.volume->cluster() != nullptr ||
-        settings_.state_folder.empty()) {
-      return ExportedVolume::create(std::move(setup));
-    }
-    setup.state_file =
-        std::make_shared<StateFile>(state_path(settings_.state_folder, info.identity));
-    auto state = setup.state_file->load();
-    FARBLOCK_TRY(state);
-    setup.first_state = std::move(*state);
-    // If this fails, so does the registry's save, which says why and is tried again.
-    named.volume->watch_syncs(
-        [file = setup.state_file, before = setup.first_state.failed_syncs](std::uint64_t failed) {
-          static_cast<void>(file->note_failed_syncs(before + failed));
-        });
-    return ExportedVolume::create(std::move(setup));
-  }
-
-  void watch_cluster(const ExportedVolume& served) const {
-    volume::Cluster* const cluster = served.volume->cluster();
+  void watch_cluster(const exports::ExportedVolume& exported) const {
+    volume::Cluster* const cluster = exported.volume->cluster();
     if (cluster == nullptr) return;
-    const auto grown = [tell = coordinator_->teller(), id = served.id] {
-      tell([id](Registry& registry) { registry.on_grown(id); });
+    const auto grown = [post = control_thread_->event_poster(), id = exported.id] {
+      post([id](ControlPlane& control) { control.volumes.on_grown(id); });
     };
-    cluster->watch(
-        {grown, [tell = coordinator_->teller(), id = served.id](std::string cause) {
-           tell([id, why = std::move(cause)](Registry& registry) { registry.on_lost(id, why); });
-         }});
-    grown();  // It may have, before anyone watched.
+    const auto lost = [post = control_thread_->event_poster(),
+                       id = exported.id](std::string cause) {
+      post([id, why = std::move(cause)](ControlPlane& control) {
+        control.volumes.on_lost(id, why);
+      });
+    };
+    cluster->watch({grown, lost});
+    grown();  // It may have grown before it was watched.
   }
 
   Result<> start_workers() {
@@ -280,7 +260,7 @@ class RunningTarget final : public Target {
            domains_,
            settings_,
            limiter_,
-           coordinator_->teller()});
+           control_thread_->event_poster()});
       FARBLOCK_TRY(worker);
       workers_.push_back(std::move(*worker));
     }
@@ -319,7 +299,8 @@ class RunningTarget final : public Target {
     return {};
   }
 
-  // Equals take turns, because queues that connect at the same moment are not counted yet.
+  // Equally busy workers take turns, because queues that connect at the same moment are not counted
+  // yet.
   Worker& least_busy() {
     Worker* chosen = workers_[++turn_ % workers_.size()].get();
     for (std::size_t i = 1; i < workers_.size(); ++i) {
@@ -341,9 +322,10 @@ class RunningTarget final : public Target {
   std::mutex changing_;
   bool keyed_ = false;
   bool insecure_ = false;
-  std::map<std::string, std::shared_ptr<ExportedVolume>> volumes_;  // Null while one is not open.
-  std::optional<LastFlush> last_flush_;       // Outlives a stop() that gave up on it.
-  std::unique_ptr<Coordinator> coordinator_;  // Keeps removed volumes, which workers may still use.
+  std::map<std::string, std::shared_ptr<exports::ExportedVolume>>
+      volumes_;                                           // Null while one is not open.
+  std::optional<exports::ShutdownFlush> shutdown_flush_;  // Outlives a stop() that gave up on it.
+  std::unique_ptr<ControlThread> control_thread_;         // Keeps removed volumes that are in use.
   std::vector<std::unique_ptr<Worker>> workers_;
   std::vector<fabric::Listener> listeners_;
   std::vector<std::string> addresses_;

@@ -20,13 +20,13 @@ namespace farblock::target {
 
 struct NamedVolume {
   std::string name;
-  /// Null keeps the name for one that is still being opened: those who may use it are told to try
-  /// again, until Target::add_volume() brings it.
+  /// Null reserves the name of a volume that is still being opened. Clients that may use it are
+  /// told to try again until it is added.
   std::shared_ptr<volume::Volume> volume;
-  std::string why_not_open;  ///< Optional, for them. Adding it again, null, replaces this.
+  std::string why_not_open;  ///< Optional, for those clients. Adding null again replaces it.
 };
 
-/// Control connections and queues. A key's share applies only if the keys have several names.
+/// A queue counts as a connection. The limits per key apply only if the keys have several names.
 struct ConnectionLimits {
   std::uint32_t connections = 16384;
   std::uint32_t connections_per_key = 8192;
@@ -49,7 +49,7 @@ struct Settings {
   std::string state_folder;
   /// For all data on its way between a link and a volume; at least 16 MiB for each worker is used.
   std::uint64_t staging_bytes = 64 * kMiB;
-  /// For an initiator to introduce itself and to attach.
+  /// How long an initiator has for its handshake, and then for its attach.
   std::chrono::milliseconds control_timeout = std::chrono::seconds(5);
   /// A session, and its claim, end when its initiator has been silent for this long.
   std::chrono::milliseconds silence_timeout = std::chrono::seconds(30);
@@ -72,9 +72,9 @@ class Target {
 
   /// Errors: kInvalidArgument for a bad name or one that is served; those of reading its state.
   virtual Result<> add_volume(NamedVolume volume) = 0;
-  /// Ends its sessions, flushes it and lets go of it, so that it can be opened again.
+  /// Ends its sessions, flushes it and closes it, so that it can be opened again.
   /// Errors: kNotFound; kTimedOut if its I/O is stuck, and a failed flush's own error: after both
-  ///   it is removed all the same, and let go once it can be.
+  ///   it is removed all the same, and closed as soon as possible.
   virtual Result<> remove_volume(const std::string& name, Duration timeout) = 0;
   /// Ends the sessions whose key or right is gone. Check it first with check(access, volumes).
   /// Errors: those of check(access); kInvalidArgument if a target with keys would have none.

@@ -9,8 +9,8 @@
 #include "fabric/core/worker_report.h"
 #include "os/error.h"
 #include "os/memory/placement.h"
+#include "target/control_plane.h"
 #include "target/domain_regions.h"
-#include "target/registry.h"
 
 namespace farblock::target {
 
@@ -23,7 +23,7 @@ Worker::Worker(const Setup& setup, os::Loop& loop, exports::StagingPool staging,
       server_(context_, setup.settings, setup.limiter, setup.post_event),
       channel_(std::move(channel)) {
   context_.on_sync_failed = [post = setup.post_event](std::uint64_t volume_id) {
-    post([volume_id](Registry& registry) { registry.on_sync_failed(volume_id); });
+    post([volume_id](ControlPlane& control) { control.volumes.on_sync_failed(volume_id); });
   };
 }
 

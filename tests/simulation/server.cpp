@@ -1,17 +1,17 @@
-// The real registry and workers, on simulated threads.
+// The real control plane and workers, on simulated threads.
 #include "simulation/server.h"
 
 #include <algorithm>
 
 #include "protocol/native/io.h"
-#include "target/registry.h"
+#include "target/control_plane.h"
 #include "target/worker.h"
 
 namespace farblock::simulation {
 namespace {
 
 using exports::ConnectionId;
-using target::Registry;
+using target::ControlPlane;
 
 constexpr std::chrono::milliseconds kSilenceTimeout = 2s;
 constexpr std::size_t kMaxWorkers = 2;
@@ -20,8 +20,8 @@ constexpr Duration kStopTimeout = 300ms;
 
 }  // namespace
 
-// Takes the place of Target and Coordinator, which own the threads and the state file.
-class Server::Daemon final : private Registry::Effects {
+// Takes the place of Target and ControlThread, which own the threads and the state file.
+class Server::Daemon final : private ControlPlane::Effects {
  public:
   Daemon(Server& server, Process& process)
       : server_(server),
@@ -32,17 +32,18 @@ class Server::Daemon final : private Registry::Effects {
                   .log = world_.log_of("target")},
         domain_(server.network_.open_domain(process)),
         limiter_(settings_.limits),
-        served_(exports::ExportedVolume::create({.name = "disk",
-                                                 .volume = {std::shared_ptr<void>(), &server.disk},
-                                                 .first_state = server.state_file_,
-                                                 .workers = kMaxWorkers})
-                    .value()),
-        registry_({server.boot_, kControlTimeout, settings_.log}, *this) {
-    registry_.add(served_, world_.now());
+        exported_(
+            exports::ExportedVolume::create({.name = "disk",
+                                             .volume = {std::shared_ptr<void>(), &server.disk},
+                                             .first_state = server.state_file_,
+                                             .workers = kMaxWorkers})
+                .value()),
+        control_(settings_, server.boot_, *this) {
+    control_.volumes.add(exported_, world_.now());
     // As StateFile::note_failed_syncs().
     server.disk.watch_syncs([&file = server.state_file_, before = server.state_file_.failed_syncs](
                                 std::uint64_t failed) { file.failed_syncs = before + failed; });
-    process.add_thread([this] { return coordinate(); });
+    process.add_thread([this] { return run_control_plane(); });
     for (std::size_t count = 1 + world_.below(kMaxWorkers); count > 0; --count) add_worker();
     listen();
   }
@@ -57,16 +58,17 @@ class Server::Daemon final : private Registry::Effects {
 
   void stop() {
     on_worker(0, [this](target::Worker& /*worker*/) { listener_.reset(); });
-    tell([](Registry& registry) { registry.stop(); });
+    post_event([](ControlPlane& control) { control.sessions.stop(); });
     on_workers([](target::Worker& worker) { worker.server().drain(); });
   }
 
   void notice_growth() {
-    tell([id = served_->id](Registry& registry) { registry.on_grown(id); });
+    post_event([id = exported_->id](ControlPlane& control) { control.volumes.on_grown(id); });
   }
 
   [[nodiscard]] bool empty() const {
-    return registry_.idle() && std::all_of(workers_.begin(), workers_.end(), [](const auto& each) {
+    return control_.sessions.idle() &&
+           std::all_of(workers_.begin(), workers_.end(), [](const auto& each) {
              return each->server().queue_count() == 0 && is_unused(each->staging());
            });
   }
@@ -92,7 +94,7 @@ class Server::Daemon final : private Registry::Effects {
                                       {&domain_, 1},
                                       settings_,
                                       limiter_,
-                                      [this](auto event) { tell(std::move(event)); }};
+                                      [this](auto event) { post_event(std::move(event)); }};
     target::Worker& worker = *workers_.emplace_back(target::Worker::create(setup, loop).value());
     process_.add_thread([&worker] { return worker.turn(); });
   }
@@ -112,17 +114,17 @@ class Server::Daemon final : private Registry::Effects {
     listener_ = workers_.front()->server().fabric(0).listen(kTargetAddress, options).value();
   }
 
-  void tell(std::function<void(Registry&)> event) {
+  void post_event(std::function<void(ControlPlane&)> event) {
     events_.push_back(std::move(event));
     process_.stir();
   }
 
-  bool coordinate() {
+  bool run_control_plane() {
     for (const auto& event : std::exchange(events_, {})) {
-      event(registry_);
-      due_ = registry_.advance(world_.now());
+      event(control_);
+      due_ = control_.advance(world_.now());
     }
-    if (world_.now() >= due_) due_ = registry_.advance(world_.now());
+    if (world_.now() >= due_) due_ = control_.advance(world_.now());
     return false;
   }
 
@@ -136,27 +138,24 @@ class Server::Daemon final : private Registry::Effects {
     for (std::size_t i = 0; i < workers_.size(); ++i) on_worker(i, action);
   }
 
-  void reply(ConnectionId link, protocol::Control reply) override {
+  void reply(ConnectionId id, protocol::Control reply) override {
     if (reply.step == protocol::Step::kAttach && reply.status == Errc::kOk) {
       const auto attached = reply.body_as<protocol::Attached>().value();
       if (attached.generation != 0) server_.model_.claim_granted(attached.session);
     }
-    on_worker(link.worker,
-              [link, reply](target::Worker& worker) { worker.server().reply(link, reply); });
+    on_worker(id.worker, [id, reply](target::Worker& worker) { worker.server().reply(id, reply); });
   }
-  void hang_up(ConnectionId link) override {
-    on_worker(link.worker, [link](target::Worker& worker) { worker.server().hang_up(link); });
+  void hang_up(ConnectionId id) override {
+    on_worker(id.worker, [id](target::Worker& worker) { worker.server().hang_up(id); });
   }
-  void admit(ConnectionId link, Result<exports::QueueGrant> admission) override {
-    on_worker(link.worker, [link, admission](target::Worker& worker) {
-      worker.server().admit(link, admission);
-    });
+  void admit(ConnectionId id, Result<exports::QueueGrant> grant) override {
+    on_worker(id.worker, [id, grant](target::Worker& worker) { worker.server().admit(id, grant); });
   }
   void close_queues(std::uint64_t session) override {
     on_workers([session](target::Worker& worker) { worker.server().close_queues(session); });
   }
   void session_over() override {}
-  std::uint64_t new_session_id() override { return world_.draw() | 1; }
+  std::uint64_t random_id() override { return world_.draw() | 1; }
 
   void save(const exports::ExportedVolume& /*volume*/, const exports::VolumeState& state) override {
     world_.in(world_.latency(kSaveTakes), [this, &process = process_, state] {
@@ -170,13 +169,15 @@ class Server::Daemon final : private Registry::Effects {
         server_.state_file_.failed_syncs = std::max(noted, state.failed_syncs);
         outcome = {};
       }
-      tell([this, outcome](Registry& registry) { registry.on_saved(served_->id, outcome); });
+      post_event([this, outcome](ControlPlane& control) {
+        control.volumes.on_saved(exported_->id, outcome);
+      });
     });
   }
 
-  void run(Registry::Job job) override {
+  void run(Job job) override {
     world_.in(world_.latency(kSaveTakes), [this, &process = process_, job] {
-      if (process.alive()) tell(job());
+      if (process.alive()) post_event([done = job()](ControlPlane& /*control*/) { done(); });
     });
   }
 
@@ -186,10 +187,10 @@ class Server::Daemon final : private Registry::Effects {
   const target::Settings settings_;
   const fabric::Domain domain_;
   target::ConnectionLimiter limiter_;
-  const std::shared_ptr<exports::ExportedVolume> served_;
-  Registry registry_;
+  const std::shared_ptr<exports::ExportedVolume> exported_;
+  ControlPlane control_;
   TimePoint due_ = TimePoint::max();
-  std::vector<std::function<void(Registry&)>> events_;
+  std::vector<std::function<void(ControlPlane&)>> events_;
   std::vector<std::unique_ptr<os::Loop>> loops_;
   std::vector<std::unique_ptr<target::Worker>> workers_;
   std::optional<fabric::Listener> listener_;

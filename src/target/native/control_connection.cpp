@@ -3,12 +3,12 @@
 
 #include "os/error.h"
 #include "protocol/native/history.h"
-#include "target/registry.h"
+#include "target/control_plane.h"
 
 namespace farblock::target::native {
 namespace {
 
-// Bounds what a peer can pile up, on the way to the registry and on the way back.
+// Bounds what a peer can pile up, on the way to the control thread and on the way back.
 constexpr std::uint32_t kMaxUnanswered = 16;
 constexpr std::uint32_t kRoomForNotices = 8;
 
@@ -19,16 +19,17 @@ Result<> ControlConnection::accept(fabric::Request& request) {
   hello.role = static_cast<std::uint16_t>(protocol::Role::kControl);
   hello.features = protocol::kFeatureHistory;
   const std::chrono::milliseconds silence = group_.server.settings.silence_timeout;
-  Peer peer{request.peer_address(), std::string(group_.fabric->domain().scheme()), request.key(),
-            request.key_name()};
+  exports::Peer peer{request.peer_address(), std::string(group_.fabric->domain().scheme()),
+                     request.key_name()};
+  const std::optional<Key> key = request.key();
   const auto endpoint = request.accept(*this, {.private_data = bytes_of(hello),
                                                .depth = kMaxUnanswered + kRoomForNotices,
                                                .timeout = silence,
                                                .keep_alive = silence});
   FARBLOCK_TRY(endpoint);
   endpoint_ = *endpoint;
-  group_.server.post_event([id = id_, known = std::move(peer)](Registry& registry) {
-    registry.on_connected(id, known);
+  group_.server.post_event([id = id_, known = std::move(peer), key](ControlPlane& control) {
+    control.handler.on_connected(id, known, key);
   });
   return {};
 }
@@ -40,8 +41,8 @@ void ControlConnection::on_message(fabric::Endpoint& /*endpoint*/, fabric::Messa
     return close_for_violation("its control message is malformed");
   }
   if (++unanswered_ > kMaxUnanswered) return close_for_violation("it does not wait for replies");
-  group_.server.post_event([id = id_, taken = std::move(*request)](Registry& registry) {
-    registry.on_request(id, taken);
+  group_.server.post_event([id = id_, taken = std::move(*request)](ControlPlane& control) {
+    control.handler.on_request(id, taken);
   });
 }
 
@@ -75,8 +76,8 @@ void ControlConnection::close_for_violation(std::string_view why) {
 
 void ControlConnection::report_end(std::string cause) {
   if (endpoint_ == nullptr) return;
-  group_.server.post_event([id = id_, why = std::move(cause)](Registry& registry) {
-    registry.on_disconnected(id, why);
+  group_.server.post_event([id = id_, why = std::move(cause)](ControlPlane& control) {
+    control.handler.on_disconnected(id, why);
   });
 }
 

@@ -1,4 +1,4 @@
-// A session's control connection, at the target: relays between its endpoint and the registry.
+// A session's control connection, at the target: relays between its endpoint and the handler.
 #pragma once
 
 #include <map>

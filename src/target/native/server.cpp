@@ -4,10 +4,10 @@
 #include <algorithm>
 
 #include "os/error.h"
+#include "target/control_plane.h"
 #include "target/local_users.h"
 #include "target/native/control_connection.h"
 #include "target/native/io_queue.h"
-#include "target/registry.h"
 
 namespace farblock::target::native {
 
@@ -97,8 +97,8 @@ Result<> Server::accept(fabric::Request& request, bool of_other_user) {
     return fail(Errc::kInvalidArgument, "a queue's depth is 1 to {}, not {}", protocol::kMaxDepth,
                 hello->depth.get());
   }
-  post_event([id, session = hello->session, key = request.key()](Registry& registry) {
-    registry.on_queue_request(id, session, key);
+  post_event([id, session = hello->session, key = request.key()](ControlPlane& control) {
+    control.handler.on_queue_request(id, session, key);
   });
   pending_.emplace(id, PendingQueue{std::move(request), hello->depth, std::move(*slot)});
   ++queue_count_;
@@ -138,7 +138,7 @@ void Server::retire_queue(std::uint64_t session, ConnectionId id) {
     queues.erase(id);
     if (queues.empty()) sessions_.erase(session);
     --queue_count_;
-    post_event([session](Registry& registry) { registry.on_queue_closed(session); });
+    post_event([session](ControlPlane& control) { control.sessions.on_queue_closed(session); });
   });
 }
 

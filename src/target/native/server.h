@@ -21,10 +21,10 @@ namespace farblock::target {
 
 using exports::ConnectionId;
 
-class Registry;
+struct ControlPlane;
 
 /// Has an event applied later, on the control thread. Events keep their order.
-using PostEvent = std::function<void(std::function<void(Registry&)>)>;
+using PostEvent = std::function<void(std::function<void(ControlPlane&)>)>;
 
 namespace native {
 

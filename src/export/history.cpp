@@ -1,15 +1,13 @@
-// Storing a volume's history, and judging an attach by it.
-#include "target/history.h"
-
-#include <cstring>
+// Storing a volume's history, and checking an attach against it.
+#include "export/history.h"
 
 #include "os/error.h"
 
-namespace farblock::target {
+namespace farblock::exports {
 namespace {
 
-using protocol::WriteMark;
-using protocol::WriterNote;
+using block::WriteMark;
+using block::WriterNote;
 
 // The holder's whereabouts follow it.
 struct StoredHistory {
@@ -28,7 +26,7 @@ constexpr std::size_t kMaxSharedNotes = 1024;
 
 // A volume that may have been written counts as written.
 bool is_outdated(const WriteMark& since, const WriteMark& now) {
-  return since.identity != 0 && protocol::written_between(since, now) != protocol::Written::kNo;
+  return since.identity != 0 && block::written_between(since, now) != block::Written::kNo;
 }
 
 }  // namespace
@@ -68,7 +66,7 @@ WriterNote in_epoch(WriterNote note, CacheEpoch epoch) {
       (note.boot != epoch.boot || note.failed_syncs != epoch.failed_syncs)) {
     flags |= WriterNote::kLost;
   }
-  // One that runs may write at any time, and may never get to say so.
+  // A running writer may write at any time, and may never get to say so.
   if (note.position == 0) flags |= WriterNote::kUnflushed;
   return {note.guest, note.position, epoch.boot, epoch.failed_syncs, flags};
 }
@@ -80,10 +78,11 @@ void SharedNotes::on_detach(const std::string& holder, const WriterNote& note, C
   notes_[holder] = in_epoch(note, epoch);
 }
 
-// Not by position, which is not final until all of the guest's rings have started.
-std::uint32_t SharedNotes::inherit(const std::string& holder, const protocol::AttachTerms& terms,
+// Guests are not matched by position, which is not final until all of the guest's rings have
+// started.
+std::uint32_t SharedNotes::inherit(const std::string& holder, const AttachTerms& terms,
                                    CacheEpoch epoch) {
-  if ((terms.flags & protocol::AttachTerms::kMigrated) == 0) return 0;
+  if (!terms.migrated) return 0;
   std::uint32_t flags = 0;
   std::erase_if(notes_, [&](const auto& entry) {
     if (entry.second.guest != terms.note.guest) return false;
@@ -94,47 +93,44 @@ std::uint32_t SharedNotes::inherit(const std::string& holder, const protocol::At
   return flags;
 }
 
-Result<Succession> judge_succession(const Applicant& applicant, const Predecessor& predecessor,
-                                    CacheEpoch epoch) {
+Result<Succession> check_succession(const std::string& holder, const AttachRequest& request,
+                                    const Predecessor& predecessor, CacheEpoch epoch) {
   const std::optional<WriterNote>& last = predecessor.history.writer;
-  const bool is_new = applicant.attach.generation == 0;
+  const bool is_new = request.generation == 0;
   const bool last_is_paused = last && last->position != 0;
-  if (!applicant.terms) {
+  if (!request.terms) {
     // A bridge that sends no terms cannot show that its guest is the paused one. It claims only
     // after it has attached to read, which no other client does.
-    const bool is_bridge = (applicant.attach.flags & protocol::Attach::kAgain) != 0;
-    return Succession{.continues_paused = is_new && is_bridge && last_is_paused};
+    return Succession{.continues_paused = is_new && request.again && last_is_paused};
   }
-  const protocol::AttachTerms& terms = *applicant.terms;
+  const AttachTerms& terms = *request.terms;
   Succession succession{.note = in_epoch(terms.note, epoch)};
   if (!is_new) return succession;
 
-  const bool migrated = (terms.flags & protocol::AttachTerms::kMigrated) != 0;
   const bool same_guest = last && last->guest != 0 && last->guest == terms.note.guest;
   succession.continues_paused = last_is_paused && last->position == terms.started_at;
   const LastPause& pause = predecessor.history.last_pause;
-  const bool ran_on =
-      terms.started_at == pause.position && applicant.attach.instance != pause.left_by;
+  const bool ran_on = terms.started_at == pause.position && request.instance != pause.left_by;
   // A source that was killed or cut off could not say where its guest stopped.
-  const bool may_be_running = migrated && last && last->guest != 0 && !last_is_paused;
+  const bool may_be_running = terms.migrated && last && last->guest != 0 && !last_is_paused;
   if (succession.continues_paused || (may_be_running && same_guest && !ran_on)) {
     succession.inherited = in_epoch(*last, epoch).flags;
     succession.note->flags = succession.note->flags | succession.inherited;
     return succession;
   }
-  if ((applicant.attach.flags & protocol::Attach::kForce) != 0) return succession;
+  if (request.force) return succession;
   // It may yet turn out to be this guest's source: the two may not have seen the same first ring,
   // or an idle guest may pause where it did before.
   if (may_be_running) {
     return fail(Errc::kBusy, "its last writer, {}, has not paused", printable(predecessor.holder));
   }
-  if (migrated && (last || predecessor.mark.generation == 0)) {
+  if (terms.migrated && (last || predecessor.mark.generation == 0)) {
     return fail(Errc::kDataLost,
                 "this guest was migrated or restored, and was not the volume's last writer in that "
                 "state; restart the guest, or go on regardless with --force");
   }
   // The last claim under its own name was granted on these very terms.
-  if (predecessor.holder != applicant.holder && is_outdated(terms.read_since, predecessor.mark)) {
+  if (predecessor.holder != holder && is_outdated(terms.read_since, predecessor.mark)) {
     return fail(Errc::kDataLost,
                 "{} may have written to it since this client began to read it; restart the client",
                 printable(predecessor.holder));
@@ -142,12 +138,9 @@ Result<Succession> judge_succession(const Applicant& applicant, const Predecesso
   return succession;
 }
 
-std::string whereabouts_of(const std::optional<protocol::AttachTerms>& terms,
-                           const std::string& address) {
-  const std::string host =
-      terms ? std::string(terms->host.data(), strnlen(terms->host.data(), terms->host.size())) : "";
-  return printable(host.empty() ? "from " + address
-                                : fmt::format("on host {}, from {}", host, address));
+std::string whereabouts_of(const AttachRequest& request, const std::string& address) {
+  if (!request.terms || request.terms->host.empty()) return printable("from " + address);
+  return printable(fmt::format("on host {}, from {}", request.terms->host, address));
 }
 
-}  // namespace farblock::target
+}  // namespace farblock::exports

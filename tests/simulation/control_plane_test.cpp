@@ -1,5 +1,5 @@
-// Orders of events that few seeds come to, played to the registry by hand.
-#include "target/registry.h"
+// Orders of events that few seeds come to, played to the control plane by hand.
+#include "target/control_plane.h"
 
 #include "os/error.h"
 #include "protocol/native/io.h"
@@ -44,25 +44,25 @@ class ScriptedCluster final : public volume::Volume, public volume::Cluster {
 
 constexpr std::uint32_t kWrite = protocol::Attach::kWrite;
 
-class Sessions : public ::testing::Test, private target::Registry::Effects {
+class Sessions : public ::testing::Test, private target::ControlPlane::Effects {
  protected:
   Sessions() {
-    registry.add(served_, {});
-    registry.add(clustered, {});
+    control.volumes.add(exported_, {});
+    control.volumes.add(clustered, {});
   }
 
-  void connect(std::uint64_t link, const char* volume = "disk") {
-    registry.on_connected({0, link}, {"a peer"});
-    ASSERT_OK(ask(link, {.step = protocol::Step::kQuery, .text = volume}).value().status);
+  void connect(std::uint64_t id, const char* volume = "disk") {
+    control.handler.on_connected({0, id}, {"a peer"}, {});
+    ASSERT_OK(ask(id, {.step = protocol::Step::kQuery, .text = volume}).value().status);
   }
 
-  void disconnect(std::uint64_t link) {
-    registry.on_disconnected({0, link}, "it broke");
+  void disconnect(std::uint64_t id) {
+    control.handler.on_disconnected({0, id}, "it broke");
     settle();
   }
 
-  std::optional<protocol::Control> ask(std::uint64_t link, const protocol::Control& request) {
-    registry.on_request({0, link}, request);
+  std::optional<protocol::Control> ask(std::uint64_t id, const protocol::Control& request) {
+    control.handler.on_request({0, id}, request);
     settle();
     return take_reply();
   }
@@ -74,30 +74,30 @@ class Sessions : public ::testing::Test, private target::Registry::Effects {
     request.set_body(protocol::Attach{1, generation, flags, 0});
     return request;
   }
-  protocol::Control attach(std::uint64_t link, std::uint32_t flags, std::uint64_t generation) {
-    return ask(link, attach_request("client", flags, generation)).value();
+  protocol::Control attach(std::uint64_t id, std::uint32_t flags, std::uint64_t generation) {
+    return ask(id, attach_request("client", flags, generation)).value();
   }
 
   // A writer of the cluster's volume with one queue; its session.
-  std::uint64_t attach_through_cluster(std::uint64_t link) {
-    connect(link, "rbd");
-    EXPECT_FALSE(ask(link, attach_request("x", kWrite)));
+  std::uint64_t attach_through_cluster(std::uint64_t id) {
+    connect(id, "rbd");
+    EXPECT_FALSE(ask(id, attach_request("x", kWrite)));
     EXPECT_EQ(finish_job(), "take x");
     const auto attached = take_reply().value().body_as<protocol::Attached>().value();
     EXPECT_EQ(attached.boot, 0U);
-    registry.on_queue_request({0, 100}, attached.session, {});
+    control.handler.on_queue_request({0, 100}, attached.session, {});
     return attached.session;
   }
 
   void close_queue(std::uint64_t session) {
-    registry.on_queue_closed(session);
+    control.sessions.on_queue_closed(session);
     settle();
   }
 
-  // The call to the cluster that the registry was waiting for; empty if there was none.
+  // The call to the cluster that the control plane was waiting for; empty if there was none.
   std::string finish_job() {
     if (!job_) return "";
-    std::exchange(job_, {})()(registry);
+    std::exchange(job_, {})()();
     settle();
     return cluster->last_call;
   }
@@ -110,15 +110,15 @@ class Sessions : public ::testing::Test, private target::Registry::Effects {
     queue->start(*disk_, flush);
     world_.run(1s);
     ASSERT_TRUE(queue->poll());
-    registry.on_sync_failed(served_->id);
+    control.volumes.on_sync_failed(exported_->id);
   }
 
-  // Whether the registry saves at `now`. If so, that ends with `outcome`.
+  // Whether the control plane saves at `now`. If so, that ends with `outcome`.
   bool saves_at(TimePoint now, const Result<>& outcome) {
-    due = registry.advance(now);
+    due = control.advance(now);
     if (saving_ == 0) return false;
-    registry.on_saved(std::exchange(saving_, 0), outcome);
-    due = registry.advance(now);
+    control.volumes.on_saved(std::exchange(saving_, 0), outcome);
+    due = control.advance(now);
     return true;
   }
   void settle(TimePoint now = {}) { saves_at(now, {}); }
@@ -129,34 +129,34 @@ class Sessions : public ::testing::Test, private target::Registry::Effects {
   const std::shared_ptr<ScriptedCluster> cluster = std::make_shared<ScriptedCluster>();
   const std::shared_ptr<exports::ExportedVolume> clustered =
       test::must(exports::ExportedVolume::create({"rbd", cluster}));
-  target::Registry registry{{1, 5s}, *this};
+  target::ControlPlane control{{.control_timeout = 5s}, 1, *this};
 
  private:
-  void reply(exports::ConnectionId /*link*/, protocol::Control given) override {
+  void reply(exports::ConnectionId /*id*/, protocol::Control given) override {
     reply_ = std::move(given);
   }
-  void hang_up(exports::ConnectionId /*link*/) override { ++hung_up; }
-  void admit(exports::ConnectionId /*link*/, Result<exports::QueueGrant> admission) override {
-    admitted = std::move(admission);
+  void hang_up(exports::ConnectionId /*id*/) override { ++hung_up; }
+  void admit(exports::ConnectionId /*id*/, Result<exports::QueueGrant> grant) override {
+    admitted = std::move(grant);
   }
   void close_queues(std::uint64_t /*session*/) override {}
   void save(const exports::ExportedVolume& volume, const exports::VolumeState& /*state*/) override {
     saving_ = volume.id;
   }
-  void run(target::Registry::Job job) override {
+  void run(Job job) override {
     EXPECT_FALSE(std::exchange(job_, std::move(job))) << "two calls to the cluster at once";
   }
   void session_over() override {}
-  std::uint64_t new_session_id() override { return world_.draw(); }
+  std::uint64_t random_id() override { return world_.draw(); }
 
   World world_{1, false};
   Model model_{world_, false};
   Process process_{world_};
   const std::shared_ptr<SimDisk> disk_ = std::make_shared<SimDisk>(world_, model_);
-  const std::shared_ptr<exports::ExportedVolume> served_ =
+  const std::shared_ptr<exports::ExportedVolume> exported_ =
       test::must(exports::ExportedVolume::create({"disk", disk_}));
   std::optional<protocol::Control> reply_;
-  target::Registry::Job job_;
+  Job job_;
   std::uint64_t saving_ = 0;
 };
 
@@ -192,7 +192,7 @@ TEST_F(Sessions, a_session_has_no_more_queues_than_the_limit) {
   connect(1);
   const std::uint64_t session = attach(1, 0, 0).body_as<protocol::Attached>().value().session;
   const auto add_queue = [&] {
-    registry.on_queue_request({0, 2}, session, {});
+    control.handler.on_queue_request({0, 2}, session, {});
     return admitted.value();
   };
   for (std::uint32_t i = 0; i < protocol::kMaxQueues; ++i) ASSERT_OK(add_queue());
@@ -224,7 +224,7 @@ TEST_F(Sessions, a_detach_is_answered_only_when_the_cluster_has_let_go) {
   EXPECT_FALSE(ask(1, {.step = protocol::Step::kDetach}));
   EXPECT_EQ(finish_job(), "release");
   EXPECT_OK(take_reply().value().status);
-  EXPECT_TRUE(registry.idle());
+  EXPECT_TRUE(control.sessions.idle());
 }
 
 TEST_F(Sessions, a_lost_writers_lock_is_kept_until_its_requests_have_ended) {
@@ -254,8 +254,8 @@ TEST_F(Sessions, a_target_that_was_shut_out_ends_its_sessions_before_it_reopens)
   const std::uint64_t session = attach_through_cluster(1);
   connect(2, "rbd");
   ASSERT_OK(attach(2, 0, 0).status);
-  registry.on_lost(clustered->id, "blocklisted");
-  registry.on_connected({0, 3}, {"a peer"});
+  control.volumes.on_lost(clustered->id, "blocklisted");
+  control.handler.on_connected({0, 3}, {"a peer"}, {});
   EXPECT_EQ(ask(3, {.step = protocol::Step::kQuery, .text = "rbd"}).value().status, Errc::kRefused);
   EXPECT_EQ(hung_up, 2U);
   EXPECT_EQ(finish_job(), "");
@@ -266,6 +266,29 @@ TEST_F(Sessions, a_target_that_was_shut_out_ends_its_sessions_before_it_reopens)
   settle(due);
   EXPECT_EQ(finish_job(), "reopen");
   attach_through_cluster(4);
+}
+
+TEST_F(Sessions, marks_that_wait_for_the_cluster_are_each_answered_in_turn) {
+  for (const std::uint64_t id : {1, 2, 3}) connect(id, "rbd");
+  for (const std::uint64_t id : {1, 2, 3}) EXPECT_FALSE(ask(id, {protocol::Step::kMark}));
+  disconnect(2);
+  for (int answered = 0; answered < 2; ++answered) {
+    finish_job();
+    EXPECT_TRUE(take_reply().value().body_as<protocol::WriteMark>());
+  }
+  EXPECT_TRUE(control.sessions.idle());
+}
+
+TEST_F(Sessions, a_writer_that_waits_for_a_lost_one_gets_the_claim_at_the_deadline) {
+  connect(1);
+  ASSERT_OK(attach(1, kWrite, 0).status);
+  disconnect(1);
+  connect(2);
+  EXPECT_FALSE(ask(2, attach_request("other", kWrite)));
+  ASSERT_EQ(due, TimePoint(exports::Claim::kKeptFor));
+  settle(due);
+  EXPECT_EQ(take_reply().value().body_as<protocol::Attached>().value().generation, 2U);
+  EXPECT_EQ(due, TimePoint::max());
 }
 
 }  // namespace

@@ -1,0 +1,152 @@
+// Who may attach to one volume, and when.
+#include "export/export_state.h"
+
+#include <algorithm>
+
+#include "os/error.h"
+
+namespace farblock::exports {
+namespace {
+
+// Undoes holder_of(), for a holder that may be known only from the state file.
+ClaimStatus status_of_claim(const Claim& claim, bool has_keys) {
+  std::string_view initiator = claim.holder();
+  std::string_view key;
+  const std::size_t mark = initiator.rfind(kKeyMark);
+  if (has_keys && mark != std::string_view::npos && mark != 0 && initiator.ends_with(')')) {
+    key = initiator.substr(mark + kKeyMark.size());
+    key.remove_suffix(1);
+    initiator = initiator.substr(0, mark - 1);
+  }
+  return {std::string(key), printable(initiator), claim.generation()};
+}
+
+}  // namespace
+
+ExportState::ExportState(std::shared_ptr<ExportedVolume> volume, std::uint64_t first_counter,
+                         TimePoint now)
+    : exported(std::move(volume)),
+      claim(exported->first_state.generation, exported->first_state.claimed, now,
+            exported->first_state.holder),
+      history(History::parse(exported->first_state.note)),
+      saver(exported->first_state),
+      counter(first_counter) {}
+
+block::WriteMark ExportState::mark() const {
+  const block::IoCounts counts = exported->counts();
+  const bool changing = counts.changes_begun != counts.changes_ended;
+  return {.identity = info().identity,
+          .counter = counter,
+          .changes = counts.changes_begun + exported->volume->outside_changes(),
+          .generation = claim.generation(),
+          .stamp = history.stamp,
+          .flags = (changing ? block::WriteMark::kChanging : 0) |
+                   (claim.claimed() ? block::WriteMark::kClaimed : 0)};
+}
+
+Result<> ExportState::check_order(const std::string& holder, const AttachRequest& request,
+                                  std::uint64_t connection_serial) const {
+  // An attach can arrive after its initiator has given its connection up and attached on another.
+  bool overtaken = claim.holder() == holder && claimed_on > connection_serial;
+  bool has_other_instance = false;
+  for (const Session* other : sessions.connected(holder)) {
+    overtaken |= other->connection_serial > connection_serial;
+    has_other_instance |= other->instance != request.instance;
+  }
+  if (overtaken) {
+    return fail(Errc::kBusy, "{} has attached on a later connection", printable(holder));
+  }
+  // Two live initiators of one name must not fence each other in turn. A generation settles that.
+  if (!has_other_instance || !request.again || (needs_claim(request) && request.generation != 0)) {
+    return {};
+  }
+  return fail(Errc::kBusy, "another client named {} has attached; give each its own name",
+              printable(holder));
+}
+
+Result<bool> ExportState::evaluate(const Claim::Request& request, TimePoint now) const {
+  const std::string holder = printable(claim.holder());
+  switch (claim.evaluate(request, now)) {
+    case Claim::Decision::kGranted: return true;
+    case Claim::Decision::kWait: return false;
+    case Claim::Decision::kHeld:
+      return fail(
+          Errc::kBusy,
+          "volume {} is being written by {} {}; stop that writer, or take over with --force",
+          exported->name, holder,
+          (*std::ranges::find(sessions.claimants(), claim.session(), &Session::id))->whereabouts);
+    case Claim::Decision::kUnrecorded:
+      return fail(Errc::kFenced,
+                  "the target has lost its record of volume {}'s writers, and cannot know that no "
+                  "other has had it; keep its state folder, and restart this client",
+                  exported->name);
+    case Claim::Decision::kSuperseded: break;
+  }
+  return fail(Errc::kFenced, "{} has taken volume {} over",
+              holder.empty() ? "another writer" : holder, exported->name);
+}
+
+// A generation that a restart would forget could let a superseded writer back in, and a stamp that
+// it would remember would tell a reader that nothing was written.
+bool ExportState::needs_saved_state(const Session& session) const {
+  if (cluster() != nullptr) return false;
+  return session.generation > saver.durable().generation ||
+         (session.writable && History::parse(saver.durable().note).stamp != 0);
+}
+
+bool ExportState::awaits_save(const Session& session) const {
+  if (cluster() != nullptr || (!session.writable && session.generation == 0)) return false;
+  return needs_saved_state(session) || saver.is_pending(history.note());
+}
+
+void ExportState::record_writer(bool writable, Effects& effects) {
+  if (cluster() != nullptr) return;
+  if (writable) history.stamp = 0;
+  if (history.record == 0) history.record = effects.random_id();
+  saver.request();
+}
+
+void ExportState::record_detach(const Session& session, const DetachRequest& request,
+                                CacheEpoch epoch, Effects& effects, TimePoint now) {
+  if (request.note && session.writable && info().shared) {
+    shared_notes.on_detach(session.holder, *request.note, epoch);
+  }
+  if (claim.session() != session.id) return;
+  if (request.note) history.set_writer(in_epoch(*request.note, epoch), session.instance);
+  saver.request();
+  if (request.keep_claim) return claim.lose(session.id, now);
+  claim.release(session.id);
+  // A cluster's record can be stamped only under the lock, and not when a reader asks.
+  if (cluster() != nullptr) history.stamp = effects.random_id();
+}
+
+// A stamp that is never saved only makes a later comparison inconclusive.
+bool ExportState::stamp(Effects& effects) {
+  if (history.stamp != 0 || sessions.has_writer()) return false;
+  history.stamp = effects.random_id();
+  saver.request();
+  return true;
+}
+
+VolumeStatus ExportState::status(bool has_keys) const {
+  VolumeStatus all{.name = exported->name,
+                   .state = lost ? "reopening" : "serving",
+                   .cause = lost.value_or(""),
+                   .size_bytes = exported->size().size_bytes,
+                   .block_size_bytes = info().block_size_bytes,
+                   .read_only = info().read_only,
+                   .shared = info().shared,
+                   .sessions = sessions.status(),
+                   .io = exported->counts(),
+                   .attaches = attaches,
+                   .reconnects = reconnects,
+                   .failed_syncs = exported->failed_syncs()};
+  // What another target has granted since is not known here.
+  if (cluster() != nullptr ? locked : claim.claimed()) {
+    all.claim = status_of_claim(claim, has_keys);
+    all.claim->connected = sessions.has_connected_claimant();
+  }
+  return all;
+}
+
+}  // namespace farblock::exports

@@ -1,0 +1,83 @@
+// The control thread's state of one volume, and the rules that need nothing but that state.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "export/claim.h"
+#include "export/effects.h"
+#include "export/history.h"
+#include "export/state_saver.h"
+#include "export/volume_sessions.h"
+
+namespace farblock::exports {
+
+/// Receives the table's reference to a removed volume, once nothing else uses the volume.
+using ReleaseCallback = std::function<void(std::shared_ptr<ExportedVolume>)>;
+
+/// After changing one, call ExportTable::changed().
+struct ExportState {
+  ExportState(std::shared_ptr<ExportedVolume> volume, std::uint64_t first_counter, TimePoint now);
+
+  /// Null unless several targets can serve the volume.
+  [[nodiscard]] volume::Cluster* cluster() const { return exported->volume->cluster(); }
+  [[nodiscard]] const volume::Info& info() const { return exported->volume->info(); }
+  [[nodiscard]] bool needs_claim(const AttachRequest& request) const {
+    return request.write && !info().shared;
+  }
+  /// Covers only what this target has seen.
+  [[nodiscard]] block::WriteMark mark() const;
+
+  /// Errors: kBusy if a later connection or another instance of `holder` has attached.
+  [[nodiscard]] Result<> check_order(const std::string& holder, const AttachRequest& request,
+                                     std::uint64_t connection_serial) const;
+  /// Returns false if the request has to wait until Claim::kept_until(). Errors: kBusy, kFenced.
+  [[nodiscard]] Result<bool> evaluate(const Claim::Request& request, TimePoint now) const;
+  /// Whether `session` must not begin before a save has succeeded.
+  [[nodiscard]] bool needs_saved_state(const Session& session) const;
+  /// The same, or before the attempt to save its history has ended.
+  [[nodiscard]] bool awaits_save(const Session& session) const;
+  /// Whether the cluster's lock is held for a writer that has left.
+  [[nodiscard]] bool owes_drop() const { return locked && !sessions.has_connected_claimant(); }
+  [[nodiscard]] VolumeStatus status(bool has_keys) const;
+
+  // These update the history and ask for a save. They use `effects` only for random ids.
+  /// `writable` is false for a paused writer.
+  void record_writer(bool writable, Effects& effects);
+  void record_detach(const Session& session, const DetachRequest& request, CacheEpoch epoch,
+                     Effects& effects, TimePoint now);
+  /// Sets History::stamp, unless it is set or a writer is attached. Returns whether it did.
+  bool stamp(Effects& effects);
+
+  std::shared_ptr<ExportedVolume> exported;
+  Claim claim;      ///< With a cluster, which decides claims itself, only a copy of its last grant.
+  History history;  ///< With a cluster, also a copy.
+  SharedNotes shared_notes;
+  StateSaver saver;
+  std::uint64_t counter;            ///< See block::WriteMark.
+  std::optional<Error> save_error;  ///< Of a save that has just ended.
+  bool busy = false;                ///< A job is running.
+  ReleaseCallback release;          ///< Set once the volume is removed.
+
+  // Kept by SessionTable.
+  VolumeSessions sessions;
+  std::set<ConnectionId> clients;       ///< Those that have selected the volume.
+  std::set<ConnectionId> waiters;       ///< Their requests are retried at the next change.
+  std::set<ConnectionId> mark_waiters;  ///< They take turns to read the cluster's record.
+  std::uint64_t claimed_on = 0;         ///< Session::connection_serial of the last grant.
+  std::uint64_t announced_size_bytes = 0;
+  std::uint64_t attaches = 0;
+  std::uint64_t reconnects = 0;
+
+  // Only with a cluster.
+  bool locked = false;              ///< It has granted a claim that has not been dropped.
+  std::optional<std::string> lost;  ///< Why the volume has to be reopened.
+  std::uint64_t losses = 0;
+  bool failed = false;  ///< A drop or a reopening has failed, and `retry_at` is not set yet.
+  TimePoint retry_at = TimePoint::min();
+};
+
+}  // namespace farblock::exports

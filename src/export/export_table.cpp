@@ -1,0 +1,205 @@
+// Adding, finding and removing volumes, saving their state, and keeping up their cluster's lock.
+#include "export/export_table.h"
+
+#include "os/error.h"
+#include "os/text/lists.h"
+#include "volume/cluster_lock.h"
+
+namespace farblock::exports {
+namespace {
+
+constexpr Duration kRetryClusterAfter = std::chrono::seconds(1);
+constexpr std::size_t kMaxNamesInAnError = 8;
+
+}  // namespace
+
+void ExportTable::announce(const std::string& name, std::string why_not_open) {
+  names_[name].why_not_open = std::move(why_not_open);
+}
+
+void ExportTable::add(std::shared_ptr<ExportedVolume> volume, TimePoint now) {
+  const std::uint64_t id = volume->id;
+  ExportState& state =
+      states_.try_emplace(id, std::move(volume), effects_.random_id(), now).first->second;
+  names_[state.exported->name] = {&state};
+  changed(state);
+}
+
+void ExportTable::remove(const std::string& name, ReleaseCallback release) {
+  const auto entry = names_.extract(name);
+  if (entry.empty() || entry.mapped().state == nullptr) return;
+  entry.mapped().state->release = std::move(release);
+  changed(*entry.mapped().state);
+}
+
+ExportState* ExportTable::touch(std::uint64_t volume) {
+  const auto found = states_.find(volume);
+  if (found == states_.end()) return nullptr;
+  due_.add(volume);
+  return &found->second;
+}
+
+void ExportTable::on_sync_failed(std::uint64_t volume) {
+  if (ExportState* state = touch(volume)) state->saver.request();
+}
+
+void ExportTable::on_saved(std::uint64_t volume, const Result<>& outcome) {
+  ExportState& state = *touch(volume);
+  state.saver.finish(outcome.has_value());
+  if (outcome) return;
+  state.save_error = outcome.error();
+  log(log_, LogLevel::kError, "volume {}: {}", state.exported->name, outcome.error().message);
+}
+
+void ExportTable::on_grown(std::uint64_t volume) {
+  const ExportState* state = touch(volume);
+  if (state != nullptr) FARBLOCK_ASSERT(state->exported->update_size().has_value());
+}
+
+void ExportTable::on_lost(std::uint64_t volume, const std::string& why) {
+  ExportState* state = touch(volume);
+  if (state == nullptr) return;
+  if (!state->lost) {
+    log(log_, LogLevel::kWarning, "volume {} has to be reopened: {}", state->exported->name, why);
+    state->retry_at = TimePoint::min();
+  }
+  state->lost = why;
+  ++state->losses;
+  state->locked = false;
+}
+
+std::vector<VolumeStatus> ExportTable::status() const {
+  std::vector<VolumeStatus> all;
+  all.reserve(names_.size());
+  for (const auto& [name, entry] : names_) {
+    all.push_back(entry.state != nullptr ? entry.state->status(acl.has_keys)
+                                         : VolumeStatus{name, "opening", entry.why_not_open});
+  }
+  return all;
+}
+
+Result<std::string> ExportTable::resolve(const std::string& key_name,
+                                         const std::string& asked) const {
+  if (acl.right_of(key_name, asked) != Right::kNone && contains(asked)) return asked;
+  std::vector<std::string> usable;
+  for (const auto& [name, entry] : names_) {
+    if (acl.right_of(key_name, name) == Right::kNone) continue;
+    usable.push_back(usable.size() < kMaxNamesInAnError ? name : "more (see `farblock list`)");
+    if (usable.size() > kMaxNamesInAnError) break;
+  }
+  if (usable.empty()) {
+    return fail(Errc::kNotFound, "the target has no volume{}",
+                key_name.empty() ? "" : " for this key; add the key to one's readers or writers");
+  }
+  if (!asked.empty()) {
+    return fail(Errc::kNotFound, "there is no volume '{}'; the target has: {}", printable(asked),
+                join(usable, ", "));
+  }
+  if (usable.size() == 1) return usable.front();
+  return fail(Errc::kInvalidArgument, "the address must end in /VOLUME, which is one of: {}",
+              join(usable, ", "));
+}
+
+Result<ExportState*> ExportTable::find(const std::string& key_name, const std::string& name) {
+  const auto found = resolve(key_name, name);
+  FARBLOCK_TRY(found);
+  const auto& [state, why_not_open] = names_.at(*found);
+  if (state == nullptr) {
+    return fail(Errc::kRefused, "volume {} is not open yet{}{}", *found,
+                why_not_open.empty() ? "" : ": ", why_not_open);
+  }
+  if (!state->lost) return state;
+  return fail(Errc::kRefused, "volume {} is being reopened: {}", *found, *state->lost);
+}
+
+void ExportTable::list(const std::string& key_name, const std::string& after,
+                       const std::function<bool(const ExportState&)>& visit) const {
+  for (auto next = names_.upper_bound(after); next != names_.end(); ++next) {
+    const auto& [name, entry] = *next;
+    if (entry.state == nullptr || acl.right_of(key_name, name) == Right::kNone) continue;
+    if (!visit(*entry.state)) return;
+  }
+}
+
+ExportState* ExportTable::take_due(TimePoint now) {
+  while (const auto id = due_.take(now)) {
+    if (const auto found = states_.find(*id); found != states_.end()) return &found->second;
+  }
+  return nullptr;
+}
+
+void ExportTable::service(ExportState& state, TimePoint now) {
+  // A guest that has detached may only have been saved, or have lost its bridge for a while.
+  const bool had_guest = state.history.writer && state.history.writer->guest != 0;
+  state.exported->volume->set_in_use(!state.sessions.empty() || state.claim.claimed() || had_guest);
+  save(state, now);
+  service_cluster(state, now);
+  const std::uint64_t id = state.exported->id;
+  if (state.saver.saving() || state.locked || (state.busy && !state.lost)) {
+    active_.insert(id);
+    return;
+  }
+  active_.erase(id);
+  if (!state.release || !state.sessions.empty() || state.busy) return;
+  state.release(std::move(state.exported));
+  states_.erase(id);
+}
+
+void ExportTable::save(ExportState& state, TimePoint now) {
+  const std::uint64_t failed_syncs = state.exported->failed_syncs();
+  const TimePoint due = state.saver.due(failed_syncs);
+  if (due == TimePoint::max()) return;
+  if (now < due) return due_.add(state.exported->id, due);
+  const VolumeState present{state.claim.generation(), failed_syncs, state.claim.claimed(),
+                            state.claim.holder(), state.history.note()};
+  if (state.saver.begin(present, now)) effects_.save(*state.exported, present);
+}
+
+void ExportTable::service_cluster(ExportState& state, TimePoint now) {
+  if (state.busy || (!state.lost && !state.locked)) return;
+  if (std::exchange(state.failed, false)) state.retry_at = now + kRetryClusterAfter;
+  if (now < state.retry_at) return due_.add(state.exported->id, state.retry_at);
+  state.retry_at = TimePoint::min();
+  // A session stays until the last of its requests has ended.
+  if (state.lost) {
+    if (state.sessions.empty() && !stopping && !state.release) reopen(state);
+  } else if (state.sessions.claimants().empty()) {
+    drop_claim(state);
+  }
+}
+
+void ExportTable::drop_claim(ExportState& state) {
+  const auto drop = [released = !state.claim.claimed(),
+                     note = state.history.note()](ExportedVolume& exported) {
+    return exported.volume->cluster()->drop_claim(released, note);
+  };
+  run_job(state, drop, [this, &state](const Result<>& outcome) {
+    if (!state.locked) return;  // It was lost meanwhile.
+    // Closing the volume releases the lock too.
+    state.failed = state.locked = !outcome && !stopping && !state.release;
+    if (outcome) return;
+    log(log_, LogLevel::kWarning, "cannot give up the claim on volume {}: {}", state.exported->name,
+        outcome.error().message);
+  });
+}
+
+void ExportTable::reopen(ExportState& state) {
+  const auto connect = [](ExportedVolume& exported) {
+    return exported.volume->cluster()->reopen();
+  };
+  run_job(state, connect, [this, &state, losses = state.losses](const Result<>& outcome) {
+    const std::string& name = state.exported->name;
+    if (!outcome) {
+      const std::string& cause = outcome.error().message;
+      state.failed = true;
+      if (std::exchange(state.lost, cause) == cause) return;
+      log(log_, LogLevel::kError, "cannot reopen volume {}: {}; trying again", name, cause);
+    } else if (state.losses == losses) {
+      state.lost.reset();
+      log(log_, LogLevel::kInfo, "reopened volume {}", name);
+      on_grown(state.exported->id);
+    }
+  });
+}
+
+}  // namespace farblock::exports

@@ -1,0 +1,83 @@
+// A session, and the plain requests and results with which every front end begins and ends one.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "block/write_history.h"
+#include "export/connection_id.h"
+
+namespace farblock::exports {
+
+/// The other end of a connection. The front end has verified the key.
+struct Peer {
+  std::string address;
+  std::string transport;
+  std::string key_name;  ///< Empty without a key.
+};
+
+/// Writes that were not flushed can be lost only when one of these changes.
+struct CacheEpoch {
+  std::uint64_t boot = 0;
+  std::uint64_t failed_syncs = 0;
+};
+
+/// What a client knows of its own past. The claim is granted only if that is still true.
+struct AttachTerms {
+  block::WriterNote note;
+  std::uint64_t started_at = 0;  ///< The position from which its guest continues, or 0.
+  block::WriteMark read_since;   ///< A new claim is refused if there was a write after this.
+  bool migrated = false;         ///< Its guest has run on another host.
+  std::string host;              ///< Only for messages.
+};
+
+struct AttachRequest {
+  std::string initiator;         ///< 1 to 255 bytes, with no control character.
+  std::uint64_t instance = 0;    ///< Tells apart initiators of one name.
+  std::uint64_t generation = 0;  ///< Of the claim to resume; 0 asks for a new one.
+  bool write = false;
+  bool force = false;
+  bool again = false;  ///< This instance has been attached before.
+  std::optional<AttachTerms> terms;
+
+  /// A paused writer holds the claim and cannot write.
+  [[nodiscard]] bool paused() const { return terms && terms->note.position != 0; }
+};
+
+struct Attached {
+  std::uint64_t session = 0;
+  std::uint64_t generation = 0;  ///< 0 without a claim.
+  CacheEpoch epoch;
+  std::uint64_t record = 0;     ///< See History::record.
+  std::uint32_t inherited = 0;  ///< The WriterNote::flags of the writer that this one continues.
+};
+
+struct DetachRequest {
+  std::optional<block::WriterNote> note;
+  bool keep_claim = false;  ///< The client attaches again at once.
+};
+
+struct ExportState;
+
+/// It lasts until its connection has ended or detached, and the last of its queues has closed.
+struct Session {
+  std::uint64_t id;
+  std::uint64_t number;  ///< Rises with each session.
+  ExportState* state;
+  std::optional<ConnectionId> connection;
+  std::uint64_t connection_serial;  ///< Rises with each connection.
+  Peer peer;
+  std::string initiator;
+  std::string holder;  ///< See holder_of().
+  std::string whereabouts;
+  std::uint64_t instance;
+  bool writable;             ///< False while it is paused.
+  std::uint32_t inherited;   ///< See Attached.
+  std::uint64_t generation;  ///< 0 without a claim.
+  std::uint32_t queues = 0;
+  bool attached = false;  ///< The attach has been answered.
+  bool open = true;       ///< Its queues may go on.
+};
+
+}  // namespace farblock::exports

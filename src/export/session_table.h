@@ -1,0 +1,151 @@
+// The clients of all front ends, and their sessions: rights, limits, claims and fences.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <variant>
+
+#include "export/cluster_claim.h"
+#include "export/export_table.h"
+
+namespace farblock::exports {
+
+/// A volume as one client may use it.
+struct VolumeView {
+  const ExportedVolume* volume;  ///< Valid until the next SessionTable::advance().
+  std::uint64_t size_bytes;
+  bool read_only;  ///< For everyone, or for this key.
+};
+
+struct ResizeRequest {
+  std::uint64_t size_bytes = 0;
+};
+/// Closes the session's queues, and completes when none is left.
+struct DrainRequest {};
+
+using ControlRequest = std::variant<AttachRequest, ResizeRequest, DrainRequest, DetachRequest>;
+/// An attach gives Attached, and a resize gives VolumeView.
+using ControlReply = std::variant<std::monostate, Attached, VolumeView>;
+
+/// A protocol's side of its clients. No method may change a table before it returns.
+class FrontEnd {
+ public:
+  virtual void on_reply(ConnectionId client, const Result<ControlReply>& reply) = 0;
+  virtual void on_mark(ConnectionId client, const Result<block::WriteMark>& mark) = 0;
+  /// Only for an attached client with no request in progress.
+  virtual void on_grown(ConnectionId client, const VolumeView& volume) = 0;
+  /// The table has ended the client, and the front end closes its connection.
+  virtual void on_evicted(ConnectionId client) = 0;
+
+ protected:
+  ~FrontEnd() = default;
+};
+
+/// Events come in as calls, and results go out through FrontEnd and Effects. An event visits only
+/// the clients that it concerns. Thread: one.
+class SessionTable {
+ public:
+  struct Options {
+    std::uint64_t boot = 0;     ///< See boot_id().
+    Duration attach_timeout{};  ///< A client with no session is evicted after this.
+    LogCallback log;
+    std::uint32_t max_sessions = UINT32_MAX;
+    std::uint32_t max_sessions_per_key = UINT32_MAX;  ///< Only if the keys have several names.
+  };
+
+  SessionTable(Options options, ExportTable& volumes, Effects& effects)
+      : options_(std::move(options)), volumes_(volumes), effects_(effects) {}
+
+  /// Evicts the clients that have lost the right to what they are doing.
+  void set_acl(Acl acl);
+  /// Admits no more queues, and evicts each client once its queues have closed.
+  void stop();
+  /// Call it after every event of either table, and again by the time that it returns.
+  TimePoint advance(TimePoint now);
+  /// Whether no session is left, nothing is being saved, and no cluster's claim is held.
+  [[nodiscard]] bool idle() const { return sessions_.empty() && volumes_.idle(); }
+
+  // A client exists from connect() until disconnect() or FrontEnd::on_evicted(). Until then each
+  // submit() and request_mark() gets one answer, and one of each may be in progress.
+  void connect(ConnectionId id, Peer peer, FrontEnd& front_end);
+  void disconnect(ConnectionId id, std::string why);
+  void evict(ConnectionId id, std::string why);
+  /// Selects the volume for later requests; see ExportTable::find(). Not with a session.
+  Result<VolumeView> query(ConnectionId id, const std::string& name);
+  /// See ExportTable::list().
+  void list(ConnectionId id, const std::string& after,
+            const std::function<bool(const VolumeView&)>& visit);
+  /// The order is query(), attach, drain, detach. A resize may come at any point after query().
+  void submit(ConnectionId id, ControlRequest request);
+  /// A `lasting` mark is comparable after a restart, which may cost a save.
+  void request_mark(ConnectionId id, bool lasting);
+
+  [[nodiscard]] std::optional<ConnectionId> connection_of(std::uint64_t session) const;
+  /// After a success, call on_queue_closed() once. Errors: kDisconnected, kNoResources.
+  Result<QueueGrant> open_queue(std::uint64_t session_id, std::uint32_t max_queues);
+  /// Nothing of the queue can touch the volume or the initiator's memory any more.
+  void on_queue_closed(std::uint64_t session_id);
+
+ private:
+  struct Client {
+    ConnectionId id;
+    Peer peer;
+    FrontEnd* front_end;
+    std::uint64_t serial;  // Rises with each connection.
+    std::optional<ControlRequest> request;
+    bool awaits_job = false;           // The job's completion goes on with `request`.
+    std::optional<bool> lasting_mark;  // Set from request_mark() until the mark is being read.
+    std::optional<std::string> gone;   // Why it has ended.
+    std::optional<TimePoint> attach_by;
+    ExportState* state = nullptr;
+    Session* session = nullptr;
+    std::uint64_t told_size_bytes = 0;
+    bool has_attached = false;
+  };
+  // Empty if the request has to wait. Whatever it waits for makes the client due again.
+  using Outcome = std::optional<Result<ControlReply>>;
+
+  void service_volume(ExportState& state, TimePoint now);
+  void service_clients(TimePoint now);
+  void service(Client& client, TimePoint now);
+  void complete(Client& client, const Result<ControlReply>& reply);
+  /// Returns null if the client has ended. Otherwise the client is due.
+  Client* wake(ConnectionId id);
+  static Outcome wait_for_change(Client& client);
+  static void select(Client& client, ExportState* state);
+  [[nodiscard]] Right right_of(const Client& client, const ExportState& state) const;
+  [[nodiscard]] VolumeView view_of(const Client& client, const ExportState& state) const;
+  VolumeView describe(Client& client) const;
+  [[nodiscard]] CacheEpoch epoch_of(const ExportState& state) const;
+
+  Outcome step(Client& client, const AttachRequest& request, TimePoint now);
+  Outcome step(Client& client, const ResizeRequest& request, TimePoint now);
+  Outcome step(Client& client, const DrainRequest& request, TimePoint now);
+  Outcome step(Client& client, const DetachRequest& request, TimePoint now);
+  void read_mark(Client& client);
+
+  Result<> try_to_attach(Client& client, const AttachRequest& request, TimePoint now);
+  [[nodiscard]] Result<> check_limits(const Client& client, const std::string& holder) const;
+  void ask_cluster(Client& client, const AttachRequest& request, const std::string& holder);
+  void on_cluster_answer(ExportState& state, ConnectionId id, const std::string& holder,
+                         const Result<ClusterGrant>& grant);
+  /// `claim` is null for a session without one.
+  void begin_session(Client& client, const Claim::Request* claim, const Succession& succession);
+  void fence(Session& session, const std::string& by);
+  void close_queues(Session& session);
+  void end_session(Client& client);
+  void erase_if_over(Session& session);
+
+  const Options options_;
+  ExportTable& volumes_;
+  Effects& effects_;
+  std::map<ConnectionId, Client> clients_;
+  std::map<std::uint64_t, Session*> sessions_;
+  DueList<ConnectionId> due_;
+  std::uint64_t last_serial_ = 0;
+  std::uint32_t connected_ = 0;  // Sessions that have their connection.
+  std::map<std::string, std::uint32_t> connected_by_key_;
+};
+
+}  // namespace farblock::exports

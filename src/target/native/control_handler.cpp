@@ -1,0 +1,225 @@
+// Decoding control requests, and encoding their replies.
+#include "target/native/control_handler.h"
+
+#include <cstring>
+
+#include "os/error.h"
+#include "protocol/native/history.h"
+#include "protocol/native/io.h"
+#include "protocol/native/listing.h"
+
+namespace farblock::target::native {
+namespace {
+
+using protocol::Control;
+using protocol::Step;
+
+bool may_follow(Step step, Step expected) {
+  return step == expected || step == Step::kList ||
+         (step == Step::kQuery && expected == Step::kAttach) ||
+         (step == Step::kResize && expected != Step::kQuery);
+}
+
+Result<exports::ControlRequest> decode_attach(const Control& request) {
+  using protocol::Attach;
+  const auto attach = request.body_as<Attach>();
+  if (!attach) return fail(Errc::kProtocol, "the attach is malformed");
+  if (!protocol::is_initiator_name(request.text)) {
+    return fail(Errc::kInvalidArgument,
+                "an initiator's name has 1 to {} bytes, and no control character",
+                protocol::kMaxNameBytes);
+  }
+  if ((attach->flags & ~(Attach::kWrite | Attach::kForce | Attach::kAgain)) != 0) {
+    return fail(Errc::kUnsupported, "the attach has flags that this target does not know");
+  }
+  const auto has = [&](std::uint32_t flag) { return (attach->flags & flag) != 0; };
+  exports::AttachRequest decoded{request.text,        attach->instance,    attach->generation,
+                                 has(Attach::kWrite), has(Attach::kForce), has(Attach::kAgain)};
+  if (const auto terms = request.appended_to<Attach, protocol::AttachTerms>()) {
+    decoded.terms = exports::AttachTerms{
+        terms->note, terms->started_at, terms->read_since,
+        (terms->flags & protocol::AttachTerms::kMigrated) != 0,
+        std::string(terms->host.data(), strnlen(terms->host.data(), terms->host.size()))};
+  }
+  return exports::ControlRequest(std::move(decoded));
+}
+
+// For the steps that may have to wait.
+Result<exports::ControlRequest> decode_step(const Control& request) {
+  if (request.step == Step::kAttach) return decode_attach(request);
+  if (request.step == Step::kDrain) return exports::ControlRequest(exports::DrainRequest{});
+  if (request.step == Step::kResize) {
+    const auto resize = request.body_as<protocol::Resize>();
+    if (!resize) return fail(Errc::kProtocol, "the resize is malformed");
+    return exports::ControlRequest(exports::ResizeRequest{resize->size_bytes});
+  }
+  const auto detach = request.body_as<protocol::Detach>();
+  if (!detach) return exports::ControlRequest(exports::DetachRequest{});
+  const bool keep_claim = (detach->flags & protocol::Detach::kKeepClaim) != 0;
+  return exports::ControlRequest(exports::DetachRequest{detach->note, keep_claim});
+}
+
+protocol::VolumeDescriptor descriptor_of(const exports::VolumeView& view) {
+  using protocol::VolumeDescriptor;
+  const volume::Info& info = view.volume->volume->info();
+  return {.size_bytes = view.size_bytes,
+          .identity = info.identity,
+          .block_size_bytes = info.block_size_bytes,
+          .flags = (view.read_only ? VolumeDescriptor::kReadOnly : 0) |
+                   (info.shared ? VolumeDescriptor::kShared : 0) |
+                   (info.is_ram ? VolumeDescriptor::kInRam : 0),
+          .max_request_bytes = protocol::kMaxRequestBytes,
+          .max_segments = protocol::kMaxSegments,
+          .max_queues = protocol::kMaxQueues,
+          .max_depth = protocol::kMaxDepth,
+          .max_regions = protocol::kMaxRegions,
+          .reserved = 0};
+}
+
+Control encode_volume(const exports::VolumeView& view) {
+  Control message{.text = view.volume->name};
+  message.set_body(descriptor_of(view));
+  return message;
+}
+
+}  // namespace
+
+void ControlHandler::set_keys(std::vector<NamedKey> keys) {
+  access_.keys = std::move(keys);
+  for (auto next = states_.begin(); next != states_.end();) {
+    const auto& [id, state] = *next++;  // An eviction erases it.
+    check_key(id, state);
+  }
+}
+
+void ControlHandler::check_key(exports::ConnectionId id, const ControlState& state) {
+  if (access_.admits(state.key, state.peer.key_name)) return;
+  sessions_.evict(id, "its key is no longer valid");
+}
+
+void ControlHandler::on_connected(exports::ConnectionId id, const exports::Peer& peer,
+                                  const std::optional<Key>& key) {
+  sessions_.connect(id, peer, *this);
+  check_key(id, states_[id] = {peer, key});  // The keys may have changed since its handshake.
+}
+
+void ControlHandler::on_disconnected(exports::ConnectionId id, std::string cause) {
+  states_.erase(id);
+  sessions_.disconnect(id, std::move(cause));
+}
+
+void ControlHandler::on_evicted(exports::ConnectionId id) {
+  states_.erase(id);
+  effects_.hang_up(id);
+}
+
+void ControlHandler::on_queue_request(exports::ConnectionId id, std::uint64_t session,
+                                      const std::optional<Key>& key) {
+  const auto connection = sessions_.connection_of(session);
+  const auto owner = connection ? states_.find(*connection) : states_.end();
+  // Another key is not told that it has guessed right: it is answered as for session 0.
+  const bool is_own = owner != states_.end() && owner->second.key == key;
+  effects_.admit(id, sessions_.open_queue(is_own ? session : 0, protocol::kMaxQueues));
+}
+
+void ControlHandler::on_request(exports::ConnectionId id, const Control& request) {
+  const auto found = states_.find(id);
+  if (found == states_.end()) return;
+  const Result<> started = start(id, found->second, request);
+  if (!started) refuse(id, request, started.error());
+}
+
+Result<> ControlHandler::start(exports::ConnectionId id, ControlState& state,
+                               const Control& request) {
+  if (request.step == Step::kMark) {
+    if (state.mark) return fail(Errc::kProtocol, "a mark is still in progress");
+    state.mark = request;
+    const auto flags = request.body_as<protocol::MarkRequest>().value_or(protocol::MarkRequest{});
+    sessions_.request_mark(id, (flags.flags & protocol::MarkRequest::kLasting) != 0);
+  } else if (state.pending) {
+    return fail(Errc::kProtocol, "received {} while {} is still in progress",
+                protocol::name_of(request.step), protocol::name_of(state.pending->step));
+  } else if (!may_follow(request.step, state.expected)) {
+    const bool known = request.step >= Step::kQuery && request.step <= Step::kResize;
+    return fail(known ? Errc::kProtocol : Errc::kUnsupported, "received {}, but expected {}",
+                protocol::name_of(request.step), protocol::name_of(state.expected));
+  } else if (request.step == Step::kQuery) {
+    if (request.text.size() > protocol::kMaxNameBytes) {
+      return fail(Errc::kInvalidArgument, "a volume's name has at most {} bytes, not {}",
+                  protocol::kMaxNameBytes, request.text.size());
+    }
+    const auto view = sessions_.query(id, request.text);
+    FARBLOCK_TRY(view);
+    state.expected = Step::kAttach;
+    answer(id, request, encode_volume(*view));
+  } else if (request.step == Step::kList) {
+    protocol::Listing page;
+    sessions_.list(id, request.text, [&](const exports::VolumeView& view) {
+      return page.add({view.volume->name, descriptor_of(view)});
+    });
+    answer(id, request, page.reply());
+  } else {
+    auto decoded = decode_step(request);
+    FARBLOCK_TRY(decoded);
+    state.pending = request;
+    sessions_.submit(id, std::move(*decoded));
+  }
+  return {};
+}
+
+void ControlHandler::on_reply(exports::ConnectionId id,
+                              const Result<exports::ControlReply>& reply) {
+  ControlState& state = states_.at(id);
+  const Control request = *std::exchange(state.pending, std::nullopt);
+  if (!reply) return refuse(id, request, reply.error());
+  Control message;
+  if (const auto* view = std::get_if<exports::VolumeView>(&*reply)) {
+    message = encode_volume(*view);
+  } else if (const auto* attached = std::get_if<exports::Attached>(&*reply)) {
+    message.set_body(protocol::Attached{attached->session, attached->generation,
+                                        attached->epoch.boot, attached->epoch.failed_syncs});
+    message.append_to_body(protocol::Inheritance{attached->record, attached->inherited});
+    state.expected = Step::kDrain;
+  } else {
+    state.expected = request.step == Step::kDrain ? Step::kDetach : Step::kQuery;
+  }
+  answer(id, request, std::move(message));
+}
+
+void ControlHandler::on_mark(exports::ConnectionId id, const Result<block::WriteMark>& mark) {
+  const Control request = *std::exchange(states_.at(id).mark, std::nullopt);
+  if (!mark) return refuse(id, request, mark.error());
+  Control message;
+  message.set_body(*mark);
+  answer(id, request, std::move(message));
+}
+
+void ControlHandler::on_grown(exports::ConnectionId id, const exports::VolumeView& volume) {
+  answer(id, {.step = Step::kGrown}, encode_volume(volume));
+}
+
+void ControlHandler::answer(exports::ConnectionId id, const Control& request, Control reply) {
+  reply.step = request.step;
+  reply.sequence = request.sequence;
+  effects_.reply(id, std::move(reply));
+}
+
+void ControlHandler::refuse(exports::ConnectionId id, const Control& request, const Error& cause) {
+  effects_.count_refusal(cause.code);
+  // Only the operator is told that the volume exists.
+  const bool hidden = request.step == Step::kQuery && cause.code == Errc::kNotFound &&
+                      volumes_.contains(request.text);
+  // The source of a migration finds out in this way that its guest has left.
+  const auto terms = request.appended_to<protocol::Attach, protocol::AttachTerms>();
+  const bool has_moved_on = cause.code == Errc::kFenced && terms && terms->note.position != 0;
+  // Its destination asks until all rings have started, and itself reports a refusal that lasts.
+  const bool asks_again = terms && (terms->flags & protocol::AttachTerms::kMigrated) != 0 &&
+                          (cause.code == Errc::kBusy || cause.code == Errc::kDataLost);
+  refusals_.report(
+      states_.at(id).peer, protocol::name_of(request.step),
+      hidden ? fmt::format("volume {} does not list that key", request.text) : cause.message,
+      has_moved_on || asks_again);
+  answer(id, request, {.status = cause.code, .text = cause.message});
+}
+
+}  // namespace farblock::target::native
