@@ -1,4 +1,4 @@
-"""One target with 1,000 attached clients and 100 volumes, and with a tenth of each."""
+"""One target with thousands of attached clients and hundreds of volumes, and with a tenth of each."""
 
 import json
 import signal
@@ -14,6 +14,7 @@ SESSION = Metric("KiB/session")
 DESCRIPTORS = Metric("descriptors/session")
 IDLE_CPU = Metric("target % of a core")
 OPEN = Metric("ms until attached")
+RECONNECT_CPU = Metric("target CPU ms")
 VOLUMES = 100
 CLIENTS_PER_VOLUME = 10
 SETTLE_SECONDS = 3
@@ -29,26 +30,30 @@ class Target:
     key: list[Path]
 
 
-def start_target(rig: Rig, transport: str, volumes: int) -> Target:
-    listen = f"shm:{rig.scratch}/target.sock" if transport == "shm" else "tcp://127.0.0.1:0"
+def start_target(rig: Rig, transport: str, volumes: int, address: str | None = None) -> Target:
+    """With `address`, it replaces the target that listened there."""
+    fresh = f"shm:{rig.scratch}/target.sock" if transport == "shm" else "tcp://127.0.0.1:0"
+    listen = address or fresh
     command: list[object] = [rig.farblock, "target", "--listen", listen, "--cpu", rig.server_cpu,
                              "--volume", f"busy=file:{rig.data_file()}"]
     for number in range(volumes):
         command += ["--volume", f"v{number}=file:{rig.scratch}/v{number}.img,size=1MiB"]
     key = [rig.scratch / "key"] if transport == "tls" else []
     if key:
-        rig.run([rig.farblock, "keygen", *key])
+        if address is None:
+            rig.run([rig.farblock, "keygen", *key])
         command += ["--key-file", *key]
     server = rig.start(command)
     return Target(server, server.wait_for_line("ready").split()[1], volumes, key)
 
 
-def attach_crowd(rig: Rig, target: Target) -> list[Server]:
+def attach_crowd(rig: Rig, target: Target, depth: int = 128) -> list[Server]:
     """Each volume gets a writer and nine readers, which go idle after a load."""
     crowds = []
     for number in range(CLIENTS_PER_VOLUME):
         crowds.append(rig.start([rig.program("crowd"), target.address, target.volumes,
-                                 "read" if number else "write", *target.key], rig.client_cpu))
+                                 "read" if number else "write", depth, *target.key],
+                                rig.client_cpu))
         crowds[-1].wait_for_line("idle")
     time.sleep(SETTLE_SECONDS)
     return crowds
@@ -114,6 +119,31 @@ def busy(transport: str, crowded: bool) -> Measure:
     return measure
 
 
+def reconnect(transport: str, sessions: int) -> Measure:
+    """A new target's processor time until each client of a killed one has read from it."""
+    def measure(rig: Rig) -> Sample:
+        target = start_target(rig, transport, sessions // CLIENTS_PER_VOLUME)
+        crowds = attach_crowd(rig, target, depth=1)
+        try:
+            # The clients are paused, so that none reconnects before the count begins.
+            for crowd in crowds:
+                crowd.process.send_signal(signal.SIGSTOP)
+            target.server.kill()
+            server = start_target(rig, transport, target.volumes, target.address).server
+            cpu_seconds = server.cpu_seconds()
+            for crowd in crowds:
+                crowd.process.send_signal(signal.SIGUSR1)
+                crowd.process.send_signal(signal.SIGCONT)
+            for crowd in crowds:
+                crowd.wait_for_line("served")
+            return {RECONNECT_CPU: 1000 * (server.cpu_seconds() - cpu_seconds)}
+        finally:
+            for crowd in crowds:
+                crowd.process.kill()
+
+    return measure
+
+
 def sparse(size_bytes: int) -> Measure:
     def measure(rig: Rig) -> Sample:
         start = time.monotonic()
@@ -136,6 +166,11 @@ CASES = [
            busy(transport, True), {"alone": busy(transport, False)},
            [Goal(IOPS, "alone", at_least=0.9)])
       for transport in ("tcp", "shm")),
+    # Linear growth gives 10, and a scan of all sessions at each event gives up to 100.
+    *(Case(f"scale-reconnect-{transport}", f"{transport}, 4,000 sessions reconnect at once",
+           reconnect(transport, 4000), {"400": reconnect(transport, 400)},
+           [Goal(RECONNECT_CPU, "400", at_most=15)])
+      for transport in ("tcp", "tls")),
     Case("scale-sparse", "a target starts on a sparse volume of 16 TiB", sparse(2**44),
          {"1 MiB": sparse(2**20)}, [Goal(OPEN, at_most=200), Goal(OPEN, "1 MiB")]),
 ]

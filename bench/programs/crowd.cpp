@@ -1,11 +1,11 @@
-// Many clients in one process. Each attaches, keeps a queue of depth 128 full for a while, and then
-// stays idle until the process is ended.
+// Many clients in one process. Each attaches, keeps a queue full for a while, and then stays idle
+// until the process is ended. At each SIGUSR1, every client reads once more.
 //
-// bench_crowd TARGET VOLUMES read|write [KEY_FILE]: one client for each of TARGET/v0, TARGET/v1, …
+// bench_crowd TARGET VOLUMES read|write DEPTH [KEY_FILE]: a client for each of TARGET/v0, /v1, …
 #include <sys/resource.h>
-#include <unistd.h>
 
 #include <array>
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <string>
@@ -18,7 +18,6 @@ namespace {
 
 using namespace farblock;
 
-constexpr std::uint32_t kDepth = 128;
 constexpr std::uint32_t kIoBytes = 4096;
 constexpr int kRounds = 8;
 constexpr auto kMaxWait = std::chrono::seconds(60);
@@ -35,13 +34,14 @@ T must(Result<T> result) {
 }
 
 struct Client {
-  explicit Client(Disk opened)
-      : disk(std::move(opened)),
-        buffer(must(disk.allocate(std::size_t{kDepth} * kIoBytes))),
-        queue(must(disk.open_queue(kDepth))) {}
+  Client(Disk opened, std::uint32_t queue_depth)
+      : depth(queue_depth),
+        disk(std::move(opened)),
+        buffer(must(disk.allocate(std::size_t{depth} * kIoBytes))),
+        queue(must(disk.open_queue(depth))) {}
 
   void fill_queue(bool writes) {
-    for (std::uint64_t i = 0; i < kDepth; ++i) {
+    for (std::uint64_t i = 0; i < depth; ++i) {
       const Segment segment = buffer.segment(i * kIoBytes, kIoBytes);
       const Errc started =
           writes ? queue.write(i * kIoBytes, segment, i) : queue.read(i * kIoBytes, segment, i);
@@ -51,8 +51,8 @@ struct Client {
   }
 
   void empty_queue() {
-    std::array<IoCompletion, kDepth> done;
-    for (std::size_t left = kDepth; left > 0;) {
+    std::array<IoCompletion, 128> done;
+    for (std::size_t left = depth; left > 0;) {
       const std::size_t count = queue.wait(done, kMaxWait);
       if (count == 0) give_up("a request hangs");
       for (const IoCompletion& each : std::span(done).first(count)) {
@@ -62,34 +62,49 @@ struct Client {
     }
   }
 
+  std::uint32_t depth;
   Disk disk;
   Buffer buffer;
   Queue queue;
 };
 
+void run_round(std::vector<Client>& clients, bool writes) {
+  for (Client& client : clients) client.fill_queue(writes);
+  for (Client& client : clients) client.empty_queue();
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
   const std::vector<std::string> words(argv + 1, argv + argc);
-  if (words.size() < 3) give_up("usage: bench_crowd TARGET VOLUMES read|write [KEY_FILE]");
+  if (words.size() < 4) give_up("usage: bench_crowd TARGET VOLUMES read|write DEPTH [KEY_FILE]");
   rlimit files{};
   getrlimit(RLIMIT_NOFILE, &files);
   files.rlim_cur = files.rlim_max;
   setrlimit(RLIMIT_NOFILE, &files);
 
+  sigset_t again;
+  sigemptyset(&again);
+  sigaddset(&again, SIGUSR1);
+  pthread_sigmask(SIG_BLOCK, &again, nullptr);
+
   DiskOptions options{.writable = words[2] == "write"};
-  if (words.size() > 3) options.key = must(Key::load(words[3]));
+  if (words.size() > 4) options.key = must(Key::load(words[4]));
   const std::size_t count = std::strtoul(words[1].c_str(), nullptr, 10);
+  const auto depth = static_cast<std::uint32_t>(std::strtoul(words[3].c_str(), nullptr, 10));
   std::vector<Client> clients;
   clients.reserve(count);
   for (std::size_t i = 0; i < count; ++i) {
-    clients.emplace_back(must(Disk::open(fmt::format("{}/v{}", words[0], i), options)));
+    clients.emplace_back(must(Disk::open(fmt::format("{}/v{}", words[0], i), options)), depth);
   }
   for (int round = 0; round < kRounds; ++round) {
-    for (Client& client : clients) client.fill_queue(options.writable && round % 2 == 0);
-    for (Client& client : clients) client.empty_queue();
+    run_round(clients, options.writable && round % 2 == 0);
   }
   fmt::print("idle\n");
   std::fflush(stdout);
-  pause();
+  for (int number = 0; sigwait(&again, &number) == 0;) {
+    run_round(clients, false);
+    fmt::print("served\n");
+    std::fflush(stdout);
+  }
 }
