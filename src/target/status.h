@@ -13,7 +13,6 @@ namespace farblock::target {
 struct WorkerStatus {
   unsigned queues = 0;
   os::PollCounts polls;
-  std::uint64_t sleeps = 0;  ///< Times that its thread has waited in the kernel.
 };
 
 struct Status {

@@ -2,7 +2,6 @@
 #include "target/worker.h"
 
 #include <sched.h>
-#include <sys/resource.h>
 
 #include <thread>
 
@@ -87,11 +86,8 @@ std::future<void> Worker::refresh_status() {
   std::promise<void> refreshed;
   std::future<void> future = refreshed.get_future();
   context_.loop.post([this, done = std::move(refreshed)]() mutable {
-    rusage usage{};
-    getrusage(RUSAGE_THREAD, &usage);
     const std::lock_guard lock(status_mutex_);
-    status_ = {server_.queue_count(), context_.loop.counts(),
-               static_cast<std::uint64_t>(usage.ru_nvcsw)};
+    status_ = {server_.queue_count(), context_.loop.counts()};
     done.set_value();
   });
   return future;

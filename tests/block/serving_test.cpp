@@ -122,8 +122,6 @@ TEST_P(Serving, the_status_has_sessions_the_claim_and_counts_that_outlast_them) 
   EXPECT_TRUE(before.volumes[0].claim.value().connected);
   EXPECT_EQ(before.connections, 2U);
   EXPECT_EQ(before.workers.size(), target->worker_count());
-  EXPECT_TRUE(
-      eventually([&] { return target->status().workers[0].sleeps > before.workers[0].sleeps; }));
 
   ASSERT_OK(attach_to("v", attach_request(protocol::Attach::kAgain)));
   const exports::VolumeStatus volume = target->status().volumes.at(0);
