@@ -4,6 +4,8 @@
 
 #include "bridge/bridge.h"
 #include "rig.h"
+#include "volume/file/file_events.h"
+#include "volume/identity/change_stamp.h"
 
 namespace {
 
@@ -65,6 +67,27 @@ TEST_P(Allocation, steady_io_allocates_nothing_at_either_end) {
     EXPECT_EQ(fewest, 0U) << name;
   }
   EXPECT_GT(allocations, 0U);
+}
+
+// Only some flushes make a file idle, depending on time, so this calls the steps directly.
+TEST(IdleFile, the_steps_between_writing_and_idle_allocate_nothing) {
+  const Scratch folder;
+  const auto file = must(volume::File::open(
+      {.kind = volume::Kind::kFile, .path = folder.path("v.img"), .size_bytes = kMiB}, {}));
+  const volume::ChangeDetector detector(file);
+  volume::FileEvents events(file.fd());
+  events.start();
+  // Threads that earlier tests have left may allocate at any time.
+  std::uint64_t fewest = UINT64_MAX;
+  for (int run = 0; run < 10; ++run) {
+    const std::uint64_t before = allocations;
+    events.stop();
+    events.start();
+    const volume::LastWrites sample = detector.sample({0, kBlock});
+    fewest = std::min(fewest, allocations - before);
+    EXPECT_NE(sample.hash, 0U);
+  }
+  EXPECT_EQ(fewest, 0U);
 }
 
 TEST_P(Allocation, requests_that_keep_failing_in_a_bridge_allocate_nothing_and_are_logged_once) {

@@ -5,8 +5,6 @@
 #include <sys/inotify.h>
 #include <unistd.h>
 
-#include <cstdint>
-#include <map>
 #include <mutex>
 #include <utility>
 
@@ -38,25 +36,28 @@ struct FileEvents::Instance {
 
   const os::Fd fd{inotify_init1(IN_NONBLOCK | IN_CLOEXEC)};
   std::mutex mutex;
-  std::map<int, std::uint32_t> masks;  // What each watch has reported.
+  Masks masks;
 };
 
-FileEvents::FileEvents(int fd) : fd_(fd) {}
+FileEvents::FileEvents(int fd) : path_(fmt::format("/proc/self/fd/{}", fd)) {}
 
 void FileEvents::start() {
   stop();
   if (!instance_) instance_ = Instance::shared();
-  const std::string path = fmt::format("/proc/self/fd/{}", fd_);
+  if (!node_) node_ = Masks{{0, 0}}.extract(0);
   const std::lock_guard lock(instance_->mutex);
   watch_ =
-      inotify_add_watch(instance_->fd.get(), path.c_str(), IN_MODIFY | IN_ATTRIB | IN_MASK_CREATE);
-  if (watch_ >= 0) instance_->masks[watch_] = 0;
+      inotify_add_watch(instance_->fd.get(), path_.c_str(), IN_MODIFY | IN_ATTRIB | IN_MASK_CREATE);
+  if (watch_ < 0) return;
+  node_.key() = watch_;
+  node_.mapped() = 0;
+  instance_->masks.insert(std::move(node_));
 }
 
 void FileEvents::stop() {
   if (watch_ < 0) return;
   const std::lock_guard lock(instance_->mutex);
-  instance_->masks.erase(watch_);
+  node_ = instance_->masks.extract(watch_);
   inotify_rm_watch(instance_->fd.get(), std::exchange(watch_, -1));
   instance_->read_events();
 }

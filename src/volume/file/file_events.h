@@ -1,7 +1,10 @@
 // Tells `touch` from a write with inotify, because a file's times alone cannot.
 #pragma once
 
+#include <cstdint>
+#include <map>
 #include <memory>
+#include <string>
 
 namespace farblock::volume {
 
@@ -16,6 +19,7 @@ class FileEvents {
   FileEvents& operator=(const FileEvents&) = delete;
 
   /// Forgets all earlier events. Stop before writing the file, or each write is reported.
+  /// Only the first call allocates, because flushes lead here.
   void start();
   void stop();
 
@@ -25,9 +29,12 @@ class FileEvents {
 
  private:
   struct Instance;
-  const int fd_;
+  using Masks = std::map<int, std::uint32_t>;  // The events that each watch has reported.
+
+  const std::string path_;
   std::shared_ptr<Instance> instance_;
   int watch_ = -1;
+  Masks::node_type node_;  // Its entry for the instance's map, while it is stopped.
 };
 
 }  // namespace farblock::volume

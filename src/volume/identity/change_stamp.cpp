@@ -52,14 +52,16 @@ ChangeStamp ChangeDetector::take() const {
 
 ChangeStamp ChangeDetector::take_with_content() const {
   ChangeStamp stamp = take();
-  stamp.start_hash = hash_at(kHashedOffsets, kHashedBytes);
+  std::string buffer(kHashedOffsets.size() * kHashedBytes, '\0');
+  stamp.start_hash = hash_at(kHashedOffsets, buffer);
   return stamp;
 }
 
 LastWrites ChangeDetector::sample(const LastWrites::Offsets& offsets) const {
   LastWrites last{offsets};
   for (std::uint64_t& offset : last.offsets) offset = round_down(offset, kLastWriteBytes);
-  last.hash = hash_at(last.offsets, kLastWriteBytes);
+  std::array<char, LastWrites::kCount * kLastWriteBytes> buffer{};
+  last.hash = hash_at(last.offsets, buffer);
   return last;
 }
 
@@ -70,14 +72,14 @@ bool ChangeDetector::content_differs(const LastWrites& earlier) const {
 }
 
 std::uint64_t ChangeDetector::hash_at(std::span<const std::uint64_t> offsets,
-                                      std::uint64_t each_bytes) const {
+                                      std::span<char> content) const {
   const off_t end = lseek(file_.fd(), 0, SEEK_END);
   if (end < 0) return 0;
   const std::uint64_t block_bytes = file_.info().block_size_bytes;
   const std::uint64_t size_bytes =
       file_.is_device() ? round_down(end, block_bytes) : round_up(end, block_bytes);
   // What lies beyond the end counts as zeros, so that adding a hole leaves the hash as it is.
-  std::string content(offsets.size() * each_bytes, '\0');
+  const std::uint64_t each_bytes = content.size() / offsets.size();
   for (std::size_t i = 0; i < offsets.size(); ++i) {
     if (offsets[i] >= size_bytes) continue;
     const iovec segment{&content[i * each_bytes], std::min(each_bytes, size_bytes - offsets[i])};
@@ -85,7 +87,7 @@ std::uint64_t ChangeDetector::hash_at(std::span<const std::uint64_t> offsets,
         .offset_bytes = offsets[i], .length_bytes = segment.iov_len, .segments = {&segment, 1}};
     if (file_.transfer(read) != 0) return 0;
   }
-  return hash_of(content);
+  return hash_of({content.data(), content.size()});
 }
 
 bool ChangeDetector::was_only_enlarged(const ChangeStamp& earlier, const ChangeStamp& now) const {

@@ -44,7 +44,7 @@ class ChangeDetector {
   [[nodiscard]] ChangeStamp take() const;
   /// Also hashes the ranges that hold partition tables and superblocks.
   [[nodiscard]] ChangeStamp take_with_content() const;
-  /// Hashes the content at `offsets`.
+  /// Hashes the content at `offsets`. It does not allocate.
   [[nodiscard]] LastWrites sample(const LastWrites::Offsets& offsets) const;
   /// Whether the content is known to differ from the sample `earlier`.
   [[nodiscard]] bool content_differs(const LastWrites& earlier) const;
@@ -52,9 +52,9 @@ class ChangeDetector {
   [[nodiscard]] bool was_only_enlarged(const ChangeStamp& earlier, const ChangeStamp& now) const;
 
  private:
-  /// Hashes `each_bytes` at each of `offsets`. Returns 0 if they cannot be read.
+  /// Fills the zeroed `content` in equal parts from `offsets`, and hashes it. Returns 0 on failure.
   [[nodiscard]] std::uint64_t hash_at(std::span<const std::uint64_t> offsets,
-                                      std::uint64_t each_bytes) const;
+                                      std::span<char> content) const;
 
   const File& file_;
   const os::Fd backing_;
