@@ -5,7 +5,7 @@
 
 namespace farblock::exports {
 
-Result<ClusterGrant> take_cluster_claim(volume::Cluster& cluster, const std::string& holder,
+Result<ClusterGrant> take_cluster_claim(volume::ClusterLock& cluster, const std::string& holder,
                                         const AttachRequest& request,
                                         const block::WriteMark& own_mark, History history) {
   constexpr unsigned kMaxRaces = 20;
@@ -32,7 +32,7 @@ Result<ClusterGrant> take_cluster_claim(volume::Cluster& cluster, const std::str
   return fail(Errc::kTimedOut, "other writers keep claiming it");
 }
 
-block::WriteMark mark_in_cluster(block::WriteMark own, const volume::Cluster::Record& record) {
+block::WriteMark mark_in_cluster(block::WriteMark own, const volume::ClusterLock::Record& record) {
   if (!record.ours || record.generation != own.generation) own.counter = 0;
   own.generation = record.generation;
   own.stamp = History::parse(record.note).stamp;

@@ -15,11 +15,11 @@ struct ClusterGrant {
 
 /// Blocks. `own_mark` is ExportState::mark(), and `history` has the new stamp and whereabouts.
 /// Errors: those of check_succession() and of the cluster.
-Result<ClusterGrant> take_cluster_claim(volume::Cluster& cluster, const std::string& holder,
+Result<ClusterGrant> take_cluster_claim(volume::ClusterLock& cluster, const std::string& holder,
                                         const AttachRequest& request,
                                         const block::WriteMark& own_mark, History history);
 
 /// Extends this target's mark by what the cluster has recorded of other targets' writers.
-block::WriteMark mark_in_cluster(block::WriteMark own, const volume::Cluster::Record& record);
+block::WriteMark mark_in_cluster(block::WriteMark own, const volume::ClusterLock::Record& record);
 
 }  // namespace farblock::exports

@@ -89,18 +89,18 @@ Result<bool> ExportState::evaluate(const Claim::Request& request, TimePoint now)
 // A generation that a restart would forget could let a superseded writer back in, and a stamp that
 // it would remember would tell a reader that nothing was written.
 bool ExportState::needs_saved_state(const Session& session) const {
-  if (cluster() != nullptr) return false;
+  if (cluster_lock() != nullptr) return false;
   return session.generation > saver.durable().generation ||
          (session.writable && History::parse(saver.durable().note).stamp != 0);
 }
 
 bool ExportState::awaits_save(const Session& session) const {
-  if (cluster() != nullptr || (!session.writable && session.generation == 0)) return false;
+  if (cluster_lock() != nullptr || (!session.writable && session.generation == 0)) return false;
   return needs_saved_state(session) || saver.is_pending(history.note());
 }
 
 void ExportState::record_writer(bool writable, Effects& effects) {
-  if (cluster() != nullptr) return;
+  if (cluster_lock() != nullptr) return;
   if (writable) history.stamp = 0;
   if (history.record == 0) history.record = effects.random_id();
   saver.request();
@@ -117,7 +117,7 @@ void ExportState::record_detach(const Session& session, const DetachRequest& req
   if (request.keep_claim) return claim.lose(session.id, now);
   claim.release(session.id);
   // A cluster's record can be stamped only under the lock, and not when a reader asks.
-  if (cluster() != nullptr) history.stamp = effects.random_id();
+  if (cluster_lock() != nullptr) history.stamp = effects.random_id();
 }
 
 // A stamp that is never saved only makes a later comparison inconclusive.
@@ -142,7 +142,7 @@ VolumeStatus ExportState::status(bool has_keys) const {
                    .reconnects = reconnects,
                    .failed_syncs = exported->failed_syncs()};
   // What another target has granted since is not known here.
-  if (cluster() != nullptr ? locked : claim.claimed()) {
+  if (cluster_lock() != nullptr ? locked : claim.claimed()) {
     all.claim = status_of_claim(claim, has_keys);
     all.claim->connected = sessions.has_connected_claimant();
   }

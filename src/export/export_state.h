@@ -23,7 +23,9 @@ struct ExportState {
   ExportState(std::shared_ptr<ExportedVolume> volume, std::uint64_t first_counter, TimePoint now);
 
   /// Null unless several targets can serve the volume.
-  [[nodiscard]] volume::Cluster* cluster() const { return exported->volume->cluster(); }
+  [[nodiscard]] volume::ClusterLock* cluster_lock() const {
+    return exported->volume->cluster_lock();
+  }
   [[nodiscard]] const volume::Info& info() const { return exported->volume->info(); }
   [[nodiscard]] bool needs_claim(const AttachRequest& request) const {
     return request.write && !info().shared;

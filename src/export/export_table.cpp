@@ -171,7 +171,7 @@ void ExportTable::service_cluster(ExportState& state, TimePoint now) {
 void ExportTable::drop_claim(ExportState& state) {
   const auto drop = [released = !state.claim.claimed(),
                      note = state.history.note()](ExportedVolume& exported) {
-    return exported.volume->cluster()->drop_claim(released, note);
+    return exported.volume->cluster_lock()->drop_claim(released, note);
   };
   run_job(state, drop, [this, &state](const Result<>& outcome) {
     if (!state.locked) return;  // It was lost meanwhile.
@@ -185,7 +185,7 @@ void ExportTable::drop_claim(ExportState& state) {
 
 void ExportTable::reopen(ExportState& state) {
   const auto connect = [](ExportedVolume& exported) {
-    return exported.volume->cluster()->reopen();
+    return exported.volume->cluster_lock()->reopen();
   };
   run_job(state, connect, [this, &state, losses = state.losses](const Result<>& outcome) {
     const std::string& name = state.exported->name;

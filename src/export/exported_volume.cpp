@@ -34,7 +34,8 @@ Result<std::shared_ptr<ExportedVolume>> ExportedVolume::create(Setup setup) {
 Result<std::shared_ptr<ExportedVolume>> ExportedVolume::open(Setup setup,
                                                              const std::string& state_folder) {
   const volume::Info& info = setup.volume->info();
-  if (info.is_ram || info.read_only || setup.volume->cluster() != nullptr || state_folder.empty()) {
+  if (info.is_ram || info.read_only || setup.volume->cluster_lock() != nullptr ||
+      state_folder.empty()) {
     return create(std::move(setup));
   }
   setup.state_file = std::make_shared<StateFile>(state_path(state_folder, info.identity));

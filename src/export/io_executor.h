@@ -420,7 +420,7 @@ class IoExecutor {
       check_sync_result(request);
     }
     // Another target has taken the volume over. The client must replay the request, not fail it.
-    if (request.result == Errc::kDisconnected && volume().cluster() != nullptr) close();
+    if (request.result == Errc::kDisconnected && volume().cluster_lock() != nullptr) close();
     // Unless the volume has filled it, a buffer holds the data of its last user.
     const bool sends_data = request.buffer != StagingQuota::kNoBuffer &&
                             request.operation == block::Op::kRead && request.result == Errc::kOk;

@@ -211,7 +211,7 @@ VolumeView SessionTable::describe(Client& client) const {
 }
 
 CacheEpoch SessionTable::epoch_of(const ExportState& state) const {
-  if (state.cluster() != nullptr) return {};  // It has no cache on this host.
+  if (state.cluster_lock() != nullptr) return {};  // It has no cache on this host.
   return {options_.boot, state.exported->failed_syncs()};
 }
 
@@ -262,7 +262,7 @@ Result<> SessionTable::try_to_attach(Client& client, const AttachRequest& reques
     begin_session(client, nullptr, succession);
     return {};
   }
-  if (state.cluster() != nullptr) {
+  if (state.cluster_lock() != nullptr) {
     // Until the drop, the cluster takes a writer that has left for one that is still there.
     if (!state.busy && !state.owes_drop()) ask_cluster(client, request, holder);
     return {};
@@ -303,7 +303,7 @@ void SessionTable::ask_cluster(Client& client, const AttachRequest& request,
   const History history{.stamp = request.paused() ? effects_.random_id() : 0,
                         .whereabouts = whereabouts_of(request, client.peer.address)};
   const auto take = [=, mark = state.mark()](ExportedVolume& exported) {
-    return take_cluster_claim(*exported.volume->cluster(), holder, request, mark, history);
+    return take_cluster_claim(*exported.volume->cluster_lock(), holder, request, mark, history);
   };
   volumes_.run_job(state, take, [this, &state, id = client.id, holder](const auto& grant) {
     on_cluster_answer(state, id, holder, grant);
@@ -450,7 +450,7 @@ void SessionTable::read_mark(Client& client) {
     return answer(fail(Errc::kProtocol, "received mark, but expected query"));
   }
   ExportState& state = *client.state;
-  if (state.cluster() == nullptr) {
+  if (state.cluster_lock() == nullptr) {
     if (*client.lasting_mark && state.stamp(effects_)) volumes_.changed(state);
     return answer(state.mark());
   }
@@ -463,7 +463,7 @@ void SessionTable::read_mark(Client& client) {
   }
   client.lasting_mark.reset();
   const auto read = [](ExportedVolume& exported) {
-    return exported.volume->cluster()->read_claim();
+    return exported.volume->cluster_lock()->read_claim();
   };
   volumes_.run_job(state, read, [this, &state, id = client.id](const auto& record) {
     const Client* const asker = wake(id);

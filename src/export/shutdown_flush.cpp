@@ -26,7 +26,7 @@ Result<> ShutdownFlush::run(TimePoint deadline) {
   for (std::size_t i = 0; i < volumes_.size(); ++i) {
     // What a cluster has acknowledged is durable.
     volume::Volume& volume = *volumes_[i]->volume;
-    if (volume.cluster() == nullptr) channel_->start(volume, flushes_[i]);
+    if (volume.cluster_lock() == nullptr) channel_->start(volume, flushes_[i]);
   }
   while (channel_->poll(), channel_->in_flight() != 0) {
     const Duration left = std::min<Duration>(deadline - os::now(), std::chrono::minutes(1));

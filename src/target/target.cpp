@@ -234,7 +234,7 @@ class RunningTarget final : public Target {
   }
 
   void watch_cluster(const exports::ExportedVolume& exported) const {
-    volume::Cluster* const cluster = exported.volume->cluster();
+    volume::ClusterLock* const cluster = exported.volume->cluster_lock();
     if (cluster == nullptr) return;
     const auto grown = [post = control_thread_->event_poster(), id = exported.id] {
       post([id](ControlPlane& control) { control.volumes.on_grown(id); });

@@ -15,7 +15,7 @@ namespace farblock::volume {
 ///
 /// Thread: any, but one call at a time. All but watch() block while the cluster does not answer, so
 /// call them on a thread that nobody waits for, and that keeps the volume alive.
-class Cluster {
+class ClusterLock {
  public:
   /// Called on a thread of the volume. They must neither block nor call the volume.
   struct Events {
@@ -37,7 +37,7 @@ class Cluster {
     std::string note;  ///< The caller's own bytes; empty if the record's last writer had none.
   };
 
-  struct Ask {
+  struct ClaimRequest {
     std::string holder;            ///< Any bytes that identify the writer; shown in errors.
     std::uint64_t generation = 0;  ///< 0 asks for a new one.
     bool force = false;
@@ -46,7 +46,7 @@ class Cluster {
     std::uint64_t instance = 0;
     std::string note;  ///< Recorded with the claim.
     /// If set, the request fails unless the record still has this generation and note.
-    std::optional<Record> judged;
+    std::optional<Record> expected;
     /// With generation 0: the holder is a paused guest that this writer continues, so there is no
     /// conflict. Its target has no write in flight, and admits none without a new take_claim().
     bool succeeds_paused = false;
@@ -64,9 +64,9 @@ class Cluster {
   /// fence this target's earlier writer. The call waits briefly for a lost holder to come back.
   /// Not for a volume that is read-only or shared.
   /// Errors: kBusy (another writer, named); kFenced (that generation is superseded or unknown, or
-  /// another client has changed the storage); kCancelled (the record is not as `judged`);
+  /// another client has changed the storage); kCancelled (the record is not as `expected`);
   /// others are worth another try. After an error this target's earlier writer holds what it held.
-  virtual Result<std::uint64_t> take_claim(const Ask& request) = 0;
+  virtual Result<std::uint64_t> take_claim(const ClaimRequest& request) = 0;
 
   /// Gives up the last claim taken, once none of its requests is left. `released` means its holder
   /// detached. Otherwise it was lost, and may come back on any target. Until this returns, other
@@ -78,7 +78,7 @@ class Cluster {
   virtual Result<> reopen() = 0;
 
  protected:
-  ~Cluster() = default;
+  ~ClusterLock() = default;
 };
 
 }  // namespace farblock::volume

@@ -20,7 +20,7 @@
 
 namespace farblock::volume {
 
-class Cluster;
+class ClusterLock;
 class IoChannel;
 class MappedFile;
 class Volume;
@@ -95,7 +95,7 @@ class Volume {
   virtual Result<> grow(std::uint64_t size_bytes);
 
   /// Null unless other targets can serve this volume too. It lives as long as the volume.
-  [[nodiscard]] virtual Cluster* cluster() { return nullptr; }
+  [[nodiscard]] virtual ClusterLock* cluster_lock() { return nullptr; }
 
   /// Empty if every request has to go through execute(), as by default it must under a Layer.
   [[nodiscard]] DirectAccess direct_access() { return {memory(), mapped_file()}; }

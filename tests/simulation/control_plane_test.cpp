@@ -11,14 +11,14 @@ namespace farblock::simulation {
 namespace {
 
 // Grants every claim. It stands in for Ceph only so that the test can choose when a call returns.
-class ScriptedCluster final : public volume::Volume, public volume::Cluster {
+class ScriptedCluster final : public volume::Volume, public volume::ClusterLock {
  public:
   [[nodiscard]] const volume::Info& info() const override { return info_; }
-  volume::Cluster* cluster() override { return this; }
+  volume::ClusterLock* cluster_lock() override { return this; }
   void execute(volume::Request& /*request*/) override { ADD_FAILURE() << "no queue is real"; }
 
   void watch(Events /*events*/) override {}
-  Result<std::uint64_t> take_claim(const Ask& ask) override {
+  Result<std::uint64_t> take_claim(const ClaimRequest& ask) override {
     FARBLOCK_TRY(note("take " + ask.holder));
     return ++generation_;
   }

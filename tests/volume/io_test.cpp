@@ -53,7 +53,7 @@ class AnyVolume : public ::testing::TestWithParam<Case> {
   void drive(const std::function<void(Driver&)>& body, const std::string& options = "") {
     const auto run = [&] {
       Driver driver(must(open_text(source_ + GetParam().options + options)));
-      Cluster* const cluster = driver.volume().cluster();
+      ClusterLock* const cluster = driver.volume().cluster_lock();
       const Info& info = driver.volume().info();
       if (cluster && !info.read_only && !info.shared) must(cluster->take_claim({"test"}));
       body(driver);

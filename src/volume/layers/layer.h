@@ -14,7 +14,7 @@ class Layer : public Volume {
   [[nodiscard]] const Info& info() const override { return lower_->info(); }
   [[nodiscard]] std::uint64_t size_bytes() const override { return lower_->size_bytes(); }
   Result<> grow(std::uint64_t size_bytes) override { return lower_->grow(size_bytes); }
-  [[nodiscard]] Cluster* cluster() override { return lower_->cluster(); }
+  [[nodiscard]] ClusterLock* cluster_lock() override { return lower_->cluster_lock(); }
   void keep_pages() override { lower_->keep_pages(); }
   [[nodiscard]] std::uint64_t failed_syncs() const override { return lower_->failed_syncs(); }
   void watch_syncs(const std::function<void(std::uint64_t)>& on_failure) override {

@@ -64,7 +64,8 @@ enum class Conflict : std::uint8_t {
   kDepartingWriter,  // A writer that was lost and may come back, or a target that is unlocking.
 };
 
-Conflict conflict_with(const Cluster::Ask& request, const LockState& state, bool held) {
+Conflict conflict_with(const ClusterLock::ClaimRequest& request, const LockState& state,
+                       bool held) {
   const RbdRecord& record = state.record;
   const bool another = record.holder != request.holder;
   if (request.generation != 0 && (request.generation != record.generation || another)) {
@@ -80,7 +81,8 @@ Conflict conflict_with(const Cluster::Ask& request, const LockState& state, bool
 }
 
 // Returns once there is no conflict, or only one with a departing writer.
-Result<LockState> wait_until_claimable(RbdImage& image, const Cluster::Ask& request, bool held) {
+Result<LockState> wait_until_claimable(RbdImage& image, const ClusterLock::ClaimRequest& request,
+                                       bool held) {
   Conflict last = Conflict::kNone;
   TimePoint until;
   for (unsigned changes = 0;; std::this_thread::sleep_for(kClaimRetryInterval)) {
@@ -89,8 +91,8 @@ Result<LockState> wait_until_claimable(RbdImage& image, const Cluster::Ask& requ
     FARBLOCK_TRY(state);
     if (held && !state->ours) return fail(Errc::kDisconnected, "its lock was taken");
     const RbdRecord& record = state->record;
-    if (request.judged &&
-        (request.judged->generation != record.generation || request.judged->note != record.note)) {
+    if (request.expected && (request.expected->generation != record.generation ||
+                             request.expected->note != record.note)) {
       return fail(Errc::kCancelled, "its claim has changed meanwhile");
     }
     if (request.generation > record.generation) {
@@ -118,14 +120,14 @@ Result<LockState> wait_until_claimable(RbdImage& image, const Cluster::Ask& requ
   }
 }
 
-std::uint64_t generation_for(const Cluster::Ask& request, const RbdRecord& record) {
+std::uint64_t generation_for(const ClusterLock::ClaimRequest& request, const RbdRecord& record) {
   if (request.generation != 0) return request.generation;
   const bool has_it = record.claimed && record.holder == request.holder && request.instance != 0 &&
                       record.instance == request.instance && !request.succeeds_paused;
   return record.generation + (has_it ? 0 : 1);
 }
 
-bool continues_the_holder(const Cluster::Ask& request) {
+bool continues_the_holder(const ClusterLock::ClaimRequest& request) {
   return request.generation != 0 || request.succeeds_paused;
 }
 
@@ -161,8 +163,8 @@ Result<> fence_unless_own(RbdImage& image, const std::string& address, const Rbd
 }
 
 // Fences every client that may still have writes in flight, and leaves the lock free.
-Result<> evict_writers(RbdImage& image, const Cluster::Ask& request, const LockState& state,
-                       const RbdOwnState& own) {
+Result<> evict_writers(RbdImage& image, const ClusterLock::ClaimRequest& request,
+                       const LockState& state, const RbdOwnState& own) {
   if (state.lock_was_broken()) FARBLOCK_TRY(fence_unless_own(image, state.record.client, own));
   if (!state.owner || state.ours) return {};
   // A paused guest's target has no write in flight, so librbd's short blocklist entry is enough.
@@ -172,7 +174,7 @@ Result<> evict_writers(RbdImage& image, const Cluster::Ask& request, const LockS
 }
 
 // Errors: kBusy if another client was quicker.
-Result<RbdGrant> acquire_claim(RbdImage& image, const Cluster::Ask& request,
+Result<RbdGrant> acquire_claim(RbdImage& image, const ClusterLock::ClaimRequest& request,
                                const LockState& evaluated, const RbdOwnState& own) {
   if (continues_the_holder(request)) FARBLOCK_TRY(check_who_broke_the_lock(image, evaluated));
   FARBLOCK_TRY(evict_writers(image, request, evaluated, own));
@@ -209,7 +211,7 @@ Result<> record_content(RbdImage& image, RbdRecord record) {
 
 }  // namespace
 
-Result<RbdGrant> take_rbd_claim(RbdImage& image, const Cluster::Ask& request,
+Result<RbdGrant> take_rbd_claim(RbdImage& image, const ClusterLock::ClaimRequest& request,
                                 const RbdOwnState& own) {
   for (unsigned race = 0; race < kMaxRaces; ++race) {
     const auto state = wait_until_claimable(image, request, own.held);

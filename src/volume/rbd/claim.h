@@ -24,12 +24,13 @@ struct RbdGrant {
   std::string client;  ///< This target's address.
 };
 
-/// As Cluster::take_claim().
+/// As ClusterLock::take_claim().
 /// Errors: also kDisconnected if this client is blocklisted, or has lost the lock that it held.
-Result<RbdGrant> take_rbd_claim(RbdImage& image, const Cluster::Ask& request,
+Result<RbdGrant> take_rbd_claim(RbdImage& image, const ClusterLock::ClaimRequest& request,
                                 const RbdOwnState& own);
 
-/// As Cluster::drop_claim(). With no `note` the recorded one stays. Does nothing without the lock.
+/// As ClusterLock::drop_claim(). With no `note` the recorded one stays. Does nothing without the
+/// lock.
 Result<> drop_rbd_claim(RbdImage& image, bool released,
                         const std::optional<std::string>& note = {});
 

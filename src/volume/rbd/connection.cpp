@@ -71,7 +71,7 @@ auto RbdConnection::with_image(Action action) {
   return outcome;
 }
 
-Result<Cluster::Record> RbdConnection::read_claim() {
+Result<ClusterLock::Record> RbdConnection::read_claim() {
   return with_image([&](RbdImage& current) -> Result<Record> {
     const auto record = read_rbd_record(current);
     FARBLOCK_TRY(record);
@@ -80,7 +80,7 @@ Result<Cluster::Record> RbdConnection::read_claim() {
   });
 }
 
-Result<std::uint64_t> RbdConnection::take_claim(const Ask& request) {
+Result<std::uint64_t> RbdConnection::take_claim(const ClaimRequest& request) {
   return with_image([&](RbdImage& current) -> Result<std::uint64_t> {
     FARBLOCK_TRY(refresh_size(current));
     if (image_bytes_ < size_bytes_) {

@@ -13,7 +13,7 @@ namespace farblock::volume {
 
 /// A thread monitors the image's size and lock. The cluster can block that thread for any length of
 /// time, so the thread shares the ownership of this object. Thread: any.
-class RbdConnection final : public Cluster {
+class RbdConnection final : public ClusterLock {
  public:
   static Result<std::shared_ptr<RbdConnection>> open(const Spec& spec, const LogCallback& log);
   RbdConnection(Spec spec, LogCallback log) : spec_(std::move(spec)), log_(std::move(log)) {}
@@ -40,7 +40,7 @@ class RbdConnection final : public Cluster {
 
   void watch(Events events) override;
   Result<Record> read_claim() override;
-  Result<std::uint64_t> take_claim(const Ask& request) override;
+  Result<std::uint64_t> take_claim(const ClaimRequest& request) override;
   Result<> drop_claim(bool released, const std::string& note) override {
     return release_claim(released, note);
   }

@@ -51,7 +51,7 @@ class RbdVolume final : public RbdRequester {
   [[nodiscard]] const Info& info() const override { return connection_->info(); }
   [[nodiscard]] std::uint64_t size_bytes() const override { return connection_->size_bytes(); }
   Result<> grow(std::uint64_t size_bytes) override { return connection_->grow(size_bytes); }
-  [[nodiscard]] Cluster* cluster() override { return connection_.get(); }
+  [[nodiscard]] ClusterLock* cluster_lock() override { return connection_.get(); }
 
   void execute(Request& request) override {
     if (request.operation == block::Op::kFlush)
