@@ -26,7 +26,7 @@ class Memory;
 class QueueBackend;
 struct Internals;
 
-/// Names a Buffer, also one that is gone. Only the library looks into it.
+/// Identifies a Buffer, even after it has been destroyed. Only the library uses its members.
 class MemoryRef {
  public:
   MemoryRef() = default;
@@ -53,14 +53,14 @@ struct DiskOptions {
   bool writable = false;
   /// Take the volume from its present writer, whose writes then fail with kFenced.
   bool force = false;
-  /// This client's name, which the target shows to others. Empty: a random one.
+  /// This client's name, which the target shows to others. If empty, a random name is used.
   std::string name{};
-  /// For a target that asks for one; see Key::load. `vhost:` has no use for it.
+  /// The pre-shared key, if the target requires one; see Key::load. `vhost:` ignores it.
   std::optional<Key> key{};
-  /// For connecting, and for each control step. A target that is silent for this long is given up;
-  /// after half of it, if the disk has several addresses.
+  /// Limits connecting and each control step. The disk reconnects if the target is silent for this
+  /// long, or for half as long if the disk has several addresses.
   std::chrono::milliseconds control_timeout = std::chrono::seconds(5);
-  /// How long requests wait, through reconnects, before they fail. Zero: without limit.
+  /// How long requests wait, through reconnects, before they fail. Zero means no limit.
   std::chrono::milliseconds io_timeout = std::chrono::seconds(30);
   /// RDMA settings. If its log callback is empty, `log` is used.
   fabric::DomainOptions fabric{};
@@ -72,13 +72,13 @@ struct DiskInfo {
   std::uint64_t size_bytes = 0;
   /// Every request's offset and length are multiples of this.
   std::uint32_t block_size_bytes = 0;
-  /// The volume takes no writes, or none with this key, however it is opened.
+  /// The volume is read-only for everyone or for this key, however the disk was opened.
   bool read_only = false;
   /// The volume is known to live only in its target's memory.
   bool in_ram = false;
   /// The volume is known to let several clients write at once.
   bool shared = false;
-  /// Of a queue's read or write. A discard or write-zeroes may be any length.
+  /// The limit for a queue's read or write. A discard or write-zeroes may be any length.
   std::uint32_t max_request_bytes = 0;
   std::uint32_t max_segments = 0;
   std::uint32_t max_queues = 0;
@@ -86,7 +86,7 @@ struct DiskInfo {
   std::string transport{};  ///< "shm", "tcp", "rdma", "ucx" or "vhost".
 };
 
-/// A range of a Buffer, at any alignment. Once that is released or destroyed, requests refuse it.
+/// A range of a Buffer, at any alignment. Requests refuse it once the buffer has been released.
 struct Segment {
   initiator::MemoryRef memory{};
   std::uint64_t offset_bytes = 0;
@@ -97,11 +97,11 @@ struct Segment {
 class Buffer {
  public:
   Buffer() = default;
-  /// Leaves `other` empty. Segments that it gave stay valid.
+  /// Leaves `other` empty. Its segments stay valid.
   Buffer(Buffer&& other) noexcept;
   Buffer& operator=(Buffer&& other) noexcept;
-  /// Calls release(). If a request still uses it, allocated memory is kept for that request, which
-  /// goes on. Registered memory cannot be kept, so the program is aborted.
+  /// Calls release(). If a request still uses it, allocated memory is kept until that request
+  /// completes. Registered memory cannot be kept, so the program aborts.
   ~Buffer();
 
   [[nodiscard]] std::byte* data() const { return bytes_.data(); }
@@ -112,9 +112,9 @@ class Buffer {
             length_bytes > UINT32_MAX ? UINT32_MAX : static_cast<std::uint32_t>(length_bytes)};
   }
 
-  /// Takes the target's access away, and leaves the buffer empty. Blocks.
-  /// Errors: kBusy if a request uses it, and nothing changes; kTimedOut if a stopped target may yet
-  ///   touch the memory. It can be called again.
+  /// Revokes the target's access, and leaves the buffer empty. Blocks.
+  /// Errors: kBusy if a request uses it, and nothing changes; kTimedOut if a stopped target may
+  ///   still touch the memory. After either error it can be called again.
   Result<> release();
 
  private:
@@ -131,7 +131,7 @@ struct IoOptions {
 
 struct IoCompletion {
   std::uint64_t tag;
-  Errc status;  ///< The target's own result, or why it could not be had.
+  Errc status;  ///< The target's result, or the reason why there is none.
 };
 
 /// Asynchronous requests. Only wait() and the destructor block.
@@ -144,7 +144,7 @@ struct IoCompletion {
 ///   large, or a segment that is outside its buffer, or whose buffer is gone or another disk's);
 ///   kReadOnly (the disk was not opened for writing).
 /// Fork: in a child, new requests fail and unfinished ones complete with kDisconnected. wait() does
-///   not sleep, and arm() gives false.
+///   not sleep, and arm() returns false.
 class Queue {
  public:
   Queue(Queue&&) noexcept;
@@ -177,15 +177,15 @@ class Queue {
   Errc write_zeroes(std::uint64_t offset_bytes, std::uint64_t size_bytes, std::uint64_t tag,
                     IoOptions options = {});
 
-  /// Sends off the requests made so far, as one batch.
+  /// Sends the requests made so far, as one batch.
   void submit();
-  /// Submits, and fills the front of `out`; how many.
+  /// Submits, and fills the front of `out` with completions. Returns how many.
   std::size_t poll(std::span<IoCompletion> out);
-  /// Polls, and sleeps when idle, until there is a completion; 0 if `timeout` passed first.
+  /// Polls, and sleeps when idle, until there is a completion. Returns 0 after `timeout`.
   std::size_t wait(std::span<IoCompletion> out, std::chrono::nanoseconds timeout);
 
-  /// For your own epoll loop: poll() until it gives 0; then, if arm() gives true, sleep until fd()
-  /// is readable.
+  /// For your own epoll loop: poll() until it returns 0; then, if arm() returns true, sleep until
+  /// fd() is readable.
   [[nodiscard]] int fd() const;
   [[nodiscard]] bool arm();
 
@@ -204,15 +204,15 @@ enum class Written : std::uint8_t { kNo, kYes, kUnknown };
 
 /// Whether any client's write, discard or write-zeroes ran at any time between two marks. If none
 /// did, reads that began after the first and ended before the second have seen one state.
-/// kUnknown: on `vhost:`, or an older target; after a restart or failover of the target, if a
-/// writer was or has been attached; for an RBD image that is shared, or written through another
-/// target.
+/// The result is kUnknown on `vhost:` and with an older target; after a restart or failover of the
+/// target, if a writer was or has been attached; and for an RBD image that is shared, or that is
+/// written through another target.
 Written written_between(const WriteMark& earlier, const WriteMark& later);
 
 /// An open volume. Thread: any; every call blocks. It stays attached until it and all its queues
 /// and buffers are gone. It installs no signal handler. A call after a move from it aborts.
 /// Fork: in a child, the calls of a disk and of its queues fail at once with kDisconnected, and
-///   destructors leave everything to the parent. info() gives what it gave at the open.
+///   destructors leave everything to the parent. info() returns the values from open().
 class Disk {
  public:
   /// `address`: tcp://HOST[:PORT]/VOLUME, rdma://…, ucx://…, shm:SOCKET/VOLUME or vhost:SOCKET.
@@ -220,7 +220,7 @@ class Disk {
   ///   kReadOnly; kRefused or kTimedOut if the target is not there.
   static Result<Disk> open(std::string_view address, const DiskOptions& options = {});
   /// Several paths to one volume, all of one transport. The disk uses the first that answers, and
-  /// goes over to another when it loses that one.
+  /// fails over to another when it loses that one.
   static Result<Disk> open(const std::vector<std::string>& addresses,
                            const DiskOptions& options = {});
   static Result<Disk> open(std::initializer_list<std::string_view> addresses,
@@ -237,12 +237,12 @@ class Disk {
   ~Disk() = default;
 
   [[nodiscard]] DiskInfo info() const;
-  /// Why every request fails from now on, if that is so: kDataLost if the volume came back as
-  /// another, kFenced, or kDisconnected in a child of fork(). It is empty after a flush that failed
-  /// with kDataLost because writes were lost: the disk works, and they can be made again.
+  /// Set if every request fails from now on: kDataLost if a different volume came back, kFenced if
+  /// another writer took it, or kDisconnected in a child of fork(). It stays empty when a flush
+  /// reports lost writes with kDataLost: the disk still works, and the writes can be repeated.
   [[nodiscard]] std::optional<Error> failure() const;
 
-  /// Whole blocks, of any length, from and to any memory.
+  /// Reads or writes any number of whole blocks. The memory need not be registered.
   Result<> read(std::uint64_t offset_bytes, std::span<std::byte> data);
   Result<> write(std::uint64_t offset_bytes, std::span<const std::byte> data,
                  IoOptions options = {});
@@ -260,18 +260,18 @@ class Disk {
   Result<> write_zeroes(std::uint64_t offset_bytes, std::uint64_t size_bytes,
                         IoOptions options = {});
 
-  /// One round trip to the target, which is waited for as by a request. It needs no right to write.
+  /// Asks the target for a mark, and waits for up to `io_timeout`. It needs no right to write.
   Result<WriteMark> write_mark();
 
-  /// A queue for up to `depth` requests at once.
+  /// Opens a queue for up to `depth` requests at once.
   Result<Queue> open_queue(std::uint32_t depth = 128);
 
-  /// New zeroed memory, page-aligned.
+  /// Allocates zeroed, page-aligned memory.
   Result<Buffer> allocate(std::size_t size_bytes);
-  /// The caller's memory, which must outlive the buffer. If it is a shared mapping, give its file:
-  /// without one, `shm:` costs a copy and `vhost:` refuses it with kUnsupported. If the memory is
-  /// not a shared mapping of `fd` at that offset, `vhost:` refuses it with kInvalidArgument, and
-  /// the others log a warning and do without the file.
+  /// Registers the caller's memory, which must outlive the buffer. For a shared mapping, pass its
+  /// file: without one, `shm:` costs a copy and `vhost:` fails with kUnsupported. If the memory is
+  /// not a shared mapping of `fd` at that offset, `vhost:` fails with kInvalidArgument, and the
+  /// other transports log a warning and ignore the file.
   Result<Buffer> register_memory(std::span<std::byte> memory, int fd = -1,
                                  std::uint64_t fd_offset_bytes = 0);
   template <initiator::WritableValue T, std::size_t kCount>
@@ -299,7 +299,7 @@ struct VolumeInfo {
 // These two block, attach nothing, and use only the key, the timeouts, the fabric settings and the
 // log of `options`. Several addresses are tried in turn until a target answers.
 
-/// The volumes that the key may use, by name. If the address names a volume, only that one.
+/// Lists the volumes that the key may use, sorted by name, or only the one that the address names.
 Result<std::vector<VolumeInfo>> list_volumes(const std::vector<std::string>& addresses,
                                              const DiskOptions& options = {});
 template <initiator::Text T, std::size_t kCount>
@@ -308,8 +308,9 @@ Result<std::vector<VolumeInfo>> list_volumes(std::span<T, kCount> addresses,
   return list_volumes(std::vector<std::string>(addresses.begin(), addresses.end()), options);
 }
 
-/// Grows a volume, also while another client writes to it. Attached disks follow. It waits for
-/// `io_timeout`. Errors: kInvalidArgument (smaller, or not whole blocks), kReadOnly, kNoSpace.
+/// Grows a volume, even while another client writes to it. Attached disks see the new size. Waits
+/// for up to `io_timeout`.
+/// Errors: kInvalidArgument (smaller, or not whole blocks), kReadOnly, kNoSpace.
 Result<VolumeInfo> resize_volume(const std::vector<std::string>& addresses,
                                  std::uint64_t size_bytes, const DiskOptions& options = {});
 template <initiator::Text T, std::size_t kCount>

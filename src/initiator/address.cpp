@@ -1,4 +1,4 @@
-// Parsing and printing disk addresses.
+// Parses and prints disk addresses.
 #include "initiator/address.h"
 
 #include <sys/stat.h>
@@ -15,7 +15,7 @@
 namespace farblock::initiator {
 namespace {
 
-constexpr std::size_t kNowhere = std::string_view::npos;
+constexpr std::size_t kNotFound = std::string_view::npos;
 
 Failure bad_address(std::string_view text, std::string_view why) {
   return fail(Errc::kInvalidArgument,
@@ -40,16 +40,17 @@ bool is_known(const std::string& scheme) {
                                   fabric::kSchemes.end();
 }
 
-bool is_a(mode_t kind, std::string_view path) {
+bool has_file_type(mode_t kind, std::string_view path) {
   struct stat status {};
   return stat(std::string(path).c_str(), &status) == 0 && (status.st_mode & S_IFMT) == kind;
 }
 
-// Where in `path` the slash before the volume is.
+// Returns the position of the slash before the volume's name.
 std::size_t find_shm_volume(std::string_view path) {
   const std::size_t slash = path.rfind('/');
-  if (slash == kNowhere || slash == 0) return kNowhere;
-  return is_a(S_IFSOCK, path) || is_a(S_IFDIR, path.substr(0, slash)) ? kNowhere : slash;
+  if (slash == kNotFound || slash == 0) return kNotFound;
+  return has_file_type(S_IFSOCK, path) || has_file_type(S_IFDIR, path.substr(0, slash)) ? kNotFound
+                                                                                        : slash;
 }
 
 }  // namespace
@@ -58,7 +59,7 @@ Result<DiskAddress> DiskAddress::parse(std::string_view text) {
   DiskAddress address;
   address.scheme = scheme_of(text);
   if (!is_known(address.scheme)) return bad_address(text, "does not start with a known transport");
-  if (text.find('\0') != kNowhere) return bad_address(text, "holds a NUL byte");
+  if (text.find('\0') != kNotFound) return bad_address(text, "holds a NUL byte");
   std::string_view rest = text.substr(address.scheme.size() + 1);
   if (rest.starts_with("//")) rest.remove_prefix(2);
   const bool local =
@@ -69,7 +70,8 @@ Result<DiskAddress> DiskAddress::parse(std::string_view text) {
     return address;
   }
 
-  if (const std::size_t slash = local ? find_shm_volume(rest) : rest.find('/'); slash != kNowhere) {
+  if (const std::size_t slash = local ? find_shm_volume(rest) : rest.find('/');
+      slash != kNotFound) {
     address.volume = rest.substr(slash + 1);
     if (!address.volume.empty() && !protocol::is_volume_name(address.volume)) {
       return bad_address(text, "has no valid volume name after its last slash");
@@ -92,7 +94,7 @@ std::string DiskAddress::to_string() const {
   if (!volume.empty()) return target + "/" + volume;
   // The socket's last part must not be taken for a volume.
   const bool splits = fabric::capabilities_of(scheme).uses_socket_path &&
-                      find_shm_volume(target.substr(scheme.size() + 1)) != kNowhere;
+                      find_shm_volume(target.substr(scheme.size() + 1)) != kNotFound;
   return splits ? target + "/" : target;
 }
 

@@ -1,4 +1,4 @@
-// Disk addresses as people write them.
+// Disk addresses as users write them.
 #pragma once
 
 #include <string>
@@ -12,18 +12,18 @@ namespace farblock::initiator {
 struct DiskAddress {
   std::string scheme;  ///< "shm", "tcp", "rdma", "ucx" or "vhost".
   std::string target;  ///< The fabric address, or for "vhost" the socket's path.
-  std::string volume;  ///< Empty: the target's only one.
+  std::string volume;  ///< Empty: the target's only volume.
 
   /// For shm:PATH it looks at the file system: the last part of PATH is the volume, unless PATH is
   /// a socket or what comes before it is a folder.
   /// Errors: kInvalidArgument, in one line that shows the right form.
   static Result<DiskAddress> parse(std::string_view text);
   [[nodiscard]] std::string to_string() const;
-  /// Whether it takes a name server to find the target.
+  /// Whether finding the target needs a name lookup.
   [[nodiscard]] bool has_host_name() const;
 };
 
-/// The paths to one volume of a target: at least one, and all of one transport.
+/// Parses the paths to one volume. There must be at least one, and all must use one transport.
 Result<std::vector<DiskAddress>> parse_paths(const std::vector<std::string>& texts);
 
 /// Whether `text` is meant as an address, valid or not, and not as a file's name: it starts with a

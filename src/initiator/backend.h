@@ -1,10 +1,10 @@
-// What stands behind a Disk: a session with a target, or a vhost-user-blk device.
+// The interfaces behind Disk, Queue and Buffer. A session and a vhost-user-blk client implement
+// them.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <span>
 #include <string>
 
@@ -17,7 +17,7 @@
 
 namespace farblock::initiator {
 
-/// What stands behind a Buffer. It keeps its backend alive.
+/// Implements a Buffer, and keeps its backend alive.
 class Memory {
  public:
   virtual ~Memory() = default;
@@ -25,12 +25,12 @@ class Memory {
   virtual Result<> release() = 0;
 
   std::span<std::byte> bytes;
-  std::shared_ptr<BufferTable> table;  ///< Its disk's.
-  bool allocated = false;              ///< It is the library's memory, not the caller's.
+  std::shared_ptr<BufferTable> table;  ///< The disk's table.
+  bool allocated = false;              ///< The library owns the memory, not the caller.
 };
 
 struct IoRequest {
-  block::Op kind;
+  block::Op op;
   IoOptions options;
   std::uint64_t offset_bytes;
   std::uint64_t size_bytes;
@@ -38,13 +38,13 @@ struct IoRequest {
   std::uint64_t tag;
 };
 
-/// What stands behind a Queue, with the same contract. It keeps its backend alive.
+/// Implements a Queue, with the same contract, and keeps its backend alive.
 class QueueBackend {
  public:
   QueueBackend(std::size_t depth, std::size_t max_segments) : buffers(depth, max_segments) {}
   virtual ~QueueBackend();
 
-  /// Queue has checked the request against `checks`, though not against the volume's end.
+  /// Queue has checked the request against `limits`, but not against the volume's size.
   virtual Errc start(const IoRequest& request) = 0;
   virtual void submit() = 0;
   virtual std::size_t poll(std::span<IoCompletion> out) = 0;
@@ -56,15 +56,15 @@ class QueueBackend {
   virtual std::size_t fail_inherited(std::span<IoCompletion> out) = 0;
 
   /// Filled in by Disk::open_queue.
-  struct Checks {
+  struct Limits {
     std::shared_ptr<BufferTable> table;
     std::uint32_t block_size_bytes = 0;
     std::uint32_t max_request_bytes = 0;
     std::uint32_t max_segments = 0;
     bool writable = false;
-  } checks;
+  } limits;
   os::CallerCheck caller{"a Queue"};
-  /// The backend sets a request's at its start, and clears them at its end.
+  /// The buffers that each unfinished request uses. RequestTable keeps them up to date.
   QueueBuffers buffers;
 };
 
@@ -75,19 +75,26 @@ class Backend {
   [[nodiscard]] virtual DiskInfo info() const = 0;
   virtual Result<std::unique_ptr<QueueBackend>> open_queue(std::uint32_t depth) = 0;
   virtual Result<std::shared_ptr<Memory>> allocate(std::size_t size_bytes) = 0;
-  virtual Result<std::shared_ptr<Memory>> register_memory(std::span<std::byte> memory, int fd,
-                                                          std::uint64_t fd_offset_bytes) = 0;
-  /// See Disk::write_mark. By default one that says nothing.
+  /// Ignores `options.access`: the target may always read and write.
+  virtual Result<std::shared_ptr<Memory>> register_memory(std::span<std::byte> memory,
+                                                          fabric::RegionOptions options) = 0;
+  /// See Disk::write_mark. The default is a mark of zeros, which compares as unknown.
   virtual Result<block::WriteMark> write_mark() { return block::WriteMark{}; }
   /// Why a request has just completed with `status`, if more is known than the code says.
   [[nodiscard]] virtual std::string explain(Errc /*status*/) const { return ""; }
-  /// See Disk::failure.
-  [[nodiscard]] virtual std::optional<Error> failure() const = 0;
+  /// The code with which every request fails from now on, or kOk. See Disk::failure.
+  [[nodiscard]] virtual Errc failure() const = 0;
 
   const std::shared_ptr<BufferTable> buffers = std::make_shared<BufferTable>();
 };
 
-/// Any vhost-user-blk server, at the socket `path`.
-Result<std::shared_ptr<Backend>> open_vhost(const std::string& path, const DiskOptions& options);
+/// Has access to the private parts of the public classes.
+struct Internals {
+  static Disk make_disk(std::shared_ptr<Backend> backend, bool writable);
+  static Result<Queue> open_queue(Backend& backend, std::uint32_t depth, bool writable);
+  static Result<Buffer> make_buffer(const Backend& backend, Result<std::shared_ptr<Memory>> memory);
+  static Result<Buffer> allocate(Backend& backend, std::size_t size_bytes);
+  static const QueueBackend& backend_of(const Queue& queue) { return *queue.backend_; }
+};
 
 }  // namespace farblock::initiator

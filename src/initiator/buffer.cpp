@@ -1,5 +1,5 @@
-// Buffer: making one, and releasing it without harm to requests that still use it.
-#include "initiator/facade.h"
+// Buffer: creates one, and releases it without harming the requests that still use it.
+#include "initiator/backend.h"
 #include "os/error.h"
 #include "os/process/misuse.h"
 
@@ -43,7 +43,7 @@ Buffer& Buffer::operator=(Buffer&& other) noexcept {
 Buffer::~Buffer() {
   const Result<> released = release();
   if (released || released.error().code != Errc::kBusy) return;
-  // Its owner may free it next, and a transfer that has begun cannot be stopped.
+  // The caller may free the memory next, and a transfer that has begun cannot be stopped.
   if (!memory_->allocated) {
     os::misuse("a Buffer of registered memory",
                "was destroyed while a request used it; first take the request's completion, or "
@@ -51,7 +51,7 @@ Buffer::~Buffer() {
   }
   const std::shared_ptr<initiator::BufferTable> table = memory_->table;
   table->remove(ref_.id());
-  table->keep(std::move(memory_));
+  table->defer_release(std::move(memory_));
   table->release_unused();  // Its queue may have been closed meanwhile.
 }
 

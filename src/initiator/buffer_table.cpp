@@ -1,4 +1,4 @@
-// Giving buffers their ids, and searching the queues for a buffer that is to be released.
+// Gives buffers their ids, and searches the queues for a buffer that is to be released.
 #include "initiator/buffer_table.h"
 
 #include <algorithm>
@@ -17,7 +17,7 @@ void RequestBuffers::set_list(std::span<const Segment> segments) {
   count_.store(segments.size(), std::memory_order_release);
 }
 
-// It may see a mix of this request and later ones, none of which may use a buffer being released.
+// This may see a mix of several requests. That is safe: no new one may use a buffer being released.
 bool RequestBuffers::contains(const Memory& memory) const {
   const std::size_t count = count_.load(std::memory_order_acquire);
   if (count == 1) return only_.load() == &memory;
@@ -81,18 +81,19 @@ bool BufferTable::is_in_use(const Memory& memory) const {
   return any_queue_uses(memory);
 }
 
-void BufferTable::keep(std::shared_ptr<Memory> memory) {
+void BufferTable::defer_release(std::shared_ptr<Memory> memory) {
   const std::lock_guard lock(mutex_);
-  kept_.push_back(std::move(memory));
+  deferred_.push_back(std::move(memory));
 }
 
 void BufferTable::release_unused() {
   std::unique_lock lock(mutex_);
-  const auto first_unused = std::partition(
-      kept_.begin(), kept_.end(), [this](const auto& memory) { return any_queue_uses(*memory); });
+  const auto first_unused =
+      std::partition(deferred_.begin(), deferred_.end(),
+                     [this](const auto& memory) { return any_queue_uses(*memory); });
   const std::vector<std::shared_ptr<Memory>> unused(std::make_move_iterator(first_unused),
-                                                    std::make_move_iterator(kept_.end()));
-  kept_.erase(first_unused, kept_.end());
+                                                    std::make_move_iterator(deferred_.end()));
+  deferred_.erase(first_unused, deferred_.end());
   lock.unlock();
   // If that times out, the fabric keeps the mapping for as long as a target can touch it.
   for (const auto& memory : unused) static_cast<void>(memory->release());

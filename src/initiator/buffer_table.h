@@ -26,7 +26,7 @@ class RequestBuffers {
     only_.store(segments.front().memory, std::memory_order_release);
     count_.store(1, std::memory_order_release);
   }
-  /// Once nothing can touch their memory for this request.
+  /// Call it once the request can no longer touch their memory.
   void clear() { count_.store(0, std::memory_order_release); }
   /// Thread: any.
   [[nodiscard]] bool contains(const Memory& memory) const;
@@ -37,7 +37,7 @@ class RequestBuffers {
 
   std::atomic<std::size_t> count_{0};
   std::atomic<const Memory*> only_{nullptr};
-  const Memory** list_ = nullptr;  // For several.
+  const Memory** list_ = nullptr;  // Used if there are several segments.
 };
 
 /// A RequestBuffers for each request that a queue can hold.
@@ -50,7 +50,7 @@ class QueueBuffers {
 
  private:
   std::vector<RequestBuffers> requests_;
-  std::unique_ptr<const Memory*[]> lists_;  // Touched only as far as they are used.
+  std::unique_ptr<const Memory*[]> lists_;  // Its pages are touched only when used.
 };
 
 /// A Segment can outlive its Buffer, so it carries an id that no other buffer of the process ever
@@ -63,7 +63,7 @@ class BufferTable {
   [[nodiscard]] bool has(std::uint64_t id) const {
     return ids_[id % kSize].load(std::memory_order_relaxed) == id;
   }
-  /// A new id. Errors: kNoResources.
+  /// Returns a new id. Errors: kNoResources.
   Result<std::uint64_t> add();
   /// Does nothing the second time.
   void remove(std::uint64_t id);
@@ -73,7 +73,7 @@ class BufferTable {
   [[nodiscard]] bool is_in_use(const Memory& memory) const;
 
   /// Keeps the memory of a destroyed Buffer until release_unused() finds no request that uses it.
-  void keep(std::shared_ptr<Memory> memory);
+  void defer_release(std::shared_ptr<Memory> memory);
   /// May block.
   void release_unused();
 
@@ -89,7 +89,7 @@ class BufferTable {
   std::array<std::atomic<std::uint64_t>, kSize> ids_;
   mutable std::mutex mutex_;
   std::vector<const QueueBuffers*> queues_;
-  std::vector<std::shared_ptr<Memory>> kept_;
+  std::vector<std::shared_ptr<Memory>> deferred_;
 };
 
 }  // namespace farblock::initiator

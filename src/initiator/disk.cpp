@@ -1,14 +1,12 @@
-// Disk, over any backend.
+// Disk: chooses a backend, and passes the calls on to it.
 #include "farblock/disk.h"
 
 #include <bit>
 
-#include "initiator/address.h"
-#include "initiator/blocking.h"
-#include "initiator/facade.h"
+#include "initiator/blocking_calls.h"
 #include "initiator/recovery/handover.h"
-#include "initiator/session.h"
 #include "initiator/session_config.h"
+#include "initiator/vhost/session.h"
 #include "os/error.h"
 #include "os/process/misuse.h"
 
@@ -30,18 +28,14 @@ class DiskState {
   BlockingCalls blocking;
 };
 
-Disk Internals::make_disk(std::shared_ptr<DiskState> state) {
-  Disk disk;
-  disk.state_ = std::move(state);
-  return disk;
-}
-
-Disk make_disk(std::shared_ptr<Backend> backend, const DiskOptions& options) {
+Disk Internals::make_disk(std::shared_ptr<Backend> backend, bool writable) {
   const auto destroy = [](DiskState* state) {
     if (state->process.inherited()) return os::keep_for_ever(state);
     delete state;
   };
-  return Internals::make_disk({new DiskState(std::move(backend), options.writable), destroy});
+  Disk disk;
+  disk.state_ = {new DiskState(std::move(backend), writable), destroy};
+  return disk;
 }
 
 }  // namespace initiator
@@ -51,7 +45,7 @@ using initiator::Internals;
 
 namespace {
 
-// A child of fork() may not go further: the locks, threads and connections are its parent's.
+// Fails in a child of fork(), because the locks, threads and connections belong to the parent.
 Result<> check_caller(const std::shared_ptr<DiskState>& state) {
   if (!os::not_moved_from(state, "a Disk").process.inherited()) return {};
   return fail(os::inherited_error("Disk"));
@@ -74,12 +68,12 @@ Result<Disk> Disk::open(const std::vector<std::string>& addresses, const DiskOpt
     const auto address = initiator::DiskAddress::parse(addresses.front());
     FARBLOCK_TRY(address);
     if (address->scheme == "vhost") {
-      auto device = initiator::open_vhost(address->target, options);
-      FARBLOCK_TRY(device);
+      auto device = initiator::vhost::Session::open(address->target, options);
+      if (!device) return fail(device.error(), "cannot open vhost:{}", address->target);
       return initiator::make_disk(std::move(*device), options);
     }
   }
-  // One name for all tries, so that the target sees one client.
+  // All tries use one name, so that the target sees one client.
   const auto config = initiator::make_session_config(addresses, options);
   FARBLOCK_TRY(config);
   return initiator::await_handover([&]() -> Result<Disk> {
@@ -95,8 +89,10 @@ DiskInfo Disk::info() const {
 }
 
 std::optional<Error> Disk::failure() const {
-  const Result<> checked = check_caller(state_);
-  return checked ? state_->backend->failure() : checked.error();
+  if (const Result<> checked = check_caller(state_); !checked) return checked.error();
+  const Errc code = state_->backend->failure();
+  if (code == Errc::kOk) return std::nullopt;
+  return Error{code, state_->backend->explain(code)};
 }
 
 Result<> Disk::read(std::uint64_t offset_bytes, std::span<std::byte> data) {
@@ -160,9 +156,10 @@ Result<Buffer> Disk::register_memory(std::span<std::byte> memory, int fd,
                                      std::uint64_t fd_offset_bytes) {
   FARBLOCK_TRY(check_caller(state_));
   if (memory.empty()) return fail(Errc::kInvalidArgument, "cannot register an empty buffer");
-  state_->backend->buffers->release_unused();
-  return Internals::make_buffer(*state_->backend,
-                                state_->backend->register_memory(memory, fd, fd_offset_bytes));
+  initiator::Backend& backend = *state_->backend;
+  backend.buffers->release_unused();
+  return Internals::make_buffer(
+      backend, backend.register_memory(memory, {.fd = fd, .fd_offset_bytes = fd_offset_bytes}));
 }
 
 }  // namespace farblock

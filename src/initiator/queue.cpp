@@ -1,5 +1,5 @@
 // Queue: checks each request once, for every backend, and waits for completions.
-#include "initiator/facade.h"
+#include "block/range.h"
 #include "initiator/session.h"
 #include "os/bytes.h"
 #include "os/error.h"
@@ -29,18 +29,18 @@ QueueBackend& backend_in(const std::unique_ptr<QueueBackend>& backend) {
 }
 
 [[gnu::always_inline]] inline Errc start_range(QueueBackend& backend, const IoRequest& request) {
-  const QueueBackend::Checks& checks = backend.checks;
-  if (request.kind != block::Op::kRead && !checks.writable) return Errc::kReadOnly;
-  if (((request.offset_bytes | request.size_bytes) & (checks.block_size_bytes - 1)) != 0) {
+  const QueueBackend::Limits& limits = backend.limits;
+  if (request.op != block::Op::kRead && !limits.writable) return Errc::kReadOnly;
+  if (!block::is_aligned(request.offset_bytes, request.size_bytes, limits.block_size_bytes)) {
     return Errc::kInvalidArgument;
   }
   return start(backend, request);
 }
 
 [[gnu::always_inline]] inline Errc start_transfer(QueueBackend& backend, IoRequest request) {
-  const QueueBackend::Checks& checks = backend.checks;
-  if (request.segments.size() > checks.max_segments) return Errc::kInvalidArgument;
-  const initiator::BufferTable& table = *checks.table;
+  const QueueBackend::Limits& limits = backend.limits;
+  if (request.segments.size() > limits.max_segments) return Errc::kInvalidArgument;
+  const initiator::BufferTable& table = *limits.table;
   std::uint64_t size_bytes = 0;
   for (const Segment& segment : request.segments) {
     if (!table.has(segment.memory.id()) ||
@@ -49,7 +49,7 @@ QueueBackend& backend_in(const std::unique_ptr<QueueBackend>& backend) {
     }
     size_bytes += segment.size_bytes;
   }
-  if (size_bytes > checks.max_request_bytes) return Errc::kInvalidArgument;
+  if (size_bytes > limits.max_request_bytes) return Errc::kInvalidArgument;
   request.size_bytes = size_bytes;
   return start_range(backend, request);
 }
@@ -57,9 +57,9 @@ QueueBackend& backend_in(const std::unique_ptr<QueueBackend>& backend) {
 }  // namespace
 
 initiator::QueueBackend::~QueueBackend() {
-  if (!checks.table) return;
-  checks.table->remove_queue(buffers);
-  checks.table->release_unused();
+  if (!limits.table) return;
+  limits.table->remove_queue(buffers);
+  limits.table->release_unused();
 }
 
 Result<Queue> initiator::Internals::open_queue(Backend& backend, std::uint32_t depth,
@@ -76,7 +76,7 @@ Result<Queue> initiator::Internals::open_queue(Backend& backend, std::uint32_t d
   FARBLOCK_TRY(opened);
   Queue queue;
   queue.backend_ = std::move(*opened);
-  queue.backend_->checks = {backend.buffers, info.block_size_bytes, info.max_request_bytes,
+  queue.backend_->limits = {backend.buffers, info.block_size_bytes, info.max_request_bytes,
                             info.max_segments, writable};
   backend.buffers->add_queue(queue.backend_->buffers);
   return queue;
@@ -90,9 +90,7 @@ Queue::Queue() = default;
 Queue::Queue(Queue&&) noexcept = default;
 
 Queue& Queue::operator=(Queue&& other) noexcept {
-  Queue taken(std::move(other));
-  std::swap(backend_, taken.backend_);
-  return *this;
+  return os::move_assign(*this, other, &Queue::backend_);
 }
 
 Queue::~Queue() {

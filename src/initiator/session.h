@@ -102,12 +102,13 @@ class Session : public Backend {
   /// Blocks until the session is attached. Errors: kTimedOut, with the last cause; why it ended.
   virtual Result<> wait_attached(Duration timeout = Duration::max()) = 0;
   [[nodiscard]] virtual bool attached() const = 0;
-  [[nodiscard]] virtual bool ended() const = 0;
+  [[nodiscard]] bool ended() const { return failure() != Errc::kOk; }
   [[nodiscard]] virtual SessionStatus status() const = 0;
 
   /// Like Disk::register_memory, with all of the fabric's options except `access`.
-  virtual Result<Buffer> register_buffer(std::span<std::byte> memory,
-                                         fabric::RegionOptions options) = 0;
+  Result<Buffer> register_buffer(std::span<std::byte> memory, fabric::RegionOptions options) {
+    return Internals::make_buffer(*this, register_memory(memory, options));
+  }
 
   /// Sets the addresses and the key for the next connect, and keeps the present connection. The
   /// transport must stay the same. Does not block.
@@ -147,7 +148,9 @@ Result<std::shared_ptr<Session>> open_session(const std::vector<std::string>& ad
                                               SessionOptions session_options = {});
 
 /// Wraps a backend in the public class. Of `options` it uses only `writable`.
-Disk make_disk(std::shared_ptr<Backend> backend, const DiskOptions& options);
+inline Disk make_disk(std::shared_ptr<Backend> backend, const DiskOptions& options) {
+  return Internals::make_disk(std::move(backend), options.writable);
+}
 
 /// The totals of the queue's fabric worker, or zeros if it has none. Thread: the queue's.
 fabric::Counters counters_of(const Queue& queue);

@@ -1,4 +1,4 @@
-// Checks a caller's options, and fills in what was left open.
+// Checks a caller's options, and fills in the defaults.
 #include "initiator/session_config.h"
 
 #include <unistd.h>
@@ -45,7 +45,7 @@ Result<SessionConfig> make_session_config(const std::vector<std::string>& addres
   constexpr std::chrono::milliseconds kMaxTimeout = std::chrono::years(10);
   options.control_timeout = std::min(options.control_timeout, kMaxTimeout);
   options.io_timeout = std::min(options.io_timeout, kMaxTimeout);
-  // Only a response says that a buffer is filled, and no request is an atomic write.
+  // This is safe: only a response says that a buffer is filled, and no request is an atomic write.
   options.fabric.relaxed_ordering = true;
   if (!options.fabric.log) options.fabric.log = options.log;
   return SessionConfig{std::move(*paths), std::move(options), std::move(session_options),
@@ -55,14 +55,14 @@ Result<SessionConfig> make_session_config(const std::vector<std::string>& addres
 Result<fabric::Domain> open_domain(const SessionConfig& config) {
   // Several paths may need several RDMA devices.
   const DiskAddress& first = config.addresses.front();
-  // One that waits for its target can do without the name for now, and must stay quick to stop.
-  const bool patient = config.session.wait_for_target;
+  // A session that waits for its target can resolve the name later, and must stay quick to stop.
+  const bool waits = config.session.wait_for_target;
   const Duration lookup_timeout = std::min<Duration>(
-      config.disk.control_timeout, patient ? std::chrono::seconds(2) : Duration::max());
+      config.disk.control_timeout, waits ? std::chrono::seconds(2) : Duration::max());
   auto domain =
       fabric::open_client_domain(config.addresses.size() == 1 ? first.target : first.scheme,
                                  config.disk.fabric, lookup_timeout);
-  if (!domain && domain.error().code == Errc::kTimedOut && patient) {
+  if (!domain && domain.error().code == Errc::kTimedOut && waits) {
     domain = fabric::Domain::open(first.scheme, config.disk.fabric);
   }
   if (!domain) return fail(domain.error(), "cannot attach to {}", first.to_string());

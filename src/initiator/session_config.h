@@ -11,20 +11,19 @@
 
 namespace farblock::initiator {
 
-/// What a session starts with.
 struct SessionConfig {
   std::vector<DiskAddress> addresses;
-  DiskOptions disk;  ///< With a name.
+  DiskOptions disk;  ///< Its name is never empty.
   SessionOptions session;
-  std::uint64_t instance = 0;
-  std::string host;  ///< This one's name.
+  std::uint64_t instance = 0;  ///< A random id, which tells this session from others of its name.
+  std::string host;            ///< The local host's name.
 };
 
 /// Errors: kInvalidArgument.
 Result<SessionConfig> make_session_config(const std::vector<std::string>& addresses,
                                           DiskOptions options, SessionOptions session_options = {});
 
-/// One that reaches all of the config's addresses.
+/// Opens a fabric domain that reaches all of the addresses.
 Result<fabric::Domain> open_domain(const SessionConfig& config);
 
 }  // namespace farblock::initiator

@@ -4,23 +4,22 @@
 #include <algorithm>
 #include <cstring>
 
-#include "simulation/client_stack.h"
 #include "simulation/server.h"
 
 namespace farblock::simulation {
 namespace {
 
-using initiator::RemoteQueue;
+using initiator::native::IoQueue;
 
 constexpr std::chrono::milliseconds kIoTimeout = 1s;
 // Deadlines are looked at now and then.
 constexpr Duration kLatestEnd = kIoTimeout + 250ms;
 // Of a queue whose requests have no deadline.
-constexpr Duration kLeastPatience = 30s;
-constexpr std::uint32_t kDeepestQueue = 6;
+constexpr Duration kMinStallTimeout = 30s;
+constexpr std::uint32_t kMaxQueueDepth = 6;
 constexpr std::size_t kMaxQueues = 2;
 // More than can be in use, so that each lies idle for a while.
-constexpr std::size_t kBuffers = 2 * kMaxQueues * kDeepestQueue;
+constexpr std::size_t kBuffers = 2 * kMaxQueues * kMaxQueueDepth;
 constexpr std::size_t kBufferBlocks = 10;  // More than a frame holds.
 constexpr std::size_t kBufferBytes = kBufferBlocks * kBlockBytes;
 constexpr std::size_t kRegionBytes = kBuffers / kRegions * kBufferBytes;
@@ -59,7 +58,7 @@ Client::Client(Network& network, Model& model, Guest& guest, Role role, bool for
                    }},
       .session = {.claim_at_once = role != Role::kBridge, .wait_for_target = !world_.one_in(4)},
       .instance = world_.draw()};
-  stack_ = std::make_unique<Stack>(std::move(config), network.open_domain(process_));
+  stack_ = std::make_unique<ClientStack>(std::move(config), network.open_domain(process_));
   for (std::uint32_t i = 0; i < kRegions; ++i) {
     SimMemory& memory = stack_->memories[i];
     memory.bytes = std::span(memory_).subspan(i * kRegionBytes, kRegionBytes);
@@ -71,9 +70,10 @@ Client::Client(Network& network, Model& model, Guest& guest, Role role, bool for
   }
   process_.add_thread([this] { return run_session(); });
   for (std::size_t count = 1 + world_.below(kMaxQueues); count > 0; --count) {
-    RemoteQueue& queue = *stack_->queues.emplace_back(std::make_unique<RemoteQueue>(
-        initiator::QueueContext{nullptr, stack_->config.disk, stack_->state, stack_->flush_tracker},
-        worker_in(stack_->domain), 1 + world_.below(kDeepestQueue)));
+    IoQueue& queue = *stack_->queues.emplace_back(std::make_unique<IoQueue>(
+        initiator::native::QueueContext{nullptr, stack_->config.disk, stack_->state,
+                                        stack_->flush_tracker},
+        worker_in(stack_->domain), 1 + world_.below(kMaxQueueDepth)));
     process_.add_thread([this, &queue] { return run_queue(queue); });
   }
   process_.stir();
@@ -103,56 +103,76 @@ void Client::request(std::size_t count) {
 }
 
 bool Client::done() const {
-  if (phase_ == Phase::kOpening && role_ == Role::kWriter) return true;
-  if (stopping_ && !ended_) return false;
-  return in_flight_ == 0 && (ended_ || (wanted_ == 0 && phase_ == Phase::kWorking));
+  if (claim_.phase() == Phase::kOpening && role_ == Role::kWriter) return true;
+  if (claim_.stopping() && !ended_) return false;
+  return in_flight_ == 0 && (ended_ || (wanted_ == 0 && claim_.phase() == Phase::kWorking));
 }
 
 bool Client::knows_size(std::uint64_t size_bytes) const {
-  return stack_->state.route().session == 0 || stack_->state.facts().size_bytes == size_bytes;
+  return stack_->state.path().session == 0 || stack_->state.volume().size_bytes == size_bytes;
 }
 
 bool Client::run_session() {
-  const std::uint64_t version = stack_->state.route_version();
+  const std::uint64_t version = stack_->state.path_version();
   const bool worked = stack_->worker->poll();
-  stack_->attachment.advance(world_.now());
-  const initiator::Route route = stack_->state.route();
-  if (std::exchange(session_, route.session) != route.session && session_ != 0) {
+  stack_->control.advance(world_.now());
+  const initiator::ActivePath path = stack_->state.path();
+  if (std::exchange(session_, path.session) != path.session && session_ != 0) {
     attached_at_ = world_.now();
   }
   // On its way to another host, a guest has a session on each.
   if (session_ != 0 && !guest_.has_left && !guest_.is_arriving()) {
     model_.attached(application_, session_);
   }
-  if (route.ended != Errc::kOk) {
-    const bool is_another = route.ended == Errc::kDataLost && model_.tally.restored_volumes != 0;
-    if (route.ended == Errc::kFenced && phase_ != Phase::kClosing) model_.fenced(application_);
-    if (route.ended != Errc::kFenced && !is_another && phase_ != Phase::kOpening &&
-        phase_ != Phase::kClosing) {
+  if (path.ended != Errc::kOk) {
+    const bool is_another = path.ended == Errc::kDataLost && model_.tally.restored_volumes != 0;
+    if (path.ended == Errc::kFenced && claim_.phase() != Phase::kClosing)
+      model_.fenced(application_);
+    if (path.ended != Errc::kFenced && !is_another && claim_.phase() != Phase::kOpening &&
+        claim_.phase() != Phase::kClosing) {
       world_.violate("{} gave up: {}", application_.name, stack_->state.cause().message);
     }
     ended_ = true;
-  } else if (phase_ != Phase::kOpening || route.session != 0) {
-    steer_claim();
+  } else if (claim_.phase() != Phase::kOpening || path.session != 0) {
+    claim_.advance(*stack_, in_flight_ == 0);
     if (role_ == Role::kReader) take_marks();
   }
   check_deadlines();
-  return worked || version != stack_->state.route_version();
+  return worked || version != stack_->state.path_version();
+}
+
+// A reader takes one mark after another, as long as it has requests to make.
+void Client::take_marks() {
+  if (!mark_wanted_) {
+    if (wanted_ == 0) return;
+    mark_wanted_ = {stack_->state.request_mark(), model_.landed()};
+    return process_.stir();
+  }
+  const auto mark = stack_->state.await_mark(mark_wanted_->ticket, {});
+  if (!mark) return;
+  if (last_mark_ && block::written_between(*last_mark_, *mark) == block::Written::kNo) {
+    ++model_.tally.unwritten_spans;
+    if (mark_wanted_->landed != landed_by_last_mark_) {
+      world_.violate("{} was told that nothing was written between two marks", application_.name);
+    }
+  }
+  last_mark_ = *mark;
+  landed_by_last_mark_ = model_.landed();
+  mark_wanted_.reset();
 }
 
 void Client::check_log(std::string_view line) {
   if (line.find("had no answer") != std::string_view::npos && !application_.has_deadline &&
-      world_.now() - attached_at_ < kLeastPatience - 2s) {
+      world_.now() - attached_at_ < kMinStallTimeout - 2s) {
     world_.violate("{} took a new session for a stalled one", application_.name);
   }
 }
 
-bool Client::run_queue(RemoteQueue& queue) {
-  std::array<IoCompletion, kDeepestQueue> completions;
+bool Client::run_queue(IoQueue& queue) {
+  std::array<IoCompletion, kMaxQueueDepth> completions;
   const std::size_t count = queue.poll(completions);
   for (const IoCompletion& completion : std::span(completions).first(count)) finish(completion);
-  const bool starts = phase_ == Phase::kWorking && wanted_ != 0 && !guest_.paused && !stopping_ &&
-                      !ended_ && (writes_ || !asks_again_ || role_ != Role::kBridge);
+  const bool starts = claim_.admits_requests() && wanted_ != 0 && !ended_;
   const bool started = starts && start_request(queue);
   queue.submit();
   return started || count != 0;
@@ -162,7 +182,7 @@ Io Client::choose_request() {
   constexpr std::array kMix = {block::Op::kRead,  block::Op::kRead,  block::Op::kFlush,
                                block::Op::kFlush, block::Op::kWrite, block::Op::kWrite,
                                block::Op::kWrite, block::Op::kWrite, block::Op::kWriteZeroes};
-  Io io{.owner = &application_, .kind = kMix[world_.below(writes_ ? kMix.size() : 3)]};
+  Io io{.owner = &application_, .kind = kMix[world_.below(claim_.may_write() ? kMix.size() : 3)]};
   if (io.kind == block::Op::kFlush) return io;
   io.blocks = 1 + world_.below(world_.one_in(8) ? kBufferBlocks : 2);
   io.first_block = kBlocks - io.blocks;
@@ -189,7 +209,7 @@ std::vector<Segment> Client::cut(std::size_t buffer, std::size_t size_bytes) {
   return segments;
 }
 
-bool Client::start_request(RemoteQueue& queue) {
+bool Client::start_request(IoQueue& queue) {
   while (buffers_[next_buffer_].io != nullptr) next_buffer_ = (next_buffer_ + 1) % kBuffers;
   const std::size_t buffer = next_buffer_;
   Io chosen = choose_request();
@@ -219,7 +239,8 @@ bool Client::start_request(RemoteQueue& queue) {
 }
 
 void Client::finish(const IoCompletion& completion) {
-  if (completion.tag == kLastFlush) return finish_pause(completion.status);
+  if (completion.tag == ClaimDriver::kLastFlush)
+    return claim_.finish_pause(*stack_, completion.status);
   guest_.note_request_ended();
   const auto buffer = std::find_if(buffers_.begin(), buffers_.end(), [&](const Buffer& each) {
     return each.io != nullptr && each.io->id == completion.tag;

@@ -1,17 +1,26 @@
-// A remote queue's I/O path: sending requests and taking responses.
+// Sends requests and takes responses, and replaces a connection that has failed or stalled.
 #include "initiator/native/io_queue.h"
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 
+#include "fabric/setup/providers.h"
 #include "os/error.h"
+#include "os/memory/bus_guard.h"
+#include "os/process/spare_descriptors.h"
 
-namespace farblock::initiator {
+namespace farblock::initiator::native {
 namespace {
 
-constexpr std::uint32_t kUsesUnit = 1 << 16;
-static_assert(protocol::kMaxDepth <= kUsesUnit);
+// Even if requests wait without limit, a connection that has silently died must be replaced.
+constexpr Duration kFirstStallTimeout = std::chrono::seconds(30);
+// Room on the endpoint for the messages that bind regions.
+constexpr std::uint32_t kSpareDepth = 16;
+constexpr Duration kMaxSleep = std::chrono::milliseconds(100);
+constexpr std::size_t kDescriptorsToConnect = 4;
+// Each use of a slot adds this to its request id.
+constexpr std::uint32_t kIdStep = 1 << 16;
+static_assert(protocol::kMaxDepth <= kIdStep);
 
 struct Header {
   protocol::Request request;
@@ -22,56 +31,101 @@ static_assert(protocol::kHeaderSegments <= fabric::kMaxSlices);
 
 }  // namespace
 
-[[gnu::always_inline]] inline protocol::Segment RemoteQueue::name(const Segment& segment) {
-  const auto& memory = static_cast<const RemoteMemory&>(*segment.memory);
-  if (memory.index >= names_.size()) names_.resize(memory.index + 1);
-  Name& known = names_[memory.index];
-  if (known.serial != memory.serial) known = {&memory, memory.serial, false};
-  return {memory.index, segment.size_bytes, segment.offset_bytes};
+Result<std::unique_ptr<IoQueue>> IoQueue::open(QueueContext context, const fabric::Domain& domain,
+                                               std::uint32_t depth) {
+  auto worker = fabric::Worker::create(domain);
+  FARBLOCK_TRY(worker);
+  SessionState& state = context.state;
+  auto queue = std::make_unique<IoQueue>(std::move(context), std::move(*worker), depth);
+  if (const std::uint32_t limit = state.volume().max_queues; !state.add(*queue, limit)) {
+    return fail(Errc::kNoResources, "this disk allows {} queues; close one first", limit);
+  }
+  const auto lock = queue->lock_worker();
+  queue->sync_session_state();
+  queue->opening_ = true;
+  queue->connect();
+  while (queue->phase_ == Phase::kConnecting) queue->sleep_until(TimePoint::max());
+  queue->opening_ = false;
+  if (const auto& failure = queue->open_failure_) return fail(*failure);
+  return queue;
 }
 
-Errc RemoteQueue::start(const IoRequest& request) {
-  const auto lock = exclude_helpers();
-  if (free_.empty()) return Errc::kQueueFull;
-  if (context_.state.news() != news_) catch_up();
-  Slot& slot = *free_.back();
-  free_.pop_back();
+IoQueue::IoQueue(QueueContext context, std::unique_ptr<fabric::Worker> worker, std::uint32_t depth)
+    : QueueBackend(depth, protocol::kMaxSegments),
+      context_(std::move(context)),
+      requests_(buffers, depth, context_.options.io_timeout),
+      segment_lists_(new protocol::Segment[std::size_t{depth} * protocol::kMaxSegments]),
+      stall_timeout_(kFirstStallTimeout),
+      shares_worker_(fabric::capabilities_of(worker->domain().scheme()).withdrawal_needs_polling),
+      worker_(std::move(worker)) {
+  for (std::uint32_t index = 0; index < depth; ++index) requests_.slots()[index].request.id = index;
+}
+
+IoQueue::~IoQueue() {
+  {
+    const auto lock = lock_worker();
+    requests_.fail_waiting(Errc::kCancelled);
+    const TimePoint deadline = after(os::now(), context_.options.control_timeout);
+    const auto awaits_responses = [this] { return phase_ == Phase::kUp && requests_.pending(); };
+    while (awaits_responses() && os::now() < deadline) sleep_until(deadline);
+    // A write that is still in flight must not land after a later one.
+    if (awaits_responses()) {
+      fail_session(
+          {Errc::kTimedOut, "a queue was closed with requests that the target did not answer"});
+    }
+    disconnect();
+    // The target may be touching a request's memory. Only an ended session stops waiting for that.
+    while (phase_ != Phase::kClosed &&
+           (os::now() < deadline || (requests_.pending() && path_.ended == Errc::kOk))) {
+      sleep_until(TimePoint::max());
+    }
+  }
+  // Until here another thread's poll_for_deregistration() could complete requests.
+  context_.state.remove(*this);
+  // Nobody will see these failures, so the next flush must fail in their place.
+  for (const Slot& slot : requests_.slots()) {
+    if (!slot.failed_flush) continue;
+    context_.flush_tracker.note_loss();
+    ++failed_flushes_;
+  }
+  report_failed_flushes();
+}
+
+[[gnu::always_inline]] inline std::span<protocol::Segment> IoQueue::segments_of(Slot& slot) {
+  const std::size_t count = slot.request.segment_count;
+  if (count <= 1) return {&slot.only_segment, count};
+  return {&segment_lists_[std::size_t{slot.request.id % kIdStep} * protocol::kMaxSegments], count};
+}
+
+Errc IoQueue::start(const IoRequest& request) {
+  const auto lock = lock_worker();
+  if (requests_.full()) return Errc::kQueueFull;
+  if (context_.state.change_count() != change_count_) sync_session_state();
+  Slot& slot = requests_.acquire(request);
 
   using protocol::Request;
   const auto flags = static_cast<std::uint8_t>(
       (request.options.force_unit_access ? Request::kForceUnitAccess : 0) |
       (request.options.unmap ? Request::kUnmap : 0));
-  slot.request = {request.kind,
-                  flags,
-                  static_cast<std::uint16_t>(request.segments.size()),
-                  slot.request.id + kUsesUnit,
-                  request.offset_bytes,
-                  request.size_bytes};
-  protocol::Segment* named = segments_of(slot).data();
-  for (const Segment& segment : request.segments) *named++ = name(segment);
-  slot.buffers->set(request.segments);
-  slot.tag = request.tag;
-  slot.since = {};
-  if (request.kind == block::Op::kFlush) slot.ticket = context_.flush_tracker.begin_flush();
+  slot.request = {.opcode = request.op,
+                  .flags = flags,
+                  .segment_count = static_cast<std::uint16_t>(request.segments.size()),
+                  .id = slot.request.id + kIdStep,
+                  .offset_bytes = request.offset_bytes,
+                  .length_bytes = request.size_bytes};
+  protocol::Segment* next = segments_of(slot).data();
+  for (const Segment& segment : request.segments) *next++ = regions_.add(segment);
+  if (request.op == block::Op::kFlush) slot.ticket = context_.flush_tracker.begin_flush();
 
-  if (link_ != Link::kUp || !waiting_.empty() || !send(slot)) {
-    slot.state = State::kWaiting;
-    waiting_.push_back(&slot);
-  }
+  if (phase_ != Phase::kUp || requests_.has_waiting() || !send(slot)) requests_.defer(slot);
   return Errc::kOk;
 }
 
-[[gnu::noinline]] bool RemoteQueue::send_name(std::uint32_t index) {
-  Name& known = names_[index];
-  const protocol::RegionName message{.index = index, .descriptor = known.memory->descriptor};
-  known.sent = endpoint_->send_active(bytes_of(message), {}, {.silent = true}) == Errc::kOk;
-  return known.sent;
-}
-
-bool RemoteQueue::send(Slot& slot) {
+bool IoQueue::send(Slot& slot) {
   const std::span<const protocol::Segment> segments = segments_of(slot);
   for (const protocol::Segment& segment : segments) {
-    if (!names_[segment.region].sent && !send_name(segment.region)) return false;
+    if (!regions_.is_bound(segment.region) && !regions_.bind(segment.region, *endpoint_))
+      return false;
   }
   Header header;
   header.request = slot.request;
@@ -79,7 +133,7 @@ bool RemoteQueue::send(Slot& slot) {
     const Bytes bytes = bytes_of(header).first(sizeof(protocol::Request) +
                                                header_segments * sizeof(protocol::Segment));
     if (endpoint_->send_active(bytes, payload, {.silent = true}) != Errc::kOk) return false;
-    slot.state = State::kSent;
+    slot.state = Slot::State::kSent;
     return true;
   };
   if (segments.size() > protocol::kHeaderSegments) {
@@ -90,10 +144,9 @@ bool RemoteQueue::send(Slot& slot) {
     return post(segments.size(), {});
   }
   const auto slice_of = [this](const protocol::Segment& segment) {
-    return fabric::Slice(names_[segment.region].memory->bytes.data() + segment.offset_bytes,
-                         segment.length_bytes);
+    return fabric::Slice(regions_.data(segment), segment.length_bytes);
   };
-  // The usual write is spared the clearing of a whole list.
+  // The usual write has one segment, and avoids initializing the array below.
   if (segments.size() == 1 && slot.request.length_bytes != 0) return post(1, slice_of(segments[0]));
   std::array<fabric::Slice, protocol::kHeaderSegments> data;
   std::size_t count = 0;
@@ -103,103 +156,216 @@ bool RemoteQueue::send(Slot& slot) {
   return post(segments.size(), std::span(data).first(count));
 }
 
-bool RemoteQueue::send_waiting() {
-  if (link_ != Link::kUp) return false;
-  const auto unsent =
-      std::find_if(waiting_.begin(), waiting_.end(), [this](Slot* slot) { return !send(*slot); });
-  const bool sent = unsent != waiting_.begin();
-  waiting_.erase(waiting_.begin(), unsent);
-  return sent;
+bool IoQueue::send_waiting() {
+  return phase_ == Phase::kUp && requests_.send_waiting([this](Slot& slot) { return send(slot); });
 }
 
-void RemoteQueue::on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& message) {
-  // Once the connection is given up, only its end says that a request's memory is free.
-  if (link_ != Link::kUp) return;
+void IoQueue::on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& message) {
+  // After an abort, only on_closed() proves that nothing can touch a request's memory.
+  if (phase_ != Phase::kUp) return;
   Bytes header = message.header();
   const auto response = take<protocol::Response>(header);
-  if (!response) return lose({Errc::kProtocol, "the target sent a malformed response"});
-  const std::size_t index = response->id % kUsesUnit;
-  if (index >= slots_.size()) return;
-  Slot& slot = slots_[index];
-  if (slot.state != State::kSent || slot.request.id != response->id) return;  // A late one.
+  if (!response) return fail_session({Errc::kProtocol, "the target sent a malformed response"});
+  const std::size_t index = response->id % kIdStep;
+  if (index >= requests_.slots().size()) return;
+  Slot& slot = requests_.slots()[index];
+  if (slot.state != Slot::State::kSent || slot.request.id != response->id) return;  // A late one.
 
   Errc status = response->status == 0 ? Errc::kOk : errc_from_wire(response->status);
   if (slot.request.opcode == block::Op::kFlush) {
-    status = context_.flush_tracker.end_flush(slot.ticket, status, link_route_.epoch,
+    status = context_.flush_tracker.end_flush(slot.ticket, status, endpoint_path_.epoch,
                                               response->failed_syncs);
     slot.failed_flush = status != Errc::kOk;
   } else if (slot.request.opcode != block::Op::kRead && status == Errc::kOk &&
              (slot.request.flags & protocol::Request::kForceUnitAccess) == 0) {
-    context_.flush_tracker.note_write(link_route_.epoch, response->failed_syncs);
+    context_.flush_tracker.note_write(endpoint_path_.epoch, response->failed_syncs);
   }
-  complete(slot, status);
+  requests_.complete(slot, status);
 }
 
-void RemoteQueue::complete(Slot& slot, Errc status) {
-  slot.buffers->clear();
-  slot.state = State::kDone;
-  slot.status = status;
-  done_.push_back(&slot);
-}
-
-// What follows a poll of the worker.
-[[gnu::always_inline]] inline void RemoteQueue::advance() {
-  if (context_.state.news() != news_) catch_up();
-  if (waiting_.empty()) return;
-  if (route_.ended != Errc::kOk) return fail_hopeless();
-  if (link_ == Link::kNone) connect();
+// Follows the session's state, and sends or fails the requests that wait.
+[[gnu::always_inline]] inline void IoQueue::advance() {
+  if (context_.state.change_count() != change_count_) sync_session_state();
+  if (!requests_.has_waiting()) return;
+  if (path_.ended != Errc::kOk) return fail_expired();
+  if (phase_ == Phase::kClosed) connect();
   if (send_waiting()) worker_->submit();
 }
 
-void RemoteQueue::submit() {
-  const auto lock = exclude_helpers();
+void IoQueue::submit() {
+  const auto lock = lock_worker();
   advance();
   worker_->submit();
 }
 
-std::size_t RemoteQueue::poll(std::span<IoCompletion> out) {
-  const auto lock = exclude_helpers();
-  confirm_failed_flushes();
+std::size_t IoQueue::poll(std::span<IoCompletion> out) {
+  const auto lock = lock_worker();
+  report_failed_flushes();
   worker_->poll();
   advance();
-  if (done_.empty()) return 0;
-  const std::size_t count = std::min(out.size(), done_.size());
-  for (std::size_t i = 0; i < count; ++i) {
-    Slot& slot = *done_[i];
-    out[i] = {slot.tag, slot.status};
-    slot.state = State::kFree;
+  return requests_.take_completions(out, [this](Slot& slot) {
     if (slot.failed_flush) [[unlikely]] {
       slot.failed_flush = false;
-      ++failed_flushes_given_;
+      ++failed_flushes_;
     }
-    free_.push_back(&slot);
-  }
-  done_.erase_first(count);
-  return count;
+  });
 }
 
-std::size_t RemoteQueue::fail_inherited(std::span<IoCompletion> out) {
-  std::size_t count = 0;
-  for (Slot& slot : slots_) {
-    if (count == out.size()) break;
-    if (std::exchange(slot.state, State::kFree) == State::kFree) continue;
-    out[count++] = {slot.tag, Errc::kDisconnected};
-  }
-  return count;
+bool IoQueue::arm() {
+  const auto lock = lock_worker();
+  report_failed_flushes();
+  advance();
+  slept_with_requests_.store(requests_.pending(), std::memory_order_relaxed);
+  // Arming submits, which may make room for a waiting request.
+  return !requests_.has_completions() && worker_->arm() && !send_waiting();
 }
 
-fabric::Counters RemoteQueue::counters() const {
-  const auto lock = exclude_helpers();
+fabric::Counters IoQueue::counters() const {
+  const auto lock = lock_worker();
   return worker_->counters();
 }
 
-bool RemoteQueue::arm() {
-  const auto lock = exclude_helpers();
-  confirm_failed_flushes();
-  advance();
-  slept_with_requests_.store(pending(), std::memory_order_relaxed);
-  // Arming submits, which may make room for what waits.
-  return done_.empty() && worker_->arm() && !send_waiting();
+[[gnu::noinline]] void IoQueue::sync_session_state() {
+  const SessionState& state = context_.state;
+  change_count_ = state.change_count();
+  if (const std::uint64_t version = state.path_version(); version != path_version_) {
+    path_version_ = version;
+    path_ = state.path();
+    if (path_.session != endpoint_path_.session) disconnect();
+  }
+  if (const TimePoint now = state.time(); now != requests_.time()) check_deadlines(now);
 }
 
-}  // namespace farblock::initiator
+void IoQueue::check_deadlines(TimePoint now) {
+  requests_.tick(now);
+  if (phase_ == Phase::kUp && up_since_ == TimePoint()) up_since_ = now;
+  const Duration timeout = context_.options.io_timeout;
+  const bool limited = timeout != Duration::zero();
+  Duration oldest{};
+  Duration stall{};
+  for (const Slot& slot : requests_.pending() ? requests_.slots() : std::span<Slot>()) {
+    if (slot.state != Slot::State::kWaiting && slot.state != Slot::State::kSent) continue;
+    oldest = std::max(oldest, now - slot.since);
+    if (slot.state != Slot::State::kSent || phase_ != Phase::kUp) continue;
+    // The wait for a target counts towards a deadline, but is not a stall of this connection.
+    stall = std::max(stall, now - (limited ? slot.since : std::max(slot.since, up_since_)));
+  }
+  if (const Duration limit = limited ? timeout : stall_timeout_; stall > limit) {
+    fail_session(
+        make_error(Errc::kTimedOut, "a request had no answer for {:g} s", in_seconds(limit)));
+    // Doubling lets a request that really takes this long succeed in the end.
+    if (!limited) stall_timeout_ *= 2;
+  } else if (oldest <= kFirstStallTimeout) {
+    stall_timeout_ = kFirstStallTimeout;
+  }
+  fail_expired();
+}
+
+[[gnu::noinline]] void IoQueue::fail_expired() {
+  const std::size_t count = requests_.fail_waiting(path_.ended);
+  if (count == 0 || path_.ended != Errc::kOk || !context_.state.first_to_time_out()) return;
+  log(context_.options.log, LogLevel::kError, "{} {} timed out after {:g} s: {}", count,
+      count == 1 ? "request" : "requests", in_seconds(context_.options.io_timeout),
+      context_.state.cause().message);
+}
+
+Errc IoQueue::check_replay(Slot& slot) {
+  // A request with a missing page ends its connection, and would end the next one too.
+  for (const protocol::Segment& segment : segments_of(slot)) {
+    const Bytes memory(regions_.data(segment), segment.length_bytes);
+    if (os::pages_present(memory, slot.request.opcode == block::Op::kRead)) continue;
+    log(context_.options.log, LogLevel::kError,
+        "a request failed, because a page of the client's memory is missing: {}",
+        os::why_missing(memory.data()));
+    return Errc::kIo;
+  }
+  // On a shared volume a write may have landed, and another writer may have overwritten it since.
+  if (!endpoint_path_.shared || !block::changes_volume(slot.request.opcode)) return Errc::kOk;
+  return requests_.expired(slot) ? Errc::kTimedOut : Errc::kDisconnected;
+}
+
+void IoQueue::connect() {
+  if (path_.session == 0) return;
+  protocol::Hello hello;
+  hello.role = static_cast<std::uint16_t>(protocol::Role::kQueue);
+  hello.session = path_.session;
+  hello.depth = static_cast<std::uint32_t>(requests_.slots().size());
+  fabric::ConnectOptions options;
+  options.timeout = context_.options.control_timeout;
+  options.key = path_.key;
+  options.endpoint.private_data = bytes_of(hello);
+  options.endpoint.depth = hello.depth + kSpareDepth;
+  endpoint_path_ = path_;
+  const auto endpoint = worker_->connect(path_.target, *this, options);
+  if (!endpoint) return fail_connection(endpoint.error());
+  endpoint_ = *endpoint;
+  phase_ = Phase::kConnecting;
+}
+
+void IoQueue::on_connected(fabric::Endpoint& endpoint) {
+  if (phase_ != Phase::kConnecting) return;
+  phase_ = Phase::kUp;
+  up_since_ = {};
+  const fabric::Limits provider = endpoint.limits();
+  inline_write_bytes_ = provider.one_sided ? 0 : provider.inline_bytes;
+  regions_.unbind_all();
+}
+
+// open() fails if the process lacks descriptors, since reattaching would not help. The cause's code
+// does not show that: a busy target also refuses with kNoResources, and UCX reports kIo.
+void IoQueue::fail_connection(const Error& cause) {
+  if (!opening_ || phase_ == Phase::kUp) return fail_session(cause);
+  const Result<> spare = os::check_spare_descriptors(kDescriptorsToConnect);
+  if (spare) return fail_session(cause);
+  open_failure_ = fail(spare.error(), "cannot connect a queue").value();
+  disconnect();
+}
+
+// All queues reconnect, because only the fence of a new attach proves that no sent request can
+// land.
+void IoQueue::fail_session(Error cause) {
+  context_.state.fail_session(endpoint_path_.session, std::move(cause));
+  disconnect();
+}
+
+void IoQueue::disconnect() {
+  if (phase_ == Phase::kClosed || phase_ == Phase::kClosing) return;
+  phase_ = Phase::kClosing;
+  endpoint_->abort();
+}
+
+void IoQueue::on_error(fabric::Endpoint& /*endpoint*/, const Error& error) {
+  if (phase_ != Phase::kClosing) fail_connection(error);
+}
+
+void IoQueue::on_closed(fabric::Endpoint& /*endpoint*/) {
+  if (std::exchange(phase_, Phase::kClosed) != Phase::kClosing) {
+    fail_session({Errc::kDisconnected, "the target closed a queue"});
+  }
+  endpoint_ = nullptr;
+  requests_.replay_sent([this](Slot& slot) { return check_replay(slot); });
+  fail_expired();
+}
+
+void IoQueue::sleep_until(TimePoint deadline) {
+  worker_->wait(std::clamp(deadline - os::now(), Duration::zero(), kMaxSleep));
+  if (context_.state.change_count() != change_count_) sync_session_state();
+}
+
+void IoQueue::wake() {
+  worker_->post([] {});
+}
+
+bool IoQueue::sleeps_through(TimePoint tick) const {
+  return slept_with_requests_.load(std::memory_order_relaxed) && requests_.time() != tick;
+}
+
+void IoQueue::poll_for_deregistration() {
+  if (!shares_worker_) return;
+  const std::unique_lock lock(worker_mutex_, std::try_to_lock);
+  if (!lock) return;
+  worker_->poll();
+  wake();  // The queue's thread may be asleep, and that poll has disarmed the worker.
+}
+
+}  // namespace farblock::initiator::native

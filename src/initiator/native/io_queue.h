@@ -1,4 +1,4 @@
-// A queue to a target: its own connection, and the replay and the deadlines of its requests.
+// A Queue on a target: one connection that carries requests and responses.
 #pragma once
 
 #include <atomic>
@@ -6,24 +6,13 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <vector>
 
 #include "farblock/fabric.h"
-#include "initiator/backend.h"
-#include "initiator/recovery/flush_tracker.h"
+#include "initiator/native/region_bindings.h"
+#include "initiator/recovery/request_table.h"
 #include "initiator/recovery/session_state.h"
-#include "initiator/recovery/slot_list.h"
-#include "protocol/native/io.h"
 
-namespace farblock::initiator {
-
-/// A buffer, as queues name it to the target.
-class RemoteMemory : public Memory {
- public:
-  std::uint32_t index = 0;   ///< No other live buffer of the session has it.
-  std::uint64_t serial = 0;  ///< No other buffer of the session ever has it; not 0.
-  fabric::RemoteRegion::Descriptor descriptor{};
-};
+namespace farblock::initiator::native {
 
 /// The parts of a session that its queues use.
 struct QueueContext {
@@ -33,16 +22,17 @@ struct QueueContext {
   FlushTracker& flush_tracker;
 };
 
-/// Its time is the state's and its I/O is the worker's. Only open() and the destructor block.
-class RemoteQueue final : public QueueBackend, private fabric::Handler, private Watcher {
+/// Connects to the session's active path, and replays its requests when that changes. It takes the
+/// time from SessionState and does all I/O through its fabric worker, so it can be simulated. Only
+/// open() and the destructor block.
+class IoQueue final : public QueueBackend, private fabric::Handler, private QueueObserver {
  public:
-  /// Connects too, if the target is there.
-  /// Errors: kNoResources at the disk's limit of queues, or the process's of descriptors.
-  static Result<std::unique_ptr<RemoteQueue>> open(QueueContext context,
-                                                   const fabric::Domain& domain,
-                                                   std::uint32_t depth);
-  RemoteQueue(QueueContext context, std::unique_ptr<fabric::Worker> worker, std::uint32_t depth);
-  ~RemoteQueue() override;
+  /// Also connects, if the session is attached.
+  /// Errors: kNoResources at the disk's limit of queues, or the process's limit of descriptors.
+  static Result<std::unique_ptr<IoQueue>> open(QueueContext context, const fabric::Domain& domain,
+                                               std::uint32_t depth);
+  IoQueue(QueueContext context, std::unique_ptr<fabric::Worker> worker, std::uint32_t depth);
+  ~IoQueue() override;
 
   Errc start(const IoRequest& request) override;
   void submit() override;
@@ -50,100 +40,75 @@ class RemoteQueue final : public QueueBackend, private fabric::Handler, private 
   [[nodiscard]] int fd() const override { return worker_->fd(); }
   bool arm() override;
   [[nodiscard]] fabric::Counters counters() const override;
-  std::size_t fail_inherited(std::span<IoCompletion> out) override;
+  std::size_t fail_inherited(std::span<IoCompletion> out) override {
+    return requests_.fail_inherited(out);
+  }
 
  private:
-  enum class State : std::uint8_t { kFree, kWaiting, kSent, kDone };
-  enum class Link : std::uint8_t { kNone, kConnecting, kUp, kClosing };
+  enum class Phase : std::uint8_t { kClosed, kConnecting, kUp, kClosing };
 
-  struct Slot {
-    protocol::Request request;  // Its id is the slot's index, under a count of the slot's uses.
-    protocol::Segment only_segment;
-    RequestBuffers* buffers;
-    std::uint64_t tag;
-    TimePoint since;  // The first tick that saw it; zero until then.
-    FlushTicket ticket;
-    State state;
-    bool failed_flush;  // The flush_tracker waits to hear that the application has been told.
-    Errc status;
+  struct Slot : RequestSlot {
+    bool failed_flush = false;    // The FlushTracker must be told when the application has seen it.
+    protocol::Request request{};  // Its id is the slot's index, below a count of the slot's uses.
+    protocol::Segment only_segment{};
   };
 
-  struct alignas(32) Name {                // So that indexing is a shift.
-    const RemoteMemory* memory = nullptr;  // Valid while a request uses it.
-    std::uint64_t serial = 0;
-    bool sent = false;  // On the present connection.
-  };
-
-  // Requests.
-  std::span<protocol::Segment> segments_of(Slot& slot) {
-    const std::size_t count = slot.request.segment_count;
-    if (count <= 1) return {&slot.only_segment, count};
-    return {&lists_[(&slot - slots_.data()) * protocol::kMaxSegments], count};
-  }
-  protocol::Segment name(const Segment& segment);
+  std::span<protocol::Segment> segments_of(Slot& slot);
   bool send(Slot& slot);
-  bool send_name(std::uint32_t index);
   bool send_waiting();
   void on_message(fabric::Endpoint& endpoint, fabric::Message& message) override;
-  void complete(Slot& slot, Errc status);
-  void confirm_failed_flushes() {
-    if (failed_flushes_given_ != 0)
-      context_.flush_tracker.note_told(std::exchange(failed_flushes_given_, 0));
-  }
   void advance();
-  [[nodiscard]] bool pending() const { return free_.size() + done_.size() < slots_.size(); }
+  void report_failed_flushes() {
+    if (failed_flushes_ != 0)
+      context_.flush_tracker.note_reported(std::exchange(failed_flushes_, 0));
+  }
 
-  // The connection; in remote_queue_link.cpp.
-  void catch_up();
+  void sync_session_state();
   void check_deadlines(TimePoint now);
-  [[nodiscard]] bool has_request_older_than(Duration age) const;
-  [[nodiscard]] bool expired(const Slot& slot) const;
-  void fail_hopeless();
-  bool lacks_a_page(Slot& slot);
+  void fail_expired();
+  Errc check_replay(Slot& slot);
+
   void connect();
-  void fail_link(const Error& cause);
-  void lose(Error cause);
+  void fail_connection(const Error& cause);
+  void fail_session(Error cause);
   void disconnect();
   void sleep_until(TimePoint deadline);
   void on_connected(fabric::Endpoint& endpoint) override;
   void on_error(fabric::Endpoint& endpoint, const Error& error) override;
   void on_closed(fabric::Endpoint& endpoint) override;
+
   void wake() override;
   [[nodiscard]] bool sleeps_through(TimePoint tick) const override;
-  void help_withdraw() override;
-  std::unique_lock<std::mutex> exclude_helpers() const {
-    return helped_ ? std::unique_lock(helper_mutex_) : std::unique_lock<std::mutex>();
+  void poll_for_deregistration() override;
+  std::unique_lock<std::mutex> lock_worker() const {
+    return shares_worker_ ? std::unique_lock(worker_mutex_) : std::unique_lock<std::mutex>();
   }
 
   const QueueContext context_;
-  std::vector<Slot> slots_;
-  // kMaxSegments for each slot. Only lists of several touch it, so it costs no memory otherwise.
-  std::unique_ptr<protocol::Segment[]> lists_;
-  SlotList<Slot*> free_;
-  std::vector<Slot*> waiting_;
-  SlotList<Slot*> done_;
-  std::vector<Name> names_;
-  // By the last poll(). Its caller has passed them on by the time that it polls or arms again.
-  std::uint32_t failed_flushes_given_ = 0;
+  RequestTable<Slot> requests_;
+  // kMaxSegments for each slot. A request of one segment does not touch these pages.
+  std::unique_ptr<protocol::Segment[]> segment_lists_;
+  RegionBindings regions_;
+  // Returned by the last poll(). Its caller has passed them on before it polls or arms again.
+  std::uint32_t failed_flushes_ = 0;
 
-  std::uint64_t news_ = 0;
-  std::uint64_t route_version_ = 0;
-  Route route_;
-  Route link_route_;  // The one that the endpoint was made for.
-  Link link_ = Link::kNone;
+  std::uint64_t change_count_ = 0;
+  std::uint64_t path_version_ = 0;
+  ActivePath path_;
+  ActivePath endpoint_path_;  // The path that endpoint_ was made for.
+  Phase phase_ = Phase::kClosed;
   fabric::Endpoint* endpoint_ = nullptr;
   bool opening_ = false;
   std::optional<Error> open_failure_;
   std::size_t inline_write_bytes_ = 0;
-  Duration patience_;   // With a sent request that has no deadline, before the link is given up.
-  TimePoint up_since_;  // The first tick that saw the present connection up; zero until then.
-  std::atomic<TimePoint> time_{};
+  Duration stall_timeout_;  // How long a sent request without a deadline may go unanswered.
+  TimePoint up_since_;      // The first tick that saw the connection up; zero until then.
   std::atomic<bool> slept_with_requests_{false};
 
-  // On `ucx` a buffer is withdrawn only if every queue is polled, and an idle one may never be.
-  const bool helped_;
-  mutable std::mutex helper_mutex_;
-  std::unique_ptr<fabric::Worker> worker_;  // Goes first: its operations point into the above.
+  // UCX deregisters memory only when every worker is polled, so other threads poll an idle queue's.
+  const bool shares_worker_;
+  mutable std::mutex worker_mutex_;
+  std::unique_ptr<fabric::Worker> worker_;  // Destroyed first: its operations point into the above.
 };
 
-}  // namespace farblock::initiator
+}  // namespace farblock::initiator::native

@@ -1,4 +1,4 @@
-// The flush_tracker, and its copy in a ResumeState.
+// Tracks unflushed and lost writes, and mirrors that state in a ResumeState.
 #include "initiator/recovery/flush_tracker.h"
 
 #include <algorithm>
@@ -27,13 +27,13 @@ void FlushTracker::mirror_to(ResumeState* resume) {
   const std::lock_guard lock(mutex_);
   mirror_ = resume;
   if (resume != nullptr && word(*resume, kFormat) == kFormatV1 && word(*resume, kIdentity) != 0) {
-    identity_ = word(*resume, kIdentity);
-    generation_ = word(*resume, kGeneration);
+    identity_ = word(*resume, kIdentity).load();
+    generation_ = word(*resume, kGeneration).load();
     const std::uint64_t flags = word(*resume, kFlags);
     if ((flags & kLost) != 0) lost_ = true;
     if ((flags & kUnflushed) != 0) {
       // The next attach compares this epoch with the target's.
-      written_after_ = begun_;
+      written_after_ = last_begun_;
       boot_ = word(*resume, kBoot);
       record_ = word(*resume, kRecord);
       failed_syncs_ = word(*resume, kFailedSyncs).load();
@@ -44,24 +44,14 @@ void FlushTracker::mirror_to(ResumeState* resume) {
 
 void FlushTracker::save() const {
   if (mirror_ == nullptr) return;
-  // The process may die between any two stores. A loss goes in before the epoch that hides it.
-  word(*mirror_, kFlags) = (unflushed() ? kUnflushed : 0) | (lost_ || untold_ != 0 ? kLost : 0);
+  // The process may die between any two stores. A loss is stored before the epoch that hides it.
+  word(*mirror_, kFlags) = (unflushed() ? kUnflushed : 0) | (loss_unreported() ? kLost : 0);
   word(*mirror_, kBoot) = boot_;
   word(*mirror_, kRecord) = record_;
   word(*mirror_, kFailedSyncs) = failed_syncs_.load();
-  word(*mirror_, kIdentity) = identity_;
-  word(*mirror_, kGeneration) = generation_;
+  word(*mirror_, kIdentity) = identity_.load();
+  word(*mirror_, kGeneration) = generation_.load();
   word(*mirror_, kFormat) = kFormatV1;
-}
-
-std::uint64_t FlushTracker::identity() const {
-  const std::lock_guard lock(mutex_);
-  return identity_;
-}
-
-std::uint64_t FlushTracker::generation() const {
-  const std::lock_guard lock(mutex_);
-  return generation_;
 }
 
 bool FlushTracker::needs_flush() const {
@@ -69,20 +59,20 @@ bool FlushTracker::needs_flush() const {
   return unflushed() || lost_;
 }
 
-protocol::WriterNote FlushTracker::note() const {
-  using protocol::WriterNote;
+block::WriterNote FlushTracker::writer_note() const {
+  using block::WriterNote;
   const std::lock_guard lock(mutex_);
   return {.boot = boot_,
           .failed_syncs = failed_syncs_.load(),
           .flags = (unflushed() ? WriterNote::kUnflushed : 0) |
-                   (lost_ || untold_ != 0 ? WriterNote::kLost : 0)};
+                   (loss_unreported() ? WriterNote::kLost : 0)};
 }
 
 CacheEpoch FlushTracker::note_attach(std::uint64_t identity, const protocol::Attached& attached,
                                      const protocol::Inheritance& inheritance) {
   const std::lock_guard lock(mutex_);
   identity_ = identity;
-  if (attached.generation != 0) generation_ = attached.generation;
+  if (attached.generation != 0) generation_ = attached.generation.get();
   const bool record_was_lost =
       record_ != 0 && inheritance.record != 0 && inheritance.record != record_;
   if (inheritance.record != 0) record_ = inheritance.record;
@@ -91,10 +81,10 @@ CacheEpoch FlushTracker::note_attach(std::uint64_t identity, const protocol::Att
     boot_ = attached.boot;
     failed_syncs_ = attached.failed_syncs.get();
     ++epoch_;
-    noted_in_.store(CacheEpoch{}, std::memory_order_release);
+    dirty_epoch_.store(CacheEpoch{}, std::memory_order_release);
   }
-  if ((inheritance.flags & protocol::WriterNote::kUnflushed) != 0) written_after_ = begun_;
-  if ((inheritance.flags & protocol::WriterNote::kLost) != 0) lost_ = true;
+  if ((inheritance.flags & block::WriterNote::kUnflushed) != 0) written_after_ = last_begun_;
+  if ((inheritance.flags & block::WriterNote::kLost) != 0) lost_ = true;
   save();
   return CacheEpoch{epoch_};
 }
@@ -120,18 +110,18 @@ void FlushTracker::note_failed_syncs(CacheEpoch epoch, std::uint64_t failed_sync
 void FlushTracker::note_first_write(CacheEpoch epoch, std::uint64_t failed_syncs) {
   const std::lock_guard lock(mutex_);
   note_failed_syncs(epoch, failed_syncs);
-  written_after_ = begun_;
+  written_after_ = last_begun_;
   // A queue that was not polled for a while can still hold answers from before a host's restart,
-  // and the news of a failed sync can overtake the answer to a write that it has dropped.
+  // and the report of a failed sync can overtake the answer to a write which that sync lost.
   if (epoch != CacheEpoch{epoch_} || failed_syncs < failed_syncs_) lost_ = true;
   save();
-  if (epoch == CacheEpoch{epoch_}) noted_in_.store(epoch, std::memory_order_release);
+  if (epoch == CacheEpoch{epoch_}) dirty_epoch_.store(epoch, std::memory_order_release);
 }
 
 FlushTicket FlushTracker::begin_flush() {
   const std::lock_guard lock(mutex_);
-  noted_in_.store(CacheEpoch{}, std::memory_order_release);
-  return FlushTicket{++begun_};
+  dirty_epoch_.store(CacheEpoch{}, std::memory_order_release);
+  return FlushTicket{++last_begun_};
 }
 
 Errc FlushTracker::end_flush(FlushTicket ticket, Errc status, CacheEpoch epoch,
@@ -139,18 +129,18 @@ Errc FlushTracker::end_flush(FlushTicket ticket, Errc status, CacheEpoch epoch,
   const std::lock_guard lock(mutex_);
   const auto number = static_cast<std::uint64_t>(ticket);
   note_failed_syncs(epoch, failed_syncs);
-  if (lost_) doomed_up_to_ = begun_;
-  if (lost_ || status == Errc::kOk) flushed_by_ = std::max(flushed_by_, number);
+  if (lost_) fail_flushes_through_ = last_begun_;
+  if (lost_ || status == Errc::kOk) last_flushed_ = std::max(last_flushed_, number);
   lost_ = false;
-  if (status == Errc::kOk && number <= doomed_up_to_) status = Errc::kDataLost;
-  if (status != Errc::kOk) ++untold_;
+  if (status == Errc::kOk && number <= fail_flushes_through_) status = Errc::kDataLost;
+  if (status != Errc::kOk) ++unreported_failures_;
   save();
   return status;
 }
 
-void FlushTracker::note_told(std::uint32_t count) {
+void FlushTracker::note_reported(std::uint32_t count) {
   const std::lock_guard lock(mutex_);
-  untold_ -= count;
+  unreported_failures_ -= count;
   save();
 }
 

@@ -1,4 +1,4 @@
-// Following a writer that is just leaving.
+// Waits briefly for the claim of a writer that is just leaving.
 #pragma once
 
 #include <algorithm>
@@ -11,10 +11,11 @@
 
 namespace farblock::initiator {
 
-/// A bridge flushes before it lets go, so its claim outlasts the client that it was taken for.
+/// A bridge flushes before it releases the claim, so the claim outlasts its client by a moment.
 inline constexpr Duration kHandoverWithin = std::chrono::milliseconds(1300);
 
-/// Calls `claim`, which gives a Result, and again for kHandoverWithin while that is kBusy.
+/// Calls `claim`, which returns a Result, and retries for kHandoverWithin while it fails with
+/// kBusy.
 template <typename Claim>
 auto await_handover(const Claim& claim) {
   std::optional<TimePoint> deadline;

@@ -1,4 +1,4 @@
-// The addresses of one volume: which to try next, for how long, and what each has answered.
+// Multipath: which of a volume's addresses to try next, when, and for how long.
 #pragma once
 
 #include <cstdint>
@@ -12,50 +12,56 @@
 namespace farblock::initiator {
 
 /// Whether `code` says only that a target could not be reached.
-constexpr bool is_absence(Errc code) {
+constexpr bool is_unreachable(Errc code) {
   return code == Errc::kRefused || code == Errc::kTimedOut || code == Errc::kDisconnected;
 }
 
-/// The paths take turns, so one that has just failed comes last. Failures are remembered for one
-/// outage: until the next note_success().
+/// Tries the paths in turn, and remembers their failures until note_success(). Reads no clock.
 class PathSelector {
  public:
-  /// `addresses` is not empty. It starts at `first`, if that is one of them.
-  explicit PathSelector(const std::vector<DiskAddress>& addresses, const std::string& first = "");
+  /// `addresses` must not be empty. The selector starts at `first`, if that is one of them.
+  explicit PathSelector(const std::vector<DiskAddress>& addresses, const std::string& first = "") {
+    assign(addresses, first);
+  }
+  /// Replaces the paths, and keeps the back-off.
+  void assign(const std::vector<DiskAddress>& addresses, const std::string& first);
 
   [[nodiscard]] std::size_t size() const { return paths_.size(); }
   [[nodiscard]] const DiskAddress& current() const { return paths_[current_].address; }
-  void move_on() { current_ = (current_ + 1) % paths_.size(); }
-
-  /// Where there are others to try, a path's first connect gets only a part of `full`.
+  void select_next() { current_ = (current_ + 1) % paths_.size(); }
+  /// If there are other paths, a path's first connect gets only a part of `full`.
   [[nodiscard]] Duration connect_timeout(Duration full) const;
 
-  /// Of the current path. `lasting`: trying again would not change it.
-  /// Whether it is news: this path has not failed in such a way in this outage.
-  bool note_failure(const Error& error, bool lasting = false);
+  /// Records a failure of the current path; a `permanent` one would recur on every try. Returns
+  /// false if the path has failed in this way before.
+  bool note_failure(const Error& error, bool permanent = false);
   void note_success();
+  /// Selects the path for the next try after a failure, and returns how long to wait before it.
+  Duration back_off(Errc code, bool was_attached);
+  void reset_back_off() { delay_ = {}; }
 
-  /// Each path has failed, and not for lack of time.
+  /// A path whose shortened timeout has expired does not count as failed.
   [[nodiscard]] bool all_failed() const;
-  [[nodiscard]] bool all_failed_lastingly() const;
-  [[nodiscard]] bool all_denied() const;
-  /// Each path's last failure, in one line. A target's own answer gives the code, if there is one.
-  /// Nothing if none has failed.
+  [[nodiscard]] bool all_failed_permanently() const;
+  /// Every path's last failure in one line, if any has failed. The code is that of a target which
+  /// answered, if one did.
   [[nodiscard]] std::optional<Error> failures() const;
 
  private:
   struct Path {
     DiskAddress address;
     std::optional<Error> failure;
-    std::uint32_t codes_seen = 0;  // A bit for each.
-    bool was_hurried = false;      // Its last failure was the end of a shortened timeout.
-    bool lasting = false;
+    std::uint32_t codes_seen = 0;  // One bit for each.
+    bool short_timeout_expired = false;
+    bool permanent = false;
   };
 
-  [[nodiscard]] bool hurried() const { return size() > 1 && !paths_[current_].failure; }
+  [[nodiscard]] bool shortens_timeout() const { return size() > 1 && !paths_[current_].failure; }
 
   std::vector<Path> paths_;
   std::size_t current_ = 0;
+  std::size_t failed_attempts_ = 0;  // In a row.
+  Duration delay_{};
 };
 
 }  // namespace farblock::initiator

@@ -1,45 +1,14 @@
-// Publishing a session's route, and waking those who wait for it.
+// Publishes a session's path, and wakes those who wait for it.
 #include "initiator/recovery/session_state.h"
 
 #include "os/error.h"
 
 namespace farblock::initiator {
-namespace {
-
-// A wait whose time is already up would still sleep, for the thread's timer slack.
-template <typename Condition>
-bool wait_at_most(Duration timeout, std::condition_variable& changed,
-                  std::unique_lock<std::mutex>& lock, Condition over) {
-  if (timeout <= Duration::zero()) return over();
-  return changed.wait_until(lock, after(os::now(), timeout), over);
-}
-
-}  // namespace
-
-Route SessionState::route() const {
-  const std::lock_guard lock(mutex_);
-  return route_;
-}
-
-Standing SessionState::standing() const {
-  const std::lock_guard lock(mutex_);
-  return {route_.session, route_.ended};
-}
-
-protocol::VolumeDescriptor SessionState::facts() const {
-  const std::lock_guard lock(mutex_);
-  return facts_;
-}
-
-Error SessionState::cause() const {
-  const std::lock_guard lock(mutex_);
-  return cause_;
-}
 
 SessionStatus SessionState::status() const {
   const std::lock_guard lock(mutex_);
   SessionStatus status = status_;
-  if (route_.ended != Errc::kOk) {
+  if (path_.ended != Errc::kOk) {
     status.ended = true;
     status.connected = status.holds_claim = false;
     status.problem = cause_.message;
@@ -54,139 +23,136 @@ void SessionState::set_status(SessionStatus status) {
 
 void SessionState::grow(std::uint64_t size_bytes) {
   const std::lock_guard lock(mutex_);
-  facts_.size_bytes = size_bytes;
+  volume_.size_bytes = size_bytes;
 }
 
-void SessionState::announce() {
-  ++route_version_;
-  ++news_;
-  changed_.notify_all();
-  const std::lock_guard lock(watchers_mutex_);
-  for (Watcher* watcher : watchers_) watcher->wake();
-}
-
-void SessionState::publish(Route route, const protocol::VolumeDescriptor& facts) {
-  {
-    const std::lock_guard lock(mutex_);
-    if (route_.ended != Errc::kOk) return;
-    route_ = std::move(route);
-    facts_ = facts;
-    timed_out_ = false;
-  }
-  announce();
-}
-
-void SessionState::lose(std::uint64_t session, Error cause) {
-  std::unique_lock lock(mutex_);
-  const bool present = route_.session == session;
-  if (present) {
-    route_.session = 0;
-    cause_ = std::move(cause);
-  }
+void SessionState::notify(std::unique_lock<std::mutex>& lock) {
   lock.unlock();
-  // Even if another thread came first: no queue may use the session once this call has returned.
-  announce();
-  if (present) wake_control_();
+  ++path_version_;
+  ++change_count_;
+  changed_.notify_all();
+  const std::lock_guard queues_lock(queues_mutex_);
+  for (QueueObserver* queue : queues_) queue->wake();
 }
 
-void SessionState::retract(Error cause) {
-  {
-    const std::lock_guard lock(mutex_);
-    if (route_.ended != Errc::kOk) return;
+void SessionState::publish(ActivePath path, const protocol::VolumeDescriptor& volume) {
+  std::unique_lock lock(mutex_);
+  if (path_.ended != Errc::kOk) return;
+  path_ = std::move(path);
+  volume_ = volume;
+  timed_out_ = false;
+  notify(lock);
+}
+
+void SessionState::unpublish(Error cause) {
+  std::unique_lock lock(mutex_);
+  if (path_.ended != Errc::kOk) return;
+  cause_ = std::move(cause);
+  if (std::exchange(path_.session, 0) != 0) notify(lock);
+}
+
+void SessionState::fail_session(std::uint64_t session, Error cause) {
+  std::unique_lock lock(mutex_);
+  const bool is_current = path_.session == session;
+  if (is_current) {
+    path_.session = 0;
     cause_ = std::move(cause);
-    if (std::exchange(route_.session, 0) == 0) return;
   }
-  announce();
+  // Even if another thread came first: no queue may use the session once this call has returned.
+  notify(lock);
+  if (is_current) wake_control_();
 }
 
 void SessionState::end(Error cause) {
-  {
-    const std::lock_guard lock(mutex_);
-    if (route_.ended != Errc::kOk) return;
-    if (cause.code == Errc::kOk) cause.code = Errc::kCancelled;
-    route_.session = 0;
-    route_.ended = cause.code;
-    cause_ = std::move(cause);
-  }
-  announce();
+  std::unique_lock lock(mutex_);
+  if (path_.ended != Errc::kOk) return;
+  if (cause.code == Errc::kOk) cause.code = Errc::kCancelled;
+  path_.session = 0;
+  path_.ended = cause.code;
+  cause_ = std::move(cause);
+  notify(lock);
   wake_control_();
 }
 
 void SessionState::tick(TimePoint now) {
   const TimePoint previous = time_.exchange(now);
-  ++news_;
-  const std::lock_guard lock(watchers_mutex_);
-  for (Watcher* watcher : watchers_) {
-    if (watcher->sleeps_through(previous)) watcher->wake();
+  ++change_count_;
+  const std::lock_guard lock(queues_mutex_);
+  for (QueueObserver* queue : queues_) {
+    if (queue->sleeps_through(previous)) queue->wake();
   }
 }
 
-void SessionState::settle(ClaimRequestId intent, Result<> outcome) {
+template <typename Done>
+Result<> SessionState::wait(std::unique_lock<std::mutex>& lock, Duration timeout, Done done) const {
+  const auto over = [&] { return path_.ended != Errc::kOk || done(); };
+  // A wait whose time is already up would still sleep, for the thread's timer slack.
+  if (timeout > Duration::zero()) changed_.wait_until(lock, after(os::now(), timeout), over);
+  if (path_.ended != Errc::kOk) return fail(cause_);
+  if (done()) return {};
+  return fail(Errc::kTimedOut, "gave up after {:g} s: {}", in_seconds(timeout), cause_.message);
+}
+
+Result<> SessionState::await_path(Duration timeout) const {
+  std::unique_lock lock(mutex_);
+  return wait(lock, timeout, [this] { return path_.session != 0; });
+}
+
+Result<> SessionState::await_claim(ClaimRequestId request, Duration timeout) const {
+  std::unique_lock lock(mutex_);
+  FARBLOCK_TRY(wait(lock, timeout, [&] { return answered_claim_ >= request; }));
+  if (answered_claim_ == request) return claim_outcome_;
+  return fail(Errc::kCancelled, "a later claim or release came first");
+}
+
+void SessionState::answer_claim(ClaimRequestId request, Result<> outcome) {
   const std::lock_guard lock(mutex_);
-  settled_ = intent;
-  outcome_ = std::move(outcome);
+  answered_claim_ = request;
+  claim_outcome_ = std::move(outcome);
   changed_.notify_all();
 }
 
-Result<> SessionState::wait(std::optional<ClaimRequestId> intent, Duration timeout) const {
+std::uint64_t SessionState::request_mark() {
   std::unique_lock lock(mutex_);
-  const auto over = [&] {
-    return route_.ended != Errc::kOk || (intent ? settled_ >= *intent : route_.session != 0);
-  };
-  if (!wait_at_most(timeout, changed_, lock, over)) {
-    return fail(Errc::kTimedOut, "gave up after {:g} s: {}", in_seconds(timeout), cause_.message);
-  }
-  if (route_.ended != Errc::kOk) return fail(cause_);
-  if (!intent) return {};
-  if (settled_ > *intent) return fail(Errc::kCancelled, "a later claim or release came first");
-  return outcome_;
-}
-
-std::uint64_t SessionState::want_mark() {
-  std::unique_lock lock(mutex_);
-  const std::uint64_t number = ++marks_wanted_;
+  const std::uint64_t request = ++requested_mark_;
   lock.unlock();
   wake_control_();
-  return number;
+  return request;
 }
 
-Result<block::WriteMark> SessionState::await_mark(std::uint64_t number, Duration timeout) const {
+Result<block::WriteMark> SessionState::await_mark(std::uint64_t request, Duration timeout) const {
   std::unique_lock lock(mutex_);
-  const auto over = [&] { return route_.ended != Errc::kOk || marks_given_ >= number; };
-  if (!wait_at_most(timeout, changed_, lock, over)) {
-    return fail(Errc::kTimedOut, "gave up after {:g} s: {}", in_seconds(timeout), cause_.message);
-  }
-  if (route_.ended != Errc::kOk) return fail(cause_);
+  FARBLOCK_TRY(wait(lock, timeout, [&] { return answered_mark_ >= request; }));
   return mark_;
 }
 
-std::optional<std::uint64_t> SessionState::marks_wanted() const {
+std::optional<std::uint64_t> SessionState::pending_mark() const {
   const std::lock_guard lock(mutex_);
-  return marks_wanted_ > marks_given_ ? std::optional(marks_wanted_) : std::nullopt;
+  return requested_mark_ > answered_mark_ ? std::optional(requested_mark_) : std::nullopt;
 }
 
-void SessionState::give_mark(std::uint64_t wanted, const block::WriteMark& mark) {
+void SessionState::answer_mark(std::uint64_t request, const block::WriteMark& mark) {
   const std::lock_guard lock(mutex_);
-  marks_given_ = wanted;
+  answered_mark_ = request;
   mark_ = mark;
   changed_.notify_all();
 }
 
-bool SessionState::add(Watcher& watcher, std::size_t limit) {
-  const std::lock_guard lock(watchers_mutex_);
-  if (watchers_.size() >= limit) return false;
-  watchers_.push_back(&watcher);
+bool SessionState::add(QueueObserver& queue, std::size_t limit) {
+  const std::lock_guard lock(queues_mutex_);
+  if (queues_.size() >= limit) return false;
+  queues_.push_back(&queue);
   return true;
 }
 
-void SessionState::remove(Watcher& watcher) {
-  const std::lock_guard lock(watchers_mutex_);
-  std::erase(watchers_, &watcher);
+void SessionState::remove(QueueObserver& queue) {
+  const std::lock_guard lock(queues_mutex_);
+  std::erase(queues_, &queue);
 }
 
-void SessionState::help_withdraw() const {
-  const std::lock_guard lock(watchers_mutex_);
-  for (Watcher* watcher : watchers_) watcher->help_withdraw();
+void SessionState::poll_for_deregistration() const {
+  const std::lock_guard lock(queues_mutex_);
+  for (QueueObserver* queue : queues_) queue->poll_for_deregistration();
 }
 
 }  // namespace farblock::initiator

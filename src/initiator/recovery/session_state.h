@@ -1,4 +1,4 @@
-// What a session's control thread and its queues tell each other.
+// The state that a session's control thread shares with its queues and its blocked callers.
 #pragma once
 
 #include <atomic>
@@ -17,117 +17,125 @@
 
 namespace farblock::initiator {
 
-/// How queues reach the volume at present.
-struct Route {
-  std::uint64_t session = 0;  ///< 0: they cannot.
+struct PathStatus {
+  std::uint64_t session = 0;  ///< The target's id for the present attach; 0 if there is none.
+  Errc ended = Errc::kOk;     ///< Any other value: the session has ended, and will not reattach.
+};
+
+/// What a queue needs in order to connect. Unlike a PathStatus, copying it allocates.
+struct ActivePath : PathStatus {
   std::string target;
   CacheEpoch epoch{};
   bool shared = false;
   std::optional<Key> key;
-  Errc ended = Errc::kOk;  ///< If not, there will never be a session again.
 };
 
-/// The part of a Route that can be copied without allocating.
-struct Standing {
-  std::uint64_t session = 0;
-  Errc ended = Errc::kOk;
-};
-
-/// Numbers the wishes for a new kind of attach: the first one, then each claim and release.
+/// Identifies a request to take or release the claim. Later requests have higher values.
 enum class ClaimRequestId : std::uint64_t {};
 
-/// A queue, as other threads may use it. No call blocks.
-class Watcher {
+/// The calls that other threads may make on a queue. None of them blocks.
+class QueueObserver {
  public:
-  /// Wakes its owner.
+  /// Wakes the thread that sleeps on the queue.
   virtual void wake() = 0;
-  /// Whether it sleeps with requests pending, and has not seen the time `tick`.
+  /// Whether the queue sleeps with requests pending, and has not seen the time `tick`.
   [[nodiscard]] virtual bool sleeps_through(TimePoint tick) const = 0;
-  /// Polls its fabric worker in its owner's place, on a provider where withdrawing needs that.
-  virtual void help_withdraw() = 0;
+  /// Polls the queue's fabric worker, if its provider cannot deregister memory otherwise.
+  virtual void poll_for_deregistration() = 0;
 
  protected:
-  ~Watcher() = default;
+  ~QueueObserver() = default;
 };
 
-/// Thread: any. A queue takes no lock unless route_version() has changed.
+/// Thread: any. A queue takes no lock unless path_version() has changed.
 class SessionState {
  public:
   /// `wake_control` wakes the control thread.
   explicit SessionState(std::function<void()> wake_control)
       : wake_control_(std::move(wake_control)) {}
 
-  /// Changes whenever route_version() or time() does.
-  [[nodiscard]] std::uint64_t news() const { return news_.load(std::memory_order_acquire); }
-  [[nodiscard]] std::uint64_t route_version() const { return route_version_.load(); }
-  /// The queues' only clock: the last tick().
+  /// Rises whenever path_version() or time() changes, so that a queue checks only one word.
+  [[nodiscard]] std::uint64_t change_count() const {
+    return change_count_.load(std::memory_order_acquire);
+  }
+  [[nodiscard]] std::uint64_t path_version() const { return path_version_.load(); }
+  /// The last tick(), which is the queues' only clock.
   [[nodiscard]] TimePoint time() const { return time_.load(); }
 
-  [[nodiscard]] Route route() const;
-  [[nodiscard]] Standing standing() const;
-  /// Of the last attach; zeros before the first.
-  [[nodiscard]] protocol::VolumeDescriptor facts() const;
+  [[nodiscard]] ActivePath path() const { return locked_copy(path_); }
+  [[nodiscard]] PathStatus path_status() const { return locked_copy<PathStatus>(path_); }
+  /// All zeros before the first attach.
+  [[nodiscard]] protocol::VolumeDescriptor volume() const { return locked_copy(volume_); }
   /// Why the session has ended, or else why the target was last lost or could not be reached.
-  [[nodiscard]] Error cause() const;
+  [[nodiscard]] Error cause() const { return locked_copy(cause_); }
   [[nodiscard]] SessionStatus status() const;
 
-  void publish(Route route, const protocol::VolumeDescriptor& facts);
+  /// Lets the queues connect, unless the session has ended.
+  void publish(ActivePath path, const protocol::VolumeDescriptor& volume);
+  /// Makes the queues disconnect until the next publish().
+  void unpublish(Error cause);
+  /// For a queue: unpublishes `session` if it is the present one. The control thread reattaches.
+  void fail_session(std::uint64_t session, Error cause);
+  /// Ends the session for good. Only the first call has an effect.
+  void end(Error cause);
   void grow(std::uint64_t size_bytes);
   void set_status(SessionStatus status);
-  /// True for one caller between two publish(), so that an outage's timeouts are logged once.
-  bool first_to_time_out() { return !timed_out_.exchange(true); }
-  /// Stops all use of `session`, if it is the present one.
-  void lose(std::uint64_t session, Error cause);
-  /// Stops all use of the present session, if there is one.
-  void retract(Error cause);
-  /// The first cause stays.
-  void end(Error cause);
   void tick(TimePoint now);
+  /// True for one caller after each publish(), so that an outage's timeouts are logged once.
+  bool first_to_time_out() { return !timed_out_.exchange(true); }
 
-  void settle(ClaimRequestId intent, Result<> outcome);
-  /// Blocks until `intent` is settled, or with none until there is a route.
-  /// Errors: kTimedOut; why the session has ended; the intent's own.
-  Result<> wait(std::optional<ClaimRequestId> intent, Duration timeout) const;
+  // The calls that wait fail with kTimedOut, or with the cause of the session's end.
+  Result<> await_path(Duration timeout) const;
+  /// Waits for answer_claim(), and returns its outcome; kCancelled if a later request came first.
+  Result<> await_claim(ClaimRequestId request, Duration timeout) const;
+  void answer_claim(ClaimRequestId request, Result<> outcome);
 
-  /// Has the control thread ask for a mark. The result numbers this call.
-  std::uint64_t want_mark();
-  /// Blocks until there is a mark that was asked for after that call.
-  /// Errors: kTimedOut; why the session has ended.
-  Result<block::WriteMark> await_mark(std::uint64_t number, Duration timeout) const;
-  /// How many callers have wanted a mark so far, if one of them still waits.
-  [[nodiscard]] std::optional<std::uint64_t> marks_wanted() const;
-  /// For the first `wanted` callers.
-  void give_mark(std::uint64_t wanted, const block::WriteMark& mark);
+  /// Makes the control thread ask for a write mark. Returns the number of this request.
+  std::uint64_t request_mark();
+  /// Waits for a mark that the target was asked for after the request was made.
+  Result<block::WriteMark> await_mark(std::uint64_t request, Duration timeout) const;
+  /// The latest request, if it has no answer yet.
+  [[nodiscard]] std::optional<std::uint64_t> pending_mark() const;
+  /// Answers `request` and all earlier ones.
+  void answer_mark(std::uint64_t request, const block::WriteMark& mark);
 
-  /// False, and nothing is added, if there are `limit` watchers already.
-  bool add(Watcher& watcher, std::size_t limit);
-  void remove(Watcher& watcher);
-  void help_withdraw() const;
+  /// Returns false, and adds nothing, if there are `limit` queues already.
+  bool add(QueueObserver& queue, std::size_t limit);
+  void remove(QueueObserver& queue);
+  void poll_for_deregistration() const;
 
  private:
-  void announce();
+  template <typename T>
+  T locked_copy(const T& member) const {
+    const std::lock_guard lock(mutex_);
+    return member;
+  }
+  template <typename Done>
+  Result<> wait(std::unique_lock<std::mutex>& lock, Duration timeout, Done done) const;
+  /// Unlocks, and wakes everything that depends on the path.
+  void notify(std::unique_lock<std::mutex>& lock);
 
-  alignas(kFalseSharingBytes) std::atomic<std::uint64_t> news_{1};
-  std::atomic<std::uint64_t> route_version_{1};
+  alignas(kFalseSharingBytes) std::atomic<std::uint64_t> change_count_{1};
+  std::atomic<std::uint64_t> path_version_{1};
   std::atomic<TimePoint> time_{};
 
   alignas(kFalseSharingBytes) mutable std::mutex mutex_;
   mutable std::condition_variable changed_;
-  Route route_;
-  protocol::VolumeDescriptor facts_{};
+  ActivePath path_;
+  protocol::VolumeDescriptor volume_{};
   Error cause_{Errc::kTimedOut, "the target has not answered yet"};
   SessionStatus status_;
   std::atomic<bool> timed_out_{false};
-  ClaimRequestId settled_{};
-  Result<> outcome_;
-  std::uint64_t marks_wanted_ = 0;
-  std::uint64_t marks_given_ = 0;
+  ClaimRequestId answered_claim_{};
+  Result<> claim_outcome_;
+  std::uint64_t requested_mark_ = 0;
+  std::uint64_t answered_mark_ = 0;
   block::WriteMark mark_;
   const std::function<void()> wake_control_;
 
-  // Recursive, because a watcher that is helped along may lose its session. Taken before mutex_.
-  mutable std::recursive_mutex watchers_mutex_;
-  std::vector<Watcher*> watchers_;
+  // Taken before mutex_. It is recursive because a queue that is polled may call fail_session().
+  mutable std::recursive_mutex queues_mutex_;
+  std::vector<QueueObserver*> queues_;
 };
 
 }  // namespace farblock::initiator

@@ -1,11 +1,11 @@
-// Blocking calls: pipelined through registered bounce memory.
-#include "initiator/blocking.h"
+// Splits a blocking call into pieces, and pipelines them through a registered bounce buffer.
+#include "initiator/blocking_calls.h"
 
 #include <algorithm>
 #include <array>
 #include <cstring>
 
-#include "initiator/facade.h"
+#include "block/range.h"
 #include "os/bytes.h"
 #include "os/clock.h"
 #include "os/error.h"
@@ -15,28 +15,29 @@ namespace {
 
 constexpr std::uint32_t kPieces = 4;
 constexpr std::uint32_t kPieceBytes = 256 * 1024;
-constexpr std::size_t kMaxLanes = 32;
+constexpr std::size_t kMaxBounceQueues = 32;
 
 std::string describe_request(const IoRequest& request) {
-  if (request.kind == block::Op::kFlush) return "flush";
+  if (request.op == block::Op::kFlush) return "flush";
   constexpr std::array kVerbs = {"read", "write", "flush", "discard", "zero"};
-  return fmt::format("{} {} bytes at offset {}", kVerbs[static_cast<std::size_t>(request.kind)],
+  return fmt::format("{} {} bytes at offset {}", kVerbs[block::index_of(request.op)],
                      request.size_bytes, request.offset_bytes);
 }
 
 }  // namespace
 
-class BlockingCalls::Lane {
+class BlockingCalls::BounceQueue {
  public:
-  static Result<std::unique_ptr<Lane>> open(Backend& backend, const DiskInfo& info, bool writable) {
+  static Result<std::unique_ptr<BounceQueue>> open(Backend& backend, const DiskInfo& info,
+                                                   bool writable) {
     auto queue = Internals::open_queue(backend, std::min(kPieces, info.max_depth), writable);
     FARBLOCK_TRY(queue);
     auto bounce = Internals::allocate(backend, kPieces * kPieceBytes);
     FARBLOCK_TRY(bounce);
-    return std::make_unique<Lane>(std::move(*bounce), std::move(*queue), info);
+    return std::make_unique<BounceQueue>(std::move(*bounce), std::move(*queue), info);
   }
 
-  Lane(Buffer bounce, Queue queue, const DiskInfo& info)
+  BounceQueue(Buffer bounce, Queue queue, const DiskInfo& info)
       : bounce_(std::move(bounce)),
         queue_(std::move(queue)),
         pieces_(std::min(kPieces, info.max_depth)),
@@ -45,7 +46,7 @@ class BlockingCalls::Lane {
 
   Errc run(const IoRequest& request, std::byte* data) {
     const std::uint64_t offset = request.offset_bytes;
-    switch (request.kind) {
+    switch (request.op) {
       case block::Op::kFlush: return finish(queue_.flush(0));
       case block::Op::kDiscard: return finish(queue_.discard(offset, request.size_bytes, 0));
       case block::Op::kWriteZeroes:
@@ -71,7 +72,7 @@ class BlockingCalls::Lane {
     const std::span<std::byte> part = parts_[index];
     const Segment segment = bounce_.segment(index * kPieceBytes, part.size());
     const std::uint64_t offset = request.offset_bytes + at_bytes;
-    if (request.kind == block::Op::kRead) return queue_.read(offset, segment, index);
+    if (request.op == block::Op::kRead) return queue_.read(offset, segment, index);
     std::memcpy(piece(index), part.data(), part.size());
     const Errc started = queue_.write(offset, segment, index, request.options);
     queue_.submit();  // The target works on it while the next piece is copied.
@@ -95,7 +96,7 @@ class BlockingCalls::Lane {
       const IoCompletion done = next_completion();
       --in_flight;
       if (result == Errc::kOk) result = done.status;
-      if (result == Errc::kOk && request.kind == block::Op::kRead) {
+      if (result == Errc::kOk && request.op == block::Op::kRead) {
         std::memcpy(parts_[done.tag].data(), piece(done.tag), parts_[done.tag].size());
       }
       start_next(done.tag);
@@ -104,7 +105,7 @@ class BlockingCalls::Lane {
   }
 
   Buffer bounce_;
-  Queue queue_;  // Goes first, so that the buffer is free by then.
+  Queue queue_;  // Destroyed first, so that no request uses the buffer.
   const std::uint32_t pieces_;
   const std::size_t piece_bytes_;
   std::array<std::span<std::byte>, kPieces> parts_;  // The caller's memory for each piece.
@@ -120,10 +121,10 @@ Result<> BlockingCalls::run(const IoRequest& request, std::byte* data) {
   if (auto checked = check(request, info); !checked) {
     return fail(checked.error(), "cannot {}", describe_request(request));
   }
-  auto lane = take(info);
-  if (!lane) return fail(lane.error(), "cannot {}", describe_request(request));
-  const Errc status = (*lane)->run(request, data);
-  put_back(std::move(*lane));
+  auto queue = take(info);
+  if (!queue) return fail(queue.error(), "cannot {}", describe_request(request));
+  const Errc status = (*queue)->run(request, data);
+  put_back(std::move(*queue));
   if (status == Errc::kOk) return {};
   const std::string cause = backend_.explain(status);
   return fail(status, "cannot {}: {}", describe_request(request),
@@ -133,52 +134,50 @@ Result<> BlockingCalls::run(const IoRequest& request, std::byte* data) {
 // A call is split into several requests, so it is checked whole before any of them starts.
 Result<> BlockingCalls::check(const IoRequest& request, const DiskInfo& info) const {
   if (info.size_bytes == 0) return fail(Errc::kDisconnected, "the disk has not attached yet");
-  if (request.kind == block::Op::kFlush) return {};
-  if (request.kind != block::Op::kRead && !writable_) {
-    return fail(Errc::kReadOnly, "the disk was not opened for writing");
+  switch (block::check_range(request.op, request.offset_bytes, request.size_bytes,
+                             {info.size_bytes, info.block_size_bytes, writable_})) {
+    case Errc::kOk: return {};
+    case Errc::kReadOnly: return fail(Errc::kReadOnly, "the disk was not opened for writing");
+    case Errc::kOutOfRange:
+      return fail(Errc::kOutOfRange, "the volume ends at {}", info.size_bytes);
+    default:
+      return fail(Errc::kInvalidArgument, "both must be multiples of the block size, {}",
+                  info.block_size_bytes);
   }
-  if ((request.offset_bytes | request.size_bytes) % info.block_size_bytes != 0) {
-    return fail(Errc::kInvalidArgument, "both must be multiples of the block size, {}",
-                info.block_size_bytes);
-  }
-  if (!within(request.offset_bytes, request.size_bytes, info.size_bytes)) {
-    return fail(Errc::kOutOfRange, "the volume ends at {}", info.size_bytes);
-  }
-  return {};
 }
 
-Result<std::unique_ptr<BlockingCalls::Lane>> BlockingCalls::take(const DiskInfo& info) {
+Result<std::unique_ptr<BlockingCalls::BounceQueue>> BlockingCalls::take(const DiskInfo& info) {
   std::unique_lock lock(mutex_);
-  std::size_t limit = std::clamp<std::size_t>(info.max_queues, 1, kMaxLanes);
+  std::size_t limit = std::clamp<std::size_t>(info.max_queues, 1, kMaxBounceQueues);
   for (;;) {
     returned_.wait(lock, [&] { return !idle_.empty() || taken_ < limit; });
     ++taken_;
     if (!idle_.empty()) {
-      auto lane = std::move(idle_.back());
+      auto queue = std::move(idle_.back());
       idle_.pop_back();
-      return lane;
+      return queue;
     }
     lock.unlock();
-    auto opened = Lane::open(backend_, info, writable_);
+    auto opened = BounceQueue::open(backend_, info, writable_);
     if (opened) return opened;
     lock.lock();
     --taken_;
     returned_.notify_all();
-    // The application has the other queues: share the ones that we have.
+    // The application has the other queues: share those of the pool.
     if (taken_ == 0 && idle_.empty()) return opened;
     limit = std::max<std::size_t>(taken_, 1);
   }
 }
 
-void BlockingCalls::put_back(std::unique_ptr<Lane> lane) {
+void BlockingCalls::put_back(std::unique_ptr<BounceQueue> queue) {
   const std::lock_guard lock(mutex_);
   --taken_;
-  idle_.push_back(std::move(lane));
+  idle_.push_back(std::move(queue));
   returned_.notify_one();
 }
 
 bool BlockingCalls::close_idle() {
-  std::vector<std::unique_ptr<Lane>> closing;
+  std::vector<std::unique_ptr<BounceQueue>> closing;
   const std::lock_guard lock(mutex_);
   closing.swap(idle_);
   return !closing.empty();

@@ -11,17 +11,17 @@
 #include "os/memory/mapping.h"
 #include "os/process/fork.h"
 
-namespace farblock::initiator {
+namespace farblock::initiator::vhost {
 
 /// Thread: any.
-class VhostMemory final : public Memory {
+class SharedMemory final : public Memory {
  public:
-  static Result<std::shared_ptr<VhostMemory>> allocate(std::shared_ptr<VhostLink> link,
-                                                       std::size_t size_bytes);
-  static Result<std::shared_ptr<VhostMemory>> borrow(std::shared_ptr<VhostLink> link,
+  static Result<std::shared_ptr<SharedMemory>> allocate(std::shared_ptr<Session> session,
+                                                        std::size_t size_bytes);
+  static Result<std::shared_ptr<SharedMemory>> share(std::shared_ptr<Session> session,
                                                      std::span<std::byte> memory, int fd,
                                                      std::uint64_t fd_offset_bytes);
-  ~VhostMemory() override { unshare(); }
+  ~SharedMemory() override { unshare(); }
 
   Result<> release() override {
     unshare();
@@ -29,25 +29,25 @@ class VhostMemory final : public Memory {
   }
   [[nodiscard]] std::uint64_t address() const { return address_; }
 
-  /// A server's mapping cannot be taken away, so the application's moves to private copies of the
-  /// pages, for good. False if that cannot be done, as for the caller's own memory.
+  /// Puts the buffer out of the server's reach for good, by giving the application private copies
+  /// of its pages. Returns false if that is impossible, as it is for the caller's own memory.
   bool detach() const;
-  /// If so, requests copy between `bytes` and servers_bytes().
+  /// If true, requests copy between `bytes` and server_view().
   [[nodiscard]] bool detached() const { return detached_.load(); }
-  [[nodiscard]] std::byte* servers_bytes() const { return twin_.data(); }
+  [[nodiscard]] std::byte* server_view() const { return server_view_.data(); }
 
  private:
   void unshare();
 
-  std::shared_ptr<VhostLink> link_;
+  std::shared_ptr<Session> session_;
   os::Fd fd_;
   os::Mapping mapping_;
-  os::Mapping twin_;
+  os::Mapping server_view_;
   std::optional<os::ForkHook> fork_hook_;
   std::uint64_t address_ = 0;
   mutable std::atomic<bool> detached_{false};
   mutable std::mutex detaching_;
-  mutable bool moved_out_ = false;
+  mutable bool is_private_ = false;
 };
 
-}  // namespace farblock::initiator
+}  // namespace farblock::initiator::vhost

@@ -1,0 +1,67 @@
+// Turns an endpoint's events into control messages.
+#include "initiator/native/control_connection.h"
+
+#include "os/error.h"
+
+namespace farblock::initiator::native {
+
+Result<> ControlConnection::connect(fabric::Worker& worker, const std::string& target,
+                                    const Options& options) {
+  protocol::Hello hello;
+  hello.role = static_cast<std::uint16_t>(protocol::Role::kControl);
+  hello.features = options.features;
+  fabric::ConnectOptions connect;
+  connect.key = options.key;
+  connect.timeout = std::chrono::ceil<std::chrono::milliseconds>(options.connect_timeout);
+  connect.endpoint.private_data = bytes_of(hello);
+  connect.endpoint.depth = 8;
+  connect.endpoint.timeout = options.timeout;
+  connect.endpoint.keep_alive = options.keep_alive;
+  const auto endpoint = worker.connect(target, *this, connect);
+  FARBLOCK_TRY(endpoint);
+  endpoint_ = *endpoint;
+  return {};
+}
+
+Result<std::uint32_t> ControlConnection::send(protocol::Control request) {
+  request.sequence = ++sequence_;
+  const std::vector<std::byte>& payload = payloads_[sequence_] = request.payload();
+  const Errc sent = endpoint_->send_active(
+      bytes_of(request.head()), fabric::Slice(payload.data(), payload.size()), {sequence_});
+  if (sent == Errc::kOk) return sequence_;
+  payloads_.erase(sequence_);
+  return fail(sent, "cannot send the {}: {}", protocol::name_of(request.step), describe(sent));
+}
+
+void ControlConnection::abort() {
+  if (endpoint_ != nullptr) std::exchange(endpoint_, nullptr)->abort();
+}
+
+void ControlConnection::on_connected(fabric::Endpoint& endpoint) {
+  if (&endpoint != endpoint_) return;
+  const auto hello = protocol::parse_hello(endpoint.peer_data());
+  hello ? events_.on_connected(hello->features) : events_.on_failure(hello.error());
+}
+
+void ControlConnection::on_completion(fabric::Endpoint& /*endpoint*/,
+                                      const fabric::Completion& completion) {
+  payloads_.erase(completion.context);
+}
+
+void ControlConnection::on_message(fabric::Endpoint& endpoint, fabric::Message& message) {
+  if (&endpoint != endpoint_) return;
+  const auto parsed = protocol::Control::parse(message.header(), message.payload());
+  parsed ? events_.on_message(*parsed) : events_.on_failure(parsed.error());
+}
+
+void ControlConnection::on_error(fabric::Endpoint& endpoint, const Error& error) {
+  if (&endpoint == endpoint_) events_.on_failure(error);
+}
+
+void ControlConnection::on_closed(fabric::Endpoint& endpoint) {
+  if (&endpoint != endpoint_) return;
+  endpoint_ = nullptr;
+  events_.on_failure({Errc::kDisconnected, "the target closed the connection"});
+}
+
+}  // namespace farblock::initiator::native
