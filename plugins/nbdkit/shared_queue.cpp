@@ -2,6 +2,7 @@
 #include "shared_queue.h"
 
 #include <poll.h>
+#include <sched.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -17,6 +18,8 @@ namespace {
 
 // A near target answers within a few turns of the scheduler, which cost less than a sleep.
 constexpr int kYieldsBeforeWaiting = 4;
+// At most this much processor time goes into one request, in nbdkit, its client and the target.
+constexpr Duration kRequestTakes = std::chrono::microseconds(100);
 
 }  // namespace
 
@@ -95,10 +98,7 @@ Errc SharedQueue::await(Lock& lock, std::size_t slot) {
   // A request that is alone has nobody to yield to, and its thread becomes the poller at once.
   const bool alone = free_slots_.size() + 1 == depth_;
   for (int yields = 0; !alone && yields < kYieldsBeforeWaiting && own.pending; ++yields) {
-    lock.unlock();
-    const bool yielded = os::Waiter::of_this_thread().yield();
-    lock.lock();
-    if (!yielded) break;
+    if (!yield(lock)) break;
     if (own.pending) collect();
   }
   own.changed.wait(lock, [&] { return !own.pending || !has_poller_; });
@@ -108,6 +108,21 @@ Errc SharedQueue::await(Lock& lock, std::size_t slot) {
     if (next != slots_.end()) next->changed.notify_one();
   }
   return own.status;
+}
+
+// Returns false, and does not yield, while the cores are contended. A yield takes long when
+// nbdkit's other threads get the core too, so the time that their requests explain is not a loss.
+bool SharedQueue::yield(Lock& lock) {
+  const TimePoint start = os::now();
+  if (contention_.is_contended(start)) return false;
+  const std::int64_t completed_before = completed_;
+  lock.unlock();
+  sched_yield();
+  lock.lock();
+  const TimePoint end = os::now();
+  const Duration lost = end - start - (completed_ - completed_before) * kRequestTakes;
+  if (lost >= os::ContentionDetector::kMinPause) contention_.on_preempted(end, lost);
+  return true;
 }
 
 void SharedQueue::poll_until_done(Lock& lock, const Slot& own) {
@@ -139,6 +154,7 @@ bool SharedQueue::collect() {
     slot.status = completion.status;
     slot.changed.notify_one();
   }
+  completed_ += static_cast<std::int64_t>(count);
   return count != 0;
 }
 

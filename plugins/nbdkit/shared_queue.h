@@ -12,6 +12,8 @@
 #include <span>
 #include <vector>
 
+#include "os/thread/contention_detector.h"
+
 namespace farblock::nbd {
 
 /// nbdkit has a thread for each request. In a Disk's own blocking calls each of them polls a queue,
@@ -48,6 +50,7 @@ class SharedQueue {
   std::size_t take_slot(Lock& lock);
   void free_slot(std::size_t slot);
   Errc await(Lock& lock, std::size_t slot);
+  bool yield(Lock& lock);
   void poll_until_done(Lock& lock, const Slot& own);
   bool collect();
   void sleep_on_queue(Lock& lock);
@@ -62,6 +65,8 @@ class SharedQueue {
   std::array<Slot, kSlots> slots_;
   std::vector<std::size_t> free_slots_;
   std::condition_variable slot_freed_;
+  os::ContentionDetector contention_;
+  std::int64_t completed_ = 0;
   bool has_poller_ = false;
   bool poller_sleeps_ = false;
 };

@@ -77,7 +77,9 @@ class IoForwarder {
     if (!std::exchange(armed_, false) && parts_in_queue_ == 0) return false;
     std::array<IoCompletion, kBatch> completions;
     const std::size_t count = queue_.poll(completions);
+    if (count == 0) return false;
     parts_in_queue_ -= count;
+    worker_.thread->loop().count_requests(count);
     for (const IoCompletion& completion : std::span(completions).first(count)) {
       std::uint64_t tag = completion.tag;
       if ((tag & kCopiedTag) != 0) tag = bounce_->end(tag >> 1, completion.status == Errc::kOk);
@@ -85,7 +87,7 @@ class IoForwarder {
       if (completion.status != Errc::kOk) record_failure(request, completion.status);
       if (--request.parts == 0) owner.complete(request);
     }
-    return count != 0;
+    return true;
   }
 
   bool arm() {

@@ -31,7 +31,6 @@ struct IoContext {
   StagingPool& staging;
   StagingReserves& reserves;
   std::function<void(std::uint64_t volume_id)> on_sync_failed;  ///< For the control thread.
-  std::uint64_t responses = 0;                                  ///< How many have been sent.
   bool needs_submit = false;
 };
 

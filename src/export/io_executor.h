@@ -441,7 +441,7 @@ class IoExecutor {
   }
 
   void count(const Slot& request) {
-    ++context_.responses;
+    context_.loop.count_requests(1);
     block::LatencySampler::finish(request.arrived, stats_);
     if (request.result != Errc::kOk) [[unlikely]] {
       stats_.failed(request.result);

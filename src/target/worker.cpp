@@ -101,10 +101,10 @@ WorkerStatus Worker::status() const {
 void Worker::log_totals(LogLevel level) {
   fabric::Counters sum;
   for (const native::PollGroup& group : server_.poll_groups()) sum += group.fabric->counters();
-  fabric::log_report(
-      context_.log,
-      {context_.worker_index, sched_getcpu(), context_.responses, context_.loop.counts(), sum},
-      level);
+  fabric::log_report(context_.log,
+                     {context_.worker_index, sched_getcpu(), context_.loop.requests(),
+                      context_.loop.counts(), sum},
+                     level);
 }
 
 }  // namespace farblock::target

@@ -30,6 +30,7 @@ struct Thread {
     start_counting();
     for (int i = 0; i < count; ++i) {
       wait(what, length);
+      policy.count_requests(batch);
       now += work;
     }
   }
@@ -45,15 +46,16 @@ struct Thread {
   /// Has the core count as contended for the longest time.
   void contend() {
     for (int i = 0; i < 8; ++i) {
-      while (policy.is_contended(now)) now += 1ms;
+      while (policy.contention.is_contended(now)) now += 1ms;
       now += 3ms;
-      policy.on_preempted(now, 3ms);
+      policy.contention.on_preempted(now, 3ms);
     }
   }
 
   PollPolicy policy;
   TimePoint now = TimePoint(1h);
   Duration wake_up_takes = 10us;
+  std::size_t batch = 1;  ///< The requests that repeat() serves after each wait.
   TimePoint since = now;
   Duration polled{};
   int sleeps = 0;
@@ -81,6 +83,25 @@ TEST(PollPolicy, a_load_that_is_too_light_to_poll_for_costs_only_rare_trials) {
     thread.repeat(10'000, Awaited::kRequest, gap);
     EXPECT_LT(thread.polled_share(), 0.07) << gap.count();
   }
+}
+
+TEST(PollPolicy, a_heavy_load_is_met_awake_though_it_comes_in_batches) {
+  for (const Awaited what : {Awaited::kRequest, Awaited::kAnswer}) {
+    Thread thread;
+    thread.batch = 32;
+    thread.repeat(1000, what, 150us, /*work=*/80us);
+    EXPECT_LE(thread.sleeps, 2);
+  }
+}
+
+TEST(PollPolicy, batches_earn_no_polling_if_they_are_far_apart_or_under_a_quota) {
+  Thread thread;
+  Thread limited(/*under_quota=*/true);
+  thread.batch = limited.batch = 32;
+  thread.repeat(1000, Awaited::kRequest, 1ms);
+  EXPECT_EQ(thread.polled, 0us);
+  limited.repeat(10'000, Awaited::kRequest, 100us);
+  EXPECT_LT(limited.polled_share(), 0.02);
 }
 
 TEST(PollPolicy, requests_at_random_times_are_hardly_polled_for) {
@@ -176,15 +197,15 @@ TEST(PollPolicy, beside_a_task_that_never_sleeps_hardly_any_time_is_lost_to_it) 
   Thread thread;
   Duration lost{};
   while (thread.now - thread.since < 20s) {
-    if (thread.policy.is_contended(thread.now)) {
+    if (thread.policy.contention.is_contended(thread.now)) {
       thread.now += 100us;
       continue;
     }
     lost += kTimeSlice;  // It yields.
-    thread.policy.on_preempted(thread.now += kTimeSlice, kTimeSlice);
+    thread.policy.contention.on_preempted(thread.now += kTimeSlice, kTimeSlice);
   }
   EXPECT_LT(lost, 100ms);
-  EXPECT_FALSE(thread.policy.is_contended(thread.now + 1s));
+  EXPECT_FALSE(thread.policy.contention.is_contended(thread.now + 1s));
 }
 
 TEST(PollPolicy, a_task_that_runs_now_and_then_leaves_the_core_contended_only_for_a_moment) {
@@ -192,10 +213,32 @@ TEST(PollPolicy, a_task_that_runs_now_and_then_leaves_the_core_contended_only_fo
   thread.contend();
   thread.now += 1s;
   for (int i = 0; i < 10; ++i) {
-    thread.policy.on_preempted(thread.now += 100ms, 1ms);
-    EXPECT_TRUE(thread.policy.is_contended(thread.now));
-    EXPECT_FALSE(thread.policy.is_contended(thread.now + 2ms));
+    thread.policy.contention.on_preempted(thread.now += 100ms, 3ms);
+    EXPECT_TRUE(thread.policy.contention.is_contended(thread.now));
+    EXPECT_FALSE(thread.policy.contention.is_contended(thread.now + 2ms));
   }
+}
+
+TEST(PollPolicy, a_client_that_sometimes_keeps_the_core_does_not_make_it_contended) {
+  Thread thread;
+  for (int i = 0; i < 1000; ++i) {
+    thread.policy.contention.on_preempted(thread.now += 6ms, 1ms);
+    EXPECT_FALSE(thread.policy.contention.is_contended(thread.now));
+  }
+}
+
+TEST(PollPolicy, short_time_slices_in_a_row_make_the_core_contended) {
+  Thread thread;
+  for (int i = 0; i < 3; ++i) thread.policy.contention.on_preempted(thread.now += 760us, 750us);
+  EXPECT_TRUE(thread.policy.contention.is_contended(thread.now));
+}
+
+TEST(PollPolicy, threads_that_report_the_same_pause_do_not_prolong_the_contention) {
+  ContentionDetector shared;
+  const TimePoint now(1h);
+  for (int i = 0; i < 16; ++i) shared.on_preempted(now + i * 10us, 3ms);
+  EXPECT_TRUE(shared.is_contended(now + 1ms));
+  EXPECT_FALSE(shared.is_contended(now + 3ms));
 }
 
 TEST(PollPolicy, on_a_contended_core_it_polls_briefly_for_a_peer_on_another_core) {

@@ -1,4 +1,4 @@
-// Polls the hot sources, and looks at the descriptors of the others now and then.
+// Polls the active pollers, and looks at the descriptors of the others now and then.
 #include "os/thread/loop.h"
 
 #include <sys/epoll.h>
@@ -12,12 +12,12 @@
 namespace farblock::os {
 namespace {
 
-// The longest that a source which was left alone waits while others are being polled.
-constexpr Duration kCollectEvery = std::chrono::microseconds(50);
-constexpr Duration kCoolEvery = std::chrono::milliseconds(1);
+// The longest that an armed poller waits while others are being polled.
+constexpr Duration kTakeEventsEvery = std::chrono::microseconds(50);
+constexpr Duration kArmEvery = std::chrono::milliseconds(1);
 constexpr unsigned kMissesPerClockRead = 8;
-// With busy polling, idle sources stay hot unless there are so many that they delay the others.
-constexpr std::size_t kMaxIdleHotSources = 16;
+// With busy polling, idle pollers stay active unless there are so many that they delay the others.
+constexpr std::size_t kMaxIdleActivePollers = 16;
 
 }  // namespace
 
@@ -30,93 +30,97 @@ Result<std::unique_ptr<Loop>> Loop::create() {
   return std::make_unique<Loop>(std::move(*epoll), std::move(*mailbox));
 }
 
-Result<> Loop::watch(Poller& source, int fd) {
-  FARBLOCK_TRY(epoll_.add(fd, EPOLLIN, &source));
-  wake(source);
+Result<> Loop::watch(Poller& poller, int fd) {
+  FARBLOCK_TRY(epoll_.add(fd, EPOLLIN, &poller));
+  wake(poller);
   return {};
 }
 
-Result<> Loop::watch_edges(Poller& source, int fd) {
-  FARBLOCK_TRY(epoll_.add(fd, EPOLLIN | EPOLLET, &source));
-  wake(source);
+Result<> Loop::watch_edges(Poller& poller, int fd) {
+  FARBLOCK_TRY(epoll_.add(fd, EPOLLIN | EPOLLET, &poller));
+  wake(poller);
   return {};
 }
 
-void Loop::forget(Poller& source) {
-  std::replace(hot_.begin(), hot_.end(), &source, static_cast<Poller*>(nullptr));
-  source.hot_ = false;
+void Loop::forget(Poller& poller) {
+  std::replace(active_.begin(), active_.end(), &poller, static_cast<Poller*>(nullptr));
+  poller.active_ = false;
 }
 
-void Loop::heat(Poller& source) {
-  source.hot_ = true;
-  hot_.push_back(&source);
+void Loop::activate(Poller& poller) {
+  poller.active_ = true;
+  active_.push_back(&poller);
 }
 
-bool Loop::poll_hot() {
+bool Loop::poll_active() {
   bool worked = mailbox_->run();
-  for (std::size_t i = 0; i < hot_.size(); ++i) {  // By index: a source may add others.
-    if (hot_[i] == nullptr || !hot_[i]->poll()) continue;
+  for (std::size_t i = 0; i < active_.size(); ++i) {  // By index: a poller may add others.
+    if (active_[i] == nullptr || !active_[i]->poll()) continue;
     worked = true;
-    if (hot_[i] != nullptr) hot_[i]->worked_ = true;
+    if (active_[i] != nullptr) active_[i]->worked_ = true;
   }
   return worked;
 }
 
-void Loop::cool(bool even_busy) {
-  for (std::size_t i = 0; i < hot_.size(); ++i) {
-    Poller* source = hot_[i];
-    if (source == nullptr) continue;
-    const bool idle = !std::exchange(source->worked_, false) || even_busy;
-    // arm() may wake or forget the very source.
-    if (idle && source->arm() && hot_[i] != nullptr && !source->worked_) {
-      source->hot_ = false;
-      hot_[i] = nullptr;
+void Loop::arm_idle(bool even_if_busy) {
+  for (std::size_t i = 0; i < active_.size(); ++i) {
+    Poller* poller = active_[i];
+    if (poller == nullptr) continue;
+    const bool idle = !std::exchange(poller->worked_, false) || even_if_busy;
+    // arm() may wake or forget the very poller.
+    if (idle && poller->arm() && active_[i] != nullptr && !poller->worked_) {
+      poller->active_ = false;
+      active_[i] = nullptr;
     }
   }
-  std::erase(hot_, nullptr);
+  std::erase(active_, nullptr);
 }
 
-void Loop::collect(int timeout_ms) {
+void Loop::take_events(int timeout_ms) {
   std::array<epoll_event, 64> events;
   for (const epoll_event& event : epoll_.wait(events, timeout_ms)) {
     if (event.data.ptr != nullptr) wake(*static_cast<Poller*>(event.data.ptr));
   }
 }
 
-// Between polls: hears from the sources that were left alone, and leaves idle ones alone.
-void Loop::attend_to_others(std::size_t most_idle_hot) {
+// Between polls: activates the armed pollers that have work, and arms the idle ones.
+void Loop::service_armed(std::size_t max_idle_active) {
   const TimePoint time = now();
-  if (time - collected_ < kCollectEvery) return;
-  collected_ = time;
-  collect(0);
-  if (time - cooled_ < kCoolEvery) return;
-  cooled_ = time;
-  if (hot_.size() > most_idle_hot) cool(false);
+  if (time - events_taken_at_ < kTakeEventsEvery) return;
+  events_taken_at_ = time;
+  take_events(0);
+  if (time - armed_at_ < kArmEvery) return;
+  armed_at_ = time;
+  if (active_.size() > max_idle_active) arm_idle(false);
 }
 
 Awaited Loop::awaited() const {
-  const auto awaits = [](const Poller* source) { return source && source->awaits_answer(); };
-  return std::ranges::any_of(hot_, awaits) ? Awaited::kAnswer : Awaited::kRequest;
+  const auto awaits = [](const Poller* poller) { return poller && poller->awaits_answer(); };
+  return std::ranges::any_of(active_, awaits) ? Awaited::kAnswer : Awaited::kRequest;
 }
 
 void Loop::run() {
   Waiter waiter;
+  std::uint64_t reported = requests_;
   bool waiting = false;
   while (!stopped_) {
-    if (poll_hot()) {
+    if (poll_active()) {
       ++counts_.hits;
       if (std::exchange(waiting, false)) waiter.end();
-      attend_to_others(0);
+      service_armed(0);
       continue;
     }
     ++counts_.misses;
-    if (!std::exchange(waiting, true)) waiter.begin(awaited());
+    if (!std::exchange(waiting, true)) {
+      waiter.count_requests(requests_ - std::exchange(reported, requests_));
+      waiter.begin(awaited());
+    }
     if (!waiter.keep_polling()) {
-      cool(true);
-      collect(hot_.empty() ? -1 : 0);
-      collected_ = cooled_ = now();
+      arm_idle(true);
+      take_events(active_.empty() ? -1 : 0);
+      events_taken_at_ = armed_at_ = now();
     } else if (counts_.misses % kMissesPerClockRead == 0) {
-      attend_to_others(0);
+      service_armed(0);
     }
   }
   stopped_ = false;
@@ -124,13 +128,13 @@ void Loop::run() {
 
 void Loop::run_busy() {
   while (!stopped_) {
-    if (poll_hot()) {
+    if (poll_active()) {
       ++counts_.hits;
     } else if (++counts_.misses % kMissesPerClockRead != 0) {
       relax_cpu();
       continue;
     }
-    attend_to_others(kMaxIdleHotSources);
+    service_armed(kMaxIdleActivePollers);
   }
   stopped_ = false;
 }

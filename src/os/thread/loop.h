@@ -15,15 +15,16 @@
 
 namespace farblock::os {
 
-/// Something that a Loop polls while it has work, and otherwise leaves to its descriptors.
+/// A Loop polls a poller while it has work. An idle one is armed, and costs nothing until one of
+/// its descriptors becomes readable.
 class Poller {
  public:
   virtual ~Poller() = default;
 
-  /// Takes a batch and submits what came of it, without blocking; whether there was any work.
+  /// Takes a batch and submits what came of it, without blocking. True if there was any work.
   virtual bool poll() = 0;
 
-  /// Prepares to be left alone: from now on, new work makes one of its descriptors readable.
+  /// From now on, new work must make one of its descriptors readable.
   /// False if there is work already. The next poll() ends this state and clears the descriptors.
   virtual bool arm() { return true; }
 
@@ -32,8 +33,8 @@ class Poller {
 
  private:
   friend class Loop;
-  bool hot_ = false;
-  bool worked_ = false;  // Since the loop last looked for idle sources.
+  bool active_ = false;
+  bool worked_ = false;  // Since the loop last looked for idle pollers.
 };
 
 /// Where and how a Loop's thread runs.
@@ -43,7 +44,7 @@ struct LoopOptions {
   bool busy_poll = false;
 };
 
-/// Thread: only its own, unless a call says otherwise. Sources may add, wake and remove sources.
+/// Thread: only its own, unless a call says otherwise. Pollers may add, wake and remove pollers.
 class Loop {
  public:
   static Result<std::unique_ptr<Loop>> create();
@@ -51,18 +52,18 @@ class Loop {
       : epoll_(std::move(epoll)), mailbox_(std::move(mailbox)) {}
   ~Loop() { mailbox_->close(); }
 
-  /// Polls `source` soon, and whenever `fd` is readable. Call it for each of its descriptors.
-  Result<> watch(Poller& source, int fd);
+  /// Polls `poller` soon, and whenever `fd` is readable. Call it for each of its descriptors.
+  Result<> watch(Poller& poller, int fd);
   /// The same, but only at each write to `fd`, which therefore need never be read.
-  Result<> watch_edges(Poller& source, int fd);
+  Result<> watch_edges(Poller& poller, int fd);
   void unwatch(int fd) { epoll_.remove(fd); }
-  /// Call it, and unwatch its descriptors, before a source is destroyed.
-  void forget(Poller& source);
+  /// Call it, and unwatch its descriptors, before a poller is destroyed.
+  void forget(Poller& poller);
 
-  /// Polls `source` soon. For work that was handed to it by a call, not through a descriptor.
-  void wake(Poller& source) {
-    source.worked_ = true;
-    if (!source.hot_) heat(source);
+  /// Polls `poller` soon. For work that was handed to it by a call, not through a descriptor.
+  void wake(Poller& poller) {
+    poller.worked_ = true;
+    if (!poller.active_) activate(poller);
   }
 
   /// Any thread. Keep a copy of mailbox() to post to a loop that may be gone.
@@ -76,22 +77,27 @@ class Loop {
   /// Any thread. Tasks posted before it still run.
   void stop();
 
+  /// Pollers report the requests that they serve, which decide how long polling pays.
+  void count_requests(std::size_t count) { requests_ += count; }
+  [[nodiscard]] std::uint64_t requests() const { return requests_; }
+
   [[nodiscard]] PollCounts counts() const { return counts_; }
 
  private:
-  void heat(Poller& source);
-  bool poll_hot();
-  void cool(bool even_busy);
-  void collect(int timeout_ms);
-  void attend_to_others(std::size_t most_idle_hot);
+  void activate(Poller& poller);
+  bool poll_active();
+  void arm_idle(bool even_if_busy);
+  void take_events(int timeout_ms);
+  void service_armed(std::size_t max_idle_active);
   [[nodiscard]] Awaited awaited() const;
 
   Epoll epoll_;
   std::shared_ptr<Mailbox> mailbox_;
-  std::vector<Poller*> hot_;  // Forgotten ones are null until the next cool().
+  std::vector<Poller*> active_;  // Forgotten ones are null until the next arm_idle().
+  std::uint64_t requests_ = 0;
   PollCounts counts_;
-  TimePoint collected_;
-  TimePoint cooled_;
+  TimePoint events_taken_at_;
+  TimePoint armed_at_;
   bool stopped_ = false;
 };
 

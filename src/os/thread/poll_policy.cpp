@@ -2,12 +2,12 @@
 #include "os/thread/poll_policy.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace farblock::os {
 namespace {
 
 using std::chrono::microseconds;
-using std::chrono::milliseconds;
 
 // What it is worth to be awake when a wait ends: the processor time that a sleep takes, that of the
 // sleeper and of the thread that wakes it together, or the delay that a wake-up adds.
@@ -30,13 +30,6 @@ constexpr int kContendedMissFactor = 3;
 constexpr std::uint32_t kWaitsBeforeTrial = 256;
 constexpr std::uint32_t kContendedWaitsBeforeTrial = 32;
 
-// Each time that a core stops counting as contended, finding out costs a time slice if it still is.
-constexpr Duration kMinContention = milliseconds(2);
-constexpr Duration kMaxContention = std::chrono::seconds(1);
-constexpr int kContentionGrowth = 8;
-// To lose less than one part in this many of the time is no sign of a task that keeps running.
-constexpr int kBearableLoss = 10;
-
 }  // namespace
 
 Duration PollPolicy::worth_of_wait() const {
@@ -47,10 +40,22 @@ Duration PollPolicy::worth_of_wait() const {
   return answer ? kBackToBackAnswerIsWorth : kWakeUpTakes;
 }
 
+// The wait itself has counted for the batch's first request. Bursts that are far apart earn
+// nothing, because no poll would last until the next one.
+void PollPolicy::credit_batch() {
+  const auto served = static_cast<Duration::rep>(std::exchange(served_, 0));
+  if (served <= 1 || under_quota_ || contended_) return;
+  for (Account* each : {&answers_, &requests_}) {
+    if (!each->last_wait_was_short) continue;
+    each->balance = std::min(each->balance + (served - 1) * kWakeUpTakes, kMaxCredit);
+  }
+}
+
 Duration PollPolicy::begin_wait(Awaited what, TimePoint now) {
   awaited_ = what;
   started_ = now;
-  contended_ = is_contended(now);
+  contended_ = contention.is_contended(now);
+  credit_batch();
   worth_ = worth_of_wait();
   const Duration longest = contended_ ? kContendedWindow : kMaxWindow;
   Account& own = account();
@@ -70,21 +75,14 @@ void PollPolicy::end_wait(TimePoint now) {
 
 void PollPolicy::settle(Duration length) {
   Account& own = account();
-  if (length >= kMaxWindow) own.unpolled_waits = 0;
+  own.last_wait_was_short = length < kMaxWindow;
+  if (!own.last_wait_was_short) own.unpolled_waits = 0;
   // With no yields, a thread's polling may be what keeps its peer from running. A wait that is
   // short when it sleeps then says nothing for polling, and only a poll that found work counts for
   // it.
   const Duration gain = contended_ && length >= window_ ? -kContendedMissFactor * window_
                                                         : worth_ - std::min(length, kMaxWindow);
   own.balance = std::clamp(own.balance + gain, -kMaxDebt, kMaxCredit);
-}
-
-void PollPolicy::on_preempted(TimePoint now, Duration lost) {
-  if (is_contended(now - lost)) return;
-  const bool recurs = now - contended_until_ < kBearableLoss * lost;
-  contended_for_ = std::clamp(recurs ? kContentionGrowth * contended_for_ : Duration::zero(),
-                              kMinContention, kMaxContention);
-  contended_until_ = now + contended_for_;
 }
 
 }  // namespace farblock::os

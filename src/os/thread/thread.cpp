@@ -116,16 +116,16 @@ Result<> pin_this_thread(unsigned cpu) {
 }
 
 Result<std::shared_ptr<Mailbox>> Mailbox::create() {
-  auto bell = EventFd::create();
-  FARBLOCK_TRY(bell);
-  return std::make_shared<Mailbox>(std::move(*bell));
+  auto wake_up = EventFd::create();
+  FARBLOCK_TRY(wake_up);
+  return std::make_shared<Mailbox>(std::move(*wake_up));
 }
 
 bool Mailbox::post(Task task) {
   const std::lock_guard lock(mutex_);
   if (closed_) return false;
   tasks_.push_back(std::move(task));
-  if (!pending_.exchange(true)) bell_.signal();
+  if (!pending_.exchange(true)) wake_up_.signal();
   return true;
 }
 
@@ -133,7 +133,7 @@ std::vector<Task> Mailbox::take_all(bool and_close) {
   const std::lock_guard lock(mutex_);
   closed_ = closed_ || and_close;
   pending_ = false;
-  bell_.clear();
+  wake_up_.clear();
   return std::exchange(tasks_, {});
 }
 

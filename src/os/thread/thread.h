@@ -52,7 +52,7 @@ std::vector<unsigned> usable_cpus();
 class Mailbox {
  public:
   static Result<std::shared_ptr<Mailbox>> create();
-  explicit Mailbox(EventFd bell) : bell_(std::move(bell)) {}
+  explicit Mailbox(EventFd wake_up) : wake_up_(std::move(wake_up)) {}
 
   /// Any thread. After close() the task is dropped, and the answer is false.
   bool post(Task task);
@@ -61,7 +61,7 @@ class Mailbox {
   bool run() { return !empty() && run_pending(); }
   [[nodiscard]] bool empty() const { return !pending_.load(std::memory_order_acquire); }
   /// Readable while not empty().
-  [[nodiscard]] int fd() const { return bell_.fd(); }
+  [[nodiscard]] int fd() const { return wake_up_.fd(); }
   /// Drops what is pending.
   void close();
 
@@ -69,7 +69,7 @@ class Mailbox {
   bool run_pending();
   std::vector<Task> take_all(bool and_close);
 
-  EventFd bell_;
+  EventFd wake_up_;
   std::atomic<bool> pending_{false};
   std::mutex mutex_;
   std::vector<Task> tasks_;

@@ -16,8 +16,6 @@ constexpr Duration kYieldEvery = std::chrono::microseconds(10);
 // does not.
 constexpr Duration kSwitchTakes = std::chrono::nanoseconds(1500);
 constexpr std::uint32_t kYieldsAfterSharing = 64;
-// Longer than a peer takes to answer a batch, and shorter than the scheduler's time slice.
-constexpr Duration kPreemptionTakes = std::chrono::microseconds(500);
 
 bool is_under_quota() {
   static const bool limited = is_under_cpu_quota();
@@ -34,52 +32,46 @@ Waiter& Waiter::of_this_thread() {
 }
 
 void Waiter::begin(Awaited what) {
-  looked_ = last_yield_ = now();
-  poll_until_ = looked_ + policy_.begin_wait(what, looked_);
-  polling_ = poll_until_ != looked_;
+  now_ = last_yield_ = now();
+  poll_until_ = now_ + policy_.begin_wait(what, now_);
+  polling_ = poll_until_ != now_;
   spins_ = 0;
 }
 
-bool Waiter::look() {
+bool Waiter::check_window() {
   if (!polling_) {
-    looked_ = now();
+    now_ = now();
     return false;
   }
   read_clock();
-  polling_ = looked_ < poll_until_;
-  if (polling_ && !policy_.is_contended(looked_) &&
-      (shared_for_ != 0 || looked_ - last_yield_ >= kYieldEvery))
-    yield_now();
+  polling_ = now_ < poll_until_;
+  if (polling_ && !policy_.contention.is_contended(now_) &&
+      (shared_for_ != 0 || now_ - last_yield_ >= kYieldEvery))
+    yield();
   return polling_;
 }
 
-bool Waiter::yield() {
-  looked_ = now();
-  if (policy_.is_contended(looked_)) return false;
-  yield_now();
-  return true;
-}
-
-void Waiter::yield_now() {
+void Waiter::yield() {
   sched_yield();
   const Duration took = read_clock();
-  last_yield_ = looked_;
+  last_yield_ = now_;
   if (shared_for_ > 0) --shared_for_;
   if (shared_for_ < kYieldsAfterSharing / 2 && took >= kSwitchTakes && was_switched_out()) {
     shared_for_ = kYieldsAfterSharing;
   }
 }
 
-// While it polls; the time since it last did.
+// Returns the time since the clock was last read, and reports a long pause.
 Duration Waiter::read_clock() {
-  const TimePoint before = std::exchange(looked_, now());
-  const Duration passed = looked_ - before;
+  const TimePoint before = std::exchange(now_, now());
+  const Duration passed = now_ - before;
   // With no switch it was an interrupt or the hypervisor, and sleeping would not have helped.
-  if (passed >= kPreemptionTakes && was_switched_out()) policy_.on_preempted(looked_, passed);
+  if (passed >= ContentionDetector::kMinPause && was_switched_out())
+    policy_.contention.on_preempted(now_, passed);
   return passed;
 }
 
-// Since this was last asked.
+// Whether the thread has been preempted since the last call.
 bool Waiter::was_switched_out() {
   rusage usage{};
   return getrusage(RUSAGE_THREAD, &usage) != 0 ||

@@ -37,14 +37,14 @@ class Waiter {
   template <typename Poll, typename Sleep>
   bool wait(Awaited what, Duration timeout, Poll poll, Sleep sleep) {
     begin(what);
-    const TimePoint deadline = after(looked_, timeout);
+    const TimePoint deadline = after(now_, timeout);
     do {
       const bool polls = keep_polling();
-      if (looked_ >= deadline) {
+      if (now_ >= deadline) {
         policy_.abandon_wait();
         return false;
       }
-      if (!polls) sleep(deadline - looked_);
+      if (!polls) sleep(deadline - now_);
     } while (!poll());
     end();
     return true;
@@ -56,22 +56,22 @@ class Waiter {
   void begin(Awaited what);
   /// Before each further poll. Waits a moment; false if the caller should sleep instead.
   bool keep_polling() {
-    if (!polling_ || ++spins_ % kSpinsPerLook == 0 || shared_for_ != 0) return look();
+    if (!polling_ || ++spins_ % kSpinsPerCheck == 0 || shared_for_ != 0) return check_window();
     relax_cpu();
     return true;
   }
   /// After a poll that found work. The clock is read only after a sleep, so as not to delay it.
-  void end() { policy_.end_wait(polling_ ? looked_ : now()); }
+  void end() { policy_.end_wait(polling_ ? now_ : now()); }
 
-  /// Lets other threads run for a moment. False, with no yield, while
-  /// the core is contended: wanted by a task that would keep it.
-  bool yield();
+  [[nodiscard]] bool is_contended() const { return policy_.contention.is_contended(now_); }
+  /// See PollPolicy::count_requests().
+  void count_requests(std::size_t count) { policy_.count_requests(count); }
 
  private:
-  static constexpr std::uint32_t kSpinsPerLook = 4;
+  static constexpr std::uint32_t kSpinsPerCheck = 4;
 
-  bool look();
-  void yield_now();
+  bool check_window();
+  void yield();
   Duration read_clock();
   bool was_switched_out();
 
@@ -80,7 +80,7 @@ class Waiter {
   std::uint32_t spins_ = 0;
   std::uint32_t shared_for_ = 0;  // Yields left before the core counts as ours alone.
   long switches_ = 0;
-  TimePoint looked_;  // At the clock.
+  TimePoint now_;  // As last read.
   TimePoint poll_until_;
   TimePoint last_yield_;
 };

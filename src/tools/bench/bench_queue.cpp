@@ -162,6 +162,7 @@ class QueueRunner {
     std::size_t count = 0;
     const auto poll = [&] {
       count = queue_.poll(completions_);
+      waiter_.count_requests(count);
       ++(count != 0 ? outcome_.counts.polls.hits : outcome_.counts.polls.misses);
       return count != 0;
     };
