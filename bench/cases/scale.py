@@ -1,4 +1,4 @@
-"""One target with thousands of attached clients and hundreds of volumes, and with a tenth of each."""
+"""One target with 1,000 or 4,000 clients on hundreds of volumes, and with a tenth of each."""
 
 import json
 import signal
@@ -47,14 +47,17 @@ def start_target(rig: Rig, transport: str, volumes: int, address: str | None = N
     return Target(server, server.wait_for_line("ready").split()[1], volumes, key)
 
 
-def attach_crowd(rig: Rig, target: Target, depth: int = 128) -> list[Server]:
-    """Each volume gets a writer and nine readers, which go idle after a load."""
-    crowds = []
-    for number in range(CLIENTS_PER_VOLUME):
-        crowds.append(rig.start([rig.program("crowd"), target.address, target.volumes,
-                                 "read" if number else "write", depth, *target.key],
-                                rig.client_cpu))
-        crowds[-1].wait_for_line("idle")
+def start_crowd(rig: Rig, target: Target, writes: bool, depth: int) -> Server:
+    """A client for each volume, which goes idle after a load."""
+    crowd = rig.start([rig.program("crowd"), target.address, target.volumes,
+                       "write" if writes else "read", depth, *target.key], rig.client_cpu)
+    crowd.wait_for_line("idle")
+    return crowd
+
+
+def attach_crowd(rig: Rig, target: Target) -> list[Server]:
+    """Each volume gets a writer and nine readers."""
+    crowds = [start_crowd(rig, target, number == 0, 128) for number in range(CLIENTS_PER_VOLUME)]
     time.sleep(SETTLE_SECONDS)
     return crowds
 
@@ -123,20 +126,25 @@ def reconnect(transport: str, sessions: int) -> Measure:
     """A new target's processor time until each client of a killed one has read from it."""
     def measure(rig: Rig) -> Sample:
         target = start_target(rig, transport, sessions // CLIENTS_PER_VOLUME)
-        crowds = attach_crowd(rig, target, depth=1)
+        crowds = []
         try:
-            # The clients are paused, so that none reconnects before the count begins.
-            for crowd in crowds:
-                crowd.process.send_signal(signal.SIGSTOP)
+            # Idle clients are paused. Their timers would take the others' core, and they would
+            # reconnect before the count begins.
+            for number in range(CLIENTS_PER_VOLUME):
+                crowds.append(start_crowd(rig, target, number == 0, 1))
+                crowds[-1].process.send_signal(signal.SIGSTOP)
             target.server.kill()
-            server = start_target(rig, transport, target.volumes, target.address).server
-            cpu_seconds = server.cpu_seconds()
+            target = start_target(rig, transport, target.volumes, target.address)
+            cpu_seconds = target.server.cpu_seconds()
+            # A tenth at a time, since one core cannot run all clients within their timeouts.
             for crowd in crowds:
                 crowd.process.send_signal(signal.SIGUSR1)
                 crowd.process.send_signal(signal.SIGCONT)
-            for crowd in crowds:
                 crowd.wait_for_line("served")
-            return {RECONNECT_CPU: 1000 * (server.cpu_seconds() - cpu_seconds)}
+                crowd.process.send_signal(signal.SIGSTOP)
+            sample = {RECONNECT_CPU: 1000 * (target.server.cpu_seconds() - cpu_seconds)}
+            check_crowd(target)
+            return sample
         finally:
             for crowd in crowds:
                 crowd.process.kill()
@@ -167,7 +175,7 @@ CASES = [
            [Goal(IOPS, "alone", at_least=0.9)])
       for transport in ("tcp", "shm")),
     # Linear growth gives 10, and a scan of all sessions at each event gives up to 100.
-    *(Case(f"scale-reconnect-{transport}", f"{transport}, 4,000 sessions reconnect at once",
+    *(Case(f"scale-reconnect-{transport}", f"{transport}, 4,000 sessions reconnect",
            reconnect(transport, 4000), {"400": reconnect(transport, 400)},
            [Goal(RECONNECT_CPU, "400", at_most=15)])
       for transport in ("tcp", "tls")),
