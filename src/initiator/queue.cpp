@@ -142,12 +142,14 @@ std::size_t Queue::wait(std::span<IoCompletion> out, std::chrono::nanoseconds ti
   if (!admit(backend)) return backend.fail_inherited(out);
   const CallerCheck::Call call(backend.caller, CallerCheck::kWait);
   std::size_t count = backend.poll(out);
-  if (count != 0 || out.empty() || timeout <= Duration::zero()) return count;
-  os::Waiter::of_this_thread().wait(
-      os::Awaited::kAnswer, timeout, [&] { return (count = backend.poll(out)) != 0; },
-      [&](Duration left) {
-        if (backend.arm()) os::wait_readable(backend.fd(), left);
-      });
+  if (count == 0 && !out.empty() && timeout > Duration::zero()) {
+    os::Waiter::of_this_thread().wait(
+        os::Awaited::kAnswer, timeout, [&] { return (count = backend.poll(out)) != 0; },
+        [&](Duration left) {
+          if (backend.arm()) os::wait_readable(backend.fd(), left);
+        });
+  }
+  if (count > 1) os::Waiter::of_this_thread().count_requests(count);
   return count;
 }
 

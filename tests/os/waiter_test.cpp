@@ -34,24 +34,19 @@ TEST(Waiter, what_comes_during_the_last_sleep_is_found) {
       Awaited::kRequest, 300ms, [&] { return came; }, sleep));
 }
 
-TEST(Waiter, it_notices_a_task_that_never_sleeps_on_its_core) {
+TEST(Waiter, it_stops_yielding_to_a_task_that_never_sleeps) {
   const unsigned cpu = usable_cpus().back();
   const std::jthread busy([cpu](const std::stop_token& stop) {
     test::must(pin_this_thread(cpu));
     while (!stop.stop_requested()) relax_cpu();
   });
-  bool noticed = false;
+  bool refused = false;
   std::jthread([&] {
     test::must(pin_this_thread(cpu));
     Waiter waiter;
-    for (const TimePoint end = now() + 30s; !noticed && now() < end;) {
-      const TimePoint due = now() + 20us;
-      waiter.wait(
-          Awaited::kRequest, 1s, [&] { return now() >= due; }, [](Duration /*left*/) {});
-      noticed = waiter.is_contended();
-    }
+    for (const TimePoint end = now() + 30s; !refused && now() < end;) refused = !waiter.yield();
   }).join();
-  EXPECT_TRUE(noticed);
+  EXPECT_TRUE(refused);
 }
 
 }  // namespace

@@ -47,11 +47,18 @@ bool Waiter::check_window() {
   polling_ = now_ < poll_until_;
   if (polling_ && !policy_.contention.is_contended(now_) &&
       (shared_for_ != 0 || now_ - last_yield_ >= kYieldEvery))
-    yield();
+    yield_now();
   return polling_;
 }
 
-void Waiter::yield() {
+bool Waiter::yield() {
+  now_ = now();
+  if (policy_.contention.is_contended(now_)) return false;
+  yield_now();
+  return true;
+}
+
+void Waiter::yield_now() {
   sched_yield();
   const Duration took = read_clock();
   last_yield_ = now_;

@@ -63,7 +63,8 @@ class Waiter {
   /// After a poll that found work. The clock is read only after a sleep, so as not to delay it.
   void end() { policy_.end_wait(polling_ ? now_ : now()); }
 
-  [[nodiscard]] bool is_contended() const { return policy_.contention.is_contended(now_); }
+  /// Lets other threads run. Returns false, and does not yield, while the core is contended.
+  bool yield();
   /// See PollPolicy::count_requests().
   void count_requests(std::size_t count) { policy_.count_requests(count); }
 
@@ -71,7 +72,7 @@ class Waiter {
   static constexpr std::uint32_t kSpinsPerCheck = 4;
 
   bool check_window();
-  void yield();
+  void yield_now();
   Duration read_clock();
   bool was_switched_out();
 
