@@ -2,10 +2,11 @@ find_package(OpenSSL 3.0 REQUIRED GLOBAL)
 
 # farblock_provider_plugin(NAME library...)
 #
-# Makes libfarblock-NAME.so of the current folder, so that farblock starts without those libraries.
-# The plug-in has its own copy of the os layer, and needs nothing of the fabric but headers.
+# Makes libfarblock-NAME.so of the .cpp files in and below the current folder, so that farblock
+# starts without those libraries. The plug-in has its own copy of the os layer, and needs nothing of
+# the fabric but headers.
 function(farblock_provider_plugin name)
-  file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
   add_library(farblock_${name}_objects OBJECT ${sources})
   target_include_directories(farblock_${name}_objects PUBLIC ${PROJECT_BINARY_DIR}/layers/fabric)
   target_link_libraries(farblock_${name}_objects PUBLIC farblock_os ${ARGN})

@@ -1,4 +1,4 @@
-// What only shm has: marks, descriptors, namespaces, and a peer that scribbles on shared memory.
+// What only shm has: hazard flags, descriptors, namespaces, and a peer that corrupts shared memory.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -17,7 +17,7 @@ namespace farblock::fabric {
 namespace {
 
 using namespace std::chrono_literals;
-using shm::Note;
+using shm::ControlMessage;
 using test::failed_with;
 using test::must;
 
@@ -129,7 +129,7 @@ TEST_P(Shm, a_peer_in_other_user_and_pid_namespaces_is_reached_directly) {
   EXPECT_TRUE(fails_with(server, Errc::kDisconnected));
 }
 
-TEST_P(Shm, a_stopped_peers_mark_holds_the_region_and_the_endpoint_until_it_dies) {
+TEST_P(Shm, a_stopped_peers_hazard_flag_holds_the_region_and_the_endpoint_until_it_dies) {
   Region memory = server_node->zeros(4096, Access::kWrite);
   ASSERT_TRUE(start_peer({.timeout = 1s}));
   command(Command::kBorrow, memory);
@@ -145,7 +145,7 @@ TEST_P(Shm, a_stopped_peers_mark_holds_the_region_and_the_endpoint_until_it_dies
   EXPECT_TRUE(run_until([&] { return server.closed; }));
 }
 
-TEST_P(Shm, a_mark_holds_the_region_even_after_its_worker_is_gone) {
+TEST_P(Shm, a_hazard_flag_holds_the_region_even_after_its_worker_is_gone) {
   Region memory = server_node->zeros(4096, Access::kWrite);
   ASSERT_TRUE(start_peer());
   command(Command::kBorrow, memory);
@@ -247,19 +247,20 @@ TEST_P(Shm, a_descriptor_that_is_not_the_regions_memory_is_not_mapped) {
 
 TEST_P(Shm, a_bad_greeting_ends_only_that_connection_and_its_descriptors_are_closed) {
   connect();
-  const Note hello{Note::kHello, shm::kVersion};
+  const ControlMessage hello{ControlMessage::kHello, shm::kVersion};
   const os::Fd good = must(os::create_sealed_memory("offered", sizeof(shm::Layout)));
   const os::Fd too_short = must(os::create_sealed_memory("offered", 4096));
   const os::Fd unsealed(memfd_create("offered", MFD_CLOEXEC));
   ASSERT_EQ(ftruncate(unsealed.get(), sizeof(shm::Layout)), 0);
   EXPECT_TRUE(is_turned_away(bytes_of_text("GET / HTTP/1.1\r\nHost: here\r\n\r\n")));
   EXPECT_TRUE(is_turned_away(bytes_of_text("?")));
-  EXPECT_TRUE(is_turned_away(bytes_of(Note{Note::kBell, 0})));
+  EXPECT_TRUE(is_turned_away(bytes_of(ControlMessage{ControlMessage::kDoorbell, 0})));
   EXPECT_TRUE(is_turned_away(bytes_of(hello)));
   EXPECT_TRUE(is_turned_away(bytes_of(hello), std::array{unsealed.get()}));
   EXPECT_TRUE(is_turned_away(bytes_of(hello), std::array{too_short.get()}));
   EXPECT_TRUE(is_turned_away(bytes_of(hello), std::array{good.get(), good.get()}));
-  EXPECT_TRUE(is_turned_away(bytes_of(Note{Note::kHello, 99}), std::array{good.get()}));
+  EXPECT_TRUE(
+      is_turned_away(bytes_of(ControlMessage{ControlMessage::kHello, 99}), std::array{good.get()}));
   EXPECT_TRUE(requests.empty());
   EXPECT_EQ(descriptors_of_memory("offered").size(), 3U);
   EXPECT_TRUE(completes(client, client->flush()));
@@ -272,7 +273,7 @@ TEST_P(Shm, a_peer_cannot_pile_up_descriptors) {
   const os::Fd socket = must(os::accept_connection(other.fd()));
   const os::Fd memory = must(os::create_sealed_memory("piled", 4096));
   for (std::uint32_t id = 1; id <= shm::kMaxGrants + 1; ++id) {
-    must(os::send_with_fds(socket.get(), bytes_of(Note{Note::kRegion, id}),
+    must(os::send_with_fds(socket.get(), bytes_of(ControlMessage{ControlMessage::kRegion, id}),
                            std::array{memory.get()}));
     client_node->worker->wait(100us);
   }
@@ -285,7 +286,7 @@ TEST_P(Shm, a_server_of_another_version_is_named_as_such) {
   const auto other = must(os::UnixListener::open(scratch.path("s"), SOCK_SEQPACKET));
   client.endpoint = must(client_node->worker->connect("shm:" + scratch.path("s"), client));
   const os::Fd socket = must(os::accept_connection(other.fd()));
-  must(os::send_with_fds(socket.get(), bytes_of(Note{Note::kHello, 99})));
+  must(os::send_with_fds(socket.get(), bytes_of(ControlMessage{ControlMessage::kHello, 99})));
   EXPECT_TRUE(fails_with(client, Errc::kProtocol, "version 99"));
 }
 

@@ -27,7 +27,7 @@ void put(tcp::Stream& stream, Bytes bytes) {
   ASSERT_EQ(stream.send({&piece, 1}).size_bytes, bytes.size());
 }
 
-tcp::Moved get(tcp::Stream& stream, std::span<std::byte> buffer) {
+tcp::IoResult get(tcp::Stream& stream, std::span<std::byte> buffer) {
   iovec piece{buffer.data(), buffer.size()};
   return stream.receive({&piece, 1});
 }
@@ -150,14 +150,14 @@ TEST_P(Tcp, junk_ends_only_that_connection) {
   EXPECT_TRUE(completes(client, client->flush()));
 }
 
-TEST_P(Tcp, a_malformed_train_is_named_and_ends_the_connection) {
+TEST_P(Tcp, a_malformed_batch_is_named_and_ends_the_connection) {
   using Prefixes = std::vector<tcp::FramePrefix>;
   for (const auto& [prefixes, words] :
-       {std::pair{Prefixes{{tcp::kTrain, tcp::kMaxTrainHeadBytes + 1}}, "too large"},
-        {{{tcp::kTrain, 4}, {}}, "ends inside a head"},
-        {{{tcp::kTrain, 16}, {9, 0}, {}, {}}, "ends inside a head"},
-        {{{tcp::kTrain, 16}, {tcp::kTrain, 8}, {}}, "too large"},
-        {{{tcp::kTrain, 16}, {8, tcp::kPlacedPayloadBytes + 1}, {}}, "too large"}}) {
+       {std::pair{Prefixes{{tcp::kBatchMarker, tcp::kMaxBatchHeadBytes + 1}}, "too large"},
+        {{{tcp::kBatchMarker, 4}, {}}, "ends inside a head"},
+        {{{tcp::kBatchMarker, 16}, {9, 0}, {}, {}}, "ends inside a head"},
+        {{{tcp::kBatchMarker, 16}, {tcp::kBatchMarker, 8}, {}}, "too large"},
+        {{{tcp::kBatchMarker, 16}, {8, tcp::kPlacedPayloadBytes + 1}, {}}, "too large"}}) {
     Recorder near;
     tcp::Stream stream = intercept(near);
     put(stream, bytes_of_text(tcp::kGreeting));
@@ -172,10 +172,10 @@ TEST_P(Tcp, a_peer_that_says_nothing_is_dropped_at_the_deadline) {
   EXPECT_TRUE(hangs_up(stream));
 }
 
-TEST_P(Tcp, frames_and_trains_survive_being_cut_anywhere) {
+TEST_P(Tcp, frames_and_batches_survive_being_cut_anywhere) {
   const Region source = client_node->noise(70'000);
-  const Region lent = client_node->noise(kMiB);
-  allow_zero_copy_send(lent);
+  const Region spliced = client_node->noise(kMiB);
+  allow_zero_copy_send(spliced);
   const Region copy = client_node->zeros(70'000);
   const Region owned = server_node->zeros(70'000, Access::kReadWrite);
   tcp::Stream near = intercept(client);
@@ -205,17 +205,17 @@ TEST_P(Tcp, frames_and_trains_survive_being_cut_anywhere) {
     EXPECT_TRUE(same_bytes(server.messages.back().header, bytes_in(source).first(size % 256)));
     EXPECT_TRUE(same_bytes(server.messages.back().payload, bytes_in(source).first(size * 60)));
 
-    constexpr std::size_t kCars = 3;
-    for (std::size_t at = 0; at < kCars * 2000; at += 2000) {
-      ASSERT_OK(client->write(lent.slice(size + at, 2000), owned.remote(), at));
-      ASSERT_OK(client->send_active(bytes_in(lent).subspan(at, 9), {}, {.silent = true}));
+    constexpr std::size_t kFrames = 3;
+    for (std::size_t at = 0; at < kFrames * 2000; at += 2000) {
+      ASSERT_OK(client->write(spliced.slice(size + at, 2000), owned.remote(), at));
+      ASSERT_OK(client->send_active(bytes_in(spliced).subspan(at, 9), {}, {.silent = true}));
     }
     ASSERT_OK(client->flush());
-    ASSERT_TRUE(relay_until([&] { return client.completions.size() == kCars + 1; }));
+    ASSERT_TRUE(relay_until([&] { return client.completions.size() == kFrames + 1; }));
     client.completions.clear();
-    EXPECT_TRUE(same_bytes(bytes_in(owned).first(kCars * 2000),
-                           bytes_in(lent).subspan(size, kCars * 2000)));
-    EXPECT_TRUE(same_bytes(server.messages.back().header, bytes_in(lent).subspan(4000, 9)));
+    EXPECT_TRUE(same_bytes(bytes_in(owned).first(kFrames * 2000),
+                           bytes_in(spliced).subspan(size, kFrames * 2000)));
+    EXPECT_TRUE(same_bytes(server.messages.back().header, bytes_in(spliced).subspan(4000, 9)));
   }
 }
 

@@ -131,8 +131,8 @@ void Party::forge() {
   Bytes payload = Bytes(filler).first(std::min(size_bytes, connection.chunk_bytes(true)));
   if (input_.flip()) payload = input_.bytes(input_.below(80));
   if (type == wire::Type::kGrant && input_.flip()) {
-    const fabric::shm::RegionKey key{1, static_cast<std::uint32_t>(input_.usually(0)),
-                                     input_.usually(0)};
+    const fabric::shm::PackedRkey key{1, static_cast<std::uint32_t>(input_.usually(0)),
+                                      input_.usually(0)};
     payload = keys_.emplace_back(joined(key));
   }
   const fabric::Slice slice(payload.data(), payload.size());

@@ -143,9 +143,10 @@ Wire::Packet Wire::invent(Input& input) {
     const Bytes bytes = input.bytes(input.byte());
     return {{bytes.begin(), bytes.end()}};
   }
-  const auto kind =
-      input.one_of({shm::Note::kRegion, shm::Note::kBell, shm::Note::kHello, shm::Note::kProof});
-  Packet packet{input.usually(joined(shm::Note{kind, static_cast<std::uint32_t>(input.below(4))}))};
+  const auto kind = input.one_of({shm::ControlMessage::kRegion, shm::ControlMessage::kDoorbell,
+                                  shm::ControlMessage::kHello, shm::ControlMessage::kProof});
+  Packet packet{
+      input.usually(joined(shm::ControlMessage{kind, static_cast<std::uint32_t>(input.below(4))}))};
   for (std::size_t count = input.usually(1) % 17; count > 0; --count) {
     const std::size_t size_bytes = 1 + input.usually(sizeof(shm::Layout)) % (1 << 20);
     switch (input.below(3)) {

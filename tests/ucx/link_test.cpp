@@ -33,7 +33,7 @@ std::unique_ptr<ProviderDomain> open_domain(const DomainOptions& options = {}) {
 }
 
 struct End {
-  Recorder sink;
+  Recorder events;
   std::unique_ptr<Link> link;
 
   Posted say(std::string_view head) { return link->send({}, {.head = bytes_of_text(head)}); }
@@ -56,9 +56,9 @@ enum class By : std::uint8_t { kSocket, kWorkerAddress };
 class UcxLinks : public ::testing::TestWithParam<By> {
  protected:
   UcxLinks() {
-    const ProviderAddress place =
+    const ProviderAddress where =
         GetParam() == By::kSocket ? ProviderAddress{.ip = own_address()} : ProviderAddress{};
-    listener = must(server->listen(place, [&](auto one) { arrived.push_back(std::move(one)); }));
+    listener = must(server->listen(where, [&](auto one) { arrived.push_back(std::move(one)); }));
   }
 
   // Sleeps whenever every worker agrees to, so a lost wake-up ends the test.
@@ -81,7 +81,7 @@ class UcxLinks : public ::testing::TestWithParam<By> {
   }
 
   std::unique_ptr<Incoming> call(End& caller) {
-    caller.link = must(client->connect(listener->address(), {}, caller.sink));
+    caller.link = must(client->connect(listener->address(), {}, caller.events));
     if (!run([&] { return !arrived.empty(); })) throw std::runtime_error("nobody arrived");
     return std::move(std::exchange(arrived, {}).front());
   }
@@ -91,13 +91,13 @@ class UcxLinks : public ::testing::TestWithParam<By> {
     for (End* end : {&one, &two}) {
       ASSERT_TRUE(run([&] { return end->say("hello") != Posted::kBusy; }));
     }
-    ASSERT_TRUE(run([&] { return !one.sink.heads.empty() && !two.sink.heads.empty(); }));
-    one.sink.heads.clear();
-    two.sink.heads.clear();
+    ASSERT_TRUE(run([&] { return !one.events.heads.empty() && !two.events.heads.empty(); }));
+    one.events.heads.clear();
+    two.events.heads.clear();
   }
 
   void join(End& caller, End& callee, ProviderWorker& taker) {
-    callee.link = must(taker.adopt(call(caller), callee.sink));
+    callee.link = must(taker.adopt(call(caller), callee.events));
     greet(caller, callee);
   }
 
@@ -118,13 +118,13 @@ INSTANTIATE_TEST_SUITE_P(, UcxLinks, ::testing::Values(By::kSocket, By::kWorkerA
 
 TEST_P(UcxLinks, a_link_that_another_worker_took_outlives_the_listeners_worker) {
   auto incoming = call(a);
-  std::thread([&] { b.link = must(other->adopt(std::move(incoming), b.sink)); }).join();
+  std::thread([&] { b.link = must(other->adopt(std::move(incoming), b.events)); }).join();
   greet(a, b);
   listener.reset();
   server.reset();
   ASSERT_EQ(a.say("still here"), Posted::kDone);
-  ASSERT_TRUE(run({client.get(), other.get()}, [&] { return !b.sink.heads.empty(); }));
-  EXPECT_FALSE(a.sink.error);
+  ASSERT_TRUE(run({client.get(), other.get()}, [&] { return !b.events.heads.empty(); }));
+  EXPECT_FALSE(a.events.error);
 }
 
 TEST_P(UcxLinks, it_is_one_sided_only_with_a_device) {
@@ -137,24 +137,24 @@ TEST_P(UcxLinks, closing_one_link_delivers_its_frames_and_spares_the_others) {
   End c;
   End d;
   auto first = call(a);
-  d.link = must(server->adopt(call(c), d.sink));
-  b.link = must(server->adopt(std::move(first), b.sink));
+  d.link = must(server->adopt(call(c), d.events));
+  b.link = must(server->adopt(std::move(first), b.events));
   greet(a, b);
   greet(c, d);
   ASSERT_EQ(b.say("last words"), Posted::kDone);
   b.link->close();
-  ASSERT_TRUE(run([&] { return a.sink.error.has_value(); }));
-  EXPECT_EQ(a.sink.heads, std::vector<std::string>{"last words"});
-  EXPECT_TRUE(test::failed_with(*a.sink.error, Errc::kDisconnected, "closed"));
+  ASSERT_TRUE(run([&] { return a.events.error.has_value(); }));
+  EXPECT_EQ(a.events.heads, std::vector<std::string>{"last words"});
+  EXPECT_TRUE(test::failed_with(*a.events.error, Errc::kDisconnected, "closed"));
   a.link->close();
-  ASSERT_TRUE(run([&] { return a.sink.drained && b.sink.drained; }));
+  ASSERT_TRUE(run([&] { return a.events.drained && b.events.drained; }));
   greet(c, d);
 }
 
 TEST_P(UcxLinks, dropping_a_connection_on_another_thread_refuses_it) {
   std::thread([incoming = call(a)]() mutable { incoming.reset(); }).join();
-  ASSERT_TRUE(run([&] { return a.sink.error.has_value(); }));
-  EXPECT_EQ(a.sink.error->code, Errc::kRefused);
+  ASSERT_TRUE(run([&] { return a.events.error.has_value(); }));
+  EXPECT_EQ(a.events.error->code, Errc::kRefused);
 }
 
 TEST_P(UcxLinks, a_connection_may_outlive_its_listener_and_worker) {
@@ -163,25 +163,25 @@ TEST_P(UcxLinks, a_connection_may_outlive_its_listener_and_worker) {
   server.reset();
   incoming.reset();
   if (GetParam() == By::kSocket) {
-    ASSERT_TRUE(run({client.get()}, [&] { return a.sink.error.has_value(); }));
-    EXPECT_EQ(a.sink.error->code, Errc::kRefused);
+    ASSERT_TRUE(run({client.get()}, [&] { return a.events.error.has_value(); }));
+    EXPECT_EQ(a.events.error->code, Errc::kRefused);
   }
   a.link->close();
-  EXPECT_TRUE(run({client.get()}, [&] { return a.sink.drained; }));
+  EXPECT_TRUE(run({client.get()}, [&] { return a.events.drained; }));
 }
 
 TEST_P(UcxLinks, a_listener_that_has_closed_refuses) {
-  const ProviderAddress place = std::exchange(listener, nullptr)->address();
-  a.link = must(client->connect(place, {}, a.sink));
-  ASSERT_TRUE(run([&] { return a.sink.error.has_value(); }));
-  EXPECT_EQ(a.sink.error->code, Errc::kRefused);
+  const ProviderAddress where = std::exchange(listener, nullptr)->address();
+  a.link = must(client->connect(where, {}, a.events));
+  ASSERT_TRUE(run([&] { return a.events.error.has_value(); }));
+  EXPECT_EQ(a.events.error->code, Errc::kRefused);
 }
 
 TEST_P(UcxLinks, only_links_by_socket_have_a_local_address_and_a_caller_can_choose_its_own) {
   const auto source = must(other->listen({.ip = own_address()}, [](auto) {}))->address().ip;
-  a.link = must(client->connect(listener->address(), source, a.sink));
+  a.link = must(client->connect(listener->address(), source, a.events));
   ASSERT_TRUE(run([&] { return !arrived.empty(); }));
-  b.link = must(server->adopt(std::move(arrived.front()), b.sink));
+  b.link = must(server->adopt(std::move(arrived.front()), b.events));
   greet(a, b);
   const auto text = [](const std::optional<os::IpAddress>& address) {
     return address ? address->to_string() : "";
@@ -193,39 +193,40 @@ TEST_P(UcxLinks, only_links_by_socket_have_a_local_address_and_a_caller_can_choo
 TEST_P(UcxLinks, a_source_that_no_interface_has_is_refused_at_once) {
   const auto holder = must(other->listen({.ip = own_address()}, [](auto) {}));
   const os::IpAddress source = must(os::parse_ip("127.0.0.2", 0));
-  EXPECT_TRUE(test::failed_with(client->connect(holder->address(), source, a.sink), Errc::kNotFound,
-                                "cannot connect from 127.0.0.2"));
+  EXPECT_TRUE(test::failed_with(client->connect(holder->address(), source, a.events),
+                                Errc::kNotFound, "cannot connect from 127.0.0.2"));
 }
 
 TEST_P(UcxLinks, a_source_port_that_is_in_use_is_named) {
   const auto holder = must(other->listen({.ip = own_address()}, [](auto) {}));
-  a.link = must(client->connect(holder->address(), holder->address().ip, a.sink));
-  ASSERT_TRUE(run([&] { return a.sink.error.has_value(); }));
-  EXPECT_TRUE(a.sink.error->message.starts_with("cannot connect from")) << a.sink.error->message;
+  a.link = must(client->connect(holder->address(), holder->address().ip, a.events));
+  ASSERT_TRUE(run([&] { return a.events.error.has_value(); }));
+  EXPECT_TRUE(a.events.error->message.starts_with("cannot connect from"))
+      << a.events.error->message;
 }
 
 TEST_P(UcxLinks, a_call_to_a_worker_that_is_gone_can_be_given_up) {
-  const ProviderAddress place = listener->address();
+  const ProviderAddress where = listener->address();
   listener.reset();
   server.reset();
-  auto link = client->connect(place, {}, a.sink);
+  auto link = client->connect(where, {}, a.events);
   if (!link) {
     EXPECT_EQ(link.error().code, Errc::kRefused);
     return;
   }
   a.link = std::move(*link);
   a.link->close();
-  EXPECT_TRUE(run({client.get()}, [&] { return a.sink.drained; }));
+  EXPECT_TRUE(run({client.get()}, [&] { return a.events.drained; }));
 }
 
 // A caller sends its request only when it polls. By then UCX has accepted its TCP connection.
 TEST_P(UcxLinks, a_request_that_arrives_after_its_listener_has_closed_is_refused) {
-  a.link = must(client->connect(listener->address(), {}, a.sink));
-  b.link = must(other->connect(listener->address(), {}, b.sink));
+  a.link = must(client->connect(listener->address(), {}, a.events));
+  b.link = must(other->connect(listener->address(), {}, b.events));
   ASSERT_TRUE(run({other.get(), server.get()}, [&] { return !arrived.empty(); }));
   listener.reset();
-  ASSERT_TRUE(run([&] { return a.sink.error.has_value(); }));
-  EXPECT_EQ(a.sink.error->code, Errc::kRefused);
+  ASSERT_TRUE(run([&] { return a.events.error.has_value(); }));
+  EXPECT_EQ(a.events.error->code, Errc::kRefused);
   EXPECT_EQ(arrived.size(), 1);
 }
 
@@ -234,14 +235,14 @@ TEST_P(UcxLinks, a_request_that_arrives_after_its_listener_has_closed_is_refused
 TEST_P(UcxLinks, threads_close_and_open_connections_at_the_same_time) {
   const bool cheap = GetParam() == By::kSocket && std::getenv("GUEST_RDMA_ADDR") == nullptr;
   std::atomic<int> calling = cheap ? 4 : 2;
-  const auto call_and_hang_up = [&, place = listener->address()] {
+  const auto call_and_hang_up = [&, where = listener->address()] {
     const auto caller = must(domain->create_worker());
     for (int round = 0; round < (cheap ? 20 : 1); ++round) {
       std::vector<End> ends(cheap ? 16 : 2);
-      for (End& end : ends) end.link = must(caller->connect(place, {}, end.sink));
+      for (End& end : ends) end.link = must(caller->connect(where, {}, end.events));
       for (End& end : ends) end.link->close();
       EXPECT_TRUE(run({caller.get()}, [&] {
-        return std::ranges::all_of(ends, [](const End& end) { return end.sink.drained; });
+        return std::ranges::all_of(ends, [](const End& end) { return end.events.drained; });
       }));
     }
     --calling;
@@ -259,17 +260,17 @@ TEST_P(UcxLinks, with_a_device_a_read_needs_nothing_of_the_owner) {
   constexpr std::size_t kBytes = 65536;
   join(a, b, *server);
   Memory source(*domain, kBytes, Access::kRead);
-  Memory sink(*domain, kBytes, Access::kLocal);
+  Memory target(*domain, kBytes, Access::kLocal);
   std::ranges::copy(test::random_bytes(kBytes, 1), source.bytes.begin());
   const auto exported = b.link->export_region(*source.head.registration);
   const auto region = must(a.link->import_region(exported->rkey, kBytes, Access::kRead));
   std::vector polled = {client.get()};
   if (!a.link->limits().one_sided) polled.push_back(server.get());
 
-  const Slice slice = sink.slice(0, kBytes);
+  const Slice slice = target.slice(0, kBytes);
   ASSERT_EQ(a.link->read({}, {{&slice, 1}, kBytes, region.get(), 0}), Posted::kPending);
-  ASSERT_TRUE(run(polled, [&] { return a.sink.done == 1; }));
-  EXPECT_EQ(sink.bytes, source.bytes);
+  ASSERT_TRUE(run(polled, [&] { return a.events.done == 1; }));
+  EXPECT_EQ(target.bytes, source.bytes);
 }
 
 TEST_P(UcxLinks, a_receiver_that_does_not_poll_stops_the_sender_and_loses_nothing) {
@@ -283,9 +284,9 @@ TEST_P(UcxLinks, a_receiver_that_does_not_poll_stops_the_sender_and_loses_nothin
     refusals = a.link->send({}, frame) == Posted::kBusy ? refusals + 1 : (++sent, 0);
     ASSERT_LT(sent * payload.size(), std::size_t{64} << 20);
   }
-  a.sink.writable = false;
-  ASSERT_TRUE(run([&] { return a.sink.writable && b.sink.heads.size() == sent; }));
-  for (std::size_t n = 0; n < sent; ++n) ASSERT_EQ(b.sink.heads[n], std::to_string(n));
+  a.events.writable = false;
+  ASSERT_TRUE(run([&] { return a.events.writable && b.events.heads.size() == sent; }));
+  for (std::size_t n = 0; n < sent; ++n) ASSERT_EQ(b.events.heads[n], std::to_string(n));
 }
 
 // When a worker ends, UCX logs each request that has not come back to its pool.
@@ -300,7 +301,7 @@ TEST_P(UcxLinks, closing_with_messages_stuck_leaks_no_request) {
   std::string lines;
   auto logging = open_domain({.log = [&](LogLevel, std::string_view line) { lines += line; }});
   a.link->close();
-  ASSERT_TRUE(run({client.get()}, [&] { return a.sink.drained; }));
+  ASSERT_TRUE(run({client.get()}, [&] { return a.events.drained; }));
   a.link.reset();
   client.reset();
   logging.reset();
@@ -312,13 +313,13 @@ TEST_P(UcxLinks, pairs_of_a_write_and_a_frame_share_one_message_which_follows_th
   constexpr std::size_t kBytes = 20'000;
   join(a, b, *other);
   Memory source(*domain, kPairs * kBytes, Access::kLocal);
-  Memory sink(*domain, kPairs * kBytes, Access::kWrite);
+  Memory target(*domain, kPairs * kBytes, Access::kWrite);
   const auto pattern = test::random_bytes(source.bytes.size(), 1);
   std::copy(pattern.begin(), pattern.end(), source.bytes.begin());
-  const auto exported = b.link->export_region(*sink.head.registration);
+  const auto exported = b.link->export_region(*target.head.registration);
   const auto region = must(a.link->import_region(exported->rkey, pattern.size(), Access::kWrite));
-  b.sink.after_frame = [&] {
-    EXPECT_EQ(std::memcmp(sink.bytes.data(), pattern.data(), b.sink.heads.size() * kBytes), 0);
+  b.events.after_frame = [&] {
+    EXPECT_EQ(std::memcmp(target.bytes.data(), pattern.data(), b.events.heads.size() * kBytes), 0);
   };
 
   const std::uint64_t doorbells = client->counters.doorbells;
@@ -330,19 +331,19 @@ TEST_P(UcxLinks, pairs_of_a_write_and_a_frame_share_one_message_which_follows_th
     pending += posted == Posted::kPending ? 1 : 0;
     ASSERT_EQ(a.say("written"), Posted::kDone);
   }
-  ASSERT_TRUE(run([&] { return b.sink.heads.size() == kPairs && a.sink.done == pending; }));
+  ASSERT_TRUE(run([&] { return b.events.heads.size() == kPairs && a.events.done == pending; }));
   EXPECT_EQ(client->counters.doorbells - doorbells, kPairs + 1);
 }
 
-TEST_P(UcxLinks, a_key_is_refused_if_it_is_cut_or_for_another_link_or_size) {
+TEST_P(UcxLinks, an_rkey_is_refused_if_it_is_cut_or_for_another_link_or_size) {
   End c;
   End d;
   join(a, b, *server);
   join(c, d, *server);
   Memory memory(*domain, 4096, Access::kRead);
   const auto exported = b.link->export_region(*memory.head.registration);
-  const auto refuses = [](End& end, Bytes key, std::size_t size_bytes) {
-    return test::failed_with(end.link->import_region(key, size_bytes, Access::kRead),
+  const auto refuses = [](End& end, Bytes rkey, std::size_t size_bytes) {
+    return test::failed_with(end.link->import_region(rkey, size_bytes, Access::kRead),
                              Errc::kProtocol, "key");
   };
   EXPECT_NE(must(a.link->import_region(exported->rkey, 4096, Access::kRead)), nullptr);
@@ -359,35 +360,35 @@ TEST_P(UcxLinks, once_drained_a_peer_that_missed_the_close_cannot_write) {
   constexpr std::size_t kBytes = 65536;
   join(a, b, *server);
   Memory source(*domain, kBytes, Access::kLocal);
-  Memory sink(*domain, kBytes, Access::kWrite);
+  Memory target(*domain, kBytes, Access::kWrite);
   std::fill(source.bytes.begin(), source.bytes.end(), std::byte{1});
-  auto exported = b.link->export_region(*sink.head.registration);
+  auto exported = b.link->export_region(*target.head.registration);
   const auto region = must(a.link->import_region(exported->rkey, kBytes, Access::kWrite));
-  EXPECT_FALSE(sink.head.registration->revoke());
+  EXPECT_FALSE(target.head.registration->revoke());
 
   b.link->close();
-  ASSERT_TRUE(run({server.get()}, [&] { return b.sink.drained; }));
+  ASSERT_TRUE(run({server.get()}, [&] { return b.events.drained; }));
   exported.reset();
-  EXPECT_TRUE(sink.head.registration->revoke());
+  EXPECT_TRUE(target.head.registration->revoke());
 
   const Slice slice = source.slice(0, kBytes);
   ASSERT_NE(a.link->write({}, {{&slice, 1}, kBytes, region.get(), 0}), Posted::kBusy);
-  ASSERT_TRUE(run([&] { return a.sink.error.has_value(); }));
+  ASSERT_TRUE(run([&] { return a.events.error.has_value(); }));
   a.link->close();
-  ASSERT_TRUE(run([&] { return a.sink.drained; }));
-  EXPECT_EQ(sink.bytes, std::vector<std::byte>(kBytes));
+  ASSERT_TRUE(run([&] { return a.events.drained; }));
+  EXPECT_EQ(target.bytes, std::vector<std::byte>(kBytes));
 }
 
 TEST(Ucx, a_cut_or_altered_worker_address_is_refused_at_once) {
   const auto domain = open_domain();
   const auto worker = must(domain->create_worker());
   const std::string whole = must(worker->listen({}, [](auto) {}))->address().path;
-  Recorder sink;
+  Recorder events;
   for (std::size_t at = 0; at < whole.size(); ++at) {
     std::string altered = whole;
     altered[at] = whole[at] == '0' ? '1' : '0';
     for (const std::string& text : {altered, whole.substr(0, at)}) {
-      EXPECT_TRUE(test::failed_with(worker->connect({.path = text}, {}, sink),
+      EXPECT_TRUE(test::failed_with(worker->connect({.path = text}, {}, events),
                                     Errc::kInvalidArgument, "cut short or altered"));
     }
   }

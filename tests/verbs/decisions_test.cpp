@@ -1,4 +1,4 @@
-// The verbs provider's decisions, which need no device: credits, signalling, splitting and terms.
+// The verbs provider's decisions that need no device: credits, signalling, splitting, negotiation.
 #include <arpa/inet.h>
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -6,12 +6,12 @@
 #include <deque>
 #include <random>
 
-#include "fabric/providers/verbs/credits.h"
-#include "fabric/providers/verbs/negotiated_params.h"
-#include "fabric/providers/verbs/on_demand.h"
-#include "fabric/providers/verbs/send_queue_accounting.h"
-#include "fabric/providers/verbs/splitter.h"
-#include "fabric/providers/verbs/topology.h"
+#include "fabric/providers/verbs/device/on_demand.h"
+#include "fabric/providers/verbs/device/topology.h"
+#include "fabric/providers/verbs/queues/credits.h"
+#include "fabric/providers/verbs/queues/send_queue_accounting.h"
+#include "fabric/providers/verbs/queues/splitter.h"
+#include "fabric/providers/verbs/setup/negotiated_params.h"
 #include "os/fd.h"
 #include "support/testing.h"
 
@@ -34,10 +34,10 @@ struct End {
     std::uint32_t credits;
   };
 
-  End(std::uint32_t window, Buffers& pool, Lender* shared = nullptr)
-      : credits(window), buffers(&pool), lender(shared) {
+  End(std::uint32_t window, Buffers& pool, SrqCreditPool* shared = nullptr)
+      : credits(window), buffers(&pool), credit_pool(shared) {
     buffers->posted += static_cast<int>(window + kUpdateReceives);
-    if (lender != nullptr) lender->join();
+    if (credit_pool != nullptr) credit_pool->join();
   }
 
   static void connect(End& one, End& other) {
@@ -56,7 +56,7 @@ struct End {
       transmit({false, 0});
     }
     if (sends) {
-      peer->inbox.back().credits = credits.take_grant();
+      peer->arrived.back().credits = credits.take_grant();
     } else {
       transmit({true, credits.take_update()});
       ++updates;
@@ -66,25 +66,25 @@ struct End {
   /// Arriving at once is the worst case.
   void transmit(Message message) const {
     if (--peer->buffers->posted < 0) throw std::runtime_error("receiver not ready");
-    peer->inbox.push_back(message);
+    peer->arrived.push_back(message);
   }
 
-  void poll(std::size_t most = SIZE_MAX) {
-    for (; most > 0 && !inbox.empty(); --most, inbox.pop_front()) {
-      credits.earn(inbox.front().credits);
+  void poll(std::size_t max_messages = SIZE_MAX) {
+    for (; max_messages > 0 && !arrived.empty(); --max_messages, arrived.pop_front()) {
+      credits.earn(arrived.front().credits);
       ++buffers->released;
-      if (inbox.front().is_update) continue;
-      EXPECT_TRUE(credits.note_arrival());
-      credits.release(lender != nullptr ? lender->adjust(credits) : 0);
+      if (arrived.front().is_update) continue;
+      EXPECT_TRUE(credits.count_arrival());
+      credits.release(credit_pool != nullptr ? credit_pool->adjust(credits) : 0);
       ++received;
     }
   }
 
   Credits credits;
   Buffers* buffers;
-  Lender* lender;
+  SrqCreditPool* credit_pool;
   End* peer = nullptr;
-  std::deque<Message> inbox;
+  std::deque<Message> arrived;
   std::size_t unsent = 0;
   std::size_t received = 0;
   std::size_t updates = 0;
@@ -92,12 +92,12 @@ struct End {
 
 /// Links from clients with receives of their own to a server that may share its receives.
 struct Network {
-  Network(std::size_t links, std::uint32_t lent) : own(2 * links), lender(lent) {
-    shared.posted = static_cast<int>(lent);
+  Network(std::size_t links, std::uint32_t pooled) : own(2 * links), credit_pool(pooled) {
+    shared.posted = static_cast<int>(pooled);
     for (std::size_t link = 0; link < links; ++link) {
       End& client = ends.emplace_back(kMaxWindow, own[2 * link]);
-      End::connect(client, lent > 0 ? ends.emplace_back(kMinWindow, shared, &lender)
-                                    : ends.emplace_back(kMaxWindow, own[2 * link + 1]));
+      End::connect(client, pooled > 0 ? ends.emplace_back(kMinWindow, shared, &credit_pool)
+                                      : ends.emplace_back(kMaxWindow, own[2 * link + 1]));
     }
   }
 
@@ -107,7 +107,7 @@ struct Network {
       for (End& end : ends) end.doorbell();
       bool moved = false;
       for (End& end : ends) {
-        moved |= !end.inbox.empty();
+        moved |= !end.arrived.empty();
         end.poll();
       }
       if (!moved) return true;
@@ -117,7 +117,7 @@ struct Network {
 
   std::vector<Buffers> own;
   Buffers shared;
-  Lender lender;
+  SrqCreditPool credit_pool;
   std::deque<End> ends;
 };
 
@@ -166,9 +166,9 @@ TEST(Credits, a_one_way_stream_takes_one_update_for_most_of_a_window) {
 
 TEST(Credits, a_message_beyond_the_window_is_noticed) {
   Credits credits(2);
-  EXPECT_TRUE(credits.note_arrival());
-  EXPECT_TRUE(credits.note_arrival());
-  EXPECT_FALSE(credits.note_arrival());
+  EXPECT_TRUE(credits.count_arrival());
+  EXPECT_TRUE(credits.count_arrival());
+  EXPECT_FALSE(credits.count_arrival());
 }
 
 TEST(Credits, shared_receives_go_to_the_busy_link_and_are_shared_when_another_is_busy) {
@@ -189,7 +189,7 @@ TEST(ByteRing, pieces_are_contiguous_and_wait_for_the_oldest) {
   const auto first = ring.take(40);
   ASSERT_EQ(ring.take(40)->offset_bytes, 40U);
   EXPECT_FALSE(ring.take(30));
-  ring.give_back(first->held_bytes);
+  ring.release(first->held_bytes);
   const auto wrapped = ring.take(30);
   ASSERT_TRUE(wrapped);
   EXPECT_EQ(wrapped->offset_bytes, 0U);
@@ -197,51 +197,51 @@ TEST(ByteRing, pieces_are_contiguous_and_wait_for_the_oldest) {
   EXPECT_EQ(ring.take(10)->offset_bytes, 30U);
 }
 
-TEST(SendLedger, a_chain_asks_for_one_completion_and_only_if_someone_waits) {
-  SendLedger<int> ledger(256, 65536);
-  EXPECT_FALSE(ledger.add(0, {.buffer_bytes = 64}));
-  EXPECT_FALSE(ledger.end_chain());
-  EXPECT_FALSE(ledger.add(1, {.moved_bytes = 4096, .awaited = true}));
-  EXPECT_FALSE(ledger.add(2, {.buffer_bytes = 64}));
-  EXPECT_TRUE(ledger.end_chain());
-  EXPECT_FALSE(ledger.retire());
-  ledger.complete(2);
-  for (const int entry : {0, 1, 2}) EXPECT_EQ(ledger.retire(), entry);
-  EXPECT_FALSE(ledger.retire());
-  EXPECT_TRUE(ledger.add(3, {.moved_bytes = kMiB, .awaited = true}));
+TEST(SendQueueAccounting, a_chain_asks_for_one_completion_and_only_if_someone_waits) {
+  SendQueueAccounting<int> accounting(256, 65536);
+  EXPECT_FALSE(accounting.add(0, {.buffer_bytes = 64}));
+  EXPECT_FALSE(accounting.end_chain());
+  EXPECT_FALSE(accounting.add(1, {.moved_bytes = 4096, .awaited = true}));
+  EXPECT_FALSE(accounting.add(2, {.buffer_bytes = 64}));
+  EXPECT_TRUE(accounting.end_chain());
+  EXPECT_FALSE(accounting.retire());
+  accounting.complete(2);
+  for (const int entry : {0, 1, 2}) EXPECT_EQ(accounting.retire(), entry);
+  EXPECT_FALSE(accounting.retire());
+  EXPECT_TRUE(accounting.add(3, {.moved_bytes = kMiB, .awaited = true}));
 }
 
-TEST(SendLedger, a_signalled_request_is_not_ended_by_a_completion_that_overtakes_it) {
-  SendLedger<int> ledger(16, 4096);
-  ASSERT_TRUE(ledger.add(0, {.must_signal = true}));
-  ASSERT_TRUE(ledger.add(1, {.must_signal = true}));
-  ledger.complete(1);
-  EXPECT_FALSE(ledger.retire());
-  ledger.complete(0);
-  EXPECT_EQ(ledger.retire(), 0);
-  EXPECT_EQ(ledger.retire(), 1);
+TEST(SendQueueAccounting, a_signalled_request_is_not_ended_by_a_completion_that_overtakes_it) {
+  SendQueueAccounting<int> accounting(16, 4096);
+  ASSERT_TRUE(accounting.add(0, {.must_signal = true}));
+  ASSERT_TRUE(accounting.add(1, {.must_signal = true}));
+  accounting.complete(1);
+  EXPECT_FALSE(accounting.retire());
+  accounting.complete(0);
+  EXPECT_EQ(accounting.retire(), 0);
+  EXPECT_EQ(accounting.retire(), 1);
 }
 
-TEST(SendLedger, a_full_queue_or_buffer_always_has_a_completion_on_its_way) {
+TEST(SendQueueAccounting, a_full_queue_or_buffer_always_has_a_completion_on_its_way) {
   constexpr std::uint32_t kBufferBytes = 8 * kMessageBytes;
   for (const std::uint32_t largest_bytes : {std::uint32_t{64}, std::uint32_t{kMessageBytes}}) {
     std::mt19937 random(largest_bytes);
-    SendLedger<ByteRing::Piece> ledger(32, kBufferBytes);
+    SendQueueAccounting<ByteRing::Piece> accounting(32, kBufferBytes);
     ByteRing ring(kBufferBytes);
     std::deque<std::uint32_t> signalled;
     std::size_t completions = 0;
     for (int posted = 0; posted < 20'000; ++posted) {
       const std::uint32_t size_bytes = 1 + random() % largest_bytes;
       std::optional<ByteRing::Piece> piece;
-      while (ledger.free_slots() <= 1 || !(piece = ring.take(size_bytes))) {
+      while (accounting.free_slots() <= 1 || !(piece = ring.take(size_bytes))) {
         ASSERT_FALSE(signalled.empty()) << "stuck after " << posted;
-        ledger.complete(signalled.front());
+        accounting.complete(signalled.front());
         signalled.pop_front();
         ++completions;
-        while (const auto ended = ledger.retire()) ring.give_back(ended->held_bytes);
+        while (const auto ended = accounting.retire()) ring.release(ended->held_bytes);
       }
-      const std::uint32_t number = ledger.next_number();
-      if (ledger.add(*piece, {.buffer_bytes = piece->held_bytes})) signalled.push_back(number);
+      const std::uint32_t number = accounting.next_number();
+      if (accounting.add(*piece, {.buffer_bytes = piece->held_bytes})) signalled.push_back(number);
     }
     EXPECT_LT(completions, 20'000U / 3);
   }
@@ -287,7 +287,7 @@ ibv_gid_entry gid(std::uint32_t port, std::uint32_t index, const char* address, 
   return entry;
 }
 
-TEST(Terms, the_roce_v2_gid_of_the_local_address_is_chosen) {
+TEST(NegotiatedParams, the_roce_v2_gid_of_the_local_address_is_chosen) {
   const std::vector table = {gid(2, 3, "::ffff:192.0.2.1", IBV_GID_TYPE_ROCE_V2),
                              gid(1, 0, "fe80::1", IBV_GID_TYPE_ROCE_V1),
                              gid(1, 1, "fe80::1", IBV_GID_TYPE_ROCE_V2),
@@ -296,33 +296,34 @@ TEST(Terms, the_roce_v2_gid_of_the_local_address_is_chosen) {
                              gid(1, 4, "::ffff:192.0.2.1", IBV_GID_TYPE_ROCE_V2),
                              gid(1, 5, "::ffff:192.0.2.2", IBV_GID_TYPE_ROCE_V1)};
   for (const std::uint32_t index : {2, 4}) {
-    const auto chosen = roce_v2_twin(table, 1, index);
+    const auto chosen = roce_v2_equivalent(table, 1, index);
     ASSERT_TRUE(chosen);
     EXPECT_EQ(describe_gid(*chosen), "GID 4 (::ffff:192.0.2.1, RoCE v2)");
   }
-  EXPECT_FALSE(roce_v2_twin(table, 1, 5));
+  EXPECT_FALSE(roce_v2_equivalent(table, 1, 5));
 }
 
-TEST(Terms, both_ends_settle_on_the_lesser_of_each) {
+TEST(NegotiatedParams, both_ends_negotiate_the_lesser_of_each) {
   const Hello large{.capabilities = kHasImmediates | kHasRoceV2,
                     .credits = 64,
                     .mtu = IBV_MTU_4096,
                     .read_depth = 4};
   const Hello small{
       .capabilities = kHasRoceV2, .credits = 8, .mtu = IBV_MTU_1024, .read_depth = 16};
-  for (const Terms& terms : {must(agree(large, small)), must(agree(small, large))}) {
-    EXPECT_EQ(mtu_bytes(terms.mtu), 1024U);
-    EXPECT_EQ(terms.read_depth, 4);
-    EXPECT_FALSE(terms.immediates);
-    EXPECT_TRUE(terms.roce_v2);
+  for (const NegotiatedParams& params :
+       {must(negotiate(large, small)), must(negotiate(small, large))}) {
+    EXPECT_EQ(mtu_bytes(params.mtu), 1024U);
+    EXPECT_EQ(params.read_depth, 4);
+    EXPECT_FALSE(params.immediates);
+    EXPECT_TRUE(params.roce_v2);
   }
-  EXPECT_TRUE(failed_with(agree(large, Hello{}), Errc::kProtocol));
+  EXPECT_TRUE(failed_with(negotiate(large, Hello{}), Errc::kProtocol));
 }
 
-TEST(Terms, foreign_private_data_is_refused_and_a_reject_is_explained) {
+TEST(NegotiatedParams, foreign_private_data_is_refused_and_a_reject_is_explained) {
   const Hello ours;
   const Hello newer{.version = kVersion + 1};
-  const Hello exhausted{.refusal = static_cast<std::uint16_t>(Refusal::kNoResources)};
+  const Hello exhausted{.reject_reason = static_cast<std::uint16_t>(RejectReason::kNoResources)};
   const std::array<std::byte, 56> padding{};
   EXPECT_OK(parse_hello(bytes_of(ours)));
   EXPECT_TRUE(failed_with(parse_hello(bytes_of(ours).first(15)), Errc::kProtocol));
@@ -341,11 +342,11 @@ TEST(AckTimeout, is_rounded_up_to_what_a_device_takes_and_never_turned_off) {
   EXPECT_EQ(ack_timeout_exponent(milliseconds::max()), 31);
 }
 
-TEST(Tickets, follow_the_hello_and_are_zero_if_the_peer_sends_none) {
-  const PrivateData data{.ticket = {7, 8}};
-  EXPECT_EQ(parse_ticket(bytes_of(data)).answer, 8U);
-  EXPECT_EQ(parse_ticket(bytes_of(data.hello)).request, 0U);
-  EXPECT_EQ(parse_ticket(bytes_of(data).first(sizeof data - 1)).request, 0U);
+TEST(Cookies, follow_the_hello_and_are_zero_if_the_peer_sends_none) {
+  const PrivateData data{.cookie = {7, 8}};
+  EXPECT_EQ(parse_cookie(bytes_of(data)).answer, 8U);
+  EXPECT_EQ(parse_cookie(bytes_of(data.hello)).request, 0U);
+  EXPECT_EQ(parse_cookie(bytes_of(data).first(sizeof data - 1)).request, 0U);
 }
 
 TEST(OnDemand, only_memory_that_no_disk_backs_is_prefetched) {

@@ -173,9 +173,9 @@ struct BareEnd final : LinkEvents {
   void on_writable() override { link->send({}, {.head = bytes_of_text("hello")}); }
   void on_failed(Error cause) override { error = std::move(cause); }
   void on_drained() override {}
-  PskAuthenticator* authenticator() override { return guard ? &*guard : nullptr; }
+  PskAuthenticator* authenticator() override { return psk ? &*psk : nullptr; }
 
-  std::optional<PskAuthenticator> guard;
+  std::optional<PskAuthenticator> psk;
   std::unique_ptr<ProviderDomain> domain;
   std::unique_ptr<ProviderWorker> worker;
   std::vector<std::byte> memory{4096};
@@ -198,9 +198,9 @@ struct BarePair {
   }
 
   void connect(const std::string& address) {
-    const ProviderAddress place{.ip = must(os::parse_ip(must(Address::parse(address)).host, 0))};
-    door = must(far.worker->listen(place, [this](auto came) { incoming = std::move(came); }));
-    near.link = must(near.worker->connect(door->address(), {}, near));
+    const ProviderAddress local{.ip = must(os::parse_ip(must(Address::parse(address)).host, 0))};
+    listener = must(far.worker->listen(local, [this](auto came) { incoming = std::move(came); }));
+    near.link = must(near.worker->connect(listener->address(), {}, near));
     ASSERT_EQ(near.link->send({}, {}), Posted::kBusy);
     ASSERT_TRUE(run([&] { return incoming != nullptr; }));
     far.link = must(far.worker->adopt(std::move(incoming), far));
@@ -208,7 +208,7 @@ struct BarePair {
   }
 
   /// In the core's order, and until the client has been heard again.
-  void prove() {
+  void authenticate() {
     must(far.link->on_authenticated());
     must(near.link->on_authenticated());
     far.heard = false;
@@ -221,8 +221,8 @@ struct BarePair {
   /// Whether `reader` gets any of the memory of `owner`, given the right rkey.
   bool reads(BareEnd& reader, BareEnd& owner) const {
     std::ranges::fill(owner.memory, std::byte{9});
-    const std::vector<std::byte> key = owner.link->export_region(*owner.head.registration)->rkey;
-    const auto region = must(reader.link->import_region(key, 4096, Access::kRead));
+    const std::vector<std::byte> rkey = owner.link->export_region(*owner.head.registration)->rkey;
+    const auto region = must(reader.link->import_region(rkey, 4096, Access::kRead));
     const Slice into(reader.memory.data(), 4096, &reader.head);
     EXPECT_EQ(reader.link->read({}, {{&into, 1}, 4096, region.get()}), Posted::kPending);
     EXPECT_TRUE(run([&] { return reader.error || reader.done; }));
@@ -233,23 +233,24 @@ struct BarePair {
   BareEnd near{provider};
   BareEnd far{provider};
   std::unique_ptr<Incoming> incoming;
-  std::unique_ptr<ProviderListener> door;
+  std::unique_ptr<ProviderListener> listener;
 };
 
-TEST_P(VerbsDevice, a_rightly_guessed_key_reaches_nothing_until_the_peer_is_proven) {
-  for (const bool proven : {false, true}) {
+TEST_P(VerbsDevice, the_right_rkey_reaches_nothing_until_the_peer_is_authenticated) {
+  for (const bool authenticated : {false, true}) {
     for (const bool by_client : {false, true}) {
-      SCOPED_TRACE(testing::Message() << "proven " << proven << ", by the client " << by_client);
+      SCOPED_TRACE(testing::Message()
+                   << "proven " << authenticated << ", by the client " << by_client);
       BarePair pair;
-      pair.near.guard.emplace("rdma", key_number(1));
-      pair.far.guard.emplace("rdma", KeyRing());
+      pair.near.psk.emplace("rdma", key_number(1));
+      pair.far.psk.emplace("rdma", KeyRing());
       ASSERT_NO_FATAL_FAILURE(pair.connect(GetParam()));
-      if (proven) {
-        ASSERT_NO_FATAL_FAILURE(pair.prove());
+      if (authenticated) {
+        ASSERT_NO_FATAL_FAILURE(pair.authenticate());
       }
       BareEnd& reader = by_client ? pair.near : pair.far;
       BareEnd& owner = by_client ? pair.far : pair.near;
-      EXPECT_EQ(pair.reads(reader, owner), proven);
+      EXPECT_EQ(pair.reads(reader, owner), authenticated);
     }
   }
 }
@@ -259,15 +260,15 @@ TEST_P(VerbsDevice, a_peer_without_a_key_reaches_nothing_at_either_end) {
   for (const bool by_client : {false, true}) {
     BarePair pair;
     BareEnd& owner = by_client ? pair.far : pair.near;
-    owner.guard.emplace("rdma", key_number(1));
+    owner.psk.emplace("rdma", key_number(1));
     ASSERT_NO_FATAL_FAILURE(pair.connect(GetParam()));
     EXPECT_FALSE(pair.reads(by_client ? pair.near : pair.far, owner)) << by_client;
   }
 }
 
-TEST_P(VerbsDevice, a_proven_peer_that_takes_no_ticket_has_direct_access_only_where_that_is_safe) {
+TEST_P(VerbsDevice, a_peer_without_cookies_has_direct_access_only_where_that_is_safe) {
   BarePair pair;
-  pair.far.guard.emplace("rdma", KeyRing());
+  pair.far.psk.emplace("rdma", KeyRing());
   ASSERT_NO_FATAL_FAILURE(pair.connect(GetParam()));
   const bool isolated = !pair.far.link->limits().one_sided;
   must(pair.far.link->on_authenticated());
@@ -277,16 +278,16 @@ TEST_P(VerbsDevice, a_proven_peer_that_takes_no_ticket_has_direct_access_only_wh
   EXPECT_EQ(pair.reads(pair.near, pair.far), !isolated);
 }
 
-TEST_P(VerbsDevice, the_key_of_another_domain_is_refused_by_the_device) {
+TEST_P(VerbsDevice, the_rkey_of_another_domain_is_refused_by_the_device) {
   BarePair pair;
   ASSERT_NO_FATAL_FAILURE(pair.connect(GetParam()));
   BareEnd& near = pair.near;
   BareEnd& far = pair.far;
   BareEnd bystander(pair.provider);
-  const std::vector<std::byte> key = far.link->export_region(*bystander.head.registration)->rkey;
-  EXPECT_TRUE(failed_with(near.link->import_region(Bytes(key).first(15), 4096, Access::kRead),
+  const std::vector<std::byte> rkey = far.link->export_region(*bystander.head.registration)->rkey;
+  EXPECT_TRUE(failed_with(near.link->import_region(Bytes(rkey).first(15), 4096, Access::kRead),
                           Errc::kProtocol));
-  const auto region = must(near.link->import_region(key, 4096, Access::kRead));
+  const auto region = must(near.link->import_region(rkey, 4096, Access::kRead));
   std::fill(bystander.memory.begin(), bystander.memory.end(), std::byte{9});
   const Slice into(near.memory.data(), 4096, &near.head);
   ASSERT_EQ(near.link->read({}, {{&into, 1}, 4096, region.get()}), Posted::kPending);

@@ -13,7 +13,7 @@
 #include "fabric/providers/shm/layout.h"
 #include "fabric/providers/shm/ring.h"
 #include "fabric/providers/tcp/wire.h"
-#include "fabric/providers/ucx/message.h"
+#include "fabric/providers/ucx/io/message.h"
 #include "fabric/providers/verbs/wire.h"
 #include "farblock/fabric.h"
 #include "protocol/native/control.h"
@@ -151,7 +151,7 @@ void print_tcp() {
   fmt::print("tcp greeting: {}\n", kGreeting.substr(0, kGreeting.find('\r')));
   fmt::print("tcp refusal: {}\n", kKeyNeededLine.substr(0, kKeyNeededLine.find('\r')));
   print_bytes("tcp prefix", FramePrefix{.head_bytes = 1, .payload_bytes = 2});
-  print_numbers("tcp batch", kTrain, kMaxTrainHeadBytes);
+  print_numbers("tcp batch", kBatchMarker, kMaxBatchHeadBytes);
   print_numbers("tcp payload limits", kFramePayloadBytes, kPlacedPayloadBytes);
 }
 
@@ -164,37 +164,39 @@ void print_shm() {
   print_numbers("shm half", offsetof(Side, wake_for), offsetof(Side, closed),
                 offsetof(Side, grants), offsetof(Side, outgoing));
   print_numbers("shm ring", offsetof(Ring, consumed), offsetof(Ring, cells), sizeof(Ring));
-  print_numbers("shm grant", offsetof(Grant, id), offsetof(Grant, mark), sizeof(Grant));
-  print_numbers("shm wake reasons", kWakeForFrames, kWakeForRoom, kWakeForMarks);
+  print_numbers("shm grant", offsetof(Grant, id), offsetof(Grant, hazard), sizeof(Grant));
+  print_numbers("shm wake reasons", kWakeForFrames, kWakeForRoom, kWakeForHazards);
   const RecordHeader small{RecordHeader::sequence_at(1), 3, 256};
   const RecordHeader large{RecordHeader::sequence_at(1), 3, 257};
   print_bytes("shm record", small);
   print_numbers("shm payload offsets", small.payload_offset_bytes(), large.payload_offset_bytes());
-  print_bytes("shm packet", Note{.kind = 1, .value = 2});
-  print_numbers("shm packet kinds", Note::kHello, Note::kBell, Note::kRegion, Note::kProof);
-  print_bytes("shm rkey", RegionKey{.id = 1, .grant_index = 2, .fd_offset_bytes = 3});
+  print_bytes("shm packet", ControlMessage{.kind = 1, .value = 2});
+  print_numbers("shm packet kinds", ControlMessage::kHello, ControlMessage::kDoorbell,
+                ControlMessage::kRegion, ControlMessage::kProof);
+  print_bytes("shm rkey", PackedRkey{.id = 1, .grant_index = 2, .fd_offset_bytes = 3});
 }
 
 void print_verbs() {
   using namespace fabric::verbs;
   print_bytes(
       "verbs private data",
-      PrivateData{{.refusal = 1, .capabilities = 2, .credits = 3, .mtu = 4, .read_depth = 5},
+      PrivateData{{.reject_reason = 1, .capabilities = 2, .credits = 3, .mtu = 4, .read_depth = 5},
                   {.request = 6, .answer = 7}});
-  print_numbers("verbs capabilities", kHasImmediates, kHasRoceV2, kTakesTickets, kIsIsolated);
-  print_numbers("verbs refusals", Refusal::kUnstated, Refusal::kDevice, Refusal::kNoResources);
+  print_numbers("verbs capabilities", kHasImmediates, kHasRoceV2, kSupportsCookies, kIsIsolated);
+  print_numbers("verbs refusals", RejectReason::kUnstated, RejectReason::kDevice,
+                RejectReason::kNoResources);
   print_numbers("verbs message kinds", MessageKind::kFrame, MessageKind::kImmediate,
                 MessageKind::kCredits);
   print_bytes("verbs header", MessageHeader{.kind = 1, .credits = 2, .head_bytes = 3});
   print_bytes("verbs immediate", ImmediateBody{.size_bytes = 1, .immediate = 2});
-  print_bytes("verbs rkey", RegionKey{.address = 1, .remote_key = 2});
+  print_bytes("verbs rkey", PackedRkey{.address = 1, .rkey = 2});
   print_numbers("verbs receive buffer", kMessageBytes);
 }
 
 void print_ucx() {
   using namespace fabric::ucx;
-  print_bytes("ucx message header", MessageHead{.label = 1, .sequence = 2});
-  print_bytes("ucx frame header", FrameHead{.head_bytes = 1, .payload_bytes = 2});
+  print_bytes("ucx message header", MessageHeader{.label = 1, .sequence = 2});
+  print_bytes("ucx frame header", FrameHeader{.head_bytes = 1, .payload_bytes = 2});
   print_numbers("ucx limits", kRdmaMessageBytes, kMessageBytes, kFramePayloadBytes);
 }
 

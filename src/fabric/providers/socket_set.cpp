@@ -7,9 +7,9 @@ namespace farblock::fabric {
 namespace {
 
 constexpr int kAcceptsPerPoll = 32;
-// A failure drops a connection if it can. After a whole backlog of them, the listener is woken only
-// by a new one, so that it cannot spin.
-constexpr unsigned kFailuresBeforeRest = SOMAXCONN;
+// A failed accept drops a connection if it can. After a whole backlog of failures, only a new
+// connection wakes the listener, so that it cannot spin.
+constexpr unsigned kMaxFailures = SOMAXCONN;
 
 }  // namespace
 
@@ -44,12 +44,12 @@ bool SocketSet::dispatch() {
 Result<std::unique_ptr<ProviderListener>> SocketListener::start(SocketSet& sockets, int socket,
                                                                 std::shared_ptr<void> owner,
                                                                 ProviderAddress address,
-                                                                OnSocket on_socket,
+                                                                OnIncoming on_incoming,
                                                                 LogCallback log) {
   std::unique_ptr<SocketListener> listener(new SocketListener(sockets, socket));
   listener->owner_ = std::move(owner);
   listener->address_ = std::move(address);
-  listener->on_socket_ = std::move(on_socket);
+  listener->on_incoming_ = std::move(on_incoming);
   listener->log_ = std::move(log);
   FARBLOCK_TRY(sockets.watch(*listener, socket, EPOLLIN));
   return std::unique_ptr<ProviderListener>(std::move(listener));
@@ -57,23 +57,23 @@ Result<std::unique_ptr<ProviderListener>> SocketListener::start(SocketSet& socke
 
 void SocketListener::on_ready(std::uint32_t /*events*/) {
   for (int count = 0; count < kAcceptsPerPoll; ++count) {
-    // With no descriptor left the connection would be dropped. Strangers give up theirs first.
+    // With no descriptor left it would be dropped, so unfinished handshakes give up theirs first.
     if (!os::Fd::duplicate(socket_) &&
         (count != 0 || (reclaim_descriptors && reclaim_descriptors())))
       return;
     auto accepted = os::accept_connection(socket_);
     if (!accepted) return on_failure(accepted.error());
     if (!*accepted) return;
-    if (std::exchange(failures_, 0) >= kFailuresBeforeRest) {
+    if (std::exchange(failures_, 0) >= kMaxFailures) {
       static_cast<void>(sockets_.watch(*this, socket_, EPOLLIN));
     }
-    on_socket_(std::move(*accepted));
+    on_incoming_(std::make_unique<IncomingSocket>(std::move(*accepted)));
   }
 }
 
 void SocketListener::on_failure(const Error& error) {
   if (failures_ == 0) log(log_, LogLevel::kWarning, "{}", error.message);
-  if (failures_ < kFailuresBeforeRest && ++failures_ == kFailuresBeforeRest) {
+  if (failures_ < kMaxFailures && ++failures_ == kMaxFailures) {
     static_cast<void>(sockets_.watch(*this, socket_, EPOLLIN | EPOLLET));
   }
 }

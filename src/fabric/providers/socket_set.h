@@ -1,10 +1,9 @@
-// What the providers that are built on sockets share: an epoll set, and listeners in it.
+// An epoll set and a listener, for the providers that are built on sockets.
 #pragma once
 
 #include <sys/epoll.h>
 
 #include <array>
-#include <functional>
 #include <span>
 
 #include "fabric/provider.h"
@@ -32,11 +31,11 @@ class SocketSet {
   explicit SocketSet(os::Epoll epoll) : epoll_(std::move(epoll)) {}
 
   [[nodiscard]] const os::Epoll& epoll() const { return epoll_; }
-  /// Makes no system call if these are the events that it watches already.
+  /// Makes no system call if it already watches these events.
   Result<> watch(Member& member, int socket, std::uint32_t events);
-  /// Also from inside dispatch().
+  /// May be called from inside dispatch().
   void forget(Member& member, int socket);
-  /// Calls a batch of the members that are ready; whether there was one.
+  /// Calls a batch of the members that are ready, and returns whether there were any.
   bool dispatch();
 
  private:
@@ -51,16 +50,13 @@ struct IncomingSocket final : Incoming {
   os::Fd socket;
 };
 
-/// Accepts the connections of a listening socket.
 class SocketListener final : public ProviderListener, private SocketSet::Member {
  public:
-  using OnSocket = std::function<void(os::Fd)>;
-
-  /// `owner` keeps `socket` open, and is dropped with the listener.
+  /// `owner` keeps `socket` open, and is released with the listener. It delivers IncomingSockets.
   static Result<std::unique_ptr<ProviderListener>> start(SocketSet& sockets, int socket,
                                                          std::shared_ptr<void> owner,
                                                          ProviderAddress address,
-                                                         OnSocket on_socket, LogCallback log);
+                                                         OnIncoming on_incoming, LogCallback log);
   ~SocketListener() override { sockets_.forget(*this, socket_); }
 
   [[nodiscard]] ProviderAddress address() const override { return address_; }
@@ -75,9 +71,9 @@ class SocketListener final : public ProviderListener, private SocketSet::Member 
   std::shared_ptr<void> owner_;
   os::ForkHook fork_hook_{os::close_in_child(socket_)};
   ProviderAddress address_;
-  OnSocket on_socket_;
+  OnIncoming on_incoming_;
   LogCallback log_;
-  unsigned failures_ = 0;  // In a row.
+  unsigned failures_ = 0;  // Consecutive ones.
 };
 
 }  // namespace farblock::fabric

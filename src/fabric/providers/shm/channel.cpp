@@ -8,8 +8,8 @@
 namespace farblock::fabric::shm {
 
 Channel::Channel(os::Fd socket) : socket_(std::move(socket)) {
-  // A region whose descriptor finds the socket full is reached through frames for good. The kernel
-  // charges about this much for a packet.
+  // If the socket is too full to take a region's descriptor, that region only ever uses frames. The
+  // kernel charges about 1 KiB for a packet.
   const int size_bytes = kMaxGrants * kKiB;
   setsockopt(socket_.get(), SOL_SOCKET, SO_SNDBUF, &size_bytes, sizeof(size_bytes));
 }
@@ -21,17 +21,17 @@ Result<Layout*> Channel::map(const os::Fd& fd) {
   return reinterpret_cast<Layout*>(memory_.data());
 }
 
-Result<> Channel::offer_memory() {
+Result<> Channel::send_memory() {
   const auto fd = os::create_sealed_memory("farblock-link", sizeof(Layout));
   FARBLOCK_TRY(fd);
   const auto layout = map(*fd);
   FARBLOCK_TRY(layout);
   own_ = &(*layout)->connector;
   peer_ = &(*layout)->acceptor;
-  return send({Note::kHello, kVersion}, fd->get());
+  return send({ControlMessage::kHello, kVersion}, fd->get());
 }
 
-Result<> Channel::take_memory(const os::Fd& fd) {
+Result<> Channel::map_peer_memory(const os::Fd& fd) {
   if (os::can_shrink(fd.get())) {
     return fail(Errc::kProtocol, "the peer's shared memory is not sealed against shrinking");
   }
@@ -47,25 +47,25 @@ bool Channel::peer_hung_up() const {
   return poll(&watched, 1, 0) > 0 && (watched.revents & (POLLRDHUP | POLLHUP)) != 0;
 }
 
-Result<> Channel::send(Note note, int fd) const {
-  FARBLOCK_TRY(os::send_with_fds(socket(), bytes_of(note), {&fd, fd < 0 ? 0U : 1U}));
+Result<> Channel::send(ControlMessage message, int fd) const {
+  FARBLOCK_TRY(os::send_with_fds(socket(), bytes_of(message), {&fd, fd < 0 ? 0U : 1U}));
   return {};
 }
 
-Result<> Channel::send_proof(const ProofMessage& message) const {
+Result<> Channel::send_proof(const ProofMessage& proof) const {
   struct Packet {
-    Note note;
-    ProofMessage message;
+    ControlMessage message;
+    ProofMessage proof;
   };
-  FARBLOCK_TRY(os::send_with_fds(socket(), bytes_of(Packet{{Note::kProof, 0}, message})));
+  FARBLOCK_TRY(os::send_with_fds(socket(), bytes_of(Packet{{ControlMessage::kProof, 0}, proof})));
   return {};
 }
 
-void Channel::ring_bell() const {
+void Channel::ring_doorbell() const {
   if (peer_->wake_for.exchange(0, std::memory_order_relaxed) == 0) return;
   // A full socket wakes the peer as well, and a broken one is noticed where it is read.
-  const Note bell{Note::kBell, 0};
-  ::send(socket(), &bell, sizeof(bell), MSG_NOSIGNAL | MSG_DONTWAIT);
+  const ControlMessage doorbell{ControlMessage::kDoorbell, 0};
+  ::send(socket(), &doorbell, sizeof(doorbell), MSG_NOSIGNAL | MSG_DONTWAIT);
 }
 
 void Channel::hang_up() const {
@@ -76,10 +76,10 @@ void Channel::hang_up() const {
   shutdown(socket(), SHUT_WR);
 }
 
-bool Channel::is_marked() const {
+bool Channel::peer_has_hazard() const {
   if (grants_in_use.none()) return false;
   for (std::size_t index = 0; index < kMaxGrants; ++index) {
-    if (grants_in_use[index] && own_->grants[index].mark.load(std::memory_order_acquire) != 0) {
+    if (grants_in_use[index] && own_->grants[index].hazard.load(std::memory_order_acquire) != 0) {
       return true;
     }
   }

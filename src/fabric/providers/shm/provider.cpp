@@ -1,4 +1,4 @@
-// The shm provider: its domain, and the worker that decides when to look at sockets.
+// The shm provider: its domain, and the worker that decides when to check the sockets.
 #include "fabric/provider.h"
 
 #include <unistd.h>
@@ -11,17 +11,18 @@ namespace farblock::fabric {
 namespace shm {
 namespace {
 
-// Looking at an idle ring costs less than waking it, so this many stay hot while they are idle.
-constexpr std::size_t kIdleHotLinks = 8;
-// While some links wait for bells, the sockets are looked at once in this many empty polls.
-constexpr unsigned kPollsPerLook = 256;
+// Polling an idle ring costs less than a doorbell, so this many links stay polled while idle.
+constexpr std::size_t kIdlePolledLinks = 8;
+// While some links wait for doorbells, the sockets are checked once in this many empty polls.
+constexpr unsigned kPollsPerSocketCheck = 256;
 constexpr unsigned kWeightOfBusyPoll = 16;
 
 // An abstract socket has no mode to keep other users out.
-bool may_connect(const os::Fd& socket, const LogCallback& sink) {
-  const uid_t user = credentials_of(socket.get()).uid;
+bool may_connect(const Incoming& peer, const LogCallback& on_log) {
+  const uid_t user =
+      os::peer_credentials(static_cast<const IncomingSocket&>(peer).socket.get()).uid;
   if (user == geteuid() || user == 0) return true;
-  log(sink, LogLevel::kWarning,
+  log(on_log, LogLevel::kWarning,
       "refused a connection from user {}; to admit others, listen on a path and set its mode",
       user);
   return false;
@@ -30,84 +31,86 @@ bool may_connect(const os::Fd& socket, const LogCallback& sink) {
 class ShmWorker final : public ProviderWorker {
  public:
   ShmWorker(os::Epoll epoll, LogCallback log)
-      : links_{SocketSet(std::move(epoll)), counters}, log_(std::move(log)) {}
+      : group_{SocketSet(std::move(epoll)), counters}, log_(std::move(log)) {}
 
-  Result<std::unique_ptr<ProviderListener>> listen(const ProviderAddress& place,
+  Result<std::unique_ptr<ProviderListener>> listen(const ProviderAddress& address,
                                                    OnIncoming on_incoming) override {
-    const std::string path = place.path.empty() ? fmt::format("@farblock-{:016x}{:016x}",
-                                                              os::random_id(), os::random_id())
-                                                : place.path;
-    auto opened = os::UnixListener::open(path, SOCK_SEQPACKET, place.access);
+    const std::string path = address.path.empty() ? fmt::format("@farblock-{:016x}{:016x}",
+                                                                os::random_id(), os::random_id())
+                                                  : address.path;
+    auto opened = os::UnixListener::open(path, SOCK_SEQPACKET, address.access);
     FARBLOCK_TRY(opened);
     const auto socket = std::make_shared<os::UnixListener>(std::move(*opened));
     return SocketListener::start(
-        links_.sockets, socket->fd(), socket, {.path = path},
-        [this, abstract = path.starts_with('@'), deliver = std::move(on_incoming)](os::Fd peer) {
-          if (abstract && !may_connect(peer, log_)) return;
-          deliver(std::make_unique<IncomingSocket>(std::move(peer)));
+        group_.sockets, socket->fd(), socket, {.path = path},
+        [this, abstract = path.starts_with('@'), deliver = std::move(on_incoming)](auto peer) {
+          if (!abstract || may_connect(*peer, log_)) deliver(std::move(peer));
         },
         log_);
   }
 
-  Result<std::unique_ptr<Link>> connect(const ProviderAddress& place,
+  Result<std::unique_ptr<Link>> connect(const ProviderAddress& address,
                                         const std::optional<os::IpAddress>& /*source*/,
-                                        LinkEvents& sink) override {
-    auto socket = os::connect_unix(place.path, SOCK_SEQPACKET);
+                                        LinkEvents& events) override {
+    auto socket = os::connect_unix(address.path, SOCK_SEQPACKET);
     FARBLOCK_TRY(socket);
     auto channel = std::make_shared<Channel>(std::move(*socket));
-    PskAuthenticator* authenticator = sink.authenticator();
+    PskAuthenticator* authenticator = events.authenticator();
     FARBLOCK_TRY(authenticator != nullptr ? channel->send_proof(authenticator->challenge())
-                                          : channel->offer_memory());
-    return ShmLink::start(links_, std::move(channel), sink);
+                                          : channel->send_memory());
+    return ShmLink::start(group_, std::move(channel), events);
   }
 
   Result<std::unique_ptr<Link>> adopt(std::unique_ptr<Incoming> incoming,
-                                      LinkEvents& sink) override {
+                                      LinkEvents& events) override {
     os::Fd& socket = static_cast<IncomingSocket&>(*incoming).socket;
-    return ShmLink::start(links_, std::make_shared<Channel>(std::move(socket)), sink);
+    return ShmLink::start(group_, std::make_shared<Channel>(std::move(socket)), events);
   }
 
   void submit() override {
-    links_.unsubmitted.drain([](ShmLink& link) { link.submit(); });
+    group_.unsubmitted.drain([](ShmLink& link) { link.submit(); });
   }
 
   bool poll() override {
-    bool worked = should_look() && links_.sockets.dispatch();
-    links_.hot.for_each([&](ShmLink& link) { worked |= link.poll(); });
-    if (links_.hot_count != links_.count) polls_since_look_ += worked ? kWeightOfBusyPoll : 1;
+    bool worked = should_check_sockets() && group_.sockets.dispatch();
+    group_.polled.for_each([&](ShmLink& link) { worked |= link.poll(); });
+    if (group_.polled_count != group_.link_count) {
+      polls_since_check_ += worked ? kWeightOfBusyPoll : 1;
+    }
     return worked;
   }
 
   bool arm() override {
-    submit();  // No mark is held across a sleep.
-    links_.look_soon = true;
+    submit();  // No hazard flag stays set during a sleep.
+    group_.check_sockets_soon = true;
     bool idle = true;
-    links_.hot.for_each([&](ShmLink& link) { idle = idle && link.doze(); });
+    group_.polled.for_each([&](ShmLink& link) { idle = idle && link.arm(); });
     return idle;
   }
 
   [[nodiscard]] int fd() const override { return shared_epoll()->fd(); }
-  [[nodiscard]] const os::Epoll* shared_epoll() const override { return &links_.sockets.epoll(); }
+  [[nodiscard]] const os::Epoll* shared_epoll() const override { return &group_.sockets.epoll(); }
 
  private:
-  bool should_look() {
+  bool should_check_sockets() {
     if (const TimePoint time = os::coarse_now(); time != tick_) {
       tick_ = time;
-      links_.hot.for_each([this](ShmLink& link) {
-        if (links_.hot_count > kIdleHotLinks) link.cool_if_idle();
+      group_.polled.for_each([this](ShmLink& link) {
+        if (group_.polled_count > kIdlePolledLinks) link.stop_polling_if_idle();
       });
-    } else if (!links_.look_soon && !links_.hot.empty() && polls_since_look_ < kPollsPerLook) {
+    } else if (!group_.check_sockets_soon && !group_.polled.empty() &&
+               polls_since_check_ < kPollsPerSocketCheck) {
       return false;
     }
-    links_.look_soon = false;
-    polls_since_look_ = 0;
+    group_.check_sockets_soon = false;
+    polls_since_check_ = 0;
     return true;
   }
 
-  Links links_;
+  PollGroup group_;
   LogCallback log_;
   TimePoint tick_;
-  unsigned polls_since_look_ = 0;
+  unsigned polls_since_check_ = 0;
 };
 
 class ShmDomain final : public ProviderDomain {

@@ -9,12 +9,13 @@ namespace farblock::fabric::shm {
 
 class ShmRegistration::ShmExport final : public Export {
  public:
-  ShmExport(ShmRegistration& region, Holder holder) : region_(region), holder_(std::move(holder)) {}
-  ~ShmExport() override { region_.drop(holder_); }
+  ShmExport(ShmRegistration& region, GrantRef granted)
+      : region_(region), granted_(std::move(granted)) {}
+  ~ShmExport() override { region_.drop(granted_); }
 
  private:
   ShmRegistration& region_;
-  Holder holder_;
+  GrantRef granted_;
 };
 
 ShmRegistration::ShmRegistration(const RegionOptions& options)
@@ -33,70 +34,71 @@ std::unique_ptr<Export> ShmRegistration::grant(const std::shared_ptr<Channel>& c
                                                std::uint32_t id) {
   std::uint32_t index = 0;
   while (index < kMaxGrants && channel->grants_in_use[index]) ++index;
-  if (fd_ < 0 || index == kMaxGrants || !channel->send({Note::kRegion, id}, fd_)) return nullptr;
+  if (fd_ < 0 || index == kMaxGrants || !channel->send({ControlMessage::kRegion, id}, fd_)) {
+    return nullptr;
+  }
   channel->grants_in_use[index] = true;
   channel->own().grants[index].id.store(id, std::memory_order_relaxed);
-  const Holder holder{channel, index};
-  auto exported = std::make_unique<ShmExport>(*this, holder);
-  const RegionKey key{id, index, fd_offset_bytes_};
-  const Bytes bytes = bytes_of(key);
-  exported->rkey.assign(bytes.begin(), bytes.end());
+  const GrantRef granted{channel, index};
+  auto exported = std::make_unique<ShmExport>(*this, granted);
+  const PackedRkey rkey{id, index, fd_offset_bytes_};
+  exported->rkey.assign(bytes_of(rkey).begin(), bytes_of(rkey).end());
   const std::lock_guard lock(mutex_);
-  holders_.push_back(holder);
+  grants_.push_back(granted);
   return exported;
 }
 
-bool ShmRegistration::Holder::revoke() const {
+bool ShmRegistration::GrantRef::revoke() const {
   Grant& grant = channel->own().grants[grant_index];
   grant.id.store(0, std::memory_order_relaxed);
   std::atomic_thread_fence(std::memory_order_seq_cst);
-  return grant.mark.load(std::memory_order_acquire) == 0 || channel->peer_hung_up();
+  return grant.hazard.load(std::memory_order_acquire) == 0 || channel->peer_hung_up();
 }
 
 bool ShmRegistration::revoke() {
   const std::lock_guard lock(mutex_);
-  std::erase_if(holders_, [](const Holder& holder) { return holder.revoke(); });
-  return holders_.empty();
+  std::erase_if(grants_, [](const GrantRef& granted) { return granted.revoke(); });
+  return grants_.empty();
 }
 
-void ShmRegistration::drop(const Holder& holder) {
+void ShmRegistration::drop(const GrantRef& granted) {
   const std::lock_guard lock(mutex_);
-  // A worker that is destroyed cannot wait for a stopped peer, so revoke() goes on waiting.
-  if (!holder.revoke()) return;
-  std::erase(holders_, holder);
-  holder.channel->grants_in_use[holder.grant_index] = false;
+  // A worker that is being destroyed cannot wait for a stopped peer, so revoke() keeps waiting.
+  if (!granted.revoke()) return;
+  std::erase(grants_, granted);
+  granted.channel->grants_in_use[granted.grant_index] = false;
 }
 
 ShmImport::~ShmImport() {
-  if (marked()) unmark();
+  if (hazard_is_set()) clear_hazard();
 }
 
-std::byte* ShmImport::enter() {
-  if (!marked()) {
-    grant_.mark.store(1, std::memory_order_relaxed);
+std::byte* ShmImport::acquire() {
+  if (!hazard_is_set()) {
+    grant_.hazard.store(1, std::memory_order_relaxed);
     std::atomic_thread_fence(std::memory_order_seq_cst);
   }
   if (grant_.id.load(std::memory_order_acquire) == id_ && !channel_.peer_closed() && !damaged()) {
     return mapping_.data();
   }
-  if (!marked()) unmark();
+  if (!hazard_is_set()) clear_hazard();
   return nullptr;
 }
 
-void ShmImport::unmark() {
-  grant_.mark.store(0, std::memory_order_release);
-  channel_.wake_peer(kWakeForMarks);
+void ShmImport::clear_hazard() {
+  grant_.hazard.store(0, std::memory_order_release);
+  channel_.wake_peer(kWakeForHazards);
 }
 
 std::byte* ShmImport::hold() {
-  std::byte* start = enter();
+  std::byte* start = acquire();
   if (start != nullptr) ++holds_;
   return start;
 }
 
 bool ShmImport::release() {
   --holds_;
-  if (!marked()) unmark();
+  if (!hazard_is_set()) clear_hazard();
   return !damaged();
 }
 

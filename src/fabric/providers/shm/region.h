@@ -1,4 +1,4 @@
-// Regions on shm: the owner's side, which grants and revokes, and the accessor's, which marks.
+// Regions on shm. The owner grants and revokes access, and the accessor sets a hazard flag.
 #pragma once
 
 #include <memory>
@@ -15,61 +15,61 @@ class ShmRegistration final : public Registration {
  public:
   explicit ShmRegistration(const RegionOptions& options);
 
-  /// Sends the descriptor, with `id` as its name. Null if there is none, or no room for it.
+  /// Sends the descriptor under the number `id`. Returns null if there is none, or no room for it.
   std::unique_ptr<Export> grant(const std::shared_ptr<Channel>& channel, std::uint32_t id);
   bool revoke() override;
 
  private:
   class ShmExport;
 
-  struct Holder {
+  struct GrantRef {
     std::shared_ptr<Channel> channel;
     std::size_t grant_index = 0;
 
-    bool operator==(const Holder&) const = default;
-    /// Whether the peer can no longer touch the memory.
+    bool operator==(const GrantRef&) const = default;
+    /// Returns true once the peer can no longer touch the memory.
     [[nodiscard]] bool revoke() const;
   };
 
-  void drop(const Holder& holder);
+  void drop(const GrantRef& granted);
 
   os::Fd read_only_;
-  int fd_ = -1;  // What peers get.
+  int fd_ = -1;  // The descriptor that peers get.
   std::uint64_t fd_offset_bytes_;
   std::mutex mutex_;
-  std::vector<Holder> holders_;
+  std::vector<GrantRef> grants_;
 };
 
 class ShmImport final : public Import {
  public:
-  ShmImport(const Channel& channel, const RegionKey& key, os::Mapping mapping)
+  ShmImport(const Channel& channel, const PackedRkey& rkey, os::Mapping mapping)
       : channel_(channel),
-        grant_(channel.peer().grants[key.grant_index]),
-        id_(key.id),
+        grant_(channel.peer().grants[rkey.grant_index]),
+        id_(rkey.id),
         mapping_(std::move(mapping)) {}
   ~ShmImport() override;
 
   std::byte* hold() override;
   bool release() override;
 
-  /// Like hold(), until `batch` is drained with end_batch(). So many accesses share one fence.
+  /// Like hold(), until end_batch(). All accesses of one batch then share one fence.
   std::byte* hold_for(os::IntrusiveList<ShmImport>& batch) {
-    std::byte* start = enter();
+    std::byte* start = acquire();
     if (start != nullptr) batch.add(in_batch_);
     return start;
   }
-  /// The caller wakes the peer.
+  /// The caller must wake the peer afterwards.
   void end_batch() {
-    if (holds_ == 0) grant_.mark.store(0, std::memory_order_release);
+    if (holds_ == 0) grant_.hazard.store(0, std::memory_order_release);
   }
 
   [[nodiscard]] bool damaged() const { return mapping_.damaged(); }
   [[nodiscard]] std::string_view why_missing() const { return os::why_missing(mapping_.data()); }
 
  private:
-  [[nodiscard]] bool marked() const { return holds_ != 0 || in_batch_.linked(); }
-  std::byte* enter();
-  void unmark();
+  [[nodiscard]] bool hazard_is_set() const { return holds_ != 0 || in_batch_.linked(); }
+  std::byte* acquire();
+  void clear_hazard();
 
   const Channel& channel_;
   Grant& grant_;

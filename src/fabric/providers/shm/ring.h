@@ -15,7 +15,7 @@ struct RecordHeader {
   std::uint16_t head_bytes;
   std::uint16_t payload_bytes;
 
-  /// Never zero, and not that of the lap before.
+  /// Is never zero, and differs from the previous lap's.
   static std::uint32_t sequence_at(std::uint64_t position) {
     return static_cast<std::uint32_t>(position) | 1U << 31;
   }
@@ -26,7 +26,7 @@ struct RecordHeader {
     return payload_bytes > 4 * kCellBytes ? round_up(end, kCellBytes) : round_up(end, 8);
   }
 
-  /// How far a record that starts at this cell moves the position.
+  /// Returns how far a record that starts at cell `index` moves the position.
   [[nodiscard]] std::size_t step_cells(std::size_t index) const {
     return std::min<std::size_t>(
         round_up(payload_offset_bytes() + payload_bytes, kCellBytes) / kCellBytes,
@@ -52,7 +52,7 @@ class RingWriter {
   /// Whether any frame would fit.
   bool has_room() { return fits(kMaxRecordCells); }
 
-  /// False if there is no room.
+  /// Returns false if there is no room.
   bool write(const Frame& frame) {
     const RecordHeader header{RecordHeader::sequence_at(position_.total),
                               static_cast<std::uint16_t>(frame.head.size() + frame.body.size()),
@@ -82,7 +82,7 @@ class RingWriter {
     return out + bytes.size();
   }
 
-  // One cell more must be free, for the next header. A false count only spoils the peer's frames.
+  // One more cell must be free, for the next header. A peer that lies only spoils its own frames.
   bool fits(std::size_t cells) {
     if (position_.total + cells - consumed_ < kRingCells) return true;
     consumed_ = ring_.consumed.load(std::memory_order_acquire);
@@ -92,7 +92,7 @@ class RingWriter {
   Ring& ring_;
   RingPosition position_;
   std::uint64_t consumed_ = 0;
-  std::array<bool, kRingCells + 1> holds_data_{};  // Whether a cell's word is no header.
+  std::array<bool, kRingCells + 1> holds_data_{};  // A cell's word is not a header.
 };
 
 class RingReader {
@@ -105,8 +105,8 @@ class RingReader {
     return next_header().sequence != RecordHeader::sequence_at(position_.total);
   }
 
-  /// Gives the next frame to `sink`, in place.
-  Outcome read(LinkEvents& sink) {
+  /// Passes the next frame to `events`, without copying it.
+  Outcome read(LinkEvents& events) {
     const RecordHeader header = next_header();
     if (header.sequence != RecordHeader::sequence_at(position_.total)) return Outcome::kEmpty;
     if (header.head_bytes > kMaxFrameHeadBytes || header.payload_bytes > kFramePayloadBytes) {
@@ -118,12 +118,12 @@ class RingReader {
     for (std::size_t i = 1; i < std::min(cells, kPrefetchCells); ++i) __builtin_prefetch(first + i);
     __builtin_prefetch(&ring_.cells[position_.index]);
     const auto* record = reinterpret_cast<const std::byte*>(first);
-    sink.on_frame({record + sizeof(header), header.head_bytes},
-                  {record + header.payload_offset_bytes(), header.payload_bytes});
+    events.on_frame({record + sizeof(header), header.head_bytes},
+                    {record + header.payload_offset_bytes(), header.payload_bytes});
     return Outcome::kFrame;
   }
 
-  /// Tells the writer of the room that read() has made, if that is worth it; whether it did.
+  /// Tells the writer how much has been consumed, once that is enough. Returns whether it did.
   bool publish() {
     if (position_.total - published_ < kPublishCells) return false;
     published_ = position_.total;

@@ -1,4 +1,4 @@
-// A tcp link's life: connecting, moving frames, failing and closing.
+// A tcp link: connecting, moving frames, failing and closing.
 #include "fabric/providers/tcp/link.h"
 
 #include "fabric/providers/tcp/tls.h"
@@ -7,8 +7,8 @@
 namespace farblock::fabric::tcp {
 namespace {
 
-// Leaving the epoll set and coming back costs two system calls, so a link has to earn it.
-constexpr unsigned kEventsToHeat = 4;
+// Leaving the epoll set and coming back costs two system calls, so only a busy link does it.
+constexpr unsigned kEventsToStartPolling = 4;
 
 // A long batch leaves in parts, so that the peer works on one while we prepare the next. A part
 // should fit one of the kernel's packets, which hold a little less than 64 KiB.
@@ -21,19 +21,19 @@ bool starts_a_part(const Frame& frame, std::size_t unsent_bytes) {
 
 }  // namespace
 
-TcpLink::TcpLink(Links& links, Stream stream, State state, LinkEvents& sink)
-    : links_(links),
-      sink_(sink),
+TcpLink::TcpLink(PollGroup& group, Stream stream, State state, LinkEvents& events)
+    : group_(group),
+      events_(events),
       stream_(std::move(stream)),
       state_(state),
-      sender_(links.counters, links.pipes, stream_),
-      receiver_(sink, links.counters, links.receive_buffer.data(), links.buffers) {
-  if (PskAuthenticator* authenticator = sink.authenticator()) {
-    stream_.secure(std::make_unique<Tls>(stream_.fd(), *authenticator, links.buffers));
-    state_ = std::min(state_, State::kProving);
+      sender_(group.counters, group.pipes, stream_),
+      receiver_(events, group.counters, group.receive_buffer.data(), group.scratch_pool) {
+  if (PskAuthenticator* authenticator = events.authenticator()) {
+    stream_.secure(std::make_unique<Tls>(stream_.fd(), *authenticator, group.scratch_pool));
+    state_ = std::min(state_, State::kHandshaking);
   }
   established_ = state_ == State::kOpen;
-  links_.due.add(due_);  // The first report() starts to watch the socket.
+  group_.to_report.add(to_report_);  // The first report() starts to watch the socket.
 }
 
 LinkLimits TcpLink::limits() const {
@@ -42,7 +42,7 @@ LinkLimits TcpLink::limits() const {
 
 Posted TcpLink::send(WorkId id, const Frame& frame) {
   if (state_ != State::kOpen || send_error_ != 0) {
-    refused_ = true;
+    owes_writable_ = true;
     return Posted::kBusy;
   }
   if (!blocked_ && starts_a_part(frame, sender_.unsent_bytes())) flush();
@@ -51,8 +51,8 @@ Posted TcpLink::send(WorkId id, const Frame& frame) {
     flush();
     posted = sender_.add(id, frame);
   }
-  if (posted == Posted::kBusy) refused_ = true;
-  links_.unsent.add(unsent_);
+  if (posted == Posted::kBusy) owes_writable_ = true;
+  group_.unsent.add(unsent_);
   return posted;
 }
 
@@ -62,35 +62,36 @@ void TcpLink::submit() {
 
 void TcpLink::flush() {
   if (state_ != State::kOpen || send_error_ != 0) return;
-  send_error_ = sender_.flush(stream_);
+  send_error_ = sender_.flush();
   const bool was_blocked =
       std::exchange(blocked_, sender_.unsent_bytes() != 0 || stream_.holds_output());
-  if (send_error_ != 0 || sender_.has_finished(sender_.sent_bytes()) || (refused_ && !blocked_)) {
-    links_.due.add(due_);
+  if (send_error_ != 0 || sender_.has_finished(sender_.sent_bytes()) ||
+      (owes_writable_ && !blocked_)) {
+    group_.to_report.add(to_report_);
   }
   if (blocked_ != was_blocked) watch();
 }
 
 void TcpLink::report() {
-  if (state_ == State::kClosed) return sink_.on_drained();
+  if (state_ == State::kClosed) return events_.on_drained();
   watch();
   report_finished();
   if (state_ == State::kOpen && stream_.holds_input()) receive();
   if (state_ != State::kOpen) return;
   if (send_error_ != 0) {
     if (send_error_ == EFAULT) return fail(stream_error(EFAULT));
-    if (receive()) return links_.due.add(due_);
+    if (receive()) return group_.to_report.add(to_report_);
     return fail(
         make_error(Errc::kDisconnected, "cannot send: {}", errno_error(send_error_).message));
   }
-  if (!blocked_ && std::exchange(refused_, false)) sink_.on_writable();
+  if (!blocked_ && std::exchange(owes_writable_, false)) events_.on_writable();
 }
 
-// What the sink posts meanwhile may finish at once, and waits for the next report.
+// What the core posts meanwhile may finish at once. That waits for the next report().
 void TcpLink::report_finished() {
   const std::uint64_t sent_bytes = sender_.sent_bytes();
   while (state_ == State::kOpen && sender_.has_finished(sent_bytes)) {
-    sink_.on_done(sender_.take_finished());
+    events_.on_done(sender_.take_finished());
   }
 }
 
@@ -98,7 +99,7 @@ bool TcpLink::receive() {
   if (state_ != State::kOpen) return false;
   const bool received = receiver_.receive(stream_);
   if (!receiver_.error()) {
-    if (stream_.holds_input()) links_.due.add(due_);
+    if (stream_.holds_input()) group_.to_report.add(to_report_);
     return received;
   }
   report_finished();
@@ -117,10 +118,10 @@ bool TcpLink::poll() {
 
 void TcpLink::on_ready(std::uint32_t events) {
   if (state_ == State::kConnecting) return finish_connecting();
-  if (state_ == State::kProving) return prove();
+  if (state_ == State::kHandshaking) return continue_handshake();
   if ((events & EPOLLOUT) != 0) flush();
   if ((events & ~EPOLLOUT) != 0) receive();
-  consider_heating();
+  start_polling_if_busy();
 }
 
 void TcpLink::finish_connecting() {
@@ -130,49 +131,50 @@ void TcpLink::finish_connecting() {
     return fail(connect_error(number, stream_.peer()));
   }
   if (!stream_.is_secure()) return open();
-  state_ = State::kProving;
-  prove();
+  state_ = State::kHandshaking;
+  continue_handshake();
 }
 
-void TcpLink::prove() {
-  const Result<bool> ended = stream_.shake_hands();
+void TcpLink::continue_handshake() {
+  const Result<bool> ended = stream_.handshake();
   if (!ended) return fail(ended.error());
   blocked_ = stream_.holds_output();
   watch();
-  if (*ended && state_ == State::kProving) open();
+  if (*ended && state_ == State::kHandshaking) open();
 }
 
 void TcpLink::open() {
   state_ = State::kOpen;
   established_ = true;
-  refused_ = true;
-  links_.due.add(due_);
+  owes_writable_ = true;
+  group_.to_report.add(to_report_);
 }
 
-void TcpLink::consider_heating() {
-  if (std::exchange(sleeps_, links_.sleeps) != links_.sleeps) streak_ = 0;
-  if (++streak_ < kEventsToHeat || state_ != State::kOpen || links_.hot_count == Links::kMaxHot) {
+void TcpLink::start_polling_if_busy() {
+  if (std::exchange(sleeps_, group_.sleeps) != group_.sleeps) events_awake_ = 0;
+  if (++events_awake_ < kEventsToStartPolling || state_ != State::kOpen ||
+      group_.polled_count == PollGroup::kMaxPolled) {
     return;
   }
-  links_.sockets.forget(*this, stream_.fd());
-  links_.hot.add(hot_);
-  ++links_.hot_count;
+  group_.sockets.forget(*this, stream_.fd());
+  group_.polled.add(polled_);
+  ++group_.polled_count;
   worked_ = true;
 }
 
-bool TcpLink::cool() {
-  hot_.unlink();
-  --links_.hot_count;
-  streak_ = 0;
+bool TcpLink::stop_polling() {
+  polled_.unlink();
+  --group_.polled_count;
+  events_awake_ = 0;
   watch();
   return state_ == State::kOpen;
 }
 
 void TcpLink::watch() {
-  if (hot_.linked() || state_ > State::kOpen) return;
+  if (polled_.linked() || state_ > State::kOpen) return;
   std::uint32_t events = EPOLLIN;
   if (blocked_ || state_ == State::kConnecting) events |= EPOLLOUT;
-  if (auto watched = links_.sockets.watch(*this, stream_.fd(), events); !watched) {
+  if (auto watched = group_.sockets.watch(*this, stream_.fd(), events); !watched) {
     fail(watched.error());
   }
 }
@@ -181,10 +183,10 @@ void TcpLink::fail(Error error) {
   if (state_ > State::kOpen) return;
   state_ = State::kFailed;
   stop();
-  sink_.on_failed(std::move(error));
+  events_.on_failed(std::move(error));
 }
 
-// It stays in its lists, which the worker may be walking.
+// The link stays in its lists, because the worker may be walking them.
 void TcpLink::drop_work() {
   state_ = std::max(state_, State::kFailed);
   send_error_ = ECANCELED;
@@ -192,19 +194,19 @@ void TcpLink::drop_work() {
 
 void TcpLink::close() {
   // The last frame may say why, and the greeting tells a peer of another version about ours.
-  if (established_ && send_error_ == 0) sender_.flush(stream_);
+  if (established_ && send_error_ == 0) sender_.flush();
   state_ = State::kClosed;
   stop();
   sender_.drop();
   fork_hook_.reset();
   stream_.close();
-  links_.due.add(due_);
+  group_.to_report.add(to_report_);
 }
 
 void TcpLink::stop() {
-  if (hot_.linked()) --links_.hot_count;
-  hot_.unlink();
-  links_.sockets.forget(*this, stream_.fd());
+  if (polled_.linked()) --group_.polled_count;
+  polled_.unlink();
+  group_.sockets.forget(*this, stream_.fd());
 }
 
 }  // namespace farblock::fabric::tcp

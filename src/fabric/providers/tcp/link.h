@@ -2,6 +2,7 @@
 #pragma once
 
 #include "fabric/provider.h"
+#include "fabric/providers/host.h"
 #include "fabric/providers/socket_set.h"
 #include "fabric/providers/tcp/receiver.h"
 #include "fabric/providers/tcp/sender.h"
@@ -13,80 +14,79 @@ namespace farblock::fabric::tcp {
 
 class TcpLink;
 
-/// A few busy links are *hot*: they are read at every poll, and are out of the epoll set, where
-/// each arriving packet would cost a wake-up call.
-struct Links {
-  static constexpr unsigned kMaxHot = 4;
+/// A few busy links are `polled`: every poll reads their sockets. They are out of the epoll set,
+/// where each arriving packet would cost a wake-up call.
+struct PollGroup {
+  static constexpr unsigned kMaxPolled = 4;
 
   SocketSet sockets;
   os::Mapping receive_buffer;
   Counters& counters;
-  Buffers buffers;
-  Pipes pipes;
-  os::IntrusiveList<TcpLink> hot;
-  os::IntrusiveList<TcpLink> unsent;  ///< They have frames for the next submit().
-  os::IntrusiveList<TcpLink> due;     ///< They have something to tell their sinks.
-  unsigned hot_count = 0;
+  ScratchPool scratch_pool;
+  SplicePipePool pipes;
+  os::IntrusiveList<TcpLink> polled;
+  os::IntrusiveList<TcpLink> unsent;     ///< These have frames for the next submit().
+  os::IntrusiveList<TcpLink> to_report;  ///< These have events for the core.
+  unsigned polled_count = 0;
   std::uint64_t sleeps = 0;
 };
 
 class TcpLink final : public Link, private SocketSet::Member {
  public:
-  enum class State : std::uint8_t { kConnecting, kProving, kOpen, kFailed, kClosed };
+  enum class State : std::uint8_t { kConnecting, kHandshaking, kOpen, kFailed, kClosed };
 
   /// `state` is kConnecting, or kOpen for a stream that is connected.
-  TcpLink(Links& links, Stream stream, State state, LinkEvents& sink);
+  TcpLink(PollGroup& group, Stream stream, State state, LinkEvents& events);
   ~TcpLink() override { stop(); }
 
   [[nodiscard]] LinkLimits limits() const override;
   [[nodiscard]] std::string peer_name() const override { return stream_.peer().to_string(); }
   [[nodiscard]] std::optional<os::IpAddress> local_address() const override {
-    return stream_.local();
+    return local_address_of(stream_.fd());
   }
   [[nodiscard]] bool authenticates() const override { return true; }
   Posted send(WorkId id, const Frame& frame) override;
   void drop_work() override;
   void close() override;
 
-  /// For a link of Links::unsent.
   void submit();
-  /// For a link of Links::due.
+  /// Passes the link's pending events to the core.
   void report();
-  /// For a hot link; whether anything happened.
+  /// This and the next two are only for a polled link. Returns whether anything happened.
   bool poll();
-  /// For a hot link: whether it moved no byte since this was last asked.
+  /// Returns whether it has moved no byte since the last call.
   bool was_idle() { return !std::exchange(worked_, false); }
-  /// Leaves a hot link to the epoll set; false if that made it fail.
-  bool cool();
+  /// Puts the socket back into the epoll set. Returns false if that made the link fail.
+  bool stop_polling();
 
  private:
   void on_ready(std::uint32_t events) override;
   void finish_connecting();
-  void prove();
+  void continue_handshake();
   void open();
   void report_finished();
   bool receive();
   void flush();
-  void consider_heating();
+  void start_polling_if_busy();
   void watch();
   void fail(Error error);
   void stop();
 
-  Links& links_;
-  LinkEvents& sink_;
+  PollGroup& group_;
+  LinkEvents& events_;
   Stream stream_;
   std::optional<os::ForkHook> fork_hook_{os::close_in_child(stream_.fd())};
   State state_;
-  bool established_ = false;  // It has been open.
-  bool refused_ = false;      // A post was given kBusy, so on_writable() is owed.
-  bool blocked_ = false;      // The socket took less than we had.
+  bool established_ = false;    // It has been open.
+  bool owes_writable_ = false;  // A post has returned kBusy.
+  bool blocked_ = false;        // The socket took less than we had.
   bool worked_ = false;
-  int send_error_ = 0;        // Reported once all that has arrived is delivered.
-  unsigned streak_ = 0;       // Events since the worker last slept,
-  std::uint64_t sleeps_ = 0;  // which it had then done this often.
-  os::IntrusiveList<TcpLink>::Entry hot_{this};
+  int send_error_ = 0;         // Reported once all that has arrived is delivered.
+  unsigned events_awake_ = 0;  // Socket events since the worker last slept.
+  std::uint64_t sleeps_ = 0;   // PollGroup::sleeps at the last of those.
+  os::IntrusiveList<TcpLink>::Entry polled_{this};
   os::IntrusiveList<TcpLink>::Entry unsent_{this};
-  os::IntrusiveList<TcpLink>::Entry due_{this};
+  os::IntrusiveList<TcpLink>::Entry to_report_{this};
   Sender sender_;
   Receiver receiver_;
 };

@@ -20,7 +20,7 @@ constexpr std::size_t kBulkReadAheadBytes = 1 * kKiB;
 constexpr unsigned kBulkFrames = 4;
 
 // How a TLS client starts.
-constexpr std::string_view kTlsOpening = "\x16\x03";
+constexpr std::string_view kTlsRecordStart = "\x16\x03";
 
 }  // namespace
 
@@ -37,20 +37,20 @@ bool Receiver::receive(Stream& stream) {
     const std::size_t missing = payload_.size() - filled_bytes_;
     const std::size_t lead = missing == 0 ? kept_bytes_ : 0;
     const std::size_t ahead = bulk_frames_ != 0 ? kBulkReadAheadBytes : kSharedBufferBytes - lead;
-    std::array<iovec, 2> pieces{
+    std::array<iovec, 2> iovecs{
         {{payload_.data() + filled_bytes_, missing}, {buffer_ + lead, ahead}}};
-    const Moved moved = stream.receive(std::span(pieces).subspan(missing == 0 ? 1 : 0));
-    if (moved.error != 0) error_ = stream_error(moved.error);
-    if (moved.size_bytes == 0) break;
-    total_bytes += moved.size_bytes;
-    absorb(moved.size_bytes);
+    const IoResult io = stream.receive(std::span(iovecs).subspan(missing == 0 ? 1 : 0));
+    if (io.error != 0) error_ = stream_error(io.error);
+    if (io.size_bytes == 0) break;
+    total_bytes += io.size_bytes;
+    consume(io.size_bytes);
     // A plain socket has been emptied. TLS stops at the end of what one system call brought.
-    if (moved.size_bytes < missing + ahead && (!stream.is_secure() || payload_.empty())) break;
+    if (io.size_bytes < missing + ahead && (!stream.is_secure() || payload_.empty())) break;
   }
   return total_bytes != 0;
 }
 
-void Receiver::absorb(std::size_t size_bytes) {
+void Receiver::consume(std::size_t size_bytes) {
   if (payload_.empty()) {
     std::memcpy(buffer_, kept_.data(), kept_bytes_);
     parse({buffer_, kept_bytes_ + size_bytes});
@@ -78,29 +78,29 @@ bool Receiver::take_greeting(Bytes& bytes) {
     greeted_ = true;
   } else if (text.starts_with(kKeyNeededLine)) {
     error_ = error_at_client(Mismatch::kKeyNeeded);
-  } else if (text.starts_with(kTlsOpening)) {
+  } else if (text.starts_with(kTlsRecordStart)) {
     error_ = error_at_listener(Mismatch::kKeyUnwanted);
   } else if (!kGreeting.starts_with(text) && !kKeyNeededLine.starts_with(text) &&
-             !kTlsOpening.starts_with(text)) {
+             !kTlsRecordStart.starts_with(text)) {
     error_ = foreign_greeting(text);
   }
   return greeted_;
 }
 
-// False if more bytes are needed first.
+// Returns false if more bytes are needed first.
 bool Receiver::take_frame(Bytes& bytes) {
-  const bool in_train = !train_.empty();
+  const bool in_batch = !batch_.empty();
   const auto cut_short = [&] {
-    if (in_train) error_ = Error{Errc::kProtocol, "the peer sent a train that ends inside a head"};
+    if (in_batch) error_ = Error{Errc::kProtocol, "the peer sent a train that ends inside a head"};
     return false;
   };
-  Bytes rest = in_train ? train_ : bytes;
+  Bytes rest = in_batch ? batch_ : bytes;
   const auto prefix = take<FramePrefix>(rest);
   if (!prefix) return cut_short();
   const std::size_t head_bytes = prefix->head_bytes;
   const std::size_t payload_bytes = prefix->payload_bytes;
-  if (head_bytes == kTrain && !in_train && payload_bytes <= kMaxTrainHeadBytes) {
-    return take_train(bytes, rest, payload_bytes);
+  if (head_bytes == kBatchMarker && !in_batch && payload_bytes <= kMaxBatchHeadBytes) {
+    return take_batch(bytes, rest, payload_bytes);
   }
   if (head_bytes > kMaxFrameHeadBytes || payload_bytes > kPlacedPayloadBytes) {
     error_ =
@@ -110,7 +110,7 @@ bool Receiver::take_frame(Bytes& bytes) {
   }
   if (rest.size() < head_bytes) return cut_short();
   const Bytes head = rest.first(head_bytes);
-  (in_train ? train_ : bytes) = rest.subspan(head_bytes);
+  (in_batch ? batch_ : bytes) = rest.subspan(head_bytes);
   const Bytes arrived = bytes.first(std::min(payload_bytes, bytes.size()));
   bytes = bytes.subspan(arrived.size());
   if (payload_bytes >= kBulkPayloadBytes) {
@@ -119,33 +119,33 @@ bool Receiver::take_frame(Bytes& bytes) {
     --bulk_frames_;
   }
   if (arrived.size() == payload_bytes && payload_bytes <= kFramePayloadBytes) {
-    sink_.on_frame(head, arrived);
+    events_.on_frame(head, arrived);
     return true;
   }
   start_payload(head, payload_bytes, arrived);
   return !error_ && payload_.empty();
 }
 
-bool Receiver::take_train(Bytes& bytes, Bytes rest, std::size_t heads_bytes) {
+bool Receiver::take_batch(Bytes& bytes, Bytes rest, std::size_t heads_bytes) {
   if (rest.size() < heads_bytes) return false;
-  std::memcpy(train_room_.data(), rest.data(), heads_bytes);
-  train_ = {train_room_.data(), heads_bytes};
+  std::memcpy(batch_heads_.data(), rest.data(), heads_bytes);
+  batch_ = {batch_heads_.data(), heads_bytes};
   bytes = rest.subspan(heads_bytes);
   return true;
 }
 
 void Receiver::start_payload(Bytes head, std::size_t payload_bytes, Bytes arrived) {
-  std::byte* place = sink_.payload_destination(head, payload_bytes);
-  if (place == nullptr && payload_bytes > kFramePayloadBytes) {
+  std::byte* destination = events_.payload_destination(head, payload_bytes);
+  if (destination == nullptr && payload_bytes > kFramePayloadBytes) {
     error_ = make_error(Errc::kProtocol, "the peer sent {} bytes that have no place to go",
                         payload_bytes);
     return;
   }
-  if (place == nullptr && !spare_.take()) {
+  if (destination == nullptr && !spare_.acquire()) {
     error_ = Error{Errc::kNoResources, "there is no memory for the peer's message"};
     return;
   }
-  payload_ = {place != nullptr ? place : spare_.data(), payload_bytes};
+  payload_ = {destination != nullptr ? destination : spare_.data(), payload_bytes};
   kept_bytes_ = head.size();
   std::memcpy(kept_.data(), head.data(), head.size());
   std::memcpy(payload_.data(), arrived.data(), arrived.size());
@@ -157,8 +157,8 @@ void Receiver::fill_payload(std::size_t size_bytes) {
   filled_bytes_ += size_bytes;
   if (filled_bytes_ < payload_.size()) return;
   filled_bytes_ = 0;
-  sink_.on_frame({kept_.data(), kept_bytes_}, std::exchange(payload_, {}));
-  spare_.give_back();
+  events_.on_frame({kept_.data(), kept_bytes_}, std::exchange(payload_, {}));
+  spare_.release();
 }
 
 }  // namespace farblock::fabric::tcp

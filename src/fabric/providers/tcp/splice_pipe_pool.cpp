@@ -18,12 +18,12 @@ namespace {
 constexpr unsigned kMaxPipes = 4;
 constexpr int kPipeBytes = 256 * kKiB;
 
-// By a system call filter, or by a kernel that cannot splice to this socket.
+// These come from a system call filter, or a kernel that cannot splice to this socket.
 bool is_refusal(int number) { return number == EPERM || number == ENOSYS || number == EINVAL; }
 
 }  // namespace
 
-std::optional<Pipes::Pipe> Pipes::take() {
+std::optional<SplicePipePool::Pipe> SplicePipePool::take() {
   if (forbidden_) return std::nullopt;
   if (!free_.empty()) {
     Pipe pipe = std::move(free_.back());
@@ -39,30 +39,30 @@ std::optional<Pipes::Pipe> Pipes::take() {
   return pipe;
 }
 
-std::optional<Moved> Pipes::Splicer::send(int socket, std::span<iovec> pieces) {
+std::optional<IoResult> SplicePipePool::Splicer::send(int socket, std::span<iovec> iovecs) {
   const auto give_up = [this] {
-    from_.forbidden_ |= is_refusal(errno);
+    pool_.forbidden_ |= is_refusal(errno);
     drop();
     return std::nullopt;
   };
   if (!pipe_) {
-    if (pipe_ = from_.take(); !pipe_) return std::nullopt;
+    if (pipe_ = pool_.take(); !pipe_) return std::nullopt;
     const ssize_t piped =
-        vmsplice(pipe_->in.get(), pieces.data(), pieces.size(), SPLICE_F_NONBLOCK);
+        vmsplice(pipe_->in.get(), iovecs.data(), iovecs.size(), SPLICE_F_NONBLOCK);
     if (piped <= 0) return give_up();
     piped_bytes_ = piped;
   }
   const ssize_t sent =
       splice(pipe_->out.get(), nullptr, socket, nullptr, piped_bytes_, SPLICE_F_NONBLOCK);
   if (sent < 0 && is_refusal(errno)) return give_up();
-  const Moved moved = moved_by(sent);
-  piped_bytes_ -= moved.size_bytes;
-  if (piped_bytes_ == 0) from_.free_.push_back(*std::exchange(pipe_, std::nullopt));
-  return moved;
+  const IoResult io = io_result_of(sent);
+  piped_bytes_ -= io.size_bytes;
+  if (piped_bytes_ == 0) pool_.free_.push_back(*std::exchange(pipe_, std::nullopt));
+  return io;
 }
 
-void Pipes::Splicer::drop() {
-  if (pipe_) --from_.count_;
+void SplicePipePool::Splicer::drop() {
+  if (pipe_) --pool_.count_;
   pipe_.reset();
   piped_bytes_ = 0;
 }

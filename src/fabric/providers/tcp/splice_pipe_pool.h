@@ -10,30 +10,30 @@
 namespace farblock::fabric::tcp {
 
 /// Thread: its worker's.
-class Pipes {
+class SplicePipePool {
   struct Pipe {
     os::Fd out;
     os::Fd in;
   };
 
  public:
-  /// One link's way through them. It holds a pipe only while its socket is full.
+  /// One link's use of the pool. It holds a pipe only while its socket is full.
   class Splicer {
    public:
-    explicit Splicer(Pipes& from) : from_(from) {}
+    explicit Splicer(SplicePipePool& pool) : pool_(pool) {}
     Splicer(const Splicer&) = delete;
     ~Splicer() { drop(); }
 
-    /// As send_plain(), but the kernel reads the pieces later, perhaps only when the peer does. It
-    /// may take less than the socket would. While is_blocked(), the next call must go on from the
-    /// first byte that was not sent. Nothing, if they have to be copied after all.
-    std::optional<Moved> send(int socket, std::span<iovec> pieces);
+    /// Like send_plain(), but the kernel reads the memory later, perhaps only when the peer does.
+    /// It may take less than the socket would. While is_blocked(), the next call must continue from
+    /// the first unsent byte. Returns nothing if the caller must copy instead.
+    std::optional<IoResult> send(int socket, std::span<iovec> iovecs);
     [[nodiscard]] bool is_blocked() const { return piped_bytes_ != 0; }
-    /// Lets go of what the socket has not taken.
+    /// Discards what the socket has not taken.
     void drop();
 
    private:
-    Pipes& from_;
+    SplicePipePool& pool_;
     std::optional<Pipe> pipe_;
     std::size_t piped_bytes_ = 0;
   };

@@ -1,11 +1,11 @@
 // The system calls behind a tcp link.
 #include "fabric/providers/tcp/stream.h"
 
-#include <netinet/in.h>
 #include <netinet/tcp.h>
 
 #include <algorithm>
 
+#include "fabric/providers/host.h"
 #include "fabric/providers/tcp/tls.h"
 #include "os/error.h"
 #include "os/memory/bus_guard.h"
@@ -51,8 +51,8 @@ Failure listen_failure(const os::IpAddress& address) {
 
 Stream::Stream(os::Fd socket, const os::IpAddress& peer) : socket_(std::move(socket)), peer_(peer) {
   set_option(socket_, IPPROTO_TCP, TCP_NODELAY, 1);
-  // Nothing congests there, and an algorithm that paces, such as BBR, only adds timers.
-  if (const auto own = local(); own && own->host() == peer_.host()) {
+  // Within one host nothing congests, and an algorithm that paces, such as BBR, only adds timers.
+  if (const auto own = local_address_of(fd()); own && own->host() == peer_.host()) {
     constexpr std::string_view kUnpaced = "reno";
     setsockopt(fd(), IPPROTO_TCP, TCP_CONGESTION, kUnpaced.data(), kUnpaced.size());
   }
@@ -81,13 +81,6 @@ Result<Stream> Stream::adopt(os::Fd socket) {
   return Stream(std::move(socket), peer);
 }
 
-std::optional<os::IpAddress> Stream::local() const {
-  os::IpAddress own;
-  socklen_t size = sizeof(own.storage);
-  if (getsockname(fd(), reinterpret_cast<sockaddr*>(&own.storage), &size) != 0) return std::nullopt;
-  return own;
-}
-
 int Stream::error() const {
   int number = 0;
   socklen_t size = sizeof(number);
@@ -95,22 +88,22 @@ int Stream::error() const {
 }
 
 bool Stream::peer_is_own_user_or_root() const {
-  const std::optional<os::IpAddress> own = local();
+  const std::optional<os::IpAddress> own = local_address_of(fd());
   return own && (peer_.is_loopback() || own->host() == peer_.host()) &&
          os::is_own_user_or_root(os::tcp_peer_user(*own, peer_));
 }
 
 void Stream::secure(std::unique_ptr<Tls> tls) { tls_ = std::move(tls); }
-Result<bool> Stream::shake_hands() { return tls_->shake_hands(); }
+Result<bool> Stream::handshake() { return tls_->handshake(); }
 bool Stream::holds_output() const { return tls_ && tls_->holds_output(); }
 bool Stream::holds_input() const { return tls_ && tls_->holds_input(); }
 
-Moved Stream::send(std::span<iovec> pieces) {
-  return tls_ ? tls_->send(pieces) : send_plain(fd(), pieces);
+IoResult Stream::send(std::span<iovec> iovecs) {
+  return tls_ ? tls_->send(iovecs) : send_plain(fd(), iovecs);
 }
 
-Moved Stream::receive(std::span<iovec> pieces) {
-  return tls_ ? tls_->receive(pieces) : receive_plain(fd(), pieces);
+IoResult Stream::receive(std::span<iovec> iovecs) {
+  return tls_ ? tls_->receive(iovecs) : receive_plain(fd(), iovecs);
 }
 
 void Stream::close() {
@@ -118,32 +111,33 @@ void Stream::close() {
   socket_.reset();
 }
 
-bool has_damage(std::span<const iovec> pieces) {
-  return os::any_damage() && std::ranges::any_of(pieces, [](const iovec& piece) {
-           return os::is_damaged(piece.iov_base);
-         });
+bool has_damage(std::span<const iovec> iovecs) {
+  return os::any_damage() &&
+         std::ranges::any_of(iovecs, [](const iovec& iov) { return os::is_damaged(iov.iov_base); });
 }
 
-Moved moved_by(ssize_t result) {
+IoResult io_result_of(ssize_t result) {
   if (result > 0) return {.size_bytes = static_cast<std::size_t>(result)};
   if (result == 0) return {.error = EPIPE};
   return {.error = errno == EAGAIN || errno == EINTR ? 0 : errno};
 }
 
-// For one piece the plain calls are cheaper: the kernel has no header and no list to copy in.
-Moved send_plain(int socket, std::span<iovec> pieces, bool more) {
+// For one iovec the plain calls are cheaper: the kernel has no header and no list to copy in.
+IoResult send_plain(int socket, std::span<iovec> iovecs, bool more) {
   const int flags = MSG_NOSIGNAL | (more ? MSG_MORE : 0);
-  if (pieces.size() == 1) {
-    return moved_by(send(socket, pieces[0].iov_base, pieces[0].iov_len, flags));
+  if (iovecs.size() == 1) {
+    return io_result_of(send(socket, iovecs[0].iov_base, iovecs[0].iov_len, flags));
   }
-  const msghdr message{.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
-  return moved_by(sendmsg(socket, &message, flags));
+  const msghdr message{.msg_iov = iovecs.data(), .msg_iovlen = iovecs.size()};
+  return io_result_of(sendmsg(socket, &message, flags));
 }
 
-Moved receive_plain(int socket, std::span<iovec> pieces) {
-  if (pieces.size() == 1) return moved_by(recv(socket, pieces[0].iov_base, pieces[0].iov_len, 0));
-  msghdr message{.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
-  return moved_by(recvmsg(socket, &message, 0));
+IoResult receive_plain(int socket, std::span<iovec> iovecs) {
+  if (iovecs.size() == 1) {
+    return io_result_of(recv(socket, iovecs[0].iov_base, iovecs[0].iov_len, 0));
+  }
+  msghdr message{.msg_iov = iovecs.data(), .msg_iovlen = iovecs.size()};
+  return io_result_of(recvmsg(socket, &message, 0));
 }
 
 Error connect_error(int number, const os::IpAddress& peer) {

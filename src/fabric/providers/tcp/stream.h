@@ -12,23 +12,23 @@
 namespace farblock::fabric::tcp {
 
 /// With neither bytes nor an error, the call would have blocked.
-struct Moved {
+struct IoResult {
   std::size_t size_bytes = 0;
   int error = 0;  ///< An errno value. The end of the stream is EPIPE.
 };
 
-/// Of a system call that has just given `result`.
-Moved moved_by(ssize_t result);
+/// Converts the `result` of the latest system call, and errno.
+IoResult io_result_of(ssize_t result);
 /// With `more`, the kernel waits for the next call before it sends a packet that is not full.
-Moved send_plain(int socket, std::span<iovec> pieces, bool more = false);
-Moved receive_plain(int socket, std::span<iovec> pieces);
+IoResult send_plain(int socket, std::span<iovec> iovecs, bool more = false);
+IoResult receive_plain(int socket, std::span<iovec> iovecs);
 
-/// Whether a piece lies in a damaged mapping, so that its bytes must not be sent.
-bool has_damage(std::span<const iovec> pieces);
+/// Whether an iovec lies in a damaged mapping, so that its bytes must not be sent.
+bool has_damage(std::span<const iovec> iovecs);
 
 class Tls;
 
-/// No call blocks.
+/// Thread: its link's. No call blocks.
 class Stream {
  public:
   Stream(Stream&&) noexcept;
@@ -37,24 +37,23 @@ class Stream {
   /// Starts to connect. fd() becomes writable when that has ended, and error() then says how.
   static Result<Stream> connect(const os::IpAddress& peer,
                                 const std::optional<os::IpAddress>& source);
-  /// Of a connection that a listener accepted.
+  /// Takes over a connection that a listener has accepted.
   static Result<Stream> adopt(os::Fd socket);
 
   [[nodiscard]] int fd() const { return socket_.get(); }
   [[nodiscard]] const os::IpAddress& peer() const { return peer_; }
-  [[nodiscard]] std::optional<os::IpAddress> local() const;
   [[nodiscard]] int error() const;
   /// Whether the peer is a process of this machine that runs as our user or as root.
   [[nodiscard]] bool peer_is_own_user_or_root() const;
 
-  /// All bytes go through `tls`, once shake_hands() has said true.
+  /// Sends all bytes through `tls`. Call handshake() until it returns true, before any I/O.
   void secure(std::unique_ptr<Tls> tls);
   [[nodiscard]] bool is_secure() const { return tls_ != nullptr; }
-  Result<bool> shake_hands();
+  Result<bool> handshake();
 
-  /// No piece is empty. With none, it only sends what it holds.
-  Moved send(std::span<iovec> pieces);
-  Moved receive(std::span<iovec> pieces);
+  /// No iovec may be empty. With no iovecs, it only sends the output that it holds.
+  IoResult send(std::span<iovec> iovecs);
+  IoResult receive(std::span<iovec> iovecs);
   /// Whether it has taken bytes that the socket has not: send() again when fd() is writable.
   [[nodiscard]] bool holds_output() const;
   /// Whether receive() has more to give, though fd() may not be readable.
@@ -69,10 +68,10 @@ class Stream {
   std::unique_ptr<Tls> tls_;
 };
 
-/// Why a connection to `peer` could not be made, from an errno value.
+/// Explains, from an errno value, why a connection to `peer` could not be made.
 Error connect_error(int number, const os::IpAddress& peer);
 
-/// Why a stream has ended, from Moved::error.
+/// Explains, from IoResult::error, why a stream has ended.
 Error stream_error(int number);
 
 struct ListeningSocket {

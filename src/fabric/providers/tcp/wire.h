@@ -10,12 +10,12 @@
 
 namespace farblock::fabric::tcp {
 
-/// A whole line, so that a server of a text protocol answers at once, and so gives itself away.
+/// It is a whole line, so that a server of a text protocol answers at once and is recognised.
 inline constexpr std::string_view kGreeting = "farblock/1\r\n";
 /// What a listener with keys answers to a greeting that came outside TLS.
 inline constexpr std::string_view kKeyNeededLine = "farblock/1 needs a key\r\n";
 
-/// For a peer that began with `text`, which is neither.
+/// Returns the error for a peer that began with `text`, which is neither of those lines.
 Error foreign_greeting(std::string_view text);
 
 /// The frame's head and payload follow, with no padding.
@@ -25,10 +25,10 @@ struct FramePrefix {
 };
 static_assert(sizeof(FramePrefix) == 8);
 
-/// With this as `head_bytes`, a *train* follows: `payload_bytes` of whole frames' prefixes and
+/// With this as `head_bytes`, a *batch* follows: `payload_bytes` of whole frames' prefixes and
 /// heads, and then those frames' payloads in the same order.
-inline constexpr std::uint32_t kTrain = UINT32_MAX;
-inline constexpr std::size_t kMaxTrainHeadBytes = 4 * kKiB;
+inline constexpr std::uint32_t kBatchMarker = UINT32_MAX;
+inline constexpr std::size_t kMaxBatchHeadBytes = 4 * kKiB;
 
 inline constexpr std::size_t kFramePayloadBytes = 64 * kKiB;
 inline constexpr std::size_t kPlacedPayloadBytes = 1 * kMiB;

@@ -1,4 +1,4 @@
-// Our regions as UCX has mapped them, and the keys to peers' regions.
+// Our regions as UCX has mapped them, and the rkeys of peers' regions.
 #pragma once
 
 #include <ucp/api/ucp.h>
@@ -8,12 +8,12 @@
 #include <vector>
 
 #include "fabric/provider.h"
-#include "fabric/providers/ucx/memlock_reservation.h"
+#include "fabric/providers/ucx/ucp/memlock_reservation.h"
 
 namespace farblock::fabric::ucx {
 
-/// UCX cannot take a key back: its cache keeps unmapped memory registered. So a region is out of
-/// reach only when every peer has given its key up or lost its endpoint.
+/// UCX cannot revoke an rkey: its cache keeps unmapped memory registered. So a region is out of
+/// reach only when every peer has dropped its rkey or lost its endpoint.
 class UcxRegistration final : public Registration {
  public:
   static Result<std::unique_ptr<Registration>> create(const Context& context,
@@ -24,33 +24,31 @@ class UcxRegistration final : public Registration {
 
   bool revoke() override { return exports_.load(std::memory_order_acquire) == 0; }
 
-  /// With a key that only an import under the same `label` takes. Null for local memory.
+  /// Only an import with the same `label` accepts the rkey. Returns null for local memory.
   std::unique_ptr<Export> export_under(std::uint64_t label);
   [[nodiscard]] ucp_mem_h handle() const { return handle_; }
 
  private:
-  class CountedExport;
-
   ucs_status_t map(Access access);
-  ucs_status_t pack_key();
+  ucs_status_t pack_rkey();
 
   ucp_context_h context_;
   std::span<std::byte> memory_;
   ucp_mem_h handle_ = nullptr;
-  PinClaim pins_;
-  std::vector<std::byte> packed_key_;  // Made beforehand, because packing takes the context's lock.
+  MemlockReservation memlock_;
+  std::vector<std::byte> packed_rkey_;  // Made beforehand: packing takes the context's lock.
   std::atomic<std::size_t> exports_{0};
 };
 
 class UcxImport final : public Import {
  public:
-  /// Errors: kProtocol unless `key` is whole, and was exported under `label` for this size.
-  static Result<std::unique_ptr<Import>> create(ucp_ep_h endpoint, std::uint64_t label, Bytes key,
+  /// Errors: kProtocol unless `rkey` is whole, and was exported with `label` for this size.
+  static Result<std::unique_ptr<Import>> create(ucp_ep_h endpoint, std::uint64_t label, Bytes rkey,
                                                 std::uint64_t size_bytes);
-  UcxImport(ucp_rkey_h unpacked, std::uint64_t start) : key(unpacked), address(start) {}
-  ~UcxImport() override { ucp_rkey_destroy(key); }
+  UcxImport(ucp_rkey_h unpacked, std::uint64_t start) : rkey(unpacked), address(start) {}
+  ~UcxImport() override { ucp_rkey_destroy(rkey); }
 
-  ucp_rkey_h key;
+  ucp_rkey_h rkey;
   std::uint64_t address;
 };
 

@@ -5,10 +5,10 @@
 
 #include <atomic>
 
-#include "fabric/providers/ucx/context.h"
-#include "fabric/providers/ucx/memlock_reservation.h"
 #include "fabric/providers/ucx/memory.h"
-#include "fabric/providers/ucx/runtime.h"
+#include "fabric/providers/ucx/ucp/context.h"
+#include "fabric/providers/ucx/ucp/memlock_reservation.h"
+#include "fabric/providers/ucx/ucp/runtime.h"
 #include "fabric/providers/ucx/worker.h"
 #include "os/error.h"
 #include "os/process/spare_descriptors.h"
@@ -39,7 +39,16 @@ class UcxDomain final : public ProviderDomain {
 
   Result<std::unique_ptr<ProviderWorker>> create_worker() override {
     FARBLOCK_TRY(check_descriptors());
-    return ucx::create_worker(context_);
+    auto epoll = os::Epoll::create();
+    FARBLOCK_TRY(epoll);
+    auto timer = os::TimerFd::create();
+    FARBLOCK_TRY(timer);
+    auto mailbox = os::Mailbox::create();
+    FARBLOCK_TRY(mailbox);
+    auto worker = std::make_unique<UcxWorker>(context_, std::move(*epoll), std::move(*timer),
+                                              std::move(*mailbox));
+    FARBLOCK_TRY(worker->start());
+    return std::unique_ptr<ProviderWorker>(std::move(worker));
   }
 
   Result<std::unique_ptr<Registration>> register_memory(std::span<std::byte> memory,
@@ -68,7 +77,7 @@ Result<std::unique_ptr<ProviderDomain>> open(std::span<const os::IpAddress> near
   auto route = std::make_unique<LogRoute>(options.log);
   auto context = Context::open(near);
   FARBLOCK_TRY(context);
-  FARBLOCK_TRY(PinClaim::for_worker(*context));
+  FARBLOCK_TRY(MemlockReservation::for_worker(*context));
   const bool tcp = context->opens_tcp_ports();
   log(options.log, tcp ? LogLevel::kWarning : LogLevel::kInfo,
       "UCX {} with {}; ucx trusts its network: whoever can reach its {} can read this process's "
@@ -86,8 +95,8 @@ Diagnosis diagnose() {
     if (context->opens_tcp_ports()) {
       diagnosis.findings.emplace_back("it opens TCP ports, so a target needs --insecure");
     }
-    if (const auto pins = PinClaim::for_worker(*context); !pins) {
-      diagnosis.problem = pins.error();
+    if (const auto memlock = MemlockReservation::for_worker(*context); !memlock) {
+      diagnosis.problem = memlock.error();
     }
   } else {
     diagnosis.problem = std::move(context.error());
@@ -96,7 +105,7 @@ Diagnosis diagnose() {
 }
 
 // UCX's own constructors have just run, because this plug-in depends on it.
-[[gnu::constructor]] void on_load() { tame_runtime(); }
+[[gnu::constructor]] void on_load() { configure_runtime(); }
 
 }  // namespace
 

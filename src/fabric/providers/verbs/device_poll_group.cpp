@@ -1,4 +1,4 @@
-// Seating links, and routing completions and events to them.
+// Reserving completion queue entries, and routing completions and events to links.
 #include "fabric/providers/verbs/device_poll_group.h"
 
 #include <algorithm>
@@ -13,79 +13,78 @@ namespace {
 /// Not every device can resize a queue. So each new one is four times the last, and a worker with
 /// a thousand links polls five.
 constexpr std::uint64_t kFirstQueueEntries = 2048;
-constexpr std::uint64_t kLargestQueueEntries = 256 * 1024;
+constexpr std::uint64_t kMaxQueueEntries = 256 * 1024;
 
 }  // namespace
 
-Hub::Hub(const Adapter& adapter, const DomainOptions& options, const os::Epoll& epoll)
-    : adapter_(adapter),
+DevicePollGroup::DevicePollGroup(const ProtectionDomain& pd, const DomainOptions& options,
+                                 const os::Epoll& epoll, std::optional<unsigned> cpu)
+    : pd_(pd),
       options_(options),
-      channel_watcher_(epoll, [this] { take_channel_event(); }),
-      device_watcher_(epoll, [this] {
-        if (!adapter_.device->dispatch_events()) device_watcher_.stop();
+      cpu_(cpu),
+      channel_events_(epoll, [this] { take_channel_event(); }),
+      device_events_(epoll, [this] {
+        if (!pd_.device->dispatch_events()) device_events_.stop();
       }) {}
 
-Hub::~Hub() { adapter_.device->unsubscribe(this); }
+DevicePollGroup::~DevicePollGroup() { pd_.device->unsubscribe(this); }
 
-Result<std::unique_ptr<Hub>> Hub::create(const Adapter& adapter, const DomainOptions& options,
-                                         const os::Epoll& epoll,
-                                         const std::shared_ptr<os::Mailbox>& mailbox,
-                                         std::optional<unsigned> cpu) {
-  Device& device = *adapter.device;
-  auto hub = std::make_unique<Hub>(adapter, options, epoll);
-  hub->cpu_ = cpu;
-  hub->channel_.reset(ibv_create_comp_channel(device.context()));
-  if (!hub->channel_) return fail_errno("cannot create a completion channel on {}", device.name());
-  set_non_blocking(hub->channel_->fd);
-  FARBLOCK_TRY(hub->channel_watcher_.start(hub->channel_->fd));
-  FARBLOCK_TRY(hub->device_watcher_.start(device.event_fd()));
-  if (options.shared_receive_queue) {
-    auto shared = SharedReceives::create(adapter);
+Result<> DevicePollGroup::start(const std::shared_ptr<os::Mailbox>& mailbox) {
+  Device& device = *pd_.device;
+  channel_.reset(ibv_create_comp_channel(device.context()));
+  if (!channel_) return fail_errno("cannot create a completion channel on {}", device.name());
+  set_non_blocking(channel_->fd);
+  FARBLOCK_TRY(channel_events_.start(channel_->fd));
+  FARBLOCK_TRY(device_events_.start(device.event_fd()));
+  if (options_.shared_receive_queue) {
+    auto shared = SharedReceiveQueue::create(pd_);
     FARBLOCK_TRY(shared);
-    hub->shared_ = std::move(*shared);
-    if (!hub->shared_) {
-      log(options.log, LogLevel::kWarning,
+    shared_ = std::move(*shared);
+    if (!shared_) {
+      log(options_.log, LogLevel::kWarning,
           "{} has no shared receive queue, so each connection has its own", device.name());
     }
   }
-  device.subscribe(hub.get(), [mailbox, self = hub.get()](const DeviceEvent& event) {
-    mailbox->post([self, event] { self->on_event(event); });
+  device.subscribe(this, [this, mailbox](const DeviceEvent& event) {
+    mailbox->post([this, event] { on_event(event); });
   });
-  return hub;
+  return {};
 }
 
-Result<Hub::Seat> Hub::join(VerbsLink& link, std::uint32_t requests, bool isolated) {
+Result<DevicePollGroup::CqReservation> DevicePollGroup::join(VerbsLink& link,
+                                                             std::uint32_t requests,
+                                                             bool isolated) {
   const Result<CompletionQueue*> queue = reserve(requests);
   FARBLOCK_TRY(queue);
-  Seat seat{.completions = *queue, .entries = requests};
+  CqReservation reservation{.completions = *queue, .entries = requests};
   if (shared_ && !isolated && !shared_->broken && shared_->has_room()) {
     if (Result<> joined = shared_->join(); !joined) {
-      seat.completions->unreserve(requests);
+      reservation.completions->unreserve(requests);
       return fail(joined.error());
     }
-    seat.shared = shared_.get();
+    reservation.shared = shared_.get();
   }
-  seat.number = std::find(seats_.begin(), seats_.end(), nullptr) - seats_.begin();
-  if (seat.number == seats_.size()) seats_.emplace_back();
-  seats_[seat.number] = &link;
-  return seat;
+  reservation.link_index = std::find(links_.begin(), links_.end(), nullptr) - links_.begin();
+  if (reservation.link_index == links_.size()) links_.emplace_back();
+  links_[reservation.link_index] = &link;
+  return reservation;
 }
 
-void Hub::leave(const Seat& seat) {
-  seats_[seat.number] = nullptr;
-  seat.completions->unreserve(seat.entries);
+void DevicePollGroup::leave(const CqReservation& reservation) {
+  links_[reservation.link_index] = nullptr;
+  reservation.completions->unreserve(reservation.entries);
 }
 
-Result<CompletionQueue*> Hub::reserve(std::uint32_t entries) {
+Result<CompletionQueue*> DevicePollGroup::reserve(std::uint32_t entries) {
   for (const auto& queue : queues_) {
     if (queue->reserve(entries)) return queue.get();
   }
-  const Device& device = *adapter_.device;
+  const Device& device = *pd_.device;
   // A peer that ignores its credits can put every shared receive into one queue.
   const std::uint32_t headroom = shared_ ? shared_->capacity() : 0;
   std::uint64_t wanted = kFirstQueueEntries;
   for (std::size_t count = 0; count < queues_.size(); ++count) {
-    wanted = std::min(4 * wanted, kLargestQueueEntries);
+    wanted = std::min(4 * wanted, kMaxQueueEntries);
   }
   // Drivers add one entry, and round up to a power of two.
   const auto capacity =
@@ -98,12 +97,12 @@ Result<CompletionQueue*> Hub::reserve(std::uint32_t entries) {
   return queues_.emplace_back(std::move(*added)).get();
 }
 
-VerbsLink* Hub::link_of_pair(std::uint32_t number) const {
+VerbsLink* DevicePollGroup::link_of_pair(std::uint32_t number) const {
   const auto found = by_pair_.find(number);
   return found == by_pair_.end() ? nullptr : found->second;
 }
 
-bool Hub::poll() {
+bool DevicePollGroup::poll() {
   bool worked = false;
   for (const auto& queue : queues_) {
     if (!queue->in_use()) continue;
@@ -113,11 +112,11 @@ bool Hub::poll() {
   return worked;
 }
 
-inline void Hub::dispatch(const ibv_wc& completion) {
+inline void DevicePollGroup::dispatch(const ibv_wc& completion) {
   const WorkTag tag = WorkTag::unpack(completion.wr_id);
   if (tag.kind == WorkTag::Kind::kSharedReceive) {
     dispatch_shared(completion, tag.number);
-  } else if (VerbsLink* link = seats_[tag.link]) {
+  } else if (VerbsLink* link = links_[tag.link_index]) {
     if (tag.kind == WorkTag::Kind::kSend) {
       link->on_sent(completion, tag.number);
     } else {
@@ -126,7 +125,7 @@ inline void Hub::dispatch(const ibv_wc& completion) {
   }
 }
 
-void Hub::dispatch_shared(const ibv_wc& completion, std::uint32_t buffer) {
+void DevicePollGroup::dispatch_shared(const ibv_wc& completion, std::uint32_t buffer) {
   // A flush may be that of a pair that has gone, and whose number is in use again.
   const bool flushed = completion.status == IBV_WC_WR_FLUSH_ERR;
   if (VerbsLink* link = flushed ? nullptr : link_of_pair(completion.qp_num)) {
@@ -136,34 +135,34 @@ void Hub::dispatch_shared(const ibv_wc& completion, std::uint32_t buffer) {
   }
 }
 
-bool Hub::arm() {
-  return std::all_of(queues_.begin(), queues_.end(),
-                     [](const auto& queue) { return !queue->in_use() || queue->arm(); });
+bool DevicePollGroup::arm() {
+  return std::ranges::all_of(queues_,
+                             [](const auto& queue) { return !queue->in_use() || queue->arm(); });
 }
 
-void Hub::take_channel_event() {
+void DevicePollGroup::take_channel_event() {
   ibv_cq* queue = nullptr;
   void* owner = nullptr;
   // One at a time: the descriptor stays readable if there are more.
   if (ibv_get_cq_event(channel_.get(), &queue, &owner) == 0) {
     ibv_ack_cq_events(queue, 1);
-    static_cast<CompletionQueue*>(owner)->note_event();
+    static_cast<CompletionQueue*>(owner)->on_channel_event();
   } else if (errno != EAGAIN && errno != EINTR) {
-    channel_watcher_.stop();
+    channel_events_.stop();
     on_event({IBV_EVENT_DEVICE_FATAL});
   }
 }
 
 template <typename Affected>
-void Hub::fail_links(const Error& error, Affected affected) {
-  for (VerbsLink* link : seats_) {
+void DevicePollGroup::fail_links(const Error& error, Affected affected) {
+  for (VerbsLink* link : links_) {
     if (link != nullptr && affected(*link)) link->fail(error);
   }
 }
 
-void Hub::on_event(const DeviceEvent& event) {
+void DevicePollGroup::on_event(const DeviceEvent& event) {
   const auto fault = [&] {
-    return make_error(Errc::kDisconnected, "{} reports: {}", adapter_.device->name(),
+    return make_error(Errc::kDisconnected, "{} reports: {}", pd_.device->name(),
                       ibv_event_type_str(event.type));
   };
   switch (event.type) {
@@ -185,12 +184,12 @@ void Hub::on_event(const DeviceEvent& event) {
   }
 }
 
-void Hub::on_port_event(std::uint32_t port) {
+void DevicePollGroup::on_port_event(std::uint32_t port) {
   // The event may be from before any worker listened, and the port long since back.
-  const Result<ibv_port_attr> now = adapter_.device->port(port);
+  const Result<ibv_port_attr> now = pd_.device->port(port);
   if (now && now->state == IBV_PORT_ACTIVE) return;
   fail_links(make_error(Errc::kDisconnected, "port {} of {} is down; check its cable and interface",
-                        port, adapter_.device->name()),
+                        port, pd_.device->name()),
              [&](const VerbsLink& link) { return link.port() == port; });
 }
 

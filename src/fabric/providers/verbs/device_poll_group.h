@@ -8,42 +8,40 @@
 #include <unordered_map>
 #include <vector>
 
-#include "fabric/providers/verbs/completion_queue.h"
+#include "fabric/providers/verbs/device/memory.h"
 #include "fabric/providers/verbs/epoll_registration.h"
-#include "fabric/providers/verbs/memory.h"
-#include "fabric/providers/verbs/receive_pool.h"
+#include "fabric/providers/verbs/queues/completion_queue.h"
+#include "fabric/providers/verbs/queues/receive_pool.h"
 #include "os/thread/thread.h"
 
 namespace farblock::fabric::verbs {
 
 class VerbsLink;
 
-/// Thread: its worker's. Outlives its links.
-class Hub {
+/// Thread: its worker's. It outlives its links.
+class DevicePollGroup {
  public:
-  /// What a link has of the hub, from before its first request until after its last completion.
-  struct Seat {
-    std::uint32_t number = 0;
+  /// A link holds one from before its first work request until after its last completion.
+  struct CqReservation {
+    std::uint32_t link_index = 0;
     CompletionQueue* completions = nullptr;
     std::uint32_t entries = 0;
-    SharedReceives* shared = nullptr;  ///< Null: it has receives of its own.
+    SharedReceiveQueue* shared = nullptr;  ///< Null if the link has receives of its own.
   };
 
-  /// The device's events come through `mailbox`, which must be closed before the hub goes.
   /// `cpu` is the worker's core, if it is pinned.
-  static Result<std::unique_ptr<Hub>> create(const Adapter& adapter, const DomainOptions& options,
-                                             const os::Epoll& epoll,
-                                             const std::shared_ptr<os::Mailbox>& mailbox,
-                                             std::optional<unsigned> cpu);
-  Hub(const Adapter& adapter, const DomainOptions& options, const os::Epoll& epoll);
-  ~Hub();
+  DevicePollGroup(const ProtectionDomain& pd, const DomainOptions& options, const os::Epoll& epoll,
+                  std::optional<unsigned> cpu);
+  ~DevicePollGroup();
+  /// The device's events come through `mailbox`, which must be closed before the destructor.
+  Result<> start(const std::shared_ptr<os::Mailbox>& mailbox);
 
-  [[nodiscard]] const Adapter& adapter() const { return adapter_; }
+  [[nodiscard]] const ProtectionDomain& pd() const { return pd_; }
 
-  /// For a link that can have up to `requests` posted. One that is `isolated` is outside the
-  /// protection domain of the shared receive queue.
-  Result<Seat> join(VerbsLink& link, std::uint32_t requests, bool isolated);
-  void leave(const Seat& seat);
+  /// Adds a link that can have up to `requests` posted. An `isolated` link cannot use the shared
+  /// receive queue, which is in another protection domain.
+  Result<CqReservation> join(VerbsLink& link, std::uint32_t requests, bool isolated);
+  void leave(const CqReservation& reservation);
   /// Shared receives and the device's events know a link only by its queue pair's number.
   void add_pair(std::uint32_t number, VerbsLink& link) { by_pair_[number] = &link; }
   void remove_pair(std::uint32_t number) { by_pair_.erase(number); }
@@ -62,16 +60,16 @@ class Hub {
   void fail_links(const Error& error, Affected affected);
   [[nodiscard]] VerbsLink* link_of_pair(std::uint32_t number) const;
 
-  const Adapter& adapter_;
+  const ProtectionDomain& pd_;
   const DomainOptions& options_;
   std::optional<unsigned> cpu_;
   Owned<ibv_comp_channel> channel_;
   std::vector<std::unique_ptr<CompletionQueue>> queues_;
-  std::unique_ptr<SharedReceives> shared_;
-  std::vector<VerbsLink*> seats_;  // Null where free.
+  std::unique_ptr<SharedReceiveQueue> shared_;
+  std::vector<VerbsLink*> links_;  // Null where free.
   std::unordered_map<std::uint32_t, VerbsLink*> by_pair_;
-  Watcher channel_watcher_;
-  Watcher device_watcher_;
+  EpollRegistration channel_events_;
+  EpollRegistration device_events_;
 };
 
 }  // namespace farblock::fabric::verbs

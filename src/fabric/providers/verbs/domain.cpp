@@ -3,7 +3,8 @@
 
 #include <algorithm>
 
-#include "fabric/providers/verbs/topology.h"
+#include "fabric/providers/host.h"
+#include "fabric/providers/verbs/device/topology.h"
 #include "fabric/providers/verbs/worker.h"
 #include "os/error.h"
 
@@ -12,10 +13,10 @@ namespace {
 
 using Devices = std::vector<Device*>;
 
-Result<Devices> devices_called(const Devices& all, const std::string& name) {
+Result<Devices> devices_named(const Devices& all, const std::string& name) {
   std::string known;
   for (Device* device : all) {
-    if (device->is_called(name)) return Devices{device};
+    if (device->has_name(name)) return Devices{device};
     const std::string address = device->pci_address();
     known += fmt::format("{}{}{}", known.empty() ? "" : ", ", device->name(),
                          address.empty() ? "" : " (" + address + ")");
@@ -27,8 +28,8 @@ Result<Devices> devices_called(const Devices& all, const std::string& name) {
 Result<Devices> devices_near(const Devices& all, std::span<const os::IpAddress> near) {
   Devices chosen;
   for (const os::IpAddress& address : near) {
-    if (address.is_wildcard() || is_loopback(address)) return all;
-    const Result<os::IpAddress> local = local_address_towards(address);
+    if (address.is_wildcard() || address.is_loopback()) return all;
+    const auto local = local_address_towards(with_port(address, 1));
     if (!local) continue;
     const ibv_context* context = device_of(*local);
     for (Device* device : all) {
@@ -45,14 +46,11 @@ Result<Devices> devices_near(const Devices& all, std::span<const os::IpAddress> 
               near.front().host());
 }
 
-void announce(Device& device, const LogCallback& sink) {
-  if (!sink || !device.claim_announcement()) return;
-  if (device.pages_on_demand()) {
-    log(sink, LogLevel::kInfo, "{} pages shared memory on demand", device.name());
-  } else {
-    log(sink, LogLevel::kInfo, "{} has no on-demand paging, so registered memory is pinned",
-        device.name());
-  }
+void log_paging_mode(Device& device, const LogCallback& on_log) {
+  if (!on_log || !device.is_first_use()) return;
+  log(on_log, LogLevel::kInfo, "{} {}", device.name(),
+      device.pages_on_demand() ? "pages shared memory on demand"
+                               : "has no on-demand paging, so registered memory is pinned");
 }
 
 }  // namespace
@@ -66,14 +64,14 @@ Result<std::unique_ptr<ProviderDomain>> VerbsDomain::open(std::span<const os::Ip
   FARBLOCK_TRY(all);
   const bool named = !options.device.empty();
   const Result<Devices> chosen =
-      named ? devices_called(*all, options.device) : devices_near(*all, near);
+      named ? devices_named(*all, options.device) : devices_near(*all, near);
   FARBLOCK_TRY(chosen);
   auto domain = std::make_unique<VerbsDomain>(options);
   for (Device* device : *chosen) {
-    Result<Adapter> adapter = Adapter::open(*device, domain->adapters_.size());
-    FARBLOCK_TRY(adapter);
-    domain->adapters_.push_back(std::move(*adapter));
-    announce(*device, options.log);
+    Result<ProtectionDomain> pd = ProtectionDomain::open(*device, domain->pds_.size());
+    FARBLOCK_TRY(pd);
+    domain->pds_.push_back(std::move(*pd));
+    log_paging_mode(*device, options.log);
   }
   if (named) domain->named_device_addresses_ = chosen->front()->addresses();
   return domain;
@@ -85,21 +83,21 @@ Result<std::unique_ptr<ProviderWorker>> VerbsDomain::create_worker() {
 
 Result<std::unique_ptr<Registration>> VerbsDomain::register_memory(std::span<std::byte> memory,
                                                                    const RegionOptions& options) {
-  return VerbsRegistration::create(adapters_, memory, options, options_.relaxed_ordering);
+  return VerbsRegistration::create(pds_, memory, options, options_.relaxed_ordering);
 }
 
-Result<const Adapter*> VerbsDomain::adapter_for(ibv_context* device) const {
-  for (const Adapter& adapter : adapters_) {
-    if (adapter.device->context() == device) return &adapter;
+Result<const ProtectionDomain*> VerbsDomain::pd_for(ibv_context* device) const {
+  for (const ProtectionDomain& pd : pds_) {
+    if (pd.device->context() == device) return &pd;
   }
   return fail(Errc::kInvalidArgument,
               "that address is served by {}, and we use {}; choose another address or device",
-              ibv_get_device_name(device->device), adapters_.front().device->name());
+              ibv_get_device_name(device->device), pds_.front().device->name());
 }
 
 Result<os::IpAddress> VerbsDomain::first_address() const {
-  for (const Adapter& adapter : adapters_) {
-    const std::vector<os::IpAddress> addresses = adapter.device->addresses();
+  for (const ProtectionDomain& pd : pds_) {
+    const std::vector<os::IpAddress> addresses = pd.device->addresses();
     if (!addresses.empty()) return addresses.front();
   }
   return fail(Errc::kNotFound, "no RDMA device has an IP address; give its interface one");
@@ -107,7 +105,7 @@ Result<os::IpAddress> VerbsDomain::first_address() const {
 
 std::optional<os::IpAddress> VerbsDomain::source_towards(const os::IpAddress& peer) const {
   if (named_device_addresses_.empty()) return std::nullopt;
-  const Result<os::IpAddress> routed = local_address_towards(peer);
+  const auto routed = local_address_towards(with_port(peer, 1));
   std::optional<os::IpAddress> best;
   for (const os::IpAddress& own : named_device_addresses_) {
     if (routed && own.host() == routed->host()) return own;

@@ -7,12 +7,12 @@
 #include <vector>
 
 #include "fabric/provider.h"
-#include "fabric/providers/verbs/memory.h"
-#include "fabric/providers/verbs/tickets.h"
+#include "fabric/providers/verbs/device/memory.h"
+#include "fabric/providers/verbs/setup/cookie_registry.h"
 
 namespace farblock::fabric::verbs {
 
-/// Thread: any. Only its tickets change after open().
+/// Thread: any. Only its cookies change after open().
 class VerbsDomain final : public ProviderDomain {
  public:
   /// Uses the device that `options` names, or else those that reach `near` now or after a bond's
@@ -26,19 +26,19 @@ class VerbsDomain final : public ProviderDomain {
                                                         const RegionOptions& options) override;
 
   [[nodiscard]] const DomainOptions& options() const { return options_; }
-  [[nodiscard]] Tickets& tickets() const { return tickets_; }
-  [[nodiscard]] bool has_several_devices() const { return adapters_.size() > 1; }
+  [[nodiscard]] CookieRegistry& cookies() const { return cookies_; }
+  [[nodiscard]] bool has_several_devices() const { return pds_.size() > 1; }
   /// Errors: kInvalidArgument if the domain does not use that device.
-  [[nodiscard]] Result<const Adapter*> adapter_for(ibv_context* device) const;
+  [[nodiscard]] Result<const ProtectionDomain*> pd_for(ibv_context* device) const;
   [[nodiscard]] Result<os::IpAddress> first_address() const;
-  /// The address to connect from, if a named device overrules the routing table.
+  /// Returns the address to connect from, if a named device overrules the routing table.
   [[nodiscard]] std::optional<os::IpAddress> source_towards(const os::IpAddress& peer) const;
 
  private:
   DomainOptions options_;
-  std::vector<Adapter> adapters_;
+  std::vector<ProtectionDomain> pds_;
   std::vector<os::IpAddress> named_device_addresses_;
-  mutable Tickets tickets_;
+  mutable CookieRegistry cookies_;
 };
 
 }  // namespace farblock::fabric::verbs

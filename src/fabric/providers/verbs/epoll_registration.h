@@ -11,15 +11,14 @@
 
 namespace farblock::fabric::verbs {
 
-/// One descriptor's place in an epoll set, which it leaves when destroyed. The event's token is a
-/// pointer to this.
-class Watcher {
+/// Keeps one descriptor in an epoll set until stop() or destruction. The event's token is `this`.
+class EpollRegistration {
  public:
-  Watcher(const os::Epoll& epoll, std::function<void()> on_readable)
+  EpollRegistration(const os::Epoll& epoll, std::function<void()> on_readable)
       : epoll_(epoll), on_readable_(std::move(on_readable)) {}
-  Watcher(const Watcher&) = delete;
-  Watcher& operator=(const Watcher&) = delete;
-  ~Watcher() { stop(); }
+  EpollRegistration(const EpollRegistration&) = delete;
+  EpollRegistration& operator=(const EpollRegistration&) = delete;
+  ~EpollRegistration() { stop(); }
 
   Result<> start(int fd) {
     Result<> added = epoll_.add(fd, EPOLLIN, this);

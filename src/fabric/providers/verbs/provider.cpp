@@ -1,10 +1,9 @@
 // The plug-in's entry points, and what `farblock doctor` says of RDMA.
 #include "fabric/provider.h"
 
-#include <sys/resource.h>
-
+#include "fabric/providers/host.h"
 #include "fabric/providers/verbs/domain.h"
-#include "fabric/providers/verbs/negotiated_params.h"
+#include "fabric/providers/verbs/setup/negotiated_params.h"
 #include "os/error.h"
 #include "os/text/units.h"
 
@@ -12,13 +11,11 @@ namespace farblock::fabric::verbs {
 namespace {
 
 /// Enough for a few connections with small buffers.
-constexpr std::size_t kLeastUsefulPinBytes = 2 * kMiB;
+constexpr std::size_t kMinUsefulPinBytes = 2 * kMiB;
 
 std::string describe_locked_memory() {
-  rlimit limit{};
-  getrlimit(RLIMIT_MEMLOCK, &limit);
-  return "locked-memory limit: " +
-         (limit.rlim_cur == RLIM_INFINITY ? "unlimited" : format_size(limit.rlim_cur));
+  const std::uint64_t limit = memlock_limit_bytes();
+  return "locked-memory limit: " + (limit == RLIM_INFINITY ? "unlimited" : format_size(limit));
 }
 
 std::string describe_device(const Device& device) {
@@ -34,7 +31,7 @@ const char* link_kind(const Device& device, const ibv_port_attr& port) {
   return port.link_layer == IBV_LINK_LAYER_ETHERNET ? "RoCE" : "InfiniBand";
 }
 
-/// Whether a port is active.
+/// Returns whether any port is active.
 bool list_ports(const Device& device, std::vector<std::string>& lines) {
   const std::vector<ibv_gid_entry> gids = device.gids();
   bool active = false;
@@ -76,9 +73,9 @@ Result<> examine(Device& device, std::vector<std::string>& lines) {
                 "{} has no IP address; give its interface one (on InfiniBand, by IPoIB)",
                 device.name());
   }
-  const Result<Adapter> adapter = Adapter::open(device, 0);
-  FARBLOCK_TRY(adapter);
-  FARBLOCK_TRY(PinnedBuffer::create(*adapter, kLeastUsefulPinBytes, IBV_ACCESS_LOCAL_WRITE));
+  const Result<ProtectionDomain> pd = ProtectionDomain::open(device, 0);
+  FARBLOCK_TRY(pd);
+  FARBLOCK_TRY(PinnedBuffer::create(*pd, kMinUsefulPinBytes, IBV_ACCESS_LOCAL_WRITE));
   return {};
 }
 

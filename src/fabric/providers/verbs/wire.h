@@ -1,4 +1,4 @@
-// What the two ends of a verbs link say to each other, below the fabric's frames.
+// The wire format of a verbs link, below the fabric's frames.
 #pragma once
 
 #include <cstdint>
@@ -14,18 +14,18 @@ inline constexpr std::uint16_t kVersion = 1;
 inline constexpr std::uint16_t kHasImmediates = 1;
 /// The sender's address has a RoCE v2 GID.
 inline constexpr std::uint16_t kHasRoceV2 = 2;
-/// The sender has a key, and can go on to a second connection once that is proved. See link.h.
-inline constexpr std::uint16_t kTakesTickets = 4;
+/// The sender has a key, and can reconnect once it is authenticated. See setup/cm_handshake.h.
+inline constexpr std::uint16_t kSupportsCookies = 4;
 /// The sender can use no region on this connection, so it wants the second one.
 inline constexpr std::uint16_t kIsIsolated = 8;
 
-enum class Refusal : std::uint16_t { kUnstated, kDevice, kNoResources };
+enum class RejectReason : std::uint16_t { kUnstated, kDevice, kNoResources };
 
 /// The private data of a connect, an accept and a reject.
 struct Hello {
   Le32 magic = kMagic;
   Le16 version = kVersion;
-  Le16 refusal = 0;  ///< In a reject.
+  Le16 reject_reason = 0;  ///< In a reject.
   Le16 capabilities = 0;
   Le16 credits = 0;             ///< Receives that are posted for the peer's messages.
   std::uint8_t mtu = 0;         ///< An ibv_mtu.
@@ -36,14 +36,14 @@ static_assert(sizeof(Hello) == 16 && WireStruct<Hello>);
 
 /// Follows the Hello. The accept of a first connection has both random numbers. The request for
 /// the second has only `request`, and its accept only `answer`. Zero stands for none.
-struct Ticket {
+struct Cookie {
   Le64 request = 0;
   Le64 answer = 0;
 };
 
 struct PrivateData {
   Hello hello;
-  Ticket ticket;
+  Cookie cookie;
 };
 // A request on InfiniBand or RoCE has room for 56 bytes.
 static_assert(sizeof(PrivateData) == 32 && WireStruct<PrivateData>);
@@ -69,12 +69,12 @@ struct ImmediateBody {
 };
 static_assert(sizeof(ImmediateBody) == 16);
 
-struct RegionKey {
+struct PackedRkey {
   Le64 address = 0;
-  Le32 remote_key = 0;
+  Le32 rkey = 0;
   Le32 reserved = 0;
 };
-static_assert(sizeof(RegionKey) == 16);
+static_assert(sizeof(PackedRkey) == 16);
 
 inline constexpr std::size_t kCacheLineBytes = 64;
 

@@ -2,7 +2,7 @@
 #include "fabric/providers/verbs/worker.h"
 
 #include "fabric/providers/verbs/link.h"
-#include "fabric/providers/verbs/listener.h"
+#include "fabric/providers/verbs/setup/listener.h"
 #include "os/error.h"
 #include "os/memory/placement.h"
 
@@ -23,8 +23,8 @@ VerbsWorker::VerbsWorker(const VerbsDomain& domain, os::Epoll epoll, os::TimerFd
       epoll_(std::move(epoll)),
       timer_(std::move(timer)),
       mailbox_(std::move(mailbox)),
-      timer_watcher_(epoll_, [this] { timer_.clear(); }),
-      mailbox_watcher_(epoll_, [this] { mailbox_->run(); }) {}
+      timer_events_(epoll_, [this] { timer_.clear(); }),
+      mailbox_events_(epoll_, [this] { mailbox_->run(); }) {}
 
 VerbsWorker::~VerbsWorker() { mailbox_->close(); }
 
@@ -37,72 +37,80 @@ Result<std::unique_ptr<ProviderWorker>> VerbsWorker::create(const VerbsDomain& d
   FARBLOCK_TRY(mailbox);
   auto made = std::make_unique<VerbsWorker>(domain, std::move(*epoll), std::move(*timer),
                                             std::move(*mailbox));
-  FARBLOCK_TRY(made->timer_watcher_.start(made->timer_.fd()));
-  FARBLOCK_TRY(made->mailbox_watcher_.start(made->mailbox_->fd()));
+  FARBLOCK_TRY(made->timer_events_.start(made->timer_.fd()));
+  FARBLOCK_TRY(made->mailbox_events_.start(made->mailbox_->fd()));
   return made;
 }
 
-Result<std::unique_ptr<ProviderListener>> VerbsWorker::listen(const ProviderAddress& place,
+Result<std::unique_ptr<ProviderListener>> VerbsWorker::listen(const ProviderAddress& address,
                                                               OnIncoming on_incoming) {
-  if (!place.path.empty()) return not_an_ip_address();
-  return VerbsListener::open(domain_, epoll_, place.ip, std::move(on_incoming));
+  if (!address.path.empty()) return not_an_ip_address();
+  const Result<os::IpAddress> ip = address.ip ? *address.ip : domain_.first_address();
+  FARBLOCK_TRY(ip);
+  Result<os::TimerFd> timer = os::TimerFd::create();
+  FARBLOCK_TRY(timer);
+  auto listener = std::make_unique<VerbsListener>(domain_, epoll_, *ip, std::move(*timer),
+                                                  std::move(on_incoming));
+  FARBLOCK_TRY(listener->start());
+  return listener;
 }
 
-Result<std::unique_ptr<Link>> VerbsWorker::connect(const ProviderAddress& place,
+Result<std::unique_ptr<Link>> VerbsWorker::connect(const ProviderAddress& address,
                                                    const std::optional<os::IpAddress>& source,
-                                                   LinkEvents& sink) {
-  if (!place.ip) return not_an_ip_address();
+                                                   LinkEvents& events) {
+  if (!address.ip) return not_an_ip_address();
   Result<CmId> id = CmId::create();
   FARBLOCK_TRY(id);
-  auto link = std::make_unique<VerbsLink>(*this, std::move(*id), sink);
-  FARBLOCK_TRY(link->connect(*place.ip, source ? source : domain_.source_towards(*place.ip)));
+  auto link = std::make_unique<VerbsLink>(*this, std::move(*id), events);
+  FARBLOCK_TRY(link->connect(*address.ip, source ? source : domain_.source_towards(*address.ip)));
   return link;
 }
 
 Result<std::unique_ptr<Link>> VerbsWorker::adopt(std::unique_ptr<Incoming> incoming,
-                                                 LinkEvents& sink) {
+                                                 LinkEvents& events) {
   auto& request = static_cast<VerbsIncoming&>(*incoming);
-  auto link = std::make_unique<VerbsLink>(*this, request.take_id(), sink);
+  auto link = std::make_unique<VerbsLink>(*this, request.take_id(), events);
   link->accept(request.hello());
   return link;
 }
 
-Result<Hub*> VerbsWorker::hub_for(ibv_context* device) {
-  const Result<const Adapter*> adapter = domain_.adapter_for(device);
-  FARBLOCK_TRY(adapter);
-  for (const auto& hub : hubs_) {
-    if (&hub->adapter() == *adapter) return hub.get();
+Result<DevicePollGroup*> VerbsWorker::group_for(ibv_context* device) {
+  const Result<const ProtectionDomain*> pd = domain_.pd_for(device);
+  FARBLOCK_TRY(pd);
+  for (const auto& group : groups_) {
+    if (&group->pd() == *pd) return group.get();
   }
-  auto hub = Hub::create(**adapter, options(), epoll_, mailbox_, cpu ? cpu : os::pinned_cpu());
-  FARBLOCK_TRY(hub);
-  return hubs_.emplace_back(std::move(*hub)).get();
+  auto group =
+      std::make_unique<DevicePollGroup>(**pd, options(), epoll_, cpu ? cpu : os::pinned_cpu());
+  FARBLOCK_TRY(group->start(mailbox_));
+  return groups_.emplace_back(std::move(group)).get();
 }
 
 void VerbsWorker::submit() {
   to_flush.for_each([](VerbsLink& link) { link.flush(); });
 }
 
-/// Completions cost no system call. Other events do, so a busy worker looks for them once in each
-/// tick of the coarse clock.
+/// Polling completions costs no system call. Other events do, so a busy worker checks for them once
+/// in each tick of the coarse clock.
 bool VerbsWorker::poll() {
   bool worked = false;
   const TimePoint time = now();
-  if (events_likely_ || time != last_look_ || !to_wind_down.empty()) {
-    last_look_ = time;
+  if (events_likely_ || time != last_check_ || !in_teardown.empty()) {
+    last_check_ = time;
     events_likely_ = false;
     worked = take_events();
   }
-  for (const auto& hub : hubs_) worked |= hub->poll();
-  to_wind_down.for_each([&](VerbsLink& link) { worked |= link.wind_down(); });
+  for (const auto& group : groups_) worked |= group->poll();
+  in_teardown.for_each([&](VerbsLink& link) { worked |= link.advance_teardown(); });
   return worked;
 }
 
-/// One at a time, because a callback may destroy a listener that is ready too.
+/// Takes one event at a time, because a callback may destroy a listener that is ready too.
 bool VerbsWorker::take_events() {
   for (int count = 0; count < kEventsPerPoll; ++count) {
     epoll_event event{};
     if (epoll_.wait({&event, 1}, 0).empty()) return count > 0;
-    static_cast<const Watcher*>(event.data.ptr)->notify();
+    static_cast<const EpollRegistration*>(event.data.ptr)->notify();
   }
   events_likely_ = true;
   return true;
@@ -112,12 +120,12 @@ bool VerbsWorker::arm() {
   events_likely_ = true;
   bool idle = to_flush.empty();
   TimePoint wake = TimePoint::max();
-  to_wind_down.for_each([&](const VerbsLink& link) {
+  in_teardown.for_each([&](const VerbsLink& link) {
     const std::optional<TimePoint> until = link.waits_until();
     idle = idle && until.has_value();
     wake = std::min(wake, until.value_or(wake));
   });
-  for (const auto& hub : hubs_) idle = idle && hub->arm();
+  for (const auto& group : groups_) idle = idle && group->arm();
   if (idle && wake != TimePoint::max()) timer_.start_once(wake - os::now());
   return idle;
 }

@@ -1,4 +1,4 @@
-// A worker of the verbs provider: one epoll set, and a hub for each device that it has used.
+// A worker of the verbs provider: one epoll set, and a poll group for each device it has used.
 #pragma once
 
 #include <memory>
@@ -20,26 +20,26 @@ class VerbsWorker final : public ProviderWorker {
               std::shared_ptr<os::Mailbox> mailbox);
   ~VerbsWorker() override;
 
-  Result<std::unique_ptr<ProviderListener>> listen(const ProviderAddress& place,
+  Result<std::unique_ptr<ProviderListener>> listen(const ProviderAddress& address,
                                                    OnIncoming on_incoming) override;
-  Result<std::unique_ptr<Link>> connect(const ProviderAddress& place,
+  Result<std::unique_ptr<Link>> connect(const ProviderAddress& address,
                                         const std::optional<os::IpAddress>& source,
-                                        LinkEvents& sink) override;
+                                        LinkEvents& events) override;
   Result<std::unique_ptr<Link>> adopt(std::unique_ptr<Incoming> incoming,
-                                      LinkEvents& sink) override;
+                                      LinkEvents& events) override;
   void submit() override;
   bool poll() override;
   bool arm() override;
   [[nodiscard]] int fd() const override { return epoll_.fd(); }
 
-  // For its links.
+  // Its links use these.
   [[nodiscard]] const os::Epoll& epoll() const { return epoll_; }
   [[nodiscard]] const DomainOptions& options() const { return domain_.options(); }
-  [[nodiscard]] Tickets& tickets() const { return domain_.tickets(); }
+  [[nodiscard]] CookieRegistry& cookies() const { return domain_.cookies(); }
   [[nodiscard]] const std::shared_ptr<os::Mailbox>& mailbox() const { return mailbox_; }
-  Result<Hub*> hub_for(ibv_context* device);
+  Result<DevicePollGroup*> group_for(ibv_context* device);
   os::IntrusiveList<VerbsLink> to_flush;
-  os::IntrusiveList<VerbsLink> to_wind_down;
+  os::IntrusiveList<VerbsLink> in_teardown;
 
  private:
   bool take_events();
@@ -48,11 +48,11 @@ class VerbsWorker final : public ProviderWorker {
   os::Epoll epoll_;
   os::TimerFd timer_;
   std::shared_ptr<os::Mailbox> mailbox_;
-  Watcher timer_watcher_;
-  Watcher mailbox_watcher_;
-  std::vector<std::unique_ptr<Hub>> hubs_;
+  EpollRegistration timer_events_;
+  EpollRegistration mailbox_events_;
+  std::vector<std::unique_ptr<DevicePollGroup>> groups_;
   bool events_likely_ = false;
-  TimePoint last_look_;
+  TimePoint last_check_;
 };
 
 }  // namespace farblock::fabric::verbs

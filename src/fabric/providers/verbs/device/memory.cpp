@@ -1,0 +1,239 @@
+// Choosing how to register memory, and explaining why that failed.
+#include "fabric/providers/verbs/device/memory.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cinttypes>
+#include <cstdio>
+#include <fstream>
+#include <mutex>
+#include <string>
+
+#include "fabric/providers/counted_export.h"
+#include "fabric/providers/host.h"
+#include "fabric/providers/verbs/device/on_demand.h"
+#include "fabric/providers/verbs/wire.h"
+#include "os/error.h"
+#include "os/text/units.h"
+#include "os/thread/thread.h"
+
+namespace farblock::fabric::verbs {
+namespace {
+
+/// Unpinning more than this takes long enough to stall a worker.
+constexpr std::size_t kQuickUnpinBytes = 64 * kMiB;
+/// A region's withdrawal waits for at most one such step.
+constexpr std::size_t kPrefetchStepBytes = 8 * kMiB;
+
+std::uint64_t pinned_bytes() {
+  std::ifstream status("/proc/self/status");
+  for (std::string line; std::getline(status, line);) {
+    std::uint64_t kibibytes = 0;
+    if (std::sscanf(line.c_str(), "VmPin: %" SCNu64, &kibibytes) == 1) return kibibytes * kKiB;
+  }
+  return 0;
+}
+
+/// Whether any page of `memory` is mapped without the right to write.
+bool is_read_only(std::span<std::byte> memory) {
+  const auto first = reinterpret_cast<std::uintptr_t>(memory.data());
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    std::uintptr_t start = 0;
+    std::uintptr_t end = 0;
+    char write = 0;
+    if (std::sscanf(line.c_str(), "%" SCNxPTR "-%" SCNxPTR " %*c%c", &start, &end, &write) == 3 &&
+        start < first + memory.size() && first < end && write != 'w') {
+      return true;
+    }
+  }
+  return false;
+}
+
+/// Even with relaxed ordering, the completion of a message shows that the writes before it are
+/// visible; see ibv_reg_mr(3). A device or a kernel that lacks it ignores the flag.
+unsigned access_flags(Access access, bool relaxed_ordering) {
+  return IBV_ACCESS_LOCAL_WRITE | (allows(access, Access::kRead) ? IBV_ACCESS_REMOTE_READ : 0) |
+         (allows(access, Access::kWrite) ? IBV_ACCESS_REMOTE_WRITE : 0) |
+         (relaxed_ordering ? IBV_ACCESS_RELAXED_ORDERING : 0);
+}
+
+Owned<ibv_mr> try_to_register(const ProtectionDomain& pd, std::span<std::byte> memory,
+                              unsigned flags) {
+  return Owned<ibv_mr>(ibv_reg_mr(pd.handle.get(), memory.data(), memory.size(), flags));
+}
+
+/// Returns null if the device cannot page this memory on demand.
+Owned<ibv_mr> register_on_demand(const ProtectionDomain& pd, std::span<std::byte> memory,
+                                 unsigned flags, bool huge_pages) {
+  if (!pd.device->pages_on_demand() || is_read_only(memory)) return nullptr;
+  flags |= IBV_ACCESS_ON_DEMAND;
+  if (huge_pages) {
+    if (auto region = try_to_register(pd, memory, flags | IBV_ACCESS_HUGETLB)) return region;
+  }
+  return try_to_register(pd, memory, flags);
+}
+
+/// Returns null if the kernel will not pin this kind of memory.
+Result<Owned<ibv_mr>> register_pinned(const ProtectionDomain& pd, std::span<std::byte> memory,
+                                      const RegionOptions& options, unsigned flags) {
+  const Device& device = *pd.device;
+  if (!options.may_pin) {
+    return fail(Errc::kUnsupported, "{} cannot page this memory on demand", device.name());
+  }
+  if (memory.size() > device.limits().max_mr_size) {
+    return fail(Errc::kNoResources, "cannot register {} with {}, which takes at most {} at once",
+                format_size(memory.size()), device.name(),
+                format_size(device.limits().max_mr_size));
+  }
+  if (auto region = try_to_register(pd, memory, flags)) return region;
+  int number = errno;
+  if (number == EFAULT && is_read_only(memory)) {
+    if (allows(options.access, Access::kWrite)) {
+      return fail(Errc::kInvalidArgument, "cannot let peers write to memory that is read-only");
+    }
+    flags &= ~unsigned{IBV_ACCESS_LOCAL_WRITE};
+    if (auto region = try_to_register(pd, memory, flags)) return region;
+    number = errno;
+  }
+  if (number == EFAULT || number == EOPNOTSUPP) return Owned<ibv_mr>();
+  return fail(pinning_error(fmt::format("register {}", format_size(memory.size())), device,
+                            memory.size(), number));
+}
+
+Result<ProtectionDomain> with_new_protection_domain(Device& device, std::size_t index) {
+  Owned<ibv_pd> handle(ibv_alloc_pd(device.context()));
+  if (!handle) return fail_errno("cannot create a protection domain on {}", device.name());
+  return ProtectionDomain{&device, std::move(handle), index};
+}
+
+}  // namespace
+
+Result<ProtectionDomain> ProtectionDomain::open(Device& device, std::size_t index) {
+  Result<ProtectionDomain> pd = with_new_protection_domain(device, index);
+  if (!pd || device.obeys_access_flags()) return pd;
+  Result<ProtectionDomain> empty = with_new_protection_domain(device, index);
+  FARBLOCK_TRY(empty);
+  pd->isolated = std::make_unique<ProtectionDomain>(std::move(*empty));
+  return pd;
+}
+
+Error pinning_error(std::string_view action, const Device& device, std::size_t size_bytes,
+                    int number) {
+  const std::uint64_t limit = memlock_limit_bytes();
+  const std::uint64_t needed_bytes = pinned_bytes() + round_up(size_bytes, os::page_bytes());
+  if ((number == ENOMEM || number == EPERM) && needed_bytes + os::page_bytes() > limit) {
+    return make_error(Errc::kNoResources,
+                      "cannot {} with {}: the locked-memory limit is {}, and at least {} is "
+                      "needed; raise it with `ulimit -l`, or LimitMEMLOCK= in the systemd unit",
+                      action, device.name(), format_size(limit), format_size(needed_bytes));
+  }
+  const Error cause = errno_error(number);
+  return make_error(cause.code, "cannot {} with {}: {}", action, device.name(), cause.message);
+}
+
+Result<PinnedBuffer> PinnedBuffer::create(const ProtectionDomain& pd, std::size_t size_bytes,
+                                          int access) {
+  Result<os::Mapping> memory = os::Mapping::anonymous(size_bytes);
+  FARBLOCK_TRY(memory);
+  PinnedBuffer buffer;
+  buffer.memory_ = std::move(*memory);
+  buffer.region_.reset(ibv_reg_mr(pd.handle.get(), buffer.data(), size_bytes, access));
+  if (!buffer.region_) {
+    const int number = errno;
+    return fail(pinning_error(fmt::format("register {} of buffers", format_size(size_bytes)),
+                              *pd.device, size_bytes, number));
+  }
+  return buffer;
+}
+
+/// Shared with the threads that unpin a large region, and that prefetch one.
+struct VerbsRegistration::MemoryRegions {
+  void prefetch_all(std::size_t index, std::span<std::byte> rest, bool huge_pages) {
+    while (!rest.empty() && !releasing) {
+      const std::span<std::byte> step = rest.first(std::min(rest.size(), kPrefetchStepBytes));
+      rest = rest.subspan(step.size());
+      const std::lock_guard lock(mutex);
+      // Huge pages are set aside for their file already, so mapping them all takes no memory.
+      if (released || !prefetch(*regions[index], step, huge_pages)) return;
+    }
+  }
+
+  void release() {
+    releasing = true;
+    const std::lock_guard lock(mutex);
+    regions.clear();
+    released = true;
+  }
+
+  std::mutex mutex;
+  std::vector<Owned<ibv_mr>> regions;
+  std::atomic<bool> releasing{false};
+  std::atomic<bool> released{false};
+};
+
+VerbsRegistration::VerbsRegistration(std::span<std::byte> memory, Access access)
+    : memory_(memory), access_(access), mrs_(std::make_shared<MemoryRegions>()) {
+  usable_locally = false;
+}
+
+VerbsRegistration::~VerbsRegistration() { mrs_->release(); }
+
+Result<std::unique_ptr<Registration>> VerbsRegistration::create(
+    std::span<const ProtectionDomain> pds, std::span<std::byte> memory,
+    const RegionOptions& options, bool relaxed_ordering) {
+  auto made = std::make_unique<VerbsRegistration>(memory, options.access);
+  std::vector<Owned<ibv_mr>> regions;
+  std::vector<std::size_t> paged_on_demand;
+  const unsigned flags = access_flags(options.access, relaxed_ordering);
+  const bool huge_pages = has_huge_pages(options.fd);
+  // Memory with a descriptor is a guest's or a file's, whose pages someone may want to reclaim.
+  const bool reclaimable = options.fd >= 0 || !options.may_pin;
+  for (const ProtectionDomain& pd : pds) {
+    Result<Owned<ibv_mr>> region =
+        reclaimable ? register_on_demand(pd, memory, flags, huge_pages) : nullptr;
+    if (*region != nullptr) {
+      paged_on_demand.push_back(regions.size());
+    } else {
+      region = register_pinned(pd, memory, options, flags);
+    }
+    FARBLOCK_TRY(region);
+    if (*region == nullptr) return made;
+    made->mr_keys_.push_back({(*region)->lkey, (*region)->rkey});
+    regions.push_back(std::move(*region));
+  }
+  made->mrs_->regions = std::move(regions);
+  made->usable_locally = true;
+  made->revoke_breaks_links = true;
+  made->bypasses_page_tables = options.fd >= 0;
+  made->on_demand_ = !paged_on_demand.empty();
+  if (!made->on_demand_ || !(huge_pages || may_prefetch(options.fd))) return made;
+  for (const std::size_t index : paged_on_demand) {
+    // Without it the first accesses are only slower.
+    static_cast<void>(os::run_in_background([mrs = made->mrs_, index, memory, huge_pages] {
+      mrs->prefetch_all(index, memory, huge_pages);
+    }));
+  }
+  return made;
+}
+
+bool VerbsRegistration::revoke() {
+  if (!mrs_->releasing.exchange(true)) {
+    const bool quick = !usable_locally || (!on_demand_ && memory_.size() <= kQuickUnpinBytes);
+    if (quick || !os::run_in_background([mrs = mrs_] { mrs->release(); })) mrs_->release();
+  }
+  return mrs_->released && iwarp_exports_ == 0;
+}
+
+std::unique_ptr<Export> VerbsRegistration::export_on(const ProtectionDomain& pd) {
+  if (!usable_locally) return nullptr;
+  // Soft-iWARP goes on placing a segment into a region that was deregistered meanwhile. So on iWARP
+  // a region is safe only when each peer has dropped its rkey, or its link has drained.
+  auto exported = pd.device->is_iwarp() ? std::make_unique<CountedExport>(iwarp_exports_)
+                                        : std::make_unique<Export>();
+  const PackedRkey rkey{reinterpret_cast<std::uintptr_t>(memory_.data()), mr_keys(pd).rkey};
+  exported->rkey.assign(bytes_of(rkey).begin(), bytes_of(rkey).end());
+  return exported;
+}
+
+}  // namespace farblock::fabric::verbs

@@ -1,0 +1,59 @@
+// Creating and releasing the resources of one connection.
+#include "fabric/providers/verbs/link_resources.h"
+
+#include "os/error.h"
+
+namespace farblock::fabric::verbs {
+
+Result<> LinkResources::create(const CmId& id, bool needs_authentication) {
+  const Result<DevicePollGroup*> found = worker.group_for(id.get()->verbs);
+  FARBLOCK_TRY(found);
+  group = *found;
+  isolated = needs_authentication && group->pd().isolated != nullptr;
+  const ProtectionDomain& pd = isolated ? *group->pd().isolated : group->pd();
+  const auto capacity =
+      std::min<std::uint32_t>(kMaxWindow + kUpdateReceives, pd.device->limits().max_qp_wr);
+  const auto joined = group->join(link, send_depth_for(*pd.device) + capacity, isolated);
+  FARBLOCK_TRY(joined);
+  reservation = *joined;
+  if (reservation->shared == nullptr) {
+    credits = Credits(capacity - kUpdateReceives);
+    own_receives.emplace(pd, WorkTag{WorkTag::Kind::kReceive, reservation->link_index}, capacity);
+    FARBLOCK_TRY(own_receives->grow(capacity));
+  }
+  receives = own_receives ? &*own_receives : &reservation->shared->pool;
+  auto made = QueuePair::create(
+      pd, id, reservation->completions->get(),
+      reservation->shared != nullptr ? reservation->shared->get() : nullptr, capacity);
+  FARBLOCK_TRY(made);
+  sender = std::make_unique<Sender>(pd, made->limits(), reservation->link_index, credits,
+                                    worker.counters);
+  FARBLOCK_TRY(sender->allocate_buffers());
+  pair = std::move(*made);
+  group->add_pair(pair->get()->qp_num, link);
+  if (const int error = receives->post(pair->get())) {
+    return fail(errno_error(error), "cannot post receives to {}", pd.device->name());
+  }
+  return {};
+}
+
+void LinkResources::destroy_pair() {
+  if (pair) group->remove_pair(pair->get()->qp_num);
+  pair.reset();
+}
+
+void LinkResources::leave_group() {
+  if (!reservation) return;
+  if (reservation->shared != nullptr) reservation->shared->credit_pool.leave(credits);
+  group->leave(*reservation);
+  reservation.reset();
+}
+
+void LinkResources::reset() {
+  sender.reset();
+  receives = nullptr;
+  own_receives.reset();
+  credits = Credits(kMinWindow);
+}
+
+}  // namespace farblock::fabric::verbs

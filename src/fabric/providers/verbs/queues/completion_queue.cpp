@@ -1,0 +1,68 @@
+// Creating, polling and arming a completion queue.
+#include "fabric/providers/verbs/queues/completion_queue.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "fabric/providers/verbs/device/memory.h"
+#include "fabric/providers/verbs/device/topology.h"
+#include "os/error.h"
+
+namespace farblock::fabric::verbs {
+namespace {
+
+constexpr std::size_t kUsualEntryBytes = 64;
+
+/// Spreads the interrupts of workers that are not pinned over the device's vectors.
+int next_vector(const Device& device) {
+  static std::atomic<unsigned> queues{0};
+  return static_cast<int>(queues++ % device.completion_vectors());
+}
+
+}  // namespace
+
+Result<std::unique_ptr<CompletionQueue>> CompletionQueue::create(const Device& device,
+                                                                 ibv_comp_channel* channel,
+                                                                 std::uint32_t capacity,
+                                                                 std::uint32_t headroom,
+                                                                 std::optional<unsigned> cpu) {
+  auto made = std::make_unique<CompletionQueue>();
+  made->queue_.reset(ibv_create_cq(device.context(), static_cast<int>(capacity), made.get(),
+                                   channel, cpu ? vector_for(device, *cpu) : next_vector(device)));
+  if (!made->queue_) {
+    return fail(
+        pinning_error("create a completion queue", device, capacity * kUsualEntryBytes, errno));
+  }
+  made->reservable_ = capacity - headroom;
+  return made;
+}
+
+bool CompletionQueue::reserve(std::uint32_t entries) {
+  if (broken || entries > reservable_ - reserved_) return false;
+  reserved_ += entries;
+  return true;
+}
+
+void CompletionQueue::fetch() {
+  const int count = ibv_poll_cq(get(), kBatch, batch_.data());
+  broken |= count < 0;
+  held_ = std::max(count, 0);
+  ++fetched_;
+}
+
+bool CompletionQueue::arm() {
+  if (!armed_) {
+    armed_ = ibv_req_notify_cq(get(), 0) == 0;
+    broken |= !armed_;
+  }
+  // A completion that came before the request raises no event.
+  if (held_ == 0) fetch();
+  return held_ == 0 && !broken;
+}
+
+bool CompletionQueue::has_passed(Position position) const {
+  const auto batch = static_cast<std::uint64_t>(position);
+  return emptied_ > batch || handled_ > batch + queue_->cqe / kBatch + 1;
+}
+
+}  // namespace farblock::fabric::verbs

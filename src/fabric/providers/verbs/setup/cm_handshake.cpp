@@ -1,0 +1,86 @@
+// The steps of connecting and accepting, and the private data that they carry.
+#include "fabric/providers/verbs/setup/cm_handshake.h"
+
+#include "os/error.h"
+#include "os/random.h"
+
+namespace farblock::fabric::verbs {
+
+Result<> CmHandshake::connect(const os::IpAddress& peer,
+                              const std::optional<os::IpAddress>& source) {
+  params_ = {};
+  FARBLOCK_TRY(id_.set_type_of_service(options_.traffic_class));
+  return id_.resolve_address(source, peer);
+}
+
+Result<> CmHandshake::accept(const Hello& theirs) {
+  params_ = {};
+  FARBLOCK_TRY(resources_.create(id_, needs_authentication()));
+  FARBLOCK_TRY(negotiate_with(theirs));
+  FARBLOCK_TRY(resources_.pair->connect(id_, params_, options_, needs_authentication()));
+  if (needs_authentication() && (theirs.capabilities & kSupportsCookies) != 0 &&
+      (resources_.isolated || (theirs.capabilities & kIsIsolated) != 0)) {
+    cookie_ = {os::random_id(), os::random_id()};
+  }
+  const Cookie presented = authenticated_ ? Cookie{.answer = cookie_.answer} : cookie_;
+  return id_.accept(*resources_.pair->get(), {offer(), presented});
+}
+
+Result<bool> CmHandshake::on_event(const CmEvent& event, bool connecting) {
+  switch (event.type) {
+    case RDMA_CM_EVENT_ADDR_RESOLVED:
+      if (connecting) FARBLOCK_TRY(id_.resolve_route());
+      return false;
+    case RDMA_CM_EVENT_ROUTE_RESOLVED:
+      if (!connecting) return false;
+      FARBLOCK_TRY(resources_.create(id_, needs_authentication()));
+      FARBLOCK_TRY(id_.connect(*resources_.pair->get(), {offer(), {.request = cookie_.request}}));
+      return false;
+    case RDMA_CM_EVENT_CONNECT_RESPONSE:
+    case RDMA_CM_EVENT_ESTABLISHED:
+      if (connecting) FARBLOCK_TRY(handle_reply(event));
+      return connecting;
+    case RDMA_CM_EVENT_TIMEWAIT_EXIT: return false;
+    default: return fail(explain(event));
+  }
+}
+
+Hello CmHandshake::offer() const {
+  Hello hello = resources_.pair->offer();
+  hello.credits = static_cast<std::uint16_t>(resources_.credits.window());
+  hello.capabilities = static_cast<std::uint16_t>(hello.capabilities |
+                                                  (needs_authentication() ? kSupportsCookies : 0) |
+                                                  (resources_.isolated ? kIsIsolated : 0));
+  // An accept may not promise more reads than were asked for.
+  if (params_.read_depth > 0) hello.read_depth = params_.read_depth;
+  return hello;
+}
+
+Result<> CmHandshake::handle_reply(const CmEvent& event) {
+  const Result<Hello> theirs = parse_hello(event.private_data);
+  FARBLOCK_TRY(theirs);
+  const Cookie presented = parse_cookie(event.private_data);
+  if (needs_authentication()) {
+    cookie_ = presented;
+  } else if (authenticated_ && presented.answer != cookie_.answer) {
+    return fail(Errc::kAccessDenied,
+                "another server has answered than the one that proved its key");
+  }
+  FARBLOCK_TRY(negotiate_with(*theirs));
+  // On iWARP the kernel has done both.
+  if (event.type == RDMA_CM_EVENT_CONNECT_RESPONSE) {
+    FARBLOCK_TRY(resources_.pair->connect(id_, params_, options_, needs_authentication()));
+    FARBLOCK_TRY(id_.establish());
+  }
+  return {};
+}
+
+Result<> CmHandshake::negotiate_with(const Hello& theirs) {
+  const Result<NegotiatedParams> params = negotiate(offer(), theirs);
+  FARBLOCK_TRY(params);
+  params_ = *params;
+  resources_.credits.earn(theirs.credits);
+  return {};
+}
+
+}  // namespace farblock::fabric::verbs
