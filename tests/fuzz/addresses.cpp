@@ -25,8 +25,9 @@ void fuzz_addresses(Input& input) {
   const auto as_text = [](const auto& address) { return address.to_string(); };
   round_trip("fabric address", text, fabric::Address::parse, as_text);
   round_trip("disk address", text, initiator::DiskAddress::parse, as_text);
-  round_trip("volume", text, volume::parse_spec,
-             [](const volume::Spec& spec) { return volume::to_string(spec); });
+  round_trip(
+      "volume", text, [](std::string_view spec) { return volume::parse_spec(spec); },
+      [](const volume::Spec& spec) { return volume::to_string(spec); });
   round_trip("size", text, parse_size, [](std::uint64_t size_bytes) {
     require_clean(format_size(size_bytes));
     return std::to_string(size_bytes);
