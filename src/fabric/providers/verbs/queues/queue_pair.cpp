@@ -161,7 +161,8 @@ std::string QueuePair::describe() const {
   if (device_->is_iwarp()) return text + ", iWARP";
   ibv_qp_attr attributes{};
   ibv_qp_init_attr unused{};
-  if (ibv_query_qp(get(), &attributes, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_TIMEOUT, &unused) != 0) {
+  if (ibv_query_qp(get(), &attributes, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_TIMEOUT, &unused) !=
+      0) {
     return text;
   }
   const ibv_ah_attr& path = attributes.ah_attr;
