@@ -1,10 +1,12 @@
 """The code blocks of the pages in docs/, and a shell that runs them as a reader would."""
 
+import os
 import re
 from collections.abc import Mapping
 
 from harness import BUILD, PATIENCE, ROOT, Lab, Process
 
+COMPILER = (os.environ.get("CXX", "c++"), "-std=c++20", f"-I{ROOT}/include")
 NBDKIT_PLUGIN = BUILD / "nbdkit-farblock-plugin.so"
 
 
@@ -24,6 +26,17 @@ def blocks(page: str, heading: str, language: str = "sh") -> list[str]:
 def block(page: str, heading: str, language: str = "sh") -> str:
     (only,) = blocks(page, heading, language)
     return only
+
+
+def run_cpp(lab: Lab, code: str) -> str:
+    """Builds a program with no warning allowed, runs it, and returns what it printed."""
+    lab.path("page.cpp").write_text(code)
+    lab.run_program(
+        *(*COMPILER, "-O2", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "page.cpp"),
+        *("-o", "page", f"-L{BUILD}", f"-Wl,-rpath,{BUILD}", "-lfarblock"),
+        timeout=300,
+    )
+    return lab.run_program("./page").stdout
 
 
 def commands(script: str) -> list[str]:

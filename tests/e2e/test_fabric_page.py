@@ -4,10 +4,8 @@ import os
 import re
 
 import pytest
-from harness import BUILD, ROOT, Lab
-from pages import block
-
-COMPILER = (os.environ.get("CXX", "c++"), "-std=c++20", f"-I{ROOT}/include")
+from harness import ROOT, Lab
+from pages import COMPILER, block, run_cpp
 
 PROGRAM = """
 #include <farblock/fabric_pool.h>
@@ -49,18 +47,17 @@ int main() {
 
 
 @pytest.mark.slow
+def test_the_first_program_prints_what_it_wrote(lab: Lab) -> None:
+    assert run_cpp(lab, block("fabric.md", "A first program", "cpp")) == "hello\n"
+
+
+@pytest.mark.slow
 def test_the_pages_code_compiles_with_no_warning_and_runs(lab: Lab) -> None:
     code, count = re.subn(r"@(.+)@", lambda found: block("fabric.md", str(found[1]), "cpp"),
                           PROGRAM)
-    assert count == (ROOT / "docs/fabric.md").read_text().count("```cpp")
-    lab.path("page.cpp").write_text(code)
+    assert count + 1 == (ROOT / "docs/fabric.md").read_text().count("```cpp")
     lab.run("keygen", "alice.key")
-    lab.run_program(
-        *(*COMPILER, "-O2", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "page.cpp"),
-        *("-o", "page", f"-L{BUILD}", f"-Wl,-rpath,{BUILD}", "-lfarblock"),
-        timeout=300,
-    )
-    lab.run_program("./page")
+    run_cpp(lab, code)
 
 
 @pytest.mark.parametrize("header", sorted(os.listdir(ROOT / "include/farblock")))
