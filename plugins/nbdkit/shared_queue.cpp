@@ -3,7 +3,6 @@
 
 #include <poll.h>
 #include <sched.h>
-#include <sys/eventfd.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,6 +10,7 @@
 #include <cstring>
 #include <utility>
 
+#include "os/error.h"
 #include "os/thread/waiter.h"
 
 namespace farblock::nbd {
@@ -26,30 +26,25 @@ constexpr Duration kRequestTakes = std::chrono::microseconds(100);
 Result<std::unique_ptr<SharedQueue>> SharedQueue::open(Disk& disk) {
   const DiskInfo info = disk.info();
   auto buffer = disk.allocate(std::size_t{kSlots} * kSlotBytes);
-  if (!buffer) return tl::unexpected(buffer.error());
+  FARBLOCK_TRY(buffer);
   auto queue = disk.open_queue(std::min(kSlots, info.max_depth));
-  if (!queue) return tl::unexpected(queue.error());
-  const int alarm_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-  if (alarm_fd < 0) {
-    return tl::unexpected(
-        Error{Errc::kNoResources, "cannot make an eventfd; raise the limit with `ulimit -n`"});
-  }
+  FARBLOCK_TRY(queue);
+  auto alarm = os::EventFd::create();
+  FARBLOCK_TRY(alarm);
   return std::unique_ptr<SharedQueue>(
-      new SharedQueue(std::move(*buffer), std::move(*queue), alarm_fd, info));
+      new SharedQueue(std::move(*buffer), std::move(*queue), std::move(*alarm), info));
 }
 
-SharedQueue::SharedQueue(Buffer buffer, Queue queue, int alarm_fd, const DiskInfo& info)
+SharedQueue::SharedQueue(Buffer buffer, Queue queue, os::EventFd alarm, const DiskInfo& info)
     : buffer_(std::move(buffer)),
       queue_(std::move(queue)),
-      alarm_fd_(alarm_fd),
+      alarm_(std::move(alarm)),
       max_request_bytes_(std::min(kSlotBytes, info.max_request_bytes)),
       depth_(std::min(kSlots, info.max_depth)) {
   for (std::size_t slot = depth_; slot > 0; --slot) {
     free_slots_.push_back(slot - 1);
   }
 }
-
-SharedQueue::~SharedQueue() { close(alarm_fd_); }
 
 Errc SharedQueue::read(std::uint64_t offset_bytes, std::span<std::byte> data) {
   Lock lock(mutex_);
@@ -145,7 +140,7 @@ void SharedQueue::poll_until_done(Lock& lock, const Slot& own) {
 
 bool SharedQueue::collect() {
   // Polling ends the state in which the queue would wake the poller.
-  if (std::exchange(poller_sleeps_, false)) eventfd_write(alarm_fd_, 1);
+  if (std::exchange(poller_sleeps_, false)) alarm_.signal();
   std::array<IoCompletion, kSlots> completions;
   const std::size_t count = queue_.poll(completions);
   for (const IoCompletion& completion : std::span(completions).first(count)) {
@@ -160,12 +155,11 @@ bool SharedQueue::collect() {
 
 void SharedQueue::sleep_on_queue(Lock& lock) {
   if (!queue_.arm()) return;
-  std::array<pollfd, 2> watched = {{{queue_.fd(), POLLIN, 0}, {alarm_fd_, POLLIN, 0}}};
+  std::array<pollfd, 2> watched = {{{queue_.fd(), POLLIN, 0}, {alarm_.fd(), POLLIN, 0}}};
   poller_sleeps_ = true;
   lock.unlock();
   poll(watched.data(), watched.size(), -1);
-  eventfd_t count = 0;
-  if (watched[1].revents != 0) eventfd_read(alarm_fd_, &count);
+  if (watched[1].revents != 0) alarm_.clear();
   lock.lock();
   poller_sleeps_ = false;
 }

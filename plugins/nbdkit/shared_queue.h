@@ -12,6 +12,7 @@
 #include <span>
 #include <vector>
 
+#include "os/fd.h"
 #include "os/thread/contention_detector.h"
 
 namespace farblock::nbd {
@@ -22,9 +23,6 @@ namespace farblock::nbd {
 class SharedQueue {
  public:
   static Result<std::unique_ptr<SharedQueue>> open(Disk& disk);
-  ~SharedQueue();
-  SharedQueue(const SharedQueue&) = delete;
-  SharedQueue& operator=(const SharedQueue&) = delete;
 
   [[nodiscard]] std::size_t max_request_bytes() const { return max_request_bytes_; }
 
@@ -44,7 +42,7 @@ class SharedQueue {
   };
   using Lock = std::unique_lock<std::mutex>;
 
-  SharedQueue(Buffer buffer, Queue queue, int alarm_fd, const DiskInfo& info);
+  SharedQueue(Buffer buffer, Queue queue, os::EventFd alarm, const DiskInfo& info);
 
   std::byte* memory_of(std::size_t slot) { return buffer_.data() + slot * kSlotBytes; }
   std::size_t take_slot(Lock& lock);
@@ -56,8 +54,8 @@ class SharedQueue {
   void sleep_on_queue(Lock& lock);
 
   Buffer buffer_;
-  Queue queue_;         // Goes first, so that the buffer is free by then.
-  const int alarm_fd_;  // An eventfd that ends sleep_on_queue().
+  Queue queue_;              // Goes first, so that the buffer is free by then.
+  const os::EventFd alarm_;  // Ends sleep_on_queue().
   const std::size_t max_request_bytes_;
   const std::size_t depth_;
 

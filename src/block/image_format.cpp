@@ -163,8 +163,4 @@ std::string convert_command(std::string_view format, const std::string& path) {
       os::shell_word(options), raw);
 }
 
-std::string how_to_convert(std::string_view format, const std::string& path) {
-  return "but a volume holds a raw disk; convert it with: " + convert_command(format, path);
-}
-
 }  // namespace farblock::block

@@ -27,7 +27,4 @@ Result<const char*> read_image_format(int fd);
 /// image_format(). It writes to a name that no file has, here or beside `path`.
 std::string convert_command(std::string_view format, const std::string& path);
 
-/// Returns "but a volume holds a raw disk; convert it with: COMMAND", to end a message with.
-std::string how_to_convert(std::string_view format, const std::string& path);
-
 }  // namespace farblock::block

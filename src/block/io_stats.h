@@ -6,6 +6,7 @@
 #include <atomic>
 #include <bit>
 #include <cstdint>
+#include <numeric>
 
 #include "block/op.h"
 #include "farblock/result.h"
@@ -47,9 +48,7 @@ struct Histogram {
   Duration sum{};
 
   [[nodiscard]] std::uint64_t count() const {
-    std::uint64_t total = 0;
-    for (const std::uint64_t bucket : buckets) total += bucket;
-    return total;
+    return std::accumulate(buckets.begin(), buckets.end(), std::uint64_t{0});
   }
 };
 

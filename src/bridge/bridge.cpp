@@ -82,9 +82,7 @@ Result<> stop_disks(std::span<const std::unique_ptr<DiskServer>> disks, Duration
     if (std::erase_if(stopping, has_ended) != 0) note_progress();
   }
   if (stopping.empty()) return outcome;
-  std::vector<std::string> late;
-  late.reserve(stopping.size());
-  for (const Stopping& each : stopping) late.push_back(each.disk->socket());
+  const auto late = texts_of(stopping, [](const Stopping& each) { return each.disk->socket(); });
   return fail(Errc::kTimedOut, "{} did not drain and flush within {:g} s; check the target",
               join(late, ", "), in_seconds(limit));
 }

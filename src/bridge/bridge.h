@@ -19,6 +19,8 @@
 
 namespace farblock::bridge {
 
+inline constexpr std::size_t kMaxSerialBytes = 20;
+
 struct DiskSettings {
   std::string socket;                  ///< Where the vhost-user-blk server listens.
   std::vector<std::string> addresses;  ///< Paths to one volume, tried in turn.

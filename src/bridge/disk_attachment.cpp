@@ -60,9 +60,7 @@ Result<> DiskAttachment::add_memory(std::uint32_t slot, std::span<std::byte> mem
   auto copy = os::Fd::duplicate(fd);
   FARBLOCK_TRY(copy);
   ClientMemory added{memory, std::move(*copy), fd_offset_bytes};
-  auto buffer = register_with(*session_, added);
-  FARBLOCK_TRY(buffer);
-  buffers_[slot] = std::move(*buffer);
+  FARBLOCK_TRY(assign(buffers_[slot], register_with(*session_, added)));
   memory_[slot] = std::move(added);
   return {};
 }
@@ -160,9 +158,7 @@ Result<> DiskAttachment::reconnect() {
   Disk disk = initiator::make_disk(*session, config_.options);
   std::vector<Buffer> buffers(buffers_.size());
   for (const auto& [slot, memory] : memory_) {
-    auto buffer = register_with(**session, memory);
-    FARBLOCK_TRY(buffer);
-    buffers[slot] = std::move(*buffer);
+    FARBLOCK_TRY(assign(buffers[slot], register_with(**session, memory)));
   }
   buffers_ = std::move(buffers);
   disk_ = std::move(disk);

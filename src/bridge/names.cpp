@@ -2,24 +2,18 @@
 #include "bridge/names.h"
 
 #include <sys/stat.h>
-#include <unistd.h>
 
-#include <array>
 #include <filesystem>
 #include <fstream>
 
+#include "os/bytes.h"
 #include "os/error.h"
+#include "os/host.h"
 
 namespace farblock::bridge {
 namespace {
 
 constexpr std::size_t kShownSocketBytes = 32;
-
-std::string first_word_of(const char* path) {
-  std::string word;
-  std::ifstream(path) >> word;
-  return word;
-}
 
 std::filesystem::path full_path(const std::string& socket) {
   std::error_code ignored;
@@ -28,21 +22,12 @@ std::filesystem::path full_path(const std::string& socket) {
 
 // Containers often have no machine id, but a host name of their own.
 std::string machine_id() {
-  std::string id = first_word_of("/etc/machine-id");
-  if (!id.empty()) return id;
-  std::array<char, 256> host{};
-  gethostname(host.data(), host.size() - 1);
-  return host.data();
+  std::string id;
+  std::ifstream("/etc/machine-id") >> id;
+  return id.empty() ? os::host_name() : id;
 }
 
 }  // namespace
-
-// FNV-1a.
-std::uint64_t stable_hash(std::string_view bytes) {
-  std::uint64_t hash = 0xcbf29ce484222325;
-  for (const char c : bytes) hash = (hash ^ static_cast<unsigned char>(c)) * 0x100000001b3;
-  return hash;
-}
 
 std::uint64_t name_id(const SocketOrigin& origin) {
   return stable_hash(fmt::format("{} {} {} {} {}", origin.machine_id, origin.boot_id,
@@ -53,8 +38,8 @@ std::uint64_t name_id(const std::string& socket) {
   const std::filesystem::path path = full_path(socket);
   struct stat folder {};
   stat(path.parent_path().c_str(), &folder);
-  return name_id(SocketOrigin{machine_id(), first_word_of("/proc/sys/kernel/random/boot_id"),
-                              folder.st_dev, folder.st_ino, path.string()});
+  return name_id(
+      SocketOrigin{machine_id(), os::boot_id(), folder.st_dev, folder.st_ino, path.string()});
 }
 
 std::uint64_t former_name_id(const std::string& socket) {

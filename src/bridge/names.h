@@ -3,12 +3,8 @@
 
 #include <cstdint>
 #include <string>
-#include <string_view>
 
 namespace farblock::bridge {
-
-/// Gives the same value in every build, which std::hash does not promise.
-std::uint64_t stable_hash(std::string_view bytes);
 
 /// What tells one socket from all others. Cloned hosts differ only in their boot, and containers
 /// only in the socket's folder.

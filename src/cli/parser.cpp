@@ -7,6 +7,7 @@
 #include <cctype>
 #include <cstdio>
 
+#include "os/text/lists.h"
 #include "os/text/spelling.h"
 #include "service/config/keys.h"
 #include "service/log/log_text.h"
@@ -69,17 +70,10 @@ std::vector<ParsedCommand> parsed_commands(const Command& program, const CLI::Ap
   return chain;
 }
 
-std::vector<std::string> subcommand_names(const Command& command) {
-  std::vector<std::string> names;
-  names.reserve(command.subcommands.size());
-  for (const Command& sub : command.subcommands) names.push_back(sub.name);
-  return names;
-}
-
 Failure wrong_usage(const ParsedCommand& parsed, const std::string& what) {
   std::string usage = parsed.path;
   if (!parsed.command.subcommands.empty())
-    usage += " " + join(subcommand_names(parsed.command), "|");
+    usage += " " + join(texts_of(parsed.command.subcommands, &Command::name), "|");
   for (const Setting& setting : parsed.command.settings()) {
     if (is_positional(setting)) {
       usage += setting.is_required ? " " + setting.name : " [" + setting.name + "]";
@@ -113,10 +107,11 @@ Result<> refuse_leftovers(const ParsedCommand& parsed) {
     if (word == "--") continue;
     const bool is_flag = word.size() > 1 && word.front() == '-';
     const char* kind = command.subcommands.empty() ? "unexpected argument" : "unknown command";
-    return wrong_usage(parsed,
-                       fmt::format("{} '{}'{}", is_flag ? "unknown flag" : kind, printable(word),
-                                   is_flag ? flag_suggestion(parsed.app, word)
-                                           : suggestion(word, subcommand_names(command), "")));
+    return wrong_usage(
+        parsed,
+        fmt::format("{} '{}'{}", is_flag ? "unknown flag" : kind, printable(word),
+                    is_flag ? flag_suggestion(parsed.app, word)
+                            : suggestion(word, texts_of(command.subcommands, &Command::name), "")));
   }
   return {};
 }

@@ -1,6 +1,7 @@
-// The flags and the log that the disk and fabric tools share.
+// The flags, the signals and the log that the disk and fabric tools share.
 #include "cli/tool_flags.h"
 
+#include <csignal>
 #include <cstdio>
 
 #include "service/config/keys.h"
@@ -8,6 +9,14 @@
 #include "service/log/log_text.h"
 
 namespace farblock::cli {
+
+QueryFlags& add_query_flags(Command& command, const char* address_help) {
+  auto& flags = command.keep<QueryFlags>();
+  command.argument("ADDRESS", flags.address, address_help).required();
+  command.toggle("json", flags.json, "Print JSON");
+  add_connection_flags(command, flags.disk);
+  return flags;
+}
 
 void add_key_flag(Command& command, std::optional<Key>& into) {
   command.typed("key-file", into, "PATH", "The key that both sides hold, made by `farblock keygen`",
@@ -26,6 +35,15 @@ void add_io_flags(Command& command, DiskOptions& into) {
   command.toggle("force", into.force, "Take the volume from its present writer");
   command.seconds("io-timeout", into.io_timeout,
                   "How long a request waits, through reconnects; 0 for ever (30)", Zero::kAllowed);
+}
+
+const std::atomic<bool>* catch_stop_signals(int how) {
+  static std::atomic<bool> caught = false;
+  struct sigaction action {};
+  action.sa_handler = [](int) { caught = true; };
+  action.sa_flags = SA_RESTART | how;
+  for (const int number : {SIGINT, SIGTERM}) sigaction(number, &action, nullptr);
+  return &caught;
 }
 
 LogCallback log_to_standard_error(bool verbose) {

@@ -1,6 +1,7 @@
 // Which key may read or write which volume. Keys appear here only by name.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <string>
@@ -21,18 +22,19 @@ using RightsByVolume = std::map<std::string, Rights>;
 
 enum class Right : std::uint8_t { kNone, kRead, kWrite };
 
-/// A volume that lists nobody is open to every client, unless the keys have several names and
-/// another volume does list somebody. Then it is closed, so that a forgotten list opens nothing.
-Right right_of(const RightsByVolume& rights, bool has_several_names, const std::string& key_name,
-               const std::string& volume);
-
 struct Acl {
-  RightsByVolume rights;  ///< Lookups are fastest if it has no empty entries.
+  RightsByVolume rights;  ///< Only of the volumes that list somebody.
   bool has_keys = false;
   bool has_several_names = false;
 
+  /// A volume that lists nobody is open to every client, unless the keys have several names and
+  /// another volume does list somebody. Then it is closed, so that a forgotten list opens nothing.
   [[nodiscard]] Right right_of(const std::string& key_name, const std::string& volume) const {
-    return exports::right_of(rights, has_several_names, key_name, volume);
+    const auto found = rights.find(volume);
+    if (found == rights.end())
+      return has_several_names && !rights.empty() ? Right::kNone : Right::kWrite;
+    if (std::ranges::count(found->second.writers, key_name) != 0) return Right::kWrite;
+    return std::ranges::count(found->second.readers, key_name) != 0 ? Right::kRead : Right::kNone;
   }
 };
 

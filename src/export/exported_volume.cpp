@@ -39,9 +39,7 @@ Result<std::shared_ptr<ExportedVolume>> ExportedVolume::open(Setup setup,
     return create(std::move(setup));
   }
   setup.state_file = std::make_shared<StateFile>(state_path(state_folder, info.identity));
-  auto state = setup.state_file->load();
-  FARBLOCK_TRY(state);
-  setup.first_state = std::move(*state);
+  FARBLOCK_TRY(assign(setup.first_state, setup.state_file->load()));
   // If this fails, so does the table's save, which says why and is tried again.
   setup.volume->watch_syncs(
       [file = setup.state_file, before = setup.first_state.failed_syncs](std::uint64_t failed) {

@@ -52,7 +52,7 @@ std::string History::note() const {
                              record,
                              writer ? 1U : 0U,
                              static_cast<std::uint32_t>(place.size())};
-  return std::string(text_of(bytes_of(stored))) + place;
+  return raw_text_of(stored) + place;
 }
 
 void History::set_writer(const std::optional<WriterNote>& next, std::uint64_t instance) {
@@ -80,7 +80,7 @@ void SharedNotes::on_detach(const std::string& holder, const WriterNote& note, C
 
 // Guests are not matched by position, which is not final until all of the guest's rings have
 // started.
-std::uint32_t SharedNotes::inherit(const std::string& holder, const AttachTerms& terms,
+std::uint32_t SharedNotes::inherit(const std::string& holder, const AttachConditions& terms,
                                    CacheEpoch epoch) {
   if (!terms.migrated) return 0;
   std::uint32_t flags = 0;
@@ -103,7 +103,7 @@ Result<Succession> check_succession(const std::string& holder, const AttachReque
     // after it has attached to read, which no other client does.
     return Succession{.continues_paused = is_new && request.again && last_is_paused};
   }
-  const AttachTerms& terms = *request.terms;
+  const AttachConditions& terms = *request.terms;
   Succession succession{.note = in_epoch(terms.note, epoch)};
   if (!is_new) return succession;
 

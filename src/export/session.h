@@ -24,7 +24,7 @@ struct CacheEpoch {
 };
 
 /// What a client knows of its own past. The claim is granted only if that is still true.
-struct AttachTerms {
+struct AttachConditions {
   block::WriterNote note;
   std::uint64_t started_at = 0;  ///< The position from which its guest continues, or 0.
   block::WriteMark read_since;   ///< A new claim is refused if there was a write after this.
@@ -39,7 +39,7 @@ struct AttachRequest {
   bool write = false;
   bool force = false;
   bool again = false;  ///< This instance has been attached before.
-  std::optional<AttachTerms> terms;
+  std::optional<AttachConditions> terms;
 
   /// A paused writer holds the claim and cannot write.
   [[nodiscard]] bool paused() const { return terms && terms->note.position != 0; }

@@ -19,9 +19,7 @@ Result<> record_failed_flush(const ExportedVolume& exported, Errc code) {
 }  // namespace
 
 Result<> ShutdownFlush::run(TimePoint deadline) {
-  auto channel = volume::IoChannel::create();
-  FARBLOCK_TRY(channel);
-  channel_ = std::move(*channel);
+  FARBLOCK_TRY(assign(channel_, volume::IoChannel::create()));
   flushes_.resize(volumes_.size(), {.operation = block::Op::kFlush});
   for (std::size_t i = 0; i < volumes_.size(); ++i) {
     // What a cluster has acknowledged is durable.

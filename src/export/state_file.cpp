@@ -12,8 +12,9 @@
 #include "os/bytes.h"
 #include "os/error.h"
 #include "os/fd.h"
+#include "os/file.h"
+#include "os/host.h"
 #include "os/random.h"
-#include "os/small_file.h"
 
 namespace farblock::exports {
 namespace {
@@ -54,8 +55,7 @@ std::string content_of(const VolumeState& state) {
                       state.generation,
                       state.failed_syncs};
   const Le16 note_bytes = static_cast<std::uint16_t>(state.note.size());
-  std::string content = std::string(text_of(bytes_of(record))) + state.holder +
-                        std::string(text_of(bytes_of(note_bytes))) + state.note;
+  std::string content = raw_text_of(record) + state.holder + raw_text_of(note_bytes) + state.note;
   return os::padded_to_a_block(std::move(content));
 }
 
@@ -112,8 +112,7 @@ Result<> StateFile::save(const VolumeState& state) {
            std::rename(draft.c_str(), path_.c_str()) == 0;
   };
   if (!file || !replace()) return is_out_of_space() ? save_in_place(state) : cannot_write(path_);
-  const std::string parent = path_.substr(0, path_.rfind('/') + 1);
-  const os::Fd folder(open(parent.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  const os::Fd folder = os::open_folder_of(path_);
   if (!folder || fsync(folder.get()) != 0) return cannot_write(path_);
   return {};
 }
@@ -147,13 +146,9 @@ Result<> StateFile::note_failed_syncs(std::uint64_t count) {
 }
 
 std::uint64_t boot_id() {
-  const os::Fd file(open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC));
-  std::array<unsigned char, 36> text{};
+  const std::string id = os::boot_id();
   // Without it, every restart of the process has to count as one of the host.
-  if (!file || read(file.get(), text.data(), text.size()) <= 0) return os::random_id();
-  std::uint64_t hash = 0xcbf29ce484222325;  // FNV-1a
-  for (const unsigned char letter : text) hash = (hash ^ letter) * 0x100000001b3;
-  return hash;
+  return id.empty() ? os::random_id() : stable_hash(id);
 }
 
 }  // namespace farblock::exports

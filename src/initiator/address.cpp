@@ -9,6 +9,7 @@
 #include "fabric/setup/address.h"
 #include "fabric/setup/providers.h"
 #include "os/error.h"
+#include "os/file.h"
 #include "os/socket/socket.h"
 #include "protocol/native/control.h"
 
@@ -40,17 +41,13 @@ bool is_known(const std::string& scheme) {
                                   fabric::kSchemes.end();
 }
 
-bool has_file_type(mode_t kind, std::string_view path) {
-  struct stat status {};
-  return stat(std::string(path).c_str(), &status) == 0 && (status.st_mode & S_IFMT) == kind;
-}
-
 // Returns the position of the slash before the volume's name.
 std::size_t find_shm_volume(std::string_view path) {
   const std::size_t slash = path.rfind('/');
   if (slash == kNotFound || slash == 0) return kNotFound;
-  return has_file_type(S_IFSOCK, path) || has_file_type(S_IFDIR, path.substr(0, slash)) ? kNotFound
-                                                                                        : slash;
+  return os::has_file_type(S_IFSOCK, path) || os::has_file_type(S_IFDIR, path.substr(0, slash))
+             ? kNotFound
+             : slash;
 }
 
 }  // namespace

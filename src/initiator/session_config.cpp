@@ -4,25 +4,18 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <climits>
 
 #include "fabric/setup/dialling.h"
 #include "os/error.h"
+#include "os/host.h"
 #include "os/random.h"
 #include "protocol/native/control.h"
 
 namespace farblock::initiator {
 namespace {
 
-std::string host_name() {
-  std::array<char, HOST_NAME_MAX + 1> host{};
-  gethostname(host.data(), host.size() - 1);
-  return host.data();
-}
-
 std::string random_name() {
-  return fmt::format("{}-{}-{:012x}", host_name(), getpid(), os::random_id() >> 16);
+  return fmt::format("{}-{}-{:012x}", os::host_name(), getpid(), os::random_id() >> 16);
 }
 
 }  // namespace
@@ -49,7 +42,7 @@ Result<SessionConfig> make_session_config(const std::vector<std::string>& addres
   options.fabric.relaxed_ordering = true;
   if (!options.fabric.log) options.fabric.log = options.log;
   return SessionConfig{std::move(*paths), std::move(options), std::move(session_options),
-                       os::random_id(), host_name()};
+                       os::random_id(), os::host_name()};
 }
 
 Result<fabric::Domain> open_domain(const SessionConfig& config) {

@@ -19,6 +19,8 @@ constexpr double in_seconds(Duration duration) {
   return std::chrono::duration<double>(duration).count();
 }
 
+constexpr double in_microseconds(Duration duration) { return in_seconds(duration) * 1e6; }
+
 namespace os {
 
 inline TimePoint now() { return std::chrono::steady_clock::now(); }

@@ -6,31 +6,41 @@
 #include <system_error>
 
 namespace farblock {
+namespace {
 
-std::string_view describe(Errc code) {
+// The code's name in JSON and metrics, and its words in messages.
+std::pair<std::string_view, std::string_view> name_and_words(Errc code) {
   switch (code) {
-    case Errc::kOk: return "success";
-    case Errc::kInvalidArgument: return "invalid argument";
-    case Errc::kQueueFull: return "the queue is full";
-    case Errc::kTimedOut: return "timed out";
-    case Errc::kDisconnected: return "disconnected";
-    case Errc::kCancelled: return "cancelled";
-    case Errc::kRefused: return "refused";
-    case Errc::kNotFound: return "not found";
-    case Errc::kAccessDenied: return "access denied";
-    case Errc::kOutOfRange: return "past the end";
-    case Errc::kReadOnly: return "read-only";
-    case Errc::kNoSpace: return "no space left";
-    case Errc::kIo: return "input/output error";
-    case Errc::kUnsupported: return "not supported";
-    case Errc::kProtocol: return "protocol violation";
-    case Errc::kBusy: return "in use";
-    case Errc::kNoResources: return "out of resources";
-    case Errc::kFenced: return "another writer took over";
-    case Errc::kDataLost: return "unflushed writes may be lost";
-    case Errc::kTruncated: return "the message is longer than its buffer";
+    case Errc::kOk: return {"", "success"};
+    case Errc::kInvalidArgument: return {"invalid_argument", "invalid argument"};
+    case Errc::kQueueFull: return {"queue_full", "the queue is full"};
+    case Errc::kTimedOut: return {"timed_out", "timed out"};
+    case Errc::kDisconnected: return {"disconnected", "disconnected"};
+    case Errc::kCancelled: return {"cancelled", "cancelled"};
+    case Errc::kRefused: return {"refused", "refused"};
+    case Errc::kNotFound: return {"not_found", "not found"};
+    case Errc::kAccessDenied: return {"access_denied", "access denied"};
+    case Errc::kOutOfRange: return {"out_of_range", "past the end"};
+    case Errc::kReadOnly: return {"read_only", "read-only"};
+    case Errc::kNoSpace: return {"no_space", "no space left"};
+    case Errc::kIo: return {"io", "input/output error"};
+    case Errc::kUnsupported: return {"unsupported", "not supported"};
+    case Errc::kProtocol: return {"protocol", "protocol violation"};
+    case Errc::kBusy: return {"busy", "in use"};
+    case Errc::kNoResources: return {"no_resources", "out of resources"};
+    case Errc::kFenced: return {"fenced", "another writer took over"};
+    case Errc::kDataLost: return {"data_lost", "unflushed writes may be lost"};
+    case Errc::kTruncated: return {"truncated", "the message is longer than its buffer"};
   }
-  return "unknown error";
+  return {"", "unknown error"};
+}
+
+}  // namespace
+
+std::string_view describe(Errc code) { return name_and_words(code).second; }
+
+std::string_view cause_name(std::size_t number) {
+  return name_and_words(static_cast<Errc>(number)).first;
 }
 
 Errc errc_from_errno(int number) {

@@ -33,6 +33,14 @@ Failure fail(const Error& cause, fmt::format_string<Args...> context, Args&&... 
               cause.message);
 }
 
+/// Moves the value of `result` into `destination`, or passes its error on.
+template <typename Destination, typename T>
+Result<> assign(Destination& destination, Result<T> result) {
+  if (!result) return fail(std::move(result.error()));
+  destination = std::move(*result);
+  return {};
+}
+
 Errc errc_from_errno(int number);
 
 /// The code and the system's message for an errno value.
@@ -46,6 +54,9 @@ Failure fail_errno(fmt::format_string<Args...> context, Args&&... args) {
 
 /// Converts a code that a peer sent. One that this version does not know becomes kIo.
 Errc errc_from_wire(std::uint32_t number);
+
+/// Returns the word for an Errc's number in JSON and metrics, such as "no_space", or else "".
+std::string_view cause_name(std::size_t number);
 
 /// Makes a peer's text safe to log: shortens it, and escapes all but printable ASCII.
 std::string printable(std::string_view text, std::size_t limit_bytes = 512);

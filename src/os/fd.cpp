@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <vector>
 
 #include "os/error.h"
 
@@ -41,6 +42,16 @@ Result<Fd> Fd::duplicate(int fd) {
 void Fd::reset(int fd) {
   if (fd_ >= 0) close(fd_);
   fd_ = fd;
+}
+
+// Linux does not say how many descriptors are left, so this tries.
+Result<> check_spare_descriptors(std::size_t count) {
+  std::vector<Fd> spares;
+  spares.reserve(count);
+  while (spares.size() < count) {
+    if (!spares.emplace_back(eventfd(0, EFD_CLOEXEC))) return fail(errno_error(errno));
+  }
+  return {};
 }
 
 bool wait_readable(int fd, Duration timeout) {

@@ -34,6 +34,10 @@ class Fd {
   int fd_ = -1;
 };
 
+/// Succeeds if `count` more descriptors could be opened just now. It opens and closes them.
+/// Errors: kNoResources, naming the limit.
+Result<> check_spare_descriptors(std::size_t count);
+
 /// Sleeps until `fd` is readable. Returns false if `timeout` passed or a signal came first.
 bool wait_readable(int fd, Duration timeout);
 

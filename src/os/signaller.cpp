@@ -6,12 +6,12 @@
 #include <poll.h>
 #include <sys/eventfd.h>
 #include <sys/syscall.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <array>
 
 #include "os/error.h"
+#include "os/file.h"
 
 namespace farblock::os {
 namespace {
@@ -23,11 +23,7 @@ constexpr unsigned kReapEvery = 64;
 Result<> check_eventfd(int fd) {
   // Timers, epoll sets and their kin are on the same filesystem, but refuse the write. Adding zero
   // to an eventfd never blocks, and changes nothing.
-  struct statfs filesystem {};
-  if (fstatfs(fd, &filesystem) == 0 && filesystem.f_type == ANON_INODE_FS_MAGIC &&
-      eventfd_write(fd, 0) == 0) {
-    return {};
-  }
+  if (filesystem_type(fd) == ANON_INODE_FS_MAGIC && eventfd_write(fd, 0) == 0) return {};
   return fail(Errc::kInvalidArgument, "the descriptor must be an eventfd");
 }
 

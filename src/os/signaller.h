@@ -17,7 +17,6 @@ Result<> check_eventfd(int fd);
 class Signaller {
  public:
   static Result<std::unique_ptr<Signaller>> create();
-  Signaller(const Signaller&) = delete;
   ~Signaller();
 
   void signal(int eventfd);

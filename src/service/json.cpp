@@ -24,9 +24,9 @@ Json Json::object(std::initializer_list<std::pair<std::string_view, Json>> membe
   return made;
 }
 
-Json Json::array() {
+Json Json::array(const std::vector<std::string>& texts) {
   Json made;
-  made.value_->json = nlohmann::ordered_json::array();
+  made.value_->json = texts;
   return made;
 }
 

@@ -34,7 +34,7 @@ class Json {
 
   /// Members keep their order.
   static Json object(std::initializer_list<std::pair<std::string_view, Json>> members = {});
-  static Json array();
+  static Json array(const std::vector<std::string>& texts = {});
 
   /// Both take a copy of `value` as it is now.
   Json& set(std::string_view name, const Json& value);

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <functional>
-#include <string_view>
 #include <variant>
 
 #include "bridge/bridge.h"
@@ -18,8 +17,5 @@ struct Snapshot {
 
 /// Takes a snapshot. Thread: any, and several may call it at once.
 using StatusSource = std::function<Snapshot()>;
-
-/// Returns the word for an Errc's number in JSON and metrics, such as "no_space", or else "".
-std::string_view cause_name(std::size_t number);
 
 }  // namespace farblock::service

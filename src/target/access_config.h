@@ -23,10 +23,6 @@ struct AccessConfig {
   /// Whether a peer that proved `key`, which was named `key_name` then, would be admitted now.
   [[nodiscard]] bool admits(const std::optional<Key>& key, const std::string& key_name) const;
   [[nodiscard]] bool has_several_names() const;
-  [[nodiscard]] exports::Right right_of(const std::string& key_name,
-                                        const std::string& volume) const {
-    return exports::right_of(rights, has_several_names(), key_name, volume);
-  }
   [[nodiscard]] exports::Acl acl() const;
 };
 

@@ -4,7 +4,6 @@
 #include "fabric/setup/address.h"
 #include "fabric/setup/providers.h"
 #include "os/error.h"
-#include "os/socket/tcp_peer.h"
 
 namespace farblock::target {
 namespace {

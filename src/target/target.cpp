@@ -10,7 +10,6 @@
 #include "export/shutdown_flush.h"
 #include "fabric/setup/address.h"
 #include "os/error.h"
-#include "os/socket/socket.h"
 #include "os/thread/worker_count.h"
 #include "target/control_thread.h"
 #include "target/domain_regions.h"
@@ -72,9 +71,7 @@ class RunningTarget final : public Target {
 
   Result<> start() {
     FARBLOCK_TRY(open_domains());
-    auto control_thread = ControlThread::start(settings_, workers_, limiter_);
-    FARBLOCK_TRY(control_thread);
-    control_thread_ = std::move(*control_thread);
+    FARBLOCK_TRY(assign(control_thread_, ControlThread::start(settings_, workers_, limiter_)));
     FARBLOCK_TRY(start_workers());
     FARBLOCK_TRY(set_access(std::exchange(settings_.access, {})));
     for (NamedVolume& named : std::exchange(settings_.volumes, {})) {

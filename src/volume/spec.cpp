@@ -20,10 +20,7 @@ constexpr std::string_view kRbdOptions =
     "shared";
 
 Result<> take_size(Spec& spec, const Scalar& value) {
-  const auto size = to_size(value);
-  FARBLOCK_TRY(size);
-  spec.size_bytes = *size;
-  return {};
+  return assign(spec.size_bytes, to_size(value));
 }
 
 Result<> take_image(Spec& spec, std::string_view text) {
@@ -141,9 +138,7 @@ Result<> set_option(Spec& spec, const std::string& name, const Scalar& value) {
     if (option.starts_with("id=")) return take_id(spec, to_text(value));
   }
   if (option.starts_with("block-size=")) {
-    const auto size = parse_block_size(value);
-    FARBLOCK_TRY(size);
-    spec.block_size_bytes = *size;
+    FARBLOCK_TRY(assign(spec.block_size_bytes, parse_block_size(value)));
   } else if (option == "direct") {
     spec.direct = true;
   } else if (option == "read-only") {

@@ -14,8 +14,9 @@ Result<> Volume::grow(std::uint64_t /*size_bytes*/) {
 Result<> check_raw(const char* format, const std::string& path) {
   if (format == nullptr) return {};
   return fail(Errc::kUnsupported,
-              "it looks like {} (add ,format=raw to its volume if it is raw), {}", format,
-              block::how_to_convert(format, path));
+              "it looks like {} (add ,format=raw to its volume if it is raw), but a volume holds a "
+              "raw disk; convert it with: {}",
+              format, block::convert_command(format, path));
 }
 
 Result<> check_growth(const Info& info, std::uint64_t present_bytes, std::uint64_t wanted_bytes) {

@@ -98,7 +98,7 @@ class Volume {
   [[nodiscard]] virtual ClusterLock* cluster_lock() { return nullptr; }
 
   /// Empty if every request has to go through execute(), as by default it must under a Layer.
-  [[nodiscard]] DirectAccess direct_access() { return {memory(), mapped_file()}; }
+  [[nodiscard]] virtual DirectAccess direct_access() { return {}; }
 
   /// Call this before DirectAccess::memory is registered with a device that pins pages. Discards
   /// then no longer free pages, because the device would go on using the old ones.
@@ -126,11 +126,6 @@ class Volume {
   /// IoChannel::start() calls this with a request that it has checked. It must not block, and must
   /// hand the request to its `channel`'s complete() or post_completion() once, now or later.
   virtual void execute(Request& request) = 0;
-
- private:
-  // A volume allows direct access by overriding one of these.
-  virtual std::span<std::byte> memory() { return {}; }
-  virtual MappedFile* mapped_file() { return nullptr; }
 };
 
 }  // namespace farblock::volume

@@ -151,7 +151,7 @@ TEST_P(Keyed, a_region_key_is_good_only_on_its_owners_connection) {
   const fabric::Region foreign = must(elsewhere.allocate(kBlock, fabric::Access::kReadWrite));
   std::memset(foreign.data(), 7, kBlock);
   Wire& queue = open_queue(must(attach_with(bob, "v")).session);
-  queue.send(bytes_of(protocol::RegionName{.descriptor = foreign.remote().serialize()}));
+  queue.send(bytes_of(protocol::RegionBinding{.descriptor = foreign.remote().serialize()}));
   queue.send(bytes_of(request(block::Op::kRead)));
   EXPECT_TRUE(queue.ends());
   EXPECT_EQ(foreign.data()[0], std::byte{7});
@@ -202,14 +202,14 @@ TEST(Rights, a_volume_that_lists_nobody_is_open_unless_keys_are_told_apart) {
   const Names volumes{"listed", "bare"};
   target::AccessConfig access{{{"a", key_of(1)}, {"b", key_of(2)}}};
   EXPECT_OK(check(access, volumes));
-  EXPECT_EQ(access.right_of("b", "bare"), exports::Right::kWrite);
+  EXPECT_EQ(access.acl().right_of("b", "bare"), exports::Right::kWrite);
   access.rights["listed"].readers = {"a"};
   EXPECT_TRUE(failed_with(check(access, volumes), Errc::kInvalidArgument, "volume bare lists no"));
-  EXPECT_EQ(access.right_of("b", "bare"), exports::Right::kNone);
+  EXPECT_EQ(access.acl().right_of("b", "bare"), exports::Right::kNone);
   access.keys[1].name = "a";
   EXPECT_OK(check(access, volumes));
-  EXPECT_EQ(access.right_of("a", "bare"), exports::Right::kWrite);
-  EXPECT_EQ(access.right_of("a", "listed"), exports::Right::kRead);
+  EXPECT_EQ(access.acl().right_of("a", "bare"), exports::Right::kWrite);
+  EXPECT_EQ(access.acl().right_of("a", "listed"), exports::Right::kRead);
   access.keys[1].name = "b) (key a";
   EXPECT_TRUE(failed_with(check(access), Errc::kInvalidArgument, "rename"));
 }
@@ -268,7 +268,7 @@ TEST_P(Unkeyed, depth_regions_request_size_and_names_have_their_stated_limits) {
   const fabric::Region large = must(domain.allocate(8 * kMiB, fabric::Access::kReadWrite));
   constexpr std::uint32_t kLast = protocol::kMaxRegions - 1;
   queue.send(
-      bytes_of(protocol::RegionName{.index = kLast, .descriptor = large.remote().serialize()}));
+      bytes_of(protocol::RegionBinding{.index = kLast, .descriptor = large.remote().serialize()}));
   const auto read_of = [&](std::uint32_t size_bytes) {
     return result_of(queue, {{block::Op::kRead, 0, 1, 9, 0, size_bytes}, {kLast, size_bytes, 0}});
   };

@@ -44,7 +44,7 @@ TEST_P(RawInitiator, a_step_out_of_order_is_told_both_steps_and_changes_nothing)
 TEST_P(RawInitiator, a_malformed_control_message_ends_only_its_connection) {
   serve(listen, "ram");
   Disk disk = open();
-  const protocol::ControlHead lying{1, 0, 1, 1000, 0};
+  const protocol::ControlHeader lying{1, 0, 1, 1000, 0};
   for (const Bytes header : {bytes_of(lying), bytes_of(lying).first(3)}) {
     Wire& control = connect(bytes_of(hello(Role::kControl)));
     control.send(header);
@@ -74,8 +74,8 @@ TEST_P(RawInitiator, a_bad_request_fails_alone) {
   serve(listen, "file");
   Wire& queue = open_queue(attach());
   const fabric::Region source_only = must(domain.allocate(kBlock, fabric::Access::kRead));
-  queue.send(
-      bytes_of(protocol::RegionName{.index = 2, .descriptor = source_only.remote().serialize()}));
+  queue.send(bytes_of(
+      protocol::RegionBinding{.index = 2, .descriptor = source_only.remote().serialize()}));
   for (const block::Op kind : {block::Op::kRead, block::Op::kWrite}) {
     EXPECT_EQ(result_of(queue, request(kind, {0, kBlock, 1})), Errc::kInvalidArgument);
     EXPECT_EQ(result_of(queue, request(kind, {0, kBlock, UINT64_MAX})), Errc::kInvalidArgument);
@@ -121,10 +121,10 @@ TEST_P(RawInitiator, a_malformed_message_ends_only_its_queue) {
   const OneSegment reading = request(block::Op::kRead);
   fabric::RemoteRegion forged = memory.remote();
   ++forged.key.secret;
-  const protocol::RegionName forgery{.descriptor = forged.serialize()};
+  const protocol::RegionBinding forgery{.descriptor = forged.serialize()};
   is_ended_by({bytes_of(reading).first(5)}, "too short");
   is_ended_by({bytes_of(forgery).first(30)}, "name is malformed");
-  is_ended_by({bytes_of(protocol::RegionName{.index = protocol::kMaxRegions})},
+  is_ended_by({bytes_of(protocol::RegionBinding{.index = protocol::kMaxRegions})},
               "at most 4096 regions");
   is_ended_by({bytes_of(forgery), bytes_of(reading)}, "key is wrong");
   faulty->stall(1);

@@ -154,7 +154,7 @@ class RawInitiator : public RawPeer {
       const std::string last = names.empty() ? "" : names.back();
       const auto page = must(
           protocol::Listing::parse(must(control.ask({.step = Step::kList, .text = last})), last));
-      for (const protocol::Listed& volume : page.volumes) names.push_back(volume.name);
+      for (const protocol::ListEntry& volume : page.volumes) names.push_back(volume.name);
       more = page.more;
     }
     return names;
@@ -163,7 +163,7 @@ class RawInitiator : public RawPeer {
   // With `memory` as its region 0.
   Wire& open_queue(std::uint64_t session, std::uint32_t depth = 4) {
     Wire& queue = connect(bytes_of(hello(Role::kQueue, session, depth)));
-    queue.send(bytes_of(protocol::RegionName{.descriptor = memory.remote().serialize()}));
+    queue.send(bytes_of(protocol::RegionBinding{.descriptor = memory.remote().serialize()}));
     return queue;
   }
 

@@ -179,7 +179,7 @@ class Initiator {
   }
 
   void name_region(std::uint32_t index) {
-    const protocol::RegionName name{
+    const protocol::RegionBinding name{
         .index = index,
         .descriptor = host_.regions[index % host_.regions.size()].remote().serialize()};
     send_request(input_.usually(joined(name)), {});

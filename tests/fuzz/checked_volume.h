@@ -23,8 +23,8 @@ class CheckedVolume final : public volume::Volume {
 
   [[nodiscard]] const volume::Info& info() const override { return info_; }
   [[nodiscard]] std::uint64_t size_bytes() const override { return size_bytes_; }
-  [[nodiscard]] std::span<std::byte> memory() override {
-    return info_.is_ram ? bytes_ : std::span<std::byte>();
+  [[nodiscard]] volume::DirectAccess direct_access() override {
+    return {info_.is_ram ? bytes_ : std::span<std::byte>()};
   }
 
   Result<> grow(std::uint64_t size_bytes) override {

@@ -2,6 +2,7 @@
 #include "fabric/providers/ucx/io/am_receiver.h"
 #include "fabric/providers/ucx/io/message.h"
 #include "fabric/providers/ucx/setup/checked_blob.h"
+#include "os/text/lists.h"
 #include "support/testing.h"
 #include "ucx/recorder.h"
 

@@ -48,7 +48,7 @@ void print_block_control() {
                 Step::kList, Step::kResize, Step::kGrown, Step::kMark);
   print_numbers("block control limits", kMaxNameBytes, kMaxControlBytes);
   print_bytes("block control header",
-              ControlHead{.step = 1, .status = 2, .sequence = 3, .body_bytes = 4});
+              ControlHeader{.step = 1, .status = 2, .sequence = 3, .body_bytes = 4});
   print_bytes("block volume", VolumeDescriptor{.size_bytes = 1,
                                                .identity = 2,
                                                .block_size_bytes = 3,
@@ -72,12 +72,12 @@ void print_block_control() {
   print_numbers("block mark flags", WriteMark::kChanging, WriteMark::kClaimed);
   const WriterNote note{.guest = 1, .position = 2, .boot = 3, .failed_syncs = 4, .flags = 5};
   print_numbers("block writer flags", WriterNote::kUnflushed, WriterNote::kLost);
-  print_bytes("block attach extension", AttachTerms{.note = note,
-                                                    .started_at = 7,
-                                                    .read_since = mark,
-                                                    .flags = AttachTerms::kMigrated,
-                                                    .host = {'h'}});
-  print_bytes("block attach reply extension", Inheritance{.record = 1, .flags = 2});
+  print_bytes("block attach extension", AttachConditions{.note = note,
+                                                         .started_at = 7,
+                                                         .read_since = mark,
+                                                         .flags = AttachConditions::kMigrated,
+                                                         .host = {'h'}});
+  print_bytes("block attach reply extension", InheritedState{.record = 1, .flags = 2});
   print_bytes("block detach", Detach{.note = note, .flags = Detach::kKeepClaim});
 }
 
@@ -95,7 +95,7 @@ void print_block_io() {
                                        .length_bytes = 6});
   print_numbers("block request flags", Request::kForceUnitAccess, Request::kUnmap);
   print_bytes("block segment", Segment{.region = 1, .length_bytes = 2, .offset_bytes = 3});
-  print_bytes("block region", RegionName{.index = 1, .descriptor = {std::byte{2}}});
+  print_bytes("block region", RegionBinding{.index = 1, .descriptor = {std::byte{2}}});
   print_bytes("block response", Response{.id = 1, .status = 2, .failed_syncs = 3});
 }
 

@@ -2,7 +2,6 @@
 #include "bridge/vhost/disk_server.h"
 
 #include <poll.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -36,11 +35,6 @@ void sleep_until_readable(const std::array<int, 4>& fds, Duration timeout = mill
 bool has_hung_up(int client) {
   pollfd watched{.fd = client, .events = POLLRDHUP};
   return poll(&watched, 1, 0) > 0;
-}
-
-std::string client_name(int client) {
-  const pid_t pid = os::peer_credentials(client).pid;
-  return pid == 0 ? "a process in another namespace" : fmt::format("process {}", pid);
 }
 
 // Firecracker does not pass the block size on, so its guests would send parts of blocks.
@@ -108,7 +102,7 @@ Result<> DiskServer::run() {
     sleep_until_readable({stop_.fd(), listener_->fd(), -1, -1});
     os::Fd client = accept();
     if (!client) continue;
-    tracker().set_client(client_name(client.get()));
+    tracker().set_client(os::peer_process_name(client.get()));
     const auto stopped = serve(client.get());
     client.reset();  // Last, so that a front end which sees the close finds its rings idle.
     tracker().set_client("");
@@ -121,7 +115,7 @@ Result<> DiskServer::run() {
 // Returns the result of the last flush if the bridge stops, and nothing if the client leaves.
 std::optional<Result<>> DiskServer::serve(int client) {
   const LogCallback& sink = log_sink();
-  const std::string name = client_name(client);
+  const std::string name = os::peer_process_name(client);
   auto attachment = DiskAttachment::open(config_, virtio::kMemorySlots, [&] {
     refuse_others(client);
     return !stopping() && !has_hung_up(client);
@@ -200,7 +194,7 @@ os::Fd DiskServer::accept() {
   if (!client || !*client) return {};
   // An abstract socket has no file mode to keep other users out.
   const uid_t user = os::peer_credentials(client->get()).uid;
-  if (!socket().starts_with('@') || user == geteuid() || user == 0) return std::move(*client);
+  if (!socket().starts_with('@') || os::is_own_user_or_root(user)) return std::move(*client);
   log(log_sink(), LogLevel::kError,
       "refused user {}; to admit others, give the socket a path and set its mode", user);
   return {};
@@ -213,7 +207,7 @@ void DiskServer::refuse_others(int client) {
   if (const auto other = accept()) {
     log(log_sink(), LogLevel::kWarning,
         "refused {}: {} is using the disk, which takes one client at a time",
-        client_name(other.get()), client_name(client));
+        os::peer_process_name(other.get()), os::peer_process_name(client));
   }
 }
 

@@ -12,6 +12,8 @@ namespace {
 
 using virtio::blk::Type;
 
+static_assert(kMaxSerialBytes == virtio::blk::kSerialBytes);
+
 // The default is the same on every bridge that reaches the volume by the same address.
 std::string serial_number(const DiskAttachment& attachment) {
   const DiskConfig& config = attachment.config();

@@ -1,9 +1,13 @@
 // `farblock status`.
+#include <vector>
+
 #include "cli/commands.h"
 #include "cli/daemon/found_daemons.h"
-#include "cli/daemon/status_output.h"
 #include "cli/output.h"
+#include "os/text/lists.h"
+#include "os/text/units.h"
 #include "service/admin/admin_client.h"
+#include "service/log/log_text.h"
 
 namespace farblock::cli {
 namespace {
@@ -12,6 +16,114 @@ struct StatusFlags {
   bool json = false;
   std::chrono::milliseconds timeout = std::chrono::seconds(5);
 };
+
+// Whatever a daemon sends, a line stays one line.
+void print_heading(std::string_view text) { print_out("{}\n", service::one_line(text)); }
+
+void print_field(std::string_view name, std::string_view text) {
+  if (!text.empty()) print_heading(fmt::format("    {:<9} {}", name, text));
+}
+
+std::string counted(const Json& number, std::string_view noun) {
+  return fmt::format("{} {}{}", number.count(), noun, number.count() == 1 ? "" : "s");
+}
+
+// Returns "" for a member that is null.
+std::string clause(std::string_view before, const Json& member) {
+  return member.is_null() ? "" : fmt::format("{}{}", before, member.text());
+}
+
+std::string age_text(std::uint64_t seconds) {
+  if (seconds < 120) return fmt::format("{} s", seconds);
+  if (seconds < 2 * 3600) return fmt::format("{} min", seconds / 60);
+  if (seconds < 48 * 3600) return fmt::format("{} h", seconds / 3600);
+  return fmt::format("{} days", seconds / (24 * 3600));
+}
+
+std::string causes_text(const Json& causes) {
+  std::vector<std::string> parts;
+  for (const std::string& cause : causes.names()) {
+    parts.push_back(fmt::format("{} {}", causes[cause].count(), cause));
+  }
+  return join(parts, ", ");
+}
+
+void print_traffic(const Json& entry) {
+  const Json io = entry["io"];
+  print_field("now", fmt::format("{} operations/s, {}/s", io["iops"].count(),
+                                 format_size(io["bytes_per_second"].count())));
+  if (const Json latency = io["latency_us"]; !latency.is_null()) {
+    print_field("latency",
+                fmt::format("mean {:.1f}  p50 {:.1f}  p99 {:.1f} us", latency["mean"].number(),
+                            latency["p50"].number(), latency["p99"].number()));
+  }
+  print_field(
+      "in all",
+      fmt::format("{}, {} read, {} written, {}", counted(io["operations"], "operation"),
+                  format_size(io["read_bytes"].count()), format_size(io["written_bytes"].count()),
+                  counted(entry["reconnects"], "reconnect")));
+  print_field("errors", causes_text(io["errors"]));
+}
+
+void print_volume(const Json& volume) {
+  const std::string state = volume["state"].text();
+  print_heading(fmt::format("  volume {}: {}, {}{}{}", volume["name"].text(), state,
+                            format_size(volume["size_bytes"].count()),
+                            volume["read_only"].is_true() ? ", read-only" : "",
+                            volume["shared"].is_true() ? ", shared" : ""));
+  print_field("cause", volume["error"].text());
+  if (const Json claim = volume["claim"]; !claim.is_null()) {
+    print_field("claim", fmt::format("{}{}, generation {}{}", claim["initiator"].text(),
+                                     clause(", key ", claim["key"]), claim["generation"].count(),
+                                     claim["connected"].is_true() ? "" : ", not connected"));
+  }
+  for (const Json& session : volume["sessions"].items()) {
+    print_field("session",
+                fmt::format("{}{}: {}, {}, {}, from {}", session["initiator"].text(),
+                            clause(", key ", session["key"]), session["state"].text(),
+                            session["read_only"].is_true() ? "reads" : "writes",
+                            counted(session["queues"], "queue"), session["peer"].text()));
+  }
+  print_traffic(volume);
+  if (volume["failed_syncs"].count() != 0) {
+    print_field("errors", counted(volume["failed_syncs"], "failed sync"));
+  }
+}
+
+void print_disk(const Json& disk) {
+  const std::uint64_t size_bytes = disk["size_bytes"].count();
+  print_heading(fmt::format("  disk {}: {}{}", disk["socket"].text(), disk["state"].text(),
+                            size_bytes == 0 ? "" : ", " + format_size(size_bytes)));
+  print_field("cause", disk["error"].text());
+  const std::string in_use = disk["address_in_use"].text();
+  for (const Json& address : disk["addresses"].items()) {
+    print_field("address", address.text() + (address.text() == in_use ? ", in use" : ""));
+  }
+  print_field("client", disk["client"].text());
+  print_field("memory", disk["guest_memory"].text());
+  if (disk["holds_claim"].is_true()) print_field("claim", "held, as " + disk["initiator"].text());
+  print_traffic(disk);
+}
+
+void print_daemon(const Json& daemon) {
+  const std::string title = fmt::format("{} {}", daemon["kind"].text(), daemon["pid"].count());
+  if (!daemon["error"].is_null()) return print_heading(title + clause(": ", daemon["error"]));
+  print_heading(fmt::format("{}: version {}, up {}{}", title, daemon["version"].text(),
+                            age_text(daemon["uptime_seconds"].count()),
+                            clause(", from ", daemon["config_file"])));
+  if (const std::string refusals = causes_text(daemon["refusals"]); !refusals.empty()) {
+    print_heading("  refused: " + refusals);
+  }
+  for (const Json& volume : daemon["volumes"].items()) print_volume(volume);
+  for (const Json& disk : daemon["disks"].items()) print_disk(disk);
+}
+
+void print_daemons(const std::vector<Json>& daemons) {
+  for (const Json& daemon : daemons) {
+    if (&daemon != daemons.data()) print_out("\n");
+    print_daemon(daemon);
+  }
+}
 
 Result<> show_status(const StatusFlags& flags) {
   const service::FoundDaemons found = service::find_daemons();

@@ -1,11 +1,14 @@
-// `farblock bench`: its own flags, and those of DOCA's storage initiator.
+// `farblock bench`: its own flags, those of DOCA's storage initiator, and its results.
 #include <algorithm>
 #include <csignal>
+#include <string_view>
 
 #include "cli/commands.h"
-#include "cli/disk/bench_output.h"
+#include "cli/latency.h"
+#include "cli/output.h"
 #include "cli/tool_flags.h"
 #include "os/process/folders.h"
+#include "os/text/units.h"
 #include "tools/bench/bench.h"
 
 namespace farblock::cli {
@@ -18,6 +21,82 @@ enum class Strategy : std::uint8_t { kRead, kWrite, kReadOnlyValidity, kReadWrit
 constexpr std::uint32_t kMaxQueues = 1024;
 constexpr std::uint32_t kDocaDepth = 64;
 constexpr std::uint64_t kDocaOperations = 1'000'000;
+
+double ratio(std::uint64_t part, double whole) {
+  return whole > 0 ? static_cast<double>(part) / whole : 0;
+}
+
+double hit_rate(const os::PollCounts& polls) {
+  return ratio(polls.hits, static_cast<double>(polls.hits + polls.misses));
+}
+
+std::uint64_t operations_of(const tools::BenchCounts& counts) {
+  return counts.reads + counts.writes;
+}
+
+std::uint64_t errors_of(const tools::BenchFindings& findings) {
+  return findings.failures + findings.mismatches;
+}
+
+void print_bench_text(const tools::BenchOptions& options, std::string_view pattern,
+                      const tools::BenchReport& report) {
+  const tools::BenchCounts& total = report.total;
+  const double seconds = in_seconds(report.elapsed);
+  print_out("{} of {} over {}, depth {}, {} queue{}{}\n", pattern,
+            format_size(report.io_size_bytes), report.transport, options.depth, options.queues,
+            options.queues == 1 ? "" : "s",
+            options.rate == 0 ? "" : fmt::format(", paced at {} a second", options.rate));
+  print_out("operations     {} in {:.3f} s\n", operations_of(total), seconds);
+  print_out("IOPS           {:.0f}\n", ratio(operations_of(total), seconds));
+  print_out("bandwidth      {}/s\n",
+            format_size(static_cast<std::uint64_t>(ratio(total.bytes, seconds))));
+  print_out("latency, us    {}\n", latency_text(total.latencies));
+  print_out("poll hit rate  {:.1f}% ({} hits, {} misses)\n", 100 * hit_rate(total.polls),
+            total.polls.hits, total.polls.misses);
+  if (report.verified) {
+    print_out(
+        "verified       {} checked, {} with nothing to check against, {} mismatches; seed {}\n",
+        format_size(report.findings.checked_bytes), format_size(report.findings.unchecked_bytes),
+        report.findings.mismatches, report.seed);
+  }
+  print_out("errors         {}\n", errors_of(report.findings));
+}
+
+void print_bench_json(const tools::BenchOptions& options, std::string_view pattern,
+                      const tools::BenchReport& report) {
+  const tools::BenchCounts& total = report.total;
+  const double seconds = in_seconds(report.elapsed);
+  Json queues = Json::array();
+  for (const tools::BenchCounts& queue : report.queues) {
+    queues.push(Json::object({{"cpu", queue.cpu},
+                              {"operations", operations_of(queue)},
+                              {"poll_hits", queue.polls.hits},
+                              {"poll_misses", queue.polls.misses}}));
+  }
+  Json json = Json::object({{"transport", report.transport},
+                            {"pattern", pattern},
+                            {"io_size_bytes", report.io_size_bytes},
+                            {"depth", options.depth},
+                            {"seed", report.seed},
+                            {"seconds", seconds},
+                            {"operations", operations_of(total)},
+                            {"reads", total.reads},
+                            {"writes", total.writes},
+                            {"submits", total.submits},
+                            {"iops", ratio(operations_of(total), seconds)},
+                            {"bytes_per_second", ratio(total.bytes, seconds)},
+                            {"errors", errors_of(report.findings)},
+                            {"latency_us", latency_json(total.latencies)},
+                            {"poll_hit_rate", hit_rate(total.polls)},
+                            {"queues", queues}});
+  if (options.rate != 0) json.set("rate", options.rate);
+  if (report.verified) {
+    json.set("verify", Json::object({{"checked_bytes", report.findings.checked_bytes},
+                                     {"unchecked_bytes", report.findings.unchecked_bytes},
+                                     {"mismatches", report.findings.mismatches}}));
+  }
+  json.print();
+}
 
 std::vector<std::pair<std::string, Pattern>> patterns() {
   return {{"read", Pattern::kRead},
@@ -37,16 +116,6 @@ struct BenchFlags {
   std::string channel;
   bool json = false;
 };
-
-std::atomic<bool> interrupted = false;
-
-/// The first signal ends the run with its results; a second one ends the process.
-void catch_interrupts() {
-  struct sigaction action {};
-  action.sa_handler = [](int) { interrupted = true; };
-  action.sa_flags = SA_RESETHAND | SA_RESTART;
-  for (const int number : {SIGINT, SIGTERM}) sigaction(number, &action, nullptr);
-}
 
 Result<> refuse_both(bool both, std::string_view one, std::string_view other) {
   if (!both) return {};
@@ -102,7 +171,8 @@ Result<tools::BenchOptions> resolve_options(const BenchFlags& flags) {
     FARBLOCK_TRY(socket);
     bench.address = "vhost:" + *socket;
   }
-  bench.interrupted = &interrupted;
+  // The first signal ends the run with its results; a second one ends the process.
+  bench.interrupted = catch_stop_signals(SA_RESETHAND);
   return bench;
 }
 
@@ -112,7 +182,7 @@ Result<> check_report(const tools::BenchOptions& options, const tools::BenchRepo
     return fail(Errc::kIo, "{}: {} (failed requests: {}, mismatches: {})", options.address,
                 found.first_problem, found.failures, found.mismatches);
   }
-  if (interrupted) return fail(Errc::kCancelled, "interrupted");
+  if (*options.interrupted) return fail(Errc::kCancelled, "interrupted");
   if (report.verified && found.checked_bytes == 0) {
     log(options.disk.log, LogLevel::kWarning,
         "nothing could be verified; stamp the volume first with --pattern write --verify");
@@ -123,7 +193,6 @@ Result<> check_report(const tools::BenchOptions& options, const tools::BenchRepo
 Result<> run_bench(const BenchFlags& flags) {
   const auto options = resolve_options(flags);
   FARBLOCK_TRY(options);
-  catch_interrupts();
   const auto report = tools::bench(*options);
   if (!report && flags.bench.address.empty() && flags.channel.empty()) {
     return fail(report.error(), "no ADDRESS was given, so the default channel was used");

@@ -8,12 +8,6 @@
 namespace farblock::cli {
 namespace {
 
-struct InfoFlags {
-  std::string address;
-  DiskOptions disk;
-  bool json = false;
-};
-
 void print_info_json(const DiskInfo& info) {
   Json::object({{"size_bytes", info.size_bytes},
                 {"block_size_bytes", info.block_size_bytes},
@@ -42,10 +36,7 @@ void print_info_text(const DiskInfo& info) {
 
 void add_info(Command& program) {
   Command& command = program.subcommand("info", "Show a disk's size and limits");
-  auto& flags = command.keep<InfoFlags>();
-  command.argument("ADDRESS", flags.address, "The disk").required();
-  command.toggle("json", flags.json, "Print JSON");
-  add_connection_flags(command, flags.disk);
+  const QueryFlags& flags = add_query_flags(command, "The disk");
   command.footer = kAddressForms;
   command.action = [&flags]() -> Result<> {
     const auto disk = tools::open_disk(flags.address, flags.disk);

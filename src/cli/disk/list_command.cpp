@@ -10,12 +10,6 @@
 namespace farblock::cli {
 namespace {
 
-struct ListFlags {
-  std::string address;
-  DiskOptions disk;
-  bool json = false;
-};
-
 void print_list_json(const std::vector<VolumeInfo>& volumes) {
   Json all = Json::array();
   for (const VolumeInfo& volume : volumes) {
@@ -46,10 +40,7 @@ void print_list_text(const std::vector<VolumeInfo>& volumes) {
 
 void add_list(Command& program) {
   Command& command = program.subcommand("list", "Show a target's volumes");
-  auto& flags = command.keep<ListFlags>();
-  command.argument("ADDRESS", flags.address, "The target").required();
-  command.toggle("json", flags.json, "Print JSON");
-  add_connection_flags(command, flags.disk);
+  const QueryFlags& flags = add_query_flags(command, "The target");
   command.footer = "An address is tcp://HOST[:PORT], rdma://..., ucx://... or shm:SOCKET.";
   command.action = [&flags]() -> Result<> {
     const auto volumes = list_volumes(split_at_commas(flags.address), flags.disk);

@@ -18,10 +18,8 @@ struct ResizeFlags {
 
 Result<> read_new_size(const std::string& text, ResizeFlags& into) {
   into.relative = text.starts_with('+');
-  const auto size = service::read_size(text.substr(into.relative ? 1 : 0), 1, INT64_MAX);
-  FARBLOCK_TRY(size);
-  into.size_bytes = *size;
-  return {};
+  return assign(into.size_bytes,
+                service::read_size(text.substr(into.relative ? 1 : 0), 1, INT64_MAX));
 }
 
 Result<std::uint64_t> wanted_size(const std::vector<std::string>& addresses,

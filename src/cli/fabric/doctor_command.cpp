@@ -24,12 +24,10 @@ void print_text(const Reports& reports) {
 void print_json(const Reports& reports) {
   Json transports = Json::object();
   for (const auto& [scheme, diagnosis] : reports) {
-    Json findings = Json::array();
-    for (const std::string& finding : diagnosis.findings) findings.push(finding);
     const Json problem = diagnosis.problem ? Json(diagnosis.problem->message) : Json();
-    transports.set(
-        scheme, Json::object(
-                    {{"works", !diagnosis.problem}, {"problem", problem}, {"findings", findings}}));
+    transports.set(scheme, Json::object({{"works", !diagnosis.problem},
+                                         {"problem", problem},
+                                         {"findings", Json::array(diagnosis.findings)}}));
   }
   Json::object({{"transports", transports}}).print();
 }

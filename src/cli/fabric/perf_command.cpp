@@ -41,17 +41,10 @@ std::string name_in(const Names<T>& names, T value) {
   return names[static_cast<std::size_t>(value)].first;
 }
 
-std::atomic<bool> stop_requested{false};
-
 /// After this, SIGINT and SIGTERM end the run cleanly.
 const tools::PerfSettings& prepare_run(tools::PerfSettings& settings) {
-  struct sigaction action {};
-  action.sa_handler = [](int) { stop_requested = true; };
-  action.sa_flags = SA_RESTART;
-  sigaction(SIGINT, &action, nullptr);
-  sigaction(SIGTERM, &action, nullptr);
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
-  settings.stop = &stop_requested;
+  settings.stop = catch_stop_signals();
   settings.fabric.log = log_to_standard_error();
   return settings;
 }
@@ -65,7 +58,6 @@ tools::PerfSettings& add_settings(Command& command) {
 }
 
 double per_second(double amount, Duration elapsed) { return amount / in_seconds(elapsed); }
-double in_us(Duration time) { return in_seconds(time) * 1e6; }
 
 void add_server(Command& command) {
   auto& options = command.keep<tools::PerfServerOptions>();
@@ -110,8 +102,9 @@ void print_row(const tools::SweepResult& result, bool starts_table) {
     }
     const tools::HdrHistogram& all = result.latencies;
     std::printf("%-17s %10s %10.3f %10.3f %10.3f %10.3f %10.3f\n", name.c_str(), size.c_str(),
-                in_us(all.min()), in_us(all.mean()), in_us(all.percentile(0.5)),
-                in_us(all.percentile(0.99)), in_us(all.max()));
+                in_microseconds(all.min()), in_microseconds(all.mean()),
+                in_microseconds(all.percentile(0.5)), in_microseconds(all.percentile(0.99)),
+                in_microseconds(all.max()));
     return;
   }
   if (starts_table) {

@@ -12,6 +12,7 @@
 #include "fabric/auth/secret.h"
 #include "os/error.h"
 #include "os/fd.h"
+#include "os/file.h"
 
 namespace farblock {
 namespace {
@@ -74,12 +75,9 @@ Result<> read_private_file(const std::string& path, KeyText& text) {
                 (open_to & (S_IRGRP | S_IROTH)) != 0 ? "read" : "write", shown,
                 status.st_mode & ALLPERMS, shown);
   }
-  while (text.size < text.letters.size()) {
-    const ssize_t got = read(file.get(), &text.letters[text.size], text.letters.size() - text.size);
-    if (got == 0) break;
-    if (got < 0 && errno != EINTR) return fail_errno("cannot read key file {}", shown);
-    if (got > 0) text.size += static_cast<std::size_t>(got);
-  }
+  const ssize_t got = os::read_up_to(file.get(), text.letters.data(), text.letters.size());
+  if (got < 0) return fail_errno("cannot read key file {}", shown);
+  text.size = got;
   return {};
 }
 

@@ -253,9 +253,7 @@ Result<Endpoint*> Worker::connect(std::string_view address, Handler& handler,
   FARBLOCK_TRY(detail::check(options.endpoint));
   std::optional<os::IpAddress> source;
   if (!options.source.empty()) {
-    const auto ip = parse_source(options.source);
-    FARBLOCK_TRY(ip);
-    source = *ip;
+    FARBLOCK_TRY(assign(source, parse_source(options.source)));
   }
   detail::Connection& connection = state_->add_connection();
   connection.configure(handler, options.endpoint);

@@ -77,9 +77,7 @@ Result<BufferPool> BufferPool::create(const Domain& domain, std::uint64_t count,
   auto state = std::make_unique<detail::BufferPoolState>();
   state->buffer_bytes = buffer_bytes;
   state->stride_bytes = round_up(buffer_bytes, os::kCacheLineBytes);
-  auto region = domain.allocate(count * state->stride_bytes, access);
-  FARBLOCK_TRY(region);
-  state->region = std::move(*region);
+  FARBLOCK_TRY(assign(state->region, domain.allocate(count * state->stride_bytes, access)));
   state->handle = detail::Internals::state(state->region);
   detail::state_of(state->handle)->divide_into_buffers(state->stride_bytes);
   state->given_back = std::vector<std::atomic<bool>>(count);

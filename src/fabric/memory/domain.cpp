@@ -83,15 +83,12 @@ Result<Region> add_region(const std::shared_ptr<DomainState>& domain, std::span<
                     .access = options.access,
                     .persistent = options.persistent};
   if (options.fd >= 0) {
-    auto file = os::Fd::duplicate(options.fd);
-    FARBLOCK_TRY(file);
-    region->file = std::move(*file);
+    FARBLOCK_TRY(assign(region->file, os::Fd::duplicate(options.fd)));
     region->file_offset_bytes = options.fd_offset_bytes;
     options.fd = region->file.get();
   }
-  auto registration = domain->provider->register_memory(memory, options);
-  FARBLOCK_TRY(registration);
-  region->handle.registration = std::move(*registration);
+  FARBLOCK_TRY(
+      assign(region->handle.registration, domain->provider->register_memory(memory, options)));
   if (options.access != Access::kLocal) domain->add(region);
   return Internals::make_region({region, &region->handle}, memory);
 }

@@ -1,15 +1,14 @@
 // Syncing a range of a mapped file.
 #include "fabric/memory/persistence.h"
 
-#include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
 #include "fabric/memory/domain.h"
 #include "os/error.h"
+#include "os/file.h"
 
 namespace farblock::fabric::detail {
 namespace {
@@ -54,17 +53,15 @@ Result<> sync(RegionState& region, std::uint64_t offset_bytes, std::uint64_t siz
 
 bool can_persist(int fd) {
   struct stat status {};
-  struct statfs filesystem {};
-  if (fstat(fd, &status) != 0 || fstatfs(fd, &filesystem) != 0) return false;
+  const std::uint32_t type = os::filesystem_type(fd);
+  if (type == 0 || fstat(fd, &status) != 0) return false;
   if (S_ISBLK(status.st_mode)) return true;
-  const auto type = static_cast<std::uint32_t>(filesystem.f_type);
   return S_ISREG(status.st_mode) && type != TMPFS_MAGIC && type != RAMFS_MAGIC &&
          type != HUGETLBFS_MAGIC;
 }
 
 Result<> persist_name(const std::string& path) {
-  const std::string folder = path.substr(0, path.rfind('/') + 1) + ".";
-  const os::Fd fd(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  const os::Fd fd = os::open_folder_of(path);
   if (!fd || (fsync(fd.get()) != 0 && errno != EINVAL)) {
     return fail_errno("cannot sync the folder of {}", path);
   }

@@ -7,6 +7,7 @@
 
 #include "fabric/setup/providers.h"
 #include "os/error.h"
+#include "os/text/lists.h"
 
 namespace farblock::fabric {
 namespace {
@@ -28,8 +29,7 @@ bool is_host_letter(unsigned char letter) {
 Result<Address> Address::parse(std::string_view text) {
   Address address;
   const std::size_t colon = text.find(':');
-  for (const unsigned char letter : text.substr(0, colon))
-    address.scheme += static_cast<char>(std::tolower(letter));
+  address.scheme = lower_case(text.substr(0, colon));
   if (colon == std::string_view::npos ||
       std::find(kSchemes.begin(), kSchemes.end(), address.scheme) == kSchemes.end()) {
     return bad_address(text, "does not start with a known transport");

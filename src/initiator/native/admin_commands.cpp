@@ -37,9 +37,7 @@ class BlockingControlClient final : private ControlConnection::Events {
 
   Result<Control> call(const Control& request, std::optional<Duration> timeout = std::nullopt) {
     if (failure_) return fail(*failure_);
-    const auto sequence = connection_.send(request);
-    FARBLOCK_TRY(sequence);
-    sequence_ = *sequence;
+    FARBLOCK_TRY(assign(sequence_, connection_.send(request)));
     reply_.reset();
     FARBLOCK_TRY(wait_for([this] { return reply_.has_value(); },
                           timeout.value_or(options_.control_timeout)));
@@ -138,7 +136,7 @@ Result<std::vector<VolumeInfo>> list_on(BlockingControlClient& client, const std
     const auto page = protocol::Listing::parse(*reply, last);
     FARBLOCK_TRY(page);
     for (const auto& listed : page->volumes)
-      volumes.push_back(volume_info(listed.name, listed.facts));
+      volumes.push_back(volume_info(listed.name, listed.descriptor));
     if (!page->more) return volumes;
   }
   return fail(Errc::kProtocol, "the target lists more than {} volumes", kMaxListedVolumes);

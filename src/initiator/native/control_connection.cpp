@@ -17,10 +17,7 @@ Result<> ControlConnection::connect(fabric::Worker& worker, const std::string& t
   connect.endpoint.depth = 8;
   connect.endpoint.timeout = options.timeout;
   connect.endpoint.keep_alive = options.keep_alive;
-  const auto endpoint = worker.connect(target, *this, connect);
-  FARBLOCK_TRY(endpoint);
-  endpoint_ = *endpoint;
-  return {};
+  return assign(endpoint_, worker.connect(target, *this, connect));
 }
 
 Result<std::uint32_t> ControlConnection::send(protocol::Control request) {

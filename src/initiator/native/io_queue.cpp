@@ -6,8 +6,8 @@
 
 #include "fabric/setup/providers.h"
 #include "os/error.h"
+#include "os/fd.h"
 #include "os/memory/bus_guard.h"
-#include "os/process/spare_descriptors.h"
 
 namespace farblock::initiator::native {
 namespace {

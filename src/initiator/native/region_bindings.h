@@ -39,7 +39,7 @@ class RegionBindings {
   /// Returns false if the endpoint has not taken the message.
   [[gnu::noinline]] bool bind(std::uint32_t index, fabric::Endpoint& endpoint) {
     Binding& binding = bindings_[index];
-    const protocol::RegionName message{.index = index, .descriptor = binding.memory->descriptor};
+    const protocol::RegionBinding message{.index = index, .descriptor = binding.memory->descriptor};
     binding.sent = endpoint.send_active(bytes_of(message), {}, {.silent = true}) == Errc::kOk;
     return binding.sent;
   }

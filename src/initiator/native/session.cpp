@@ -35,10 +35,7 @@ class Session final : public initiator::Session, public std::enable_shared_from_
   }
 
   Result<> start_thread() {
-    auto thread = os::start_thread("fb-session", [this] { run(); });
-    FARBLOCK_TRY(thread);
-    thread_ = std::move(*thread);
-    return {};
+    return assign(thread_, os::start_thread("fb-session", [this] { run(); }));
   }
 
   [[nodiscard]] DiskInfo info() const override {

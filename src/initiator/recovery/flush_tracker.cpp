@@ -69,7 +69,7 @@ block::WriterNote FlushTracker::writer_note() const {
 }
 
 CacheEpoch FlushTracker::note_attach(std::uint64_t identity, const protocol::Attached& attached,
-                                     const protocol::Inheritance& inheritance) {
+                                     const protocol::InheritedState& inheritance) {
   const std::lock_guard lock(mutex_);
   identity_ = identity;
   if (attached.generation != 0) generation_ = attached.generation.get();

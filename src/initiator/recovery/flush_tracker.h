@@ -36,7 +36,7 @@ class FlushTracker {
 
   /// An attach without the claim keeps the generation, so that a later claim resumes from it.
   CacheEpoch note_attach(std::uint64_t identity, const protocol::Attached& attached,
-                         const protocol::Inheritance& inheritance = {});
+                         const protocol::InheritedState& inheritance = {});
   /// Stops the mirroring and forgets the generation, which stays in the resume state.
   void note_release();
   /// Makes the next flush fail.

@@ -35,19 +35,17 @@ Result<std::unique_ptr<IoQueue>> IoQueue::open(std::shared_ptr<Session> session,
   auto call = os::EventFd::create();
   FARBLOCK_TRY(call);
   const std::size_t size_bytes = round_up(used + Ring::used_bytes(size), os::page_bytes());
-  const auto fd = os::create_sealed_memory("farblock-vhost-ring", size_bytes);
-  FARBLOCK_TRY(fd);
-  auto memory = os::Mapping::of_file(fd->get(), 0, size_bytes, os::Protection::kReadWrite);
+  auto memory = os::SealedMemory::create("farblock-vhost-ring", size_bytes);
   FARBLOCK_TRY(memory);
 
-  std::byte* const start = memory->data();
+  std::byte* const start = memory->mapping.data();
   const std::shared_ptr<SharedRing> shared(
-      new SharedRing{.memory = std::move(*memory),
+      new SharedRing{.memory = std::move(memory->mapping),
                      .frames = {reinterpret_cast<RequestFrame*>(start), depth},
                      .ring = {start + table, start + available, start + used, size},
                      .kick = std::move(*kick),
                      .call = std::move(*call)});
-  FARBLOCK_TRY(session->start_ring(shared, fd->get()));
+  FARBLOCK_TRY(session->start_ring(shared, memory->fd.get()));
   return std::unique_ptr<IoQueue>(new IoQueue(std::move(session), shared, block_size_bytes));
 }
 

@@ -55,15 +55,12 @@ Result<std::shared_ptr<Session>> Session::open(const std::string& path,
   FARBLOCK_TRY(wakeup);
   std::shared_ptr<Session> session(
       new Session(path, options, std::move(*front_end), std::move(*wakeup)));
-  const auto config = session->read_config();
-  FARBLOCK_TRY(config);
-  session->config_ = *config;
+  FARBLOCK_TRY(assign(session->config_, session->read_config()));
   FARBLOCK_TRY(session->describe_device());
   if (options.writable && session->info_.read_only)
     return fail(Errc::kReadOnly, "the disk is read-only");
-  auto thread = os::start_thread("farblock-vhost", [self = session.get()] { self->run(); });
-  FARBLOCK_TRY(thread);
-  session->thread_ = std::move(*thread);
+  FARBLOCK_TRY(assign(session->thread_,
+                      os::start_thread("farblock-vhost", [self = session.get()] { self->run(); })));
   const auto queue = IoQueue::open(session, 1, session->info_.block_size_bytes);
   FARBLOCK_TRY(queue);
   const auto serial = (*queue)->read_serial();

@@ -27,18 +27,17 @@ bool copy_to_private_pages(std::span<std::byte> bytes, int fd) {
 Result<std::shared_ptr<SharedMemory>> SharedMemory::allocate(std::shared_ptr<Session> session,
                                                              std::size_t size_bytes) {
   const std::size_t whole_bytes = round_up(size_bytes, os::page_bytes());
-  auto fd = os::create_sealed_memory("farblock-vhost", whole_bytes);
-  FARBLOCK_TRY(fd);
-  auto mapping = os::Mapping::of_file(fd->get(), 0, whole_bytes, os::Protection::kReadWrite);
-  FARBLOCK_TRY(mapping);
-  auto server_view = os::Mapping::of_file(fd->get(), 0, whole_bytes, os::Protection::kReadWrite);
+  auto sealed = os::SealedMemory::create("farblock-vhost", whole_bytes);
+  FARBLOCK_TRY(sealed);
+  auto& [fd, mapping] = *sealed;
+  auto server_view = os::Mapping::of_file(fd.get(), 0, whole_bytes, os::Protection::kReadWrite);
   FARBLOCK_TRY(server_view);
-  auto memory = share(std::move(session), mapping->bytes(), fd->get(), 0);
+  auto memory = share(std::move(session), mapping.bytes(), fd.get(), 0);
   FARBLOCK_TRY(memory);
   SharedMemory& own = **memory;
   own.bytes = own.bytes.first(size_bytes);
-  own.fd_ = std::move(*fd);
-  own.mapping_ = std::move(*mapping);
+  own.fd_ = std::move(fd);
+  own.mapping_ = std::move(mapping);
   own.server_view_ = std::move(*server_view);
   // A child that wrote to shared memory would change what its parent writes to the disk.
   own.fork_hook_.emplace([&own] {

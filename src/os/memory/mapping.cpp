@@ -119,4 +119,12 @@ Result<Mapping> Mapping::of_peer(int fd, std::uint64_t offset_bytes, std::size_t
   return mapping;
 }
 
+Result<SealedMemory> SealedMemory::create(const char* name, std::size_t size_bytes) {
+  auto fd = create_sealed_memory(name, size_bytes);
+  FARBLOCK_TRY(fd);
+  auto mapping = Mapping::of_file(fd->get(), 0, size_bytes, Protection::kReadWrite);
+  FARBLOCK_TRY(mapping);
+  return SealedMemory{std::move(*fd), std::move(*mapping)};
+}
+
 }  // namespace farblock::os

@@ -69,4 +69,12 @@ class Mapping {
   Fd file_;  // Kept for why_missing(), if it is a peer's and can shrink.
 };
 
+/// The memory of create_sealed_memory(), mapped for reading and writing.
+struct SealedMemory {
+  static Result<SealedMemory> create(const char* name, std::size_t size_bytes);
+
+  Fd fd;
+  Mapping mapping;
+};
+
 }  // namespace farblock::os

@@ -7,10 +7,10 @@
 
 #include <array>
 #include <cstdio>
-#include <filesystem>
 #include <limits>
 #include <string>
 
+#include "os/process/folders.h"
 #include "os/thread/thread.h"
 
 namespace farblock::os {
@@ -19,12 +19,9 @@ namespace {
 thread_local std::optional<unsigned> scope_cpu;
 
 std::optional<unsigned> node_of(unsigned cpu) {
-  namespace fs = std::filesystem;
-  std::error_code error;
-  for (fs::directory_iterator entry("/sys/devices/system/cpu/cpu" + std::to_string(cpu), error);
-       !error && entry != fs::directory_iterator(); entry.increment(error)) {
+  for (const auto& entry : paths_in("/sys/devices/system/cpu/cpu" + std::to_string(cpu))) {
     unsigned node = 0;
-    if (std::sscanf(entry->path().filename().c_str(), "node%u", &node) == 1) return node;
+    if (std::sscanf(entry.filename().c_str(), "node%u", &node) == 1) return node;
   }
   return std::nullopt;
 }

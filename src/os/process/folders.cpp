@@ -5,8 +5,6 @@
 #include <unistd.h>
 
 #include <cstdlib>
-#include <filesystem>
-#include <optional>
 
 #include "os/error.h"
 
@@ -18,9 +16,6 @@ std::optional<std::string> variable(const char* name) {
   if (value == nullptr || *value == '\0') return std::nullopt;
   return value;
 }
-
-// systemd separates several folders by colons.
-std::string first_of(const std::string& list) { return list.substr(0, list.find(':')); }
 
 Result<std::string> ensure(const std::string& path, const char* remedy) {
   std::error_code ignored;
@@ -46,12 +41,34 @@ Result<std::string> ensure_own(const char* parent, const char* remedy) {
 
 }  // namespace
 
+std::optional<std::string> systemd_folder(const char* name) {
+  const auto list = variable(name);
+  return list ? list->substr(0, list->find(':')) : list;
+}
+
 Result<std::string> runtime_folder() {
-  if (const auto list = variable("RUNTIME_DIRECTORY"))
-    return ensure(first_of(*list), "RUNTIME_DIRECTORY");
+  if (const auto own = systemd_folder("RUNTIME_DIRECTORY"))
+    return ensure(*own, "RUNTIME_DIRECTORY");
   if (const auto base = variable("XDG_RUNTIME_DIR"))
     return ensure(*base + "/farblock", "XDG_RUNTIME_DIR");
   return ensure_own("/tmp", "XDG_RUNTIME_DIR");
+}
+
+std::vector<std::string> runtime_folders() {
+  if (const auto own = systemd_folder("RUNTIME_DIRECTORY")) return {*own};
+  const std::string xdg = variable("XDG_RUNTIME_DIR").value_or("");
+  const bool is_usual = std::filesystem::path(xdg).parent_path() == "/run/user";
+  if (!xdg.empty() && !is_usual) return {xdg + "/farblock"};
+
+  std::vector<std::string> folders{"/run/farblock",
+                                   fmt::format("/run/user/{}/farblock", geteuid())};
+  if (is_usual) folders.push_back(xdg + "/farblock");
+  const std::string fallback = fmt::format("/tmp/farblock-{}", geteuid());
+  struct stat status {};
+  if (lstat(fallback.c_str(), &status) == 0 && status.st_uid == geteuid()) {
+    folders.push_back(fallback);
+  }
+  return folders;
 }
 
 Result<std::string> channel_socket(const std::string& name) {
@@ -66,8 +83,7 @@ Result<std::string> channel_socket(const std::string& name) {
 }
 
 Result<std::string> state_folder() {
-  if (const auto list = variable("STATE_DIRECTORY"))
-    return ensure(first_of(*list), "STATE_DIRECTORY");
+  if (const auto own = systemd_folder("STATE_DIRECTORY")) return ensure(*own, "STATE_DIRECTORY");
   if (const auto base = variable("XDG_STATE_HOME"))
     return ensure(*base + "/farblock", "XDG_STATE_HOME");
   if (const auto home = variable("HOME"))
@@ -76,5 +92,14 @@ Result<std::string> state_folder() {
 }
 
 Result<std::string> fallback_state_folder() { return ensure_own("/var/tmp", "XDG_STATE_HOME"); }
+
+std::vector<std::filesystem::path> paths_in(const std::string& folder) {
+  std::vector<std::filesystem::path> paths;
+  std::error_code error;
+  for (std::filesystem::directory_iterator at(folder, error), end; at != end; at.increment(error)) {
+    paths.push_back(at->path());
+  }
+  return paths;
+}
 
 }  // namespace farblock::os

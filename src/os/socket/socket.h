@@ -5,6 +5,7 @@
 #include <sys/types.h>
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -92,11 +93,24 @@ inline ucred peer_credentials(int socket) {
   return peer;
 }
 
+/// The same peer, as the log names it.
+inline std::string peer_process_name(int socket) {
+  const pid_t pid = peer_credentials(socket).pid;
+  return pid == 0 ? "a process in another namespace" : "process " + std::to_string(pid);
+}
+
 /// Returns the bytes sent, and raises no SIGPIPE. Errors: kQueueFull if the buffer is full.
 Result<std::size_t> send_with_fds(int socket, Bytes bytes, std::span<const int> fds = {});
 
 /// Returns the bytes received, or 0 if none has arrived. Appends up to 32 descriptors to `fds`.
 /// Errors: kDisconnected at the end of the stream.
 Result<std::size_t> receive_with_fds(int socket, std::span<std::byte> bytes, std::vector<Fd>& fds);
+
+/// The user who made the socket at `peer` that is connected to `own`. Nothing if no process has
+/// such a socket in our network namespace, if our user namespace does not know the user, or if the
+/// kernel does not tell.
+std::optional<uid_t> tcp_peer_user(const IpAddress& own, const IpAddress& peer);
+
+bool is_own_user_or_root(std::optional<uid_t> user);
 
 }  // namespace farblock::os

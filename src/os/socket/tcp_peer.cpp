@@ -1,6 +1,4 @@
 // Looks a socket up through sock_diag(7), or where the kernel lacks that, in /proc/net.
-#include "os/socket/tcp_peer.h"
-
 #include <linux/inet_diag.h>
 #include <linux/netlink.h>
 #include <linux/sock_diag.h>
@@ -15,6 +13,7 @@
 #include <sstream>
 
 #include "os/error.h"
+#include "os/socket/socket.h"
 
 namespace farblock::os {
 namespace {

@@ -13,6 +13,7 @@
 #include <thread>
 
 #include "os/error.h"
+#include "os/file.h"
 #include "os/socket/socket.h"
 
 namespace farblock::os {
@@ -22,11 +23,6 @@ constexpr std::size_t kMaxFds = 32;
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
 bool is_abstract(const std::string& path) { return path.starts_with('@'); }
-
-std::string folder_of(const std::string& path) {
-  const std::size_t slash = path.rfind('/');
-  return slash == std::string::npos ? "." : path.substr(0, slash + 1);
-}
 
 struct UnixAddress {
   sockaddr_un name{.sun_family = AF_UNIX};
@@ -40,10 +36,9 @@ Result<UnixAddress> address_of(const std::string& path) {
   UnixAddress address;
   std::string name = path;
   if (name.size() >= sizeof(address.name.sun_path) && !is_abstract(path)) {
-    address.folder.reset(open(folder_of(path).c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
+    address.folder = open_folder_of(path, O_PATH);
     if (!address.folder) return fail_errno("cannot open the folder of socket {}", path);
-    name =
-        fmt::format("/proc/self/fd/{}/{}", address.folder.get(), path.substr(path.rfind('/') + 1));
+    name = path_of_descriptor(address.folder.get()) + "/" + path.substr(path.rfind('/') + 1);
   }
   if (name.empty() || name.size() >= sizeof(address.name.sun_path)) {
     return fail(Errc::kInvalidArgument, "'{}' cannot name a socket; use a name of 1 to 80 bytes",
@@ -58,7 +53,7 @@ Result<UnixAddress> address_of(const std::string& path) {
 // Keeps two processes from both finding a socket dead and each replacing it. A folder that cannot
 // be locked within a moment is used without the lock.
 Fd lock_folder_of(const std::string& path) {
-  Fd folder(open(folder_of(path).c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  Fd folder = open_folder_of(path);
   for (int tries = 0; tries < 100; ++tries) {
     if (flock(folder.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) break;
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
@@ -126,15 +121,11 @@ Result<> apply_access(const std::string& path, const SocketAccess& access, gid_t
 // Any user can take an abstract name while its server is down. A real server admits only its own
 // user and root, so only root has a reason to go on with another user's.
 Result<> check_abstract_server(const Fd& socket, const std::string& path) {
-  ucred server{};
-  socklen_t size = sizeof(server);
-  if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &server, &size) != 0) {
-    return fail_errno("cannot learn who listens on {}", path);
-  }
-  if (geteuid() == 0 || server.uid == geteuid() || server.uid == 0) return {};
+  const uid_t server = peer_credentials(socket.get()).uid;
+  if (geteuid() == 0 || is_own_user_or_root(server)) return {};
   return fail(Errc::kAccessDenied,
               "abstract socket {} belongs to user {}; to use another user's server, give it a path",
-              path, server.uid);
+              path, server);
 }
 
 Fd open_spare() { return Fd(open("/dev/null", O_RDONLY | O_CLOEXEC)); }

@@ -1,19 +1,34 @@
-// Lists as people write them.
+// Words and lists as people write them.
 #pragma once
 
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cctype>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "os/bytes.h"
+
 namespace farblock {
 
 inline std::string join(const std::vector<std::string>& words, std::string_view separator) {
-  std::string text;
-  for (const std::string& word : words) {
-    if (&word != words.data()) text += separator;
-    text += word;
-  }
-  return text;
+  return fmt::to_string(fmt::join(words, separator));
+}
+
+/// One text for each element of `range`, by a member or a function.
+template <typename Range, typename Text>
+std::vector<std::string> texts_of(const Range& range, Text text) {
+  std::vector<std::string> texts(range.size());
+  std::ranges::transform(range, texts.begin(), text);
+  return texts;
+}
+
+inline std::string lower_case(std::string_view text) {
+  std::string lower;
+  for (const unsigned char letter : text) lower += static_cast<char>(std::tolower(letter));
+  return lower;
 }
 
 /// Doubles each comma, so that split_at_commas() and QEMU's options keep `text` in one part.
@@ -36,6 +51,12 @@ inline std::vector<std::string> split_at_commas(std::string_view text) {
     }
   }
   return parts;
+}
+
+inline std::string to_hex(Bytes bytes) {
+  std::string text;
+  for (const std::byte byte : bytes) text += fmt::format("{:02x}", std::to_integer<int>(byte));
+  return text;
 }
 
 }  // namespace farblock

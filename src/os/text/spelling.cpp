@@ -2,8 +2,9 @@
 #include "os/text/spelling.h"
 
 #include <algorithm>
-#include <cctype>
 #include <numeric>
+
+#include "os/text/lists.h"
 
 namespace farblock {
 namespace {
@@ -12,10 +13,8 @@ constexpr std::size_t kMaxWord = 64;
 constexpr std::size_t kMinPart = 3;
 
 std::string normal_spelling(std::string_view word) {
-  std::string normal;
-  for (const unsigned char letter : word) {
-    normal += letter == '_' ? '-' : static_cast<char>(std::tolower(letter));
-  }
+  std::string normal = lower_case(word);
+  std::ranges::replace(normal, '_', '-');
   return normal;
 }
 

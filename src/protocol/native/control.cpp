@@ -55,7 +55,7 @@ Result<> check(const VolumeDescriptor& volume) {
 }
 
 Result<Control> Control::parse(Bytes header, Bytes payload) {
-  const auto head = take<ControlHead>(header);
+  const auto head = take<ControlHeader>(header);
   if (!head || head->body_bytes > payload.size() || payload.size() > kMaxControlBytes) {
     return fail(Errc::kProtocol, "a control message is malformed");
   }
@@ -67,7 +67,7 @@ Result<Control> Control::parse(Bytes header, Bytes payload) {
                  std::string(text_of(payload.subspan(body.size())))};
 }
 
-ControlHead Control::head() const {
+ControlHeader Control::head() const {
   return {static_cast<std::uint16_t>(step), static_cast<std::uint16_t>(status), sequence,
           static_cast<std::uint32_t>(body.size()), 0};
 }

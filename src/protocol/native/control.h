@@ -54,14 +54,14 @@ enum class Step : std::uint16_t {
 std::string name_of(Step step);
 
 /// A control message's header. Its payload is a body, then a text.
-struct ControlHead {
+struct ControlHeader {
   Le16 step;
   Le16 status;    ///< In a reply. Unless it is kOk there is no body, and the text says why.
   Le32 sequence;  ///< A reply repeats its request's.
   Le32 body_bytes;
   Le32 reserved;
 };
-static_assert(sizeof(ControlHead) == 16);
+static_assert(sizeof(ControlHeader) == 16);
 
 /// The body of the reply to kQuery, whose text, like the request's, is the volume's name.
 struct VolumeDescriptor {
@@ -123,7 +123,7 @@ struct Control {
 
   /// Errors: kProtocol.
   static Result<Control> parse(Bytes header, Bytes payload);
-  [[nodiscard]] ControlHead head() const;
+  [[nodiscard]] ControlHeader head() const;
   /// The text is cut to fit kMaxControlBytes.
   [[nodiscard]] std::vector<std::byte> payload() const;
 

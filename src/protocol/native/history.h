@@ -30,7 +30,7 @@ using block::written_between;
 
 /// Appended to an Attach. With a position in its note, the session holds the claim and cannot
 /// write.
-struct AttachTerms {
+struct AttachConditions {
   /// The guest has run elsewhere, and gets the claim only if it was the last writer.
   static constexpr std::uint32_t kMigrated = 1;
 
@@ -43,17 +43,17 @@ struct AttachTerms {
   Le32 reserved = 0;
   std::array<char, 64> host{};  ///< The initiator's host name, for messages. Padded with zeros.
 };
-static_assert(sizeof(AttachTerms) == 168);
+static_assert(sizeof(AttachConditions) == 168);
 
 /// Appended to an Attached.
-struct Inheritance {
+struct InheritedState {
   /// Identifies the record in which the target counts failed syncs; 0 if it needs none. It is part
   /// of the cache epoch, since a target that has lost its record may have forgotten one.
   Le64 record = 0;
   Le32 flags = 0;  ///< WriterNote::flags of the writer that this one continues.
   Le32 reserved = 0;
 };
-static_assert(sizeof(Inheritance) == 16);
+static_assert(sizeof(InheritedState) == 16);
 
 /// The body of kDetach, which may also have none.
 struct Detach {

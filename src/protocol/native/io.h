@@ -20,7 +20,7 @@ inline constexpr std::uint32_t kMaxRegions = 4096;
 /// Up to this many segments follow a request in its header; more are its payload.
 inline constexpr std::uint32_t kHeaderSegments = 14;
 
-/// The first byte of a message to the target is a block::Op, or this value for a RegionName.
+/// The first byte of a message to the target is a block::Op, or this value for a RegionBinding.
 inline constexpr block::Op kRegionOpcode{128};
 
 /// A write whose segments are in its header may bring a copy of their data as its payload. The
@@ -39,20 +39,20 @@ struct Request {
 static_assert(sizeof(Request) == 24);
 
 struct Segment {
-  Le32 region;  ///< RegionName::index.
+  Le32 region;  ///< RegionBinding::index.
   Le32 length_bytes;
   Le64 offset_bytes;
 };
 static_assert(sizeof(Segment) == 16);
 
 /// Binds a region to an index on this queue, replacing any earlier binding. It has no response.
-struct RegionName {
+struct RegionBinding {
   block::Op opcode = kRegionOpcode;
   std::array<std::uint8_t, 3> reserved{};
   Le32 index = 0;
   std::array<std::byte, 32> descriptor{};  ///< The fabric's descriptor of the region.
 };
-static_assert(sizeof(RegionName) == 40);
+static_assert(sizeof(RegionBinding) == 40);
 
 struct Response {
   Le32 id;

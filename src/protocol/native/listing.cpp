@@ -7,18 +7,20 @@ namespace farblock::protocol {
 namespace {
 
 // The body is this and `count` of VolumeDescriptor; the text is their names, each ended by a slash.
-struct ListingHead {
+struct ListingHeader {
   Le16 count;
   Le16 descriptor_bytes;  // Of each; a later version may append to them.
   Le32 more;
 };
-static_assert(sizeof(ListingHead) == 8);
+static_assert(sizeof(ListingHeader) == 8);
 
 }  // namespace
 
-bool Listing::add(Listed volume) {
-  std::size_t size_bytes = sizeof(ListingHead) + sizeof(VolumeDescriptor) + volume.name.size() + 1;
-  for (const Listed& each : volumes) size_bytes += sizeof(VolumeDescriptor) + each.name.size() + 1;
+bool Listing::add(ListEntry volume) {
+  std::size_t size_bytes =
+      sizeof(ListingHeader) + sizeof(VolumeDescriptor) + volume.name.size() + 1;
+  for (const ListEntry& each : volumes)
+    size_bytes += sizeof(VolumeDescriptor) + each.name.size() + 1;
   more = size_bytes > kMaxControlBytes;
   if (!more) volumes.push_back(std::move(volume));
   return !more;
@@ -26,11 +28,11 @@ bool Listing::add(Listed volume) {
 
 Control Listing::reply() const {
   Control page;
-  page.set_body(ListingHead{static_cast<std::uint16_t>(volumes.size()), sizeof(VolumeDescriptor),
-                            more ? 1U : 0U});
-  for (const Listed& volume : volumes) {
-    const Bytes facts = bytes_of(volume.facts);
-    page.body.insert(page.body.end(), facts.begin(), facts.end());
+  page.set_body(ListingHeader{static_cast<std::uint16_t>(volumes.size()), sizeof(VolumeDescriptor),
+                              more ? 1U : 0U});
+  for (const ListEntry& volume : volumes) {
+    const Bytes descriptor = bytes_of(volume.descriptor);
+    page.body.insert(page.body.end(), descriptor.begin(), descriptor.end());
     page.text += volume.name + '/';
   }
   return page;
@@ -39,7 +41,7 @@ Control Listing::reply() const {
 Result<Listing> Listing::parse(const Control& reply, std::string_view after) {
   const auto malformed = [] { return fail(Errc::kProtocol, "the list of volumes is malformed"); };
   Bytes body = reply.body;
-  const auto head = take<ListingHead>(body);
+  const auto head = take<ListingHeader>(body);
   if (!head || head->descriptor_bytes < sizeof(VolumeDescriptor) ||
       body.size() / head->descriptor_bytes < head->count || (head->more != 0 && head->count == 0)) {
     return malformed();
@@ -48,11 +50,11 @@ Result<Listing> Listing::parse(const Control& reply, std::string_view after) {
   std::string_view names = reply.text;
   for (std::size_t i = 0; i < head->count; ++i) {
     Bytes entry = body.subspan(i * head->descriptor_bytes);
-    const VolumeDescriptor facts = *take<VolumeDescriptor>(entry);
+    const VolumeDescriptor descriptor = *take<VolumeDescriptor>(entry);
     const std::string_view name = names.substr(0, names.find('/'));
     if (name.size() == names.size() || !is_volume_name(name) || name <= after) return malformed();
-    FARBLOCK_TRY(check(facts));
-    page.volumes.push_back({std::string(name), facts});
+    FARBLOCK_TRY(check(descriptor));
+    page.volumes.push_back({std::string(name), descriptor});
     names.remove_prefix(name.size() + 1);
     after = name;
   }

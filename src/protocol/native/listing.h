@@ -8,18 +8,18 @@
 
 namespace farblock::protocol {
 
-struct Listed {
+struct ListEntry {
   std::string name;
-  VolumeDescriptor facts;
+  VolumeDescriptor descriptor;
 };
 
 /// To get the next page, send the last name on this one.
 struct Listing {
-  std::vector<Listed> volumes;  ///< In the byte order of their names.
+  std::vector<ListEntry> volumes;  ///< In the byte order of their names.
   bool more = false;
 
   /// Returns false, and sets `more`, if the page is full.
-  bool add(Listed volume);
+  bool add(ListEntry volume);
   [[nodiscard]] Control reply() const;
   /// `after` is the request's text. Every name is valid and later than the one before it, and a
   /// page with `more` is not empty, so paging always advances. Errors: kProtocol.

@@ -27,7 +27,7 @@ struct Query {
 Result<os::Fd> send_request(const AdminSocket& daemon, std::string_view request) {
   auto socket = os::connect_unix(daemon.path, SOCK_STREAM);
   FARBLOCK_TRY(socket);
-  if (geteuid() != 0 && peer_user(socket->get()) != geteuid()) {
+  if (geteuid() != 0 && os::peer_credentials(socket->get()).uid != geteuid()) {
     return fail(Errc::kAccessDenied, "it is another user's; ask as that user or as root");
   }
   const std::string line = fmt::format("{}\n", request);

@@ -22,11 +22,10 @@ class AdminHandler {
 
   // The socket's mode keeps others out too, but it can be changed.
   [[nodiscard]] bool admit(int socket) const {
-    const std::optional<uid_t> user = peer_user(socket);
-    if (user && (*user == geteuid() || *user == 0)) return true;
+    const uid_t user = os::peer_credentials(socket).uid;
+    if (os::is_own_user_or_root(user)) return true;
     log(settings_.log, LogLevel::kWarning,
-        "refused user {} on the admin socket: it is for user {} and root", user.value_or(-1),
-        geteuid());
+        "refused user {} on the admin socket: it is for user {} and root", user, geteuid());
     return false;
   }
 

@@ -8,10 +8,10 @@
 
 #include <algorithm>
 #include <charconv>
-#include <cstdlib>
 #include <filesystem>
 #include <set>
 
+#include "os/process/folders.h"
 #include "os/random.h"
 #include "os/socket/socket.h"
 
@@ -24,11 +24,10 @@ constexpr std::string_view kAdminSuffix = ".admin";
 
 // Lists the entries of one type, without following links. An unreadable folder has none.
 std::vector<fs::path> entries_of(const std::string& folder, fs::file_type type) {
-  std::vector<fs::path> paths;
-  std::error_code failure;
-  for (fs::directory_iterator at(folder, failure), end; at != end; at.increment(failure)) {
-    if (at->symlink_status(failure).type() == type) paths.push_back(at->path());
-  }
+  std::vector<fs::path> paths = os::paths_in(folder);
+  std::error_code ignored;
+  std::erase_if(paths,
+                [&](auto& path) { return fs::symlink_status(path, ignored).type() != type; });
   return paths;
 }
 
@@ -41,30 +40,6 @@ std::optional<AdminSocket> read_socket_name(const fs::path& path) {
   }
   std::from_chars(&name[socket.kind.size() + 1], name.data() + name.size(), socket.pid);
   return socket;
-}
-
-std::string variable_or_empty(const char* name) {
-  const char* const value = secure_getenv(name);
-  return value == nullptr ? "" : value;
-}
-
-// Lists every folder that os::runtime_folder() may have chosen, however the daemon was started.
-std::vector<std::string> runtime_folders() {
-  const std::string systemd = variable_or_empty("RUNTIME_DIRECTORY");
-  if (!systemd.empty()) return {systemd.substr(0, systemd.find(':'))};
-  const std::string xdg = variable_or_empty("XDG_RUNTIME_DIR");
-  const bool is_usual = fs::path(xdg).parent_path() == "/run/user";
-  if (!xdg.empty() && !is_usual) return {xdg + "/farblock"};
-
-  std::vector<std::string> folders{"/run/farblock",
-                                   fmt::format("/run/user/{}/farblock", geteuid())};
-  if (is_usual) folders.push_back(xdg + "/farblock");
-  const std::string fallback = fmt::format("/tmp/farblock-{}", geteuid());
-  struct stat status {};
-  if (lstat(fallback.c_str(), &status) == 0 && status.st_uid == geteuid()) {
-    folders.push_back(fallback);
-  }
-  return folders;
 }
 
 }  // namespace
@@ -103,7 +78,7 @@ std::vector<AdminSocket> scan_admin_sockets(const std::string& folder) {
 
 FoundDaemons find_daemons() {
   std::set<std::string> folders;
-  for (const std::string& top : runtime_folders()) {
+  for (const std::string& top : os::runtime_folders()) {
     folders.insert(top);
     for (const fs::path& below : entries_of(top, fs::file_type::directory)) folders.insert(below);
   }
@@ -123,13 +98,6 @@ FoundDaemons find_daemons() {
     return a.kind != b.kind ? a.kind == "target" : a.pid < b.pid;
   });
   return found;
-}
-
-std::optional<uid_t> peer_user(int socket) {
-  ucred peer{};
-  socklen_t size = sizeof(peer);
-  if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return std::nullopt;
-  return peer.uid;
 }
 
 }  // namespace farblock::service

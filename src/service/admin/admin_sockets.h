@@ -4,7 +4,6 @@
 #include <sys/types.h>
 
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -30,8 +29,5 @@ struct FoundDaemons {
 /// Scans the runtime folder and its sub-folders. Unless the environment names a private runtime
 /// folder, it scans all the usual ones, including /run/farblock. It creates no folder.
 FoundDaemons find_daemons();
-
-/// Returns the user at the other end of a Unix socket.
-std::optional<uid_t> peer_user(int socket);
 
 }  // namespace farblock::service

@@ -13,8 +13,6 @@ Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json
 
 double to_tenths(double value) { return std::round(value * 10) / 10; }
 
-double in_microseconds(Duration time) { return in_seconds(time) * 1e6; }
-
 std::uint64_t operations_of(const block::IoCounts& io) {
   return std::accumulate(io.operations.begin(), io.operations.end(), std::uint64_t{0});
 }
@@ -137,14 +135,12 @@ void add_daemon(Json& entry, const bridge::Status& before, const bridge::Status&
   auto earlier = counts_by_name(before.disks, &bridge::DiskStatus::socket);
   Json disks = Json::array();
   for (const bridge::DiskStatus& disk : now.disks) {
-    Json addresses = Json::array();
-    for (const std::string& address : disk.addresses) addresses.push(address);
     const std::string memory_use = bridge::kMemoryUseNames[static_cast<int>(disk.guest_memory)];
     disks.push(Json::object({{"socket", disk.socket},
                              {"initiator", disk.name},
                              {"state", bridge::kDiskStateNames[static_cast<int>(disk.state)]},
                              {"error", text_or_null(disk.error)},
-                             {"addresses", addresses},
+                             {"addresses", Json::array(disk.addresses)},
                              {"address_in_use", text_or_null(disk.address_in_use)},
                              {"client", text_or_null(disk.client)},
                              {"holds_claim", disk.holds_claim},

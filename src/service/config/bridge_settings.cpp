@@ -8,7 +8,6 @@
 #include "initiator/address.h"
 #include "os/process/folders.h"
 #include "service/config/keys.h"
-#include "virtio/blk/blk.h"
 
 namespace farblock::service {
 namespace {
@@ -38,10 +37,10 @@ Result<Value> keep_value(const Value& value) { return value; }
 Result<std::string> read_serial(const Value& value) {
   std::string text = value.text();
   const auto plain = [](char letter) { return letter > ' ' && letter <= '~' && letter != '/'; };
-  if (text.size() <= virtio::blk::kSerialBytes && std::ranges::all_of(text, plain)) return text;
+  if (text.size() <= bridge::kMaxSerialBytes && std::ranges::all_of(text, plain)) return text;
   return fail(Errc::kInvalidArgument,
               "'{}' is not a serial number; write at most {} ASCII characters, with no space or /",
-              printable(text), virtio::blk::kSerialBytes);
+              printable(text), bridge::kMaxSerialBytes);
 }
 
 /// The bridge's settings for every disk that does not have its own.
@@ -106,10 +105,7 @@ struct DiskBuilder {
       addresses.emplace_back(value).scalar = address;
     }
     location = value.location;
-    const auto path = resolve_socket(value, text.substr(0, equals));
-    FARBLOCK_TRY(path);
-    socket = *path;
-    return {};
+    return assign(socket, resolve_socket(value, text.substr(0, equals)));
   }
 
   [[nodiscard]] Result<bridge::DiskSettings> build(const DiskDefaults& defaults,
@@ -218,9 +214,7 @@ class BridgeSettingsBuilder {
     }
     // channel_socket() creates the runtime folder, so --check calls it only to refuse a bad name.
     if (first_.socket.empty() && (!invocation.check_only || channel_.find('/') != channel_.npos)) {
-      auto socket = os::channel_socket(channel_);
-      FARBLOCK_TRY(socket);
-      first_.socket = std::move(*socket);
+      FARBLOCK_TRY(assign(first_.socket, os::channel_socket(channel_)));
     }
     disks_.insert(disks_.begin(), first_);
     return {};

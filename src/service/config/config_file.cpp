@@ -9,6 +9,7 @@
 
 #include "os/error.h"
 #include "os/fd.h"
+#include "os/file.h"
 #include "os/text/units.h"
 
 namespace farblock::service {
@@ -21,14 +22,10 @@ constexpr int kMaxTableDepth = 3;
 Result<std::string> read_config_text(const std::string& path) {
   const os::Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY));
   if (!file) return fail_errno("cannot open {}", path);
-  std::string text;
-  std::string part(16 * kKiB, '\0');
-  while (text.size() <= kMaxConfigBytes) {
-    const ssize_t count = read(file.get(), part.data(), part.size());
-    if (count == 0) return text;
-    if (count > 0) text.append(part, 0, count);
-    if (count < 0 && errno != EINTR) return fail_errno("cannot read {}", path);
-  }
+  std::string text(kMaxConfigBytes + 1, '\0');
+  const ssize_t got = os::read_up_to(file.get(), text.data(), text.size());
+  if (got < 0) return fail_errno("cannot read {}", path);
+  if (static_cast<std::size_t>(got) <= kMaxConfigBytes) return text.substr(0, got);
   return fail(Errc::kInvalidArgument, "{} is over {}, so it is no configuration file", path,
               format_size(kMaxConfigBytes));
 }
@@ -112,9 +109,7 @@ Result<Value> value_of(const toml::node& node, const std::string& name, const st
   } else if (const auto* boolean = node.as_boolean()) {
     value.scalar = boolean->get();
   } else if (node.is_table() && depth < kMaxTableDepth) {
-    auto fields = entries_of(*node.as_table(), path, depth + 1);
-    FARBLOCK_TRY(fields);
-    value.fields = std::move(*fields);
+    FARBLOCK_TRY(assign(value.fields, entries_of(*node.as_table(), path, depth + 1)));
     value.is_table = true;
   } else {
     return fail(Errc::kInvalidArgument,

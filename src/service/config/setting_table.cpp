@@ -38,8 +38,7 @@ Failure unknown_setting(const Entry& entry, const SettingTable& table, const Set
                 "{}: '{}' is a key of the whole daemon; move it above the first [[table]]",
                 entry.line, entry.name);
   }
-  std::vector<std::string> names(table.settings().size());
-  std::ranges::transform(table.settings(), names.begin(), &Setting::name);
+  const auto names = texts_of(table.settings(), &Setting::name);
   if (const auto nearest = nearest_word(entry.name, names)) return suggest(*nearest);
   return unknown(outer == nullptr
                      ? "above the first [[table]], the keys are the flags that --help lists"

@@ -140,9 +140,7 @@ class SettingTable {
   template <typename T>
   Setting& choice(Text name, T& into, Text help,
                   const std::vector<std::pair<std::string, Element<T>>>& choices) {
-    std::vector<std::string> words;
-    words.reserve(choices.size());
-    for (const auto& one : choices) words.push_back(one.first);
+    const auto words = texts_of(choices, [](const auto& one) { return one.first; });
     return typed(name, into, "WORD", help + ": " + join(words, ", "), [=](const Value& value) {
       return read_choice(value.text(), words).map([&](std::size_t i) { return choices[i].second; });
     });

@@ -7,6 +7,7 @@
 
 #include "fabric/setup/address.h"
 #include "os/fd.h"
+#include "os/text/lists.h"
 #include "service/config/exposure.h"
 #include "service/config/keys.h"
 
@@ -161,9 +162,7 @@ class TargetSettingsBuilder {
       }
     }
     FARBLOCK_TRY(target::check({.keys = access.keys}));
-    std::vector<std::string> names;
-    for (const VolumeSettings& volume : settings_.volumes) names.push_back(volume.name);
-    Result<> checked = target::check(access, names);
+    Result<> checked = target::check(access, texts_of(settings_.volumes, &VolumeSettings::name));
     if (checked) return {};
     // The error should give the line of the volume at fault. Each volume's own lists come first.
     for (const bool alone : {true, false}) {

@@ -4,12 +4,11 @@
 #include <strings.h>
 
 #include <algorithm>
-#include <cctype>
 #include <charconv>
-#include <cstdlib>
 #include <filesystem>
 
 #include "os/error.h"
+#include "os/process/folders.h"
 #include "os/text/lists.h"
 #include "os/text/units.h"
 
@@ -27,13 +26,10 @@ Result<std::string> with_systemd_folder(const std::string& path) {
   const std::string first = path.substr(0, path.find('/'));
   for (const std::string name : {"CREDENTIALS_DIRECTORY", "RUNTIME_DIRECTORY", "STATE_DIRECTORY"}) {
     if (first != "$" + name && first != "${" + name + "}") continue;
-    const char* const value = secure_getenv(name.c_str());
-    if (value == nullptr || *value == '\0') {
-      return fail(Errc::kInvalidArgument, "${} is not set; set it, as systemd does for a service",
-                  name);
-    }
-    const std::string folders = value;  // systemd separates several by colons.
-    return folders.substr(0, folders.find(':')) + path.substr(first.size());
+    if (const auto folder = os::systemd_folder(name.c_str()))
+      return *folder + path.substr(first.size());
+    return fail(Errc::kInvalidArgument, "${} is not set; set it, as systemd does for a service",
+                name);
   }
   return fail(Errc::kInvalidArgument,
               "'{}' is not expanded; write the path in full, or start it with "
@@ -59,9 +55,7 @@ Result<std::uint64_t> read_size(const Scalar& value, std::uint64_t min, std::uin
 }
 
 Result<std::size_t> read_choice(std::string_view text, const std::vector<std::string>& words) {
-  std::string lower;
-  for (const unsigned char letter : text) lower += static_cast<char>(std::tolower(letter));
-  const auto found = std::find(words.begin(), words.end(), lower);
+  const auto found = std::ranges::find(words, lower_case(text));
   if (found != words.end()) return static_cast<std::size_t>(found - words.begin());
   return fail(Errc::kInvalidArgument, "'{}' is not one of {}", printable(text), join(words, ", "));
 }

@@ -13,23 +13,6 @@
 namespace farblock::service {
 namespace {
 
-// Returns a text that is equal for two paths to the same file.
-std::string file_identity(const std::string& path, FileMatch match) {
-  std::error_code ignored;
-  const std::filesystem::path absolute = std::filesystem::absolute(path, ignored);
-  // A path with ".." is not normalised, because ".." after a symbolic link leads elsewhere.
-  if (match == FileMatch::kByPath) {
-    return path.find("..") == std::string::npos ? absolute.lexically_normal() : absolute;
-  }
-  struct stat status {};
-  if (stat(path.c_str(), &status) != 0) {
-    const std::string resolved = std::filesystem::weakly_canonical(absolute, ignored);
-    return resolved.empty() ? absolute.string() : resolved;
-  }
-  return S_ISBLK(status.st_mode) ? fmt::format("device {}", status.st_rdev)
-                                 : fmt::format("file {} {}", status.st_dev, status.st_ino);
-}
-
 Result<> refuse_shared_files(const std::vector<VolumeSettings>& volumes, FileMatch match) {
   std::map<std::string, const VolumeSettings*> users;
   for (const VolumeSettings& volume : volumes) {
@@ -58,10 +41,20 @@ Result<> refuse_shared_ids(const std::vector<VolumeSettings>& volumes) {
 
 }  // namespace
 
-bool share_written_file(const volume::Spec& one, const volume::Spec& other, FileMatch match) {
-  return one.kind == volume::Kind::kFile && other.kind == volume::Kind::kFile &&
-         !(one.read_only && other.read_only) &&
-         file_identity(one.path, match) == file_identity(other.path, match);
+std::string file_identity(const std::string& path, FileMatch match) {
+  std::error_code ignored;
+  const std::filesystem::path absolute = std::filesystem::absolute(path, ignored);
+  // A path with ".." is not normalised, because ".." after a symbolic link leads elsewhere.
+  if (match == FileMatch::kByPath) {
+    return path.find("..") == std::string::npos ? absolute.lexically_normal() : absolute;
+  }
+  struct stat status {};
+  if (stat(path.c_str(), &status) != 0) {
+    const std::string resolved = std::filesystem::weakly_canonical(absolute, ignored);
+    return resolved.empty() ? absolute.string() : resolved;
+  }
+  return S_ISBLK(status.st_mode) ? fmt::format("device {}", status.st_rdev)
+                                 : fmt::format("file {} {}", status.st_dev, status.st_ino);
 }
 
 Result<> check_conflicts(const std::vector<VolumeSettings>& volumes) {

@@ -13,8 +13,8 @@ enum class FileMatch : std::uint8_t {
   kByInode,  ///< Calls stat(), so it also recognises links to the same file.
 };
 
-/// Whether both are the same file or device, and one of them writes.
-bool share_written_file(const volume::Spec& one, const volume::Spec& other, FileMatch match);
+/// Returns a text that is equal for two paths to the same file or device.
+std::string file_identity(const std::string& path, FileMatch match);
 
 /// Fails if two volumes have the same path or id, or if the RAM volumes do not fit in memory.
 Result<> check_conflicts(const std::vector<VolumeSettings>& volumes);

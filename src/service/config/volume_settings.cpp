@@ -22,9 +22,7 @@ Result<std::string> read_volume_name(const std::string& name) {
 
 Result<> resolve_paths(const Value& value, volume::Spec& spec) {
   for (std::string* path : {&spec.path, &spec.rbd.conf, &spec.rbd.keyring}) {
-    auto resolved = resolve_path(value, *path);
-    FARBLOCK_TRY(resolved);
-    *path = std::move(*resolved);
+    FARBLOCK_TRY(assign(*path, resolve_path(value, *path)));
   }
   return {};
 }
@@ -136,9 +134,7 @@ Result<VolumeSettings> read_volume(const Value& value) {
     }
   }
   if (parts.empty()) parts.emplace_back();
-  auto spec = volume::parse_spec(parts);
-  FARBLOCK_TRY(spec);
-  volume.spec = std::move(*spec);
+  FARBLOCK_TRY(assign(volume.spec, volume::parse_spec(parts)));
   FARBLOCK_TRY(resolve_paths(value, volume.spec));
   return volume;
 }

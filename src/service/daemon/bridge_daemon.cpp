@@ -146,9 +146,8 @@ Result<> run_bridge(const Invocation& invocation) {
   log_settings(resolved);
   for (const std::string& warning : settings->warnings) sink(LogLevel::kWarning, warning);
 
-  std::vector<std::string> addresses;
-  addresses.reserve(resolved.disks.size());
-  for (const DiskSettings& disk : resolved.disks) addresses.push_back("vhost:" + disk.socket);
+  const auto addresses =
+      texts_of(resolved.disks, [](const auto& disk) { return "vhost:" + disk.socket; });
 
   block_stop_signals();
   const auto started = bridge::Bridge::start(resolved);

@@ -73,10 +73,7 @@ void raise_descriptor_limit() {
 
 std::string describe_workers(const std::vector<unsigned>& cpus) {
   if (cpus.empty()) return fmt::format("{}, unpinned", os::worker_count(cpus));
-  std::vector<std::string> cores;
-  cores.reserve(cpus.size());
-  for (const unsigned cpu : cpus) cores.push_back(std::to_string(cpu));
-  return fmt::format("{}, pinned to cores {}", cpus.size(), join(cores, ", "));
+  return fmt::format("{}, pinned to cores {}", cpus.size(), fmt::join(cpus, ", "));
 }
 
 std::string describe_rdma(const fabric::DomainOptions& fabric) {

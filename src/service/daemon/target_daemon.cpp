@@ -37,8 +37,7 @@ void log_listeners(const TargetSettings& settings, const std::vector<std::string
     log(sink, LogLevel::kInfo, "listening on {}{}", actual[i],
         actual[i] == requested[i] ? "" : fmt::format(" (asked for {})", requested[i]));
   }
-  std::vector<std::string> names;
-  for (const NamedKey& key : settings.access.keys) names.push_back(key.name);
+  const auto names = texts_of(settings.access.keys, &NamedKey::name);
   if (!names.empty()) log(sink, LogLevel::kInfo, "keys: {}", join(names, ", "));
   log_protection(requested, !names.empty(), sink);
 }
@@ -68,9 +67,8 @@ Result<> serve_target(const Invocation& invocation, const TargetSettings& settin
   const LogCallback sink = prepare_process("target", invocation, settings.process);
   std::unique_ptr<target::Target> target;  // Outlives the threads of `volumes`, which use it.
   VolumeSet volumes(sink);
-  auto started = start_target(settings, !invocation.config_file.empty(), volumes, sink);
-  FARBLOCK_TRY(started);
-  target = std::move(*started);
+  FARBLOCK_TRY(
+      assign(target, start_target(settings, !invocation.config_file.empty(), volumes, sink)));
   log_listeners(settings, target->addresses(), sink);
   FARBLOCK_TRY(volumes.start_retrying(*target));
 

@@ -32,19 +32,23 @@ Failure cannot_open(const VolumeSettings& volume, const Error& cause) {
   return fail(Errc::kIo, "volume {}: {}", volume.name, cause.message);
 }
 
-const VolumeSettings* find_volume(const TargetSettings& settings, const std::string& name) {
-  const auto found = std::ranges::find(settings.volumes, name, &VolumeSettings::name);
-  return found == settings.volumes.end() ? nullptr : &*found;
+std::map<std::string_view, const VolumeSettings*> volumes_by_name(const TargetSettings& settings) {
+  std::map<std::string_view, const VolumeSettings*> volumes;
+  for (const VolumeSettings& volume : settings.volumes) volumes[volume.name] = &volume;
+  return volumes;
 }
 
-bool allows_more(const target::AccessConfig& old, const target::AccessConfig& wanted,
-                 const std::string& volume) {
-  if (old.keys.empty()) return !wanted.keys.empty();
-  return std::ranges::any_of(old.keys, [&](const NamedKey& named) {
-    const bool stays = wanted.admits(named.key, named.name);
-    return old.right_of(named.name, volume) >
-           (stays ? wanted.right_of(named.name, volume) : Right::kNone);
-  });
+// Returns a test of whether `old` gives some key a right to a volume that `wanted` does not give
+// it.
+auto allows_more(const target::AccessConfig& old, const target::AccessConfig& wanted) {
+  return [&old, &wanted, before = old.acl(), after = wanted.acl()](const std::string& volume) {
+    if (old.keys.empty()) return !wanted.keys.empty();
+    return std::ranges::any_of(old.keys, [&](const NamedKey& named) {
+      const bool stays = wanted.admits(named.key, named.name);
+      return before.right_of(named.name, volume) >
+             (stays ? after.right_of(named.name, volume) : Right::kNone);
+    });
+  };
 }
 
 bool is_same_storage(const volume::Spec& one, const volume::Spec& other) {
@@ -62,7 +66,7 @@ Right right_by_name(const target::AccessConfig& access, const std::string& key_n
   const bool gets_in =
       access.keys.empty() ||
       std::ranges::find(access.keys, key_name, &NamedKey::name) != access.keys.end();
-  return gets_in ? access.right_of(key_name, volume) : Right::kNone;
+  return gets_in ? access.acl().right_of(key_name, volume) : Right::kNone;
 }
 
 bool was_written(const exports::VolumeStatus& volume) {
@@ -169,13 +173,24 @@ bool VolumeSet::keeps(const VolumeSettings& wanted) const {
 }
 
 // Opening the file would fail on this process's own lock, with an error that blames another.
-Result<> VolumeSet::refuse_served_file(const VolumeSettings& volume, FileMatch match) const {
+Result<> VolumeSet::refuse_served_files(const std::vector<const VolumeSettings*>& volumes,
+                                        FileMatch match) const {
+  std::multimap<std::string, const VolumeSettings*> served;
   for (const auto& [name, slot] : slots_) {
     const volume::Spec& spec = slot->settings().spec;
-    // A slot of the same name is not open, and the new volume replaces it.
-    if (name == volume.name || !share_written_file(spec, volume.spec, match)) continue;
-    return fail(Errc::kBusy, "{} {}: {} is served as {}; remove that volume and reload first",
-                volume.location, volume.name, spec.path, name);
+    if (spec.kind == volume::Kind::kFile)
+      served.emplace(file_identity(spec.path, match), &slot->settings());
+  }
+  for (const VolumeSettings* volume : volumes) {
+    if (volume->spec.kind != volume::Kind::kFile) continue;
+    for (auto [at, end] = served.equal_range(file_identity(volume->spec.path, match)); at != end;
+         ++at) {
+      const VolumeSettings& other = *at->second;
+      // A slot of the same name is not open, and the new volume replaces it.
+      if (other.name == volume->name || (other.spec.read_only && volume->spec.read_only)) continue;
+      return fail(Errc::kBusy, "{} {}: {} is served as {}; remove that volume and reload first",
+                  volume->location, volume->name, other.spec.path, other.name);
+    }
   }
   return {};
 }
@@ -183,7 +198,8 @@ Result<> VolumeSet::refuse_served_file(const VolumeSettings& volume, FileMatch m
 Failure VolumeSet::explain_open_failure(const VolumeSettings& volume, const Error& cause,
                                         const TargetSettings& wanted) const {
   if (cause.code == Errc::kBusy) {
-    FARBLOCK_TRY(refuse_served_file(volume, FileMatch::kByInode));
+    if (volume.spec.kind == volume::Kind::kFile)
+      FARBLOCK_TRY(refuse_served_files({&volume}, FileMatch::kByInode));
     FARBLOCK_TRY(check_files_differ(wanted.volumes));
   }
   return cannot_open(volume, cause);
@@ -192,10 +208,11 @@ Failure VolumeSet::explain_open_failure(const VolumeSettings& volume, const Erro
 // A mistyped name removes a volume too, and the data of these exists only in this process.
 Result<> VolumeSet::refuse_loss(const TargetSettings& wanted, const ReloadRequest& request) const {
   if (request.force) return {};
+  const auto staying = volumes_by_name(wanted);
   std::vector<std::string> losses;
   for (const exports::VolumeStatus& volume : target_->status().volumes) {
     const auto slot = slots_.find(volume.name);
-    if (slot == slots_.end() || find_volume(wanted, volume.name) != nullptr) continue;
+    if (slot == slots_.end() || staying.contains(volume.name)) continue;
     const bool in_ram = slot->second->settings().spec.kind == volume::Kind::kRam;
     if (in_ram && (was_written(volume) || !volume.sessions.empty() || volume.claim)) {
       losses.push_back("RAM volume " + volume.name);
@@ -216,7 +233,8 @@ Result<> VolumeSet::refuse_new_rights(const VolumeSettings& volume,
   const volume::Spec& served = slots_.at(volume.name)->settings().spec;
   if (is_same_storage(served, volume.spec)) return {};
   for (const NamedKey& key : wanted.keys) {
-    if (wanted.right_of(key.name, volume.name) <= right_by_name(access_, key.name, volume.name)) {
+    if (wanted.acl().right_of(key.name, volume.name) <=
+        right_by_name(access_, key.name, volume.name)) {
       continue;
     }
     return fail(Errc::kBusy,
@@ -231,9 +249,10 @@ Result<> VolumeSet::refuse_new_rights(const VolumeSettings& volume,
 // the reload can be undone, unless the old access lists would admit someone whom the new do not.
 Result<> VolumeSet::add_early(std::vector<PendingVolume>& additions,
                               const target::AccessConfig& wanted) {
+  const auto is_too_open = allows_more(access_, wanted);
   for (PendingVolume& pending : additions) {
     const VolumeSettings& volume = pending.attempt.settings();
-    if (slots_.contains(volume.name) || allows_more(access_, wanted, volume.name)) continue;
+    if (slots_.contains(volume.name) || is_too_open(volume.name)) continue;
     const Result<> added = target_->add_volume({volume.name, pending.volume});
     if (!added) return cannot_open(volume, added.error());
     pending.added = true;
@@ -247,11 +266,13 @@ Result<std::vector<VolumeSet::PendingVolume>> VolumeSet::open_new(const TargetSe
   // Decided once, since a volume that is being tried again may open at any moment.
   std::vector<const VolumeSettings*> to_open;
   for (const VolumeSettings& volume : wanted.volumes) {
-    const bool kept = keeps(volume);
-    FARBLOCK_TRY(kept ? refuse_new_rights(volume, wanted.access)
-                      : refuse_served_file(volume, FileMatch::kByPath));
-    if (!kept) to_open.push_back(&volume);
+    if (keeps(volume)) {
+      FARBLOCK_TRY(refuse_new_rights(volume, wanted.access));
+    } else {
+      to_open.push_back(&volume);
+    }
   }
+  FARBLOCK_TRY(refuse_served_files(to_open, FileMatch::kByPath));
   FARBLOCK_TRY(check_conflicts(wanted.volumes));
   std::vector<PendingVolume> additions;
   additions.reserve(to_open.size());
@@ -281,16 +302,14 @@ Result<std::vector<VolumeSet::PendingVolume>> VolumeSet::open_new(const TargetSe
 void VolumeSet::remove_old(const TargetSettings& wanted,
                            const std::vector<PendingVolume>& additions, Changes& changes) {
   const target::Status status = target_->status();
+  auto kept = volumes_by_name(wanted);
+  for (const PendingVolume& pending : additions) kept.erase(pending.attempt.settings().name);
   std::vector<std::string> names;
   for (const auto& [name, slot] : slots_) {
-    const VolumeSettings* const volume = find_volume(wanted, name);
-    const auto replaces = [volume](const PendingVolume& pending) {
-      return pending.attempt.settings().name == volume->name;
-    };
-    if (volume == nullptr || std::ranges::any_of(additions, replaces)) {
-      names.push_back(name);
+    if (const auto found = kept.find(name); found != kept.end()) {
+      note_unapplied(*found->second, status, changes);
     } else {
-      note_unapplied(*volume, status, changes);
+      names.push_back(name);
     }
   }
   for (const std::string& name : names) {
@@ -305,10 +324,11 @@ void VolumeSet::note_unapplied(const VolumeSettings& wanted, const target::Statu
   const auto damage = slot.damage();
   if (damage && !damage->holds_data) return;  // It is reopened with the new settings.
   volume::Spec served = slot.settings().spec;
-  const auto present = std::ranges::find(status.volumes, wanted.name, &exports::VolumeStatus::name);
+  const auto present =
+      std::ranges::lower_bound(status.volumes, wanted.name, {}, &exports::VolumeStatus::name);
   const std::optional<std::uint64_t> size_bytes = wanted.spec.size_bytes;
   if (is_same_storage(served, wanted.spec) && present != status.volumes.end() &&
-      size_bytes != served.size_bytes) {
+      present->name == wanted.name && size_bytes != served.size_bytes) {
     const bool is_file = served.kind == volume::Kind::kFile;
     if (size_bytes && *size_bytes > present->size_bytes) {
       changes.advice.push_back(

@@ -53,7 +53,8 @@ class VolumeSet {
   void set_slot(const std::string& name, std::unique_ptr<VolumeSlot> slot);
   void add_open_slot(const VolumeSettings& settings, const std::shared_ptr<volume::Volume>& volume);
   [[nodiscard]] bool keeps(const VolumeSettings& wanted) const;
-  Result<> refuse_served_file(const VolumeSettings& volume, FileMatch match) const;
+  Result<> refuse_served_files(const std::vector<const VolumeSettings*>& volumes,
+                               FileMatch match) const;
   Result<> refuse_loss(const TargetSettings& wanted, const ReloadRequest& request) const;
   [[nodiscard]] Failure explain_open_failure(const VolumeSettings& volume, const Error& cause,
                                              const TargetSettings& wanted) const;

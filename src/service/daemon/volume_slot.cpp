@@ -44,10 +44,8 @@ void VolumeSlot::set_pending(OpenAttempt attempt, std::optional<OpenResult> outc
 
 Result<> VolumeSlot::start_retrying(target::Target& target, const LogCallback& sink) {
   if (open_) return {};
-  auto thread = os::start_thread("fb-retry", [this, &target, sink] { retry(target, sink); });
-  FARBLOCK_TRY(thread);
-  thread_ = std::move(*thread);
-  return {};
+  return assign(thread_,
+                os::start_thread("fb-retry", [this, &target, sink] { retry(target, sink); }));
 }
 
 void VolumeSlot::retry(target::Target& target, const LogCallback& sink) {

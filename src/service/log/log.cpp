@@ -1,7 +1,6 @@
 // The form of log lines, and the thread that writes them.
 #include "service/log/log.h"
 
-#include <poll.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -12,6 +11,7 @@
 #include <optional>
 
 #include "os/error.h"
+#include "os/file.h"
 #include "os/thread/thread.h"
 #include "service/log/log_limiter.h"
 #include "service/log/log_text.h"
@@ -46,17 +46,7 @@ std::string local_time() {
 
 // A line that cannot be written is lost: there is nowhere to say so.
 void write_to_standard_error(std::string_view text) {
-  while (!text.empty()) {
-    const ssize_t written = write(STDERR_FILENO, text.data(), text.size());
-    if (written > 0) {
-      text.remove_prefix(written);
-    } else if (errno == EAGAIN) {
-      pollfd stream{STDERR_FILENO, POLLOUT};
-      poll(&stream, 1, -1);
-    } else if (errno != EINTR) {
-      return;
-    }
-  }
+  os::write_all(STDERR_FILENO, bytes_of_text(text));
 }
 
 // Standard error's one writer. It is never destroyed, since its thread may be blocked for ever.

@@ -35,10 +35,10 @@ Result<exports::ControlRequest> decode_attach(const Control& request) {
   const auto has = [&](std::uint32_t flag) { return (attach->flags & flag) != 0; };
   exports::AttachRequest decoded{request.text,        attach->instance,    attach->generation,
                                  has(Attach::kWrite), has(Attach::kForce), has(Attach::kAgain)};
-  if (const auto terms = request.appended_to<Attach, protocol::AttachTerms>()) {
-    decoded.terms = exports::AttachTerms{
+  if (const auto terms = request.appended_to<Attach, protocol::AttachConditions>()) {
+    decoded.terms = exports::AttachConditions{
         terms->note, terms->started_at, terms->read_since,
-        (terms->flags & protocol::AttachTerms::kMigrated) != 0,
+        (terms->flags & protocol::AttachConditions::kMigrated) != 0,
         std::string(terms->host.data(), strnlen(terms->host.data(), terms->host.size()))};
   }
   return exports::ControlRequest(std::move(decoded));
@@ -178,7 +178,7 @@ void ControlHandler::on_reply(exports::ConnectionId id,
   } else if (const auto* attached = std::get_if<exports::Attached>(&*reply)) {
     message.set_body(protocol::Attached{attached->session, attached->generation,
                                         attached->epoch.boot, attached->epoch.failed_syncs});
-    message.append_to_body(protocol::Inheritance{attached->record, attached->inherited});
+    message.append_to_body(protocol::InheritedState{attached->record, attached->inherited});
     state.expected = Step::kDrain;
   } else {
     state.expected = request.step == Step::kDrain ? Step::kDetach : Step::kQuery;
@@ -210,10 +210,10 @@ void ControlHandler::refuse(exports::ConnectionId id, const Control& request, co
   const bool hidden = request.step == Step::kQuery && cause.code == Errc::kNotFound &&
                       volumes_.contains(request.text);
   // The source of a migration finds out in this way that its guest has left.
-  const auto terms = request.appended_to<protocol::Attach, protocol::AttachTerms>();
+  const auto terms = request.appended_to<protocol::Attach, protocol::AttachConditions>();
   const bool has_moved_on = cause.code == Errc::kFenced && terms && terms->note.position != 0;
   // Its destination asks until all rings have started, and itself reports a refusal that lasts.
-  const bool asks_again = terms && (terms->flags & protocol::AttachTerms::kMigrated) != 0 &&
+  const bool asks_again = terms && (terms->flags & protocol::AttachConditions::kMigrated) != 0 &&
                           (cause.code == Errc::kBusy || cause.code == Errc::kDataLost);
   refusals_.report(
       states_.at(id).peer, protocol::name_of(request.step),

@@ -77,7 +77,7 @@ void IoQueue::on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& messag
 }
 
 void IoQueue::bind_region(Bytes header) {
-  const auto name = take<protocol::RegionName>(header);
+  const auto name = take<protocol::RegionBinding>(header);
   if (!name) return close_for_violation("a region's name is malformed");
   if (name->index >= protocol::kMaxRegions) {
     return close_for_violation(

@@ -42,9 +42,7 @@ class Bench {
   Result<BenchReport> run() {
     for (const unsigned cpu : options_.cpus) FARBLOCK_TRY(os::check_cpu(cpu));
     if (!options_.content_path.empty()) {
-      auto content = map_content(options_.content_path);
-      FARBLOCK_TRY(content);
-      content_ = std::move(*content);
+      FARBLOCK_TRY(assign(content_, map_content(options_.content_path)));
     }
     DiskOptions how = options_.disk;
     how.writable = writes(options_.pattern);

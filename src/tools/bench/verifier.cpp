@@ -34,11 +34,7 @@ bool is_intact(const Stamp& stamp, Bytes sector) {
   return std::memcmp(expected.data(), sector.data(), kSectorBytes) == 0;
 }
 
-Stamp stamp_of(Bytes sector) {
-  Stamp stamp;
-  std::memcpy(&stamp, sector.data(), sizeof(stamp));
-  return stamp;
-}
+Stamp stamp_of(Bytes sector) { return *take<Stamp>(sector); }
 
 /// Never returns zero, which stands for no fingerprint.
 std::uint32_t fingerprint_of(Bytes data) {

@@ -1,4 +1,4 @@
-// Allocates the chunks' memory, finds the zeros in a chunk, and computes checksums.
+// Finds the zeros in a chunk, and computes checksums.
 #include "tools/copy/chunk.h"
 
 #include <xxhash.h>
@@ -16,15 +16,6 @@ bool all_zeros(const std::byte* data, std::size_t size_bytes) {
 }
 
 }  // namespace
-
-Result<ChunkMemory> ChunkMemory::create() {
-  constexpr std::size_t kBytes = (kChunkSlots + 1) * kChunkBytes;
-  auto fd = os::create_sealed_memory("farblock-copy", kBytes);
-  FARBLOCK_TRY(fd);
-  auto mapping = os::Mapping::of_file(fd->get(), 0, kBytes, os::Protection::kReadWrite);
-  FARBLOCK_TRY(mapping);
-  return ChunkMemory{std::move(*fd), std::move(*mapping)};
-}
 
 Result<> for_each_run(const Chunk& chunk, std::size_t unit_bytes,
                       const std::function<Result<>(const Run&)>& take) {

@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <functional>
 
-#include "os/fd.h"
 #include "os/memory/mapping.h"
 #include "os/text/units.h"
 
@@ -18,14 +17,11 @@ inline constexpr std::size_t kChunkUnitBytes = 64 * kKiB;
 
 /// The memory of all slots, and a spare one. It has a descriptor, so that the disks on both sides
 /// can share it.
-struct ChunkMemory {
-  static Result<ChunkMemory> create();
+struct ChunkMemory : os::SealedMemory {
+  static constexpr std::size_t kBytes = (kChunkSlots + 1) * kChunkBytes;
   [[nodiscard]] std::byte* slot(std::size_t index) const {
     return mapping.data() + index * kChunkBytes;
   }
-
-  os::Fd fd;
-  os::Mapping mapping;
 };
 
 /// A range of the source.

@@ -14,6 +14,7 @@
 #include "initiator/address.h"
 #include "os/bytes.h"
 #include "os/error.h"
+#include "os/file.h"
 #include "os/random.h"
 #include "os/text/lists.h"
 #include "os/thread/thread.h"
@@ -80,10 +81,7 @@ Result<> process_chunks(CopyEnd& end, Chunks& chunks, SlotSemaphore& in, SlotSem
   }
 }
 
-bool is_socket(const std::string& path) {
-  struct stat status {};
-  return stat(path.c_str(), &status) == 0 && S_ISSOCK(status.st_mode);
-}
+bool is_socket(const std::string& path) { return os::has_file_type(S_IFSOCK, path); }
 
 /// Whether a path is more likely a mistyped address: SOCKET, SOCKET/VOLUME, either of them after an
 /// unknown transport, or HOST:PORT. A new file of that name would pass for a successful copy.
@@ -147,16 +145,14 @@ class Copy {
   }
 
   Result<> open_ends() {
-    auto memory = ChunkMemory::create();
+    auto memory = os::SealedMemory::create("farblock-copy", ChunkMemory::kBytes);
     FARBLOCK_TRY(memory);
-    memory_ = std::move(*memory);
+    memory_ = {std::move(*memory)};
     for (std::size_t i = 0; i < kChunkSlots; ++i) chunks_[i] = {i, memory_.slot(i)};
 
-    auto source = is_disk_address(options_.source)
-                      ? open_disk_source(options_.source, options_.disk, memory_)
-                      : open_file_source(options_.source, source_name_);
-    FARBLOCK_TRY(source);
-    source_ = std::move(*source);
+    FARBLOCK_TRY(assign(source_, is_disk_address(options_.source)
+                                     ? open_disk_source(options_.source, options_.disk, memory_)
+                                     : open_file_source(options_.source, source_name_)));
     total_bytes_ = source_->size_bytes();
 
     if (checks_format()) {

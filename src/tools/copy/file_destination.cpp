@@ -1,7 +1,6 @@
 // A file, a block device or a stream as the destination of a copy.
 #include <fcntl.h>
 #include <linux/magic.h>
-#include <poll.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -11,6 +10,7 @@
 
 #include "os/bytes.h"
 #include "os/error.h"
+#include "os/file.h"
 #include "tools/copy/copy_end.h"
 #include "tools/copy/open_file.h"
 #include "tools/copy/temporary_file.h"
@@ -38,18 +38,8 @@ class StreamDestination : public CopyDestination {
 
  protected:
   Result<> write_all(Bytes bytes) {
-    while (!bytes.empty()) {
-      const ssize_t done = write(file_.fd.get(), bytes.data(), bytes.size());
-      if (done >= 0) {
-        bytes = bytes.subspan(done);
-      } else if (errno == EAGAIN) {
-        pollfd room{file_.fd.get(), POLLOUT, 0};
-        poll(&room, 1, -1);
-      } else if (errno != EINTR) {
-        return fail_errno("cannot write {}", file_.name);
-      }
-    }
-    return {};
+    if (os::write_all(file_.fd.get(), bytes)) return {};
+    return fail_errno("cannot write {}", file_.name);
   }
 
   Result<> write_zeros(std::uint64_t size_bytes) {

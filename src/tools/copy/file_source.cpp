@@ -109,9 +109,7 @@ class StreamSource final : public CopySource {
 
   Result<const char*> image_format(bool wait) override {
     if (!wait) return nullptr;
-    const auto got = fill(ahead_);
-    FARBLOCK_TRY(got);
-    ahead_bytes_ = *got;
+    FARBLOCK_TRY(assign(ahead_bytes_, fill(ahead_)));
     return block::image_format(text_of({ahead_.data(), ahead_bytes_}));
   }
 

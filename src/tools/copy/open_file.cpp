@@ -3,7 +3,6 @@
 
 #include <fcntl.h>
 #include <linux/magic.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,6 +10,7 @@
 #include <csignal>
 
 #include "os/error.h"
+#include "os/file.h"
 
 namespace farblock::tools {
 namespace {
@@ -20,9 +20,7 @@ bool leases_see_all_writers(int fd) {
   constexpr auto kLocal =
       std::to_array<std::uint32_t>({EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC,
                                     F2FS_SUPER_MAGIC, TMPFS_MAGIC, OVERLAYFS_SUPER_MAGIC});
-  struct statfs filesystem {};
-  return fstatfs(fd, &filesystem) == 0 &&
-         std::ranges::count(kLocal, static_cast<std::uint32_t>(filesystem.f_type)) != 0;
+  return std::ranges::count(kLocal, os::filesystem_type(fd)) != 0;
 }
 
 }  // namespace
@@ -50,8 +48,6 @@ Result<OpenFile> open_file(const std::string& path, const std::string& name, int
   }
   return file;
 }
-
-std::string path_of_descriptor(int fd) { return fmt::format("/proc/self/fd/{}", fd); }
 
 // The kernel grants a read lease only on a file with no writer. A writer that comes during the
 // lease causes a signal, and SIGURG, unlike the default SIGIO, does not end the process.

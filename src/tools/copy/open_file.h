@@ -26,9 +26,6 @@ struct OpenFile {
 /// output. Errors: kInvalidArgument for a folder or a terminal.
 Result<OpenFile> open_file(const std::string& path, const std::string& name, int flags);
 
-/// Returns a path that leads to the open file, even one with no name. It needs /proc.
-std::string path_of_descriptor(int fd);
-
 /// Whether anything on this machine, even a mapping or a loop device, can write the regular file.
 /// `fd` must be read-only. Returns nothing if the kernel cannot tell, as for another user's file.
 std::optional<bool> has_writer(int fd);

@@ -8,6 +8,7 @@
 #include <csignal>
 
 #include "os/error.h"
+#include "os/file.h"
 #include "os/random.h"
 #include "tools/copy/open_file.h"
 
@@ -46,7 +47,7 @@ Result<std::unique_ptr<TemporaryFile>> TemporaryFile::create(std::filesystem::pa
   auto file = std::make_unique<TemporaryFile>(std::move(final_path));
   file->fd_.reset(open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0600));
   // It can be given a name only through /proc.
-  if (file->fd_ && access(path_of_descriptor(file->fd()).c_str(), F_OK) == 0) return file;
+  if (file->fd_ && access(os::path_of_descriptor(file->fd()).c_str(), F_OK) == 0) return file;
   file->choose_hidden_name();
   const int fd = open(file->hidden_path_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0600);
   if (fd < 0) return fail_errno("cannot write in {}", folder.native());
@@ -68,7 +69,7 @@ Result<> TemporaryFile::publish(int old_fd) {
   // A link cannot replace a file, so there is a hidden name for a moment in any case.
   if (hidden_path_.empty()) {
     choose_hidden_name();
-    if (linkat(AT_FDCWD, path_of_descriptor(fd()).c_str(), AT_FDCWD, hidden_path_.c_str(),
+    if (linkat(AT_FDCWD, os::path_of_descriptor(fd()).c_str(), AT_FDCWD, hidden_path_.c_str(),
                AT_SYMLINK_FOLLOW) != 0) {
       return fail_errno("cannot create {}", final_path_.native());
     }
@@ -86,7 +87,7 @@ Result<> TemporaryFile::publish(int old_fd) {
   path_to_remove = nullptr;
   hidden_path_.clear();
   // Not every folder can be opened or synced.
-  const os::Fd folder(open(final_path_.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  const os::Fd folder = os::open_folder_of(final_path_);
   if (folder && fsync(folder.get()) != 0 && errno != EINVAL) {
     return fail_errno("cannot sync the folder of {}", final_path_.native());
   }

@@ -17,8 +17,6 @@ class TemporaryFile {
   /// Creates it with mode 0600 in the folder of `final_path`, which is absolute and has no link.
   static Result<std::unique_ptr<TemporaryFile>> create(std::filesystem::path final_path);
   explicit TemporaryFile(std::filesystem::path final_path) : final_path_(std::move(final_path)) {}
-  TemporaryFile(const TemporaryFile&) = delete;
-  TemporaryFile& operator=(const TemporaryFile&) = delete;
   ~TemporaryFile();
 
   [[nodiscard]] int fd() const { return fd_.get(); }

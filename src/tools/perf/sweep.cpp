@@ -26,9 +26,7 @@ class SweepClient final : public PerfConnection {
     options.endpoint.private_data = bytes_of(params_);
     options.endpoint.depth = params_.window;
     options.endpoint.keep_alive = kPerfKeepAlive;
-    const auto endpoint = worker_.connect(address, *this, options);
-    FARBLOCK_TRY(endpoint);
-    endpoint_ = *endpoint;
+    FARBLOCK_TRY(assign(endpoint_, worker_.connect(address, *this, options)));
     if (!await([this] { return endpoint_->connected(); })) return outcome();
     const auto remote = fabric::RemoteRegion::parse(endpoint_->peer_data());
     if (!remote) return fail(Errc::kProtocol, "{} is not a `farblock perf server`", address);

@@ -84,9 +84,7 @@ Result<> FrontEnd::negotiate_protocol() {
     ring_count_ = std::clamp<std::uint64_t>(*count, 1, options_.max_rings);
   }
   if (has(vhost::kProtocolMemorySlots)) {
-    const auto count = query_number(Request::kGetMaxMemSlots);
-    FARBLOCK_TRY(count);
-    memory_slots_ = *count;
+    FARBLOCK_TRY(assign(memory_slots_, query_number(Request::kGetMaxMemSlots)));
   }
   return {};
 }

@@ -124,9 +124,8 @@ Result<> MemoryTable::set_in_flight(const vhost::InFlightArea& area,
                                     const vhost::Message& message) {
   auto mapping = map_area(area.area, message);
   FARBLOCK_TRY(mapping);
-  const auto region = InFlightRegion::adopt(std::move(*mapping), area.rings, area.ring_size);
-  FARBLOCK_TRY(region);
-  in_flight_ = *region;
+  FARBLOCK_TRY(
+      assign(in_flight_, InFlightRegion::adopt(std::move(*mapping), area.rings, area.ring_size)));
   device_.set_in_flight(in_flight_);
   return {};
 }

@@ -16,6 +16,7 @@
 #include "block/image_format.h"
 #include "os/bytes.h"
 #include "os/error.h"
+#include "os/file.h"
 #include "os/memory/mapping.h"
 #include "os/random.h"
 #include "os/text/units.h"
@@ -83,8 +84,7 @@ Result<> set_first_size(int fd, const std::string& path, std::uint64_t size_byte
   if (ftruncate(fd, static_cast<off_t>(size_bytes)) != 0 || fsync(fd) != 0) {
     return fail_errno("cannot make it {} bytes long", size_bytes);
   }
-  const std::string parent = path.substr(0, path.rfind('/') + 1) + ".";
-  const os::Fd folder(::open(parent.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  const os::Fd folder = os::open_folder_of(path);
   if (folder && fsync(folder.get()) != 0 && errno != EINVAL) {
     return fail_errno("cannot sync its folder");
   }
@@ -207,22 +207,12 @@ bool is_unsupported(int error) {
 }  // namespace
 
 bool is_on_local_filesystem(int fd) {
-  constexpr long kZfs = 0x2fc12fc1;
-  constexpr long kBcachefs = 0xca451a4e;
-  struct statfs filesystem {};
-  if (fstatfs(fd, &filesystem) != 0) return false;
-  switch (filesystem.f_type) {
-    case EXT4_SUPER_MAGIC:
-    case XFS_SUPER_MAGIC:
-    case BTRFS_SUPER_MAGIC:
-    case F2FS_SUPER_MAGIC:
-    case kZfs:
-    case kBcachefs:
-    case OVERLAYFS_SUPER_MAGIC:
-    case TMPFS_MAGIC:
-    case RAMFS_MAGIC: return true;
-    default: return false;
-  }
+  constexpr std::uint32_t kZfs = 0x2fc12fc1;
+  constexpr std::uint32_t kBcachefs = 0xca451a4e;
+  constexpr auto kLocal = std::to_array<std::uint32_t>(
+      {EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC, F2FS_SUPER_MAGIC, kZfs, kBcachefs,
+       OVERLAYFS_SUPER_MAGIC, TMPFS_MAGIC, RAMFS_MAGIC});
+  return std::ranges::count(kLocal, os::filesystem_type(fd)) != 0;
 }
 
 Result<File> File::open(const Spec& spec, const LogCallback& log) {
@@ -270,9 +260,7 @@ Result<> File::examine(const Spec& spec, const LogCallback& log) {
     is_new_ = true;
   }
   length_bytes_ = size_bytes;
-  const auto usable = usable_size(spec, size_bytes, is_device_, log);
-  FARBLOCK_TRY(usable);
-  info_.size_bytes = *usable;
+  FARBLOCK_TRY(assign(info_.size_bytes, usable_size(spec, size_bytes, is_device_, log)));
   info_.block_size_bytes = spec.block_size_bytes;
   info_.read_only = spec.read_only;
   info_.shared = spec.shared;

@@ -1,7 +1,6 @@
 // All files share one inotify instance, because a user has only 128 by default.
 #include "volume/file/file_events.h"
 
-#include <fmt/format.h>
 #include <sys/inotify.h>
 #include <unistd.h>
 
@@ -9,6 +8,7 @@
 #include <utility>
 
 #include "os/fd.h"
+#include "os/file.h"
 
 namespace farblock::volume {
 
@@ -39,7 +39,7 @@ struct FileEvents::Instance {
   Masks masks;
 };
 
-FileEvents::FileEvents(int fd) : path_(fmt::format("/proc/self/fd/{}", fd)) {}
+FileEvents::FileEvents(int fd) : path_(os::path_of_descriptor(fd)) {}
 
 void FileEvents::start() {
   stop();

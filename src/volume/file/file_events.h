@@ -15,8 +15,6 @@ class FileEvents {
   /// `fd` must outlive it.
   explicit FileEvents(int fd);
   ~FileEvents() { stop(); }
-  FileEvents(const FileEvents&) = delete;
-  FileEvents& operator=(const FileEvents&) = delete;
 
   /// Forgets all earlier events. Stop before writing the file, or each write is reported.
   /// Only the first call allocates, because flushes lead here.

@@ -54,7 +54,7 @@ class FileVolume final : public UringVolume {
   [[nodiscard]] int fd() const override { return file_.fd(); }
   [[nodiscard]] std::uint64_t size_bytes() const override { return size_bytes_; }
 
-  [[nodiscard]] MappedFile* mapped_file() override { return mapped_.get(); }
+  [[nodiscard]] DirectAccess direct_access() override { return {.mapped_file = mapped_.get()}; }
 
   void set_in_use(bool in_use) override { watch_.set_in_use(in_use); }
   [[nodiscard]] std::optional<Damage> damage() const override { return watch_.damage(); }

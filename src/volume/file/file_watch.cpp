@@ -8,6 +8,7 @@
 #include <filesystem>
 
 #include "os/error.h"
+#include "os/file.h"
 
 namespace farblock::volume {
 namespace {
@@ -43,7 +44,7 @@ std::string name_to_watch(const File& file, const std::string& path) {
 bool is_deleted_at_close(int fd) {
   std::error_code ignored;
   const std::string name =
-      std::filesystem::read_symlink(fmt::format("/proc/self/fd/{}", fd), ignored).filename();
+      std::filesystem::read_symlink(os::path_of_descriptor(fd), ignored).filename();
   return name.starts_with(".nfs");
 }
 

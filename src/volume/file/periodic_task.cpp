@@ -37,9 +37,8 @@ Result<> PeriodicTask::start(std::function<void()> tick) {
   std::shared_ptr<Thread> shared = current.lock();
   if (!shared) {
     shared = std::make_shared<Thread>();
-    auto thread = os::start_thread("fb-watch", [self = shared.get()] { self->run(); });
-    FARBLOCK_TRY(thread);
-    shared->thread = std::move(*thread);
+    FARBLOCK_TRY(assign(shared->thread,
+                        os::start_thread("fb-watch", [self = shared.get()] { self->run(); })));
     current = shared;
   }
   thread_ = std::move(shared);

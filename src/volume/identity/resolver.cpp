@@ -205,9 +205,7 @@ class IdentityResolver {
     const std::string of_copy = record_path(
         location_.state_folder, hash_of(fmt::format("{} at {}", id_.record_id, current_.path)));
     for (const std::string& path : {of_copy, record_path(location_.state_folder, id_.record_id)}) {
-      auto record = load_record(record_path_ = path);
-      FARBLOCK_TRY(record);
-      previous_ = std::move(*record);
+      FARBLOCK_TRY(assign(previous_, load_record(record_path_ = path)));
       if (previous_) break;
     }
     if (previous_ && previous_->path != current_.path &&

@@ -19,6 +19,8 @@
 #include <sstream>
 
 #include "os/bytes.h"
+#include "os/file.h"
+#include "os/host.h"
 #include "os/random.h"
 
 namespace farblock::volume {
@@ -36,11 +38,6 @@ struct statx status_of(int fd) {
   struct statx status {};
   statx(fd, "", AT_EMPTY_PATH, STATX_TYPE | STATX_INO | STATX_BTIME, &status);
   return status;
-}
-
-template <typename T>
-std::string raw_text_of(const T& value) {
-  return {reinterpret_cast<const char*>(&value), sizeof(value)};
 }
 
 // A block device, as sysfs shows it.
@@ -139,8 +136,7 @@ std::string filesystem_id(int fd) {
 
 // Holds the server's own handle, which names the file for as long as it exists. Empty off NFS.
 std::string nfs_handle(int fd) {
-  struct statfs filesystem {};
-  if (fstatfs(fd, &filesystem) != 0 || filesystem.f_type != NFS_SUPER_MAGIC) return "";
+  if (os::filesystem_type(fd) != NFS_SUPER_MAGIC) return "";
   alignas(file_handle) std::array<char, sizeof(file_handle) + MAX_HANDLE_SZ> buffer{};
   auto* const handle = reinterpret_cast<file_handle*>(buffer.data());
   handle->handle_bytes = MAX_HANDLE_SZ;
@@ -247,7 +243,7 @@ std::uint64_t mount_id_of(const std::filesystem::path& path) {
 }
 
 std::uint64_t boot_id_hash() {
-  const std::string id = first_line_of("/proc/sys/kernel/random/boot_id");
+  const std::string id = os::boot_id();
   return id.empty() ? 0 : hash_of(id);
 }
 

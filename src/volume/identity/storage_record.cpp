@@ -12,7 +12,8 @@
 
 #include "os/bytes.h"
 #include "os/error.h"
-#include "os/small_file.h"
+#include "os/file.h"
+#include "os/process/folders.h"
 #include "os/thread/thread.h"
 #include "volume/identity/storage_id.h"
 
@@ -52,7 +53,7 @@ struct StoredRecord {
 static_assert(sizeof(StoredRecord) == 152);
 
 std::string joined(const StoredRecord& stored, std::string_view path) {
-  return std::string(text_of(bytes_of(stored))).append(path);
+  return raw_text_of(stored).append(path);
 }
 
 std::string encode(const StorageRecord& record) {
@@ -130,12 +131,10 @@ Result<std::optional<StorageRecord>> load_record(const std::string& path) {
 std::vector<StorageRecord> load_records(const std::string& folder, const std::string& except_path) {
   const std::filesystem::path except = std::filesystem::path(except_path).filename();
   std::vector<StorageRecord> records;
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    const std::filesystem::path name = entry->path().filename();
+  for (const std::filesystem::path& entry : os::paths_in(folder)) {
+    const std::filesystem::path name = entry.filename();
     if (!name.native().starts_with(kStoragePrefix) || name == except) continue;
-    auto record = load_record(entry->path()).value_or(std::nullopt);
+    auto record = load_record(entry).value_or(std::nullopt);
     if (record) records.push_back(std::move(*record));
   }
   return records;
@@ -205,8 +204,7 @@ void RecordWriter::sync() {
   std::unique_lock lock(state_->mutex);
   state_->done.wait(lock, [this] { return !state_->writing; });
   if (state_->failing) return;
-  const std::filesystem::path parent = std::filesystem::path(state_->path).parent_path();
-  const os::Fd folder(::open(parent.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  const os::Fd folder = os::open_folder_of(state_->path);
   state_->report(fsync(state_->file.get()) == 0 && fsync(folder.get()) == 0);
 }
 

@@ -3,11 +3,11 @@
 
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <sys/sysinfo.h>
 
 #include <algorithm>
 
 #include "os/error.h"
+#include "os/host.h"
 #include "os/text/units.h"
 
 namespace farblock::volume {
@@ -16,15 +16,12 @@ namespace {
 // All of the machine's memory for each of many volumes could use up the process's addresses.
 std::uint64_t room_for(std::uint64_t size_bytes) {
   constexpr std::uint64_t kFactor = 64;
-  struct sysinfo machine {};
+  const std::uint64_t all = os::host_memory_bytes();
   rlimit addresses{};
-  if (sysinfo(&machine) != 0 || getrlimit(RLIMIT_AS, &addresses) != 0 ||
+  if (size_bytes >= all || getrlimit(RLIMIT_AS, &addresses) != 0 ||
       addresses.rlim_cur != RLIM_INFINITY) {
     return size_bytes;
   }
-  const std::uint64_t all =
-      (std::uint64_t{machine.totalram} + machine.totalswap) * machine.mem_unit;
-  if (size_bytes >= all) return size_bytes;
   return std::min(all, std::max(size_bytes * kFactor, 16 * kGiB));
 }
 

@@ -15,8 +15,6 @@ namespace farblock::volume {
 class GrowingMemory {
  public:
   static Result<std::unique_ptr<GrowingMemory>> create(std::size_t size_bytes);
-  GrowingMemory(const GrowingMemory&) = delete;
-  GrowingMemory& operator=(const GrowingMemory&) = delete;
   ~GrowingMemory();
 
   /// Thread: any.

@@ -1,12 +1,11 @@
 // The limit on RAM volumes, and their running total.
 #include "volume/ram/ram_budget.h"
 
-#include <sys/sysinfo.h>
-
 #include <algorithm>
 #include <mutex>
 
 #include "os/error.h"
+#include "os/host.h"
 #include "os/process/cgroup.h"
 #include "os/text/units.h"
 
@@ -24,10 +23,8 @@ std::uint64_t headroom_in(std::uint64_t limit_bytes) {
 }  // namespace
 
 Result<> check_ram_fits(std::uint64_t total_bytes) {
-  struct sysinfo machine {};
-  if (sysinfo(&machine) != 0) return fail_errno("cannot learn the size of the machine's memory");
-  const std::uint64_t machine_bytes =
-      (std::uint64_t{machine.totalram} + machine.totalswap) * machine.mem_unit;
+  const std::uint64_t machine_bytes = os::host_memory_bytes();
+  if (machine_bytes == 0) return fail_errno("cannot learn the size of the machine's memory");
   const std::uint64_t limit_bytes =
       std::min(machine_bytes, os::cgroup_memory_limit_bytes().value_or(machine_bytes));
   const std::uint64_t room_bytes = limit_bytes - headroom_in(limit_bytes);

@@ -9,6 +9,7 @@
 #include "block/image_format.h"
 #include "os/bytes.h"
 #include "os/error.h"
+#include "os/file.h"
 #include "os/memory/mapping.h"
 #include "os/random.h"
 #include "os/text/units.h"
@@ -42,7 +43,7 @@ class RamVolume final : public Volume {
         }) {}
 
   [[nodiscard]] const Info& info() const override { return info_; }
-  [[nodiscard]] std::span<std::byte> memory() override { return memory_->bytes(); }
+  [[nodiscard]] DirectAccess direct_access() override { return {.memory = memory_->bytes()}; }
   [[nodiscard]] std::uint64_t size_bytes() const override { return memory_->bytes().size(); }
 
   Result<> grow(std::uint64_t wanted_bytes) override {
@@ -113,19 +114,14 @@ Result<std::size_t> load(const std::string& path, std::span<std::byte> memory) {
   const os::Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (!file) return fail_errno("cannot open {}", path);
   std::byte beyond{};
-  for (std::span<std::byte> rest = memory;;) {
-    const ssize_t got =
-        rest.empty() ? read(file.get(), &beyond, 1) : read(file.get(), rest.data(), rest.size());
-    if (got == 0) return memory.size() - rest.size();
-    if (got < 0 && errno == EINTR) continue;
-    if (got < 0) return fail_errno("cannot read {}", path);
-    if (rest.empty()) {
-      return fail(Errc::kInvalidArgument,
-                  "{} is longer than the volume's {} bytes; give the volume more blocks", path,
-                  memory.size());
-    }
-    rest = rest.subspan(got);
-  }
+  const ssize_t got = os::read_up_to(file.get(), memory.data(), memory.size());
+  const ssize_t more =
+      std::cmp_equal(got, memory.size()) ? os::read_up_to(file.get(), &beyond, 1) : 0;
+  if (got < 0 || more < 0) return fail_errno("cannot read {}", path);
+  if (more == 0) return got;
+  return fail(Errc::kInvalidArgument,
+              "{} is longer than the volume's {} bytes; give the volume more blocks", path,
+              memory.size());
 }
 
 Result<> load_initial_content(const Spec& spec, std::span<std::byte> memory) {

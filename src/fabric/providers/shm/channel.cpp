@@ -15,9 +15,8 @@ Channel::Channel(os::Fd socket) : socket_(std::move(socket)) {
 }
 
 Result<Layout*> Channel::map(const os::Fd& fd) {
-  auto mapping = os::Mapping::of_peer(fd.get(), 0, sizeof(Layout), os::Protection::kReadWrite);
-  FARBLOCK_TRY(mapping);
-  memory_ = std::move(*mapping);
+  FARBLOCK_TRY(assign(
+      memory_, os::Mapping::of_peer(fd.get(), 0, sizeof(Layout), os::Protection::kReadWrite)));
   return reinterpret_cast<Layout*>(memory_.data());
 }
 

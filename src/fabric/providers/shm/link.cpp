@@ -57,10 +57,7 @@ LinkLimits ShmLink::limits() const {
   return {.frame_payload_bytes = kFramePayloadBytes, .one_sided = true, .ordered_writes = true};
 }
 
-std::string ShmLink::peer_name() const {
-  const pid_t process = os::peer_credentials(channel_->socket()).pid;
-  return process == 0 ? "a process in another namespace" : fmt::format("process {}", process);
-}
+std::string ShmLink::peer_name() const { return os::peer_process_name(channel_->socket()); }
 
 Posted ShmLink::busy() {
   owes_writable_ = true;

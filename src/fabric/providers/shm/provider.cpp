@@ -1,8 +1,6 @@
 // The shm provider: its domain, and the worker that decides when to check the sockets.
 #include "fabric/provider.h"
 
-#include <unistd.h>
-
 #include "fabric/providers/shm/link.h"
 #include "os/error.h"
 #include "os/random.h"
@@ -21,7 +19,7 @@ constexpr unsigned kWeightOfBusyPoll = 16;
 bool may_connect(const Incoming& peer, const LogCallback& on_log) {
   const uid_t user =
       os::peer_credentials(static_cast<const IncomingSocket&>(peer).socket.get()).uid;
-  if (user == geteuid() || user == 0) return true;
+  if (os::is_own_user_or_root(user)) return true;
   log(on_log, LogLevel::kWarning,
       "refused a connection from user {}; to admit others, listen on a path and set its mode",
       user);

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 
 #include "os/error.h"
+#include "os/file.h"
 
 namespace farblock::fabric::shm {
 
@@ -24,8 +25,7 @@ ShmRegistration::ShmRegistration(const RegionOptions& options)
     fd_ = options.fd;
   } else if (options.access == Access::kRead && options.fd >= 0) {
     // A duplicate would share the right to write. Without /proc, peers read through frames.
-    read_only_.reset(
-        ::open(fmt::format("/proc/self/fd/{}", options.fd).c_str(), O_RDONLY | O_CLOEXEC));
+    read_only_.reset(::open(os::path_of_descriptor(options.fd).c_str(), O_RDONLY | O_CLOEXEC));
     fd_ = read_only_.get();
   }
 }

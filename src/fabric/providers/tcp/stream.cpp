@@ -9,7 +9,6 @@
 #include "fabric/providers/tcp/tls.h"
 #include "os/error.h"
 #include "os/memory/bus_guard.h"
-#include "os/socket/tcp_peer.h"
 
 namespace farblock::fabric::tcp {
 namespace {

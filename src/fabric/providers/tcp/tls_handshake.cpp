@@ -7,6 +7,7 @@
 #include "fabric/providers/tcp/stream.h"
 #include "fabric/providers/tcp/wire.h"
 #include "os/error.h"
+#include "os/text/lists.h"
 
 namespace farblock::fabric::tcp {
 
@@ -45,15 +46,9 @@ SSL_SESSION* session_with(SSL* ssl, const Key& key) {
 
 constexpr std::size_t kNonceDigits = 2 * sizeof(Digest);
 
-std::string digits_of(const Digest& digest) {
-  std::string text;
-  for (const std::byte byte : digest) text += fmt::format("{:02x}", std::to_integer<int>(byte));
-  return text;
-}
-
 std::string identity_of(const Key& key, std::string_view nonce) {
   return std::string(nonce) +
-         digits_of(keyed_digest(KeyInternals::state(key).identity, bytes_of_text(nonce)));
+         to_hex(keyed_digest(KeyInternals::state(key).identity, bytes_of_text(nonce)));
 }
 
 // What openssl.cnf may have loosened is set here again.
@@ -126,7 +121,7 @@ Result<> TlsHandshake::start() {
     return {};
   }
   key_ = authenticator_.key();
-  identity_ = identity_of(*key_, digits_of(farblock::detail::random_digest()));
+  identity_ = identity_of(*key_, to_hex(farblock::detail::random_digest()));
   SSL_set_psk_use_session_callback(ssl, offer_key);
   SSL_set_verify(ssl, SSL_VERIFY_PEER, nullptr);  // No certificate is trusted.
   SSL_set_connect_state(ssl);

@@ -50,9 +50,7 @@ Result<> UcxLink::accept(UcpWorker& ucp_worker, ucp_conn_request_h request) {
 Result<> UcxLink::connect_to_worker(const Context& context, const CheckedBlob& listener) {
   is_client_ = true;
   state_ = State::kAwaitingReply;
-  auto ucp_worker = UcpWorker::create(context, *this);
-  FARBLOCK_TRY(ucp_worker);
-  own_ucp_worker_ = std::move(*ucp_worker);
+  FARBLOCK_TRY(assign(own_ucp_worker_, UcpWorker::create(context, *this)));
   ucp_worker_ = own_ucp_worker_.get();
   group_.ucp_workers.push_back(own_ucp_worker_.get());
   FARBLOCK_TRY(group_.epoll.add(own_ucp_worker_->fd(), EPOLLIN, nullptr));

@@ -11,7 +11,7 @@
 #include "fabric/providers/ucx/ucp/runtime.h"
 #include "fabric/providers/ucx/worker.h"
 #include "os/error.h"
-#include "os/process/spare_descriptors.h"
+#include "os/fd.h"
 
 namespace farblock::fabric::ucx {
 namespace {

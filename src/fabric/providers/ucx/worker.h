@@ -30,9 +30,7 @@ class UcxWorker final : public ProviderWorker, private UcpWorker::AmHandler {
   ~UcxWorker() override { mailbox_->close(); }
 
   Result<> start() {
-    auto ucp_worker = UcpWorker::create(context_, *this);
-    FARBLOCK_TRY(ucp_worker);
-    ucp_worker_ = std::move(*ucp_worker);
+    FARBLOCK_TRY(assign(ucp_worker_, UcpWorker::create(context_, *this)));
     group_.ucp_workers.push_back(ucp_worker_.get());
     address_listener_.emplace(*ucp_worker_, mailbox_);
     for (const int source : {ucp_worker_->fd(), timer_.fd(), mailbox_->fd()}) {

@@ -37,9 +37,7 @@ Result<> DevicePollGroup::start(const std::shared_ptr<os::Mailbox>& mailbox) {
   FARBLOCK_TRY(channel_events_.start(channel_->fd));
   FARBLOCK_TRY(device_events_.start(device.event_fd()));
   if (options_.shared_receive_queue) {
-    auto shared = SharedReceiveQueue::create(pd_);
-    FARBLOCK_TRY(shared);
-    shared_ = std::move(*shared);
+    FARBLOCK_TRY(assign(shared_, SharedReceiveQueue::create(pd_)));
     if (!shared_) {
       log(options_.log, LogLevel::kWarning,
           "{} has no shared receive queue, so each connection has its own", device.name());

@@ -13,9 +13,8 @@ Result<> LinkResources::create(const CmId& id, bool needs_authentication) {
   const ProtectionDomain& pd = isolated ? *group->pd().isolated : group->pd();
   const auto capacity =
       std::min<std::uint32_t>(kMaxWindow + kUpdateReceives, pd.device->limits().max_qp_wr);
-  const auto joined = group->join(link, send_depth_for(*pd.device) + capacity, isolated);
-  FARBLOCK_TRY(joined);
-  reservation = *joined;
+  FARBLOCK_TRY(
+      assign(reservation, group->join(link, send_depth_for(*pd.device) + capacity, isolated)));
   if (reservation->shared == nullptr) {
     credits = Credits(capacity - kUpdateReceives);
     own_receives.emplace(pd, WorkTag{WorkTag::Kind::kReceive, reservation->link_index}, capacity);

@@ -4,8 +4,8 @@
 #include <fcntl.h>
 
 #include <array>
-#include <vector>
 
+#include "os/file.h"
 #include "volume/rbd/image.h"
 
 namespace farblock::volume::rbd {
@@ -43,7 +43,7 @@ Result<std::string> path_for_ceph(const std::string& path, std::vector<os::Fd>& 
   os::Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (!file) return fail_errno("cannot read {}", path);
   if (path.find_first_of(",;= \t$") == std::string::npos) return path;
-  return fmt::format("/proc/self/fd/{}", kept.emplace_back(std::move(file)).get());
+  return os::path_of_descriptor(kept.emplace_back(std::move(file)).get());
 }
 
 Result<> configure(Client& client, const RbdSpec& spec) {
@@ -104,10 +104,7 @@ Result<> open_pool(Client& client, const RbdSpec& spec) {
 
 Result<> open_image(Client& client, const RbdSpec& spec) {
   client.image.reset();
-  auto image = open_handle(client, spec);
-  FARBLOCK_TRY(image);
-  client.image = std::move(*image);
-  return {};
+  return assign(client.image, open_handle(client, spec));
 }
 
 // By its id, since the name may have passed to another image meanwhile.

@@ -38,10 +38,7 @@ Result<> check_race(int returned, const char* action) {
 }
 
 // Ceph's encoding of a count, and of a string.
-std::string encoded(std::uint32_t count) {
-  const Le32 little = count;
-  return {reinterpret_cast<const char*>(&little), sizeof(little)};
-}
+std::string encoded(std::uint32_t count) { return raw_text_of(Le32(count)); }
 std::string encoded(const std::string& text) { return encoded(text.size()) + text; }
 
 Result<RbdImage::Properties> properties_of(const Client& client, rbd_image_t image,
@@ -85,10 +82,7 @@ class Image final : public RbdImage {
       FARBLOCK_TRY(check(rbd_update_watch(handle, &watch, on_update, this), "watch it"));
       watches_.emplace_back(handle, watch);
     }
-    const auto properties = properties_of(client_, reader_, spec_);
-    FARBLOCK_TRY(properties);
-    properties_ = *properties;
-    return {};
+    return assign(properties_, properties_of(client_, reader_, spec_));
   }
 
   [[nodiscard]] const Properties& properties() const override { return properties_; }
@@ -141,9 +135,7 @@ class Image final : public RbdImage {
     FARBLOCK_TRY(check(returned, "find the owner of the image's lock"));
     LockOwner owner{address};
     rbd_lock_get_owners_cleanup(&address, count);
-    const auto alive = is_watching(owner.address);
-    FARBLOCK_TRY(alive);
-    owner.alive = *alive;
+    FARBLOCK_TRY(assign(owner.alive, is_watching(owner.address)));
     return std::optional(owner);
   }
 

@@ -1,7 +1,6 @@
 // A packed blob is a BlobHeader followed by the content.
 #include "fabric/providers/ucx/setup/checked_blob.h"
 
-#include <fmt/format.h>
 #include <ucs/algorithm/crc.h>
 
 #include <algorithm>
@@ -42,12 +41,6 @@ std::optional<CheckedBlob> unpack_blob(std::uint64_t label, Bytes bytes) {
     return std::nullopt;
   }
   return CheckedBlob{header->number, bytes};
-}
-
-std::string to_hex(Bytes bytes) {
-  std::string text;
-  for (const std::byte byte : bytes) text += fmt::format("{:02x}", std::to_integer<int>(byte));
-  return text;
 }
 
 std::vector<std::byte> from_hex(std::string_view text) {

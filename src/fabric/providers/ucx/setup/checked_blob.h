@@ -5,7 +5,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
-#include <string>
 #include <string_view>
 #include <vector>
 
@@ -26,7 +25,6 @@ std::optional<CheckedBlob> unpack_blob(std::uint64_t label, Bytes bytes);
 /// The label of a UCP worker's address. That blob's number identifies one of its listeners.
 inline constexpr std::uint64_t kAddressLabel = 0x6662'7563'7861'6431;
 
-std::string to_hex(Bytes bytes);
 /// Returns an empty vector unless `text` is whole bytes in lower-case hexadecimal.
 std::vector<std::byte> from_hex(std::string_view text);
 

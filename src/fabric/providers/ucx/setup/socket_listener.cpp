@@ -36,9 +36,7 @@ class ListenerUcpWorker final : public std::enable_shared_from_this<ListenerUcpW
   }
 
   Result<UcpWorker*> start(const Context& context) {
-    auto ucp_worker = UcpWorker::create(context, *this);
-    FARBLOCK_TRY(ucp_worker);
-    ucp_worker_ = std::move(*ucp_worker);
+    FARBLOCK_TRY(assign(ucp_worker_, UcpWorker::create(context, *this)));
     const ucs_status_t status = ucs_async_set_event_handler(
         UCS_ASYNC_MODE_THREAD_MUTEX, ucp_worker_->fd(), 0, on_readable, this, nullptr);
     if (status != UCS_OK) return fail(error_of(status));

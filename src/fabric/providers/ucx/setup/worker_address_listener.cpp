@@ -3,6 +3,7 @@
 
 #include "fabric/providers/ucx/setup/checked_blob.h"
 #include "os/random.h"
+#include "os/text/lists.h"
 
 namespace farblock::fabric::ucx {
 

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "os/bytes.h"
+#include "os/file.h"
 #include "os/memory/mapping.h"
 
 namespace farblock::fabric::verbs {
@@ -25,10 +26,9 @@ bool has_huge_pages(int fd) {
 
 bool may_prefetch(int fd) {
   if (fd < 0) return true;
-  struct statfs system {};
   // Pages of a file on a disk would all become dirty. And of a file that we could not open for
   // writing, mincore() says that every page is in RAM.
-  return fstatfs(fd, &system) == 0 && system.f_type == TMPFS_MAGIC &&
+  return os::filesystem_type(fd) == TMPFS_MAGIC &&
          faccessat(fd, "", W_OK, AT_EMPTY_PATH | AT_EACCESS) == 0;
 }
 

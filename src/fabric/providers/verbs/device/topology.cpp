@@ -7,6 +7,7 @@
 #include <string>
 
 #include "fabric/providers/host.h"
+#include "os/process/folders.h"
 
 namespace farblock::fabric::verbs {
 namespace {
@@ -16,17 +17,15 @@ std::filesystem::path sysfs_path(const Device& device) {
 }
 
 bool is_under_interface(const Device& device, const std::string& interface) {
-  namespace fs = std::filesystem;
   constexpr std::string_view kLower = "lower_";
   std::error_code error;
   // A card shares its PCI function with its interfaces, and a software device names its own.
-  if (fs::exists(sysfs_path(device) / "device/net" / interface, error) ||
+  if (std::filesystem::exists(sysfs_path(device) / "device/net" / interface, error) ||
       first_word_in(sysfs_path(device) / "parent") == interface) {
     return true;
   }
-  for (fs::directory_iterator entry("/sys/class/net/" + interface, error);
-       !error && entry != fs::directory_iterator(); entry.increment(error)) {
-    const std::string name = entry->path().filename();
+  for (const auto& entry : os::paths_in("/sys/class/net/" + interface)) {
+    const std::string name = entry.filename();
     if (name.starts_with(kLower) && is_under_interface(device, name.substr(kLower.size()))) {
       return true;
     }
