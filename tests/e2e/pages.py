@@ -59,9 +59,11 @@ class Reader:
         self._replacements[" farblock address="] = f" '{NBDKIT_PLUGIN}' address="
         self._env = {"PATH": f"{BUILD}:{lab.env['PATH']}:/usr/sbin:/sbin"}
 
-    def run(self, script: str, timeout: float = PATIENCE) -> None:
+    def run(self, script: str, timeout: float = PATIENCE) -> str:
+        """Runs a script, which must succeed, and returns its standard output."""
         script = replaced(script, self._replacements)
-        self._lab.run_program("sh", "-ec", script, env=self._env, timeout=timeout)
+        done = self._lab.run_program("sh", "-ec", script, env=self._env, timeout=timeout)
+        return str(done.stdout)
 
     def start(self, script: str) -> Process:
         """The same for a script that ends with a daemon and `&`. Returns once that is ready."""
