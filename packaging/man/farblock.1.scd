@@ -14,93 +14,130 @@ farblock - remote disks at close to the speed of the link
 
 # DESCRIPTION
 
-A *target* serves volumes. A *bridge* offers them to virtual machines and other
-programs as vhost-user-blk disks. Both run in the foreground, log to standard
-error, print a line that starts with "ready" once they serve, reload on SIGHUP
-and stop on SIGINT or SIGTERM.
+farblock gives virtual machines and programs a disk that is stored on another
+host. The *target* is the daemon on that host. It serves *volumes*: files, block
+devices, Ceph images or RAM. The *bridge* is the daemon on the host of the
+virtual machines. It offers each volume on a Unix socket, as a vhost-user-blk
+disk.
 
-An _ADDRESS_ is *tcp://*_HOST_[:_PORT_]/_VOLUME_, the same with *rdma://* or
-*ucx://*, *shm:*_SOCKET_/_VOLUME_, or *vhost:*_SOCKET_. The default port is
-7420. /_VOLUME_ may be left out when the target has one volume. Several
-addresses, joined by commas, are paths to one volume.
+A volume has one writer at a time, and the right to write is called its *claim*.
+A *key* is a secret file of which a target and its client each have a copy.
 
-A _SIZE_ reads as 4096, 4k or 4KiB, and _SECONDS_ as 5, 500ms, 30s, 2min or 1h.
+An _ADDRESS_ names a volume or a disk:
+
+*tcp://*_HOST_[:_PORT_]/_VOLUME_
+	A volume on a target. The default port is 7420. *rdma://* and *ucx://* take
+	the same form.
+
+*shm:*_SOCKET_/_VOLUME_
+	A volume on a target on this machine, reached through shared memory.
+
+*vhost:*_SOCKET_
+	A bridge's disk.
+
+You may leave out /_VOLUME_ if the target has only one. Several addresses, joined
+by commas, are paths to one volume: a client moves to the next when one fails.
+
+Write a _SIZE_ as 4096, 4k or 4KiB, and _SECONDS_ as 5, 500ms, 30s, 2min or 1h.
+
+# EXAMPLE
+
+Serve a file, offer it as a disk, and fill it from a raw image. Wait for each
+daemon's "ready" line before you go on.
+
+```
+farblock target --volume vm=file:vm.img,size=8GiB &
+farblock bridge --storage-server tcp://127.0.0.1/vm --vhost vm.sock &
+farblock copy debian.raw vhost:vm.sock
+```
 
 # DAEMONS
 
-Both take these options.
+Both daemons run in the foreground and log to standard error. Once they serve,
+they print a line that starts with "ready". SIGHUP makes them reload their
+settings, and SIGINT or SIGTERM stops them. Both take these options:
 
 *--config* _FILE_
 	Read settings from _FILE_; see *farblock.toml*(5).
 
 *--check*
-	Validate the settings, and exit. If root checks a file in /etc/farblock, it
-	does so as the user farblock, which the units run as.
+	Validate the settings, and exit. When root checks a file in /etc/farblock,
+	the check runs as the user farblock, as the systemd units do.
 
 *--socket-mode* _MODE_, *--socket-group* _GROUP_
-	Who may use the Unix sockets. By default, only their owner.
+	Set who may use the daemon's Unix sockets. By default only their owner may.
 
 *--metrics* [_HOST_:]_PORT_
-	Serve Prometheus metrics.
+	Serve Prometheus metrics on that port.
 
 *--cpu* _N_
-	Run a worker pinned to this core; repeatable. By default there are up to
-	four unpinned workers, and no more than the usable cores or the CPU quota.
+	Run one worker thread, pinned to core _N_. Repeatable. By default there is an
+	unpinned worker for each usable core, up to four and within the CPU quota.
 
 *--busy-poll*
-	Workers never sleep, and each takes a whole core. Only for cores that nothing
-	else needs; give *--cpu* too.
+	Keep the workers from sleeping, so that each uses a whole core. Use it only
+	with *--cpu*, on cores that nothing else needs.
 
 *--log-level* debug|info|warning|error
-	The least that is logged (info).
+	Log only lines of this level or above. The default is info.
 
 ## farblock target
 
 *--listen* _ADDRESS_
-	Where to listen; repeatable (tcp://127.0.0.1:7420). Anywhere but on loopback
-	and shm, it needs a key or *--insecure*. No rdma address counts as loopback.
-	With neither, loopback admits only the target's own user and root.
+	Listen on this address. Repeatable. The default is tcp://127.0.0.1:7420.
+
+	Every address except loopback and shm needs a key or *--insecure*, and so
+	does every rdma address. With neither, loopback admits only the target's own
+	user and root.
 
 *--volume* _NAME_=_SPEC_
-	A volume to serve; repeatable. _SPEC_ is *ram:*_SIZE_, *file:*_PATH_ or
-	*rbd:*_POOL_/_IMAGE_, then options after commas, as in
-	vm=file:vm.img,size=8GiB,direct. *farblock.toml*(5) lists the options; a
-	list of keys is written _KEY_+_KEY_.
+	Serve a volume. Repeatable. _SPEC_ is *ram:*_SIZE_, *file:*_PATH_ or
+	*rbd:*_POOL_/_IMAGE_. Options follow after commas, as in
+	vm=file:vm.img,size=8GiB,direct. *farblock.toml*(5) lists them. Here, write a
+	list of keys as _KEY_+_KEY_.
 
 *--key-file* [_NAME_=]_PATH_
-	Let in only the holders of these keys; repeatable. The name is by default
-	the file's, without its ending.
+	Admit only the holders of these keys. Repeatable. By default a key is named
+	after its file, without the extension.
 
 *--insecure*
-	With no key, let in everyone who can reach an address, other local users too.
-	A ucx address that is not on an RDMA device needs it even with a key, because
-	whoever reaches UCX's TCP ports can read the target's memory or crash it.
+	If there is no key, admit everyone who can reach an address, including other
+	local users.
+
+	A ucx address that is not on an RDMA device needs this option even with a
+	key, because whoever reaches UCX's TCP ports can read the target's memory or
+	crash it.
 
 ## farblock bridge
 
+It also takes the OPTIONS FOR CONNECTING.
+
 *--storage-server* _ADDRESS_, *--vhost* _SOCKET_
-	Offer that volume on this socket. Repeat the first for other paths.
+	Offer the volume at _ADDRESS_ as a disk on _SOCKET_. Repeat
+	*--storage-server* to give other paths to the same volume.
 
 *--disk* _SOCKET_=_ADDRESS_
-	The same; repeatable, for many disks.
+	The same in one option. Repeat it for several disks.
 
 *--fixed-memory*
-	No guest has a balloon, free page reporting or virtio-mem, so an RDMA device
-	that cannot page on demand may pin its memory. Otherwise the bridge copies
-	the data. If a guest does have one, this option corrupts its data.
+	Let an RDMA card that has no on-demand paging pin the guests' memory, which
+	saves a copy of the data. Use it only if no guest has a balloon, free page
+	reporting or virtio-mem. Otherwise it corrupts that guest's data.
 
 *--stop-timeout* _SECONDS_
-	How long a client that stops a ring waits for its requests (60).
+	How long a guest that stops its disk, as at a pause or a reboot, waits for
+	the requests under way. The default is 60.
 
 # COMMANDS FOR DAEMONS
 
 *farblock status* [*--json*] [*--timeout* _SECONDS_]
 	Show the volumes, sessions, claims, disks, rates and errors of your daemons.
-	Root also sees the system's.
+	Root also sees the system's services.
 
 *farblock reload* [_PID_|_FILE_] [*--force*] [*--timeout* _SECONDS_]
-	Make your daemons, or one of them, read their files again. Only with *--force*
-	does that remove a RAM volume that holds data or is in use.
+	Make your daemons, or one of them, read their configuration files again.
+	Without *--force*, it refuses to remove a RAM volume that holds data or is in
+	use.
 
 *farblock keygen* _PATH_
 	Write a new key file that only you can read.
@@ -114,66 +151,80 @@ Both take these options.
 	Show a disk's size and limits.
 
 *farblock resize* _ADDRESS_ [+]_SIZE_
-	Grow a volume, even one in use, to _SIZE_ or by +_SIZE_.
+	Grow a volume to _SIZE_, or by +_SIZE_. The volume may be in use.
 
 ## farblock copy SOURCE DESTINATION
 
-Copies raw bytes. Each side is a file, a device, an address or "-". Exit status
-0 means that the copy is whole, flushed, and a state that the source was in. An
-existing file stays whole until the complete copy replaces it. A new file allows
-no more than the source file does; from any other source its mode is 0600.
+Copy raw bytes. Each side is a file, a device, an address, or "-" for standard
+input or output. Exit status 0 means that the copy is complete and flushed, and
+that it is not a mix of old and new data.
+
+An existing file stays whole until the complete copy replaces it. A new file's
+permissions are no wider than the source file's. If the source is not a file, the
+new file's mode is 0600.
 
 *--raw*
-	Copy a VM image or a compressed file as it is. Otherwise it is refused, with
-	the command that converts it.
+	Copy a VM image or a compressed file as it is. Without this option such a
+	file is refused, and the error gives the command that converts it.
 
 *--allow-inconsistent*
 	Succeed even if the source is written during the copy.
 
 *--in-place*
-	Write over an existing file. That needs no room for a second one, but a
+	Write over an existing file. That needs no room for a second file, but a
 	failure leaves a mix of both.
 
 ## farblock bench ADDRESS
 
-Measures a disk, and verifies its data.
+Measure a disk's rate and latency, and optionally verify its data.
 
 *--pattern* read|write|randread|randwrite|randrw
-	What to do (randread).
+	The kind of requests. The default is randread.
 
-*--io-size* _SIZE_, *--depth* _N_, *--queues* _N_, *--batch-size* _N_
-	The size of a request (4KiB), requests in flight on each queue (32), queues
-	(1), and requests for each submit (all that are ready).
+*--io-size* _SIZE_
+	The size of each request. The default is 4KiB.
+
+*--queues* _N_, *--depth* _N_
+	The number of queues, and of requests under way on each. The defaults are 1
+	and 32.
+
+*--batch-size* _N_
+	Submit this many requests together. The default is all that are ready.
 
 *--rate* _N_
-	Start this many requests a second, over all queues (as many as possible).
+	Start this many requests a second, over all queues. The default is as many as
+	possible.
 
 *--seconds* _SECONDS_, *--operations* _N_
-	When to end (after 5 s).
+	End the run after this time or this many requests. The default is 5 seconds.
 
 *--verify*, *--seed* _N_
-	Stamp what is written and check what is read.
+	Stamp each block that is written with its offset and the seed, and check
+	each block that is read.
 
 *--overwrite*
-	Allow writes to a volume that is not in RAM, is shared, or is taken by
-	*--force*. They destroy its content.
+	Allow writes, which destroy the volume's content. You need this if the volume
+	is not in RAM, is shared, or is taken with *--force*.
 
 # COMMANDS FOR THE FABRIC
 
+The fabric is the transport library under the daemons.
+
 *farblock doctor* [_TRANSPORT_] [*--json*]
-	Say which transports can work here, or why not.
+	Say which transports can work on this machine, and why the others cannot.
 
 *farblock perf server* *--listen* _ADDRESS_
-	Answer perf clients, with up to *--memory* _SIZE_ for all of them.
-	*--folder* _PATH_ allows persistent flushes, to files made there.
+	Answer the two commands below. *--memory* _SIZE_ limits the memory for all
+	clients together. *--folder* _PATH_ allows persistent flushes, to files that
+	it makes there.
 
 *farblock perf client* _ADDRESS_
-	Measure latency and bandwidth. Choose with *--operation*, *--mode*, *--size*
-	and *--window*, and end each test by *--seconds* or *--iterations*.
+	Measure latency and bandwidth. Choose the tests with *--operation*, *--mode*,
+	*--size* and *--window*, and their length with *--seconds* or *--iterations*.
 
 *farblock perf soak* _ADDRESS_...
-	Run checked reads and writes, through failures. Shape the load with
-	*--clients*, *--size*, *--read-percent*, *--window*, *--chunk-size* and
+	Run checked reads and writes, and keep going through failures. Shape the load
+	with *--clients*, *--size*, *--read-percent*, *--window*, *--chunk-size* and
 	*--messages*, and the recovery with *--timeout*, *--retries* and
 	*--retry-interval*. It reports every *--report-interval* seconds.
 
@@ -183,30 +234,33 @@ Measures a disk, and verifies its data.
 	The key that the target asks for.
 
 *--control-timeout* _SECONDS_
-	For connecting, and for each control step (5).
+	How long to wait for a connection, and for each control step, such as
+	attaching to a volume. The default is 5.
 
 *--io-timeout* _SECONDS_
-	How long requests wait for a lost target; 0 means without limit (30; for the
-	bridge, 0).
+	How long requests wait for a lost target before they fail. 0 means without
+	limit. The default is 0 for the bridge, and otherwise 30.
 
 *--force*
-	Take the volume from its present writer.
+	Take the claim from the volume's present writer, which then gets errors.
 
 *-d*, *--device* _DEVICE_
-	An RDMA device's name or PCI address.
+	Use the RDMA device with this name or PCI address.
 
 *--traffic-class* _N_, *--service-level* _N_
-	For RoCE and for InfiniBand.
+	Set the traffic class on RoCE, or the service level on InfiniBand.
 
 *--ack-timeout* _SECONDS_
-	How long an RDMA device waits before it resends a lost packet (67ms).
+	How long an RDMA device waits before it sends a lost packet again. The
+	default is 67ms.
 
 *--shared-receive-queue*
 	Let a worker's RDMA connections share one pool of receive buffers.
 
 # OPTIONS OF THE DOCA STORAGE APPLICATIONS
 
-These are described in docs/doca.md.
+These let the command lines of NVIDIA's DOCA storage applications carry over.
+The manual describes them in docs/doca.md.
 
 *target*
 	*--listen-port*, *--block-count*, *--block-size*, *--binary-content*
@@ -225,23 +279,16 @@ These are described in docs/doca.md.
 # FILES
 
 /etc/farblock/target.toml, /etc/farblock/bridge.toml
-	The settings of the units farblock-target and farblock-bridge.
+	The settings of the systemd units farblock-target and farblock-bridge.
 
 $RUNTIME_DIRECTORY, or $XDG_RUNTIME_DIR/farblock
-	The daemons' admin sockets.
+	The sockets through which *status* and *reload* reach the daemons.
 
 $STATE_DIRECTORY, or $XDG_STATE_HOME/farblock, or /var/tmp/farblock-UID
 	What a target remembers of its volumes: their identities, writers and failed
-	syncs. Keep it across restarts.
-
-# EXAMPLE
-
-```
-farblock target --volume vm=file:vm.img,size=8GiB &
-farblock bridge --storage-server tcp://127.0.0.1/vm --vhost vm.sock &
-farblock copy debian.raw vhost:vm.sock
-```
+	syncs. Keep this folder across restarts.
 
 # SEE ALSO
 
-*farblock.toml*(5), and the manual in /usr/share/doc/farblock.
+*farblock.toml*(5), and the manual in /usr/share/doc/farblock/docs. Start with
+getting-started.md there. troubleshooting.md explains the error messages.

@@ -6,89 +6,15 @@ farblock.toml - settings of farblock's target and bridge
 
 # DESCRIPTION
 
-*farblock target* and *farblock bridge* read a TOML file that is given with
-*--config*. *--check* validates it. After an edit, *farblock reload* adds and
-removes volumes, disks and keys; a bad file changes nothing.
+*farblock target* and *farblock bridge* read the TOML file that you give them
+with *--config*. Add *--check* to validate the file without starting the daemon.
 
-Every flag of the daemon is a key of the same name, above the first table; see
-*farblock*(1). A switch is true or false, and a repeatable flag takes one value
-or a list. A flag on the command line replaces the key of its name.
+After an edit, run *farblock reload*. The running daemon then adds and removes
+volumes, disks and keys. If the file is wrong, nothing changes.
 
-*cpu* lists the cores of pinned workers, and with *busy-poll* they never sleep.
-By default there is a worker for each usable core, up to four and within the
-cgroup's CPU quota.
+# EXAMPLES
 
-A duration is a number of seconds, or text with a unit, such as "30s".
-
-A relative path is relative to the file. A path may start with
-$CREDENTIALS_DIRECTORY, $RUNTIME_DIRECTORY or $STATE_DIRECTORY.
-
-# A TARGET'S VOLUMES
-
-Each is a table *[[volume]]*.
-
-*name*
-	What clients ask for.
-
-*ram*, *file* or *rbd*
-	Exactly one: a size, the path of a file or block device, or _POOL_/_IMAGE_.
-
-*size*
-	Creates a missing file, unless its filesystem is not mounted. An existing file
-	keeps its size; *farblock resize* grows it.
-
-*format*
-	"raw": the file is a raw disk, even if it looks like an image of another
-	format.
-
-*id*
-	Says which volume a file or device is, in place of what the target detects.
-	Change it after a restore.
-
-*block-size*
-	512 to 65536 bytes (512).
-
-*direct*
-	Bypass the page cache.
-
-*read-only*
-	Refuse writes.
-
-*shared*
-	Allow several writers at once.
-
-*readers*, *writers*
-	The names of the keys that may read, and of those that may also write. With
-	neither, every key may do both; but that is an error if another volume has a
-	list and the keys have several names.
-
-*conf*, *user*, *keyring*, *open-timeout*
-	For Ceph: its configuration file, user and keyring, and the seconds to wait
-	for the cluster.
-
-# A BRIDGE'S DISKS
-
-Each is a table *[[disk]]*.
-
-*socket*
-	Where the disk is offered.
-
-*address*
-	The volume. A list gives several paths to it.
-
-*key-file*, *io-timeout*, *force*, *fixed-memory*
-	In place of the bridge's.
-
-*read-only*
-	Offer a read-only disk, which never takes the volume's claim.
-
-*serial*
-	The serial number that the guest sees: up to 20 ASCII characters. By default
-	it is made from the first address.
-
-A reload changes the last five for the disk's next client.
-
-# EXAMPLE
+A target that serves one file to the holder of one key:
 
 ```
 listen = ["tcp://0.0.0.0:7420"]
@@ -100,6 +26,96 @@ file = "/var/lib/farblock/vm.img"
 size = "20GiB"
 writers = ["host1"]
 ```
+
+A bridge that offers that volume as a disk:
+
+```
+key-file = "host1.key"
+
+[[disk]]
+socket = "/run/farblock/bridge/vm.sock"
+address = "tcp://storage1/vm"
+```
+
+# SETTINGS OF THE DAEMON
+
+Every option in *farblock*(1) that the daemon takes is a setting with the same
+name. Write these above the first table. An option with no value becomes true or
+false. A repeatable option takes one value or a list, as in cpu = [2, 3]. An
+option on the command line replaces the setting of the same name.
+
+A time is a number of seconds, or text with a unit, such as "30s".
+
+A relative path is relative to the file's folder. A path may start with
+$CREDENTIALS_DIRECTORY, $RUNTIME_DIRECTORY or $STATE_DIRECTORY.
+
+# A TARGET'S VOLUMES
+
+Write one *[[volume]]* table for each volume.
+
+*name*
+	The name that clients ask for.
+
+*ram*, *file* or *rbd*
+	The storage: a size, the path of a file or block device, or a Ceph image as
+	_POOL_/_IMAGE_. Give exactly one.
+
+*size*
+	Create the file with this size if it is missing, unless its filesystem is not
+	mounted. An existing file keeps its size; *farblock resize* grows it.
+
+*format*
+	Set it to "raw" to serve a raw disk that looks like an image of another
+	format.
+
+*id*
+	Set the identity by which running clients recognise a file or device, in
+	place of what the target detects. Change the text whenever you restore the
+	volume.
+
+*block-size*
+	The unit of requests, from 512 to 65536 bytes. The default is 512.
+
+*direct*
+	Bypass the host's page cache.
+
+*read-only*
+	Refuse writes.
+
+*shared*
+	Allow several writers at once.
+
+*readers*, *writers*
+	The names of the keys that may read the volume, and of those that may also
+	write it. With neither list, every key may do both. But that is an error if
+	another volume has a list and the keys have several names.
+
+*conf*, *user*, *keyring*, *open-timeout*
+	For Ceph: its configuration file, the user, that user's keyring, and how long
+	to wait for the cluster.
+
+# A BRIDGE'S DISKS
+
+Write one *[[disk]]* table for each disk.
+
+*socket*
+	The Unix socket on which the disk is offered.
+
+*address*
+	The volume's address, or a list of paths to it.
+
+*key-file*, *io-timeout*, *force*, *fixed-memory*
+	Override the bridge's settings for this disk.
+
+*read-only*
+	Offer a read-only disk. It can read while another client writes the volume.
+
+*serial*
+	The serial number that the guest sees, of up to 20 ASCII characters. By
+	default it is made from the first address.
+
+If a reload changes *io-timeout*, *force*, *fixed-memory*, *read-only* or
+*serial*, the change applies to the disk's next client.
 
 # SEE ALSO
 
