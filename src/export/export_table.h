@@ -50,6 +50,7 @@ class ExportTable {
   template <typename Work, typename Done>
   void run_job(ExportState& state, Work work, Done done) {
     state.busy = true;
+    changed(state);  // The table is not idle while the job runs.
     effects_.run([this, &state, volume = state.exported, work, done]() -> Effects::Completion {
       return [this, &state, done, result = work(*volume)] {
         state.busy = false;

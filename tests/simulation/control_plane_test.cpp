@@ -218,6 +218,30 @@ TEST_F(Sessions, a_silent_cluster_delays_no_other_volume_and_its_failure_is_wort
   EXPECT_EQ(take_reply().value().status, Errc::kRefused);
 }
 
+TEST_F(Sessions, a_stop_waits_for_a_claim_that_the_cluster_has_yet_to_answer) {
+  connect(1, "rbd");
+  EXPECT_FALSE(ask(1, attach_request("x", kWrite)));
+  control.sessions.stop();
+  settle();
+  EXPECT_FALSE(control.sessions.idle());
+  EXPECT_EQ(finish_job(), "take x");
+  EXPECT_FALSE(control.sessions.idle());
+  EXPECT_EQ(finish_job(), "drop");
+  EXPECT_TRUE(control.sessions.idle());
+}
+
+TEST_F(Sessions, a_stop_waits_for_a_resize) {
+  connect(1, "rbd");
+  protocol::Control resize{.step = protocol::Step::kResize};
+  resize.set_body(protocol::Resize{4096});
+  EXPECT_FALSE(ask(1, resize));
+  control.sessions.stop();
+  settle();
+  EXPECT_FALSE(control.sessions.idle());
+  finish_job();
+  EXPECT_TRUE(control.sessions.idle());
+}
+
 TEST_F(Sessions, a_detach_is_answered_only_when_the_cluster_has_let_go) {
   close_queue(attach_through_cluster(1));
   ASSERT_TRUE(ask(1, {.step = protocol::Step::kDrain}));
