@@ -78,9 +78,16 @@ std::vector<VolumeStatus> ExportTable::status() const {
   return all;
 }
 
-Result<std::string> ExportTable::resolve(const std::string& key_name,
-                                         const std::string& asked) const {
-  if (acl.right_of(key_name, asked) != Right::kNone && contains(asked)) return asked;
+Result<ExportState*> ExportTable::find(const std::string& key_name, const std::string& asked) {
+  if (acl.right_of(key_name, asked) != Right::kNone && contains(asked)) {
+    const auto& [state, why_not_open] = names_.at(asked);
+    if (state == nullptr) {
+      return fail(Errc::kRefused, "volume {} is not open yet{}{}", asked,
+                  why_not_open.empty() ? "" : ": ", why_not_open);
+    }
+    if (!state->lost) return state;
+    return fail(Errc::kRefused, "volume {} is being reopened: {}", asked, *state->lost);
+  }
   std::vector<std::string> usable;
   for (const auto& [name, entry] : names_) {
     if (acl.right_of(key_name, name) == Right::kNone) continue;
@@ -95,21 +102,9 @@ Result<std::string> ExportTable::resolve(const std::string& key_name,
     return fail(Errc::kNotFound, "there is no volume '{}'; the target has: {}", printable(asked),
                 join(usable, ", "));
   }
-  if (usable.size() == 1) return usable.front();
+  if (usable.size() == 1) return find(key_name, usable.front());
   return fail(Errc::kInvalidArgument, "the address must end in /VOLUME, which is one of: {}",
               join(usable, ", "));
-}
-
-Result<ExportState*> ExportTable::find(const std::string& key_name, const std::string& name) {
-  const auto found = resolve(key_name, name);
-  FARBLOCK_TRY(found);
-  const auto& [state, why_not_open] = names_.at(*found);
-  if (state == nullptr) {
-    return fail(Errc::kRefused, "volume {} is not open yet{}{}", *found,
-                why_not_open.empty() ? "" : ": ", why_not_open);
-  }
-  if (!state->lost) return state;
-  return fail(Errc::kRefused, "volume {} is being reopened: {}", *found, *state->lost);
 }
 
 void ExportTable::list(const std::string& key_name, const std::string& after,

@@ -40,7 +40,7 @@ class ExportTable {
 
   /// An empty name selects the key's only volume. No error reveals a volume that is closed to it.
   /// Errors: kNotFound; kInvalidArgument if there are several; kRefused if it is not open.
-  Result<ExportState*> find(const std::string& key_name, const std::string& name);
+  Result<ExportState*> find(const std::string& key_name, const std::string& asked);
   /// Visits the key's open volumes after the name `after`, until `visit` returns false.
   void list(const std::string& key_name, const std::string& after,
             const std::function<bool(const ExportState&)>& visit) const;
@@ -75,8 +75,6 @@ class ExportTable {
     std::string why_not_open;
   };
 
-  [[nodiscard]] Result<std::string> resolve(const std::string& key_name,
-                                            const std::string& asked) const;
   /// Marks the volume as changed. Returns null if it has been released.
   ExportState* touch(std::uint64_t volume);
   void save(ExportState& state, TimePoint now);

@@ -15,37 +15,32 @@ std::uint64_t next_volume_id() {
 
 }  // namespace
 
-ExportedVolume::ExportedVolume(Setup setup)
+ExportedVolume::ExportedVolume(Setup setup, std::shared_ptr<StateFile> file)
     : id(next_volume_id()),
       name(std::move(setup.name)),
       volume(std::move(setup.volume)),
-      state_file(std::move(setup.state_file)),
+      state_file(std::move(file)),
       first_state(std::move(setup.first_state)),
       register_memory_(std::move(setup.register_memory)),
       stats_(setup.workers) {}
 
 Result<std::shared_ptr<ExportedVolume>> ExportedVolume::create(Setup setup) {
-  auto exported = std::make_shared<ExportedVolume>(std::move(setup));
-  if (exported->state_file) exported->state_file->reserve();
+  const volume::Info& info = setup.volume->info();
+  std::shared_ptr<StateFile> file;
+  if (!setup.state_folder.empty() && !info.is_ram && !info.read_only &&
+      setup.volume->cluster_lock() == nullptr) {
+    file = std::make_shared<StateFile>(state_path(setup.state_folder, info.identity));
+    FARBLOCK_TRY(assign(setup.first_state, file->load()));
+    // If this fails, so does the table's save, which says why and is tried again.
+    setup.volume->watch_syncs(
+        [file, before = setup.first_state.failed_syncs](std::uint64_t failed) {
+          static_cast<void>(file->note_failed_syncs(before + failed));
+        });
+    file->reserve();
+  }
+  auto exported = std::make_shared<ExportedVolume>(std::move(setup), std::move(file));
   FARBLOCK_TRY(exported->update_size());
   return exported;
-}
-
-Result<std::shared_ptr<ExportedVolume>> ExportedVolume::open(Setup setup,
-                                                             const std::string& state_folder) {
-  const volume::Info& info = setup.volume->info();
-  if (info.is_ram || info.read_only || setup.volume->cluster_lock() != nullptr ||
-      state_folder.empty()) {
-    return create(std::move(setup));
-  }
-  setup.state_file = std::make_shared<StateFile>(state_path(state_folder, info.identity));
-  FARBLOCK_TRY(assign(setup.first_state, setup.state_file->load()));
-  // If this fails, so does the table's save, which says why and is tried again.
-  setup.volume->watch_syncs(
-      [file = setup.state_file, before = setup.first_state.failed_syncs](std::uint64_t failed) {
-        static_cast<void>(file->note_failed_syncs(before + failed));
-      });
-  return create(std::move(setup));
 }
 
 Result<> ExportedVolume::update_size() {
@@ -54,7 +49,7 @@ Result<> ExportedVolume::update_size() {
   if (!snapshots_.empty() && grown.size_bytes <= snapshots_.back().size_bytes) return {};
   if (const std::span<std::byte> memory = volume->direct_access().memory;
       register_memory_ && !memory.empty()) {
-    auto registration = register_memory_(*volume, memory);
+    auto registration = register_memory_(memory, volume.get());
     FARBLOCK_TRY(registration);
     grown = {std::min<std::uint64_t>(grown.size_bytes, memory.size()), std::move(*registration)};
   }

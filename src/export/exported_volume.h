@@ -23,19 +23,19 @@ struct MemoryRegistration {
   bool pins_pages = false;  ///< A device holds on to the memory's pages.
 };
 
+/// Registers all of a RAM volume's memory, or staging memory if the volume is null. May block.
+using RegisterMemory = std::function<Result<std::unique_ptr<MemoryRegistration>>(
+    std::span<std::byte>, volume::Volume*)>;
+
 /// Thread: any. Dropping the last reference closes the volume, which may block.
 class ExportedVolume {
  public:
-  /// Is called with all of a RAM volume's memory, at the start and after each growth. May block.
-  using RegisterMemory = std::function<Result<std::unique_ptr<MemoryRegistration>>(
-      volume::Volume&, std::span<std::byte>)>;
-
   struct Setup {
     std::string name;
     std::shared_ptr<volume::Volume> volume;
-    std::shared_ptr<StateFile> state_file;  ///< Null if the state does not outlive the process.
-    VolumeState first_state;
-    RegisterMemory register_memory;  ///< Optional.
+    std::string state_folder;        ///< Empty if the state does not outlive the process.
+    VolumeState first_state;         ///< A state file replaces it.
+    RegisterMemory register_memory;  ///< Optional. Called at the start and after each growth.
     std::size_t workers = 1;
   };
 
@@ -47,10 +47,7 @@ class ExportedVolume {
 
   /// Blocks.
   static Result<std::shared_ptr<ExportedVolume>> create(Setup setup);
-  /// The same, with the state file and the first state taken from `state_folder`, if that is not
-  /// empty and the volume needs a state file.
-  static Result<std::shared_ptr<ExportedVolume>> open(Setup setup, const std::string& state_folder);
-  explicit ExportedVolume(Setup setup);
+  ExportedVolume(Setup setup, std::shared_ptr<StateFile> file);
 
   [[nodiscard]] const SizeSnapshot& size() const { return *size_.load(std::memory_order_acquire); }
   /// Takes a new snapshot if the volume has grown. Blocks, and can fail, only for a RAM volume.
@@ -68,7 +65,7 @@ class ExportedVolume {
   const std::uint64_t id;  ///< Unique in this process.
   const std::string name;
   const std::shared_ptr<volume::Volume> volume;
-  const std::shared_ptr<StateFile> state_file;
+  const std::shared_ptr<StateFile> state_file;  ///< Null if the volume needs none.
   const VolumeState first_state;
 
  private:

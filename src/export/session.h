@@ -1,14 +1,23 @@
 // A session, and the plain requests and results with which every front end begins and ends one.
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <optional>
 #include <string>
 
 #include "block/write_history.h"
-#include "export/connection_id.h"
 
 namespace farblock::exports {
+
+/// Each worker numbers its connections, control and queue alike, and uses no number twice.
+struct ConnectionId {
+  std::size_t worker = 0;
+  std::uint64_t number = 0;
+
+  // NOLINTNEXTLINE(modernize-use-nullptr): it objects to a 0 that the compiler writes.
+  auto operator<=>(const ConnectionId&) const = default;
+};
 
 /// The other end of a connection. The front end has verified the key.
 struct Peer {

@@ -5,14 +5,6 @@
 
 namespace farblock::target {
 
-ConnectionLimiter::Slot::~Slot() {
-  if (limiter_ == nullptr) return;
-  const std::lock_guard lock(limiter_->mutex_);
-  --limiter_->connections_;
-  const auto count = limiter_->by_key_.find(key_name_);
-  if (--count->second == 0) limiter_->by_key_.erase(count);
-}
-
 Result<ConnectionLimiter::Slot> ConnectionLimiter::acquire(const std::string& key_name) {
   const std::lock_guard lock(mutex_);
   const auto count = by_key_.find(key_name);
@@ -28,7 +20,11 @@ Result<ConnectionLimiter::Slot> ConnectionLimiter::acquire(const std::string& ke
   }
   ++connections_;
   ++by_key_[key_name];
-  return Result<Slot>(tl::in_place, *this, key_name);
+  return Slot(this, [this, key_name](void* /*self*/) {
+    const std::lock_guard releasing(mutex_);
+    --connections_;
+    if (--by_key_[key_name] == 0) by_key_.erase(key_name);
+  });
 }
 
 void ConnectionLimiter::limit_each_key(bool enabled) {

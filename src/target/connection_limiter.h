@@ -7,7 +7,6 @@
 #include <mutex>
 #include <string>
 
-#include "target/status.h"
 #include "target/target.h"
 
 namespace farblock::target {
@@ -16,18 +15,7 @@ namespace farblock::target {
 class ConnectionLimiter {
  public:
   /// Counts one connection until it is destroyed. The limiter must outlive it.
-  class Slot {
-   public:
-    Slot(ConnectionLimiter& limiter, std::string key_name)
-        : limiter_(&limiter), key_name_(std::move(key_name)) {}
-    Slot(Slot&& other) noexcept
-        : limiter_(std::exchange(other.limiter_, nullptr)), key_name_(std::move(other.key_name_)) {}
-    ~Slot();
-
-   private:
-    ConnectionLimiter* limiter_;
-    std::string key_name_;
-  };
+  using Slot = std::shared_ptr<void>;
 
   explicit ConnectionLimiter(const ConnectionLimits& limits) : limits_(limits) {}
 

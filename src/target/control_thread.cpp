@@ -2,7 +2,6 @@
 #include "target/control_thread.h"
 
 #include "os/error.h"
-#include "os/random.h"
 
 namespace farblock::target {
 
@@ -67,38 +66,24 @@ bool ControlThread::poll() {
   return false;
 }
 
-template <typename Action>
-void ControlThread::on_worker(std::size_t index, Action action) {
-  Worker& worker = *workers_[index];
-  worker.thread().loop().post([&worker, act = std::move(action)]() mutable { act(worker); });
+void ControlThread::reply(ConnectionId id, protocol::Control reply) {
+  on_server(id.worker, &native::Server::reply, id, reply);
 }
 
-void ControlThread::reply(exports::ConnectionId id, protocol::Control reply) {
-  on_worker(id.worker, [id, message = std::move(reply)](Worker& worker) {
-    worker.server().reply(id, message);
-  });
-}
+void ControlThread::hang_up(ConnectionId id) { on_server(id.worker, &native::Server::hang_up, id); }
 
-void ControlThread::hang_up(exports::ConnectionId id) {
-  on_worker(id.worker, [id](Worker& worker) { worker.server().hang_up(id); });
-}
-
-void ControlThread::admit(exports::ConnectionId id, Result<exports::QueueGrant> grant) {
-  on_worker(id.worker, [id, answer = std::move(grant)](Worker& worker) mutable {
-    worker.server().admit(id, std::move(answer));
-  });
+void ControlThread::admit(ConnectionId id, Result<exports::QueueGrant> grant) {
+  on_server(id.worker, &native::Server::admit, id, grant);
 }
 
 void ControlThread::close_queues(std::uint64_t session) {
-  for (std::size_t i = 0; i < workers_.size(); ++i) {
-    on_worker(i, [session](Worker& worker) { worker.server().close_queues(session); });
-  }
+  for (std::size_t i = 0; i < workers_.size(); ++i)
+    on_server(i, &native::Server::close_queues, session);
 }
 
 void ControlThread::session_over() {
-  for (std::size_t i = 0; i < workers_.size(); ++i) {
-    on_worker(i, [](Worker& worker) { worker.log_totals(); });
-  }
+  for (const auto& worker : workers_)
+    worker->thread().loop().post([&each = *worker] { each.log_totals(); });
 }
 
 void ControlThread::save(const exports::ExportedVolume& volume, const exports::VolumeState& state) {
@@ -118,7 +103,5 @@ void ControlThread::run(Job job) {
   // With no thread to be had, a delay is better than a volume that is stuck for good.
   if (!os::run_in_background(task)) task();
 }
-
-std::uint64_t ControlThread::random_id() { return os::random_id(); }
 
 }  // namespace farblock::target

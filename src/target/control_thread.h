@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "os/random.h"
 #include "os/thread/loop.h"
 #include "target/control_plane.h"
 #include "target/worker.h"
@@ -36,8 +37,12 @@ class ControlThread final : private ControlPlane::Effects, private os::Poller {
 
   void advance();
   bool poll() override;
-  template <typename Action>
-  void on_worker(std::size_t index, Action action);
+  /// Has the worker call `method` of its native server, with copies of `args`.
+  template <typename Method, typename... Args>
+  void on_server(std::size_t worker, Method method, const Args&... args) {
+    native::Server& server = workers_[worker]->server();
+    server.context.loop.post([&server, method, args...] { (server.*method)(args...); });
+  }
 
   void reply(exports::ConnectionId id, protocol::Control reply) override;
   void hang_up(exports::ConnectionId id) override;
@@ -47,7 +52,7 @@ class ControlThread final : private ControlPlane::Effects, private os::Poller {
   void session_over() override;
   void save(const exports::ExportedVolume& volume, const exports::VolumeState& state) override;
   void run(Job job) override;
-  std::uint64_t random_id() override;
+  std::uint64_t random_id() override { return os::random_id(); }
 
   const std::vector<std::unique_ptr<Worker>>& workers_;
   ConnectionLimiter& limiter_;

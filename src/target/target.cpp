@@ -99,11 +99,11 @@ class RunningTarget final : public Target {
       return {};
     }
     const auto exported =
-        exports::ExportedVolume::open({.name = named.name,
-                                       .volume = named.volume,
-                                       .register_memory = DomainRegions::for_volumes(domains_),
-                                       .workers = workers_.size()},
-                                      settings_.state_folder);
+        exports::ExportedVolume::create({.name = named.name,
+                                         .volume = named.volume,
+                                         .state_folder = settings_.state_folder,
+                                         .register_memory = DomainRegions::in(domains_),
+                                         .workers = workers_.size()});
     if (!exported) return fail(exported.error(), "cannot serve volume {}", named.name);
     volumes_[named.name] = *exported;
     control_thread_->call(
@@ -206,12 +206,11 @@ class RunningTarget final : public Target {
       FARBLOCK_TRY(address);
       schemes.push_back(address->scheme);
     }
+    std::map<std::string, std::size_t> domain_of_scheme;
     for (std::size_t i = 0; i < schemes.size(); ++i) {
-      const auto first = std::find(schemes.begin(), schemes.end(), schemes[i]) - schemes.begin();
-      if (static_cast<std::size_t>(first) != i) {
-        domain_of_listener_.push_back(domain_of_listener_[first]);
-        continue;
-      }
+      const auto [known, is_new] = domain_of_scheme.try_emplace(schemes[i], domains_.size());
+      domain_of_listener_.push_back(known->second);
+      if (!is_new) continue;
       // Several listeners may need several devices, and UCX opens ports on each that it is given.
       const bool narrow = std::count(schemes.begin(), schemes.end(), schemes[i]) == 1 ||
                           all_on_loopback(settings_.listen, schemes[i]);
@@ -224,7 +223,6 @@ class RunningTarget final : public Target {
                     "cannot listen on {}: UCX would open TCP ports, which needs --insecure",
                     settings_.listen[i]);
       }
-      domain_of_listener_.push_back(domains_.size());
       domains_.push_back(*domain);
     }
     return {};
@@ -319,8 +317,8 @@ class RunningTarget final : public Target {
   std::mutex changing_;
   bool keyed_ = false;
   bool insecure_ = false;
-  std::map<std::string, std::shared_ptr<exports::ExportedVolume>>
-      volumes_;                                           // Null while one is not open.
+  // An entry is null while its volume is not open.
+  std::map<std::string, std::shared_ptr<exports::ExportedVolume>> volumes_;
   std::optional<exports::ShutdownFlush> shutdown_flush_;  // Outlives a stop() that gave up on it.
   std::unique_ptr<ControlThread> control_thread_;         // Keeps removed volumes that are in use.
   std::vector<std::unique_ptr<Worker>> workers_;

@@ -1,19 +1,21 @@
 // The target: serves volumes to initiators, on any number of listeners.
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <cstdint>
 #include <memory>
 #include <string>
 #include <vector>
 
+#include "export/volume_status.h"
 #include "farblock/fabric_memory.h"
 #include "farblock/result.h"
 #include "os/clock.h"
 #include "os/socket/socket.h"
 #include "os/text/units.h"
+#include "os/thread/waiter.h"
 #include "target/access_config.h"
-#include "target/status.h"
 #include "volume/volume.h"
 
 namespace farblock::target {
@@ -54,6 +56,19 @@ struct Settings {
   /// A session, and its claim, end when its initiator has been silent for this long.
   std::chrono::milliseconds silence_timeout = std::chrono::seconds(30);
   LogCallback log;
+};
+
+struct WorkerStatus {
+  unsigned queues = 0;
+  os::PollCounts polls;
+};
+
+struct Status {
+  std::vector<exports::VolumeStatus> volumes;  ///< By name.
+  std::vector<WorkerStatus> workers;
+  std::uint64_t connections = 0;  ///< Control connections and queues, at present.
+  /// By Errc: connections and control steps that were refused since the start.
+  std::array<std::uint64_t, block::kErrorCauses> refusals{};
 };
 
 /// Thread: any. Every call blocks; those that change something take turns, and one that fails

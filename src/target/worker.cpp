@@ -16,7 +16,7 @@ namespace farblock::target {
 Worker::Worker(const Setup& setup, os::Loop& loop, exports::StagingPool staging,
                std::unique_ptr<volume::IoChannel> channel)
     : staging_(std::move(staging)),
-      reserves_(staging_, DomainRegions::for_staging(setup.domains), setup.settings.log,
+      reserves_(staging_, DomainRegions::in(setup.domains), setup.settings.log,
                 [this] { context_.loop.wake(*this); }),
       context_{setup.index, setup.settings.log, loop, *this, *channel, staging_, reserves_},
       server_(context_, setup.settings, setup.limiter, setup.post_event),
@@ -29,7 +29,7 @@ Worker::Worker(const Setup& setup, os::Loop& loop, exports::StagingPool staging,
 Result<std::unique_ptr<Worker>> Worker::create(const Setup& setup, os::Loop& loop) {
   const os::NumaScope placement(setup.thread.cpu);
   auto staging = exports::StagingPool::create(exports::BuddyAllocator::create(setup.staging_bytes),
-                                              DomainRegions::for_staging(setup.domains));
+                                              DomainRegions::in(setup.domains));
   FARBLOCK_TRY(staging);
   auto channel = volume::IoChannel::create();
   FARBLOCK_TRY(channel);

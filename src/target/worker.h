@@ -17,8 +17,8 @@ class Worker final : private os::Poller {
     std::size_t index;
     os::LoopOptions thread;
     std::size_t staging_bytes;
-    // These three must outlive the worker.
-    std::span<const fabric::Domain> domains;
+    std::vector<fabric::Domain> domains;
+    // These two must outlive the worker.
     const Settings& settings;
     ConnectionLimiter& limiter;
     PostEvent post_event;

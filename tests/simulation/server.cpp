@@ -88,13 +88,10 @@ class Server::Daemon final : private ControlPlane::Effects {
 
   void add_worker() {
     os::Loop& loop = *loops_.emplace_back(os::Loop::create().value());
-    const target::Worker::Setup setup{workers_.size(),
-                                      {},
-                                      exports::BuddyAllocator::kMinBytes,
-                                      {&domain_, 1},
-                                      settings_,
-                                      limiter_,
-                                      [this](auto event) { post_event(std::move(event)); }};
+    const target::Worker::Setup setup{
+        workers_.size(), {}, 0, {domain_}, settings_, limiter_, [this](auto event) {
+          post_event(std::move(event));
+        }};
     target::Worker& worker = *workers_.emplace_back(target::Worker::create(setup, loop).value());
     process_.add_thread([&worker] { return worker.turn(); });
   }

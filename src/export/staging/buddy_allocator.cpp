@@ -5,18 +5,12 @@
 
 #include <algorithm>
 
-#include "os/bytes.h"
 #include "os/error.h"
 
 namespace farblock::exports {
 
-Result<BuddyAllocator> BuddyAllocator::create(std::size_t size_bytes) {
-  return map(std::max<std::size_t>(round_down(size_bytes, kMaxBlockBytes), kMinBytes), kQuotas);
-}
-
-Result<BuddyAllocator> BuddyAllocator::create_reserve() { return map(kMaxBlockBytes, 1); }
-
-Result<BuddyAllocator> BuddyAllocator::map(std::size_t size_bytes, std::size_t quotas) {
+Result<BuddyAllocator> BuddyAllocator::create(std::size_t size_bytes, std::size_t quotas) {
+  size_bytes = std::max(size_bytes / kMaxBlockBytes, quotas) * kMaxBlockBytes;
   auto memory = os::Mapping::anonymous(size_bytes);
   FARBLOCK_TRY(memory);
   return BuddyAllocator(std::move(*memory), size_bytes / quotas);

@@ -25,12 +25,9 @@ class BuddyAllocator {
   static constexpr std::size_t kMaxBlockBytes = 4 << 20;
   /// It takes this many accounts to fill the memory: none may hold more than its part.
   static constexpr std::size_t kQuotas = 4;
-  static constexpr std::size_t kMinBytes = kQuotas * kMaxBlockBytes;
 
-  /// `size_bytes` is rounded down to whole largest blocks, and raised to kMinBytes.
-  static Result<BuddyAllocator> create(std::size_t size_bytes);
-  /// Has room for one largest block, all of which one account may hold.
-  static Result<BuddyAllocator> create_reserve();
+  /// `size_bytes` is rounded down to whole largest blocks, and raised to one for each quota.
+  static Result<BuddyAllocator> create(std::size_t size_bytes, std::size_t quotas = kQuotas);
 
   /// Returns nothing if there is no room at present, or if the account would exceed its quota.
   std::optional<Block> allocate(std::size_t size_bytes, Account& account);
@@ -63,7 +60,6 @@ class BuddyAllocator {
   };
 
   BuddyAllocator(os::Mapping memory, std::size_t quota_bytes);
-  static Result<BuddyAllocator> map(std::size_t size_bytes, std::size_t quotas);
   static unsigned order_of(std::size_t size_bytes) {
     return std::bit_width((size_bytes - 1) / kPageBytes);
   }

@@ -1,7 +1,6 @@
 // Staging memory, and its registration with the transports.
 #pragma once
 
-#include <functional>
 #include <memory>
 
 #include "export/exported_volume.h"
@@ -11,13 +10,10 @@
 namespace farblock::exports {
 
 struct StagingPool {
-  /// The front end supplies this.
-  using RegisterMemory =
-      std::function<Result<std::unique_ptr<MemoryRegistration>>(std::span<std::byte>)>;
-
   static Result<StagingPool> create(Result<BuddyAllocator> allocator,
                                     const RegisterMemory& register_memory) {
-    auto registration = allocator ? register_memory(allocator->memory()) : fail(allocator.error());
+    auto registration =
+        allocator ? register_memory(allocator->memory(), nullptr) : fail(allocator.error());
     if (!registration) return fail(registration.error(), "cannot set up staging memory");
     return StagingPool{std::move(*allocator), std::move(*registration)};
   }

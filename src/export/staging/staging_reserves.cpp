@@ -20,7 +20,8 @@ void StagingReserves::wait(Client& client, std::size_t size_bytes) {
 void StagingReserves::grant(const std::shared_ptr<StagingQuota>& quota) {
   Result<StagingPool> reserve =
       holders_.size() < kMaxReserves
-          ? StagingPool::create(BuddyAllocator::create_reserve(), register_memory_)
+          ? StagingPool::create(BuddyAllocator::create(BuddyAllocator::kMaxBlockBytes, 1),
+                                register_memory_)
           : fail(Errc::kNoResources, "all {} reserves are in use", kMaxReserves);
   if (reserve) {
     holders_.push_back(quota);

@@ -32,8 +32,8 @@ class StagingReserves final : private os::Poller {
   };
 
   /// `common` and `sink` must outlive it. `on_granted` is to have the waiting queues try again.
-  StagingReserves(StagingPool& common, StagingPool::RegisterMemory register_memory,
-                  const LogCallback& sink, std::function<void()> on_granted)
+  StagingReserves(StagingPool& common, RegisterMemory register_memory, const LogCallback& sink,
+                  std::function<void()> on_granted)
       : common_(common),
         register_memory_(std::move(register_memory)),
         log_(sink),
@@ -61,7 +61,7 @@ class StagingReserves final : private os::Poller {
   static constexpr unsigned kTicksUntilIdle = 20;
 
   StagingPool& common_;
-  const StagingPool::RegisterMemory register_memory_;
+  const RegisterMemory register_memory_;
   const LogCallback& log_;
   const std::function<void()> on_granted_;
   std::optional<os::TimerFd> timer_;

@@ -105,7 +105,7 @@ Result<> Server::accept(fabric::Request& request, bool of_other_user) {
   return {};
 }
 
-void Server::admit(ConnectionId id, Result<exports::QueueGrant> grant) {
+void Server::admit(ConnectionId id, const Result<exports::QueueGrant>& grant) {
   PendingQueue pending = std::move(pending_.extract(id).mapped());
   PollGroup& group = poll_group_of(pending.request);
   group.wake();

@@ -10,11 +10,11 @@
 #include <set>
 #include <vector>
 
-#include "export/connection_id.h"
 #include "export/io_context.h"
+#include "export/session.h"
+#include "farblock/fabric.h"
 #include "protocol/native/control.h"
 #include "target/connection_limiter.h"
-#include "target/native/poll_group.h"
 #include "target/native/segment_lists.h"
 
 namespace farblock::target {
@@ -30,6 +30,25 @@ namespace native {
 
 class ControlConnection;
 class IoQueue;
+class Server;
+
+/// Polls one worker's connections in one fabric domain. Thread: the worker's.
+struct PollGroup final : os::Poller {
+  PollGroup(Server& owner, os::Loop& own_loop, std::size_t index,
+            std::unique_ptr<fabric::Worker> worker)
+      : server(owner), loop(own_loop), domain_index(index), fabric(std::move(worker)) {}
+
+  /// Polls the fabric, and then has the server advance the requests that have arrived.
+  bool poll() override;
+  bool arm() override { return fabric->arm(); }
+  /// Call this after using `fabric` or one of its endpoints from outside poll().
+  void wake() { loop.wake(*this); }
+
+  Server& server;
+  os::Loop& loop;
+  const std::size_t domain_index;
+  const std::unique_ptr<fabric::Worker> fabric;
+};
 
 /// Thread: the worker's, unless a call says otherwise.
 class Server {
@@ -66,7 +85,7 @@ class Server {
   void reply(ConnectionId id, const protocol::Control& reply);
   void hang_up(ConnectionId id);
   /// Accepts or refuses a queue that was reported with on_queue_request().
-  void admit(ConnectionId id, Result<exports::QueueGrant> grant);
+  void admit(ConnectionId id, const Result<exports::QueueGrant>& grant);
   void close_queues(std::uint64_t session);
   void close_all_queues();
   /// Each queue, also a later one, closes once it has answered the requests that it has taken.
