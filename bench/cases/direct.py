@@ -69,11 +69,11 @@ def on_real_disk(name: str, title: str, load: Load) -> Case:
                 [Goal(IOPS, tuple(sides), at_least=0.9)], headline=True)
 
 
-def lent(load: Load) -> dict[str, Measure]:
-    return {"plain TCP, lent": floor("tcp_floor", "lent-read", load)}
+def spliced(load: Load) -> dict[str, Measure]:
+    return {"plain TCP, spliced": floor("tcp_floor", "spliced-read", load)}
 
 
-READ_FLOORS = ("plain TCP", "plain TCP, lent")
+READ_FLOORS = ("plain TCP", "plain TCP, spliced")
 
 CACHED_PEERS: dict[str, Measure] = {
     "iperf3": lambda rig: peers.iperf3(rig, LARGE, zero_copy=False),
@@ -87,7 +87,7 @@ CASES = [
          over_tcp(WRITE, with_io_demo=False),
          [Goal(IOPS, "SPDK", at_least=2), Goal(IOPS, "plain TCP")], headline=True),
     Case("tcp-read", "tcp, RAM, 4 KiB random read, depth 32", ram("tcp", READ),
-         over_tcp(READ, with_io_demo=True) | lent(READ),
+         over_tcp(READ, with_io_demo=True) | spliced(READ),
          [Goal(IOPS, "SPDK", at_least=2), Goal(IOPS, "io_demo"), Goal(IOPS, READ_FLOORS)],
          headline=True),
     Case("tcp-latency", "tcp, RAM, 4 KiB random read, depth 1", ram("tcp", ONE),
@@ -95,7 +95,7 @@ CASES = [
          [Goal(LATENCY, "SPDK", at_most=0.5), Goal(LATENCY, "io_demo", at_most=1),
           Goal(LATENCY, "plain TCP")], headline=True),
     Case("tcp-large", "tcp, RAM, 1 MiB random read, depth 4", ram("tcp", LARGE),
-         over_tcp(LARGE, with_io_demo=False) | lent(LARGE),
+         over_tcp(LARGE, with_io_demo=False) | spliced(LARGE),
          [Goal(BANDWIDTH, "SPDK", at_least=1.5), Goal(BANDWIDTH, READ_FLOORS)], headline=True),
     Case("tcp-large-cached", "tcp, 4 MiB of RAM, 1 MiB random read, depth 4", small_ram,
          CACHED_PEERS, [Goal(BANDWIDTH, tuple(CACHED_PEERS), at_least=1)], headline=True),

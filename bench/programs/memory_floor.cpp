@@ -85,12 +85,12 @@ void measure_round_trips(const FloorArguments& arguments, Copier& copier) {
 }
 
 void measure_wake_ups(const FloorArguments& arguments, Copier& copier) {
-  const os::Fd bell(eventfd(0, 0));
+  const os::Fd doorbell(eventfd(0, 0));
   measure_exchanges(
-      arguments, copier, [&](std::uint64_t) { eventfd_write(bell.get(), 1); },
+      arguments, copier, [&](std::uint64_t) { eventfd_write(doorbell.get(), 1); },
       [&](std::uint64_t) {
         eventfd_t rings = 0;
-        if (eventfd_read(bell.get(), &rings) != 0) die("cannot read an eventfd");
+        if (eventfd_read(doorbell.get(), &rings) != 0) die("cannot read an eventfd");
       });
 }
 

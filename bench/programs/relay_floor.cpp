@@ -25,7 +25,7 @@ class alignas(kFalseSharingBytes) Hop {
 
   void send(std::uint64_t number) {
     number_ = number;
-    if (asleep_ && asleep_.exchange(false)) eventfd_write(bell_.get(), 1);
+    if (asleep_ && asleep_.exchange(false)) eventfd_write(doorbell_.get(), 1);
   }
 
   std::uint64_t receive() {
@@ -35,7 +35,7 @@ class alignas(kFalseSharingBytes) Hop {
     while (number_ == seen_) {
       asleep_ = true;
       eventfd_t rings = 0;
-      if (number_ == seen_) eventfd_read(bell_.get(), &rings);
+      if (number_ == seen_) eventfd_read(doorbell_.get(), &rings);
       asleep_ = false;
     }
     return seen_ = number_;
@@ -43,7 +43,7 @@ class alignas(kFalseSharingBytes) Hop {
 
  private:
   const Duration window_;
-  const os::Fd bell_{eventfd(0, 0)};
+  const os::Fd doorbell_{eventfd(0, 0)};
   std::atomic<std::uint64_t> number_ = 0;
   std::atomic<bool> asleep_ = false;
   std::uint64_t seen_ = 0;

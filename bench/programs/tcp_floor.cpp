@@ -1,6 +1,6 @@
 // The floor under `tcp`: two spinning threads move requests and data over loopback with no
 // protocol, as many in each system call as are ready, straight from and to their places.
-// `lent-read` hands the volume's pages to the socket with no copy.
+// `spliced-read` hands the volume's pages to the socket with no copy.
 #include <fcntl.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -18,9 +18,9 @@ namespace {
 
 constexpr std::size_t kRequestBytes = 16;
 
-class Lender {
+class Splicer {
  public:
-  Lender() {
+  Splicer() {
     std::array<int, 2> ends{};
     if (pipe(ends.data()) != 0 || fcntl(ends[0], F_SETPIPE_SZ, 256 * 1024) < 0) {
       die("cannot make a pipe: " + errno_error(errno).message);
@@ -33,7 +33,7 @@ class Lender {
   ssize_t send(int socket, const msghdr& message) {
     if (piped_bytes_ == 0) {
       piped_bytes_ = vmsplice(in_.get(), message.msg_iov, message.msg_iovlen, SPLICE_F_NONBLOCK);
-      if (piped_bytes_ < 0) die("cannot lend pages: " + errno_error(errno).message);
+      if (piped_bytes_ < 0) die("cannot splice pages: " + errno_error(errno).message);
     }
     const ssize_t sent =
         splice(out_.get(), nullptr, socket, nullptr, piped_bytes_, SPLICE_F_NONBLOCK);
@@ -58,7 +58,7 @@ class Flow {
 
   [[nodiscard]] std::uint64_t messages() const { return bytes_ / message_bytes_; }
 
-  void lend_pages() { lender_.emplace(); }
+  void splice_pages() { splicer_.emplace(); }
 
   /// One send or receive, for the messages before number `limit`.
   void move(int socket, bool sending, std::uint64_t limit) {
@@ -72,7 +72,7 @@ class Flow {
     }
     if (count == 0) return;
     msghdr message{.msg_iov = parts_.data(), .msg_iovlen = count};
-    const ssize_t moved = lender_   ? lender_->send(socket, message)
+    const ssize_t moved = splicer_  ? splicer_->send(socket, message)
                           : sending ? sendmsg(socket, &message, 0)
                                     : recvmsg(socket, &message, 0);
     if (moved < 0 && errno != EAGAIN) die(errno_error(errno).message);
@@ -88,7 +88,7 @@ class Flow {
   std::size_t message_bytes_;
   std::size_t places_;
   bool scattered_;
-  std::optional<Lender> lender_;
+  std::optional<Splicer> splicer_;
   std::uint64_t bytes_ = 0;
   std::array<iovec, 64> parts_{};
 };
@@ -99,7 +99,7 @@ void run(const FloorArguments& arguments) {
   const std::array<os::Fd, 2> ends = connect_over_loopback();
   for (const os::Fd& end : ends) fcntl(end.get(), F_SETFL, O_NONBLOCK);
   Flow volume(arguments.volume_bytes, arguments.io_bytes, /*scattered=*/true);
-  if (arguments.mode == "lent-read") volume.lend_pages();
+  if (arguments.mode == "spliced-read") volume.splice_pages();
 
   const std::jthread server([&](const std::stop_token& stop) {
     must(os::pin_this_thread(arguments.server_cpu));
@@ -129,5 +129,5 @@ void run(const FloorArguments& arguments) {
 }  // namespace farblock::bench
 
 int main(int argc, char** argv) {
-  farblock::bench::run({argc, argv, {"read", "lent-read", "write"}});
+  farblock::bench::run({argc, argv, {"read", "spliced-read", "write"}});
 }

@@ -98,10 +98,10 @@ TEST_P(Keyed, a_readers_key_changes_nothing) {
   }
   EXPECT_EQ(result_of(queue, request(block::Op::kRead)), Errc::kOk);
   EXPECT_EQ(memory.data()[0], std::byte{0});
-  const Control facts = must(control_link().ask({.step = Step::kQuery, .text = "base"}));
-  EXPECT_NE(
-      facts.body_as<protocol::VolumeDescriptor>()->flags & protocol::VolumeDescriptor::kReadOnly,
-      0U);
+  const Control described = must(control_link().ask({.step = Step::kQuery, .text = "base"}));
+  EXPECT_NE(described.body_as<protocol::VolumeDescriptor>()->flags &
+                protocol::VolumeDescriptor::kReadOnly,
+            0U);
 }
 
 TEST_P(Keyed, a_session_admits_no_queue_by_a_guess_or_with_another_key) {

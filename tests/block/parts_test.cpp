@@ -92,9 +92,9 @@ TEST(FlushTracker, a_flush_does_not_cover_a_write_that_ended_after_it_began) {
   FlushTracker flush_tracker;
   const CacheEpoch epoch = attach_in_boot(flush_tracker, 1);
   flush_tracker.note_write(epoch, 0);
-  const auto ticket = flush_tracker.begin_flush();
+  const auto flush_id = flush_tracker.begin_flush();
   flush_tracker.note_write(epoch, 0);
-  EXPECT_OK(flush_tracker.end_flush(ticket, Errc::kOk, epoch, 0));
+  EXPECT_OK(flush_tracker.end_flush(flush_id, Errc::kOk, epoch, 0));
   EXPECT_EQ(flush(flush_tracker, attach_in_boot(flush_tracker, 2)), Errc::kDataLost);
 }
 
@@ -121,10 +121,10 @@ TEST(FlushTracker, an_answer_from_before_the_restart_counts_however_late_it_is_t
 TEST(FlushTracker, every_flush_that_began_before_a_loss_was_reported_fails) {
   FlushTracker flush_tracker;
   flush_tracker.note_write(attach_in_boot(flush_tracker, 1), 0);
-  const std::array tickets{flush_tracker.begin_flush(), flush_tracker.begin_flush()};
+  const std::array flush_ids{flush_tracker.begin_flush(), flush_tracker.begin_flush()};
   const CacheEpoch epoch = attach_in_boot(flush_tracker, 2);
-  for (const auto ticket : tickets) {
-    EXPECT_EQ(flush_tracker.end_flush(ticket, Errc::kOk, epoch, 0), Errc::kDataLost);
+  for (const auto flush_id : flush_ids) {
+    EXPECT_EQ(flush_tracker.end_flush(flush_id, Errc::kOk, epoch, 0), Errc::kDataLost);
   }
   EXPECT_OK(flush(flush_tracker, epoch));
 }

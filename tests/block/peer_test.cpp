@@ -170,7 +170,7 @@ class RawTarget : public RawPeer {
     return request;
   }
 
-  const protocol::VolumeDescriptor facts{kVolumeBytes, 1, 512, 0, kMiB, 1, 1, 4, 4, 0};
+  const protocol::VolumeDescriptor described{kVolumeBytes, 1, 512, 0, kMiB, 1, 1, 4, 4, 0};
   protocol::Hello greeting = hello(Role::kControl);
   std::optional<fabric::Listener> listener;
 };
@@ -180,7 +180,7 @@ TEST_P(RawTarget, late_replies_and_responses_are_dropped) {
   auto opening = start_opening();
   Wire& control = wire(0);
   const Control query = control.next_control();
-  control.send(reply_to(query, facts));
+  control.send(reply_to(query, described));
   const Control attach = control.next_control();
   control.send({.step = Step::kQuery, .status = Errc::kNotFound, .sequence = query.sequence});
   control.send({.step = Step::kAttach, .status = Errc::kBusy, .sequence = query.sequence});
@@ -208,7 +208,7 @@ TEST_P(RawTarget, late_replies_and_responses_are_dropped) {
 
 TEST_P(RawTarget, a_target_that_stops_is_noticed_with_no_request_in_flight) {
   auto opening = start_opening(1s);
-  wire(0).send(reply_to(wire(0).next_control(), facts));
+  wire(0).send(reply_to(wire(0).next_control(), described));
   wire(0).send(reply_to(wire(0).next_control(), protocol::Attached{5, 0, 1, 0}));
   const Disk disk = must(finish(std::move(opening)));
   EXPECT_TRUE(client_log.shows("silent"));
@@ -221,7 +221,7 @@ TEST_P(RawTarget, another_version_is_named) {
 
 TEST_P(RawTarget, impossible_facts_are_refused) {
   auto opening = start_opening();
-  protocol::VolumeDescriptor impossible = facts;
+  protocol::VolumeDescriptor impossible = described;
   impossible.block_size_bytes = 0;
   wire(0).send(reply_to(wire(0).next_control(), impossible));
   EXPECT_TRUE(failed_with(finish(std::move(opening)), Errc::kProtocol, "blocks of 0"));

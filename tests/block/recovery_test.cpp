@@ -392,13 +392,13 @@ TEST_P(Recovery, a_successor_inherits_a_loss_until_the_failed_flush_has_been_pas
 
 TEST_P(Recovery, a_claim_that_cannot_be_recorded_is_refused) {
   serve(GetParam(), "file");
-  const std::string draft =
+  const std::string temporary =
       exports::state_path(scratch.path(), settings.volumes[0].volume->info().identity) + ".new";
-  std::filesystem::create_directory(draft);
+  std::filesystem::create_directory(temporary);
   const auto refused = Disk::open(address(), options());
   ASSERT_FALSE(refused);
   EXPECT_TRUE(failed_with(refused, refused.error().code, "cannot record the claim"));
-  std::filesystem::remove(draft);
+  std::filesystem::remove(temporary);
   EXPECT_OK(open().write(0, first));
 }
 

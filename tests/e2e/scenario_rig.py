@@ -54,8 +54,8 @@ class HoldingProxy:
     def __init__(self, target_address: str, marker: bytes) -> None:
         self._target = ("127.0.0.1", int(target_address.rpartition(":")[2]))
         self._marker = marker
-        self._door = socket.create_server(("127.0.0.1", 0))
-        self.address = f"tcp://127.0.0.1:{self._door.getsockname()[1]}"
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"tcp://127.0.0.1:{self._listener.getsockname()[1]}"
         self._partners: dict[socket.socket, socket.socket] = {}
         self._orphans: list[socket.socket] = []
         self.held: tuple[socket.socket, bytes] | None = None
@@ -66,7 +66,7 @@ class HoldingProxy:
     def close(self) -> None:
         self._closing = True
         self._thread.join()
-        for each in (self._door, *self._partners, *self._orphans):
+        for each in (self._listener, *self._partners, *self._orphans):
             each.close()
 
     def release(self) -> None:
@@ -81,9 +81,9 @@ class HoldingProxy:
 
     def _run(self) -> None:
         while not self._closing:
-            for source in select.select([self._door, *self._partners], [], [], 0.05)[0][:1]:
-                if source is self._door:
-                    client, server = self._door.accept()[0], socket.create_connection(self._target)
+            for source in select.select([self._listener, *self._partners], [], [], 0.05)[0][:1]:
+                if source is self._listener:
+                    client, server = self._listener.accept()[0], socket.create_connection(self._target)
                     self._partners |= {client: server, server: client}
                 else:
                     self._relay(source)
@@ -95,7 +95,7 @@ class HoldingProxy:
             if self._marker in data and not self.held:
                 self._orphans = list(self._partners)
                 for each in self._orphans:
-                    if each.getsockname() == self._door.getsockname():
+                    if each.getsockname() == self._listener.getsockname():
                         each.close()
                 self._partners, self.held = {}, (partner, data)
                 return

@@ -82,9 +82,9 @@ def test_a_session_and_what_the_target_stores_of_it(lab: Lab, dump: Dump) -> Non
     dump.add("list reply", control.step(LIST))
     dump.add("reply to a step out of order", control.step(DRAIN))
     note = struct.pack("<4QI4x", 0x33, 0, 0, 0, 0)
-    terms = note + bytes(64) + b"host".ljust(64, b"\0")
+    conditions = note + bytes(64) + b"host".ljust(64, b"\0")
     # With a name of 6 bytes, the fields after it in the state file fall on whole words.
-    attached = control.step(ATTACH, struct.pack("<QQI4x", 0x44, 0, 1) + terms, b"writer")
+    attached = control.step(ATTACH, struct.pack("<QQI4x", 0x44, 0, 1) + conditions, b"writer")
     dump.add("attach reply", attached, session=32, record=64)
     dump.add("state file, claimed", state_file(lab))
 

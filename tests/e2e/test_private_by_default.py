@@ -120,15 +120,15 @@ def test_what_the_daemons_create_is_for_their_user_alone_whatever_the_umask(lab:
 
 
 def test_a_ram_volume_s_own_pages_are_lent_to_no_other_user(lab: Lab) -> None:
-    """Whoever holds a lent page sees later writes to it, also after being disconnected."""
+    """Whoever holds a spliced page sees later writes to it, also after being disconnected."""
     users, trace = Users(lab), lab.path("trace")
     strace = (require_program("strace"), "-fo", trace, "-e", "trace=vmsplice")
     flags = ("--listen", "tcp://127.0.0.1:0", "--insecure", "--volume", "v=ram:1MiB")
     target = users.target(*flags, prefix=strace)
-    for user, lent in ((OTHER, False), (SERVICE, True)):
+    for user, spliced in ((OTHER, False), (SERVICE, True)):
         reads = ("bench", target.address, "--io-size", "256KiB", "--operations", 8)
         lab.run_program(*users.command(user), *reads)
-        assert ("vmsplice(" in trace.read_text()) == lent
+        assert ("vmsplice(" in trace.read_text()) == spliced
 
 
 def abort_and_take_core(lab: Lab, process: Process) -> bytes:

@@ -120,10 +120,10 @@ std::string BareNetwork::listen() {
     socket_owner_ = listener;
     return "tcp://" + listener->address.to_string();
   }
-  door_ = must(worker_->listen(place_of(address_), [this](std::unique_ptr<Incoming> incoming) {
+  listener_ = must(worker_->listen(place_of(address_), [this](std::unique_ptr<Incoming> incoming) {
     incoming_.push_back(std::move(incoming));
   }));
-  const ProviderAddress place = door_->address();
+  const ProviderAddress place = listener_->address();
   return scheme_ + "://" + (place.ip ? place.ip->to_string() : "@" + place.path);
 }
 
@@ -168,7 +168,8 @@ void GuardedTest::guard(ListenOptions options) {
                                                             : worker.listen(GetParam(), options));
 }
 
-void GuardedTest::knock(Recorder& near, const std::optional<Key>& key, const std::string& address) {
+void GuardedTest::start_connect(Recorder& near, const std::optional<Key>& key,
+                                const std::string& address) {
   near.endpoint =
       must(client_node->worker->connect(address.empty() ? listener->address() : address, near,
                                         {.endpoint = {.private_data = bytes_of_text(kPrivateData)},
@@ -176,8 +177,9 @@ void GuardedTest::knock(Recorder& near, const std::optional<Key>& key, const std
                                          .key = key}));
 }
 
-std::string GuardedTest::get_in(Recorder& near, Recorder& far, const std::optional<Key>& key) {
-  knock(near, key);
+std::string GuardedTest::authenticate(Recorder& near, Recorder& far,
+                                      const std::optional<Key>& key) {
+  start_connect(near, key);
   run_until([&] { return !requests.empty() || near.error; });
   if (near.error) throw std::runtime_error(near.error->message);
   EXPECT_TRUE(requests.at(0).key() == key);
@@ -205,15 +207,15 @@ bool GuardedTest::run_all_until(const std::function<bool()>& done) {
   });
 }
 
-void GuardedTest::knock_through_relay(const std::optional<Key>& key) {
-  knock(client, key, bare->listen());
+void GuardedTest::start_connect_through_relay(const std::optional<Key>& key) {
+  start_connect(client, key, bare->listen());
   run_all_until([&] { return !bare->callers.empty(); });
   near_tap = bare->callers.at(0);
   far_tap = &bare->dial(listener->address());
 }
 
-void GuardedTest::get_in_through_relay(const std::optional<Key>& key) {
-  knock_through_relay(key);
+void GuardedTest::authenticate_through_relay(const std::optional<Key>& key) {
+  start_connect_through_relay(key);
   run_all_until([&] { return !requests.empty() || client.error; });
   if (client.error) throw std::runtime_error(client.error->message);
   accept(server);

@@ -48,7 +48,7 @@ class BareNetwork {
   test::Scratch scratch_;
   std::unique_ptr<ProviderDomain> domain_;
   std::unique_ptr<ProviderWorker> worker_;
-  std::unique_ptr<ProviderListener> door_;
+  std::unique_ptr<ProviderListener> listener_;
   std::vector<std::unique_ptr<Incoming>> incoming_;
   std::shared_ptr<void> socket_owner_;
   int socket_ = -1;
@@ -66,14 +66,15 @@ class GuardedTest : public FabricTest {
 
   /// Replaces the listener with one that has `ring`, and notes whom it turns away.
   void guard(ListenOptions options = {});
-  void knock(Recorder& near, const std::optional<Key>& key, const std::string& address = "");
+  void start_connect(Recorder& near, const std::optional<Key>& key,
+                     const std::string& address = "");
   /// Connects the two, and gives the listener's name for the key.
-  std::string get_in(Recorder& near, Recorder& far, const std::optional<Key>& key);
+  std::string authenticate(Recorder& near, Recorder& far, const std::optional<Key>& key);
   /// As run_until(), and polls the bare peers and the relay too.
   bool run_all_until(const std::function<bool()>& done);
   /// Has `client` connect to the listener by way of `near_tap` and `far_tap`.
-  void knock_through_relay(const std::optional<Key>& key);
-  void get_in_through_relay(const std::optional<Key>& key);
+  void start_connect_through_relay(const std::optional<Key>& key);
+  void authenticate_through_relay(const std::optional<Key>& key);
 
   static constexpr std::string_view kPrivateData = "the name of a volume";
 

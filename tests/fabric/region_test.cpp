@@ -264,9 +264,9 @@ TEST_P(Regions, a_borrowed_region_cannot_be_withdrawn_until_it_is_given_back) {
   ASSERT_TRUE(completes(client, client->flush()));
   EXPECT_EQ(client->borrow(remote, 0, kSize, Access::kWrite), nullptr);
   EXPECT_EQ(client->borrow(remote, 1, kSize, Access::kRead), nullptr);
-  const std::byte* lent = client->borrow(remote, 10, 100, Access::kRead);
-  ASSERT_EQ(lent != nullptr, scheme() == "shm");
-  if (lent == nullptr) return;
+  const std::byte* borrowed = client->borrow(remote, 10, 100, Access::kRead);
+  ASSERT_EQ(borrowed != nullptr, scheme() == "shm");
+  if (borrowed == nullptr) return;
 
   ASSERT_NE(client->borrow(remote, 0, 1, Access::kRead), nullptr);
   EXPECT_EQ(owned.withdraw(), Errc::kBusy);
@@ -274,7 +274,7 @@ TEST_P(Regions, a_borrowed_region_cannot_be_withdrawn_until_it_is_given_back) {
   EXPECT_OK(client->give_back(remote));
   settle();
   EXPECT_EQ(owned.withdraw(), Errc::kBusy);
-  EXPECT_TRUE(same_bytes({lent, 100}, bytes_in(owned).subspan(10, 100)));
+  EXPECT_TRUE(same_bytes({borrowed, 100}, bytes_in(owned).subspan(10, 100)));
   EXPECT_OK(client->give_back(remote));
   EXPECT_OK(owned.withdraw());
 }

@@ -187,9 +187,9 @@ TEST_P(Shm, a_read_only_region_is_handed_over_by_a_descriptor_that_cannot_write)
   connect();
   ASSERT_TRUE(completes(client, client->read(copy.slice(), owned.remote(), 0)));
   EXPECT_EQ(client_node->worker->counters().reads, 1U);
-  std::byte* lent = client->borrow(owned.remote(), 0, 4096, Access::kRead);
-  ASSERT_NE(lent, nullptr);
-  EXPECT_NE(mprotect(lent, 4096, PROT_READ | PROT_WRITE), 0);
+  std::byte* borrowed = client->borrow(owned.remote(), 0, 4096, Access::kRead);
+  ASSERT_NE(borrowed, nullptr);
+  EXPECT_NE(mprotect(borrowed, 4096, PROT_READ | PROT_WRITE), 0);
   EXPECT_OK(client->give_back(owned.remote()));
 }
 
@@ -218,11 +218,11 @@ TEST_P(Shm, a_file_that_its_owner_shrinks_fails_the_access_and_not_the_process) 
   const Region copy = client_node->zeros(8192);
   connect();
   ASSERT_TRUE(completes(client, client->read(copy.slice(), owned.remote(), 0)));
-  const std::byte* lent = client->borrow(owned.remote(), 0, 1, Access::kRead);
-  ASSERT_NE(lent, nullptr);
+  const std::byte* borrowed = client->borrow(owned.remote(), 0, 1, Access::kRead);
+  ASSERT_NE(borrowed, nullptr);
   ASSERT_EQ(truncate(scratch.path("f").c_str(), 0), 0);
   ASSERT_OK(client->read(copy.slice(), owned.remote(), 0));
-  const std::byte substitute = *static_cast<const volatile std::byte*>(lent);
+  const std::byte substitute = *static_cast<const volatile std::byte*>(borrowed);
   EXPECT_EQ(substitute, std::byte{0});
   EXPECT_EQ(client->give_back(owned.remote()), Errc::kIo);
   EXPECT_TRUE(fails_with(client, Errc::kIo, "has shrunk"));

@@ -12,7 +12,7 @@ class Encrypted : public GuardedTest {
     const Region source = client_node->noise(kSessionBytes);
     const Region copy = client_node->zeros(kSessionBytes);
     const Region owned = server_node->zeros(kSessionBytes, Access::kReadWrite);
-    get_in_through_relay(key);
+    authenticate_through_relay(key);
     EXPECT_OK(client->write(source.slice(), owned.remote(), 0));
     EXPECT_OK(client->read(copy.slice(), owned.remote(), 0));
     EXPECT_TRUE(run_all_until([&] { return client.completions.size() == 2; }));
@@ -48,7 +48,7 @@ TEST_P(Encrypted, a_capture_without_a_key_holds_them_all) {
 }
 
 TEST_P(Encrypted, records_survive_being_cut_anywhere) {
-  knock_through_relay(alice);
+  start_connect_through_relay(alice);
   BarePeer& from_client = *std::exchange(near_tap, nullptr);
   std::array<std::size_t, 2> passed{};
   const auto drip_until = [&](const std::function<bool()>& done) {
@@ -71,7 +71,7 @@ TEST_P(Encrypted, records_survive_being_cut_anywhere) {
 }
 
 TEST_P(Encrypted, an_altered_record_ends_the_connection_and_is_not_delivered) {
-  get_in_through_relay(alice);
+  authenticate_through_relay(alice);
   meddle = [](std::deque<Packet>& packets) { packets.back().head.at(10) ^= 1; };
   ASSERT_OK(client->send_active(bytes_of_text("pay 10")));
   ASSERT_TRUE(run_all_until([&] { return server.closed; }));
@@ -80,7 +80,7 @@ TEST_P(Encrypted, an_altered_record_ends_the_connection_and_is_not_delivered) {
 }
 
 TEST_P(Encrypted, a_repeated_record_is_delivered_once) {
-  get_in_through_relay(alice);
+  authenticate_through_relay(alice);
   meddle = [](std::deque<Packet>& packets) { packets.push_back(packets.back()); };
   ASSERT_OK(client->send_active(bytes_of_text("pay 10")));
   ASSERT_TRUE(run_all_until([&] { return server.closed; }));
@@ -88,7 +88,7 @@ TEST_P(Encrypted, a_repeated_record_is_delivered_once) {
 }
 
 TEST_P(Encrypted, a_batch_shares_full_records_and_one_send) {
-  get_in_through_relay(alice);
+  authenticate_through_relay(alice);
   const std::vector<std::byte> block = test::random_bytes(2 * kKiB, 1);
   const std::size_t before_bytes = joined(near_tap->heard).size();
   const std::uint64_t doorbells = client_node->worker->counters().doorbells;
@@ -104,7 +104,7 @@ TEST_P(Encrypted, a_batch_shares_full_records_and_one_send) {
 }
 
 TEST_P(Encrypted, traffic_goes_on_across_updates_of_its_keys) {
-  get_in_through_relay(alice);
+  authenticate_through_relay(alice);
   const std::size_t before_bytes = joined(near_tap->heard).size();
   std::size_t record_bytes = 0;
   constexpr std::size_t kRecords = 20'000;

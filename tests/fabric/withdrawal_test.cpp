@@ -15,9 +15,9 @@ class Withdrawal : public FabricTest {
                const EndpointOptions& server_options = {}) {
     source = client_node->noise(kRegionSize);
     copy = client_node->zeros(kRegionSize);
-    doomed = server_node->zeros(kRegionSize, Access::kReadWrite);
+    to_withdraw = server_node->zeros(kRegionSize, Access::kReadWrite);
     other = server_node->zeros(kRegionSize, Access::kReadWrite);
-    gone = doomed.remote();
+    gone = to_withdraw.remote();
     connect(client_options, server_options);
     for (const RemoteRegion& region : {gone, other.remote()}) {
       ASSERT_TRUE(completes(client, client->read(copy.slice(), region, 0)));
@@ -26,7 +26,7 @@ class Withdrawal : public FabricTest {
 
   /// The flush is answered after the request to drop the key.
   void withdraw_and_tell() {
-    ASSERT_TRUE(withdraw(doomed));
+    ASSERT_TRUE(withdraw(to_withdraw));
     ASSERT_TRUE(completes(client, client->flush()));
   }
 
@@ -48,7 +48,7 @@ class Withdrawal : public FabricTest {
 
   Region source;
   Region copy;
-  Region doomed;
+  Region to_withdraw;
   Region other;
   RemoteRegion gone;
 };
@@ -68,7 +68,7 @@ TEST_P(Withdrawal, operations_on_the_region_fail_and_those_between_them_succeed)
   expect_connection_works();
   EXPECT_EQ(server.messages.size(), 1U);
   EXPECT_TRUE(server.immediates.empty());
-  EXPECT_TRUE(all_are(bytes_in(doomed), 0));
+  EXPECT_TRUE(all_are(bytes_in(to_withdraw), 0));
 }
 
 TEST_P(Withdrawal, a_region_that_was_destroyed_before_its_first_use_fails_alone_too) {
@@ -101,7 +101,7 @@ TEST_P(Withdrawal, a_write_that_crosses_it_fails_the_flush_and_lets_no_atomic_wr
   if (scheme() != "shm" && scheme() != "tcp")
     GTEST_SKIP() << "a withdrawal waits for the peer here";
   prepare();
-  ASSERT_OK(doomed.withdraw());
+  ASSERT_OK(to_withdraw.withdraw());
   ASSERT_OK(client->write_with_immediate(source.slice(), gone, 0, 7, {.silent = true}));
   ASSERT_OK(client->atomic_write(1, other.remote(), 0, {.silent = true}));
   ASSERT_OK(client->flush({.context = 1}));
@@ -112,7 +112,7 @@ TEST_P(Withdrawal, a_write_that_crosses_it_fails_the_flush_and_lets_no_atomic_wr
   EXPECT_EQ(client.completions[client.completions.size() - 2].context, 1U);
   for (const Completion& done : client.completions) EXPECT_EQ(done.status, Errc::kAccessDenied);
   client.completions.clear();
-  EXPECT_TRUE(all_are(bytes_in(doomed), 0));
+  EXPECT_TRUE(all_are(bytes_in(to_withdraw), 0));
   EXPECT_TRUE(all_are(bytes_in(other), 0));
   EXPECT_TRUE(server.immediates.empty());
   expect_connection_works();

@@ -25,7 +25,7 @@ Host::Host(std::string_view scheme)
   regions[kReadOnlyShared] = must(domain.allocate(kLargeBytes, Access::kRead));
   std::memset(local.data(), 1, kLargeBytes);
   std::signal(SIGPIPE, SIG_IGN);
-  fabric::allow_zero_copy_send(local);  // So that tcp makes trains.
+  fabric::allow_zero_copy_send(local);  // So that tcp makes batches.
   renew(kHeap);
   renew(kFile);
 }

@@ -133,7 +133,7 @@ void Party::forge() {
   if (type == wire::Type::kGrant && input_.flip()) {
     const fabric::shm::PackedRkey key{1, static_cast<std::uint32_t>(input_.usually(0)),
                                       input_.usually(0)};
-    payload = keys_.emplace_back(joined(key));
+    payload = rkeys_.emplace_back(joined(key));
   }
   const fabric::Slice slice(payload.data(), payload.size());
   connection.send_frame(

@@ -44,7 +44,7 @@ class Party final : public fabric::Handler {
   std::uint64_t last_context_ = 0;
   // Of each unfinished operation. Its buffer is freed when it ends, so that a late touch is seen.
   std::map<std::uint64_t, Buffer> buffers_;
-  std::deque<Buffer> keys_;  // Forged, and lent to the link.
+  std::deque<Buffer> rkeys_;  // Forged. The link borrows them.
 };
 
 }  // namespace farblock::fuzz

@@ -35,7 +35,7 @@ class TamperingWorker final : public fabric::ProviderWorker {
   Result<std::unique_ptr<fabric::ProviderListener>> listen(const fabric::ProviderAddress& /*place*/,
                                                            fabric::OnIncoming deliver) override {
     on_incoming_ = std::move(deliver);
-    return std::unique_ptr<fabric::ProviderListener>(new Door);
+    return std::unique_ptr<fabric::ProviderListener>(new NullListener);
   }
 
   Result<std::unique_ptr<fabric::Link>> connect(const fabric::ProviderAddress& /*place*/,
@@ -80,7 +80,7 @@ class TamperingWorker final : public fabric::ProviderWorker {
   [[nodiscard]] int fd() const override { return never_readable_.fd(); }
 
  private:
-  struct Door final : fabric::ProviderListener {
+  struct NullListener final : fabric::ProviderListener {
     [[nodiscard]] fabric::ProviderAddress address() const override { return {.path = "memory"}; }
   };
 

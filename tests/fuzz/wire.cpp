@@ -55,25 +55,25 @@ Wire::Wire(const std::string& listener_address) {
   listener_port_ = listener.port;
   if (!listener_path_.empty()) {
     const std::string path = fmt::format("@farblock-fuzz-{:x}", os::random_id());
-    shm_door_.emplace(must(os::UnixListener::open(path, SOCK_SEQPACKET)));
+    shm_proxy_.emplace(must(os::UnixListener::open(path, SOCK_SEQPACKET)));
     address_ = "shm:" + path;
     return;
   }
-  tcp_door_ = tcp_socket();
+  tcp_proxy_ = tcp_socket();
   os::IpAddress own = on_loopback(0);
   socklen_t size = own.size();
-  require(bind(tcp_door_.get(), own.get(), size) == 0 && listen(tcp_door_.get(), 1) == 0 &&
-              getsockname(tcp_door_.get(), reinterpret_cast<sockaddr*>(&own.storage), &size) == 0,
+  require(bind(tcp_proxy_.get(), own.get(), size) == 0 && listen(tcp_proxy_.get(), 1) == 0 &&
+              getsockname(tcp_proxy_.get(), reinterpret_cast<sockaddr*>(&own.storage), &size) == 0,
           "loopback has a free port");
   address_ = "tcp://" + own.to_string();
 }
 
 void Wire::accept() {
   if (accepted_) return;
-  ends_[0].socket = must(os::accept_connection(shm_door_ ? shm_door_->fd() : tcp_door_.get()));
+  ends_[0].socket = must(os::accept_connection(shm_proxy_ ? shm_proxy_->fd() : tcp_proxy_.get()));
   accepted_ = static_cast<bool>(ends_[0].socket);
   if (!accepted_) return;
-  if (shm_door_) {
+  if (shm_proxy_) {
     ends_[1].socket = must(os::connect_unix(listener_path_, SOCK_SEQPACKET));
     return;
   }
@@ -121,7 +121,7 @@ bool Wire::pass_on(End& from, std::size_t most_packets) {
     }
   }
   if (!to || !from.hung_up || !from.sent.empty()) return moved;
-  if (shm_door_) {
+  if (shm_proxy_) {
     shutdown(to.get(), SHUT_WR);
   } else {
     to.reset();
@@ -139,7 +139,7 @@ bool Wire::pump() {
 }
 
 Wire::Packet Wire::invent(Input& input) {
-  if (!shm_door_) {
+  if (!shm_proxy_) {
     const Bytes bytes = input.bytes(input.byte());
     return {{bytes.begin(), bytes.end()}};
   }
@@ -161,7 +161,7 @@ Wire::Packet Wire::invent(Input& input) {
 void Wire::tamper(Input& input) {
   End& end = input.among(ends_);
   collect(end);
-  const std::size_t how = input.below(shm_door_ ? 16 : 8);
+  const std::size_t how = input.below(shm_proxy_ ? 16 : 8);
   if (how == 0) {
     end.sent.push_front(invent(input));
   } else if (how == 1 && !history_.empty()) {
@@ -179,7 +179,7 @@ void Wire::tamper(Input& input) {
     } else if (how == 4) {
       input.damage(
           std::span(bytes).first(std::min(bytes.size(), std::size_t{16} << input.below(8))));
-    } else if (!shm_door_ && bytes.size() > 1) {
+    } else if (!shm_proxy_ && bytes.size() > 1) {
       const auto cut =
           bytes.begin() + 1 + input.below(std::min<std::size_t>(bytes.size() - 1, 256));
       Buffer front(bytes.begin(), cut);

@@ -50,8 +50,8 @@ class Wire {
   std::string listener_path_;  // Empty on tcp.
   std::uint16_t listener_port_ = 0;
   std::string address_;
-  os::Fd tcp_door_;
-  std::optional<os::UnixListener> shm_door_;
+  os::Fd tcp_proxy_;
+  std::optional<os::UnixListener> shm_proxy_;
   std::array<End, 2> ends_;  // The client's first.
   bool accepted_ = false;
   std::vector<Buffer> history_;

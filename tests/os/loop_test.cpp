@@ -38,26 +38,26 @@ TEST(Background, a_blocked_task_does_not_hold_up_the_next) {
   std::promise<void> release;
   std::promise<void> done;
   const auto finished = done.get_future();
-  ASSERT_OK(run_in_background([gate = release.get_future(), end = std::move(done)]() mutable {
-    gate.wait();
+  ASSERT_OK(run_in_background([released = release.get_future(), end = std::move(done)]() mutable {
+    released.wait();
     end.set_value();
   }));
   ASSERT_OK(run_in_background([opener = std::move(release)]() mutable { opener.set_value(); }));
   EXPECT_EQ(finished.wait_for(std::chrono::seconds(30)), std::future_status::ready);
 }
 
-// Work that rings its bell only while the source is armed, as a shared ring does.
+// Work that rings its doorbell only while the poller is armed, as a shared ring does.
 class Counter final : public Poller {
  public:
   void add() {
     ++added_;
-    if (armed_.exchange(false)) bell.signal();
+    if (armed_.exchange(false)) doorbell.signal();
   }
 
   bool poll() override {
     ++polls;
     armed_ = false;
-    bell.clear();
+    doorbell.clear();
     const int now_added = added_;
     return taken.exchange(now_added) != now_added || always_busy;
   }
@@ -67,7 +67,7 @@ class Counter final : public Poller {
     return added_ == taken;
   }
 
-  const EventFd bell = must(EventFd::create());
+  const EventFd doorbell = must(EventFd::create());
   std::atomic<int> taken{0};
   std::atomic<int> polls{0};
   bool always_busy = false;
@@ -80,7 +80,7 @@ class Counter final : public Poller {
 class Looping : public ::testing::Test {
  protected:
   void watch(Counter& counter) {
-    thread_->call([&] { EXPECT_OK(thread_->loop().watch(counter, counter.bell.fd())); });
+    thread_->call([&] { EXPECT_OK(thread_->loop().watch(counter, counter.doorbell.fd())); });
   }
 
   static bool is_left_alone(const Counter& counter) {
@@ -163,10 +163,10 @@ TEST_F(Looping, a_forgotten_source_is_not_polled_again) {
   first_.always_busy = true;
   watch(first_);
   thread_->call([&] {
-    thread_->loop().unwatch(first_.bell.fd());
+    thread_->loop().unwatch(first_.doorbell.fd());
     thread_->loop().forget(first_);
   });
-  first_.bell.signal();
+  first_.doorbell.signal();
   EXPECT_TRUE(is_left_alone(first_));
 }
 

@@ -57,29 +57,29 @@ TEST(Control, comes_back_as_it_was_sent_with_its_text_cut_to_fit) {
 
 TEST(Request, is_checked_without_overflow) {
   constexpr std::uint64_t kSize = 1 << 30;
-  const auto verdict = [](block::Op kind, std::uint64_t offset, std::uint64_t length,
+  const auto checked = [](block::Op kind, std::uint64_t offset, std::uint64_t length,
                           bool writable = true) {
     const Errc form = check(Request{kind, 0, 0, 0, offset, length});
     if (form != Errc::kOk) return form;
     return block::check_range(kind, offset, length, {kSize, 4096, writable}, kMaxRequestBytes);
   };
-  EXPECT_OK(verdict(block::Op::kRead, kSize - 4096, 4096, false));
-  EXPECT_OK(verdict(block::Op::kFlush, 1, 1, false));
-  EXPECT_OK(verdict(block::Op::kDiscard, 0, kSize));
-  EXPECT_EQ(verdict(block::Op::kRead, kSize, 4096), Errc::kOutOfRange);
-  EXPECT_EQ(verdict(block::Op::kWriteZeroes, 8192, UINT64_MAX - 4095), Errc::kOutOfRange);
-  EXPECT_EQ(verdict(block::Op::kWrite, 512, 4096), Errc::kInvalidArgument);
-  EXPECT_EQ(verdict(block::Op::kWrite, 0, kMaxRequestBytes + 4096), Errc::kInvalidArgument);
-  EXPECT_EQ(verdict(block::Op::kDiscard, 0, 4096, false), Errc::kReadOnly);
-  EXPECT_EQ(verdict(block::Op{5}, 0, 0), Errc::kUnsupported);
+  EXPECT_OK(checked(block::Op::kRead, kSize - 4096, 4096, false));
+  EXPECT_OK(checked(block::Op::kFlush, 1, 1, false));
+  EXPECT_OK(checked(block::Op::kDiscard, 0, kSize));
+  EXPECT_EQ(checked(block::Op::kRead, kSize, 4096), Errc::kOutOfRange);
+  EXPECT_EQ(checked(block::Op::kWriteZeroes, 8192, UINT64_MAX - 4095), Errc::kOutOfRange);
+  EXPECT_EQ(checked(block::Op::kWrite, 512, 4096), Errc::kInvalidArgument);
+  EXPECT_EQ(checked(block::Op::kWrite, 0, kMaxRequestBytes + 4096), Errc::kInvalidArgument);
+  EXPECT_EQ(checked(block::Op::kDiscard, 0, 4096, false), Errc::kReadOnly);
+  EXPECT_EQ(checked(block::Op{5}, 0, 0), Errc::kUnsupported);
   EXPECT_EQ(check(Request{block::Op::kRead, 4, 0, 0, 0, 0}), Errc::kUnsupported);
 }
 
-const VolumeDescriptor kFacts{4096, 1, 512, 0, 4096, 1, 1, 1, 1, 0};
+const VolumeDescriptor kDescriptor{4096, 1, 512, 0, 4096, 1, 1, 1, 1, 0};
 
 TEST(Listing, a_full_page_fits_a_message_and_comes_back_whole) {
   Listing sent;
-  for (char letter = 'a'; sent.add({std::string(kMaxNameBytes, letter), kFacts});) ++letter;
+  for (char letter = 'a'; sent.add({std::string(kMaxNameBytes, letter), kDescriptor});) ++letter;
   const Control reply = sent.reply();
   EXPECT_EQ(hex(Bytes(reply.body).first(8)), "0d00300001000000");
   const Listing got =
@@ -90,7 +90,7 @@ TEST(Listing, a_full_page_fits_a_message_and_comes_back_whole) {
 }
 
 TEST(Listing, a_page_that_is_cut_short_or_would_not_advance_is_refused) {
-  const Control good = Listing{{{"a", kFacts}, {"b", kFacts}}}.reply();
+  const Control good = Listing{{{"a", kDescriptor}, {"b", kDescriptor}}}.reply();
   EXPECT_OK(Listing::parse(good, ""));
   EXPECT_TRUE(failed_with(Listing::parse(good, "a"), Errc::kProtocol));
   EXPECT_TRUE(failed_with(Listing::parse(Listing{{}, true}.reply(), ""), Errc::kProtocol));

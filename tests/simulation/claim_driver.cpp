@@ -100,7 +100,7 @@ void ClaimDriver::advance(ClientStack& stack, bool idle) {
       pause_was_heard_ = stack.state.await_claim(request_, {}).has_value();
       if (awaits_target_ && !pause_was_heard_ && world_.now() - asked_at_ < kControlTimeout) return;
       pause_was_heard_ &= stack.state.status().holds_claim;
-      ++model_.tally.pauses;
+      ++model_.counts.pauses;
       phase_ = Phase::kPaused;
       return process_.stir();
     case Phase::kPaused:

@@ -125,7 +125,7 @@ bool Client::run_session() {
     model_.attached(application_, session_);
   }
   if (path.ended != Errc::kOk) {
-    const bool is_another = path.ended == Errc::kDataLost && model_.tally.restored_volumes != 0;
+    const bool is_another = path.ended == Errc::kDataLost && model_.counts.restored_volumes != 0;
     if (path.ended == Errc::kFenced && claim_.phase() != Phase::kClosing)
       model_.fenced(application_);
     if (path.ended != Errc::kFenced && !is_another && claim_.phase() != Phase::kOpening &&
@@ -148,10 +148,10 @@ void Client::take_marks() {
     mark_wanted_ = {stack_->state.request_mark(), model_.landed()};
     return process_.stir();
   }
-  const auto mark = stack_->state.await_mark(mark_wanted_->ticket, {});
+  const auto mark = stack_->state.await_mark(mark_wanted_->id, {});
   if (!mark) return;
   if (last_mark_ && block::written_between(*last_mark_, *mark) == block::Written::kNo) {
-    ++model_.tally.unwritten_spans;
+    ++model_.counts.unwritten_spans;
     if (mark_wanted_->landed != landed_by_last_mark_) {
       world_.violate("{} was told that nothing was written between two marks", application_.name);
     }

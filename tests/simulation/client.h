@@ -48,7 +48,7 @@ class Client {
  private:
   using Phase = ClaimDriver::Phase;
   struct WantedMark {
-    std::uint64_t ticket;
+    std::uint64_t id;
     std::size_t landed;
   };
   struct Buffer {

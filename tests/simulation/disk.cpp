@@ -101,7 +101,7 @@ Errc SimDisk::sync() {
   if (!fails) return Errc::kOk;
   ++failed_syncs_;
   if (on_failed_sync_) on_failed_sync_(failed_syncs_);
-  ++model_.tally.failed_syncs;
+  ++model_.counts.failed_syncs;
   return Errc::kIo;
 }
 

@@ -21,13 +21,14 @@ bool wrote(const Io& io, std::size_t block, std::span<const std::byte> data) {
 
 }  // namespace
 
-Tally& Tally::operator+=(const Tally& other) {
+EventCounts& EventCounts::operator+=(const EventCounts& other) {
   for (const auto count :
-       {&Tally::reads, &Tally::writes, &Tally::flushes, &Tally::replayed_writes,
-        &Tally::reported_losses, &Tally::timeouts, &Tally::takeovers, &Tally::failed_syncs,
-        &Tally::power_cuts, &Tally::lost_records, &Tally::failed_saves, &Tally::lost_states,
-        &Tally::restored_volumes, &Tally::pauses, &Tally::migrations, &Tally::restored_guests,
-        &Tally::unwritten_spans}) {
+       {&EventCounts::reads, &EventCounts::writes, &EventCounts::flushes,
+        &EventCounts::replayed_writes, &EventCounts::reported_losses, &EventCounts::timeouts,
+        &EventCounts::takeovers, &EventCounts::failed_syncs, &EventCounts::power_cuts,
+        &EventCounts::lost_records, &EventCounts::failed_saves, &EventCounts::lost_states,
+        &EventCounts::restored_volumes, &EventCounts::pauses, &EventCounts::migrations,
+        &EventCounts::restored_guests, &EventCounts::unwritten_spans}) {
     this->*count += other.*count;
   }
   return *this;
@@ -91,7 +92,7 @@ Application& Model::restore(Application& saved) {
     ++*restored.relies_on;
   }
   add_writer();
-  ++tally.restored_guests;
+  ++counts.restored_guests;
   return restored;
 }
 
@@ -100,7 +101,7 @@ void Model::claimed(Application& application) {
 }
 
 void Model::restore_volume() {
-  ++tally.restored_volumes;
+  ++counts.restored_volumes;
   landed_.push_back(nullptr);
   for (Application& each : applications_) each.unflushed.clear();
   for (std::size_t block = 0; block < kBlocks; ++block) {
@@ -111,7 +112,7 @@ void Model::restore_volume() {
 
 void Model::fenced(const Application& application) {
   const bool has_rival = writers_ > 1 && (!is_orderly || application.tenure == 0);
-  const bool is_unrecorded = tally.lost_states + tally.restored_volumes != 0;
+  const bool is_unrecorded = counts.lost_states + counts.restored_volumes != 0;
   if (shared || !(has_rival || is_unrecorded || application.may_lose_claim)) {
     world_.violate("{} was fenced, with no cause", application.name);
   }
@@ -129,7 +130,7 @@ void Model::check_view(const Io& io, std::size_t landed) {
 }
 
 void Model::check_read(const Io& io, std::span<const std::byte> data) {
-  ++tally.reads;
+  ++counts.reads;
   // With no claim it may see anything, but must not write back what has changed since.
   if (io.tenure != 0) {
     check_view(io, io.landed_before);
@@ -148,7 +149,7 @@ void Model::check_read(const Io& io, std::span<const std::byte> data) {
 }
 
 void Model::check_write(Io& io) {
-  ++tally.writes;
+  ++counts.writes;
   if (io.version[io.first_block] == 0) {
     return world_.violate("{} was acknowledged, but has not landed", label(io));
   }
@@ -157,7 +158,7 @@ void Model::check_write(Io& io) {
 }
 
 void Model::check_flush(const Io& flush) {
-  ++tally.flushes;
+  ++counts.flushes;
   std::erase_if(flush.owner->unflushed, [&](const Io* write) {
     if (is_durable(*write)) return true;
     const bool known = write->loss_reported != 0 && write->loss_reported < flush.started;
@@ -174,24 +175,24 @@ void Model::check_failure(const Io& io) {
   bool excused = false;
   switch (*io.status) {
     case Errc::kTimedOut:
-      ++tally.timeouts;
+      ++counts.timeouts;
       excused = io.owner->has_deadline && io.started < calm_since_;
       break;
-    case Errc::kIo: excused = tally.failed_syncs != 0 && (flushes || io.force_unit_access); break;
+    case Errc::kIo: excused = counts.failed_syncs != 0 && (flushes || io.force_unit_access); break;
     case Errc::kDataLost:
-      excused = flushes && tally.failed_syncs + tally.power_cuts + tally.lost_records != 0;
+      excused = flushes && counts.failed_syncs + counts.power_cuts + counts.lost_records != 0;
       break;
     case Errc::kDisconnected: excused = shared && !flushes && io.kind != block::Op::kRead; break;
     case Errc::kFenced: return fenced(*io.owner);
     default: break;
   }
-  if (io.status == Errc::kDataLost && tally.restored_volumes != 0) excused = true;
+  if (io.status == Errc::kDataLost && counts.restored_volumes != 0) excused = true;
   if (!excused) world_.violate("{} failed with no cause: {}", label(io), describe(*io.status));
   if (!flushes || io.status == Errc::kTimedOut) return;
   for (Io* write : io.owner->unflushed) {
     if (write->loss_reported != 0 || !is_lost(*write)) continue;
     write->loss_reported = io.ended;
-    ++tally.reported_losses;
+    ++counts.reported_losses;
   }
 }
 
@@ -223,7 +224,7 @@ void Model::check_fence(const Io& io, std::uint64_t claimant) {
     if (!past_tenures_.insert(io.tenure).second) {
       world_.violate("{} landed, though another writer had taken over", label(io));
     }
-    if (std::exchange(writing_tenure_, io.tenure) != 0) ++tally.takeovers;
+    if (std::exchange(writing_tenure_, io.tenure) != 0) ++counts.takeovers;
   }
 }
 
@@ -240,7 +241,7 @@ void Model::land(std::uint64_t id, std::size_t first_block, std::span<const std:
   check_fence(*io, claimant);
   check_view(*io, landed());
   landed_.push_back(io->owner);
-  if (io->version[first_block] != 0) ++tally.replayed_writes;
+  if (io->version[first_block] != 0) ++counts.replayed_writes;
   for (std::size_t block = first_block; block < first_block + io->blocks; ++block) {
     io->version[block] = blocks_[block].history.size();
     blocks_[block].history.push_back({io, ++moment_});

@@ -56,7 +56,7 @@ struct Io {
 };
 
 /// Counts of what has happened. The faults among them excuse errors.
-struct Tally {
+struct EventCounts {
   std::uint64_t reads = 0;  ///< These three count successes.
   std::uint64_t writes = 0;
   std::uint64_t flushes = 0;
@@ -76,7 +76,7 @@ struct Tally {
   std::uint64_t restored_guests = 0;
   std::uint64_t unwritten_spans = 0;  ///< Pairs of write marks with no write between them.
 
-  Tally& operator+=(const Tally& other);
+  EventCounts& operator+=(const EventCounts& other);
 };
 
 class Model {
@@ -119,7 +119,7 @@ class Model {
   const bool shared;
   /// No process or link fails and nobody uses force, so no claim lapses.
   bool is_orderly = false;
-  Tally tally;
+  EventCounts counts;
   /// No fault excuses the timeout of a request that starts from now on.
   void declare_calm() { calm_since_ = ++moment_; }
 

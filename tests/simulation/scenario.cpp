@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::size_t kRounds = 10;
 constexpr std::size_t kMaxClients = 3;
-constexpr std::size_t kLargestBurst = 10;
+constexpr std::size_t kMaxBurst = 10;
 // Faults strike within this, while a burst or an attach is under way.
 constexpr Duration kBurstTakes = 2ms;
 // The target keeps a dead writer's claim for 1 s.
@@ -26,7 +26,7 @@ class Scenario {
         model_(world_, world_.one_in(6)),
         network_(world_, static_cast<Transport>(world_.below(3))),
         server_(network_, model_),
-        seats_(1 + world_.below(kMaxClients)) {
+        slots_(1 + world_.below(kMaxClients)) {
     world_.trace("transport {}, shared {}", static_cast<int>(network_.transport), model_.shared);
     model_.is_orderly = !model_.shared && world_.one_in(5);
     choose_faults();
@@ -40,7 +40,7 @@ class Scenario {
       world_.violate("the target kept something of its dead clients");
     }
     for (Client& client : clients_) client.check_idle_buffers();
-    return {world_.violation(), world_.digest(), model_.tally};
+    return {world_.violation(), world_.digest(), model_.counts};
   }
 
  private:
@@ -94,20 +94,20 @@ class Scenario {
     }
   }
 
-  Client& anyone() { return *seats_[world_.below(seats_.size())]; }
+  Client& anyone() { return *slots_[world_.below(slots_.size())]; }
   void partition(Client& client) { client.process().partitioned_until = world_.outage(); }
 
   [[nodiscard]] bool can_migrate(const Client& client) const {
     return client.role() == Role::kBridge && !client.ended() && !model_.shared;
   }
 
-  // Null unless the guest of a seat has come to a pause, or its bridge is dead.
+  // Null unless the guest of a slot has come to a pause, or its bridge is dead.
   Client** pause_a_guest() {
-    Client*& seat = seats_[world_.below(seats_.size())];
-    if (!can_migrate(*seat)) return nullptr;
-    seat->pause();
-    world_.run(kControlTimeout, [&] { return seat->is_paused(); });
-    return seat->is_paused() || !seat->process().alive() ? &seat : nullptr;
+    Client*& slot = slots_[world_.below(slots_.size())];
+    if (!can_migrate(*slot)) return nullptr;
+    slot->pause();
+    world_.run(kControlTimeout, [&] { return slot->is_paused(); });
+    return slot->is_paused() || !slot->process().alive() ? &slot : nullptr;
   }
 
   Client& start_bridge(Guest& guest) {
@@ -115,38 +115,38 @@ class Scenario {
   }
 
   void migrate() {
-    if (Client** const seat = pause_a_guest()) move_guest(*seat);
+    if (Client** const slot = pause_a_guest()) move_guest(*slot);
   }
 
   // Only the target can then tell the guest what became of its unflushed writes.
   void migrate_from_dead_bridge() {
-    Client*& seat = seats_[world_.below(seats_.size())];
-    if (!can_migrate(*seat)) return;
-    seat->kill();
-    move_guest(seat);
+    Client*& slot = slots_[world_.below(slots_.size())];
+    if (!can_migrate(*slot)) return;
+    slot->kill();
+    move_guest(slot);
     if (world_.one_in(2)) return;
     if (world_.one_in(2)) {
-      seat->resume();
-      world_.run(kHandoverTakes, [&] { return seat->done(); });
+      slot->resume();
+      world_.run(kHandoverTakes, [&] { return slot->done(); });
     }
     server_.cut_power();
   }
 
   // It stays paused until the next round. Its source stays, exits or dies.
-  void move_guest(Client*& seat) {
-    Client& source = *seat;
+  void move_guest(Client*& slot) {
+    Client& source = *slot;
     Application& application = source.guest().application;
     source.guest().has_left = true;
     // It then looks like a state that was saved at its last pause.
     if (source.guest().is_idle_since_start() && !source.pause_was_heard()) {
       application.may_lose_claim = true;
     }
-    seat = &start_bridge(guests_.emplace_back(application, guests_.size(), source.guest()));
-    ++model_.tally.migrations;
+    slot = &start_bridge(guests_.emplace_back(application, guests_.size(), source.guest()));
+    ++model_.counts.migrations;
     // The target may have heard neither of the guest's last requests nor of its last pause.
-    if (model_.tally.timeouts + model_.tally.failed_saves != 0) application.may_lose_claim = true;
+    if (model_.counts.timeouts + model_.counts.failed_saves != 0) application.may_lose_claim = true;
     if (world_.one_in(2)) {
-      application.may_lose_claim |= seats_.size() > 1;
+      application.may_lose_claim |= slots_.size() > 1;
       source.stop();
     } else if (!model_.is_orderly && world_.one_in(4)) {
       source.kill();
@@ -157,10 +157,10 @@ class Scenario {
     return guests_.emplace_back(model_.restore(original.application), guests_.size(), original);
   }
 
-  // The copy waits for a seat, while the original goes on.
+  // The copy waits for a slot, while the original goes on.
   void save_guest() {
-    Client** const seat = pause_a_guest();
-    if (seat != nullptr) saved_ = &copy_of((*seat)->guest());
+    Client** const slot = pause_a_guest();
+    if (slot != nullptr) saved_ = &copy_of((*slot)->guest());
   }
 
   static void destroy_host(Client& client) {
@@ -170,28 +170,28 @@ class Scenario {
 
   // The state is that of the last pause on the target's record, which it can tell from a later one.
   void restore_after_crash() {
-    Client** const seat = pause_a_guest();
-    if (seat == nullptr || !(*seat)->pause_was_heard()) return;
-    if (server_.fails_next_save || model_.tally.failed_saves != 0) return;
-    Guest& saved = copy_of((*seat)->guest());
-    (*seat)->resume();
-    (*seat)->request(kLargestBurst);
+    Client** const slot = pause_a_guest();
+    if (slot == nullptr || !(*slot)->pause_was_heard()) return;
+    if (server_.fails_next_save || model_.counts.failed_saves != 0) return;
+    Guest& saved = copy_of((*slot)->guest());
+    (*slot)->resume();
+    (*slot)->request(kMaxBurst);
     world_.run(world_.up_to(4 * kBurstTakes));
-    destroy_host(**seat);
+    destroy_host(**slot);
     if (world_.one_in(2)) server_.kill();
-    *seat = &start_bridge(saved);
+    *slot = &start_bridge(saved);
   }
 
   void fill_seats() {
     if (saved_ != nullptr && world_.one_in(2)) {
-      seats_.push_back(&start_bridge(*std::exchange(saved_, nullptr)));
+      slots_.push_back(&start_bridge(*std::exchange(saved_, nullptr)));
     }
-    for (Client*& seat : seats_) {
-      if (seat != nullptr && seat->process().alive() && !seat->ended()) continue;
-      const bool succeeds = seat != nullptr && seat->role() == Role::kBridge &&
-                            !seat->guest().is_dead && (!seat->ended() || seat->has_stopped());
-      if (seat != nullptr) seat->kill();
-      seat = succeeds ? &start_bridge(seat->guest()) : &newcomer();
+    for (Client*& slot : slots_) {
+      if (slot != nullptr && slot->process().alive() && !slot->ended()) continue;
+      const bool succeeds = slot != nullptr && slot->role() == Role::kBridge &&
+                            !slot->guest().is_dead && (!slot->ended() || slot->has_stopped());
+      if (slot != nullptr) slot->kill();
+      slot = succeeds ? &start_bridge(slot->guest()) : &newcomer();
     }
   }
 
@@ -211,9 +211,9 @@ class Scenario {
 
   void play_round() {
     fill_seats();
-    for (Client* client : seats_) {
+    for (Client* client : slots_) {
       if (!world_.one_in(3)) client->resume();
-      client->request(1 + world_.below(kLargestBurst));
+      client->request(1 + world_.below(kMaxBurst));
     }
     for (std::size_t count = world_.below(3); count > 0; --count) {
       world_.run(world_.up_to(kBurstTakes));
@@ -233,24 +233,24 @@ class Scenario {
     // The second time for the successors of bridges that were stopping.
     for (int turn = 0; turn < 2; ++turn) {
       fill_seats();
-      for (Client* client : seats_) client->resume();
+      for (Client* client : slots_) client->resume();
       expect_done();
     }
     world_.trace("CALM");
     model_.declare_calm();
-    for (Client* client : seats_) client->request(kLargestBurst);
+    for (Client* client : slots_) client->request(kMaxBurst);
     expect_done();
     const auto is_told = [this](const Client* client) {
       return client->knows_size(server_.disk.size_bytes());
     };
-    if (!world_.run(kHang, [&] { return std::all_of(seats_.begin(), seats_.end(), is_told); })) {
+    if (!world_.run(kHang, [&] { return std::all_of(slots_.begin(), slots_.end(), is_told); })) {
       world_.violate("a client was not told that the volume has grown");
     }
   }
 
   void expect_done() {
     const auto is_done = [](const Client* client) { return client->done(); };
-    if (!world_.run(kHang, [&] { return std::all_of(seats_.begin(), seats_.end(), is_done); })) {
+    if (!world_.run(kHang, [&] { return std::all_of(slots_.begin(), slots_.end(), is_done); })) {
       world_.violate("a client hangs, though every fault is over");
     }
   }
@@ -261,7 +261,7 @@ class Scenario {
   std::deque<Guest> guests_;
   std::deque<Client> clients_;
   Server server_;
-  std::vector<Client*> seats_;  // The clients of the moment.
+  std::vector<Client*> slots_;  // The clients of the moment.
   Guest* saved_ = nullptr;
   std::vector<Fault> faults_;
 };

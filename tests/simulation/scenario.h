@@ -11,7 +11,7 @@ namespace farblock::simulation {
 struct Outcome {
   std::string violation;  ///< The first rule that was broken, if any.
   std::uint64_t digest;
-  Tally tally;
+  EventCounts counts;
 };
 
 /// Bursts of requests, each met by faults; then calm, in which all must work again; then the

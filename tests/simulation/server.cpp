@@ -159,7 +159,7 @@ class Server::Daemon final : private ControlPlane::Effects {
       if (!process.alive()) return;
       Result<> outcome = fail(Errc::kIo, "the state file cannot be written");
       if (std::exchange(server_.fails_next_save, false)) {
-        ++server_.model_.tally.failed_saves;
+        ++server_.model_.counts.failed_saves;
       } else {
         const std::uint64_t noted = server_.state_file_.failed_syncs;
         server_.state_file_ = state;
@@ -204,7 +204,7 @@ Server::~Server() {
 
 void Server::start() {
   world_.trace("the target starts");
-  if (!processes_.empty() && state_file_.note.empty()) ++model_.tally.lost_records;
+  if (!processes_.empty() && state_file_.note.empty()) ++model_.counts.lost_records;
   Process& process = processes_.emplace_back(world_);
   disk.open(process);
   daemon_ = std::make_unique<Daemon>(*this, process);
@@ -241,7 +241,7 @@ void Server::cut_power() {
   if (daemon_) end(false);
   disk.lose_power();
   ++boot_;
-  ++model_.tally.power_cuts;
+  ++model_.counts.power_cuts;
 }
 
 void Server::long_outage() {
@@ -253,7 +253,7 @@ void Server::long_outage() {
 void Server::lose_state() {
   kill();
   state_file_ = {};
-  ++model_.tally.lost_states;
+  ++model_.counts.lost_states;
 }
 
 void Server::restore_volume() {

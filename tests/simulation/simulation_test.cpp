@@ -39,11 +39,11 @@ Outcome run_seed(std::uint64_t seed) {
 TEST(Simulation, no_seed_breaks_a_rule) {
   const std::uint64_t first = setting("FARBLOCK_FIRST_SEED", 1);
   const std::uint64_t count = setting("FARBLOCK_SEEDS", kQuickSeeds);
-  Tally total;
+  EventCounts total;
   std::size_t failures = 0;
   for (std::uint64_t seed = first; seed < first + count; ++seed) {
     const Outcome outcome = run_seed(seed);
-    total += outcome.tally;
+    total += outcome.counts;
     if (outcome.violation.empty()) continue;
     ADD_FAILURE() << "seed " << seed << ": " << outcome.violation << "\n" << replay_hint(seed);
     ASSERT_LT(++failures, kMaxFailuresShown);

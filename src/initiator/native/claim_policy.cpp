@@ -51,15 +51,15 @@ protocol::Control ClaimPolicy::attach_request(bool has_history) {
   const std::uint32_t flags = (claiming_ ? Attach::kWrite : 0) |
                               (claiming_ && force_ ? Attach::kForce : 0) |
                               (attached_as_ == name() ? Attach::kAgain : 0);
-  protocol::AttachConditions terms{
+  protocol::AttachConditions conditions{
       .note = writer_note(),
       .started_at = options_.started_at,
       .read_since = options_.read_since.value_or(block::WriteMark{}),
       .flags = options_.migrated ? protocol::AttachConditions::kMigrated : 0};
-  config_.host.copy(terms.host.data(), terms.host.size());
+  config_.host.copy(conditions.host.data(), conditions.host.size());
   protocol::Control request{.step = protocol::Step::kAttach, .text = name()};
   request.set_body(Attach{config_.instance, claiming_ ? flush_tracker_.generation() : 0, flags, 0});
-  request.append_to_body(terms);
+  request.append_to_body(conditions);
   return request;
 }
 

@@ -115,7 +115,7 @@ Errc IoQueue::start(const IoRequest& request) {
                   .length_bytes = request.size_bytes};
   protocol::Segment* next = segments_of(slot).data();
   for (const Segment& segment : request.segments) *next++ = regions_.add(segment);
-  if (request.op == block::Op::kFlush) slot.ticket = context_.flush_tracker.begin_flush();
+  if (request.op == block::Op::kFlush) slot.flush_id = context_.flush_tracker.begin_flush();
 
   if (phase_ != Phase::kUp || requests_.has_waiting() || !send(slot)) requests_.defer(slot);
   return Errc::kOk;
@@ -173,7 +173,7 @@ void IoQueue::on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& messag
 
   Errc status = response->status == 0 ? Errc::kOk : errc_from_wire(response->status);
   if (slot.request.opcode == block::Op::kFlush) {
-    status = context_.flush_tracker.end_flush(slot.ticket, status, endpoint_path_.epoch,
+    status = context_.flush_tracker.end_flush(slot.flush_id, status, endpoint_path_.epoch,
                                               response->failed_syncs);
     slot.failed_flush = status != Errc::kOk;
   } else if (slot.request.opcode != block::Op::kRead && status == Errc::kOk &&

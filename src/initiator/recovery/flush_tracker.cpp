@@ -118,16 +118,16 @@ void FlushTracker::note_first_write(CacheEpoch epoch, std::uint64_t failed_syncs
   if (epoch == CacheEpoch{epoch_}) dirty_epoch_.store(epoch, std::memory_order_release);
 }
 
-FlushTicket FlushTracker::begin_flush() {
+FlushId FlushTracker::begin_flush() {
   const std::lock_guard lock(mutex_);
   dirty_epoch_.store(CacheEpoch{}, std::memory_order_release);
-  return FlushTicket{++last_begun_};
+  return FlushId{++last_begun_};
 }
 
-Errc FlushTracker::end_flush(FlushTicket ticket, Errc status, CacheEpoch epoch,
+Errc FlushTracker::end_flush(FlushId flush_id, Errc status, CacheEpoch epoch,
                              std::uint64_t failed_syncs) {
   const std::lock_guard lock(mutex_);
-  const auto number = static_cast<std::uint64_t>(ticket);
+  const auto number = static_cast<std::uint64_t>(flush_id);
   note_failed_syncs(epoch, failed_syncs);
   if (lost_) fail_flushes_through_ = last_begun_;
   if (lost_ || status == Errc::kOk) last_flushed_ = std::max(last_flushed_, number);

@@ -15,7 +15,7 @@ namespace farblock::initiator {
 enum class CacheEpoch : std::uint64_t {};
 
 /// Numbers flushes in the order in which they began.
-enum class FlushTicket : std::uint64_t {};
+enum class FlushId : std::uint64_t {};
 
 /// Remembers the volume's identity, the claim's generation, and whether writes are unflushed. If
 /// the target may have lost such writes, the next flush fails with kDataLost.
@@ -50,9 +50,9 @@ class FlushTracker {
     }
   }
 
-  FlushTicket begin_flush();
+  FlushId begin_flush();
   /// `status` is the target's answer. Returns the status for the application.
-  Errc end_flush(FlushTicket ticket, Errc status, CacheEpoch epoch, std::uint64_t failed_syncs);
+  Errc end_flush(FlushId flush_id, Errc status, CacheEpoch epoch, std::uint64_t failed_syncs);
   /// The application has seen `count` of the failures that end_flush() returned. Until it has seen
   /// them all, a restarted process inherits the loss.
   void note_reported(std::uint32_t count);
@@ -73,7 +73,7 @@ class FlushTracker {
   std::uint64_t boot_ = 0;
   std::uint64_t record_ = 0;
   std::uint64_t epoch_ = 1;
-  // These four are flush tickets.
+  // These four are values of FlushId.
   std::uint64_t last_begun_ = 1;
   std::uint64_t written_after_ = 0;  // The last write ended after this flush began.
   std::uint64_t last_flushed_ = 1;

@@ -21,8 +21,8 @@ struct RequestSlot {
   RequestSlot* next = nullptr;
   RequestBuffers* buffers = nullptr;
   std::uint64_t tag = 0;
-  TimePoint since;       ///< The first tick that saw the request; zero until then.
-  FlushTicket ticket{};  ///< Only for a flush.
+  TimePoint since;     ///< The first tick that saw the request; zero until then.
+  FlushId flush_id{};  ///< Only for a flush.
   State state = State::kFree;
   Errc status = Errc::kOk;
 };

@@ -50,7 +50,6 @@ class QueueObserver {
 /// Thread: any. A queue takes no lock unless path_version() has changed.
 class SessionState {
  public:
-  /// `wake_control` wakes the control thread.
   explicit SessionState(std::function<void()> wake_control)
       : wake_control_(std::move(wake_control)) {}
 

@@ -130,7 +130,7 @@ void IoQueue::begin_flush(Slot& slot) {
   if (!session_->has(blk::kFeatureFlush)) return requests_.complete(slot, Errc::kOk);
   slot.type = blk::Type::kFlush;
   slot.segment_count = 0;
-  slot.ticket = session_->flush_tracker().begin_flush();
+  slot.flush_id = session_->flush_tracker().begin_flush();
   send(slot);
 }
 
@@ -217,7 +217,7 @@ void IoQueue::take_used() {
 [[gnu::always_inline]] inline void IoQueue::end_step(Slot& slot, Errc status) {
   FlushTracker& tracker = session_->flush_tracker();
   if (slot.type == blk::Type::kFlush) {
-    status = tracker.end_flush(slot.ticket, status, epoch_, 0);
+    status = tracker.end_flush(slot.flush_id, status, epoch_, 0);
     if (status == Errc::kOk) return requests_.complete(slot, status);
     tracker.note_reported(1);
     if (slot.force_unit_access) tracker.note_loss();  // The application's next flush must fail too.

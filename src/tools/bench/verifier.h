@@ -26,7 +26,6 @@ class Verifier {
 
   /// Makes the data for a write.
   virtual void fill(std::uint64_t offset_bytes, std::span<std::byte> data) = 0;
-  /// Checks the data of a read.
   virtual CheckResult check(std::uint64_t offset_bytes, Bytes data) = 0;
 };
 

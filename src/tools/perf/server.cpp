@@ -12,7 +12,6 @@ namespace {
 
 class Responder;
 
-/// The clients that are connected.
 struct ClientTable {
   struct Entry {
     std::unique_ptr<fabric::Handler> handler;  // Null once it is removed.

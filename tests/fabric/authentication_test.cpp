@@ -11,7 +11,7 @@ namespace {
 using namespace std::chrono_literals;
 using test::must;
 
-class Admission : public GuardedTest {
+class Authentication : public GuardedTest {
  protected:
   void SetUp() override {
     getrlimit(RLIMIT_NOFILE, &descriptors_);
@@ -45,10 +45,10 @@ class Admission : public GuardedTest {
  private:
   rlimit descriptors_{};
 };
-FABRIC_SUITE(Admission);
+FABRIC_SUITE(Authentication);
 
-TEST_P(Admission, the_right_key_gets_in_and_reaches_memory_both_ways) {
-  EXPECT_EQ(get_in(client, server, alice), "alice");
+TEST_P(Authentication, the_right_key_gets_in_and_reaches_memory_both_ways) {
+  EXPECT_EQ(authenticate(client, server, alice), "alice");
   EXPECT_EQ(client->key_name(), "");
   const Region ours = client_node->noise(100'000, Access::kRead);
   const Region theirs = server_node->zeros(100'000, Access::kWrite);
@@ -61,49 +61,49 @@ TEST_P(Admission, the_right_key_gets_in_and_reaches_memory_both_ways) {
   EXPECT_TRUE(turned_away.empty());
 }
 
-TEST_P(Admission, a_client_with_no_key_is_told_that_it_needs_one) {
-  knock(client, std::nullopt);
+TEST_P(Authentication, a_client_with_no_key_is_told_that_it_needs_one) {
+  start_connect(client, std::nullopt);
   expect_turned_away(client, "needs a key");
 }
 
-TEST_P(Admission, a_wrong_key_is_refused_before_private_data_or_a_descriptor_has_left) {
-  knock_through_relay(bob);
+TEST_P(Authentication, a_wrong_key_is_refused_before_private_data_or_a_descriptor_has_left) {
+  start_connect_through_relay(bob);
   expect_turned_away(client, "does not accept this key");
   EXPECT_TRUE(gives_nothing_away(*near_tap));
   EXPECT_TRUE(gives_nothing_away(*far_tap));
 }
 
-TEST_P(Admission, a_client_with_a_key_never_settles_for_a_listener_with_none) {
+TEST_P(Authentication, a_client_with_a_key_never_settles_for_a_listener_with_none) {
   ring = KeyRing();
   guard();
-  knock_through_relay(alice);
+  start_connect_through_relay(alice);
   expect_turned_away(client, "has no key");
   EXPECT_TRUE(gives_nothing_away(*near_tap));
 }
 
-TEST_P(Admission, keys_are_replaced_while_listening_and_made_connections_stay) {
+TEST_P(Authentication, keys_are_replaced_while_listening_and_made_connections_stay) {
   const Key newer = key_number(3);
   std::array<Recorder, 8> ends;
   ASSERT_OK(ring.replace({{"alice", alice}, {"bob", bob}, {"alice", newer}}));
-  EXPECT_EQ(get_in(client, server, alice), "alice");
-  EXPECT_EQ(get_in(ends[0], ends[1], bob), "bob");
-  EXPECT_EQ(get_in(ends[2], ends[3], newer), "alice");
+  EXPECT_EQ(authenticate(client, server, alice), "alice");
+  EXPECT_EQ(authenticate(ends[0], ends[1], bob), "bob");
+  EXPECT_EQ(authenticate(ends[2], ends[3], newer), "alice");
 
   ASSERT_OK(ring.replace({{"alice", newer}}));
-  knock(ends[4], alice);
+  start_connect(ends[4], alice);
   expect_turned_away(ends[4], "does not accept");
-  EXPECT_EQ(get_in(ends[5], ends[6], newer), "alice");
+  EXPECT_EQ(authenticate(ends[5], ends[6], newer), "alice");
   EXPECT_TRUE(completes(client, client->flush()));
 
   ASSERT_OK(ring.replace({}));
-  knock(ends[7], std::nullopt);
+  start_connect(ends[7], std::nullopt);
   expect_turned_away(ends[7], "needs a key");
 }
 
-TEST_P(Admission, a_listener_that_gets_its_first_key_asks_even_those_who_came_before) {
+TEST_P(Authentication, a_listener_that_gets_its_first_key_asks_even_those_who_came_before) {
   ring = KeyRing();
   guard();
-  knock_through_relay(std::nullopt);
+  start_connect_through_relay(std::nullopt);
   BarePeer* const held_back = std::exchange(near_tap, nullptr);
   const TimePoint until = os::now() + 100ms;  // For the listener to adopt the silent connection.
   run_all_until([&] { return os::now() > until; });
@@ -112,8 +112,8 @@ TEST_P(Admission, a_listener_that_gets_its_first_key_asks_even_those_who_came_be
   expect_turned_away(client, "needs a key");
 }
 
-TEST_P(Admission, a_replayed_handshake_fools_neither_end) {
-  get_in_through_relay(alice);
+TEST_P(Authentication, a_replayed_handshake_fools_neither_end) {
+  authenticate_through_relay(alice);
   ASSERT_FALSE(HasFailure());
 
   BarePeer& false_client = bare->dial(listener->address());
@@ -123,7 +123,7 @@ TEST_P(Admission, a_replayed_handshake_fools_neither_end) {
   EXPECT_NE(turned_away.front(), Errc::kTimedOut);
 
   Recorder second;
-  knock(second, alice, client->peer_address());
+  start_connect(second, alice, client->peer_address());
   ASSERT_TRUE(run_all_until([&] { return bare->callers.size() == 2; }));
   BarePeer& false_listener = *bare->callers.back();
   false_listener.unsent.assign(far_tap->heard.begin(), far_tap->heard.end());
@@ -133,8 +133,8 @@ TEST_P(Admission, a_replayed_handshake_fools_neither_end) {
   EXPECT_TRUE(gives_nothing_away(false_listener));
 }
 
-TEST_P(Admission, a_false_listener_cannot_pass_by_echoing_the_client) {
-  knock(client, alice, bare->listen());
+TEST_P(Authentication, a_false_listener_cannot_pass_by_echoing_the_client) {
+  start_connect(client, alice, bare->listen());
   std::size_t echoed = 0;
   ASSERT_TRUE(run_all_until([&] {
     for (BarePeer* mirror : bare->callers) {
@@ -147,8 +147,8 @@ TEST_P(Admission, a_false_listener_cannot_pass_by_echoing_the_client) {
   EXPECT_TRUE(gives_nothing_away(*bare->callers.at(0)));
 }
 
-TEST_P(Admission, a_key_opens_no_region_whose_own_key_is_wrong) {
-  get_in(client, server, alice);
+TEST_P(Authentication, a_key_opens_no_region_whose_rkey_is_wrong) {
+  authenticate(client, server, alice);
   const Region source = client_node->noise(4096);
   const Region owned = server_node->zeros(4096, Access::kReadWrite);
   RemoteRegion guessed = owned.remote();
@@ -158,25 +158,25 @@ TEST_P(Admission, a_key_opens_no_region_whose_own_key_is_wrong) {
   EXPECT_TRUE(all_are(bytes_in(owned), 0));
 }
 
-TEST_P(Admission, a_reason_for_refusal_reaches_the_client_escaped) {
-  knock(client, alice);
+TEST_P(Authentication, a_reason_for_refusal_reaches_the_client_escaped) {
+  start_connect(client, alice);
   next_request().reject("no\n\x1b[2Jforged line");
   EXPECT_TRUE(fails_with(client, Errc::kRefused, "no\\x0a\\x1b[2Jforged line"));
 }
 
-TEST_P(Admission, a_silent_peer_is_dropped_at_the_deadline) {
+TEST_P(Authentication, a_silent_peer_is_dropped_at_the_deadline) {
   guard({.timeout = 200ms});
   const BarePeer& silent = bare->dial(listener->address());
   ASSERT_TRUE(run_all_until([&] { return silent.closed && !turned_away.empty(); }));
   EXPECT_EQ(turned_away, std::vector{Errc::kTimedOut});
 }
 
-TEST_P(Admission, a_thousand_silent_connections_keep_no_real_client_out) {
+TEST_P(Authentication, a_thousand_silent_connections_keep_no_real_client_out) {
   // Each connection to a UCX worker's address has a whole worker of its own.
   const std::size_t count = GetParam() == "ucx" ? 12 : scaled(1000, 12);
   const auto most = static_cast<std::uint32_t>(std::min<std::size_t>(count / 4, 64));
   guard({.max_unauthenticated = most});
-  get_in(client, server, alice);
+  authenticate(client, server, alice);
   std::vector<const BarePeer*> silent;
   while (silent.size() < count) {
     for (std::size_t i = 0; i < most && silent.size() < count; ++i) {
@@ -187,7 +187,7 @@ TEST_P(Admission, a_thousand_silent_connections_keep_no_real_client_out) {
   }
   Recorder near;
   Recorder far;
-  EXPECT_EQ(get_in(near, far, alice), "alice");
+  EXPECT_EQ(authenticate(near, far, alice), "alice");
   const auto open = [&] { return std::ranges::count(silent, false, &BarePeer::closed); };
   EXPECT_TRUE(run_all_until([&] { return open() == most - 1; })) << open();
   EXPECT_TRUE(silent.front()->closed);
@@ -204,7 +204,7 @@ std::vector<std::string> socket_addresses() {
   return addresses;
 }
 
-using Accepting = Admission;
+using Accepting = Authentication;
 FABRIC_SUITE_ON(Accepting, socket_addresses());
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Accepting);
 
@@ -212,8 +212,8 @@ TEST_P(Accepting, strangers_give_up_their_descriptors_when_none_are_left) {
   for (int i = 0; i < 20; ++i) bare->dial(listener->address());
   Recorder near;
   Recorder far;
-  get_in(near, far, alice);  // So those before it have been accepted.
-  knock(client, alice);
+  authenticate(near, far, alice);  // So those before it have been accepted.
+  start_connect(client, alice);
   limit_descriptors(512);
   std::vector<os::Fd> hoard;
   while (auto copy = os::Fd::duplicate(server_node->worker->fd()))
@@ -233,7 +233,7 @@ TEST_P(Accepting, a_listener_that_can_accept_nothing_goes_to_sleep_and_recovers)
   });
   limit_descriptors(512);
   EXPECT_TRUE(slept);
-  EXPECT_EQ(get_in(client, server, alice), "alice");
+  EXPECT_EQ(authenticate(client, server, alice), "alice");
 }
 
 }  // namespace
