@@ -1,4 +1,3 @@
-// Splits a range of bytes into whole blocks and the parts at its ends.
 #include "byte_disk.h"
 
 #include <algorithm>

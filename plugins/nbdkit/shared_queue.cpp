@@ -1,4 +1,3 @@
-// Passing the polling of one Queue among the threads that wait for it.
 #include "shared_queue.h"
 
 #include <poll.h>

@@ -1,4 +1,3 @@
-// The signatures of the formats that qemu-img converts and of the usual compressors.
 #include "block/image_format.h"
 
 #include <linux/fs.h>

@@ -1,4 +1,3 @@
-// Latencies as the commands print them.
 #include "cli/latency.h"
 
 #include <fmt/format.h>

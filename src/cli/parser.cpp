@@ -21,7 +21,6 @@ using service::Setting;
 constexpr int kFailure = 1;
 constexpr int kWrongUsage = 2;
 
-/// A command that the arguments name.
 struct ParsedCommand {
   const Command& command;
   const CLI::App& app;
@@ -57,7 +56,6 @@ void add_command(CLI::App& app, const Command& command) {
   app.footer(command.footer);  // Last, because a new subcommand would inherit it.
 }
 
-/// Returns the commands that the arguments name, outermost first.
 std::vector<ParsedCommand> parsed_commands(const Command& program, const CLI::App& app) {
   std::vector<ParsedCommand> chain{{program, app, program.name}};
   for (std::size_t level = 0; level < chain.size(); ++level) {

@@ -1,4 +1,3 @@
-// The flags, the signals and the log that the disk and fabric tools share.
 #include "cli/tool_flags.h"
 
 #include <csignal>

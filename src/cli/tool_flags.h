@@ -8,7 +8,6 @@
 
 namespace farblock::cli {
 
-/// The flags of a command that describes one address.
 struct QueryFlags {
   std::string address;
   DiskOptions disk;
@@ -17,7 +16,6 @@ struct QueryFlags {
 
 /// Declares the address, --json and the flags of add_connection_flags().
 QueryFlags& add_query_flags(Command& command, const char* address_help);
-/// Declares --key-file.
 void add_key_flag(Command& command, std::optional<Key>& into);
 
 /// Declares --key-file, --control-timeout and the RDMA flags, and sends the log to standard error.

@@ -1,4 +1,3 @@
-// Applying the rules of succession to a cluster's record.
 #include "export/cluster_claim.h"
 
 #include "os/error.h"

@@ -1,4 +1,3 @@
-// Who may attach to one volume, and when.
 #include "export/export_state.h"
 
 #include <algorithm>

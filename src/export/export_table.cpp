@@ -1,4 +1,3 @@
-// Adding, finding and removing volumes, saving their state, and keeping up their cluster's lock.
 #include "export/export_table.h"
 
 #include "os/error.h"

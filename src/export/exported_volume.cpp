@@ -1,4 +1,3 @@
-// An exported volume's size and counts.
 #include "export/exported_volume.h"
 
 #include <algorithm>

@@ -1,4 +1,3 @@
-// Storing a volume's history, and checking an attach against it.
 #include "export/history.h"
 
 #include "os/error.h"

@@ -1,4 +1,3 @@
-// A client's way from its connection to a session, and back.
 #include "export/session_table.h"
 
 #include <algorithm>

@@ -1,4 +1,3 @@
-// Flushing several volumes at once, and waiting for them.
 #include "export/shutdown_flush.h"
 
 #include <algorithm>

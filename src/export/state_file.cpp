@@ -1,4 +1,3 @@
-// Reading and replacing a volume's state file.
 #include "export/state_file.h"
 
 #include <fcntl.h>

@@ -1,4 +1,3 @@
-// Finding a volume's sessions by holder and by claim.
 #include "export/volume_sessions.h"
 
 #include <algorithm>

@@ -131,7 +131,6 @@ struct Transfer {
 /// Identifies a post in LinkEvents::on_done(), like the wr_id of verbs.
 enum class WorkId : std::uint64_t {};
 
-/// The result of a post.
 enum class Posted : std::uint8_t {
   kDone,       ///< Finished: its buffers are free, and a read's is filled. No on_done() follows.
   kPending,    ///< Accepted. on_done() follows, with no further post, unless the link ends.
@@ -239,7 +238,6 @@ class Incoming {
 class ProviderListener {
  public:
   virtual ~ProviderListener() = default;
-  /// An address that peers can connect to.
   [[nodiscard]] virtual ProviderAddress address() const = 0;
 
   /// Set by the core. Call it when descriptors have run out; true means that some will be freed.

@@ -1,4 +1,3 @@
-// Parses and prints disk addresses.
 #include "initiator/address.h"
 
 #include <sys/stat.h>

@@ -19,7 +19,6 @@ struct DiskAddress {
   /// Errors: kInvalidArgument, in one line that shows the right form.
   static Result<DiskAddress> parse(std::string_view text);
   [[nodiscard]] std::string to_string() const;
-  /// Whether finding the target needs a name lookup.
   [[nodiscard]] bool has_host_name() const;
 };
 

@@ -1,4 +1,3 @@
-// Gives buffers their ids, and searches the queues for a buffer that is to be released.
 #include "initiator/buffer_table.h"
 
 #include <algorithm>

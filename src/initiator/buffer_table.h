@@ -40,7 +40,6 @@ class RequestBuffers {
   const Memory** list_ = nullptr;  // Used if there are several segments.
 };
 
-/// A RequestBuffers for each request that a queue can hold.
 class QueueBuffers {
  public:
   QueueBuffers(std::size_t depth, std::size_t max_segments);

@@ -1,4 +1,3 @@
-// Checks a caller's options, and fills in the defaults.
 #include "initiator/session_config.h"
 
 #include <unistd.h>

@@ -13,7 +13,6 @@
 
 namespace farblock {
 
-/// An integer that is stored little-endian.
 template <typename T>
 class LittleEndian {
  public:

@@ -1,4 +1,3 @@
-// The words and the errno values that go with each code.
 #include "os/error.h"
 
 #include <cstdio>

@@ -1,4 +1,3 @@
-// The system calls behind os/fd.h.
 #include "os/fd.h"
 
 #include <fcntl.h>

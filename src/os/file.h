@@ -19,7 +19,6 @@ namespace farblock::os {
 /// A path that leads to the open file, even one with no name. It needs /proc.
 inline std::string path_of_descriptor(int fd) { return "/proc/self/fd/" + std::to_string(fd); }
 
-/// Whether `path` leads to a file of this type, such as S_IFSOCK.
 inline bool has_file_type(mode_t type, std::string_view path) {
   struct stat status {};
   return stat(std::string(path).c_str(), &status) == 0 && (status.st_mode & S_IFMT) == type;

@@ -1,4 +1,3 @@
-// JSON, through nlohmann-json.
 #include "service/json.h"
 
 #include <cstdio>

@@ -1,4 +1,3 @@
-// The connections of a RequestServer, from accepting to closing.
 #include "service/request_server.h"
 
 #include <poll.h>

@@ -1,4 +1,3 @@
-// Checking keys and rights.
 #include "target/access_config.h"
 
 #include <algorithm>

@@ -1,4 +1,3 @@
-// Admitting connections, up to the limits.
 #include "target/connection_limiter.h"
 
 #include "os/error.h"

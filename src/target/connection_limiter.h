@@ -21,7 +21,6 @@ class ConnectionLimiter {
 
   /// Errors: kNoResources.
   Result<Slot> acquire(const std::string& key_name);
-  /// Sets whether ConnectionLimits::connections_per_key applies.
   void limit_each_key(bool enabled);
   void count_refusal(Errc cause);
   void add_to(Status& status) const;

@@ -1,4 +1,3 @@
-// Registering memory with the fabric.
 #include "target/domain_regions.h"
 
 #include "fabric/core/zero_copy_send.h"

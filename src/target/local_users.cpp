@@ -1,4 +1,3 @@
-// Checks which user owns a peer's socket.
 #include "target/local_users.h"
 
 #include "fabric/setup/address.h"

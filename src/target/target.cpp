@@ -1,4 +1,3 @@
-// Putting a target together, and taking it down.
 #include "target/target.h"
 
 #include <algorithm>

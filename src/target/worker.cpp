@@ -1,4 +1,3 @@
-// Starting, stopping and reporting on a worker.
 #include "target/worker.h"
 
 #include <sched.h>

@@ -1,4 +1,3 @@
-// The threads behind volume/blocking_executor.h.
 #include "volume/blocking_executor.h"
 
 #include <condition_variable>

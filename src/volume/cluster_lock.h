@@ -28,7 +28,6 @@ class ClusterLock {
     std::function<void(std::string why)> lost;
   };
 
-  /// The claim as the cluster has recorded it.
   struct Record {
     std::uint64_t generation = 0;
     bool claimed = false;

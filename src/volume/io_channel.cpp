@@ -1,4 +1,3 @@
-// Checks requests, and gathers their completions from the worker, the kernel and other threads.
 #include "volume/io_channel.h"
 
 #include <sys/epoll.h>

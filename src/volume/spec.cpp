@@ -1,4 +1,3 @@
-// Reads and writes the text form of a volume, and opens the kind that it names.
 #include "volume/spec.h"
 
 #include <algorithm>

@@ -62,7 +62,6 @@ Result<Spec> parse_spec(std::string_view text);
 /// The same for a text that is already split at its commas. `parts` must not be empty.
 Result<Spec> parse_spec(std::span<const std::string> parts);
 
-/// A source or an option of a spec.
 struct SpecPart {
   const char* name;
   const char* form;  ///< Stands for its value in messages. Empty for a switch.

@@ -1,4 +1,3 @@
-// What volumes of all kinds have in common.
 #include "volume/volume.h"
 
 #include "block/image_format.h"

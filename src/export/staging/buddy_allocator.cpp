@@ -1,4 +1,3 @@
-// Splitting and merging staging blocks.
 #include "export/staging/buddy_allocator.h"
 
 #include <sys/mman.h>

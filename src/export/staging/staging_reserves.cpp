@@ -1,4 +1,3 @@
-// Granting and freeing reserves, at each tick.
 #include "export/staging/staging_reserves.h"
 
 #include "os/error.h"

@@ -1,4 +1,3 @@
-// Challenges and proofs.
 #include "fabric/auth/psk_authenticator.h"
 
 #include "os/error.h"

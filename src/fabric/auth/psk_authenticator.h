@@ -19,7 +19,6 @@ namespace farblock::fabric {
 
 enum class Mismatch : std::uint8_t { kKeyNeeded = 1, kKeyUnwanted = 2, kWrongKey = 3 };
 
-/// The errors that the listener logs and that the client reports.
 Error error_at_listener(Mismatch mismatch);
 Error error_at_client(Mismatch mismatch);
 
@@ -42,7 +41,6 @@ struct ProofOutcome {
   std::optional<Error> error;
 };
 
-/// The outcome with which a listener refuses a client.
 ProofOutcome refusal_for(Mismatch mismatch);
 
 /// Authenticates the peer of one link. It exists only at an end that has a key.
@@ -52,7 +50,6 @@ class PskAuthenticator {
   PskAuthenticator(std::string_view scheme, const KeyRing& admitted)
       : scheme_(scheme), ring_(admitted) {}
 
-  /// Makes a client's authenticator ready for another link.
   void reset() { stage_ = Stage::kAwaitsChallenge; }
   /// A client's first message.
   ProofMessage challenge();
@@ -60,7 +57,6 @@ class PskAuthenticator {
   static ProofOutcome on_message(PskAuthenticator* authenticator, Bytes message);
 
   [[nodiscard]] bool is_client() const { return !ring_; }
-  /// Whether the peer has proved that it holds key().
   [[nodiscard]] bool authenticated() const { return stage_ == Stage::kPassed; }
   /// On a client, its own key. On a listener, the key that the peer has proved.
   [[nodiscard]] const Key& key() const { return *key_; }

@@ -1,4 +1,3 @@
-// Keys in memory, and the calls to OpenSSL that use them.
 #include "fabric/auth/secret.h"
 
 #include <openssl/crypto.h>

@@ -1,4 +1,3 @@
-// Routing a connection's frames, enforcing its deadlines, and finishing it.
 #include "fabric/core/connection.h"
 
 namespace farblock::fabric::detail {

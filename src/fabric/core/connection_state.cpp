@@ -1,4 +1,3 @@
-// Ending a connection, with the cause.
 #include "fabric/core/connection_state.h"
 
 #include "os/memory/bus_guard.h"

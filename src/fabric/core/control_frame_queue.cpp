@@ -1,4 +1,3 @@
-// Sending the core's own frames, in order.
 #include "fabric/core/control_frame_queue.h"
 
 namespace farblock::fabric::detail {

@@ -35,7 +35,6 @@ class ControlFrameQueue {
   void stream(const wire::Prefix& prefix, PinnedPayload& source, std::uint64_t offset_bytes,
               std::uint64_t size_bytes, bool placed);
 
-  /// Whether a frame with this payload is waiting.
   [[nodiscard]] bool holds(Bytes payload);
   /// Whether the next frame is part of a stream, which other work may overtake.
   [[nodiscard]] bool streaming() { return !waiting_.empty() && waiting_.front().source != nullptr; }

@@ -5,7 +5,6 @@ namespace farblock::fabric {
 
 using detail::ReceiveMatcher;
 
-/// The state that the copies of a Message share.
 class detail::KeptMessage {
  public:
   /// Takes over from `original`, whose handler is still running.

@@ -1,4 +1,3 @@
-// Matching, flow control and the receiver's side of a rendezvous.
 #include "fabric/core/receive_matcher.h"
 
 #include "fabric/core/internals.h"

@@ -25,7 +25,6 @@ class ReceiveMatcher {
     bool accepted = false;
   };
 
-  /// A tagged message that has found no receive.
   struct Waiting {
     std::size_t index;
     std::uint64_t number;  ///< Its order of arrival among all of the worker's.

@@ -1,4 +1,3 @@
-// The sender's side of a rendezvous.
 #include "fabric/core/rendezvous_sends.h"
 
 namespace farblock::fabric::detail {

@@ -1,4 +1,3 @@
-// Queuing operations, starting them (one-sided if possible, else in frames), and completing them.
 #include "fabric/core/send_queue.h"
 
 #include <bit>

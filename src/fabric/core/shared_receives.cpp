@@ -1,4 +1,3 @@
-// Matching a worker's receives to the messages of any of its endpoints.
 #include "fabric/core/shared_receives.h"
 
 #include "fabric/core/receive_matcher.h"

@@ -1,4 +1,3 @@
-// A worker's poll, its sleep, and the tick that enforces deadlines.
 #include "fabric/core/worker.h"
 
 #include <sys/epoll.h>

@@ -1,4 +1,3 @@
-// Carrying other threads' calls to a pool's worker.
 #include "fabric/library/pool_thread.h"
 
 #include "fabric/core/connection.h"

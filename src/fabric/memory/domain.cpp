@@ -1,4 +1,3 @@
-// Opening a domain, and making its regions.
 #include "fabric/memory/domain.h"
 
 #include <fcntl.h>

@@ -1,4 +1,3 @@
-// Syncing a range of a mapped file.
 #include "fabric/memory/persistence.h"
 
 #include <linux/magic.h>

@@ -1,4 +1,3 @@
-// Granting regions to a peer, and serving its reads, writes and syncs.
 #include "fabric/memory/region_exports.h"
 
 #include "fabric/memory/persistence.h"

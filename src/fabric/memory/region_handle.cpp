@@ -1,4 +1,3 @@
-// The process's pool of region handles.
 #include "fabric/memory/region_handle.h"
 
 #include <deque>

@@ -1,4 +1,3 @@
-// Requesting and dropping a peer's remote keys, and borrowing its memory.
 #include "fabric/memory/rkey_cache.h"
 
 namespace farblock::fabric::detail {

@@ -1,4 +1,3 @@
-// Watching sockets, and accepting connections.
 #include "fabric/providers/socket_set.h"
 
 #include "os/error.h"

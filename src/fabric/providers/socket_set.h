@@ -44,7 +44,6 @@ class SocketSet {
   std::span<epoll_event> batch_;
 };
 
-/// A connection that a SocketListener has accepted.
 struct IncomingSocket final : Incoming {
   explicit IncomingSocket(os::Fd accepted) : socket(std::move(accepted)) {}
   os::Fd socket;

@@ -1,4 +1,3 @@
-// Parsing and printing fabric addresses.
 #include "fabric/setup/address.h"
 
 #include <algorithm>

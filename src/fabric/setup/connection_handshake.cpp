@@ -1,4 +1,3 @@
-// The steps of a handshake, for a client and for a listener.
 #include "fabric/setup/connection_handshake.h"
 
 #include "fabric/core/internals.h"

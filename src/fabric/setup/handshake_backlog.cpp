@@ -1,4 +1,3 @@
-// Limiting the descriptors and memory that unauthenticated peers can take.
 #include "fabric/setup/handshake_backlog.h"
 
 #include <sys/resource.h>

@@ -1,4 +1,3 @@
-// Listening, and the requests that come of it.
 #include "fabric/setup/listener.h"
 
 #include "fabric/core/connection.h"

@@ -1,4 +1,3 @@
-// The table of providers: what each declares, and where its code is.
 #include "fabric/setup/providers.h"
 
 #include <algorithm>

@@ -1,4 +1,3 @@
-// Builds the attach and detach requests, and classifies refusals.
 #include "initiator/native/claim_policy.h"
 
 #include <algorithm>

@@ -1,4 +1,3 @@
-// Runs the control steps in order (query, attach; drain, detach), and handles their failures.
 #include "initiator/native/control_client.h"
 
 #include <algorithm>

@@ -1,4 +1,3 @@
-// Turns an endpoint's events into control messages.
 #include "initiator/native/control_connection.h"
 
 #include "os/error.h"

@@ -1,4 +1,3 @@
-// Sends requests and takes responses, and replaces a connection that has failed or stalled.
 #include "initiator/native/io_queue.h"
 
 #include <algorithm>

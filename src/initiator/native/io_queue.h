@@ -14,7 +14,6 @@
 
 namespace farblock::initiator::native {
 
-/// The parts of a session that its queues use.
 struct QueueContext {
   std::shared_ptr<const void> owner;  ///< Keeps the others alive.
   const DiskOptions& options;

@@ -1,4 +1,3 @@
-// Tracks unflushed and lost writes, and mirrors that state in a ResumeState.
 #include "initiator/recovery/flush_tracker.h"
 
 #include <algorithm>

@@ -1,4 +1,3 @@
-// Records each path's failures, and computes the back-off.
 #include "initiator/recovery/path_selector.h"
 
 #include <algorithm>

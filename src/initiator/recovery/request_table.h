@@ -43,7 +43,6 @@ class RequestTable {
 
   [[nodiscard]] std::span<Slot> slots() const { return {slots_.get(), depth_}; }
   [[nodiscard]] bool full() const { return free_.empty(); }
-  /// Whether a request is waiting or sent.
   [[nodiscard]] bool pending() const { return pending_ != 0; }
   [[nodiscard]] bool has_waiting() const { return !waiting_.empty(); }
   [[nodiscard]] bool has_completions() const { return !done_.empty(); }

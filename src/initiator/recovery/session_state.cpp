@@ -1,4 +1,3 @@
-// Publishes a session's path, and wakes those who wait for it.
 #include "initiator/recovery/session_state.h"
 
 #include "os/error.h"

@@ -1,4 +1,3 @@
-// Turns requests into descriptor chains, and takes them back from a server that does not answer.
 #include "initiator/vhost/io_queue.h"
 
 #include <algorithm>

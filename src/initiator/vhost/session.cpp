@@ -1,4 +1,3 @@
-// Keeps a vhost-user-blk server connected, and its queues informed.
 #include "initiator/vhost/session.h"
 
 #include <poll.h>

@@ -1,4 +1,3 @@
-// Shares buffers with a server, and takes them out of its reach again.
 #include "initiator/vhost/shared_memory.h"
 
 #include <sys/mman.h>

@@ -1,4 +1,3 @@
-// The table of guarded mappings, and the SIGBUS handler that reads it.
 #include "os/memory/bus_guard.h"
 
 #include <fcntl.h>

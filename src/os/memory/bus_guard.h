@@ -46,7 +46,6 @@ inline bool any_damage() {
   return detail::damaged_writable_ranges.load(std::memory_order_relaxed) != 0;
 }
 
-/// Whether `address` is in a guarded mapping.
 bool is_guarded(const void* address);
 /// Whether `address` is in a writable mapping that is damaged. Call this after the access.
 bool is_damaged(const void* address);

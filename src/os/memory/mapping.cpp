@@ -1,4 +1,3 @@
-// The system calls behind os/memory/mapping.h.
 #include "os/memory/mapping.h"
 
 #include <fcntl.h>

@@ -1,4 +1,3 @@
-// Compares a range of memory with the kernel's list of this process's mappings.
 #include "os/memory/mapping_check.h"
 
 #include <sys/stat.h>

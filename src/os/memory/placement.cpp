@@ -1,4 +1,3 @@
-// Finding a core's NUMA node, and preferring its memory.
 #include "os/memory/placement.h"
 
 #include <linux/mempolicy.h>

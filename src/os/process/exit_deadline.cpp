@@ -1,4 +1,3 @@
-// The interval timer behind os/process/exit_deadline.h.
 #include "os/process/exit_deadline.h"
 
 #include <sys/time.h>

@@ -1,4 +1,3 @@
-// Choosing and creating the runtime and state folders.
 #include "os/process/folders.h"
 
 #include <sys/stat.h>

@@ -1,4 +1,3 @@
-// The handlers that fork() runs.
 #include "os/process/fork.h"
 
 #include <fcntl.h>

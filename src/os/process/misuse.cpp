@@ -1,4 +1,3 @@
-// The slow halves of the checks in os/process/misuse.h.
 #include "os/process/misuse.h"
 
 #include <cstdio>

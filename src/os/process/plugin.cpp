@@ -1,4 +1,3 @@
-// Finding a plug-in's file.
 #include "os/process/plugin.h"
 
 #include <dlfcn.h>

@@ -16,7 +16,6 @@
 
 namespace farblock::os {
 
-/// A numeric IPv4 or IPv6 address with a port.
 struct IpAddress {
   sockaddr_storage storage{};
 

@@ -1,4 +1,3 @@
-// Quoting for the shell.
 #include "os/text/shell.h"
 
 #include <fmt/format.h>

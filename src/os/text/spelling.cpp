@@ -1,4 +1,3 @@
-// Edit distances between short words.
 #include "os/text/spelling.h"
 
 #include <algorithm>

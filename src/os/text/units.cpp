@@ -1,4 +1,3 @@
-// Parsing and printing sizes, and parsing durations.
 #include "os/text/units.h"
 
 #include <algorithm>

@@ -1,4 +1,3 @@
-// Polls the active pollers, and looks at the descriptors of the others now and then.
 #include "os/thread/loop.h"
 
 #include <sys/epoll.h>

@@ -1,4 +1,3 @@
-// The figures and the arithmetic behind os/thread/poll_policy.h.
 #include "os/thread/poll_policy.h"
 
 #include <algorithm>

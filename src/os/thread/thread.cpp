@@ -1,4 +1,3 @@
-// Starting and pinning threads, the mailbox and the background pool.
 #include "os/thread/thread.h"
 
 #include <pthread.h>

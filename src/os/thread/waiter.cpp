@@ -1,4 +1,3 @@
-// Finding out who else wants the core.
 #include "os/thread/waiter.h"
 
 #include <sched.h>

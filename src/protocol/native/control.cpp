@@ -1,4 +1,3 @@
-// Encoding and checking control messages.
 #include "protocol/native/control.h"
 
 #include <algorithm>

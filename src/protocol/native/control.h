@@ -98,7 +98,6 @@ struct Attach {
 };
 static_assert(sizeof(Attach) == 24);
 
-/// The body of the reply to kAttach.
 struct Attached {
   Le64 session;     ///< A secret that admits the session's queues.
   Le64 generation;  ///< Of its claim; 0 if it has none.

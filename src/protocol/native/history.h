@@ -13,7 +13,6 @@ namespace farblock::protocol {
 /// In a target's Hello: it has the mark step, and understands all of this file.
 inline constexpr std::uint64_t kFeatureHistory = 1;
 
-/// The body of kMark.
 struct MarkRequest {
   /// The mark should be comparable after a restart of the target, which may cost it a save.
   static constexpr std::uint32_t kLasting = 1;

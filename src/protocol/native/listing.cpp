@@ -1,4 +1,3 @@
-// Packing and checking a page of volumes.
 #include "protocol/native/listing.h"
 
 #include "os/error.h"

@@ -1,4 +1,3 @@
-// Sends a request to many admin sockets, and collects the answers.
 #include "service/admin/admin_client.h"
 
 #include <poll.h>

@@ -1,4 +1,3 @@
-// Checks who connects to an admin socket, and answers the requests.
 #include "service/admin/admin_server.h"
 
 #include <unistd.h>

@@ -1,4 +1,3 @@
-// Names and finds admin sockets, and removes those that killed daemons left behind.
 #include "service/admin/admin_sockets.h"
 
 #include <fcntl.h>

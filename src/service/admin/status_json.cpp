@@ -1,4 +1,3 @@
-// Computes the rates and latencies of `farblock status --json`, and names its members.
 #include "service/admin/status_json.h"
 
 #include <algorithm>

@@ -1,4 +1,3 @@
-// Declares the bridge's settings, and expands their shorthands and defaults.
 #include "service/config/bridge_settings.h"
 
 #include <algorithm>

@@ -1,4 +1,3 @@
-// Turns a TOML file into entries, each with its line number.
 #include "service/config/config_file.h"
 
 #include <fcntl.h>

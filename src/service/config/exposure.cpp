@@ -1,4 +1,3 @@
-// The rules for listeners that other machines can reach.
 #include "service/config/exposure.h"
 
 #include <algorithm>

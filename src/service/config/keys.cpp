@@ -1,4 +1,3 @@
-// Loads key files, and recognises keys in text.
 #include "service/config/keys.h"
 
 #include <unistd.h>

@@ -9,7 +9,6 @@
 
 namespace farblock::service {
 
-/// Loads the key file at the path that `value` gives.
 Result<Key> read_key(const Value& value);
 
 /// Loads [NAME=]PATH. The default name is the file's, without its folder and extension.

@@ -1,4 +1,3 @@
-// Declares the settings that both daemons have, and merges flags with a configuration file.
 #include "service/config/process_settings.h"
 
 #include <limits>

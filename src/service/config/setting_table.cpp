@@ -1,4 +1,3 @@
-// Matches the entries that a user gave to the declared settings.
 #include "service/config/setting_table.h"
 
 #include <algorithm>

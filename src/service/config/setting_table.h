@@ -45,7 +45,6 @@ struct Setting {
   }
 };
 
-/// The type of one value in a variable of type T.
 template <typename T>
 struct ElementOf : std::type_identity<T> {};
 template <typename T>
@@ -109,7 +108,6 @@ class SettingTable {
                  [](const Value& value) -> Result<std::string> { return value.text(); });
   }
 
-  /// A positional argument.
   template <typename T>
   Setting& argument(Text name, T& into, Text help) {
     return text(name, into, name, help);

@@ -1,4 +1,3 @@
-// Declares the target's settings, and expands their shorthands and defaults.
 #include "service/config/target_settings.h"
 
 #include <sys/socket.h>

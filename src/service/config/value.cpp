@@ -1,4 +1,3 @@
-// Reads counts, sizes, choices, modes and paths.
 #include "service/config/value.h"
 
 #include <strings.h>

@@ -1,4 +1,3 @@
-// Compares the volumes' files, ids and sizes.
 #include "service/config/volume_conflicts.h"
 
 #include <sys/stat.h>

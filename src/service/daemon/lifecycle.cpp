@@ -1,4 +1,3 @@
-// A daemon's signals, limits, first log lines and notices to systemd.
 #include "service/daemon/lifecycle.h"
 
 #include <sys/resource.h>
@@ -9,7 +8,6 @@
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
-#include <set>
 
 #include "os/error.h"
 #include "os/process/exit_deadline.h"

@@ -20,7 +20,6 @@ LogCallback prepare_process(std::string_view kind, const Invocation& invocation,
 /// be stopped cleanly, and before a library starts threads, which would receive the signals.
 void block_stop_signals();
 
-/// A daemon that has started.
 struct Daemon {
   std::string kind;                    ///< "target" or "bridge".
   std::vector<std::string> addresses;  ///< For the `ready` line.

@@ -1,4 +1,3 @@
-// Runs volume::open() in the background.
 #include "service/daemon/open_attempt.h"
 
 #include <sys/stat.h>

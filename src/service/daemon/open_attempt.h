@@ -37,7 +37,6 @@ class OpenAttempt {
   std::shared_ptr<State> state_;
 };
 
-/// Logs the spec and the size of a volume that has opened.
 void log_volume(const VolumeSettings& settings, const volume::Volume& volume,
                 const LogCallback& sink);
 

@@ -1,4 +1,3 @@
-// The thread that reloads after SIGHUP, and the text of a reload's outcome.
 #include "service/daemon/reloader.h"
 
 #include <systemd/sd-daemon.h>

@@ -1,4 +1,3 @@
-// Takes on the user and the groups that the units in packaging/systemd give a daemon.
 #include "service/daemon/service_user.h"
 
 #include <grp.h>

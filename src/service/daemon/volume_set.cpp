@@ -1,4 +1,3 @@
-// Opens volumes at the start, and adds, removes and reopens them at a reload.
 #include "service/daemon/volume_set.h"
 
 #include <algorithm>

@@ -41,7 +41,6 @@ class VolumeSet {
   [[nodiscard]] target::Status status() const;
 
  private:
-  /// A volume that a reload is adding.
   struct PendingVolume {
     OpenAttempt attempt;
     std::shared_ptr<volume::Volume> volume;

@@ -1,4 +1,3 @@
-// Retries a volume, with exponential backoff.
 #include "service/daemon/volume_slot.h"
 
 #include <algorithm>

@@ -22,7 +22,6 @@ class VolumeSlot {
   [[nodiscard]] const VolumeSettings& settings() const { return settings_; }
   [[nodiscard]] bool is_open() const { return open_; }
 
-  /// Records that the volume is open and that the target serves it.
   void set_open(const std::shared_ptr<volume::Volume>& volume);
   /// Thread: any.
   [[nodiscard]] std::optional<volume::Volume::Damage> damage() const;

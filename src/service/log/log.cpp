@@ -1,4 +1,3 @@
-// The form of log lines, and the thread that writes them.
 #include "service/log/log.h"
 
 #include <sys/stat.h>

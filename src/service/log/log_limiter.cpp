@@ -1,4 +1,3 @@
-// Sorts log lines into kinds, and counts them.
 #include "service/log/log_limiter.h"
 
 #include <algorithm>

@@ -1,4 +1,3 @@
-// Tells printable UTF-8 from other bytes.
 #include "service/log/log_text.h"
 
 #include <fmt/format.h>

@@ -1,4 +1,3 @@
-// The metrics port: its address, and as much HTTP as a scraper needs.
 #include "service/metrics/metrics_server.h"
 
 #include <netinet/in.h>

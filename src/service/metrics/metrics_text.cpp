@@ -1,4 +1,3 @@
-// The names, labels and meanings of the metrics.
 #include "service/metrics/metrics_text.h"
 
 #include <fmt/format.h>

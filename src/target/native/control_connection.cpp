@@ -1,4 +1,3 @@
-// Taking control requests off the wire, and putting replies on it.
 #include "target/native/control_connection.h"
 
 #include "os/error.h"

@@ -1,4 +1,3 @@
-// Decoding control requests, and encoding their replies.
 #include "target/native/control_handler.h"
 
 #include <cstring>

@@ -1,4 +1,3 @@
-// The wire format of a queue, and its operations on the fabric.
 #include "target/native/io_queue.h"
 
 #include <algorithm>

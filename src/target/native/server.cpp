@@ -1,4 +1,3 @@
-// Accepting, finding and retiring a worker's connections.
 #include "target/native/server.h"
 
 #include <algorithm>

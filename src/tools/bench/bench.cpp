@@ -1,4 +1,3 @@
-// Checks a benchmark's options against its disk, divides the work among queues, and sums it up.
 #include "tools/bench/bench.h"
 
 #include <fcntl.h>

@@ -1,4 +1,3 @@
-// The loop of one benchmark thread.
 #include "tools/bench/bench_queue.h"
 
 #include <sched.h>

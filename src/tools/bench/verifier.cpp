@@ -1,4 +1,3 @@
-// Stamps sectors and checks them, or compares reads with a file.
 #include "tools/bench/verifier.h"
 
 #include <algorithm>

@@ -24,7 +24,6 @@ class Verifier {
  public:
   virtual ~Verifier() = default;
 
-  /// Makes the data for a write.
   virtual void fill(std::uint64_t offset_bytes, std::span<std::byte> data) = 0;
   virtual CheckResult check(std::uint64_t offset_bytes, Bytes data) = 0;
 };

@@ -1,4 +1,3 @@
-// Finds the zeros in a chunk, and computes checksums.
 #include "tools/copy/chunk.h"
 
 #include <xxhash.h>

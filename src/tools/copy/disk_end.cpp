@@ -54,7 +54,6 @@ class DiskQueue {
     return {};
   }
 
-  /// Runs one request to its completion.
   Result<> perform(Op op, const Run& run) {
     FARBLOCK_TRY(start(op, run, kSpareSlot));
     return finish(kSpareSlot);

@@ -1,4 +1,3 @@
-// Opens a file, and finds out whether it has a writer.
 #include "tools/copy/open_file.h"
 
 #include <fcntl.h>

@@ -1,4 +1,3 @@
-// Modes, owners and extended attributes.
 #include "tools/copy/permissions.h"
 
 #include <linux/limits.h>

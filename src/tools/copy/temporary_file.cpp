@@ -1,4 +1,3 @@
-// Creates a file with O_TMPFILE or under a hidden name, and renames it.
 #include "tools/copy/temporary_file.h"
 
 #include <fcntl.h>

@@ -1,4 +1,3 @@
-// Asks each provider for its diagnosis.
 #include "tools/doctor/doctor.h"
 
 #include "fabric/setup/providers.h"

@@ -1,4 +1,3 @@
-// The operations of a perf test, the same at both ends.
 #include "tools/perf/perf_connection.h"
 
 #include "os/error.h"

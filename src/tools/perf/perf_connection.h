@@ -67,7 +67,6 @@ class PerfConnection : public fabric::Handler {
  protected:
   /// Posts the test's operation once. The write before a flush is always silent.
   Errc post(bool silent);
-  /// Keeps a full window of receives posted.
   void post_receives();
   void check_memory() {
     if (memory_changed()) arrive();

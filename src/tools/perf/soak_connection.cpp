@@ -1,4 +1,3 @@
-// Sends and receives a soak's headers, and generates and checks their data.
 #include "tools/perf/soak_connection.h"
 
 #include "os/error.h"

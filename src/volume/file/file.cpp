@@ -1,4 +1,3 @@
-// Opens, locks and sizes a volume's file, and makes the system calls for each operation on it.
 #include "volume/file/file.h"
 
 #include <fcntl.h>

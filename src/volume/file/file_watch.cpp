@@ -1,4 +1,3 @@
-// The checks of a served file, and the transitions between idle and writing.
 #include "volume/file/file_watch.h"
 
 #include <fcntl.h>

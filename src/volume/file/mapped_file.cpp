@@ -8,7 +8,6 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 
 #include "os/bytes.h"
 #include "os/memory/cache.h"

@@ -1,4 +1,3 @@
-// The shared thread, which runs while any task is started.
 #include "volume/file/periodic_task.h"
 
 #include <condition_variable>

@@ -1,4 +1,3 @@
-// The liburing calls behind volume/file/uring.h.
 #include "volume/file/uring.h"
 
 #include <liburing.h>

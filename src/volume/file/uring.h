@@ -18,7 +18,6 @@ struct VolumeBacklog {
   RequestList waiting;
 };
 
-/// A volume whose bytes are those of a descriptor.
 class UringVolume : public Volume {
  public:
   [[nodiscard]] virtual int fd() const = 0;

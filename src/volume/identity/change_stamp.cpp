@@ -1,10 +1,8 @@
-// Where a stamp's fields come from.
 #include "volume/identity/change_stamp.h"
 
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <string>
 
 #include "os/bytes.h"

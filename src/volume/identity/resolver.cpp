@@ -1,4 +1,3 @@
-// The rules for when storage counts as the same volume as before.
 #include "volume/identity/resolver.h"
 
 #include <fcntl.h>

@@ -1,4 +1,3 @@
-// Gathers what the kernel knows for certain of a file or a device, and hashes it.
 #include "volume/identity/storage_id.h"
 
 #include <fcntl.h>
@@ -89,7 +88,6 @@ std::string describe_birth(const struct statx& status) {
   return fmt::format("born {}.{}", status.stx_btime.tv_sec, status.stx_btime.tv_nsec);
 }
 
-// For StorageId::default_identity.
 std::string describe_file_briefly(int fd) {
   const struct statx status = status_of(fd);
   std::string origin = describe_birth(status);

@@ -1,4 +1,3 @@
-// The record's format, and reading and writing it.
 #include "volume/identity/storage_record.h"
 
 #include <fcntl.h>

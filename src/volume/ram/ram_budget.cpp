@@ -1,4 +1,3 @@
-// The limit on RAM volumes, and their running total.
 #include "volume/ram/ram_budget.h"
 
 #include <algorithm>

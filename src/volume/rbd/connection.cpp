@@ -1,4 +1,3 @@
-// Opens the image, follows its size, and notices that this target was fenced.
 #include "volume/rbd/connection.h"
 
 #include "os/bytes.h"

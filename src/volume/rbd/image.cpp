@@ -1,4 +1,3 @@
-// Opens and closes RBD images on threads that nobody has to wait for.
 #include "volume/rbd/image.h"
 
 #include <condition_variable>

@@ -16,7 +16,6 @@ namespace farblock::volume {
 
 inline constexpr const char* kBlocklisted = "Ceph has blocklisted this target's client";
 
-/// A volume whose requests go to an RbdImage.
 class RbdRequester : public Volume {
  public:
   /// Called on any thread. `error` is 0 or an errno value; ESHUTDOWN means blocklisted.

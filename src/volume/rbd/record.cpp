@@ -1,4 +1,3 @@
-// Turns the record of a claim into one line of words, and back.
 #include "volume/rbd/record.h"
 
 #include <algorithm>

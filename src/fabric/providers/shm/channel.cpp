@@ -1,4 +1,3 @@
-// Setting up an shm link's memory, and signalling over its socket.
 #include "fabric/providers/shm/channel.h"
 
 #include <poll.h>

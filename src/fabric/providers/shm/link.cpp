@@ -1,4 +1,3 @@
-// An shm link's frames, direct copies and control messages, and how it sleeps, fails and closes.
 #include "fabric/providers/shm/link.h"
 
 #include <sys/stat.h>

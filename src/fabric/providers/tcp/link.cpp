@@ -1,4 +1,3 @@
-// A tcp link: connecting, moving frames, failing and closing.
 #include "fabric/providers/tcp/link.h"
 
 #include "fabric/providers/tcp/tls.h"

@@ -1,4 +1,3 @@
-// Parses the stream, and checks all that the peer says about sizes.
 #include "fabric/providers/tcp/receiver.h"
 
 #include <algorithm>

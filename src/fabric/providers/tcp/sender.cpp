@@ -1,4 +1,3 @@
-// Turns frames into the iovecs of one gathering send.
 #include "fabric/providers/tcp/sender.h"
 
 #include <algorithm>

@@ -1,4 +1,3 @@
-// vmsplice() and splice().
 #include "fabric/providers/tcp/splice_pipe_pool.h"
 
 #include <fcntl.h>

@@ -1,4 +1,3 @@
-// The system calls behind a tcp link.
 #include "fabric/providers/tcp/stream.h"
 
 #include <netinet/tcp.h>

@@ -1,4 +1,3 @@
-// Encrypting and decrypting TLS records, many at a time.
 #include "fabric/providers/tcp/tls.h"
 
 #include <openssl/err.h>

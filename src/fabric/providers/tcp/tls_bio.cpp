@@ -1,4 +1,3 @@
-// The BIO's callbacks, and the system calls that fill and empty its buffers.
 #include "fabric/providers/tcp/tls_bio.h"
 
 #include "fabric/providers/tcp/stream.h"

@@ -1,4 +1,3 @@
-// A ucx link: connecting, posting, failing and closing.
 #include "fabric/providers/ucx/link.h"
 
 #include <sys/epoll.h>

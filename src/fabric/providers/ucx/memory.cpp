@@ -1,4 +1,3 @@
-// Maps memory, and packs and unpacks its rkeys.
 #include "fabric/providers/ucx/memory.h"
 
 #include "fabric/providers/counted_export.h"

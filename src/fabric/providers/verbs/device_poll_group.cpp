@@ -1,4 +1,3 @@
-// Reserving completion queue entries, and routing completions and events to links.
 #include "fabric/providers/verbs/device_poll_group.h"
 
 #include <algorithm>

@@ -1,4 +1,3 @@
-// Choosing a domain's devices.
 #include "fabric/providers/verbs/domain.h"
 
 #include <algorithm>

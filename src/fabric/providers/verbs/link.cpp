@@ -1,4 +1,3 @@
-// A link's posts, completions and arriving messages, and then its setup, failure and teardown.
 #include "fabric/providers/verbs/link.h"
 
 #include <endian.h>

@@ -1,4 +1,3 @@
-// Creating and releasing the resources of one connection.
 #include "fabric/providers/verbs/link_resources.h"
 
 #include "os/error.h"

@@ -31,7 +31,6 @@ const char* link_kind(const Device& device, const ibv_port_attr& port) {
   return port.link_layer == IBV_LINK_LAYER_ETHERNET ? "RoCE" : "InfiniBand";
 }
 
-/// Returns whether any port is active.
 bool list_ports(const Device& device, std::vector<std::string>& lines) {
   const std::vector<ibv_gid_entry> gids = device.gids();
   bool active = false;

@@ -1,4 +1,3 @@
-// Polling and sleeping.
 #include "fabric/providers/verbs/worker.h"
 
 #include "fabric/providers/verbs/link.h"

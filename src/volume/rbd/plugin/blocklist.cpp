@@ -1,4 +1,3 @@
-// Makes long entries in Ceph's blocklist, and tells them from short ones.
 #include "blocklist.h"
 
 #include <algorithm>

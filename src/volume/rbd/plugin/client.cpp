@@ -1,4 +1,3 @@
-// Configures and connects a client, opens its image, and refuses one that cannot be served safely.
 #include "client.h"
 
 #include <fcntl.h>

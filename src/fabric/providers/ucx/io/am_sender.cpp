@@ -1,4 +1,3 @@
-// Fills, sends and frees message slots.
 #include "fabric/providers/ucx/io/am_sender.h"
 
 #include <algorithm>

@@ -1,4 +1,3 @@
-// Starts puts, gets and flushes, in the order that the link promises.
 #include "fabric/providers/ucx/io/transfers.h"
 
 #include <algorithm>

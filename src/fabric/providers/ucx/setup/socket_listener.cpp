@@ -1,4 +1,3 @@
-// A UCP listener, and its requests on their way to other threads.
 #include "fabric/providers/ucx/setup/socket_listener.h"
 
 #include <ucs/async/async_fwd.h>

@@ -1,4 +1,3 @@
-// Passes connect requests to their listeners, and refuses the rest.
 #include "fabric/providers/ucx/setup/worker_address_listener.h"
 
 #include "fabric/providers/ucx/setup/checked_blob.h"

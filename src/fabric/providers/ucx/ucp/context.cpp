@@ -1,4 +1,3 @@
-// Chooses UCX's settings and opens the context.
 #include "fabric/providers/ucx/ucp/context.h"
 
 #include <strings.h>
@@ -9,8 +8,6 @@
 #include <cstdlib>
 #include <set>
 #include <sstream>
-#include <string_view>
-#include <vector>
 
 #include "fabric/providers/ucx/ucp/async_pause.h"
 #include "fabric/providers/ucx/ucp/devices.h"

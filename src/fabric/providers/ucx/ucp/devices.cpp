@@ -1,4 +1,3 @@
-// Asks the kernel which interface reaches an address, and which RDMA ports there are.
 #include "fabric/providers/ucx/ucp/devices.h"
 
 #include <glob.h>

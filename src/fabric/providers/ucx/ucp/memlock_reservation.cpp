@@ -1,4 +1,3 @@
-// Adds up the reservations, and compares them with the limit.
 #include "fabric/providers/ucx/ucp/memlock_reservation.h"
 
 #include <strings.h>

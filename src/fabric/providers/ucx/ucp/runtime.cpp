@@ -1,4 +1,3 @@
-// Undoes UCX's signal handlers and routes its log.
 #include "fabric/providers/ucx/ucp/runtime.h"
 
 #include <dlfcn.h>
@@ -9,7 +8,6 @@
 #include <array>
 #include <csignal>
 #include <cstdarg>
-#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <mutex>

@@ -26,7 +26,6 @@ class LogRoute {
   LogCallback callback_;
 };
 
-/// Returns what `print` writes to its stream.
 std::string capture_report(const std::function<void(FILE*)>& print);
 
 Error error_of(ucs_status_t status);

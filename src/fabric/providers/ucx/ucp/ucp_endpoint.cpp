@@ -1,4 +1,3 @@
-// Opens and closes an endpoint, and counts its requests.
 #include "fabric/providers/ucx/ucp/ucp_endpoint.h"
 
 #include <utility>

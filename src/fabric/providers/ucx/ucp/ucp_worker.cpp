@@ -1,4 +1,3 @@
-// Makes a UCP worker and subscribes to our messages.
 #include "fabric/providers/ucx/ucp/ucp_worker.h"
 
 #include "fabric/providers/ucx/ucp/runtime.h"

@@ -16,7 +16,6 @@
 
 namespace farblock::fabric::ucx {
 
-/// The ids of our active messages.
 enum class AmId : std::uint8_t {
   kFrames = 1,          ///< See message.h.
   kConnectRequest = 2,  ///< A blob with the client's address and the listener's number.

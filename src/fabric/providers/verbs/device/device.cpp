@@ -1,9 +1,7 @@
-// Finding devices, and asking them and the routing table what they have.
 #include "fabric/providers/verbs/device/device.h"
 
 #include <strings.h>
 
-#include <algorithm>
 #include <deque>
 #include <filesystem>
 

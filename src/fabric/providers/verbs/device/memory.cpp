@@ -1,8 +1,6 @@
-// Choosing how to register memory, and explaining why that failed.
 #include "fabric/providers/verbs/device/memory.h"
 
 #include <algorithm>
-#include <atomic>
 #include <cinttypes>
 #include <cstdio>
 #include <fstream>

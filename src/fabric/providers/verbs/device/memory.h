@@ -32,7 +32,6 @@ struct ProtectionDomain {
 Error pinning_error(std::string_view action, const Device& device, std::size_t size_bytes,
                     int number);
 
-/// Registered memory that the provider owns.
 class PinnedBuffer {
  public:
   PinnedBuffer() = default;

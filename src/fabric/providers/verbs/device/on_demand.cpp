@@ -1,4 +1,3 @@
-// Finding the pages that are worth prefetching.
 #include "fabric/providers/verbs/device/on_demand.h"
 
 #include <fcntl.h>

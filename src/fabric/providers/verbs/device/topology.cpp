@@ -1,4 +1,3 @@
-// Reading a device's surroundings from sysfs.
 #include "fabric/providers/verbs/device/topology.h"
 
 #include <algorithm>

@@ -1,4 +1,3 @@
-// Creating, polling and arming a completion queue.
 #include "fabric/providers/verbs/queues/completion_queue.h"
 
 #include <algorithm>

@@ -1,4 +1,3 @@
-// Sizing a queue pair, and its transitions.
 #include "fabric/providers/verbs/queues/queue_pair.h"
 
 #include <algorithm>

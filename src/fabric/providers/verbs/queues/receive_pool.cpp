@@ -1,4 +1,3 @@
-// Allocating and posting receive buffers.
 #include "fabric/providers/verbs/queues/receive_pool.h"
 
 #include <algorithm>

@@ -1,4 +1,3 @@
-// The steps of connecting and accepting, and the private data that they carry.
 #include "fabric/providers/verbs/setup/cm_handshake.h"
 
 #include "os/error.h"

@@ -1,4 +1,3 @@
-// The calls of librdmacm, and the messages for its events.
 #include "fabric/providers/verbs/setup/cm_id.h"
 
 #include "fabric/providers/verbs/setup/negotiated_params.h"

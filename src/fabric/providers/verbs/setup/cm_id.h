@@ -38,7 +38,6 @@ class CmId {
   }
 
   [[nodiscard]] rdma_cm_id* get() const { return id_.get(); }
-  /// Readable while an event waits.
   [[nodiscard]] int fd() const { return channel_->fd; }
   std::optional<CmEvent> next_event();
 
@@ -76,7 +75,6 @@ class CmId {
 /// our number, as it may after we have restarted. It drops that one as it rejects us.
 bool is_stale_reject(const CmEvent& event);
 
-/// Returns the error for an event that ends a connection, or an attempt at one.
 Error explain(const CmEvent& event);
 
 }  // namespace farblock::fabric::verbs

@@ -1,4 +1,3 @@
-// Binding a listener, following its address between devices, and checking connect requests.
 #include "fabric/providers/verbs/setup/listener.h"
 
 #include "fabric/providers/verbs/domain.h"

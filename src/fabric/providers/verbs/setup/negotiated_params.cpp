@@ -1,4 +1,3 @@
-// Checking a peer's offer, and choosing a GID.
 #include "fabric/providers/verbs/setup/negotiated_params.h"
 
 #include <arpa/inet.h>

@@ -31,7 +31,6 @@ Cookie parse_cookie(Bytes private_data);
 /// Errors: kProtocol if the peer's offer cannot work.
 Result<NegotiatedParams> negotiate(const Hello& ours, const Hello& theirs);
 
-/// Explains why a peer rejected us, from the private data of its reject.
 Error explain_reject(Bytes private_data);
 
 /// Returns the RoCE v2 entry of `port` for the same address and interface as the entry `index`.
