@@ -79,16 +79,16 @@ void SharedNotes::on_detach(const std::string& holder, const WriterNote& note, C
 
 // Guests are not matched by position, which is not final until all of the guest's rings have
 // started.
-std::uint32_t SharedNotes::inherit(const std::string& holder, const AttachConditions& terms,
+std::uint32_t SharedNotes::inherit(const std::string& holder, const AttachConditions& conditions,
                                    CacheEpoch epoch) {
-  if (!terms.migrated) return 0;
+  if (!conditions.migrated) return 0;
   std::uint32_t flags = 0;
   std::erase_if(notes_, [&](const auto& entry) {
-    if (entry.second.guest != terms.note.guest) return false;
+    if (entry.second.guest != conditions.note.guest) return false;
     flags |= in_epoch(entry.second, epoch).flags;
     return true;
   });
-  on_detach(holder, {terms.note.guest, 0, epoch.boot, epoch.failed_syncs, flags}, epoch);
+  on_detach(holder, {conditions.note.guest, 0, epoch.boot, epoch.failed_syncs, flags}, epoch);
   return flags;
 }
 
@@ -97,21 +97,21 @@ Result<Succession> check_succession(const std::string& holder, const AttachReque
   const std::optional<WriterNote>& last = predecessor.history.writer;
   const bool is_new = request.generation == 0;
   const bool last_is_paused = last && last->position != 0;
-  if (!request.terms) {
-    // A bridge that sends no terms cannot show that its guest is the paused one. It claims only
-    // after it has attached to read, which no other client does.
+  if (!request.conditions) {
+    // A bridge that sends no conditions cannot show that its guest is the paused one. It claims
+    // only after it has attached to read, which no other client does.
     return Succession{.continues_paused = is_new && request.again && last_is_paused};
   }
-  const AttachConditions& terms = *request.terms;
-  Succession succession{.note = in_epoch(terms.note, epoch)};
+  const AttachConditions& conditions = *request.conditions;
+  Succession succession{.note = in_epoch(conditions.note, epoch)};
   if (!is_new) return succession;
 
-  const bool same_guest = last && last->guest != 0 && last->guest == terms.note.guest;
-  succession.continues_paused = last_is_paused && last->position == terms.started_at;
+  const bool same_guest = last && last->guest != 0 && last->guest == conditions.note.guest;
+  succession.continues_paused = last_is_paused && last->position == conditions.started_at;
   const LastPause& pause = predecessor.history.last_pause;
-  const bool ran_on = terms.started_at == pause.position && request.instance != pause.left_by;
+  const bool ran_on = conditions.started_at == pause.position && request.instance != pause.left_by;
   // A source that was killed or cut off could not say where its guest stopped.
-  const bool may_be_running = terms.migrated && last && last->guest != 0 && !last_is_paused;
+  const bool may_be_running = conditions.migrated && last && last->guest != 0 && !last_is_paused;
   if (succession.continues_paused || (may_be_running && same_guest && !ran_on)) {
     succession.inherited = in_epoch(*last, epoch).flags;
     succession.note->flags = succession.note->flags | succession.inherited;
@@ -123,13 +123,13 @@ Result<Succession> check_succession(const std::string& holder, const AttachReque
   if (may_be_running) {
     return fail(Errc::kBusy, "its last writer, {}, has not paused", printable(predecessor.holder));
   }
-  if (terms.migrated && (last || predecessor.mark.generation == 0)) {
+  if (conditions.migrated && (last || predecessor.mark.generation == 0)) {
     return fail(Errc::kDataLost,
                 "this guest was migrated or restored, and was not the volume's last writer in that "
                 "state; restart the guest, or go on regardless with --force");
   }
-  // The last claim under its own name was granted on these very terms.
-  if (predecessor.holder != holder && is_outdated(terms.read_since, predecessor.mark)) {
+  // The last claim under its own name was granted on these same conditions.
+  if (predecessor.holder != holder && is_outdated(conditions.read_since, predecessor.mark)) {
     return fail(Errc::kDataLost,
                 "{} may have written to it since this client began to read it; restart the client",
                 printable(predecessor.holder));
@@ -138,8 +138,8 @@ Result<Succession> check_succession(const std::string& holder, const AttachReque
 }
 
 std::string whereabouts_of(const AttachRequest& request, const std::string& address) {
-  if (!request.terms || request.terms->host.empty()) return printable("from " + address);
-  return printable(fmt::format("on host {}, from {}", request.terms->host, address));
+  if (!request.conditions || request.conditions->host.empty()) return printable("from " + address);
+  return printable(fmt::format("on host {}, from {}", request.conditions->host, address));
 }
 
 }  // namespace farblock::exports

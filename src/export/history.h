@@ -41,7 +41,8 @@ class SharedNotes {
   void on_detach(const std::string& holder, const block::WriterNote& note, CacheEpoch epoch);
   /// Returns the flags that a migrated guest inherits, and keeps them under its new holder, which
   /// may have to ask again.
-  std::uint32_t inherit(const std::string& holder, const AttachConditions& terms, CacheEpoch epoch);
+  std::uint32_t inherit(const std::string& holder, const AttachConditions& conditions,
+                        CacheEpoch epoch);
 
  private:
   std::map<std::string, block::WriterNote> notes_;

@@ -48,10 +48,10 @@ struct AttachRequest {
   bool write = false;
   bool force = false;
   bool again = false;  ///< This instance has been attached before.
-  std::optional<AttachConditions> terms;
+  std::optional<AttachConditions> conditions;
 
   /// A paused writer holds the claim and cannot write.
-  [[nodiscard]] bool paused() const { return terms && terms->note.position != 0; }
+  [[nodiscard]] bool paused() const { return conditions && conditions->note.position != 0; }
 };
 
 struct Attached {

@@ -255,8 +255,9 @@ Result<> SessionTable::try_to_attach(Client& client, const AttachRequest& reques
   FARBLOCK_TRY(check_limits(client, holder));
   if (!state.needs_claim(request)) {
     Succession succession;
-    if (request.write && request.terms) {
-      succession.inherited = state.shared_notes.inherit(holder, *request.terms, epoch_of(state));
+    if (request.write && request.conditions) {
+      succession.inherited =
+          state.shared_notes.inherit(holder, *request.conditions, epoch_of(state));
     }
     begin_session(client, nullptr, succession);
     return {};

@@ -61,7 +61,7 @@ std::string content_of(const VolumeState& state) {
 bool is_out_of_space() { return errno == ENOSPC || errno == EDQUOT; }
 
 // On failure it is not open, and errno says why.
-os::Fd write_draft(const std::string& path, const VolumeState& state) {
+os::Fd write_temporary(const std::string& path, const VolumeState& state) {
   const std::string content = content_of(state);
   os::Fd file = os::open_for_overwriting(path, O_TRUNC);
   if (!file || !write_at(file, bytes_of_text(content), 0) || fdatasync(file.get()) != 0) return {};
@@ -103,12 +103,12 @@ void StateFile::reserve() {
 }
 
 Result<> StateFile::save(const VolumeState& state) {
-  const std::string draft = path_ + ".new";
-  const os::Fd file = write_draft(draft, state);
+  const std::string temporary = path_ + ".new";
+  const os::Fd file = write_temporary(temporary, state);
   const auto replace = [&] {
     const std::lock_guard lock(mutex_);
     return (noted_ <= state.failed_syncs || write_count(file, noted_)) &&
-           std::rename(draft.c_str(), path_.c_str()) == 0;
+           std::rename(temporary.c_str(), path_.c_str()) == 0;
   };
   if (!file || !replace()) return is_out_of_space() ? save_in_place(state) : cannot_write(path_);
   const os::Fd folder = os::open_folder_of(path_);
@@ -136,9 +136,9 @@ Result<> StateFile::note_failed_syncs(std::uint64_t count) {
   if (file && write_count(file, noted_)) return {};
   if (errno != ENOENT) return cannot_write(path_);
   // No writer has claimed the volume.
-  const std::string draft = path_ + ".first";
-  if (!write_draft(draft, {.failed_syncs = noted_}) ||
-      std::rename(draft.c_str(), path_.c_str()) != 0) {
+  const std::string temporary = path_ + ".first";
+  if (!write_temporary(temporary, {.failed_syncs = noted_}) ||
+      std::rename(temporary.c_str(), path_.c_str()) != 0) {
     return cannot_write(path_);
   }
   return {};

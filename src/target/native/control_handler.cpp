@@ -34,11 +34,12 @@ Result<exports::ControlRequest> decode_attach(const Control& request) {
   const auto has = [&](std::uint32_t flag) { return (attach->flags & flag) != 0; };
   exports::AttachRequest decoded{request.text,        attach->instance,    attach->generation,
                                  has(Attach::kWrite), has(Attach::kForce), has(Attach::kAgain)};
-  if (const auto terms = request.appended_to<Attach, protocol::AttachConditions>()) {
-    decoded.terms = exports::AttachConditions{
-        terms->note, terms->started_at, terms->read_since,
-        (terms->flags & protocol::AttachConditions::kMigrated) != 0,
-        std::string(terms->host.data(), strnlen(terms->host.data(), terms->host.size()))};
+  if (const auto conditions = request.appended_to<Attach, protocol::AttachConditions>()) {
+    decoded.conditions = exports::AttachConditions{
+        conditions->note, conditions->started_at, conditions->read_since,
+        (conditions->flags & protocol::AttachConditions::kMigrated) != 0,
+        std::string(conditions->host.data(),
+                    strnlen(conditions->host.data(), conditions->host.size()))};
   }
   return exports::ControlRequest(std::move(decoded));
 }
@@ -209,10 +210,12 @@ void ControlHandler::refuse(exports::ConnectionId id, const Control& request, co
   const bool hidden = request.step == Step::kQuery && cause.code == Errc::kNotFound &&
                       volumes_.contains(request.text);
   // The source of a migration finds out in this way that its guest has left.
-  const auto terms = request.appended_to<protocol::Attach, protocol::AttachConditions>();
-  const bool has_moved_on = cause.code == Errc::kFenced && terms && terms->note.position != 0;
+  const auto conditions = request.appended_to<protocol::Attach, protocol::AttachConditions>();
+  const bool has_moved_on =
+      cause.code == Errc::kFenced && conditions && conditions->note.position != 0;
   // Its destination asks until all rings have started, and itself reports a refusal that lasts.
-  const bool asks_again = terms && (terms->flags & protocol::AttachConditions::kMigrated) != 0 &&
+  const bool asks_again = conditions &&
+                          (conditions->flags & protocol::AttachConditions::kMigrated) != 0 &&
                           (cause.code == Errc::kBusy || cause.code == Errc::kDataLost);
   refusals_.report(
       states_.at(id).peer, protocol::name_of(request.step),
