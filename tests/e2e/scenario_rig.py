@@ -83,7 +83,8 @@ class HoldingProxy:
         while not self._closing:
             for source in select.select([self._listener, *self._partners], [], [], 0.05)[0][:1]:
                 if source is self._listener:
-                    client, server = self._listener.accept()[0], socket.create_connection(self._target)
+                    client = self._listener.accept()[0]
+                    server = socket.create_connection(self._target)
                     self._partners |= {client: server, server: client}
                 else:
                     self._relay(source)
