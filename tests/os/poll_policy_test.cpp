@@ -69,6 +69,13 @@ TEST(PollPolicy, work_in_quick_succession_is_met_awake) {
   }
 }
 
+// Three processes on two cores take about this long for a request at depth 1.
+TEST(PollPolicy, a_client_that_shares_a_core_with_its_bridge_is_met_awake) {
+  Thread thread;
+  thread.repeat(10'000, Awaited::kRequest, 35us);
+  EXPECT_LE(thread.sleeps, 50);
+}
+
 TEST(PollPolicy, a_light_load_is_never_polled_for) {
   for (const Duration gap : {Duration(200us), Duration(1ms), Duration(10ms)}) {
     Thread thread;
@@ -78,7 +85,7 @@ TEST(PollPolicy, a_light_load_is_never_polled_for) {
 }
 
 TEST(PollPolicy, a_load_that_is_too_light_to_poll_for_costs_only_rare_trials) {
-  for (Duration gap = 40us; gap < 200us; gap += 10us) {
+  for (Duration gap = 70us; gap < 200us; gap += 10us) {
     Thread thread;
     thread.repeat(10'000, Awaited::kRequest, gap);
     EXPECT_LT(thread.polled_share(), 0.07) << gap.count();
@@ -144,9 +151,9 @@ TEST(PollPolicy, a_machine_that_is_slow_to_wake_still_finds_out_that_polling_pay
 
 TEST(PollPolicy, an_answer_that_holds_up_the_next_is_polled_for_longer_than_a_request) {
   Thread thread;
-  thread.repeat(1000, Awaited::kAnswer, 60us);
+  thread.repeat(1000, Awaited::kAnswer, 70us);
   EXPECT_LE(thread.sleeps, 10);
-  thread.repeat(1000, Awaited::kRequest, 60us);
+  thread.repeat(1000, Awaited::kRequest, 70us);
   EXPECT_GE(thread.sleeps, 950);
 }
 

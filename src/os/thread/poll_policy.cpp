@@ -12,7 +12,7 @@ using std::chrono::microseconds;
 // sleeper and of the thread that wakes it together, or the delay that a wake-up adds.
 constexpr Duration kSleepCosts = microseconds(5);
 constexpr Duration kSleepAndWakeUpCost = microseconds(15);
-constexpr Duration kWakeUpTakes = microseconds(30);
+constexpr Duration kWakeUpTakes = microseconds(50);
 constexpr Duration kContendedWakeUpTakes = microseconds(25);
 // A thread that awaits one answer right after another sets the pace of its client, so each wake-up
 // costs throughput too. Under a light load the next answer is awaited much later.
