@@ -23,6 +23,7 @@ Result<std::shared_ptr<Session>> DiskStatusTracker::start_session(DiskOptions op
   if (session_ != nullptr) record_session_end(*session_);
   const initiator::LastKnownPath last_path = last_path_;
   session_options.logged_problem = last_problem_;
+  session_options.new_volume_remedy = "restart the client";
   lock.unlock();
 
   const auto paths = initiator::parse_paths(used.addresses);

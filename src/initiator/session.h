@@ -77,6 +77,8 @@ struct SessionOptions {
   LastKnownPath last_path;
   /// An earlier session's last problem, which the first attach does not log again.
   std::string logged_problem;
+  /// What the error tells its reader to do if the volume comes back as a different one.
+  const char* new_volume_remedy = "open the disk anew";
   /// Called when the session attaches, loses its target or ends, when a claim is answered, and when
   /// the volume grows. It runs on the session's thread, so it must not make the blocking calls.
   std::function<void()> on_change;

@@ -161,6 +161,7 @@ def test_a_guest_gets_errors_from_a_ram_volume_that_came_back_empty(
     target.restart()
     assert [ring.request(READ, 0, ring.ram.room(512)), ring.write(0, B)] == [IOERR, IOERR]
     assert "not the one that was open" in bridge.log()
+    assert "restart the client to use it" in bridge.log()
 
 
 each_front_end = pytest.mark.parametrize("tracks", [False, True], ids=["plain", "tracking"])

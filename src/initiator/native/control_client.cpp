@@ -192,7 +192,8 @@ void ControlClient::on_volume(const Control& reply) {
   if (mismatch == nullptr) return attach();
   fail_attempt(
       make_error(Errc::kDataLost, "the volume is not the one that was open ({}); {} to use it",
-                 mismatch, has_attached_ ? "open the disk anew" : "give only its address"),
+                 mismatch,
+                 has_attached_ ? config_.session.new_volume_remedy : "give only its address"),
       true);
 }
 
