@@ -117,6 +117,16 @@ def test_status_shows_who_holds_the_claim_and_what_was_done(lab):
     assert first(lab, rig.target)["claim"] is None
 
 
+def test_the_path_in_use_is_marked_when_its_address_has_no_port(lab):
+    network = lab.own_network()
+    lab.target("--listen", "tcp://127.0.0.2", *RAM, prefix=network)
+    lab.bridge("--disk", "v.sock=tcp://127.0.0.1/v,tcp://127.0.0.2/v", prefix=network)
+    guest = Guest(lab.path("v.sock"))
+    assert guest.ring().write(0, bytes(512)) == OK
+    text = lab.run("status", "--timeout", PATIENCE).stdout
+    assert re.findall(r"address +(.*)", text) == ["tcp://127.0.0.1/v", "tcp://127.0.0.2/v, in use"]
+
+
 def test_status_shows_a_lost_target_with_the_cause_and_then_the_reconnect(lab):
     rig = Rig(lab)
     ring = Guest(rig.socket).ring()

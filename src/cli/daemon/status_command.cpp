@@ -4,6 +4,7 @@
 #include "cli/commands.h"
 #include "cli/daemon/found_daemons.h"
 #include "cli/output.h"
+#include "initiator/address.h"
 #include "os/text/lists.h"
 #include "os/text/units.h"
 #include "service/admin/admin_client.h"
@@ -97,7 +98,10 @@ void print_disk(const Json& disk) {
   print_field("cause", disk["error"].text());
   const std::string in_use = disk["address_in_use"].text();
   for (const Json& address : disk["addresses"].items()) {
-    print_field("address", address.text() + (address.text() == in_use ? ", in use" : ""));
+    // The list has the addresses as they were given, perhaps without the default port.
+    const auto parsed = initiator::DiskAddress::parse(address.text());
+    const bool is_in_use = (parsed ? parsed->to_string() : address.text()) == in_use;
+    print_field("address", address.text() + (is_in_use ? ", in use" : ""));
   }
   print_field("client", disk["client"].text());
   print_field("memory", disk["guest_memory"].text());
