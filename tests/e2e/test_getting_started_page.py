@@ -5,7 +5,7 @@ import shlex
 import pytest
 from boot_disk import EXIT_PORT, BootImage
 from harness import Lab, eventually, require_program
-from pages import Reader, block, commands, replaced
+from pages import Reader, block, blocks, commands, replaced
 from qemu_machine import reconnect_option
 
 PAGE = "getting-started.md"
@@ -22,7 +22,9 @@ def test_the_pages_commands_boot_a_guest_that_outlives_a_restart_of_the_bridge(l
     _, listing = commands(block(PAGE, "3. Connect"))  # One folder stands for both hosts: no scp.
     assert reader.run(listing) == block(PAGE, "3. Connect", "text")
     reader.run(block(PAGE, "4. Put a system on the volume"))
-    bridge = reader.start(block(PAGE, "5. Start the bridge"))
+    start_bridge, check_disk = blocks(PAGE, "5. Start the bridge")
+    bridge = reader.start(start_bridge)
+    assert "20 GiB" in reader.run(check_disk)
 
     (qemu,) = commands(block(PAGE, "6. Start the VM"))
     changes = {"kvm": "tcg", "4G": "32M", "reconnect=1": reconnect_option()}
@@ -38,5 +40,5 @@ def test_the_pages_commands_boot_a_guest_that_outlives_a_restart_of_the_bridge(l
     assert "volume vm: serving" in status and "disk vm.sock: connected" in status
 
     assert bridge.stop() == 0
-    reader.start(block(PAGE, "5. Start the bridge"))
+    reader.start(start_bridge)
     assert_guest_writes()
