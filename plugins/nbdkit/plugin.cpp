@@ -148,8 +148,7 @@ int complete_configuration() {
     nbdkit_error("no volume is given; add address=tcp://HOST/VOLUME or address=shm:SOCKET/VOLUME");
     return -1;
   }
-  // nbdkit has set 0022, whatever the user had, and the command of --run would inherit that for its
-  // copy of the volume.
+  // nbdkit has set 0022, which the command of --run would inherit for its copy of the volume.
   umask(0077);
   if (state().insecure) return 0;
   const auto clients = ClientCheck::for_this_server();

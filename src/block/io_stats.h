@@ -58,8 +58,7 @@ struct IoCounts {
   std::array<std::uint64_t, kOpCount> bytes{};       ///< Their sizes, by Op.
   std::array<std::uint64_t, kErrorCauses> errors{};  ///< Failed requests, by Errc.
   Histogram latency;
-  /// Count the requests that change the volume, whatever their result. If the two are equal, no
-  /// such request was in flight.
+  /// Count the requests that change the volume, failed ones too. If equal, none was in flight.
   std::uint64_t changes_begun = 0;
   std::uint64_t changes_ended = 0;
 };

@@ -1,4 +1,3 @@
-// Finds room for a request's data, and copies it in and out.
 #include "bridge/bounce_buffer.h"
 
 #include <algorithm>

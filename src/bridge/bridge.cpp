@@ -1,4 +1,3 @@
-// Starts and stops a bridge's workers and disks.
 #include "bridge/bridge.h"
 
 #include <sched.h>

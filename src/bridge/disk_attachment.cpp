@@ -1,4 +1,3 @@
-// Opens and replaces a client's session, and registers the client's memory with it.
 #include "bridge/disk_attachment.h"
 
 #include "fabric/setup/providers.h"

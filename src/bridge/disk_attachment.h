@@ -52,8 +52,7 @@ class DiskAttachment {
 
   /// Ends the session, because this client was served a different volume before.
   void fail_identity_mismatch();
-  /// Runs `wait`. If that outlasts the stop timeout, abandons the session, which fails its
-  /// requests.
+  /// Runs `wait`. If that outlasts the stop timeout, abandons the session, so its requests fail.
   void with_watchdog(const std::function<void()>& wait);
   [[nodiscard]] bool abandoned() const;
   /// Replaces a session that the watchdog has abandoned. Its queues must have been destroyed.

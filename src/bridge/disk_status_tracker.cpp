@@ -1,4 +1,3 @@
-// Starts a disk's sessions, and combines their status.
 #include "bridge/disk_status_tracker.h"
 
 #include <algorithm>

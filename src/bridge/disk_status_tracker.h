@@ -26,7 +26,6 @@ class DiskStatusTracker {
   /// Starts a session that waits for its target, on the present addresses and with the present key.
   /// The tracker reports on the session until its last pointer is gone, and must outlive it.
   Result<std::shared_ptr<initiator::Session>> start_session(DiskOptions options);
-  /// See Bridge::change_disk.
   Result<> change(const DiskSettings& settings);
   /// Returns the settings for a new client, and applies them to `options`. It sets `force` only if
   /// that setting has changed, so that a takeover which has been made is not made again.

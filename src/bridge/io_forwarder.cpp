@@ -1,4 +1,3 @@
-// Checks requests, cuts them into parts, and queues the parts.
 #include "bridge/io_forwarder.h"
 
 #include <algorithm>

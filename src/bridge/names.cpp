@@ -1,4 +1,3 @@
-// Derives a disk's name from the machine and the socket.
 #include "bridge/names.h"
 
 #include <sys/stat.h>

@@ -77,8 +77,7 @@ void SharedNotes::on_detach(const std::string& holder, const WriterNote& note, C
   notes_[holder] = in_epoch(note, epoch);
 }
 
-// Guests are not matched by position, which is not final until all of the guest's rings have
-// started.
+// Guests are not matched by position, which is final only when all their rings have started.
 std::uint32_t SharedNotes::inherit(const std::string& holder, const AttachConditions& conditions,
                                    CacheEpoch epoch) {
   if (!conditions.migrated) return 0;

@@ -26,8 +26,7 @@ class ShutdownFlush {
   std::unique_ptr<volume::IoChannel> channel_;
 };
 
-/// Flushes and closes a removed volume on another thread, since both may block, and then sets
-/// `done`.
+/// Flushes and closes a removed volume on another thread, as both may block. Then sets `done`.
 ReleaseCallback release_in_background(std::shared_ptr<std::promise<Result<>>> done);
 
 }  // namespace farblock::exports

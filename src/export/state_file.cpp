@@ -44,8 +44,7 @@ bool write_count(const os::Fd& file, Le64 failed_syncs) {
   return write_at(file, bytes_of(failed_syncs), offsetof(Record, failed_syncs));
 }
 
-// Unless the names are very long, all that changes lies in one sector, which a power cut does not
-// tear.
+// Unless the names are very long, all changes lie in one sector, which a power cut cannot tear.
 std::string content_of(const VolumeState& state) {
   const Record record{kMagic,
                       kVersion,

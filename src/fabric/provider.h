@@ -297,7 +297,6 @@ class ProviderDomain {
   [[nodiscard]] virtual bool exposes_memory() const { return false; }
 };
 
-/// What `farblock doctor` reports about a provider.
 struct Diagnosis {
   std::vector<std::string> findings;  ///< Versions, devices, ports: a line each.
   std::optional<Error> problem;       ///< Why it cannot work here, and the remedy.

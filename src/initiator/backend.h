@@ -1,5 +1,4 @@
-// The interfaces behind Disk, Queue and Buffer. A session and a vhost-user-blk client implement
-// them.
+// The interfaces behind Disk, Queue and Buffer, which a session and a vhost client implement.
 #pragma once
 
 #include <cstddef>
@@ -51,8 +50,7 @@ class QueueBackend {
   [[nodiscard]] virtual int fd() const = 0;
   virtual bool arm() = 0;
   [[nodiscard]] virtual fabric::Counters counters() const { return {}; }
-  /// poll() for a child of fork(): completes each request with kDisconnected, and touches nothing
-  /// that the parent shares.
+  /// poll() for a child of fork(): fails each request with kDisconnected, touching nothing shared.
   virtual std::size_t fail_inherited(std::span<IoCompletion> out) = 0;
 
   /// Filled in by Disk::open_queue.

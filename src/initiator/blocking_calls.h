@@ -17,8 +17,7 @@ class BlockingCalls {
   BlockingCalls(Backend& backend, bool writable);
   ~BlockingCalls();
 
-  /// `request` has no segments. `data` is the memory of a read or a write, which only a read
-  /// changes.
+  /// `request` has no segments. `data` is a read's or a write's memory. Only a read changes it.
   Result<> run(const IoRequest& request, std::byte* data = nullptr);
 
   /// Closes the queues that no call is using. Returns whether there were any.

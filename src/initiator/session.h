@@ -72,8 +72,7 @@ struct SessionOptions {
   /// Retry the first attach like any reconnect, unless every target says that it has no such
   /// volume. If false, the session ends once every address has failed.
   bool wait_for_target = false;
-  /// From an earlier session. Its address is tried first, and other addresses must lead to the same
-  /// volume.
+  /// From an earlier session. Its address is tried first, and others must lead to the same volume.
   LastKnownPath last_path;
   /// An earlier session's last problem, which the first attach does not log again.
   std::string logged_problem;

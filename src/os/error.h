@@ -43,7 +43,6 @@ Result<> assign(Destination& destination, Result<T> result) {
 
 Errc errc_from_errno(int number);
 
-/// The code and the system's message for an errno value.
 Error errno_error(int number);
 
 /// Fails with "CONTEXT: MESSAGE", where the code and the message are those of errno.

@@ -1,5 +1,4 @@
-// A server for one short request and one answer on each connection: the admin socket and the
-// metrics port.
+// Serves one short request on each connection, for the admin socket and the metrics port.
 #pragma once
 
 #include <functional>

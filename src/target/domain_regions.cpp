@@ -16,8 +16,7 @@ exports::RegisterMemory DomainRegions::in(std::vector<fabric::Domain> domains) {
       if (volume != nullptr && registered->pins_pages) volume->keep_pages();
       auto region = domain.register_memory(memory);
       FARBLOCK_TRY(region);
-      // A volume's bytes may change until they are sent, since the client's read is still in
-      // flight.
+      // A volume's bytes may change until they are sent, since the client's read is in flight.
       if (volume != nullptr) fabric::allow_zero_copy_send(*region);
       registered->regions.push_back(std::move(*region));
     }

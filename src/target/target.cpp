@@ -293,8 +293,7 @@ class RunningTarget final : public Target {
     return {};
   }
 
-  // Equally busy workers take turns, because queues that connect at the same moment are not counted
-  // yet.
+  // Equally busy workers take turns, because queues that are still connecting are not counted.
   Worker& least_busy() {
     Worker* chosen = workers_[++turn_ % workers_.size()].get();
     for (std::size_t i = 1; i < workers_.size(); ++i) {

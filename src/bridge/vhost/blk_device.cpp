@@ -1,4 +1,3 @@
-// The control path of a bridge's block device.
 #include "bridge/vhost/blk_device.h"
 
 #include <sched.h>

@@ -60,7 +60,6 @@ class BlkDevice final : public virtio::Device {
     std::uint64_t name_id;
     GuestHistory::PersistentState history;
   };
-  /// This disk's use of one worker.
   struct WorkerBinding {
     Worker* worker;
     std::unique_ptr<RingPoller> poller;

@@ -1,4 +1,3 @@
-// Accepts a disk's clients in turn, and serves each from its attach to its detach.
 #include "bridge/vhost/disk_server.h"
 
 #include <poll.h>

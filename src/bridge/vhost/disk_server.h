@@ -25,7 +25,6 @@ class DiskServer {
   static Result<std::unique_ptr<DiskServer>> start(DiskConfig config,
                                                    const os::SocketAccess& access,
                                                    std::vector<Worker*> workers);
-  /// Stops the server, and waits for its thread.
   ~DiskServer() { begin_stop(); }
 
   [[nodiscard]] const std::string& socket() const { return config_.socket; }

@@ -23,8 +23,7 @@ class GuestHistory {
     block::WriteMark read_since;
   };
 
-  /// `state` must stay valid until the next call. With `fresh` the device has been reset, or is
-  /// new.
+  /// `state` must stay valid until the next call. `fresh` means that the device is new or reset.
   void store_in(PersistentState& state, bool fresh);
 
   /// Call it before a ring starts. `foreign` means that another server has served the ring.

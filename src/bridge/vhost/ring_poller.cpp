@@ -1,4 +1,3 @@
-// The guest's side of the I/O path.
 #include "bridge/vhost/ring_poller.h"
 
 #include <algorithm>

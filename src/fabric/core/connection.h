@@ -31,12 +31,10 @@ class Connection final : public ConnectionState, private LinkEvents {
   /// In a child of fork(): reports the end to the handler, and leaves the link alone.
   void end_in_child();
 
-  /// For a SharedEndpoint: operations take effect in posting order, and on_closed() does not wait
-  /// for receives.
+  /// For a SharedEndpoint: operations take effect in order, and on_closed() waits for no receive.
   void serve_pool();
 
-  /// Does the work that schedule() was called for. Returns false when the connection is over; the
-  /// worker then destroys it.
+  /// Does the work of schedule(). Returns false when the connection is over and can be destroyed.
   bool service();
   /// Enforces the deadlines, and returns the length of the shortest.
   Duration tick(TimePoint now);

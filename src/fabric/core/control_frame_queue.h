@@ -39,7 +39,6 @@ class ControlFrameQueue {
   /// Whether the next frame is part of a stream, which other work may overtake.
   [[nodiscard]] bool streaming() { return !waiting_.empty() && waiting_.front().source != nullptr; }
   void resume();
-  /// Drops the frames that have not been sent.
   void clear();
 
  private:

@@ -320,8 +320,7 @@ void IoQueue::fail_connection(const Error& cause) {
   disconnect();
 }
 
-// All queues reconnect, because only the fence of a new attach proves that no sent request can
-// land.
+// All queues reconnect: only the fence of a new attach proves that no sent request can land.
 void IoQueue::fail_session(Error cause) {
   context_.state.fail_session(endpoint_path_.session, std::move(cause));
   disconnect();

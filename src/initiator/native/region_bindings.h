@@ -10,7 +10,6 @@
 
 namespace farblock::initiator::native {
 
-/// A buffer that is registered with the fabric.
 class RegionMemory : public Memory {
  public:
   std::uint32_t index = 0;   ///< Unique among the session's live buffers.

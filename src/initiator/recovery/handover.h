@@ -14,8 +14,7 @@ namespace farblock::initiator {
 /// A bridge flushes before it releases the claim, so the claim outlasts its client by a moment.
 inline constexpr Duration kHandoverWithin = std::chrono::milliseconds(1300);
 
-/// Calls `claim`, which returns a Result, and retries for kHandoverWithin while it fails with
-/// kBusy.
+/// Calls `claim`, which returns a Result, and retries for kHandoverWithin while that is kBusy.
 template <typename Claim>
 auto await_handover(const Claim& claim) {
   std::optional<TimePoint> deadline;

@@ -36,7 +36,6 @@ enum class ClaimRequestId : std::uint64_t {};
 /// The calls that other threads may make on a queue. None of them blocks.
 class QueueObserver {
  public:
-  /// Wakes the thread that sleeps on the queue.
   virtual void wake() = 0;
   /// Whether the queue sleeps with requests pending, and has not seen the time `tick`.
   [[nodiscard]] virtual bool sleeps_through(TimePoint tick) const = 0;

@@ -20,8 +20,7 @@ Result<Fd> create_sealed_memory(const char* name, std::uint64_t size_bytes);
 /// Whether a holder of `fd` could shrink it, or otherwise make an access to its mapping fault.
 bool can_shrink(int fd);
 
-/// Installs the SIGBUS handler that Mapping::of_peer relies on. Only programs call this; the
-/// library never does.
+/// Installs the SIGBUS handler that Mapping::of_peer relies on. The library never calls this.
 Result<> install_bus_guard();
 
 enum class Protection : std::uint8_t { kRead, kReadWrite };

@@ -37,7 +37,6 @@ class Poller {
   bool worked_ = false;  // Since the loop last looked for idle pollers.
 };
 
-/// Where and how a Loop's thread runs.
 struct LoopOptions {
   std::optional<unsigned> cpu;  ///< The core that it is pinned to.
   /// It neither sleeps nor yields, for a core that nothing else needs.

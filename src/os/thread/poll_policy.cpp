@@ -77,8 +77,7 @@ void PollPolicy::settle(Duration length) {
   own.last_wait_was_short = length < kMaxWindow;
   if (!own.last_wait_was_short) own.unpolled_waits = 0;
   // With no yields, a thread's polling may be what keeps its peer from running. A wait that is
-  // short when it sleeps then says nothing for polling, and only a poll that found work counts for
-  // it.
+  // short when it sleeps then says nothing for polling, and only a poll that found work counts.
   const Duration gain = contended_ && length >= window_ ? -kContendedMissFactor * window_
                                                         : worth_ - std::min(length, kMaxWindow);
   own.balance = std::clamp(own.balance + gain, -kMaxDebt, kMaxCredit);

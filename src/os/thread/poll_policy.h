@@ -9,7 +9,6 @@
 
 namespace farblock::os {
 
-/// What a thread is waiting for.
 enum class Awaited : std::uint8_t {
   kAnswer,   ///< The end of something that it started, which is sure to come.
   kRequest,  ///< Anything else, which may not come at all.

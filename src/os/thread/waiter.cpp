@@ -11,8 +11,7 @@ namespace farblock::os {
 namespace {
 
 constexpr Duration kYieldEvery = std::chrono::microseconds(10);
-// A yield that lets another thread run takes at least this. In a virtual machine, so can one that
-// does not.
+// A yield that lets another thread run takes at least this. In a virtual machine, any yield can.
 constexpr Duration kSwitchTakes = std::chrono::nanoseconds(1500);
 constexpr std::uint32_t kYieldsAfterSharing = 64;
 

@@ -27,8 +27,7 @@ using block::WriterNote;
 using block::Written;
 using block::written_between;
 
-/// Appended to an Attach. With a position in its note, the session holds the claim and cannot
-/// write.
+/// Appended to an Attach. With a position in its note, the session has the claim but cannot write.
 struct AttachConditions {
   /// The guest has run elsewhere, and gets the claim only if it was the last writer.
   static constexpr std::uint32_t kMigrated = 1;

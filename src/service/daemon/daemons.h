@@ -6,8 +6,7 @@
 namespace farblock::service {
 
 // Each prints `ready ADDRESS...` on standard output, serves until SIGINT or SIGTERM, and returns
-// once it has stopped. If stopping fails or takes more than 4 s, it logs why and ends the process
-// with status 1.
+// once it has stopped. If stopping fails or takes over 4 s, it logs why and exits with status 1.
 // Thread: the process's only one.
 // Errors: kInvalidArgument if the settings are invalid. Nothing has then been created or changed.
 

@@ -38,7 +38,6 @@ class Reloader {
  public:
   static Result<std::unique_ptr<Reloader>> start(Reload reload, LogCallback sink);
   Reloader(Reload reload, LogCallback sink) : reload_(std::move(reload)), sink_(std::move(sink)) {}
-  /// Calls cancel(), and waits for the reloader's thread.
   ~Reloader() { cancel(); }
 
   /// Reloads, logs the outcome, and returns it in one line. Blocks.

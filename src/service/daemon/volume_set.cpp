@@ -37,8 +37,7 @@ std::map<std::string_view, const VolumeSettings*> volumes_by_name(const TargetSe
   return volumes;
 }
 
-// Returns a test of whether `old` gives some key a right to a volume that `wanted` does not give
-// it.
+// Returns a test of whether `old` gives some key a right to a volume that `wanted` does not.
 auto allows_more(const target::AccessConfig& old, const target::AccessConfig& wanted) {
   return [&old, &wanted, before = old.acl(), after = wanted.acl()](const std::string& volume) {
     if (old.keys.empty()) return !wanted.keys.empty();

@@ -33,8 +33,7 @@ class VolumeSet {
   Result<> start_retrying(target::Target& target);
   void stop_retrying();
 
-  /// Adds, removes and reopens volumes, and replaces keys and rights. After an error nothing has
-  /// changed.
+  /// Adds, removes and reopens volumes, and replaces keys and rights. An error changes nothing.
   Result<Changes> update(const TargetSettings& wanted, const ReloadRequest& request);
 
   /// Returns the target's status, with failed volumes marked. Thread: any, after start_retrying().

@@ -67,7 +67,6 @@ class Server {
   /// Adds a poll group. Call this for each domain, in order, before anything else.
   Result<> add(const fabric::Domain& domain);
   std::deque<PollGroup>& poll_groups() { return poll_groups_; }
-  /// Advances the active queues, and returns whether any made progress.
   bool advance();
 
   /// Any thread.

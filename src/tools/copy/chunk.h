@@ -15,8 +15,7 @@ inline constexpr std::size_t kChunkSlots = 6;
 /// The largest block size. All chunks but the last are multiples of it.
 inline constexpr std::size_t kChunkUnitBytes = 64 * kKiB;
 
-/// The memory of all slots, and a spare one. It has a descriptor, so that the disks on both sides
-/// can share it.
+/// The memory of all slots, and a spare one. It has a descriptor, so that both disks can share it.
 struct ChunkMemory : os::SealedMemory {
   static constexpr std::size_t kBytes = (kChunkSlots + 1) * kChunkBytes;
   [[nodiscard]] std::byte* slot(std::size_t index) const {

@@ -17,8 +17,7 @@ struct Permissions {
   gid_t group = 0;
 };
 
-/// Gives a new file the owner, mode and extended attributes, such as the ACL, of the one that it
-/// will replace.
+/// Gives a new file the owner, mode, ACL and other extended attributes of the one it will replace.
 Result<> copy_attributes(int old_fd, int new_fd);
 
 }  // namespace farblock::tools

@@ -34,7 +34,6 @@ static_assert(sizeof(PerfParams) == 56);
 inline constexpr Duration kPerfTick = std::chrono::milliseconds(50);
 inline constexpr std::chrono::seconds kPerfKeepAlive(30);
 
-/// Pins the thread, and makes a worker for the provider of `address`.
 Result<std::unique_ptr<fabric::Worker>> open_perf_worker(const PerfSettings& settings,
                                                          const std::string& address);
 

@@ -34,7 +34,6 @@ struct ClientTable {
   std::uint64_t memory_bytes = 0;
 };
 
-/// The server's end of a latency or bandwidth test.
 class Responder final : public PerfConnection {
  public:
   Responder(ClientTable& clients, const PerfParams& params, fabric::Region region,

@@ -33,7 +33,6 @@ class SoakConnection : public fabric::Handler {
   SoakConnection(const PerfParams& params, fabric::Region region, bool is_client);
 
  protected:
-  /// Sends `header`, and generates and sends its data if it has any.
   void send(const SoakHeader& header);
   /// Called once the peer's header has arrived and its data is checked. The slot may be used again.
   virtual void on_header(const SoakHeader& header) = 0;

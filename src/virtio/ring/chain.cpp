@@ -1,4 +1,3 @@
-// Follows a guest's descriptors.
 #include "virtio/ring/chain.h"
 
 namespace farblock::virtio {

@@ -1,4 +1,3 @@
-// Takes chains from a driver and gives them back, keeping the journal and the dirty log.
 #include "virtio/ring/device_ring.h"
 
 #include <algorithm>

@@ -1,4 +1,3 @@
-// Keeps a guest's regions sorted and apart.
 #include "virtio/ring/guest_memory.h"
 
 #include <bitset>

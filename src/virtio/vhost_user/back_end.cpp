@@ -1,4 +1,3 @@
-// Parses a front end's messages, passes them to the memory table or the ring table, and replies.
 #include "virtio/vhost_user/back_end.h"
 
 #include <algorithm>

@@ -1,4 +1,3 @@
-// Sets a vhost-user back end up, message by message.
 #include "virtio/vhost_user/front_end.h"
 
 #include <sys/socket.h>

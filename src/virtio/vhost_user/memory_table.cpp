@@ -1,4 +1,3 @@
-// Maps and unmaps what a front end shares.
 #include "virtio/vhost_user/memory_table.h"
 
 #include <sys/stat.h>

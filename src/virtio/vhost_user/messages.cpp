@@ -1,4 +1,3 @@
-// Sends and receives vhost-user messages.
 #include "virtio/vhost_user/messages.h"
 
 #include "os/socket/socket.h"

@@ -1,4 +1,3 @@
-// Starts, updates and halts a device's rings as the front end changes their state.
 #include "virtio/vhost_user/ring_table.h"
 
 #include <algorithm>

@@ -10,8 +10,7 @@
 
 namespace farblock::volume {
 
-/// Whether the filesystem is one whose file times are known to come from this host's clock, at the
-/// moment of each write.
+/// Whether the filesystem's file times are known to come from this host's clock at each write.
 bool is_on_local_filesystem(int fd);
 
 /// Thread: any. The operations return 0 or an errno value.

@@ -20,8 +20,7 @@ class MappedFile {
   /// Maps the first `size_bytes`. Returns null if it cannot, as without os::install_bus_guard().
   static std::unique_ptr<MappedFile> create(int fd, std::uint64_t size_bytes);
 
-  /// Returns false if the range has to be read with a system call; `segments` may then hold
-  /// anything.
+  /// Returns false if the range needs a system call to read; `segments` may then hold anything.
   [[nodiscard]] bool read(std::uint64_t offset_bytes, std::uint64_t length_bytes,
                           std::span<const iovec> segments);
   /// Call it before and after anything that may make a hole in the range.

@@ -25,8 +25,7 @@ Result<ResolvedIdentity> resolve_identity(const File& file, const Spec& spec,
 /// of a file whose filesystem is not mounted.
 Result<> check_creation(const Spec& spec, const StateLocation& location);
 
-/// Call it before size= is applied. Errors: kNotFound if a blank disk would get a known volume's
-/// id=.
+/// Call it before size= is applied. Errors: kNotFound if a blank disk would get a known id=.
 Result<> check_blank_id(const Spec& spec, const StateLocation& location);
 
 }  // namespace farblock::volume

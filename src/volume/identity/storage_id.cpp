@@ -39,7 +39,6 @@ struct statx status_of(int fd) {
   return status;
 }
 
-// A block device, as sysfs shows it.
 struct SysfsDevice {
   SysfsDevice(unsigned major, unsigned minor)
       : number(fmt::format("{}:{}", major, minor)),

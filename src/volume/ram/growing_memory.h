@@ -10,8 +10,7 @@
 
 namespace farblock::volume {
 
-/// The memory is private and zeroed, and is allocated when it is first touched. The room to grow
-/// costs only address space.
+/// The memory is private, zeroed, and allocated when first touched. Room to grow takes none.
 class GrowingMemory {
  public:
   static Result<std::unique_ptr<GrowingMemory>> create(std::size_t size_bytes);

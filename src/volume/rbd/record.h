@@ -34,8 +34,7 @@ struct RbdRecord {
 };
 
 /// Returns a blank record if there is none, or if it is another image's: Ceph copies metadata to
-/// clones and copies. Errors: kInvalidArgument if it is damaged; kUnsupported if its version is a
-/// later one.
+/// clones and copies. Errors: kInvalidArgument if it is damaged; kUnsupported if it is newer.
 Result<RbdRecord> read_rbd_record(RbdImage& image);
 /// Needs the image's lock.
 Result<> write_rbd_record(RbdImage& image, const RbdRecord& record);

@@ -50,7 +50,6 @@ class TcpLink final : public Link, private SocketSet::Member {
   void close() override;
 
   void submit();
-  /// Passes the link's pending events to the core.
   void report();
   /// This and the next two are only for a polled link. Returns whether anything happened.
   bool poll();
