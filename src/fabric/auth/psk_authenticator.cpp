@@ -42,10 +42,6 @@ ProofOutcome refusal_for(Mismatch mismatch) {
           error_at_listener(mismatch)};
 }
 
-farblock::detail::KeySet PskAuthenticator::accepted_keys() const {
-  return KeyInternals::present(*ring_);
-}
-
 void PskAuthenticator::mark_authenticated(const Key& proven) {
   key_ = proven;
   stage_ = Stage::kPassed;

@@ -63,7 +63,9 @@ class PskAuthenticator {
 
   // These two are for a link that authenticates in its own way, as TLS does.
   /// The keys that the listener accepts now.
-  [[nodiscard]] farblock::detail::KeySet accepted_keys() const;
+  [[nodiscard]] auto accepted_keys() const {
+    return farblock::detail::KeyInternals::present(*ring_);
+  }
   void mark_authenticated(const Key& proven);
 
  private:

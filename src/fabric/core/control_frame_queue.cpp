@@ -1,12 +1,6 @@
 #include "fabric/core/control_frame_queue.h"
 
 namespace farblock::fabric::detail {
-namespace {
-
-// Enough to answer all of a peer's operations, receives and rkeys at the greatest depth.
-constexpr std::size_t kMaxWaiting = 4 * kMaxDepth;
-
-}  // namespace
 
 void ControlFrameQueue::send(const wire::Prefix& prefix, Bytes fields, Bytes payload) {
   Item item{
@@ -34,6 +28,8 @@ void ControlFrameQueue::stream(const wire::Prefix& prefix, PinnedPayload& source
 void ControlFrameQueue::push(Item item) {
   if (waiting_.empty() && try_send(item)) return;
   waiting_.push(item);
+  // Enough to answer all of a peer's operations, receives and rkeys at the greatest depth.
+  constexpr std::size_t kMaxWaiting = 4 * kMaxDepth;
   if (waiting_.size() > kMaxWaiting)
     connection_.fail_for_violation("it keeps asking, and takes no answers");
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "os/clock.h"
 
@@ -11,16 +12,14 @@ class ProgressTimer {
  public:
   /// Returns how long `progress` has had its present value, as far as these calls have seen.
   Duration since(std::uint64_t progress, TimePoint now) {
-    if (!watching_ || progress != progress_) start_ = now;
-    watching_ = true;
+    if (progress != progress_) start_ = now;
     progress_ = progress;
     return now - start_;
   }
 
  private:
-  std::uint64_t progress_ = 0;
+  std::optional<std::uint64_t> progress_;
   TimePoint start_;
-  bool watching_ = false;
 };
 
 }  // namespace farblock::fabric::detail

@@ -3,15 +3,8 @@
 #include "fabric/core/internals.h"
 
 namespace farblock::fabric::detail {
-namespace {
 
 using wire::Type;
-
-std::uint64_t cost_of(const ReceiveMatcher::Arrival& arrival) {
-  return arrival.payload.size() + wire::kMessageOverheadBytes;
-}
-
-}  // namespace
 
 ReceiveMatcher::Receive& ReceiveMatcher::make_receive(std::span<const Slice> buffer,
                                                       std::uint64_t room_bytes,
@@ -96,11 +89,6 @@ Errc ReceiveMatcher::accept(Arrival& arrival, std::span<const Slice> buffer,
   return Errc::kOk;
 }
 
-std::weak_ptr<void> ReceiveMatcher::weak_self() {
-  if (!self_) self_ = std::make_shared<char>();
-  return self_;
-}
-
 void ReceiveMatcher::on_kept(std::size_t cost_bytes, bool is_inline) {
   if (is_inline) ++kept_inline_;
   kept_bytes_ += cost_bytes;
@@ -182,7 +170,7 @@ ReceiveMatcher::Receive* ReceiveMatcher::take_posted(MatchQueues& queues, std::u
 }
 
 bool ReceiveMatcher::on_matchable(MatchQueues& queues, Arrival& arrival) {
-  charged_bytes_ += cost_of(arrival);
+  charged_bytes_ += arrival.cost_bytes();
   if (charged_bytes_ > connection_.options().unexpected_bytes) return false;
   if (Receive* receive = take_posted(queues, arrival.tag)) {
     match(*receive, arrival);
@@ -209,7 +197,7 @@ void ReceiveMatcher::free_copy(const Arrival& arrival) {
 }
 
 void ReceiveMatcher::return_credit(const Arrival& arrival) {
-  owed_bytes_ += cost_of(arrival);
+  owed_bytes_ += arrival.cost_bytes();
   if (owed_bytes_ < connection_.options().unexpected_bytes / 4) return;
   control_frames_.send({.type = Type::kCredit, .value = static_cast<std::uint32_t>(owed_bytes_)});
   charged_bytes_ -= std::exchange(owed_bytes_, 0);
@@ -222,8 +210,7 @@ void ReceiveMatcher::match(Receive& receive, const Arrival& arrival) {
   receive.room_bytes = std::min(receive.room_bytes, arrival.size_bytes);
   if (!arrival.offer) {
     connection_.count_copy(scatter(arrival.payload.first(receive.room_bytes), receive.slices(), 0));
-    finish(receive);
-    return;
+    return finish(receive);
   }
   ++fetching_;
   receive.state = Receive::State::kWaiting;

@@ -16,6 +16,8 @@ class ReceiveMatcher {
  public:
   /// A message that has arrived. Its payload is inline, or else the sender offers it.
   struct Arrival {
+    [[nodiscard]] auto cost_bytes() const { return payload.size() + wire::kMessageOverheadBytes; }
+
     ReceiveMatcher* matcher = nullptr;
     std::uint64_t tag = 0;
     std::uint64_t size_bytes = 0;
@@ -46,7 +48,7 @@ class ReceiveMatcher {
 
   // For a Message that the user keeps. Too many kept bytes pause the peer's active messages.
   /// Expires when the matcher is destroyed.
-  std::weak_ptr<void> weak_self();
+  [[nodiscard]] std::weak_ptr<void> weak_self() const { return self_; }
   void on_kept(std::size_t cost_bytes, bool is_inline);
   void on_no_longer_kept(std::size_t cost_bytes, bool is_inline);
   void release_offer(std::uint32_t offer_id);
@@ -148,7 +150,7 @@ class ReceiveMatcher {
   Fifo<Receive*> waiting_;
   Fifo<Receive*> finished_;
   os::IntrusiveList<ReceiveMatcher>::Entry has_tagged_{this};
-  std::shared_ptr<void> self_;
+  std::shared_ptr<void> self_ = std::make_shared<char>();
   std::size_t slots_ = 0;
   std::size_t kept_bytes_ = 0;
   std::size_t kept_inline_ = 0;

@@ -3,16 +3,8 @@
 #include <bit>
 
 namespace farblock::fabric::detail {
-namespace {
 
 using wire::Type;
-
-constexpr std::array kReportedAs = {Operation::kSend,  Operation::kSend,  Operation::kSend,
-                                    Operation::kWrite, Operation::kWrite, Operation::kAtomicWrite,
-                                    Operation::kRead,  Operation::kFlush, Operation::kFlush};
-static_assert(kReportedAs.size() == static_cast<std::size_t>(OpKind::kSync) + 1);
-
-}  // namespace
 
 void SendQueue::set_depth(std::uint32_t depth) {
   depth_ = depth;
@@ -379,6 +371,11 @@ bool SendQueue::fails_by_denial(Op& op, std::uint64_t sequence) {
 }
 
 void SendQueue::retire(Errc status) {
+  static constexpr std::array kReportedAs = {
+      Operation::kSend,  Operation::kSend,  Operation::kSend,
+      Operation::kWrite, Operation::kWrite, Operation::kAtomicWrite,
+      Operation::kRead,  Operation::kFlush, Operation::kFlush};
+  static_assert(kReportedAs.size() == static_cast<std::size_t>(OpKind::kSync) + 1);
   Op& op = at(head_++);
   if (denials_.any() && fails_by_denial(op, head_ - 1)) status = Errc::kAccessDenied;
   const Completion completion{kReportedAs[static_cast<std::size_t>(op.kind)], status,
@@ -413,11 +410,9 @@ bool SendQueue::uses_abandoned_memory() {
 }
 
 Duration SendQueue::stalled_for(TimePoint now) {
-  if (empty()) {
-    progress_ = {};
-    return {};
-  }
-  return progress_.since(head_ ^ std::rotl(at(head_).moved_bytes, 24), now);
+  if (!empty()) return progress_.since(head_ ^ std::rotl(at(head_).moved_bytes, 24), now);
+  progress_ = {};
+  return {};
 }
 
 }  // namespace farblock::fabric::detail

@@ -225,9 +225,8 @@ Result<std::unique_ptr<Worker>> Worker::create(const Domain& domain) {
   std::optional<os::Epoll> own_epoll;
   const os::Epoll* epoll = (*provider)->shared_epoll();
   if (epoll == nullptr) {
-    auto made = os::Epoll::create();
-    FARBLOCK_TRY(made);
-    epoll = &own_epoll.emplace(std::move(*made));
+    FARBLOCK_TRY(assign(own_epoll, os::Epoll::create()));
+    epoll = &*own_epoll;
     FARBLOCK_TRY(epoll->add((*provider)->fd(), EPOLLIN, nullptr));
   }
   auto timer = os::TimerFd::create();
@@ -251,9 +250,7 @@ Result<Endpoint*> Worker::connect(std::string_view address, Handler& handler,
   FARBLOCK_TRY(parsed);
   FARBLOCK_TRY(detail::check(options.endpoint));
   std::optional<os::IpAddress> source;
-  if (!options.source.empty()) {
-    FARBLOCK_TRY(assign(source, parse_source(options.source)));
-  }
+  if (!options.source.empty()) FARBLOCK_TRY(assign(source, parse_source(options.source)));
   detail::Connection& connection = state_->add_connection();
   connection.configure(handler, options.endpoint);
   connection.handshake.connect(*parsed, source, options);

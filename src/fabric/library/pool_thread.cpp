@@ -12,14 +12,12 @@ Result<std::shared_ptr<PoolThread>> PoolThread::start(const Domain& domain,
   FARBLOCK_TRY(worker);
   auto doorbell = os::EventFd::create();
   FARBLOCK_TRY(doorbell);
-  auto loop_thread = os::LoopThread::start("fb-pool", {cpu});
-  FARBLOCK_TRY(loop_thread);
   const std::shared_ptr<PoolThread> thread(new PoolThread(std::move(*worker), std::move(*doorbell)),
                                            [](PoolThread* unused) {
                                              std::unique_ptr<PoolThread> owner(unused);
                                              os::leave_if_inherited(owner);
                                            });
-  thread->loop_thread_ = std::move(*loop_thread);
+  FARBLOCK_TRY(assign(thread->loop_thread_, os::LoopThread::start("fb-pool", {cpu})));
   Result<> watched;
   thread->call([&] {
     watched = thread->loop_thread_->loop().watch(*thread, thread->worker_->fd());
@@ -146,10 +144,9 @@ void PoolConnection::drain(Backlog& backlog) {
 
 void PoolConnection::end_after_close(Pending& call) {
   const Pending::Arguments& wanted = call.arguments_;
-  const auto found =
-      std::find_if(unreceived_.begin(), unreceived_.end(), [&](const UnreceivedMessage& left) {
-        return left.tagged == wanted.tagged && ((left.tag ^ wanted.value) & wanted.mask) == 0;
-      });
+  const auto found = std::ranges::find_if(unreceived_, [&](const UnreceivedMessage& left) {
+    return left.tagged == wanted.tagged && ((left.tag ^ wanted.value) & wanted.mask) == 0;
+  });
   if (wanted.operation != Operation::kReceive || found == unreceived_.end() || ended_by_us_)
     return call.refuse(Errc::kDisconnected);
   const std::span<const Slice> buffer(call.slices_.data(), call.slice_count_);

@@ -41,11 +41,9 @@ class SessionState final : public Handler {
     accept_data_.assign(endpoint.private_data.begin(), endpoint.private_data.end());
     ListenOptions options{.on_request = [this](Request request) { answer(request); },
                           .keys = options_.keys};
-    auto listener = where.empty() ? worker_->listen(std::move(options))
-                                  : worker_->listen(where, std::move(options));
-    FARBLOCK_TRY(listener);
-    address_ = listener->address();
-    listener_ = std::move(*listener);
+    FARBLOCK_TRY(assign(
+        listener_, where.empty() ? worker_->listen(options) : worker_->listen(where, options)));
+    address_ = listener_->address();
     return {};
   }
 
@@ -80,9 +78,7 @@ class SessionState final : public Handler {
       }
     });
     if (!thread) running_ = false;
-    FARBLOCK_TRY(thread);
-    thread_ = std::move(*thread);
-    return {};
+    return assign(thread_, std::move(thread));
   }
 
   Result<> join() {
@@ -177,8 +173,7 @@ class SessionState final : public Handler {
   }
 
   std::vector<Member>::iterator find(const Endpoint& channel) {
-    return std::find_if(members_.begin(), members_.end(),
-                        [&](const Member& member) { return member.channel == &channel; });
+    return std::ranges::find(members_, &channel, &Member::channel);
   }
 
   void list_connected() {

@@ -122,9 +122,8 @@ Pending SharedEndpoint::receive_tagged(std::uint64_t tag, std::uint64_t mask, Sl
   const auto start = [](Endpoint& to, Slices slices, const auto& with, Post how) {
     return to.receive_tagged(with.value, with.mask, slices, how.context);
   };
-  Pending::Arguments arguments{.post = start, .operation = Operation::kReceive, .tagged = true};
-  arguments.value = tag;
-  arguments.mask = mask;
+  const Pending::Arguments arguments{
+      .post = start, .operation = Operation::kReceive, .value = tag, .mask = mask, .tagged = true};
   return {connection(), buffer, {}, arguments};
 }
 

@@ -13,9 +13,7 @@ class PoolState {
   const std::shared_ptr<PoolThread>& next_thread() { return threads[turn_++ % threads.size()]; }
 
   [[nodiscard]] const std::shared_ptr<PoolThread>& thread_of(const Worker& worker) const {
-    auto thread = threads.begin();
-    while (&(*thread)->worker() != &worker) ++thread;
-    return *thread;
+    return *std::ranges::find(threads, &worker, [](const auto& each) { return &each->worker(); });
   }
 
   [[nodiscard]] bool inherited() const { return threads.front()->inherited(); }
@@ -48,15 +46,14 @@ class PoolListenerState {
                           .place = [this]() -> Worker& { return pool_->next_thread()->worker(); },
                           .keys = keys};
     PoolThread& thread = *pool_->threads.front();
-    Result<Listener> listener = fail(Error{});
+    Result<> listening;
     thread.call([&] {
-      listener =
-          where.empty() ? thread.worker().listen(options) : thread.worker().listen(where, options);
+      Worker& worker = thread.worker();
+      listening =
+          assign(listener_, where.empty() ? worker.listen(options) : worker.listen(where, options));
     });
-    FARBLOCK_TRY(listener);
-    address = listener->address();
-    listener_ = std::move(*listener);
-    return {};
+    if (listening) address = listener_->address();
+    return listening;
   }
 
   Result<std::unique_ptr<PoolConnection>> accept(Duration timeout, const EndpointOptions& options) {
@@ -139,10 +136,9 @@ Result<WorkerPool> WorkerPool::create(const Domain& domain, const WorkerPoolOpti
   WorkerPool pool;
   pool.state_ = std::make_shared<detail::PoolState>();
   for (std::size_t index = 0; index < count; ++index) {
-    auto thread = detail::PoolThread::start(
-        domain, pinned ? std::optional(options.cpus[index]) : std::nullopt);
-    FARBLOCK_TRY(thread);
-    pool.state_->threads.push_back(std::move(*thread));
+    const auto cpu = pinned ? std::optional(options.cpus[index]) : std::nullopt;
+    FARBLOCK_TRY(
+        assign(pool.state_->threads.emplace_back(), detail::PoolThread::start(domain, cpu)));
   }
   return pool;
 }

@@ -102,6 +102,31 @@ Result<Region> add_mapped_region(const std::shared_ptr<DomainState>& domain, std
   return add_region(domain, memory, options, std::move(*mapping));
 }
 
+// With `lookup_timeout`, it is for a domain that will not listen.
+Result<Domain> open_near(std::string_view address, DomainOptions options,
+                         std::optional<Duration> lookup_timeout) {
+  if (options.service_level.value_or(0) > kMaxServiceLevel) {
+    return fail(Errc::kInvalidArgument, "there is no service level {}; choose from 0 to {}",
+                *options.service_level, kMaxServiceLevel);
+  }
+  Result<Address> parsed = Address{.scheme = std::string(address)};
+  if (std::ranges::count(kSchemes, address) == 0) parsed = Address::parse(address);
+  FARBLOCK_TRY(parsed);
+  const auto provider = find_provider(parsed->scheme);
+  FARBLOCK_TRY(provider);
+  std::vector<os::IpAddress> near;
+  if (!parsed->host.empty() && (!lookup_timeout || capabilities_of(parsed->scheme).uses_device)) {
+    auto found = lookup_timeout ? os::resolve_within(parsed->host, parsed->port, *lookup_timeout)
+                                : os::resolve(parsed->host, parsed->port);
+    if (!found && found.error().code == Errc::kTimedOut) return fail(found.error());
+    // A name that cannot be found now is reported by listen() or connect().
+    if (found) near = std::move(*found);
+  }
+  auto opened = (*provider)->open(near, options);
+  FARBLOCK_TRY(opened);
+  return make_domain(parsed->scheme, std::move(*opened), std::move(options.log));
+}
+
 }  // namespace
 
 RemoteRegion::Key DomainState::issue_rkey() const {
@@ -183,37 +208,6 @@ Domain make_domain(std::string_view scheme, std::unique_ptr<ProviderDomain> prov
   state->log = std::move(log);
   return Internals::make<Domain>(std::move(state));
 }
-
-namespace {
-
-// With `lookup_timeout`, it is for a domain that will not listen.
-Result<Domain> open_near(std::string_view address, DomainOptions options,
-                         std::optional<Duration> lookup_timeout) {
-  if (options.service_level.value_or(0) > kMaxServiceLevel) {
-    return fail(Errc::kInvalidArgument, "there is no service level {}; choose from 0 to {}",
-                *options.service_level, kMaxServiceLevel);
-  }
-  Result<Address> parsed = Address{.scheme = std::string(address)};
-  if (std::find(kSchemes.begin(), kSchemes.end(), address) == kSchemes.end()) {
-    parsed = Address::parse(address);
-  }
-  FARBLOCK_TRY(parsed);
-  const auto provider = find_provider(parsed->scheme);
-  FARBLOCK_TRY(provider);
-  std::vector<os::IpAddress> near;
-  if (!parsed->host.empty() && (!lookup_timeout || capabilities_of(parsed->scheme).uses_device)) {
-    auto found = lookup_timeout ? os::resolve_within(parsed->host, parsed->port, *lookup_timeout)
-                                : os::resolve(parsed->host, parsed->port);
-    if (!found && found.error().code == Errc::kTimedOut) return fail(found.error());
-    // A name that cannot be found now is reported by listen() or connect().
-    if (found) near = std::move(*found);
-  }
-  auto opened = (*provider)->open(near, options);
-  FARBLOCK_TRY(opened);
-  return make_domain(parsed->scheme, std::move(*opened), std::move(options.log));
-}
-
-}  // namespace
 
 Result<Domain> Domain::open(std::string_view address, DomainOptions options) {
   return open_near(address, std::move(options), std::nullopt);

@@ -91,8 +91,7 @@ void RegionState::remove_holder(const ConnectionRef& holder) {
 }
 
 bool RegionState::may_revoke() const {
-  if (!handle.registration->revoke_breaks_links) return true;
-  if (is_abandoned()) return true;
+  if (!handle.registration->revoke_breaks_links || is_abandoned()) return true;
   return !is_in_use() && (holders_.empty() || !domain->waits_for_peers ||
                           os::now() >= withdrawn_at_ + kTimeToDropRkey);
 }

@@ -37,7 +37,6 @@ class RegionExports {
   struct Grant final : PinnedPayload {
     Grant(RegionExports& exports, std::shared_ptr<RegionState> granted,
           std::unique_ptr<Export> direct);
-    Grant(const Grant&) = delete;
     ~Grant();
     bool enter();
     void retain() override { ++users; }

@@ -4,7 +4,6 @@
 #include <atomic>
 #include <cstdint>
 #include <span>
-#include <vector>
 
 #include "fabric/provider.h"
 #include "os/memory/cache.h"

@@ -3,14 +3,6 @@
 #include "os/error.h"
 
 namespace farblock::fabric {
-namespace {
-
-constexpr int kAcceptsPerPoll = 32;
-// A failed accept drops a connection if it can. After a whole backlog of failures, only a new
-// connection wakes the listener, so that it cannot spin.
-constexpr unsigned kMaxFailures = SOMAXCONN;
-
-}  // namespace
 
 Result<> SocketSet::watch(Member& member, int socket, std::uint32_t events) {
   if (member.watched_ == events) return {};

@@ -61,6 +61,11 @@ class SocketListener final : public ProviderListener, private SocketSet::Member 
   [[nodiscard]] ProviderAddress address() const override { return address_; }
 
  private:
+  static constexpr int kAcceptsPerPoll = 32;
+  // A failed accept drops a connection if it can. After a whole backlog of failures, only a new
+  // connection wakes the listener, so that it cannot spin.
+  static constexpr unsigned kMaxFailures = SOMAXCONN;
+
   SocketListener(SocketSet& sockets, int socket) : sockets_(sockets), socket_(socket) {}
   void on_ready(std::uint32_t events) override;
   void on_failure(const Error& error);

@@ -29,8 +29,7 @@ Result<Address> Address::parse(std::string_view text) {
   Address address;
   const std::size_t colon = text.find(':');
   address.scheme = lower_case(text.substr(0, colon));
-  if (colon == std::string_view::npos ||
-      std::find(kSchemes.begin(), kSchemes.end(), address.scheme) == kSchemes.end()) {
+  if (colon == std::string_view::npos || std::ranges::count(kSchemes, address.scheme) == 0) {
     return bad_address(text, "does not start with a known transport");
   }
   if (text.find('\0') != std::string_view::npos) return bad_address(text, "holds a NUL byte");
@@ -59,8 +58,7 @@ Result<Address> Address::parse(std::string_view text) {
     address.host = rest.substr(0, rest.find(':'));
     rest.remove_prefix(address.host.size());
   }
-  if (address.host.empty() ||
-      !std::all_of(address.host.begin(), address.host.end(), is_host_letter)) {
+  if (address.host.empty() || !std::ranges::all_of(address.host, is_host_letter)) {
     return bad_address(text, "has no valid host");
   }
   if (rest.empty()) return address;

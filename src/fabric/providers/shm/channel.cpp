@@ -13,19 +13,19 @@ Channel::Channel(os::Fd socket) : socket_(std::move(socket)) {
   setsockopt(socket_.get(), SOL_SOCKET, SO_SNDBUF, &size_bytes, sizeof(size_bytes));
 }
 
-Result<Layout*> Channel::map(const os::Fd& fd) {
+Result<> Channel::map(const os::Fd& fd, Side Layout::*own, Side Layout::*peer) {
   FARBLOCK_TRY(assign(
       memory_, os::Mapping::of_peer(fd.get(), 0, sizeof(Layout), os::Protection::kReadWrite)));
-  return reinterpret_cast<Layout*>(memory_.data());
+  Layout& layout = *reinterpret_cast<Layout*>(memory_.data());
+  own_ = &(layout.*own);
+  peer_ = &(layout.*peer);
+  return {};
 }
 
 Result<> Channel::send_memory() {
   const auto fd = os::create_sealed_memory("farblock-link", sizeof(Layout));
   FARBLOCK_TRY(fd);
-  const auto layout = map(*fd);
-  FARBLOCK_TRY(layout);
-  own_ = &(*layout)->connector;
-  peer_ = &(*layout)->acceptor;
+  FARBLOCK_TRY(map(*fd, &Layout::connector, &Layout::acceptor));
   return send({ControlMessage::kHello, kVersion}, fd->get());
 }
 
@@ -33,10 +33,8 @@ Result<> Channel::map_peer_memory(const os::Fd& fd) {
   if (os::can_shrink(fd.get())) {
     return fail(Errc::kProtocol, "the peer's shared memory is not sealed against shrinking");
   }
-  const auto layout = map(fd);
-  if (!layout) return fail(layout.error(), "cannot use the peer's shared memory");
-  own_ = &(*layout)->acceptor;
-  peer_ = &(*layout)->connector;
+  const Result<> mapped = map(fd, &Layout::acceptor, &Layout::connector);
+  if (!mapped) return fail(mapped.error(), "cannot use the peer's shared memory");
   return {};
 }
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <bitset>
-#include <memory>
 
 #include "fabric/auth/psk_authenticator.h"
 #include "fabric/providers/shm/layout.h"
@@ -55,7 +54,7 @@ class Channel {
   std::bitset<kMaxGrants> grants_in_use;
 
  private:
-  Result<Layout*> map(const os::Fd& fd);
+  Result<> map(const os::Fd& fd, Side Layout::*own, Side Layout::*peer);
   void ring_doorbell() const;
 
   os::Fd socket_;

@@ -52,12 +52,6 @@ void ShmLink::open() {
   start_polling();
 }
 
-LinkLimits ShmLink::limits() const {
-  return {.frame_payload_bytes = kFramePayloadBytes, .one_sided = true, .ordered_writes = true};
-}
-
-std::string ShmLink::peer_name() const { return os::peer_process_name(channel_->socket()); }
-
 Posted ShmLink::busy() {
   owes_writable_ = true;
   start_polling();
@@ -78,12 +72,10 @@ Posted ShmLink::send(WorkId /*id*/, const Frame& frame) {
 
 std::byte* ShmLink::begin_access(Import& region) {
   if (state_ != State::kOpen || hung_up_) return nullptr;
-  auto& import = static_cast<ShmImport&>(region);
-  std::byte* start = import.hold_for(batch_);
-  if (start != nullptr) {
-    owed_wakes_ |= kWakeForHazards;
-    group_.unsubmitted.add(unsubmitted_);
-  }
+  std::byte* start = static_cast<ShmImport&>(region).hold_for(batch_);
+  if (start == nullptr) return nullptr;
+  owed_wakes_ |= kWakeForHazards;
+  group_.unsubmitted.add(unsubmitted_);
   return start;
 }
 
@@ -99,10 +91,7 @@ Posted ShmLink::refuse_access(const Import& region) {
 }
 
 Posted ShmLink::end_access(Import& region, std::size_t size_bytes, std::uint64_t& counter) {
-  if (static_cast<ShmImport&>(region).damaged()) {
-    fail_for_missing_page(region);
-    return Posted::kBusy;
-  }
+  if (static_cast<ShmImport&>(region).damaged()) return fail_for_missing_page(region);
   ++counter;
   ++group_.counters.work_requests;
   group_.counters.copied_bytes += size_bytes;
@@ -127,8 +116,7 @@ Posted ShmLink::read(WorkId /*id*/, const Transfer& transfer) {
   for (const Slice& slice : transfer.local) {
     // The destination may be a volume, which must never get zeros in place of a missing page.
     if (!os::copy_if_present(slice.data, {remote, slice.size_bytes})) {
-      fail_for_missing_page(*transfer.region);
-      return Posted::kBusy;
+      return fail_for_missing_page(*transfer.region);
     }
     remote += slice.size_bytes;
   }
@@ -259,9 +247,10 @@ void ShmLink::fail(Error error) {
   events_.on_failed(std::move(error));
 }
 
-void ShmLink::fail_for_missing_page(const Import& region) {
+Posted ShmLink::fail_for_missing_page(const Import& region) {
   fail(make_error(Errc::kIo, "a page of the peer's memory is missing: {}",
                   static_cast<const ShmImport&>(region).why_missing()));
+  return Posted::kBusy;
 }
 
 void ShmLink::close() {

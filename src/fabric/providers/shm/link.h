@@ -29,8 +29,12 @@ class ShmLink final : public Link, private SocketSet::Member {
                                              LinkEvents& events);
   ~ShmLink() override;
 
-  [[nodiscard]] LinkLimits limits() const override;
-  [[nodiscard]] std::string peer_name() const override;
+  [[nodiscard]] LinkLimits limits() const override {
+    return {.frame_payload_bytes = kFramePayloadBytes, .one_sided = true, .ordered_writes = true};
+  }
+  [[nodiscard]] std::string peer_name() const override {
+    return os::peer_process_name(channel_->socket());
+  }
   [[nodiscard]] bool authenticates() const override { return true; }
   Posted send(WorkId id, const Frame& frame) override;
   Posted write(WorkId id, const Transfer& transfer) override;
@@ -64,7 +68,7 @@ class ShmLink final : public Link, private SocketSet::Member {
   void start_polling();
   void stop_polling();
   void fail(Error error);
-  void fail_for_missing_page(const Import& region);
+  Posted fail_for_missing_page(const Import& region);
   [[nodiscard]] bool peer_ended() const { return hung_up_ || channel_->peer_closed(); }
   [[nodiscard]] bool is_drained() const { return hung_up_ || !channel_->peer_has_hazard(); }
   bool poll_open();

@@ -3,7 +3,6 @@
 
 #include <fcntl.h>
 
-#include "os/error.h"
 #include "os/file.h"
 
 namespace farblock::fabric::shm {

@@ -35,10 +35,6 @@ TcpLink::TcpLink(PollGroup& group, Stream stream, State state, LinkEvents& event
   group_.to_report.add(to_report_);  // The first report() starts to watch the socket.
 }
 
-LinkLimits TcpLink::limits() const {
-  return {.frame_payload_bytes = kFramePayloadBytes, .placed_payload_bytes = kPlacedPayloadBytes};
-}
-
 Posted TcpLink::send(WorkId id, const Frame& frame) {
   if (state_ != State::kOpen || send_error_ != 0) {
     owes_writable_ = true;
@@ -53,10 +49,6 @@ Posted TcpLink::send(WorkId id, const Frame& frame) {
   if (posted == Posted::kBusy) owes_writable_ = true;
   group_.unsent.add(unsent_);
   return posted;
-}
-
-void TcpLink::submit() {
-  if (!blocked_) flush();
 }
 
 void TcpLink::flush() {

@@ -39,7 +39,9 @@ class TcpLink final : public Link, private SocketSet::Member {
   TcpLink(PollGroup& group, Stream stream, State state, LinkEvents& events);
   ~TcpLink() override { stop(); }
 
-  [[nodiscard]] LinkLimits limits() const override;
+  [[nodiscard]] LinkLimits limits() const override {
+    return {.frame_payload_bytes = kFramePayloadBytes, .placed_payload_bytes = kPlacedPayloadBytes};
+  }
   [[nodiscard]] std::string peer_name() const override { return stream_.peer().to_string(); }
   [[nodiscard]] std::optional<os::IpAddress> local_address() const override {
     return local_address_of(stream_.fd());
@@ -49,7 +51,9 @@ class TcpLink final : public Link, private SocketSet::Member {
   void drop_work() override;
   void close() override;
 
-  void submit();
+  void submit() {
+    if (!blocked_) flush();
+  }
   void report();
   /// This and the next two are only for a polled link. Returns whether anything happened.
   bool poll();

@@ -73,7 +73,8 @@ class TcpWorker final : public ProviderWorker {
   }
 
   bool poll() override {
-    bool worked = report();
+    bool worked = !group_.to_report.empty();
+    group_.to_report.drain([](TcpLink& link) { link.report(); });
     group_.polled.for_each([&](TcpLink& link) { worked |= link.poll(); });
     if (should_check_sockets()) {
       const bool found = group_.sockets.dispatch();
@@ -105,12 +106,6 @@ class TcpWorker final : public ProviderWorker {
                                           LinkEvents& events) {
     FARBLOCK_TRY(stream);
     return std::unique_ptr<Link>(new TcpLink(group_, std::move(*stream), state, events));
-  }
-
-  bool report() {
-    if (group_.to_report.empty()) return false;
-    group_.to_report.drain([](TcpLink& link) { link.report(); });
-    return true;
   }
 
   bool should_check_sockets() {

@@ -52,8 +52,7 @@ bool Receiver::receive(Stream& stream) {
 void Receiver::consume(std::size_t size_bytes) {
   if (payload_.empty()) {
     std::memcpy(buffer_, kept_.data(), kept_bytes_);
-    parse({buffer_, kept_bytes_ + size_bytes});
-    return;
+    return parse({buffer_, kept_bytes_ + size_bytes});
   }
   const std::size_t placed = std::min(size_bytes, payload_.size() - filled_bytes_);
   fill_payload(placed);

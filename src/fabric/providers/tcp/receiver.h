@@ -20,7 +20,6 @@ class Receiver {
   Receiver(LinkEvents& events, Counters& counters, std::byte* shared_buffer,
            ScratchPool& scratch_pool)
       : events_(events), counters_(counters), buffer_(shared_buffer), spare_(scratch_pool) {}
-  Receiver(const Receiver&) = delete;
 
   /// Reads a bounded amount and delivers its frames. Returns whether any bytes came.
   bool receive(Stream& stream);

@@ -20,7 +20,6 @@ class ScratchPool {
   class Buffer {
    public:
     explicit Buffer(ScratchPool& pool) : pool_(pool) {}
-    Buffer(const Buffer&) = delete;
     ~Buffer() { release(); }
 
     /// Returns false if it holds none and memory has run out.

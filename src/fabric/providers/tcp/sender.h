@@ -18,7 +18,6 @@ class Sender {
  public:
   /// Queues the greeting. Borrows all three arguments.
   Sender(Counters& counters, SplicePipePool& pipes, Stream& stream);
-  Sender(const Sender&) = delete;
 
   /// Returns kBusy if it is full. Room returns when all is sent and finished work is taken.
   Posted add(WorkId id, const Frame& frame);

@@ -21,7 +21,6 @@ class SplicePipePool {
   class Splicer {
    public:
     explicit Splicer(SplicePipePool& pool) : pool_(pool) {}
-    Splicer(const Splicer&) = delete;
     ~Splicer() { drop(); }
 
     /// Like send_plain(), but the kernel reads the memory later, perhaps only when the peer does.

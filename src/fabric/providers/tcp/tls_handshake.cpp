@@ -174,11 +174,7 @@ Result<bool> TlsHandshake::advance() {
   bio_.flush();
   handshake_bytes_ += bio_.fetch(kMaxHandshakeBytes - handshake_bytes_);
   const bool first = authenticator_.is_client() && !ssl_;
-  if (!speaks_tls_) {
-    const Result<bool> is_tls = check_first_bytes();
-    FARBLOCK_TRY(is_tls);
-    speaks_tls_ = *is_tls;
-  }
+  if (!speaks_tls_) FARBLOCK_TRY(assign(speaks_tls_, check_first_bytes()));
   // OpenSSL gets no bytes that check_first_bytes() has not accepted yet.
   if (speaks_tls_ || (first && bio_.in.empty())) {
     if (!ssl_) FARBLOCK_TRY(start());

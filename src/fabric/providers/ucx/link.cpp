@@ -9,13 +9,6 @@
 #include "os/error.h"
 
 namespace farblock::fabric::ucx {
-namespace {
-
-// UCX's report of a closed endpoint can overtake its last messages, and by worker address there is
-// no report. So a link sends a last message, and waits this long for the peer's.
-constexpr Duration kLinger = std::chrono::milliseconds(200);
-
-}  // namespace
 
 UcxLink::~UcxLink() {
   close_endpoint();
@@ -147,8 +140,6 @@ void UcxLink::on_message(AmId am_id, ucp_ep_h /*sender*/, Bytes message) {
   }
 }
 
-void UcxLink::on_change() { group_.changed.add(changed_); }
-
 void UcxLink::advance() {
   transfers_.advance();
   sender_.advance();
@@ -222,6 +213,9 @@ void UcxLink::close() {
   if (state_ >= State::kClosing) return;
   receiver_.discard_frames();
   transfers_.abandon_reads();
+  // UCX's report of a closed endpoint can overtake its last messages, and by worker address there
+  // is no report. So a link sends a last message, and waits this long for the peer's.
+  constexpr Duration kLinger = std::chrono::milliseconds(200);
   close_deadline_ = os::now() + kLinger;
   state_ = State::kClosing;
   group_.in_transition.add(in_transition_);

@@ -61,7 +61,7 @@ class UcxLink final : public Link, public UcpWorker::AmHandler, private UcpEndpo
  private:
   enum class State : std::uint8_t { kAwaitingReply, kOpen, kFailed, kClosing, kDraining, kDrained };
 
-  void on_change() override;
+  void on_change() override { group_.changed.add(changed_); }
   [[nodiscard]] bool takes_posts() const { return state_ == State::kOpen && endpoint_.usable(); }
   [[nodiscard]] std::uint64_t progress_count() const;
   Posted after_post(Posted outcome);

@@ -88,19 +88,15 @@ Result<std::unique_ptr<ProviderDomain>> open(std::span<const os::IpAddress> near
 }
 
 Diagnosis diagnose() {
-  Diagnosis diagnosis;
-  diagnosis.findings.push_back(fmt::format("UCX {}", ucp_get_version_string()));
-  if (auto context = Context::open({})) {
-    diagnosis.findings.push_back("transports: " + context->transports());
-    if (context->opens_tcp_ports()) {
-      diagnosis.findings.emplace_back("it opens TCP ports, so a target needs --insecure");
-    }
-    if (const auto memlock = MemlockReservation::for_worker(*context); !memlock) {
-      diagnosis.problem = memlock.error();
-    }
-  } else {
-    diagnosis.problem = std::move(context.error());
+  Diagnosis diagnosis{.findings = {fmt::format("UCX {}", ucp_get_version_string())}};
+  const Result<Context> context = Context::open({});
+  if (!context) return {diagnosis.findings, context.error()};
+  diagnosis.findings.push_back("transports: " + context->transports());
+  if (context->opens_tcp_ports()) {
+    diagnosis.findings.emplace_back("it opens TCP ports, so a target needs --insecure");
   }
+  const auto memlock = MemlockReservation::for_worker(*context);
+  if (!memlock) diagnosis.problem = memlock.error();
   return diagnosis;
 }
 

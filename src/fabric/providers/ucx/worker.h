@@ -141,8 +141,7 @@ class UcxWorker final : public ProviderWorker, private UcpWorker::AmHandler {
                 address.host(), context_.family() == AF_INET ? "inet6" : "inet");
   }
 
-  template <typename Open>
-  Result<std::unique_ptr<Link>> make_link(LinkEvents& events, std::string peer_name, Open open) {
+  Result<std::unique_ptr<Link>> make_link(LinkEvents& events, std::string peer_name, auto open) {
     auto link = std::make_unique<UcxLink>(group_, events, std::move(peer_name));
     FARBLOCK_TRY(open(*link));
     return std::unique_ptr<Link>(std::move(link));

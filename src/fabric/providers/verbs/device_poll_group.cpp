@@ -7,14 +7,6 @@
 #include "os/error.h"
 
 namespace farblock::fabric::verbs {
-namespace {
-
-/// Not every device can resize a queue. So each new one is four times the last, and a worker with
-/// a thousand links polls five.
-constexpr std::uint64_t kFirstQueueEntries = 2048;
-constexpr std::uint64_t kMaxQueueEntries = 256 * 1024;
-
-}  // namespace
 
 DevicePollGroup::DevicePollGroup(const ProtectionDomain& pd, const DomainOptions& options,
                                  const os::Epoll& epoll, std::optional<unsigned> cpu)
@@ -51,9 +43,8 @@ Result<> DevicePollGroup::start(const std::shared_ptr<os::Mailbox>& mailbox) {
 Result<DevicePollGroup::CqReservation> DevicePollGroup::join(VerbsLink& link,
                                                              std::uint32_t requests,
                                                              bool isolated) {
-  const Result<CompletionQueue*> queue = reserve(requests);
-  FARBLOCK_TRY(queue);
-  CqReservation reservation{.completions = *queue, .entries = requests};
+  CqReservation reservation{.entries = requests};
+  FARBLOCK_TRY(assign(reservation.completions, reserve(requests)));
   if (shared_ && !isolated && !shared_->broken && shared_->has_room()) {
     if (Result<> joined = shared_->join(); !joined) {
       reservation.completions->unreserve(requests);
@@ -79,6 +70,10 @@ Result<CompletionQueue*> DevicePollGroup::reserve(std::uint32_t entries) {
   const Device& device = *pd_.device;
   // A peer that ignores its credits can put every shared receive into one queue.
   const std::uint32_t headroom = shared_ ? shared_->capacity() : 0;
+  // Not every device can resize a queue. So each new one is four times the last, and a worker with
+  // a thousand links polls five.
+  constexpr std::uint64_t kFirstQueueEntries = 2048;
+  constexpr std::uint64_t kMaxQueueEntries = 256 * 1024;
   std::uint64_t wanted = kFirstQueueEntries;
   for (std::size_t count = 0; count < queues_.size(); ++count) {
     wanted = std::min(4 * wanted, kMaxQueueEntries);
@@ -150,8 +145,7 @@ void DevicePollGroup::take_channel_event() {
   }
 }
 
-template <typename Affected>
-void DevicePollGroup::fail_links(const Error& error, Affected affected) {
+void DevicePollGroup::fail_links(const Error& error, const auto& affected) {
   for (VerbsLink* link : links_) {
     if (link != nullptr && affected(*link)) link->fail(error);
   }

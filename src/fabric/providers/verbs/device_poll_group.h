@@ -56,8 +56,7 @@ class DevicePollGroup {
   void take_channel_event();
   void on_event(const DeviceEvent& event);
   void on_port_event(std::uint32_t port);
-  template <typename Affected>
-  void fail_links(const Error& error, Affected affected);
+  void fail_links(const Error& error, const auto& affected);
   [[nodiscard]] VerbsLink* link_of_pair(std::uint32_t number) const;
 
   const ProtectionDomain& pd_;

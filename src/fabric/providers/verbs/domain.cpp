@@ -67,9 +67,8 @@ Result<std::unique_ptr<ProviderDomain>> VerbsDomain::open(std::span<const os::Ip
   FARBLOCK_TRY(chosen);
   auto domain = std::make_unique<VerbsDomain>(options);
   for (Device* device : *chosen) {
-    Result<ProtectionDomain> pd = ProtectionDomain::open(*device, domain->pds_.size());
-    FARBLOCK_TRY(pd);
-    domain->pds_.push_back(std::move(*pd));
+    const std::size_t index = domain->pds_.size();
+    FARBLOCK_TRY(assign(domain->pds_.emplace_back(), ProtectionDomain::open(*device, index)));
     log_paging_mode(*device, options.log);
   }
   if (named) domain->named_device_addresses_ = chosen->front()->addresses();

@@ -17,7 +17,6 @@ class EpollRegistration {
   EpollRegistration(const os::Epoll& epoll, std::function<void()> on_readable)
       : epoll_(epoll), on_readable_(std::move(on_readable)) {}
   EpollRegistration(const EpollRegistration&) = delete;
-  EpollRegistration& operator=(const EpollRegistration&) = delete;
   ~EpollRegistration() { stop(); }
 
   Result<> start(int fd) {

@@ -279,13 +279,10 @@ void VerbsLink::reconnect() {
     id_ = incoming->take_id();
     return accept(incoming->hello());
   }
-  {
-    // The old identifier is destroyed at the end of this block, because it holds the source port.
-    Result<CmId> id = CmId::create();
-    if (!id) return fail(id.error());
-    id_ = std::move(*id);
-  }
-  if (const Result<> started = connect(*peer_, source_); !started) fail(started.error());
+  // This destroys the old identifier, which holds the source port.
+  Result<> step = assign(id_, CmId::create());
+  if (step) step = connect(*peer_, source_);
+  if (!step) fail(step.error());
 }
 
 void VerbsLink::on_pair_event(ibv_event_type type) {

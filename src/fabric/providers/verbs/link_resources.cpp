@@ -5,9 +5,7 @@
 namespace farblock::fabric::verbs {
 
 Result<> LinkResources::create(const CmId& id, bool needs_authentication) {
-  const Result<DevicePollGroup*> found = worker.group_for(id.get()->verbs);
-  FARBLOCK_TRY(found);
-  group = *found;
+  FARBLOCK_TRY(assign(group, worker.group_for(id.get()->verbs)));
   isolated = needs_authentication && group->pd().isolated != nullptr;
   const ProtectionDomain& pd = isolated ? *group->pd().isolated : group->pd();
   const auto capacity =

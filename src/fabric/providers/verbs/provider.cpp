@@ -13,11 +13,6 @@ namespace {
 /// Enough for a few connections with small buffers.
 constexpr std::size_t kMinUsefulPinBytes = 2 * kMiB;
 
-std::string describe_locked_memory() {
-  const std::uint64_t limit = memlock_limit_bytes();
-  return "locked-memory limit: " + (limit == RLIM_INFINITY ? "unlimited" : format_size(limit));
-}
-
 std::string describe_device(const Device& device) {
   const std::string address = device.pci_address();
   return fmt::format("{}: {}, {}on-demand paging, {}shared receive queues", device.name(),
@@ -79,12 +74,11 @@ Result<> examine(Device& device, std::vector<std::string>& lines) {
 }
 
 Diagnosis diagnose() {
-  Diagnosis diagnosis{.findings = {describe_locked_memory()}};
+  const std::uint64_t limit = memlock_limit_bytes();
+  const std::string shown = limit == RLIM_INFINITY ? "unlimited" : format_size(limit);
+  Diagnosis diagnosis{.findings = {"locked-memory limit: " + shown}};
   const Result<std::vector<Device*>> devices = Device::all();
-  if (!devices) {
-    diagnosis.problem = devices.error();
-    return diagnosis;
-  }
+  if (!devices) return {diagnosis.findings, devices.error()};
   std::vector<Error> problems;
   for (Device* device : *devices) {
     const Result<> usable = examine(*device, diagnosis.findings);

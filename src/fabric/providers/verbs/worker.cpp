@@ -21,9 +21,7 @@ VerbsWorker::VerbsWorker(const VerbsDomain& domain, os::Epoll epoll, os::TimerFd
     : domain_(domain),
       epoll_(std::move(epoll)),
       timer_(std::move(timer)),
-      mailbox_(std::move(mailbox)),
-      timer_events_(epoll_, [this] { timer_.clear(); }),
-      mailbox_events_(epoll_, [this] { mailbox_->run(); }) {}
+      mailbox_(std::move(mailbox)) {}
 
 VerbsWorker::~VerbsWorker() { mailbox_->close(); }
 

@@ -48,8 +48,8 @@ class VerbsWorker final : public ProviderWorker {
   os::Epoll epoll_;
   os::TimerFd timer_;
   std::shared_ptr<os::Mailbox> mailbox_;
-  EpollRegistration timer_events_;
-  EpollRegistration mailbox_events_;
+  EpollRegistration timer_events_{epoll_, [this] { timer_.clear(); }};
+  EpollRegistration mailbox_events_{epoll_, [this] { mailbox_->run(); }};
   std::vector<std::unique_ptr<DevicePollGroup>> groups_;
   bool events_likely_ = false;
   TimePoint last_check_;

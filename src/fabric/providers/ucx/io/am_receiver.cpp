@@ -4,13 +4,9 @@
 #include "fabric/providers/ucx/io/message.h"
 
 namespace farblock::fabric::ucx {
-namespace {
-
-constexpr std::uint64_t kMaxPending = 1024;
-
-}  // namespace
 
 void AmReceiver::receive(Bytes message, bool may_deliver) {
+  constexpr std::uint64_t kMaxPending = 1024;
   if (over()) return;
   const bool fits = message.size() <= kMessageBytes;
   const auto head = take<MessageHeader>(message);

@@ -3,12 +3,8 @@
 #include <algorithm>
 
 #include "os/error.h"
-#include "os/random.h"
 
 namespace farblock::fabric::ucx {
-
-AmSender::AmSender(UcpEndpoint& endpoint, Transfers& transfers, Counters& counters)
-    : endpoint_(endpoint), transfers_(transfers), counters_(counters), label_(os::random_id()) {}
 
 void AmSender::Slot::append(Bytes more) {
   std::copy(more.begin(), more.end(), bytes.begin() + size_bytes);

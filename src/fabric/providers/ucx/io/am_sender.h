@@ -7,6 +7,7 @@
 #include "fabric/providers/ucx/io/message.h"
 #include "fabric/providers/ucx/io/transfers.h"
 #include "fabric/providers/ucx/ucp/ucp_endpoint.h"
+#include "os/random.h"
 
 namespace farblock::fabric::ucx {
 
@@ -14,7 +15,8 @@ namespace farblock::fabric::ucx {
 /// between its polls. So these few slots are all the flow control that a link needs.
 class AmSender {
  public:
-  AmSender(UcpEndpoint& endpoint, Transfers& transfers, Counters& counters);
+  AmSender(UcpEndpoint& endpoint, Transfers& transfers, Counters& counters)
+      : endpoint_(endpoint), transfers_(transfers), counters_(counters) {}
 
   [[nodiscard]] std::uint64_t label() const { return label_; }
   void use_long_messages() { message_bytes_ = kMessageBytes; }
@@ -47,7 +49,7 @@ class AmSender {
   UcpEndpoint& endpoint_;
   Transfers& transfers_;
   Counters& counters_;
-  std::uint64_t label_;
+  std::uint64_t label_ = os::random_id();
   std::size_t message_bytes_ = kRdmaMessageBytes;
   std::uint64_t sequence_ = 0;
   std::size_t freed_ = 0;

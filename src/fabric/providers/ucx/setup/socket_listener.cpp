@@ -29,7 +29,6 @@ class ListenerUcpWorker final : public std::enable_shared_from_this<ListenerUcpW
                                 private UcpWorker::AmHandler {
  public:
   explicit ListenerUcpWorker(std::shared_ptr<os::Mailbox> mailbox) : mailbox_(std::move(mailbox)) {}
-  ListenerUcpWorker(const ListenerUcpWorker&) = delete;
   ~ListenerUcpWorker() {
     if (watched_) ucs_async_remove_handler(ucp_worker_->fd(), /*sync=*/1);
   }

@@ -29,19 +29,12 @@ std::unique_ptr<ProviderListener> WorkerAddressListener::listen(OnIncoming on_in
 void WorkerAddressListener::on_connect_request(Bytes message) {
   const std::optional<CheckedBlob> request = unpack_blob(kAddressLabel, message);
   if (!request) return;
-  mailbox_->post(
-      [this, listener = request->number,
-       client = std::vector(request->content.begin(), request->content.end())]() mutable {
-        answer(listener, std::move(client));
-      });
-}
-
-void WorkerAddressListener::answer(std::uint64_t listener, std::vector<std::byte> client) {
-  if (const auto found = listeners_.find(listener); found != listeners_.end()) {
-    found->second(std::make_unique<AddressIncoming>(*this, std::move(client)));
-  } else {
-    refuse(client);
-  }
+  std::vector client(request->content.begin(), request->content.end());
+  mailbox_->post([this, listener = request->number, client = std::move(client)] {
+    const auto found = listeners_.find(listener);
+    if (found == listeners_.end()) return refuse(client);
+    found->second(std::make_unique<AddressIncoming>(*this, client));
+  });
 }
 
 void WorkerAddressListener::refuse(Bytes client) {

@@ -35,7 +35,6 @@ class WorkerAddressListener final : private UcpEndpoint::Observer {
     Request request;
   };
 
-  void answer(std::uint64_t listener, std::vector<std::byte> client);
   void refuse(Bytes client);
   void on_change() override;
 

@@ -37,7 +37,6 @@ class PausedThread {
       signals.reset(given);
     }
   }
-  PausedThread(const PausedThread&) = delete;
 
   ~PausedThread() {
     resume_.set_value();

@@ -139,9 +139,8 @@ Result<Context> Context::open_with(std::span<const os::IpAddress> near, std::str
     if (status == UCS_OK) status = ucp_init(&params, config, &context);
     ucp_config_release(config);
   }
-  const auto is_ipv6 = [](const os::IpAddress& address) { return address.family() == AF_INET6; };
   if (status == UCS_ERR_NO_DEVICE && stays_on_loopback(near) &&
-      std::ranges::all_of(near, is_ipv6)) {
+      std::ranges::count(near, AF_INET, &os::IpAddress::family) == 0) {
     return fail(Errc::kUnsupported,
                 "UCX {} cannot use the IPv6 loopback address; use ucx://127.0.0.1, or tcp://[::1]",
                 ucp_get_version_string());

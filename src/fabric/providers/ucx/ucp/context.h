@@ -7,7 +7,6 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <type_traits>
 #include <vector>
 
 #include "farblock/result.h"
@@ -42,16 +41,12 @@ class Context {
   [[nodiscard]] std::string_view hint() const;
 
  private:
-  struct Closer {
-    void operator()(ucp_context_h context) const { ucp_cleanup(context); }
-  };
-
   /// `transports` and `managers` are our defaults for UCX_TLS and UCX_SOCKADDR_TLS_PRIORITY.
   static Result<Context> open_with(std::span<const os::IpAddress> near, std::string_view transports,
                                    std::string_view managers);
   [[nodiscard]] bool has_transport(std::string_view prefix) const;
 
-  std::unique_ptr<std::remove_pointer_t<ucp_context_h>, Closer> handle_;
+  std::unique_ptr<ucp_context, decltype(&ucp_cleanup)> handle_{nullptr, ucp_cleanup};
   std::vector<std::string> resources_;  // Each as TRANSPORT/DEVICE.
   int family_ = AF_INET;
   bool connects_over_tcp_ = false;

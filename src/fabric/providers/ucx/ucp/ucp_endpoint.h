@@ -46,7 +46,6 @@ class UcpEndpoint {
   };
 
   explicit UcpEndpoint(Observer& observer) : observer_(observer) {}
-  UcpEndpoint(const UcpEndpoint&) = delete;
   ~UcpEndpoint() { close(); }
 
   // These three need a drained endpoint. A new one is drained.

@@ -38,7 +38,6 @@ class UcpWorker {
   UcpWorker(const Context& context, ucp_worker_h worker, MemlockReservation memlock,
             AmHandler& handler)
       : context_(context), worker_(worker), memlock_(std::move(memlock)), handler_(handler) {}
-  UcpWorker(const UcpWorker&) = delete;
   ~UcpWorker();
 
   [[nodiscard]] const Context& context() const { return context_; }

@@ -56,7 +56,7 @@ Result<std::vector<Device*>> Device::all() {
     os::ProcessMark mark;
     std::mutex mutex;
     std::deque<Device> devices;
-    std::vector<ibv_context**> lists;  // A context stays open while a list holds it.
+    std::vector<Owned<ibv_context*>> lists;  // A context stays open while a list holds it.
   };
   static Known& known = *new Known;  // Workers may outlive static destructors.
   // librdmacm would hand a child its parent's open devices, with their events and their doorbells.
@@ -67,14 +67,11 @@ Result<std::vector<Device*>> Device::all() {
   const std::lock_guard lock(known.mutex);
 
   int count = 0;
-  ibv_context** list = rdma_get_devices(&count);
-  if (list == nullptr || count == 0) {
-    if (list != nullptr) rdma_free_devices(list);
-    return explain_no_device();
-  }
+  Owned<ibv_context*> list(rdma_get_devices(&count));
+  if (!list || count == 0) return explain_no_device();
   const std::size_t known_before = known.devices.size();
   std::vector<Device*> present;
-  for (ibv_context* context : std::span(list, count)) {
+  for (ibv_context* context : std::span(list.get(), count)) {
     // Others, such as EFA, have no reliable connections.
     const ibv_transport_type transport = context->device->transport_type;
     if (transport != IBV_TRANSPORT_IB && transport != IBV_TRANSPORT_IWARP) continue;
@@ -85,11 +82,7 @@ Result<std::vector<Device*>> Device::all() {
       present.push_back(&known.devices.emplace_back(context, limits));
     }
   }
-  if (known.devices.size() > known_before) {
-    known.lists.push_back(list);
-  } else {
-    rdma_free_devices(list);
-  }
+  if (known.devices.size() > known_before) known.lists.push_back(std::move(list));
   if (present.empty()) {
     return fail(Errc::kUnsupported, "no RDMA device is InfiniBand, RoCE or iWARP; try ucx://");
   }

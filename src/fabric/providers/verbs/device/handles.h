@@ -17,6 +17,7 @@ struct Destroy {
   void operator()(ibv_cq* queue) const { ibv_destroy_cq(queue); }
   void operator()(ibv_srq* queue) const { ibv_destroy_srq(queue); }
   void operator()(ibv_qp* pair) const { ibv_destroy_qp(pair); }
+  void operator()(ibv_context** list) const { rdma_free_devices(list); }
   void operator()(rdma_event_channel* channel) const { rdma_destroy_event_channel(channel); }
   void operator()(rdma_cm_id* id) const { rdma_destroy_id(id); }
 };

@@ -12,6 +12,7 @@
 #include "fabric/providers/verbs/device/on_demand.h"
 #include "fabric/providers/verbs/wire.h"
 #include "os/error.h"
+#include "os/memory/mapping_check.h"
 #include "os/text/units.h"
 #include "os/thread/thread.h"
 
@@ -32,21 +33,7 @@ std::uint64_t pinned_bytes() {
   return 0;
 }
 
-/// Whether any page of `memory` is mapped without the right to write.
-bool is_read_only(std::span<std::byte> memory) {
-  const auto first = reinterpret_cast<std::uintptr_t>(memory.data());
-  std::ifstream maps("/proc/self/maps");
-  for (std::string line; std::getline(maps, line);) {
-    std::uintptr_t start = 0;
-    std::uintptr_t end = 0;
-    char write = 0;
-    if (std::sscanf(line.c_str(), "%" SCNxPTR "-%" SCNxPTR " %*c%c", &start, &end, &write) == 3 &&
-        start < first + memory.size() && first < end && write != 'w') {
-      return true;
-    }
-  }
-  return false;
-}
+bool is_read_only(Bytes memory) { return !os::is_accessible(memory, os::Protection::kReadWrite); }
 
 /// Even with relaxed ordering, the completion of a message shows that the writes before it are
 /// visible; see ibv_reg_mr(3). A device or a kernel that lacks it ignores the flag.
@@ -132,10 +119,8 @@ Error pinning_error(std::string_view action, const Device& device, std::size_t s
 
 Result<PinnedBuffer> PinnedBuffer::create(const ProtectionDomain& pd, std::size_t size_bytes,
                                           int access) {
-  Result<os::Mapping> memory = os::Mapping::anonymous(size_bytes);
-  FARBLOCK_TRY(memory);
   PinnedBuffer buffer;
-  buffer.memory_ = std::move(*memory);
+  FARBLOCK_TRY(assign(buffer.memory_, os::Mapping::anonymous(size_bytes)));
   buffer.region_.reset(ibv_reg_mr(pd.handle.get(), buffer.data(), size_bytes, access));
   if (!buffer.region_) {
     const int number = errno;

@@ -34,7 +34,6 @@ Error pinning_error(std::string_view action, const Device& device, std::size_t s
 
 class PinnedBuffer {
  public:
-  PinnedBuffer() = default;
   /// `access` is a set of ibv_access_flags.
   static Result<PinnedBuffer> create(const ProtectionDomain& pd, std::size_t size_bytes,
                                      int access);

@@ -23,13 +23,10 @@ bool is_under_interface(const Device& device, const std::string& interface) {
       first_word_in(sysfs_path(device) / "parent") == interface) {
     return true;
   }
-  for (const auto& entry : os::paths_in("/sys/class/net/" + interface)) {
+  return std::ranges::any_of(os::paths_in("/sys/class/net/" + interface), [&](const auto& entry) {
     const std::string name = entry.filename();
-    if (name.starts_with(kLower) && is_under_interface(device, name.substr(kLower.size()))) {
-      return true;
-    }
-  }
-  return false;
+    return name.starts_with(kLower) && is_under_interface(device, name.substr(kLower.size()));
+  });
 }
 
 }  // namespace

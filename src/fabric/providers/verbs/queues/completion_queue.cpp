@@ -8,27 +8,21 @@
 #include "os/error.h"
 
 namespace farblock::fabric::verbs {
-namespace {
-
-constexpr std::size_t kUsualEntryBytes = 64;
-
-/// Spreads the interrupts of workers that are not pinned over the device's vectors.
-int next_vector(const Device& device) {
-  static std::atomic<unsigned> queues{0};
-  return static_cast<int>(queues++ % device.completion_vectors());
-}
-
-}  // namespace
 
 Result<std::unique_ptr<CompletionQueue>> CompletionQueue::create(const Device& device,
                                                                  ibv_comp_channel* channel,
                                                                  std::uint32_t capacity,
                                                                  std::uint32_t headroom,
                                                                  std::optional<unsigned> cpu) {
+  // The interrupts of workers that are not pinned are spread over the device's vectors.
+  static std::atomic<unsigned> unpinned_queues{0};
+  const int vector = cpu ? vector_for(device, *cpu)
+                         : static_cast<int>(unpinned_queues++ % device.completion_vectors());
   auto made = std::make_unique<CompletionQueue>();
-  made->queue_.reset(ibv_create_cq(device.context(), static_cast<int>(capacity), made.get(),
-                                   channel, cpu ? vector_for(device, *cpu) : next_vector(device)));
+  made->queue_.reset(
+      ibv_create_cq(device.context(), static_cast<int>(capacity), made.get(), channel, vector));
   if (!made->queue_) {
+    constexpr std::size_t kUsualEntryBytes = 64;
     return fail(
         pinning_error("create a completion queue", device, capacity * kUsualEntryBytes, errno));
   }

@@ -71,8 +71,7 @@ class CompletionQueue {
   /// Whether poll() has handled all those completions, even if the queue was never empty.
   [[nodiscard]] bool has_passed(Position position) const;
 
-  /// The device has reported an error on the queue.
-  bool broken = false;
+  bool broken = false;  ///< The device has reported an error on the queue.
 
  private:
   static constexpr std::size_t kBatch = 32;

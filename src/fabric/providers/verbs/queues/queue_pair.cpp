@@ -98,8 +98,7 @@ Hello QueuePair::offer() const {
               std::min({device.max_qp_rd_atom, device.max_qp_init_rd_atom, kMaxReadDepth}))};
 }
 
-template <typename Amend>
-Result<> QueuePair::enter(ibv_qp_state state, const CmId& id, Amend amend) {
+Result<> QueuePair::enter(ibv_qp_state state, const CmId& id, const auto& amend) {
   ibv_qp_attr attributes{.qp_state = state};
   int mask = 0;
   if (rdma_init_qp_attr(id.get(), &attributes, &mask) != 0) {

@@ -53,8 +53,7 @@ class QueuePair {
 
   [[nodiscard]] bool is_roce() const { return port_.link_layer == IBV_LINK_LAYER_ETHERNET; }
   Result<> allocate(const ProtectionDomain& pd, const ibv_qp_init_attr& wanted);
-  template <typename Amend>
-  Result<> enter(ibv_qp_state state, const CmId& id, Amend amend);
+  Result<> enter(ibv_qp_state state, const CmId& id, const auto& amend);
   void amend_path(ibv_ah_attr& path, const NegotiatedParams& params,
                   const DomainOptions& options) const;
 

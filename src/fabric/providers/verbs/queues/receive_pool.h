@@ -65,8 +65,7 @@ class SharedReceiveQueue {
 
   ReceivePool pool;
   SrqCreditPool credit_pool;
-  /// The device has reported an error on the queue.
-  bool broken = false;
+  bool broken = false;  ///< The device has reported an error on the queue.
 
  private:
   static std::uint32_t buffers_for(std::uint32_t links);

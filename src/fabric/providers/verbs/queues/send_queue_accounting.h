@@ -2,7 +2,6 @@
 // for a completion). No I/O here.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <vector>

@@ -57,16 +57,10 @@ Sender::Sender(const ProtectionDomain& pd, const SendLimits& limits, std::uint32
 
 Result<> Sender::allocate_buffers() {
   // The device only reads it, but pages that are pinned read-only may be replaced when we write.
-  Result<PinnedBuffer> buffer = PinnedBuffer::create(pd_, kRingBytes, IBV_ACCESS_LOCAL_WRITE);
-  FARBLOCK_TRY(buffer);
-  buffer_ = std::move(*buffer);
-  if (iwarp_) {
-    Result<PinnedBuffer> bounce =
-        PinnedBuffer::create(pd_, kBounceBytes, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
-    FARBLOCK_TRY(bounce);
-    bounce_buffer_ = std::move(*bounce);
-  }
-  return {};
+  FARBLOCK_TRY(assign(buffer_, PinnedBuffer::create(pd_, kRingBytes, IBV_ACCESS_LOCAL_WRITE)));
+  if (!iwarp_) return {};
+  constexpr int kBounceAccess = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
+  return assign(bounce_buffer_, PinnedBuffer::create(pd_, kBounceBytes, kBounceAccess));
 }
 
 Posted Sender::send(const Frame& frame) {
@@ -141,8 +135,6 @@ void Sender::drop_work() {
 bool Sender::has_slot() const {
   return accounting_.free_slots() > 1 && next_range_ <= last_first_range_;
 }
-
-bool Sender::takes_work() const { return !split_.active && has_slot(); }
 
 Posted Sender::start(WorkId id, const Transfer& transfer, bool is_read) {
   if (!takes_work()) return Posted::kBusy;

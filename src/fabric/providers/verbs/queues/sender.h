@@ -77,7 +77,7 @@ class Sender {
   };
 
   [[nodiscard]] bool has_slot() const;
-  [[nodiscard]] bool takes_work() const;
+  [[nodiscard]] bool takes_work() const { return !split_.active && has_slot(); }
   Posted start(WorkId id, const Transfer& transfer, bool is_read);
   void start_split(WorkId id, const Transfer& transfer, bool is_read);
   void resume_split();

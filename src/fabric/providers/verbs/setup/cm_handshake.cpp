@@ -75,9 +75,7 @@ Result<> CmHandshake::handle_reply(const CmEvent& event) {
 }
 
 Result<> CmHandshake::negotiate_with(const Hello& theirs) {
-  const Result<NegotiatedParams> params = negotiate(offer(), theirs);
-  FARBLOCK_TRY(params);
-  params_ = *params;
+  FARBLOCK_TRY(assign(params_, negotiate(offer(), theirs)));
   resources_.credits.earn(theirs.credits);
   return {};
 }

@@ -131,12 +131,6 @@ void CmId::disconnect() {
   if (id_->verbs != nullptr) rdma_disconnect(get());
 }
 
-os::IpAddress CmId::local_address() const {
-  return os::IpAddress::from(rdma_get_local_addr(get()));
-}
-
-os::IpAddress CmId::peer_address() const { return os::IpAddress::from(rdma_get_peer_addr(get())); }
-
 bool is_stale_reject(const CmEvent& event) {
   return event.type == RDMA_CM_EVENT_REJECTED && event.status == kStaleConnection;
 }

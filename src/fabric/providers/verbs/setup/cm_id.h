@@ -59,8 +59,10 @@ class CmId {
   /// Disconnects or rejects in any state. No other call may follow.
   void destroy() { id_.reset(); }
 
-  [[nodiscard]] os::IpAddress local_address() const;
-  [[nodiscard]] os::IpAddress peer_address() const;
+  [[nodiscard]] auto local_address() const {
+    return os::IpAddress::from(rdma_get_local_addr(get()));
+  }
+  [[nodiscard]] auto peer_address() const { return os::IpAddress::from(rdma_get_peer_addr(get())); }
 
  private:
   CmId() = default;

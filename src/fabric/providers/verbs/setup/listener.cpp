@@ -5,13 +5,6 @@
 #include "os/error.h"
 
 namespace farblock::fabric::verbs {
-namespace {
-
-/// The kernel reports a bond's failover only if the hardware address changes, and may do so before
-/// it has moved the IP address to the other device. So a listener also checks periodically.
-constexpr Duration kAddressCheckPeriod = std::chrono::milliseconds(500);
-
-}  // namespace
 
 VerbsListener::VerbsListener(const VerbsDomain& domain, const os::Epoll& epoll,
                              const os::IpAddress& address, os::TimerFd timer,

@@ -1,7 +1,6 @@
 // Listening for rdma connections.
 #pragma once
 
-#include <memory>
 #include <optional>
 #include <string>
 
@@ -39,6 +38,11 @@ class VerbsListener final : public ProviderListener {
   [[nodiscard]] ProviderAddress address() const override { return {.ip = address_}; }
 
  private:
+  /// The kernel reports a bond's failover only if the hardware address changes, and may do so
+  /// before it has moved the IP address to the other device. So a listener also checks
+  /// periodically.
+  static constexpr Duration kAddressCheckPeriod = std::chrono::milliseconds(500);
+
   Result<> listen();
   void listen_again();
   void check_address();
