@@ -67,7 +67,7 @@ counted() {{
         --compress-strings=no --separate-threads=yes \\
         --zero-before='{LINK}import_region*' --zero-before='{LINK}export_region*' \\
         --dump-before='{LINK}close()' --dump-before='farblock::os::Loop::forget*' \\
-        "$farblock" "$@"
+        "$farblock" "$@" --log-level debug
 }}
 
 target="target --listen rdma://$GUEST_RDMA_ADDR:0 --insecure --volume v=ram:4MiB"
