@@ -1,6 +1,6 @@
 #include "cli/latency.h"
 
-#include <fmt/format.h>
+#include "os/text/lists.h"
 
 namespace farblock::cli {
 namespace {
@@ -24,11 +24,8 @@ Json latency_json(const tools::HdrHistogram& latencies) {
 }
 
 std::string latency_text(const tools::HdrHistogram& latencies) {
-  std::string text;
-  for (const auto& [name, us] : figures_of(latencies)) {
-    text += fmt::format("{}{} {:.1f}", text.empty() ? "" : "  ", name, us);
-  }
-  return text;
+  const auto text = [](const auto& one) { return fmt::format("{} {:.1f}", one.first, one.second); };
+  return join(texts_of(figures_of(latencies), text), "  ");
 }
 
 }  // namespace farblock::cli

@@ -40,12 +40,11 @@ void keep_memory_out_of_core_dumps() {
 // A volume's file must never get the number of a standard stream that was closed, or the log would
 // be written into it. /dev/null is opened in the wrong direction, so that using it still fails.
 bool reserve_standard_streams() {
-  bool reserved = true;
   for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
     if (fcntl(fd, F_GETFD) >= 0) continue;
-    if (open("/dev/null", fd == STDIN_FILENO ? O_WRONLY : O_RDONLY) != fd) reserved = false;
+    if (open("/dev/null", fd == STDIN_FILENO ? O_WRONLY : O_RDONLY) != fd) return false;
   }
-  return reserved;
+  return true;
 }
 
 }  // namespace

@@ -13,7 +13,6 @@
 #include "service/log/log_text.h"
 
 namespace farblock::cli {
-
 namespace {
 
 using service::Setting;

@@ -36,17 +36,15 @@ std::string scheme_of(std::string_view text) {
 }
 
 bool is_known(const std::string& scheme) {
-  return scheme == "vhost" || std::find(fabric::kSchemes.begin(), fabric::kSchemes.end(), scheme) !=
-                                  fabric::kSchemes.end();
+  return scheme == "vhost" || std::ranges::count(fabric::kSchemes, scheme) != 0;
 }
 
 // Returns the position of the slash before the volume's name.
 std::size_t find_shm_volume(std::string_view path) {
   const std::size_t slash = path.rfind('/');
   if (slash == kNotFound || slash == 0) return kNotFound;
-  return os::has_file_type(S_IFSOCK, path) || os::has_file_type(S_IFDIR, path.substr(0, slash))
-             ? kNotFound
-             : slash;
+  if (os::has_file_type(S_IFSOCK, path)) return kNotFound;
+  return os::has_file_type(S_IFDIR, path.substr(0, slash)) ? kNotFound : slash;
 }
 
 }  // namespace

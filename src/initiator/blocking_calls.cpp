@@ -3,11 +3,11 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <cstring>
 
 #include "block/range.h"
 #include "os/bytes.h"
-#include "os/clock.h"
 #include "os/error.h"
 
 namespace farblock::initiator {
@@ -118,10 +118,8 @@ BlockingCalls::~BlockingCalls() = default;
 
 Result<> BlockingCalls::run(const IoRequest& request, std::byte* data) {
   const DiskInfo info = backend_.info();
-  if (auto checked = check(request, info); !checked) {
-    return fail(checked.error(), "cannot {}", describe_request(request));
-  }
-  auto queue = take(info);
+  const Result<> checked = check(request, info);
+  auto queue = checked ? take(info) : fail(checked.error());
   if (!queue) return fail(queue.error(), "cannot {}", describe_request(request));
   const Errc status = (*queue)->run(request, data);
   put_back(std::move(*queue));

@@ -15,17 +15,11 @@ namespace initiator {
 
 class DiskState {
  public:
-  DiskState(std::shared_ptr<Backend> opened, bool may_write)
-      : backend(std::move(opened)),
-        writable(may_write),
-        first_info(backend->info()),
-        blocking(*backend, writable) {}
-
   const std::shared_ptr<Backend> backend;
   const bool writable;
   const os::ProcessMark process{};
-  const DiskInfo first_info;  // For a child of fork().
-  BlockingCalls blocking;
+  const DiskInfo first_info = backend->info();  // For a child of fork().
+  BlockingCalls blocking{*backend, writable};
 };
 
 Disk Internals::make_disk(std::shared_ptr<Backend> backend, bool writable) {
@@ -34,7 +28,7 @@ Disk Internals::make_disk(std::shared_ptr<Backend> backend, bool writable) {
     delete state;
   };
   Disk disk;
-  disk.state_ = {new DiskState(std::move(backend), writable), destroy};
+  disk.state_ = {new DiskState{std::move(backend), writable}, destroy};
   return disk;
 }
 

@@ -126,16 +126,11 @@ class Session : public Backend {
   ///   the disk can still read and ask again: kBusy with the holder's name, kDataLost (see
   ///   AttachOptions::read_since), kReadOnly or kAccessDenied.
   virtual Result<> await_claim(Duration timeout) = 0;
-  Result<> claim(ResumeState* resume = nullptr) {
-    begin_claim(resume, {.access = AttachOptions::Access::kWrite});
-    return await_claim(Duration::max());
-  }
 
   /// Flushes if there are unflushed writes, and stops writing even if that fails. It gives up the
   /// claim unless `options` ask for a pause. The resume state keeps the generation, so a claim that
   /// resumes from it is refused if there was another writer in between. Blocks like a request.
   virtual Result<> release(AttachOptions options) = 0;
-  Result<> release() { return release({}); }
 
   /// Ends the session without blocking. Blocked calls return `why`. Each request completes with its
   /// code, from its queue's poll(), as soon as nothing can touch the request's memory.

@@ -11,19 +11,14 @@
 #include "protocol/native/control.h"
 
 namespace farblock::initiator {
-namespace {
-
-std::string random_name() {
-  return fmt::format("{}-{}-{:012x}", os::host_name(), getpid(), os::random_id() >> 16);
-}
-
-}  // namespace
 
 Result<SessionConfig> make_session_config(const std::vector<std::string>& addresses,
                                           DiskOptions options, SessionOptions session_options) {
   auto paths = parse_paths(addresses);
   FARBLOCK_TRY(paths);
-  if (options.name.empty()) options.name = random_name();
+  if (options.name.empty()) {
+    options.name = fmt::format("{}-{}-{:012x}", os::host_name(), getpid(), os::random_id() >> 16);
+  }
   if (!protocol::is_initiator_name(options.name)) {
     return fail(Errc::kInvalidArgument,
                 "a client's name has at most {} bytes and no control character: '{}'",

@@ -39,12 +39,10 @@ Json& Json::push(const Json& value) {
   return *this;
 }
 
-void Json::print() const {
-  std::puts(value_->json.dump(2, ' ', false, nlohmann::json::error_handler_t::replace).c_str());
-}
+void Json::print() const { std::puts(dump(2).c_str()); }
 
-std::string Json::dump() const {
-  return value_->json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+std::string Json::dump(int indent) const {
+  return value_->json.dump(indent, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
 std::optional<Json> Json::parse(std::string_view text) {

@@ -42,8 +42,8 @@ class Json {
 
   /// Prints the value on standard output, indented.
   void print() const;
-  /// Returns the value in one line.
-  [[nodiscard]] std::string dump() const;
+  /// Returns the value in one line, unless `indent` is given.
+  [[nodiscard]] std::string dump(int indent = -1) const;
   /// Returns nothing if `text` is not JSON, or is nested too deeply.
   static std::optional<Json> parse(std::string_view text);
 

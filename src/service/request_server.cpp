@@ -39,23 +39,20 @@ class PollingServer final : public RequestServer {
   }
 
   Result<> launch() {
-    auto thread = os::start_thread(settings_.name, [this] {
-      while (!stopping_) run_once();
-    });
-    FARBLOCK_TRY(thread);
-    thread_ = std::move(*thread);
-    return {};
+    return assign(thread_, os::start_thread(settings_.name, [this] { run(); }));
   }
 
  private:
   using Stage = Client::Stage;
 
-  void run_once() {
-    wait_for_events();
-    wakeup_.clear();
-    const TimePoint now = os::now();
-    clients_.remove_if([&](Client& client) { return !advance(client, now); });
-    if (has_room()) accept_one(now);
+  void run() {
+    while (!stopping_) {
+      wait_for_events();
+      wakeup_.clear();
+      const TimePoint now = os::now();
+      clients_.remove_if([&](Client& client) { return !advance(client, now); });
+      if (has_room()) accept_one(now);
+    }
   }
 
   void wait_for_events() const {
@@ -71,8 +68,7 @@ class PollingServer final : public RequestServer {
   static bool can_be_dropped(const Client& client) { return client.stage != Stage::kAnswering; }
 
   [[nodiscard]] bool has_room() const {
-    return clients_.size() < kMaxClients ||
-           std::any_of(clients_.begin(), clients_.end(), can_be_dropped);
+    return clients_.size() < kMaxClients || std::ranges::any_of(clients_, can_be_dropped);
   }
 
   void accept_one(TimePoint now) {
@@ -84,7 +80,7 @@ class PollingServer final : public RequestServer {
     }
     if (!*socket || (settings_.admit && !settings_.admit(socket->get()))) return;
     if (clients_.size() == kMaxClients) {
-      clients_.erase(std::find_if(clients_.begin(), clients_.end(), can_be_dropped));
+      clients_.erase(std::ranges::find_if(clients_, can_be_dropped));
     }
     Client& client = clients_.emplace_back();
     client.socket = std::move(*socket);

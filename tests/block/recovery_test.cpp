@@ -15,6 +15,11 @@ namespace {
 using initiator::ResumeState;
 using initiator::Session;
 
+Result<> claim(Session& session, ResumeState* resume = nullptr) {
+  session.begin_claim(resume, {.access = initiator::AttachOptions::Access::kWrite});
+  return session.await_claim(Duration::max());
+}
+
 class Recovery : public OnEachTransport {
  protected:
   // As a bridge opens its disk.
@@ -192,7 +197,7 @@ TEST_P(Recovery, a_session_can_start_before_its_target_and_tells_of_its_presence
   stop_target();
   EXPECT_TRUE(eventually([&] { return changes >= 3 && !session->status().connected; }));
 
-  auto blocked = std::async(std::launch::async, [&] { return session->claim(); });
+  auto blocked = std::async(std::launch::async, [&] { return claim(*session); });
   EXPECT_TRUE(still_waits(blocked));
   session->abandon({Errc::kCancelled, "shutting down"});
   EXPECT_TRUE(failed_with(blocked.get(), Errc::kCancelled, "shutting down"));
@@ -214,7 +219,7 @@ TEST_P(Recovery, a_second_writer_is_refused_with_the_holders_name) {
 TEST_P(Recovery, a_dead_writers_claim_lapses) {
   serve(GetParam(), "ram");
   const auto session = start_unclaimed("dead");
-  ASSERT_OK(session->claim());
+  ASSERT_OK(claim(*session));
   session->abandon({Errc::kCancelled, "killed"});
   ASSERT_TRUE(target_log.shows("ended the session of dead"));
   EXPECT_OK(open().write(0, first));
@@ -243,18 +248,18 @@ TEST_P(Recovery, a_superseded_writer_is_refused_after_a_restart_too) {
   serve(GetParam(), "file");
   ResumeState resume{};
   const auto partitioned = start_unclaimed("x");
-  ASSERT_OK(partitioned->claim(&resume));
+  ASSERT_OK(claim(*partitioned, &resume));
   partitioned->abandon({Errc::kCancelled, "cut off"});
   ASSERT_OK(take_by_force("y").write(0, second));
   restart("file");
-  EXPECT_TRUE(failed_with(start_unclaimed("x")->claim(&resume), Errc::kFenced, "taken volume v"));
+  EXPECT_TRUE(failed_with(claim(*start_unclaimed("x"), &resume), Errc::kFenced, "taken volume v"));
 }
 
 TEST_P(Recovery, a_successor_of_the_same_name_fences_and_goes_on) {
   serve_faulty(GetParam());
   ResumeState resume{};
   const auto old = start_unclaimed("bridge");
-  ASSERT_OK(old->claim(&resume));
+  ASSERT_OK(claim(*old, &resume));
   Disk old_disk = disk_of(old);
   const Buffer buffer = buffer_with(old_disk, random_bytes(2 * kBlock, 3));
   Queue queue = must(old_disk.open_queue(1));
@@ -266,7 +271,7 @@ TEST_P(Recovery, a_successor_of_the_same_name_fences_and_goes_on) {
   EXPECT_TRUE(still_waits(starting));
   faulty->resume();
   const auto successor = starting.get();
-  ASSERT_OK(successor->claim(&inherited));
+  ASSERT_OK(claim(*successor, &inherited));
   EXPECT_OK(disk_of(successor).write(0, second));
   EXPECT_EQ(target_log.lines_with("generation 1").size(), 2U);
 }
@@ -278,18 +283,18 @@ TEST_P(Recovery, claim_and_release_hand_the_volume_over_and_back) {
   Disk from = disk_of(source);
   Disk to = disk_of(destination);
   EXPECT_TRUE(failed_with(from.write(0, first), Errc::kReadOnly));
-  ASSERT_OK(source->claim());
+  ASSERT_OK(claim(*source));
   ASSERT_OK(from.write(0, first));
-  EXPECT_TRUE(failed_with(destination->claim(), Errc::kBusy, "source"));
+  EXPECT_TRUE(failed_with(claim(*destination), Errc::kBusy, "source"));
   EXPECT_TRUE(read(to, 0) == first);
 
-  ASSERT_OK(source->release());
+  ASSERT_OK(source->release({}));
   EXPECT_EQ(faulty->flushes, 1);
-  ASSERT_OK(destination->claim());
+  ASSERT_OK(claim(*destination));
   EXPECT_TRUE(failed_with(from.write(0, first), Errc::kReadOnly));
-  ASSERT_OK(destination->release());
+  ASSERT_OK(destination->release({}));
   EXPECT_EQ(faulty->flushes, 1);
-  ASSERT_OK(source->claim());
+  ASSERT_OK(claim(*source));
   EXPECT_OK(from.write(0, second));
 }
 
@@ -352,7 +357,7 @@ TEST_P(Recovery, a_successor_inherits_the_unflushed_writes) {
   serve_faulty(GetParam());
   ResumeState resume{};
   const auto old = start_unclaimed("bridge");
-  ASSERT_OK(old->claim(&resume));
+  ASSERT_OK(claim(*old, &resume));
   ASSERT_OK(disk_of(old).write(0, first));
   ResumeState inherited = resume;
   old->abandon({Errc::kCancelled, "killed"});
@@ -360,7 +365,7 @@ TEST_P(Recovery, a_successor_inherits_the_unflushed_writes) {
   EXPECT_FALSE(open(false).flush());
 
   const auto successor = start_unclaimed("bridge");
-  ASSERT_OK(successor->claim(&inherited));
+  ASSERT_OK(claim(*successor, &inherited));
   Disk disk = disk_of(successor);
   EXPECT_TRUE(failed_with(disk.flush(), Errc::kDataLost));
   EXPECT_OK(disk.flush());
@@ -370,7 +375,7 @@ TEST_P(Recovery, a_successor_inherits_a_loss_until_the_failed_flush_has_been_pas
   serve_faulty(GetParam());
   ResumeState resume{};
   const auto old = start_unclaimed("bridge");
-  ASSERT_OK(old->claim(&resume));
+  ASSERT_OK(claim(*old, &resume));
   Disk old_disk = disk_of(old);
   Queue queue = must(old_disk.open_queue(1));
   ASSERT_OK(old_disk.write(0, first));
@@ -384,7 +389,7 @@ TEST_P(Recovery, a_successor_inherits_a_loss_until_the_failed_flush_has_been_pas
 
   for (ResumeState* inherited : {&not_passed_on, &passed_on}) {
     const auto successor = start_unclaimed("bridge");
-    ASSERT_OK(successor->claim(inherited));
+    ASSERT_OK(claim(*successor, inherited));
     EXPECT_EQ(disk_of(successor).flush().has_value(), inherited == &passed_on);
     successor->abandon({Errc::kCancelled, "killed"});
   }

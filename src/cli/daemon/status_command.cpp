@@ -42,11 +42,10 @@ std::string age_text(std::uint64_t seconds) {
 }
 
 std::string causes_text(const Json& causes) {
-  std::vector<std::string> parts;
-  for (const std::string& cause : causes.names()) {
-    parts.push_back(fmt::format("{} {}", causes[cause].count(), cause));
-  }
-  return join(parts, ", ");
+  const auto part = [&](const auto& name) {
+    return fmt::format("{} {}", causes[name].count(), name);
+  };
+  return join(texts_of(causes.names(), part), ", ");
 }
 
 void print_traffic(const Json& entry) {
@@ -122,13 +121,6 @@ void print_daemon(const Json& daemon) {
   for (const Json& disk : daemon["disks"].items()) print_disk(disk);
 }
 
-void print_daemons(const std::vector<Json>& daemons) {
-  for (const Json& daemon : daemons) {
-    if (&daemon != daemons.data()) print_out("\n");
-    print_daemon(daemon);
-  }
-}
-
 Result<> show_status(const StatusFlags& flags) {
   const service::FoundDaemons found = service::find_daemons();
   const auto answers =
@@ -151,7 +143,10 @@ Result<> show_status(const StatusFlags& flags) {
   } else if (const std::vector<Json> all = daemons.items(); all.empty()) {
     print_out("no daemon of yours is running{}\n", unreadable_folders_hint(found));
   } else {
-    print_daemons(all);
+    for (const Json& daemon : all) {
+      if (&daemon != all.data()) print_out("\n");
+      print_daemon(daemon);
+    }
   }
   if (silent.empty()) return {};
   return fail(Errc::kIo, "no status from {}", join(silent, ", "));

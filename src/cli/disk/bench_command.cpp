@@ -178,7 +178,7 @@ Result<tools::BenchOptions> resolve_options(const BenchFlags& flags) {
 
 Result<> check_report(const tools::BenchOptions& options, const tools::BenchReport& report) {
   const tools::BenchFindings& found = report.findings;
-  if (found.failures + found.mismatches > 0) {
+  if (errors_of(found) > 0) {
     return fail(Errc::kIo, "{}: {} (failed requests: {}, mismatches: {})", options.address,
                 found.first_problem, found.failures, found.mismatches);
   }

@@ -22,19 +22,17 @@ class ProgressLine {
   }
 
   void update(std::uint64_t done_bytes, std::optional<std::uint64_t> total_bytes) {
-    if (done_bytes <= done_bytes_) start_second_pass();
+    if (done_bytes <= done_bytes_) {
+      draw();
+      std::fputs("\nreading the source again, to see that it has not changed\n", stderr);
+      start_ = os::now();
+    }
     done_bytes_ = done_bytes;
     total_bytes_ = total_bytes;
     if (os::now() - drawn_ >= std::chrono::milliseconds(200)) draw();
   }
 
  private:
-  void start_second_pass() {
-    draw();
-    std::fputs("\nreading the source again, to see that it has not changed\n", stderr);
-    start_ = os::now();
-  }
-
   void draw() {
     drawn_ = os::now();
     const auto done = static_cast<double>(done_bytes_);

@@ -16,12 +16,6 @@ struct ResizeFlags {
   DiskOptions disk;
 };
 
-Result<> read_new_size(const std::string& text, ResizeFlags& into) {
-  into.relative = text.starts_with('+');
-  return assign(into.size_bytes,
-                service::read_size(text.substr(into.relative ? 1 : 0), 1, INT64_MAX));
-}
-
 Result<std::uint64_t> wanted_size(const std::vector<std::string>& addresses,
                                   const ResizeFlags& flags) {
   if (!flags.relative) return flags.size_bytes;
@@ -51,9 +45,13 @@ void add_resize(Command& program) {
   Command& command = program.subcommand("resize", "Grow a volume, even one in use");
   auto& flags = command.keep<ResizeFlags>();
   command.argument("ADDRESS", flags.address, "The volume").required();
+  const auto read_size = [&flags](const Value& value) {
+    flags.relative = value.text().starts_with('+');
+    return service::read_size(value.text().substr(flags.relative ? 1 : 0), 1, INT64_MAX);
+  };
   command
-      .custom("SIZE", "SIZE", "Its new size, or +SIZE to add; whole blocks, never smaller",
-              [&flags](const Value& value) { return read_new_size(value.text(), flags); })
+      .typed("SIZE", flags.size_bytes, "SIZE",
+             "Its new size, or +SIZE to add; whole blocks, never smaller", read_size)
       .required();
   add_connection_flags(command, flags.disk);
   command.footer =

@@ -1,7 +1,6 @@
 // `farblock perf`: its server, its measuring client and its soak.
 #include "tools/perf/perf.h"
 
-#include <csignal>
 #include <cstdio>
 
 #include "cli/commands.h"
@@ -191,15 +190,10 @@ void print_report(std::FILE* to, const char* label, const tools::SoakReport& rep
 
 Result<> read_size_range(const std::string& text, tools::SoakOptions& into) {
   const std::size_t colon = text.find(':');
-  const auto min = service::read_size(text.substr(0, colon), 1, tools::kMaxPerfBytes);
-  FARBLOCK_TRY(min);
-  const auto max = colon == std::string::npos
-                       ? min
-                       : service::read_size(text.substr(colon + 1), *min, tools::kMaxPerfBytes);
-  FARBLOCK_TRY(max);
-  into.min_bytes = *min;
-  into.max_bytes = *max;
-  return {};
+  FARBLOCK_TRY(
+      assign(into.min_bytes, service::read_size(text.substr(0, colon), 1, tools::kMaxPerfBytes)));
+  const std::string max = colon == std::string::npos ? text : text.substr(colon + 1);
+  return assign(into.max_bytes, service::read_size(max, into.min_bytes, tools::kMaxPerfBytes));
 }
 
 void add_soak(Command& command) {

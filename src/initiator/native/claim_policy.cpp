@@ -5,14 +5,8 @@
 #include "initiator/recovery/handover.h"
 
 namespace farblock::initiator::native {
-namespace {
 
 using Access = AttachOptions::Access;
-
-constexpr Duration kMinSourceDelay = std::chrono::milliseconds(10);
-constexpr Duration kMaxSourceDelay = std::chrono::milliseconds(500);
-
-}  // namespace
 
 ClaimPolicy::ClaimPolicy(const SessionConfig& config, const FlushTracker& flush_tracker)
     : config_(config),
@@ -91,6 +85,8 @@ ClaimPolicy::Refusal ClaimPolicy::note_refusal(Errc code, bool awaited) {
 }
 
 std::optional<Duration> ClaimPolicy::retry_delay(Errc code, TimePoint now) {
+  constexpr Duration kMinSourceDelay = std::chrono::milliseconds(10);
+  constexpr Duration kMaxSourceDelay = std::chrono::milliseconds(500);
   if (!refused_since_) refused_since_ = now;
   const Duration waited = now - *refused_since_;
   // A refusal of the guest's position is also retried briefly, because more rings may yet start.

@@ -72,15 +72,13 @@ void ControlClient::enter(Phase phase, Duration timeout) {
 }
 
 void ControlClient::on_deadline() {
-  if (phase_ == Phase::kBackingOff) {
-    connect();
-  } else if (phase_ == Phase::kAttached) {
+  if (phase_ == Phase::kBackingOff) return connect();
+  if (phase_ == Phase::kAttached) {
     paths_.reset_back_off();
-    enter(Phase::kAttached, Duration::max());
-  } else {
-    fail_attempt(make_error(Errc::kTimedOut, "the target did not answer the {} within {:g} s",
-                            protocol::name_of(step_), in_seconds(config_.disk.control_timeout)));
+    return enter(Phase::kAttached, Duration::max());
   }
+  fail_attempt(make_error(Errc::kTimedOut, "the target did not answer the {} within {:g} s",
+                          protocol::name_of(step_), in_seconds(config_.disk.control_timeout)));
 }
 
 ClaimRequestId ControlClient::reattach(AttachOptions options) {
@@ -136,9 +134,8 @@ void ControlClient::on_connected(std::uint64_t target_features) {
 void ControlClient::begin_step(Control request) {
   step_ = request.step;
   enter(Phase::kAwaitingReply, config_.disk.control_timeout);
-  const auto sequence = connection_.send(std::move(request));
-  if (!sequence) return fail_attempt(sequence.error());
-  step_sequence_ = *sequence;
+  const Result<> sent = assign(step_sequence_, connection_.send(std::move(request)));
+  if (!sent) fail_attempt(sent.error());
 }
 
 // An address without a volume name keeps the volume that it found, even if the target gains others.

@@ -189,7 +189,7 @@ class Session final : public initiator::Session, public std::enable_shared_from_
     auto memory = std::make_shared<SessionMemory>(shared_from_this(), std::move(*region));
     memory->index = static_cast<std::uint32_t>(index);
     memory->serial = ++serials_;
-    return std::shared_ptr<Memory>(std::move(memory));
+    return memory;
   }
 
   void free_index(std::uint32_t index) {

@@ -75,12 +75,8 @@ std::optional<Error> PathSelector::failures() const {
   std::optional<Error> all;
   for (const Path& path : paths_) {
     if (!path.failure) continue;
-    if (!all) {
-      all = path.failure;
-      continue;
-    }
-    if (is_unreachable(all->code)) all->code = path.failure->code;
-    all->message += "; " + path.failure->message;
+    const Errc code = all && !is_unreachable(all->code) ? all->code : path.failure->code;
+    all = Error{code, (all ? all->message + "; " : "") + path.failure->message};
   }
   return all;
 }

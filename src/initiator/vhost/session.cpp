@@ -294,13 +294,11 @@ void Session::on_hang_up() {
   connected_ = false;
   last_refusal_ = Errc::kOk;
   log(options_.log, LogLevel::kWarning, "vhost:{} has gone; waiting for it", path_);
-  if (front_end_->tracks_requests()) {
-    for (const auto& ring : rings_) ring->change(RingState::kRunning, RingState::kDown);
-    return;
-  }
-  for (const auto& ring : rings_) ring->change(RingState::kRunning, RingState::kBroken);
-  // The server's write cache may have gone with it.
-  epoch_ = flush_tracker_.note_attach(0, {.boot = ++lost_servers_});
+  const RingState state = front_end_->tracks_requests() ? RingState::kDown : RingState::kBroken;
+  for (const auto& ring : rings_) ring->change(RingState::kRunning, state);
+  // The write cache of a server that tracks no requests may have gone with it.
+  if (state == RingState::kBroken)
+    epoch_ = flush_tracker_.note_attach(0, {.boot = ++lost_servers_});
 }
 
 void Session::reconnect() {

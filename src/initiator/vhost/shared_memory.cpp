@@ -66,8 +66,9 @@ bool SharedMemory::detach() const {
   return is_private_;
 }
 
-void SharedMemory::unshare() {
+Result<> SharedMemory::release() {
   if (session_) std::exchange(session_, nullptr)->unshare(address_);
+  return {};
 }
 
 }  // namespace farblock::initiator::vhost

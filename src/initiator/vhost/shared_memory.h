@@ -21,12 +21,9 @@ class SharedMemory final : public Memory {
   static Result<std::shared_ptr<SharedMemory>> share(std::shared_ptr<Session> session,
                                                      std::span<std::byte> memory, int fd,
                                                      std::uint64_t fd_offset_bytes);
-  ~SharedMemory() override { unshare(); }
+  ~SharedMemory() override { static_cast<void>(SharedMemory::release()); }
 
-  Result<> release() override {
-    unshare();
-    return {};
-  }
+  Result<> release() override;
   [[nodiscard]] std::uint64_t address() const { return address_; }
 
   /// Puts the buffer out of the server's reach for good, by giving the application private copies
@@ -37,8 +34,6 @@ class SharedMemory final : public Memory {
   [[nodiscard]] std::byte* server_view() const { return server_view_.data(); }
 
  private:
-  void unshare();
-
   std::shared_ptr<Session> session_;
   os::Fd fd_;
   os::Mapping mapping_;

@@ -15,59 +15,46 @@ namespace {
 
 constexpr Duration kRateInterval = std::chrono::milliseconds(500);
 
-class AdminHandler {
- public:
-  explicit AdminHandler(AdminSettings settings) : settings_(std::move(settings)) {}
+// The socket's mode keeps others out too, but it can be changed.
+bool admit_user(int socket, const LogCallback& sink) {
+  const uid_t user = os::peer_credentials(socket).uid;
+  if (os::is_own_user_or_root(user)) return true;
+  log(sink, LogLevel::kWarning, "refused user {} on the admin socket: it is for user {} and root",
+      user, geteuid());
+  return false;
+}
 
-  // The socket's mode keeps others out too, but it can be changed.
-  [[nodiscard]] bool admit(int socket) const {
-    const uid_t user = os::peer_credentials(socket).uid;
-    if (os::is_own_user_or_root(user)) return true;
-    log(settings_.log, LogLevel::kWarning,
-        "refused user {} on the admin socket: it is for user {} and root", user, geteuid());
-    return false;
-  }
+Json identity_answer(const AdminSettings& settings) {
+  const std::string& file = settings.config_file;
+  return Json::object({{"kind", settings.kind},
+                       {"pid", getpid()},
+                       {"version", version()},
+                       {"config_file", file.empty() ? Json() : Json(file)}});
+}
 
-  [[nodiscard]] Json answer(std::string_view request) const {
-    if (request == kConfigRequest) return identity();
-    if (request == kStatusRequest) return status();
-    if (request == kReloadRequest || request == kForcedReloadRequest)
-      return reload(request != kReloadRequest);
+Json status_answer(const AdminSettings& settings, TimePoint started) {
+  const Snapshot before = settings.status();
+  std::this_thread::sleep_for(kRateInterval);
+  const Snapshot now = settings.status();
+  Json entry = identity_answer(settings);
+  entry.set("uptime_seconds", (now.time - started) / std::chrono::seconds(1));
+  add_status(entry, before, now);
+  return entry;
+}
+
+Json answer_request(std::string_view request, const AdminSettings& settings, TimePoint started) {
+  if (request == kConfigRequest) return identity_answer(settings);
+  if (request == kStatusRequest) return status_answer(settings, started);
+  if (request != kReloadRequest && request != kForcedReloadRequest) {
     return Json::object({{"error", "it does not know this request; restart it after an upgrade"}});
   }
-
- private:
-  [[nodiscard]] Json identity() const {
-    const std::string& file = settings_.config_file;
-    return Json::object({{"kind", settings_.kind},
-                         {"pid", getpid()},
-                         {"version", version()},
-                         {"config_file", file.empty() ? Json() : Json(file)}});
+  if (settings.config_file.empty()) {
+    return Json::object({{"error", "it has no configuration file; start it with --config"}});
   }
-
-  [[nodiscard]] Json status() const {
-    const Snapshot before = settings_.status();
-    std::this_thread::sleep_for(kRateInterval);
-    const Snapshot now = settings_.status();
-    Json entry = identity();
-    entry.set("uptime_seconds",
-              std::chrono::duration_cast<std::chrono::seconds>(now.time - started_).count());
-    add_status(entry, before, now);
-    return entry;
-  }
-
-  [[nodiscard]] Json reload(bool force) const {
-    if (settings_.config_file.empty()) {
-      return Json::object({{"error", "it has no configuration file; start it with --config"}});
-    }
-    const Result<std::string> changes = settings_.reload(force);
-    if (!changes) return Json::object({{"error", changes.error().message}});
-    return Json::object({{"changes", *changes}});
-  }
-
-  AdminSettings settings_;
-  TimePoint started_ = os::now();
-};
+  const Result<std::string> changes = settings.reload(request == kForcedReloadRequest);
+  if (!changes) return Json::object({{"error", changes.error().message}});
+  return Json::object({{"changes", *changes}});
+}
 
 Result<std::unique_ptr<RequestServer>> open_admin(const AdminSettings& settings) {
   const auto folder = os::runtime_folder();
@@ -77,14 +64,16 @@ Result<std::unique_ptr<RequestServer>> open_admin(const AdminSettings& settings)
   auto listener = os::UnixListener::open(path, SOCK_STREAM);
   FARBLOCK_TRY(listener);
   log(settings.log, LogLevel::kDebug, "admin socket: {}", path);
-  const auto handler = std::make_shared<AdminHandler>(settings);
+  const auto answer = [settings, started = os::now()](std::string_view request) {
+    return answer_request(request, settings, started).dump();
+  };
   return RequestServer::start(
       {.name = "admin",
        .listener = listener->fd(),
        .listener_owner = std::make_shared<os::UnixListener>(std::move(*listener)),
        .request_end = "\n",
-       .admit = [handler](int socket) { return handler->admit(socket); },
-       .answer = [handler](std::string_view request) { return handler->answer(request).dump(); },
+       .admit = [sink = settings.log](int socket) { return admit_user(socket, sink); },
+       .answer = answer,
        .log = settings.log});
 }
 

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -50,7 +49,7 @@ std::string new_admin_socket_name(const std::string& kind) {
 
 std::vector<AdminSocket> scan_admin_sockets(const std::string& folder) {
   std::vector<AdminSocket> live;
-  std::vector<std::string> dead;
+  std::vector<AdminSocket> dead;
   // A live stream socket refuses a datagram socket with another error, and its daemon sees nothing.
   const auto is_dead = [](const std::string& path) {
     const auto probe = os::connect_unix(path, SOCK_DGRAM);
@@ -58,19 +57,14 @@ std::vector<AdminSocket> scan_admin_sockets(const std::string& folder) {
   };
   for (const fs::path& path : entries_of(folder, fs::file_type::socket)) {
     const auto socket = read_socket_name(path);
-    if (!socket) continue;
-    if (is_dead(socket->path)) {
-      dead.push_back(socket->path);
-    } else {
-      live.push_back(*socket);
-    }
+    if (socket) (is_dead(socket->path) ? dead : live).push_back(*socket);
   }
   if (dead.empty()) return live;
   // os::UnixListener holds this lock while its new socket still looks dead.
   const os::Fd lock(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0) return live;
-  for (const std::string& path : dead) {
-    if (is_dead(path)) unlink(path.c_str());
+  for (const AdminSocket& socket : dead) {
+    if (is_dead(socket.path)) unlink(socket.path.c_str());
   }
   return live;
 }

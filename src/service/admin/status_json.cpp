@@ -154,11 +154,10 @@ void add_daemon(Json& entry, const bridge::Status& before, const bridge::Status&
 }  // namespace
 
 void add_status(Json& entry, const Snapshot& before, const Snapshot& now) {
-  std::visit(
-      [&]<typename Status>(const Status& status) {
-        add_daemon(entry, std::get<Status>(before.daemon), status, now.time - before.time);
-      },
-      now.daemon);
+  const auto add = [&]<typename Status>(const Status& status) {
+    add_daemon(entry, std::get<Status>(before.daemon), status, now.time - before.time);
+  };
+  std::visit(add, now.daemon);
 }
 
 }  // namespace farblock::service

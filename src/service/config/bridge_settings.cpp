@@ -42,14 +42,6 @@ Result<std::string> read_serial(const Value& value) {
               printable(text), bridge::kMaxSerialBytes);
 }
 
-/// The bridge's settings for every disk that does not have its own.
-struct DiskDefaults {
-  std::optional<Key> key;
-  std::chrono::milliseconds io_timeout{0};
-  bool force = false;
-  bool fixed_memory = false;
-};
-
 /// Collects one disk's settings. Its addresses can be checked only once --device is known.
 struct DiskBuilder {
   std::string socket;
@@ -107,7 +99,7 @@ struct DiskBuilder {
     return assign(socket, resolve_socket(value, text.substr(0, equals)));
   }
 
-  [[nodiscard]] Result<bridge::DiskSettings> build(const DiskDefaults& defaults,
+  [[nodiscard]] Result<bridge::DiskSettings> build(const bridge::DiskSettings& defaults,
                                                    const fabric::DomainOptions& fabric) const {
     bridge::DiskSettings disk{.socket = socket,
                               .key = key ? key : defaults.key,
@@ -146,9 +138,14 @@ class BridgeSettingsBuilder {
         .text("command-channel-name", channel_, "NAME",
               "In place of --vhost: a socket in the runtime folder (doca_storage_comch)")
         .reloadable();
+    const auto warn = [this](const Value& value) {
+      settings_.warnings.push_back(fmt::format(
+          "--representor {} has no effect: the channel is a local socket, not DOCA Comch",
+          printable(value.text())));
+      return Result<>();
+    };
     Setting& representor =
-        table.custom("representor", "DEVICE", "Accepted, and of no effect",
-                     [this](const Value& value) { return warn_of_representor(value); });
+        table.custom("representor", "DEVICE", "Accepted, and of no effect", warn);
     representor.reloadable().aliases = "-r";
     return table;
   }
@@ -191,13 +188,6 @@ class BridgeSettingsBuilder {
         .reloadable();
   }
 
-  Result<> warn_of_representor(const Value& value) {
-    settings_.warnings.push_back(
-        fmt::format("--representor {} has no effect: the channel is a local socket, not DOCA Comch",
-                    printable(value.text())));
-    return {};
-  }
-
   // A file may have no disk, so that a reload can remove the last.
   Result<> add_first_disk(const Invocation& invocation) {
     const bool has_socket = !first_.socket.empty() || !channel_.empty();
@@ -222,7 +212,7 @@ class BridgeSettingsBuilder {
   BridgeSettings settings_;
   DiskBuilder first_;  ///< The disk of --storage-server and --vhost.
   std::vector<DiskBuilder> disks_;
-  DiskDefaults defaults_;
+  bridge::DiskSettings defaults_;  ///< For every disk that does not have its own.
   std::string channel_;
 };
 

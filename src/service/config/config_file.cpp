@@ -132,13 +132,11 @@ Result<std::vector<Entry>> entries_of(const toml::table& table, const std::strin
       items.clear();
       for (const toml::node& item : *list) items.push_back(&item);
     }
-    Entry entry{.name = name, .line = fmt::format("{}:{}", path, node->source().begin.line)};
+    entries.push_back({name, {}, fmt::format("{}:{}", path, node->source().begin.line)});
     for (const toml::node* item : items) {
-      auto value = value_of(*item, name, path, depth);
-      FARBLOCK_TRY(value);
-      entry.values.push_back(std::move(*value));
+      FARBLOCK_TRY(
+          assign(entries.back().values.emplace_back(), value_of(*item, name, path, depth)));
     }
-    entries.push_back(std::move(entry));
   }
   return entries;
 }

@@ -1,6 +1,6 @@
 #include "service/config/exposure.h"
 
-#include <algorithm>
+#include <set>
 
 #include "fabric/setup/address.h"
 #include "fabric/setup/providers.h"
@@ -52,14 +52,13 @@ Result<> check_exposure(const std::string& address, bool has_key, bool in_file) 
 
 void log_protection(const std::vector<std::string>& addresses, bool has_key,
                     const LogCallback& sink) {
-  std::vector<std::string> seen;
+  std::set<std::string> seen;
   for (const std::string& text : addresses) {
     if (!has_key && is_exposed(text).value_or(false)) {
       log(sink, LogLevel::kWarning, "there is no key: whoever can reach {} gets in", text);
     }
     const std::string scheme = fabric::Address::parse(text).value_or(fabric::Address{}).scheme;
-    if (std::ranges::count(seen, scheme) != 0) continue;
-    seen.push_back(scheme);
+    if (!seen.insert(scheme).second) continue;
     const fabric::Capabilities provider = fabric::capabilities_of(scheme);
     if (provider.encrypts && has_key) {
       log(sink, LogLevel::kInfo, "{} is authenticated, and encrypted with TLS 1.3", scheme);

@@ -23,10 +23,8 @@ const char* wildcard_address() {
 }
 
 Result<Value> read_listener(Value value) {
-  const auto address = resolve_address(value, value.text());
-  FARBLOCK_TRY(address);
-  FARBLOCK_TRY(fabric::Address::parse(*address));
-  value.scalar = *address;
+  FARBLOCK_TRY(assign(value.scalar, resolve_address(value, value.text())));
+  FARBLOCK_TRY(fabric::Address::parse(value.text()));
   return value;
 }
 
@@ -39,7 +37,7 @@ class TargetSettingsBuilder {
     Setting& volume = table.typed("volume", settings_.volumes, "NAME=SPEC",
                                   "A volume to serve; repeatable", read_volume);
     volume.reloadable().store_table = [this](const Value& value, const SettingTable& outer) {
-      return add_volume(read_volume_table(value, outer));
+      return assign(settings_.volumes.emplace_back(), read_volume_table(value, outer));
     };
     Setting& keys =
         table.custom("key-file", "[NAME=]PATH", "Let in only the holders of these keys; repeatable",
@@ -100,12 +98,6 @@ class TargetSettingsBuilder {
                   same->name, key->name);
     }
     if (same == keys.end()) keys.push_back(*key);
-    return {};
-  }
-
-  Result<> add_volume(Result<VolumeSettings> volume) {
-    FARBLOCK_TRY(volume);
-    settings_.volumes.push_back(std::move(*volume));
     return {};
   }
 

@@ -36,52 +36,42 @@ Result<> read_key_names(std::string_view list, std::vector<std::string>& into) {
   return {};
 }
 
-/// Collects the source and the options of a [[volume]] table, which may stand in any order.
-class SpecBuilder {
- public:
-  void declare_sources(SettingTable& table) { declare(table, volume::kSpecSources, sources_); }
-  void declare_options(SettingTable& table) { declare(table, volume::kSpecOptions, options_); }
-
-  /// Checks the size after each part, so that an error has the line of the part that caused it.
-  [[nodiscard]] Result<> build(VolumeSettings& into) const {
-    if (sources_.size() != 1) {
-      return fail(Errc::kInvalidArgument, "{}: give a volume exactly one of ram, file and rbd",
-                  sources_.empty() ? into.location : sources_.back().value.location);
-    }
-    const auto apply = [&](auto set, const Part& part) {
-      Result<> done = set(into.spec, part.name, part.value.scalar);
-      if (done) done = volume::check_size(into.spec);
-      return done ? done : fail(done.error(), "{}", part.value.location);
-    };
-    FARBLOCK_TRY(apply(volume::set_source, sources_.front()));
-    for (const Part& option : options_) FARBLOCK_TRY(apply(volume::set_option, option));
-    return {};
-  }
-
- private:
-  struct Part {
-    std::string name;
-    Value value;
-  };
-
-  static void declare(SettingTable& table, std::span<const volume::SpecPart> parts,
-                      std::vector<Part>& into) {
-    for (const volume::SpecPart& part : parts) {
-      table.custom(part.name, part.form, "", [&into, part](const Value& value) {
-        const bool* const on = std::get_if<bool>(&value.scalar);
-        if (on == nullptr || *on) into.push_back({part.name, value});
-        return Result<>();
-      });
-    }
-  }
-
-  std::vector<Part> sources_;
-  std::vector<Part> options_;
+/// The source or an option of a [[volume]] table. They may stand in any order.
+struct GivenPart {
+  std::string name;
+  Value value;
 };
+using GivenParts = std::vector<GivenPart>;
+
+void declare_parts(SettingTable& table, std::span<const volume::SpecPart> parts, GivenParts& into) {
+  for (const volume::SpecPart& part : parts) {
+    table.custom(part.name, part.form, "", [&into, part](const Value& value) {
+      const bool* const on = std::get_if<bool>(&value.scalar);
+      if (on == nullptr || *on) into.push_back({part.name, value});
+      return Result<>();
+    });
+  }
+}
+
+// Checks the size after each part, so that an error has the line of the part that caused it.
+Result<> build_spec(const GivenParts& sources, const GivenParts& options, VolumeSettings& into) {
+  if (sources.size() != 1) {
+    return fail(Errc::kInvalidArgument, "{}: give a volume exactly one of ram, file and rbd",
+                sources.empty() ? into.location : sources.back().value.location);
+  }
+  const auto apply = [&](auto set, const GivenPart& part) {
+    Result<> done = set(into.spec, part.name, part.value.scalar);
+    if (done) done = volume::check_size(into.spec);
+    return done ? done : fail(done.error(), "{}", part.value.location);
+  };
+  FARBLOCK_TRY(apply(volume::set_source, sources.front()));
+  for (const GivenPart& option : options) FARBLOCK_TRY(apply(volume::set_option, option));
+  return {};
+}
 
 // Empty lists would look like a closed volume and give an open one.
 Result<> refuse_empty_lists(const Value& table, const exports::Rights& rights) {
-  if (!rights.readers.empty() || !rights.writers.empty()) return {};
+  if (!rights.empty()) return {};
   for (const Entry& field : table.fields) {
     if (field.name != "readers" && field.name != "writers") continue;
     return fail(Errc::kInvalidArgument,
@@ -126,9 +116,8 @@ Result<VolumeSettings> read_volume(const Value& value) {
   std::vector<std::string> parts;
   for (const std::string& part : split_at_commas(text.substr(equals + 1))) {
     if (part.starts_with("readers=") || part.starts_with("writers=")) {
-      exports::Rights& rights = volume.rights;
-      FARBLOCK_TRY(read_key_names(part.substr(part.find('=') + 1),
-                                  part.starts_with("readers") ? rights.readers : rights.writers));
+      auto& names = part.starts_with("readers") ? volume.rights.readers : volume.rights.writers;
+      FARBLOCK_TRY(read_key_names(part.substr(part.find('=') + 1), names));
     } else {
       parts.push_back(part);
     }
@@ -141,20 +130,21 @@ Result<VolumeSettings> read_volume(const Value& value) {
 
 Result<VolumeSettings> read_volume_table(const Value& table, const SettingTable& outer) {
   VolumeSettings volume{.location = table.location};
-  SpecBuilder spec;
+  GivenParts sources;
+  GivenParts options;
   SettingTable settings;
   settings.typed("name", volume.name, "NAME", "",
                  [](const Value& value) { return read_volume_name(value.text()); });
-  spec.declare_sources(settings);
+  declare_parts(settings, volume::kSpecSources, sources);
   settings.text("readers", volume.rights.readers, "KEY");
   settings.text("writers", volume.rights.writers, "KEY");
-  spec.declare_options(settings);
+  declare_parts(settings, volume::kSpecOptions, options);
   FARBLOCK_TRY(settings.store(table.fields, &outer));
   if (volume.name.empty()) {
     return fail(Errc::kInvalidArgument, "{}: it has no name; add name = \"NAME\"", table.location);
   }
   FARBLOCK_TRY(refuse_empty_lists(table, volume.rights));
-  FARBLOCK_TRY(spec.build(volume));
+  FARBLOCK_TRY(build_spec(sources, options, volume));
   const Result<> resolved = resolve_paths(table, volume.spec);
   if (!resolved) return fail(resolved.error(), "{}", table.location);
   return volume;

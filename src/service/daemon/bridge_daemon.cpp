@@ -15,7 +15,7 @@ using Disks = std::vector<DiskSettings>;
 
 constexpr Duration kRemoveDiskWithin = std::chrono::seconds(3);
 
-void log_disk(const DiskSettings& disk, const bridge::Settings& settings) {
+void log_disk(const DiskSettings& disk, const LogCallback& sink) {
   std::string line = fmt::format("disk {}: {}", disk.socket, join(disk.addresses, " or "));
   if (disk.key) line += ", with a key";
   if (disk.read_only) line += ", read-only";
@@ -25,13 +25,7 @@ void log_disk(const DiskSettings& disk, const bridge::Settings& settings) {
   }
   if (disk.force) line += ", to be taken by force";
   if (disk.fixed_memory) line += ", for a guest with fixed memory";
-  log(settings.log, LogLevel::kInfo, "{}", line);
-}
-
-void log_settings(const bridge::Settings& settings) {
-  log(settings.log, LogLevel::kInfo, "timeouts: control {:g} s, stop {:g} s",
-      in_seconds(settings.control_timeout), in_seconds(settings.stop_timeout));
-  for (const DiskSettings& disk : settings.disks) log_disk(disk, settings);
+  sink(LogLevel::kInfo, line);
 }
 
 // Says which of the changes do not reach a client that is attached now.
@@ -56,11 +50,8 @@ DiskSettings* find_disk(Disks& disks, const std::string& socket) {
 bool may_be_same_volume(const DiskSettings& old, const DiskSettings& wanted) {
   const auto before = initiator::parse_paths(old.addresses);
   const auto now = initiator::parse_paths(wanted.addresses);
-  return before && now && std::ranges::any_of(*now, [&](const initiator::DiskAddress& path) {
-           return std::ranges::any_of(*before, [&](const initiator::DiskAddress& earlier) {
-             return path.scheme == earlier.scheme && path.volume == earlier.volume;
-           });
-         });
+  const auto same = [](auto& a, auto& b) { return a.scheme == b.scheme && a.volume == b.volume; };
+  return before && now && std::ranges::find_first_of(*now, *before, same) != now->end();
 }
 
 /// Keeps a running bridge's disks in step with its settings. Thread: one at a time.
@@ -101,7 +92,7 @@ class DiskSet {
       added.push_back(disk);
     }
     for (const DiskSettings& disk : added) {
-      log_disk(disk, settings_);
+      log_disk(disk, settings_.log);
       changes.note("added disk " + disk.socket);
       settings_.disks.push_back(disk);
     }
@@ -143,11 +134,12 @@ Result<> run_bridge(const Invocation& invocation) {
   resolved.busy_poll = process.busy_poll;
   resolved.fabric = process.fabric;
   resolved.log = sink;
-  log_settings(resolved);
+  log(sink, LogLevel::kInfo, "timeouts: control {:g} s, stop {:g} s",
+      in_seconds(resolved.control_timeout), in_seconds(resolved.stop_timeout));
+  for (const DiskSettings& disk : resolved.disks) log_disk(disk, sink);
   for (const std::string& warning : settings->warnings) sink(LogLevel::kWarning, warning);
 
-  const auto addresses =
-      texts_of(resolved.disks, [](const auto& disk) { return "vhost:" + disk.socket; });
+  const auto addresses = texts_of(resolved.disks, [](auto& one) { return "vhost:" + one.socket; });
 
   block_stop_signals();
   const auto started = bridge::Bridge::start(resolved);

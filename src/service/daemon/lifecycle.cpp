@@ -35,13 +35,6 @@ void block_signals(std::initializer_list<int> numbers) {
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 }
 
-int next_signal() {
-  const sigset_t signals = signal_set({SIGINT, SIGTERM, SIGHUP});
-  int received = 0;
-  sigwait(&signals, &received);
-  return received;
-}
-
 // A worker that never sleeps and has less than a core is descheduled for milliseconds at a time.
 void warn_of_too_few_cores(const std::vector<unsigned>& cpus, const LogCallback& sink) {
   const std::size_t workers = os::worker_count(cpus);
@@ -118,8 +111,9 @@ Result<> serve_until_stopped(const Daemon& daemon, const Invocation& invocation,
                                   .log = sink});
   announce_ready(daemon.addresses, sink);
 
-  int received = next_signal();
-  for (; received == SIGHUP; received = next_signal()) reloader.request();
+  const sigset_t signals = signal_set({SIGINT, SIGTERM, SIGHUP});
+  int received = 0;
+  while (sigwait(&signals, &received) == 0 && received == SIGHUP) reloader.request();
   os::set_exit_deadline(kExitWithin);
   reloader.cancel();
   sd_notify(0, "STOPPING=1");

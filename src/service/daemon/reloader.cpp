@@ -37,21 +37,12 @@ Result<std::string> in_one_line(const Result<Changes>& changes) {
 
 }  // namespace
 
-void Changes::note(const std::string& what, const Result<>& outcome) {
-  if (outcome) {
-    made.push_back(what);
-  } else {
-    failures.push_back(outcome.error().message);
-  }
-}
-
 Result<std::unique_ptr<Reloader>> Reloader::start(Reload reload, LogCallback sink) {
   auto reloader = std::make_unique<Reloader>(std::move(reload), std::move(sink));
   auto thread = os::start_thread("fb-reload", [self = reloader.get()] {
     while (self->wait_for_request()) static_cast<void>(self->run());
   });
-  FARBLOCK_TRY(thread);
-  reloader->thread_ = std::move(*thread);
+  FARBLOCK_TRY(assign(reloader->thread_, std::move(thread)));
   return reloader;
 }
 

@@ -22,7 +22,9 @@ struct Changes {
   std::vector<std::string> failures;  ///< Errors that came too late to undo the reload.
 
   /// Adds `what` to `made`, or the error of `outcome` to `failures`.
-  void note(const std::string& what, const Result<>& outcome = {});
+  void note(const std::string& what, const Result<>& outcome = {}) {
+    outcome ? made.push_back(what) : failures.push_back(outcome.error().message);
+  }
 };
 
 struct ReloadRequest {

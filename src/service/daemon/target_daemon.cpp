@@ -50,17 +50,16 @@ Result<std::unique_ptr<target::Target>> start_target(const TargetSettings& setti
   const std::string state_folder = has_state ? find_state_folder(sink) : "";
   auto opened = volumes.open(settings, state_folder);
   FARBLOCK_TRY(opened);
-  target::Settings resolved{.listen = settings.listen,
-                            .volumes = std::move(*opened),
-                            .access = settings.access,
-                            .sockets = settings.process.sockets,
-                            .cpus = settings.process.cpus,
-                            .busy_poll = settings.process.busy_poll,
-                            .fabric = settings.process.fabric,
-                            .state_folder = state_folder,
-                            .log = sink};
   block_stop_signals();
-  return target::Target::start(std::move(resolved));
+  return target::Target::start({.listen = settings.listen,
+                                .volumes = std::move(*opened),
+                                .access = settings.access,
+                                .sockets = settings.process.sockets,
+                                .cpus = settings.process.cpus,
+                                .busy_poll = settings.process.busy_poll,
+                                .fabric = settings.process.fabric,
+                                .state_folder = state_folder,
+                                .log = sink});
 }
 
 Result<> serve_target(const Invocation& invocation, const TargetSettings& settings) {

@@ -62,22 +62,16 @@ bool is_same_storage(const volume::Spec& one, const volume::Spec& other) {
 Right right_by_name(const target::AccessConfig& access, const std::string& key_name,
                     const std::string& volume) {
   const bool gets_in =
-      access.keys.empty() ||
-      std::ranges::find(access.keys, key_name, &NamedKey::name) != access.keys.end();
+      access.keys.empty() || std::ranges::count(access.keys, key_name, &NamedKey::name) != 0;
   return gets_in ? access.acl().right_of(key_name, volume) : Right::kNone;
-}
-
-bool was_written(const exports::VolumeStatus& volume) {
-  return volume.io.operations[static_cast<std::size_t>(block::Op::kWrite)] != 0;
 }
 
 // Notes each key of `keys` that `others` does not have.
 void note_keys(const char* verb, const std::vector<NamedKey>& keys,
                const target::AccessConfig& others, Changes& changes) {
   for (const NamedKey& named : keys) {
-    if (!others.admits(named.key, named.name)) {
-      changes.note(fmt::format("{} key {}", verb, named.name));
-    }
+    if (others.admits(named.key, named.name)) continue;
+    changes.note(fmt::format("{} key {}", verb, named.name));
   }
 }
 
@@ -96,10 +90,12 @@ Result<std::vector<target::NamedVolume>> VolumeSet::open(const TargetSettings& s
   std::vector<Failure> failures;
   for (OpenAttempt& attempt : attempts) {
     const VolumeSettings& volume = attempt.settings();
+    const auto was_served = [&] {
+      return volume::was_served(volume.spec, {state_folder_, volume.name});
+    };
     std::optional<OpenResult> opened = attempt.take(grace);
     // A volume that has never opened may be a mistake in the settings, which must fail the start.
-    if (!opened && !is_remote(volume) && !was_served(volume))
-      opened = attempt.take(TimePoint::max());
+    if (!opened && !is_remote(volume) && !was_served()) opened = attempt.take(TimePoint::max());
     if (opened && *opened) {
       add_open_slot(volume, **opened);
       volumes.push_back({volume.name, std::move(**opened)});
@@ -111,20 +107,14 @@ Result<std::vector<target::NamedVolume>> VolumeSet::open(const TargetSettings& s
     if (opened && !is_transient(volume, opened->error())) {
       if (opened->error().code == Errc::kBusy) FARBLOCK_TRY(check_files_differ(settings.volumes));
       failures.push_back(cannot_open(volume, opened->error()));
-      if (!was_served(volume)) return failures.back();
+      if (!was_served()) return failures.back();
       if (failures.size() == attempts.size()) return failures.front();
       why = without_keys(opened->error().message);
     }
     volumes.push_back({.name = volume.name, .why_not_open = why});
-    auto slot = std::make_unique<VolumeSlot>(volume);
-    slot->set_pending(attempt, std::move(opened));
-    set_slot(volume.name, std::move(slot));
+    set_slot(volume.name, std::make_unique<VolumeSlot>(attempt, std::move(opened)));
   }
   return volumes;
-}
-
-bool VolumeSet::was_served(const VolumeSettings& volume) const {
-  return volume::was_served(volume.spec, {state_folder_, volume.name});
 }
 
 void VolumeSet::set_slot(const std::string& name, std::unique_ptr<VolumeSlot> slot) {
@@ -137,17 +127,14 @@ void VolumeSet::set_slot(const std::string& name, std::unique_ptr<VolumeSlot> sl
 void VolumeSet::add_open_slot(const VolumeSettings& settings,
                               const std::shared_ptr<volume::Volume>& volume) {
   log_volume(settings, *volume, sink_);
-  auto slot = std::make_unique<VolumeSlot>(settings);
-  slot->set_open(volume);
-  set_slot(settings.name, std::move(slot));
+  set_slot(settings.name, std::make_unique<VolumeSlot>(settings, volume));
 }
 
 target::Status VolumeSet::status() const {
   target::Status status = target_->status();
   const std::lock_guard lock(slots_mutex_);
   for (exports::VolumeStatus& volume : status.volumes) {
-    if (const auto slot = slots_.find(volume.name); slot != slots_.end())
-      slot->second->mark_if_failed(volume);
+    if (slots_.contains(volume.name)) slots_.at(volume.name)->mark_if_failed(volume);
   }
   return status;
 }
@@ -212,7 +199,8 @@ Result<> VolumeSet::refuse_loss(const TargetSettings& wanted, const ReloadReques
     const auto slot = slots_.find(volume.name);
     if (slot == slots_.end() || staying.contains(volume.name)) continue;
     const bool in_ram = slot->second->settings().spec.kind == volume::Kind::kRam;
-    if (in_ram && (was_written(volume) || !volume.sessions.empty() || volume.claim)) {
+    const bool was_written = volume.io.operations[block::index_of(block::Op::kWrite)] != 0;
+    if (in_ram && (was_written || !volume.sessions.empty() || volume.claim)) {
       losses.push_back("RAM volume " + volume.name);
     } else if (const auto damage = slot->second->damage(); damage && damage->holds_data) {
       losses.push_back(fmt::format("volume {}, whose file is gone", volume.name));
@@ -231,10 +219,8 @@ Result<> VolumeSet::refuse_new_rights(const VolumeSettings& volume,
   const volume::Spec& served = slots_.at(volume.name)->settings().spec;
   if (is_same_storage(served, volume.spec)) return {};
   for (const NamedKey& key : wanted.keys) {
-    if (wanted.acl().right_of(key.name, volume.name) <=
-        right_by_name(access_, key.name, volume.name)) {
-      continue;
-    }
+    const Right right = wanted.acl().right_of(key.name, volume.name);
+    if (right <= right_by_name(access_, key.name, volume.name)) continue;
     return fail(Errc::kBusy,
                 "{} {}: it is still {}, which this would open to key {}; remove the volume and "
                 "reload first",
@@ -365,8 +351,7 @@ void VolumeSet::reopen_if_damaged(const VolumeSettings& volume, const std::stop_
     return add_open_slot(volume, **opened);
   }
   changes.failures.push_back(cannot_open(volume, added.error()).value().message);
-  auto slot = std::make_unique<VolumeSlot>(volume);
-  slot->set_pending(attempt, std::move(opened));
+  auto slot = std::make_unique<VolumeSlot>(attempt, std::move(opened));
   if (const Result<> trying = slot->start_retrying(*target_, sink_); !trying)
     changes.failures.push_back(trying.error().message);
   set_slot(volume.name, std::move(slot));
@@ -410,9 +395,8 @@ Result<Changes> VolumeSet::update(const TargetSettings& wanted, const ReloadRequ
     changes.note("added volume " + volume.name, added);
     if (added) add_open_slot(volume, pending.volume);
   }
-  for (const VolumeSettings& volume : wanted.volumes) {
-    if (access_replaced) reopen_if_damaged(volume, request.stop, changes);
-  }
+  if (!access_replaced) return changes;
+  for (const auto& volume : wanted.volumes) reopen_if_damaged(volume, request.stop, changes);
   return changes;
 }
 

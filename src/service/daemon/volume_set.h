@@ -46,7 +46,6 @@ class VolumeSet {
     bool added = false;  // The target has it already.
   };
 
-  [[nodiscard]] bool was_served(const VolumeSettings& volume) const;
   /// A null `slot` removes the volume's slot.
   void set_slot(const std::string& name, std::unique_ptr<VolumeSlot> slot);
   void add_open_slot(const VolumeSettings& settings, const std::shared_ptr<volume::Volume>& volume);

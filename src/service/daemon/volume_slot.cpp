@@ -6,18 +6,6 @@
 #include "service/config/keys.h"
 
 namespace farblock::service {
-namespace {
-
-constexpr Duration kFirstRetryInterval = std::chrono::seconds(1);
-constexpr Duration kMaxRetryInterval = std::chrono::seconds(15);
-
-}  // namespace
-
-void VolumeSlot::set_open(const std::shared_ptr<volume::Volume>& volume) {
-  const std::lock_guard lock(mutex_);
-  volume_ = volume;
-  open_ = true;
-}
 
 std::optional<volume::Volume::Damage> VolumeSlot::damage() const {
   const std::lock_guard lock(mutex_);
@@ -35,12 +23,6 @@ void VolumeSlot::mark_if_failed(exports::VolumeStatus& status) const {
   }
 }
 
-void VolumeSlot::set_pending(OpenAttempt attempt, std::optional<OpenResult> outcome) {
-  failed_to_open_ = outcome.has_value();
-  attempt_ = std::move(attempt);
-  outcome_ = std::move(outcome);
-}
-
 Result<> VolumeSlot::start_retrying(target::Target& target, const LogCallback& sink) {
   if (open_) return {};
   return assign(thread_,
@@ -48,6 +30,8 @@ Result<> VolumeSlot::start_retrying(target::Target& target, const LogCallback& s
 }
 
 void VolumeSlot::retry(target::Target& target, const LogCallback& sink) {
+  constexpr Duration kFirstRetryInterval = std::chrono::seconds(1);
+  constexpr Duration kMaxRetryInterval = std::chrono::seconds(15);
   FARBLOCK_ASSERT(attempt_);
   std::string logged;
   for (Duration pause = kFirstRetryInterval;; pause = std::min(2 * pause, kMaxRetryInterval)) {
@@ -75,7 +59,10 @@ Result<> VolumeSlot::add_to_target(const OpenResult& opened, target::Target& tar
                                    const LogCallback& sink) {
   FARBLOCK_TRY(opened);
   FARBLOCK_TRY(target.add_volume({settings_.name, *opened}));
-  set_open(*opened);
+  std::unique_lock lock(mutex_);
+  volume_ = *opened;
+  open_ = true;
+  lock.unlock();
   log_volume(settings_, **opened, sink);
   return {};
 }

@@ -15,21 +15,25 @@ namespace farblock::service {
 /// Thread: one at a time.
 class VolumeSlot {
  public:
-  explicit VolumeSlot(VolumeSettings settings) : settings_(std::move(settings)) {}
+  /// For an open volume, which the target serves.
+  VolumeSlot(VolumeSettings settings, const std::shared_ptr<volume::Volume>& volume)
+      : settings_(std::move(settings)), open_(true), volume_(volume) {}
+  /// For a pending volume: `attempt` is running, or has ended with `outcome`.
+  VolumeSlot(const OpenAttempt& attempt, std::optional<OpenResult> outcome)
+      : settings_(attempt.settings()),
+        failed_to_open_(outcome.has_value()),
+        attempt_(attempt),
+        outcome_(std::move(outcome)) {}
   /// Stops retrying, without waiting for the running attempt.
   ~VolumeSlot() { stop_.request_stop(); }
 
   [[nodiscard]] const VolumeSettings& settings() const { return settings_; }
   [[nodiscard]] bool is_open() const { return open_; }
 
-  void set_open(const std::shared_ptr<volume::Volume>& volume);
   /// Thread: any.
   [[nodiscard]] std::optional<volume::Volume::Damage> damage() const;
   /// Marks `status` if the volume has failed, which the target does not know. Thread: any.
   void mark_if_failed(exports::VolumeStatus& status) const;
-
-  /// Records that the volume is not open: `attempt` is running, or has ended with `outcome`.
-  void set_pending(OpenAttempt attempt, std::optional<OpenResult> outcome);
 
   /// Retries a pending volume until it opens, and adds it to `target`, which must outlive the slot.
   Result<> start_retrying(target::Target& target, const LogCallback& sink);

@@ -49,9 +49,7 @@ bool LogLimiter::admit(LogLevel level, std::string_view line) {
     ++kind.written;
     return true;
   }
-  kind.summary.level = level;
-  ++kind.summary.suppressed;
-  kind.summary.last = line;
+  kind.summary = {level, kind.summary.suppressed + 1, std::string(line)};
   has_suppressed_ = true;
   return false;
 }

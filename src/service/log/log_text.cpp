@@ -37,13 +37,10 @@ std::size_t printable_length(std::string_view text) {
 std::string one_line(std::string_view text) {
   std::string line;
   while (!text.empty()) {
-    if (const std::size_t length = printable_length(text); length != 0) {
-      line += text.substr(0, length);
-      text.remove_prefix(length);
-    } else {
-      line += fmt::format("\\x{:02x}", static_cast<unsigned char>(text.front()));
-      text.remove_prefix(1);
-    }
+    const std::size_t length = printable_length(text);
+    if (length == 0) line += fmt::format("\\x{:02x}", static_cast<unsigned char>(text.front()));
+    line += text.substr(0, length);
+    text.remove_prefix(length == 0 ? 1 : length);
   }
   return line;
 }

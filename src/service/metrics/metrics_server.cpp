@@ -37,35 +37,23 @@ Result<os::Fd> listen_for_scrapes(os::IpAddress& address) {
   return fd;
 }
 
-class MetricsHandler {
- public:
-  explicit MetricsHandler(StatusSource status) : status_(std::move(status)) {}
-
-  std::string answer(std::string_view request) {
-    const std::string_view line = request.substr(0, request.find('\r'));
-    const std::string_view method = line.substr(0, line.find(' '));
-    const auto reply = [&](std::string_view status, std::string_view body) {
-      return fmt::format(
-          "HTTP/1.1 {}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
-          "Content-Length: {}\r\nAllow: GET, HEAD\r\nConnection: close\r\n\r\n{}",
-          status, body.size(), method == "HEAD" ? "" : body);
-    };
-    constexpr std::string_view kHint = "GET /metrics\n";
-    if (!line.ends_with(" HTTP/1.1") && !line.ends_with(" HTTP/1.0")) {
-      return reply("400 Bad Request", kHint);
-    }
-    if (method != "GET" && method != "HEAD") return reply("405 Method Not Allowed", kHint);
-    const std::string_view rest = line.substr(method.size() + 1);
-    if (rest.substr(0, rest.find_first_of(" ?")) != "/metrics")
-      return reply("404 Not Found", kHint);
-    const std::lock_guard lock(scrape_mutex_);  // Scrapes use one core at most.
-    return reply("200 OK", metrics_text(status_()));
-  }
-
- private:
-  StatusSource status_;
-  std::mutex scrape_mutex_;
-};
+std::string answer_scrape(std::string_view request, const StatusSource& source) {
+  const std::string_view line = request.substr(0, request.find('\r'));
+  const std::string_view method = line.substr(0, line.find(' '));
+  const auto reply = [&](std::string_view status, std::string_view body = "GET /metrics\n") {
+    return fmt::format(
+        "HTTP/1.1 {}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
+        "Content-Length: {}\r\nAllow: GET, HEAD\r\nConnection: close\r\n\r\n{}",
+        status, body.size(), method == "HEAD" ? "" : body);
+  };
+  if (!line.ends_with(" HTTP/1.1") && !line.ends_with(" HTTP/1.0")) return reply("400 Bad Request");
+  if (method != "GET" && method != "HEAD") return reply("405 Method Not Allowed");
+  const std::string_view rest = line.substr(method.size() + 1);
+  if (rest.substr(0, rest.find_first_of(" ?")) != "/metrics") return reply("404 Not Found");
+  static std::mutex scrape_mutex;  // Scrapes use one core at most.
+  const std::lock_guard lock(scrape_mutex);
+  return reply("200 OK", metrics_text(source()));
+}
 
 }  // namespace
 
@@ -74,7 +62,8 @@ Result<> check_metrics_address(std::string_view address) {
   return {};
 }
 
-Result<std::unique_ptr<RequestServer>> start_metrics(std::string_view address, StatusSource status,
+Result<std::unique_ptr<RequestServer>> start_metrics(std::string_view address,
+                                                     const StatusSource& status,
                                                      const LogCallback& sink) {
   const auto parsed = parse_metrics_address(address);
   FARBLOCK_TRY(parsed);
@@ -83,13 +72,12 @@ Result<std::unique_ptr<RequestServer>> start_metrics(std::string_view address, S
   auto listener = listen_for_scrapes(found->front());
   FARBLOCK_TRY(listener);
   log(sink, LogLevel::kInfo, "metrics on http://{}/metrics", found->front().to_string());
-  const auto handler = std::make_shared<MetricsHandler>(std::move(status));
   return RequestServer::start(
       {.name = "metrics",
        .listener = listener->get(),
        .listener_owner = std::make_shared<os::Fd>(std::move(*listener)),
        .request_end = "\r\n\r\n",
-       .answer = [handler](std::string_view request) { return handler->answer(request); },
+       .answer = [status](std::string_view request) { return answer_scrape(request, status); },
        .log = sink});
 }
 

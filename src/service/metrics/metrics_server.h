@@ -18,7 +18,8 @@ Result<> check_metrics_address(std::string_view address);
 /// Logs the URL, and serves /metrics until the server is destroyed. That waits for a running call
 /// of `status`, so destroy the server before anything that `status` uses.
 /// Errors: those of check_metrics_address(); any other code if it cannot listen there.
-Result<std::unique_ptr<RequestServer>> start_metrics(std::string_view address, StatusSource status,
+Result<std::unique_ptr<RequestServer>> start_metrics(std::string_view address,
+                                                     const StatusSource& status,
                                                      const LogCallback& sink);
 
 }  // namespace farblock::service

@@ -6,6 +6,7 @@
 #include "virtio/ring/in_flight.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "os/error.h"
@@ -34,13 +35,11 @@ std::vector<std::uint16_t> RingJournal::recover(const Ring& ring) {
   }
   set_used_index(used);
 
-  std::vector<std::pair<std::uint64_t, std::uint16_t>> marks;
+  std::multimap<std::uint64_t, std::uint16_t> marks;
   for (std::uint32_t head = 0; head < ring.size; ++head) {
-    if (const std::uint64_t mark = load(kMarks + head); mark != 0) marks.emplace_back(mark, head);
+    if (const std::uint64_t mark = load(kMarks + head); mark != 0) marks.emplace(mark, head);
   }
-  std::sort(marks.begin(), marks.end());
   std::vector<std::uint16_t> heads;
-  heads.reserve(marks.size());
   for (const auto& [mark, head] : marks) {
     heads.push_back(head);
     last_mark_ = mark;

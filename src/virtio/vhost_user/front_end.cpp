@@ -82,10 +82,8 @@ Result<> FrontEnd::negotiate_protocol() {
     FARBLOCK_TRY(count);
     ring_count_ = std::clamp<std::uint64_t>(*count, 1, options_.max_rings);
   }
-  if (has(vhost::kProtocolMemorySlots)) {
-    FARBLOCK_TRY(assign(memory_slots_, query_number(Request::kGetMaxMemSlots)));
-  }
-  return {};
+  if (!has(vhost::kProtocolMemorySlots)) return {};
+  return assign(memory_slots_, query_number(Request::kGetMaxMemSlots));
 }
 
 Result<> FrontEnd::open_back_channel() {
@@ -101,14 +99,12 @@ Result<> FrontEnd::open_back_channel() {
 
 Result<> FrontEnd::track_in_flight() {
   if (!in_flight_fd_) {
-    const vhost::InFlightArea wanted{
-        .rings = static_cast<std::uint16_t>(ring_count_),
-        .ring_size = static_cast<std::uint16_t>(options_.max_ring_size)};
-    auto reply = exchange(Request::kGetInflightFd, 0, bytes_of(wanted), {}, options_.timeout);
+    in_flight_.rings = static_cast<std::uint16_t>(ring_count_);
+    in_flight_.ring_size = static_cast<std::uint16_t>(options_.max_ring_size);
+    auto reply = exchange(Request::kGetInflightFd, 0, bytes_of(in_flight_), {}, options_.timeout);
     const auto given = payload_as<vhost::SharedArea>(reply);
     FARBLOCK_TRY(given);
     if (given->size_bytes == 0 || reply->fds.empty()) return {};
-    in_flight_ = wanted;
     in_flight_.area = *given;
     in_flight_fd_ = std::move(reply->fds.front());
   }
@@ -128,9 +124,7 @@ Result<> FrontEnd::reconnect() {
   return {};
 }
 
-Result<> FrontEnd::resume_ring(std::uint32_t index) {
-  return send_ring({index, ring_memory_.at(index)}, rings_.at(index));
-}
+Result<> FrontEnd::resume_ring(std::uint32_t index) { return send_ring(index, rings_.at(index)); }
 
 bool FrontEnd::take_notices() {
   bool changed = false;
@@ -217,7 +211,7 @@ Result<FrontEnd::StartedRing> FrontEnd::start_ring(const RingConfig& config) {
   const auto address = share(config.memory_fd, 0, config.memory.size());
   FARBLOCK_TRY(address);
   const std::uint64_t former = std::exchange(ring_memory_[index], *address);
-  auto sent = send_ring({index, *address}, config);
+  auto sent = send_ring(index, config);
   if (const auto dropped = unshare(former); sent) sent = dropped;
   if (!sent) hang_up();  // The back end may have a part of the ring.
   FARBLOCK_TRY(sent);
@@ -225,10 +219,9 @@ Result<FrontEnd::StartedRing> FrontEnd::start_ring(const RingConfig& config) {
   return StartedRing{index, *address};
 }
 
-Result<> FrontEnd::send_ring(const StartedRing& started, const RingConfig& config) {
-  const std::uint32_t index = started.index;
+Result<> FrontEnd::send_ring(std::uint32_t index, const RingConfig& config) {
   const auto address_of = [&](const std::byte* part) -> std::uint64_t {
-    return started.memory_address + (part - config.memory.data());
+    return ring_memory_.at(index) + (part - config.memory.data());
   };
   const Ring& ring = config.ring;
   const vhost::RingAddresses addresses{.index = index,

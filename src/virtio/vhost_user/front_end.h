@@ -90,7 +90,7 @@ class FrontEnd {
   Result<> track_in_flight();
   Result<> send_region(const SharedRegion& shared);
   Result<> send_table();
-  Result<> send_ring(const StartedRing& started, const RingConfig& config);
+  Result<> send_ring(std::uint32_t index, const RingConfig& config);
   [[nodiscard]] bool has(std::uint64_t protocol_feature) const {
     return (protocol_features_ & protocol_feature) != 0;
   }
