@@ -50,10 +50,7 @@ Result<std::unique_ptr<ByteDisk>> ByteDisk::open(Disk disk, bool writable) {
 }
 
 ByteDisk::ByteDisk(Disk disk, std::unique_ptr<SharedQueue> queue, bool writable)
-    : disk_(std::move(disk)),
-      queue_(std::move(queue)),
-      writable_(writable),
-      block_size_bytes_(disk_.info().block_size_bytes) {}
+    : disk_(std::move(disk)), queue_(std::move(queue)), writable_(writable) {}
 
 // A vhost-user-blk server does not say whether its volume is shared.
 std::uint32_t ByteDisk::alignment_bytes() const {

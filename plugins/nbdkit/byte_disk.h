@@ -52,7 +52,7 @@ class ByteDisk {
   Disk disk_;
   const std::unique_ptr<SharedQueue> queue_;  // Null if the disk allows only one queue.
   const bool writable_;
-  const std::uint32_t block_size_bytes_;
+  const std::uint32_t block_size_bytes_ = disk_.info().block_size_bytes;
   std::shared_mutex block_mutex_;  // Held exclusively to change part of a block.
   std::mutex fairness_mutex_;      // Keeps whole-block writes from starving such a change.
 };

@@ -3,7 +3,6 @@
 #define THREAD_MODEL NBDKIT_THREAD_MODEL_PARALLEL
 
 #include <nbdkit-plugin.h>
-#include <strings.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -103,8 +102,7 @@ std::string with_absolute_socket(std::string_view address) {
   const std::string scheme(address.substr(0, colon + 1));
   std::string_view path = address.substr(colon + 1);
   if (path.starts_with("//")) path.remove_prefix(2);
-  const bool local =
-      strcasecmp(scheme.c_str(), "shm:") == 0 || strcasecmp(scheme.c_str(), "vhost:") == 0;
+  const bool local = lower_case(scheme) == "shm:" || lower_case(scheme) == "vhost:";
   if (!local || path.empty()) return std::string(address);
   std::error_code failed;
   const std::filesystem::path absolute = std::filesystem::absolute(path, failed);
@@ -125,9 +123,7 @@ int configure(const char* parameter, const char* value) {
   if (name == "address") {
     state().addresses.push_back(with_absolute_socket(value));
   } else if (name == "key-file") {
-    const auto loaded = Key::load(value);
-    if (!loaded) return report(loaded.error());
-    state().options.key = *loaded;
+    if (answer(assign(state().options.key, Key::load(value))) == -1) return -1;
   } else if (name == "io-timeout") {
     const auto timeout = parse_duration(value, true);
     if (!timeout) return report(fail(timeout.error(), "io-timeout").value());
@@ -151,10 +147,7 @@ int complete_configuration() {
   // nbdkit has set 0022, which the command of --run would inherit for its copy of the volume.
   umask(0077);
   if (state().insecure) return 0;
-  const auto clients = ClientCheck::for_this_server();
-  if (!clients) return report(clients.error());
-  state().clients = *clients;
-  return 0;
+  return answer(assign(state().clients, ClientCheck::for_this_server()));
 }
 
 // ---- Opening ----
@@ -172,11 +165,8 @@ int try_volume() {
   const auto inherited = std::signal(SIGCHLD, SIG_DFL);
   const pid_t child = fork();
   if (child == 0) {
-    const auto try_to_open = [] {
-      const auto disk = open_disk(false);
-      return disk ? 0 : report(disk.error());
-    };
-    _exit(try_to_open() == 0 ? 0 : 1);
+    const bool opened = open_disk(false).map_error(report).has_value();  // And closed again.
+    _exit(opened ? 0 : 1);
   }
   int status = 0;
   const bool ended = child > 0 && TEMP_FAILURE_RETRY(waitpid(child, &status, 0)) == child;
@@ -202,12 +192,7 @@ void* open_connection(int read_only) {
   const std::lock_guard lock(state().mutex);
   SharedDisk& shared = read_only != 0 ? state().for_reading : state().for_writing;
   if (shared.connections == 0) {
-    auto opened = open_export(read_only == 0);
-    if (!opened) {
-      report(opened.error());
-      return nullptr;
-    }
-    shared.disk = std::move(*opened);
+    if (answer(assign(shared.disk, open_export(read_only == 0))) == -1) return nullptr;
     if (!shared.disk->writable() && !state().allow_inconsistent) {
       shared.reader = std::make_unique<ConsistentReader>(*shared.disk);
     }
@@ -244,10 +229,6 @@ ByteDisk& disk_of(void* handle) { return *static_cast<SharedDisk*>(handle)->disk
 IoOptions options_of(std::uint32_t flags) {
   return {.force_unit_access = (flags & NBDKIT_FLAG_FUA) != 0,
           .unmap = (flags & NBDKIT_FLAG_MAY_TRIM) != 0};
-}
-
-std::int64_t size_of(void* handle) {
-  return static_cast<std::int64_t>(disk_of(handle).size_bytes());
 }
 
 int block_sizes(void* handle, std::uint32_t* minimum, std::uint32_t* preferred,
@@ -300,7 +281,7 @@ nbdkit_plugin& definition() {
       .config_help = kHelp,
       .open = open_connection,
       .close = close_connection,
-      .get_size = size_of,
+      .get_size = [](void* handle) -> std::int64_t { return disk_of(handle).size_bytes(); },
       .can_write = [](void* handle) { return disk_of(handle).writable() ? 1 : 0; },
       .can_fua = [](void*) { return NBDKIT_FUA_NATIVE; },
       .pread = read_bytes,

@@ -40,9 +40,7 @@ SharedQueue::SharedQueue(Buffer buffer, Queue queue, os::EventFd alarm, const Di
       alarm_(std::move(alarm)),
       max_request_bytes_(std::min(kSlotBytes, info.max_request_bytes)),
       depth_(std::min(kSlots, info.max_depth)) {
-  for (std::size_t slot = depth_; slot > 0; --slot) {
-    free_slots_.push_back(slot - 1);
-  }
+  for (std::size_t slot = depth_; slot > 0; --slot) free_slots_.push_back(slot - 1);
 }
 
 Errc SharedQueue::read(std::uint64_t offset_bytes, std::span<std::byte> data) {

@@ -1,13 +1,11 @@
 #include "block/image_format.h"
 
-#include <linux/fs.h>
-#include <sys/ioctl.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <filesystem>
+#include <span>
 
 #include "os/error.h"
 #include "os/text/lists.h"
@@ -16,6 +14,7 @@
 namespace farblock::block {
 namespace {
 
+namespace fs = std::filesystem;
 using namespace std::string_view_literals;
 
 struct Signature {
@@ -77,8 +76,7 @@ constexpr auto kDecompressors = std::to_array<std::pair<std::string_view, std::s
     {"7z", "7zr e -so"},
 });
 
-template <typename Signatures>
-const char* first_match(const Signatures& signatures, std::string_view text) {
+const char* first_match(std::span<const Signature> signatures, std::string_view text) {
   for (const auto& [format, bytes, offset_bytes] : signatures) {
     if (text.substr(std::min(offset_bytes, text.size())).starts_with(bytes)) return format;
   }
@@ -106,12 +104,10 @@ Result<std::string> read_signature(int fd, std::uint64_t offset_bytes) {
   return bytes;
 }
 
-std::string unused_raw_name(const std::filesystem::path& source) {
+std::string unused_raw_name(const fs::path& source) {
   std::string name = "disk.raw";
-  const auto taken = [](const std::filesystem::path& path) {
-    struct stat status {};
-    return lstat(path.c_str(), &status) == 0;
-  };
+  std::error_code ignored;
+  const auto taken = [&](const fs::path& path) { return exists(symlink_status(path, ignored)); };
   for (int number = 2; taken(name) || taken(source.parent_path() / name); ++number) {
     name = fmt::format("disk-{}.raw", number);
   }
@@ -131,13 +127,7 @@ const char* image_format(std::string_view start, std::string_view end) {
   return is_vmdk_descriptor(start) ? "vmdk" : nullptr;
 }
 
-Result<const char*> read_image_format(int fd) {
-  struct stat status {};
-  if (fstat(fd, &status) != 0) return fail_errno("cannot find its size");
-  std::uint64_t size_bytes = status.st_size;
-  if (S_ISBLK(status.st_mode) && ioctl(fd, BLKGETSIZE64, &size_bytes) != 0) {
-    return fail_errno("cannot find its size");
-  }
+Result<const char*> read_image_format(int fd, std::size_t size_bytes) {
   const auto start = read_signature(fd, 0);
   FARBLOCK_TRY(start);
   const auto end = read_signature(fd, size_bytes - std::min(size_bytes, kImageSignatureBytes));

@@ -19,8 +19,8 @@ inline constexpr std::size_t kImageSignatureBytes = 512;
 /// read it, and it is what a guest's own encrypted disk holds.
 const char* image_format(std::string_view start, std::string_view end = {});
 
-/// The same for an open file or block device, which must not have O_DIRECT. Keeps its offset.
-Result<const char*> read_image_format(int fd);
+/// The same for an open file or block device of that size, without O_DIRECT. Its offset is kept.
+Result<const char*> read_image_format(int fd, std::size_t size_bytes);
 
 /// The shell command that makes a raw disk of the file at `path`, whose `format` is a result of
 /// image_format(). It writes to a name that no file has, here or beside `path`.

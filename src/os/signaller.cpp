@@ -14,11 +14,8 @@
 #include "os/file.h"
 
 namespace farblock::os {
-namespace {
 
 constexpr unsigned kReapEvery = 64;
-
-}  // namespace
 
 Result<> check_eventfd(int fd) {
   // Timers, epoll sets and their kin are on the same filesystem, but refuse the write. Adding zero

@@ -6,7 +6,6 @@
 
 #include "os/error.h"
 #include "os/text/lists.h"
-#include "os/text/units.h"
 #include "volume/kinds.h"
 
 namespace farblock::volume {
@@ -17,10 +16,6 @@ constexpr std::string_view kOptions =
 constexpr std::string_view kRbdOptions =
     "conf=PATH, user=NAME, keyring=PATH, open-timeout=SECONDS, block-size=SIZE, read-only and "
     "shared";
-
-Result<> take_size(Spec& spec, const Scalar& value) {
-  return assign(spec.size_bytes, to_size(value));
-}
 
 Result<> take_image(Spec& spec, std::string_view text) {
   const std::size_t at = text.find('@');
@@ -45,17 +40,6 @@ Result<> take_image(Spec& spec, std::string_view text) {
   return {};
 }
 
-Result<> take_timeout(RbdSpec& spec, const Scalar& value) {
-  const auto timeout = to_duration(value, false);
-  if (!timeout || *timeout > std::chrono::hours(24)) {
-    return fail(Errc::kInvalidArgument,
-                "'{}' is not a timeout; give seconds, or a time such as 30s, of up to 24h",
-                printable(to_text(value)));
-  }
-  spec.open_timeout = *timeout;
-  return {};
-}
-
 // Null if the option is none of those that only an RBD volume has and that take any text.
 std::string* rbd_text_of(RbdSpec& spec, std::string_view option) {
   if (option.starts_with("conf=")) return &spec.conf;
@@ -68,9 +52,17 @@ Result<> take_rbd_option(Spec& spec, std::string_view option, const Scalar& valu
     return fail(Errc::kInvalidArgument, "'{}' is for rbd: volumes only", printable(option));
   }
   if (to_text(value).empty()) return fail(Errc::kInvalidArgument, "'{}' needs a value", option);
-  std::string* const text = rbd_text_of(spec.rbd, option);
-  if (text == nullptr) return take_timeout(spec.rbd, value);
-  *text = to_text(value);
+  if (std::string* const text = rbd_text_of(spec.rbd, option)) {
+    *text = to_text(value);
+    return {};
+  }
+  const auto timeout = to_duration(value, false);
+  if (!timeout || *timeout > std::chrono::hours(24)) {
+    return fail(Errc::kInvalidArgument,
+                "'{}' is not a timeout; give seconds, or a time such as 30s, of up to 24h",
+                printable(to_text(value)));
+  }
+  spec.rbd.open_timeout = *timeout;
   return {};
 }
 
@@ -110,7 +102,7 @@ std::string join_part(const std::string& name, char separator, const Scalar& val
 
 Result<> set_source(Spec& spec, const std::string& name, const Scalar& value) {
   const std::string source = join_part(name, ':', value);
-  if (source.starts_with("ram:")) return take_size(spec, value);
+  if (source.starts_with("ram:")) return assign(spec.size_bytes, to_size(value));
   if (source.starts_with("rbd:")) return take_image(spec, to_text(value));
   if (!source.starts_with("file:") || source == "file:") {
     return fail(
@@ -131,7 +123,7 @@ Result<> set_option(Spec& spec, const std::string& name, const Scalar& value) {
   if (rbd_text_of(spec.rbd, option) != nullptr || option.starts_with("open-timeout=")) {
     return take_rbd_option(spec, option, value);
   }
-  if (option.starts_with("size=")) return take_size(spec, value);
+  if (option.starts_with("size=")) return assign(spec.size_bytes, to_size(value));
   if (spec.kind != Kind::kRbd) {
     if (option.starts_with("format=")) return take_format(spec, to_text(value));
     if (option.starts_with("id=")) return take_id(spec, to_text(value));

@@ -24,15 +24,11 @@ Result<std::vector<IpAddress>> look_up(const std::string& host, std::uint16_t po
   const addrinfo hints{.ai_flags = flags | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
   const int status = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found);
-  if (status == EAI_AGAIN) {
-    return fail(Errc::kNotFound,
-                "cannot find host '{}': no name server has answered; check /etc/resolv.conf, or "
-                "give an IP address",
-                printable(host));
-  }
   if (status != 0) {
-    return fail(Errc::kNotFound, "cannot find host '{}': {}; check the name, or give an IP address",
-                printable(host), gai_strerror(status));
+    const bool silent = status == EAI_AGAIN;
+    return fail(Errc::kNotFound, "cannot find host '{}': {}; check {}, or give an IP address",
+                printable(host), silent ? "no name server has answered" : gai_strerror(status),
+                silent ? "/etc/resolv.conf" : "the name");
   }
   std::vector<IpAddress> addresses;
   for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {

@@ -29,8 +29,7 @@ Failure bad_size(std::string_view text, std::string_view why) {
 
 Result<std::uint64_t> parse_size(std::string_view text) {
   std::string rest(text);
-  std::transform(rest.begin(), rest.end(), rest.begin(),
-                 [](unsigned char letter) { return std::toupper(letter); });
+  std::ranges::transform(rest, rest.begin(), [](unsigned char each) { return std::toupper(each); });
   const std::size_t number_end = std::min(rest.find_first_not_of("0123456789."), rest.size());
   std::string digits = rest.substr(0, number_end);
   rest.erase(0, rest.find_first_not_of(' ', number_end));

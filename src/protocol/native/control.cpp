@@ -80,8 +80,7 @@ std::vector<std::byte> Control::payload() const {
 
 bool is_initiator_name(std::string_view name) {
   const auto is_control = [](unsigned char letter) { return letter < ' ' || letter == 0x7f; };
-  return !name.empty() && name.size() <= kMaxNameBytes &&
-         std::none_of(name.begin(), name.end(), is_control);
+  return !name.empty() && name.size() <= kMaxNameBytes && std::ranges::none_of(name, is_control);
 }
 
 bool is_volume_name(std::string_view name) {

@@ -16,12 +16,12 @@ static_assert(sizeof(ListingHeader) == 8);
 }  // namespace
 
 bool Listing::add(ListEntry volume) {
-  std::size_t size_bytes =
-      sizeof(ListingHeader) + sizeof(VolumeDescriptor) + volume.name.size() + 1;
+  volumes.push_back(std::move(volume));
+  std::size_t size_bytes = sizeof(ListingHeader);
   for (const ListEntry& each : volumes)
     size_bytes += sizeof(VolumeDescriptor) + each.name.size() + 1;
   more = size_bytes > kMaxControlBytes;
-  if (!more) volumes.push_back(std::move(volume));
+  if (more) volumes.pop_back();
   return !more;
 }
 
@@ -30,8 +30,7 @@ Control Listing::reply() const {
   page.set_body(ListingHeader{static_cast<std::uint16_t>(volumes.size()), sizeof(VolumeDescriptor),
                               more ? 1U : 0U});
   for (const ListEntry& volume : volumes) {
-    const Bytes descriptor = bytes_of(volume.descriptor);
-    page.body.insert(page.body.end(), descriptor.begin(), descriptor.end());
+    page.append_to_body(volume.descriptor);
     page.text += volume.name + '/';
   }
   return page;

@@ -124,19 +124,15 @@ class Bench {
   Result<> make_verifier() {
     if (content_.size() > 0) {
       verifier_ = make_content_verifier(std::move(content_), options_.content_path);
-    } else if (options_.verify) {
-      const Duration since_1970 = std::chrono::system_clock::now().time_since_epoch();
-      auto verifier = make_stamp_verifier({
-          .volume_bytes = end_bytes_,
-          .unit_bytes = report_.io_size_bytes,
-          .seed = report_.seed,
-          .first_generation = static_cast<std::uint64_t>(since_1970.count()),
-          .only_this_seed = options_.seed && !writes(options_.pattern),
-      });
-      FARBLOCK_TRY(verifier);
-      verifier_ = std::move(*verifier);
     }
-    return {};
+    if (verifier_ || !options_.verify) return {};
+    const Duration since_1970 = std::chrono::system_clock::now().time_since_epoch();
+    const StampOptions stamps{.volume_bytes = end_bytes_,
+                              .unit_bytes = report_.io_size_bytes,
+                              .seed = report_.seed,
+                              .first_generation = static_cast<std::uint64_t>(since_1970.count()),
+                              .only_this_seed = options_.seed && !writes(options_.pattern)};
+    return assign(verifier_, make_stamp_verifier(stamps));
   }
 
   /// Whether every queue uses the whole volume, and not a range of its own.
@@ -145,11 +141,9 @@ class Bench {
   }
 
   QueueJob timed_job(std::size_t index) {
-    const auto before = [&](std::uint64_t total) {
-      return share_before(total, index, options_.queues);
-    };
+    const std::uint32_t queues = options_.queues;
     const auto share = [&](std::uint64_t total) {
-      return share_before(total, index + 1, options_.queues) - before(total);
+      return share_before(total, index + 1, queues) - share_before(total, index, queues);
     };
     // The queues take turns.
     const std::chrono::duration<double> spacing(options_.rate == 0 ? 0 : 1.0 / options_.rate);
@@ -157,10 +151,10 @@ class Bench {
         .pattern = options_.pattern,
         .unit_bytes = report_.io_size_bytes,
         .end_bytes = end_bytes_,
-        .first_unit = shares_range() ? 0 : before(units_),
+        .first_unit = shares_range() ? 0 : share_before(units_, index, queues),
         .units = shares_range() ? units_ : share(units_),
         .batch_size = options_.batch_size,
-        .interval = spacing * options_.queues,
+        .interval = spacing * queues,
         .first_due = spacing * index,
         .seed = Random::mix(Random::mix(report_.seed) + index),
         .verifier = verifier_.get(),

@@ -29,9 +29,7 @@ class QueueRunner {
                             : bench_queue.depth),
         free_(slots_.size()),
         completions_(slots_.size()),
-        write_data_bytes_(std::uint64_t{bench_queue.depth} * job.unit_bytes),
-        random_(job.seed),
-        left_(job.operations) {
+        write_data_bytes_(std::uint64_t{bench_queue.depth} * job.unit_bytes) {
     std::iota(free_.rbegin(), free_.rend(), 0);
     if (job.verifier == nullptr) return;
     busy_.resize(job.units);
@@ -44,8 +42,7 @@ class QueueRunner {
     const TimePoint deadline = after(now_, job_.duration);
     while (true) {
       if (now_ >= deadline || must_stop()) left_ = 0;
-      while (start_batch()) {
-      }
+      while (start_batch()) continue;
       if (is_idle() && left_ == 0) break;
       const bool awaits_turn = is_paced() && left_ != 0 && !free_.empty();
       const std::size_t count =
@@ -189,23 +186,20 @@ class QueueRunner {
       outcome_.written[slot.unit] = true;
       return;
     }
-    CheckResult result = job_.verifier->check(slot.offset_bytes, data_of(slot));
+    const CheckResult result = job_.verifier->check(slot.offset_bytes, data_of(slot));
     BenchFindings& findings = outcome_.findings;
     findings.checked_bytes += slot.segment.size_bytes - result.unchecked_bytes;
     findings.unchecked_bytes += result.unchecked_bytes;
-    if (result.mismatch.empty()) return;
-    ++findings.mismatches;
-    if (findings.first_problem.empty()) findings.first_problem = std::move(result.mismatch);
+    if (!result.mismatch.empty()) findings.add({.mismatches = 1, .first_problem = result.mismatch});
   }
 
   void note_failure(const Slot& slot, Errc status) {
     left_ = 0;
     job_.failed->store(true, std::memory_order_relaxed);
-    ++outcome_.findings.failures;
-    if (!outcome_.findings.first_problem.empty()) return;
-    outcome_.findings.first_problem =
+    const std::string problem =
         fmt::format("the {} at offset {} failed: {}", slot.writing ? "write" : "read",
                     slot.offset_bytes, describe(status));
+    outcome_.findings.add({.failures = 1, .first_problem = problem});
   }
 
   [[nodiscard]] std::span<std::byte> data_of(const Slot& slot) const {
@@ -220,9 +214,9 @@ class QueueRunner {
   std::vector<IoCompletion> completions_;
   std::vector<bool> busy_;  // By unit, with a verifier.
   const std::uint64_t write_data_bytes_;
-  Random random_;
+  Random random_{job_.seed};
   std::uint64_t cursor_ = 0;
-  std::uint64_t left_;
+  std::uint64_t left_ = job_.operations;
   std::uint64_t started_ = 0;
   TimePoint now_;
   TimePoint full_until_;  // When the queue last had no room.

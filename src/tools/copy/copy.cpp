@@ -116,10 +116,7 @@ Result<std::string> identity_of(const std::string& side, int standard_fd) {
 
 class Copy {
  public:
-  explicit Copy(const CopyOptions& options)
-      : options_(options),
-        source_name_(options.source == "-" ? "standard input" : options.source),
-        destination_name_(options.destination == "-" ? "standard output" : options.destination) {}
+  explicit Copy(const CopyOptions& options) : options_(options) {}
 
   Result<> run() {
     FARBLOCK_TRY(check_sides());
@@ -178,8 +175,7 @@ class Copy {
             ? open_disk_destination(options_.destination, options_.disk, memory_, fits)
             : open_file_destination(options_.destination, destination_name_,
                                     {fits, source_->permissions(), options_.in_place});
-    FARBLOCK_TRY(destination);
-    destination_ = std::move(*destination);
+    FARBLOCK_TRY(assign(destination_, std::move(destination)));
     if (total_bytes_) FARBLOCK_TRY(destination_->check_end(*total_bytes_));
     capacity_bytes_ = destination_->size_bytes();
     if (capacity_bytes_) source_->end_after(*capacity_bytes_ + 1);
@@ -266,9 +262,8 @@ class Copy {
     if (options_.allow_inconsistent) return {};
     const auto written = source_->written();
     FARBLOCK_TRY(written);
-    if (*written != Written::kUnknown) {
-      return *written == Written::kYes ? source_was_written() : Result<>();
-    }
+    if (*written == Written::kYes) return source_was_written();
+    if (*written == Written::kNo) return {};
     source_->rewind();
     ContentDigest again(seed_);
     SlotSemaphore slots(kChunkSlots);
@@ -299,8 +294,9 @@ class Copy {
   }
 
   const CopyOptions& options_;
-  const std::string source_name_;
-  const std::string destination_name_;
+  const std::string source_name_ = options_.source == "-" ? "standard input" : options_.source;
+  const std::string destination_name_ =
+      options_.destination == "-" ? "standard output" : options_.destination;
   ChunkMemory memory_;  // Outlives both ends.
   Chunks chunks_;
   std::unique_ptr<CopySource> source_;

@@ -20,14 +20,23 @@ using block::Op;
 /// vhost-user-blk server may have no second one for the disk's blocking calls.
 class DiskQueue {
  public:
-  static Result<DiskQueue> open(std::string address, Disk& disk, const ChunkMemory& memory) {
-    auto buffer = disk.register_memory(memory.mapping.bytes(), memory.fd.get());
+  static Result<DiskQueue> open(const std::string& address, const DiskOptions& options,
+                                const ChunkMemory& memory, const FitCheck& fits = {}) {
+    auto disk = open_disk(address, options, [&](const DiskInfo& info) -> Result<> {
+      const bool suits_chunks = kChunkUnitBytes % info.block_size_bytes == 0;
+      if (suits_chunks) return fits ? fits(info.size_bytes) : Result<>();
+      return fail(Errc::kUnsupported, "{} has blocks of {} bytes; only powers of two up to {} work",
+                  address, info.block_size_bytes, kChunkUnitBytes);
+    });
+    FARBLOCK_TRY(disk);
+    auto buffer = disk->register_memory(memory.mapping.bytes(), memory.fd.get());
     FARBLOCK_TRY(buffer);
-    auto queue = disk.open_queue(std::min(kQueueDepth, disk.info().max_depth));
+    auto queue = disk->open_queue(std::min(kQueueDepth, disk->info().max_depth));
     FARBLOCK_TRY(queue);
-    return DiskQueue(std::move(address), disk.info(), std::move(*buffer), std::move(*queue));
+    return DiskQueue(address, std::move(*disk), std::move(*buffer), std::move(*queue));
   }
 
+  Result<WriteMark> write_mark() { return disk_.write_mark(); }
   [[nodiscard]] const DiskInfo& info() const { return info_; }
 
   Result<> start(Op op, Run run, std::size_t slot) {
@@ -60,9 +69,9 @@ class DiskQueue {
   }
 
  private:
-  DiskQueue(std::string address, DiskInfo info, Buffer buffer, Queue queue)
+  DiskQueue(std::string address, Disk disk, Buffer buffer, Queue queue)
       : address_(std::move(address)),
-        info_(std::move(info)),
+        disk_(std::move(disk)),
         buffer_(std::move(buffer)),
         queue_(std::move(queue)) {}
 
@@ -97,7 +106,8 @@ class DiskQueue {
   }
 
   std::string address_;
-  DiskInfo info_;
+  Disk disk_;
+  DiskInfo info_ = disk_.info();
   Buffer buffer_;
   Queue queue_;
   std::array<std::uint32_t, kChunkSlots + 1> pending_{};
@@ -105,8 +115,8 @@ class DiskQueue {
 
 class DiskSource final : public CopySource {
  public:
-  DiskSource(Disk disk, DiskQueue queue, const WriteMark& first_mark)
-      : disk_(std::move(disk)), disk_queue_(std::move(queue)), first_mark_(first_mark) {}
+  DiskSource(DiskQueue queue, const WriteMark& first_mark)
+      : disk_queue_(std::move(queue)), first_mark_(first_mark) {}
 
   Result<> start(Chunk& chunk) override {
     chunk.offset_bytes = next_bytes_;
@@ -126,14 +136,13 @@ class DiskSource final : public CopySource {
     return disk_queue_.info().size_bytes;
   }
   Result<Written> written() override {
-    const auto mark = disk_.write_mark();
+    const auto mark = disk_queue_.write_mark();
     FARBLOCK_TRY(mark);
     return written_between(first_mark_, *mark);
   }
   void rewind() override { next_bytes_ = 0; }
 
  private:
-  Disk disk_;
   DiskQueue disk_queue_;
   WriteMark first_mark_;
   std::uint64_t next_bytes_ = 0;
@@ -143,7 +152,6 @@ class DiskDestination final : public CopyDestination {
  public:
   DiskDestination(DiskQueue queue, std::byte* spare)
       : disk_queue_(std::move(queue)),
-        block_bytes_(disk_queue_.info().block_size_bytes),
         last_block_(spare),
         zeros_(spare + kChunkUnitBytes, kChunkBytes - kChunkUnitBytes) {}
 
@@ -202,22 +210,11 @@ class DiskDestination final : public CopyDestination {
   }
 
   DiskQueue disk_queue_;
-  std::size_t block_bytes_;
+  std::size_t block_bytes_ = disk_queue_.info().block_size_bytes;
   std::byte* last_block_;
   Bytes zeros_;
   std::optional<bool> can_zero_;
 };
-
-Result<Disk> open_for_chunks(const std::string& address, const DiskOptions& options,
-                             const FitCheck& fits) {
-  return open_disk(address, options, [&](const DiskInfo& info) -> Result<> {
-    if (kChunkUnitBytes % info.block_size_bytes != 0) {
-      return fail(Errc::kUnsupported, "{} has blocks of {} bytes; only powers of two up to {} work",
-                  address, info.block_size_bytes, kChunkUnitBytes);
-    }
-    return fits ? fits(info.size_bytes) : Result<>();
-  });
-}
 
 }  // namespace
 
@@ -225,13 +222,11 @@ Result<std::unique_ptr<CopySource>> open_disk_source(const std::string& address,
                                                      DiskOptions options,
                                                      const ChunkMemory& memory) {
   options.writable = options.force = false;
-  auto disk = open_for_chunks(address, options, {});
-  FARBLOCK_TRY(disk);
-  const auto mark = disk->write_mark();
-  FARBLOCK_TRY(mark);
-  auto queue = DiskQueue::open(address, *disk, memory);
+  auto queue = DiskQueue::open(address, options, memory);
   FARBLOCK_TRY(queue);
-  return std::make_unique<DiskSource>(std::move(*disk), std::move(*queue), *mark);
+  const auto mark = queue->write_mark();
+  FARBLOCK_TRY(mark);
+  return std::make_unique<DiskSource>(std::move(*queue), *mark);
 }
 
 Result<std::unique_ptr<CopyDestination>> open_disk_destination(const std::string& address,
@@ -239,9 +234,7 @@ Result<std::unique_ptr<CopyDestination>> open_disk_destination(const std::string
                                                                const ChunkMemory& memory,
                                                                const FitCheck& fits) {
   options.writable = true;
-  auto disk = open_for_chunks(address, options, fits);
-  FARBLOCK_TRY(disk);
-  auto queue = DiskQueue::open(address, *disk, memory);
+  auto queue = DiskQueue::open(address, options, memory, fits);
   FARBLOCK_TRY(queue);
   return std::make_unique<DiskDestination>(std::move(*queue), memory.slot(kSpareSlot));
 }

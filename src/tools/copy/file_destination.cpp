@@ -1,7 +1,6 @@
 // A file, a block device or a stream as the destination of a copy.
 #include <fcntl.h>
 #include <linux/magic.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -24,7 +23,7 @@ class StreamDestination : public CopyDestination {
   explicit StreamDestination(OpenFile file) : file_(std::move(file)) {}
 
   Result<> start(Chunk& chunk) override {
-    return chunk.hole ? write_zeros(chunk.size_bytes) : write_all({chunk.data, chunk.size_bytes});
+    return write_run({chunk.offset_bytes, chunk.size_bytes, chunk.hole ? nullptr : chunk.data});
   }
   [[nodiscard]] std::optional<std::uint64_t> size_bytes() const override {
     return S_ISBLK(file_.type) ? std::optional(file_.size_bytes) : std::nullopt;
@@ -37,15 +36,12 @@ class StreamDestination : public CopyDestination {
   }
 
  protected:
-  Result<> write_all(Bytes bytes) {
-    if (os::write_all(file_.fd.get(), bytes)) return {};
-    return fail_errno("cannot write {}", file_.name);
-  }
-
-  Result<> write_zeros(std::uint64_t size_bytes) {
-    for (std::uint64_t done = 0; done < size_bytes; done += zeros_.size()) {
-      FARBLOCK_TRY(
-          write_all({zeros_.data(), std::min<std::uint64_t>(zeros_.size(), size_bytes - done)}));
+  /// Writes at the descriptor's position, whatever the run's offset.
+  Result<> write_run(const Run& run) {
+    for (std::uint64_t done = 0; done < run.size_bytes; done += kChunkBytes) {
+      const Bytes part(run.data == nullptr ? zeros_.data() : run.data + done,
+                       std::min<std::uint64_t>(kChunkBytes, run.size_bytes - done));
+      if (!os::write_all(file_.fd.get(), part)) return fail_errno("cannot write {}", file_.name);
     }
     return {};
   }
@@ -53,7 +49,7 @@ class StreamDestination : public CopyDestination {
   OpenFile file_;
 
  private:
-  std::vector<std::byte> zeros_ = std::vector<std::byte>(kChunkUnitBytes);
+  std::vector<std::byte> zeros_ = std::vector<std::byte>(kChunkBytes);
 };
 
 /// Writes in place and leaves holes. A file is cut to the source's size only at the end.
@@ -67,8 +63,7 @@ class FileDestination : public StreamDestination {
       if (lseek(file_.fd.get(), static_cast<off_t>(run.offset_bytes), SEEK_SET) < 0) {
         return fail_errno("cannot seek in {}", file_.name);
       }
-      return run.data == nullptr ? write_zeros(run.size_bytes)
-                                 : write_all({run.data, run.size_bytes});
+      return write_run(run);
     });
   }
 
@@ -135,12 +130,9 @@ bool names_descriptor(std::filesystem::path path) {
   constexpr int kMaxLinks = 40;
   std::error_code failed;
   for (int links = 0; links < kMaxLinks && is_symlink(path, failed); ++links) {
-    const auto folder = absolute(path, failed).parent_path();
-    struct statfs filesystem {};
-    if (statfs(folder.c_str(), &filesystem) == 0 && filesystem.f_type == PROC_SUPER_MAGIC) {
-      return true;
-    }
-    path = folder / read_symlink(path, failed);
+    const os::Fd folder = os::open_folder_of(path, O_PATH);
+    if (os::filesystem_type(folder.get()) == PROC_SUPER_MAGIC) return true;
+    path = path.parent_path() / read_symlink(path, failed);
   }
   return false;
 }

@@ -22,9 +22,7 @@ constexpr std::uint64_t kMaxHoleBytes = 256 * kMiB;
 
 class FileSource final : public CopySource {
  public:
-  explicit FileSource(OpenFile file) : file_(std::move(file)), detector_(file_.fd.get()) {
-    drop_cache();
-  }
+  explicit FileSource(OpenFile file) : file_(std::move(file)) { drop_cache(); }
 
   Result<> start(Chunk& chunk) override {
     chunk.offset_bytes = next_bytes_;
@@ -41,7 +39,7 @@ class FileSource final : public CopySource {
 
   Result<const char*> image_format(bool /*wait*/) override {
     if (file_.start_bytes != 0) return nullptr;
-    const auto format = block::read_image_format(file_.fd.get());
+    const auto format = block::read_image_format(file_.fd.get(), file_.size_bytes);
     return format ? format : fail(format.error(), "{}", file_.name);
   }
 
@@ -84,7 +82,7 @@ class FileSource final : public CopySource {
   }
 
   OpenFile file_;
-  WriteDetector detector_;
+  WriteDetector detector_{file_.fd.get()};
   std::uint64_t next_bytes_ = 0;
 };
 
@@ -96,9 +94,8 @@ class StreamSource final : public CopySource {
     const std::size_t ahead = std::exchange(ahead_bytes_, 0);
     chunk.offset_bytes = next_bytes_ - ahead;
     std::memcpy(chunk.data, ahead_.data(), ahead);
-    const auto got = fill({chunk.data + ahead, kChunkBytes - ahead});
-    FARBLOCK_TRY(got);
-    chunk.size_bytes = ahead + *got;
+    FARBLOCK_TRY(assign(chunk.size_bytes, fill({chunk.data + ahead, kChunkBytes - ahead})));
+    chunk.size_bytes += ahead;
     return {};
   }
   void end_after(std::uint64_t size_bytes) override {

@@ -1,6 +1,7 @@
 #include "tools/copy/temporary_file.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -9,7 +10,6 @@
 #include "os/error.h"
 #include "os/file.h"
 #include "os/random.h"
-#include "tools/copy/open_file.h"
 
 namespace farblock::tools {
 namespace {
@@ -48,9 +48,8 @@ Result<std::unique_ptr<TemporaryFile>> TemporaryFile::create(std::filesystem::pa
   // It can be given a name only through /proc.
   if (file->fd_ && access(os::path_of_descriptor(file->fd()).c_str(), F_OK) == 0) return file;
   file->choose_hidden_name();
-  const int fd = open(file->hidden_path_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0600);
-  if (fd < 0) return fail_errno("cannot write in {}", folder.native());
-  file->fd_.reset(fd);
+  file->fd_.reset(open(file->hidden_path_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0600));
+  if (!file->fd_) return fail_errno("cannot write in {}", folder.native());
   return file;
 }
 

@@ -28,10 +28,8 @@ WriteDetector::WriteDetector(int fd) : fd_(fd) {
   modified_ = {status->stx_mtime.tv_sec, status->stx_mtime.tv_nsec};
   // inotify starts before the lease is tried, so that no writer can come unseen between the two.
   opens_.reset(inotify_init1(IN_CLOEXEC));
-  if (inotify_add_watch(opens_.get(), os::path_of_descriptor(fd).c_str(), IN_OPEN | IN_MODIFY) <
-      0) {
-    opens_.reset();
-  }
+  const std::string path = os::path_of_descriptor(fd);
+  if (inotify_add_watch(opens_.get(), path.c_str(), IN_OPEN | IN_MODIFY) < 0) opens_.reset();
   had_writer_ = has_writer(fd);
 }
 

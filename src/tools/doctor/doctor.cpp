@@ -10,13 +10,9 @@ Result<std::vector<ProviderReport>> examine_providers(std::span<const std::strin
   std::vector<ProviderReport> reports;
   for (const std::string& scheme : schemes.empty() ? std::span(all) : schemes) {
     const Result<const fabric::Provider*> provider = fabric::find_provider(scheme);
-    if (provider) {
-      reports.push_back({scheme, (*provider)->diagnose()});
-    } else if (provider.error().code == Errc::kInvalidArgument) {
-      return fail(provider.error());
-    } else {
-      reports.push_back({scheme, {.problem = provider.error()}});
-    }
+    if (!provider && provider.error().code == Errc::kInvalidArgument) return fail(provider.error());
+    reports.push_back({scheme, provider ? (*provider)->diagnose()
+                                        : fabric::Diagnosis{.problem = provider.error()}});
   }
   return reports;
 }

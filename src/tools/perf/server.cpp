@@ -167,12 +167,8 @@ Result<> serve_perf(const PerfSettings& settings, const PerfServerOptions& optio
   on_ready(listener->address());
 
   while (!settings.stopped()) {
-    bool watching = false;
-    for (Responder* responder : clients.responders) {
-      responder->service();
-      watching |= responder->watches_memory();
-    }
-    if (watching) {
+    for (Responder* responder : clients.responders) responder->service();
+    if (std::ranges::any_of(clients.responders, &Responder::watches_memory)) {
       watch_memory(worker, [&] {
         return std::ranges::any_of(clients.responders, [](const Responder* responder) {
           return responder->watches_memory() && responder->memory_changed();

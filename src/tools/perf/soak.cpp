@@ -1,4 +1,6 @@
 // The soak client, which chooses requests, reconnects and reports.
+#include <algorithm>
+
 #include "fabric/setup/address.h"
 #include "os/error.h"
 #include "tools/perf/soak_connection.h"
@@ -44,12 +46,8 @@ class SoakClient final : public SoakConnection {
     options.endpoint.private_data = bytes_of(params_);
     options.endpoint.timeout = options.endpoint.keep_alive = soak_.options.timeout;
     cause_ = make_error(Errc::kDisconnected, "{} closed the connection", address_);
-    const auto endpoint = worker.connect(address_, *this, options);
-    if (endpoint) {
-      endpoint_ = *endpoint;
-    } else {
-      soak_.failure = endpoint.error();
-    }
+    const Result<> started = assign(endpoint_, worker.connect(address_, *this, options));
+    if (!started) soak_.failure = started.error();
   }
 
   void end(bool graceful) {
@@ -178,13 +176,6 @@ void close_period(SoakReport& period, const Clients& clients, Duration elapsed, 
   total.latencies.merge(period.latencies);
 }
 
-void close_all(fabric::Worker& worker, const Clients& clients, bool graceful) {
-  for (const auto& client : clients) client->end(graceful);
-  for (const auto& client : clients) {
-    while (client->is_open()) worker.wait(kPerfTick);
-  }
-}
-
 }  // namespace
 
 Result<SoakReport> soak_perf(const PerfSettings& settings, const SoakOptions& options,
@@ -218,7 +209,9 @@ Result<SoakReport> soak_perf(const PerfSettings& settings, const SoakOptions& op
   }
   close_period(soak.period, clients, os::now() - start, total);
   soak.ending = true;
-  close_all(**worker, clients, soak.in_flight == 0);
+  const bool graceful = soak.in_flight == 0;
+  for (const auto& client : clients) client->end(graceful);
+  while (std::ranges::any_of(clients, &SoakClient::is_open)) (*worker)->wait(kPerfTick);
   if (soak.failure) return fail(*soak.failure);
   if (soak.completed == 0 && !settings.stopped()) {
     return fail(Errc::kTimedOut, "no request was completed in {:.3g} s", in_seconds(total.elapsed));

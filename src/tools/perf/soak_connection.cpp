@@ -36,13 +36,12 @@ void fill(std::span<const fabric::Slice> slices, std::uint64_t seed) {
 
 std::uint64_t first_wrong_byte(std::span<const fabric::Slice> slices, std::uint64_t seed) {
   std::uint64_t wrong = SoakHeader::kNoWrongByte;
-  for_each_word(slices, seed,
-                [&](std::byte* bytes, Le64 word, std::size_t length, std::uint64_t offset) {
-                  if (std::memcmp(bytes, &word, length) == 0) return true;
-                  const auto differs = std::mismatch(bytes, bytes + length, bytes_of(word).begin());
-                  wrong = offset + (differs.first - bytes);
-                  return false;
-                });
+  const auto compare = [&](std::byte* bytes, Le64 word, std::size_t length, std::uint64_t offset) {
+    if (std::memcmp(bytes, &word, length) == 0) return true;
+    wrong = offset + (std::mismatch(bytes, bytes + length, bytes_of(word).begin()).first - bytes);
+    return false;
+  };
+  for_each_word(slices, seed, compare);
   return wrong;
 }
 

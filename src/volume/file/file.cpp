@@ -134,13 +134,7 @@ DirectRules direct_rules_of(int fd) {
 
 constexpr std::size_t kChunkBytes = 256 * kKiB;  // Whole blocks of every size.
 
-template <typename Call>
-int error_of(Call call) {
-  while (call() < 0) {
-    if (errno != EINTR) return errno;
-  }
-  return 0;
-}
+int error_of(long returned) { return returned < 0 ? errno : 0; }
 
 // The rest of a volume's last block, beyond the end of its file, reads as zeros.
 bool is_padding(const File& file, std::uint64_t offset, std::uint64_t end) {
@@ -178,24 +172,18 @@ int transfer_all(const File& file, block::Op operation, std::span<std::byte> byt
 template <typename Step>
 int in_chunks(const Request& request, Step step) {
   thread_local os::Mapping buffer;
-  if (buffer.size() == 0) {
-    auto made = os::Mapping::anonymous(kChunkBytes);
-    if (!made) return ENOMEM;
-    buffer = std::move(*made);
-  }
+  if (buffer.size() == 0 && !assign(buffer, os::Mapping::anonymous(kChunkBytes))) return ENOMEM;
   for (std::uint64_t done = 0; done < request.length_bytes; done += kChunkBytes) {
     const auto size = std::min<std::uint64_t>(kChunkBytes, request.length_bytes - done);
-    if (const int error = step(buffer.bytes().first(size), request.offset_bytes + done)) {
-      return error;
-    }
+    const int error = step(buffer.bytes().first(size), request.offset_bytes + done);
+    if (error != 0) return error;
   }
   return 0;
 }
 
 int allocate(int fd, int mode, const Request& request) {
-  return error_of([&] {
-    return fallocate(fd, mode | FALLOC_FL_KEEP_SIZE, request.offset_bytes, request.length_bytes);
-  });
+  return error_of(TEMP_FAILURE_RETRY(
+      fallocate(fd, mode | FALLOC_FL_KEEP_SIZE, request.offset_bytes, request.length_bytes)));
 }
 
 // A device says EINVAL to a range that is not whole sectors, and EBUSY if it cannot drop its cache.
@@ -216,15 +204,12 @@ bool is_on_local_filesystem(int fd) {
 
 Result<File> File::open(const Spec& spec, const LogCallback& log) {
   const bool existed = access(spec.path.c_str(), F_OK) == 0;
-  auto fd = open_and_lock(spec);
-  if (!fd) return fail(fd.error(), "cannot serve {}", spec.path);
   File file;
-  file.fd_ = std::move(*fd);
-  if (auto examined = file.examine(spec, log); !examined) {
-    if (!existed && lseek(file.fd(), 0, SEEK_END) == 0) unlink(spec.path.c_str());
-    return fail(examined.error(), "cannot serve {}", spec.path);
-  }
-  return file;
+  Result<> ready = assign(file.fd_, open_and_lock(spec));
+  if (ready) ready = file.examine(spec, log);
+  if (ready) return file;
+  if (!existed && file.fd_ && lseek(file.fd(), 0, SEEK_END) == 0) unlink(spec.path.c_str());
+  return fail(ready.error(), "cannot serve {}", spec.path);
 }
 
 Result<> File::examine(const Spec& spec, const LogCallback& log) {
@@ -240,7 +225,8 @@ Result<> File::examine(const Spec& spec, const LogCallback& log) {
     FARBLOCK_TRY(open_for_syncs(spec));
   // An archive of a blank disk can be shorter than one block.
   if (!is_device_ && !spec.raw && std::cmp_less(status.st_size, spec.block_size_bytes)) {
-    FARBLOCK_TRY(check_raw(block::read_image_format(fd()).value_or(nullptr), spec.path));
+    const auto format = block::read_image_format(fd(), status.st_size);
+    FARBLOCK_TRY(check_raw(format.value_or(nullptr), spec.path));
   }
   if (spec.direct) FARBLOCK_TRY(make_direct(spec));
 
@@ -347,7 +333,7 @@ bool File::read_if_cached(const Request& request) const {
 
 int File::discard(const Request& request) const {
   std::array<std::uint64_t, 2> range = {request.offset_bytes, request.length_bytes};
-  const int error = is_device_ ? error_of([&] { return ioctl(fd(), BLKDISCARD, range.data()); })
+  const int error = is_device_ ? error_of(TEMP_FAILURE_RETRY(ioctl(fd(), BLKDISCARD, range.data())))
                                : allocate(fd(), FALLOC_FL_PUNCH_HOLE, request);
   return is_unsupported(error) ? 0 : error;
 }
@@ -363,7 +349,7 @@ int File::write_zeroes(const Request& request) const {
 }
 
 int File::sync() const {
-  const auto sync_through = [](int fd) { return error_of([fd] { return fdatasync(fd); }); };
+  const auto sync_through = [](int fd) { return error_of(TEMP_FAILURE_RETRY(fdatasync(fd))); };
   if (!sync_fd_) return sync_through(fd());
   // A remote filesystem may keep data or errors with the descriptor that wrote.
   const int own = is_local_ ? 0 : sync_through(fd());

@@ -36,7 +36,6 @@ class FileVolume final : public UringVolume {
   FileVolume(File file, std::string path, ResolvedIdentity resolved, LogCallback sink,
              const std::shared_ptr<BlockingExecutor::Pool>& pool)
       : file_(std::move(file)),
-        size_bytes_(file_.info().size_bytes),
         mapped_(file_.in_memory() ? MappedFile::create(file_.fd(), size_bytes_) : nullptr),
         watch_(file_, mapped_.get(), path, std::move(resolved), sink),
         failures_(std::move(path), std::move(sink)),
@@ -175,7 +174,7 @@ class FileVolume final : public UringVolume {
   }
 
   const File file_;
-  std::atomic<std::uint64_t> size_bytes_;
+  std::atomic<std::uint64_t> size_bytes_{file_.info().size_bytes};
   const std::unique_ptr<MappedFile> mapped_;
   FileWatch watch_;
   FailureLog failures_;

@@ -42,9 +42,8 @@ std::string name_to_watch(const File& file, const std::string& path) {
 // An NFS client does not delete an open file, but renames it to .nfsXXXX until it is closed.
 bool is_deleted_at_close(int fd) {
   std::error_code ignored;
-  const std::string name =
-      std::filesystem::read_symlink(os::path_of_descriptor(fd), ignored).filename();
-  return name.starts_with(".nfs");
+  const auto path = std::filesystem::read_symlink(os::path_of_descriptor(fd), ignored);
+  return path.filename().native().starts_with(".nfs");
 }
 
 }  // namespace
@@ -53,15 +52,13 @@ FileWatch::FileWatch(const File& file, MappedFile* mapped, const std::string& pa
                      ResolvedIdentity resolved, LogCallback sink)
     : file_(file),
       mapped_(mapped),
-      detector_(file),
       path_(path),
       real_path_(name_to_watch(file, path)),
       sink_(std::move(sink)),
       length_bytes_(std::min(file.length_bytes(), file.info().size_bytes)),
       writes_(resolved.record.phase == StorageRecord::Phase::kWriting ? 0 : kIdle),
       record_(std::move(resolved.record)),
-      writer_(std::move(resolved.writer)),
-      events_(file.fd()) {
+      writer_(std::move(resolved.writer)) {
   std::ranges::copy(record_.last_writes.offsets, last_offsets_.begin());
 }
 

@@ -90,7 +90,7 @@ class FileWatch {
 
   const File& file_;
   MappedFile* const mapped_;
-  const ChangeDetector detector_;
+  const ChangeDetector detector_{file_};
   const std::string path_;
   const std::string real_path_;  // Empty if its name is not watched.
   const LogCallback sink_;
@@ -105,8 +105,8 @@ class FileWatch {
   alignas(kFalseSharingBytes) std::mutex mutex_;
   StorageRecord record_;
   std::optional<RecordWriter> writer_;
-  FileEvents events_;      // Started while a local file is idle.
-  Duration last_ctime_{};  // As check_content() last saw it.
+  FileEvents events_{file_.fd()};  // Started while a local file is idle.
+  Duration last_ctime_{};          // As check_content() last saw it.
   std::optional<std::uint64_t> synced_state_;
   std::uint64_t ticked_state_ = 0;
   Volume::Damage damage_;  // Written once, before kFailed is set.

@@ -18,15 +18,7 @@ constexpr off_t kRead = 0;
 constexpr off_t kWrite = 1;
 constexpr off_t kResize = 3;
 
-struct Declaration {
-  off_t own_byte;
-  off_t conflicting_byte;
-};
-
-constexpr Declaration uses(off_t permission) { return {kUses + permission, kForbids + permission}; }
-constexpr Declaration forbids(off_t permission) {
-  return {kForbids + permission, kUses + permission};
-}
+off_t opposite_of(off_t byte) { return byte % 100 + (byte < kForbids ? kForbids : kUses); }
 
 struct flock one_byte(short type, off_t byte) {
   return {.l_type = type, .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
@@ -37,17 +29,17 @@ Failure conflict() { return fail(Errc::kBusy, "another target or a virtual machi
 }  // namespace
 
 Result<> lock_image(int fd, bool writes) {
-  std::vector<Declaration> declarations = {uses(kRead), forbids(kWrite), forbids(kResize)};
-  if (writes) declarations.push_back(uses(kWrite));
+  std::vector<off_t> own_bytes = {kUses + kRead, kForbids + kWrite, kForbids + kResize};
+  if (writes) own_bytes.push_back(kUses + kWrite);
 
-  for (const Declaration& declaration : declarations) {
-    struct flock lock = one_byte(F_RDLCK, declaration.own_byte);
+  for (const off_t byte : own_bytes) {
+    struct flock lock = one_byte(F_RDLCK, byte);
     if (fcntl(fd, F_OFD_SETLK, &lock) == 0) continue;
     if (errno == EAGAIN || errno == EACCES) return conflict();
     return fail_errno("its filesystem gives no locks");
   }
-  for (const Declaration& declaration : declarations) {
-    struct flock probe = one_byte(F_WRLCK, declaration.conflicting_byte);
+  for (const off_t byte : own_bytes) {
+    struct flock probe = one_byte(F_WRLCK, opposite_of(byte));
     if (fcntl(fd, F_OFD_GETLK, &probe) != 0) return fail_errno("its locks cannot be read");
     if (probe.l_type != F_UNLCK) return conflict();
   }

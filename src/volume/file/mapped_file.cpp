@@ -9,7 +9,6 @@
 #include <algorithm>
 #include <array>
 
-#include "os/bytes.h"
 #include "os/memory/cache.h"
 #include "os/text/units.h"
 #include "volume/segment_cursor.h"
@@ -45,7 +44,6 @@ std::unique_ptr<MappedFile> MappedFile::create(int fd, std::uint64_t size_bytes)
   auto file = os::Mapping::of_peer(fd, 0, chunks * kMappedChunkBytes, os::Protection::kRead);
   auto states = os::Mapping::anonymous(chunks);
   if (!file || !states) return nullptr;
-  madvise(file->data(), file->size(), MADV_DONTDUMP);
   return std::unique_ptr<MappedFile>(new MappedFile(std::move(*file), std::move(*states)));
 }
 

@@ -5,11 +5,9 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
 #include <charconv>
 
-#include "block/image_format.h"
 #include "os/error.h"
 #include "os/random.h"
 #include "os/text/shell.h"
@@ -73,12 +71,6 @@ fs::path unmounted_folder_above(const fs::path& file) {
   return {};
 }
 
-Duration boot_time() {
-  timespec uptime{};
-  clock_gettime(CLOCK_BOOTTIME, &uptime);
-  return wall_time() - to_duration(uptime);
-}
-
 bool is_same_boot(const StorageRecord& last, const StorageRecord& now) {
   return last.boot != 0 && last.boot == now.boot;
 }
@@ -103,7 +95,9 @@ bool was_written_since(const StorageRecord& last, const StorageRecord& now, cons
            (modified < last.stamp.modified || modified > last.saved_at + kLastWriteWithin);
   }
   // The last target ended before this boot, unless the clock has been set back.
-  const Duration booted = boot_time();
+  timespec uptime{};
+  clock_gettime(CLOCK_BOOTTIME, &uptime);
+  const Duration booted = wall_time() - to_duration(uptime);
   struct stat status {};
   if (last.saved_at >= booted || fstat(file.fd(), &status) != 0) return false;
   return to_duration(status.st_ctim) > booted && modified != last.stamp.modified &&
@@ -268,13 +262,10 @@ class IdentityResolver {
       return;
     }
     if (file_.is_new() && id_.lost_at.empty()) return;
-    const std::vector<StorageRecord> others = load_records(location_.state_folder, record_path_);
-    const auto confused = [&](const StorageRecord& other) {
-      return could_be_confused(current_, other);
-    };
-    if (const auto other = std::ranges::find_if(others, confused); other != others.end()) {
-      current_.identity = other->identity;
-      renew_identity("cannot be shown to be what was served from " + other->path);
+    for (const StorageRecord& other : load_records(location_.state_folder, record_path_)) {
+      if (!could_be_confused(current_, other)) continue;
+      current_.identity = other.identity;
+      return renew_identity("cannot be shown to be what was served from " + other.path);
     }
   }
 

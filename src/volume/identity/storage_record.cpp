@@ -183,10 +183,8 @@ struct RecordWriter::State {
   }
 };
 
-RecordWriter::RecordWriter(std::string path, LogCallback sink) : state_(std::make_shared<State>()) {
-  state_->path = std::move(path);
-  state_->sink = std::move(sink);
-}
+RecordWriter::RecordWriter(std::string path, LogCallback sink)
+    : state_(new State{std::move(path), std::move(sink)}) {}
 
 void RecordWriter::save(const StorageRecord& record) {
   if (state_->enqueue(record)) state_->write_all();

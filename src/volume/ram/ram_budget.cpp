@@ -14,11 +14,6 @@ namespace {
 std::mutex ram_total_mutex;
 std::uint64_t ram_total_bytes = 0;
 
-// For the target's own buffers, and for the volumes' page tables.
-std::uint64_t headroom_in(std::uint64_t limit_bytes) {
-  return std::min(limit_bytes / 4, 128 * kMiB) + limit_bytes / 256;
-}
-
 }  // namespace
 
 Result<> check_ram_fits(std::uint64_t total_bytes) {
@@ -26,7 +21,9 @@ Result<> check_ram_fits(std::uint64_t total_bytes) {
   if (machine_bytes == 0) return fail_errno("cannot learn the size of the machine's memory");
   const std::uint64_t limit_bytes =
       std::min(machine_bytes, os::cgroup_memory_limit_bytes().value_or(machine_bytes));
-  const std::uint64_t room_bytes = limit_bytes - headroom_in(limit_bytes);
+  // For the target's own buffers, and for the volumes' page tables.
+  const std::uint64_t headroom_bytes = std::min(limit_bytes / 4, 128 * kMiB) + limit_bytes / 256;
+  const std::uint64_t room_bytes = limit_bytes - headroom_bytes;
   if (total_bytes <= room_bytes) return {};
   return fail(Errc::kNoSpace,
               "RAM volumes of {} in all do not fit: {} {} of memory, of which they may take {} at "

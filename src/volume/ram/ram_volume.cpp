@@ -1,7 +1,6 @@
 // A volume in this process's memory.
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <cstring>
 #include <mutex>
@@ -34,7 +33,6 @@ class RamVolume final : public Volume {
       : info_(info),
         reservation_(std::move(reservation)),
         memory_(std::move(memory)),
-        data_(memory_->bytes().data()),
         executor_(pool, BlockingExecutor::kBatched, [this](RequestList requests) {
           while (Request* request = requests.try_pop()) {
             clear(*request);
@@ -103,14 +101,14 @@ class RamVolume final : public Volume {
   const Info info_;
   const std::unique_ptr<RamReservation> reservation_;
   const std::unique_ptr<GrowingMemory> memory_;
-  std::byte* const data_;
+  std::byte* const data_ = memory_->bytes().data();
   std::mutex pages_mutex_;
   bool keeps_pages_ = false;
   BlockingExecutor executor_;
 };
 
-// Returns the file's length.
-Result<std::size_t> load(const std::string& path, std::span<std::byte> memory) {
+Result<> load_initial_content(const Spec& spec, std::span<std::byte> memory) {
+  const std::string& path = spec.path;
   const os::Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (!file) return fail_errno("cannot open {}", path);
   std::byte beyond{};
@@ -118,23 +116,15 @@ Result<std::size_t> load(const std::string& path, std::span<std::byte> memory) {
   const ssize_t more =
       std::cmp_equal(got, memory.size()) ? os::read_up_to(file.get(), &beyond, 1) : 0;
   if (got < 0 || more < 0) return fail_errno("cannot read {}", path);
-  if (more == 0) return got;
-  return fail(Errc::kInvalidArgument,
-              "{} is longer than the volume's {} bytes; give the volume more blocks", path,
-              memory.size());
-}
-
-Result<> load_initial_content(const Spec& spec, std::span<std::byte> memory) {
-  const auto size_bytes = load(spec.path, memory);
-  FARBLOCK_TRY(size_bytes);
+  if (more != 0) {
+    return fail(Errc::kInvalidArgument,
+                "{} is longer than the volume's {} bytes; give the volume more blocks", path,
+                memory.size());
+  }
   if (spec.raw) return {};
-  const Bytes content = memory.first(*size_bytes);
-  const std::size_t signature_bytes = std::min(*size_bytes, block::kImageSignatureBytes);
-  const Result<> raw = check_raw(block::image_format(text_of(content.first(signature_bytes)),
-                                                     text_of(content.last(signature_bytes))),
-                                 spec.path);
-  if (!raw) return fail(raw.error(), "cannot load {}", spec.path);
-  return {};
+  const std::string_view content = text_of(memory.first(got));
+  const Result<> raw = check_raw(block::image_format(content, content), path);
+  return raw ? raw : fail(raw.error(), "cannot load {}", path);
 }
 
 }  // namespace

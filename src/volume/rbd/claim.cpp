@@ -7,7 +7,6 @@
 #include <thread>
 
 #include "os/error.h"
-#include "volume/rbd/record.h"
 
 namespace farblock::volume {
 namespace {
@@ -36,13 +35,11 @@ struct LockState {
 
 // Reads the owner first, so that an owner whom the record names is never an outdated one.
 Result<LockState> read_lock_state_once(RbdImage& image) {
-  const auto ours = image.has_lock();
-  FARBLOCK_TRY(ours);
-  const auto owner = image.lock_owner();
-  FARBLOCK_TRY(owner);
-  const auto record = read_rbd_record(image);
-  FARBLOCK_TRY(record);
-  return LockState{*owner, *ours, *record};
+  LockState state;
+  FARBLOCK_TRY(assign(state.ours, image.has_lock()));
+  FARBLOCK_TRY(assign(state.owner, image.lock_owner()));
+  FARBLOCK_TRY(assign(state.record, read_rbd_record(image)));
+  return state;
 }
 
 // A claim that is taken between those two reads makes the lock seem broken.
@@ -174,8 +171,8 @@ Result<> evict_writers(RbdImage& image, const ClusterLock::ClaimRequest& request
 }
 
 // Errors: kBusy if another client was quicker.
-Result<RbdGrant> acquire_claim(RbdImage& image, const ClusterLock::ClaimRequest& request,
-                               const LockState& evaluated, const RbdOwnState& own) {
+Result<RbdRecord> acquire_claim(RbdImage& image, const ClusterLock::ClaimRequest& request,
+                                const LockState& evaluated, const RbdOwnState& own) {
   if (continues_the_holder(request)) FARBLOCK_TRY(check_who_broke_the_lock(image, evaluated));
   FARBLOCK_TRY(evict_writers(image, request, evaluated, own));
   FARBLOCK_TRY(image.lock());
@@ -185,34 +182,30 @@ Result<RbdGrant> acquire_claim(RbdImage& image, const ClusterLock::ClaimRequest&
     return fail(Errc::kBusy, "another target was quicker");
   }
   if (continues_the_holder(request)) FARBLOCK_TRY(check_content(image, evaluated.record));
-  const RbdRecord record{.generation = generation_for(request, evaluated.record),
-                         .claimed = true,
-                         .client = state->owner->address,
-                         .instance = request.instance,
-                         .holder = request.holder,
-                         .note = request.note,
-                         .content = Content::kLocked};
+  RbdRecord record{.generation = generation_for(request, evaluated.record),
+                   .claimed = true,
+                   .client = state->owner->address,
+                   .instance = request.instance,
+                   .holder = request.holder,
+                   .note = request.note,
+                   .content = Content::kLocked};
   if (record != evaluated.record) FARBLOCK_TRY(write_rbd_record(image, record));
-  return RbdGrant{record.generation, record.client};
+  return record;
 }
 
 // Needs the lock, which is about to be given up.
 Result<> record_content(RbdImage& image, RbdRecord record) {
   FARBLOCK_TRY(image.backdate());
-  const auto size = image.size_bytes();
-  FARBLOCK_TRY(size);
-  const auto fingerprint = image.fingerprint(*size);
-  FARBLOCK_TRY(fingerprint);
+  FARBLOCK_TRY(assign(record.size_bytes, image.size_bytes()));
+  FARBLOCK_TRY(assign(record.fingerprint, image.fingerprint(record.size_bytes)));
   record.content = Content::kUnlocked;
-  record.size_bytes = *size;
-  record.fingerprint = *fingerprint;
   return write_rbd_record(image, record);
 }
 
 }  // namespace
 
-Result<RbdGrant> take_rbd_claim(RbdImage& image, const ClusterLock::ClaimRequest& request,
-                                const RbdOwnState& own) {
+Result<RbdRecord> take_rbd_claim(RbdImage& image, const ClusterLock::ClaimRequest& request,
+                                 const RbdOwnState& own) {
   for (unsigned race = 0; race < kMaxRaces; ++race) {
     const auto state = wait_until_claimable(image, request, own.held);
     FARBLOCK_TRY(state);

@@ -7,7 +7,7 @@
 
 #include "farblock/result.h"
 #include "volume/cluster_lock.h"
-#include "volume/rbd/image.h"
+#include "volume/rbd/record.h"
 
 namespace farblock::volume {
 
@@ -19,15 +19,10 @@ struct RbdOwnState {
   std::string client;
 };
 
-struct RbdGrant {
-  std::uint64_t generation = 0;
-  std::string client;  ///< This target's address.
-};
-
-/// As ClusterLock::take_claim().
+/// As ClusterLock::take_claim(). Returns the new record, whose `client` is this target.
 /// Errors: also kDisconnected if this client is blocklisted, or has lost the lock that it held.
-Result<RbdGrant> take_rbd_claim(RbdImage& image, const ClusterLock::ClaimRequest& request,
-                                const RbdOwnState& own);
+Result<RbdRecord> take_rbd_claim(RbdImage& image, const ClusterLock::ClaimRequest& request,
+                                 const RbdOwnState& own);
 
 /// As ClusterLock::drop_claim(). With no `note` the recorded one stays. Does nothing without the
 /// lock.

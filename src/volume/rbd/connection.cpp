@@ -136,10 +136,9 @@ Result<> RbdConnection::reopen() {
   count(1);
   const RbdImage::Properties& properties = (*opened)->properties();
   if (info_.identity == 0) {
-    const auto usable = usable_image_size(properties.size_bytes);
-    FARBLOCK_TRY(usable);
+    FARBLOCK_TRY(assign(info_.size_bytes, usable_image_size(properties.size_bytes)));
     info_.identity = properties.identity;
-    size_bytes_ = info_.size_bytes = *usable;
+    size_bytes_ = info_.size_bytes;
   } else if (properties.identity != info_.identity) {
     return fail(Errc::kNotFound, "another image has taken its name; restart to serve that one");
   }

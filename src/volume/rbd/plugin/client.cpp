@@ -101,11 +101,6 @@ Result<> open_pool(Client& client, const RbdSpec& spec) {
   return {};
 }
 
-Result<> open_image(Client& client, const RbdSpec& spec) {
-  client.image.reset();
-  return assign(client.image, open_handle(client, spec));
-}
-
 // By its id, since the name may have passed to another image meanwhile.
 Result<> open_reader(Client& client) {
   std::array<char, 256> id{};
@@ -160,13 +155,14 @@ Result<> check_features(std::uint64_t features) {
 
 Result<> open_checked(Client& client, const Spec& spec) {
   const bool only_reads = spec.read_only || !spec.rbd.snapshot.empty();
-  Result<> opened = open_image(client, spec.rbd);
+  Result<> opened = assign(client.image, open_handle(client, spec.rbd));
   std::uint64_t features = 0;
   if (opened) FARBLOCK_TRY(check(rbd_get_features(client.image.get(), &features), "examine it"));
   if (only_reads && (opened ? (features & RBD_FEATURE_JOURNALING) != 0
                             : opened.error().code == Errc::kAccessDenied)) {
     client.watches = false;
-    opened = open_image(client, spec.rbd);
+    client.image.reset();
+    opened = assign(client.image, open_handle(client, spec.rbd));
   }
   FARBLOCK_TRY(opened);
   if (!only_reads && !spec.shared) FARBLOCK_TRY(check_features(features));

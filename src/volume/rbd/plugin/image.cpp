@@ -65,11 +65,7 @@ Result<RbdImage::Properties> properties_of(const Client& client, rbd_image_t ima
 
 class Image final : public RbdImage {
  public:
-  Image(Client client, RbdSpec spec)
-      : spec_(std::move(spec)),
-        client_(std::move(client)),
-        image_(client_.image.get()),
-        reader_(client_.reader ? client_.reader.get() : image_) {}
+  Image(Client client, RbdSpec spec) : spec_(std::move(spec)), client_(std::move(client)) {}
 
   ~Image() override {
     for (const auto& [handle, watch] : watches_) rbd_update_unwatch(handle, watch);
@@ -240,9 +236,8 @@ class Image final : public RbdImage {
       returned = rbd_watchers_list(image_, watchers.data(), &count);
     }
     FARBLOCK_TRY(check(returned, "list the image's clients"));
-    watchers.resize(count);
-    const bool found = std::any_of(watchers.begin(), watchers.end(),
-                                   [&](const auto& watcher) { return address == watcher.addr; });
+    const auto matches = [&](const auto& watcher) { return address == watcher.addr; };
+    const bool found = std::any_of(watchers.data(), watchers.data() + count, matches);
     rbd_watchers_list_cleanup(watchers.data(), count);
     return found;
   }
@@ -251,8 +246,8 @@ class Image final : public RbdImage {
   std::function<void()> changed_;
   const RbdSpec spec_;
   const Client client_;
-  void* const image_;
-  void* const reader_;
+  void* const image_ = client_.image.get();
+  void* const reader_ = client_.reader ? client_.reader.get() : image_;
   std::vector<std::pair<rbd_image_t, std::uint64_t>> watches_;
   Properties properties_;
 };
