@@ -10,9 +10,9 @@ namespace farblock::os {
 /// On a contended core a thread must not yield. It would get the core back only when the other
 /// task's time slice ends, whereas a sleeper is woken at once.
 ///
-/// The core counts as contended once the thread has lost more than a quarter of its recent time in
-/// long pauses. That lasts for a moment at first, and for longer each time that it recurs, because
-/// finding out again costs a time slice. Reads no clock and makes no system call.
+/// The core counts as contended once the thread's long pauses, less a quarter of the time between
+/// them, add up to kMinLoss. That lasts for a moment at first, and for longer each time that it
+/// recurs, because finding out again costs a time slice. Reads no clock and makes no system call.
 class ContentionDetector {
  public:
   /// The shortest pause that is worth reporting. A peer answers a batch in less, and the

@@ -39,8 +39,8 @@ Duration PollPolicy::worth_of_wait() const {
   return answer ? kBackToBackAnswerIsWorth : kWakeUpTakes;
 }
 
-// The wait itself has counted for the batch's first request. Bursts that are far apart earn
-// nothing, because no poll would last until the next one.
+// The wait itself has counted for the batch's first request. A batch that came after a long wait
+// earns nothing, because no poll would have lasted until it came.
 void PollPolicy::credit_batch() {
   const auto served = static_cast<Duration::rep>(std::exchange(served_, 0));
   if (served <= 1 || under_quota_ || contended_) return;
