@@ -18,7 +18,7 @@ namespace {
 // A near target answers within a few turns of the scheduler, which cost less than a sleep.
 constexpr int kYieldsBeforeWaiting = 4;
 // At most this much processor time goes into one request, in nbdkit, its client and the target.
-constexpr Duration kRequestTakes = std::chrono::microseconds(100);
+constexpr Duration kRequestTakes = std::chrono::microseconds(50);
 
 }  // namespace
 

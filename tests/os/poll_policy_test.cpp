@@ -111,6 +111,18 @@ TEST(PollPolicy, batches_earn_no_polling_if_they_are_far_apart_or_under_a_quota)
   EXPECT_LT(limited.polled_share(), 0.02);
 }
 
+TEST(PollPolicy, in_a_light_load_of_bursts_it_polls_within_each_and_hardly_after_it) {
+  Thread thread;
+  for (int burst = 0; burst < 1000; ++burst) {
+    for (int i = 0; i < 7; ++i) thread.wait(Awaited::kRequest, 10us);
+    thread.wait(Awaited::kRequest, 1500us);
+  }
+  EXPECT_LT(thread.polled_share(), 0.07);
+  EXPECT_LT(thread.sleeps, 1020);
+  thread.repeat(1000, Awaited::kRequest, 40us);
+  EXPECT_LE(thread.sleeps, 1);
+}
+
 TEST(PollPolicy, requests_at_random_times_are_hardly_polled_for) {
   for (const double rate : {1000.0, 5000.0}) {
     Thread thread;
@@ -246,6 +258,8 @@ TEST(PollPolicy, threads_that_report_the_same_pause_do_not_prolong_the_contentio
   for (int i = 0; i < 16; ++i) shared.on_preempted(now + i * 10us, 3ms);
   EXPECT_TRUE(shared.is_contended(now + 1ms));
   EXPECT_FALSE(shared.is_contended(now + 3ms));
+  for (int i = 0; i < 16; ++i) shared.on_preempted(now + 1s + i * 10us, 600us);
+  EXPECT_FALSE(shared.is_contended(now + 1s + 1ms));
 }
 
 TEST(PollPolicy, on_a_contended_core_it_polls_briefly_for_a_peer_on_another_core) {

@@ -22,11 +22,12 @@ class ContentionDetector {
   /// Other tasks have had the core for `pause`, which ended `now`.
   void on_preempted(TimePoint now, Duration pause) {
     if (is_contended(now - pause)) return;
-    const Duration undisturbed = std::max(now - pause - last_pause_, Duration::zero());
+    pause = std::min(pause, now - last_pause_);  // Several threads may report the same one.
+    const Duration undisturbed = now - pause - last_pause_;
     lost_ = std::max(lost_ - undisturbed / kTolerance, Duration::zero()) + pause;
     last_pause_ = now;
     if (lost_ < kMinLoss) return;
-    const bool recurs = now - until_ < kTolerance * lost_;
+    const bool recurs = now - until_ < kRecursWithin * lost_;
     period_ = std::clamp(recurs ? kGrowth * period_ : Duration::zero(), kMinPeriod, kMaxPeriod);
     until_ = now + period_;
     lost_ = {};
@@ -36,6 +37,7 @@ class ContentionDetector {
 
  private:
   static constexpr int kTolerance = 4;
+  static constexpr int kRecursWithin = 10;  // Times the loss.
   static constexpr Duration kMinLoss = std::chrono::milliseconds(2);
   static constexpr Duration kMinPeriod = std::chrono::milliseconds(2);
   static constexpr Duration kMaxPeriod = std::chrono::seconds(1);

@@ -21,6 +21,10 @@ constexpr Duration kBackToBackAnswerIsWorth = microseconds(100);
 // How far the past counts, for polling and against it.
 constexpr Duration kMaxCredit = 3 * PollPolicy::kMaxWindow;
 constexpr Duration kMaxDebt = PollPolicy::kMaxWindow;
+// A wait this long is a pause between bursts. Each one halves the window, down to a length that
+// still spans the gaps within a burst. A wait that the full window would have spanned restores it.
+constexpr Duration kPause = microseconds(500);
+constexpr Duration kMinWindow = microseconds(25);
 // A poll that finds nothing on a contended core is charged this many times its length.
 constexpr int kContendedMissFactor = 3;
 
@@ -63,7 +67,7 @@ Duration PollPolicy::begin_wait(Awaited what, TimePoint now) {
     own.balance = longest;
   }
   if (own.balance > Duration::zero()) own.unpolled_waits = 0;
-  window_ = std::clamp(own.balance, Duration::zero(), longest);
+  window_ = std::clamp(own.balance, Duration::zero(), std::min(longest, own.max_window));
   return window_;
 }
 
@@ -76,6 +80,8 @@ void PollPolicy::settle(Duration length) {
   Account& own = account();
   own.last_wait_was_short = length < kMaxWindow;
   if (!own.last_wait_was_short) own.unpolled_waits = 0;
+  if (length >= kPause) own.max_window = std::max(own.max_window / 2, kMinWindow);
+  if (own.last_wait_was_short && length >= own.max_window) own.max_window = kMaxWindow;
   // With no yields, a thread's polling may be what keeps its peer from running. A wait that is
   // short when it sleeps then says nothing for polling, and only a poll that found work counts.
   const Duration gain = contended_ && length >= window_ ? -kContendedMissFactor * window_

@@ -46,6 +46,7 @@ class PollPolicy {
   struct Account {
     Duration balance{};
     std::uint32_t unpolled_waits = 0;  // In a row, and none of them long.
+    Duration max_window = kMaxWindow;
     bool last_wait_was_short = false;
   };
 
