@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "bridge/io_forwarder.h"
+#include "os/error.h"
 #include "os/memory/placement.h"
 
 namespace farblock::bridge {

@@ -5,6 +5,8 @@
 #include <map>
 #include <numeric>
 
+#include "os/error.h"
+
 namespace farblock::service {
 namespace {
 

@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "os/error.h"
 #include "service/log/log_text.h"
 
 namespace farblock::service {
