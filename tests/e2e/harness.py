@@ -179,7 +179,10 @@ class Lab:
             if process.running():
                 # Its whole group, which holds what a prefix started.
                 os.killpg(process.pid, signal.SIGKILL)
-            if process.wait() in CRASHES or "Sanitizer" in process.log():
+                # Only the kernel can delay its end now, as soft-RoCE may after a port was down.
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait()
+            if process.popen.returncode in CRASHES or "Sanitizer" in process.log():
                 crashed.append(process.popen.args)
             if process.popen.stdout:
                 process.popen.stdout.close()
