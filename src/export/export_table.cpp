@@ -16,10 +16,9 @@ void ExportTable::announce(const std::string& name, std::string why_not_open) {
   names_[name].why_not_open = std::move(why_not_open);
 }
 
-void ExportTable::add(std::shared_ptr<ExportedVolume> volume, TimePoint now) {
-  const std::uint64_t id = volume->id;
+void ExportTable::add(const std::shared_ptr<ExportedVolume>& volume, TimePoint now) {
   ExportState& state =
-      states_.try_emplace(id, std::move(volume), effects_.random_id(), now).first->second;
+      states_.try_emplace(volume->id, volume, effects_.random_id(), now).first->second;
   names_[state.exported->name] = {&state};
   changed(state);
 }

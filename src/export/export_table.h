@@ -20,7 +20,7 @@ class ExportTable {
   /// Reserves the name of a volume that is not open yet. No served volume may have the name.
   void announce(const std::string& name, std::string why_not_open);
   /// No served volume may have its name.
-  void add(std::shared_ptr<ExportedVolume> volume, TimePoint now);
+  void add(const std::shared_ptr<ExportedVolume>& volume, TimePoint now);
   /// Ends the volume's sessions. `release` is not called for one that was only announced.
   void remove(const std::string& name, ReleaseCallback release);
 
