@@ -70,7 +70,7 @@ Posted ShmLink::send(WorkId /*id*/, const Frame& frame) {
   return Posted::kDone;
 }
 
-std::byte* ShmLink::begin_access(Import& region) {
+inline std::byte* ShmLink::begin_access(Import& region) {
   if (state_ != State::kOpen || hung_up_) return nullptr;
   std::byte* start = static_cast<ShmImport&>(region).hold_for(batch_);
   if (start == nullptr) return nullptr;
