@@ -78,6 +78,9 @@ def free_port() -> int:
 class Process:
     """A background process whose standard error goes to a file."""
 
+    # Set where the kernel may hold the process after SIGKILL. That then fails no test.
+    may_outlast_kill = False
+
     def __init__(self, popen: subprocess.Popen[bytes], log_path: Path) -> None:
         self.popen = popen
         self.pid = popen.pid
@@ -179,9 +182,11 @@ class Lab:
             if process.running():
                 # Its whole group, which holds what a prefix started.
                 os.killpg(process.pid, signal.SIGKILL)
-                # Only the kernel can delay its end now, as soft-RoCE may after a port was down.
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait()
+            try:
+                process.wait()
+            except subprocess.TimeoutExpired:
+                if not process.may_outlast_kill:
+                    raise
             if process.popen.returncode in CRASHES or "Sanitizer" in process.log():
                 crashed.append(process.popen.args)
             if process.popen.stdout:

@@ -176,6 +176,8 @@ def test_of_two_ports_the_smaller_mtu_is_chosen(lab):
 def test_a_port_that_goes_down_is_named(lab):
     target = target_on(lab)
     client = busy_client(lab, target)
+    # On soft-RoCE, a process that is killed just after its port was down may take over a minute.
+    client.may_outlast_kill = target.may_outlast_kill = True
     ip(lab, "link set rdma0 down")
     try:
         # A side that is sending just then may hear of its failed request first.
