@@ -173,9 +173,13 @@ class Rig:
             raise Unavailable(f"{path} is missing; build the target bench_programs")
         return path
 
+    def lasting_path(self, name: str, parent: Path = TMPFS) -> Path:
+        """For a file that all runs share."""
+        return self._folder(parent) / name
+
     def random_file(self, name: str, size_bytes: int, parent: Path = TMPFS) -> Path:
         """Made on first use, and the same for all later runs."""
-        path = self._folder(parent) / name
+        path = self.lasting_path(name, parent)
         if not path.exists():
             if shutil.disk_usage(parent).free < size_bytes + 2**24:
                 raise Unavailable(f"{parent} is too full; free some space or lower --size-mib")
