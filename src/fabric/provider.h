@@ -219,7 +219,8 @@ class Link {
   }
 
   /// The buffers of pending work may have been freed. From now on the CPU must not touch them, not
-  /// even in close(), which follows. The core may call this from inside any LinkEvents call.
+  /// even in close(), which follows. A device must not be given the frames that wait for submit().
+  /// The core may call this from inside any LinkEvents call.
   virtual void drop_work() {}
 
   /// Ends the link at once; unsent work may be lost. The only event after this is on_drained(),

@@ -335,6 +335,16 @@ TEST_P(UcxLinks, pairs_of_a_write_and_a_frame_share_one_message_which_follows_th
   EXPECT_EQ(client->counters.doorbells - doorbells, kPairs + 1);
 }
 
+TEST_P(UcxLinks, frames_that_were_not_submitted_are_dropped_with_the_work) {
+  join(a, b, *server);
+  ASSERT_EQ(a.say("damaged"), Posted::kDone);
+  a.link->drop_work();
+  a.link->close();
+  ASSERT_TRUE(run([&] { return b.events.error.has_value(); }));
+  EXPECT_EQ(b.events.error->code, Errc::kDisconnected);
+  EXPECT_TRUE(b.events.heads.empty());
+}
+
 TEST_P(UcxLinks, an_rkey_is_refused_if_it_is_cut_or_for_another_link_or_size) {
   End c;
   End d;

@@ -49,6 +49,14 @@ void ConnectionState::fail_for_violation(std::string_view how) {
   return true;
 }
 
+[[gnu::noinline]] Posted ConnectionState::send_guarded_frame(WorkId id, const Frame& frame) {
+  if (!can_read(frame.payload)) return Posted::kBusy;
+  const Posted posted = with_link([&](Link& link) { return link.send(id, frame); });
+  // A page that went missing while the link copied it was read as zeros, which must not be sent.
+  if (posted == Posted::kDone && os::any_damage() && !can_read(frame.payload)) link_->drop_work();
+  return posted;
+}
+
 Bytes ConnectionState::linger(const Error& error) {
   const bool unauthenticated = phase_ == Phase::kAdopted;
   const Error ours = make_error(error.code, "{} {}: {}",

@@ -95,9 +95,8 @@ class ConnectionState : public Endpoint {
     return posted;
   }
   Posted send_frame(WorkId id, const Frame& frame) {
-    if (frame.payload_bytes != 0 && domain_.has_guarded_memory.load(std::memory_order_relaxed) &&
-        !can_read(frame.payload)) {
-      return Posted::kBusy;
+    if (frame.payload_bytes != 0 && domain_.has_guarded_memory.load(std::memory_order_relaxed)) {
+      return send_guarded_frame(id, frame);
     }
     return with_link([&](Link& link) { return link.send(id, frame); });
   }
@@ -125,6 +124,7 @@ class ConnectionState : public Endpoint {
   void end(Errc status, std::optional<Error> error = {}, Phase next = Phase::kEnding);
   /// Returns false, after ending the connection, if a page of `payload` is missing.
   bool can_read(std::span<const Slice> payload);
+  Posted send_guarded_frame(WorkId id, const Frame& frame);
 
   WorkerState& worker_;
   DomainState& domain_;

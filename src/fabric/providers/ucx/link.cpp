@@ -205,6 +205,7 @@ void UcxLink::report_failure(Error error) {
 
 // UCX copies a short put or get with the processor, when the device has room for it.
 void UcxLink::drop_work() {
+  sender_.drop_unsent();
   transfers_.abandon_reads();
   if (transfers_.any_posted()) close_endpoint();
 }

@@ -319,7 +319,8 @@ void VerbsLink::wait_for_completions(State next) {
   worker_.in_teardown.add(in_teardown_);
 }
 
-/// Otherwise the doorbell would copy a small write's data, and a completion a bounced read's.
+/// No doorbell may follow, since it would send the chain and copy a small write's data. Nor may a
+/// completion copy a bounced read's.
 void VerbsLink::drop_work() {
   if (resources_.sender) resources_.sender->drop_work();
   if (state_ > State::kFailing) return;

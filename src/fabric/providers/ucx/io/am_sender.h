@@ -25,6 +25,11 @@ class AmSender {
   bool add(const Frame& frame);
   /// Adds the message that ends the link. Returns false if there is no room.
   bool add_last() { return open_slot() != nullptr; }
+  /// Forgets the messages that UCX has not been given.
+  void drop_unsent() {
+    sequence_ -= opened_ - sent_;
+    opened_ = sent_;
+  }
 
   /// Sends the messages whose writes are flushed, and frees the slots that UCX has finished with.
   void advance();
