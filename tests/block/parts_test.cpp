@@ -70,7 +70,7 @@ TEST(DiskAddress, is_told_from_a_file) {
 }
 
 CacheEpoch attach_in_boot(FlushTracker& flush_tracker, std::uint64_t boot) {
-  return flush_tracker.note_attach(1, {1, 1, boot, 0});
+  return flush_tracker.note_attach(1, {.generation = 1, .boot = boot});
 }
 
 Errc flush(FlushTracker& flush_tracker, CacheEpoch epoch) {

@@ -7,6 +7,8 @@
 
 #include "initiator/recovery/flush_tracker.h"
 #include "initiator/session_config.h"
+#include "protocol/native/control.h"
+#include "protocol/native/history.h"
 
 namespace farblock::initiator::native {
 

@@ -226,9 +226,12 @@ void ControlClient::on_attached(const Control& reply) {
   if (!attached || attached->session == 0) {
     return fail_attempt({Errc::kProtocol, "the target's answer to the attach is malformed"});
   }
-  const auto inheritance = reply.appended_to<protocol::Attached, protocol::InheritedState>();
+  const auto inheritance =
+      reply.appended_to<protocol::Attached, protocol::InheritedState>().value_or(
+          protocol::InheritedState{});
   const CacheEpoch epoch = flush_tracker_.note_attach(
-      volume_.identity, *attached, inheritance.value_or(protocol::InheritedState{}));
+      volume_.identity, {attached->generation, attached->boot, attached->failed_syncs,
+                         inheritance.record, inheritance.flags});
   claim_.note_attached();
   const std::string address = address_.to_string();
   if (has_attached_ && !status_.connected) {

@@ -16,6 +16,12 @@ std::atomic_ref<std::uint64_t> word(ResumeState& state, Word index) {
   return std::atomic_ref(state.words[index]);
 }
 
+// Even a store of the same value would take the cache line from the other queues' cores.
+template <typename Atomic, typename Value>
+void store_if_changed(Atomic&& place, Value value) {
+  if (place.load(std::memory_order_relaxed) != value) place.store(value);
+}
+
 }  // namespace
 
 bool ResumeState::has_claim() const { return words[kGeneration] != 0; }
@@ -44,13 +50,14 @@ void FlushTracker::mirror_to(ResumeState* resume) {
 void FlushTracker::save() const {
   if (mirror_ == nullptr) return;
   // The process may die between any two stores. A loss is stored before the epoch that hides it.
-  word(*mirror_, kFlags) = (unflushed() ? kUnflushed : 0) | (loss_unreported() ? kLost : 0);
-  word(*mirror_, kBoot) = boot_;
-  word(*mirror_, kRecord) = record_;
-  word(*mirror_, kFailedSyncs) = failed_syncs_.load();
-  word(*mirror_, kIdentity) = identity_.load();
-  word(*mirror_, kGeneration) = generation_.load();
-  word(*mirror_, kFormat) = kFormatV1;
+  store_if_changed(word(*mirror_, kFlags),
+                   (unflushed() ? kUnflushed : 0) | (loss_unreported() ? kLost : 0));
+  store_if_changed(word(*mirror_, kBoot), boot_);
+  store_if_changed(word(*mirror_, kRecord), record_);
+  store_if_changed(word(*mirror_, kFailedSyncs), failed_syncs_.load());
+  store_if_changed(word(*mirror_, kIdentity), identity_.load());
+  store_if_changed(word(*mirror_, kGeneration), generation_.load());
+  store_if_changed(word(*mirror_, kFormat), kFormatV1);
 }
 
 bool FlushTracker::needs_flush() const {
@@ -67,23 +74,21 @@ block::WriterNote FlushTracker::writer_note() const {
                    (loss_unreported() ? WriterNote::kLost : 0)};
 }
 
-CacheEpoch FlushTracker::note_attach(std::uint64_t identity, const protocol::Attached& attached,
-                                     const protocol::InheritedState& inheritance) {
+CacheEpoch FlushTracker::note_attach(std::uint64_t identity, const AttachOutcome& attached) {
   const std::lock_guard lock(mutex_);
   identity_ = identity;
-  if (attached.generation != 0) generation_ = attached.generation.get();
-  const bool record_was_lost =
-      record_ != 0 && inheritance.record != 0 && inheritance.record != record_;
-  if (inheritance.record != 0) record_ = inheritance.record;
-  if (attached.boot != boot_ || attached.failed_syncs.get() != failed_syncs_ || record_was_lost) {
+  if (attached.generation != 0) generation_ = attached.generation;
+  const bool record_was_lost = record_ != 0 && attached.record != 0 && attached.record != record_;
+  if (attached.record != 0) record_ = attached.record;
+  if (attached.boot != boot_ || attached.failed_syncs != failed_syncs_ || record_was_lost) {
     if (unflushed()) lost_ = true;
     boot_ = attached.boot;
-    failed_syncs_ = attached.failed_syncs.get();
+    failed_syncs_ = attached.failed_syncs;
     ++epoch_;
-    dirty_epoch_.store(CacheEpoch{}, std::memory_order_release);
+    store_if_changed(dirty_epoch_, CacheEpoch{});
   }
-  if ((inheritance.flags & block::WriterNote::kUnflushed) != 0) written_after_ = last_begun_;
-  if ((inheritance.flags & block::WriterNote::kLost) != 0) lost_ = true;
+  if ((attached.inherited & block::WriterNote::kUnflushed) != 0) written_after_ = last_begun_;
+  if ((attached.inherited & block::WriterNote::kLost) != 0) lost_ = true;
   save();
   return CacheEpoch{epoch_};
 }
@@ -114,12 +119,12 @@ void FlushTracker::note_first_write(CacheEpoch epoch, std::uint64_t failed_syncs
   // and the report of a failed sync can overtake the answer to a write which that sync lost.
   if (epoch != CacheEpoch{epoch_} || failed_syncs < failed_syncs_) lost_ = true;
   save();
-  if (epoch == CacheEpoch{epoch_}) dirty_epoch_.store(epoch, std::memory_order_release);
+  if (epoch == CacheEpoch{epoch_}) store_if_changed(dirty_epoch_, epoch);
 }
 
 FlushId FlushTracker::begin_flush() {
   const std::lock_guard lock(mutex_);
-  dirty_epoch_.store(CacheEpoch{}, std::memory_order_release);
+  store_if_changed(dirty_epoch_, CacheEpoch{});
   return FlushId{++last_begun_};
 }
 

@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <mutex>
 
+#include "block/write_history.h"
 #include "initiator/session.h"
-#include "protocol/native/control.h"
-#include "protocol/native/history.h"
+#include "os/bytes.h"
 
 namespace farblock::initiator {
 
@@ -16,6 +16,15 @@ enum class CacheEpoch : std::uint64_t {};
 
 /// Numbers flushes in the order in which they began.
 enum class FlushId : std::uint64_t {};
+
+/// What an attach has found out about the claim and the volume's cache.
+struct AttachOutcome {
+  std::uint64_t generation = 0;  ///< Of the claim; 0 if it has none.
+  std::uint64_t boot = 0;        ///< Changes when the host that caches the writes restarts.
+  std::uint64_t failed_syncs = 0;
+  std::uint64_t record = 0;     ///< Identifies where `failed_syncs` is stored; 0 if nowhere.
+  std::uint32_t inherited = 0;  ///< The WriterNote::flags of the writer that this one continues.
+};
 
 /// Remembers the volume's identity, the claim's generation, and whether writes are unflushed. If
 /// the target may have lost such writes, the next flush fails with kDataLost.
@@ -35,8 +44,7 @@ class FlushTracker {
   [[nodiscard]] block::WriterNote writer_note() const;
 
   /// An attach without the claim keeps the generation, so that a later claim resumes from it.
-  CacheEpoch note_attach(std::uint64_t identity, const protocol::Attached& attached,
-                         const protocol::InheritedState& inheritance = {});
+  CacheEpoch note_attach(std::uint64_t identity, const AttachOutcome& attached);
   /// Stops the mirroring and forgets the generation, which stays in the resume state.
   void note_release();
   /// Makes the next flush fail.
@@ -64,11 +72,15 @@ class FlushTracker {
   [[nodiscard]] bool loss_unreported() const { return lost_ || unreported_failures_ != 0; }
   void save() const;
 
-  std::atomic<CacheEpoch> dirty_epoch_{};  // epoch_, once a write has followed the last flush.
+  // Every queue reads the first two for each write, so they are kept apart from the lock.
+  // dirty_epoch_ equals epoch_ once a write has followed the last flush.
+  alignas(kFalseSharingBytes) std::atomic<CacheEpoch> dirty_epoch_{};
   std::atomic<std::uint64_t> failed_syncs_{0};
   std::atomic<std::uint64_t> identity_{0};
   std::atomic<std::uint64_t> generation_{0};
-  mutable std::mutex mutex_;  // Guards every change, also of the atomics.
+
+  // Guards every change, also of the atomics.
+  alignas(kFalseSharingBytes) mutable std::mutex mutex_;
   ResumeState* mirror_ = nullptr;
   std::uint64_t boot_ = 0;
   std::uint64_t record_ = 0;
