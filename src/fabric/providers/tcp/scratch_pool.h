@@ -13,8 +13,8 @@ namespace farblock::fabric::tcp {
 /// Grows with the buffers in use, and shrinks when that load has passed. Thread: its worker's.
 class ScratchPool {
  public:
-  /// Eight TLS records, with their overhead.
-  static constexpr std::size_t kBytes = 132 * kKiB;
+  /// Sixteen TLS records, with their overhead.
+  static constexpr std::size_t kBytes = 260 * kKiB;
 
   /// Holds one buffer of the pool, or none. The pool must outlive it.
   class Buffer {

@@ -1,5 +1,7 @@
 #include "fabric/providers/tcp/tls.h"
 
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <openssl/err.h>
 
 namespace farblock::fabric::tcp {
@@ -13,6 +15,30 @@ constexpr std::size_t kRecordSlackBytes = 256;
 constexpr std::uint32_t kRecordsPerKey = 1U << 14;
 // After this much, the link's other work and other links get a turn.
 constexpr std::size_t kMaxEncryptedBytes = 2 * kMiB;
+// Eight records. To read more at once is no faster, and would keep other links waiting.
+constexpr std::size_t kMaxFetchedBytes = 132 * kKiB;
+
+// Has the kernel send only full packets, from engage() until it is destroyed. Otherwise each buffer
+// of records would end in a tiny packet, which costs about as much to route as a full one. MSG_MORE
+// does not prevent that, because the next acknowledgement pushes the rest out.
+class Cork {
+ public:
+  explicit Cork(int socket) : socket_(socket) {}
+  Cork(const Cork&) = delete;
+  ~Cork() {
+    if (engaged_) set(0);
+  }
+
+  void engage() {
+    if (!std::exchange(engaged_, true)) set(1);
+  }
+
+ private:
+  void set(int on) const { setsockopt(socket_, IPPROTO_TCP, TCP_CORK, &on, sizeof(on)); }
+
+  int socket_;
+  bool engaged_ = false;
+};
 
 // Cuts iovecs into full records, and copies only the records that span several iovecs.
 class RecordCutter {
@@ -73,11 +99,13 @@ IoResult Tls::send(std::span<iovec> iovecs) {
   ScratchPool::Buffer scratch(scratch_pool_);
   if (iovecs.size() > 1 && !scratch.acquire()) return {.error = ENOMEM};
   RecordCutter records(iovecs, scratch.data());
+  Cork cork(bio_.socket);
   std::size_t encrypted_bytes = 0;
   while (!records.done() && encrypted_bytes < kMaxEncryptedBytes) {
     const Bytes record = records.next();
-    if (bio_.out.room() < record.size() + kRecordSlackBytes && !bio_.flush()) {
-      return {encrypted_bytes, bio_.send_error};
+    if (bio_.out.room() < record.size() + kRecordSlackBytes) {
+      cork.engage();
+      if (!bio_.flush()) return {encrypted_bytes, bio_.send_error};
     }
     if (!encrypt(record)) break;
     if (has_damage(iovecs)) {
@@ -102,7 +130,7 @@ IoResult Tls::receive(std::span<iovec> iovecs) {
   for (const iovec& iov : iovecs) {
     for (std::size_t filled = 0; filled < iov.iov_len;) {
       if (bio_.in.empty() && SSL_pending(ssl_.get()) == 0 &&
-          (std::exchange(fetched, true) || bio_.fetch(ScratchPool::kBytes) == 0)) {
+          (std::exchange(fetched, true) || bio_.fetch(kMaxFetchedBytes) == 0)) {
         return {total_bytes, total_bytes == 0 ? bio_.receive_error : 0};
       }
       std::size_t got = 0;
