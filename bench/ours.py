@@ -177,7 +177,8 @@ def on_ram(rig: Rig, transport: str, load: Load, content: Path) -> Sample:
         rig.run([rig.farblock, "copy", content, target.address, *key])
         return target
 
-    address = rig.keep((transport, content, load.writes), start).address
+    libraries = os.environ.get("LD_LIBRARY_PATH")
+    address = rig.keep((transport, content, load.writes, libraries), start).address
     sample = bench(rig, address, load, rig.client_cpu, key)
     if load.writes:
         verify(rig, address, load, *key, cpu=rig.client_cpu)

@@ -1,63 +1,95 @@
 """What a key costs: TLS on tcp, and nothing on shm."""
 
-import json
-import re
+import argparse
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 import ours
-from model import BANDWIDTH, IOPS, Case, Goal, Measure, Sample, throughput
+import peers
+from model import BANDWIDTH, CPU, IOPS, LATENCY, P99, Case, Goal, Measure, Sample
 from ours import Load
-from rig import Failed, Rig, need
+from rig import Failed, Rig, Unavailable
 
 MIB = 2**20
-RECORD_BYTES = 16384
-LARGE = Load(io_bytes=MIB, depth=4)
+SUM = "no key, plus the cipher"
+LOADS = {"tls-read": ("4 KiB random read, depth 32", Load()),
+         "tls-write": ("4 KiB random write, depth 32", Load("randwrite")),
+         "tls-large": ("1 MiB random read, depth 4", Load("randread", MIB, depth=4)),
+         "tls-large-write": ("1 MiB random write, depth 4", Load("randwrite", MIB, depth=4))}
 
 
-def ram(transport: str, load: Load, keyed: bool) -> Measure:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--openssl", type=Path, metavar="FOLDER",
+                        help="with libssl and libcrypto of another release of OpenSSL, for the "
+                             "cases tls-*-openssl")
+
+
+def ram(transport: str, load: Load) -> Measure:
+    return lambda rig: ours.on_ram(rig, transport, load, rig.data_file())
+
+
+def plain_plus_cipher(load: Load) -> Measure:
+    """As if each request took as long as on plain tcp, and then as long as in the cipher.
+
+    Both ends run the cipher, each on its own core, so it counts once in the rate and twice in the
+    processor time. The p99 is plain tcp's own.
+    """
     def measure(rig: Rig) -> Sample:
-        key: list[object] = []
-        if keyed:
-            key = ["--key-file", rig.scratch / "bench.key"]
-            rig.run([rig.farblock, "keygen", key[1]])
-        listen = f"shm:{rig.scratch}/target.sock" if transport == "shm" else "tcp://127.0.0.1:0"
-        target = rig.start([rig.farblock, "target", "--listen", listen, "--cpu", rig.server_cpu,
-                            "--volume", f"v=ram:{rig.size_bytes}", *key])
-        address = target.wait_for_line("ready").split()[1]
-        rig.run([rig.farblock, "copy", rig.data_file(), address, *key])
-        bench = [rig.farblock, "bench", address, "--pattern", load.pattern, "--depth", load.depth,
-                 "--io-size", load.io_bytes, "--json", *key]
-        done = rig.run([*bench, "--seconds", rig.seconds, "--cpu", rig.client_cpu])
-        rig.run([*bench, "--seconds", 0.2, "--storage-plain-content", rig.data_file()])
-        ours.verify(rig, address, load, *key)
-        report = json.loads(done.output)
-        return throughput(report["iops"], load.io_bytes, load.depth, done.cpu_seconds,
-                          report["operations"])
+        cipher = peers.floor(rig, "tls_floor", "cipher", load, one_core=True)
+        plain = ram("tcp", load)(rig)
+        iops = 1 / (1 / plain[IOPS] + 1 / cipher[IOPS])
+        return {IOPS: iops, BANDWIDTH: iops * load.io_bytes / MIB, LATENCY: load.depth / iops * 1e6,
+                CPU: plain[CPU] + 2 * cipher[CPU], P99: plain[P99]}
 
     return measure
 
 
-def cipher(rig: Rig) -> Sample:
-    output = rig.run([need("openssl", "openssl"), "speed", "-mr", "-elapsed", "-seconds", 1,
-                      "-bytes", RECORD_BYTES, "-evp", "aes-128-gcm"], rig.server_cpu).output
-    found = re.search(r"^\+F:.*:([\d.]+)$", output, re.MULTILINE)
-    if not found:
-        raise Failed(f"openssl speed printed no rate:\n{output}")
-    return {BANDWIDTH: float(found[1]) / MIB}
+@contextmanager
+def libraries_from(folder: str) -> Iterator[None]:
+    """The programs that start meanwhile look in `folder` first."""
+    before = os.environ.get("LD_LIBRARY_PATH")
+    os.environ["LD_LIBRARY_PATH"] = f"{folder}:{before}" if before else folder
+    try:
+        yield
+    finally:
+        del os.environ["LD_LIBRARY_PATH"]
+        if before is not None:
+            os.environ["LD_LIBRARY_PATH"] = before
 
 
-def plain_then_cipher(rig: Rig) -> Sample:
-    """The rate if each byte took as long as on plain tcp, and then as long as in the cipher."""
-    encrypting = cipher(rig)[BANDWIDTH]
-    plain = ram("tcp", LARGE, keyed=False)(rig)[BANDWIDTH]
-    return {BANDWIDTH: 1 / (1 / plain + 1 / encrypting)}
+def with_other_openssl(side: Measure) -> Measure:
+    def measure(rig: Rig) -> Sample:
+        if rig.options.openssl is None:
+            raise Unavailable("name a folder with another OpenSSL's libraries in --openssl")
+        folder = str(rig.options.openssl.resolve())
+        with libraries_from(folder):
+            loaded = rig.run(["ldd", rig.farblock]).output
+            if not all(f"{folder}/{name}.so" in loaded for name in ("libssl", "libcrypto")):
+                raise Failed(f"farblock does not load OpenSSL from {folder}:\n{loaded}")
+            return side(rig)
+
+    return measure
+
+
+def keyed(name: str, title: str, load: Load, other_openssl: bool) -> Case:
+    def side(measure: Measure) -> Measure:
+        return with_other_openssl(measure) if other_openssl else measure
+
+    def bare(rig: Rig) -> Sample:
+        return peers.floor(rig, "tls_floor", "write" if load.writes else "read", load)
+
+    return Case(f"{name}-openssl" if other_openssl else name,
+                f"tcp with TLS{' from --openssl' if other_openssl else ''}, RAM, {title}",
+                side(ram("tls", load)),
+                {SUM: side(plain_plus_cipher(load)), "bare libssl": side(bare)},
+                [Goal(IOPS, SUM, at_least=0.9), Goal(IOPS, "bare libssl")])
 
 
 CASES = [
-    Case("tls-read", "tcp with TLS, RAM, 4 KiB random read, depth 32", ram("tcp", Load(), True),
-         {"no key": ram("tcp", Load(), False)}, [Goal(IOPS, "no key", at_least=0.5)]),
-    Case("tls-large", "tcp with TLS, RAM, 1 MiB random read, depth 4", ram("tcp", LARGE, True),
-         {"no key, plus the cipher": plain_then_cipher},
-         [Goal(BANDWIDTH, "no key, plus the cipher", at_least=0.8)]),
-    Case("shm-keyed", "shm with a key, RAM, 4 KiB random read, depth 32", ram("shm", Load(), True),
-         {"no key": ram("shm", Load(), False)}, [Goal(IOPS, "no key", at_least=0.95)]),
+    *(keyed(name, title, load, other_openssl) for other_openssl in (False, True)
+      for name, (title, load) in LOADS.items()),
+    Case("shm-keyed", "shm with a key, RAM, 4 KiB random read, depth 32", ram("keyed-shm", Load()),
+         {"no key": ram("shm", Load())}, [Goal(IOPS, "no key", at_least=0.95)]),
 ]

@@ -87,6 +87,22 @@ def test_headline_selects_the_main_table(lab: Lab) -> None:
     assert not any(name.startswith(("curve-", "fabric-", "tls-")) for name in names)
 
 
+@pytest.mark.slow
+def test_a_keyed_case_measures_its_floors(lab: Lab) -> None:
+    done = run_briefly(lab, "tls-write", "tls-large")
+    assert done.returncode in (0, 3), done.stdout + done.stderr
+    for name in ("tls-write", "tls-large"):
+        samples = results(lab)[name]["samples"]
+        for side in ("farblock", "no key, plus the cipher", "bare libssl"):
+            assert samples[side][0]["operations/s"] > 0
+
+
+def test_a_folder_without_openssl_is_not_measured_as_if_it_had_one(lab: Lab) -> None:
+    done = run_briefly(lab, "tls-read-openssl", "--openssl", lab.path("."))
+    assert done.returncode == 1
+    assert "does not load OpenSSL from" in done.stdout
+
+
 def test_an_unknown_case_is_wrong_usage(lab: Lab) -> None:
     assert "--list" in lab.run_program(RUN, "shm-raed", status=2).stderr
 
