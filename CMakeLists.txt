@@ -29,7 +29,7 @@ include(cmake/library.cmake)
 include(cmake/install.cmake)
 
 if(FARBLOCK_PROGRAM)
-  foreach(layer volume export target bridge service tools cli)
+  foreach(layer volume export target local bridge service tools cli)
     add_subdirectory(src/${layer})
   endforeach()
   add_subdirectory(packaging)

@@ -1,1 +1,1 @@
-farblock_layer(bridge USES initiator virtio)
+farblock_layer(bridge USES initiator local virtio)

@@ -21,8 +21,12 @@ namespace {
 using vhost::DiskServer;
 
 Result<DiskConfig> config_for(const DiskSettings& disk, const Settings& settings,
-                              std::size_t workers) {
-  FARBLOCK_TRY(initiator::parse_paths(disk.addresses));
+                              std::size_t workers, local::Host* host) {
+  if (disk.volume.empty()) {
+    FARBLOCK_TRY(initiator::parse_paths(disk.addresses));
+  } else if (host == nullptr || disk.addresses.size() != 1) {
+    return fail(Errc::kInvalidArgument, "a local disk needs the bridge's host, and one address");
+  }
   auto event_fd = os::EventFd::create();
   FARBLOCK_TRY(event_fd);
   const auto log_with_socket = [sink = settings.log, socket = disk.socket](LogLevel level,
@@ -38,7 +42,8 @@ Result<DiskConfig> config_for(const DiskSettings& disk, const Settings& settings
                   .fabric = settings.fabric,
                   .log = log_with_socket},
       .stop_timeout = settings.stop_timeout,
-      .tracker = std::make_unique<DiskStatusTracker>(disk, name, workers, std::move(*event_fd))};
+      .tracker = std::make_unique<DiskStatusTracker>(disk, name, workers, std::move(*event_fd),
+                                                     disk.volume.empty() ? nullptr : host)};
 }
 
 using Disks = std::vector<std::unique_ptr<DiskServer>>;
@@ -82,7 +87,8 @@ Result<> stop_disks(std::span<const std::unique_ptr<DiskServer>> disks, Duration
   }
   if (stopping.empty()) return outcome;
   const auto late = texts_of(stopping, [](const Stopping& each) { return each.disk->socket(); });
-  return fail(Errc::kTimedOut, "{} did not drain and flush within {:g} s; check the target",
+  return fail(Errc::kTimedOut,
+              "{} did not drain and flush within {:g} s; check the target or the storage",
               join(late, ", "), in_seconds(limit));
 }
 
@@ -91,6 +97,9 @@ class RunningBridge final : public Bridge {
   explicit RunningBridge(Settings settings) : settings_(std::move(settings)) {}
   ~RunningBridge() override {
     for (const auto& disk : disks_) disk->begin_stop();
+    disks_.clear();
+    leaving_.clear();
+    if (host_) host_->halt();
   }
 
   Result<> start_workers(const std::vector<unsigned>& cpus) {
@@ -108,9 +117,19 @@ class RunningBridge final : public Bridge {
     return {};
   }
 
+  Result<local::Host*> start_host(const std::string& state_folder) override {
+    if (host_) return host_.get();
+    local::Host::Settings settings{.state_folder = state_folder,
+                                   .control_timeout = settings_.control_timeout,
+                                   .log = settings_.log};
+    for (const Worker& worker : workers_) settings.workers.push_back(worker.thread.get());
+    FARBLOCK_TRY(assign(host_, local::Host::start(settings)));
+    return host_.get();
+  }
+
   Result<> add_disk(const DiskSettings& disk) override {
     drop_stopped();
-    auto config = config_for(disk, settings_, workers_.size());
+    auto config = config_for(disk, settings_, workers_.size(), host_.get());
     FARBLOCK_TRY(config);
     // Disks that use one queue each do not all get the first worker.
     std::vector<Worker*> in_turn(workers_.size());
@@ -153,6 +172,16 @@ class RunningBridge final : public Bridge {
   }
 
   Result<> stop(Duration limit) override {
+    if (!host_) return stop_all_disks(limit);
+    // What was acknowledged is flushed even if one disk holds up its own stop.
+    const TimePoint deadline = after(os::now(), limit);
+    const Result<> stopped = stop_all_disks(limit / 4 * 3);
+    const Result<> flushed = host_->stop(std::max(deadline - os::now(), limit / 4));
+    return stopped ? flushed : stopped;
+  }
+
+ private:
+  Result<> stop_all_disks(Duration limit) {
     const TimePoint deadline = after(os::now(), limit);
     const Result<> stopped = stop_disks(disks_, limit);
     log_totals();
@@ -161,7 +190,6 @@ class RunningBridge final : public Bridge {
     return stop_disks(leaving_, std::max(deadline - os::now(), Duration::zero()));
   }
 
- private:
   Result<Disks::iterator> find(const std::string& socket) {
     const auto found = std::ranges::find(disks_, socket, &DiskServer::socket);
     if (found != disks_.end()) return found;
@@ -184,6 +212,7 @@ class RunningBridge final : public Bridge {
   }
 
   const Settings settings_;
+  std::unique_ptr<local::Host> host_;  // The workers poll parts of it until they end.
   std::vector<Worker> workers_;
   std::size_t added_ = 0;
   mutable std::mutex mutex_;  // For changes to disks_, and for status().

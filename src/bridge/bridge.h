@@ -1,4 +1,4 @@
-// The bridge: remote volumes offered to local programs and virtual machines.
+// The bridge: volumes, remote or local, offered to local programs and virtual machines.
 #pragma once
 
 #include <array>
@@ -13,6 +13,7 @@
 #include "farblock/fabric_memory.h"
 #include "farblock/key.h"
 #include "farblock/result.h"
+#include "local/host.h"
 #include "os/clock.h"
 #include "os/socket/socket.h"
 #include "os/thread/waiter.h"
@@ -36,6 +37,9 @@ struct DiskSettings {
   bool force = false;
   /// Nothing takes pages from the client's memory, as a balloon does, so a device may pin it.
   bool fixed_memory = false;
+  /// Set for a local disk: its volume's name in the bridge's host. `addresses` then holds one text,
+  /// which is only shown and makes the default serial number.
+  std::string volume;
 
   bool operator==(const DiskSettings&) const = default;
 };
@@ -102,14 +106,19 @@ class Bridge {
   /// end the process without destroying the bridge.
   virtual ~Bridge() = default;
 
+  /// Starts the host of the local disks' volumes, or returns the one that it has started. The host
+  /// lives as long as the bridge. If `state_folder` is empty, no state outlives the process.
+  virtual Result<local::Host*> start_host(const std::string& state_folder) = 0;
+
   // None of these three disturbs another disk.
 
-  /// Errors: as for start(); nothing is then added.
+  /// A local disk needs start_host() first. Errors: as for start(); nothing is then added.
   virtual Result<> add_disk(const DiskSettings& disk) = 0;
   /// Gives the disk of that socket new addresses and a new key for its next connect; its client
   /// notices nothing. They must lead to the same volume. Other settings apply from the next
   /// client on. Nothing changes if it fails.
-  /// Errors: kNotFound; kInvalidArgument for a wrong address, another transport or other `access`.
+  /// Errors: kNotFound; kInvalidArgument for a wrong address, or another transport, `volume` or
+  /// `access`.
   virtual Result<> change_disk(const DiskSettings& disk) = 0;
   /// Like stop(), for one disk, whose client is disconnected. The disk is removed even on failure;
   /// its stop then continues in the background. Errors: kNotFound; those of stop().
@@ -118,7 +127,8 @@ class Bridge {
   /// Thread: any, at any time. It waits for no target and no client.
   [[nodiscard]] virtual Status status() const = 0;
 
-  /// Removes the sockets, lets the requests under way finish, flushes and detaches.
+  /// Removes the sockets, lets the requests under way finish, flushes and detaches. Then it
+  /// stops the host.
   /// Errors: kTimedOut, naming the disks that had not finished within `limit`; a flush's error.
   virtual Result<> stop(Duration limit) = 0;
 };

@@ -15,7 +15,7 @@ constexpr Errc kAbandoned = Errc::kCancelled;
 
 Result<std::shared_ptr<Session>> await_session(const DiskConfig& config,
                                                const std::function<bool()>& wanted) {
-  auto session = config.tracker->start_session(config.options);
+  auto session = config.tracker->start_session(config.options, config.client_socket);
   FARBLOCK_TRY(session);
   for (bool told = false; wanted();) {
     if ((*session)->wait_attached(kAttachPollInterval)) return session;

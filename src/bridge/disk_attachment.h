@@ -19,6 +19,7 @@ struct DiskConfig {
   Duration stop_timeout{};
   std::unique_ptr<DiskStatusTracker> tracker;
   DiskSettings client_settings;  ///< The settings as they were when the present client arrived.
+  int client_socket = -1;        ///< The present client's connection.
 };
 
 /// Thread: the disk's; every call may block. Workers may use the session, the tracker, and buffer()

@@ -12,9 +12,29 @@ using initiator::Session;
 // Failures of one cause that follow each other this closely are one failure.
 constexpr Duration kSameFailureWithin = std::chrono::seconds(60);
 
+Result<std::shared_ptr<Session>> open_remote(const std::vector<std::string>& addresses,
+                                             const initiator::LastKnownPath& last_path,
+                                             const DiskOptions& options,
+                                             initiator::SessionOptions session_options) {
+  const auto paths = initiator::parse_paths(addresses);
+  FARBLOCK_TRY(paths);
+  const auto is_last = [&](const auto& path) { return path.to_string() == last_path.address; };
+  if (std::ranges::any_of(*paths, is_last)) session_options.last_path = last_path;
+  return initiator::open_session(addresses, options, std::move(session_options));
+}
+
+Result<std::string> transport_of(const DiskSettings& disk) {
+  if (!disk.volume.empty() && disk.addresses.size() == 1)
+    return std::string(initiator::kLocalScheme);
+  const auto paths = initiator::parse_paths(disk.addresses);
+  FARBLOCK_TRY(paths);
+  return paths->front().scheme;
+}
+
 }  // namespace
 
-Result<std::shared_ptr<Session>> DiskStatusTracker::start_session(DiskOptions options) {
+Result<std::shared_ptr<Session>> DiskStatusTracker::start_session(DiskOptions options,
+                                                                  int client_socket) {
   std::unique_lock lock(mutex_);
   const DiskSettings used = settings_;
   initiator::SessionOptions session_options{
@@ -25,20 +45,17 @@ Result<std::shared_ptr<Session>> DiskStatusTracker::start_session(DiskOptions op
   session_options.new_volume_remedy = "restart the client";
   lock.unlock();
 
-  const auto paths = initiator::parse_paths(used.addresses);
-  FARBLOCK_TRY(paths);
-  const auto is_last = [&](const auto& path) { return path.to_string() == last_path.address; };
-  if (std::ranges::any_of(*paths, is_last)) session_options.last_path = last_path;
   options.key = used.key;
-  auto started = initiator::open_session(used.addresses, options, std::move(session_options));
+  auto started = is_local()
+                     ? host_->open_session({used.volume, used.addresses.front(), client_socket},
+                                           options, std::move(session_options))
+                     : open_remote(used.addresses, last_path, options, std::move(session_options));
   FARBLOCK_TRY(started);
   Session* const session = started->get();
 
   lock.lock();
   session_ = session;
-  if (settings_ != used) {
-    session->redirect(initiator::parse_paths(settings_.addresses).value_or(*paths), settings_.key);
-  }
+  if (settings_ != used) redirect_session();
   lock.unlock();
   return std::shared_ptr<Session>(session, [this, owner = std::move(*started)](Session*) mutable {
     const auto last = std::move(owner);  // Its destructor may block, so it runs after the unlock.
@@ -61,12 +78,16 @@ void DiskStatusTracker::record_session_end(const Session& session) {
 }
 
 Result<> DiskStatusTracker::change(const DiskSettings& settings) {
-  auto paths = initiator::parse_paths(settings.addresses);
-  FARBLOCK_TRY(paths);
+  const auto transport = transport_of(settings);
+  FARBLOCK_TRY(transport);
   const std::lock_guard lock(mutex_);
-  const auto present = initiator::parse_paths(settings_.addresses);
-  FARBLOCK_TRY(present);
-  if (paths->front().scheme != present->front().scheme || settings.access != settings_.access) {
+  if (settings.volume != settings_.volume) {
+    return fail(
+        Errc::kInvalidArgument,
+        "the volume of {} cannot change while it is served; remove the disk and add it again",
+        settings.socket);
+  }
+  if (transport_of(settings_).value_or("") != *transport || settings.access != settings_.access) {
     return fail(Errc::kInvalidArgument,
                 "the transport and the socket's mode and group of {} cannot change while it is "
                 "served; remove the disk and add it again",
@@ -75,8 +96,14 @@ Result<> DiskStatusTracker::change(const DiskSettings& settings) {
   if (settings == settings_) return {};
   if (settings.force != settings_.force) force_changed_ = true;
   settings_ = settings;
-  if (session_ != nullptr) session_->redirect(std::move(*paths), settings.key);
+  redirect_session();
   return {};
+}
+
+void DiskStatusTracker::redirect_session() const {
+  if (session_ == nullptr || is_local()) return;
+  auto paths = initiator::parse_paths(settings_.addresses);
+  if (paths) session_->redirect(std::move(*paths), settings_.key);
 }
 
 DiskSettings DiskStatusTracker::settings_for_client(DiskOptions& options) {

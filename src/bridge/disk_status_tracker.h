@@ -17,15 +17,21 @@ namespace farblock::bridge {
 /// Thread: any. No call waits for a target.
 class DiskStatusTracker {
  public:
-  DiskStatusTracker(DiskSettings settings, std::string name, std::size_t workers, os::EventFd event)
+  /// `host` is null unless the disk is local.
+  DiskStatusTracker(DiskSettings settings, std::string name, std::size_t workers, os::EventFd event,
+                    local::Host* host)
       : settings_(std::move(settings)),
         name_(std::move(name)),
+        host_(host),
         stats_(workers),
         event_fd_(std::move(event)) {}
 
   /// Starts a session that waits for its target, on the present addresses and with the present key.
   /// The tracker reports on the session until its last pointer is gone, and must outlive it.
-  Result<std::shared_ptr<initiator::Session>> start_session(DiskOptions options);
+  /// Host::open_session() describes `client_socket`.
+  Result<std::shared_ptr<initiator::Session>> start_session(DiskOptions options,
+                                                            int client_socket = -1);
+  [[nodiscard]] bool is_local() const { return host_ != nullptr; }
   Result<> change(const DiskSettings& settings);
   /// Returns the settings for a new client, and applies them to `options`. It sets `force` only if
   /// that setting has changed, so that a takeover which has been made is not made again.
@@ -46,10 +52,12 @@ class DiskStatusTracker {
 
  private:
   void record_session_end(const initiator::Session& session);
+  void redirect_session() const;
 
   mutable std::mutex mutex_;
   DiskSettings settings_;
   const std::string name_;
+  local::Host* const host_;
   bool force_changed_ = true;
   initiator::Session* session_ = nullptr;
   std::string client_;

@@ -18,6 +18,7 @@ IoForwarder::IoForwarder(Owner& owner, Worker& worker, const DiskAttachment& att
       info_(attachment.info()),
       queue_(std::move(queue)),
       queue_depth_(queue_depth),
+      completes_at_submit_(attachment.tracker().is_local()),
       segments_(info_.max_segments) {}
 
 void IoForwarder::set_policy(const IoPolicy& policy) {

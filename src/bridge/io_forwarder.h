@@ -55,6 +55,8 @@ class IoForwarder {
   /// From now on all data goes through `buffer`. Call it at most once.
   void copy_through(std::unique_ptr<BounceBuffer> buffer) { bounce_ = std::move(buffer); }
   [[nodiscard]] bool copies() const { return bounce_ != nullptr; }
+  /// Whether submitting may complete requests at once, so that it pays to poll straight after.
+  [[nodiscard]] bool completes_at_submit() const { return completes_at_submit_; }
   [[nodiscard]] bool paused() const { return policy_.paused; }
   [[nodiscard]] bool wants_claim() const { return wants_claim_; }
   [[nodiscard]] bool saw_flush() const { return saw_flush_; }
@@ -116,6 +118,7 @@ class IoForwarder {
   std::unique_ptr<BounceBuffer> bounce_;  // Outlives the queue, whose requests borrow it.
   Queue queue_;
   const std::uint32_t queue_depth_;
+  const bool completes_at_submit_;
   IoPolicy policy_;
   std::size_t parts_in_queue_ = 0;
   bool armed_ = true;

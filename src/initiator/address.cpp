@@ -84,6 +84,7 @@ bool DiskAddress::has_host_name() const {
 }
 
 std::string DiskAddress::to_string() const {
+  if (scheme == kLocalScheme) return target;
   if (scheme == "vhost") return (target.starts_with("//") ? "vhost://" : "vhost:") + target;
   if (!volume.empty()) return target + "/" + volume;
   // The socket's last part must not be taken for a volume.

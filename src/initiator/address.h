@@ -9,9 +9,13 @@
 
 namespace farblock::initiator {
 
+/// The transport of a volume that is open in this process. No text parses to it.
+inline constexpr std::string_view kLocalScheme = "local";
+
 struct DiskAddress {
-  std::string scheme;  ///< "shm", "tcp", "rdma", "ucx" or "vhost".
-  std::string target;  ///< The fabric address, or for "vhost" the socket's path.
+  std::string scheme;  ///< "shm", "tcp", "rdma", "ucx", "vhost" or kLocalScheme.
+  /// The fabric address; for "vhost" the socket's path; for a local volume, a text for messages.
+  std::string target;
   std::string volume;  ///< Empty: the target's only volume.
 
   /// For shm:PATH it looks at the file system: the last part of PATH is the volume, unless PATH is

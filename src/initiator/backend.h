@@ -13,6 +13,7 @@
 #include "farblock/fabric.h"
 #include "initiator/buffer_table.h"
 #include "os/process/misuse.h"
+#include "os/thread/loop.h"
 
 namespace farblock::initiator {
 
@@ -49,6 +50,9 @@ class QueueBackend {
   virtual std::size_t poll(std::span<IoCompletion> out) = 0;
   [[nodiscard]] virtual int fd() const = 0;
   virtual bool arm() = 0;
+  /// See join_loop(). By default the loop watches fd().
+  virtual Result<> join(os::Loop& loop, os::Poller& poller) { return loop.watch(poller, fd()); }
+  virtual void leave(os::Loop& loop) { loop.unwatch(fd()); }
   [[nodiscard]] virtual fabric::Counters counters() const { return {}; }
   /// poll() for a child of fork(): fails each request with kDisconnected, touching nothing shared.
   virtual std::size_t fail_inherited(std::span<IoCompletion> out) = 0;
@@ -92,7 +96,7 @@ struct Internals {
   static Result<Queue> open_queue(Backend& backend, std::uint32_t depth, bool writable);
   static Result<Buffer> make_buffer(const Backend& backend, Result<std::shared_ptr<Memory>> memory);
   static Result<Buffer> allocate(Backend& backend, std::size_t size_bytes);
-  static const QueueBackend& backend_of(const Queue& queue) { return *queue.backend_; }
+  static QueueBackend& backend_of(const Queue& queue) { return *queue.backend_; }
 };
 
 }  // namespace farblock::initiator

@@ -148,6 +148,13 @@ inline Disk make_disk(std::shared_ptr<Backend> backend, const DiskOptions& optio
   return Internals::make_disk(std::move(backend), options.writable);
 }
 
+/// Has `loop` poll `poller`, which polls and arms the queue, whenever the queue has work. Call
+/// leave_loop() before either is destroyed. Thread: the loop's.
+inline Result<> join_loop(Queue& queue, os::Loop& loop, os::Poller& poller) {
+  return Internals::backend_of(queue).join(loop, poller);
+}
+inline void leave_loop(Queue& queue, os::Loop& loop) { Internals::backend_of(queue).leave(loop); }
+
 /// The totals of the queue's fabric worker, or zeros if it has none. Thread: the queue's.
 fabric::Counters counters_of(const Queue& queue);
 

@@ -16,6 +16,11 @@ Result<SessionConfig> make_session_config(const std::vector<std::string>& addres
                                           DiskOptions options, SessionOptions session_options) {
   auto paths = parse_paths(addresses);
   FARBLOCK_TRY(paths);
+  return complete_session_config(std::move(*paths), std::move(options), std::move(session_options));
+}
+
+Result<SessionConfig> complete_session_config(std::vector<DiskAddress> paths, DiskOptions options,
+                                              SessionOptions session_options) {
   if (options.name.empty()) {
     options.name = fmt::format("{}-{}-{:012x}", os::host_name(), getpid(), os::random_id() >> 16);
   }
@@ -35,7 +40,7 @@ Result<SessionConfig> make_session_config(const std::vector<std::string>& addres
   // This is safe: only a response says that a buffer is filled, and no request is an atomic write.
   options.fabric.relaxed_ordering = true;
   if (!options.fabric.log) options.fabric.log = options.log;
-  return SessionConfig{std::move(*paths), std::move(options), std::move(session_options),
+  return SessionConfig{std::move(paths), std::move(options), std::move(session_options),
                        os::random_id(), os::host_name()};
 }
 

@@ -22,6 +22,9 @@ struct SessionConfig {
 /// Errors: kInvalidArgument.
 Result<SessionConfig> make_session_config(const std::vector<std::string>& addresses,
                                           DiskOptions options, SessionOptions session_options = {});
+/// The same for addresses that need no parsing.
+Result<SessionConfig> complete_session_config(std::vector<DiskAddress> paths, DiskOptions options,
+                                              SessionOptions session_options);
 
 /// Opens a fabric domain that reaches all of the addresses.
 Result<fabric::Domain> open_domain(const SessionConfig& config);

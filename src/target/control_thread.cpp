@@ -1,25 +1,17 @@
-// The control plane's effects, as tasks for the workers and for background threads.
 #include "target/control_thread.h"
 
 #include "os/error.h"
 
 namespace farblock::target {
 
-ControlThread::ControlThread(const Settings& settings,
-                             const std::vector<std::unique_ptr<Worker>>& workers,
-                             ConnectionLimiter& limiter, os::TimerFd timer)
-    : workers_(workers),
-      limiter_(limiter),
-      control_(settings, exports::boot_id(), *this),
-      timer_(std::move(timer)) {}
+ControlThread::ControlThread(const Settings& settings, Router& router, os::TimerFd timer)
+    : router_(router), control_(settings, exports::boot_id(), *this), timer_(std::move(timer)) {}
 
-Result<std::unique_ptr<ControlThread>> ControlThread::start(
-    const Settings& settings, const std::vector<std::unique_ptr<Worker>>& workers,
-    ConnectionLimiter& limiter) {
+Result<std::unique_ptr<ControlThread>> ControlThread::start(const Settings& settings,
+                                                            Router& router) {
   auto timer = os::TimerFd::create();
   FARBLOCK_TRY(timer);
-  std::unique_ptr<ControlThread> started(
-      new ControlThread(settings, workers, limiter, std::move(*timer)));
+  std::unique_ptr<ControlThread> started(new ControlThread(settings, router, std::move(*timer)));
   auto thread = os::LoopThread::start("fb-sessions");
   FARBLOCK_TRY(thread);
   ControlThread* const self = started.get();
@@ -64,26 +56,6 @@ void ControlThread::advance() {
 bool ControlThread::poll() {
   if (os::now() >= due_) advance();
   return false;
-}
-
-void ControlThread::reply(ConnectionId id, protocol::Control reply) {
-  on_server(id.worker, &native::Server::reply, id, reply);
-}
-
-void ControlThread::hang_up(ConnectionId id) { on_server(id.worker, &native::Server::hang_up, id); }
-
-void ControlThread::admit(ConnectionId id, Result<exports::QueueGrant> grant) {
-  on_server(id.worker, &native::Server::admit, id, grant);
-}
-
-void ControlThread::close_queues(std::uint64_t session) {
-  for (std::size_t i = 0; i < workers_.size(); ++i)
-    on_server(i, &native::Server::close_queues, session);
-}
-
-void ControlThread::session_over() {
-  for (const auto& worker : workers_)
-    worker->thread().loop().post([&each = *worker] { each.log_totals(); });
 }
 
 void ControlThread::save(const exports::ExportedVolume& volume, const exports::VolumeState& state) {

@@ -1,25 +1,34 @@
-// The thread that runs a target's control plane: gives it the time, and carries out its effects.
+// The thread that runs a control plane: gives it the time, and carries out its effects.
 #pragma once
 
+#include <functional>
 #include <future>
 #include <memory>
 #include <optional>
-#include <vector>
 
 #include "os/random.h"
 #include "os/thread/loop.h"
 #include "target/control_plane.h"
-#include "target/worker.h"
+#include "target/native/server.h"
 
 namespace farblock::target {
 
 /// Thread: any.
 class ControlThread final : private ControlPlane::Effects, private os::Poller {
  public:
-  /// `workers` must be complete before the first event. It and `limiter` must last until halt().
-  static Result<std::unique_ptr<ControlThread>> start(
-      const Settings& settings, const std::vector<std::unique_ptr<Worker>>& workers,
-      ConnectionLimiter& limiter);
+  /// Carries out the effects that concern connections and queues, which other threads own.
+  /// Thread: the control thread. exports::Effects describes the two calls.
+  class Router : public native::ControlHandler::Effects {
+   public:
+    virtual void close_queues(std::uint64_t session) = 0;
+    virtual void session_over() {}
+
+   protected:
+    ~Router() = default;
+  };
+
+  /// `router` must last until halt(). Of `settings` it uses the log, the limits and the timeout.
+  static Result<std::unique_ptr<ControlThread>> start(const Settings& settings, Router& router);
   /// Ends the thread. The object keeps its references to the volumes until it is destroyed.
   void halt() { thread_.reset(); }
 
@@ -32,30 +41,26 @@ class ControlThread final : private ControlPlane::Effects, private os::Poller {
   std::future<void> stop();
 
  private:
-  ControlThread(const Settings& settings, const std::vector<std::unique_ptr<Worker>>& workers,
-                ConnectionLimiter& limiter, os::TimerFd timer);
+  ControlThread(const Settings& settings, Router& router, os::TimerFd timer);
 
   void advance();
   bool poll() override;
-  /// Has the worker call `method` of its native server, with copies of `args`.
-  template <typename Method, typename... Args>
-  void on_server(std::size_t worker, Method method, const Args&... args) {
-    native::Server& server = workers_[worker]->server();
-    server.context.loop.post([&server, method, args...] { (server.*method)(args...); });
-  }
 
-  void reply(exports::ConnectionId id, protocol::Control reply) override;
-  void hang_up(exports::ConnectionId id) override;
-  void admit(exports::ConnectionId id, Result<exports::QueueGrant> grant) override;
-  void count_refusal(Errc cause) override { limiter_.count_refusal(cause); }
-  void close_queues(std::uint64_t session) override;
-  void session_over() override;
+  void reply(exports::ConnectionId id, protocol::Control reply) override {
+    router_.reply(id, std::move(reply));
+  }
+  void hang_up(exports::ConnectionId id) override { router_.hang_up(id); }
+  void admit(exports::ConnectionId id, Result<exports::QueueGrant> grant) override {
+    router_.admit(id, std::move(grant));
+  }
+  void count_refusal(Errc cause) override { router_.count_refusal(cause); }
+  void close_queues(std::uint64_t session) override { router_.close_queues(session); }
+  void session_over() override { router_.session_over(); }
   void save(const exports::ExportedVolume& volume, const exports::VolumeState& state) override;
   void run(Job job) override;
   std::uint64_t random_id() override { return os::random_id(); }
 
-  const std::vector<std::unique_ptr<Worker>>& workers_;
-  ConnectionLimiter& limiter_;
+  Router& router_;
   ControlPlane control_;
   os::TimerFd timer_;
   TimePoint due_ = TimePoint::max();

@@ -6,15 +6,14 @@
 #include <mutex>
 #include <set>
 
-#include "export/shutdown_flush.h"
 #include "fabric/setup/address.h"
 #include "os/error.h"
 #include "os/thread/worker_count.h"
 #include "target/control_thread.h"
 #include "target/domain_regions.h"
 #include "target/local_users.h"
-#include "target/worker.h"
-#include "volume/cluster_lock.h"
+#include "target/served_volumes.h"
+#include "target/worker_router.h"
 
 namespace farblock::target {
 namespace {
@@ -70,8 +69,10 @@ class RunningTarget final : public Target {
 
   Result<> start() {
     FARBLOCK_TRY(open_domains());
-    FARBLOCK_TRY(assign(control_thread_, ControlThread::start(settings_, workers_, limiter_)));
+    FARBLOCK_TRY(assign(control_thread_, ControlThread::start(settings_, router_)));
     FARBLOCK_TRY(start_workers());
+    volumes_.emplace(*control_thread_, settings_.state_folder, DomainRegions::in(domains_),
+                     workers_.size());
     FARBLOCK_TRY(set_access(std::exchange(settings_.access, {})));
     for (NamedVolume& named : std::exchange(settings_.volumes, {})) {
       FARBLOCK_TRY(add_volume(std::move(named)));
@@ -87,50 +88,11 @@ class RunningTarget final : public Target {
 
   Result<> add_volume(NamedVolume named) override {
     FARBLOCK_TRY(check_volume_name(named.name));
-    const std::lock_guard lock(changing_);
-    if (const auto found = volumes_.find(named.name); found != volumes_.end() && found->second) {
-      return fail(Errc::kInvalidArgument, "two volumes are named {}", named.name);
-    }
-    if (!named.volume) {
-      volumes_[named.name] = nullptr;
-      control_thread_->call(
-          [&](ControlPlane& control) { control.volumes.announce(named.name, named.why_not_open); });
-      return {};
-    }
-    const auto exported =
-        exports::ExportedVolume::create({.name = named.name,
-                                         .volume = named.volume,
-                                         .state_folder = settings_.state_folder,
-                                         .register_memory = DomainRegions::in(domains_),
-                                         .workers = workers_.size()});
-    if (!exported) return fail(exported.error(), "cannot serve volume {}", named.name);
-    volumes_[named.name] = *exported;
-    control_thread_->call(
-        [&](ControlPlane& control) { control.volumes.add(*exported, os::now()); });
-    watch_cluster(**exported);
-    return {};
+    return volumes_->add(std::move(named));
   }
 
   Result<> remove_volume(const std::string& name, Duration timeout) override {
-    auto done = std::make_shared<std::promise<Result<>>>();
-    std::future<Result<>> outcome = done->get_future();
-    {
-      const std::lock_guard lock(changing_);
-      const auto found = volumes_.find(name);
-      if (found == volumes_.end())
-        return fail(Errc::kNotFound, "there is no volume '{}'", printable(name));
-      if (!found->second) done->set_value({});
-      volumes_.erase(found);
-      control_thread_->call([&](ControlPlane& control) {
-        control.volumes.remove(name, exports::release_in_background(done));
-      });
-    }
-    if (outcome.wait_until(after(os::now(), timeout)) == std::future_status::ready)
-      return outcome.get();
-    return fail(
-        Errc::kTimedOut,
-        "volume {} is removed, but its I/O has not ended within {:g} s; it stays open until then",
-        name, in_seconds(timeout));
+    return volumes_->remove(name, timeout);
   }
 
   Result<> set_access(AccessConfig access) override {
@@ -185,11 +147,7 @@ class RunningTarget final : public Target {
         worker->log_totals(LogLevel::kInfo);
       });
     }
-    shutdown_flush_.emplace();
-    for (const auto& [name, exported] : volumes_) {
-      if (exported) shutdown_flush_->add(exported);
-    }
-    FARBLOCK_TRY(shutdown_flush_->run(after(start, timeout)));
+    FARBLOCK_TRY(volumes_->flush_all(after(start, timeout)));
     if (drained) return {};
     return fail(Errc::kTimedOut,
                 "a peer or a volume kept requests from finishing for {:g} s; all that was "
@@ -225,22 +183,6 @@ class RunningTarget final : public Target {
       domains_.push_back(*domain);
     }
     return {};
-  }
-
-  void watch_cluster(const exports::ExportedVolume& exported) const {
-    volume::ClusterLock* const cluster = exported.volume->cluster_lock();
-    if (cluster == nullptr) return;
-    const auto grown = [post = control_thread_->event_poster(), id = exported.id] {
-      post([id](ControlPlane& control) { control.volumes.on_grown(id); });
-    };
-    const auto lost = [post = control_thread_->event_poster(),
-                       id = exported.id](std::string cause) {
-      post([id, why = std::move(cause)](ControlPlane& control) {
-        control.volumes.on_lost(id, why);
-      });
-    };
-    cluster->watch({grown, lost});
-    grown();  // It may have grown before it was watched.
   }
 
   Result<> start_workers() {
@@ -315,11 +257,10 @@ class RunningTarget final : public Target {
   std::mutex changing_;
   bool keyed_ = false;
   bool insecure_ = false;
-  // An entry is null while its volume is not open.
-  std::map<std::string, std::shared_ptr<exports::ExportedVolume>> volumes_;
-  std::optional<exports::ShutdownFlush> shutdown_flush_;  // Outlives a stop() that gave up on it.
-  std::unique_ptr<ControlThread> control_thread_;         // Keeps removed volumes that are in use.
+  std::optional<ServedVolumes> volumes_;
+  std::unique_ptr<ControlThread> control_thread_;  // Keeps removed volumes that are in use.
   std::vector<std::unique_ptr<Worker>> workers_;
+  WorkerRouter router_{workers_, limiter_};
   std::vector<fabric::Listener> listeners_;
   std::vector<std::string> addresses_;
   std::size_t turn_ = 0;

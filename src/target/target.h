@@ -1,32 +1,21 @@
 // The target: serves volumes to initiators, on any number of listeners.
 #pragma once
 
-#include <array>
 #include <chrono>
 #include <cstdint>
 #include <memory>
 #include <string>
 #include <vector>
 
-#include "export/volume_status.h"
 #include "farblock/fabric_memory.h"
 #include "farblock/result.h"
 #include "os/clock.h"
 #include "os/socket/socket.h"
 #include "os/text/units.h"
-#include "os/thread/waiter.h"
 #include "target/access_config.h"
-#include "volume/volume.h"
+#include "target/volume_host.h"
 
 namespace farblock::target {
-
-struct NamedVolume {
-  std::string name;
-  /// Null reserves the name of a volume that is still being opened. Clients that may use it are
-  /// told to try again until it is added.
-  std::shared_ptr<volume::Volume> volume;
-  std::string why_not_open;  ///< Optional, for those clients. Adding null again replaces it.
-};
 
 /// A queue counts as a connection. The limits per key apply only if the keys have several names.
 struct ConnectionLimits {
@@ -58,45 +47,22 @@ struct Settings {
   LogCallback log;
 };
 
-struct WorkerStatus {
-  unsigned queues = 0;
-  os::PollCounts polls;
-};
-
-struct Status {
-  std::vector<exports::VolumeStatus> volumes;  ///< By name.
-  std::vector<WorkerStatus> workers;
-  std::uint64_t connections = 0;  ///< Control connections and queues, at present.
-  /// By Errc: connections and control steps that were refused since the start.
-  std::array<std::uint64_t, block::kErrorCauses> refusals{};
-};
-
-/// Thread: any. Every call blocks; those that change something take turns, and one that fails
-/// with kInvalidArgument has changed nothing. Sessions that a change does not concern go on.
-class Target {
+/// Thread: any. Every call blocks.
+class Target : public VolumeHost {
  public:
   /// Returns once it serves.
   static Result<std::unique_ptr<Target>> start(Settings settings);
   /// Calls stop() if that has not been done, and then waits for the volumes' I/O without limit. A
   /// process that must not wait exits after a failed stop() without destroying the target.
-  virtual ~Target() = default;
+  ~Target() override = default;
 
   /// One for each of Settings::listen, with the port that was chosen if 0 was asked for.
   [[nodiscard]] virtual const std::vector<std::string>& addresses() const = 0;
   [[nodiscard]] virtual std::size_t worker_count() const = 0;
 
-  /// Errors: kInvalidArgument for a bad name or one that is served; those of reading its state.
-  virtual Result<> add_volume(NamedVolume volume) = 0;
-  /// Ends its sessions, flushes it and closes it, so that it can be opened again.
-  /// Errors: kNotFound; kTimedOut if its I/O is stuck, and a failed flush's own error: after both
-  ///   it is removed all the same, and closed as soon as possible.
-  virtual Result<> remove_volume(const std::string& name, Duration timeout) = 0;
   /// Ends the sessions whose key or right is gone. Check it first with check(access, volumes).
   /// Errors: those of check(access); kInvalidArgument if a target with keys would have none.
   virtual Result<> set_access(AccessConfig access) = 0;
-
-  /// Waits for no other call, volume or peer.
-  [[nodiscard]] virtual Status status() = 0;
 
   /// Stops listening, finishes the requests that have arrived, ends every session and flushes every
   /// volume, all within `timeout`.

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "initiator/native/control_client.h"
+#include "initiator/native/control_connection.h"
 #include "initiator/native/io_queue.h"
 
 namespace farblock::simulation {
@@ -28,7 +29,8 @@ struct ClientStack {
   initiator::FlushTracker flush_tracker;
   initiator::SessionState state{[] {}};
   std::unique_ptr<fabric::Worker> worker;
-  initiator::native::ControlClient control{config, *worker, state, flush_tracker};
+  initiator::native::ControlConnection connection{*worker};
+  initiator::native::ControlClient control{config, connection, state, flush_tracker};
   std::array<SimMemory, kRegions> memories;
   std::vector<std::unique_ptr<initiator::native::IoQueue>> queues;
 };

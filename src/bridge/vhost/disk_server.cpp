@@ -51,6 +51,16 @@ Result<std::shared_ptr<initiator::Session>> start_probe(const DiskConfig& config
                                         .log = config.options.log});
 }
 
+// Returns null if a host name must be resolved. That may block, so it is left to the disk's thread.
+Result<std::shared_ptr<initiator::Session>> start_probe_at_once(const DiskConfig& config) {
+  if (config.tracker->is_local()) return start_probe(config);
+  const auto address = initiator::DiskAddress::parse(config.first_address);
+  FARBLOCK_TRY(address);
+  if (!address->has_host_name()) return start_probe(config);
+  FARBLOCK_TRY(fabric::find_provider(address->scheme));
+  return nullptr;
+}
+
 }  // namespace
 
 Result<std::unique_ptr<DiskServer>> DiskServer::start(DiskConfig config,
@@ -58,15 +68,7 @@ Result<std::unique_ptr<DiskServer>> DiskServer::start(DiskConfig config,
                                                       std::vector<Worker*> workers) {
   auto listener = os::UnixListener::open(config.socket, SOCK_STREAM, access);
   FARBLOCK_TRY(listener);
-  const auto address = initiator::DiskAddress::parse(config.first_address);
-  FARBLOCK_TRY(address);
-  // Resolving a host name may block, so such a probe is started later, on the disk's own thread.
-  Result<std::shared_ptr<initiator::Session>> probe;
-  if (address->has_host_name()) {
-    FARBLOCK_TRY(fabric::find_provider(address->scheme));
-  } else {
-    probe = start_probe(config);
-  }
+  auto probe = start_probe_at_once(config);
   FARBLOCK_TRY(probe);
   auto stop = os::EventFd::create();
   FARBLOCK_TRY(stop);
@@ -115,6 +117,7 @@ Result<> DiskServer::run() {
 std::optional<Result<>> DiskServer::serve(int client) {
   const LogCallback& sink = log_sink();
   const std::string name = os::peer_process_name(client);
+  config_.client_socket = client;
   auto attachment = DiskAttachment::open(config_, virtio::kMemorySlots, [&] {
     refuse_others(client);
     return !stopping() && !has_hung_up(client);
@@ -180,9 +183,9 @@ void DiskServer::describe_volume(const Result<std::shared_ptr<initiator::Session
     sleep_until_readable({stop_.fd(), clients, event.fd(), -1});
   }
   const DiskInfo info = probe.info();
-  log(log_sink(), LogLevel::kInfo, "the volume has {} in blocks of {} bytes{}, over {}",
+  log(log_sink(), LogLevel::kInfo, "the volume has {} in blocks of {} bytes{}{}",
       format_size(info.size_bytes), info.block_size_bytes, info.read_only ? ", read-only" : "",
-      info.transport);
+      tracker().is_local() ? "" : ", over " + info.transport);
 }
 
 // Returns an empty descriptor if no client is waiting, or if it was refused.

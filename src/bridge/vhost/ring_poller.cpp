@@ -32,7 +32,7 @@ RingPoller::RingPoller(Worker& worker, const DiskAttachment& attachment, Queue q
       forwarder_(*this, worker, attachment, std::move(queue), queue_depth) {}
 
 void RingPoller::leave(std::uint64_t& operations, fabric::Counters& counters) {
-  loop().unwatch(forwarder_.queue().fd());
+  initiator::leave_loop(forwarder_.queue(), loop());
   loop().forget(*this);
   operations += operations_;
   counters += initiator::counters_of(forwarder_.queue());
@@ -97,6 +97,7 @@ bool RingPoller::poll() {
   const bool taken = !forwarder_.paused() && take_requests();
   if (taken) {
     forwarder_.queue().submit();
+    if (forwarder_.completes_at_submit()) forwarder_.poll(*this);
     publish();
   }
   if ((completed || taken) && (halting_ || forwarder_.paused())) attachment_.event_fd().signal();

@@ -22,7 +22,7 @@ class RingPoller final : public IoForwarder::Owner {
              std::uint32_t queue_depth);
 
   /// Joins the worker's loop. Call leave(), once it has no ring, before destroying it.
-  Result<> join() { return loop().watch(*this, forwarder_.queue().fd()); }
+  Result<> join() { return initiator::join_loop(forwarder_.queue(), loop(), *this); }
   /// Adds its totals to the worker's, and to those given.
   void leave(std::uint64_t& operations, fabric::Counters& counters);
   IoForwarder& forwarder() { return forwarder_; }

@@ -21,7 +21,7 @@ constexpr std::size_t kMaxListedVolumes = std::size_t{1} << 20;
 class BlockingControlClient final : private ControlConnection::Events {
  public:
   BlockingControlClient(const DiskOptions& options, std::unique_ptr<fabric::Worker> worker)
-      : options_(options), worker_(std::move(worker)) {}
+      : options_(options), connection_(*worker), worker_(std::move(worker)) {}
   ~BlockingControlClient() {
     if (connection_.endpoint() == nullptr || failure_) return;
     connection_.endpoint()->close();
@@ -30,8 +30,8 @@ class BlockingControlClient final : private ControlConnection::Events {
 
   Result<> connect(const std::string& target, Duration timeout) {
     FARBLOCK_TRY(connection_.connect(
-        *worker_, target,
-        {options_.key, timeout, options_.control_timeout, options_.control_timeout}));
+        target, {options_.key, timeout, options_.control_timeout, options_.control_timeout},
+        *this));
     return wait_for([this] { return connected_; }, Duration::max());  // The fabric times it out.
   }
 
@@ -73,7 +73,7 @@ class BlockingControlClient final : private ControlConnection::Events {
   }
 
   const DiskOptions& options_;
-  ControlConnection connection_{*this};
+  ControlConnection connection_;
   bool connected_ = false;
   std::uint32_t sequence_ = 0;
   std::optional<Control> reply_;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "fabric/setup/dialling.h"
 #include "os/error.h"
 
 namespace farblock::initiator::native {
@@ -35,10 +34,10 @@ Control mark_request() {
 
 }  // namespace
 
-ControlClient::ControlClient(const SessionConfig& config, fabric::Worker& worker,
-                             SessionState& state, FlushTracker& flush_tracker)
+ControlClient::ControlClient(const SessionConfig& config, ControlLink& link, SessionState& state,
+                             FlushTracker& flush_tracker)
     : config_(config),
-      worker_(worker),
+      link_(link),
       state_(state),
       flush_tracker_(flush_tracker),
       claim_(config, flush_tracker),
@@ -118,12 +117,13 @@ void ControlClient::connect() {
   key_in_use_ = key_;
   redirected_ = false;
   const std::chrono::milliseconds timeout = config_.disk.control_timeout;
-  const Result<> started = connection_.connect(
-      worker_, address_.target,
-      {key_, paths_.connect_timeout(timeout), timeout,
-       keep_alive_timeout(config_.disk, paths_.size()), protocol::kFeatureHistory});
+  const Result<> started =
+      link_.connect(address_.target,
+                    {key_, paths_.connect_timeout(timeout), timeout,
+                     keep_alive_timeout(config_.disk, paths_.size()), protocol::kFeatureHistory},
+                    *this);
   if (!started) return fail_attempt(started.error());
-  enter(Phase::kConnecting, Duration::max());  // The fabric enforces the connect timeout.
+  enter(Phase::kConnecting, Duration::max());  // The link enforces the connect timeout.
 }
 
 void ControlClient::on_connected(std::uint64_t target_features) {
@@ -134,7 +134,7 @@ void ControlClient::on_connected(std::uint64_t target_features) {
 void ControlClient::begin_step(Control request) {
   step_ = request.step;
   enter(Phase::kAwaitingReply, config_.disk.control_timeout);
-  const Result<> sent = assign(step_sequence_, connection_.send(std::move(request)));
+  const Result<> sent = assign(step_sequence_, link_.send(std::move(request)));
   if (!sent) fail_attempt(sent.error());
 }
 
@@ -158,7 +158,7 @@ void ControlClient::send_pending_mark() {
   const auto request = state_.pending_mark();
   if (!request) return;
   if (!has_history_) return state_.answer_mark(*request, {});
-  const auto sequence = connection_.send(mark_request());
+  const auto sequence = link_.send(mark_request());
   if (!sequence) return fail_attempt(sequence.error());
   pending_mark_ = PendingMark{*sequence, *request};
 }
@@ -252,7 +252,7 @@ void ControlClient::on_attached(const Control& reply) {
   state_.set_status(status_);
   enter(Phase::kAttached, kStableAfter);
   // The queues connect to the address that this connection reached, without a name lookup.
-  const auto target = fabric::numeric_address(*connection_.endpoint()).value_or(address_.target);
+  const auto target = link_.numeric_address().value_or(address_.target);
   const bool shared = (volume_.flags & protocol::VolumeDescriptor::kShared) != 0;
   state_.publish({{attached->session}, target, epoch, shared, key_in_use_}, volume_);
   if (std::exchange(claim_awaited_, false))
@@ -362,7 +362,7 @@ void ControlClient::end(Error error) {
 
 void ControlClient::disconnect() {
   pending_mark_.reset();
-  connection_.abort();
+  link_.abort();
 }
 
 void ControlClient::notify_change() const {

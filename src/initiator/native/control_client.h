@@ -6,20 +6,20 @@
 #include <vector>
 
 #include "initiator/native/claim_policy.h"
-#include "initiator/native/control_connection.h"
+#include "initiator/native/control_link.h"
 #include "initiator/recovery/path_selector.h"
 #include "initiator/recovery/session_state.h"
 
 namespace farblock::initiator::native {
 
 /// Publishes each attach in the SessionState. Reads no clock and makes no system call, so it can be
-/// simulated. Thread: the fabric worker's. The worker must be destroyed first.
-class ControlClient final : private ControlConnection::Events {
+/// simulated. Thread: the session's. The link must report nothing once this is destroyed.
+class ControlClient final : private ControlLink::Events {
  public:
-  ControlClient(const SessionConfig& config, fabric::Worker& worker, SessionState& state,
+  ControlClient(const SessionConfig& config, ControlLink& link, SessionState& state,
                 FlushTracker& flush_tracker);
 
-  /// Call it after each poll of the worker, and no later than the time that it returns.
+  /// Call it after the link's events, and no later than the time that it returns.
   TimePoint advance(TimePoint now);
 
   /// Detaches, and attaches with `options`. SessionState::await_claim() gives the outcome.
@@ -74,10 +74,9 @@ class ControlClient final : private ControlConnection::Events {
   }
 
   const SessionConfig& config_;
-  fabric::Worker& worker_;
+  ControlLink& link_;
   SessionState& state_;
   FlushTracker& flush_tracker_;
-  ControlConnection connection_{*this};
   ClaimPolicy claim_;
   PathSelector paths_;
   std::optional<Key> key_;

@@ -1,11 +1,13 @@
 #include "initiator/native/control_connection.h"
 
+#include "fabric/setup/dialling.h"
 #include "os/error.h"
 
 namespace farblock::initiator::native {
 
-Result<> ControlConnection::connect(fabric::Worker& worker, const std::string& target,
-                                    const Options& options) {
+Result<> ControlConnection::connect(const std::string& target, const Options& options,
+                                    Events& events) {
+  events_ = &events;
   protocol::Hello hello;
   hello.role = static_cast<std::uint16_t>(protocol::Role::kControl);
   hello.features = options.features;
@@ -16,7 +18,7 @@ Result<> ControlConnection::connect(fabric::Worker& worker, const std::string& t
   connect.endpoint.depth = 8;
   connect.endpoint.timeout = options.timeout;
   connect.endpoint.keep_alive = options.keep_alive;
-  return assign(endpoint_, worker.connect(target, *this, connect));
+  return assign(endpoint_, worker_.connect(target, *this, connect));
 }
 
 Result<std::uint32_t> ControlConnection::send(protocol::Control request) {
@@ -33,10 +35,14 @@ void ControlConnection::abort() {
   if (endpoint_ != nullptr) std::exchange(endpoint_, nullptr)->abort();
 }
 
+std::optional<std::string> ControlConnection::numeric_address() const {
+  return fabric::numeric_address(*endpoint_);
+}
+
 void ControlConnection::on_connected(fabric::Endpoint& endpoint) {
   if (&endpoint != endpoint_) return;
   const auto hello = protocol::parse_hello(endpoint.peer_data());
-  hello ? events_.on_connected(hello->features) : events_.on_failure(hello.error());
+  hello ? events_->on_connected(hello->features) : events_->on_failure(hello.error());
 }
 
 void ControlConnection::on_completion(fabric::Endpoint& /*endpoint*/,
@@ -47,17 +53,17 @@ void ControlConnection::on_completion(fabric::Endpoint& /*endpoint*/,
 void ControlConnection::on_message(fabric::Endpoint& endpoint, fabric::Message& message) {
   if (&endpoint != endpoint_) return;
   const auto parsed = protocol::Control::parse(message.header(), message.payload());
-  parsed ? events_.on_message(*parsed) : events_.on_failure(parsed.error());
+  parsed ? events_->on_message(*parsed) : events_->on_failure(parsed.error());
 }
 
 void ControlConnection::on_error(fabric::Endpoint& endpoint, const Error& error) {
-  if (&endpoint == endpoint_) events_.on_failure(error);
+  if (&endpoint == endpoint_) events_->on_failure(error);
 }
 
 void ControlConnection::on_closed(fabric::Endpoint& endpoint) {
   if (&endpoint != endpoint_) return;
   endpoint_ = nullptr;
-  events_.on_failure({Errc::kDisconnected, "the target closed the connection"});
+  events_->on_failure({Errc::kDisconnected, "the target closed the connection"});
 }
 
 }  // namespace farblock::initiator::native

@@ -6,44 +6,21 @@
 #include <string>
 #include <vector>
 
-#include "farblock/disk.h"
 #include "farblock/fabric.h"
-#include "os/clock.h"
-#include "protocol/native/control.h"
+#include "initiator/native/control_link.h"
 
 namespace farblock::initiator::native {
 
-/// Holds at most one endpoint at a time. No call blocks.
+/// Reports its events from the worker's poll().
 /// Thread: the fabric worker's. The worker must be destroyed first.
-class ControlConnection final : private fabric::Handler {
+class ControlConnection final : public ControlLink, private fabric::Handler {
  public:
-  /// Called from the worker's poll(). After abort(), nothing more is reported for that endpoint.
-  class Events {
-   public:
-    virtual void on_connected(std::uint64_t target_features) = 0;
-    /// A reply, or a notice that the target sends unasked.
-    virtual void on_message(const protocol::Control& message) = 0;
-    /// The connection has failed or closed, or the target has sent something malformed.
-    virtual void on_failure(const Error& error) = 0;
+  explicit ControlConnection(fabric::Worker& worker) : worker_(worker) {}
 
-   protected:
-    ~Events() = default;
-  };
-
-  struct Options {
-    std::optional<Key> key;
-    Duration connect_timeout;
-    std::chrono::milliseconds timeout;
-    std::chrono::milliseconds keep_alive;
-    std::uint64_t features = 0;
-  };
-
-  explicit ControlConnection(Events& events) : events_(events) {}
-
-  Result<> connect(fabric::Worker& worker, const std::string& target, const Options& options);
-  /// Only while connected. Returns the request's sequence number, which its reply repeats.
-  Result<std::uint32_t> send(protocol::Control request);
-  void abort();
+  Result<> connect(const std::string& target, const Options& options, Events& events) override;
+  Result<std::uint32_t> send(protocol::Control request) override;
+  void abort() override;
+  [[nodiscard]] std::optional<std::string> numeric_address() const override;
   /// Null before connect(), after abort(), and once the endpoint has closed.
   [[nodiscard]] fabric::Endpoint* endpoint() const { return endpoint_; }
 
@@ -54,7 +31,8 @@ class ControlConnection final : private fabric::Handler {
   void on_error(fabric::Endpoint& endpoint, const Error& error) override;
   void on_closed(fabric::Endpoint& endpoint) override;
 
-  Events& events_;
+  fabric::Worker& worker_;
+  Events* events_ = nullptr;
   fabric::Endpoint* endpoint_ = nullptr;
   std::uint32_t sequence_ = 0;
   std::map<std::uint64_t, std::vector<std::byte>> payloads_;  // Of unfinished sends, by sequence.

@@ -1,11 +1,11 @@
-// A session with a target: its control thread, its buffers, and the calls that wait for the thread.
+// A session with a target: its thread, its queues and its buffers.
 #include "initiator/session.h"
 
 #include <algorithm>
-#include <future>
 #include <thread>
 
-#include "initiator/native/control_client.h"
+#include "initiator/native/control_connection.h"
+#include "initiator/native/control_session.h"
 #include "initiator/native/io_queue.h"
 #include "os/error.h"
 #include "os/fd.h"
@@ -17,40 +17,19 @@ namespace {
 
 constexpr Duration kWithdrawRetryDelay = std::chrono::microseconds(200);
 
-class Session final : public initiator::Session, public std::enable_shared_from_this<Session> {
+class Session final : public ControlSession, public std::enable_shared_from_this<Session> {
  public:
   Session(SessionConfig config, const fabric::Domain& domain,
           std::unique_ptr<fabric::Worker> worker)
-      : config_(std::move(config)),
+      : ControlSession(std::move(config), std::make_unique<ControlConnection>(*worker),
+                       [&polled = *worker](auto task) { polled.post(std::move(task)); }),
         domain_(domain),
-        state_([this] { worker_->post([] {}); }),
-        control_(config_, *worker, state_, flush_tracker_),
         worker_(std::move(worker)) {}
 
-  ~Session() override {
-    worker_->post([this] {
-      stopping_ = true;
-      control_.close();
-    });
-  }
+  ~Session() override { close(); }
 
   Result<> start_thread() {
     return assign(thread_, os::start_thread("fb-session", [this] { run(); }));
-  }
-
-  [[nodiscard]] DiskInfo info() const override {
-    using protocol::VolumeDescriptor;
-    const VolumeDescriptor volume = state_.volume();
-    return {volume.size_bytes,
-            volume.block_size_bytes,
-            (volume.flags & VolumeDescriptor::kReadOnly) != 0,
-            (volume.flags & VolumeDescriptor::kInRam) != 0,
-            (volume.flags & VolumeDescriptor::kShared) != 0,
-            volume.max_request_bytes,
-            std::min<std::uint32_t>(volume.max_segments, protocol::kMaxSegments),
-            volume.max_queues,
-            std::min<std::uint32_t>(volume.max_depth, protocol::kMaxDepth),
-            config_.addresses.front().scheme};
   }
 
   Result<std::unique_ptr<QueueBackend>> open_queue(std::uint32_t depth) override {
@@ -66,64 +45,6 @@ class Session final : public initiator::Session, public std::enable_shared_from_
                                                   fabric::RegionOptions options) override {
     options.access = fabric::Access::kReadWrite;
     return make_memory(domain_.register_memory(memory, options));
-  }
-
-  [[nodiscard]] std::string explain(Errc status) const override {
-    if (status == failure()) return state_.cause().message;
-    if (status == Errc::kTimedOut) {
-      return fmt::format("timed out after {:g} s: {}", in_seconds(config_.disk.io_timeout),
-                         state_.cause().message);
-    }
-    if (status == Errc::kDisconnected) {
-      return "the connection was lost, and a shared volume's writes are not replayed";
-    }
-    if (status == Errc::kDataLost) {
-      return "a sync failed or the target's host restarted, so writes since the last flush may "
-             "be gone";
-    }
-    return "";
-  }
-
-  Result<> wait_attached(Duration timeout) override { return state_.await_path(timeout); }
-  [[nodiscard]] bool attached() const override { return state_.path_status().session != 0; }
-  [[nodiscard]] Errc failure() const override { return state_.path_status().ended; }
-  void abandon(Error why) override { state_.end(std::move(why)); }
-  [[nodiscard]] SessionStatus status() const override { return state_.status(); }
-
-  void redirect(std::vector<DiskAddress> addresses, std::optional<Key> key) override {
-    worker_->post([this, paths = std::move(addresses), new_key = std::move(key)] {
-      control_.redirect(paths, new_key);
-    });
-  }
-
-  Result<block::WriteMark> write_mark() override {
-    const Duration timeout = config_.disk.io_timeout;
-    return state_.await_mark(state_.request_mark(),
-                             timeout == Duration::zero() ? Duration::max() : timeout);
-  }
-
-  void begin_claim(ResumeState* resume, AttachOptions options) override {
-    claim_ = reattach(std::move(options), [&] { flush_tracker_.mirror_to(resume); });
-  }
-
-  void begin_reading(AttachOptions options) override {
-    reattach(std::move(options), [&] { flush_tracker_.note_release(); });
-  }
-
-  Result<> await_claim(Duration timeout) override {
-    return state_.await_claim(claim_.load(), timeout);
-  }
-
-  Result<> release(AttachOptions options) override {
-    Result<> flushed = flush_tracker_.needs_flush() ? flush() : Result<>();
-    const bool was_attached = attached();
-    const bool pauses = options.access == AttachOptions::Access::kPause;
-    const ClaimRequestId request = reattach(std::move(options), [&] {
-      pauses ? flush_tracker_.mirror_to(nullptr) : flush_tracker_.note_release();
-    });
-    // If the target does not hear of it, the claim ends with the connection.
-    if (was_attached) static_cast<void>(state_.await_claim(request, config_.disk.control_timeout));
-    return flushed;
   }
 
  private:
@@ -146,33 +67,14 @@ class Session final : public initiator::Session, public std::enable_shared_from_
     for (;;) {
       const bool worked = worker_->poll();
       const TimePoint now = os::now();
-      const TimePoint deadline = control_.advance(now);
-      if (stopping_ && control_.closed()) return;
+      const std::optional<TimePoint> deadline = advance(now);
+      if (!deadline) return;
       worker_->submit();
-      if (!worked && worker_->arm()) os::wait_readable(worker_->fd(), deadline - now);
+      if (!worked && worker_->arm()) os::wait_readable(worker_->fd(), *deadline - now);
     }
   }
 
-  // `prepare` runs on the control thread, so that no attach reply comes between it and the request.
-  template <typename Prepare>
-  ClaimRequestId reattach(AttachOptions options, const Prepare& prepare) {
-    // Shared, because this call may return before set_value() does.
-    const auto request = std::make_shared<std::promise<ClaimRequestId>>();
-    auto posted = request->get_future();
-    worker_->post([&, request] {
-      prepare();
-      request->set_value(control_.reattach(std::move(options)));
-    });
-    return posted.get();
-  }
-
-  Result<> flush() {
-    Disk disk = make_disk(shared_from_this(), config_.disk);
-    auto flushed = disk.flush();
-    // The writer has not seen this failure, so its own next flush must fail too.
-    if (!flushed && !flush_tracker_.needs_flush()) flush_tracker_.note_loss();
-    return flushed;
-  }
+  Result<> flush() override { return make_disk(shared_from_this(), config_.disk).flush(); }
 
   Result<std::shared_ptr<Memory>> make_memory(Result<fabric::Region> region) {
     FARBLOCK_TRY(region);
@@ -213,20 +115,12 @@ class Session final : public initiator::Session, public std::enable_shared_from_
     return {};
   }
 
-  const SessionConfig config_;
   const fabric::Domain domain_;
-  FlushTracker flush_tracker_;
-  SessionState state_;
 
   std::mutex indices_mutex_;
   std::vector<bool> indices_;  // Which region indices are in use.
   std::uint64_t serials_ = 0;
 
-  std::atomic<ClaimRequestId> claim_{};
-
-  // Only the control thread uses the next two.
-  ControlClient control_;
-  bool stopping_ = false;
   const std::unique_ptr<fabric::Worker> worker_;
   std::jthread thread_;
 };

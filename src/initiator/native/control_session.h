@@ -1,0 +1,61 @@
+// The part of a session that is the same wherever its volume is: the calls that concern the claim.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "initiator/native/control_client.h"
+
+namespace farblock::initiator::native {
+
+/// Passes the calls to a ControlClient. A derived class adds the queues, the buffers and the
+/// session's thread. Its destructor calls close(), and waits for that thread to end.
+class ControlSession : public initiator::Session {
+ public:
+  [[nodiscard]] DiskInfo info() const override;
+  [[nodiscard]] std::string explain(Errc status) const override;
+  Result<> wait_attached(Duration timeout) override { return state_.await_path(timeout); }
+  [[nodiscard]] bool attached() const override { return state_.path_status().session != 0; }
+  [[nodiscard]] Errc failure() const override { return state_.path_status().ended; }
+  void abandon(Error why) override { state_.end(std::move(why)); }
+  [[nodiscard]] SessionStatus status() const override { return state_.status(); }
+  void redirect(std::vector<DiskAddress> addresses, std::optional<Key> key) override;
+  Result<block::WriteMark> write_mark() override;
+  void begin_claim(ResumeState* resume, AttachOptions options) override;
+  void begin_reading(AttachOptions options) override;
+  Result<> await_claim(Duration timeout) override;
+  Result<> release(AttachOptions options) override;
+
+ protected:
+  /// Has the session's thread run a task, and then advance(). Thread: any.
+  using Post = std::function<void(std::function<void()>)>;
+
+  ControlSession(SessionConfig config, std::unique_ptr<ControlLink> link, Post post);
+
+  /// Sends a flush on a queue of its own, and waits for it.
+  virtual Result<> flush() = 0;
+
+  /// Detaches for good, without waiting.
+  void close();
+  /// For the session's thread. Returns when to call it again, or nothing once the session has
+  /// closed.
+  std::optional<TimePoint> advance(TimePoint now);
+
+  const SessionConfig config_;
+  FlushTracker flush_tracker_;
+  SessionState state_;
+
+ private:
+  ClaimRequestId reattach(AttachOptions options, const std::function<void()>& prepare);
+
+  const Post post_;
+  std::atomic<ClaimRequestId> claim_{};
+  // Only the session's thread uses these.
+  const std::unique_ptr<ControlLink> link_;
+  ControlClient control_;
+  bool closing_ = false;
+};
+
+}  // namespace farblock::initiator::native

@@ -1,0 +1,1 @@
+farblock_layer(local USES initiator target)

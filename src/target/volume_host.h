@@ -1,0 +1,56 @@
+// Whatever serves open volumes: a target, or a bridge that has local disks.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "export/volume_status.h"
+#include "farblock/result.h"
+#include "os/clock.h"
+#include "os/thread/waiter.h"
+#include "volume/volume.h"
+
+namespace farblock::target {
+
+struct NamedVolume {
+  std::string name;
+  /// Null reserves the name of a volume that is still being opened. Clients that may use it are
+  /// told to try again until it is added.
+  std::shared_ptr<volume::Volume> volume;
+  std::string why_not_open;  ///< Optional, for those clients. Adding null again replaces it.
+};
+
+struct WorkerStatus {
+  unsigned queues = 0;
+  os::PollCounts polls;
+};
+
+struct Status {
+  std::vector<exports::VolumeStatus> volumes;  ///< By name.
+  std::vector<WorkerStatus> workers;
+  std::uint64_t connections = 0;  ///< Control connections and queues, at present.
+  /// By Errc: connections and control steps that were refused since the start.
+  std::array<std::uint64_t, block::kErrorCauses> refusals{};
+};
+
+/// Thread: any. Every call blocks; those that change something take turns, and one that fails
+/// with kInvalidArgument has changed nothing. Sessions that a change does not concern go on.
+class VolumeHost {
+ public:
+  virtual ~VolumeHost() = default;
+
+  /// Errors: kInvalidArgument for a bad name or one that is served; those of reading its state.
+  virtual Result<> add_volume(NamedVolume volume) = 0;
+  /// Ends its sessions, flushes it and closes it, so that it can be opened again.
+  /// Errors: kNotFound; kTimedOut if its I/O is stuck, and a failed flush's own error: after both
+  ///   it is removed all the same, and closed as soon as possible.
+  virtual Result<> remove_volume(const std::string& name, Duration timeout) = 0;
+
+  /// Waits for no other call, volume or peer.
+  [[nodiscard]] virtual Status status() = 0;
+};
+
+}  // namespace farblock::target
