@@ -2,6 +2,8 @@
 #pragma once
 
 #include <functional>
+#include <map>
+#include <string>
 #include <variant>
 
 #include "bridge/bridge.h"
@@ -10,9 +12,13 @@
 
 namespace farblock::service {
 
+struct BridgeStatus : bridge::Status {
+  std::map<std::string, exports::VolumeStatus> volumes;  ///< Of the local disks, by socket.
+};
+
 struct Snapshot {
   TimePoint time;
-  std::variant<target::Status, bridge::Status> daemon;
+  std::variant<target::Status, BridgeStatus> daemon;
 };
 
 /// Takes a snapshot. Thread: any, and several may call it at once.

@@ -98,24 +98,8 @@ std::string join_part(const std::string& name, char separator, const Scalar& val
   return std::holds_alternative<bool>(value) ? name : name + separator + to_text(value);
 }
 
-}  // namespace
-
-Result<> set_source(Spec& spec, const std::string& name, const Scalar& value) {
-  const std::string source = join_part(name, ':', value);
-  if (source.starts_with("ram:")) return assign(spec.size_bytes, to_size(value));
-  if (source.starts_with("rbd:")) return take_image(spec, to_text(value));
-  if (!source.starts_with("file:") || source == "file:") {
-    return fail(
-        Errc::kInvalidArgument,
-        "'{}' is not a volume; write rbd:POOL/IMAGE, ram:SIZE or file:PATH, such as ram:1GiB",
-        printable(source));
-  }
-  spec.kind = Kind::kFile;
-  spec.path = to_text(value);
-  return {};
-}
-
-Result<> set_option(Spec& spec, const std::string& name, const Scalar& value) {
+Result<> take_option(Spec& spec, const std::string& name, const Scalar& value,
+                     std::string_view callers_options) {
   const std::string option = join_part(name, '=', value);
   if (spec.kind != Kind::kFile && (option == "direct" || option.starts_with("size="))) {
     return fail(Errc::kInvalidArgument, "'{}' is for file:PATH volumes only", printable(option));
@@ -138,10 +122,32 @@ Result<> set_option(Spec& spec, const std::string& name, const Scalar& value) {
     spec.shared = true;
   } else {
     return fail(Errc::kInvalidArgument,
-                "'{}' is not a volume option; they are {} (write a comma in a path as ,,)",
-                printable(option), spec.kind == Kind::kRbd ? kRbdOptions : kOptions);
+                "'{}' is not a volume option; they are {}{}{} (write a comma in a path as ,,)",
+                printable(option), callers_options, callers_options.empty() ? "" : ", ",
+                spec.kind == Kind::kRbd ? kRbdOptions : kOptions);
   }
   return {};
+}
+
+}  // namespace
+
+Result<> set_source(Spec& spec, const std::string& name, const Scalar& value) {
+  const std::string source = join_part(name, ':', value);
+  if (source.starts_with("ram:")) return assign(spec.size_bytes, to_size(value));
+  if (source.starts_with("rbd:")) return take_image(spec, to_text(value));
+  if (!source.starts_with("file:") || source == "file:") {
+    return fail(
+        Errc::kInvalidArgument,
+        "'{}' is not a volume; write rbd:POOL/IMAGE, ram:SIZE or file:PATH, such as ram:1GiB",
+        printable(source));
+  }
+  spec.kind = Kind::kFile;
+  spec.path = to_text(value);
+  return {};
+}
+
+Result<> set_option(Spec& spec, const std::string& name, const Scalar& value) {
+  return take_option(spec, name, value, "");
 }
 
 Result<std::uint32_t> parse_block_size(const Scalar& value) {
@@ -163,13 +169,13 @@ Result<> check_size(const Spec& spec) {
   return {};
 }
 
-Result<Spec> parse_spec(std::span<const std::string> parts) {
+Result<Spec> parse_spec(std::span<const std::string> parts, std::string_view callers_options) {
   Spec spec;
   const auto [source, location] = split_part(parts.front(), ':');
   FARBLOCK_TRY(set_source(spec, source, location));
   for (const std::string& option : parts.subspan(1)) {
     const auto [name, value] = split_part(option, '=');
-    FARBLOCK_TRY(set_option(spec, name, value));
+    FARBLOCK_TRY(take_option(spec, name, value, callers_options));
   }
   FARBLOCK_TRY(check_size(spec));
   return spec;

@@ -60,7 +60,8 @@ struct Spec {
 /// Errors: kInvalidArgument, with the right form.
 Result<Spec> parse_spec(std::string_view text);
 /// The same for a text that is already split at its commas. `parts` must not be empty.
-Result<Spec> parse_spec(std::span<const std::string> parts);
+/// An error that lists the options starts with `callers_options`, which the caller has taken out.
+Result<Spec> parse_spec(std::span<const std::string> parts, std::string_view callers_options = "");
 
 struct SpecPart {
   const char* name;

@@ -240,6 +240,7 @@ def test_a_device_that_is_not_there_is_an_error_and_not_a_fall_back_to_tcp(lab):
         (("target", "--volume", "file:a.img,size=1M"), "NAME=file:PATH"),
         (("target", "--volume", "v=disk:1"), "file:PATH"),
         (("target", "--volume", "v=ram:1M,fast"), "read-only"),
+        (("target", "--volume", "v=ram:1M,writer=a"), "readers=KEY+KEY, writers=KEY+KEY, size="),
         (("target", "--volume", "v=ram:1M,two\nlines"), "read-only"),
         (("target", "--volume", "v=ram:1MB"), "4KiB"),
         (("target", "--volume", "a/b=ram:1M"), "no slash"),

@@ -50,12 +50,16 @@ def shape(document: Any) -> list[str]:
 
 @pytest.fixture
 def daemons(lab: Lab) -> Iterator[tuple[Process, Process]]:
-    """A target and a bridge, each with one disk that has seen I/O and errors, and one idle."""
+    """A target and a bridge, each with one disk that has seen I/O and errors, and one idle.
+
+    The bridge also has a local disk.
+    """
     flags = (*lab.key("a"), "--metrics", 0, "--cpu", min(os.sched_getaffinity(0)))
     target = lab.target("--volume", "used=file:used.img,size=1MiB", "--volume", "idle=ram:1MiB",
                         *flags)
     bridge = lab.bridge("--disk", f"used.sock={target.address}/used",
-                        "--disk", f"idle.sock={target.address}/idle", *flags)
+                        "--disk", f"idle.sock={target.address}/idle",
+                        "--disk", "local.sock=file:local.img,size=1MiB", *flags)
     lab.run("info", target.address, *lab.key("wrong"), status=1)
     target.wait_for_log("key is not one of")
     ring = Guest(lab.path("used.sock")).ring()
@@ -63,7 +67,9 @@ def daemons(lab: Lab) -> Iterator[tuple[Process, Process]]:
         ring.read(0, 512)
     assert ring.write(0, bytes(512)) == ring.request(FLUSH) == OK
     assert ring.write(MIB, bytes(512)) == IOERR
-    yield target, bridge  # The guest stays connected meanwhile.
+    local = Guest(lab.path("local.sock")).ring()
+    assert local.write(0, bytes(512)) == OK
+    yield target, bridge  # The guests stay connected meanwhile.
 
 
 def test_json(lab: Lab, daemons: tuple[Process, Process]) -> None:
@@ -100,7 +106,7 @@ def test_metrics(daemons: tuple[Process, Process]) -> None:
             sample = re.sub(r'version="[^"]*"', 'version="..."', line.rpartition(" ")[0])
             if line.startswith("#"):
                 lines.append(line)
-            elif not re.search(r'(volume|disk)="idle', line):
+            elif not re.search(r'(volume|disk)="idle|^(?!.*(serving|syncs)).*disk="local', line):
                 lines.append(sample)
     assert_golden("metrics", lines)
 

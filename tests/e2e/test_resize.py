@@ -53,7 +53,8 @@ def test_a_failure_is_one_line_with_the_cause(lab, command):
     assert nobody in failure(nobody, 1)
     assert "other" in failure(f"{target.address}/other", 1)
     assert "tcp://" in failure("v.img", 2)
-    assert "target" in failure("vhost:v.sock", 2)
+    words, status = ("target", 2) if command == ("list",) else ("no bridge", 1)
+    assert words in failure("vhost:v.sock", status)
     lab.run(command[0], f"{nobody}/v,{target.address}/v", *command[1:])
 
 

@@ -97,6 +97,7 @@ def test_status_shows_who_holds_the_claim_and_what_was_done(lab):
             writer | {"transport": "tcp", "state": "attached", "read_only": False, "queues": 1}
         ],
     }
+    assert disk.pop("volume") is None
     assert disk == {
         "socket": "v.sock", "initiator": writer["initiator"], "state": "connected", "error": None,
         "addresses": [rig.address], "address_in_use": rig.address, "holds_claim": True,

@@ -114,7 +114,7 @@ def test_the_id_in_the_error_lets_a_guest_go_on_after_holes_were_dug(lab):
     assert (guest.write(65536, bytes(65536)), guest.request(FLUSH)) == (OK, OK)
     lab.run_program("sh", "-ec", "sleep 0.02; fallocate --dig-holes v.img")
     assert_gets_errors(guest)
-    its_id = host.status()["error"].partition("restart the target with ")[2]
+    its_id = host.status()["error"].partition("restart the daemon with ")[2]
     host.target.stop()
     host.start(v=FILE + its_id)
     assert_goes_on(guest)
@@ -147,7 +147,7 @@ def test_a_served_file_that_was_restored_after_its_guest_left_serves_again_after
     first.guest.close()
     assert eventually(lambda: not host.status()["sessions"])
     lab.run_program("dd", "if=backup", "of=v.img", "bs=1M", "conv=notrunc")
-    host.target.wait_for_log("send the target SIGHUP")
+    host.target.wait_for_log("send the daemon SIGHUP")
     host.target.send(signal.SIGHUP)
     host.target.wait_for_log("reopened volume v")
     assert working_guest(lab).read(0, 512) == backup[:512]
@@ -392,7 +392,7 @@ def test_ram_volumes_must_fit_the_cgroup_at_a_start_a_reload_and_a_resize(lab):
                  f"echo {512 * MIB} | tee $folder/memory.max $folder/memory.limit_in_bytes; done")
     configure(lab, a="ram=256M", b="ram=256M")
     said = lab.run("target", "--config", "t.toml", prefix=mounts.prefix, status=1).stderr
-    assert "512 MiB in all do not fit: the target's cgroup allows 512 MiB" in said
+    assert "512 MiB in all do not fit: the daemon's cgroup allows 512 MiB" in said
     configure(lab, a="ram=128M")
     lab.target("--config", "t.toml", prefix=mounts.prefix)
     lab.run("resize", "shm:t.sock/a", "256M")

@@ -52,11 +52,14 @@ void add_target(Command& program) {
 }
 
 void add_bridge(Command& program) {
-  Command& command = program.subcommand("bridge", "Offer remote volumes as vhost-user-blk disks");
+  Command& command = program.subcommand("bridge", "Offer volumes as vhost-user-blk disks");
   add_daemon(command, service::declare_bridge_flags, service::run_bridge);
   command.footer =
       "ADDRESS: tcp://HOST[:PORT]/VOLUME, rdma://..., ucx://... or shm:SOCKET/VOLUME;\n"
-      "         HOST:PORT means tcp, or rdma with --device\n\n"
+      "         HOST:PORT means tcp, or rdma with --device;\n"
+      "         or, with no target, file:PATH, ram:SIZE or rbd:POOL/IMAGE, with the options\n"
+      "         that `farblock target --help` lists, except readers and writers\n\n"
+      "  farblock bridge --disk vm.sock=file:vm.img,size=8GiB\n"
       "  farblock bridge --storage-server tcp://127.0.0.1:7420/vm --vhost vm.sock";
 }
 

@@ -65,12 +65,20 @@ void print_traffic(const Json& entry) {
   print_field("errors", causes_text(io["errors"]));
 }
 
+std::string options_text(const Json& volume) {
+  return fmt::format("{}{}", volume["read_only"].is_true() ? ", read-only" : "",
+                     volume["shared"].is_true() ? ", shared" : "");
+}
+
+void print_failed_syncs(const Json& volume) {
+  if (volume["failed_syncs"].count() == 0) return;
+  print_field("errors", counted(volume["failed_syncs"], "failed sync"));
+}
+
 void print_volume(const Json& volume) {
   const std::string state = volume["state"].text();
-  print_heading(fmt::format("  volume {}: {}, {}{}{}", volume["name"].text(), state,
-                            format_size(volume["size_bytes"].count()),
-                            volume["read_only"].is_true() ? ", read-only" : "",
-                            volume["shared"].is_true() ? ", shared" : ""));
+  print_heading(fmt::format("  volume {}: {}, {}{}", volume["name"].text(), state,
+                            format_size(volume["size_bytes"].count()), options_text(volume)));
   print_field("cause", volume["error"].text());
   if (const Json claim = volume["claim"]; !claim.is_null()) {
     print_field("claim", fmt::format("{}{}, generation {}{}", claim["initiator"].text(),
@@ -85,9 +93,7 @@ void print_volume(const Json& volume) {
                             counted(session["queues"], "queue"), session["peer"].text()));
   }
   print_traffic(volume);
-  if (volume["failed_syncs"].count() != 0) {
-    print_field("errors", counted(volume["failed_syncs"], "failed sync"));
-  }
+  print_failed_syncs(volume);
 }
 
 void print_disk(const Json& disk) {
@@ -102,10 +108,18 @@ void print_disk(const Json& disk) {
     const bool is_in_use = (parsed ? parsed->to_string() : address.text()) == in_use;
     print_field("address", address.text() + (is_in_use ? ", in use" : ""));
   }
+  const Json volume = disk["volume"];
+  if (!volume.is_null()) {
+    // The disk's cause usually ends with the volume's.
+    const bool is_told = disk["error"].text().ends_with(volume["error"].text());
+    print_field("volume", volume["state"].text() + options_text(volume) +
+                              (is_told ? "" : clause(": ", volume["error"])));
+  }
   print_field("client", disk["client"].text());
   print_field("memory", disk["guest_memory"].text());
   if (disk["holds_claim"].is_true()) print_field("claim", "held, as " + disk["initiator"].text());
   print_traffic(disk);
+  print_failed_syncs(volume);
 }
 
 void print_daemon(const Json& daemon) {

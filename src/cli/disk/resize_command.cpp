@@ -4,6 +4,7 @@
 #include "cli/tool_flags.h"
 #include "initiator/address.h"
 #include "os/text/units.h"
+#include "service/admin/disk_requests.h"
 #include "service/log/log_text.h"
 
 namespace farblock::cli {
@@ -26,16 +27,41 @@ Result<std::uint64_t> wanted_size(const std::vector<std::string>& addresses,
               flags.address, volumes->size());
 }
 
+void print_new_size(const char* kind, const std::string& name, std::uint64_t size_bytes) {
+  print_out("{} {} has {} ({} bytes)\n", kind, service::one_line(name), format_size(size_bytes),
+            size_bytes);
+}
+
+// It asks the bridge's admin socket, because the disk's own socket may have a guest.
+Result<std::uint64_t> ask_bridge_to_grow(const std::string& socket, const ResizeFlags& flags) {
+  const auto disk = service::find_local_disk(socket, flags.disk.control_timeout);
+  FARBLOCK_TRY(disk);
+  const std::uint64_t base = flags.relative ? disk->size_bytes : 0;
+  return service::resize_local_disk(*disk, base + flags.size_bytes);
+}
+
+Result<> grow_local_disk(const std::string& socket, const ResizeFlags& flags) {
+  const auto size = ask_bridge_to_grow(socket, flags);
+  if (!size) {
+    return fail(Errc::kIo, "cannot resize vhost:{}: {}", printable(socket), size.error().message);
+  }
+  print_new_size("disk", socket, *size);
+  return {};
+}
+
 Result<> grow_volume(const ResizeFlags& flags) {
   const std::vector<std::string> addresses = split_at_commas(flags.address);
+  if (const auto only = initiator::DiskAddress::parse(addresses.front());
+      addresses.size() == 1 && only && only->scheme == "vhost") {
+    return grow_local_disk(only->target, flags);
+  }
   FARBLOCK_TRY(initiator::parse_paths(addresses));
   const auto size = wanted_size(addresses, flags);
   FARBLOCK_TRY(size);
   const auto volume = resize_volume(addresses, *size, flags.disk);
   // A size that does not suit the volume is no mistake in the command's form.
   if (!volume) return fail(Errc::kIo, "{}", volume.error().message);
-  print_out("volume {} has {} ({} bytes)\n", service::one_line(volume->name),
-            format_size(volume->size_bytes), volume->size_bytes);
+  print_new_size("volume", volume->name, volume->size_bytes);
   return {};
 }
 
@@ -55,7 +81,8 @@ void add_resize(Command& program) {
       .required();
   add_connection_flags(command, flags.disk);
   command.footer =
-      "An address is tcp://HOST[:PORT]/VOLUME, rdma://..., ucx://... or shm:SOCKET/VOLUME.";
+      "An address is tcp://HOST[:PORT]/VOLUME, rdma://..., ucx://... or shm:SOCKET/VOLUME,\n"
+      "or vhost:SOCKET for a local disk of one of your bridges.";
   command.action = [&flags] { return grow_volume(flags); };
 }
 

@@ -45,6 +45,11 @@ Json status_answer(const AdminSettings& settings, TimePoint started) {
 Json answer_request(std::string_view request, const AdminSettings& settings, TimePoint started) {
   if (request == kConfigRequest) return identity_answer(settings);
   if (request == kStatusRequest) return status_answer(settings, started);
+  if (settings.resize) {
+    const auto answer =
+        answer_disk_request(request, settings.status, settings.resize, settings.stop);
+    if (answer) return *answer;
+  }
   if (request != kReloadRequest && request != kForcedReloadRequest) {
     return Json::object({{"error", "it does not know this request; restart it after an upgrade"}});
   }

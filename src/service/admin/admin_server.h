@@ -1,4 +1,4 @@
-// A daemon's admin socket, through which `farblock status` and `farblock reload` reach it.
+// A daemon's admin socket, through which `farblock status`, `reload` and `resize` reach it.
 #pragma once
 
 #include <functional>
@@ -6,6 +6,7 @@
 #include <string>
 
 #include "farblock/result.h"
+#include "service/admin/disk_requests.h"
 #include "service/request_server.h"
 #include "service/status.h"
 
@@ -18,6 +19,8 @@ struct AdminSettings {
   /// Reloads, logs the outcome, and returns it in one line. It may block.
   /// Thread: any, and several calls of it and of `status` may run at once.
   std::function<Result<std::string>(bool force)> reload;
+  ResizeDisk resize;     ///< Empty for a target.
+  std::stop_token stop;  ///< For `resize`.
   LogCallback log;
 };
 

@@ -131,7 +131,21 @@ void add_daemon(Json& entry, const target::Status& before, const target::Status&
   entry.set("refusals", causes_json(now.refusals)).set("volumes", volumes);
 }
 
-void add_daemon(Json& entry, const bridge::Status& before, const bridge::Status& now,
+// Leaves out what the disk shows itself.
+Json local_volume_json(const BridgeStatus& status, const std::string& socket) {
+  const auto found = status.volumes.find(socket);
+  if (found == status.volumes.end()) return {};
+  const exports::VolumeStatus& volume = found->second;
+  return Json::object({{"state", volume.state},
+                       {"error", text_or_null(volume.cause)},
+                       {"block_size_bytes", volume.block_size_bytes},
+                       {"read_only", volume.read_only},
+                       {"shared", volume.shared},
+                       {"claim", claim_json(volume.claim)},
+                       {"failed_syncs", volume.failed_syncs}});
+}
+
+void add_daemon(Json& entry, const BridgeStatus& before, const BridgeStatus& now,
                 Duration between) {
   auto earlier = counts_by_name(before.disks, &bridge::DiskStatus::socket);
   Json disks = Json::array();
@@ -148,6 +162,7 @@ void add_daemon(Json& entry, const bridge::Status& before, const bridge::Status&
                              {"guest_memory", text_or_null(memory_use)},
                              {"size_bytes", disk.size_bytes},
                              {"reconnects", disk.reconnects},
+                             {"volume", local_volume_json(now, disk.socket)},
                              {"io", io_json(earlier[disk.socket], disk.io, between)}}));
   }
   entry.set("disks", disks);

@@ -5,8 +5,12 @@
 #include <set>
 
 #include "initiator/address.h"
+#include "os/bytes.h"
 #include "os/process/folders.h"
 #include "service/config/keys.h"
+#include "service/config/volume_conflicts.h"
+#include "virtio/blk/blk.h"
+#include "volume/kinds.h"
 
 namespace farblock::service {
 namespace {
@@ -22,7 +26,7 @@ std::string with_scheme(const std::string& address, const fabric::DomainOptions&
 }
 
 Result<std::string> resolve_socket(const Value& value, const std::string& socket) {
-  if (initiator::is_disk_address(socket)) {
+  if (initiator::is_disk_address(socket) || is_volume_spec(socket)) {
     return fail(Errc::kInvalidArgument,
                 "'{}' is an address; give the socket's path alone, such as vm.sock",
                 printable(socket));
@@ -42,10 +46,25 @@ Result<std::string> read_serial(const Value& value) {
               printable(text), bridge::kMaxSerialBytes);
 }
 
+// Names the storage without its options, so that the default serial number does not depend on them.
+std::string address_of(const volume::Spec& spec) {
+  if (spec.kind == volume::Kind::kRam) return fmt::format("ram:{}", spec.size_bytes.value_or(0));
+  if (spec.kind == volume::Kind::kRbd) return volume::name_of(spec.rbd);
+  return "file:" + file_identity(spec.path, FileMatch::kByPath);
+}
+
+// The address does not tell one RAM volume from another.
+std::string ram_serial(const std::string& socket) {
+  return fmt::format("{}{:012x}", virtio::blk::kRamSerialPrefix,
+                     stable_hash(file_identity(socket, FileMatch::kByPath)) >> 16);
+}
+
 /// Collects one disk's settings. Its addresses can be checked only once --device is known.
 struct DiskBuilder {
   std::string socket;
   std::vector<Value> addresses;
+  SpecKeys spec_keys;
+  Value table;  ///< Its [[disk]] table, if it has one.
   std::optional<Key> key;
   bool read_only = false;
   std::string serial;
@@ -54,68 +73,122 @@ struct DiskBuilder {
   std::optional<bool> fixed_memory;
   std::string location;
 
-  Setting& declare_socket(SettingTable& table, const char* name, const char* form,
+  Setting& declare_socket(SettingTable& settings, const char* name, const char* form,
                           const char* help) {
-    return table.typed(name, socket, form, help, [this](const Value& value) {
+    return settings.typed(name, socket, form, help, [this](const Value& value) {
       location = value.location;
       return resolve_socket(value, value.text());
     });
   }
 
-  Result<> read_table(const Value& table, const SettingTable& outer) {
+  Result<> read_table(const Value& given, const SettingTable& outer) {
+    table = given;
     SettingTable settings;
     declare_socket(settings, "socket", "PATH", "");
     settings.typed("address", addresses, "ADDRESS", "", keep_value);
+    spec_keys.declare_sources(settings);
     settings.typed("key-file", key, "PATH", "", read_key);
     settings.toggle("read-only", read_only);
     settings.typed("serial", serial, "TEXT", "", read_serial);
     settings.seconds("io-timeout", io_timeout, "", Zero::kAllowed);
     settings.toggle("force", force);
     settings.toggle("fixed-memory", fixed_memory);
+    spec_keys.declare_options(settings);
     FARBLOCK_TRY(settings.store(table.fields, &outer));
-    if (read_only && force.value_or(false)) {
-      return fail(Errc::kInvalidArgument,
-                  "{}: a read-only disk takes no volume from its writer; remove force or read-only",
-                  table.location);
-    }
-    if (!socket.empty() && !addresses.empty()) return {};
+    if (!socket.empty() && (!addresses.empty() || spec_keys.has_source())) return {};
     return fail(Errc::kInvalidArgument, "{}: add {}", table.location,
-                socket.empty() ? "socket = \"PATH\"" : "address = \"tcp://HOST/VOLUME\"");
+                socket.empty() ? "socket = \"PATH\""
+                               : "address = \"tcp://HOST/VOLUME\", or file = \"PATH\"");
   }
 
-  /// Reads SOCKET=ADDRESS[,ADDRESS...].
+  /// Reads SOCKET=ADDRESS[,ADDRESS...] or SOCKET=SPEC.
   Result<> read_text(const Value& value) {
     const std::string text = value.text();
     const std::size_t equals = text.find('=');
-    if (equals == std::string::npos || equals == 0 || equals + 1 == text.size()) {
+    if (equals == std::string::npos || equals == 0 || equals + 1 == text.size() ||
+        is_volume_spec(text)) {
       return fail(Errc::kInvalidArgument,
-                  "'{}' is not a disk; write SOCKET=ADDRESS, such as vm.sock=tcp://HOST/VOLUME",
+                  "'{}' is not a disk; write SOCKET=ADDRESS, such as vm.sock=tcp://HOST/VOLUME "
+                  "or vm.sock=file:vm.img",
                   printable(text));
     }
-    for (const std::string& address : split_at_commas(text.substr(equals + 1))) {
+    const std::string rest = text.substr(equals + 1);
+    for (const std::string& address :
+         is_volume_spec(rest) ? std::vector{rest} : split_at_commas(rest)) {
       addresses.emplace_back(value).scalar = address;
     }
     location = value.location;
     return assign(socket, resolve_socket(value, text.substr(0, equals)));
   }
 
-  [[nodiscard]] Result<bridge::DiskSettings> build(const bridge::DiskSettings& defaults,
-                                                   const fabric::DomainOptions& fabric) const {
+  /// Adds the disk to `into`, and its volume if it is local.
+  Result<> build(const bridge::DiskSettings& defaults, BridgeSettings& into) const {
     bridge::DiskSettings disk{.socket = socket,
-                              .key = key ? key : defaults.key,
                               .read_only = read_only,
                               .serial = serial,
                               .io_timeout = io_timeout.value_or(defaults.io_timeout),
-                              .force = !read_only && force.value_or(defaults.force),
                               .fixed_memory = fixed_memory.value_or(defaults.fixed_memory)};
+    const auto is_spec = [](const Value& value) { return is_volume_spec(value.text()); };
+    if (spec_keys.has_source() || std::ranges::any_of(addresses, is_spec)) {
+      FARBLOCK_TRY(build_local(disk, into.local.volumes));
+    } else {
+      disk.key = key ? key : defaults.key;
+      FARBLOCK_TRY(build_remote(disk, into.process.fabric));
+    }
+    if (disk.read_only && force.value_or(false)) {
+      return fail(Errc::kInvalidArgument,
+                  "{}: a read-only disk takes no volume from its writer; remove force or read-only",
+                  table.location);
+    }
+    disk.force = !disk.read_only && force.value_or(defaults.force);
+    into.bridge.disks.push_back(std::move(disk));
+    return {};
+  }
+
+  Result<> build_local(bridge::DiskSettings& disk, std::vector<VolumeSettings>& volumes) const {
+    if (addresses.size() > (spec_keys.has_source() ? 0 : 1)) {
+      return fail(Errc::kInvalidArgument,
+                  "{}: a disk has either one volume of its own or the addresses of targets; give "
+                  "each volume its own disk",
+                  addresses.back().location);
+    }
+    if (key) {
+      return fail(Errc::kInvalidArgument, "{}: a local disk has no target; remove its key-file",
+                  table.location);
+    }
+    auto spec = addresses.empty() ? spec_keys.build(table) : spec_keys.build_on(addresses.front());
+    FARBLOCK_TRY(spec);
+    disk.read_only = spec->read_only = spec->read_only || read_only;
+    disk.volume = socket;
+    disk.addresses = {address_of(*spec)};
+    if (serial.empty() && spec->kind == volume::Kind::kRam) disk.serial = ram_serial(socket);
+    volumes.push_back({.name = socket,
+                       .spec = std::move(*spec),
+                       .location = (addresses.empty() ? table : addresses.front()).location});
+    return {};
+  }
+
+  Result<> build_remote(bridge::DiskSettings& disk, const fabric::DomainOptions& fabric) const {
+    if (const Value* const option = spec_keys.first_option()) {
+      return fail(Errc::kInvalidArgument,
+                  "{}: that is for a local disk; set it in the target's [[volume]] table",
+                  option->location);
+    }
     for (const Value& value : addresses) {
       const auto address = resolve_address(value, with_scheme(value.text(), fabric));
       if (!address) return fail(address.error(), "{}", value.location);
+      if (!initiator::is_disk_address(*address)) {
+        return fail(Errc::kInvalidArgument,
+                    "{}: '{}' is no address and no volume; write tcp://HOST[:PORT]/VOLUME, "
+                    "rdma://..., ucx://... or shm:SOCKET/VOLUME, or for a local disk file:PATH, "
+                    "ram:SIZE or rbd:POOL/IMAGE",
+                    value.location, printable(*address));
+      }
       disk.addresses.push_back(*address);
       const auto paths = initiator::parse_paths(disk.addresses);
       if (!paths) return fail(paths.error(), "{}", value.location);
     }
-    return disk;
+    return {};
   }
 };
 
@@ -155,13 +228,11 @@ class BridgeSettingsBuilder {
     FARBLOCK_TRY(add_first_disk(invocation));
     std::set<std::filesystem::path> sockets;
     for (const DiskBuilder& builder : disks_) {
-      auto disk = builder.build(defaults_, settings_.process.fabric);
-      FARBLOCK_TRY(disk);
-      if (!sockets.insert(std::filesystem::path(disk->socket).lexically_normal()).second) {
+      FARBLOCK_TRY(builder.build(defaults_, settings_));
+      if (!sockets.insert(std::filesystem::path(builder.socket).lexically_normal()).second) {
         return fail(Errc::kInvalidArgument, "{}: two disks have the socket {}; give each its own",
-                    builder.location, disk->socket);
+                    builder.location, builder.socket);
       }
-      settings_.bridge.disks.push_back(std::move(*disk));
     }
     return std::move(settings_);
   }
@@ -173,9 +244,9 @@ class BridgeSettingsBuilder {
                "The volume; repeat it for other paths to the same one", keep_value)
         .reloadable();
     first_.declare_socket(table, "vhost", "SOCKET", "Where that volume is offered").reloadable();
-    Setting& disk =
-        table.custom("disk", "SOCKET=ADDRESS", "A disk, with other paths after commas; repeatable",
-                     [this](const Value& value) { return disks_.emplace_back().read_text(value); });
+    Setting& disk = table.custom(
+        "disk", "SOCKET=ADDRESS", "A disk, with other paths or options after commas; repeatable",
+        [this](const Value& value) { return disks_.emplace_back().read_text(value); });
     disk.repeated().reloadable().store_table = [this](const Value& value, const auto& outer) {
       return disks_.emplace_back().read_table(value, outer);
     };

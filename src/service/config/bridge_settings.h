@@ -3,12 +3,14 @@
 
 #include "bridge/bridge.h"
 #include "service/config/process_settings.h"
+#include "service/config/volume_settings.h"
 
 namespace farblock::service {
 
 struct BridgeSettings {
   ProcessSettings process;
-  bridge::Settings bridge;            ///< Lacks its log and the settings that `process` holds.
+  bridge::Settings bridge;  ///< Lacks its log and the settings that `process` holds.
+  ServedVolumes local;      ///< Those of the local disks. Each is named after its disk's socket.
   std::vector<std::string> warnings;  ///< About the settings, for the log.
 };
 

@@ -8,20 +8,22 @@
 namespace farblock::service {
 namespace {
 
-// What other programs call a setting. The error suggests the first match that the table has.
+// What other programs call a setting. The error suggests the first match that the table has, and
+// that the user has not given.
 constexpr std::array<std::pair<std::string_view, const char*>, 10> kOtherNames = {
-    {{"path", "file"},
+    {{"path", "socket"},
+     {"path", "file"},
      {"device", "file"},
      {"dev", "file"},
      {"filename", "file"},
-     {"path", "socket"},
      {"vhost", "socket"},
      {"storage-server", "address"},
      {"target", "address"},
      {"volume", "address"},
      {"ro", "read-only"}}};
 
-Failure unknown_setting(const Entry& entry, const SettingTable& table, const SettingTable* outer) {
+Failure unknown_setting(const Entry& entry, const std::vector<Entry>& given,
+                        const SettingTable& table, const SettingTable* outer) {
   const auto unknown = [&](const std::string& remedy) {
     return fail(Errc::kInvalidArgument, "{}: unknown key '{}'; {}", entry.line,
                 printable(entry.name), remedy);
@@ -30,7 +32,8 @@ Failure unknown_setting(const Entry& entry, const SettingTable& table, const Set
     return unknown(fmt::format("the nearest valid one is '{}'", name));
   };
   for (const auto& [other, name] : kOtherNames) {
-    if (entry.name == other && table.find(name) != nullptr) return suggest(name);
+    if (entry.name != other || table.find(name) == nullptr) continue;
+    if (std::ranges::count(given, name, &Entry::name) == 0) return suggest(name);
   }
   if (outer != nullptr && outer->find(entry.name) != nullptr) {
     return fail(Errc::kInvalidArgument,
@@ -80,7 +83,7 @@ const Setting* SettingTable::find(const std::string& name) const {
 Result<> SettingTable::store(const std::vector<Entry>& entries, const SettingTable* outer) const {
   for (const Entry& entry : entries) {
     const Setting* const setting = find(entry.name);
-    if (setting == nullptr) return unknown_setting(entry, *this, outer);
+    if (setting == nullptr) return unknown_setting(entry, entries, *this, outer);
     if (!setting->is_repeated && entry.values.size() != 1) {
       return fail(Errc::kInvalidArgument, "{}: {} takes one value, not a list", entry.line,
                   entry.name);

@@ -6,11 +6,9 @@
 
 namespace farblock::service {
 
-struct TargetSettings {
+struct TargetSettings : ServedVolumes {
   ProcessSettings process;
   std::vector<std::string> listen;  ///< Fabric addresses.
-  std::vector<VolumeSettings> volumes;
-  target::AccessConfig access;
 };
 
 void declare_target_flags(SettingTable& flags, Invocation& into);

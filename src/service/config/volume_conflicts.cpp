@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <map>
+#include <tuple>
 
 #include "os/error.h"
 #include "volume/ram/ram_budget.h"
@@ -56,6 +57,15 @@ std::string file_identity(const std::string& path, FileMatch match) {
                                  : fmt::format("file {} {}", status.st_dev, status.st_ino);
 }
 
+bool is_same_storage(const volume::Spec& one, const volume::Spec& other) {
+  const auto storage = [](const volume::Spec& spec) {
+    const volume::RbdSpec& rbd = spec.rbd;
+    return std::tie(spec.kind, spec.path, rbd.conf, rbd.pool, rbd.name_space, rbd.image,
+                    rbd.snapshot);
+  };
+  return storage(one) == storage(other);
+}
+
 Result<> check_conflicts(const std::vector<VolumeSettings>& volumes) {
   FARBLOCK_TRY(refuse_shared_files(volumes, FileMatch::kByPath));
   FARBLOCK_TRY(refuse_shared_ids(volumes));
@@ -69,6 +79,11 @@ Result<> check_conflicts(const std::vector<VolumeSettings>& volumes) {
 
 Result<> check_files_differ(const std::vector<VolumeSettings>& volumes) {
   return refuse_shared_files(volumes, FileMatch::kByInode);
+}
+
+Result<> check_all_files(const std::vector<VolumeSettings>& volumes) {
+  for (const VolumeSettings& volume : volumes) FARBLOCK_TRY(check_files(volume));
+  return check_files_differ(volumes);
 }
 
 }  // namespace farblock::service

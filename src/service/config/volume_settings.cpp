@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <filesystem>
 
 #include "protocol/native/control.h"
@@ -36,37 +37,11 @@ Result<> read_key_names(std::string_view list, std::vector<std::string>& into) {
   return {};
 }
 
-/// The source or an option of a [[volume]] table. They may stand in any order.
-struct GivenPart {
-  std::string name;
-  Value value;
-};
-using GivenParts = std::vector<GivenPart>;
-
-void declare_parts(SettingTable& table, std::span<const volume::SpecPart> parts, GivenParts& into) {
-  for (const volume::SpecPart& part : parts) {
-    table.custom(part.name, part.form, "", [&into, part](const Value& value) {
-      const bool* const on = std::get_if<bool>(&value.scalar);
-      if (on == nullptr || *on) into.push_back({part.name, value});
-      return Result<>();
-    });
-  }
-}
-
 // Checks the size after each part, so that an error has the line of the part that caused it.
-Result<> build_spec(const GivenParts& sources, const GivenParts& options, VolumeSettings& into) {
-  if (sources.size() != 1) {
-    return fail(Errc::kInvalidArgument, "{}: give a volume exactly one of ram, file and rbd",
-                sources.empty() ? into.location : sources.back().value.location);
-  }
-  const auto apply = [&](auto set, const GivenPart& part) {
-    Result<> done = set(into.spec, part.name, part.value.scalar);
-    if (done) done = volume::check_size(into.spec);
-    return done ? done : fail(done.error(), "{}", part.value.location);
-  };
-  FARBLOCK_TRY(apply(volume::set_source, sources.front()));
-  for (const GivenPart& option : options) FARBLOCK_TRY(apply(volume::set_option, option));
-  return {};
+Result<> apply_part(auto set, volume::Spec& spec, const std::string& name, const Value& value) {
+  Result<> done = set(spec, name, value.scalar);
+  if (done) done = volume::check_size(spec);
+  return done ? done : fail(done.error(), "{}", value.location);
 }
 
 // Empty lists would look like a closed volume and give an open one.
@@ -103,6 +78,56 @@ Result<> check_spec_files(const volume::Spec& spec) {
 
 }  // namespace
 
+bool is_volume_spec(std::string_view text) {
+  return std::ranges::any_of(volume::kSpecSources, [&](const volume::SpecPart& source) {
+    return text.starts_with(fmt::format("{}:", source.name));
+  });
+}
+
+void SpecKeys::declare(SettingTable& table, std::span<const volume::SpecPart> parts,
+                       std::vector<Given>& into) {
+  for (const volume::SpecPart& part : parts) {
+    if (table.find(part.name) != nullptr) continue;
+    table.custom(part.name, part.form, "", [&into, part](const Value& value) {
+      const bool* const on = std::get_if<bool>(&value.scalar);
+      if (on == nullptr || *on) into.push_back({part.name, value});
+      return Result<>();
+    });
+  }
+}
+
+void SpecKeys::declare_sources(SettingTable& table) {
+  declare(table, volume::kSpecSources, sources_);
+}
+
+void SpecKeys::declare_options(SettingTable& table) {
+  declare(table, volume::kSpecOptions, options_);
+}
+
+Result<volume::Spec> SpecKeys::build(const Value& table) const {
+  if (sources_.size() != 1) {
+    return fail(Errc::kInvalidArgument, "{}: give a volume exactly one of ram, file and rbd",
+                sources_.empty() ? table.location : sources_.back().value.location);
+  }
+  volume::Spec spec;
+  FARBLOCK_TRY(apply_part(volume::set_source, spec, sources_.front().name, sources_.front().value));
+  return finish(std::move(spec), table);
+}
+
+Result<volume::Spec> SpecKeys::build_on(const Value& spec_text) const {
+  auto spec = volume::parse_spec(spec_text.text());
+  if (!spec) return fail(spec.error(), "{}", spec_text.location);
+  return finish(std::move(*spec), spec_text);
+}
+
+Result<volume::Spec> SpecKeys::finish(volume::Spec spec, const Value& whole) const {
+  for (const Given& option : options_)
+    FARBLOCK_TRY(apply_part(volume::set_option, spec, option.name, option.value));
+  const Result<> resolved = resolve_paths(whole, spec);
+  if (!resolved) return fail(resolved.error(), "{}", whole.location);
+  return spec;
+}
+
 Result<VolumeSettings> read_volume(const Value& value) {
   const std::string text = value.text();
   const std::size_t equals = text.find('=');
@@ -123,30 +148,27 @@ Result<VolumeSettings> read_volume(const Value& value) {
     }
   }
   if (parts.empty()) parts.emplace_back();
-  FARBLOCK_TRY(assign(volume.spec, volume::parse_spec(parts)));
+  FARBLOCK_TRY(assign(volume.spec, volume::parse_spec(parts, "readers=KEY+KEY, writers=KEY+KEY")));
   FARBLOCK_TRY(resolve_paths(value, volume.spec));
   return volume;
 }
 
 Result<VolumeSettings> read_volume_table(const Value& table, const SettingTable& outer) {
   VolumeSettings volume{.location = table.location};
-  GivenParts sources;
-  GivenParts options;
+  SpecKeys spec;
   SettingTable settings;
   settings.typed("name", volume.name, "NAME", "",
                  [](const Value& value) { return read_volume_name(value.text()); });
-  declare_parts(settings, volume::kSpecSources, sources);
+  spec.declare_sources(settings);
   settings.text("readers", volume.rights.readers, "KEY");
   settings.text("writers", volume.rights.writers, "KEY");
-  declare_parts(settings, volume::kSpecOptions, options);
+  spec.declare_options(settings);
   FARBLOCK_TRY(settings.store(table.fields, &outer));
   if (volume.name.empty()) {
     return fail(Errc::kInvalidArgument, "{}: it has no name; add name = \"NAME\"", table.location);
   }
   FARBLOCK_TRY(refuse_empty_lists(table, volume.rights));
-  FARBLOCK_TRY(build_spec(sources, options, volume));
-  const Result<> resolved = resolve_paths(table, volume.spec);
-  if (!resolved) return fail(resolved.error(), "{}", table.location);
+  FARBLOCK_TRY(assign(volume.spec, spec.build(table)));
   return volume;
 }
 

@@ -109,6 +109,8 @@ Result<> serve_until_stopped(const Daemon& daemon, const Invocation& invocation,
                                   .config_file = absolute_or_empty(invocation.config_file),
                                   .status = daemon.status,
                                   .reload = [&reloader](bool force) { return reloader.run(force); },
+                                  .resize = daemon.resize,
+                                  .stop = reloader.stop_token(),
                                   .log = sink});
   announce_ready(daemon.addresses, sink);
 

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "service/admin/disk_requests.h"
 #include "service/config/process_settings.h"
 #include "service/daemon/reloader.h"
 #include "service/status.h"
@@ -27,6 +28,7 @@ struct Daemon {
   Reload reload;
   /// Stops the daemon within the given time. No reload runs during or after the call.
   std::function<Result<>(Duration)> stop;
+  ResizeDisk resize;  ///< Empty for a target.
 };
 
 /// Opens the admin socket and the metrics port, announces readiness, reloads at each SIGHUP, and

@@ -48,6 +48,8 @@ class Reloader {
   void request();
   /// Interrupts the running reload, and refuses later ones.
   void cancel() { stop_.request_stop(); }
+  /// Is set by cancel().
+  [[nodiscard]] std::stop_token stop_token() const { return stop_.get_token(); }
 
  private:
   bool wait_for_request();

@@ -1,33 +1,15 @@
 // Runs a target.
-#include <algorithm>
-
-#include "os/process/folders.h"
 #include "os/text/lists.h"
 #include "service/config/exposure.h"
+#include "service/config/target_settings.h"
 #include "service/config/volume_conflicts.h"
 #include "service/daemon/daemons.h"
 #include "service/daemon/lifecycle.h"
 #include "service/daemon/volume_set.h"
+#include "target/target.h"
 
 namespace farblock::service {
 namespace {
-
-std::string find_state_folder(const LogCallback& sink) {
-  auto folder = os::state_folder();
-  if (!folder) {
-    const std::string why = folder.error().message;
-    folder = os::fallback_state_folder();
-    log(sink, LogLevel::kWarning, "{}{}", why,
-        folder ? "; until then the state is kept in /var/tmp, which the system may clean" : "");
-  }
-  if (!folder) {
-    log(sink, LogLevel::kWarning, "volumes and their writers will be forgotten at a restart: {}",
-        folder.error().message);
-    return "";
-  }
-  log(sink, LogLevel::kInfo, "state folder: {}", *folder);
-  return *folder;
-}
 
 // A wildcard listener reports only one of its addresses, so the requested address is logged too.
 void log_listeners(const TargetSettings& settings, const std::vector<std::string>& actual,
@@ -42,12 +24,10 @@ void log_listeners(const TargetSettings& settings, const std::vector<std::string
   log_protection(requested, !names.empty(), sink);
 }
 
-Result<std::unique_ptr<target::Target>> start_target(const TargetSettings& settings, bool has_file,
+Result<std::unique_ptr<target::Target>> start_target(const TargetSettings& settings,
+                                                     const Invocation& invocation,
                                                      VolumeSet& volumes, const LogCallback& sink) {
-  const auto persists = [](const auto& volume) { return volume.spec.kind != volume::Kind::kRam; };
-  // A reload may bring the first volume that has state.
-  const bool has_state = has_file || std::ranges::any_of(settings.volumes, persists);
-  const std::string state_folder = has_state ? find_state_folder(sink) : "";
+  const std::string state_folder = find_state_folder(settings, invocation, sink);
   auto opened = volumes.open(settings, state_folder);
   FARBLOCK_TRY(opened);
   block_stop_signals();
@@ -65,19 +45,21 @@ Result<std::unique_ptr<target::Target>> start_target(const TargetSettings& setti
 Result<> serve_target(const Invocation& invocation, const TargetSettings& settings) {
   const LogCallback sink = prepare_process("target", invocation, settings.process);
   std::unique_ptr<target::Target> target;  // Outlives the threads of `volumes`, which use it.
-  VolumeSet volumes(sink);
-  FARBLOCK_TRY(
-      assign(target, start_target(settings, !invocation.config_file.empty(), volumes, sink)));
+  VolumeSet volumes(sink, "ADDRESS/");
+  FARBLOCK_TRY(assign(target, start_target(settings, invocation, volumes, sink)));
   log_listeners(settings, target->addresses(), sink);
   FARBLOCK_TRY(volumes.start_retrying(*target));
 
   const auto reload = [&](const ReloadRequest& request) -> Result<Changes> {
     const auto wanted = load_target(invocation);
     FARBLOCK_TRY(wanted);
-    auto changes = volumes.update(*wanted, request);
-    FARBLOCK_TRY(changes);
+    const auto additions = volumes.open_new(*wanted, request);
+    FARBLOCK_TRY(additions);
+    Changes changes;
+    volumes.commit(*wanted, *additions, request.stop, changes,
+                   [&](const target::AccessConfig& access) { return target->set_access(access); });
     for (std::string& name : needing_restart(settings.process, wanted->process)) {
-      changes->needing_restart.push_back(std::move(name));
+      changes.needing_restart.push_back(std::move(name));
     }
     return changes;
   };
@@ -96,10 +78,7 @@ Result<> run_target(const Invocation& invocation) {
   const auto settings = load_target(invocation);
   FARBLOCK_TRY(settings);
   FARBLOCK_TRY(check_conflicts(settings->volumes));
-  if (invocation.check_only) {
-    for (const VolumeSettings& volume : settings->volumes) FARBLOCK_TRY(check_files(volume));
-    return check_files_differ(settings->volumes);
-  }
+  if (invocation.check_only) return check_all_files(settings->volumes);
   Result<> served = serve_target(invocation, *settings);
   if (OpenAttempt::threads_may_remain()) skip_destructors_at_exit();
   return served;

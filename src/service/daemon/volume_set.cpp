@@ -1,8 +1,8 @@
 #include "service/daemon/volume_set.h"
 
 #include <algorithm>
-#include <tuple>
 
+#include "os/process/folders.h"
 #include "os/text/lists.h"
 #include "service/config/keys.h"
 
@@ -31,7 +31,7 @@ Failure cannot_open(const VolumeSettings& volume, const Error& cause) {
   return fail(Errc::kIo, "volume {}: {}", volume.name, cause.message);
 }
 
-std::map<std::string_view, const VolumeSettings*> volumes_by_name(const TargetSettings& settings) {
+std::map<std::string_view, const VolumeSettings*> volumes_by_name(const ServedVolumes& settings) {
   std::map<std::string_view, const VolumeSettings*> volumes;
   for (const VolumeSettings& volume : settings.volumes) volumes[volume.name] = &volume;
   return volumes;
@@ -47,15 +47,6 @@ auto allows_more(const target::AccessConfig& old, const target::AccessConfig& wa
              (stays ? after.right_of(named.name, volume) : Right::kNone);
     });
   };
-}
-
-bool is_same_storage(const volume::Spec& one, const volume::Spec& other) {
-  const auto storage = [](const volume::Spec& spec) {
-    const volume::RbdSpec& rbd = spec.rbd;
-    return std::tie(spec.kind, spec.path, rbd.conf, rbd.pool, rbd.name_space, rbd.image,
-                    rbd.snapshot);
-  };
-  return storage(one) == storage(other);
 }
 
 // Compares names and not secrets, so that a key can still be rotated.
@@ -77,14 +68,36 @@ void note_keys(const char* verb, const std::vector<NamedKey>& keys,
 
 }  // namespace
 
-Result<std::vector<target::NamedVolume>> VolumeSet::open(const TargetSettings& settings,
-                                                         std::string state_folder) {
+std::string find_state_folder(const ServedVolumes& settings, const Invocation& invocation,
+                              const LogCallback& sink) {
+  const auto persists = [](const auto& volume) { return volume.spec.kind != volume::Kind::kRam; };
+  if (invocation.config_file.empty() && std::ranges::none_of(settings.volumes, persists)) return "";
+  auto folder = os::state_folder();
+  if (!folder) {
+    const std::string why = folder.error().message;
+    folder = os::fallback_state_folder();
+    log(sink, LogLevel::kWarning, "{}{}", why,
+        folder ? "; until then the state is kept in /var/tmp, which the system may clean" : "");
+  }
+  if (!folder) {
+    log(sink, LogLevel::kWarning, "volumes and their writers will be forgotten at a restart: {}",
+        folder.error().message);
+    return "";
+  }
+  log(sink, LogLevel::kInfo, "state folder: {}", *folder);
+  return *folder;
+}
+
+Result<std::vector<target::NamedVolume>> VolumeSet::open(const ServedVolumes& settings,
+                                                         std::string state_folder,
+                                                         bool must_start) {
   access_ = settings.access;
   state_folder_ = std::move(state_folder);
   std::vector<OpenAttempt> attempts;
   for (const VolumeSettings& volume : settings.volumes)
     attempts.emplace_back(volume, state_folder_, sink_);
-  const TimePoint grace = os::now() + (attempts.size() == 1 ? kLoneOpeningGrace : kOpeningGrace);
+  const bool is_alone = attempts.size() == 1 && !must_start;
+  const TimePoint grace = os::now() + (is_alone ? kLoneOpeningGrace : kOpeningGrace);
 
   std::vector<target::NamedVolume> volumes;
   std::vector<Failure> failures;
@@ -95,7 +108,8 @@ Result<std::vector<target::NamedVolume>> VolumeSet::open(const TargetSettings& s
     };
     std::optional<OpenResult> opened = attempt.take(grace);
     // A volume that has never opened may be a mistake in the settings, which must fail the start.
-    if (!opened && !is_remote(volume) && !was_served()) opened = attempt.take(TimePoint::max());
+    if (!opened && !must_start && !is_remote(volume) && !was_served())
+      opened = attempt.take(TimePoint::max());
     if (opened && *opened) {
       add_open_slot(volume, **opened);
       volumes.push_back({volume.name, std::move(**opened)});
@@ -108,7 +122,7 @@ Result<std::vector<target::NamedVolume>> VolumeSet::open(const TargetSettings& s
       if (opened->error().code == Errc::kBusy) FARBLOCK_TRY(check_files_differ(settings.volumes));
       failures.push_back(cannot_open(volume, opened->error()));
       if (!was_served()) return failures.back();
-      if (failures.size() == attempts.size()) return failures.front();
+      if (!must_start && failures.size() == attempts.size()) return failures.front();
       why = without_keys(opened->error().message);
     }
     volumes.push_back({.name = volume.name, .why_not_open = why});
@@ -131,7 +145,8 @@ void VolumeSet::add_open_slot(const VolumeSettings& settings,
 }
 
 target::Status VolumeSet::status() const {
-  target::Status status = target_->status();
+  if (host_ == nullptr) return {};
+  target::Status status = host().status();
   const std::lock_guard lock(slots_mutex_);
   for (exports::VolumeStatus& volume : status.volumes) {
     if (slots_.contains(volume.name)) slots_.at(volume.name)->mark_if_failed(volume);
@@ -139,9 +154,9 @@ target::Status VolumeSet::status() const {
   return status;
 }
 
-Result<> VolumeSet::start_retrying(target::Target& target) {
-  target_ = &target;
-  for (const auto& [name, slot] : slots_) FARBLOCK_TRY(slot->start_retrying(target, sink_));
+Result<> VolumeSet::start_retrying(target::VolumeHost& host) {
+  host_ = &host;
+  for (const auto& [name, slot] : slots_) FARBLOCK_TRY(slot->start_retrying(host, sink_));
   return {};
 }
 
@@ -181,7 +196,7 @@ Result<> VolumeSet::refuse_served_files(const std::vector<const VolumeSettings*>
 }
 
 Failure VolumeSet::explain_open_failure(const VolumeSettings& volume, const Error& cause,
-                                        const TargetSettings& wanted) const {
+                                        const ServedVolumes& wanted) const {
   if (cause.code == Errc::kBusy) {
     if (volume.spec.kind == volume::Kind::kFile)
       FARBLOCK_TRY(refuse_served_files({&volume}, FileMatch::kByInode));
@@ -191,11 +206,11 @@ Failure VolumeSet::explain_open_failure(const VolumeSettings& volume, const Erro
 }
 
 // A mistyped name removes a volume too, and the data of these exists only in this process.
-Result<> VolumeSet::refuse_loss(const TargetSettings& wanted, const ReloadRequest& request) const {
+Result<> VolumeSet::refuse_loss(const ServedVolumes& wanted, const ReloadRequest& request) const {
   if (request.force) return {};
   const auto staying = volumes_by_name(wanted);
   std::vector<std::string> losses;
-  for (const exports::VolumeStatus& volume : target_->status().volumes) {
+  for (const exports::VolumeStatus& volume : host().status().volumes) {
     const auto slot = slots_.find(volume.name);
     if (slot == slots_.end() || staying.contains(volume.name)) continue;
     const bool in_ram = slot->second->settings().spec.kind == volume::Kind::kRam;
@@ -229,23 +244,26 @@ Result<> VolumeSet::refuse_new_rights(const VolumeSettings& volume,
   return {};
 }
 
-// The target may still refuse a volume, for its state file or its memory. So each is added while
+// The host may still refuse a volume, for its state file or its memory. So each is added while
 // the reload can be undone, unless the old access lists would admit someone whom the new do not.
-Result<> VolumeSet::add_early(std::vector<PendingVolume>& additions,
-                              const target::AccessConfig& wanted) {
+Result<> VolumeSet::add_early(Additions& additions, const target::AccessConfig& wanted) {
   const auto is_too_open = allows_more(access_, wanted);
   for (PendingVolume& pending : additions) {
     const VolumeSettings& volume = pending.attempt.settings();
     if (slots_.contains(volume.name) || is_too_open(volume.name)) continue;
-    const Result<> added = target_->add_volume({volume.name, pending.volume});
+    const Result<> added = host().add_volume({volume.name, pending.volume});
     if (!added) return cannot_open(volume, added.error());
     pending.added = true;
   }
   return {};
 }
 
-Result<std::vector<VolumeSet::PendingVolume>> VolumeSet::open_new(const TargetSettings& wanted,
-                                                                  const ReloadRequest& request) {
+Result<VolumeSet::Additions> VolumeSet::open_new(const ServedVolumes& wanted,
+                                                 const ReloadRequest& request) {
+  if (wanted.access.keys.empty() && !access_.keys.empty()) {
+    return fail(Errc::kInvalidArgument,
+                "no key is left, which would let everyone in; keep one, or restart the target");
+  }
   FARBLOCK_TRY(refuse_loss(wanted, request));
   // Decided once, since a volume that is being tried again may open at any moment.
   std::vector<const VolumeSettings*> to_open;
@@ -258,7 +276,7 @@ Result<std::vector<VolumeSet::PendingVolume>> VolumeSet::open_new(const TargetSe
   }
   FARBLOCK_TRY(refuse_served_files(to_open, FileMatch::kByPath));
   FARBLOCK_TRY(check_conflicts(wanted.volumes));
-  std::vector<PendingVolume> additions;
+  Additions additions;
   additions.reserve(to_open.size());
   for (const VolumeSettings* volume : to_open)
     additions.push_back({OpenAttempt(*volume, state_folder_, sink_)});
@@ -275,17 +293,21 @@ Result<std::vector<VolumeSet::PendingVolume>> VolumeSet::open_new(const TargetSe
   if (all) all = refuse_loss(wanted, request);
   if (all) all = add_early(additions, wanted.access);
   if (all) return additions;
-  for (const PendingVolume& pending : additions) {
-    const std::string& name = pending.attempt.settings().name;
-    if (pending.added) static_cast<void>(target_->remove_volume(name, kRemoveWithin));
-    pending.attempt.remove_created_file();
-  }
+  undo(additions);
   return fail(all.error());
 }
 
-void VolumeSet::remove_old(const TargetSettings& wanted,
-                           const std::vector<PendingVolume>& additions, Changes& changes) {
-  const target::Status status = target_->status();
+void VolumeSet::undo(const Additions& additions) {
+  for (const PendingVolume& pending : additions) {
+    const std::string& name = pending.attempt.settings().name;
+    if (pending.added) static_cast<void>(host().remove_volume(name, kRemoveWithin));
+    pending.attempt.remove_created_file();
+  }
+}
+
+void VolumeSet::remove_old(const ServedVolumes& wanted, const Additions& additions,
+                           Changes& changes) {
+  const target::Status status = host().status();
   auto kept = volumes_by_name(wanted);
   for (const PendingVolume& pending : additions) kept.erase(pending.attempt.settings().name);
   std::vector<std::string> names;
@@ -298,7 +320,7 @@ void VolumeSet::remove_old(const TargetSettings& wanted,
   }
   for (const std::string& name : names) {
     set_slot(name, nullptr);
-    changes.note("removed volume " + name, target_->remove_volume(name, kRemoveWithin));
+    changes.note("removed volume " + name, host().remove_volume(name, kRemoveWithin));
   }
 }
 
@@ -316,8 +338,8 @@ void VolumeSet::note_unapplied(const VolumeSettings& wanted, const target::Statu
     const bool is_file = served.kind == volume::Kind::kFile;
     if (size_bytes && *size_bytes > present->size_bytes) {
       changes.advice.push_back(
-          fmt::format("volume {0} keeps its {1}: to grow it, run `farblock resize ADDRESS/{0} {2}`",
-                      wanted.name, format_size(present->size_bytes), *size_bytes));
+          fmt::format("volume {0} keeps its {1}: to grow it, run `farblock resize {2}{0} {3}`",
+                      wanted.name, format_size(present->size_bytes), address_prefix_, *size_bytes));
     } else if (is_file && size_bytes && *size_bytes < present->size_bytes) {
       changes.advice.push_back(fmt::format("volume {} keeps its {}: a file is never shortened",
                                            wanted.name, format_size(present->size_bytes)));
@@ -339,26 +361,26 @@ void VolumeSet::reopen_if_damaged(const VolumeSettings& volume, const std::stop_
   if (!damage || damage->holds_data) return;
   set_slot(volume.name, nullptr);
   // Its last flush fails, for a cause that is already in the log.
-  static_cast<void>(target_->remove_volume(volume.name, kRemoveWithin));
-  static_cast<void>(target_->add_volume({.name = volume.name, .why_not_open = damage->cause}));
+  static_cast<void>(host().remove_volume(volume.name, kRemoveWithin));
+  static_cast<void>(host().add_volume({.name = volume.name, .why_not_open = damage->cause}));
   OpenAttempt attempt(volume, state_folder_, sink_);
   std::optional<OpenResult> opened = attempt.take(os::now() + kOpeningGrace, stop);
   Result<> added = fail(Errc::kTimedOut, "it did not open in time");
-  if (opened)
-    added = *opened ? target_->add_volume({volume.name, **opened}) : fail(opened->error());
+  if (opened) added = *opened ? host().add_volume({volume.name, **opened}) : fail(opened->error());
   if (added) {
     changes.note("reopened volume " + volume.name);
     return add_open_slot(volume, **opened);
   }
   changes.failures.push_back(cannot_open(volume, added.error()).value().message);
   auto slot = std::make_unique<VolumeSlot>(attempt, std::move(opened));
-  if (const Result<> trying = slot->start_retrying(*target_, sink_); !trying)
+  if (const Result<> trying = slot->start_retrying(host(), sink_); !trying)
     changes.failures.push_back(trying.error().message);
   set_slot(volume.name, std::move(slot));
 }
 
-bool VolumeSet::replace_access(const target::AccessConfig& wanted, Changes& changes) {
-  if (const Result<> replaced = target_->set_access(wanted); !replaced) {
+bool VolumeSet::replace_access(const target::AccessConfig& wanted, const SetAccess& set_access,
+                               Changes& changes) {
+  if (const Result<> replaced = set_access(wanted); !replaced) {
     changes.failures.push_back(replaced.error().message);
     return false;
   }
@@ -375,29 +397,21 @@ bool VolumeSet::replace_access(const target::AccessConfig& wanted, Changes& chan
   return true;
 }
 
-Result<Changes> VolumeSet::update(const TargetSettings& wanted, const ReloadRequest& request) {
-  if (wanted.access.keys.empty() && !access_.keys.empty()) {
-    return fail(Errc::kInvalidArgument,
-                "no key is left, which would let everyone in; keep one, or restart the target");
-  }
-  const auto additions = open_new(wanted, request);
-  FARBLOCK_TRY(additions);
-
+void VolumeSet::commit(const ServedVolumes& wanted, const Additions& additions,
+                       const std::stop_token& stop, Changes& changes, const SetAccess& set_access) {
   // In this order nobody gets a right that neither the old settings nor the new give.
-  Changes changes;
-  remove_old(wanted, *additions, changes);
-  const bool access_replaced = replace_access(wanted.access, changes);
-  for (const PendingVolume& pending : *additions) {
+  remove_old(wanted, additions, changes);
+  const bool access_replaced = !set_access || replace_access(wanted.access, set_access, changes);
+  for (const PendingVolume& pending : additions) {
     const VolumeSettings& volume = pending.attempt.settings();
     if (!pending.added && !access_replaced) continue;
     const Result<> added =
-        pending.added ? Result<>() : target_->add_volume({volume.name, pending.volume});
+        pending.added ? Result<>() : host().add_volume({volume.name, pending.volume});
     changes.note("added volume " + volume.name, added);
     if (added) add_open_slot(volume, pending.volume);
   }
-  if (!access_replaced) return changes;
-  for (const auto& volume : wanted.volumes) reopen_if_damaged(volume, request.stop, changes);
-  return changes;
+  if (!access_replaced) return;
+  for (const auto& volume : wanted.volumes) reopen_if_damaged(volume, stop, changes);
 }
 
 }  // namespace farblock::service

@@ -23,13 +23,12 @@ void VolumeSlot::mark_if_failed(exports::VolumeStatus& status) const {
   }
 }
 
-Result<> VolumeSlot::start_retrying(target::Target& target, const LogCallback& sink) {
+Result<> VolumeSlot::start_retrying(target::VolumeHost& host, const LogCallback& sink) {
   if (open_) return {};
-  return assign(thread_,
-                os::start_thread("fb-retry", [this, &target, sink] { retry(target, sink); }));
+  return assign(thread_, os::start_thread("fb-retry", [this, &host, sink] { retry(host, sink); }));
 }
 
-void VolumeSlot::retry(target::Target& target, const LogCallback& sink) {
+void VolumeSlot::retry(target::VolumeHost& host, const LogCallback& sink) {
   constexpr Duration kFirstRetryInterval = std::chrono::seconds(1);
   constexpr Duration kMaxRetryInterval = std::chrono::seconds(15);
   FARBLOCK_ASSERT(attempt_);
@@ -38,12 +37,12 @@ void VolumeSlot::retry(target::Target& target, const LogCallback& sink) {
     std::optional<OpenResult> outcome = std::exchange(outcome_, std::nullopt);
     if (!outcome) outcome = attempt_->take(TimePoint::max(), stop_.get_token());
     if (!outcome || stop_.stop_requested()) return;
-    const Result<> added = add_to_target(*outcome, target, sink);
+    const Result<> added = add_to_host(*outcome, host, sink);
     if (added) return;
     outcome.reset();
     const std::string why = without_keys(added.error().message);
     if (std::exchange(logged, why) != why) {
-      static_cast<void>(target.add_volume({.name = settings_.name, .why_not_open = why}));
+      static_cast<void>(host.add_volume({.name = settings_.name, .why_not_open = why}));
       failed_to_open_ = true;
       log(sink, LogLevel::kError, "volume {} is not served, and will be tried again: {}",
           settings_.name, why);
@@ -55,10 +54,10 @@ void VolumeSlot::retry(target::Target& target, const LogCallback& sink) {
   }
 }
 
-Result<> VolumeSlot::add_to_target(const OpenResult& opened, target::Target& target,
-                                   const LogCallback& sink) {
+Result<> VolumeSlot::add_to_host(const OpenResult& opened, target::VolumeHost& host,
+                                 const LogCallback& sink) {
   FARBLOCK_TRY(opened);
-  FARBLOCK_TRY(target.add_volume({settings_.name, *opened}));
+  FARBLOCK_TRY(host.add_volume({settings_.name, *opened}));
   std::unique_lock lock(mutex_);
   volume_ = *opened;
   open_ = true;

@@ -1,4 +1,4 @@
-// One configured volume of a target. Until the volume opens, a thread retries it.
+// One configured volume of a daemon. Until the volume opens, a thread retries it.
 #pragma once
 
 #include <atomic>
@@ -8,14 +8,14 @@
 #include <thread>
 
 #include "service/daemon/open_attempt.h"
-#include "target/target.h"
+#include "target/volume_host.h"
 
 namespace farblock::service {
 
 /// Thread: one at a time.
 class VolumeSlot {
  public:
-  /// For an open volume, which the target serves.
+  /// For an open volume, which the host serves.
   VolumeSlot(VolumeSettings settings, const std::shared_ptr<volume::Volume>& volume)
       : settings_(std::move(settings)), open_(true), volume_(volume) {}
   /// For a pending volume: `attempt` is running, or has ended with `outcome`.
@@ -32,15 +32,15 @@ class VolumeSlot {
 
   /// Thread: any.
   [[nodiscard]] std::optional<volume::Volume::Damage> damage() const;
-  /// Marks `status` if the volume has failed, which the target does not know. Thread: any.
+  /// Marks `status` if the volume has failed, which the host does not know. Thread: any.
   void mark_if_failed(exports::VolumeStatus& status) const;
 
-  /// Retries a pending volume until it opens, and adds it to `target`, which must outlive the slot.
-  Result<> start_retrying(target::Target& target, const LogCallback& sink);
+  /// Retries a pending volume until it opens, and adds it to `host`, which must outlive the slot.
+  Result<> start_retrying(target::VolumeHost& host, const LogCallback& sink);
 
  private:
-  void retry(target::Target& target, const LogCallback& sink);
-  Result<> add_to_target(const OpenResult& opened, target::Target& target, const LogCallback& sink);
+  void retry(target::VolumeHost& host, const LogCallback& sink);
+  Result<> add_to_host(const OpenResult& opened, target::VolumeHost& host, const LogCallback& sink);
 
   const VolumeSettings settings_;
   std::atomic<bool> open_ = false;

@@ -128,7 +128,7 @@ std::string metrics_of(const target::Status& status) {
   return page.text();
 }
 
-std::string metrics_of(const bridge::Status& status) {
+std::string metrics_of(const BridgeStatus& status) {
   MetricsPage page("bridge");
   for (const bridge::DiskStatus& disk : status.disks) {
     const std::string labels = label("disk", disk.socket);
@@ -142,6 +142,12 @@ std::string metrics_of(const bridge::Status& status) {
     page.counter("reconnects_total", "Times that the disk got its target back.", labels,
                  disk.reconnects);
     page.io(labels, disk.io);
+    if (const auto local = status.volumes.find(disk.socket); local != status.volumes.end()) {
+      page.gauge("serving", "1 while a local disk's volume is open and sound.", labels,
+                 local->second.state == "serving" ? 1 : 0);
+      page.counter("failed_syncs_total", "Syncs of a local disk's volume that failed.", labels,
+                   local->second.failed_syncs);
+    }
   }
   for (std::size_t i = 0; i < status.workers.size(); ++i) page.polls(i, status.workers[i]);
   return page.text();

@@ -235,10 +235,10 @@ void FileWatch::fail_volume(const char* what, bool holds_data) {
   if ((writes_ & kFailed) != 0) return;
   const std::string remedy =
       holds_data
-          ? "it can still be read, so save it with `farblock copy` before the target stops"
+          ? "it can still be read, so save it with `farblock copy` before the daemon stops"
           : fmt::format(
-                "put it right and send the target SIGHUP, which makes it a new volume; "
-                "or, if its content is as its clients left it, restart the target with ,id={:016x}",
+                "put it right and send the daemon SIGHUP, which makes it a new volume; "
+                "or, if its content is as its clients left it, restart the daemon with ,id={:016x}",
                 record_.identity);
   damage_ = {fmt::format("cannot serve {}: another process has {} it; {}", path_, what, remedy),
              holds_data};

@@ -24,7 +24,9 @@ struct flock one_byte(short type, off_t byte) {
   return {.l_type = type, .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
 }
 
-Failure conflict() { return fail(Errc::kBusy, "another target or a virtual machine has it open"); }
+Failure conflict() {
+  return fail(Errc::kBusy, "another target, bridge or virtual machine has it open");
+}
 
 }  // namespace
 

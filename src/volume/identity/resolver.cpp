@@ -254,7 +254,7 @@ class IdentityResolver {
     current_.identity = previous_ ? previous_->identity : id_.default_identity;
     if (changed_ || current_.identity == 0) {
       return renew_identity(current_.identity == 0 ? "has a damaged record"
-                                                   : "was written since a target last served it");
+                                                   : "was written since it was last served");
     }
     if (previous_ && previous_->path == current_.path &&
         previous_->name_hash == current_.name_hash &&

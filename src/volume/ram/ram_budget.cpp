@@ -29,7 +29,7 @@ Result<> check_ram_fits(std::uint64_t total_bytes) {
               "RAM volumes of {} in all do not fit: {} {} of memory, of which they may take {} at "
               "most; make them smaller, or use file: volumes",
               format_size(total_bytes),
-              limit_bytes == machine_bytes ? "the machine has" : "the target's cgroup allows",
+              limit_bytes == machine_bytes ? "the machine has" : "the daemon's cgroup allows",
               format_size(limit_bytes), format_size(room_bytes));
 }
 

@@ -84,7 +84,7 @@ Result<std::uint64_t> RbdConnection::take_claim(const ClaimRequest& request) {
     FARBLOCK_TRY(refresh_size(current));
     if (image_bytes_ < size_bytes_) {
       return fail(request.generation == 0 ? Errc::kBusy : Errc::kFenced,
-                  "the image has been shrunk; restart the target to serve it at its new size");
+                  "the image has been shrunk; restart the daemon to serve it at its new size");
     }
     const auto grant = take_rbd_claim(current, request, {held_, client_});
     FARBLOCK_TRY(grant);
@@ -186,7 +186,7 @@ bool RbdConnection::update_size(std::uint64_t image_bytes) {
   const bool shrunk = image_bytes_.exchange(usable) > usable;
   if (shrunk) {
     log(log_, LogLevel::kError,
-        "{} was shrunk to {} bytes while it is served with {}; it takes no writer until the target "
+        "{} was shrunk to {} bytes while it is served with {}; it takes no writer until the daemon "
         "is restarted",
         name_of(spec_.rbd), image_bytes, size_bytes_.load());
   }
