@@ -18,7 +18,7 @@ farblock gives virtual machines and programs a disk that is stored on another
 host. The *target* is the daemon on that host. It serves *volumes*: files, block
 devices, Ceph images or RAM. The *bridge* is the daemon on the host of the
 virtual machines. It offers each volume on a Unix socket, as a vhost-user-blk
-disk.
+disk. It can also open a volume itself, with no target. That disk is *local*.
 
 A volume has one writer at a time, and the right to write is called its *claim*.
 A *key* is a secret file of which a target and its client each have a copy.
@@ -42,13 +42,19 @@ Write a _SIZE_ as 4096, 4k or 4KiB, and _SECONDS_ as 5, 500ms, 30s, 2min or 1h.
 
 # EXAMPLE
 
-Serve a file, offer it as a disk, and fill it from a raw image. Wait for each
-daemon's "ready" line before you go on.
+Offer a file as a disk, and fill it from a raw image. Wait for the
+bridge's "ready" line before you go on.
 
 ```
-farblock target --volume vm=file:vm.img,size=8GiB &
-farblock bridge --storage-server tcp://127.0.0.1/vm --vhost vm.sock &
+farblock bridge --disk vm.sock=file:vm.img,size=8GiB &
 farblock copy debian.raw vhost:vm.sock
+```
+
+The same kind of disk, served by a target:
+
+```
+farblock target --volume db=file:db.img,size=8GiB &
+farblock bridge --disk db.sock=tcp://127.0.0.1/db &
 ```
 
 # DAEMONS
@@ -119,6 +125,10 @@ It also takes the OPTIONS FOR CONNECTING.
 *--disk* _SOCKET_=_ADDRESS_
 	The same in one option. Repeat it for several disks.
 
+*--disk* _SOCKET_=_SPEC_
+	Offer a local disk. _SPEC_ is as for the target's *--volume*, without
+	readers and writers. *--storage-server* takes a _SPEC_ too.
+
 *--fixed-memory*
 	Let an RDMA card that has no on-demand paging pin the guests' memory, which
 	saves a copy of the data. Use it only if no guest has a balloon, free page
@@ -151,7 +161,8 @@ It also takes the OPTIONS FOR CONNECTING.
 	Show a disk's size and limits.
 
 *farblock resize* _ADDRESS_ [+]_SIZE_
-	Grow a volume to _SIZE_, or by +_SIZE_. The volume may be in use.
+	Grow a volume to _SIZE_, or by +_SIZE_. The volume may be in use. For a local
+	disk, give *vhost:*_SOCKET_, and run it as the bridge's user or as root.
 
 ## farblock copy SOURCE DESTINATION
 
@@ -285,7 +296,7 @@ $RUNTIME_DIRECTORY, or $XDG_RUNTIME_DIR/farblock
 	The sockets through which *status* and *reload* reach the daemons.
 
 $STATE_DIRECTORY, or $XDG_STATE_HOME/farblock, or /var/tmp/farblock-UID
-	What a target remembers of its volumes: their identities, writers and failed
+	What a daemon remembers of its volumes: their identities, writers and failed
 	syncs. Keep this folder across restarts.
 
 # SEE ALSO

@@ -37,6 +37,15 @@ socket = "/run/farblock/bridge/vm.sock"
 address = "tcp://storage1/vm"
 ```
 
+A bridge that opens the file itself:
+
+```
+[[disk]]
+socket = "/run/farblock/bridge/vm.sock"
+file = "/var/lib/farblock/vm.img"
+size = "20GiB"
+```
+
 # SETTINGS OF THE DAEMON
 
 Every option in *farblock*(1) that the daemon takes is a setting with the same
@@ -103,6 +112,10 @@ Write one *[[disk]]* table for each disk.
 
 *address*
 	The volume's address, or a list of paths to it.
+
+*ram*, *file* or *rbd*
+	In place of *address*: the storage of a local disk, which the bridge opens
+	itself. It takes a volume's settings, except *name*, *readers* and *writers*.
 
 *key-file*, *io-timeout*, *force*, *fixed-memory*
 	Override the bridge's settings for this disk.
