@@ -38,6 +38,15 @@ check() {
   farblock bench vhost:/run/farblock/bridge/scratch.sock --pattern randrw --verify --seconds 1
   farblock status | tee /srv/status
   grep -q "$(systemctl show -P MainPID farblock-target)" /srv/status
+
+  # A local disk, added by a reload.
+  printf '[[disk]]\nsocket = "%s"\nfile = "%s"\nsize = "8MiB"\n' \
+    /run/farblock/bridge/local.sock /var/lib/farblock/local.img >>/etc/farblock/bridge.toml
+  systemctl reload farblock-bridge
+  farblock resize vhost:/run/farblock/bridge/local.sock 16MiB
+  farblock bench vhost:/run/farblock/bridge/local.sock --pattern randrw --verify --overwrite \
+    --operations 1000
+  journalctl -u farblock-bridge | grep 'state folder: /var/lib/farblock$'
   systemctl stop farblock-bridge farblock-target
 
   # Over RDMA, with a key that only root can read.
@@ -72,7 +81,7 @@ TOML
   echo nonsense >>/etc/farblock/target.toml
   if systemctl reload farblock-target; then false; fi
   farblock info "rdma://$1/more" --key-file /etc/farblock/site.key
-  if journalctl -u farblock-target | grep io_uring; then false; fi
+  if journalctl -u "farblock-*" | grep io_uring; then false; fi
 
   systemctl stop farblock-bridge farblock-target
   [[ $(systemctl show -P Result farblock-target farblock-bridge | xargs) == "success success" ]]

@@ -48,6 +48,17 @@ def test_blkio_copy_and_bench_work(lab: Lab, blkio: Path, transport: str) -> Non
     assert "failed" not in rig.bridge.log()
 
 
+def test_libblkio_writes_and_reads_a_local_disk(lab: Lab, blkio: Path) -> None:
+    bridge = lab.bridge("--disk", f"v.sock=file:image,size={IMAGE_BYTES}")
+    source = lab.random_file("source", IMAGE_BYTES)
+    lab.path("back").write_bytes(bytes(IMAGE_BYTES))
+    copy = blkio / "blkio-copy"
+    lab.run_program(copy, "--input-file=source", f"--output-blkio={DRIVER}", "path=v.sock")
+    lab.run_program(copy, f"--input-blkio={DRIVER}", "path=v.sock", "--output-file=back")
+    assert lab.path("image").read_bytes() == lab.path("back").read_bytes() == source.read_bytes()
+    assert "failed" not in bridge.log()
+
+
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 def test_verified_io_lives_through_restarts_of_the_bridge(lab: Lab, transport: str) -> None:
     rig = Rig(lab, transport=transport)

@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 from ceph_rig import Image, cluster_fixture, require_plugin  # noqa: F401
 from harness import BUILD, MIB, eventually, skip_required
+from test_local_disks import BLOCK, guest_on, reconnect
+from vhost_guest import IOERR, OK
+from volume_rig import assert_goes_on
 
 pytestmark = pytest.mark.slow
 
@@ -163,3 +166,27 @@ def test_a_volume_is_served_once_its_cluster_answers(ceph, lab):
         target = image.target(lab, "--volume", "ram=ram:1MiB", options=",open-timeout=0.5")
         target.wait_for_log("timed out after 0.5 s")
     assert eventually(lambda: lab.run("info", f"{target.address}/v", status=None).returncode == 0)
+
+
+def test_two_bridges_on_one_image_have_one_writer_who_outlives_a_kill(ceph, lab):
+    image = ceph.image()
+
+    def start(name):
+        return lab.bridge("--disk", f"{name}.sock=rbd:{image.name}", env=ceph.env)
+
+    first, second = start("v"), start("w")
+    guest = guest_on(lab)
+    assert guest.write(0, BLOCK) == OK
+    rival = guest_on(lab, "w.sock")
+    assert rival.read(0, 4096) == BLOCK and rival.write(0, bytes(4096)) == IOERR
+    second.wait_for_log("is being written by")
+
+    first.kill()
+    first = start("v")
+    reconnect(guest)
+    assert_goes_on(guest)
+    lab.run("resize", "vhost:v.sock", "16M")
+    assert eventually(lambda: guest.write(16 * MIB - 4096, BLOCK) == OK)
+    assert first.stop() == second.stop() == 0
+    content = image.export()
+    assert content[:4096] == content[16 * MIB - 4096:] == BLOCK

@@ -1,7 +1,8 @@
 """One Linux guest with four processors, which all these tests share.
 
 /dev/vda has QEMU's default queues, goes over shm, and is mounted. /dev/vdb has queues of 1024 and
-goes over tcp with a key. FARBLOCK_RESTARTS is how often the bridge is restarted.
+goes over tcp with a key. /dev/vdc is a local disk, until it moves to the target for the migration.
+FARBLOCK_RESTARTS is how often the bridge is restarted.
 """
 
 import hashlib
@@ -28,7 +29,8 @@ DEPTH = 64
 FIO = (f"fio --ioengine=libaio --direct=1 --iodepth={DEPTH} --rw=randwrite --bsrange=512-64k "
        "--size=8m --verify=crc32c --verify_fatal=1 --verify_state_save=0 --randrepeat=0 "
        "--refill_buffers --thread --loops=1000000 --exitall_on_error --eta=never "
-       "--name=file --filename=/mnt/load --name=device --filename=/dev/vdb")
+       "--name=file --filename=/mnt/load --name=device --filename=/dev/vdb "
+       "--name=local --filename=/dev/vdc")
 # Into pages that only the target writes, and that are looked at a while later.
 CACHED_READS = "echo 1 >/proc/sys/vm/drop_caches; cat /mnt/cached >/dev/null; md5sum -c /tmp/sum"
 
@@ -44,6 +46,8 @@ class Site:
         lab.run("keygen", "vm.key")
         lab.random_file("vm.img", 16 * MIB)
         lab.random_file("root.img", 64 * MIB)
+        lab.random_file("local.img", 16 * MIB)
+        self.has_local_disk = True
         self.start_target()
         self.start_host()
         self.guest.wait_for_boot()
@@ -52,12 +56,20 @@ class Site:
     def start_target(self) -> None:
         self.target = self.lab.target(
             "--listen", "shm:t.sock", "--listen", self.tcp, "--key-file", "vm.key",
-            "--volume", "root=file:root.img", "--volume", "vm=file:vm.img")
+            "--volume", "root=file:root.img", "--volume", "vm=file:vm.img",
+            *([] if self.has_local_disk else ["--volume", "moved=file:local.img"]))
 
     def start_bridge(self) -> None:
+        third = "file:local.img" if self.has_local_disk else "shm:t.sock/moved"
         self.bridge = self.lab.bridge(
             "--key-file", "vm.key", "--disk", f"{self.host}.sock=shm:t.sock/root",
-            "--disk", f"{self.host}-b.sock={self.tcp}/vm")
+            "--disk", f"{self.host}-b.sock={self.tcp}/vm", "--disk", f"{self.host}-c.sock={third}")
+
+    def move_local_disk_to_target(self) -> None:
+        assert self.bridge.stop() == self.target.stop() == 0
+        self.has_local_disk = False
+        self.start_target()
+        self.start_bridge()
 
     def start_host(self, *flags: str) -> None:
         self.host = next(self._hosts)
@@ -65,16 +77,18 @@ class Site:
         self.guest = Linux(
             self.lab, self.host, 4, *flags,
             "-chardev", f"socket,id=b,path={self.host}-b.sock,{reconnect_option()}",
-            "-device", "vhost-user-blk-pci,chardev=b,queue-size=1024")
+            "-device", "vhost-user-blk-pci,chardev=b,queue-size=1024",
+            "-chardev", f"socket,id=c,path={self.host}-c.sock,{reconnect_option()}",
+            "-device", "vhost-user-blk-pci,chardev=c")
 
     def _completed(self) -> list[list[int]]:
         """For each disk, its reads and its writes so far."""
         stats = self.guest.run("test ! -e /tmp/fio.ended || { cat /tmp/fio.log; false; }; "
-                               "cat /sys/block/vd[ab]/stat")
+                               "cat /sys/block/vd[abc]/stat")
         return [[int(line.split()[0]), int(line.split()[4])] for line in stats.splitlines()]
 
     def await_progress(self) -> None:
-        """Until fio has written and verified more on both disks than was in flight."""
+        """Until fio has written and verified more on each disk than was in flight."""
         before = self._completed()
 
         def progressed() -> bool:
@@ -93,7 +107,7 @@ class Site:
         self.await_progress()
         report = self.guest.run("kill $(cat /tmp/fio.pid); until [ -e /tmp/fio.ended ]; "
                                 "do sleep 0.1; done; rm /mnt/load; cat /tmp/fio.log")
-        assert report.count("err= 0") == 2 and "verify" not in report, report
+        assert report.count("err= 0") == 3 and "verify" not in report, report
 
 
 @pytest.fixture(scope="module")
@@ -132,14 +146,16 @@ def test_verified_writes_live_through_restarts_of_the_bridge_and_the_target(site
             site.await_progress()
 
 
-def test_the_guest_is_told_that_a_volume_has_grown_and_uses_the_new_end(site):
+@pytest.mark.parametrize(("page", "device", "file"),
+                         [("qemu.md", "vdb", "vm.img"), ("local-disks.md", "vdc", "local.img")])
+def test_the_guest_is_told_that_a_volume_has_grown_and_uses_the_new_end(site, page, device, file):
     size = 32 * MIB
-    Reader(site.lab, {"tcp://storage1": site.tcp, "20GiB": size}).run(
-        block("qemu.md", "Growing a disk"))
-    assert eventually(lambda: int(site.guest.run("cat /sys/block/vdb/size")) * 512 == size)
-    site.guest.run(f"dd if=/dev/vdb of=/dev/vdb bs=1M count=1 skip=15 seek={size // MIB - 1} "
-                   "iflag=direct oflag=direct")
-    image = site.lab.path("vm.img").read_bytes()
+    changes = {"tcp://storage1": site.tcp, "20GiB": size, "vm.sock": f"{site.host}-c.sock"}
+    Reader(site.lab, changes).run(block(page, "Growing a disk"))
+    assert eventually(lambda: int(site.guest.run(f"cat /sys/block/{device}/size")) * 512 == size)
+    site.guest.run(f"dd if=/dev/{device} of=/dev/{device} bs=1M count=1 skip=15 "
+                   f"seek={size // MIB - 1} iflag=direct oflag=direct")
+    image = site.lab.path(file).read_bytes()
     assert len(image) == size and image[-MIB:] == image[15 * MIB:16 * MIB] != bytes(MIB)
 
 
@@ -147,6 +163,8 @@ def test_the_guest_migrates_under_verified_io_after_a_cancelled_attempt(site):
     site.guest.run("dd if=/dev/urandom of=/mnt/cached bs=1M count=4 conv=fsync; "
                    "md5sum /mnt/cached >/tmp/sum; echo 4096 >/sys/block/vda/queue/read_ahead_kb")
     with site.verified_load():
+        site.move_local_disk_to_target()
+        site.await_progress()
         site.guest.cancel_a_migration()
         site.await_progress()
 
