@@ -64,12 +64,8 @@ def disk_on(rig: Rig, host: Host, serve: Serve) -> Iterator[str]:
         yield address
 
 
-def bridge(transport: str, *flags: object) -> Serve:
-    def serve(rig: Rig) -> str:
-        target = ours.start_target(rig, transport, f"file:{rig.data_file()}", flags=flags)
-        return ours.start_bridge(rig, target, flags=flags).address
-
-    return serve
+def bridge(route: str, *flags: object) -> Serve:
+    return lambda rig: ours.start_disk(rig, route, f"file:{rig.data_file()}", flags=flags).address
 
 
 def drive(rig: Rig, address: str, load: Load, outside_client: bool, cpu: int | None) -> Sample:
@@ -78,13 +74,13 @@ def drive(rig: Rig, address: str, load: Load, outside_client: bool, cpu: int | N
     return ours.bench(rig, address, load, cpu)
 
 
-def our_side(transport: str, host: Host, load: Load, outside_client: bool = False,
+def our_side(route: str, host: Host, load: Load, outside_client: bool = False,
              flags: tuple[object, ...] = (), one_core: bool = False) -> Measure:
     """With `one_core`, the daemons and the client share a core, as the peer does at its best."""
     def measure(rig: Rig) -> Sample:
         cpu = rig.client_cpu if one_core else None
         pin = ("--cpu", cpu) if one_core else ()
-        with disk_on(rig, host, bridge(transport, *flags, *pin)) as address:
+        with disk_on(rig, host, bridge(route, *flags, *pin)) as address:
             sample = drive(rig, address, load, outside_client, cpu)
         ours.compare(rig, address, Load(depth=load.depth), rig.data_file())
         return sample
@@ -92,12 +88,12 @@ def our_side(transport: str, host: Host, load: Load, outside_client: bool = Fals
     return measure
 
 
-def their_sides(transport: str, host: Host, load: Load,
+def their_sides(route: str, host: Host, load: Load,
                 outside_client: bool = False) -> dict[str, Measure]:
     def side(placement: Placement) -> Measure:
         def serve(rig: Rig) -> str:
-            source = (peers.file_blockdev(rig, "native") if transport == "shm"
-                      else peers.nbdkit_blockdev(rig, 1, placement))
+            source = (peers.nbdkit_blockdev(rig, 1, placement) if route == "tcp"
+                      else peers.file_blockdev(rig, "native"))
             return f"vhost:{peers.start_storage_daemon(rig, source, placement)}"
 
         def measure(rig: Rig) -> Sample:
@@ -106,12 +102,12 @@ def their_sides(transport: str, host: Host, load: Load,
 
         return measure
 
-    name = "qemu-storage-daemon" + ("" if transport == "shm" else " on nbdkit")
+    name = "qemu-storage-daemon" + (" on nbdkit" if route == "tcp" else "")
     return {name: side(Placement()),
             f"{name}, one core": side(Placement(Core.CLIENT, Core.CLIENT, Core.CLIENT))}
 
 
-def relay_floors(transport: str, host: Host, rate: int | None = None) -> dict[str, Measure]:
+def relay_floors(route: str, host: Host, rate: int | None = None) -> dict[str, Measure]:
     def side(mode: str) -> Measure:
         def measure(rig: Rig) -> Sample:
             with rig.busy_tasks(host.busy_tasks):
@@ -119,40 +115,42 @@ def relay_floors(transport: str, host: Host, rate: int | None = None) -> dict[st
 
         return measure
 
-    modes = ["tcp"] if transport == "tcp" else ["sleep"] if rate else ["sleep", "poll", "pinned"]
+    if route == ours.LOCAL:  # Nothing is relayed.
+        return {}
+    modes = ["tcp"] if route == "tcp" else ["sleep"] if rate else ["sleep", "poll", "pinned"]
     return {f"bare relay, {mode}": side(mode) for mode in modes}
 
 
-def busy(transport: str, how_many: str, depth: int, outside_client: bool = False) -> Case:
+def busy(route: str, how_many: str, depth: int, outside_client: bool = False) -> Case:
     host, load = Host(BUSY_TASKS[how_many]), Load(depth=depth)
-    rivals = their_sides(transport, host, load, outside_client)
+    rivals = their_sides(route, host, load, outside_client)
     floors: dict[str, Measure] = {}
     if depth == 1 and not outside_client:
-        floors = relay_floors(transport, host) | {
-            "farblock, one core": our_side(transport, host, load, one_core=True)}
+        floors = relay_floors(route, host) | {
+            "farblock, one core": our_side(route, host, load, one_core=True)}
     goals = [Goal(IOPS, tuple(rivals), at_least=1 if how_many == "all" else None)]
     goals += [Goal(IOPS, other) for other in (next(iter(rivals)), *floors)]
-    return Case(f"busy-{how_many}-{transport}-{depth}{'-blkio' if outside_client else ''}",
-                f"bridge, {transport}, 4 KiB random read, depth {depth}, beside "
+    return Case(f"busy-{how_many}-{route}-{depth}{'-blkio' if outside_client else ''}",
+                f"bridge, {route}, 4 KiB random read, depth {depth}, beside "
                 f"{host.busy_tasks} of `sha1sum /dev/zero`",
-                our_side(transport, host, load, outside_client), rivals | floors, goals)
+                our_side(route, host, load, outside_client), rivals | floors, goals)
 
 
-def paced(transport: str, rate: int) -> Case:
+def paced(route: str, rate: int) -> Case:
     load = Load(rate=rate)
-    rivals = their_sides(transport, Host(), load)
+    rivals = their_sides(route, Host(), load)
     light = rate in (1000, 5000)
     floors: dict[str, Measure] = {}
     if light:
-        floors = (relay_floors(transport, Host(), rate)
-                  | {"farblock, one core": our_side(transport, Host(), load, one_core=True)})
+        floors = (relay_floors(route, Host(), rate)
+                  | {"farblock, one core": our_side(route, Host(), load, one_core=True)})
     # At a rate that a side cannot keep up, its processor time is not that of the same work.
     goals = [Goal(DAEMON_CPU, tuple(rivals), at_most=3 if light else None),
              *(Goal(DAEMON_CPU, other) for other in (next(iter(rivals)), *floors)),
              Goal(P99, tuple(rivals)), Goal(IOPS, tuple(rivals))]
-    return Case(f"paced-{transport}-{rate}",
-                f"bridge, {transport}, {rate:,} random reads of 4 KiB a second",
-                our_side(transport, Host(), load), rivals | floors, goals)
+    return Case(f"paced-{route}-{rate}",
+                f"bridge, {route}, {rate:,} random reads of 4 KiB a second",
+                our_side(route, Host(), load), rivals | floors, goals)
 
 
 def under_quota(name: str, load: Load) -> Case:
@@ -178,10 +176,10 @@ def crowded(depth: int) -> Case:
 
 TRANSPORTS = ("shm", "tcp")
 CASES = [
-    *(busy(transport, how_many, depth) for how_many in BUSY_TASKS for transport in TRANSPORTS
-      for depth in (1, 32)),
+    *(busy(route, how_many, depth) for how_many in BUSY_TASKS
+      for route in (*TRANSPORTS, ours.LOCAL) for depth in (1, 32)),
     *(busy("shm", "all", depth, outside_client=True) for depth in (1, 32)),
-    *(paced(transport, rate) for transport in TRANSPORTS for rate in RATES),
+    *(paced(route, rate) for route in TRANSPORTS for rate in RATES),
     under_quota("1", Load(depth=1)), under_quota("32", Load()),
     under_quota("paced", Load(rate=5000)),
     crowded(1), crowded(32),
