@@ -68,8 +68,9 @@ class IoExecutor {
     transport().abort();
   }
 
-  /// Returns whether any request made progress.
+  /// Returns whether any request made progress, or will in a later call with no further event.
   bool advance() {
+    const bool had_deferred = renew_allowance();
     unsigned steps = 0;
     for (; !awaiting_buffer_.empty() && allocate_awaited_buffer(); ++steps) {
       begin_staged(awaiting_buffer_.pop());
@@ -89,12 +90,13 @@ class IoExecutor {
     if (steps != 0 || !ready_.empty()) transport().submit();
     if (steps != 0) transport().wake();
     if (state_ == State::kDraining && in_flight_ == 0 && transport().has_sent_all()) close();
-    return steps != 0;
+    return steps != 0 || had_deferred;
   }
 
   /// Call this after advance(). After false, the executor calls activate() when it has work again.
   bool stays_active() {
-    return active_ = !ready_.empty() || !awaiting_buffer_.empty() || state_ == State::kDraining;
+    return active_ = !ready_.empty() || !deferred_.empty() || !awaiting_buffer_.empty() ||
+                     state_ == State::kDraining;
   }
 
  protected:
@@ -165,8 +167,13 @@ class IoExecutor {
     if (request.operation == block::Op::kWrite && !inline_data.empty()) {
       return write_inline(request, inline_data);
     }
+    if (allowance_bytes_ <= 0) [[unlikely]] {
+      request.stage = Stage::kNew;
+      deferred_.push(request);
+      return activate_once();
+    }
     const bool first = ready_.empty();
-    make_ready(request, Stage::kNew);
+    charge_and_start(request);
     if (first) prefetch_next(kPrefetchBytes);
   }
 
@@ -199,6 +206,9 @@ class IoExecutor {
   // Found by measurement. More only waits for memory, as the processor's own prefetcher does.
   static constexpr std::size_t kPrefetchBytes = 1024;
   static constexpr std::size_t kPrefetchBytesAfterCopy = 2048;
+  // What a queue may start for each advance(). A larger request leaves a debt. During the calls
+  // that pay it off, the worker answers that request and serves its other queues.
+  static constexpr std::int64_t kAllowanceBytes = std::int64_t{256} * 1024;
   // After this many, a queue's failures are logged ever more rarely.
   static constexpr std::uint64_t kFailuresLogged = 16;
 
@@ -239,7 +249,7 @@ class IoExecutor {
 
   void stop(State state) {
     state_ = state;
-    ready_ = awaiting_buffer_ = {};
+    ready_ = deferred_ = awaiting_buffer_ = {};
     staging_.stop_waiting();
   }
 
@@ -252,6 +262,24 @@ class IoExecutor {
     request.stage = stage;
     ready_.push(request);
     activate_once();
+  }
+
+  void charge_and_start(Slot& request) {
+    if (block::moves_data(request.operation)) {
+      allowance_bytes_ -= static_cast<std::int64_t>(request.length_bytes);
+    }
+    make_ready(request, Stage::kNew);
+  }
+
+  // Starts the deferred requests that the new allowance covers. Returns whether any was deferred.
+  bool renew_allowance() {
+    if (deferred_.empty()) [[likely]] {
+      allowance_bytes_ = kAllowanceBytes;
+      return false;
+    }
+    allowance_bytes_ += kAllowanceBytes;
+    while (allowance_bytes_ > 0 && !deferred_.empty()) charge_and_start(deferred_.pop());
+    return true;
   }
 
   // Touches the pages of a whole batch at once, so that the misses in the page tables overlap.
@@ -487,6 +515,8 @@ class IoExecutor {
   std::vector<Slot> slots_;
   Slot* first_free_ = nullptr;
   std::size_t in_flight_ = 0;
+  std::int64_t allowance_bytes_ = kAllowanceBytes;
+  SlotList deferred_;  // New requests that wait for the allowance.
   SlotList ready_;
   SlotList awaiting_buffer_;
 };
