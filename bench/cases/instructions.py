@@ -4,8 +4,8 @@
 
 The counted daemon shares one emulated core with its peers and the device, and has the lowest
 real-time priority. So it runs only when they have done all they can: it finds work at each poll,
-and its batches do not depend on timing. Its worker is counted from the exchange of a client's key
-until that client leaves, which leaves out the set-up.
+and its batches do not depend on timing. Its worker is counted from the exchange of a client's key,
+or of its buffer's name if no key is needed, until that client leaves. That leaves out the set-up.
 
 One boot of a guest for each daemon serves all cases and rounds, and takes about 90 seconds.
 """
@@ -28,7 +28,7 @@ ALL = Metric("instructions")
 POLLS = Metric("polls")
 # By their names in a daemon's log.
 COUNTERS = {"work_requests": Metric("work requests"), "doorbells": Metric("doorbells"),
-            "signalled": Metric("signalled")}
+            "signalled": Metric("signalled"), "copied_bytes": Metric("bytes copied")}
 DAEMONS = ("target", "bridge")
 LINK = "farblock::fabric::verbs::VerbsLink::"
 WORKER = "farblock::fabric::verbs::VerbsWorker::"
@@ -66,6 +66,8 @@ counted() {{
     exec chrt --fifo 1 valgrind --quiet --tool=callgrind --callgrind-out-file=profile \\
         --compress-strings=no --separate-threads=yes \\
         --zero-before='{LINK}import_region*' --zero-before='{LINK}export_region*' \\
+        --zero-before='farblock::fabric::RemoteRegion::parse*' \\
+        --zero-before='farblock::initiator::native::RegionBindings::bind*' \\
         --dump-before='{LINK}close()' --dump-before='farblock::os::Loop::forget*' \\
         "$farblock" "$@" --log-level debug
 }}

@@ -89,3 +89,7 @@ def test_a_peer_of_the_last_release_is_served(lab: Lab, old_end: str, card: str)
                                 env=env).stderr
     assert lab.path("v.img").read_bytes() == lab.path("back").read_bytes() == source.read_bytes()
     assert ("upgrade that peer" in logs + target.log()) == bool(card)
+    if (old_end, card) == ("target", ""):  # These writes travel in their requests.
+        flags = ("--verify", "--overwrite", "--pattern", "randrw", "--depth", 1, "--operations", 40)
+        result = lab.json("bench", target.address, *key, *flags, "--control-timeout", 50)
+        assert result["errors"] == 0 and result["verify"]["checked_bytes"] > 0

@@ -55,13 +55,15 @@ def last_counters(log: str) -> dict[str, int]:
     return {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", line)}
 
 
-def costs(lab: Lab, pattern: str, depth: int, count: int) -> tuple[dict[str, int], dict[str, int]]:
-    """The counters of a target and of a bridge, after `count` requests of 4 KiB."""
+def costs(lab: Lab, pattern: str, depth: int, count: int,
+          size_bytes: int = 4 * KIB) -> tuple[dict[str, int], dict[str, int]]:
+    """The counters of a target and of a bridge, after `count` requests."""
     target = target_on(lab, *VOLUME, "--cpu", 0)
     bridge = lab.bridge("--storage-server", target.address, "--vhost", "v.sock", "--cpu", 0,
                         "--fixed-memory")
     flags = ("--pattern", pattern, "--depth", depth, "--operations", count, "--seconds", 60)
-    assert lab.json("bench", bridge.address, *flags, "--cpu", 1)["operations"] == count
+    result = lab.json("bench", bridge.address, *flags, "--io-size", size_bytes, "--cpu", 1)
+    assert result["operations"] == count
     assert bridge.stop() == 0 and target.stop() == 0
     return last_counters(target.log()), last_counters(bridge.log())
 
@@ -79,9 +81,20 @@ def test_a_read_is_one_write_and_one_send_posted_together(lab):
     assert target["copied_bytes"] < 4 * KIB and bridge["copied_bytes"] < 4 * KIB
 
 
-def test_a_write_is_one_read_and_one_send(lab):
+def test_a_small_write_travels_in_its_request(lab):
     count = 200
     target, bridge = costs(lab, "randwrite", 1, count)
+    assert (target["writes"], target["reads"]) == (0, 0)
+    for daemon in (target, bridge):
+        assert count <= daemon["doorbells"] <= daemon["work_requests"] <= count + CONTROL
+    assert target["signalled"] <= count / 16
+    assert bridge["signalled"] <= count / 4 + count / 16
+    assert bridge["copied_bytes"] // (4 * KIB) == count
+
+
+def test_a_larger_write_is_one_read_and_one_send(lab):
+    count = 100
+    target, bridge = costs(lab, "randwrite", 1, count, 8 * KIB)
     assert (target["writes"], target["reads"]) == (0, count)
     assert target["doorbells"] <= 2 * count + CONTROL
     assert count <= target["signalled"] <= count + CONTROL
@@ -96,6 +109,14 @@ def test_at_depth_32_doorbells_and_completions_are_shared(lab):
     assert target["writes"] == count
     assert target["work_requests"] <= 2 * count + CONTROL
     assert max(target["doorbells"], target["signalled"], bridge["doorbells"]) < count / 2
+
+
+def test_at_depth_32_the_target_fetches_small_writes(lab):
+    count = 320
+    target, bridge = costs(lab, "randwrite", 32, count)
+    # The first few find the queue nearly empty, and still travel in their requests.
+    assert count / 2 < target["reads"] < count
+    assert bridge["copied_bytes"] // (4 * KIB) == count - target["reads"]
 
 
 def busy_client(lab: Lab, target: Process) -> Process:

@@ -139,7 +139,8 @@ bool IoQueue::send(Slot& slot) {
     return post(0, fabric::Slice(segments.data(), segments.size_bytes()));
   }
   for (std::size_t i = 0; i < segments.size(); ++i) header.segments[i] = segments[i];
-  if (slot.request.opcode != block::Op::kWrite || slot.request.length_bytes > inline_write_bytes_) {
+  if (slot.request.opcode != block::Op::kWrite ||
+      !inline_writes_.inlines(slot.request.length_bytes, requests_.pending_count())) {
     return post(segments.size(), {});
   }
   const auto slice_of = [this](const protocol::Segment& segment) {
@@ -305,8 +306,8 @@ void IoQueue::on_connected(fabric::Endpoint& endpoint) {
   if (phase_ != Phase::kConnecting) return;
   phase_ = Phase::kUp;
   up_since_ = {};
-  const fabric::Limits provider = endpoint.limits();
-  inline_write_bytes_ = provider.one_sided ? 0 : provider.inline_bytes;
+  inline_writes_ = {endpoint.limits(),
+                    fabric::capabilities_of(worker_->domain().scheme()).uses_device};
   regions_.unbind_all();
 }
 

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "farblock/fabric.h"
+#include "initiator/native/inline_write_policy.h"
 #include "initiator/native/region_bindings.h"
 #include "initiator/recovery/request_table.h"
 #include "initiator/recovery/session_state.h"
@@ -99,7 +100,7 @@ class IoQueue final : public QueueBackend, private fabric::Handler, private Queu
   fabric::Endpoint* endpoint_ = nullptr;
   bool opening_ = false;
   std::optional<Error> open_failure_;
-  std::size_t inline_write_bytes_ = 0;
+  InlineWritePolicy inline_writes_;
   Duration stall_timeout_;  // How long a sent request without a deadline may go unanswered.
   TimePoint up_since_;      // The first tick that saw the connection up; zero until then.
   std::atomic<bool> slept_with_requests_{false};

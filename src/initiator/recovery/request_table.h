@@ -44,6 +44,7 @@ class RequestTable {
   [[nodiscard]] std::span<Slot> slots() const { return {slots_.get(), depth_}; }
   [[nodiscard]] bool full() const { return free_.empty(); }
   [[nodiscard]] bool pending() const { return pending_ != 0; }
+  [[nodiscard]] std::size_t pending_count() const { return pending_; }
   [[nodiscard]] bool has_waiting() const { return !waiting_.empty(); }
   [[nodiscard]] bool has_completions() const { return !done_.empty(); }
 
