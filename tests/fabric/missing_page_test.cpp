@@ -5,6 +5,7 @@
 #include <csignal>
 
 #include "fabric/fixture.h"
+#include "os/bytes.h"
 #include "os/memory/mapping.h"
 
 namespace farblock::fabric {
