@@ -8,6 +8,7 @@ import pytest
 from ceph_rig import Image, cluster_fixture, require_plugin  # noqa: F401
 from harness import BUILD, MIB, eventually, skip_required
 from test_local_disks import BLOCK, guest_on, reconnect
+from test_one_writer import MINE, Machine, boot
 from vhost_guest import IOERR, OK
 from volume_rig import assert_goes_on
 
@@ -190,3 +191,16 @@ def test_two_bridges_on_one_image_have_one_writer_who_outlives_a_kill(ceph, lab)
     assert first.stop() == second.stop() == 0
     content = image.export()
     assert content[:4096] == content[16 * MIB - 4096:] == BLOCK
+
+
+def test_a_guest_migrates_between_two_bridges_that_open_its_image(ceph, lab):
+    image = ceph.image()
+    for name in ("source", "destination"):
+        lab.bridge("--disk", f"{name}.sock=rbd:{image.name}", env=ceph.env)
+    machine = boot(lab.path("source.sock"))
+    machine.work()
+    machine.pause()
+    migrated = Machine(lab.path("destination.sock"), machine)
+    migrated.resume()
+    assert migrated.rings[0].read(0, 512) == MINE
+    migrated.work()
