@@ -5,6 +5,8 @@
 
 #include <cstring>
 
+#include "fabric/core/internals.h"
+#include "fabric/core/worker.h"
 #include "fabric/fixture.h"
 #include "os/bytes.h"
 #include "os/memory/mapping.h"
@@ -254,6 +256,17 @@ TEST_P(Regions, many_come_and_go_on_one_connection) {
   }
   if (client->limits().one_sided) {
     EXPECT_EQ(client_node->worker->counters().writes, scaled(8) * scaled(100, 20));
+  }
+}
+
+TEST_P(Regions, live_workers_count_in_different_shards_however_many_have_come_and_gone) {
+  const auto shard_of = [](Worker& worker) {
+    return detail::Internals::state(worker)->argument_store.shard;
+  };
+  for (std::size_t i = 0; i < 20; ++i) {
+    const Node other(server_node->domain);
+    EXPECT_NE(shard_of(*other.worker), shard_of(*server_node->worker));
+    EXPECT_NE(shard_of(*other.worker), detail::kCallersShard);
   }
 }
 

@@ -158,15 +158,25 @@ void DomainState::free_dropped_regions() {
   has_dropped_ = !dropped_.empty();
 }
 
+std::size_t DomainState::shard_count() {
+  constexpr unsigned kMinWorkerShards = 16;
+  static const std::size_t count =
+      1 + std::max(kMinWorkerShards, std::thread::hardware_concurrency());
+  return count;
+}
+
 detail::Shard DomainState::add_worker(detail::WorkerState& worker) {
   const std::lock_guard lock(workers_mutex_);
   workers_.push_back(&worker);
-  return detail::Shard{1 + workers_so_far_++ % (detail::kShards - 1)};
+  const auto emptiest = std::min_element(workers_in_shard_.begin() + 1, workers_in_shard_.end());
+  ++*emptiest;
+  return static_cast<detail::Shard>(emptiest - workers_in_shard_.begin());
 }
 
 void DomainState::remove_worker(detail::WorkerState& worker) {
   const std::lock_guard lock(workers_mutex_);
   std::erase(workers_, &worker);
+  --workers_in_shard_[static_cast<std::size_t>(worker.argument_store.shard)];
 }
 
 void DomainState::report_abandoned_memory() {

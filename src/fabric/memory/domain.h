@@ -32,15 +32,16 @@ class RegionState {
   [[nodiscard]] bool is_abandoned() const { return handle.dropped && mapping.data() == nullptr; }
 
   /// Brackets each access that the core makes for a peer. False once the region is withdrawn.
-  [[nodiscard]] bool enter() {
-    if ((accesses_.fetch_add(1, std::memory_order_acquire) & kWithdrawn) == 0) return true;
-    leave();
+  [[nodiscard]] bool enter(Shard shard) {
+    // This counts and then reads the flag, and withdraw() sets the flag and then reads the counts.
+    // All four are sequentially consistent, so at least one of the two sees the other.
+    ++accesses_in(shard);
+    if (!withdrawn()) return true;
+    leave(shard);
     return false;
   }
-  void leave() { accesses_.fetch_sub(1, std::memory_order_release); }
-  [[nodiscard]] bool withdrawn() const {
-    return (accesses_.load(std::memory_order_relaxed) & kWithdrawn) != 0;
-  }
+  void leave(Shard shard) { accesses_in(shard).fetch_sub(1, std::memory_order_release); }
+  [[nodiscard]] bool withdrawn() const { return withdrawn_; }
 
   /// Records that `holder`'s peer has the rkey, and exports the region on its link if possible.
   /// Returns false if the region is withdrawn.
@@ -68,12 +69,15 @@ class RegionState {
   std::optional<os::ForkHook> fork_hook;
 
  private:
-  static constexpr std::uint32_t kWithdrawn = 1U << 31;
-
+  std::atomic<std::uint32_t>& accesses_in(Shard shard) {
+    return shards_[static_cast<std::size_t>(shard)].accesses;
+  }
+  [[nodiscard]] bool is_being_accessed() const;
   [[nodiscard]] bool may_revoke() const;
 
-  std::vector<UseCount> counts_;
-  std::atomic<std::uint32_t> accesses_{0};  // kWithdrawn, and the number of accesses in progress.
+  std::vector<ShardCounts> shards_;
+  std::vector<UseCount> buffer_counts_;
+  std::atomic<bool> withdrawn_{false};
   std::mutex mutex_;
   std::vector<ConnectionRef> holders_;
   TimePoint withdrawn_at_;
@@ -107,7 +111,10 @@ class DomainState {
   /// Takes no lock if there is none.
   void free_dropped_regions();
 
-  /// Returns the shard in which the worker counts its uses of regions.
+  /// How many shards each region has: kCallersShard, and at least one for each processor.
+  static std::size_t shard_count();
+  /// Returns the shard in which the worker counts its uses of regions. Workers share a shard only
+  /// while the domain has more workers than shards.
   Shard add_worker(WorkerState& worker);
   void remove_worker(WorkerState& worker);
   /// Tells each worker that memory in use may have been freed, and waits until those that other
@@ -149,7 +156,7 @@ class DomainState {
   std::atomic<bool> has_dropped_{false};
   std::mutex workers_mutex_;
   std::vector<WorkerState*> workers_;
-  std::uint32_t workers_so_far_ = 0;
+  std::vector<std::uint32_t> workers_in_shard_ = std::vector<std::uint32_t>(shard_count());
 };
 
 }  // namespace farblock::fabric::detail

@@ -23,7 +23,6 @@ struct Fields {
 static_assert(sizeof(Fields) == sizeof(RemoteRegion::Descriptor));
 
 constexpr std::uint32_t kDescriptorMagic = 0x31726266;  // "fbr1"
-constexpr std::size_t kShardCounts = detail::kShards * detail::kCountsPerShard;
 // Far more than a round trip, yet short enough that a stopped peer does not block a withdrawal.
 constexpr Duration kTimeToDropRkey = std::chrono::milliseconds(100);
 
@@ -50,10 +49,10 @@ Result<RemoteRegion> RemoteRegion::parse(std::span<const std::byte> descriptor) 
 }
 
 RegionState::RegionState(std::shared_ptr<detail::DomainState> of, std::span<std::byte> memory)
-    : domain(std::move(of)), bytes(memory), counts_(kShardCounts) {
+    : domain(std::move(of)), bytes(memory), shards_(detail::DomainState::shard_count()) {
   handle.bytes = memory;
   handle.state = this;
-  handle.counts = counts_.data();
+  handle.shards = shards_.data();
   handle.buffer_stride_bytes = 0;
   handle.domain = domain.get();
   handle.dropped = false;
@@ -65,15 +64,22 @@ RegionState::~RegionState() {
 }
 
 void RegionState::divide_into_buffers(std::size_t stride_bytes) {
-  counts_ = std::vector<detail::UseCount>(kShardCounts + bytes.size() / stride_bytes);
-  handle.counts = counts_.data();
+  buffer_counts_ = std::vector<detail::UseCount>(bytes.size() / stride_bytes);
+  handle.buffer_counts = buffer_counts_.data();
   handle.buffer_stride_bytes = stride_bytes;
 }
 
 bool RegionState::is_in_use() const {
-  return std::ranges::any_of(counts_, [](const detail::UseCount& count) {
+  const auto has_uses = [](const detail::UseCount& count) {
     return (count.load(std::memory_order_acquire) & ~detail::kAbandoned) != 0;
-  });
+  };
+  return std::ranges::any_of(shards_, has_uses, &detail::ShardCounts::uses) ||
+         std::ranges::any_of(buffer_counts_, has_uses);
+}
+
+bool RegionState::is_being_accessed() const {
+  return std::ranges::any_of(shards_,
+                             [](const detail::ShardCounts& shard) { return shard.accesses != 0; });
 }
 
 bool RegionState::add_holder(const ConnectionRef& holder, Link& link,
@@ -98,7 +104,7 @@ bool RegionState::may_revoke() const {
 
 bool RegionState::withdraw() {
   const std::lock_guard lock(mutex_);
-  if ((accesses_.fetch_or(kWithdrawn) & kWithdrawn) == 0) {
+  if (!withdrawn_.exchange(true)) {
     handle.domain = nullptr;
     withdrawn_at_ = os::now();
     domain->remove(remote.key.id);
@@ -108,7 +114,7 @@ bool RegionState::withdraw() {
   }
   revoking_ = revoking_ || may_revoke();
   revoked_ = revoked_ || (revoking_ && handle.registration->revoke());
-  return revoked_ && accesses_.load(std::memory_order_acquire) == kWithdrawn && !is_in_use();
+  return revoked_ && !is_being_accessed() && !is_in_use();
 }
 
 bool RegionState::has_work_left() {
@@ -122,8 +128,9 @@ bool RegionState::has_work_left() {
 void RegionState::drop(const std::shared_ptr<RegionState>& region) {
   region->handle.dropped = true;
   const bool has_work = region->has_work_left();  // First, so that no further access begins.
-  if (region->is_abandoned() && (region->is_in_use() || region->accesses_ != kWithdrawn)) {
-    for (detail::UseCount& count : region->counts_) count |= detail::kAbandoned;
+  if (region->is_abandoned() && (region->is_in_use() || region->is_being_accessed())) {
+    for (detail::ShardCounts& shard : region->shards_) shard.uses |= detail::kAbandoned;
+    for (detail::UseCount& count : region->buffer_counts_) count |= detail::kAbandoned;
     region->domain->report_abandoned_memory();
   }
   if (!has_work) return;

@@ -11,23 +11,24 @@ RegionExports::Grant::Grant(RegionExports& exports, std::shared_ptr<RegionState>
     : owner(exports),
       region(std::move(granted)),
       exported(std::move(direct)),
-      whole(region->bytes.data(), region->bytes.size(), &region->handle) {}
+      whole(region->bytes.data(), region->bytes.size(), &region->handle),
+      shard(exports.connection_.argument_store().shard) {}
 
 RegionExports::Grant::~Grant() {
   exported.reset();
-  if (users != 0) region->leave();
+  if (users != 0) region->leave(shard);
   region->remove_holder(owner.connection_.ref());
 }
 
 bool RegionExports::Grant::enter() {
-  if (users == 0 ? !region->enter() : region->withdrawn()) return false;
+  if (users == 0 ? !region->enter(shard) : region->withdrawn()) return false;
   ++users;
   return true;
 }
 
 void RegionExports::Grant::release() {
   if (--users != 0) return;
-  region->leave();
+  region->leave(shard);
   if (dropped) owner.erase(*this);
 }
 
@@ -207,9 +208,9 @@ void RegionExports::start_sync() {
   const auto started =
       os::run_in_background([this, sync = syncs_.front(), ref = connection_.ref()] {
         std::optional<Result<>> outcome;
-        if (sync.region->enter()) {
+        if (sync.region->enter(kCallersShard)) {
           outcome = persist(*sync.region, sync.range.offset_bytes, sync.range.size_bytes);
-          sync.region->leave();
+          sync.region->leave(kCallersShard);
         }
         ref.post([this, outcome](Connection&) { finish_sync(outcome); });
       });

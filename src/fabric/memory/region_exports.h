@@ -47,6 +47,7 @@ class RegionExports {
     std::shared_ptr<RegionState> region;
     std::unique_ptr<Export> exported;
     Slice whole;
+    Shard shard;
     std::uint32_t users = 0;
     bool revoked = false;
     bool dropped = false;

@@ -17,11 +17,15 @@ using UseCount = std::atomic<std::uint32_t>;
 /// Set in a UseCount: the Region is gone, and the memory is the caller's, so it may be gone too.
 inline constexpr std::uint32_t kAbandoned = 1U << 31;
 
-/// A region's count is split into shards, so that workers do not fight over one cache line.
+/// A region's counts are split into shards, so that each worker writes a cache line of its own.
 enum class Shard : std::uint32_t {};
-inline constexpr std::uint32_t kShards = 16;
-inline constexpr std::uint32_t kCountsPerShard = os::kCacheLineBytes / sizeof(UseCount);
-/// Counts calls queued for a pool's worker. It is read first, because uses move from it to others.
+/// Aligned to two lines, because processors fetch them in pairs.
+struct alignas(2 * os::kCacheLineBytes) ShardCounts {
+  UseCount uses{0};
+  std::atomic<std::uint32_t> accesses{0};  ///< See RegionState::enter().
+};
+/// For threads that are not workers. It counts the calls that are queued for a pool's worker, and
+/// is read first, because those uses move from it to other shards.
 inline constexpr Shard kCallersShard{0};
 
 /// Slices are plain values, which can outlive their Region. So a handle is never freed, and serves
@@ -32,24 +36,23 @@ struct RegionHandle : RegionHead {
   /// A handle of no region. Every operation refuses a slice that has it.
   static RegionHandle& none();
 
-  /// The region must exist. A BufferPool's has a count for each buffer, behind the shards.
+  /// The region must exist. A BufferPool's has a count for each buffer.
   [[nodiscard]] UseCount& count_for(const Slice& slice, Shard shard) const {
     if (buffer_stride_bytes != 0) [[unlikely]] {
       const auto offset_bytes = static_cast<std::size_t>(slice.data - bytes.data());
       if (offset_bytes < bytes.size()) return count_of_buffer(offset_bytes / buffer_stride_bytes);
     }
-    return counts[static_cast<std::size_t>(shard) * kCountsPerShard];
+    return shards[static_cast<std::size_t>(shard)].uses;
   }
-  [[nodiscard]] UseCount& count_of_buffer(std::size_t index) const {
-    return counts[std::size_t{kShards} * kCountsPerShard + index];
-  }
+  [[nodiscard]] UseCount& count_of_buffer(std::size_t index) const { return buffer_counts[index]; }
 
   /// The domain whose reads and writes may use the region. Null once it is withdrawn.
   std::atomic<const DomainState*> domain{nullptr};
   std::atomic<bool> dropped{true};
   std::span<std::byte> bytes;
   RegionState* state = nullptr;
-  UseCount* counts = nullptr;
+  ShardCounts* shards = nullptr;
+  UseCount* buffer_counts = nullptr;
   std::size_t buffer_stride_bytes = 0;
 };
 
