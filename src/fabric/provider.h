@@ -116,6 +116,8 @@ struct Frame {
   Bytes body;
   std::span<const Slice> payload;
   std::size_t payload_bytes = 0;
+  /// The peer's LinkEvents::look_ahead() can place the payload, if the head arrives early.
+  bool allows_look_ahead = false;
 };
 
 /// A read or write between 1 to kMaxSlices registered, non-empty slices and one range of a peer's
@@ -160,6 +162,14 @@ class LinkEvents {
   /// and then calls on_frame() with the same head, before any other frame. The memory is valid
   /// until then, or until on_drained(). On null, a frame larger than ordinary must fail the link.
   virtual std::byte* payload_destination(Bytes head, std::size_t payload_bytes) = 0;
+  /// Where the payload of a later frame belongs. A byte stream that is filling a
+  /// payload_destination() may ask this for each of the next frames in turn, until one has no
+  /// answer, and fill all these places with one read. They are valid until its next on_frame(). It
+  /// still delivers each frame as above, but does not store again what it has stored already.
+  virtual std::optional<std::span<std::byte>> look_ahead(Bytes /*head*/,
+                                                         std::size_t /*payload_bytes*/) {
+    return std::nullopt;
+  }
   virtual void on_immediate(std::uint32_t immediate, std::size_t size_bytes) = 0;
   /// Pending work has finished. Calls may come in any order.
   virtual void on_done(WorkId id) = 0;

@@ -260,5 +260,72 @@ TEST_P(Tcp, a_regions_memory_goes_with_no_help_from_a_peer_that_has_used_it) {
   EXPECT_TRUE(completes(client, client->flush()));
 }
 
+// Writes of a page each, to two regions in turn, and a message behind each. A round is one packet.
+class TcpPages : public Tcp {
+ protected:
+  static constexpr std::size_t kPageBytes = 4 * kKiB;
+  static constexpr std::size_t kPages = 15;
+
+  void SetUp() override {
+    Tcp::SetUp();
+    source = client_node->noise(kPages * kPageBytes);
+    for (Region& region : owned) region = server_node->zeros(source.size_bytes(), Access::kWrite);
+    connect();
+    // The peer gets its keys, and the receiver learns to expect such rounds.
+    for (int round = 0; round < 2; ++round) ASSERT_TRUE(completes(client, post_round()));
+    for (const Region& region : owned) std::ranges::fill(bytes_in(region), std::byte{0});
+    server.messages.clear();
+  }
+
+  /// Ends with a flush.
+  Errc post_round(std::size_t fenced_page = kPages) {
+    for (std::size_t page = 0; page < kPages; ++page) {
+      EXPECT_OK(client->write(source.slice(page * kPageBytes, kPageBytes), owned[page % 2].remote(),
+                              page * kPageBytes, {.silent = true, .fence = page == fenced_page}));
+      EXPECT_OK(client->send_active(bytes_of(page), {}, {.silent = true}));
+    }
+    return client->flush();
+  }
+
+  bool has_landed(std::size_t page) {
+    return same_bytes(bytes_in(owned[page % 2]).subspan(page * kPageBytes, kPageBytes),
+                      bytes_in(source).subspan(page * kPageBytes, kPageBytes));
+  }
+
+  Region source;
+  std::array<Region, 2> owned;
+};
+FABRIC_SUITE_ON(TcpPages, only_tcp());
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(TcpPages);
+
+TEST_P(TcpPages, are_received_in_place_and_before_their_messages) {
+  const std::uint64_t copied_bytes = server_node->worker->counters().copied_bytes;
+  server.after_message = [&](Message&) { EXPECT_TRUE(has_landed(server.messages.size() - 1)); };
+  ASSERT_TRUE(completes(client, post_round()));
+  EXPECT_EQ(server.messages.size(), kPages);
+  EXPECT_LT(server_node->worker->counters().copied_bytes - copied_bytes, kPageBytes);
+}
+
+TEST_P(TcpPages, a_fenced_one_does_not_land_before_earlier_messages_are_handled) {
+  constexpr std::size_t kFenced = 6;
+  server.after_message = [&](Message&) {
+    EXPECT_EQ(has_landed(kFenced), server.messages.size() > kFenced);
+  };
+  ASSERT_TRUE(completes(client, post_round(kFenced)));
+  EXPECT_EQ(server.messages.size(), kPages);
+}
+
+TEST_P(TcpPages, none_lands_in_a_region_that_a_handler_has_withdrawn) {
+  server.after_message = [&](Message&) {
+    if (server.messages.size() != 1) return;
+    EXPECT_OK(owned[1].withdraw());
+    std::ranges::fill(bytes_in(owned[1]), std::byte{7});
+  };
+  ASSERT_OK(post_round());
+  EXPECT_EQ(next(client).status, Errc::kAccessDenied);
+  EXPECT_TRUE(all_are(bytes_in(owned[1]), 7));
+  EXPECT_TRUE(has_landed(kPages - 1));
+}
+
 }  // namespace
 }  // namespace farblock::fabric

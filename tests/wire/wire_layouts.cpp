@@ -112,6 +112,7 @@ void print_fabric_frames() {
                 Type::kSettle, Type::kSettled, Type::kDenied);
   print_numbers("fabric frame flags", kLarge, kPlaced, kDirect, kWithdrawn, kForRead,
                 kDroppedWrite);
+  print_numbers("fabric write flags", kUnfenced);
   print_numbers("fabric features", kDenials, kPauses);
   print_numbers("fabric message overhead", kMessageOverheadBytes);
   print_bytes("fabric prefix", Prefix{.type = Type::kHello, .flags = 2, .value = 3});

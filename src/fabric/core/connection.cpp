@@ -161,6 +161,14 @@ std::byte* Connection::payload_destination(Bytes head, std::size_t payload_bytes
   }
 }
 
+std::optional<std::span<std::byte>> Connection::look_ahead(Bytes head, std::size_t payload_bytes) {
+  const auto prefix = take<wire::Prefix>(head);
+  if (!prefix || !alive()) return std::nullopt;
+  if (prefix->type == Type::kActive && payload_bytes == 0) return std::span<std::byte>();
+  if (prefix->type != Type::kWrite || (prefix->flags & wire::kUnfenced) == 0) return std::nullopt;
+  return exports.look_ahead(head, payload_bytes);
+}
+
 void Connection::on_immediate(std::uint32_t immediate, std::size_t size_bytes) {
   ++frames_received_;
   if (phase_ < Phase::kOpen) return fail_for_violation("it wrote before the connection was made");

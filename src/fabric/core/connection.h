@@ -53,6 +53,7 @@ class Connection final : public ConnectionState, private LinkEvents {
 
   void on_frame(Bytes head, Bytes payload) override;
   std::byte* payload_destination(Bytes head, std::size_t payload_bytes) override;
+  std::optional<std::span<std::byte>> look_ahead(Bytes head, std::size_t payload_bytes) override;
   void on_immediate(std::uint32_t immediate, std::size_t size_bytes) override;
   void on_done(WorkId id) override;
   void on_writable() override;

@@ -6,6 +6,15 @@ namespace farblock::fabric::detail {
 
 using wire::Type;
 
+namespace {
+
+struct WriteHead {
+  wire::Prefix prefix;
+  wire::Target target;
+};
+
+}  // namespace
+
 void SendQueue::set_depth(std::uint32_t depth) {
   depth_ = depth;
   mask_ = std::bit_ceil(depth) - 1;
@@ -93,6 +102,7 @@ bool SendQueue::start_next() {
   if (op.post.fence) {
     if (!passes_fence()) return false;
     op.post.fence = false;  // Its own first frames must not hold up its last.
+    last_fenced_ = next_;
   }
   if (order_ && !passes_strict_order(op)) return false;
   bool started = false;
@@ -273,22 +283,35 @@ bool SendQueue::start_direct(Op& op) {
   }));
 }
 
+[[gnu::noinline]] bool SendQueue::write_frame_at_once(const Slice& source, CachedRkey& rkey,
+                                                      std::uint64_t offset_bytes, Post post) {
+  if (source.size_bytes > connection_.chunk_bytes(true)) return false;
+  const WriteHead head{{Type::kWrite, wire::kUnfenced}, {rkey.region.id, offset_bytes}};
+  const Posted posted = connection_.send_frame(
+      next_id(), {bytes_of(head), {}, {&source, 1}, source.size_bytes, /*allows_look_ahead=*/true});
+  if (posted == Posted::kBusy) return false;
+  owner_has_writes_ = true;
+  if (posted == Posted::kPending)
+    at(next_).arguments.count_use(source, connection_.argument_store());
+  note_started(OpKind::kWrite, post, source.size_bytes, &rkey, posted);
+  return true;
+}
+
 bool SendQueue::write_in_frames(Op& op) {
-  struct {
-    wire::Prefix prefix;
-    wire::Target target;
-  } head{{Type::kWrite}, {op.rkey->region.id, op.offset_bytes}};
+  WriteHead head{{Type::kWrite}, {op.rkey->region.id, op.offset_bytes}};
   owner_has_writes_ = true;
   if (op.kind == OpKind::kWriteWord) {
     head.prefix.type = Type::kWriteWord;
     return send(op, {bytes_of(head), bytes_of(Le64(op.value))});
   }
+  const bool unfenced = !order_ && last_fenced_ != next_;
+  if (unfenced) head.prefix.flags = wire::kUnfenced;
   while (op.moved_bytes < op.size_bytes) {
     const std::size_t size_bytes =
         std::min(op.size_bytes - op.moved_bytes, connection_.chunk_bytes(true));
     const SliceRange chunk(op.arguments.slices, op.moved_bytes, size_bytes);
     head.target.offset_bytes = op.offset_bytes + op.moved_bytes;
-    if (!send(op, {bytes_of(head), {}, chunk.pieces(), size_bytes})) return false;
+    if (!send(op, {bytes_of(head), {}, chunk.pieces(), size_bytes, unfenced})) return false;
     op.moved_bytes += size_bytes;
   }
   return true;

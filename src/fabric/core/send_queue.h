@@ -111,6 +111,8 @@ class SendQueue {
   inline bool send_header_at_once(Bytes header, Post post);
   inline bool write_at_once(const Slice& source, const RemoteRegion& region,
                             std::uint64_t offset_bytes, Post post);
+  bool write_frame_at_once(const Slice& source, CachedRkey& rkey, std::uint64_t offset_bytes,
+                           Post post);
   inline void note_started(OpKind kind, Post post, std::uint64_t size_bytes, CachedRkey* rkey,
                            Posted posted);
 
@@ -149,7 +151,8 @@ class SendQueue {
   std::uint64_t head_ = 0;
   std::uint64_t next_ = 0;
   std::uint64_t tail_ = 0;
-  std::uint64_t running_ = 0;  // Started, and not finished.
+  std::uint64_t running_ = 0;               // Started, and not finished.
+  std::uint64_t last_fenced_ = UINT64_MAX;  // The latest operation that has passed a fence.
   std::uint64_t credit_bytes_ = 0;
   bool started_ = false;
   bool paused_ = false;  // The peer is keeping too many active messages.
@@ -203,13 +206,15 @@ inline bool SendQueue::send_header_at_once(Bytes header, Post post) {
                                                             std::uint64_t offset_bytes, Post post) {
   const std::size_t size_bytes = source.size_bytes;
   CachedRkey* const rkey = rkeys_.last_used(region.key);
-  if (!can_take_fast_path(post) || rkey == nullptr || !rkey->direct || owner_has_writes_ ||
-      size_bytes == 0 || size_bytes > kMaxTransferBytes ||
-      !connection_.domain().reaches({&source, 1}) || !allows(region.access, Access::kWrite) ||
+  if (!can_take_fast_path(post) || rkey == nullptr || size_bytes == 0 ||
+      size_bytes > kMaxTransferBytes || !connection_.domain().reaches({&source, 1}) ||
+      !allows(region.access, Access::kWrite) ||
       !within(offset_bytes, size_bytes, region.size_bytes) ||
       rkey->check(offset_bytes, size_bytes, Access::kWrite) != Errc::kOk) {
     return false;
   }
+  if (!rkey->direct) return write_frame_at_once(source, *rkey, offset_bytes, post);
+  if (owner_has_writes_) return false;
   const Posted posted = connection_.with_link([&](Link& link) {
     return link.write(next_id(), {{&source, 1}, size_bytes, rkey->direct.get(), offset_bytes});
   });

@@ -54,6 +54,8 @@ inline constexpr std::uint8_t kPlaced = 1;     // Of kPull and kRead: answer in 
 inline constexpr std::uint8_t kDirect = 1;     // Of kGrant.
 inline constexpr std::uint8_t kWithdrawn = 1;  // Of kDeny: the region existed once.
 inline constexpr std::uint8_t kForRead = 1;    // Of kFlush: it is an empty read, and proves less.
+/// Of kWrite: it may land before the active messages in front of it have been handled.
+inline constexpr std::uint8_t kUnfenced = 1;
 inline constexpr std::uint8_t kDroppedWrite = 1;  // Of kSettled: the next flush will be denied.
 
 // Features.

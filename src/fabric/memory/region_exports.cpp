@@ -46,6 +46,7 @@ void RegionExports::erase(const Grant& grant) {
 
 void RegionExports::clear() {
   last_ = placing_ = nullptr;
+  ahead_ = {};
   grants_.clear();
 }
 
@@ -126,6 +127,31 @@ std::byte* RegionExports::payload_destination(Bytes fields, std::size_t payload_
   return payload_bytes <= discarded.size() ? discarded.data() : nullptr;
 }
 
+std::optional<std::span<std::byte>> RegionExports::look_ahead(Bytes fields,
+                                                              std::size_t payload_bytes) {
+  const auto target = take<wire::Target>(fields);
+  Grant* const grant = target && placing_ != nullptr ? find(target->region) : nullptr;
+  if (grant == nullptr || grant->region->withdrawn() ||
+      !allows(grant->region->remote.access, Access::kWrite) ||
+      !within(target->offset_bytes, payload_bytes, grant->whole.size_bytes)) {
+    return std::nullopt;
+  }
+  if (!grant->is_ahead) {
+    if (!grant->enter()) return std::nullopt;
+    grant->is_ahead = true;
+    ahead_.push(*grant);
+  }
+  return std::span(grant->whole.data + target->offset_bytes, payload_bytes);
+}
+
+void RegionExports::end_placing() {
+  while (Grant* grant = ahead_.try_pop()) {
+    grant->is_ahead = false;
+    grant->release();
+  }
+  std::exchange(placing_, nullptr)->release();
+}
+
 bool RegionExports::has_dropped_write_to(std::uint64_t region_id) {
   if (!dropped_write_) return false;
   const Grant* grant = find(region_id);
@@ -144,7 +170,7 @@ void RegionExports::deny(std::uint32_t token) {
 
 bool RegionExports::on_write(const wire::Prefix& prefix, Bytes fields, Bytes payload) {
   if (placing_ != nullptr) {
-    std::exchange(placing_, nullptr)->release();
+    end_placing();
     return true;
   }
   const auto target = take<wire::Target>(fields);

@@ -7,6 +7,7 @@
 
 #include "fabric/core/control_frame_queue.h"
 #include "fabric/memory/domain.h"
+#include "os/intrusive_list.h"
 
 namespace farblock::fabric::detail {
 
@@ -19,6 +20,9 @@ class RegionExports {
   bool on_frame(const wire::Prefix& prefix, Bytes fields, Bytes payload);
   /// Where the payload of a kWrite belongs. Null if the write is not allowed.
   std::byte* payload_destination(Bytes fields, std::size_t payload_bytes);
+  /// The same for a later kWrite, valid until the present one has arrived. It reports no error: a
+  /// write that is not allowed gets no answer, and fails in its turn.
+  std::optional<std::span<std::byte>> look_ahead(Bytes fields, std::size_t payload_bytes);
 
   /// Whether the write that an immediate belongs to has been dropped.
   [[nodiscard]] bool has_dropped_write_to(std::uint64_t region_id);
@@ -47,10 +51,12 @@ class RegionExports {
     std::shared_ptr<RegionState> region;
     std::unique_ptr<Export> exported;
     Slice whole;
+    Grant* next_ahead = nullptr;
     Shard shard;
     std::uint32_t users = 0;
     bool revoked = false;
     bool dropped = false;
+    bool is_ahead = false;  // It is in `ahead_`.
   };
 
   struct Sync {
@@ -66,6 +72,7 @@ class RegionExports {
   /// Erases the grant as soon as it is no longer retained.
   void drop(Grant& grant);
   void erase(const Grant& grant);
+  void end_placing();
   bool on_ask(Bytes fields);
   bool on_dropped(Bytes fields);
   bool on_write(const wire::Prefix& prefix, Bytes fields, Bytes payload);
@@ -80,7 +87,9 @@ class RegionExports {
   ControlFrameQueue& control_frames_;
   std::unordered_map<std::uint64_t, Grant> grants_;
   Grant* last_ = nullptr;
-  Grant* placing_ = nullptr;    // Retained for a payload that is still arriving.
+  Grant* placing_ = nullptr;  // Retained for a payload that is still arriving.
+  // Retained along with `placing_`, for the payloads behind it.
+  os::IntrusiveFifo<Grant, &Grant::next_ahead> ahead_;
   Fifo<Sync> syncs_;            // The first is running.
   bool dropped_write_ = false;  // Since the last flush; the next one reports it.
 };

@@ -12,11 +12,12 @@ namespace {
 constexpr std::size_t kBytesPerPoll = 1 * kMiB;
 constexpr int kReadsPerPoll = 16;
 
-// From this size a payload is worth a system call of its own, which saves copying it. So after one,
-// little more than the next head is read ahead.
-constexpr std::size_t kBulkPayloadBytes = 32 * kKiB;
+// A batch of short payloads is worth a system call of its own from this size.
+constexpr std::size_t kBulkBatchBytes = 56 * kKiB;
+// After a bulk payload or batch, little more than the next heads is read ahead. This holds the
+// heads of a packet that is full of 4 KiB block reads.
 constexpr std::size_t kBulkReadAheadBytes = 1 * kKiB;
-constexpr unsigned kBulkFrames = 4;
+constexpr unsigned kBulkTransfers = 4;
 
 // How a TLS client starts.
 constexpr std::string_view kTlsRecordStart = "\x16\x03";
@@ -33,30 +34,55 @@ Error foreign_greeting(std::string_view text) {
 bool Receiver::receive(Stream& stream) {
   std::size_t total_bytes = 0;
   for (int reads = 0; reads < kReadsPerPoll && total_bytes < kBytesPerPoll && !error_; ++reads) {
-    const std::size_t missing = payload_.size() - filled_bytes_;
-    const std::size_t lead = missing == 0 ? kept_bytes_ : 0;
-    const std::size_t ahead = bulk_frames_ != 0 ? kBulkReadAheadBytes : kSharedBufferBytes - lead;
-    std::array<iovec, 2> iovecs{
-        {{payload_.data() + filled_bytes_, missing}, {buffer_ + lead, ahead}}};
-    const IoResult io = stream.receive(std::span(iovecs).subspan(missing == 0 ? 1 : 0));
+    ReadPlan plan;
+    plan_read(plan);
+    const IoResult io = stream.receive(std::span(plan.iovecs).first(plan.count));
     if (io.error != 0) error_ = stream_error(io.error);
     if (io.size_bytes == 0) break;
     total_bytes += io.size_bytes;
-    consume(io.size_bytes);
+    consume(plan, io.size_bytes);
     // A plain socket has been emptied. TLS stops at the end of what one system call brought.
-    if (io.size_bytes < missing + ahead && (!stream.is_secure() || payload_.empty())) break;
+    if (io.size_bytes < plan.size_bytes && (!stream.is_secure() || payload_.empty())) break;
   }
   return total_bytes != 0;
 }
 
-void Receiver::consume(std::size_t size_bytes) {
+void Receiver::plan_read(ReadPlan& plan) {
+  bool bulk = bulk_transfers_ != 0;
+  const std::size_t lead = payload_.empty() ? kept_bytes_ : 0;
+  if (!payload_.empty()) plan.add(payload_.subspan(filled_bytes_));
+  // A batch has heads left only while one of its payloads is being filled.
+  for (Bytes heads = batch_; !heads.empty();) {
+    const auto prefix = take<FramePrefix>(heads);
+    if (!prefix || prefix->head_bytes > heads.size()) break;  // take_frame() will report it.
+    const auto destination =
+        plan.count < kMaxPlacedPayloads
+            ? events_.look_ahead(heads.first(prefix->head_bytes), prefix->payload_bytes)
+            : std::nullopt;
+    if (!destination) {
+      bulk = prefix->payload_bytes >= kBulkPayloadBytes;
+      break;
+    }
+    if (!destination->empty()) plan.add(*destination);
+    heads = heads.subspan(prefix->head_bytes);
+  }
+  plan.add({buffer_ + lead, bulk ? kBulkReadAheadBytes : kSharedBufferBytes - lead});
+}
+
+void Receiver::consume(const ReadPlan& plan, std::size_t size_bytes) {
   if (payload_.empty()) {
     std::memcpy(buffer_, kept_.data(), kept_bytes_);
     return parse({buffer_, kept_bytes_ + size_bytes});
   }
-  const std::size_t placed = std::min(size_bytes, payload_.size() - filled_bytes_);
-  fill_payload(placed);
-  if (payload_.empty()) parse({buffer_, size_bytes - placed});
+  const std::size_t payloads = plan.count - 1;
+  for (std::size_t i = 0; i < payloads && !error_; ++i) {
+    const std::size_t placed = std::min(size_bytes, plan.iovecs[i].iov_len);
+    size_bytes -= placed;
+    fill_payload(placed);
+    if (!payload_.empty()) return;
+    // With no bytes, this delivers the frames up to the next payload, and starts that one.
+    parse({buffer_, i + 1 == payloads ? size_bytes : 0});
+  }
 }
 
 void Receiver::parse(Bytes bytes) {
@@ -111,17 +137,22 @@ bool Receiver::take_frame(Bytes& bytes) {
   (in_batch ? batch_ : bytes) = rest.subspan(head_bytes);
   const Bytes arrived = bytes.first(std::min(payload_bytes, bytes.size()));
   bytes = bytes.subspan(arrived.size());
-  if (payload_bytes >= kBulkPayloadBytes) {
-    bulk_frames_ = kBulkFrames;
-  } else if (bulk_frames_ != 0) {
-    --bulk_frames_;
-  }
+  note_payload(payload_bytes);
   if (arrived.size() == payload_bytes && payload_bytes <= kFramePayloadBytes) {
     events_.on_frame(head, arrived);
     return true;
   }
   start_payload(head, payload_bytes, arrived);
   return !error_ && payload_.empty();
+}
+
+void Receiver::note_payload(std::size_t size_bytes) {
+  transfer_bytes_ += size_bytes;
+  const bool bulk = size_bytes >= kBulkPayloadBytes || transfer_bytes_ >= kBulkBatchBytes;
+  if (bulk) bulk_transfers_ = kBulkTransfers;
+  if (!batch_.empty()) return;
+  transfer_bytes_ = 0;
+  if (!bulk && bulk_transfers_ != 0) --bulk_transfers_;
 }
 
 bool Receiver::take_batch(Bytes& bytes, Bytes rest, std::size_t heads_bytes) {

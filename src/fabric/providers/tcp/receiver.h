@@ -12,7 +12,8 @@
 namespace farblock::fabric::tcp {
 
 /// Whole frames are delivered from a buffer that all of a worker's links share. Only a partly
-/// received frame is kept here, and the rest of its payload is read straight to its destination.
+/// received frame is kept here, and the rest of its payload is read straight to its destination. So
+/// are the later payloads of its batch, if the core can say where they belong.
 class Receiver {
  public:
   static constexpr std::size_t kSharedBufferBytes = 256 * kKiB;
@@ -27,10 +28,27 @@ class Receiver {
   [[nodiscard]] const std::optional<Error>& error() const { return error_; }
 
  private:
-  void consume(std::size_t size_bytes);
+  static constexpr std::size_t kMaxPlacedPayloads = 64;
+
+  /// Where one read puts its bytes: payloads in their destinations, and the rest in the shared
+  /// buffer.
+  struct ReadPlan {
+    void add(std::span<std::byte> memory) {
+      iovecs[count++] = {memory.data(), memory.size()};
+      size_bytes += memory.size();
+    }
+
+    std::array<iovec, kMaxPlacedPayloads + 1> iovecs;
+    std::size_t count = 0;
+    std::size_t size_bytes = 0;
+  };
+
+  void plan_read(ReadPlan& plan);
+  void consume(const ReadPlan& plan, std::size_t size_bytes);
   void parse(Bytes bytes);
   bool take_greeting(Bytes& bytes);
   bool take_frame(Bytes& bytes);
+  void note_payload(std::size_t size_bytes);
   bool take_batch(Bytes& bytes, Bytes rest, std::size_t heads_bytes);
   void start_payload(Bytes head, std::size_t payload_bytes, Bytes arrived);
   void fill_payload(std::size_t size_bytes);
@@ -40,7 +58,9 @@ class Receiver {
   std::byte* buffer_;
   std::optional<Error> error_;
   bool greeted_ = false;
-  unsigned bulk_frames_ = 0;  // A large payload counts as likely for this many more frames.
+  // A *transfer* is a batch, or a frame outside one.
+  std::size_t transfer_bytes_ = 0;  // The payload of the present one, so far.
+  unsigned bulk_transfers_ = 0;     // A large payload counts as likely for this many more.
 
   std::span<std::byte> payload_;  // Of the frame that is being filled, whose head is in kept_.
   std::size_t filled_bytes_ = 0;

@@ -24,12 +24,16 @@ Posted Sender::add(WorkId id, const Frame& frame) {
   }
   ++counters_.work_requests;
   const bool splices = !copied && can_splice(frame);
-  if (batch_ &&
-      ((!splices && frame.payload_bytes != 0) || batch_->heads_bytes + bytes > kMaxBatchHeadBytes ||
-       batch_->payload_bytes >= kMaxBatchBytes)) {
-    close_batch();
+  const bool batched = splices || (!copied && frame.allows_look_ahead && !stream_.is_secure() &&
+                                   frame.payload_bytes < kBulkPayloadBytes);
+  if (batch_) {
+    const bool joins = frame.payload_bytes == 0 || (batched && splices == batch_->may_splice);
+    if (!joins || batch_->heads_bytes + bytes > kMaxBatchHeadBytes ||
+        batch_->payload_bytes >= kMaxBatchBytes) {
+      close_batch();
+    }
   }
-  if (splices && !batch_) open_batch();
+  if (batched && !batch_) open_batch(splices);
   if (batch_) batch_->payload_bytes += frame.payload_bytes;
   copy_in(bytes_of(FramePrefix{static_cast<std::uint32_t>(head_bytes),
                                static_cast<std::uint32_t>(frame.payload_bytes)}));
@@ -57,10 +61,13 @@ bool Sender::can_splice(const Frame& frame) {
   return may_splice_.value_or(false);
 }
 
-void Sender::open_batch() {
+void Sender::open_batch(bool may_splice) {
   std::byte* const prefix = copy_buffer_.data() + buffered_bytes_;
   copy_in(bytes_of(FramePrefix{}));
-  batch_ = {.heads_iovec = end_iovec_ - 1, .first_pending = next_pending_, .prefix = prefix};
+  batch_ = {.heads_iovec = end_iovec_ - 1,
+            .first_pending = next_pending_,
+            .prefix = prefix,
+            .may_splice = may_splice};
 }
 
 void Sender::close_batch() {
@@ -71,7 +78,7 @@ void Sender::close_batch() {
   for (std::size_t i = batch_->first_pending; i != next_pending_; ++i) {
     pending_[i % kMaxPending].end = added_bytes_;
   }
-  if (batch_->payload_bytes >= kMinSplicedBytes) {
+  if (batch_->may_splice && batch_->payload_bytes >= kMinSplicedBytes) {
     for (std::size_t i = batch_->heads_iovec + 1; i != end_iovec_; ++i) spliced_[i] = true;
   }
   batch_.reset();

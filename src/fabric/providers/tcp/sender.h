@@ -13,7 +13,8 @@
 namespace farblock::fabric::tcp {
 
 /// Heads and small payloads are copied. Larger payloads are borrowed until they are sent. Those
-/// that allow zero-copy send travel in batches (see wire.h), and a long batch is spliced.
+/// that allow zero-copy send travel in batches (see wire.h), and a long such batch is spliced.
+/// Short ones that allow look-ahead travel in batches too, so that the peer receives them in place.
 class Sender {
  public:
   /// Queues the greeting. Borrows all three arguments.
@@ -61,10 +62,11 @@ class Sender {
     std::byte* prefix;
     std::size_t heads_bytes;
     std::size_t payload_bytes;
+    bool may_splice;
   };
 
   bool can_splice(const Frame& frame);
-  void open_batch();
+  void open_batch(bool may_splice);
   void close_batch();
   void copy_in(Bytes bytes);
   void add_iovec(std::byte* start, std::size_t size_bytes);

@@ -30,6 +30,9 @@ static_assert(sizeof(FramePrefix) == 8);
 inline constexpr std::uint32_t kBatchMarker = UINT32_MAX;
 inline constexpr std::size_t kMaxBatchHeadBytes = 4 * kKiB;
 
+/// From this size a payload is worth a system call of its own, which receives it in place.
+inline constexpr std::size_t kBulkPayloadBytes = 32 * kKiB;
+
 inline constexpr std::size_t kFramePayloadBytes = 64 * kKiB;
 inline constexpr std::size_t kPlacedPayloadBytes = 1 * kMiB;
 
