@@ -83,7 +83,10 @@ class IoExecutor {
         if (is_open()) ready_.push_front(request);
         break;
       }
-      if (++steps % kStepsPerSubmit == 0) transport().submit();
+      if (++steps % kStepsPerSubmit == 0) {
+        if (leaves_rest_for_next_packet(request)) break;
+        transport().submit();
+      }
       // The disk starts on the first requests while we prepare the others.
       if (std::has_single_bit(steps)) context_.submit_to_volumes();
     }
@@ -123,6 +126,7 @@ class IoExecutor {
     state_ = State::kOpen;
     may_borrow_ = can_borrow && !volume().info().io_outlives_process;
     cpu_copies_ = cpu_copies;
+    is_stream_ = cpu_copies && !can_borrow;
     update_size();
   }
 
@@ -234,6 +238,13 @@ class IoExecutor {
   [[nodiscard]] Errc check_range(const Request& request) const {
     return block::check_range(request.operation, request.offset_bytes, request.length_bytes,
                               bounds_, BuddyAllocator::kMaxBlockBytes);
+  }
+
+  // On a byte stream, a packet that is nearly empty costs half as much as a full one. So if reads
+  // up to `last` have filled one and only a few remain, those wait for one poll to bring more.
+  [[nodiscard]] bool leaves_rest_for_next_packet(const Slot& last) const {
+    return is_stream_ && last.stage == Stage::kFree && last.operation == block::Op::kRead &&
+           in_flight_ < kStepsPerSubmit;
   }
 
   void update_size() {
@@ -510,6 +521,7 @@ class IoExecutor {
   bool active_ = false;
   bool may_borrow_ = false;
   bool cpu_copies_ = false;
+  bool is_stream_ = false;
   std::uint64_t failures_ = 0;
 
   std::vector<Slot> slots_;

@@ -49,6 +49,34 @@ Data gather(const std::vector<Segment>& segments) {
   return data;
 }
 
+TEST_P(Io, a_long_batch_completes_whole_though_tcp_holds_back_what_would_not_fill_a_packet) {
+  constexpr std::uint32_t kDepth = 47;
+  start();
+  Disk disk = open();
+  const Data data = random_bytes(std::size_t{kDepth} * kBlock, 1);
+  const Buffer written = buffer_with(disk, data);
+  const Buffer read_back = buffer_with(disk, Data(data.size()));
+  Queue queue = must(disk.open_queue(kDepth));
+  for (const bool writes : {true, false}) {
+    for (std::uint64_t at = 0; at < data.size(); at += kBlock) {
+      ASSERT_OK(writes ? queue.write(at, written.segment(at, kBlock), at)
+                       : queue.read(at, read_back.segment(at, kBlock), at));
+    }
+    std::array<IoCompletion, kDepth> done;
+    for (std::size_t left = kDepth; left != 0;) {
+      const std::size_t count = queue.wait(done, 30s);
+      ASSERT_NE(count, 0U);
+      ASSERT_LE(count, left);
+      if (writes && disk.info().transport == "tcp" && count > 15) {
+        EXPECT_TRUE(count % 15 == 0 || count % 15 >= 7) << count;
+      }
+      for (const IoCompletion& each : std::span(done).first(count)) EXPECT_OK(each.status);
+      left -= count;
+    }
+  }
+  EXPECT_EQ(std::memcmp(read_back.data(), data.data(), data.size()), 0);
+}
+
 TEST_P(Io, blocking_calls_move_any_length) {
   start();
   Disk disk = open();

@@ -7,6 +7,7 @@
 #include "os/error.h"
 #include "os/fd.h"
 #include "os/memory/bus_guard.h"
+#include "os/text/units.h"
 
 namespace farblock::initiator::native {
 namespace {
@@ -15,6 +16,9 @@ namespace {
 constexpr Duration kFirstStallTimeout = std::chrono::seconds(30);
 // Room on the endpoint for the messages that bind regions.
 constexpr std::uint32_t kSpareDepth = 16;
+// This many writes of the usual size, with their headers, fill one TCP packet of the largest size.
+constexpr std::size_t kPageWriteBytes = 4 * kKiB;
+constexpr std::size_t kPageWritesPerPacket = 15;
 constexpr Duration kMaxSleep = std::chrono::milliseconds(100);
 constexpr std::size_t kDescriptorsToConnect = 4;
 // Each use of a slot adds this to its request id.
@@ -198,11 +202,26 @@ void IoQueue::submit() {
   worker_->submit();
 }
 
+// A busy caller answers each completed write with a new one. If it got a few more than fill whole
+// packets, it would send one that is nearly empty, and costs half as much as a full one. So those
+// few wait for its next poll, where later completions join them.
+std::size_t IoQueue::completions_to_hand_over(std::size_t room) const {
+  std::size_t seen = 0;
+  const std::size_t writes = requests_.count_completions_while([&](const Slot& slot) {
+    return ++seen <= room && slot.request.opcode == block::Op::kWrite &&
+           slot.request.length_bytes == kPageWriteBytes;
+  });
+  const std::size_t over = writes % kPageWritesPerPacket;
+  const bool holds_back = writes == seen && writes > over && over < kPageWritesPerPacket / 2;
+  return holds_back ? writes - over : room;
+}
+
 std::size_t IoQueue::poll(std::span<IoCompletion> out) {
   const auto lock = lock_worker();
   report_failed_flushes();
   worker_->poll();
   advance();
+  if (is_stream_) out = out.first(completions_to_hand_over(out.size()));
   return requests_.take_completions(out, [this](Slot& slot) {
     if (slot.failed_flush) [[unlikely]] {
       slot.failed_flush = false;
@@ -308,6 +327,7 @@ void IoQueue::on_connected(fabric::Endpoint& endpoint) {
   up_since_ = {};
   inline_writes_ = {endpoint.limits(),
                     fabric::capabilities_of(worker_->domain().scheme()).uses_device};
+  is_stream_ = !endpoint.limits().one_sided;
   regions_.unbind_all();
 }
 

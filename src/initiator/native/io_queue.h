@@ -58,6 +58,7 @@ class IoQueue final : public QueueBackend, private fabric::Handler, private Queu
   bool send_waiting();
   void on_message(fabric::Endpoint& endpoint, fabric::Message& message) override;
   void advance();
+  [[nodiscard]] std::size_t completions_to_hand_over(std::size_t room) const;
   void report_failed_flushes() {
     if (failed_flushes_ != 0)
       context_.flush_tracker.note_reported(std::exchange(failed_flushes_, 0));
@@ -99,6 +100,7 @@ class IoQueue final : public QueueBackend, private fabric::Handler, private Queu
   Phase phase_ = Phase::kClosed;
   fabric::Endpoint* endpoint_ = nullptr;
   bool opening_ = false;
+  bool is_stream_ = false;
   std::optional<Error> open_failure_;
   InlineWritePolicy inline_writes_;
   Duration stall_timeout_;  // How long a sent request without a deadline may go unanswered.

@@ -81,6 +81,15 @@ class RequestTable {
     done_.push(slot);
   }
 
+  /// How many of the oldest completions `accept` returns true for, one after the other.
+  template <typename Accept>
+  [[nodiscard]] std::size_t count_completions_while(Accept accept) const {
+    std::size_t count = 0;
+    const RequestSlot* slot = has_completions() ? &done_.front() : nullptr;
+    for (; slot != nullptr && accept(static_cast<const Slot&>(*slot)); slot = slot->next) ++count;
+    return count;
+  }
+
   /// Fills the front of `out`, shows each slot to `on_taken` and frees it. Returns how many.
   template <typename OnTaken>
   [[gnu::always_inline]] std::size_t take_completions(std::span<IoCompletion> out,
