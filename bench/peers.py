@@ -33,7 +33,7 @@ def floor(rig: Rig, program: str, mode: str, load: Load, one_core: bool = False)
     sample = throughput(report["operations"] / report["seconds"], load.io_bytes, load.depth,
                         report["cpu_seconds"], report["operations"])
     if load.rate is None:
-        return sample
+        return {**sample, P99: report["p99_us"]} if "p99_us" in report else sample
     return {IOPS: sample[IOPS], CPU: sample[CPU],
             DAEMON_CPU: 100 * report["server_cpu_seconds"] / report["seconds"]}
 

@@ -19,6 +19,7 @@
 #include "os/memory/mapping.h"
 #include "os/socket/socket.h"
 #include "os/thread/thread.h"
+#include "tools/hdr_histogram.h"
 #include "tools/random.h"
 
 namespace farblock::bench {
@@ -96,8 +97,9 @@ inline double cpu_seconds(clockid_t clock) {
 }
 
 /// Calls `step`, which gives the operations so far, for `duration`; prints the totals as JSON.
+/// They include the p99 of `latencies`, if the steps record any there.
 template <typename Step>
-void measure(Duration duration, Step step) {
+void measure(Duration duration, Step step, const tools::HdrHistogram* latencies = nullptr) {
   constexpr int kStepsForEachLook = 64;
   const double all_before = cpu_seconds(CLOCK_PROCESS_CPUTIME_ID);
   const double own_before = cpu_seconds(CLOCK_THREAD_CPUTIME_ID);
@@ -108,9 +110,11 @@ void measure(Duration duration, Step step) {
   }
   const double own = cpu_seconds(CLOCK_THREAD_CPUTIME_ID) - own_before;
   const double all = cpu_seconds(CLOCK_PROCESS_CPUTIME_ID) - all_before;
-  fmt::print(R"({{"operations": {}, "seconds": {}, "cpu_seconds": {}, "server_cpu_seconds": {}}})"
-             "\n",
+  fmt::print(R"({{"operations": {}, "seconds": {}, "cpu_seconds": {}, "server_cpu_seconds": {})",
              operations, in_seconds(os::now() - start), all, all - own);
+  if (latencies != nullptr)
+    fmt::print(R"(, "p99_us": {})", in_seconds(latencies->percentile(0.99)) * 1e6);
+  fmt::print("}}\n");
 }
 
 }  // namespace farblock::bench

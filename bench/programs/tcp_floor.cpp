@@ -8,6 +8,8 @@
 #include <array>
 #include <optional>
 #include <thread>
+#include <utility>
+#include <vector>
 
 #include "floor.h"
 #include "os/error.h"
@@ -118,11 +120,21 @@ void run(const FloorArguments& arguments) {
   Flow small(depth * kRequestBytes, kRequestBytes, /*scattered=*/false);
   Flow& in = reading ? data : small;
   Flow& out = reading ? small : data;
-  measure(arguments.duration, [&] {
-    out.move(ends[0].get(), /*sending=*/true, in.messages() + depth);
+  std::vector<TimePoint> started(depth, os::now());
+  tools::HdrHistogram latencies;
+  const auto step = [&] {
+    const std::uint64_t before = in.messages();
+    out.move(ends[0].get(), /*sending=*/true, before + depth);
     in.move(ends[0].get(), /*sending=*/false, out.messages());
+    if (in.messages() == before) return before;
+    // Each answer starts the next request in its place.
+    const TimePoint now = os::now();
+    for (std::uint64_t done = before; done < in.messages(); ++done) {
+      latencies.record(now - std::exchange(started[done % depth], now));
+    }
     return in.messages();
-  });
+  };
+  measure(arguments.duration, step, &latencies);
 }
 
 }  // namespace
