@@ -20,7 +20,9 @@ constexpr std::uint64_t kMappedChunkBytes = 1 * kMiB;
 constexpr std::size_t kMinPageBytes = 4 * kKiB;
 // Many files beyond this could use up the process's addresses.
 constexpr std::uint64_t kMaxMappedBytes = 256 * kGiB;
-constexpr std::uint8_t kWhole = UINT8_MAX;
+// The lowest bit of a chunk's state. The others change at each forget(), so that an examination
+// that overlaps it is void.
+constexpr std::uint8_t kWhole = 1;
 // Examining and mapping a chunk costs as much as dozens of reads, so it is done only at this read.
 // The count wraps around, so a chunk with a hole is examined again later.
 constexpr std::uint8_t kExamineAtRead = 16;
@@ -32,8 +34,8 @@ bool may_ask_for_holes(int fd) {
          (fstat(fd, &status) == 0 && status.st_uid == geteuid());
 }
 
-std::atomic_ref<std::uint8_t> state_of(const os::Mapping& states, std::uint64_t chunk) {
-  return std::atomic_ref(reinterpret_cast<std::uint8_t*>(states.data())[chunk]);
+std::atomic_ref<std::uint8_t> byte_of(const os::Mapping& table, std::uint64_t chunk) {
+  return std::atomic_ref(reinterpret_cast<std::uint8_t*>(table.data())[chunk]);
 }
 
 }  // namespace
@@ -66,13 +68,16 @@ bool MappedFile::read(std::uint64_t offset_bytes, std::uint64_t length_bytes,
 }
 
 bool MappedFile::is_whole(std::uint64_t chunk) {
-  const auto state = state_of(states_, chunk);
+  const auto state = byte_of(states_, chunk);
   std::uint8_t seen = state.load(std::memory_order_relaxed);
-  if (seen == kWhole) return true;
-  const std::uint8_t next = seen != kExamineAtRead ? (seen + 1) % kWhole
-                            : examine(chunk)       ? kWhole
-                                                   : seen + 1;
-  return state.compare_exchange_strong(seen, next) && next == kWhole;
+  if ((seen & kWhole) != 0) return true;
+  return is_due(chunk) && examine(chunk) && state.compare_exchange_strong(seen, seen | kWhole);
+}
+
+bool MappedFile::is_due(std::uint64_t chunk) {
+  const Result<os::Mapping>& counts = read_counts_.own(states_.size()).bytes;
+  return counts &&
+         byte_of(*counts, chunk).fetch_add(1, std::memory_order_relaxed) == kExamineAtRead;
 }
 
 bool MappedFile::examine(std::uint64_t chunk) const {
@@ -97,7 +102,9 @@ void MappedFile::forget(std::uint64_t offset_bytes, std::uint64_t length_bytes) 
   const std::uint64_t end = std::min<std::uint64_t>(offset_bytes + length_bytes, file_.size());
   for (std::uint64_t chunk = offset_bytes / kMappedChunkBytes; chunk * kMappedChunkBytes < end;
        ++chunk) {
-    state_of(states_, chunk).store(kExamineAtRead + 1);
+    const auto state = byte_of(states_, chunk);
+    std::uint8_t seen = state.load();
+    while (!state.compare_exchange_weak(seen, (seen | kWhole) + 1)) continue;
   }
 }
 

@@ -9,6 +9,7 @@
 #include <span>
 
 #include "os/memory/mapping.h"
+#include "volume/per_worker.h"
 
 namespace farblock::volume {
 
@@ -32,14 +33,22 @@ class MappedFile {
   [[nodiscard]] std::span<const std::byte> bytes() const { return file_.bytes(); }
 
  private:
+  // A byte for each chunk: how often one worker has read it without the mapping.
+  struct ReadCounts {
+    explicit ReadCounts(std::size_t chunks) : bytes(os::Mapping::anonymous(chunks)) {}
+    Result<os::Mapping> bytes;
+  };
+
   MappedFile(os::Mapping file, os::Mapping states)
       : file_(std::move(file)), states_(std::move(states)) {}
   bool is_whole(std::uint64_t chunk);
+  bool is_due(std::uint64_t chunk);
   [[nodiscard]] bool examine(std::uint64_t chunk) const;
 
   const os::Mapping file_;
-  const os::Mapping states_;  // A byte for each chunk: kWhole, or a count of its reads.
+  const os::Mapping states_;  // A byte for each chunk: kWhole, and a count of forget() calls.
   std::atomic<bool> stopped_{false};
+  PerWorker<ReadCounts> read_counts_;
 };
 
 }  // namespace farblock::volume
