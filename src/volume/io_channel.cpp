@@ -7,6 +7,7 @@
 
 #include "block/range.h"
 #include "os/error.h"
+#include "volume/blocking_executor.h"
 #include "volume/file/uring.h"
 
 namespace farblock::volume {
@@ -91,13 +92,24 @@ void IoChannel::submit() {
   if (ring_) ring_->submit();
 }
 
+void IoChannel::wake_after_batch(BlockingExecutor& executor) {
+  if (executor_to_wake_ != &executor) wake_executor();
+  executor_to_wake_ = &executor;
+}
+
+void IoChannel::wake_executor() {
+  if (executor_to_wake_ != nullptr) std::exchange(executor_to_wake_, nullptr)->wake();
+}
+
 inline RequestList IoChannel::take_completed() {
   if (std::exchange(armed_, false)) {
     wants_wakeup_ = false;
     wakeup_.clear();
   }
   if (in_flight_ == 0) return {};
+  wake_executor();
   if (ring_) {
+    ring_->release_buffered_reads();
     ring_->submit();
     ring_->reap();
   }
@@ -123,6 +135,7 @@ bool IoChannel::poll() {
 }
 
 bool IoChannel::arm() {
+  wake_executor();
   armed_ = true;
   wants_wakeup_ = true;
   return posted_.load() == nullptr && completed_.empty() && !(ring_ && ring_->has_work());

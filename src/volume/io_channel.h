@@ -11,6 +11,7 @@
 
 namespace farblock::volume {
 
+class BlockingExecutor;
 class Uring;
 
 /// A slow volume delays only its own requests.
@@ -25,7 +26,8 @@ class IoChannel {
   /// Results: kOutOfRange, kReadOnly, kInvalidArgument (not whole blocks), kNoSpace, kIo;
   /// kDisconnected once another target has taken the volume over.
   void start(Volume& volume, Request& request);
-  /// Hands the kernel all that was started, in one system call at most. poll() does so too.
+  /// Hands the kernel what was started, in one system call at most. poll() does so too. Buffered
+  /// reads and small buffered writes wait for poll(), so that has to follow.
   void submit();
   /// Calls `on_complete` of the requests that have completed, and returns whether there were any.
   /// Makes no system call when there is nothing to do.
@@ -42,6 +44,9 @@ class IoChannel {
   void complete(Request& request, Errc result);
   /// For volumes, on any other thread.
   void post_completion(Request& request, Errc result);
+  /// For an executor that has a request of this channel: calls its wake() at the next poll() or
+  /// arm(), or sooner.
+  void wake_after_batch(BlockingExecutor& executor);
   /// For volumes: the channel's io_uring, or null where the system forbids it.
   [[nodiscard]] Uring* uring() const { return ring_.get(); }
 
@@ -57,12 +62,14 @@ class IoChannel {
   IoChannel(os::Epoll epoll, os::EventFd wakeup);
   RequestList take_completed();
   void wake();
+  void wake_executor();
 
   os::Epoll epoll_;  // Watches `wakeup_` and `ring_`.
   os::EventFd wakeup_;
   std::unique_ptr<Uring> ring_;
   std::vector<VolumeState> volume_states_;  // By a StateSlot's index.
   RequestList completed_;
+  BlockingExecutor* executor_to_wake_ = nullptr;
   std::size_t in_flight_ = 0;
   bool armed_ = false;
 

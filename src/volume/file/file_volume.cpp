@@ -2,7 +2,8 @@
 //
 // - On tmpfs, reads and writes are made in place; io_uring would pass each to a kernel thread.
 // - Writes to a file's page cache go to one thread. io_uring would do the same, but picks the
-//   thread by a hash of the file, so a file that hangs could hold up another.
+//   thread by a hash of the file, so a file that hangs could hold up another. The thread
+//   merges writes that follow one another in the file.
 // - Other transfers go to the worker's io_uring, which serves cached pages at once.
 // - The pool's threads do the rest, and redo what io_uring left unfinished.
 // - Syncs run one at a time, each for all the requests that wait. Linux reports a failure to only
@@ -18,6 +19,7 @@
 #include "os/text/units.h"
 #include "volume/blocking_executor.h"
 #include "volume/failure_log.h"
+#include "volume/file/adjacent_writes.h"
 #include "volume/file/file.h"
 #include "volume/file/file_watch.h"
 #include "volume/file/mapped_file.h"
@@ -26,6 +28,9 @@
 
 namespace farblock::volume {
 namespace {
+
+// A larger write takes longer than a wake-up, so it should start while the worker gets the next.
+constexpr std::uint64_t kMaxBatchedBytes = 32 * kKiB;
 
 bool needs_sync(const Request& request) {
   return request.force_unit_access && request.operation != block::Op::kRead;
@@ -42,9 +47,9 @@ class FileVolume final : public UringVolume {
         syncer_(pool, BlockingExecutor::kBatched, [this](RequestList all) { sync_for(all); }),
         parallel_(pool, BlockingExecutor::kParallel,
                   [this](RequestList one) { perform(one.pop()); }),
-        writer_(pool, BlockingExecutor::kBatched, [this](RequestList all) {
-          while (!all.empty()) perform(all.pop());
-        }) {}
+        writer_(
+            pool, BlockingExecutor::kBatched, [this](RequestList all) { write_all(all); },
+            BlockingExecutor::Idle::kPolls) {}
 
   Result<> start() { return watch_.start(); }
 
@@ -79,13 +84,10 @@ class FileVolume final : public UringVolume {
     switch (request.operation) {
       case block::Op::kRead:
         if (!watch_.admits_reads()) return request.channel->complete(request, Errc::kIo);
-        return transfer(request);
-      case block::Op::kWrite:
-        return watch_.begin_write(request) ? transfer(request) : write_executor().add(request);
+        return needs_thread(request) ? parallel_.add(request) : transfer(request);
+      case block::Op::kWrite: return write(request);
       case block::Op::kDiscard:
-      case block::Op::kWriteZeroes:
-        static_cast<void>(watch_.begin_write(request));
-        return parallel_.add(request);
+      case block::Op::kWriteZeroes: return parallel_.add(request);
       case block::Op::kFlush:
         if (info().read_only || (file_.in_memory() && watch_.confirm_quickly())) {
           return request.channel->complete(request, Errc::kOk);
@@ -95,8 +97,8 @@ class FileVolume final : public UringVolume {
   }
 
   void on_transferred(Request& request, bool whole) override {
-    if (!whole) return parallel_.add(request);
     if (request.operation == block::Op::kWrite) watch_.end_write();
+    if (!whole) return parallel_.add(request);
     if (needs_sync(request) && !(file_.in_memory() && watch_.confirm_quickly())) {
       syncer_.add(request);
     } else {
@@ -105,43 +107,74 @@ class FileVolume final : public UringVolume {
   }
 
  private:
-  void transfer(Request& request) {
-    if (file_.in_memory()) return on_transferred(request, file_.transfer(request) == 0);
-    if (file_.always_blocks() || request.segments.size() > IOV_MAX || !file_.is_aligned(request)) {
-      return parallel_.add(request);
-    }
-    if (request.operation == block::Op::kWrite && file_.serialises_writes()) {
-      return writer_.add(request);
-    }
-    if (Uring* ring = request.channel->uring()) return ring->transfer(request);
-    on_transferred(request, request.operation == block::Op::kRead && file_.read_if_cached(request));
+  [[nodiscard]] bool needs_thread(const Request& request) const {
+    return !file_.in_memory() && (file_.always_blocks() || request.segments.size() > IOV_MAX ||
+                                  !file_.is_aligned(request));
   }
 
-  BlockingExecutor& write_executor() {
-    return file_.serialises_writes() && !file_.always_blocks() ? writer_ : parallel_;
+  void write(Request& request) {
+    if (needs_thread(request)) return parallel_.add(request);
+    if (file_.serialises_writes() && !file_.in_memory()) {
+      const bool is_small = request.length_bytes <= kMaxBatchedBytes;
+      return is_small ? writer_.add_to_batch(request) : writer_.add(request);
+    }
+    if (watch_.try_begin_write(request)) return transfer(request);
+    (file_.serialises_writes() ? writer_ : parallel_).add(request);
+  }
+
+  void transfer(Request& request) {
+    if (file_.in_memory()) return on_transferred(request, file_.transfer(request) == 0);
+    const bool reads = request.operation == block::Op::kRead;
+    Uring* const ring = request.channel->uring();
+    if (ring == nullptr) return on_transferred(request, reads && file_.read_if_cached(request));
+    if (reads && !info().io_outlives_process) return ring->read_buffered(request);
+    ring->transfer(request);
   }
 
   Result<> lengthen(std::uint64_t wanted_bytes) {
     const Request growth{.operation = block::Op::kWriteZeroes, .length_bytes = wanted_bytes};
-    Result<> outcome;
-    if (watch_.begin_write(growth) || watch_.admit_write(growth)) {
-      outcome = file_.lengthen(watch_.length_bytes(), wanted_bytes);
-      if (outcome) watch_.note_growth(wanted_bytes);
-    } else {
-      outcome = fail(Errc::kIo, "{}", damage().value_or(Damage{"cannot examine its file"}).cause);
+    if (!watch_.begin_blocking_write(growth)) {
+      return fail(Errc::kIo, "{}", damage().value_or(Damage{"cannot examine its file"}).cause);
     }
-    watch_.end_write();
+    Result<> outcome = file_.lengthen(watch_.length_bytes(), wanted_bytes);
+    if (outcome) watch_.note_growth(wanted_bytes);
+    watch_.end_blocking_write();
     return outcome;
   }
 
-  // Runs on a thread of `parallel_` or `writer_`.
-  void perform(Request& request) {
-    const bool writes = request.operation != block::Op::kRead;
-    const Errc result =
-        writes && !watch_.admit_write(request) ? Errc::kIo : execute_blocking(request);
-    if (writes) watch_.end_write();
-    if (result == Errc::kOk && needs_sync(request)) return syncer_.add(request);
+  // Runs on the thread of `writer_`.
+  void write_all(RequestList writes) {
+    while (!writes.empty()) {
+      const AdjacentWrites adjacent(writes);
+      // If the merged write fails, each part is made alone, to get a result of its own.
+      const bool written = adjacent.parts().size() > 1 && write_merged(adjacent);
+      for (Request* part : adjacent.parts()) written ? finish(*part, Errc::kOk) : perform(*part);
+    }
+  }
+
+  bool write_merged(const AdjacentWrites& adjacent) {
+    const auto parts = adjacent.parts();
+    std::size_t begun = 0;
+    while (begun < parts.size() && watch_.begin_blocking_write(*parts[begun])) ++begun;
+    const bool written = begun == parts.size() && file_.transfer(adjacent.merged()) == 0;
+    for (; begun > 0; --begun) watch_.end_blocking_write();
+    return written;
+  }
+
+  // These run on a thread of `parallel_` or `writer_`.
+  void perform(Request& request) { finish(request, execute_watched(request)); }
+
+  void finish(Request& request, Errc result) {
+    if (result == Errc::kOk && needs_sync(request)) return syncer_.post(request);
     request.channel->post_completion(request, result);
+  }
+
+  Errc execute_watched(const Request& request) {
+    if (request.operation == block::Op::kRead) return execute_blocking(request);
+    if (!watch_.begin_blocking_write(request)) return Errc::kIo;
+    const Errc result = execute_blocking(request);
+    watch_.end_blocking_write();
+    return result;
   }
 
   Errc execute_blocking(const Request& request) {
@@ -165,7 +198,7 @@ class FileVolume final : public UringVolume {
 
   Errc sync() {
     const std::lock_guard lock(sync_mutex_);
-    const std::uint64_t write_state = watch_.write_state();
+    const FileWatch::WriteState write_state = watch_.write_state();
     const int error = file_.sync();
     if (error == 0 && watch_.confirm_sync(write_state)) return Errc::kOk;
     const std::uint64_t count = ++failed_syncs_;
@@ -175,10 +208,10 @@ class FileVolume final : public UringVolume {
 
   const File file_;
   std::atomic<std::uint64_t> size_bytes_{file_.info().size_bytes};
+  std::atomic<std::uint64_t> failed_syncs_{0};
   const std::unique_ptr<MappedFile> mapped_;
   FileWatch watch_;
   FailureLog failures_;
-  std::atomic<std::uint64_t> failed_syncs_{0};
   std::mutex growth_mutex_;
   std::mutex sync_mutex_;
   std::function<void(std::uint64_t)> on_failed_sync_;

@@ -56,11 +56,10 @@ FileWatch::FileWatch(const File& file, MappedFile* mapped, const std::string& pa
       real_path_(name_to_watch(file, path)),
       sink_(std::move(sink)),
       length_bytes_(std::min(file.length_bytes(), file.info().size_bytes)),
-      writes_(resolved.record.phase == StorageRecord::Phase::kWriting ? 0 : kIdle),
+      flags_(resolved.record.phase == StorageRecord::Phase::kWriting ? 0 : kIdle),
+      writes_(resolved.record.last_writes.offsets),
       record_(std::move(resolved.record)),
-      writer_(std::move(resolved.writer)) {
-  std::ranges::copy(record_.last_writes.offsets, last_offsets_.begin());
-}
+      writer_(std::move(resolved.writer)) {}
 
 Result<> FileWatch::start() {
   // Asking a server could hang, and hold up the other volumes' ticks.
@@ -74,7 +73,7 @@ Result<> FileWatch::start() {
 
 FileWatch::~FileWatch() {
   periodic_check_.stop();
-  if (!writer_ || file_.info().read_only || (writes_ & kFailed) != 0) return;
+  if (!writer_ || file_.info().read_only || (flags_ & kFailed) != 0) return;
   // Without the last sync, this one could take an error that is the next target's to report.
   if (synced_state_ != write_state()) {
     if (file_.is_local() && check()) go_idle(write_state());
@@ -87,33 +86,65 @@ FileWatch::~FileWatch() {
   save(StorageRecord::Phase::kClosed);
 }
 
-bool FileWatch::admit_write(const Request& request) {
-  if ((writes_ & (kIdle | kFailed)) == 0 && !ends_file(request)) return true;
-  const std::lock_guard lock(mutex_);
+// Call it after the change has been counted; see go_idle().
+bool FileWatch::needs_check(const Request& request) const {
+  // Such a write would restore the length of a truncated file, and so hide the truncation.
+  const bool ends_file =
+      request.offset_bytes + request.length_bytes >= length_bytes_.load(std::memory_order_relaxed);
+  return (flags_ & (kIdle | kFailed)) != 0 || ends_file;
+}
+
+bool FileWatch::try_begin_write(const Request& request) {
+  WriteTracker::Tally& tally = writes_.of_this_worker();
+  tally.begin();
+  if (needs_check(request)) {
+    tally.end();
+    return false;
+  }
+  tally.note_write(request.offset_bytes, os::now());
+  return true;
+}
+
+bool FileWatch::begin_blocking_write(const Request& request) {
+  WriteTracker::Tally& tally = writes_.shared();
+  tally.begin();
+  if (needs_check(request)) {
+    const std::lock_guard lock(mutex_);
+    if (!admit_write()) {
+      tally.end();
+      return false;
+    }
+  }
+  if (request.operation == block::Op::kWrite) tally.note_write(request.offset_bytes, os::now());
+  return true;
+}
+
+bool FileWatch::admit_write() {
   if (!check()) return false;
-  if ((writes_ & kIdle) != 0) {
+  if ((flags_ & kIdle) != 0) {
     events_.stop();
     record_.last_writes.hash = 0;
     save(StorageRecord::Phase::kWriting);
-    writes_ &= ~kIdle;
+    flags_ &= ~kIdle;
   }
   return true;
 }
 
 bool FileWatch::may_go_idle_at_flush() const {
-  return (writes_ & (kIdle | kInFlightMask)) == 0 && (file_.is_local() || file_.is_device()) &&
-         idle_budget_used_until_.load() < os::coarse_now() + kIdleBurst * kIdleInterval;
+  return (flags_ & kIdle) == 0 && (file_.is_local() || file_.is_device()) &&
+         idle_budget_used_until_.load() < os::coarse_now() + kIdleBurst * kIdleInterval &&
+         write_state().has_value();
 }
 
-bool FileWatch::confirm_sync(std::uint64_t state) {
+bool FileWatch::confirm_sync(WriteState state) {
   const std::lock_guard lock(mutex_);
   if (!check()) return false;
-  if ((state & kInFlightMask) == 0) synced_state_ = state;
+  if (state) synced_state_ = state;
   if (may_go_idle_at_flush() && go_idle(state)) {
     idle_budget_used_until_ =
         std::max(idle_budget_used_until_.load(), os::coarse_now()) + kIdleInterval;
   }
-  if (file_.is_local() && (writes_ & kIdle) != 0 && record_.last_writes.hash == 0) {
+  if (file_.is_local() && (flags_ & kIdle) != 0 && record_.last_writes.hash == 0) {
     sample_last_writes();
   }
   return true;
@@ -121,7 +152,7 @@ bool FileWatch::confirm_sync(std::uint64_t state) {
 
 bool FileWatch::confirm_quickly() const {
   struct statx status {};
-  return (writes_ & kFailed) == 0 && !may_go_idle_at_flush() &&
+  return (flags_ & kFailed) == 0 && !may_go_idle_at_flush() &&
          statx(file_.fd(), "", AT_EMPTY_PATH, kAllButTimes, &status) == 0 &&
          status.stx_nlink != 0 && status.stx_size >= length_bytes_.load();
 }
@@ -132,7 +163,7 @@ void FileWatch::set_in_use(bool in_use) {
 }
 
 std::optional<Volume::Damage> FileWatch::damage() const {
-  if ((writes_ & kFailed) == 0) return std::nullopt;
+  if ((flags_ & kFailed) == 0) return std::nullopt;
   return damage_;
 }
 
@@ -144,8 +175,8 @@ std::uint64_t FileWatch::outside_changes() const {
 }
 
 void FileWatch::tick() {
-  if (!check() || (writes_ & kIdle) != 0) return;
-  const std::uint64_t now = write_state();
+  if (!check() || (flags_ & kIdle) != 0) return;
+  const WriteState now = write_state();
   if (std::exchange(ticked_state_, now) == now && go_idle(now)) return;
   record_.stamp = detector_.take();
   save(StorageRecord::Phase::kWriting);
@@ -155,7 +186,7 @@ bool FileWatch::check() {
   if (!admits_reads_) return false;
   // Read first: the file is lengthened before this is raised.
   const std::uint64_t min_bytes = length_bytes_;
-  const bool knows_stamp = file_.is_local() && (writes_ & kIdle) != 0;
+  const bool knows_stamp = file_.is_local() && (flags_ & kIdle) != 0;
   const unsigned wanted = kAllButTimes | (knows_stamp ? STATX_MTIME | STATX_CTIME : 0);
   // An NFS client would answer from its cache, and miss what another host has done.
   const int flags = AT_EMPTY_PATH | AT_STATX_FORCE_SYNC;
@@ -174,7 +205,7 @@ bool FileWatch::check() {
     if (knows_stamp) check_content(status);
     check_name(status);
   }
-  return (writes_ & kFailed) == 0;
+  return (flags_ & kFailed) == 0;
 }
 
 void FileWatch::check_name(const struct statx& status) {
@@ -214,16 +245,14 @@ void FileWatch::check_content(const struct statx& status) {
 // A device counts a write only when it leaves the page cache. So the count is checked only if a
 // client's flush has emptied that cache of what was written before the client came.
 void FileWatch::check_sectors() {
-  if ((writes_ & kIdle) == 0 || record_.saved_at < in_use_since_.load()) return;
+  if ((flags_ & kIdle) == 0 || record_.saved_at < in_use_since_.load()) return;
   // It is 0 when sysfs could not be read.
   const std::uint64_t known = record_.stamp.sectors;
   if (known != 0 && detector_.take().sectors > known) fail_volume("written", false);
 }
 
 void FileWatch::sample_last_writes() {
-  LastWrites::Offsets offsets{};
-  std::ranges::copy(last_offsets_, offsets.begin());
-  record_.last_writes = detector_.sample(offsets);
+  record_.last_writes = detector_.sample(writes_.last_offsets());
 }
 
 void FileWatch::fail_volume(const char* what, bool holds_data) {
@@ -232,7 +261,7 @@ void FileWatch::fail_volume(const char* what, bool holds_data) {
     if (mapped_ != nullptr) mapped_->stop_reading();
     save(StorageRecord::Phase::kChanged);
   }
-  if ((writes_ & kFailed) != 0) return;
+  if ((flags_ & kFailed) != 0) return;
   const std::string remedy =
       holds_data
           ? "it can still be read, so save it with `farblock copy` before the daemon stops"
@@ -242,13 +271,17 @@ void FileWatch::fail_volume(const char* what, bool holds_data) {
                 record_.identity);
   damage_ = {fmt::format("cannot serve {}: another process has {} it; {}", path_, what, remedy),
              holds_data};
-  writes_ |= kFailed;
+  flags_ |= kFailed;
   log(sink_, LogLevel::kError, "{}", damage_.cause);
 }
 
-// A write that begins after the exchange waits for the mutex, so the stamp is exact.
-bool FileWatch::go_idle(std::uint64_t state) {
-  if ((state & kInFlightMask) != 0 || !writes_.compare_exchange_strong(state, state | kIdle)) {
+// A write is counted and then reads the flag; this sets the flag and then reads the count. So
+// either the write shows here, or it waits for the mutex, and the stamp is exact.
+bool FileWatch::go_idle(WriteState state) {
+  if (!state || flags_ != 0) return false;
+  flags_ = kIdle;
+  if (write_state() != state) {
+    flags_ = 0;
     return false;
   }
   if (file_.is_local()) events_.start();

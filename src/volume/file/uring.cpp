@@ -18,6 +18,9 @@ namespace {
 constexpr unsigned kSubmissionEntries = 128;
 constexpr unsigned kCompletionEntries = 512;
 
+// Found by measurement: with fewer, the system calls cost more than the overlap gains.
+constexpr unsigned kBufferedReadsPerRelease = 12;
+
 // The kernel gives a thread to each request that has to block. A volume may hold only a share of
 // these threads, so that one which hangs leaves enough for the others.
 constexpr std::size_t kMaxInKernelPerVolume = 128;
@@ -71,6 +74,24 @@ void Uring::transfer(Request& request) {
   advance(backlog);
 }
 
+void Uring::read_buffered(Request& request) {
+  VolumeBacklog& backlog = volume_of(request).backlogs.of(*request.channel);
+  if (backlog.buffered_reads.empty()) with_buffered_reads_.push(backlog);
+  backlog.buffered_reads.push(request);
+}
+
+void Uring::release_buffered_reads() {
+  for (auto due = std::exchange(with_buffered_reads_, {}); !due.empty();) {
+    VolumeBacklog& backlog = due.pop();
+    RequestList& reads = backlog.buffered_reads;
+    for (unsigned left = kBufferedReadsPerRelease; left > 0 && !reads.empty(); --left) {
+      backlog.waiting.push(reads.pop());
+    }
+    if (!reads.empty()) with_buffered_reads_.push(backlog);
+    advance(backlog);
+  }
+}
+
 void Uring::advance(VolumeBacklog& backlog) {
   while (backlog.in_kernel < kMaxInKernelPerVolume && !backlog.waiting.empty()) {
     Request& request = backlog.waiting.pop();
@@ -121,7 +142,8 @@ void Uring::reap() {
 }
 
 bool Uring::has_work() const {
-  return io_uring_sq_ready(ring_.get()) != 0 || io_uring_cq_ready(ring_.get()) != 0;
+  return !with_buffered_reads_.empty() || io_uring_sq_ready(ring_.get()) != 0 ||
+         io_uring_cq_ready(ring_.get()) != 0;
 }
 
 int Uring::fd() const { return ring_->ring_fd; }

@@ -16,6 +16,8 @@ namespace farblock::volume {
 struct VolumeBacklog {
   std::size_t in_kernel = 0;
   RequestList waiting;
+  RequestList buffered_reads;     ///< Not in `waiting` yet.
+  VolumeBacklog* next = nullptr;  ///< Of those that have `buffered_reads`.
 };
 
 class UringVolume : public Volume {
@@ -37,11 +39,17 @@ class Uring {
 
   /// Reads or writes, with at most IOV_MAX segments. The request's volume is a UringVolume.
   void transfer(Request& request);
+  /// The same for a read through the page cache, which waits for release_buffered_reads().
+  void read_buffered(Request& request);
+  /// Lets the next few such reads of each volume go. The kernel copies cached pages inside
+  /// submit(), so a client that got all its answers at once would leave the worker idle until it
+  /// sent more.
+  void release_buffered_reads();
   void submit();
   /// Calls on_transferred() for every completed transfer.
   void reap();
 
-  /// Whether submit() or reap() has something to do.
+  /// Whether release_buffered_reads(), submit() or reap() has something to do.
   [[nodiscard]] bool has_work() const;
   /// Readable while there is a completion to reap.
   [[nodiscard]] int fd() const;
@@ -51,6 +59,7 @@ class Uring {
   void advance(VolumeBacklog& backlog);
   bool prepare(Request& request);
 
+  os::IntrusiveFifo<VolumeBacklog> with_buffered_reads_;
   std::unique_ptr<io_uring> ring_;
 };
 

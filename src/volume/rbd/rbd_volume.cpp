@@ -62,7 +62,7 @@ class RbdVolume final : public RbdRequester {
   void on_done(Request& request, int error) override {
     if (error == 0 && request.operation == block::Op::kRead && !connection_->watched() &&
         has_sector_of_zeros(request)) {
-      return confirmer_.add(request);
+      return confirmer_.post(request);
     }
     Errc result = Errc::kDisconnected;
     if (error == ESHUTDOWN) {
