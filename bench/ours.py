@@ -41,6 +41,8 @@ class Image:
     on_disk: bool = False
     # Past the page cache.
     direct: bool = False
+    # The size of the writes that make the file, and so of its folios in the page cache.
+    written_by_bytes: int = 2**20
 
     def folder(self, rig: Rig) -> Path:
         return rig.options.disk_folder if self.on_disk else TMPFS
@@ -48,7 +50,9 @@ class Image:
     def prepare(self, rig: Rig, load: Load) -> Path:
         """Call it for each run: no side may pay for the pages that another dirtied or evicted."""
         name = "written.img" if load.writes else "data.img"
-        path = rig.random_file(name, rig.size_bytes, self.folder(rig))
+        if self.written_by_bytes != Image.written_by_bytes:
+            name = f"{self.written_by_bytes}-{name}"
+        path = rig.random_file(name, rig.size_bytes, self.folder(rig), self.written_by_bytes)
         if self.on_disk:
             with path.open("rb", buffering=0) as file:
                 os.fsync(file.fileno())

@@ -177,16 +177,17 @@ class Rig:
         """For a file that all runs share."""
         return self._folder(parent) / name
 
-    def random_file(self, name: str, size_bytes: int, parent: Path = TMPFS) -> Path:
+    def random_file(self, name: str, size_bytes: int, parent: Path = TMPFS,
+                    written_by_bytes: int = 2**20) -> Path:
         """Made on first use, and the same for all later runs."""
         path = self.lasting_path(name, parent)
         if not path.exists():
             if shutil.disk_usage(parent).free < size_bytes + 2**24:
                 raise Unavailable(f"{parent} is too full; free some space or lower --size-mib")
             with path.open("wb") as file:
-                for _ in range(size_bytes >> 20):
-                    file.write(os.urandom(2**20))
-                file.flush()
+                for _ in range(size_bytes // written_by_bytes):
+                    file.write(os.urandom(written_by_bytes))
+                    file.flush()
                 os.fsync(file.fileno())
         return path
 
