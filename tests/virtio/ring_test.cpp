@@ -161,6 +161,22 @@ TEST_F(Rings, random_descriptors_never_lead_outside_guest_memory) {
   EXPECT_GT(sound, 0U);
 }
 
+TEST_F(Rings, bad_chains_later_in_a_batch_do_not_harm_those_before_them) {
+  DriverRing driver(ring_, false);
+  DeviceRing served = device(false);
+  driver.set_descriptor(0, {kBase + 0x1000, 16, 0, 0});
+  driver.set_descriptor(1, {kBase + kMemoryBytes - 1, 48, Descriptor::kIndirect, 0});
+  driver.set_descriptor(2, {UINT64_MAX, 16, 0, 0});
+  for (const std::uint16_t head : std::array<std::uint16_t, 4>{0, 1, 2, UINT16_MAX}) {
+    driver.offer(head);
+  }
+  static_cast<void>(driver.publish());
+  EXPECT_EQ(served.take(*chain_), 0);
+  EXPECT_EQ(chain_->fault(), nullptr);
+  EXPECT_EQ(take_all(served), (std::vector<std::uint16_t>{1, 2}));
+  EXPECT_NE(served.take_fault(), nullptr);
+}
+
 TEST_F(Rings, signalling_a_full_blocking_eventfd_returns) {
   const os::Fd full(eventfd(0, 0));
   ASSERT_EQ(eventfd_write(full.get(), UINT64_MAX - 1), 0);

@@ -3,7 +3,14 @@
 #include <algorithm>
 #include <atomic>
 
+#include "os/memory/cache.h"
+
 namespace farblock::virtio {
+namespace {
+
+constexpr std::uint16_t kMaxPrefetchedChains = 64;
+
+}  // namespace
 
 DeviceRing::DeviceRing(RingSetup setup, os::Signaller& signaller)
     : ring_(setup.ring),
@@ -71,12 +78,31 @@ std::optional<std::uint16_t> DeviceRing::next_head() {
     if (static_cast<std::uint16_t>(available_ - next_available_) > ring_.size) {
       return mark_broken("the available index moved by more than the ring's size");
     }
+    prefetch_chains();
   }
   const std::uint16_t head = ring_.available_head(next_available_).load();
   if (head >= ring_.size)
     return mark_broken("a chain's head is past the end of the descriptor table");
   if (in_use_[head] != 0) return mark_broken("a chain was offered again while it was in use");
   return head;
+}
+
+// The driver has just written these chains on another core. Following one takes several cache
+// misses in a row, and here those of different chains overlap. What is read is only a hint.
+void DeviceRing::prefetch_chains() const {
+  const auto count = std::min<std::uint16_t>(available_ - next_available_, kMaxPrefetchedChains);
+  for (std::uint16_t ahead = 1; ahead < count; ++ahead) {
+    const std::size_t head =
+        ring_.available_head(next_available_ + ahead).load() & (ring_.size - 1);
+    Bytes entry(ring_.table + sizeof(Descriptor) * head, sizeof(Descriptor));
+    const std::uint64_t address = farblock::take<Descriptor>(entry)->address;
+    const GuestRegion* region = resources_.memory.find(address);
+    if (region == nullptr) continue;
+    // It is a header or an indirect table, which for one segment has three descriptors.
+    const Bytes start = region->bytes.subspan(address - region->guest_address);
+    os::prefetch_line(start.data());
+    os::prefetch_line(&start[std::min(start.size(), 3 * sizeof(Descriptor)) - 1]);
+  }
 }
 
 std::nullopt_t DeviceRing::mark_broken(const char* why) {

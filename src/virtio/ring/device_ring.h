@@ -69,6 +69,7 @@ class DeviceRing {
 
  private:
   std::optional<std::uint16_t> next_head();
+  void prefetch_chains() const;
   std::nullopt_t mark_broken(const char* why);
   void publish_batch();
   void want_kicks(bool wanted);
