@@ -13,6 +13,10 @@ using virtio::blk::Type;
 
 static_assert(kMaxSerialBytes == virtio::blk::kSerialBytes);
 
+// A local disk's worker moves the data itself. It publishes the results in parts of this size, so
+// that the guest works on one part while the worker is at the next.
+constexpr std::size_t kLocalBatch = 16;
+
 // The default is the same on every bridge that reaches the volume by the same address.
 std::string serial_number(const DiskAttachment& attachment) {
   const DiskConfig& config = attachment.config();
@@ -126,7 +130,8 @@ bool RingPoller::take_requests() {
 
 bool RingPoller::take_from(ServedRing& served) {
   std::size_t count = 0;
-  for (; count < IoForwarder::kBatch && !forwarder_.blocked(); ++count) {
+  const std::size_t batch = forwarder_.completes_at_submit() ? kLocalBatch : IoForwarder::kBatch;
+  for (; count < batch && !forwarder_.blocked(); ++count) {
     const auto head = served.ring.take(chain_);
     if (!head) break;
     auto parsed = virtio::blk::Request::parse(chain_);
