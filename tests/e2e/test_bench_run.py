@@ -103,6 +103,15 @@ def test_a_folder_without_openssl_is_not_measured_as_if_it_had_one(lab: Lab) -> 
     assert "does not load OpenSSL from" in done.stdout
 
 
+@pytest.mark.slow
+def test_a_local_disk_is_measured_under_a_light_load_and_on_a_busy_host(lab: Lab) -> None:
+    done = run_briefly(lab, "local-paced-1000", "busy-one-local-32")
+    assert done.returncode in (0, 3), done.stdout + done.stderr
+    for name in ("local-paced-1000", "busy-one-local-32"):
+        (sample,) = results(lab)[name]["samples"]["farblock"]
+        assert sample["p99, us"] > 0 and sample["daemons, % of a core"] > 0
+
+
 def test_an_unknown_case_is_wrong_usage(lab: Lab) -> None:
     assert "--list" in lab.run_program(RUN, "shm-raed", status=2).stderr
 
