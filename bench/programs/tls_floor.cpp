@@ -16,7 +16,7 @@ namespace farblock::bench {
 namespace {
 
 constexpr std::size_t kRecordBytes = SSL3_RT_MAX_PLAIN_LENGTH;
-constexpr long kSystemCallBytes = 256 * 1024;
+constexpr std::size_t kMaxBatchBytes = 256 * 1024;
 
 void measure_cipher(const FloorArguments& arguments) {
   must(os::pin_this_thread(arguments.server_cpu));
@@ -70,7 +70,8 @@ class Places {
 /// One end of the stream. No call blocks.
 class TlsEnd {
  public:
-  TlsEnd(const os::Fd& socket, bool sends, Places places)
+  /// One system call moves up to `batch_bytes`.
+  TlsEnd(const os::Fd& socket, bool sends, std::size_t batch_bytes, Places places)
       : places_(std::move(places)), sends_(sends) {
     fcntl(socket.get(), F_SETFL, O_NONBLOCK);
     SSL_CTX* const context = SSL_CTX_new(TLS_method());
@@ -85,7 +86,7 @@ class TlsEnd {
     BIO* const buffer = BIO_new(BIO_f_buffer());
     BIO* const wire = BIO_new_socket(socket.get(), BIO_NOCLOSE);
     if (!ssl_ || buffer == nullptr || wire == nullptr ||
-        BIO_set_buffer_size(buffer, kSystemCallBytes) != 1) {
+        BIO_set_buffer_size(buffer, static_cast<long>(batch_bytes)) != 1) {
       die("OpenSSL cannot start TLS");
     }
     BIO_push(buffer, wire);
@@ -153,8 +154,12 @@ void measure_stream(const FloorArguments& arguments) {
   const bool reading = arguments.mode == "read";
   const std::size_t io_bytes = arguments.io_bytes;
   const std::array<os::Fd, 2> ends = connect_over_loopback();
-  TlsEnd client(ends[0], !reading, {arguments.depth * io_bytes, io_bytes, /*scattered=*/false});
-  TlsEnd server(ends[1], reading, {arguments.volume_bytes, io_bytes, /*scattered=*/true});
+  // For both ends to be busy, each can have only half of the requests in flight.
+  const std::size_t batch_bytes = std::min(kMaxBatchBytes, arguments.depth * io_bytes / 2);
+  TlsEnd client(ends[0], !reading, batch_bytes,
+                {arguments.depth * io_bytes, io_bytes, /*scattered=*/false});
+  TlsEnd server(ends[1], reading, batch_bytes,
+                {arguments.volume_bytes, io_bytes, /*scattered=*/true});
   for (bool ended = false; !ended;) {
     const bool client_ended = client.handshake();
     ended = server.handshake() && client_ended;
