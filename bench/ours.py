@@ -45,7 +45,7 @@ class Image:
     written_by_bytes: int = 2**20
 
     def folder(self, rig: Rig) -> Path:
-        return rig.options.disk_folder if self.on_disk else TMPFS
+        return Path(rig.options.disk_folder) if self.on_disk else TMPFS
 
     def prepare(self, rig: Rig, load: Load) -> Path:
         """Call it for each run: no side may pay for the pages that another dirtied or evicted."""
