@@ -1,7 +1,9 @@
 // Buffer: creates one, and releases it without harming the requests that still use it.
 #include "initiator/backend.h"
 #include "os/error.h"
+#include "os/memory/huge_pages.h"
 #include "os/process/misuse.h"
+#include "os/text/units.h"
 
 namespace farblock {
 namespace initiator {
@@ -21,7 +23,15 @@ Result<Buffer> Internals::make_buffer(const Backend& backend,
 
 Result<Buffer> Internals::allocate(Backend& backend, std::size_t size_bytes) {
   auto memory = backend.allocate(size_bytes);
-  if (memory) (*memory)->allocated = true;
+  FARBLOCK_TRY(memory);
+  (*memory)->allocated = true;
+  // A disk's direct I/O may use shared memory in place, and is fastest if that is contiguous.
+  // A larger buffer may never be used in full, so it gets its pages as they are touched.
+  constexpr std::size_t kMaxPreallocatedBytes = 64 * kMiB;
+  const std::string transport = backend.info().transport;
+  if (size_bytes <= kMaxPreallocatedBytes && (transport == "shm" || transport == "vhost")) {
+    os::back_with_huge_pages((*memory)->bytes);
+  }
   return make_buffer(backend, std::move(memory));
 }
 
