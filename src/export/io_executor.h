@@ -9,11 +9,13 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <optional>
 #include <vector>
 
 #include "block/range.h"
 #include "export/exported_volume.h"
 #include "export/io_context.h"
+#include "export/staging/borrow_policy.h"
 #include "os/error.h"
 #include "os/memory/bus_guard.h"
 #include "os/memory/cache.h"
@@ -122,9 +124,15 @@ class IoExecutor {
   }
 
   /// Starts to take requests. `cpu_copies` is false if a device moves the transport's data.
-  void open(bool can_borrow, bool cpu_copies) {
+  /// Direct I/O outlives a killed process, so it borrows only if there is a `client_socket`: one
+  /// that the client must see close before it takes back the memory of unanswered requests.
+  void open(bool can_borrow, bool cpu_copies, int client_socket = -1) {
     state_ = State::kOpen;
-    may_borrow_ = can_borrow && !volume().info().io_outlives_process;
+    const volume::Info& info = volume().info();
+    if (can_borrow && info.direct_io_may_borrow && client_socket >= 0) {
+      kept_socket_ = context_.channel.keep_open(client_socket);
+    }
+    may_borrow_ = can_borrow && (!info.io_outlives_process || kept_socket_);
     cpu_copies_ = cpu_copies;
     is_stream_ = cpu_copies && !can_borrow;
     update_size();
@@ -136,7 +144,7 @@ class IoExecutor {
     for (Slot& slot : slots_) {
       if (slot.stage != Stage::kFree && slot.stage != Stage::kOnVolume) free(slot);
     }
-    if (in_flight_ == 0) transport().retire();
+    if (in_flight_ == 0) finish();
   }
 
   [[nodiscard]] bool takes_requests() const { return state_ == State::kOpen; }
@@ -225,6 +233,7 @@ class IoExecutor {
     TimePoint arrived;             // Set only if the request is timed.
     Stage stage = Stage::kFree;
     bool borrows = false;
+    bool follows_policy = false;  // `borrow_policy_` counts it.
   };
   using SlotList = os::IntrusiveFifo<Slot, &Slot::next_in_list>;
 
@@ -262,6 +271,11 @@ class IoExecutor {
     state_ = state;
     ready_ = deferred_ = awaiting_buffer_ = {};
     staging_.stop_waiting();
+  }
+
+  void finish() {
+    if (kept_socket_) context_.channel.let_close(*std::exchange(kept_socket_, std::nullopt));
+    transport().retire();
   }
 
   void activate_once() {
@@ -354,7 +368,7 @@ class IoExecutor {
       request.local_offset_bytes = request.offset_bytes;
       request.stage = reads ? Stage::kSendData : Stage::kFetchData;
       return true;
-    } else if (may_borrow_ && transport().borrow(request)) {
+    } else if (may_borrow_ && try_to_borrow(request)) {
       return begin_borrowed(request);
     } else if (awaiting_buffer_.empty() && allocate_buffer(request)) {
       if (read_mapped(request)) {
@@ -366,6 +380,20 @@ class IoExecutor {
       awaiting_buffer_.push(request);
       context_.reserves.wait(staging_, awaiting_buffer_.front().length_bytes);
     }
+    return false;
+  }
+
+  bool try_to_borrow(Slot& request) {
+    return kept_socket_ ? borrow_for_direct_io(request) : transport().borrow(request);
+  }
+
+  [[gnu::noinline]] bool borrow_for_direct_io(Slot& request) {
+    request.follows_policy = request.length_bytes > BorrowPolicy::kAlwaysBorrowedBytes;
+    if (request.follows_policy && !borrow_policy_.begin(os::now())) return false;
+    if (!transport().borrow(request)) return false;
+    if (volume::is_aligned(request, volume().info())) return true;
+    // Staging is faster than the volume's own copy of segments that direct I/O cannot take.
+    static_cast<void>(transport().give_back(request));
     return false;
   }
 
@@ -466,7 +494,7 @@ class IoExecutor {
     if (!sends_data) drop_buffer(request);
     if (is_open()) return make_ready(request, sends_data ? Stage::kSendData : Stage::kRespond);
     free(request);
-    if (state_ == State::kClosed && in_flight_ == 0) transport().retire();
+    if (state_ == State::kClosed && in_flight_ == 0) finish();
   }
 
   void check_sync_result(Slot& request) {
@@ -480,7 +508,6 @@ class IoExecutor {
   }
 
   void count(const Slot& request) {
-    context_.loop.count_requests(1);
     block::LatencySampler::finish(request.arrived, stats_);
     if (request.result != Errc::kOk) [[unlikely]] {
       stats_.failed(request.result);
@@ -499,6 +526,10 @@ class IoExecutor {
 
   void free(Slot& request) {
     if (may_change_volume(request)) stats_.end_change();
+    if (request.follows_policy) [[unlikely]] {
+      request.follows_policy = false;
+      borrow_policy_.end(request.length_bytes, os::now());
+    }
     drop_buffer(request);
     transport().release(request);
     request.cause_logged = false;
@@ -522,6 +553,7 @@ class IoExecutor {
   bool may_borrow_ = false;
   bool cpu_copies_ = false;
   bool is_stream_ = false;
+  std::optional<unsigned> kept_socket_;  // From IoChannel::keep_open().
   std::uint64_t failures_ = 0;
 
   std::vector<Slot> slots_;
@@ -531,6 +563,7 @@ class IoExecutor {
   SlotList deferred_;  // New requests that wait for the allowance.
   SlotList ready_;
   SlotList awaiting_buffer_;
+  BorrowPolicy borrow_policy_;
 };
 
 }  // namespace farblock::exports

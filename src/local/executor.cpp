@@ -27,7 +27,7 @@ Executor::Executor(Worker& worker, exports::IoContext& context, const exports::Q
       worker_(worker),
       queue_(queue),
       session_(grant.session) {
-  open(true, true);
+  open(true, true, queue.client_socket());
 }
 
 void Executor::start(QueuedRequest& queued) {

@@ -101,6 +101,13 @@ void IoChannel::wake_executor() {
   if (executor_to_wake_ != nullptr) std::exchange(executor_to_wake_, nullptr)->wake();
 }
 
+// With no ring, threads do all I/O. A process's files stay open until its last thread has ended.
+std::optional<unsigned> IoChannel::keep_open(int fd) { return ring_ ? ring_->keep_open(fd) : 0; }
+
+void IoChannel::let_close(unsigned handle) {
+  if (ring_) ring_->let_close(handle);
+}
+
 inline RequestList IoChannel::take_completed() {
   if (std::exchange(armed_, false)) {
     wants_wakeup_ = false;

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "os/bytes.h"
@@ -39,6 +40,12 @@ class IoChannel {
   [[nodiscard]] int fd() const { return epoll_.fd(); }
   /// The requests that were started, and whose `on_complete` has not been called.
   [[nodiscard]] std::size_t in_flight() const { return in_flight_; }
+
+  /// Keeps the file of `fd` open until let_close(), or if the process dies first, until the kernel
+  /// has ended all of the channel's I/O. So a socket's peer sees it close only when that I/O can
+  /// touch no memory any more. Returns a handle for let_close(), or nothing if there is no room.
+  std::optional<unsigned> keep_open(int fd);
+  void let_close(unsigned handle);
 
   /// For volumes, on the channel's thread.
   void complete(Request& request, Errc result);

@@ -39,6 +39,8 @@ struct Info {
   std::uint32_t memory_alignment_bytes = 1;
   /// The kernel may go on reading and writing a request's memory after this process was killed.
   bool io_outlives_process = false;
+  /// Such I/O may use a client's memory all the same, under IoChannel::keep_open().
+  bool direct_io_may_borrow = false;
 };
 
 /// The caller owns a request, and may derive from it to add state. From IoChannel::start() until
@@ -61,6 +63,16 @@ struct Request {
   void (*on_complete)(Request&) = [](Request&) {};
 };
 using RequestList = os::IntrusiveFifo<Request>;
+
+/// Whether all segments meet Info::memory_alignment_bytes.
+inline bool is_aligned(const Request& request, const Info& info) {
+  if (info.memory_alignment_bytes == 1) return true;
+  std::uintptr_t bits = 0;
+  for (const iovec& segment : request.segments) {
+    bits |= reinterpret_cast<std::uintptr_t>(segment.iov_base) | segment.iov_len;
+  }
+  return bits % info.memory_alignment_bytes == 0;
+}
 
 /// Ways to a volume's bytes that bypass Volume::execute(). They live as long as the volume.
 struct DirectAccess {

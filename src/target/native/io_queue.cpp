@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "fabric/providers/shm/link_socket.h"
 #include "fabric/setup/providers.h"
 #include "os/error.h"
 #include "target/domain_regions.h"
@@ -46,7 +47,7 @@ void IoQueue::accept(fabric::Request& request) {
   if (!endpoint) return on_transport_closed();
   endpoint_ = *endpoint;
   one_sided_ = endpoint_->limits().one_sided;
-  open(one_sided_, !provider.uses_device);
+  open(one_sided_, !provider.uses_device, fabric::shm::socket_of(*endpoint_));
 }
 
 void IoQueue::on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& message) {
@@ -202,8 +203,10 @@ bool IoQueue::send_response(QueueRequest& request) {
   // The staging buffer is free when this send completes. The request must be free sooner, because
   // the client may send another as soon as it has the response.
   const auto buffer = static_cast<std::uint64_t>(request.buffer);
-  return is_posted(
-      endpoint_->send_active(bytes_of(response), {}, {.context = buffer, .silent = buffer == 0}));
+  const Errc status =
+      endpoint_->send_active(bytes_of(response), {}, {.context = buffer, .silent = buffer == 0});
+  if (status == Errc::kOk) group_.loop.count_requests(1);
+  return is_posted(status);
 }
 
 void IoQueue::on_completion(fabric::Endpoint& /*endpoint*/, const fabric::Completion& completion) {

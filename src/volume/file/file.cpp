@@ -20,6 +20,7 @@
 #include "os/random.h"
 #include "os/text/units.h"
 #include "volume/file/image_lock.h"
+#include "volume/file/shared_buffers.h"
 #include "volume/kinds.h"
 #include "volume/segment_cursor.h"
 
@@ -295,17 +296,12 @@ Result<> File::make_direct(const Spec& spec) {
   info_.memory_alignment_bytes =
       std::max(rules.offset_alignment_bytes, rules.memory_alignment_bytes);
   info_.io_outlives_process = !in_memory_;
+  // If the bridge is killed too, only our locks hold its successor back, and readers share theirs.
+  info_.direct_io_may_borrow = !spec.read_only && tolerates_shared_buffers(fd());
   return {};
 }
 
-bool File::is_aligned(const Request& request) const {
-  if (info_.memory_alignment_bytes == 1) return true;
-  std::uintptr_t bits = 0;
-  for (const iovec& segment : request.segments) {
-    bits |= reinterpret_cast<std::uintptr_t>(segment.iov_base) | segment.iov_len;
-  }
-  return bits % info_.memory_alignment_bytes == 0;
-}
+bool File::is_aligned(const Request& request) const { return volume::is_aligned(request, info_); }
 
 int File::transfer(const Request& request) const {
   const block::Op operation = request.operation;

@@ -1,8 +1,11 @@
 #include "volume/file/uring.h"
 
 #include <liburing.h>
+#include <sys/resource.h>
 
+#include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "os/error.h"
 
@@ -26,11 +29,26 @@ constexpr unsigned kBufferedReadsPerRelease = 12;
 constexpr std::size_t kMaxInKernelPerVolume = 128;
 constexpr unsigned kUsualBusyVolumes = 32;
 
+// One for each queue that does direct I/O on its client's memory. Further queues stage their data.
+constexpr rlim_t kMaxKeptOpen = 1024;
+
 int set_up(io_uring& ring, unsigned flags) {
   io_uring_params parameters{};
   parameters.flags = flags | IORING_SETUP_CQSIZE;
   parameters.cq_entries = kCompletionEntries;
   return io_uring_queue_init_params(kSubmissionEntries, &ring, &parameters);
+}
+
+// Returns the table's indexes. It is made at the start, because before Linux 5.13 that waits for
+// all requests.
+std::vector<unsigned> register_empty_file_table(io_uring& ring) {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  const std::vector<int> files(std::min(limit.rlim_cur, kMaxKeptOpen), -1);
+  if (io_uring_register_files(&ring, files.data(), files.size()) < 0) return {};
+  std::vector<unsigned> indexes(files.size());
+  std::iota(indexes.begin(), indexes.end(), 0);
+  return indexes;
 }
 
 UringVolume& volume_of(const Request& request) {
@@ -55,6 +73,7 @@ Result<std::unique_ptr<Uring>> Uring::create() {
   if (result = io_uring_get_events(made); result < 0) return fail(errno_error(-result));
   std::array<unsigned, 2> most_threads = {kMaxInKernelPerVolume * kUsualBusyVolumes, 0};
   io_uring_register_iowq_max_workers(made, most_threads.data());
+  ring->free_indexes_ = register_empty_file_table(*made);
   return ring;
 }
 
@@ -139,6 +158,22 @@ void Uring::reap() {
     }
     io_uring_cq_advance(ring_.get(), count);
   }
+}
+
+// The kernel closes a ring's registered files only after its last request has ended, even if the
+// process is long gone: see io_ring_exit_work() in Linux.
+std::optional<unsigned> Uring::keep_open(int fd) {
+  if (free_indexes_.empty()) return std::nullopt;
+  const unsigned index = free_indexes_.back();
+  if (io_uring_register_files_update(ring_.get(), index, &fd, 1) != 1) return std::nullopt;
+  free_indexes_.pop_back();
+  return index;
+}
+
+void Uring::let_close(unsigned index) {
+  int none = -1;
+  io_uring_register_files_update(ring_.get(), index, &none, 1);
+  free_indexes_.push_back(index);
 }
 
 bool Uring::has_work() const {

@@ -3,6 +3,8 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
+#include <vector>
 
 #include "farblock/result.h"
 #include "volume/io_channel.h"
@@ -49,6 +51,10 @@ class Uring {
   /// Calls on_transferred() for every completed transfer.
   void reap();
 
+  /// As IoChannel::keep_open() and let_close().
+  std::optional<unsigned> keep_open(int fd);
+  void let_close(unsigned index);
+
   /// Whether release_buffered_reads(), submit() or reap() has something to do.
   [[nodiscard]] bool has_work() const;
   /// Readable while there is a completion to reap.
@@ -61,6 +67,7 @@ class Uring {
 
   os::IntrusiveFifo<VolumeBacklog> with_buffered_reads_;
   std::unique_ptr<io_uring> ring_;
+  std::vector<unsigned> free_indexes_;  // Of the ring's table of registered files.
 };
 
 }  // namespace farblock::volume

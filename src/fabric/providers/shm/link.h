@@ -46,6 +46,7 @@ class ShmLink final : public Link, private SocketSet::Member {
                                                 Access access) override;
   void close() override;
 
+  [[nodiscard]] int socket() const { return channel_->socket(); }
   /// Clears the hazard flags of this batch, and wakes the peer.
   void submit();
   /// This and the next two are only for a polled link. Returns whether anything happened.
