@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from model import Sample, throughput
+from model import P99, Sample, throughput
 from ours import Load
 from rig import Failed, Rig, Server, Service, Unavailable, free_port
 
@@ -77,14 +77,19 @@ def _start(rig: Rig, name: str, calls: Calls, memory_mib: int, *flags: object) -
         "--mem-size", memory_mib, "--cpumask", f"[{rig.server_cpu}]", *flags], rig.server_cpu, env)
 
 
-def _target_calls(settings: Settings, size_bytes: int, port: int) -> Calls:
+def _aio_disk(path: Path) -> dict[str, dict[str, object]]:
+    """SPDK opens the file with O_DIRECT."""
+    return {"bdev_aio_create": {"name": "disk", "filename": str(path), "block_size": BLOCK_BYTES}}
+
+
+def _target_calls(settings: Settings, size_bytes: int, port: int, file: Path | None) -> Calls:
     return {
         "sock": {
             "sock_set_default_impl": {"impl_name": "posix"},
             "sock_impl_set_options": {
                 "impl_name": "posix", "enable_recv_pipe": True, "enable_quickack": True,
                 "enable_zerocopy_send_server": settings.zero_copy_send}},
-        "bdev": {"bdev_malloc_create": {
+        "bdev": _aio_disk(file) if file else {"bdev_malloc_create": {
             "name": "disk", "block_size": BLOCK_BYTES, "num_blocks": size_bytes // BLOCK_BYTES}},
         "nvmf": {
             "nvmf_create_transport": {
@@ -142,32 +147,33 @@ def _perf_command(rig: Rig, port: str, load: Load) -> list[object]:
             "--time", math.ceil(rig.seconds) + 60]
 
 
-def target(rig: Rig, settings: Settings) -> Service:
-    """Pinned as farblock's is, and with all of its disk written."""
+def target(rig: Rig, settings: Settings, file: Path | None = None) -> Service:
+    """Pinned as farblock's is. Its disk is `file`, or else RAM, all of which is written."""
     def start() -> Service:
         port, env = free_port(), _program("spdk_nvme_perf")[1]
-        server = _start(rig, "nvmf_tgt", _target_calls(settings, rig.size_bytes, port),
-                        _aligning_mib(rig.size_bytes // MIB + POOLS_MIB))
+        server = _start(rig, "nvmf_tgt", _target_calls(settings, rig.size_bytes, port, file),
+                        _aligning_mib((0 if file else rig.size_bytes // MIB) + POOLS_MIB))
         server.wait_for_port(port)
-        fill = Load("write", 128 * 1024, 8)
+        fill = Load("read" if file else "write", 128 * 1024, 8)
         rig.run([*_perf_command(rig, str(port), fill),
                  "--number-ios", rig.size_bytes // fill.io_bytes], rig.client_cpu, env)
         _give_huge_pages(server)
         return Service(server, str(port))
 
-    return rig.keep(settings, start)
+    return rig.keep((settings, file), start)
 
 
-def nvme_tcp(rig: Rig, load: Load) -> Sample:
-    command = _perf_command(rig, target(rig, best_settings(load)).address, load)
-    done = rig.watch(["stdbuf", "--output=L", *command],
+def nvme_tcp(rig: Rig, load: Load, file: Path | None = None) -> Sample:
+    command = _perf_command(rig, target(rig, best_settings(load), file).address, load)
+    done = rig.watch(["stdbuf", "--output=L", *command, "--enable-sw-latency-tracking"],
                      lambda client: "Launching workers" in client.output(), rig.client_cpu,
                      _program("spdk_nvme_perf")[1])
     found = re.search(r"^Total +: +([\d.]+)", done.output, re.MULTILINE)
-    if not found:
+    p99 = re.search(r"^ *99\.0+% +: +([\d.]+)us", done.output, re.MULTILINE)
+    if not found or not p99:
         raise Failed(f"spdk_nvme_perf printed no result:\n{done.output}")
     iops = float(found[1])
-    return throughput(iops, load.io_bytes, load.depth, done.cores, iops)
+    return {**throughput(iops, load.io_bytes, load.depth, done.cores, iops), P99: float(p99[1])}
 
 
 def vhost_blk(rig: Rig) -> Service:
@@ -179,8 +185,7 @@ def vhost_blk(rig: Rig) -> Service:
     def start() -> Service:
         socket = rig.scratch / "spdk.sock"
         calls: Calls = {
-            "bdev": {"bdev_aio_create": {
-                "name": "disk", "filename": str(rig.data_file()), "block_size": BLOCK_BYTES}},
+            "bdev": _aio_disk(rig.data_file()),
             "vhost_blk": {"vhost_create_blk_controller": {
                 "ctrlr": socket.name, "dev_name": "disk"}},
         }

@@ -1,8 +1,5 @@
 """A program that links the library and goes straight to a target."""
 
-import argparse
-from pathlib import Path
-
 import ours
 import peers
 import spdk
@@ -17,11 +14,6 @@ ONE = Load(depth=1)
 LARGE = Load(io_bytes=MIB, depth=4)
 # About what iperf3 and io_demo touch.
 SMALL_VOLUME_BYTES = 4 * MIB
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--disk-folder", type=Path, default=Path("/var/tmp"), metavar="FOLDER",
-                        help="on the real disk, for the file-* cases (/var/tmp)")
 
 
 def ram(transport: str, load: Load) -> Measure:
@@ -41,32 +33,6 @@ def over_tcp(load: Load, with_io_demo: bool) -> dict[str, Measure]:
     if with_io_demo:
         sides["io_demo"] = lambda rig: peers.io_demo(rig, load)
     return sides | {"plain TCP": floor("tcp_floor", "write" if load.writes else "read", load)}
-
-
-def on_real_disk(name: str, title: str, load: Load) -> Case:
-    """Client and target share the one core that fio has.
-
-    A virtual disk can be slower while more cores are busy, which two more sides show.
-    """
-    def fio(batch: int) -> Measure:
-        return lambda rig: peers.fio(rig, rig.data_file(rig.options.disk_folder), load, batch)
-
-    def fio_beside_a_busy_core(rig: Rig) -> Sample:
-        rig.start(["sh", "-c", "while :; do :; done"], rig.server_cpu)
-        return fio(1)(rig)
-
-    def on_one_core(rig: Rig) -> Sample:
-        return ours.on_disk(rig, "shm", load, rig.options.disk_folder, rig.client_cpu)
-
-    def on_two_cores(rig: Rig) -> Sample:
-        return ours.on_disk(rig, "shm", load, rig.options.disk_folder, rig.server_cpu)
-
-    # Which is faster depends on the disk and on the size of a request.
-    sides = {"fio, in batches": fio(load.depth), "fio, one by one": fio(1),
-             "fio, beside a busy core": fio_beside_a_busy_core}
-    others = {"farblock on two cores": on_two_cores, "memcpy": floor("memory_floor", "copy", load)}
-    return Case(name, title, on_one_core, sides | others,
-                [Goal(IOPS, tuple(sides), at_least=0.9)], headline=True)
 
 
 def spliced(load: Load) -> dict[str, Measure]:
@@ -105,6 +71,4 @@ CASES = [
     Case("shm-latency", "shm, RAM, 4 KiB random read, depth 1", ram("shm", ONE),
          {"copy and round trip": floor("memory_floor", "round-trip", ONE)},
          [Goal(LATENCY, "copy and round trip", at_most=1.5)], headline=True),
-    on_real_disk("file-read", "shm, direct file on disk, 4 KiB random read, depth 32", READ),
-    on_real_disk("file-large", "shm, direct file on disk, 1 MiB random read, depth 4", LARGE),
 ]
