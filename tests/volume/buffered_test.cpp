@@ -4,6 +4,7 @@
 
 #include <filesystem>
 
+#include "os/error.h"
 #include "os/memory/mapping.h"
 #include "rig.h"
 #include "volume/file/adjacent_writes.h"
