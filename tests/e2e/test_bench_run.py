@@ -129,3 +129,11 @@ def test_busy_and_paced_cases_give_processor_time_and_p99_for_both_sides(lab: La
         for side in ("farblock", "qemu-storage-daemon on nbdkit"):
             (sample,) = case["samples"][side]
             assert sample["p99, us"] > 0 and sample["daemons, % of a core"] > 0
+
+
+@pytest.mark.slow
+def test_many_disks_and_a_light_one_beside_a_heavy_one_are_measured(lab: Lab) -> None:
+    done = run_briefly(lab, "many-tcp", "neighbour-shm")
+    assert done.returncode in (0, 3), done.stdout + done.stderr
+    assert all(goal["values"] for case in results(lab).values() for goal in case["goals"])
+    assert len(results(lab)) == 2
