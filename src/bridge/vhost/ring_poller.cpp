@@ -5,6 +5,7 @@
 #include "bridge/names.h"
 #include "fabric/core/worker_report.h"
 #include "os/error.h"
+#include "os/text/units.h"
 
 namespace farblock::bridge::vhost {
 namespace {
@@ -118,6 +119,12 @@ bool RingPoller::arm() {
   return forwarder_.arm();
 }
 
+// With a long backlog the volume has work while this thread wakes up, so no answer is urgent.
+bool RingPoller::awaits_answer() const {
+  constexpr std::uint64_t kLongBacklogBytes = 2 * kMiB;
+  return forwarder_.busy() && unfinished_bytes_ < kLongBacklogBytes;
+}
+
 bool RingPoller::take_requests() {
   bool worked = forwarder_.blocked() && forwarder_.resume();
   // The rings take turns, so that a full queue starves none.
@@ -143,6 +150,7 @@ bool RingPoller::take_from(ServedRing& served) {
                sampler_.start(),
                0,
                parsed.type};
+    unfinished_bytes_ += request.size_bytes;
     if (parsed.fault != nullptr) {
       forwarder_.reject(request, parsed.fault_code, parsed.fault);
     } else if (parsed.type == Type::kGetSerial) {
@@ -165,6 +173,7 @@ bool RingPoller::take_from(ServedRing& served) {
 void RingPoller::complete(IoForwarder::Request& request) {
   const auto& done = static_cast<const GuestRequest&>(request);
   ++operations_;
+  unfinished_bytes_ -= done.size_bytes;
   block::LatencySampler::finish(done.started, stats_);
   if (done.result != Errc::kOk) {
     stats_.failed(done.result);

@@ -36,7 +36,7 @@ class RingPoller final : public IoForwarder::Owner {
 
   bool poll() override;
   bool arm() override;
-  [[nodiscard]] bool awaits_answer() const override { return forwarder_.busy(); }
+  [[nodiscard]] bool awaits_answer() const override;
   void complete(IoForwarder::Request& request) override;
   void log_failure(const IoForwarder::Request& request, std::string_view why) override;
   /// Once this has returned true, the poller starts and publishes nothing more.
@@ -72,6 +72,7 @@ class RingPoller final : public IoForwarder::Owner {
   std::vector<std::unique_ptr<ServedRing>> rings_;
   std::size_t next_ring_ = 0;
   std::uint64_t operations_ = 0;
+  std::uint64_t unfinished_bytes_ = 0;
   bool halting_ = false;
   bool damaged_ = false;
   virtio::Chain chain_;  // A blocked request still refers to it.
