@@ -49,11 +49,13 @@ class BorrowPolicy {
     const double rate = static_cast<double>(std::exchange(moved_bytes_, 0)) /
                         static_cast<double>(std::exchange(busy_, {}).count());
     if (window_ == kMeasuresUsual) usual_rate_ = rate;
+    const bool borrowed = borrows_;
     if (window_ == kMeasuresOther) {
       const double staging_gains = borrows_ ? rate / usual_rate_ : usual_rate_ / rate;
       borrows_ = staging_gains < kStagingMustGain;
     }
-    window_ = (window_ + 1) % kWindowsPerCycle;
+    // One stall can decide a trial, so a change must stand a second one at once.
+    window_ = borrows_ != borrowed ? 0 : (window_ + 1) % kWindowsPerCycle;
     // Requests end in batches, so a window must span more than one.
     requests_left_ = std::max(kMinRequestsPerWindow, 2 * in_flight_);
   }
