@@ -73,7 +73,7 @@ TEST_P(Allocation, steady_io_allocates_nothing_at_either_end) {
 TEST(IdleFile, the_steps_between_writing_and_idle_allocate_nothing) {
   const Scratch folder;
   const auto file = must(volume::File::open(
-      {.kind = volume::Kind::kFile, .path = folder.path("v.img"), .size_bytes = kMiB}, {}));
+      {.kind = volume::Kind::kFile, .path = folder.path("v.img"), .size_bytes = kMiB}));
   const volume::ChangeDetector detector(file);
   volume::FileEvents events(file.fd());
   events.start();

@@ -213,6 +213,15 @@ TEST_F(Opening, an_odd_size_is_refused_or_rounded_with_the_sizes) {
   EXPECT_EQ(std::filesystem::file_size(image_), 123456789);
 }
 
+TEST_F(Opening, a_refused_image_of_an_odd_size_is_not_said_to_be_served) {
+  Data content(5000);
+  std::ranges::copy(bytes_of_text("QFI\xfb"), content.begin());
+  content[7] = std::byte{3};
+  write_file(image_, content);
+  EXPECT_TRUE(failed_with(open_image(",size=1M"), Errc::kUnsupported, "qemu-img convert"));
+  EXPECT_FALSE(log_.holds("5000 bytes"));
+}
+
 TEST_F(Opening, the_last_bytes_of_an_odd_file_are_served_with_zeros_after_them) {
   const test::Scratch in_ram("/dev/shm");
   for (const auto& [path, options] :

@@ -91,29 +91,14 @@ Result<> set_first_size(int fd, const std::string& path, std::uint64_t size_byte
   return {};
 }
 
-Result<std::uint64_t> usable_size(const Spec& spec, std::uint64_t size_bytes, bool is_device,
-                                  const LogCallback& sink) {
+Result<std::uint64_t> usable_size(const Spec& spec, std::uint64_t size_bytes, bool is_device) {
   if (size_bytes < spec.block_size_bytes) {
     return fail(Errc::kInvalidArgument,
                 "it holds {} bytes, less than one block of {} bytes; lengthen it with `truncate`",
                 size_bytes, spec.block_size_bytes);
   }
-  if (spec.size_bytes && *spec.size_bytes != size_bytes) {
-    log(sink, LogLevel::kWarning, "{} exists and keeps its {} bytes; size={} is not applied{}",
-        spec.path, size_bytes, *spec.size_bytes,
-        *spec.size_bytes > size_bytes ? "; grow it with `farblock resize`" : "");
-  }
-  const std::uint64_t usable = is_device ? round_down(size_bytes, spec.block_size_bytes)
-                                         : round_up(size_bytes, spec.block_size_bytes);
-  if (usable != size_bytes) {
-    log(sink, LogLevel::kWarning, "{} holds {} bytes, which is not whole blocks of {}: {}",
-        spec.path, size_bytes, spec.block_size_bytes,
-        is_device
-            ? fmt::format("only the first {} bytes are served; a smaller block-size serves all",
-                          usable)
-            : fmt::format("it is served as {} bytes, with zeros at the end", usable));
-  }
-  return usable;
+  return is_device ? round_down(size_bytes, spec.block_size_bytes)
+                   : round_up(size_bytes, spec.block_size_bytes);
 }
 
 struct DirectRules {
@@ -203,17 +188,17 @@ bool is_on_local_filesystem(int fd) {
   return std::ranges::count(kLocal, os::filesystem_type(fd)) != 0;
 }
 
-Result<File> File::open(const Spec& spec, const LogCallback& log) {
+Result<File> File::open(const Spec& spec) {
   const bool existed = access(spec.path.c_str(), F_OK) == 0;
   File file;
   Result<> ready = assign(file.fd_, open_and_lock(spec));
-  if (ready) ready = file.examine(spec, log);
+  if (ready) ready = file.examine(spec);
   if (ready) return file;
   if (!existed && file.fd_ && lseek(file.fd(), 0, SEEK_END) == 0) unlink(spec.path.c_str());
   return fail(ready.error(), "cannot serve {}", spec.path);
 }
 
-Result<> File::examine(const Spec& spec, const LogCallback& log) {
+Result<> File::examine(const Spec& spec) {
   struct stat status {};
   struct statfs filesystem {};
   if (fstat(fd(), &status) != 0 || fstatfs(fd(), &filesystem) != 0) return fail(errno_error(errno));
@@ -246,7 +231,7 @@ Result<> File::examine(const Spec& spec, const LogCallback& log) {
     is_new_ = true;
   }
   length_bytes_ = size_bytes;
-  FARBLOCK_TRY(assign(info_.size_bytes, usable_size(spec, size_bytes, is_device_, log)));
+  FARBLOCK_TRY(assign(info_.size_bytes, usable_size(spec, size_bytes, is_device_)));
   info_.block_size_bytes = spec.block_size_bytes;
   info_.read_only = spec.read_only;
   info_.shared = spec.shared;

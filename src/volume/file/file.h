@@ -17,7 +17,7 @@ bool is_on_local_filesystem(int fd);
 class File {
  public:
   /// The info() of the result has no identity yet.
-  static Result<File> open(const Spec& spec, const LogCallback& log);
+  static Result<File> open(const Spec& spec);
   void set_identity(std::uint64_t identity) { info_.identity = identity; }
 
   [[nodiscard]] int fd() const { return fd_.get(); }
@@ -56,7 +56,7 @@ class File {
 
  private:
   File() = default;
-  Result<> examine(const Spec& spec, const LogCallback& log);
+  Result<> examine(const Spec& spec);
   Result<> make_direct(const Spec& spec);
   Result<> open_for_syncs(const Spec& spec);
 

@@ -221,6 +221,23 @@ class FileVolume final : public UringVolume {
   BlockingExecutor writer_;
 };
 
+void warn_of_size(const File& file, const Spec& spec, const LogCallback& sink) {
+  const std::uint64_t length_bytes = file.length_bytes();
+  if (spec.size_bytes && *spec.size_bytes != length_bytes) {
+    log(sink, LogLevel::kWarning, "{} exists and keeps its {} bytes; size={} is not applied{}",
+        spec.path, length_bytes, *spec.size_bytes,
+        *spec.size_bytes > length_bytes ? "; grow it with `farblock resize`" : "");
+  }
+  const std::uint64_t usable = file.info().size_bytes;
+  if (usable == length_bytes) return;
+  log(sink, LogLevel::kWarning, "{} holds {} bytes, which is not whole blocks of {}: {}", spec.path,
+      length_bytes, spec.block_size_bytes,
+      file.is_device()
+          ? fmt::format("only the first {} bytes are served; a smaller block-size serves all",
+                        usable)
+          : fmt::format("it is served as {} bytes, with zeros at the end", usable));
+}
+
 }  // namespace
 
 Result<std::shared_ptr<Volume>> open_file(const Spec& spec, const LogCallback& sink,
@@ -231,7 +248,7 @@ Result<std::shared_ptr<Volume>> open_file(const Spec& spec, const LogCallback& s
     if (allowed) allowed = check_blank_id(spec, location);
     if (!allowed) return fail(allowed.error(), "cannot serve {}", spec.path);
   }
-  auto file = File::open(spec, sink);
+  auto file = File::open(spec);
   FARBLOCK_TRY(file);
   if (file->is_new()) {
     const bool again = was_served(spec, location);
@@ -242,6 +259,7 @@ Result<std::shared_ptr<Volume>> open_file(const Spec& spec, const LogCallback& s
   auto resolved = resolve_identity(*file, spec, location, sink);
   if (!resolved) return fail(resolved.error(), "cannot serve {}", spec.path);
   file->set_identity(resolved->record.identity);
+  warn_of_size(*file, spec, sink);
   if (const auto ring = Uring::create(); !ring && !file->in_memory()) {
     log(sink, LogLevel::kWarning, "io_uring cannot be used here ({}); threads serve {} instead",
         ring.error().message, spec.path);
