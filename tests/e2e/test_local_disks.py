@@ -124,6 +124,22 @@ def test_a_mistake_is_named_with_its_remedy_and_harms_nothing(lab, flags, status
     assert not list(lab.folder.glob("*.sock")) and not lab.path("none.img").exists()
 
 
+@pytest.mark.parametrize(("good", "fault"), [
+    ("bridge --disk v.sock=", "--disk no/w.sock=ram:1M"),
+    ("bridge --disk v.sock=", "--disk w.sock=file:none.img"),
+    ("target --listen shm:t.sock --volume v=", "--listen shm:no/t.sock"),
+])
+def test_a_start_that_fails_leaves_no_trace_of_the_file_that_it_created(lab, good, fault):
+    command, *flags = f"{good}file:new.img,size=1M,id=mine".split()
+    said = lab.run(command, *fault.split(), *flags, status=1).stderr
+    assert "removed the blank disk new.img" in said and "another process" not in said
+    assert not lab.path("new.img").exists() and not list(lab.state_folder.iterdir())
+    daemon = lab.spawn(command, *flags)
+    daemon.wait_until_ready()
+    assert daemon.stop() == 0 and "served before" not in daemon.log()
+    assert lab.path("new.img").exists()
+
+
 def test_a_local_disk_and_qemu_a_target_or_another_bridge_keep_each_other_out(lab):
     bridge = lab.bridge("--disk", "v.sock=file:v.img")
     assert "lock" in qemu_io(lab, status=1)

@@ -78,10 +78,11 @@ def test_local_disks_come_and_go_beside_one_that_stays(lab):
                          ids=["volume", "socket"])
 def test_a_reload_that_fails_leaves_no_disk_and_no_file(lab, faulty):
     bridge = Configured(lab, "bridge", file_disk("v"))
-    assert "nothing changed" in bridge.reload(file_disk("a") + faulty, status=1)
+    new = file_disk("a", 'id = "mine"')
+    assert "nothing changed" in bridge.reload(new + faulty, status=1)
     assert not list(lab.folder.glob("a.*"))
     assert_goes_on(guest_on(lab))
-    assert "added disk a.sock" in bridge.reload(file_disk("v") + file_disk("a"))
+    assert "added disk a.sock" in bridge.reload(file_disk("v") + new)
 
 
 def test_a_reload_destroys_a_ram_disk_only_with_force(lab):

@@ -8,6 +8,7 @@
 
 #include "os/memory/mapping.h"
 #include "rig.h"
+#include "volume/identity/resolver.h"
 
 namespace farblock::volume {
 namespace {
@@ -220,6 +221,23 @@ TEST_F(Opening, a_refused_image_of_an_odd_size_is_not_said_to_be_served) {
   write_file(image_, content);
   EXPECT_TRUE(failed_with(open_image(",size=1M"), Errc::kUnsupported, "qemu-img convert"));
   EXPECT_FALSE(log_.holds("5000 bytes"));
+}
+
+TEST_F(Opening, a_new_file_is_removed_again_only_while_it_is_blank_and_unused) {
+  const Spec spec{.kind = Kind::kFile, .path = image_, .size_bytes = kMiB, .lock_timeout = {}};
+  const StateLocation location{scratch_.path(), "v"};
+  auto volume = must(open(spec, {}, location));
+  const std::uint64_t identity = volume->info().identity;
+  EXPECT_FALSE(remove_blank_file(spec, location, identity));
+  volume.reset();
+  EXPECT_TRUE(remove_blank_file(spec, location, identity));
+  EXPECT_FALSE(std::filesystem::exists(image_) || was_served(spec, location));
+
+  volume = must(open(spec, {}, location));
+  const std::uint64_t written = volume->info().identity;
+  ASSERT_OK(Driver(std::move(volume)).write(kMiB / 2, random_bytes(512, 1)));
+  EXPECT_FALSE(remove_blank_file(spec, location, written));
+  EXPECT_TRUE(std::filesystem::exists(image_) && was_served(spec, location));
 }
 
 TEST_F(Opening, the_last_bytes_of_an_odd_file_are_served_with_zeros_after_them) {

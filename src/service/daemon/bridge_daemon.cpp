@@ -1,4 +1,6 @@
 // Runs a bridge.
+#include <algorithm>
+
 #include "os/text/lists.h"
 #include "service/config/bridge_settings.h"
 #include "service/config/volume_conflicts.h"
@@ -9,14 +11,15 @@
 namespace farblock::service {
 namespace {
 
-Result<> serve_bridge(const Invocation& invocation, const BridgeSettings& settings) {
+Result<> serve_bridge(const Invocation& invocation, const BridgeSettings& settings,
+                      CreatedFiles& created) {
   const ProcessSettings& process = settings.process;
   const LogCallback sink = prepare_process("bridge", invocation, process);
   log(sink, LogLevel::kInfo, "timeouts: control {:g} s, stop {:g} s",
       in_seconds(settings.bridge.control_timeout), in_seconds(settings.bridge.stop_timeout));
   for (const std::string& warning : settings.warnings) sink(LogLevel::kWarning, warning);
   DiskSet disks(invocation, sink);
-  FARBLOCK_TRY(disks.start(settings));
+  FARBLOCK_TRY(disks.start(settings, created));
 
   const auto addresses =
       texts_of(settings.bridge.disks, [](auto& one) { return "vhost:" + one.socket; });
@@ -40,7 +43,9 @@ Result<> run_bridge(const Invocation& invocation) {
   FARBLOCK_TRY(settings);
   FARBLOCK_TRY(check_conflicts(settings->local.volumes));
   if (invocation.check_only) return check_all_files(settings->local.volumes);
-  Result<> served = serve_bridge(invocation, *settings);
+  CreatedFiles created;
+  Result<> served = serve_bridge(invocation, *settings, created);
+  if (!served) std::ranges::for_each(created, &CreatedFile::remove);
   if (OpenAttempt::threads_may_remain()) skip_destructors_at_exit();
   return served;
 }

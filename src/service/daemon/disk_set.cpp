@@ -65,7 +65,7 @@ bool may_be_same_remote_volume(const DiskSettings& old, const DiskSettings& want
 
 }  // namespace
 
-Result<> DiskSet::start(const BridgeSettings& settings) {
+Result<> DiskSet::start(const BridgeSettings& settings, CreatedFiles& created) {
   const ProcessSettings& process = settings.process;
   access_ = process.sockets;
   Disks disks = settings.bridge.disks;
@@ -76,7 +76,7 @@ Result<> DiskSet::start(const BridgeSettings& settings) {
   local_ = settings.local.volumes;
   const std::string state_folder =
       local_.empty() ? "" : find_state_folder(settings.local, invocation_, sink_);
-  auto opened = volumes_.open(settings.local, state_folder, disks.size() > 1);
+  auto opened = volumes_.open(settings.local, state_folder, created, disks.size() > 1);
   FARBLOCK_TRY(opened);
 
   block_stop_signals();
@@ -107,7 +107,8 @@ Result<> DiskSet::update(BridgeSettings wanted, const ReloadRequest& request, Ch
   keep_present_volumes(wanted, changes);
   if (host_ == nullptr && !wanted.local.volumes.empty()) {
     const std::string state_folder = find_state_folder(wanted.local, invocation_, sink_);
-    FARBLOCK_TRY(volumes_.open({}, state_folder));
+    CreatedFiles none;
+    FARBLOCK_TRY(volumes_.open({}, state_folder, none));
     FARBLOCK_TRY(start_host(state_folder, {}));
   }
   // A volume comes before its disk, and goes after it.

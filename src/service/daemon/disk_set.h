@@ -23,7 +23,8 @@ class DiskSet {
       : invocation_(invocation), sink_(sink), volumes_(sink, "vhost:") {}
 
   /// Opens the local volumes, blocks the stop signals and starts the bridge.
-  Result<> start(const BridgeSettings& settings);
+  /// Even if it fails, it adds to `created` the files that it has made.
+  Result<> start(const BridgeSettings& settings, CreatedFiles& created);
   /// After an error nothing has changed.
   Result<> update(BridgeSettings wanted, const ReloadRequest& request, Changes& changes);
   Result<> stop(Duration limit);

@@ -1,7 +1,6 @@
 #include "service/daemon/open_attempt.h"
 
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include <atomic>
 #include <condition_variable>
@@ -10,6 +9,7 @@
 #include "export/state_file.h"
 #include "os/text/units.h"
 #include "os/thread/thread.h"
+#include "volume/identity/resolver.h"
 
 namespace farblock::service {
 namespace {
@@ -29,32 +29,42 @@ Result<> prepare_state_file(const volume::Volume& volume, const std::string& sta
 
 }  // namespace
 
+void CreatedFile::remove() const {
+  if (volume::remove_blank_file(spec, location, identity)) {
+    log(sink, LogLevel::kInfo, "removed the blank disk {} again", spec.path);
+  }
+}
+
 struct OpenAttempt::State {
   VolumeSettings settings;
   std::string state_folder;
   std::mutex mutex;
   std::condition_variable_any ended;
   std::optional<OpenResult> outcome;
-  bool made_file = false;
+  bool has_ended = false;
+  std::optional<CreatedFile> created_file;
 
   void run(const LogCallback& sink) {
     const volume::Spec& spec = settings.spec;
     struct stat status {};
     const bool missing = spec.kind == volume::Kind::kFile &&
                          lstat(spec.path.c_str(), &status) != 0 && errno == ENOENT;
-    OpenResult opened = volume::open(spec, sink, {state_folder, settings.name});
-    const bool made = missing && opened.has_value();
+    const volume::StateLocation location{state_folder, settings.name};
+    OpenResult opened = volume::open(spec, sink, location);
+    std::optional<CreatedFile> created;
+    if (missing && opened) created = {spec, location, (*opened)->info().identity, sink};
     if (opened && spec.kind == volume::Kind::kFile) {
       const Result<> prepared = prepare_state_file(**opened, state_folder);
       if (!prepared) opened = fail(prepared.error());
     }
-    end(std::move(opened), made);
+    end(std::move(opened), std::move(created));
   }
 
-  void end(OpenResult opened, bool made) {
+  void end(OpenResult opened, std::optional<CreatedFile> created) {
     const std::lock_guard lock(mutex);
     outcome = std::move(opened);
-    made_file = made;
+    has_ended = true;
+    created_file = std::move(created);
     --running_attempts;
     ended.notify_all();
   }
@@ -68,7 +78,7 @@ OpenAttempt::OpenAttempt(VolumeSettings settings, std::string state_folder, cons
   ++running_attempts;
   // Clusters that do not answer would use up the threads of os::run_in_background().
   auto thread = os::start_thread("fb-open", [state = state_, sink] { state->run(sink); });
-  thread ? thread->detach() : state_->end(fail(thread.error()), false);
+  thread ? thread->detach() : state_->end(fail(thread.error()), std::nullopt);
 }
 
 const VolumeSettings& OpenAttempt::settings() const { return state_->settings; }
@@ -83,9 +93,18 @@ std::optional<OpenResult> OpenAttempt::take(TimePoint deadline, const std::stop_
   return std::exchange(state_->outcome, std::nullopt);
 }
 
-void OpenAttempt::remove_created_file() const {
+void OpenAttempt::abandon(TimePoint deadline) {
+  const volume::Spec& spec = settings().spec;
+  if (spec.kind == volume::Kind::kFile && spec.size_bytes) {
+    std::unique_lock lock(state_->mutex);
+    state_->ended.wait_until(lock, deadline, [&] { return state_->has_ended; });
+  }
+  static_cast<void>(take(os::now()));
+}
+
+std::optional<CreatedFile> OpenAttempt::created_file() const {
   const std::lock_guard lock(state_->mutex);
-  if (std::exchange(state_->made_file, false)) unlink(state_->settings.spec.path.c_str());
+  return state_->created_file;
 }
 
 bool OpenAttempt::threads_may_remain() { return ceph_was_loaded || running_attempts != 0; }

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <stop_token>
+#include <vector>
 
 #include "os/clock.h"
 #include "service/config/volume_settings.h"
@@ -12,6 +13,18 @@
 namespace farblock::service {
 
 using OpenResult = Result<std::shared_ptr<volume::Volume>>;
+
+/// A file that an attempt has created.
+struct CreatedFile {
+  /// Removes it again, unless it has been written. Its volume must be closed.
+  void remove() const;
+
+  volume::Spec spec;
+  volume::StateLocation location;
+  std::uint64_t identity = 0;
+  LogCallback sink;
+};
+using CreatedFiles = std::vector<CreatedFile>;
 
 /// Copies share one attempt. It may be abandoned: a volume that nobody takes is closed again.
 class OpenAttempt {
@@ -25,8 +38,10 @@ class OpenAttempt {
   /// Waits for the result and returns it, once. Returns nothing at the deadline or on a stop.
   std::optional<OpenResult> take(TimePoint deadline, const std::stop_token& stop = {});
 
-  /// Removes the volume's file, if this attempt has ended and created it.
-  void remove_created_file() const;
+  /// Drops the result. If the attempt may still create a file, this first waits until `deadline`.
+  void abandon(TimePoint deadline);
+  /// The volume's file, if this attempt has ended and created it.
+  [[nodiscard]] std::optional<CreatedFile> created_file() const;
 
   /// Whether threads of Ceph or of an attempt may still run after the volumes are closed. The
   /// destructors of static objects would make them crash at exit.

@@ -1,4 +1,6 @@
 // Runs a target.
+#include <algorithm>
+
 #include "os/text/lists.h"
 #include "service/config/exposure.h"
 #include "service/config/target_settings.h"
@@ -26,9 +28,10 @@ void log_listeners(const TargetSettings& settings, const std::vector<std::string
 
 Result<std::unique_ptr<target::Target>> start_target(const TargetSettings& settings,
                                                      const Invocation& invocation,
-                                                     VolumeSet& volumes, const LogCallback& sink) {
+                                                     VolumeSet& volumes, CreatedFiles& created,
+                                                     const LogCallback& sink) {
   const std::string state_folder = find_state_folder(settings, invocation, sink);
-  auto opened = volumes.open(settings, state_folder);
+  auto opened = volumes.open(settings, state_folder, created);
   FARBLOCK_TRY(opened);
   block_stop_signals();
   return target::Target::start({.listen = settings.listen,
@@ -42,11 +45,12 @@ Result<std::unique_ptr<target::Target>> start_target(const TargetSettings& setti
                                 .log = sink});
 }
 
-Result<> serve_target(const Invocation& invocation, const TargetSettings& settings) {
+Result<> serve_target(const Invocation& invocation, const TargetSettings& settings,
+                      CreatedFiles& created) {
   const LogCallback sink = prepare_process("target", invocation, settings.process);
   std::unique_ptr<target::Target> target;  // Outlives the threads of `volumes`, which use it.
   VolumeSet volumes(sink, "ADDRESS/");
-  FARBLOCK_TRY(assign(target, start_target(settings, invocation, volumes, sink)));
+  FARBLOCK_TRY(assign(target, start_target(settings, invocation, volumes, created, sink)));
   log_listeners(settings, target->addresses(), sink);
   FARBLOCK_TRY(volumes.start_retrying(*target));
 
@@ -79,7 +83,9 @@ Result<> run_target(const Invocation& invocation) {
   FARBLOCK_TRY(settings);
   FARBLOCK_TRY(check_conflicts(settings->volumes));
   if (invocation.check_only) return check_all_files(settings->volumes);
-  Result<> served = serve_target(invocation, *settings);
+  CreatedFiles created;
+  Result<> served = serve_target(invocation, *settings, created);
+  if (!served) std::ranges::for_each(created, &CreatedFile::remove);
   if (OpenAttempt::threads_may_remain()) skip_destructors_at_exit();
   return served;
 }

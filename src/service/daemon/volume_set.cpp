@@ -90,12 +90,24 @@ std::string find_state_folder(const ServedVolumes& settings, const Invocation& i
 
 Result<std::vector<target::NamedVolume>> VolumeSet::open(const ServedVolumes& settings,
                                                          std::string state_folder,
-                                                         bool must_start) {
+                                                         CreatedFiles& created, bool must_start) {
   access_ = settings.access;
   state_folder_ = std::move(state_folder);
   std::vector<OpenAttempt> attempts;
   for (const VolumeSettings& volume : settings.volumes)
     attempts.emplace_back(volume, state_folder_, sink_);
+  auto opened = take_opened(attempts, settings, must_start);
+  const TimePoint deadline = os::now() + kOpeningGrace;
+  for (OpenAttempt& attempt : attempts) {
+    if (!opened) attempt.abandon(deadline);
+    if (auto file = attempt.created_file()) created.push_back(std::move(*file));
+  }
+  return opened;
+}
+
+Result<std::vector<target::NamedVolume>> VolumeSet::take_opened(std::vector<OpenAttempt>& attempts,
+                                                                const ServedVolumes& settings,
+                                                                bool must_start) {
   const bool is_alone = attempts.size() == 1 && !must_start;
   const TimePoint grace = os::now() + (is_alone ? kLoneOpeningGrace : kOpeningGrace);
 
@@ -297,11 +309,12 @@ Result<VolumeSet::Additions> VolumeSet::open_new(const ServedVolumes& wanted,
   return fail(all.error());
 }
 
-void VolumeSet::undo(const Additions& additions) {
-  for (const PendingVolume& pending : additions) {
+void VolumeSet::undo(Additions& additions) {
+  for (PendingVolume& pending : additions) {
     const std::string& name = pending.attempt.settings().name;
     if (pending.added) static_cast<void>(host().remove_volume(name, kRemoveWithin));
-    pending.attempt.remove_created_file();
+    pending.volume.reset();
+    if (const auto file = pending.attempt.created_file()) file->remove();
   }
 }
 

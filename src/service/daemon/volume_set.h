@@ -45,9 +45,10 @@ class VolumeSet {
   /// a file that was served before and now fails or hangs.
   /// Errors: that of the first volume that fails in another way, or of the first one if all fail.
   /// With `must_start`, the daemon has more to serve: a new file that hangs stays pending too, and
-  /// so may all volumes.
+  /// so may all volumes. Even if it fails, it adds to `created` the files that it has made.
   Result<std::vector<target::NamedVolume>> open(const ServedVolumes& settings,
-                                                std::string state_folder, bool must_start = false);
+                                                std::string state_folder, CreatedFiles& created,
+                                                bool must_start = false);
 
   /// Retries the pending volumes, and adds each to `host` once it opens, until stop_retrying().
   Result<> start_retrying(target::VolumeHost& host);
@@ -57,7 +58,7 @@ class VolumeSet {
 
   /// Opens the volumes that are new. An error changes nothing.
   Result<Additions> open_new(const ServedVolumes& wanted, const ReloadRequest& request);
-  void undo(const Additions& additions);
+  void undo(Additions& additions);
   /// Adds, removes and reopens volumes. If there is a `set_access`, it replaces keys and rights.
   void commit(const ServedVolumes& wanted, const Additions& additions, const std::stop_token& stop,
               Changes& changes, const SetAccess& set_access = {});
@@ -68,6 +69,9 @@ class VolumeSet {
 
  private:
   [[nodiscard]] target::VolumeHost& host() const { return *host_; }
+  Result<std::vector<target::NamedVolume>> take_opened(std::vector<OpenAttempt>& attempts,
+                                                       const ServedVolumes& settings,
+                                                       bool must_start);
   /// A null `slot` removes the volume's slot.
   void set_slot(const std::string& name, std::unique_ptr<VolumeSlot> slot);
   void add_open_slot(const VolumeSettings& settings, const std::shared_ptr<volume::Volume>& volume);

@@ -312,6 +312,24 @@ bool was_served(const Spec& spec, const StateLocation& location) {
   return spec.kind == Kind::kFile && last_record_at(spec.path, location).has_value();
 }
 
+bool remove_blank_file(const Spec& spec, const StateLocation& location, std::uint64_t identity) {
+  // Its locks keep other processes out until it is gone.
+  const auto file =
+      File::open({.kind = Kind::kFile, .path = spec.path, .lock_timeout = spec.lock_timeout});
+  const bool is_blank = file && lseek(file->fd(), 0, SEEK_DATA) < 0 && errno == ENXIO;
+  if (!is_blank) return false;
+  const std::uint64_t record_id = identify(file->fd()).record_id;
+  if (unlink(spec.path.c_str()) != 0) return false;
+  if (location.state_folder.empty()) return true;
+  // Otherwise check_blank_id() would refuse to create it again.
+  unlink(state_path(location.state_folder, identity).c_str());
+  // A record with another first identity is also that of an earlier file with the same inode.
+  const std::string path = record_path(location.state_folder, record_id);
+  const auto record = load_record(path).value_or(std::nullopt);
+  if (record && record->first_identity == identity) unlink(path.c_str());
+  return true;
+}
+
 Result<> check_creation(const Spec& spec, const StateLocation& location) {
   const fs::path file = resolved_path(spec.path);
   std::error_code ignored;

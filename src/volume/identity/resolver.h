@@ -28,4 +28,9 @@ Result<> check_creation(const Spec& spec, const StateLocation& location);
 /// Call it before size= is applied. Errors: kNotFound if a blank disk would get a known id=.
 Result<> check_blank_id(const Spec& spec, const StateLocation& location);
 
+/// Undoes an open() that created the file of a volume with this identity, which must be closed: it
+/// removes the file, and what the state folder has of it. Returns false, and changes nothing, if
+/// the file may have been written or is in use. Blocks.
+bool remove_blank_file(const Spec& spec, const StateLocation& location, std::uint64_t identity);
+
 }  // namespace farblock::volume
