@@ -4,6 +4,7 @@
 
 #include "os/process/folders.h"
 #include "os/text/lists.h"
+#include "os/text/units.h"
 #include "service/config/keys.h"
 
 namespace farblock::service {
