@@ -63,8 +63,8 @@ Result<LocalDisk> find_local_disk(const std::string& socket, Duration timeout) {
                 one_line(join(texts_of(disk["addresses"].items(), &Json::text), ",")));
   }
   return fail(Errc::kNotFound,
-              "no bridge of yours answers for this socket; run this as the bridge's user or as "
-              "root, and see `farblock status`");
+              "no bridge of yours answers for this socket; run this as the bridge's user (for the "
+              "packaged service, as root), and see `farblock status`");
 }
 
 Result<std::uint64_t> resize_local_disk(const LocalDisk& disk, std::uint64_t size_bytes) {

@@ -7,6 +7,7 @@
 #include <filesystem>
 
 #include "os/error.h"
+#include "os/file.h"
 #include "os/process/folders.h"
 #include "os/text/lists.h"
 #include "os/text/units.h"
@@ -72,6 +73,11 @@ Result<std::uint32_t> read_mode(const Value& value) {
 }
 
 Result<std::string> resolve_path(const Value& value, const std::string& path) {
+  // A shell leaves the ~ in SOCKET=file:~/vm.img as it is.
+  if (value.file.empty() && path.starts_with("~/") && !os::has_file_type(S_IFDIR, "~")) {
+    return fail(Errc::kInvalidArgument, "the shell has not expanded the ~ in '{}'; write $HOME",
+                printable(path));
+  }
   if (value.file.empty() || path.empty()) return path;
   if (path.starts_with('$') || path.starts_with("~/")) return with_systemd_folder(path);
   return (std::filesystem::path(value.file).parent_path() / path).string();

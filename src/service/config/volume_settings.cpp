@@ -44,6 +44,17 @@ Result<> apply_part(auto set, volume::Spec& spec, const std::string& name, const
   return done ? done : fail(done.error(), "{}", value.location);
 }
 
+// With a size, file = "file:vm.img" would serve a new, blank file of that name in place of vm.img.
+Result<> refuse_spec_as_path(const Value& value, const std::string& path) {
+  if (!is_volume_spec(path)) return {};
+  const auto resolved = resolve_path(value, path);
+  if (resolved && access(resolved->c_str(), F_OK) == 0) return {};
+  return fail(Errc::kInvalidArgument,
+              "{}: '{}' is a volume's spec; give the path alone, such as file = \"vm.img\", or "
+              "./NAME for a file of that name",
+              value.location, printable(path));
+}
+
 // Empty lists would look like a closed volume and give an open one.
 Result<> refuse_empty_lists(const Value& table, const exports::Rights& rights) {
   if (!rights.empty()) return {};
@@ -111,6 +122,7 @@ Result<volume::Spec> SpecKeys::build(const Value& table) const {
   }
   volume::Spec spec;
   FARBLOCK_TRY(apply_part(volume::set_source, spec, sources_.front().name, sources_.front().value));
+  FARBLOCK_TRY(refuse_spec_as_path(sources_.front().value, spec.path));
   return finish(std::move(spec), table);
 }
 

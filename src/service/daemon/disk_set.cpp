@@ -33,7 +33,9 @@ void log_disk(const DiskSettings& disk, const LogCallback& sink) {
 // Says which of the changes do not reach a client that is attached now.
 std::string describe_change(const DiskSettings& old, const DiskSettings& wanted) {
   std::vector<std::string> later;
-  if (old.read_only != wanted.read_only) later.emplace_back("read-only");
+  if (old.read_only != wanted.read_only) {
+    later.emplace_back(wanted.read_only ? "read-only" : "read-only = false");
+  }
   if (old.serial != wanted.serial) later.emplace_back("serial");
   if (old.io_timeout != wanted.io_timeout) later.emplace_back("io-timeout");
   if (old.force != wanted.force) later.emplace_back("force");

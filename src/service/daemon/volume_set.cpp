@@ -361,6 +361,10 @@ void VolumeSet::note_unapplied(const VolumeSettings& wanted, const target::Statu
     // A restart gives only a RAM volume another size, and wipes it.
     if (is_file || size_bytes >= present->size_bytes) served.size_bytes = size_bytes;
   }
+  if (served.read_only && !wanted.spec.read_only) {
+    changes.advice.push_back(
+        fmt::format("volume {} stays read-only until it is opened again", wanted.name));
+  }
   if (damage || served != wanted.spec) {
     changes.needing_restart.push_back(
         fmt::format("volume {} (or remove it, reload, and add it again)", wanted.name));

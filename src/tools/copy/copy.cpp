@@ -95,12 +95,24 @@ bool resembles_address(const std::string& path) {
   return has_colon && colon + 1 < first.size() && first.find_last_not_of("0123456789") == colon;
 }
 
+/// Whether a path is more likely a volume's spec, which only the daemons take.
+bool resembles_volume_spec(const std::string& path) {
+  return (path.starts_with("file:") || path.starts_with("ram:") || path.starts_with("rbd:")) &&
+         access(path.c_str(), F_OK) != 0;
+}
+
 /// Returns a text that is equal for two sides that are known to be the same. A stream has none.
 Result<std::string> identity_of(const std::string& side, int standard_fd) {
   if (is_disk_address(side)) {
     const auto address = initiator::DiskAddress::parse(split_at_commas(side).front());
     FARBLOCK_TRY(address);
     return address->to_string();
+  }
+  if (resembles_volume_spec(side)) {
+    return fail(Errc::kInvalidArgument,
+                "'{}' is a volume's spec; write vhost:SOCKET for a bridge's disk, a file's path "
+                "alone, or ./NAME for a file of that name",
+                printable(side));
   }
   if (side != "-" && resembles_address(side)) {
     return fail(Errc::kInvalidArgument,

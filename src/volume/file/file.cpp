@@ -38,6 +38,14 @@ Failure explain_open_failure(const Spec& spec) {
   const int number = errno;
   const Error cause = errno_error(number);
   if (number == EBUSY) return fail(Errc::kBusy, "it is mounted, or another process has it open");
+  if (number == ENOENT && !os::open_folder_of(spec.path, O_PATH)) {
+    return fail(cause.code, "its folder is missing; correct the path, or mount or make the folder");
+  }
+  if (struct stat link{};
+      number == ENOENT && lstat(spec.path.c_str(), &link) == 0 && S_ISLNK(link.st_mode)) {
+    return fail(cause.code,
+                "it is a link to a missing file; correct the link, or mount its storage");
+  }
   if (number == ENOENT && !spec.size_bytes && !spec.read_only) {
     return fail(cause.code, "there is no such file; add ,size=SIZE to create it");
   }
