@@ -95,6 +95,7 @@ def test_a_keyed_case_measures_its_floors(lab: Lab) -> None:
         samples = results(lab)[name]["samples"]
         for side in ("farblock", "no key, plus the cipher", "bare libssl"):
             assert samples[side][0]["operations/s"] > 0
+            assert samples[side][0]["p99, us"] > 0
 
 
 def test_a_folder_without_openssl_is_not_measured_as_if_it_had_one(lab: Lab) -> None:
