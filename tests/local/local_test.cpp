@@ -220,7 +220,8 @@ TEST_F(Local, a_hung_volume_delays_only_its_disk_whose_stop_waits_for_the_reques
 // Drives a session as a bridge's worker does, for what a vhost: client cannot bring about.
 class LocalSession : public Rig, private os::Poller {
  protected:
-  ~LocalSession() override {
+  // Not in the destructor, which would change this object while the worker still polls it.
+  void TearDown() override {
     if (faulty) faulty->resume();
     if (queue) leave();
     queue.reset();
