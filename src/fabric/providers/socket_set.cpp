@@ -8,12 +8,13 @@ Result<> SocketSet::watch(Member& member, int socket, std::uint32_t events) {
   if (member.watched_ == events) return {};
   FARBLOCK_TRY(member.watched_ == 0 ? epoll_.add(socket, events, &member)
                                     : epoll_.modify(socket, events, &member));
-  member.watched_ = events;
+  if (std::exchange(member.watched_, events) == 0) ++member_count_;
   return {};
 }
 
 void SocketSet::forget(Member& member, int socket) {
   if (std::exchange(member.watched_, 0) == 0) return;
+  --member_count_;
   epoll_.remove(socket);
   for (epoll_event& event : batch_) {
     if (event.data.ptr == &member) event.data.ptr = nullptr;
@@ -21,6 +22,7 @@ void SocketSet::forget(Member& member, int socket) {
 }
 
 bool SocketSet::dispatch() {
+  if (member_count_ == 0) return false;
   batch_ = epoll_.wait(events_, 0);
   bool called = false;
   for (const epoll_event& event : batch_) {

@@ -35,11 +35,13 @@ class SocketSet {
   Result<> watch(Member& member, int socket, std::uint32_t events);
   /// May be called from inside dispatch().
   void forget(Member& member, int socket);
-  /// Calls a batch of the members that are ready, and returns whether there were any.
+  /// Calls a batch of the members that are ready, and returns whether there were any. Makes no
+  /// system call while it watches no member.
   bool dispatch();
 
  private:
   os::Epoll epoll_;
+  std::size_t member_count_ = 0;
   std::array<epoll_event, 64> events_{};
   std::span<epoll_event> batch_;
 };
