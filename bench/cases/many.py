@@ -62,17 +62,25 @@ def spread_over(route: str, count: int) -> Measure:
     return measure
 
 
+def plain_relay(route: str, count: int) -> Measure:
+    """The floor: the same three processes and `count` queues, with the copy but no protocol."""
+    return lambda rig: peers.floor(rig, "queues_floor", f"{route}-{count}", Load(depth=IN_FLIGHT))
+
+
 def many(route: str) -> Case:
     one = f"one disk, depth {IN_FLIGHT}"
     floors: dict[str, Measure] = {}
     if route != LOCAL:
         floors[f"{DISKS} local disks"] = spread_over(LOCAL, DISKS)
+        floors[f"plain relay, {DISKS} queues"] = plain_relay(route, DISKS)
     if route == "tcp":
         floors[f"{DISKS} plain connections"] = lambda rig: peers.floor(
             rig, "connections_floor", "read", Load(depth=IN_FLIGHT))
+    # The ratio of the two relays is what spreading the load costs with no protocol at all.
+    one_queue = {} if route == LOCAL else {"plain relay, one queue": plain_relay(route, 1)}
     return Case(f"many-{route}",
                 f"bridge, {route}, {DISKS} disks, 4 KiB random read, depth {IN_FLIGHT // DISKS}",
-                spread_over(route, DISKS), {one: spread_over(route, 1), **floors},
+                spread_over(route, DISKS), {one: spread_over(route, 1), **floors, **one_queue},
                 [Goal(IOPS, one, at_least=0.7), *(Goal(IOPS, floor) for floor in floors)])
 
 

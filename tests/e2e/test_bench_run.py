@@ -134,7 +134,7 @@ def test_busy_and_paced_cases_give_processor_time_and_p99_for_both_sides(lab: La
 
 @pytest.mark.slow
 def test_many_disks_and_a_light_one_beside_a_heavy_one_are_measured(lab: Lab) -> None:
-    done = run_briefly(lab, "many-tcp", "neighbour-shm")
+    done = run_briefly(lab, "many-shm", "many-tcp", "neighbour-shm")
     assert done.returncode in (0, 3), done.stdout + done.stderr
     assert all(goal["values"] for case in results(lab).values() for goal in case["goals"])
-    assert len(results(lab)) == 2
+    assert len(results(lab)) == 3
