@@ -23,7 +23,7 @@ LOADS = {"tls-read": ("4 KiB random read, depth 32", Load()),
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--openssl", type=Path, metavar="FOLDER",
                         help="with libssl and libcrypto of another release of OpenSSL, for the "
-                             "cases tls-*-openssl")
+                             "cases *-openssl")
 
 
 def ram(transport: str, load: Load) -> Measure:
