@@ -7,7 +7,10 @@
 namespace farblock::fabric::tcp {
 namespace {
 
-constexpr std::size_t kRecordBytes = SSL3_RT_MAX_PLAIN_LENGTH;
+// Not whole pages, so that each record of a large buffer starts at another offset in its page.
+// libssl copies every record through one buffer, and on AMD's Zen 3 a copy is several times slower
+// if its two ends lie at nearly the same offset. This way, that hits at most one record in 64.
+constexpr std::size_t kRecordBytes = SSL3_RT_MAX_PLAIN_LENGTH - 64;
 // A record's header and tag, and a key update before it.
 constexpr std::size_t kRecordSlackBytes = 256;
 // AES-GCM is good for about 2^24 records under one key (RFC 8446, 5.5), which a disk reaches in
