@@ -282,10 +282,7 @@ void IoQueue::check_deadlines(TimePoint now) {
 
 [[gnu::noinline]] void IoQueue::fail_expired() {
   const std::size_t count = requests_.fail_waiting(path_.ended);
-  if (count == 0 || path_.ended != Errc::kOk || !context_.state.first_to_time_out()) return;
-  log(context_.options.log, LogLevel::kError, "{} {} timed out after {:g} s: {}", count,
-      count == 1 ? "request" : "requests", in_seconds(context_.options.io_timeout),
-      context_.state.cause().message);
+  if (count != 0 && path_.ended == Errc::kOk) context_.state.log_timeouts(count, context_.options);
 }
 
 Errc IoQueue::check_replay(Slot& slot) {

@@ -73,6 +73,12 @@ void SessionState::end(Error cause) {
   wake_control_();
 }
 
+void SessionState::log_timeouts(std::size_t count, const DiskOptions& options) {
+  if (timed_out_.exchange(true)) return;
+  log(options.log, LogLevel::kError, "{} {} timed out after {:g} s: {}", count,
+      count == 1 ? "request" : "requests", in_seconds(options.io_timeout), cause().message);
+}
+
 void SessionState::tick(TimePoint now) {
   const TimePoint previous = time_.exchange(now);
   ++change_count_;

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "farblock/disk.h"
 #include "initiator/recovery/flush_tracker.h"
 #include "os/bytes.h"
 #include "os/clock.h"
@@ -79,8 +80,9 @@ class SessionState {
   void grow(std::uint64_t size_bytes);
   void set_status(SessionStatus status);
   void tick(TimePoint now);
-  /// True for one caller after each publish(), so that an outage's timeouts are logged once.
-  bool first_to_time_out() { return !timed_out_.exchange(true); }
+  /// Logs that `count` requests timed out. Only the first call after each publish() does, so that
+  /// an outage is logged once.
+  void log_timeouts(std::size_t count, const DiskOptions& options);
 
   // The calls that wait fail with kTimedOut, or with the cause of the session's end.
   Result<> await_path(Duration timeout) const;
