@@ -20,6 +20,7 @@ namespace farblock::exports {
 struct MemoryRegistration {
   virtual ~MemoryRegistration() = default;
 
+  std::span<std::byte> memory;
   bool pins_pages = false;  ///< A device holds on to the memory's pages.
 };
 

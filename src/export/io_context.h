@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <utility>
+#include <vector>
 
 #include "export/staging/staging_reserves.h"
 #include "os/thread/loop.h"
@@ -32,6 +33,22 @@ struct IoContext {
   StagingReserves& reserves;
   std::function<void(std::uint64_t volume_id)> on_sync_failed;  ///< For the control thread.
   bool needs_submit = false;
+  std::uint64_t last_connection = 0;  ///< The front ends share it, for ConnectionId::number.
 };
+
+/// Advances each of the executors that have asked for it, and removes those that have no more work.
+/// Returns whether any made progress.
+template <typename Executor>
+bool advance_all(std::vector<Executor*>& active) {
+  bool worked = false;
+  std::size_t kept = 0;
+  for (std::size_t i = 0; i < active.size(); ++i) {  // An executor may activate another.
+    Executor* const executor = active[i];
+    worked |= executor->advance();
+    if (executor->stays_active()) active[kept++] = executor;
+  }
+  active.resize(kept);
+  return worked;
+}
 
 }  // namespace farblock::exports

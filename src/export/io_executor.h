@@ -99,9 +99,9 @@ class IoExecutor {
   }
 
   /// Call this after advance(). After false, the executor calls activate() when it has work again.
-  bool stays_active() {
-    return active_ = !ready_.empty() || !deferred_.empty() || !awaiting_buffer_.empty() ||
-                     state_ == State::kDraining;
+  bool stays_active(bool front_end_has_work = false) {
+    return active_ = front_end_has_work || !ready_.empty() || !deferred_.empty() ||
+                     !awaiting_buffer_.empty() || state_ == State::kDraining;
   }
 
  protected:
@@ -147,6 +147,11 @@ class IoExecutor {
     if (in_flight_ == 0) finish();
   }
 
+  /// For a session that has got the claim. No request that would change the volume may be in
+  /// flight.
+  void allow_writes() { bounds_.writable = true; }
+
+  [[nodiscard]] bool is_open() const { return state_ <= State::kDraining; }
   [[nodiscard]] bool takes_requests() const { return state_ == State::kOpen; }
   [[nodiscard]] std::size_t depth() const { return slots_.size(); }
   [[nodiscard]] std::size_t index_of(const Request& request) const {
@@ -172,21 +177,24 @@ class IoExecutor {
   }
 
   /// Executes an admitted request, or only answers it if its `result` is an error. `inline_data` is
-  /// a copy of a write's data, valid during the call. If it cannot be used at once, it is fetched.
-  void execute(Request& admitted, Bytes inline_data) {
+  /// a copy of a write's data, valid during the call. If it cannot be used at once, it is fetched
+  /// later, and this returns false.
+  bool execute(Request& admitted, Bytes inline_data) {
     Slot& request = static_cast<Slot&>(admitted);
-    if (request.result != Errc::kOk) return make_ready(request, Stage::kRespond);
-    if (request.operation == block::Op::kWrite && !inline_data.empty()) {
+    if (request.result != Errc::kOk) {
+      make_ready(request, Stage::kRespond);
+    } else if (request.operation == block::Op::kWrite && !inline_data.empty()) {
       return write_inline(request, inline_data);
-    }
-    if (allowance_bytes_ <= 0) [[unlikely]] {
+    } else if (allowance_bytes_ <= 0) [[unlikely]] {
       request.stage = Stage::kNew;
       deferred_.push(request);
-      return activate_once();
+      activate_once();
+    } else {
+      const bool first = ready_.empty();
+      charge_and_start(request);
+      if (first) prefetch_next(kPrefetchBytes);
     }
-    const bool first = ready_.empty();
-    charge_and_start(request);
-    if (first) prefetch_next(kPrefetchBytes);
+    return true;
   }
 
   void on_data_fetched(std::size_t index) {
@@ -239,7 +247,6 @@ class IoExecutor {
 
   Transport& transport() { return static_cast<Transport&>(*this); }
   [[nodiscard]] volume::Volume& volume() const { return *grant_.volume->volume; }
-  [[nodiscard]] bool is_open() const { return state_ <= State::kDraining; }
   // Whether the volume's write mark counts the request.
   [[nodiscard]] bool may_change_volume(const Request& request) const {
     return block::changes_volume(request.operation) && bounds_.writable;
@@ -326,7 +333,7 @@ class IoExecutor {
     }
   }
 
-  void write_inline(Slot& request, Bytes data) {
+  bool write_inline(Slot& request, Bytes data) {
     if (data.size() != request.length_bytes) {
       request.result = Errc::kInvalidArgument;
       make_ready(request, Stage::kRespond);
@@ -338,7 +345,9 @@ class IoExecutor {
       start_on_volume(request);
     } else {
       make_ready(request, Stage::kNew);
+      return false;
     }
+    return true;
   }
 
   // Takes a ready request as far as it can go. Returns false if the transport has no room.

@@ -10,7 +10,7 @@ namespace {
 
 // Where the request's data is in a RAM volume, or in staging memory.
 std::byte* own_data_of(const ExecutedRequest& request) {
-  return static_cast<const PlainMemory&>(*request.local).data + request.local_offset_bytes;
+  return request.local->memory.data() + request.local_offset_bytes;
 }
 
 // A damaged mapping has zeros in place of its missing pages, which must not become data.

@@ -32,7 +32,7 @@ class RunningHost final : public Host {
       FARBLOCK_TRY(worker);
       router_.workers.push_back(std::move(*worker));
     }
-    volumes_.emplace(*control_thread_, settings.state_folder, PlainMemory::of,
+    volumes_.emplace(*control_thread_, settings.state_folder, plain_memory,
                      settings.workers.size());
     return {};
   }

@@ -16,10 +16,10 @@ constexpr std::size_t kStagingBytes = 32 * kMiB;
 
 }  // namespace
 
-Result<std::unique_ptr<exports::MemoryRegistration>> PlainMemory::of(std::span<std::byte> memory,
-                                                                     volume::Volume* /*volume*/) {
-  auto plain = std::make_unique<PlainMemory>();
-  plain->data = memory.data();
+Result<std::unique_ptr<exports::MemoryRegistration>> plain_memory(std::span<std::byte> memory,
+                                                                  volume::Volume* /*volume*/) {
+  auto plain = std::make_unique<exports::MemoryRegistration>();
+  plain->memory = memory;
   return plain;
 }
 
@@ -29,7 +29,7 @@ Result<std::unique_ptr<Worker>> Worker::create(std::size_t index, os::LoopThread
   thread.call([&] { cpu = os::pinned_cpu(); });
   const os::NumaScope placement(cpu);
   auto staging =
-      exports::StagingPool::create(exports::BuddyAllocator::create(kStagingBytes), PlainMemory::of);
+      exports::StagingPool::create(exports::BuddyAllocator::create(kStagingBytes), plain_memory);
   FARBLOCK_TRY(staging);
   auto channel = volume::IoChannel::create();
   FARBLOCK_TRY(channel);
@@ -44,7 +44,7 @@ Worker::Worker(std::size_t index, os::LoopThread& thread, LogCallback sink,
       log_(std::move(sink)),
       post_event_(std::move(post_event)),
       staging_(std::move(staging)),
-      reserves_(staging_, PlainMemory::of, log_, [this] { loop().wake(*this); }),
+      reserves_(staging_, plain_memory, log_, [this] { loop().wake(*this); }),
       context_{index, log_, thread.loop(), *this, *channel, staging_, reserves_},
       channel_(std::move(channel)) {
   context_.on_sync_failed = [this](std::uint64_t id) {

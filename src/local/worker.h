@@ -13,13 +13,9 @@ namespace farblock::local {
 class Executor;
 class IoQueue;
 
-/// A RAM volume's memory or staging memory. The processor copies it, so it needs no registration.
-struct PlainMemory final : exports::MemoryRegistration {
-  /// An exports::RegisterMemory.
-  static Result<std::unique_ptr<MemoryRegistration>> of(std::span<std::byte> memory,
-                                                        volume::Volume* volume);
-  std::byte* data = nullptr;
-};
+/// An exports::RegisterMemory. The processor copies the memory, so no device has to know it.
+Result<std::unique_ptr<exports::MemoryRegistration>> plain_memory(std::span<std::byte> memory,
+                                                                  volume::Volume* volume);
 
 /// It owns the executors, which outlive their queues if the volume is slow to end a request.
 /// Thread: the loop's, unless a call says otherwise. Destroy it after that thread has ended.

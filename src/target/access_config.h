@@ -1,6 +1,7 @@
 // A target's keys, and the rights that go with their names.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -12,6 +13,14 @@
 
 namespace farblock::target {
 
+/// How NVMe hosts find one volume.
+struct NvmeAccess {
+  std::string nqn;                 ///< If it is empty, the volume's identity gives one.
+  std::vector<std::string> hosts;  ///< The NQNs of hosts that are let in with no key.
+
+  bool operator==(const NvmeAccess&) const = default;
+};
+
 struct AccessConfig {
   /// If it is empty, no key is asked for. During a rotation, one name has several keys.
   std::vector<NamedKey> keys;
@@ -19,6 +28,7 @@ struct AccessConfig {
   /// Without keys, a loopback port then admits every user, not only the target's own and root.
   /// It also allows UCX's TCP ports, which no key protects.
   bool insecure = false;
+  std::map<std::string, NvmeAccess> nvme;  ///< By the volume's name, for those that set any of it.
 
   /// Whether a peer that proved `key`, which was named `key_name` then, would be admitted now.
   [[nodiscard]] bool admits(const std::optional<Key>& key, const std::string& key_name) const;

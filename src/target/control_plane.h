@@ -3,6 +3,7 @@
 
 #include "export/session_table.h"
 #include "target/native/control_handler.h"
+#include "target/nvmf/control.h"
 #include "target/target.h"
 
 namespace farblock::target {
@@ -25,13 +26,18 @@ struct ControlPlane {
 
   TimePoint advance(TimePoint now) {
     refusals.advance(now);
-    return sessions.advance(now);
+    if (!nvme) return sessions.advance(now);
+    // Each may give the other work, and the session table's answers may set new deadlines.
+    nvme->advance(now);
+    const TimePoint due = sessions.advance(now);
+    return std::min(due, nvme->advance(now));
   }
 
   exports::ExportTable volumes;
   exports::SessionTable sessions;
   exports::RefusalLog refusals;
   native::ControlHandler handler;
+  std::unique_ptr<nvmf::Control> nvme;  ///< Null without an NVMe listener.
 };
 
 }  // namespace farblock::target

@@ -68,11 +68,16 @@ class RunningTarget final : public Target {
   }
 
   Result<> start() {
+    std::vector<std::string> nvme_addresses;
+    for (const std::string& text : settings_.listen) {
+      (nvmf::Address::is_meant(text) ? nvme_addresses : fabric_addresses_).push_back(text);
+    }
     FARBLOCK_TRY(open_domains());
+    FARBLOCK_TRY(nvme_ports_.open(nvme_addresses, keys_, settings_.fabric));
     FARBLOCK_TRY(assign(control_thread_, ControlThread::start(settings_, router_)));
     FARBLOCK_TRY(start_workers());
-    volumes_.emplace(*control_thread_, settings_.state_folder, DomainRegions::in(domains_),
-                     workers_.size());
+    volumes_.emplace(*control_thread_, settings_.state_folder,
+                     DomainRegions::in(domains_, nvme_ports_.transports()), workers_.size());
     FARBLOCK_TRY(set_access(std::exchange(settings_.access, {})));
     for (NamedVolume& named : std::exchange(settings_.volumes, {})) {
       FARBLOCK_TRY(add_volume(std::move(named)));
@@ -113,6 +118,7 @@ class RunningTarget final : public Target {
     control_thread_->call([&](ControlPlane& control) {
       control.handler.set_keys(access.keys);
       control.sessions.set_acl(access.acl());
+      if (control.nvme) control.nvme->set_access(access);
     });
     return keyed_ ? keys_.replace(access.keys) : Result<>();
   }
@@ -137,13 +143,19 @@ class RunningTarget final : public Target {
     const TimePoint start = os::now();
     close_listeners();
     const std::future<void> idle = control_thread_->stop();
-    for (const auto& worker : workers_) worker->thread().call([&] { worker->server().drain(); });
+    for (const auto& worker : workers_) {
+      worker->thread().call([&] {
+        worker->server().drain();
+        worker->nvme_server().drain();
+      });
+    }
     // What was acknowledged is flushed even if a peer holds up the rest.
     const Duration drain_timeout = timeout / 4 * 3;
     const bool drained = idle.wait_until(after(start, drain_timeout)) == std::future_status::ready;
     for (const auto& worker : workers_) {
       worker->thread().call([&] {
         worker->server().close_all_queues();
+        worker->nvme_server().close_all();
         worker->log_totals(LogLevel::kInfo);
       });
     }
@@ -158,7 +170,7 @@ class RunningTarget final : public Target {
  private:
   Result<> open_domains() {
     std::vector<std::string> schemes;
-    for (const std::string& text : settings_.listen) {
+    for (const std::string& text : fabric_addresses_) {
       const auto address = fabric::Address::parse(text);
       FARBLOCK_TRY(address);
       schemes.push_back(address->scheme);
@@ -170,15 +182,15 @@ class RunningTarget final : public Target {
       if (!is_new) continue;
       // Several listeners may need several devices, and UCX opens ports on each that it is given.
       const bool narrow = std::count(schemes.begin(), schemes.end(), schemes[i]) == 1 ||
-                          all_on_loopback(settings_.listen, schemes[i]);
+                          all_on_loopback(fabric_addresses_, schemes[i]);
       fabric::DomainOptions options = settings_.fabric;
       options.relaxed_ordering = true;  // Data is used only after its read has completed.
-      auto domain = fabric::Domain::open(narrow ? settings_.listen[i] : schemes[i], options);
-      if (!domain) return fail(domain.error(), "cannot listen on {}", settings_.listen[i]);
+      auto domain = fabric::Domain::open(narrow ? fabric_addresses_[i] : schemes[i], options);
+      if (!domain) return fail(domain.error(), "cannot listen on {}", fabric_addresses_[i]);
       if (domain->exposes_memory() && !settings_.access.insecure) {
         return fail(Errc::kInvalidArgument,
                     "cannot listen on {}: UCX would open TCP ports, which needs --insecure",
-                    settings_.listen[i]);
+                    fabric_addresses_[i]);
       }
       domains_.push_back(*domain);
     }
@@ -196,42 +208,58 @@ class RunningTarget final : public Target {
            domains_,
            settings_,
            limiter_,
-           control_thread_->event_poster()});
+           control_thread_->event_poster(),
+           nvme_ports_.transports()});
       FARBLOCK_TRY(worker);
       workers_.push_back(std::move(*worker));
     }
     return {};
   }
 
-  // This and the next run on the first worker's thread.
+  // This and the next three run on the first worker's thread.
   Result<> listen() {
-    for (std::size_t i = 0; i < settings_.listen.size(); ++i) {
-      const std::size_t domain = domain_of_listener_[i];
-      fabric::ListenOptions options;
-      options.timeout = settings_.control_timeout;
-      options.keys = keys_;
-      options.socket_mode = settings_.sockets.mode;
-      options.socket_group = settings_.sockets.group;
-      options.on_turned_away = [this](Errc cause) { limiter_.count_refusal(cause); };
-      options.place = [this, domain]() -> fabric::Worker& {
-        return least_busy().server().fabric(domain);
-      };
-      // Set below, before this thread can accept a connection.
-      const auto port = std::make_shared<std::optional<os::IpAddress>>();
-      options.on_request = [this, domain, port](fabric::Request request) {
-        const auto worker = std::find_if(workers_.begin(), workers_.end(), [&](const auto& each) {
-          return &each->server().fabric(domain) == &request.worker();
-        });
-        (*worker)->server().on_request(std::move(request), *port);
-      };
-      auto listener =
-          workers_.front()->server().fabric(domain).listen(settings_.listen[i], options);
-      FARBLOCK_TRY(listener);
-      *port = loopback_port(listener->address());
-      addresses_.push_back(listener->address());
-      listeners_.push_back(std::move(*listener));
+    for (const std::string& address : settings_.listen) {
+      FARBLOCK_TRY(nvmf::Address::is_meant(address) ? listen_for_nvme()
+                                                    : listen_on_fabric(address));
     }
     for (native::PollGroup& group : workers_.front()->server().poll_groups()) group.wake();
+    return {};
+  }
+
+  Result<> listen_for_nvme() {
+    const auto port = nvme_ports_.listen_on_next(
+        workers_.front()->thread().loop(),
+        [this]() -> nvmf::Server& { return least_busy().nvme_server(); });
+    FARBLOCK_TRY(port);
+    control_thread_->call([&](ControlPlane& control) { control.nvme->add_port(*port); });
+    addresses_.push_back(to_string(*port));
+    return {};
+  }
+
+  Result<> listen_on_fabric(const std::string& address) {
+    const std::size_t domain = domain_of_listener_[listeners_.size()];
+    fabric::ListenOptions options;
+    options.timeout = settings_.control_timeout;
+    options.keys = keys_;
+    options.socket_mode = settings_.sockets.mode;
+    options.socket_group = settings_.sockets.group;
+    options.on_turned_away = [this](Errc cause) { limiter_.count_refusal(cause); };
+    options.place = [this, domain]() -> fabric::Worker& {
+      return least_busy().server().fabric(domain);
+    };
+    // Set below, before this thread can accept a connection.
+    const auto port = std::make_shared<std::optional<os::IpAddress>>();
+    options.on_request = [this, domain, port](fabric::Request request) {
+      const auto worker = std::find_if(workers_.begin(), workers_.end(), [&](const auto& each) {
+        return &each->server().fabric(domain) == &request.worker();
+      });
+      (*worker)->server().on_request(std::move(request), *port);
+    };
+    auto listener = workers_.front()->server().fabric(domain).listen(address, options);
+    FARBLOCK_TRY(listener);
+    *port = loopback_port(listener->address());
+    addresses_.push_back(listener->address());
+    listeners_.push_back(std::move(*listener));
     return {};
   }
 
@@ -240,18 +268,24 @@ class RunningTarget final : public Target {
     Worker* chosen = workers_[++turn_ % workers_.size()].get();
     for (std::size_t i = 1; i < workers_.size(); ++i) {
       Worker* candidate = workers_[(turn_ + i) % workers_.size()].get();
-      if (candidate->server().queue_count() < chosen->server().queue_count()) chosen = candidate;
+      if (candidate->queue_count() < chosen->queue_count()) chosen = candidate;
     }
     return *chosen;
   }
 
   void close_listeners() {
-    if (!listeners_.empty()) workers_.front()->thread().call([this] { listeners_.clear(); });
+    if (workers_.empty()) return;
+    workers_.front()->thread().call([this] {
+      listeners_.clear();
+      nvme_ports_.close();
+    });
   }
 
   Settings settings_;
   ConnectionLimiter limiter_;
   KeyRing keys_;
+  std::vector<std::string> fabric_addresses_;
+  nvmf::Ports nvme_ports_;
   std::vector<fabric::Domain> domains_;
   std::vector<std::size_t> domain_of_listener_;
   std::mutex changing_;

@@ -26,7 +26,7 @@ struct ConnectionLimits {
 };
 
 struct Settings {
-  std::vector<std::string> listen;  ///< Fabric addresses.
+  std::vector<std::string> listen;  ///< Fabric addresses, and those of nvmf::Address.
   std::vector<NamedVolume> volumes;
   AccessConfig access;
   os::SocketAccess sockets;  ///< Of `shm` listeners.

@@ -15,10 +15,15 @@ namespace farblock::target {
 Worker::Worker(const Setup& setup, os::Loop& loop, exports::StagingPool staging,
                std::unique_ptr<volume::IoChannel> channel)
     : staging_(std::move(staging)),
-      reserves_(staging_, DomainRegions::in(setup.domains), setup.settings.log,
-                [this] { context_.loop.wake(*this); }),
+      reserves_(staging_, DomainRegions::in(setup.domains, setup.nvme_transports),
+                setup.settings.log, [this] { context_.loop.wake(*this); }),
       context_{setup.index, setup.settings.log, loop, *this, *channel, staging_, reserves_},
       server_(context_, setup.settings, setup.limiter, setup.post_event),
+      nvme_server_(
+          context_, setup.settings, setup.limiter,
+          [post = setup.post_event](std::function<void(nvmf::Control&)> event) {
+            post([apply = std::move(event)](ControlPlane& control) { apply(*control.nvme); });
+          }),
       channel_(std::move(channel)) {
   context_.on_sync_failed = [post = setup.post_event](std::uint64_t volume_id) {
     post([volume_id](ControlPlane& control) { control.volumes.on_sync_failed(volume_id); });
@@ -27,8 +32,9 @@ Worker::Worker(const Setup& setup, os::Loop& loop, exports::StagingPool staging,
 
 Result<std::unique_ptr<Worker>> Worker::create(const Setup& setup, os::Loop& loop) {
   const os::NumaScope placement(setup.thread.cpu);
-  auto staging = exports::StagingPool::create(exports::BuddyAllocator::create(setup.staging_bytes),
-                                              DomainRegions::in(setup.domains));
+  auto staging =
+      exports::StagingPool::create(exports::BuddyAllocator::create(setup.staging_bytes),
+                                   DomainRegions::in(setup.domains, setup.nvme_transports));
   FARBLOCK_TRY(staging);
   auto channel = volume::IoChannel::create();
   FARBLOCK_TRY(channel);
@@ -44,12 +50,13 @@ Result<std::unique_ptr<Worker>> Worker::start(const Setup& setup) {
   FARBLOCK_TRY(worker);
   (*worker)->thread_ = std::move(*thread);
   Result<> polling;
-  (*worker)->thread_->call([&] { polling = (*worker)->start_polling(); });
+  (*worker)->thread_->call([&] { polling = (*worker)->start_polling(setup.nvme_transports); });
   FARBLOCK_TRY(polling);
   return worker;
 }
 
-Result<> Worker::start_polling() {
+Result<> Worker::start_polling(const nvmf::Transports& nvme_transports) {
+  FARBLOCK_TRY(nvme_server_.start(nvme_transports));
   for (native::PollGroup& group : server_.poll_groups()) {
     FARBLOCK_TRY(context_.loop.watch(group, group.fabric->fd()));
   }
@@ -65,7 +72,8 @@ bool Worker::turn() {
 
 bool Worker::poll() {
   const bool completed = channel_->poll();
-  return server_.advance() || completed;
+  const bool advanced = nvme_server_.advance();
+  return server_.advance() || advanced || completed;
 }
 
 void Worker::stop() {
@@ -74,7 +82,7 @@ void Worker::stop() {
   for (bool busy = true; busy;) {
     thread_->call([&] {
       server_.close_all_queues();
-      busy = channel_->in_flight() != 0;
+      busy = !nvme_server_.try_to_stop() || channel_->in_flight() != 0;
     });
     if (busy) std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
@@ -86,7 +94,7 @@ std::future<void> Worker::refresh_status() {
   std::future<void> future = refreshed.get_future();
   context_.loop.post([this, done = std::move(refreshed)]() mutable {
     const std::lock_guard lock(status_mutex_);
-    status_ = {server_.queue_count(), context_.loop.counts()};
+    status_ = {queue_count(), context_.loop.counts()};
     done.set_value();
   });
   return future;

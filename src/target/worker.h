@@ -7,6 +7,7 @@
 
 #include "export/io_context.h"
 #include "target/native/server.h"
+#include "target/nvmf/server.h"
 
 namespace farblock::target {
 
@@ -22,6 +23,7 @@ class Worker final : private os::Poller {
     const Settings& settings;
     ConnectionLimiter& limiter;
     PostEvent post_event;
+    nvmf::Transports nvme_transports;
   };
 
   /// Any thread.
@@ -37,6 +39,11 @@ class Worker final : private os::Poller {
   /// Any thread.
   [[nodiscard]] os::LoopThread& thread() const { return *thread_; }
   native::Server& server() { return server_; }
+  nvmf::Server& nvme_server() { return nvme_server_; }
+  /// Any thread.
+  [[nodiscard]] unsigned queue_count() const {
+    return server_.queue_count() + nvme_server_.queue_count();
+  }
   /// Any other thread. Once the future is ready, status() is no older than this call.
   std::future<void> refresh_status();
   [[nodiscard]] WorkerStatus status() const;
@@ -47,7 +54,7 @@ class Worker final : private os::Poller {
  private:
   Worker(const Setup& setup, os::Loop& loop, exports::StagingPool staging,
          std::unique_ptr<volume::IoChannel> channel);
-  Result<> start_polling();
+  Result<> start_polling(const nvmf::Transports& nvme_transports);
 
   bool poll() override;
   bool arm() override { return channel_->arm(); }
@@ -60,6 +67,7 @@ class Worker final : private os::Poller {
   exports::StagingReserves reserves_;
   exports::IoContext context_;
   native::Server server_;
+  nvmf::Server nvme_server_;
   std::unique_ptr<volume::IoChannel> channel_;
   std::unique_ptr<os::LoopThread> thread_;
 };

@@ -10,7 +10,7 @@
 namespace farblock::target {
 
 /// Thread: the control thread.
-class WorkerRouter final : public ControlThread::Router {
+class WorkerRouter final : public ControlThread::Router, public nvmf::Control::Effects {
  public:
   /// `workers` must be complete before the first effect. Both must last until
   /// ControlThread::halt().
@@ -28,6 +28,7 @@ class WorkerRouter final : public ControlThread::Router {
   void close_queues(std::uint64_t session) override {
     for (std::size_t i = 0; i < workers_.size(); ++i) {
       on_server(i, &native::Server::close_queues, session);
+      on_server(i, &nvmf::Server::close_queues, session);
     }
   }
   void session_over() override {
@@ -36,12 +37,31 @@ class WorkerRouter final : public ControlThread::Router {
     }
   }
 
+  void complete(ConnectionId id, const nvme::Command& command, nvme::Reply reply) override {
+    on_server(id.worker, &nvmf::Server::complete, id, command, reply);
+  }
+  void count_under_key(ConnectionId id, const std::string& key_name) override {
+    on_server(id.worker, &nvmf::Server::count_under_key, id, key_name);
+  }
+  void start_io(ConnectionId id, nvmf::IoGrant grant) override {
+    on_server(id.worker, &nvmf::Server::start_io, id, grant);
+  }
+  void set_write_access(ConnectionId id, nvmf::WriteAccess access) override {
+    on_server(id.worker, &nvmf::Server::set_write_access, id, access);
+  }
+  void close(ConnectionId id) override { on_server(id.worker, &nvmf::Server::close, id); }
+
  private:
-  /// Has the worker call `method` of its native server, with copies of `args`.
-  template <typename Method, typename... Args>
-  void on_server(std::size_t worker, Method method, const Args&... args) {
-    native::Server& server = workers_[worker]->server();
-    server.context.loop.post([&server, method, args...] { (server.*method)(args...); });
+  /// Has the worker call `method` of its native or its NVMe server, with copies of `args`.
+  template <typename Server, typename Method, typename... Args>
+  void on_server(std::size_t worker, Method Server::*method, const Args&... args) {
+    Server* server = nullptr;
+    if constexpr (std::is_same_v<Server, native::Server>) {
+      server = &workers_[worker]->server();
+    } else {
+      server = &workers_[worker]->nvme_server();
+    }
+    server->context.loop.post([server, method, args...] { (server->*method)(args...); });
   }
 
   const std::vector<std::unique_ptr<Worker>>& workers_;

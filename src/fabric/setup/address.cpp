@@ -47,25 +47,36 @@ Result<Address> Address::parse(std::string_view text) {
     return address;
   }
 
-  if (rest.starts_with('[')) {
-    const std::size_t close = rest.find(']');
-    if (close == std::string_view::npos) return bad_address(text, "lacks a closing bracket");
-    address.host = rest.substr(1, close - 1);
-    rest.remove_prefix(close + 1);
-  } else if (std::count(rest.begin(), rest.end(), ':') > 1) {
-    return bad_address(text, "needs brackets around an IPv6 host, as in [::1]:7420");
+  const auto parts = parse_host_and_port(rest, kDefaultPort);
+  if (!parts) return bad_address(text, parts.error().message);
+  address.host = parts->host;
+  address.port = parts->port;
+  return address;
+}
+
+Result<HostAndPort> parse_host_and_port(std::string_view text, std::uint16_t default_port) {
+  HostAndPort address{"", default_port};
+  if (text.starts_with('[')) {
+    const std::size_t close = text.find(']');
+    if (close == std::string_view::npos)
+      return fail(Errc::kInvalidArgument, "lacks a closing bracket");
+    address.host = text.substr(1, close - 1);
+    text.remove_prefix(close + 1);
+  } else if (std::count(text.begin(), text.end(), ':') > 1) {
+    return fail(Errc::kInvalidArgument, "needs brackets around an IPv6 host, as in [::1]:{}",
+                default_port);
   } else {
-    address.host = rest.substr(0, rest.find(':'));
-    rest.remove_prefix(address.host.size());
+    address.host = text.substr(0, text.find(':'));
+    text.remove_prefix(address.host.size());
   }
   if (address.host.empty() || !std::ranges::all_of(address.host, is_host_letter)) {
-    return bad_address(text, "has no valid host");
+    return fail(Errc::kInvalidArgument, "has no valid host");
   }
-  if (rest.empty()) return address;
-  const char* const end = rest.data() + rest.size();
-  const auto [stop, problem] = std::from_chars(rest.data() + 1, end, address.port);
-  if (rest.front() != ':' || problem != std::errc() || stop != end) {
-    return bad_address(text, "has no port from 0 to 65535 after its host");
+  if (text.empty()) return address;
+  const char* const end = text.data() + text.size();
+  const auto [stop, problem] = std::from_chars(text.data() + 1, end, address.port);
+  if (text.front() != ':' || problem != std::errc() || stop != end) {
+    return fail(Errc::kInvalidArgument, "has no port from 0 to 65535 after its host");
   }
   return address;
 }

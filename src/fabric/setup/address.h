@@ -22,6 +22,14 @@ struct Address {
   [[nodiscard]] std::string to_string() const;
 };
 
+struct HostAndPort {
+  std::string host;  ///< Without brackets.
+  std::uint16_t port;
+};
+
+/// Parses HOST[:PORT]. An error's message says what is wrong, and reads on from "the address".
+Result<HostAndPort> parse_host_and_port(std::string_view text, std::uint16_t default_port);
+
 /// Parses ConnectOptions::source. With no port, the port is 0. Errors: kInvalidArgument.
 Result<os::IpAddress> parse_source(const std::string& text);
 

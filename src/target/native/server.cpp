@@ -33,14 +33,7 @@ Result<> Server::add(const fabric::Domain& domain) {
 
 bool Server::advance() {
   if (active_.empty() && !context.needs_submit) return false;
-  bool worked = false;
-  std::size_t kept = 0;
-  for (std::size_t i = 0; i < active_.size(); ++i) {
-    IoQueue* queue = active_[i];
-    worked |= queue->advance();
-    if (queue->stays_active()) active_[kept++] = queue;
-  }
-  active_.resize(kept);
+  const bool worked = exports::advance_all(active_);
   context.submit_to_volumes();
   return worked;
 }
@@ -79,7 +72,7 @@ Result<> Server::accept(fabric::Request& request, bool of_other_user) {
   FARBLOCK_TRY(hello);
   auto slot = limiter_.acquire(request.key_name());
   FARBLOCK_TRY(slot);
-  const ConnectionId id{context.worker_index, ++last_number_};
+  const ConnectionId id{context.worker_index, ++context.last_connection};
   const auto role = static_cast<protocol::Role>(hello->role.get());
   if (role == protocol::Role::kControl) {
     auto control =

@@ -116,7 +116,6 @@ class Server {
   std::map<std::uint64_t, Session> sessions_;
   std::map<ConnectionId, PendingQueue> pending_;  // They wait for admit().
   std::vector<IoQueue*> active_;
-  std::uint64_t last_number_ = 0;
   bool draining_ = false;
   bool admits_other_users_ = false;
   std::atomic<unsigned> queue_count_{0};
