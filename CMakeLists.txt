@@ -22,7 +22,7 @@ find_package(fmt 8.1 REQUIRED)
 find_package(tl-expected 1.0 REQUIRED)
 
 # Bottom layer first.
-foreach(layer os block fabric virtio protocol initiator)
+foreach(layer os block net fabric virtio protocol initiator)
   add_subdirectory(src/${layer})
 endforeach()
 include(cmake/library.cmake)

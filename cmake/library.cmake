@@ -1,7 +1,7 @@
 # libfarblock, the shared library behind include/farblock/.
 
-set(public_layers farblock_os farblock_block farblock_fabric farblock_virtio farblock_protocol
-                  farblock_initiator)
+set(public_layers farblock_os farblock_block farblock_net farblock_fabric farblock_virtio
+                  farblock_protocol farblock_initiator)
 
 add_library(farblock_library SHARED)
 add_library(farblock::farblock ALIAS farblock_library)

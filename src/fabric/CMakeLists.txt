@@ -1,14 +1,13 @@
-find_package(OpenSSL 3.0 REQUIRED GLOBAL)
-
 # farblock_provider_plugin(NAME library...)
 #
 # Makes libfarblock-NAME.so of the .cpp files in and below the current folder, so that farblock
 # starts without those libraries. The plug-in has its own copy of the os layer, and needs nothing of
-# the fabric but headers.
+# `net` and the fabric but headers.
 function(farblock_provider_plugin name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
   add_library(farblock_${name}_objects OBJECT ${sources})
-  target_include_directories(farblock_${name}_objects PUBLIC ${PROJECT_BINARY_DIR}/layers/fabric)
+  target_include_directories(farblock_${name}_objects PUBLIC ${PROJECT_BINARY_DIR}/layers/fabric
+                             ${PROJECT_BINARY_DIR}/layers/net)
   target_link_libraries(farblock_${name}_objects PUBLIC farblock_os ${ARGN})
   add_library(farblock-${name} MODULE)
   target_link_libraries(farblock-${name} PRIVATE farblock_${name}_objects)
@@ -16,7 +15,7 @@ function(farblock_provider_plugin name)
   install(TARGETS farblock-${name} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/farblock)
 endfunction()
 
-farblock_layer(fabric USES os LIBRARIES OpenSSL::SSL OpenSSL::Crypto
+farblock_layer(fabric USES net LIBRARIES OpenSSL::SSL OpenSSL::Crypto
                PLUGINS providers/verbs providers/ucx)
 
 # Only its header is used. Looking for it here, and not with __has_include, makes a build folder

@@ -1,9 +1,9 @@
 // Bare sockets, bare links, and a relay made of two of them.
 #include "fabric/bare_peer.h"
 
-#include "fabric/providers/tcp/stream.h"
 #include "fabric/setup/address.h"
 #include "fabric/setup/providers.h"
+#include "net/stream.h"
 
 namespace farblock::fabric {
 namespace {
@@ -100,7 +100,7 @@ BarePeer& BareNetwork::dial(const std::string& address) {
     peer->link = must(worker_->connect(place, {}, *peer));
     return *peers_.emplace_back(std::move(peer));
   }
-  os::Fd socket = place.ip ? must(os::Fd::duplicate(must(tcp::Stream::connect(*place.ip, {})).fd()))
+  os::Fd socket = place.ip ? must(os::Fd::duplicate(must(net::Stream::connect(*place.ip, {})).fd()))
                            : must(os::connect_unix(place.path, SOCK_SEQPACKET));
   return *peers_.emplace_back(std::make_unique<BareSocket>(std::move(socket)));
 }
@@ -114,8 +114,8 @@ std::string BareNetwork::listen() {
     return "shm:" + scratch_.path("bare");
   }
   if (scheme_ == "tcp") {
-    const auto listener = std::make_shared<tcp::ListeningSocket>(
-        must(tcp::listen_on(must(os::parse_ip("127.0.0.1", 0)))));
+    const auto listener = std::make_shared<net::ListeningSocket>(
+        must(net::listen_on(must(os::parse_ip("127.0.0.1", 0)))));
     socket_ = listener->socket.get();
     socket_owner_ = listener;
     return "tcp://" + listener->address.to_string();

@@ -1,12 +1,12 @@
 // The epoll set of the providers that are built on sockets.
-#include "fabric/providers/socket_set.h"
+#include "net/socket_set.h"
 
 #include "fabric/fixture.h"
 
 namespace farblock::fabric {
 namespace {
 
-struct ReadyMember final : SocketSet::Member {
+struct ReadyMember final : net::SocketSet::Member {
   ReadyMember() { event.signal(); }
   void on_ready(std::uint32_t /*events*/) override { ++calls; }
 
@@ -15,7 +15,7 @@ struct ReadyMember final : SocketSet::Member {
 };
 
 TEST(SocketSet, calls_exactly_its_present_members_as_they_come_and_go) {
-  SocketSet sockets(test::must(os::Epoll::create()));
+  net::SocketSet sockets(test::must(os::Epoll::create()));
   ReadyMember first;
   ReadyMember second;
   ASSERT_TRUE(sockets.watch(first, first.event.fd(), EPOLLIN));

@@ -6,8 +6,8 @@
 
 #include "fabric/core/zero_copy_send.h"
 #include "fabric/fixture.h"
-#include "fabric/providers/tcp/stream.h"
 #include "fabric/providers/tcp/wire.h"
+#include "net/stream.h"
 
 namespace farblock::fabric {
 namespace {
@@ -22,12 +22,12 @@ std::vector<std::string> only_tcp() {
   return addresses;
 }
 
-void put(tcp::Stream& stream, Bytes bytes) {
+void put(net::Stream& stream, Bytes bytes) {
   iovec piece{const_cast<std::byte*>(bytes.data()), bytes.size()};
   ASSERT_EQ(stream.send({&piece, 1}).size_bytes, bytes.size());
 }
 
-tcp::IoResult get(tcp::Stream& stream, std::span<std::byte> buffer) {
+net::IoResult get(net::Stream& stream, std::span<std::byte> buffer) {
   iovec piece{buffer.data(), buffer.size()};
   return stream.receive({&piece, 1});
 }
@@ -35,21 +35,21 @@ tcp::IoResult get(tcp::Stream& stream, std::span<std::byte> buffer) {
 class Tcp : public FabricTest {
  protected:
   /// A bare connection to the listener.
-  tcp::Stream dial() {
+  net::Stream dial() {
     const std::string& address = listener->address();
     const auto port = static_cast<std::uint16_t>(std::stoi(address.substr(address.rfind(':') + 1)));
-    return must(tcp::Stream::connect(must(os::parse_ip("127.0.0.1", port)), {}));
+    return must(net::Stream::connect(must(os::parse_ip("127.0.0.1", port)), {}));
   }
 
   /// The other end of a connection that `near` makes.
-  tcp::Stream intercept(Recorder& near) {
-    const auto bare = must(tcp::listen_on(must(os::parse_ip("127.0.0.1", 0))));
+  net::Stream intercept(Recorder& near) {
+    const auto bare = must(net::listen_on(must(os::parse_ip("127.0.0.1", 0))));
     near.endpoint = must(client_node->worker->connect("tcp://" + bare.address.to_string(), near));
     os::wait_readable(bare.socket.get(), std::chrono::seconds(30));
-    return must(tcp::Stream::adopt(must(os::accept_connection(bare.socket.get()))));
+    return must(net::Stream::adopt(must(os::accept_connection(bare.socket.get()))));
   }
 
-  bool hangs_up(tcp::Stream& stream) {
+  bool hangs_up(net::Stream& stream) {
     std::array<std::byte, 256> buffer;
     return run_until([&] { return get(stream, buffer).error != 0; });
   }
@@ -124,7 +124,7 @@ TEST_P(Tcp, a_server_of_another_protocol_or_version_is_named_as_such) {
                                         {"\x01", "another protocol"},
                                         {"farblock/2\r\n", "version"}}) {
     Recorder near;
-    tcp::Stream stream = intercept(near);
+    net::Stream stream = intercept(near);
     put(stream, bytes_of_text(greeting));
     EXPECT_TRUE(fails_with(near, Errc::kProtocol, words));
   }
@@ -137,13 +137,13 @@ TEST_P(Tcp, junk_ends_only_that_connection) {
                                         {8, tcp::kFramePayloadBytes + 1},
                                         {0, 0},
                                         {48, 100}}) {
-    tcp::Stream stream = dial();
+    net::Stream stream = dial();
     put(stream, bytes_of_text(tcp::kGreeting));
     put(stream, bytes_of(prefix));
     put(stream, test::random_bytes(1000, prefix.payload_bytes));
     EXPECT_TRUE(hangs_up(stream));
   }
-  tcp::Stream browser = dial();
+  net::Stream browser = dial();
   put(browser, bytes_of_text("GET / HTTP/1.1\r\n\r\n"));
   EXPECT_TRUE(hangs_up(browser));
   EXPECT_TRUE(requests.empty());
@@ -159,7 +159,7 @@ TEST_P(Tcp, a_malformed_batch_is_named_and_ends_the_connection) {
         {{{tcp::kBatchMarker, 16}, {tcp::kBatchMarker, 8}, {}}, "too large"},
         {{{tcp::kBatchMarker, 16}, {8, tcp::kPlacedPayloadBytes + 1}, {}}, "too large"}}) {
     Recorder near;
-    tcp::Stream stream = intercept(near);
+    net::Stream stream = intercept(near);
     put(stream, bytes_of_text(tcp::kGreeting));
     put(stream, std::as_bytes(std::span(prefixes)));
     EXPECT_TRUE(fails_with(near, Errc::kProtocol, words));
@@ -168,7 +168,7 @@ TEST_P(Tcp, a_malformed_batch_is_named_and_ends_the_connection) {
 
 TEST_P(Tcp, a_peer_that_says_nothing_is_dropped_at_the_deadline) {
   listen({.timeout = std::chrono::milliseconds(100)});
-  tcp::Stream stream = dial();
+  net::Stream stream = dial();
   EXPECT_TRUE(hangs_up(stream));
 }
 
@@ -178,8 +178,8 @@ TEST_P(Tcp, frames_and_batches_survive_being_cut_anywhere) {
   allow_zero_copy_send(spliced);
   const Region copy = client_node->zeros(70'000);
   const Region owned = server_node->zeros(70'000, Access::kReadWrite);
-  tcp::Stream near = intercept(client);
-  tcp::Stream far = dial();
+  net::Stream near = intercept(client);
+  net::Stream far = dial();
   std::size_t most_bytes = 1;
   const auto relay_until = [&](const std::function<bool()>& done) {
     return run_until([&] {

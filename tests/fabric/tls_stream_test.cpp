@@ -3,7 +3,7 @@
 #include <netinet/tcp.h>
 
 #include "fabric/fixture.h"
-#include "fabric/providers/tcp/tls.h"
+#include "fabric/providers/tcp/tls_handshake.h"
 
 namespace farblock::fabric::tcp {
 namespace {
@@ -19,9 +19,11 @@ class TlsStream : public ::testing::Test {
       accepted = os::Fd(accept4(listening.socket.get(), nullptr, nullptr, SOCK_NONBLOCK));
       return static_cast<bool>(accepted);
     }));
-    server.emplace(must(Stream::adopt(std::move(accepted))));
-    client.secure(std::make_unique<Tls>(client.fd(), clients_side, pool));
-    server->secure(std::make_unique<Tls>(server->fd(), servers_side, pool));
+    server.emplace(must(net::Stream::adopt(std::move(accepted))));
+    client.secure(std::make_unique<net::Tls>(client.fd(),
+                                             std::make_unique<TlsHandshake>(clients_side), pool));
+    server->secure(std::make_unique<net::Tls>(server->fd(),
+                                              std::make_unique<TlsHandshake>(servers_side), pool));
     bool client_ended = false;
     ASSERT_TRUE(test::eventually([&] {
       client_ended = client_ended || must(client.handshake());
@@ -32,7 +34,7 @@ class TlsStream : public ::testing::Test {
   /// Offers the rest of `data` to the client, and returns how much it took.
   std::size_t send_more() {
     iovec rest{data.data() + sent_bytes, data.size() - sent_bytes};
-    const IoResult io = client.send({&rest, rest.iov_len != 0 ? 1U : 0U});
+    const net::IoResult io = client.send({&rest, rest.iov_len != 0 ? 1U : 0U});
     EXPECT_EQ(io.error, 0);
     sent_bytes += io.size_bytes;
     return io.size_bytes;
@@ -42,7 +44,7 @@ class TlsStream : public ::testing::Test {
   void receive_more() {
     while (received_bytes < copy.size()) {
       iovec rest{copy.data() + received_bytes, copy.size() - received_bytes};
-      const IoResult io = server->receive({&rest, 1});
+      const net::IoResult io = server->receive({&rest, 1});
       receive_error = io.error;
       if (io.size_bytes == 0) return;
       received_bytes += io.size_bytes;
@@ -64,10 +66,10 @@ class TlsStream : public ::testing::Test {
   KeyRing ring;
   PskAuthenticator clients_side{"tcp", key_number(1)};
   PskAuthenticator servers_side{"tcp", ring};
-  ScratchPool pool;
-  const ListeningSocket listening = must(listen_on(must(os::parse_ip("127.0.0.1", 0))));
-  Stream client = must(Stream::connect(listening.address, std::nullopt));
-  std::optional<Stream> server;
+  net::ScratchPool pool;
+  const net::ListeningSocket listening = must(net::listen_on(must(os::parse_ip("127.0.0.1", 0))));
+  net::Stream client = must(net::Stream::connect(listening.address, std::nullopt));
+  std::optional<net::Stream> server;
 
   std::vector<std::byte> data = test::random_bytes(3 * kMiB + 5, 1);
   std::vector<std::byte> copy = std::vector<std::byte>(data.size());

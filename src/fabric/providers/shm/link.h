@@ -5,7 +5,7 @@
 
 #include "fabric/providers/shm/region.h"
 #include "fabric/providers/shm/ring.h"
-#include "fabric/providers/socket_set.h"
+#include "fabric/providers/socket_listener.h"
 
 namespace farblock::fabric::shm {
 
@@ -13,7 +13,7 @@ class ShmLink;
 
 /// Every poll reads the rings of the `polled` links. The other links have asked for a doorbell.
 struct PollGroup {
-  SocketSet sockets;
+  net::SocketSet sockets;
   Counters& counters;
   os::IntrusiveList<ShmLink> polled;
   os::IntrusiveList<ShmLink> unsubmitted;
@@ -22,7 +22,7 @@ struct PollGroup {
   bool check_sockets_soon = false;
 };
 
-class ShmLink final : public Link, private SocketSet::Member {
+class ShmLink final : public Link, private net::SocketSet::Member {
  public:
   /// If `channel` has no memory yet, the link waits for the peer's proof or hello.
   static Result<std::unique_ptr<Link>> start(PollGroup& group, std::shared_ptr<Channel> channel,

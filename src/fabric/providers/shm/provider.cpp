@@ -29,7 +29,7 @@ bool may_connect(const Incoming& peer, const LogCallback& on_log) {
 class ShmWorker final : public ProviderWorker {
  public:
   ShmWorker(os::Epoll epoll, LogCallback log)
-      : group_{SocketSet(std::move(epoll)), counters}, log_(std::move(log)) {}
+      : group_{net::SocketSet(std::move(epoll)), counters}, log_(std::move(log)) {}
 
   Result<std::unique_ptr<ProviderListener>> listen(const ProviderAddress& address,
                                                    OnIncoming on_incoming) override {

@@ -1,6 +1,6 @@
 #include "fabric/providers/tcp/link.h"
 
-#include "fabric/providers/tcp/tls.h"
+#include "fabric/providers/tcp/tls_handshake.h"
 #include "os/error.h"
 
 namespace farblock::fabric::tcp {
@@ -20,7 +20,7 @@ bool starts_a_part(const Frame& frame, std::size_t unsent_bytes) {
 
 }  // namespace
 
-TcpLink::TcpLink(PollGroup& group, Stream stream, State state, LinkEvents& events)
+TcpLink::TcpLink(PollGroup& group, net::Stream stream, State state, LinkEvents& events)
     : group_(group),
       events_(events),
       stream_(std::move(stream)),
@@ -28,7 +28,8 @@ TcpLink::TcpLink(PollGroup& group, Stream stream, State state, LinkEvents& event
       sender_(group.counters, group.pipes, stream_),
       receiver_(events, group.counters, group.receive_buffer.data(), group.scratch_pool) {
   if (PskAuthenticator* authenticator = events.authenticator()) {
-    stream_.secure(std::make_unique<Tls>(stream_.fd(), *authenticator, group.scratch_pool));
+    stream_.secure(std::make_unique<net::Tls>(
+        stream_.fd(), std::make_unique<TlsHandshake>(*authenticator), group.scratch_pool));
     state_ = std::min(state_, State::kHandshaking);
   }
   established_ = state_ == State::kOpen;
@@ -70,7 +71,7 @@ void TcpLink::report() {
   if (state_ == State::kOpen && stream_.holds_input()) receive();
   if (state_ != State::kOpen) return;
   if (send_error_ != 0) {
-    if (send_error_ == EFAULT) return fail(stream_error(EFAULT));
+    if (send_error_ == EFAULT) return fail(net::stream_error(EFAULT));
     if (receive()) return group_.to_report.add(to_report_);
     return fail(
         make_error(Errc::kDisconnected, "cannot send: {}", errno_error(send_error_).message));
@@ -119,7 +120,7 @@ void TcpLink::finish_connecting() {
   // A reset means that the connection was made, and what the peer sent first can still be read.
   const int number = stream_.error();
   if (number != 0 && number != ECONNRESET && number != EPIPE) {
-    return fail(connect_error(number, stream_.peer()));
+    return fail(net::connect_error(number, stream_.peer()));
   }
   if (!stream_.is_secure()) return open();
   state_ = State::kHandshaking;

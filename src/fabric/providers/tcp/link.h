@@ -3,7 +3,7 @@
 
 #include "fabric/provider.h"
 #include "fabric/providers/host.h"
-#include "fabric/providers/socket_set.h"
+#include "fabric/providers/socket_listener.h"
 #include "fabric/providers/tcp/receiver.h"
 #include "fabric/providers/tcp/sender.h"
 #include "os/intrusive_list.h"
@@ -19,11 +19,11 @@ class TcpLink;
 struct PollGroup {
   static constexpr unsigned kMaxPolled = 4;
 
-  SocketSet sockets;
+  net::SocketSet sockets;
   os::Mapping receive_buffer;
   Counters& counters;
-  ScratchPool scratch_pool;
-  SplicePipePool pipes;
+  net::ScratchPool scratch_pool;
+  net::SplicePipePool pipes;
   os::IntrusiveList<TcpLink> polled;
   os::IntrusiveList<TcpLink> unsent;     ///< These have frames for the next submit().
   os::IntrusiveList<TcpLink> to_report;  ///< These have events for the core.
@@ -31,12 +31,12 @@ struct PollGroup {
   std::uint64_t sleeps = 0;
 };
 
-class TcpLink final : public Link, private SocketSet::Member {
+class TcpLink final : public Link, private net::SocketSet::Member {
  public:
   enum class State : std::uint8_t { kConnecting, kHandshaking, kOpen, kFailed, kClosed };
 
   /// `state` is kConnecting, or kOpen for a stream that is connected.
-  TcpLink(PollGroup& group, Stream stream, State state, LinkEvents& events);
+  TcpLink(PollGroup& group, net::Stream stream, State state, LinkEvents& events);
   ~TcpLink() override { stop(); }
 
   [[nodiscard]] LinkLimits limits() const override {
@@ -77,7 +77,7 @@ class TcpLink final : public Link, private SocketSet::Member {
 
   PollGroup& group_;
   LinkEvents& events_;
-  Stream stream_;
+  net::Stream stream_;
   std::optional<os::ForkHook> fork_hook_{os::close_in_child(stream_.fd())};
   State state_;
   bool established_ = false;    // It has been open.

@@ -39,14 +39,14 @@ class TcpWorker final : public ProviderWorker {
  public:
   TcpWorker(os::Epoll epoll, os::Mapping buffer, const os::IpAddress& default_address,
             LogCallback log)
-      : group_{SocketSet(std::move(epoll)), std::move(buffer), counters},
+      : group_{net::SocketSet(std::move(epoll)), std::move(buffer), counters},
         default_address_(default_address),
         log_(std::move(log)) {}
 
   Result<std::unique_ptr<ProviderListener>> listen(const ProviderAddress& address,
                                                    OnIncoming on_incoming) override {
     if (!address.path.empty()) return not_an_address(address);
-    auto listening = listen_on(address.ip.value_or(default_address_));
+    auto listening = net::listen_on(address.ip.value_or(default_address_));
     FARBLOCK_TRY(listening);
     os::IpAddress bound = listening->address;
     if (bound.is_wildcard()) bound = with_port(outward_address(bound.family()), bound.port());
@@ -59,12 +59,13 @@ class TcpWorker final : public ProviderWorker {
                                         const std::optional<os::IpAddress>& source,
                                         LinkEvents& events) override {
     if (!address.ip) return not_an_address(address);
-    return link_over(Stream::connect(*address.ip, source), TcpLink::State::kConnecting, events);
+    return link_over(net::Stream::connect(*address.ip, source), TcpLink::State::kConnecting,
+                     events);
   }
 
   Result<std::unique_ptr<Link>> adopt(std::unique_ptr<Incoming> incoming,
                                       LinkEvents& events) override {
-    return link_over(Stream::adopt(std::move(static_cast<IncomingSocket&>(*incoming).socket)),
+    return link_over(net::Stream::adopt(std::move(static_cast<IncomingSocket&>(*incoming).socket)),
                      TcpLink::State::kOpen, events);
   }
 
@@ -102,7 +103,7 @@ class TcpWorker final : public ProviderWorker {
                 printable(address.path));
   }
 
-  Result<std::unique_ptr<Link>> link_over(Result<Stream> stream, TcpLink::State state,
+  Result<std::unique_ptr<Link>> link_over(Result<net::Stream> stream, TcpLink::State state,
                                           LinkEvents& events) {
     FARBLOCK_TRY(stream);
     return std::unique_ptr<Link>(new TcpLink(group_, std::move(*stream), state, events));

@@ -31,13 +31,13 @@ Error foreign_greeting(std::string_view text) {
                     ours ? "upgrade the older side" : "check the address and the port");
 }
 
-bool Receiver::receive(Stream& stream) {
+bool Receiver::receive(net::Stream& stream) {
   std::size_t total_bytes = 0;
   for (int reads = 0; reads < kReadsPerPoll && total_bytes < kBytesPerPoll && !error_; ++reads) {
     ReadPlan plan;
     plan_read(plan);
-    const IoResult io = stream.receive(std::span(plan.iovecs).first(plan.count));
-    if (io.error != 0) error_ = stream_error(io.error);
+    const net::IoResult io = stream.receive(std::span(plan.iovecs).first(plan.count));
+    if (io.error != 0) error_ = net::stream_error(io.error);
     if (io.size_bytes == 0) break;
     total_bytes += io.size_bytes;
     consume(plan, io.size_bytes);

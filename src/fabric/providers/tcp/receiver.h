@@ -5,9 +5,9 @@
 #include <optional>
 
 #include "fabric/provider.h"
-#include "fabric/providers/tcp/scratch_pool.h"
-#include "fabric/providers/tcp/stream.h"
 #include "fabric/providers/tcp/wire.h"
+#include "net/scratch_pool.h"
+#include "net/stream.h"
 
 namespace farblock::fabric::tcp {
 
@@ -19,11 +19,11 @@ class Receiver {
   static constexpr std::size_t kSharedBufferBytes = 256 * kKiB;
 
   Receiver(LinkEvents& events, Counters& counters, std::byte* shared_buffer,
-           ScratchPool& scratch_pool)
+           net::ScratchPool& scratch_pool)
       : events_(events), counters_(counters), buffer_(shared_buffer), spare_(scratch_pool) {}
 
   /// Reads a bounded amount and delivers its frames. Returns whether any bytes came.
-  bool receive(Stream& stream);
+  bool receive(net::Stream& stream);
   /// Set once the stream has ended or is malformed. Then receive() must not be called again.
   [[nodiscard]] const std::optional<Error>& error() const { return error_; }
 
@@ -66,8 +66,8 @@ class Receiver {
   std::size_t filled_bytes_ = 0;
   std::size_t kept_bytes_ = 0;  // Otherwise kept_ has the start of a frame, up to its head's end.
   Bytes batch_;                 // The heads of a batch that are still to be delivered.
-  ScratchPool::Buffer spare_;   // For a payload that has no payload_destination().
-  static_assert(kFramePayloadBytes <= ScratchPool::kBytes);
+  net::ScratchPool::Buffer spare_;  // For a payload that has no payload_destination().
+  static_assert(kFramePayloadBytes <= net::ScratchPool::kBytes);
   std::array<std::byte, sizeof(FramePrefix) + kMaxBatchHeadBytes> kept_;
   std::array<std::byte, kMaxBatchHeadBytes> batch_heads_;
   static_assert(kMaxFrameHeadBytes <= kMaxBatchHeadBytes);

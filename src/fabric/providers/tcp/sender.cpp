@@ -7,7 +7,7 @@
 
 namespace farblock::fabric::tcp {
 
-Sender::Sender(Counters& counters, SplicePipePool& pipes, Stream& stream)
+Sender::Sender(Counters& counters, net::SplicePipePool& pipes, net::Stream& stream)
     : counters_(counters), splicer_(pipes), stream_(stream) {
   copy_in(bytes_of_text(kGreeting));
 }
@@ -110,10 +110,10 @@ void Sender::close_batch() {
 
 int Sender::flush() {
   if (unsent_bytes() == 0) return stream_.holds_output() ? stream_.send({}).error : 0;
-  if (has_damage({&iovecs_[first_iovec_], end_iovec_ - first_iovec_})) return EFAULT;
+  if (net::has_damage({&iovecs_[first_iovec_], end_iovec_ - first_iovec_})) return EFAULT;
   close_batch();
   const std::uint64_t sent_before = sent_bytes_;
-  IoResult io;
+  net::IoResult io;
   for (bool full = false; !full && io.error == 0 && unsent_bytes() != 0;) {
     io = send_run(full);
   }
@@ -126,7 +126,7 @@ int Sender::flush() {
 }
 
 // Sends the longest run of leading iovecs that are all spliced or all copied.
-IoResult Sender::send_run(bool& full) {
+net::IoResult Sender::send_run(bool& full) {
   const bool is_spliced = spliced_[first_iovec_];
   std::size_t end = spliced_.none() ? end_iovec_ : first_iovec_ + 1;
   while (end < end_iovec_ && spliced_[end] == is_spliced) ++end;
@@ -136,7 +136,8 @@ IoResult Sender::send_run(bool& full) {
     full = splicer_.is_blocked();
     return *spliced;
   }
-  const IoResult io = end < end_iovec_ ? send_plain(stream_.fd(), run, true) : stream_.send(run);
+  const net::IoResult io =
+      end < end_iovec_ ? net::send_plain(stream_.fd(), run, true) : stream_.send(run);
   skip(io.size_bytes);
   full = first_iovec_ != end;
   return io;

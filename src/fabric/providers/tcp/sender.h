@@ -6,8 +6,8 @@
 #include <optional>
 
 #include "fabric/provider.h"
-#include "fabric/providers/tcp/splice_pipe_pool.h"
-#include "fabric/providers/tcp/stream.h"
+#include "net/splice_pipe_pool.h"
+#include "net/stream.h"
 #include "os/text/units.h"
 
 namespace farblock::fabric::tcp {
@@ -18,7 +18,7 @@ namespace farblock::fabric::tcp {
 class Sender {
  public:
   /// Queues the greeting. Borrows all three arguments.
-  Sender(Counters& counters, SplicePipePool& pipes, Stream& stream);
+  Sender(Counters& counters, net::SplicePipePool& pipes, net::Stream& stream);
 
   /// Returns kBusy if it is full. Room returns when all is sent and finished work is taken.
   Posted add(WorkId id, const Frame& frame);
@@ -70,12 +70,12 @@ class Sender {
   void close_batch();
   void copy_in(Bytes bytes);
   void add_iovec(std::byte* start, std::size_t size_bytes);
-  IoResult send_run(bool& full);
+  net::IoResult send_run(bool& full);
   void skip(std::size_t size_bytes);
 
   Counters& counters_;
-  SplicePipePool::Splicer splicer_;
-  Stream& stream_;
+  net::SplicePipePool::Splicer splicer_;
+  net::Stream& stream_;
   std::optional<bool> may_splice_;  // Decided at the first frame that allows it.
   std::optional<FrameBatch> batch_;
   std::bitset<kMaxIovecs> spliced_;

@@ -4,8 +4,8 @@
 
 #include <openssl/err.h>
 
-#include "fabric/providers/tcp/stream.h"
 #include "fabric/providers/tcp/wire.h"
+#include "net/stream.h"
 #include "os/error.h"
 #include "os/text/lists.h"
 
@@ -101,18 +101,18 @@ int TlsHandshake::find_key(SSL* ssl, const unsigned char* identity, std::size_t 
   return 1;
 }
 
-Result<> TlsHandshake::start() {
+Result<> TlsHandshake::start(net::TlsBio& buffers, net::SslPtr& created) {
   // Never freed: workers on other threads may outlive main().
   static SSL_CTX* const context = make_context();
-  ssl_.reset(context != nullptr ? SSL_new(context) : nullptr);
-  BIO* bio = ssl_ ? bio_.create_bio() : nullptr;
+  created.reset(context != nullptr ? SSL_new(context) : nullptr);
+  BIO* bio = created ? buffers.create_bio() : nullptr;
   if (bio == nullptr) {
     const std::string reason = openssl_reason();
     ERR_clear_error();
     return fail(Errc::kUnsupported, "OpenSSL cannot start TLS 1.3: {}; check its configuration",
                 reason);
   }
-  SSL* ssl = ssl_.get();
+  SSL* ssl = created.get();
   SSL_set_bio(ssl, bio, bio);
   SSL_set_app_data(ssl, this);
   if (!authenticator_.is_client()) {
@@ -129,13 +129,13 @@ Result<> TlsHandshake::start() {
 }
 
 // Returns whether enough has come to tell that the peer speaks TLS.
-Result<bool> TlsHandshake::check_first_bytes() {
-  if (bio_.in.empty()) return false;
-  const std::string_view text = text_of(bio_.in.bytes());
+Result<bool> TlsHandshake::check_first_bytes(net::TlsBio& bio) {
+  if (bio.in.empty()) return false;
+  const std::string_view text = text_of(bio.in.bytes());
   if (text.starts_with(kGreeting)) {
     if (authenticator_.is_client()) return fail(error_at_client(Mismatch::kKeyUnwanted));
     iovec line{const_cast<char*>(kKeyNeededLine.data()), kKeyNeededLine.size()};
-    send_plain(bio_.socket, {&line, 1});
+    net::send_plain(bio.socket, {&line, 1});
     return fail(error_at_listener(Mismatch::kKeyNeeded));
   }
   if (kGreeting.starts_with(text)) return false;
@@ -167,33 +167,33 @@ Error TlsHandshake::handshake_error() const {
   return make_error(Errc::kProtocol, "the TLS handshake failed: {}", openssl_reason());
 }
 
-Result<bool> TlsHandshake::advance() {
+Result<bool> TlsHandshake::advance(net::TlsBio& bio, net::SslPtr& ssl) {
   if (handshake_bytes_ == kMaxHandshakeBytes) {
     return fail(Errc::kProtocol, "the peer's TLS handshake is too long");
   }
-  bio_.flush();
-  handshake_bytes_ += bio_.fetch(kMaxHandshakeBytes - handshake_bytes_);
-  const bool first = authenticator_.is_client() && !ssl_;
-  if (!speaks_tls_) FARBLOCK_TRY(assign(speaks_tls_, check_first_bytes()));
+  bio.flush();
+  handshake_bytes_ += bio.fetch(kMaxHandshakeBytes - handshake_bytes_);
+  const bool first = authenticator_.is_client() && !ssl;
+  if (!speaks_tls_) FARBLOCK_TRY(assign(speaks_tls_, check_first_bytes(bio)));
   // OpenSSL gets no bytes that check_first_bytes() has not accepted yet.
-  if (speaks_tls_ || (first && bio_.in.empty())) {
-    if (!ssl_) FARBLOCK_TRY(start());
+  if (speaks_tls_ || (first && bio.in.empty())) {
+    if (!ssl) FARBLOCK_TRY(start(bio, ssl));
     ERR_clear_error();
-    bio_.wants_input = false;
-    const bool ended = SSL_do_handshake(ssl_.get()) == 1;
-    bio_.flush();
-    if (ended && key_ && SSL_session_reused(ssl_.get()) == 1) {
+    bio.wants_input = false;
+    const bool ended = SSL_do_handshake(ssl.get()) == 1;
+    bio.flush();
+    if (ended && key_ && SSL_session_reused(ssl.get()) == 1) {
       authenticator_.mark_authenticated(*key_);
       return true;
     }
-    if (ended || !bio_.wants_input) {
+    if (ended || !bio.wants_input) {
       const Error error = handshake_error();
       ERR_clear_error();
       return fail(error);
     }
   }
-  if (bio_.receive_error != 0 || bio_.send_error != 0) {
-    return fail(stream_error(bio_.receive_error != 0 ? bio_.receive_error : bio_.send_error));
+  if (bio.receive_error != 0 || bio.send_error != 0) {
+    return fail(net::stream_error(bio.receive_error != 0 ? bio.receive_error : bio.send_error));
   }
   return false;
 }

@@ -1,35 +1,28 @@
 // The TLS handshake: it sets up OpenSSL, finds the key, and explains a failure.
 #pragma once
 
-#include <openssl/ssl.h>
-
 #include "fabric/auth/psk_authenticator.h"
-#include "fabric/providers/tcp/tls_bio.h"
+#include "net/tls/tls.h"
 
 namespace farblock::fabric::tcp {
 
-using SslPtr = std::unique_ptr<SSL, decltype(&SSL_free)>;
-
-class TlsHandshake {
+class TlsHandshake final : public net::TlsHandshake {
  public:
-  /// Borrows its arguments. It creates `ssl`: at a listener, only once the client has sent TLS.
-  TlsHandshake(TlsBio& bio, SslPtr& ssl, PskAuthenticator& authenticator)
-      : bio_(bio), ssl_(ssl), authenticator_(authenticator) {}
+  /// Borrows the authenticator, and marks the peer as authenticated there.
+  explicit TlsHandshake(PskAuthenticator& authenticator) : authenticator_(authenticator) {}
 
-  /// Does not block. Returns true when it has finished and has marked the peer as authenticated.
-  Result<bool> advance();
+  /// At a listener, it creates `ssl` only once the client has sent TLS.
+  Result<bool> advance(net::TlsBio& bio, net::SslPtr& ssl) override;
 
  private:
   static int offer_key(SSL* ssl, const EVP_MD* hash, const unsigned char** identity,
                        std::size_t* identity_bytes, SSL_SESSION** session);
   static int find_key(SSL* ssl, const unsigned char* identity, std::size_t identity_bytes,
                       SSL_SESSION** session);
-  Result<> start();
-  Result<bool> check_first_bytes();
+  Result<> start(net::TlsBio& buffers, net::SslPtr& created);
+  Result<bool> check_first_bytes(net::TlsBio& bio);
   [[nodiscard]] Error handshake_error() const;
 
-  TlsBio& bio_;
-  SslPtr& ssl_;
   PskAuthenticator& authenticator_;
   bool speaks_tls_ = false;  // The peer's first bytes look like TLS.
   std::size_t handshake_bytes_ = 0;

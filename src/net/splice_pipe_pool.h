@@ -1,13 +1,13 @@
-// Hands pages to a socket with no copy, through pipes that a worker's links borrow.
+// Hands pages to a socket with no copy, through pipes that a worker's connections borrow.
 #pragma once
 
 #include <optional>
 #include <vector>
 
-#include "fabric/providers/tcp/stream.h"
+#include "net/stream.h"
 #include "os/fd.h"
 
-namespace farblock::fabric::tcp {
+namespace farblock::net {
 
 /// Thread: its worker's.
 class SplicePipePool {
@@ -17,7 +17,7 @@ class SplicePipePool {
   };
 
  public:
-  /// One link's use of the pool. It holds a pipe only while its socket is full.
+  /// One connection's use of the pool. It holds a pipe only while its socket is full.
   class Splicer {
    public:
     explicit Splicer(SplicePipePool& pool) : pool_(pool) {}
@@ -45,4 +45,4 @@ class SplicePipePool {
   bool forbidden_ = false;
 };
 
-}  // namespace farblock::fabric::tcp
+}  // namespace farblock::net

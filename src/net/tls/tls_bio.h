@@ -4,11 +4,11 @@
 
 #include <openssl/bio.h>
 
-#include "fabric/providers/tcp/scratch_pool.h"
+#include "net/scratch_pool.h"
 
-namespace farblock::fabric::tcp {
+namespace farblock::net {
 
-/// Thread: its link's. No call blocks.
+/// Thread: its connection's. No call blocks.
 struct TlsBio {
   /// Holds a buffer of the pool only while it is not empty.
   struct Queue {
@@ -44,4 +44,4 @@ struct TlsBio {
   bool wants_input = false;  ///< OpenSSL has asked for more than `in` held.
 };
 
-}  // namespace farblock::fabric::tcp
+}  // namespace farblock::net

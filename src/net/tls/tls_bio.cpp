@@ -1,8 +1,8 @@
-#include "fabric/providers/tcp/tls_bio.h"
+#include "net/tls/tls_bio.h"
 
-#include "fabric/providers/tcp/stream.h"
+#include "net/stream.h"
 
-namespace farblock::fabric::tcp {
+namespace farblock::net {
 
 BIO* TlsBio::create_bio() {
   static BIO_METHOD* const method = [] {
@@ -67,4 +67,4 @@ bool TlsBio::flush() {
   return out.empty();
 }
 
-}  // namespace farblock::fabric::tcp
+}  // namespace farblock::net

@@ -1,4 +1,4 @@
-// Large buffers that a worker's links borrow while they need one, so that an idle link holds none.
+// Large buffers that a worker's connections borrow only while they need one.
 #pragma once
 
 #include <algorithm>
@@ -8,7 +8,7 @@
 #include "os/memory/mapping.h"
 #include "os/text/units.h"
 
-namespace farblock::fabric::tcp {
+namespace farblock::net {
 
 /// Grows with the buffers in use, and shrinks when that load has passed. Thread: its worker's.
 class ScratchPool {
@@ -65,4 +65,4 @@ class ScratchPool {
   TimePoint next_trim_;
 };
 
-}  // namespace farblock::fabric::tcp
+}  // namespace farblock::net

@@ -1,4 +1,4 @@
-#include "fabric/providers/tcp/splice_pipe_pool.h"
+#include "net/splice_pipe_pool.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -9,11 +9,11 @@
 
 #include "os/text/units.h"
 
-namespace farblock::fabric::tcp {
+namespace farblock::net {
 namespace {
 
-// All of a user's pipes share 64 MiB by default. A link that gets no pipe copies, and a worker that
-// has met that limit asks for no more.
+// All of a user's pipes share 64 MiB by default. A connection that gets no pipe copies, and a
+// worker that has met that limit asks for no more.
 constexpr unsigned kMaxPipes = 4;
 constexpr int kPipeBytes = 256 * kKiB;
 
@@ -66,4 +66,4 @@ void SplicePipePool::Splicer::drop() {
   piped_bytes_ = 0;
 }
 
-}  // namespace farblock::fabric::tcp
+}  // namespace farblock::net

@@ -1,10 +1,10 @@
-#include "fabric/providers/tcp/tls.h"
+#include "net/tls/tls.h"
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <openssl/err.h>
 
-namespace farblock::fabric::tcp {
+namespace farblock::net {
 namespace {
 
 // Not whole pages, so that each record of a large buffer starts at another offset in its page.
@@ -16,9 +16,9 @@ constexpr std::size_t kRecordSlackBytes = 256;
 // AES-GCM is good for about 2^24 records under one key (RFC 8446, 5.5), which a disk reaches in
 // minutes, and OpenSSL does not count them. An update costs about as much as a few records.
 constexpr std::uint32_t kRecordsPerKey = 1U << 14;
-// After this much, the link's other work and other links get a turn.
+// After this much, the connection's other work and other connections get a turn.
 constexpr std::size_t kMaxEncryptedBytes = 2 * kMiB;
-// Eight records. To read more at once is no faster, and would keep other links waiting.
+// Eight records. To read more at once is no faster, and would keep other connections waiting.
 constexpr std::size_t kMaxFetchedBytes = 132 * kKiB;
 
 // Has the kernel send only full packets, from engage() until it is destroyed. Otherwise each buffer
@@ -155,4 +155,4 @@ IoResult Tls::receive(std::span<iovec> iovecs) {
   return {total_bytes};
 }
 
-}  // namespace farblock::fabric::tcp
+}  // namespace farblock::net

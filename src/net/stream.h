@@ -1,4 +1,4 @@
-// The byte stream under a tcp link. Nothing else reads or writes the socket.
+// The byte stream under a TCP connection. Nothing else reads or writes the socket.
 #pragma once
 
 #include <sys/uio.h>
@@ -9,7 +9,7 @@
 
 #include "os/socket/socket.h"
 
-namespace farblock::fabric::tcp {
+namespace farblock::net {
 
 /// With neither bytes nor an error, the call would have blocked.
 struct IoResult {
@@ -28,7 +28,7 @@ bool has_damage(std::span<const iovec> iovecs);
 
 class Tls;
 
-/// Thread: its link's. No call blocks.
+/// Thread: its connection's. No call blocks.
 class Stream {
  public:
   Stream(Stream&&) noexcept;
@@ -55,13 +55,15 @@ class Stream {
   IoResult send(std::span<iovec> iovecs);
   IoResult receive(std::span<iovec> iovecs);
   /// Whether it has taken bytes that the socket has not: send() again when fd() is writable.
-  [[nodiscard]] bool holds_output() const;
+  [[nodiscard]] bool holds_output() const { return tls_ && tls_holds_output(); }
   /// Whether receive() has more to give, though fd() may not be readable.
-  [[nodiscard]] bool holds_input() const;
+  [[nodiscard]] bool holds_input() const { return tls_ && tls_holds_input(); }
   void close();
 
  private:
   Stream(os::Fd socket, const os::IpAddress& peer);
+  [[nodiscard]] bool tls_holds_output() const;
+  [[nodiscard]] bool tls_holds_input() const;
 
   os::Fd socket_;
   os::IpAddress peer_;
@@ -81,4 +83,4 @@ struct ListeningSocket {
 
 Result<ListeningSocket> listen_on(const os::IpAddress& address);
 
-}  // namespace farblock::fabric::tcp
+}  // namespace farblock::net

@@ -1,15 +1,15 @@
-#include "fabric/providers/tcp/stream.h"
+#include "net/stream.h"
 
 #include <netinet/tcp.h>
 
 #include <algorithm>
 
-#include "fabric/providers/host.h"
-#include "fabric/providers/tcp/tls.h"
+#include "net/host.h"
+#include "net/tls/tls.h"
 #include "os/error.h"
 #include "os/memory/bus_guard.h"
 
-namespace farblock::fabric::tcp {
+namespace farblock::net {
 namespace {
 
 os::Fd open_socket(const os::IpAddress& address) {
@@ -93,8 +93,8 @@ bool Stream::peer_is_own_user_or_root() const {
 
 void Stream::secure(std::unique_ptr<Tls> tls) { tls_ = std::move(tls); }
 Result<bool> Stream::handshake() { return tls_->handshake(); }
-bool Stream::holds_output() const { return tls_ && tls_->holds_output(); }
-bool Stream::holds_input() const { return tls_ && tls_->holds_input(); }
+bool Stream::tls_holds_output() const { return tls_->holds_output(); }
+bool Stream::tls_holds_input() const { return tls_->holds_input(); }
 
 IoResult Stream::send(std::span<iovec> iovecs) {
   return tls_ ? tls_->send(iovecs) : send_plain(fd(), iovecs);
@@ -176,4 +176,4 @@ Result<ListeningSocket> listen_on(const os::IpAddress& address) {
   return listening;
 }
 
-}  // namespace farblock::fabric::tcp
+}  // namespace farblock::net
