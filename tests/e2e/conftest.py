@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pytest
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "nvme_host")
 
 import vhost_guest  # noqa: E402
 from harness import Lab  # noqa: E402
