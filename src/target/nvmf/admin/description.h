@@ -1,0 +1,45 @@
+// What a controller shows to its host.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "protocol/nvme/limits.h"
+#include "protocol/nvme/names.h"
+#include "target/nvmf/address.h"
+
+namespace farblock::target::nvmf {
+
+/// The facts that hold for a controller's whole life.
+struct ControllerInfo {
+  std::uint16_t id = 0;
+  TransportType transport = TransportType::kTcp;
+  std::string subsystem_nqn;   ///< nvme::kDiscoveryNqn makes it a discovery controller.
+  std::uint64_t identity = 0;  ///< The volume's.
+  std::uint32_t block_size_bytes = 512;
+  nvme::Uuid host_id{};
+  std::uint32_t keep_alive_ms = 0;                   ///< From the Connect command.
+  std::uint32_t max_io_queues = nvme::kMaxIoQueues;  ///< At least 1.
+
+  [[nodiscard]] bool is_discovery() const { return subsystem_nqn == nvme::kDiscoveryNqn; }
+};
+
+struct NamespaceState {
+  std::uint64_t size_bytes = 0;
+  bool write_protected = false;
+  bool optimized = true;  ///< The path's ANA state. Otherwise it is non-optimized.
+};
+
+/// One way to reach one subsystem.
+struct DiscoveryEntry {
+  enum class Tls : std::uint8_t { kNone, kOffered, kRequired };
+
+  std::string subsystem_nqn;  ///< nvme::kDiscoveryNqn for a port of the discovery service itself.
+  TransportType transport = TransportType::kTcp;
+  std::uint16_t port_id = 0;
+  std::string host;  ///< A numeric IPv4 or IPv6 address, and no wildcard.
+  std::uint16_t port = 0;
+  Tls tls = Tls::kNone;  ///< Unless it is kNone, `nvme connect-all` connects with TLS.
+};
+
+}  // namespace farblock::target::nvmf
