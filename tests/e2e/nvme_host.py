@@ -144,7 +144,7 @@ class Queue:
         return done
 
     def pack(self, pdu: Pdu, **wrong: int) -> bytes:
-        return pdu.pack(*self.digests, self.alignment, **wrong)
+        return pdu.pack(self.digests[0], self.digests[1], self.alignment, **wrong)
 
     def send(self, what: Pdu | bytes) -> None:
         try:
