@@ -7,11 +7,37 @@
 #include "farblock/fabric.h"
 #include "os/error.h"
 #include "os/socket/socket.h"
+#include "target/nvmf/address.h"
 
 namespace farblock::service {
 namespace {
 
+using NvmeAddress = target::nvmf::Address;
+
+Result<bool> is_exposed_to_nvme_hosts(const std::string& address) {
+  const auto parsed = NvmeAddress::parse(address);
+  FARBLOCK_TRY(parsed);
+  // For rdma_cm, a loopback address stands for every device.
+  if (parsed->transport == target::nvmf::TransportType::kRdma) return true;
+  const auto local = os::is_loopback_only(parsed->host);
+  FARBLOCK_TRY(local);
+  return !*local;
+}
+
+void log_nvme_protection(target::nvmf::TransportType transport, bool has_key,
+                         const LogCallback& sink) {
+  if (transport == target::nvmf::TransportType::kRdma) {
+    log(sink, LogLevel::kInfo, "nvme+rdma {} does not encrypt",
+        has_key ? "authenticates with DH-HMAC-CHAP but" : "has no key to authenticate with, and");
+  } else if (has_key) {
+    log(sink, LogLevel::kInfo,
+        "nvme+tcp authenticates with TLS 1.3, which encrypts, or with DH-HMAC-CHAP, which does "
+        "not");
+  }
+}
+
 Result<bool> is_exposed(const std::string& address) {
+  if (NvmeAddress::is_meant(address)) return is_exposed_to_nvme_hosts(address);
   const auto parsed = fabric::Address::parse(address);
   FARBLOCK_TRY(parsed);
   const fabric::Capabilities provider = fabric::capabilities_of(parsed->scheme);
@@ -56,6 +82,12 @@ void log_protection(const std::vector<std::string>& addresses, bool has_key,
   for (const std::string& text : addresses) {
     if (!has_key && is_exposed(text).value_or(false)) {
       log(sink, LogLevel::kWarning, "there is no key: whoever can reach {} gets in", text);
+    }
+    if (const auto nvme = NvmeAddress::parse(text)) {
+      if (seen.insert(scheme_of(nvme->transport)).second) {
+        log_nvme_protection(nvme->transport, has_key, sink);
+      }
+      continue;
     }
     const std::string scheme = fabric::Address::parse(text).value_or(fabric::Address{}).scheme;
     if (!seen.insert(scheme).second) continue;

@@ -9,6 +9,8 @@
 #include "os/text/lists.h"
 #include "service/config/exposure.h"
 #include "service/config/keys.h"
+#include "service/config/nvme_settings.h"
+#include "target/nvmf/address.h"
 
 namespace farblock::service {
 namespace {
@@ -23,6 +25,10 @@ const char* wildcard_address() {
 }
 
 Result<Value> read_listener(Value value) {
+  if (target::nvmf::Address::is_meant(value.text())) {
+    FARBLOCK_TRY(target::nvmf::Address::parse(value.text()));
+    return value;
+  }
   FARBLOCK_TRY(assign(value.scalar, resolve_address(value, value.text())));
   FARBLOCK_TRY(fabric::Address::parse(value.text()));
   return value;
@@ -60,6 +66,7 @@ class TargetSettingsBuilder {
       return fail(added.error(), "{}", doca_location_);
     }
     FARBLOCK_TRY(finish_volumes());
+    FARBLOCK_TRY(finish_nvme_access(settings_, settings_.listen, has_file));
     return std::move(settings_);
   }
 

@@ -8,7 +8,7 @@ namespace farblock::service {
 
 struct TargetSettings : ServedVolumes {
   ProcessSettings process;
-  std::vector<std::string> listen;  ///< Fabric addresses.
+  std::vector<std::string> listen;  ///< Fabric addresses, and those of nvmf::Address.
 };
 
 void declare_target_flags(SettingTable& flags, Invocation& into);

@@ -8,6 +8,7 @@
 #include <filesystem>
 
 #include "protocol/native/control.h"
+#include "service/config/nvme_settings.h"
 
 namespace farblock::service {
 namespace {
@@ -57,9 +58,13 @@ Result<> refuse_spec_as_path(const Value& value, const std::string& path) {
 
 // Empty lists would look like a closed volume and give an open one.
 Result<> refuse_empty_lists(const Value& table, const exports::Rights& rights) {
-  if (!rights.empty()) return {};
   for (const Entry& field : table.fields) {
-    if (field.name != "readers" && field.name != "writers") continue;
+    if (field.name == "hosts" && field.values.empty()) {
+      return fail(Errc::kInvalidArgument,
+                  "{}: hosts: the list is empty; name a host's NQN, or leave the list out",
+                  field.line);
+    }
+    if (!rights.empty() || (field.name != "readers" && field.name != "writers")) continue;
     return fail(Errc::kInvalidArgument,
                 "{}: {}: the volume lists nobody; name a key, or leave the lists out to let every "
                 "key in",
@@ -155,12 +160,15 @@ Result<VolumeSettings> read_volume(const Value& value) {
     if (part.starts_with("readers=") || part.starts_with("writers=")) {
       auto& names = part.starts_with("readers") ? volume.rights.readers : volume.rights.writers;
       FARBLOCK_TRY(read_key_names(part.substr(part.find('=') + 1), names));
+    } else if (is_nvme_option(part)) {
+      FARBLOCK_TRY(read_nvme_option(part, volume.nvme));
     } else {
       parts.push_back(part);
     }
   }
   if (parts.empty()) parts.emplace_back();
-  FARBLOCK_TRY(assign(volume.spec, volume::parse_spec(parts, "readers=KEY+KEY, writers=KEY+KEY")));
+  constexpr const char* kOwnOptions = "nqn=NQN, hosts=NQN+NQN, readers=KEY+KEY, writers=KEY+KEY";
+  FARBLOCK_TRY(assign(volume.spec, volume::parse_spec(parts, kOwnOptions)));
   FARBLOCK_TRY(resolve_paths(value, volume.spec));
   return volume;
 }
@@ -175,6 +183,7 @@ Result<VolumeSettings> read_volume_table(const Value& table, const SettingTable&
   settings.text("readers", volume.rights.readers, "KEY");
   settings.text("writers", volume.rights.writers, "KEY");
   spec.declare_options(settings);
+  declare_nvme_keys(settings, volume.nvme);
   FARBLOCK_TRY(settings.store(table.fields, &outer));
   if (volume.name.empty()) {
     return fail(Errc::kInvalidArgument, "{}: it has no name; add name = \"NAME\"", table.location);

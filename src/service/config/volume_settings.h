@@ -16,6 +16,7 @@ struct VolumeSettings {
   volume::Spec spec;
   exports::Rights rights;
   std::string location;  ///< Where it was given, for errors.
+  target::NvmeAccess nvme;
 };
 
 /// What a daemon serves, and to whom. A bridge has no keys and no lists.
@@ -62,7 +63,7 @@ class SpecKeys {
   std::vector<Given> options_;
 };
 
-/// Reads NAME=SPEC, where SPEC may also have the options readers=A+B and writers=A+B.
+/// Reads NAME=SPEC, where SPEC may also have the options readers=, writers=, nqn= and hosts=.
 Result<VolumeSettings> read_volume(const Value& value);
 
 /// Reads a [[volume]] table. An error starts with its location.

@@ -38,9 +38,16 @@ std::map<std::string_view, const VolumeSettings*> volumes_by_name(const ServedVo
   return volumes;
 }
 
-// Returns a test of whether `old` gives some key a right to a volume that `wanted` does not.
+target::NvmeAccess nvme_access_of(const target::AccessConfig& access, const std::string& volume) {
+  const auto found = access.nvme.find(volume);
+  return found == access.nvme.end() ? target::NvmeAccess() : found->second;
+}
+
+// Returns a test of whether `old` gives some key a right to a volume that `wanted` does not, or
+// would show it to NVMe hosts in another way.
 auto allows_more(const target::AccessConfig& old, const target::AccessConfig& wanted) {
   return [&old, &wanted, before = old.acl(), after = wanted.acl()](const std::string& volume) {
+    if (nvme_access_of(old, volume) != nvme_access_of(wanted, volume)) return true;
     if (old.keys.empty()) return !wanted.keys.empty();
     return std::ranges::any_of(old.keys, [&](const NamedKey& named) {
       const bool stays = wanted.admits(named.key, named.name);
@@ -254,6 +261,12 @@ Result<> VolumeSet::refuse_new_rights(const VolumeSettings& volume,
                 "reload first",
                 volume.location, volume.name, to_string(served), key.name);
   }
+  if (volume.nvme != nvme_access_of(access_, volume.name)) {
+    return fail(Errc::kBusy,
+                "{} {}: it is still {}, which the new nqn or hosts would apply to; remove the "
+                "volume and reload first",
+                volume.location, volume.name, to_string(served));
+  }
   return {};
 }
 
@@ -407,9 +420,13 @@ bool VolumeSet::replace_access(const target::AccessConfig& wanted, const SetAcce
   for (const auto& [name, rights] : wanted.rights) {
     const auto old = access_.rights.find(name);
     if (old == access_.rights.end()) continue;
-    if (old->second.readers != rights.readers || old->second.writers != rights.writers) {
+    const target::NvmeAccess before = nvme_access_of(access_, name);
+    const target::NvmeAccess after = nvme_access_of(wanted, name);
+    if (old->second.readers != rights.readers || old->second.writers != rights.writers ||
+        before.hosts != after.hosts) {
       changes.note("changed who may use " + name);
     }
+    if (before.nqn != after.nqn) changes.note("changed the NQN of " + name);
   }
   access_ = wanted;
   return true;
