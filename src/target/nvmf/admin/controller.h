@@ -72,7 +72,7 @@ class Controller {
   enum class Shutdown : std::uint8_t { kNone, kStarted, kComplete, kFailed };
 
   nvme::Reply execute(const nvme::Command& command);
-  nvme::Reply get_property(const nvme::Command& command) const;
+  [[nodiscard]] nvme::Reply get_property(const nvme::Command& command) const;
   nvme::Reply set_property(const nvme::Command& command);
   void configure(std::uint32_t value);
   void reset();
@@ -80,9 +80,9 @@ class Controller {
   [[nodiscard]] std::uint32_t status() const;
   nvme::Reply identify(const nvme::Command& command);
   nvme::Reply get_log_page(const nvme::Command& command);
+  std::vector<std::byte> log_page(std::uint8_t log_id, const nvme::Command& command);
   nvme::Reply abort(const nvme::Command& command);
-  void look_at_namespace();
-  std::vector<DiscoveryEntry> look_at_discovery();
+  void look();
   void report_notices();
 
   const ControllerInfo info_;
@@ -98,7 +98,7 @@ class Controller {
   bool has_looked_ = false;  // The members below describe what the owner showed last.
   NamespaceState namespace_;
   bool namespace_changed_ = false;  // Since the host last read the list of changed namespaces.
-  std::uint64_t discovery_hash_ = 0;
+  std::vector<DiscoveryEntry> discovery_;
   std::uint64_t change_count_ = 1;  // Of the ANA log page or the discovery log page.
 };
 

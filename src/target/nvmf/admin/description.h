@@ -40,6 +40,8 @@ struct DiscoveryEntry {
   std::string host;  ///< A numeric IPv4 or IPv6 address, and no wildcard.
   std::uint16_t port = 0;
   Tls tls = Tls::kNone;  ///< Unless it is kNone, `nvme connect-all` connects with TLS.
+
+  bool operator==(const DiscoveryEntry&) const = default;
 };
 
 }  // namespace farblock::target::nvmf

@@ -38,7 +38,7 @@ class Notices {
   std::optional<Report> take_report(std::uint32_t enabled);
 
  private:
-  enum class State : std::uint8_t { kNone, kRaised, kReported, kRaisedAgain };
+  enum class State : std::uint8_t { kNone, kRaised, kReported };
 
   std::vector<nvme::Command> requests_;
   std::array<State, 3> states_{};  // By Notice.
