@@ -91,6 +91,15 @@ bool Stream::peer_is_own_user_or_root() const {
          os::is_own_user_or_root(os::tcp_peer_user(*own, peer_));
 }
 
+void Stream::fail_after_silence(std::chrono::milliseconds timeout) const {
+  constexpr std::int64_t kLongestMs = 3'600'000;
+  const int timeout_ms = static_cast<int>(std::min<std::int64_t>(timeout.count(), kLongestMs));
+  set_option(socket_, SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(socket_, IPPROTO_TCP, TCP_KEEPIDLE, std::max(timeout_ms / 3000, 1));
+  set_option(socket_, IPPROTO_TCP, TCP_KEEPINTVL, std::max(timeout_ms / 6000, 1));
+  set_option(socket_, IPPROTO_TCP, TCP_USER_TIMEOUT, timeout_ms);
+}
+
 void Stream::secure(std::unique_ptr<Tls> tls) { tls_ = std::move(tls); }
 Result<bool> Stream::handshake() { return tls_->handshake(); }
 bool Stream::tls_holds_output() const { return tls_->holds_output(); }

@@ -3,6 +3,7 @@
 
 #include <sys/uio.h>
 
+#include <chrono>
 #include <memory>
 #include <optional>
 #include <span>
@@ -45,6 +46,10 @@ class Stream {
   [[nodiscard]] int error() const;
   /// Whether the peer is a process of this machine that runs as our user or as root.
   [[nodiscard]] bool peer_is_own_user_or_root() const;
+
+  /// Has the kernel probe an idle peer, and end the stream if the peer has acknowledged nothing, or
+  /// has had no room for our bytes, for about this long.
+  void fail_after_silence(std::chrono::milliseconds timeout) const;
 
   /// Sends all bytes through `tls`. Call handshake() until it returns true, before any I/O.
   void secure(std::unique_ptr<Tls> tls);

@@ -6,9 +6,6 @@
 namespace farblock::fabric::tcp {
 namespace {
 
-// Leaving the epoll set and coming back costs two system calls, so only a busy link does it.
-constexpr unsigned kEventsToStartPolling = 4;
-
 // A long batch leaves in parts, so that the peer works on one while we prepare the next. A part
 // should fit one of the kernel's packets, which hold a little less than 64 KiB.
 constexpr std::size_t kPartBytes = 63 * kKiB;
@@ -103,9 +100,7 @@ bool TcpLink::poll() {
   const std::size_t unsent_bytes = sender_.unsent_bytes();
   if (blocked_) flush();
   const bool sent = sender_.unsent_bytes() != unsent_bytes;
-  const bool worked = receive() || sent;
-  worked_ |= worked;
-  return worked;
+  return receive() || sent;
 }
 
 void TcpLink::on_ready(std::uint32_t events) {
@@ -113,7 +108,9 @@ void TcpLink::on_ready(std::uint32_t events) {
   if (state_ == State::kHandshaking) return continue_handshake();
   if ((events & EPOLLOUT) != 0) flush();
   if ((events & ~EPOLLOUT) != 0) receive();
-  start_polling_if_busy();
+  if (state_ == State::kOpen && group_.busy.becomes_polled(busy_)) {
+    group_.sockets.forget(*this, stream_.fd());
+  }
 }
 
 void TcpLink::finish_connecting() {
@@ -142,28 +139,13 @@ void TcpLink::open() {
   group_.to_report.add(to_report_);
 }
 
-void TcpLink::start_polling_if_busy() {
-  if (std::exchange(sleeps_, group_.sleeps) != group_.sleeps) events_awake_ = 0;
-  if (++events_awake_ < kEventsToStartPolling || state_ != State::kOpen ||
-      group_.polled_count == PollGroup::kMaxPolled) {
-    return;
-  }
-  group_.sockets.forget(*this, stream_.fd());
-  group_.polled.add(polled_);
-  ++group_.polled_count;
-  worked_ = true;
-}
-
-bool TcpLink::stop_polling() {
-  polled_.unlink();
-  --group_.polled_count;
-  events_awake_ = 0;
+bool TcpLink::watch_again() {
   watch();
   return state_ == State::kOpen;
 }
 
 void TcpLink::watch() {
-  if (polled_.linked() || state_ > State::kOpen) return;
+  if (busy_.is_polled() || state_ > State::kOpen) return;
   std::uint32_t events = EPOLLIN;
   if (blocked_ || state_ == State::kConnecting) events |= EPOLLOUT;
   if (auto watched = group_.sockets.watch(*this, stream_.fd(), events); !watched) {
@@ -196,8 +178,7 @@ void TcpLink::close() {
 }
 
 void TcpLink::stop() {
-  if (polled_.linked()) --group_.polled_count;
-  polled_.unlink();
+  group_.busy.remove(busy_);
   group_.sockets.forget(*this, stream_.fd());
 }
 

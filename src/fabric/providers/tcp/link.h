@@ -6,6 +6,7 @@
 #include "fabric/providers/socket_listener.h"
 #include "fabric/providers/tcp/receiver.h"
 #include "fabric/providers/tcp/sender.h"
+#include "net/busy_sockets.h"
 #include "os/intrusive_list.h"
 #include "os/memory/mapping.h"
 #include "os/process/fork.h"
@@ -14,21 +15,15 @@ namespace farblock::fabric::tcp {
 
 class TcpLink;
 
-/// A few busy links are `polled`: every poll reads their sockets. They are out of the epoll set,
-/// where each arriving packet would cost a wake-up call.
 struct PollGroup {
-  static constexpr unsigned kMaxPolled = 4;
-
   net::SocketSet sockets;
   os::Mapping receive_buffer;
   Counters& counters;
   net::ScratchPool scratch_pool;
   net::SplicePipePool pipes;
-  os::IntrusiveList<TcpLink> polled;
+  net::BusySockets<TcpLink> busy;
   os::IntrusiveList<TcpLink> unsent;     ///< These have frames for the next submit().
   os::IntrusiveList<TcpLink> to_report;  ///< These have events for the core.
-  unsigned polled_count = 0;
-  std::uint64_t sleeps = 0;
 };
 
 class TcpLink final : public Link, private net::SocketSet::Member {
@@ -55,12 +50,9 @@ class TcpLink final : public Link, private net::SocketSet::Member {
     if (!blocked_) flush();
   }
   void report();
-  /// This and the next two are only for a polled link. Returns whether anything happened.
+  // For net::BusySockets, which describes them.
   bool poll();
-  /// Returns whether it has moved no byte since the last call.
-  bool was_idle() { return !std::exchange(worked_, false); }
-  /// Puts the socket back into the epoll set. Returns false if that made the link fail.
-  bool stop_polling();
+  bool watch_again();
 
  private:
   void on_ready(std::uint32_t events) override;
@@ -70,7 +62,6 @@ class TcpLink final : public Link, private net::SocketSet::Member {
   void report_finished();
   bool receive();
   void flush();
-  void start_polling_if_busy();
   void watch();
   void fail(Error error);
   void stop();
@@ -83,11 +74,8 @@ class TcpLink final : public Link, private net::SocketSet::Member {
   bool established_ = false;    // It has been open.
   bool owes_writable_ = false;  // A post has returned kBusy.
   bool blocked_ = false;        // The socket took less than we had.
-  bool worked_ = false;
-  int send_error_ = 0;         // Reported once all that has arrived is delivered.
-  unsigned events_awake_ = 0;  // Socket events since the worker last slept.
-  std::uint64_t sleeps_ = 0;   // PollGroup::sleeps at the last of those.
-  os::IntrusiveList<TcpLink>::Entry polled_{this};
+  int send_error_ = 0;          // Reported once all that has arrived is delivered.
+  net::BusySockets<TcpLink>::Entry busy_{*this};
   os::IntrusiveList<TcpLink>::Entry unsent_{this};
   os::IntrusiveList<TcpLink>::Entry to_report_{this};
   Sender sender_;

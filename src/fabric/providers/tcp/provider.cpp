@@ -11,11 +11,6 @@ namespace farblock::fabric {
 namespace tcp {
 namespace {
 
-// While links are polled, a quiet epoll set is checked only once in this many polls.
-constexpr unsigned kPollsPerSocketCheck = 16;
-// The set counts as quiet after this many checks that found nothing.
-constexpr unsigned kChecksUntilQuiet = 256;
-
 os::IpAddress loopback(int family) {
   return *os::parse_ip(family == AF_INET6 ? "::1" : "127.0.0.1", 0);
 }
@@ -76,22 +71,13 @@ class TcpWorker final : public ProviderWorker {
   bool poll() override {
     bool worked = !group_.to_report.empty();
     group_.to_report.drain([](TcpLink& link) { link.report(); });
-    group_.polled.for_each([&](TcpLink& link) { worked |= link.poll(); });
-    if (should_check_sockets()) {
-      const bool found = group_.sockets.dispatch();
-      empty_checks_ = found ? 0 : std::min(empty_checks_ + 1, kChecksUntilQuiet);
-      worked |= found;
-    }
-    return worked;
+    return group_.busy.poll(group_.sockets) || worked;
   }
 
   bool arm() override {
     if (!group_.to_report.empty() || !group_.unsent.empty()) return false;
-    ++group_.sleeps;
     group_.scratch_pool.trim(now());
-    bool failed = false;
-    group_.polled.for_each([&](TcpLink& link) { failed |= !link.stop_polling(); });
-    return !failed;
+    return group_.busy.arm();
   }
 
   [[nodiscard]] int fd() const override { return shared_epoll()->fd(); }
@@ -109,24 +95,9 @@ class TcpWorker final : public ProviderWorker {
     return std::unique_ptr<Link>(new TcpLink(group_, std::move(*stream), state, events));
   }
 
-  bool should_check_sockets() {
-    if (group_.polled.empty()) return true;
-    if (const TimePoint time = now(); time != tick_) {
-      tick_ = time;
-      group_.polled.for_each([](TcpLink& link) {
-        if (link.was_idle()) link.stop_polling();
-      });
-      return true;
-    }
-    return empty_checks_ < kChecksUntilQuiet || ++polls_ % kPollsPerSocketCheck == 0;
-  }
-
   PollGroup group_;
   os::IpAddress default_address_;
   LogCallback log_;
-  TimePoint tick_;
-  unsigned polls_ = 0;
-  unsigned empty_checks_ = 0;
 };
 
 class TcpDomain final : public ProviderDomain {
