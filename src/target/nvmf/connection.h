@@ -73,6 +73,8 @@ class Connection {
                                             std::shared_ptr<exports::StagingQuota> staging) = 0;
 
   [[nodiscard]] bool is_closing() const { return closing_; }
+  /// False if the host has turned the submission queue's flow control off.
+  [[nodiscard]] bool tells_head() const { return tells_head_; }
   void on_secured(TlsPeer peer);
   /// `data` has at most nvme::kMaxParameterBytes, and is valid during the call.
   void on_command(const nvme::Command& command, Bytes data);

@@ -7,6 +7,7 @@
 
 #include "export/io_executor.h"
 #include "protocol/nvme/nvm_command.h"
+#include "protocol/nvme/status_text.h"
 #include "target/nvmf/connection.h"
 #include "target/nvmf/server.h"
 
@@ -75,6 +76,8 @@ class IoQueue final : public IoPath, private exports::IoExecutor<IoQueue<Link>, 
     request->length_bytes = decoded.length_bytes;
     this->admit(*request,
                 request->status == nvme::Status::kSuccess ? Errc::kOk : Errc::kInvalidArgument);
+    if (request->status != nvme::Status::kSuccess) [[unlikely]]
+      explain_status(*request);
     if (decoded.operation == block::Op::kDiscard) [[unlikely]] {
       keep_other_ranges(*request, command, data);
     }
@@ -88,6 +91,7 @@ class IoQueue final : public IoPath, private exports::IoExecutor<IoQueue<Link>, 
     if (!this->is_open()) return;
     request.status = status;
     request.result = Errc::kIo;
+    explain_status(request);
     this->execute(request, {});
   }
 
@@ -119,6 +123,10 @@ class IoQueue final : public IoPath, private exports::IoExecutor<IoQueue<Link>, 
     if (access == WriteAccess::kGranted) this->allow_writes();
     start_waiting();
     link_.wake();
+  }
+
+  [[gnu::noinline]] void explain_status(Request& request) {
+    this->log_cause(request, nvme::explain(request.status));
   }
 
   [[gnu::noinline]] void close_for_overrun() {
