@@ -10,6 +10,7 @@ import math
 import os
 import re
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -23,6 +24,9 @@ NQN = "nqn.2016-06.io.spdk:bench"
 BLOCK_BYTES = 512
 # Beside the disk, for SPDK's pools.
 POOLS_MIB = 512
+# Only for SPDK's own target. To farblock, a host that leaves without a shutdown has lost its claim.
+NO_SHUTDOWN = "--no-shst-notification"
+DIGESTS = ("--enable-tcp-hdgst", "--enable-tcp-ddgst")
 
 # For each of SPDK's subsystems, the RPC methods that set it up, and their parameters.
 Calls = dict[str, dict[str, dict[str, object]]]
@@ -60,6 +64,11 @@ def _program(name: str) -> tuple[Path, dict[str, str]]:
     if not path.exists():
         raise Unavailable(f"{path} is missing; set SPDK_DIR to a built SPDK tree")
     return path, {"LD_LIBRARY_PATH": f"{tree}/build/lib:{tree}/dpdk/build/lib"}
+
+
+def require() -> None:
+    """Raises Unavailable if there is no spdk_nvme_perf."""
+    _program("spdk_nvme_perf")
 
 
 def _start(rig: Rig, name: str, calls: Calls, memory_mib: int, *flags: object) -> Server:
@@ -137,14 +146,14 @@ def _give_huge_pages(server: Server) -> None:
               "Linux 6.1, CAP_SYS_NICE and DPDK 22.11", file=sys.stderr)
 
 
-def _perf_command(rig: Rig, port: str, load: Load) -> list[object]:
+def _perf_command(rig: Rig, port: str, load: Load, *flags: object) -> list[object]:
     # With a TCP address it leaves PCI alone.
     return [_program("spdk_nvme_perf")[0], "--no-huge", "--hugemem-size", 256,
             "--core-mask", hex(1 << rig.client_cpu), "--transport",
             f"trtype:TCP adrfam:IPv4 traddr:127.0.0.1 trsvcid:{port} subnqn:{NQN}",
-            "--default-sock-impl", "posix", "--no-shst-notification",
+            "--default-sock-impl", "posix",
             "--io-pattern", load.pattern, "--io-size", load.io_bytes, "--io-depth", load.depth,
-            "--time", math.ceil(rig.seconds) + 60]
+            "--time", math.ceil(rig.seconds) + 60, *flags]
 
 
 def target(rig: Rig, settings: Settings, file: Path | None = None) -> Service:
@@ -155,7 +164,7 @@ def target(rig: Rig, settings: Settings, file: Path | None = None) -> Service:
                         _aligning_mib((0 if file else rig.size_bytes // MIB) + POOLS_MIB))
         server.wait_for_port(port)
         fill = Load("read" if file else "write", 128 * 1024, 8)
-        rig.run([*_perf_command(rig, str(port), fill),
+        rig.run([*_perf_command(rig, str(port), fill, NO_SHUTDOWN),
                  "--number-ios", rig.size_bytes // fill.io_bytes], rig.client_cpu, env)
         _give_huge_pages(server)
         return Service(server, str(port))
@@ -163,10 +172,27 @@ def target(rig: Rig, settings: Settings, file: Path | None = None) -> Service:
     return rig.keep((settings, file), start)
 
 
-def nvme_tcp(rig: Rig, load: Load, file: Path | None = None) -> Sample:
-    command = _perf_command(rig, target(rig, best_settings(load), file).address, load)
-    done = rig.watch(["stdbuf", "--output=L", *command, "--enable-sw-latency-tracking"],
-                     lambda client: "Launching workers" in client.output(), rig.client_cpu,
+def _is_working(client: Server) -> bool:
+    return "Launching workers" in client.output()
+
+
+def start_host(rig: Rig, port: str, load: Load) -> Server:
+    """spdk_nvme_perf at work on the subsystem NQN, with no keep-alive. SIGINT ends it."""
+    client = rig.start(["stdbuf", "--output=L", *_perf_command(rig, port, load, "--keepalive", 0)],
+                       rig.client_cpu, _program("spdk_nvme_perf")[1])
+    client.wait_until(lambda: _is_working(client))
+    return client
+
+
+def nvme_tcp(rig: Rig, load: Load, file: Path | None = None, flags: Sequence[str] = ()) -> Sample:
+    """spdk_nvme_perf, with these `flags`, on SPDK's target."""
+    return perf(rig, target(rig, best_settings(load), file).address, load, NO_SHUTDOWN, *flags)
+
+
+def perf(rig: Rig, port: str, load: Load, *flags: object) -> Sample:
+    """spdk_nvme_perf on the subsystem NQN of any target."""
+    command = _perf_command(rig, port, load, "--enable-sw-latency-tracking", *flags)
+    done = rig.watch(["stdbuf", "--output=L", *command], _is_working, rig.client_cpu,
                      _program("spdk_nvme_perf")[1])
     found = re.search(r"^Total +: +([\d.]+)", done.output, re.MULTILINE)
     p99 = re.search(r"^ *99\.0+% +: +([\d.]+)us", done.output, re.MULTILINE)
