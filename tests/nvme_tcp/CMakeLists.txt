@@ -1,0 +1,1 @@
+farblock_test(nvme_tcp USES farblock_target PkgConfig::ISAL)
