@@ -152,6 +152,11 @@ It also takes the OPTIONS FOR CONNECTING.
 *farblock keygen* _PATH_
 	Write a new key file that only you can read.
 
+*farblock nvme-secrets* *--key-file* _PATH_ _HOST_NQN_|*--host-file* _PATH_ [*--json*]
+	Print the secrets with which one NVMe host proves that key, in the
+	*nvme-connect*(1) commands that use them. The host has its NQN in
+	_/etc/nvme/hostnqn_.
+
 # COMMANDS FOR DISKS
 
 *farblock list* _ADDRESS_ [*--json*]

@@ -11,6 +11,7 @@ void add_bridge(Command& program);
 void add_status(Command& program);
 void add_reload(Command& program);
 void add_keygen(Command& program);
+void add_nvme_secrets(Command& program);
 
 // In disk/.
 void add_list(Command& program);

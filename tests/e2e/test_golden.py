@@ -19,7 +19,7 @@ def help_pages(lab: Lab, *command: str) -> Iterator[tuple[str, str]]:
     """The name and the help of a command, and of all commands below it."""
     page = lab.run(*command, "--help").stdout
     yield " ".join(command), page
-    for name in re.findall(r"^  (\w+) ", page.partition("\nCommands:")[2], re.M):
+    for name in re.findall(r"^  (\w[\w-]*) ", page.partition("\nCommands:")[2], re.M):
         yield from help_pages(lab, *command, name)
 
 
@@ -79,6 +79,7 @@ def test_json(lab: Lab, daemons: tuple[Process, Process]) -> None:
     perf = lab.daemon("perf", "server", "--listen", "shm:perf.sock").address
     documents = {
         "status": status,
+        "nvme-secrets": lab.json("nvme-secrets", "nqn.2026-01.org.example:host", *key),
         "list": lab.json("list", target.address, *key),
         "info": lab.json("info", idle, *key),
         "info vhost:": lab.json("info", bridge.addresses[1]),

@@ -64,6 +64,7 @@ Key Key::from_secret(std::span<const std::byte, kKeyBytes> secret) {
   detail::derive(secret, "farblock 1 proof", state->proof);
   detail::derive(secret, "farblock 1 tls identity", state->identity);
   detail::derive(secret, "farblock 1 tls psk", state->tls);
+  detail::derive(secret, "farblock 1 nvme", state->nvme);
   return Key(std::move(state));
 }
 

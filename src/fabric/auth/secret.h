@@ -27,6 +27,7 @@ struct KeyState {
   Secret proof;     ///< For challenges.
   Secret identity;  ///< For telling a TLS server which key is meant.
   Secret tls;       ///< The pre-shared key.
+  Secret nvme;      ///< For deriving the secrets of NVMe hosts.
 };
 
 /// Null means that the listener asks for no key.

@@ -84,7 +84,7 @@ class RecordCutter {
 }  // namespace
 
 bool Tls::encrypt(Bytes record) {
-  if (++records_under_key_ == kRecordsPerKey) {
+  if (++records_under_key_ == kRecordsPerKey && handshake_->allows_key_updates()) {
     // It is refused only in the middle of another message, and is then tried again.
     const bool updated = SSL_key_update(ssl_.get(), SSL_KEY_UPDATE_NOT_REQUESTED) == 1;
     records_under_key_ = updated ? 0 : records_under_key_ - 1;

@@ -18,6 +18,8 @@ class TlsHandshake {
   /// Moves bytes with `bio`, and creates `ssl` on a BIO of it. Every call has the same arguments.
   /// Does not block. Returns true once the peer is authenticated.
   virtual Result<bool> advance(TlsBio& bio, SslPtr& ssl) = 0;
+  /// Whether the peer can follow when we replace the key of our records.
+  [[nodiscard]] virtual bool allows_key_updates() const { return true; }
 };
 
 /// The public calls behave as those of Stream. Thread: its connection's.

@@ -2,30 +2,28 @@
 #pragma once
 
 #include "fabric/auth/psk_authenticator.h"
-#include "net/tls/tls.h"
+#include "net/tls/psk_handshake.h"
 
 namespace farblock::fabric::tcp {
 
-class TlsHandshake final : public net::TlsHandshake {
+class TlsHandshake final : public net::PskHandshake {
  public:
   /// Borrows the authenticator, and marks the peer as authenticated there.
   explicit TlsHandshake(PskAuthenticator& authenticator) : authenticator_(authenticator) {}
-
-  /// At a listener, it creates `ssl` only once the client has sent TLS.
-  Result<bool> advance(net::TlsBio& bio, net::SslPtr& ssl) override;
 
  private:
   static int offer_key(SSL* ssl, const EVP_MD* hash, const unsigned char** identity,
                        std::size_t* identity_bytes, SSL_SESSION** session);
   static int find_key(SSL* ssl, const unsigned char* identity, std::size_t identity_bytes,
                       SSL_SESSION** session);
-  Result<> start(net::TlsBio& buffers, net::SslPtr& created);
-  Result<bool> check_first_bytes(net::TlsBio& bio);
-  [[nodiscard]] Error handshake_error() const;
+  [[nodiscard]] bool speaks_first() const override { return authenticator_.is_client(); }
+  SSL_CTX* context() override;
+  void set_up(SSL* ssl) override;
+  Result<bool> check_first_bytes(net::TlsBio& bio) override;
+  bool accept_peer(SSL* ssl) override;
+  [[nodiscard]] std::optional<Error> explain_failure() const override;
 
   PskAuthenticator& authenticator_;
-  bool speaks_tls_ = false;  // The peer's first bytes look like TLS.
-  std::size_t handshake_bytes_ = 0;
   unsigned identities_tried_ = 0;
   std::string identity_;  // Only a client has one.
   std::optional<Key> key_;

@@ -1,7 +1,7 @@
 #include "target/nvmf/tcp/connection.h"
 
 #include "fabric/providers/tcp/wire.h"
-#include "net/tls/tls.h"
+#include "target/nvmf/auth/tls_handshake.h"
 
 namespace farblock::target::nvmf::tcp {
 namespace {
@@ -73,7 +73,11 @@ void TcpConnection::look_at_first_bytes() {
 }
 
 void TcpConnection::start_tls() {
-  close_for_violation("it asks for TLS, which this target does not offer; connect without --tls");
+  auto handshake =
+      make_tls_handshake(group_.keys, [this](TlsPeer peer) { on_secured(std::move(peer)); });
+  stream_.secure(
+      std::make_unique<net::Tls>(stream_.fd(), std::move(handshake), group_.scratch_pool));
+  state_ = State::kHandshaking;
 }
 
 void TcpConnection::continue_handshake() {
