@@ -135,7 +135,8 @@ bool Controller::is_ready() const {
 
 std::uint32_t Controller::status() const {
   // The bit "ready" follows the bit "enable" only once the I/O queues are gone.
-  const bool ready = (NVME_CC_EN(configuration_) != 0) != awaits_reset_;
+  const bool ends_earlier_shutdown = awaits_shutdown_ && shutdown_ == Shutdown::kNone;
+  const bool ready = (NVME_CC_EN(configuration_) != 0) != (awaits_reset_ || ends_earlier_shutdown);
   const std::uint32_t progress = shutdown_ == Shutdown::kNone       ? NVME_CSTS_SHST_NORMAL
                                  : shutdown_ == Shutdown::kComplete ? NVME_CSTS_SHST_CMPLT
                                                                     : NVME_CSTS_SHST_OCCUR;

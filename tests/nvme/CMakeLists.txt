@@ -1,0 +1,1 @@
+farblock_test(nvme USES farblock_target)
