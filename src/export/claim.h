@@ -24,6 +24,9 @@ class Claim {
  public:
   /// How long a lost holder, or that of a previous process, has to reconnect. Others wait.
   static constexpr Duration kKeptFor = std::chrono::seconds(1);
+  /// How long others are refused after a start, if a stateless client had the claim. Linux's NVMe
+  /// host tries to reconnect only every 10 s.
+  static constexpr Duration kKeptForStateless = std::chrono::seconds(20);
 
   struct Request {
     const std::string& name;

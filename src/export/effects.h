@@ -24,6 +24,8 @@ class Effects {
   virtual void save(const ExportedVolume& volume, const VolumeState& state) = 0;
   /// Runs the job on another thread, destroys it, and then runs its completion.
   virtual void run(Job job) = 0;
+  /// Flushes the volume, and then calls `done` as a completion. By default it does so with run().
+  virtual void flush(std::shared_ptr<ExportedVolume> volume, std::function<void(Errc)> done);
   /// Unpredictable, and not 0.
   virtual std::uint64_t random_id() = 0;
 

@@ -7,6 +7,8 @@
 namespace farblock::exports {
 namespace {
 
+constexpr std::size_t kMaxStandings = 256;
+
 // Undoes holder_of(), for a holder that may be known only from the state file.
 ClaimStatus status_of_claim(const Claim& claim, bool has_keys) {
   std::string_view initiator = claim.holder();
@@ -23,13 +25,26 @@ ClaimStatus status_of_claim(const Claim& claim, bool has_keys) {
 }  // namespace
 
 ExportState::ExportState(std::shared_ptr<ExportedVolume> volume, std::uint64_t first_counter,
-                         TimePoint now)
+                         std::uint64_t boot_id, TimePoint now)
     : exported(std::move(volume)),
+      boot(boot_id),
+      started_at(now),
       claim(exported->first_state.generation, exported->first_state.claimed, now,
             exported->first_state.holder),
       history(History::parse(exported->first_state.note)),
+      flushes(history.flushes, epoch()),
       saver(exported->first_state),
       counter(first_counter) {}
+
+CacheEpoch ExportState::epoch() const {
+  if (cluster_lock() != nullptr) return {};  // It has no cache on this host.
+  return {boot, exported->failed_syncs()};
+}
+
+VolumeState ExportState::present() const {
+  return {claim.generation(), exported->failed_syncs(), claim.claimed(), claim.holder(),
+          history.note()};
+}
 
 block::WriteMark ExportState::mark() const {
   const block::IoCounts counts = exported->counts();
@@ -65,15 +80,23 @@ Result<> ExportState::check_order(const std::string& holder, const AttachRequest
 
 Result<bool> ExportState::evaluate(const Claim::Request& request, TimePoint now) const {
   const std::string holder = printable(claim.holder());
+  const auto held_by = [&](const Session& session) {
+    return fail(Errc::kBusy,
+                "volume {} is being written by {} {}; stop that writer, or take over with --force",
+                exported->name, holder, session.whereabouts);
+  };
+  // Whether the request would take the claim of a holder that has lost it.
+  if (history.stateless && claim.evaluate(request, TimePoint::min()) == Claim::Decision::kWait) {
+    if (const Session* standby = standby_of_claim()) return held_by(*standby);
+    if (has_just_started(now)) {
+      return fail(kept_for(claim.holder()), "volume {}", exported->name);
+    }
+  }
   switch (claim.evaluate(request, now)) {
     case Claim::Decision::kGranted: return true;
     case Claim::Decision::kWait: return false;
     case Claim::Decision::kHeld:
-      return fail(
-          Errc::kBusy,
-          "volume {} is being written by {} {}; stop that writer, or take over with --force",
-          exported->name, holder,
-          (*std::ranges::find(sessions.claimants(), claim.session(), &Session::id))->whereabouts);
+      return held_by(**std::ranges::find(sessions.claimants(), claim.session(), &Session::id));
     case Claim::Decision::kUnrecorded:
       return fail(Errc::kFenced,
                   "the target has lost its record of volume {}'s writers, and cannot know that no "
@@ -86,16 +109,63 @@ Result<bool> ExportState::evaluate(const Claim::Request& request, TimePoint now)
 }
 
 // A generation that a restart would forget could let a superseded writer back in, and a stamp that
-// it would remember would tell a reader that nothing was written.
+// it would remember would tell a reader that nothing was written. A stateless client that it would
+// take for flushed could lose writes and not be told.
 bool ExportState::needs_saved_state(const Session& session) const {
   if (cluster_lock() != nullptr) return false;
-  return session.generation > saver.durable().generation ||
-         (session.writable && History::parse(saver.durable().note).stamp != 0);
+  if (session.generation > saver.durable().generation) return true;
+  if (!session.writable) return false;
+  const History saved = History::parse(saver.durable().note);
+  return saved.stamp != 0 || (session.path && has_cache() &&
+                              !FlushRecords::is_unflushed_in(saved.flushes, session.holder));
 }
 
 bool ExportState::awaits_save(const Session& session) const {
   if (cluster_lock() != nullptr || (!session.writable && session.generation == 0)) return false;
   return needs_saved_state(session) || saver.is_pending(history.note());
+}
+
+const Session* ExportState::standby_of_claim() const {
+  if (!claim.claimed() || (cluster_lock() != nullptr && !locked)) return nullptr;
+  const auto found = std::ranges::find_if(sessions.standbys(), [&](const Session* each) {
+    return each->connection && each->holder == claim.holder() &&
+           each->path->generation == claim.generation();
+  });
+  return found == sessions.standbys().end() ? nullptr : *found;
+}
+
+Standing ExportState::standing_of(const std::string& holder) const {
+  const auto found = standings.find(holder);
+  return found == standings.end() ? Standing{} : found->second;
+}
+
+Standing& ExportState::change_standing(const std::string& holder) {
+  if (standings.size() >= kMaxStandings && !standings.contains(holder)) {
+    standings.erase(std::ranges::min_element(standings, {}, [](const auto& each) {
+      return std::pair(each.second.superseded_since > each.second.left_after,
+                       each.second.left_after);
+    }));
+  }
+  return standings[holder];
+}
+
+void ExportState::grant(const Claim::Request& request, const Session& session) {
+  if (cluster_lock() == nullptr) {
+    history.hand_over(claim.holder(), claim.claimed() ? claim.generation() : 0, request.name,
+                      session.path.has_value());
+  }
+  claim.grant(request, session.id);
+  claimed_on = session.connection_serial;
+}
+
+void ExportState::adopt_cluster_grant(const History& recorded, Effects& effects) {
+  // While it was unlocked, other targets may have written.
+  if (!std::exchange(locked, true)) counter = effects.random_id();
+  history = recorded;
+}
+
+void ExportState::lose_claim(const Session& session, TimePoint now) {
+  claim.lose(standby_of_claim() == &session ? 0 : session.id, now);
 }
 
 void ExportState::record_writer(bool writable, Effects& effects) {
@@ -117,6 +187,27 @@ void ExportState::record_detach(const Session& session, const DetachRequest& req
   claim.release(session.id);
   // A cluster's record can be stamped only under the lock, and not when a reader asks.
   if (cluster_lock() != nullptr) history.stamp = effects.random_id();
+}
+
+void ExportState::record_leave(const Session& session, Effects& effects) {
+  const std::string& holder = session.holder;
+  const bool in_cluster = cluster_lock() != nullptr;
+  if (history.stateless && claim.holder() == holder && claim.session() == 0) {
+    claim.release(0);
+    if (in_cluster) history.stamp = effects.random_id();
+  }
+  if (!in_cluster) history.superseded.remove(holder);
+  // A cluster's record is not ours to change, and nobody can clear the bit of an older entry.
+  const std::uint64_t since = !in_cluster ? history.superseded.since(holder)
+                              : session.path->role == Role::kProtected ? session.path->generation
+                                                                       : 0;
+  if (since != 0) change_standing(holder).left_after = since;
+  saver.request();
+}
+
+void ExportState::record_flushes() {
+  history.flushes = flushes.stored(epoch());
+  saver.request();
 }
 
 // A stamp that is never saved only makes a later comparison inconclusive.
@@ -143,7 +234,7 @@ VolumeStatus ExportState::status(bool has_keys) const {
   // What another target has granted since is not known here.
   if (cluster_lock() != nullptr ? locked : claim.claimed()) {
     all.claim = status_of_claim(claim, has_keys);
-    all.claim->connected = sessions.has_connected_claimant();
+    all.claim->connected = has_connected_holder();
   }
   return all;
 }

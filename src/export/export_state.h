@@ -2,13 +2,17 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
+#include "export/alias_file.h"
 #include "export/claim.h"
 #include "export/effects.h"
+#include "export/flush_records.h"
 #include "export/history.h"
 #include "export/state_saver.h"
 #include "export/volume_sessions.h"
@@ -20,7 +24,8 @@ using ReleaseCallback = std::function<void(std::shared_ptr<ExportedVolume>)>;
 
 /// After changing one, call ExportTable::changed().
 struct ExportState {
-  ExportState(std::shared_ptr<ExportedVolume> volume, std::uint64_t first_counter, TimePoint now);
+  ExportState(std::shared_ptr<ExportedVolume> volume, std::uint64_t first_counter,
+              std::uint64_t boot_id, TimePoint now);
 
   /// Null unless several targets can serve the volume.
   [[nodiscard]] volume::ClusterLock* cluster_lock() const {
@@ -30,6 +35,13 @@ struct ExportState {
   [[nodiscard]] bool needs_claim(const AttachRequest& request) const {
     return request.write && !info().shared;
   }
+  /// Whether a write that has completed can be lost while the volume stays the same.
+  [[nodiscard]] bool has_cache() const {
+    return cluster_lock() == nullptr && !info().is_ram && !info().read_only;
+  }
+  [[nodiscard]] CacheEpoch epoch() const;
+  /// What a save would store.
+  [[nodiscard]] VolumeState present() const;
   /// Covers only what this target has seen.
   [[nodiscard]] block::WriteMark mark() const;
 
@@ -42,22 +54,48 @@ struct ExportState {
   [[nodiscard]] bool needs_saved_state(const Session& session) const;
   /// The same, or before the attempt to save its history has ended.
   [[nodiscard]] bool awaits_save(const Session& session) const;
+  /// A connected standby of the claim's holder, for which the claim is held too. Or null.
+  [[nodiscard]] const Session* standby_of_claim() const;
+  [[nodiscard]] bool has_connected_holder() const {
+    return sessions.has_connected_claimant() || standby_of_claim() != nullptr;
+  }
+  /// Whether a claim that a stateless client had before the start is still kept for it.
+  [[nodiscard]] bool has_just_started(TimePoint now) const {
+    return claimed_on == 0 && now < started_at + Claim::kKeptForStateless;
+  }
   /// Whether the cluster's lock is held for a writer that has left.
-  [[nodiscard]] bool owes_drop() const { return locked && !sessions.has_connected_claimant(); }
+  [[nodiscard]] bool owes_drop() const { return locked && !has_connected_holder(); }
+  [[nodiscard]] Standing standing_of(const std::string& holder) const;
   [[nodiscard]] VolumeStatus status(bool has_keys) const;
+
+  void grant(const Claim::Request& request, const Session& session);
+  /// Call it before grant(), with the history that the cluster has recorded.
+  void adopt_cluster_grant(const History& recorded, Effects& effects);
+  /// Call it before a session ends, unless it has released the claim.
+  void lose_claim(const Session& session, TimePoint now);
+  Standing& change_standing(const std::string& holder);
 
   // These update the history and ask for a save. They use `effects` only for random ids.
   /// `writable` is false for a paused writer.
   void record_writer(bool writable, Effects& effects);
   void record_detach(const Session& session, const DetachRequest& request, CacheEpoch epoch,
                      Effects& effects, TimePoint now);
+  /// A stateless client ends its last session in order. Call lose_claim() first.
+  void record_leave(const Session& session, Effects& effects);
+  /// Call it when `flushes` or one of its ledgers has changed.
+  void record_flushes();
   /// Sets History::stamp, unless it is set or a writer is attached. Returns whether it did.
   bool stamp(Effects& effects);
 
   std::shared_ptr<ExportedVolume> exported;
+  const std::uint64_t boot;  ///< See boot_id().
+  const TimePoint started_at;
   Claim claim;      ///< With a cluster, which decides claims itself, only a copy of its last grant.
   History history;  ///< With a cluster, also a copy.
   SharedNotes shared_notes;
+  FlushRecords flushes;
+  std::map<std::string, Standing> standings;  ///< By holder.
+  std::vector<AliasUse> confirmations;        ///< The calls of confirm_alias() that are due.
   StateSaver saver;
   std::uint64_t counter;            ///< See block::WriteMark.
   std::optional<Error> save_error;  ///< Of a save that has just ended.

@@ -1,5 +1,6 @@
 #include "export/export_table.h"
 
+#include "export/alias_file.h"
 #include "os/error.h"
 #include "os/text/lists.h"
 #include "volume/cluster_lock.h"
@@ -14,17 +15,20 @@ constexpr std::size_t kMaxNamesInAnError = 8;
 
 void ExportTable::announce(const std::string& name, std::string why_not_open) {
   names_[name].why_not_open = std::move(why_not_open);
+  ++revision_;
 }
 
 void ExportTable::add(const std::shared_ptr<ExportedVolume>& volume, TimePoint now) {
   ExportState& state =
-      states_.try_emplace(volume->id, volume, effects_.random_id(), now).first->second;
+      states_.try_emplace(volume->id, volume, effects_.random_id(), boot, now).first->second;
   names_[state.exported->name] = {&state};
+  ++revision_;
   changed(state);
 }
 
 void ExportTable::remove(const std::string& name, ReleaseCallback release) {
   const auto entry = names_.extract(name);
+  ++revision_;
   if (entry.empty() || entry.mapped().state == nullptr) return;
   entry.mapped().state->release = std::move(release);
   changed(*entry.mapped().state);
@@ -38,7 +42,7 @@ ExportState* ExportTable::touch(std::uint64_t volume) {
 }
 
 void ExportTable::on_sync_failed(std::uint64_t volume) {
-  if (ExportState* state = touch(volume)) state->saver.request();
+  if (ExportState* state = touch(volume)) state->record_flushes();
 }
 
 void ExportTable::on_saved(std::uint64_t volume, const Result<>& outcome) {
@@ -76,8 +80,29 @@ std::vector<VolumeStatus> ExportTable::status() const {
   return all;
 }
 
-Result<ExportState*> ExportTable::find(const std::string& key_name, const std::string& asked) {
-  if (acl.right_of(key_name, asked) != Right::kNone && contains(asked)) {
+std::vector<const ExportedVolume*> ExportTable::served() const {
+  std::vector<const ExportedVolume*> all;
+  for (const auto& [name, entry] : names_) {
+    if (entry.state != nullptr) all.push_back(entry.state->exported.get());
+  }
+  return all;
+}
+
+std::vector<std::string> ExportTable::opening() const {
+  std::vector<std::string> all;
+  for (const auto& [name, entry] : names_) {
+    if (entry.state == nullptr) all.push_back(name);
+  }
+  return all;
+}
+
+void ExportTable::set_acl(Acl next) {
+  acl = std::move(next);
+  ++revision_;
+}
+
+Result<ExportState*> ExportTable::find(const Peer& peer, const std::string& asked) {
+  if (right_of(peer, asked) != Right::kNone && contains(asked)) {
     const auto& [state, why_not_open] = names_.at(asked);
     if (state == nullptr) {
       return fail(Errc::kRefused, "volume {} is not open yet{}{}", asked,
@@ -88,28 +113,29 @@ Result<ExportState*> ExportTable::find(const std::string& key_name, const std::s
   }
   std::vector<std::string> usable;
   for (const auto& [name, entry] : names_) {
-    if (acl.right_of(key_name, name) == Right::kNone) continue;
+    if (right_of(peer, name) == Right::kNone) continue;
     usable.push_back(usable.size() < kMaxNamesInAnError ? name : "more (see `farblock list`)");
     if (usable.size() > kMaxNamesInAnError) break;
   }
   if (usable.empty()) {
-    return fail(Errc::kNotFound, "the target has no volume{}",
-                key_name.empty() ? "" : " for this key; add the key to one's readers or writers");
+    return fail(
+        Errc::kNotFound, "the target has no volume{}",
+        peer.key_name.empty() ? "" : " for this key; add the key to one's readers or writers");
   }
   if (!asked.empty()) {
     return fail(Errc::kNotFound, "there is no volume '{}'; the target has: {}", printable(asked),
                 join(usable, ", "));
   }
-  if (usable.size() == 1) return find(key_name, usable.front());
+  if (usable.size() == 1) return find(peer, usable.front());
   return fail(Errc::kInvalidArgument, "the address must end in /VOLUME, which is one of: {}",
               join(usable, ", "));
 }
 
-void ExportTable::list(const std::string& key_name, const std::string& after,
+void ExportTable::list(const Peer& peer, const std::string& after,
                        const std::function<bool(const ExportState&)>& visit) const {
   for (auto next = names_.upper_bound(after); next != names_.end(); ++next) {
     const auto& [name, entry] = *next;
-    if (entry.state == nullptr || acl.right_of(key_name, name) == Right::kNone) continue;
+    if (entry.state == nullptr || right_of(peer, name) == Right::kNone) continue;
     if (!visit(*entry.state)) return;
   }
 }
@@ -126,9 +152,12 @@ void ExportTable::service(ExportState& state, TimePoint now) {
   const bool had_guest = state.history.writer && state.history.writer->guest != 0;
   state.exported->volume->set_in_use(!state.sessions.empty() || state.claim.claimed() || had_guest);
   save(state, now);
+  flush_for_absent_clients(state);
   service_cluster(state, now);
+  confirm_aliases(state);
   const std::uint64_t id = state.exported->id;
-  if (state.saver.saving() || state.locked || (state.busy && !state.lost)) {
+  if (state.saver.saving() || state.flushes.flushing() || state.locked ||
+      (state.busy && !state.lost)) {
     active_.insert(id);
     return;
   }
@@ -139,13 +168,36 @@ void ExportTable::service(ExportState& state, TimePoint now) {
 }
 
 void ExportTable::save(ExportState& state, TimePoint now) {
-  const std::uint64_t failed_syncs = state.exported->failed_syncs();
-  const TimePoint due = state.saver.due(failed_syncs);
+  const TimePoint due = state.saver.due(state.exported->failed_syncs());
   if (due == TimePoint::max()) return;
   if (now < due) return due_.add(state.exported->id, due);
-  const VolumeState present{state.claim.generation(), failed_syncs, state.claim.claimed(),
-                            state.claim.holder(), state.history.note()};
+  const VolumeState present = state.present();
   if (state.saver.begin(present, now)) effects_.save(*state.exported, present);
+}
+
+// Once their writes are durable, no restart of this machine has to fail their next flush.
+void ExportTable::flush_for_absent_clients(ExportState& state) {
+  if (!state.flushes.begin_flush(state.epoch())) return;
+  effects_.flush(state.exported, [this, &state](Errc result) {
+    state.flushes.end_flush(result, state.epoch());
+    state.record_flushes();
+    changed(state);
+  });
+}
+
+void ExportTable::confirm_aliases(ExportState& state) {
+  if (state.busy || state.confirmations.empty()) return;
+  const auto confirm =
+      [due = std::exchange(state.confirmations, {})](const ExportedVolume& exported) -> Result<> {
+    for (const AliasUse& use : due) {
+      FARBLOCK_TRY(confirm_alias(exported.state_folder, use, exported.volume->info().identity));
+    }
+    return {};
+  };
+  run_job(state, confirm, [this, &state](const Result<>& outcome) {
+    if (outcome) return;
+    log(log_, LogLevel::kError, "volume {}: {}", state.exported->name, outcome.error().message);
+  });
 }
 
 void ExportTable::service_cluster(ExportState& state, TimePoint now) {
@@ -156,7 +208,7 @@ void ExportTable::service_cluster(ExportState& state, TimePoint now) {
   // A session stays until the last of its requests has ended.
   if (state.lost) {
     if (state.sessions.empty() && !stopping && !state.release) reopen(state);
-  } else if (state.sessions.claimants().empty()) {
+  } else if (state.sessions.claimants().empty() && state.standby_of_claim() == nullptr) {
     drop_claim(state);
   }
 }

@@ -20,6 +20,7 @@ ExportedVolume::ExportedVolume(Setup setup, std::shared_ptr<StateFile> file)
       volume(std::move(setup.volume)),
       state_file(std::move(file)),
       first_state(std::move(setup.first_state)),
+      state_folder(std::move(setup.state_folder)),
       register_memory_(std::move(setup.register_memory)),
       stats_(setup.workers) {}
 

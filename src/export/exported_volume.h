@@ -16,6 +16,8 @@
 
 namespace farblock::exports {
 
+class FlushLedger;
+
 /// RAM volume or staging memory, as registered with the transports. The front ends derive from it.
 struct MemoryRegistration {
   virtual ~MemoryRegistration() = default;
@@ -68,6 +70,7 @@ class ExportedVolume {
   const std::shared_ptr<volume::Volume> volume;
   const std::shared_ptr<StateFile> state_file;  ///< Null if the volume needs none.
   const VolumeState first_state;
+  const std::string state_folder;
 
  private:
   const RegisterMemory register_memory_;
@@ -82,7 +85,8 @@ struct QueueGrant {
   std::uint64_t session = 0;
   ExportedVolume* volume = nullptr;  ///< Valid until the queue is reported as closed.
   bool writable = false;
-  std::string initiator;  ///< Escaped for a log.
+  std::string initiator;                 ///< Escaped for a log.
+  std::shared_ptr<FlushLedger> flushes;  ///< For QueueFlushes. Only of a stateless client.
 };
 
 }  // namespace farblock::exports

@@ -1,5 +1,8 @@
 #include "export/history.h"
 
+#include <algorithm>
+
+#include "export/claim.h"
 #include "os/error.h"
 
 namespace farblock::exports {
@@ -20,6 +23,14 @@ struct StoredHistory {
 };
 static_assert(sizeof(StoredHistory) == 80);
 
+// Follows the whereabouts, unless it would be all zeros. Its two parts follow it.
+struct StoredStateless {
+  Le32 has_the_claim = 0;
+  Le16 superseded_bytes = 0;
+  Le16 flushes_bytes = 0;
+};
+static_assert(sizeof(StoredStateless) == 8);
+
 constexpr std::size_t kMaxWhereaboutsBytes = 200;
 constexpr std::size_t kMaxSharedNotes = 1024;
 
@@ -34,15 +45,30 @@ History History::parse(std::string_view note) {
   Bytes rest = bytes_of_text(note);
   const auto stored = take<StoredHistory>(rest);
   if (!stored || stored->whereabouts_bytes > rest.size()) return {};
-  return {stored->has_writer != 0 ? std::optional(stored->writer) : std::nullopt,
-          {stored->last_paused_at, stored->pause_left_by},
-          stored->stamp,
-          stored->record,
-          printable(text_of(rest.first(stored->whereabouts_bytes)))};
+  History history{stored->has_writer != 0 ? std::optional(stored->writer) : std::nullopt,
+                  {stored->last_paused_at, stored->pause_left_by},
+                  stored->stamp,
+                  stored->record,
+                  printable(text_of(rest.first(stored->whereabouts_bytes)))};
+  rest = rest.subspan(stored->whereabouts_bytes);
+  const auto more = take<StoredStateless>(rest);
+  if (!more || !within(more->superseded_bytes, more->flushes_bytes, rest.size())) return history;
+  history.stateless = more->has_the_claim != 0;
+  history.superseded = Superseded::parse(text_of(rest.first(more->superseded_bytes)));
+  history.flushes = text_of(rest.subspan(more->superseded_bytes, more->flushes_bytes));
+  return history;
 }
 
 std::string History::note() const {
-  if (!writer && stamp == 0 && record == 0 && whereabouts.empty()) return "";
+  const std::string names = superseded.stored();
+  std::string more;
+  if (stateless || !names.empty() || !flushes.empty()) {
+    more =
+        raw_text_of(StoredStateless{stateless ? 1U : 0U, static_cast<std::uint16_t>(names.size()),
+                                    static_cast<std::uint16_t>(flushes.size())}) +
+        names + flushes;
+  }
+  if (!writer && stamp == 0 && record == 0 && whereabouts.empty() && more.empty()) return "";
   const std::string place = whereabouts.substr(0, kMaxWhereaboutsBytes);
   const StoredHistory stored{writer.value_or(WriterNote{}),
                              last_pause.position,
@@ -51,12 +77,49 @@ std::string History::note() const {
                              record,
                              writer ? 1U : 0U,
                              static_cast<std::uint32_t>(place.size())};
-  return raw_text_of(stored) + place;
+  return raw_text_of(stored) + place + more;
 }
 
 void History::set_writer(const std::optional<WriterNote>& next, std::uint64_t instance) {
   if (writer && writer->position != 0) last_pause = {writer->position, instance};
   writer = next;
+}
+
+void History::hand_over(const std::string& last_holder, std::uint64_t unreleased,
+                        const std::string& holder, bool is_stateless) {
+  if (stateless && unreleased != 0 && (!is_stateless || holder != last_holder)) {
+    superseded.add(last_holder, unreleased);
+  }
+  if (is_stateless) superseded.remove(holder);
+  stateless = is_stateless;
+}
+
+std::uint64_t History::superseded_since(const std::string& holder, const std::string& last_holder,
+                                        const Standing& standing) const {
+  if (stateless && holder == last_holder) return 0;
+  const std::uint64_t since = std::max(superseded.since(holder), standing.superseded_since);
+  return since > standing.left_after ? since : 0;
+}
+
+Verdict superseded_verdict(std::uint64_t generation) {
+  return {Role::kProtected, generation,
+          "it is superseded: another writer has had the volume since it lost its claim; unmount "
+          "the disk there, disconnect all of its paths, and connect again"};
+}
+
+// The refusal ends with a remedy that is not this client's.
+Verdict held_verdict(const Error& refusal) {
+  return {Role::kProtected, 0,
+          refusal.message.substr(0, refusal.message.rfind("; ")) +
+              "; once the volume is free, disconnect and connect again"};
+}
+
+Error kept_for(const std::string& holder) {
+  return make_error(
+      Errc::kBusy,
+      "it is kept for its writer {} for {:g} s after the target's start; wait, or take "
+      "over with --force",
+      printable(holder), in_seconds(Claim::kKeptForStateless));
 }
 
 WriterNote in_epoch(WriterNote note, CacheEpoch epoch) {

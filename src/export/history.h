@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "export/session.h"
+#include "export/superseded.h"
 #include "farblock/result.h"
 
 namespace farblock::exports {
@@ -26,12 +27,23 @@ struct History {
   /// Identifies the stored count of failed syncs, so that a client notices when that is lost.
   std::uint64_t record = 0;
   std::string whereabouts;  ///< Of the holder, for a cluster's other targets. Escaped for a log.
+  bool stateless = false;   ///< The last writer was a stateless client.
+  Superseded superseded;
+  std::string flushes;  ///< See FlushRecords::stored().
 
   /// Returns an empty history for a note that is too short, as an earlier release leaves.
   static History parse(std::string_view note);
   [[nodiscard]] std::string note() const;
   /// Call it when a claim is granted, and at a detach.
   void set_writer(const std::optional<block::WriterNote>& next, std::uint64_t instance);
+  /// Call it when a claim is granted. `unreleased` is the generation of `last_holder`, or 0 if that
+  /// writer has released the claim.
+  void hand_over(const std::string& last_holder, std::uint64_t unreleased,
+                 const std::string& holder, bool is_stateless);
+  /// As Superseded::since(), but 0 if the client has left in order since.
+  [[nodiscard]] std::uint64_t superseded_since(const std::string& holder,
+                                               const std::string& last_holder,
+                                               const Standing& standing) const;
 };
 
 /// A shared volume has no claim, and so no last writer. For such a volume this keeps, by holder,
@@ -68,6 +80,13 @@ struct Succession {
 ///   that depends on a guest that is still running.
 Result<Succession> check_succession(const std::string& holder, const AttachRequest& request,
                                     const Predecessor& predecessor, CacheEpoch epoch);
+
+/// For a stateless client that has lost the claim of that generation to another writer.
+Verdict superseded_verdict(std::uint64_t generation);
+/// For one that was refused the claim with kBusy.
+Verdict held_verdict(const Error& refusal);
+/// The refusal of others during Claim::kKeptForStateless.
+Error kept_for(const std::string& holder);
 
 /// Returns `note` as of `epoch`, in which the unflushed writes of an earlier epoch are lost.
 block::WriterNote in_epoch(block::WriterNote note, CacheEpoch epoch);

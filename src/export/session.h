@@ -3,10 +3,12 @@
 
 #include <compare>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 
 #include "block/write_history.h"
+#include "export/path.h"
 
 namespace farblock::exports {
 
@@ -24,6 +26,8 @@ struct Peer {
   std::string address;
   std::string transport;
   std::string key_name;  ///< Empty without a key.
+  /// A volume that the front end lets this peer write, whatever the keys' rights say. Or empty.
+  std::string writer_of;
 };
 
 /// Writes that were not flushed can be lost only when one of these changes.
@@ -68,22 +72,34 @@ struct DetachRequest {
 };
 
 struct ExportState;
+class FlushLedger;
+
+/// What only the session of a stateless client has.
+struct SessionPath {
+  std::string name;  ///< See PathRequest::path.
+  Role role = Role::kProtected;
+  std::uint64_t generation = 0;  ///< See Verdict, for a role other than kActive.
+  std::string why_protected;
+  std::string unconfirmed_alias;         ///< Set while the client expects another volume.
+  std::shared_ptr<FlushLedger> flushes;  ///< Null if the client has nothing to lose.
+};
 
 /// It lasts until its connection has ended or detached, and the last of its queues has closed.
 struct Session {
-  std::uint64_t id;
-  std::uint64_t number;  ///< Rises with each session.
-  ExportState* state;
+  std::uint64_t id = 0;
+  std::uint64_t number = 0;  ///< Rises with each session.
+  ExportState* state = nullptr;
   std::optional<ConnectionId> connection;
-  std::uint64_t connection_serial;  ///< Rises with each connection.
+  std::uint64_t connection_serial = 0;  ///< Rises with each connection.
   Peer peer;
   std::string initiator;
   std::string holder;  ///< See holder_of().
   std::string whereabouts;
-  std::uint64_t instance;
-  bool writable;             ///< False while it is paused.
-  std::uint32_t inherited;   ///< See Attached.
-  std::uint64_t generation;  ///< 0 without a claim.
+  std::uint64_t instance = 0;
+  bool writable = false;         ///< False while it is paused.
+  std::uint32_t inherited = 0;   ///< See Attached.
+  std::uint64_t generation = 0;  ///< 0 without a claim.
+  std::optional<SessionPath> path;
   std::uint32_t queues = 0;
   bool attached = false;  ///< The attach has been answered.
   bool open = true;       ///< Its queues may go on.

@@ -2,17 +2,30 @@
 
 #include <algorithm>
 
+#include "export/path_table.h"
 #include "os/error.h"
 #include "os/text/units.h"
 
 namespace farblock::exports {
 
+SessionTable::SessionTable(Options options, ExportTable& volumes, Effects& effects)
+    : options_(std::move(options)),
+      volumes_(volumes),
+      effects_(effects),
+      paths_(std::make_unique<PathTable>(*this)) {
+  volumes_.boot = options_.boot;
+}
+
+SessionTable::~SessionTable() = default;
+
 void SessionTable::set_acl(Acl acl) {
-  volumes_.acl = std::move(acl);
+  volumes_.set_acl(std::move(acl));
   for (const auto& [id, client] : clients_) {
     const Session* session = client.session;
-    const bool writes = client.awaits_job ||
-                        (session != nullptr && (session->writable || session->generation != 0));
+    const bool writes =
+        client.awaits_job ||
+        (session != nullptr && (session->writable || session->generation != 0 ||
+                                (session->path && session->path->role == Role::kStandby)));
     if (client.state != nullptr &&
         right_of(client, *client.state) < (writes ? Right::kWrite : Right::kRead)) {
       evict(id, "its key has lost the right to that");
@@ -50,7 +63,7 @@ void SessionTable::evict(ConnectionId id, std::string why) {
 
 Result<VolumeView> SessionTable::query(ConnectionId id, const std::string& name) {
   Client& client = *wake(id);
-  const auto state = volumes_.find(client.peer.key_name, name);
+  const auto state = volumes_.find(client.peer, name);
   FARBLOCK_TRY(state);
   select(client, *state);
   return describe(client);
@@ -60,7 +73,7 @@ void SessionTable::list(ConnectionId id, const std::string& after,
                         const std::function<bool(const VolumeView&)>& visit) {
   Client& client = *wake(id);
   client.attach_by.reset();  // Listing is a reason to stay without attaching.
-  volumes_.list(client.peer.key_name, after,
+  volumes_.list(client.peer, after,
                 [&](const ExportState& state) { return visit(view_of(client, state)); });
 }
 
@@ -69,6 +82,15 @@ void SessionTable::submit(ConnectionId id, ControlRequest request) {
 }
 
 void SessionTable::request_mark(ConnectionId id, bool lasting) { wake(id)->lasting_mark = lasting; }
+
+void SessionTable::confirm_volume(ConnectionId id) {
+  const Client* const client = wake(id);
+  Session* const session = client != nullptr ? client->session : nullptr;
+  if (session == nullptr || !session->path || session->path->unconfirmed_alias.empty()) return;
+  client->state->confirmations.push_back(
+      {std::exchange(session->path->unconfirmed_alias, {}), session->holder, session->path->name});
+  volumes_.changed(*client->state);
+}
 
 std::optional<ConnectionId> SessionTable::connection_of(std::uint64_t session) const {
   const auto found = sessions_.find(session);
@@ -85,8 +107,9 @@ Result<QueueGrant> SessionTable::open_queue(std::uint64_t session_id, std::uint3
     return fail(Errc::kNoResources, "a session has at most {} queues", max_queues);
   }
   ++session.queues;
-  return QueueGrant{session_id, session.state->exported.get(), session.writable,
-                    printable(session.holder)};
+  return QueueGrant{session_id, session.state->exported.get(),
+                    session.writable && (session.attached || !session.path),
+                    printable(session.holder), session.path ? session.path->flushes : nullptr};
 }
 
 void SessionTable::on_queue_closed(std::uint64_t session_id) {
@@ -122,6 +145,8 @@ void SessionTable::service_volume(ExportState& state, TimePoint now) {
       const Session* session = client != nullptr && save_error ? client->session : nullptr;
       if (session == nullptr || session->attached || !state.needs_saved_state(*session)) continue;
       complete(*client, fail(*save_error, "cannot record the claim"));
+      // A stateless client may have had the claim before, and still has its cache.
+      if (session->path) state.claim.lose(session->id, now);
       state.claim.release(session->id);
       end_session(*client);
     }
@@ -146,7 +171,7 @@ void SessionTable::service_clients(TimePoint now) {
       log(options_.log, volumes_.stopping || paused ? LogLevel::kInfo : LogLevel::kWarning,
           "ended the session of {} on volume {}: {}", printable(session->holder),
           client.state->exported->name, *client.gone);
-      client.state->claim.lose(session->id, now);
+      client.state->lose_claim(*session, now);
       end_session(client);
     }
     select(client, nullptr);
@@ -195,7 +220,7 @@ void SessionTable::select(Client& client, ExportState* state) {
 }
 
 Right SessionTable::right_of(const Client& client, const ExportState& state) const {
-  return volumes_.acl.right_of(client.peer.key_name, state.exported->name);
+  return volumes_.right_of(client.peer, state.exported->name);
 }
 
 VolumeView SessionTable::view_of(const Client& client, const ExportState& state) const {
@@ -209,19 +234,13 @@ VolumeView SessionTable::describe(Client& client) const {
   return view;
 }
 
-CacheEpoch SessionTable::epoch_of(const ExportState& state) const {
-  if (state.cluster_lock() != nullptr) return {};  // It has no cache on this host.
-  return {options_.boot, state.exported->failed_syncs()};
-}
-
 SessionTable::Outcome SessionTable::step(Client& client, const AttachRequest& request,
                                          TimePoint now) {
   if (client.session == nullptr) FARBLOCK_TRY(try_to_attach(client, request, now));
   if (client.session == nullptr) return wait_for_change(client);
   Session& session = *client.session;
   ExportState& state = *client.state;
-  const auto has_queues = [](const Session* rival) { return rival->queues != 0; };
-  if (std::ranges::any_of(state.sessions.rivals(session), has_queues)) return std::nullopt;
+  if (state.sessions.has_fenced_queues(session)) return std::nullopt;
   if (state.awaits_save(session)) return wait_for_change(client);
 
   log(options_.log, LogLevel::kInfo, "attached {} ({}) to volume {} for {}",
@@ -233,8 +252,8 @@ SessionTable::Outcome SessionTable::step(Client& client, const AttachRequest& re
   ++state.attaches;
   if (!std::exchange(client.has_attached, true) && request.again) ++state.reconnects;
   session.attached = true;
-  return ControlReply(Attached{session.id, session.generation, epoch_of(state),
-                               state.history.record, session.inherited});
+  return ControlReply(Attached{session.id, session.generation, state.epoch(), state.history.record,
+                               session.inherited});
 }
 
 // Succeeds without beginning a session if the request has to wait.
@@ -252,23 +271,23 @@ Result<> SessionTable::try_to_attach(Client& client, const AttachRequest& reques
   }
   const std::string holder = holder_of(client.peer.key_name, request.initiator);
   FARBLOCK_TRY(state.check_order(holder, request, client.serial));
-  FARBLOCK_TRY(check_limits(client, holder));
+  // A holder that comes back replaces its own sessions.
+  FARBLOCK_TRY(check_limits(client, state.sessions.connected(holder).size()));
   if (!state.needs_claim(request)) {
     Succession succession;
     if (request.write && request.conditions) {
-      succession.inherited =
-          state.shared_notes.inherit(holder, *request.conditions, epoch_of(state));
+      succession.inherited = state.shared_notes.inherit(holder, *request.conditions, state.epoch());
     }
     begin_session(client, nullptr, succession);
     return {};
   }
   if (state.cluster_lock() != nullptr) {
     // Until the drop, the cluster takes a writer that has left for one that is still there.
-    if (!state.busy && !state.owes_drop()) ask_cluster(client, request, holder);
+    if (!state.busy && !state.owes_drop()) ask_cluster(client, request, holder, now);
     return {};
   }
   const auto succession = check_succession(
-      holder, request, {state.claim.holder(), state.history, state.mark()}, epoch_of(state));
+      holder, request, {state.claim.holder(), state.history, state.mark()}, state.epoch());
   if (!succession) return fail(succession.error(), "volume {}", name);
   const Claim::Request claim{holder, request.generation,
                              request.force || succession->continues_paused};
@@ -282,9 +301,7 @@ Result<> SessionTable::try_to_attach(Client& client, const AttachRequest& reques
   return {};
 }
 
-Result<> SessionTable::check_limits(const Client& client, const std::string& holder) const {
-  // A holder that comes back replaces its own sessions.
-  const std::size_t replaced = client.state->sessions.connected(holder).size();
+Result<> SessionTable::check_limits(const Client& client, std::size_t replaced) const {
   const auto of_key = connected_by_key_.find(client.peer.key_name);
   const std::size_t with_key = of_key == connected_by_key_.end() ? 0 : of_key->second;
   if (volumes_.acl.has_several_names && with_key >= options_.max_sessions_per_key + replaced) {
@@ -297,13 +314,15 @@ Result<> SessionTable::check_limits(const Client& client, const std::string& hol
 }
 
 void SessionTable::ask_cluster(Client& client, const AttachRequest& request,
-                               const std::string& holder) {
+                               const std::string& holder, TimePoint now) {
   ExportState& state = *client.state;
   client.awaits_job = true;
   const History history{.stamp = request.paused() ? effects_.random_id() : 0,
                         .whereabouts = whereabouts_of(request, client.peer.address)};
-  const auto take = [=, mark = state.mark()](ExportedVolume& exported) {
-    return take_cluster_claim(*exported.volume->cluster_lock(), holder, request, mark, history);
+  const auto take = [=, mark = state.mark(),
+                     started = state.has_just_started(now)](ExportedVolume& exported) {
+    return take_cluster_claim(*exported.volume->cluster_lock(), holder, request, mark, history,
+                              started);
   };
   volumes_.run_job(state, take, [this, &state, id = client.id, holder](const auto& grant) {
     on_cluster_answer(state, id, holder, grant);
@@ -321,9 +340,7 @@ void SessionTable::on_cluster_answer(ExportState& state, ConnectionId id, const 
     return complete(*client, fail(is_final ? code : Errc::kRefused, "volume {}: {}",
                                   state.exported->name, cause));
   }
-  // While it was unlocked, other targets may have written.
-  if (!std::exchange(state.locked, true)) state.counter = effects_.random_id();
-  state.history = grant->history;
+  state.adopt_cluster_grant(grant->history, effects_);
   const Claim::Request granted{holder, grant->generation, false};
   if (client != nullptr) {
     const Result<> in_order =
@@ -331,34 +348,58 @@ void SessionTable::on_cluster_answer(ExportState& state, ConnectionId id, const 
     if (in_order) return begin_session(*client, &granted, grant->succession);
     complete(*client, fail(in_order.error()));
   }
-  // Nobody takes the claim up, but the earlier writer has lost it all the same.
+  abandon_grant(state, granted);
+}
+
+// The earlier writer has lost the claim all the same.
+void SessionTable::abandon_grant(ExportState& state, const Claim::Request& granted) {
   state.claim.grant(granted, 0);
-  for (Session* session : state.sessions.claimants()) fence(*session, holder);
+  for (Session* session : state.sessions.claimants()) fence(*session, granted.name);
+  for (Session* session : state.sessions.standbys()) fence(*session, granted.name);
 }
 
 void SessionTable::begin_session(Client& client, const Claim::Request* claim,
                                  const Succession& succession) {
   const AttachRequest& request = std::get<AttachRequest>(*client.request);
   ExportState& state = *client.state;
-  const std::uint64_t id = effects_.random_id();
-  const bool writable = request.write && (claim == nullptr || !request.paused());
-  if (request.write) state.record_writer(writable, effects_);
+  Session session{.id = effects_.random_id(),
+                  .connection_serial = client.serial,
+                  .initiator = request.initiator,
+                  .whereabouts = whereabouts_of(request, client.peer.address),
+                  .instance = request.instance,
+                  .writable = request.write && (claim == nullptr || !request.paused()),
+                  .inherited = succession.inherited};
+  if (request.write) state.record_writer(session.writable, effects_);
   if (claim != nullptr) {
-    state.claim.grant(*claim, id);
-    state.claimed_on = client.serial;
+    state.grant(*claim, session);
     state.history.set_writer(succession.note, request.instance);
+    session.generation = state.claim.generation();
   }
-  Session& session =
-      state.sessions.add({id, ++last_serial_, &state, client.id, client.serial, client.peer,
-                          request.initiator, holder_of(client.peer.key_name, request.initiator),
-                          whereabouts_of(request, client.peer.address), request.instance, writable,
-                          succession.inherited, claim != nullptr ? state.claim.generation() : 0});
-  sessions_[id] = client.session = &session;
+  fence_rivals(add_session(client, std::move(session)));
+}
+
+Session& SessionTable::add_session(Client& client, Session session) {
+  session.number = ++last_serial_;
+  session.state = client.state;
+  session.connection = client.id;
+  session.connection_serial = client.serial;
+  session.peer = client.peer;
+  session.holder = holder_of(client.peer.key_name, session.initiator);
+  Session& added = client.state->sessions.add(std::move(session));
+  sessions_[added.id] = client.session = &added;
   client.attach_by.reset();
   ++connected_;
   ++connected_by_key_[client.peer.key_name];
-  for (Session* rival : state.sessions.rivals(session)) fence(*rival, session.holder);
-  volumes_.changed(state);
+  volumes_.changed(*client.state);
+  return added;
+}
+
+void SessionTable::fence_rivals(const Session& session) {
+  VolumeSessions& all = session.state->sessions;
+  for (Session* rival : all.rivals(session)) fence(*rival, session.holder);
+  if (session.generation == 0) return;
+  // A write that reaches one of them from now on may be older than this session's.
+  for (Session* standby : all.standbys()) fence(*standby, session.holder);
 }
 
 void SessionTable::fence(Session& session, const std::string& by) {
@@ -383,6 +424,11 @@ void SessionTable::end_session(Client& client) {
 void SessionTable::erase_if_over(Session& session) {
   volumes_.changed(*session.state);
   if (session.connection || session.queues != 0) return;
+  if (session.path && session.path->flushes) {
+    FlushRecords& flushes = session.state->flushes;
+    if (session.path->role != Role::kProtected) flushes.close(session.holder, session.writable);
+    session.state->record_flushes();
+  }
   sessions_.erase(session.id);
   session.state->sessions.erase(session);
   effects_.session_over();
@@ -400,7 +446,7 @@ SessionTable::Outcome SessionTable::step(Client& client, const DetachRequest& re
   if (const Session* session = client.session) {
     log(options_.log, LogLevel::kInfo, "detached {} from volume {}", printable(session->holder),
         state.exported->name);
-    state.record_detach(*session, request, epoch_of(state), effects_, now);
+    state.record_detach(*session, request, state.epoch(), effects_, now);
     end_session(client);
   }
   // The next writer may come through another target, as soon as this one has its answer.
@@ -439,6 +485,21 @@ SessionTable::Outcome SessionTable::step(Client& client, const ResizeRequest& re
     complete(*asker, ControlReply(describe(*asker)));
   });
   return std::nullopt;
+}
+
+SessionTable::Outcome SessionTable::step(Client& client, const PathRequest& request,
+                                         TimePoint now) {
+  return paths_->attach(client, request, now);
+}
+
+SessionTable::Outcome SessionTable::step(Client& client, const TakeOverRequest& /*request*/,
+                                         TimePoint now) {
+  return paths_->take_over(client, now);
+}
+
+SessionTable::Outcome SessionTable::step(Client& client, const LeaveRequest& /*request*/,
+                                         TimePoint now) {
+  return paths_->leave(client, now);
 }
 
 void SessionTable::read_mark(Client& client) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
@@ -24,9 +25,12 @@ struct ResizeRequest {
 /// Closes the session's queues, and completes when none is left.
 struct DrainRequest {};
 
-using ControlRequest = std::variant<AttachRequest, ResizeRequest, DrainRequest, DetachRequest>;
-/// An attach gives Attached, and a resize gives VolumeView.
-using ControlReply = std::variant<std::monostate, Attached, VolumeView>;
+using ControlRequest = std::variant<AttachRequest, ResizeRequest, DrainRequest, DetachRequest,
+                                    PathRequest, TakeOverRequest, LeaveRequest>;
+/// An attach gives Attached or PathAttached, and a resize gives VolumeView.
+using ControlReply = std::variant<std::monostate, Attached, VolumeView, PathAttached>;
+
+class PathTable;
 
 /// A protocol's side of its clients. No method may change a table before it returns.
 class FrontEnd {
@@ -54,8 +58,8 @@ class SessionTable {
     std::uint32_t max_sessions_per_key = UINT32_MAX;  ///< Only if the keys have several names.
   };
 
-  SessionTable(Options options, ExportTable& volumes, Effects& effects)
-      : options_(std::move(options)), volumes_(volumes), effects_(effects) {}
+  SessionTable(Options options, ExportTable& volumes, Effects& effects);
+  ~SessionTable();
 
   /// Evicts the clients that have lost the right to what they are doing.
   void set_acl(Acl acl);
@@ -77,9 +81,12 @@ class SessionTable {
   void list(ConnectionId id, const std::string& after,
             const std::function<bool(const VolumeView&)>& visit);
   /// The order is query(), attach, drain, detach. A resize may come at any point after query().
+  /// For a stateless client it is query(), PathRequest, perhaps TakeOverRequest, and LeaveRequest.
   void submit(ConnectionId id, ControlRequest request);
   /// A `lasting` mark is comparable after a restart, which may cost a save.
   void request_mark(ConnectionId id, bool lasting);
+  /// A stateless client has been told the volume's identity, so it expects no other any more.
+  void confirm_volume(ConnectionId id);
 
   [[nodiscard]] std::optional<ConnectionId> connection_of(std::uint64_t session) const;
   /// After a success, call on_queue_closed() once. Errors: kDisconnected, kNoResources.
@@ -88,6 +95,8 @@ class SessionTable {
   void on_queue_closed(std::uint64_t session_id);
 
  private:
+  friend PathTable;
+
   struct Client {
     ConnectionId id;
     Peer peer;
@@ -102,6 +111,8 @@ class SessionTable {
     Session* session = nullptr;
     std::uint64_t told_size_bytes = 0;
     bool has_attached = false;
+    std::optional<bool> expects_other_volume;  // Set once its alias has been checked.
+    std::string left_as;  // The holder of the session that a LeaveRequest has ended.
   };
   // Empty if the request has to wait. Whatever it waits for makes the client due again.
   using Outcome = std::optional<Result<ControlReply>>;
@@ -117,21 +128,30 @@ class SessionTable {
   [[nodiscard]] Right right_of(const Client& client, const ExportState& state) const;
   [[nodiscard]] VolumeView view_of(const Client& client, const ExportState& state) const;
   VolumeView describe(Client& client) const;
-  [[nodiscard]] CacheEpoch epoch_of(const ExportState& state) const;
 
   Outcome step(Client& client, const AttachRequest& request, TimePoint now);
   Outcome step(Client& client, const ResizeRequest& request, TimePoint now);
   Outcome step(Client& client, const DrainRequest& request, TimePoint now);
   Outcome step(Client& client, const DetachRequest& request, TimePoint now);
+  Outcome step(Client& client, const PathRequest& request, TimePoint now);
+  Outcome step(Client& client, const TakeOverRequest& request, TimePoint now);
+  Outcome step(Client& client, const LeaveRequest& request, TimePoint now);
   void read_mark(Client& client);
 
   Result<> try_to_attach(Client& client, const AttachRequest& request, TimePoint now);
-  [[nodiscard]] Result<> check_limits(const Client& client, const std::string& holder) const;
-  void ask_cluster(Client& client, const AttachRequest& request, const std::string& holder);
+  /// `replaced` is how many sessions the new one ends.
+  [[nodiscard]] Result<> check_limits(const Client& client, std::size_t replaced) const;
+  void ask_cluster(Client& client, const AttachRequest& request, const std::string& holder,
+                   TimePoint now);
   void on_cluster_answer(ExportState& state, ConnectionId id, const std::string& holder,
                          const Result<ClusterGrant>& grant);
+  /// For a cluster's grant that no session takes up.
+  void abandon_grant(ExportState& state, const Claim::Request& granted);
   /// `claim` is null for a session without one.
   void begin_session(Client& client, const Claim::Request* claim, const Succession& succession);
+  /// Fills in what the session has from its client.
+  Session& add_session(Client& client, Session session);
+  void fence_rivals(const Session& session);
   void fence(Session& session, const std::string& by);
   void close_queues(Session& session);
   void end_session(Client& client);
@@ -140,6 +160,7 @@ class SessionTable {
   const Options options_;
   ExportTable& volumes_;
   Effects& effects_;
+  const std::unique_ptr<PathTable> paths_;
   std::map<ConnectionId, Client> clients_;
   std::map<std::uint64_t, Session*> sessions_;
   DueList<ConnectionId> due_;

@@ -1,4 +1,4 @@
-// The flush of volumes that are about to be closed.
+// The flush of volumes that no client hears of, as when they are about to be closed.
 #pragma once
 
 #include <future>

@@ -44,7 +44,8 @@ bool write_count(const os::Fd& file, Le64 failed_syncs) {
   return write_at(file, bytes_of(failed_syncs), offsetof(Record, failed_syncs));
 }
 
-// Unless the names are very long, all changes lie in one sector, which a power cut cannot tear.
+// Unless the names are very long or many stateless clients are remembered, all changes lie in one
+// sector, which a power cut cannot tear.
 std::string content_of(const VolumeState& state) {
   const Record record{kMagic,
                       kVersion,
@@ -76,7 +77,7 @@ Failure cannot_write(const std::string& path) {
 Result<VolumeState> StateFile::load() const {
   const os::Fd file(open(path_.c_str(), O_RDONLY | O_CLOEXEC));
   if (!file && errno == ENOENT) return VolumeState{};
-  std::array<std::byte, 1024> content{};
+  std::array<std::byte, 4096> content{};
   const ssize_t got = file ? read(file.get(), content.data(), content.size()) : -1;
   if (got < 0) return fail_errno("cannot read the state file {}", path_);
   Bytes rest(content.data(), static_cast<std::size_t>(got));

@@ -41,6 +41,10 @@ class StateSaver {
   [[nodiscard]] bool is_pending(const std::string& note) const {
     return (saving_ && saving_->note != note) || ((saving_ || requested_) && durable_.note != note);
   }
+  /// The same for a whole state.
+  [[nodiscard]] bool is_pending(const VolumeState& state) const {
+    return saving_ || (requested_ && durable_ != state);
+  }
 
  private:
   static constexpr Duration kRetryAfter = std::chrono::seconds(1);

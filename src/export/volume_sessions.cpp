@@ -11,11 +11,22 @@ Session& VolumeSessions::add(Session session) {
   Session& added = by_holder_.emplace(std::move(holder), std::move(session))->second;
   if (added.generation != 0) claimants_.push_back(&added);
   if (added.writable) ++writers_;
+  if (added.path && added.path->role == Role::kStandby) standbys_.push_back(&added);
   return added;
+}
+
+void VolumeSessions::activate(Session& session, std::uint64_t generation) {
+  std::erase(standbys_, &session);
+  session.path->role = Role::kActive;
+  session.generation = generation;
+  session.writable = true;
+  if (generation != 0) claimants_.push_back(&session);
+  ++writers_;
 }
 
 void VolumeSessions::erase(const Session& session) {
   std::erase(claimants_, &session);
+  if (session.path) std::erase(standbys_, &session);
   if (session.writable) --writers_;
   auto entry = by_holder_.lower_bound(session.holder);
   while (&entry->second != &session) ++entry;
@@ -34,6 +45,14 @@ std::vector<const Session*> VolumeSessions::connected(const std::string& holder)
   return found;
 }
 
+std::vector<Session*> VolumeSessions::paths(const std::string& holder) {
+  std::vector<Session*> found;
+  for (auto [entry, end] = by_holder_.equal_range(holder); entry != end; ++entry) {
+    if (entry->second.connection && entry->second.path) found.push_back(&entry->second);
+  }
+  return found;
+}
+
 std::vector<Session*> VolumeSessions::rivals(const Session& session) {
   std::vector<Session*> found;
   for (auto [entry, end] = by_holder_.equal_range(session.holder); entry != end; ++entry) {
@@ -43,6 +62,12 @@ std::vector<Session*> VolumeSessions::rivals(const Session& session) {
     if (session.generation != 0 && other->holder != session.holder) found.push_back(other);
   }
   return found;
+}
+
+bool VolumeSessions::has_fenced_queues(const Session& session) {
+  return std::ranges::any_of(rivals(session), [](const Session* rival) {
+    return rival->queues != 0 && !(rival->path && rival->open);
+  });
 }
 
 std::vector<SessionStatus> VolumeSessions::status() const {

@@ -34,6 +34,7 @@ class ClusterLock {
     bool ours = false;  ///< This target has the lock.
     std::string holder;
     std::string note;  ///< The caller's own bytes; empty if the record's last writer had none.
+    bool locked_elsewhere = false;  ///< Another target holds the claim, and is thought to be alive.
   };
 
   struct ClaimRequest {
@@ -49,6 +50,8 @@ class ClusterLock {
     /// With generation 0: the holder is a paused guest that this writer continues, so there is no
     /// conflict. Its target has no write in flight, and admits none without a new take_claim().
     bool succeeds_paused = false;
+    /// With a generation: the holder continues under the next one.
+    bool renews = false;
   };
 
   /// Replaces the callbacks; when it returns, the earlier ones are not running. If the volume is

@@ -1,7 +1,5 @@
 #include "initiator/recovery/flush_tracker.h"
 
-#include <algorithm>
-
 namespace farblock::initiator {
 namespace {
 
@@ -35,10 +33,10 @@ void FlushTracker::mirror_to(ResumeState* resume) {
     identity_ = word(*resume, kIdentity).load();
     generation_ = word(*resume, kGeneration).load();
     const std::uint64_t flags = word(*resume, kFlags);
-    if ((flags & kLost) != 0) lost_ = true;
+    if ((flags & kLost) != 0) rule_.note_loss();
     if ((flags & kUnflushed) != 0) {
       // The next attach compares this epoch with the target's.
-      written_after_ = last_begun_;
+      rule_.note_write();
       boot_ = word(*resume, kBoot);
       record_ = word(*resume, kRecord);
       failed_syncs_ = word(*resume, kFailedSyncs).load();
@@ -51,7 +49,7 @@ void FlushTracker::save() const {
   if (mirror_ == nullptr) return;
   // The process may die between any two stores. A loss is stored before the epoch that hides it.
   store_if_changed(word(*mirror_, kFlags),
-                   (unflushed() ? kUnflushed : 0) | (loss_unreported() ? kLost : 0));
+                   (rule_.unflushed() ? kUnflushed : 0) | (loss_unreported() ? kLost : 0));
   store_if_changed(word(*mirror_, kBoot), boot_);
   store_if_changed(word(*mirror_, kRecord), record_);
   store_if_changed(word(*mirror_, kFailedSyncs), failed_syncs_.load());
@@ -62,7 +60,7 @@ void FlushTracker::save() const {
 
 bool FlushTracker::needs_flush() const {
   const std::lock_guard lock(mutex_);
-  return unflushed() || lost_;
+  return rule_.unflushed() || rule_.lost();
 }
 
 block::WriterNote FlushTracker::writer_note() const {
@@ -70,7 +68,7 @@ block::WriterNote FlushTracker::writer_note() const {
   const std::lock_guard lock(mutex_);
   return {.boot = boot_,
           .failed_syncs = failed_syncs_.load(),
-          .flags = (unflushed() ? WriterNote::kUnflushed : 0) |
+          .flags = (rule_.unflushed() ? WriterNote::kUnflushed : 0) |
                    (loss_unreported() ? WriterNote::kLost : 0)};
 }
 
@@ -81,14 +79,14 @@ CacheEpoch FlushTracker::note_attach(std::uint64_t identity, const AttachOutcome
   const bool record_was_lost = record_ != 0 && attached.record != 0 && attached.record != record_;
   if (attached.record != 0) record_ = attached.record;
   if (attached.boot != boot_ || attached.failed_syncs != failed_syncs_ || record_was_lost) {
-    if (unflushed()) lost_ = true;
+    rule_.note_cache_lost();
     boot_ = attached.boot;
     failed_syncs_ = attached.failed_syncs;
     ++epoch_;
     store_if_changed(dirty_epoch_, CacheEpoch{});
   }
-  if ((attached.inherited & block::WriterNote::kUnflushed) != 0) written_after_ = last_begun_;
-  if ((attached.inherited & block::WriterNote::kLost) != 0) lost_ = true;
+  if ((attached.inherited & block::WriterNote::kUnflushed) != 0) rule_.note_write();
+  if ((attached.inherited & block::WriterNote::kLost) != 0) rule_.note_loss();
   save();
   return CacheEpoch{epoch_};
 }
@@ -101,23 +99,23 @@ void FlushTracker::note_release() {
 
 void FlushTracker::note_loss() {
   const std::lock_guard lock(mutex_);
-  lost_ = true;
+  rule_.note_loss();
   save();
 }
 
 void FlushTracker::note_failed_syncs(CacheEpoch epoch, std::uint64_t failed_syncs) {
   if (epoch != CacheEpoch{epoch_} || failed_syncs <= failed_syncs_) return;
   failed_syncs_ = failed_syncs;
-  if (unflushed()) lost_ = true;
+  rule_.note_cache_lost();
 }
 
 void FlushTracker::note_first_write(CacheEpoch epoch, std::uint64_t failed_syncs) {
   const std::lock_guard lock(mutex_);
   note_failed_syncs(epoch, failed_syncs);
-  written_after_ = last_begun_;
+  rule_.note_write();
   // A queue that was not polled for a while can still hold answers from before a host's restart,
   // and the report of a failed sync can overtake the answer to a write which that sync lost.
-  if (epoch != CacheEpoch{epoch_} || failed_syncs < failed_syncs_) lost_ = true;
+  if (epoch != CacheEpoch{epoch_} || failed_syncs < failed_syncs_) rule_.note_loss();
   save();
   if (epoch == CacheEpoch{epoch_}) store_if_changed(dirty_epoch_, epoch);
 }
@@ -125,18 +123,15 @@ void FlushTracker::note_first_write(CacheEpoch epoch, std::uint64_t failed_syncs
 FlushId FlushTracker::begin_flush() {
   const std::lock_guard lock(mutex_);
   store_if_changed(dirty_epoch_, CacheEpoch{});
-  return FlushId{++last_begun_};
+  return FlushId{rule_.begin_flush()};
 }
 
 Errc FlushTracker::end_flush(FlushId flush_id, Errc status, CacheEpoch epoch,
                              std::uint64_t failed_syncs) {
   const std::lock_guard lock(mutex_);
-  const auto number = static_cast<std::uint64_t>(flush_id);
   note_failed_syncs(epoch, failed_syncs);
-  if (lost_) fail_flushes_through_ = last_begun_;
-  if (lost_ || status == Errc::kOk) last_flushed_ = std::max(last_flushed_, number);
-  lost_ = false;
-  if (status == Errc::kOk && number <= fail_flushes_through_) status = Errc::kDataLost;
+  const bool lost = rule_.end_flush(static_cast<std::uint64_t>(flush_id), status == Errc::kOk);
+  if (status == Errc::kOk && lost) status = Errc::kDataLost;
   if (status != Errc::kOk) ++unreported_failures_;
   save();
   return status;

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <mutex>
 
+#include "block/flush_rule.h"
 #include "block/write_history.h"
 #include "initiator/session.h"
 #include "os/bytes.h"
@@ -68,8 +69,7 @@ class FlushTracker {
  private:
   void note_first_write(CacheEpoch epoch, std::uint64_t failed_syncs);
   void note_failed_syncs(CacheEpoch epoch, std::uint64_t failed_syncs);
-  [[nodiscard]] bool unflushed() const { return written_after_ >= last_flushed_; }
-  [[nodiscard]] bool loss_unreported() const { return lost_ || unreported_failures_ != 0; }
+  [[nodiscard]] bool loss_unreported() const { return rule_.lost() || unreported_failures_ != 0; }
   void save() const;
 
   // Every queue reads the first two for each write, so they are kept apart from the lock.
@@ -85,12 +85,7 @@ class FlushTracker {
   std::uint64_t boot_ = 0;
   std::uint64_t record_ = 0;
   std::uint64_t epoch_ = 1;
-  // These four are values of FlushId.
-  std::uint64_t last_begun_ = 1;
-  std::uint64_t written_after_ = 0;  // The last write ended after this flush began.
-  std::uint64_t last_flushed_ = 1;
-  std::uint64_t fail_flushes_through_ = 0;  // These flushes began before a loss was reported.
-  bool lost_ = false;
+  block::FlushRule rule_;
   std::uint32_t unreported_failures_ = 0;
 };
 

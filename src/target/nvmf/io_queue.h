@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "export/io_executor.h"
+#include "export/queue_flushes.h"
 #include "protocol/nvme/nvm_command.h"
 #include "protocol/nvme/status_text.h"
 #include "target/nvmf/connection.h"
@@ -23,6 +24,7 @@ struct Request : exports::IoRequest {
   std::uint8_t ranges_left = 0;  ///< Of a Dataset Management command, after this one.
   /// Those ranges, or a write's in-capsule data that had to wait for a staging buffer.
   std::vector<std::byte> kept;
+  std::uint64_t flush_number = 0;  ///< From QueueFlushes.
 
   /// The data on this side. Valid while the transport is asked to move it.
   [[nodiscard]] std::span<std::byte> data() const {
@@ -49,6 +51,7 @@ class IoQueue final : public IoPath, private exports::IoExecutor<IoQueue<Link>, 
       : Executor(link.server().context, grant.queue, grant.entries, std::move(staging)),
         link_(link),
         loop_(link.server().context.loop),
+        flushes_(link.server().context, grant.queue),
         block_shift_(std::countr_zero(grant.queue.volume->volume->info().block_size_bytes)),
         standby_(grant.access == WriteAccess::kStandby) {
     this->open(false, Link::kCpuCopies);
@@ -80,6 +83,8 @@ class IoQueue final : public IoPath, private exports::IoExecutor<IoQueue<Link>, 
       explain_status(*request);
     if (decoded.operation == block::Op::kDiscard) [[unlikely]] {
       keep_other_ranges(*request, command, data);
+    } else if (decoded.operation == block::Op::kFlush) [[unlikely]] {
+      request->flush_number = flushes_.begin_flush(*request);
     }
     if (!this->execute(*request, data)) request->kept.assign(data.begin(), data.end());
   }
@@ -173,12 +178,16 @@ class IoQueue final : public IoPath, private exports::IoExecutor<IoQueue<Link>, 
     return true;
   }
   bool send_response(Request& request) {
+    if (block::changes_volume(request.operation)) flushes_.end_write(request);
     if (request.ranges_left != 0 && request.result == Errc::kOk) [[unlikely]] {
       go_on_with_next_range(request);
       return true;
     }
     const bool follows_data = request.operation == block::Op::kRead && request.result == Errc::kOk;
     if (!follows_data && !link_.has_room()) return false;
+    if (request.operation == block::Op::kFlush) [[unlikely]] {
+      flushes_.end_flush(request, request.flush_number);
+    }
     const nvme::Status status = request.status != nvme::Status::kSuccess
                                     ? request.status
                                     : nvme::status_of(request.result, request.operation);
@@ -205,6 +214,7 @@ class IoQueue final : public IoPath, private exports::IoExecutor<IoQueue<Link>, 
 
   Link& link_;
   os::Loop& loop_;
+  exports::QueueFlushes flushes_;
   const unsigned block_shift_;
   bool standby_;
   std::vector<WaitingCommand> waiting_;  // For write access, or with further ranges.

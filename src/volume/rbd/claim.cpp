@@ -118,7 +118,7 @@ Result<LockState> wait_until_claimable(RbdImage& image, const ClusterLock::Claim
 }
 
 std::uint64_t generation_for(const ClusterLock::ClaimRequest& request, const RbdRecord& record) {
-  if (request.generation != 0) return request.generation;
+  if (request.generation != 0) return request.generation + (request.renews ? 1 : 0);
   const bool has_it = record.claimed && record.holder == request.holder && request.instance != 0 &&
                       record.instance == request.instance && !request.succeeds_paused;
   return record.generation + (has_it ? 0 : 1);

@@ -75,7 +75,14 @@ Result<ClusterLock::Record> RbdConnection::read_claim() {
     const auto record = read_rbd_record(current);
     FARBLOCK_TRY(record);
     const bool ours = held_ && record->client == client_;
-    return Record{record->generation, record->claimed, ours, record->holder, record->note};
+    Record found{record->generation, record->claimed, ours, record->holder, record->note};
+    if (record->claimed && !ours) {
+      const auto owner = current.lock_owner();
+      FARBLOCK_TRY(owner);
+      found.locked_elsewhere = *owner && (*owner)->alive && (*owner)->address == record->client &&
+                               record->client != client_;
+    }
+    return found;
   });
 }
 
