@@ -22,22 +22,22 @@ struct ControlPlane {
                   settings.limits.sessions_per_key},
                  volumes, effects),
         refusals(settings.log),
-        handler(volumes, sessions, refusals, effects) {}
+        handler(volumes, sessions, refusals, effects),
+        effects_(effects) {}
 
-  TimePoint advance(TimePoint now) {
-    refusals.advance(now);
-    if (!nvme) return sessions.advance(now);
-    // Each may give the other work, and the session table's answers may set new deadlines.
-    nvme->advance(now);
-    const TimePoint due = sessions.advance(now);
-    return std::min(due, nvme->advance(now));
-  }
+  /// Sets `nvme`. Call it before the first event. `workers` must last until the last.
+  void serve_nvme(const Settings& settings, nvmf::Control::Effects& workers);
+
+  TimePoint advance(TimePoint now);
 
   exports::ExportTable volumes;
   exports::SessionTable sessions;
   exports::RefusalLog refusals;
   native::ControlHandler handler;
   std::unique_ptr<nvmf::Control> nvme;  ///< Null without an NVMe listener.
+
+ private:
+  Effects& effects_;
 };
 
 }  // namespace farblock::target

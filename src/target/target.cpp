@@ -75,6 +75,9 @@ class RunningTarget final : public Target {
     FARBLOCK_TRY(open_domains());
     FARBLOCK_TRY(nvme_ports_.open(nvme_addresses, keys_, settings_.fabric));
     FARBLOCK_TRY(assign(control_thread_, ControlThread::start(settings_, router_)));
+    if (!nvme_ports_.empty()) {
+      control_thread_->call([&](ControlPlane& control) { control.serve_nvme(settings_, router_); });
+    }
     FARBLOCK_TRY(start_workers());
     volumes_.emplace(*control_thread_, settings_.state_folder,
                      DomainRegions::in(domains_, nvme_ports_.transports()), workers_.size());

@@ -4,6 +4,7 @@
 // passes every other command to the control thread.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -19,6 +20,7 @@
 namespace farblock::target::nvmf {
 
 using exports::ConnectionId;
+class SwapGuard;
 
 /// A listener, in NVMe's word.
 struct Port {
@@ -54,6 +56,7 @@ struct IoGrant {
   exports::QueueGrant queue;  ///< It is `writable` just if `access` is kGranted.
   std::uint32_t entries = 0;
   WriteAccess access = WriteAccess::kProtected;
+  std::shared_ptr<SwapGuard> guard;  ///< If there is one, ask it before a command is executed.
 };
 
 /// The control thread's side. Thread: its tables'. Call ControlPlane::advance() after each event.
@@ -85,8 +88,13 @@ class Control {
   virtual void add_port(const Port& port) = 0;
   /// Call it together with SessionTable::set_acl().
   virtual void set_access(const AccessConfig& access) = 0;
-  /// Returns when it must be called again.
+  /// Call it after each SessionTable::advance(). Returns when both must be called again, which is
+  /// `now` if it may have given the table work.
   virtual TimePoint advance(TimePoint now) = 0;
+
+  [[nodiscard]] virtual const std::vector<Port>& ports() const = 0;
+  /// Empty if the volume is not open, if another one has its NQN, or before the first port.
+  [[nodiscard]] virtual std::string nqn_of(const std::string& volume) const = 0;
 
   /// The first event of a connection. On TCP it comes before any byte is read.
   virtual void on_connected(ConnectionId id, const ConnectionInfo& info) = 0;

@@ -10,6 +10,7 @@
 #include "protocol/nvme/nvm_command.h"
 #include "protocol/nvme/status_text.h"
 #include "target/nvmf/connection.h"
+#include "target/nvmf/control/swap_guard.h"
 #include "target/nvmf/server.h"
 
 namespace farblock::target::nvmf {
@@ -53,7 +54,8 @@ class IoQueue final : public IoPath, private exports::IoExecutor<IoQueue<Link>, 
         loop_(link.server().context.loop),
         flushes_(link.server().context, grant.queue),
         block_shift_(std::countr_zero(grant.queue.volume->volume->info().block_size_bytes)),
-        standby_(grant.access == WriteAccess::kStandby) {
+        standby_(grant.access == WriteAccess::kStandby),
+        guard_(grant.guard) {
     this->open(false, Link::kCpuCopies);
   }
 
@@ -62,6 +64,8 @@ class IoQueue final : public IoPath, private exports::IoExecutor<IoQueue<Link>, 
   void start(const nvme::Command& command, Bytes data,
              nvme::Status status = nvme::Status::kSuccess) {
     if (!this->takes_requests()) return;
+    if (guard_ && !passes_guard()) [[unlikely]]
+      status = nvme::error(NVME_SC_INVALID_NS);
     if (standby_ && command.opcode != nvme_cmd_read && status == nvme::Status::kSuccess)
         [[unlikely]] {
       return wait_for_access(command, data);
@@ -132,6 +136,12 @@ class IoQueue final : public IoPath, private exports::IoExecutor<IoQueue<Link>, 
 
   [[gnu::noinline]] void explain_status(Request& request) {
     this->log_cause(request, nvme::explain(request.status));
+  }
+
+  [[gnu::noinline]] bool passes_guard() {
+    if (!guard_->on_io()) return false;
+    guard_.reset();
+    return true;
   }
 
   [[gnu::noinline]] void close_for_overrun() {
@@ -217,6 +227,7 @@ class IoQueue final : public IoPath, private exports::IoExecutor<IoQueue<Link>, 
   exports::QueueFlushes flushes_;
   const unsigned block_shift_;
   bool standby_;
+  std::shared_ptr<SwapGuard> guard_;
   std::vector<WaitingCommand> waiting_;  // For write access, or with further ranges.
 };
 

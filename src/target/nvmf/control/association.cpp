@@ -1,0 +1,241 @@
+#include "target/nvmf/control/association.h"
+
+#include "os/error.h"
+
+namespace farblock::target::nvmf {
+namespace {
+
+using SessionState = VolumeSession::State;
+
+// The specification's advice for a discovery controller whose host has asked for no timer.
+constexpr Duration kDiscoveryIdleTimeout = std::chrono::minutes(2);
+// The timer runs for this many times the host's timeout, so that a short stall of either side does
+// not cost the host its claim.
+constexpr int kKeepAliveGraceFactor = 2;
+
+ControllerInfo describe_controller(const HostQueue& admin, const exports::ExportedVolume* volume) {
+  const Host& host = admin.host();
+  ControllerInfo info{.id = admin.controller_id(),
+                      .transport = host.link.transport,
+                      .subsystem_nqn = host.names.subsystem_nqn,
+                      .host_id = host.names.host_id,
+                      .keep_alive_ms = admin.connect().keep_alive_ms};
+  if (volume != nullptr) {
+    info.identity = volume->volume->info().identity;
+    info.block_size_bytes = volume->volume->info().block_size_bytes;
+  }
+  return info;
+}
+
+}  // namespace
+
+Association::Association(ControlContext& context, HostQueue& admin,
+                         const exports::ExportedVolume* volume)
+    : context_(context),
+      admin_(admin),
+      volume_name_(volume != nullptr ? volume->name : ""),
+      volume_id_(volume != nullptr ? volume->id : 0),
+      controller_(describe_controller(admin, volume), *this),
+      session_(context, admin.id()) {
+  admin_.wait();
+  if (volume != nullptr) session_.attach(admin_.host(), volume_name_);
+  wake();
+}
+
+bool Association::belongs_to(const Host& host) const {
+  const Host& own = admin_.host();
+  return !ended_ && host.names.subsystem_nqn == own.names.subsystem_nqn &&
+         host.names.host_nqn == own.names.host_nqn && host.names.host_id == own.names.host_id &&
+         host.key_name() == own.key_name();
+}
+
+std::size_t Association::missing_queues() const {
+  if (ended_ || is_discovery() || !controller_.is_ready()) return 0;
+  return controller_.io_queues() -
+         std::min<std::size_t>(controller_.io_queues(), io_queues_.size());
+}
+
+void Association::on_command(const nvme::Command& command) {
+  if (is_discovery() && controller_.keep_alive_timeout().count() == 0) restarts_timer_ = true;
+  controller_.on_command(command);
+  wake();
+}
+
+void Association::add_queue(HostQueue& queue) {
+  const std::uint16_t queue_id = queue.connect().queue_id;
+  if (is_discovery() || queue_id > controller_.io_queues()) {
+    return queue.refuse(
+        nvme::invalid_parameter(nvme::ConnectField::kQueueId),
+        make_error(Errc::kProtocol, "it asks for I/O queue {}, and its controller has {}", queue_id,
+                   is_discovery() ? 0 : controller_.io_queues()));
+  }
+  if (!controller_.is_ready()) {
+    return queue.refuse({nvme::error(NVME_SC_CMD_SEQ_ERROR), 0, {}},
+                        {Errc::kProtocol, "it asks for an I/O queue of a disabled controller"});
+  }
+  // The host may have closed the earlier queue, whose last command is still running.
+  if (!io_queues_.emplace(queue_id, &queue).second) {
+    return queue.refuse({nvme::transient_error(NVME_SC_CMD_SEQ_ERROR), 0, {}},
+                        make_error(Errc::kBusy, "its I/O queue {} is still connected", queue_id));
+  }
+  controller_.on_io_queue_connected();
+  queue.wait();
+  wake();
+}
+
+// The controller stays, because Linux closes its I/O queues before it asks for the shutdown.
+void Association::on_queue_closed(const HostQueue& queue) {
+  const auto found = io_queues_.find(queue.connect().queue_id);
+  if (found != io_queues_.end() && found->second == &queue) io_queues_.erase(found);
+  wake();
+}
+
+void Association::on_write_wanted() {
+  wants_write_ = true;
+  wake();
+}
+
+Result<> Association::check_access() const {
+  const Host& host = admin_.host();
+  const Subsystems& subsystems = context_.subsystems;
+  FARBLOCK_TRY(context_.admission.check(host, subsystems.port_of(host)));
+  for (const auto& [queue_id, queue] : io_queues_) {
+    FARBLOCK_TRY(context_.admission.check(queue->host(), subsystems.port_of(queue->host())));
+  }
+  if (!is_discovery()) {
+    const exports::ExportedVolume* volume = subsystems.volume_of(host.names.subsystem_nqn);
+    if (volume == nullptr || volume->id != volume_id_) {
+      return fail(Errc::kNotFound, "the volume no longer has that NQN");
+    }
+  }
+  if (subsystems.asks_for_key(host)) return fail(Errc::kAccessDenied, "it now needs a key");
+  if (is_discovery()) return {};
+  if (!context_.admission.may_use(host, volume_name_) ||
+      (session_.needs_listing() && !context_.admission.is_listed(host, volume_name_))) {
+    return fail(Errc::kAccessDenied, "the volume no longer lists it");
+  }
+  return {};
+}
+
+void Association::recheck() {
+  if (ended_) return;
+  const Result<> allowed = check_access();
+  if (!allowed) return end(allowed.error().message);
+  if (is_discovery()) controller_.refresh();
+}
+
+void Association::end(const std::string& why) {
+  wake();
+  if (std::exchange(ended_, true)) return;
+  close_io_queues();
+  admin_.close();
+  if (!shutting_down_) session_.end(why);
+}
+
+void Association::close_io_queues() {
+  wants_write_ = false;
+  for (const auto& [queue_id, queue] : io_queues_) queue->close();
+}
+
+void Association::advance(TimePoint now) {
+  if (!is_discovery()) advance_session();
+  if (ended_) return;
+  if (admin_.is_waiting()) {
+    if (!is_discovery() && !session_.is_open()) return;
+    admin_.accept();
+  }
+  if (!is_discovery()) {
+    advance_queues();
+    controller_.refresh();
+  }
+  advance_timer(now);
+}
+
+void Association::advance_session() {
+  switch (session_.state()) {
+    case SessionState::kAttached:
+      if (shutting_down_) return session_.leave();
+      if (wants_write_ && session_.access() == WriteAccess::kStandby) session_.take_over();
+      return;
+    case SessionState::kFailed: {
+      const std::string why = session_.failure().message;
+      session_.end(why);
+      if (!admin_.is_waiting()) return end(why);
+      ended_ = true;
+      return admin_.refuse(busy_reply(), session_.failure());
+    }
+    case SessionState::kEvicted: session_.end(""); return end("");
+    case SessionState::kLeft: session_.end("it has shut down"); [[fallthrough]];
+    case SessionState::kNone:
+      if (std::exchange(shutting_down_, false)) controller_.finish_shutdown(true);
+      // After a shutdown, a host may reset the controller and enable it again.
+      if (!ended_ && controller_.is_ready()) session_.attach(admin_.host(), volume_name_);
+      return;
+    case SessionState::kAttaching:
+    case SessionState::kTakingOver:
+    case SessionState::kLeaving: return;
+  }
+}
+
+void Association::advance_queues() {
+  if (resetting_ && io_queues_.empty()) {
+    resetting_ = false;
+    controller_.finish_reset();
+    wake();  // The host may have enabled it again already.
+  }
+  if (!session_.is_open()) return;
+  const bool has_taken_over = session_.access() == WriteAccess::kGranted && wants_write_;
+  if (has_taken_over) wants_write_ = false;
+  for (const auto& [queue_id, queue] : io_queues_) {
+    if (!queue->is_waiting()) {
+      if (has_taken_over) context_.effects.set_write_access(queue->id(), WriteAccess::kGranted);
+    } else if (auto grant = session_.open_queue(queue->connect().entries)) {
+      queue->accept(std::move(*grant));
+    } else {
+      queue->refuse(busy_reply(), grant.error());
+    }
+  }
+}
+
+void Association::advance_timer(TimePoint now) {
+  Duration timeout = controller_.keep_alive_timeout() * kKeepAliveGraceFactor;
+  if (timeout == Duration::zero())
+    timeout = is_discovery() ? kDiscoveryIdleTimeout : Duration::max();
+  if (std::exchange(restarts_timer_, false)) expires_ = after(now, timeout);
+  if (now >= expires_) {
+    return end(fmt::format("it has sent no keep-alive for {:g} s", in_seconds(timeout)));
+  }
+  if (expires_ != TimePoint::max()) context_.due.add(admin_.id(), expires_);
+}
+
+void Association::complete(const nvme::Command& command, nvme::Reply reply) {
+  context_.effects.complete(admin_.id(), command, std::move(reply));
+}
+
+NamespaceState Association::namespace_state() {
+  return {session_.size_bytes(), session_.access() == WriteAccess::kProtected,
+          session_.access() != WriteAccess::kStandby};
+}
+
+// recheck() ends the controller as soon as its NQN no longer means its volume.
+block::IoCounts Association::io_counts() {
+  return context_.subsystems.volume_of(controller_.info().subsystem_nqn)->counts();
+}
+
+std::vector<DiscoveryEntry> Association::discovery_entries() {
+  return context_.subsystems.discovery_entries(admin_.host());
+}
+
+void Association::on_keep_alive() { restarts_timer_ = true; }
+
+void Association::on_reset() {
+  resetting_ = true;
+  close_io_queues();
+}
+
+void Association::on_shutdown() {
+  shutting_down_ = true;
+  close_io_queues();
+}
+
+}  // namespace farblock::target::nvmf

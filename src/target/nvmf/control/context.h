@@ -1,0 +1,37 @@
+// What the queues and the controllers of one ControlHandler share.
+#pragma once
+
+#include "export/due_list.h"
+#include "export/refusal_log.h"
+#include "export/session_table.h"
+#include "target/nvmf/control/admission.h"
+#include "target/nvmf/control/controller_ids.h"
+#include "target/nvmf/control/pending_connections.h"
+#include "target/nvmf/control/subsystems.h"
+
+namespace farblock::target::nvmf {
+
+struct ControlSetup {
+  Duration connect_timeout{};  ///< For Connect and authentication together.
+  std::uint32_t max_discovery_controllers = UINT32_MAX;
+  LogCallback log;
+  // These must outlive the handler.
+  const exports::ExportTable& volumes;
+  exports::SessionTable& sessions;
+  exports::RefusalLog& refusals;
+  exports::Effects& randomness;  ///< Only its random_id() is called.
+  Control::Effects& effects;
+};
+
+struct ControlContext : ControlSetup {
+  explicit ControlContext(ControlSetup setup) : ControlSetup(std::move(setup)) {}
+
+  Admission admission;
+  Subsystems subsystems{volumes, admission, log};
+  PendingConnections pending{connect_timeout};
+  ControllerIds controller_ids;
+  /// The associations to advance, by their admin queues.
+  exports::DueList<ConnectionId> due;
+};
+
+}  // namespace farblock::target::nvmf

@@ -1,0 +1,136 @@
+#include "target/nvmf/control/control_handler.h"
+
+#include "os/error.h"
+
+namespace farblock::target::nvmf {
+
+void ControlHandler::set_access(const AccessConfig& access) {
+  context_.admission.set_access(access);
+  revision_.reset();
+}
+
+TimePoint ControlHandler::advance(TimePoint now) {
+  // A starting target adds its volumes one by one, and only then listens.
+  if (ports().empty()) return TimePoint::max();
+  if (const std::uint64_t revision = context_.volumes.revision(); revision_ != revision) {
+    revision_ = revision;
+    context_.subsystems.update();
+    for (const auto& [id, entry] : entries_) {
+      if (entry.association) entry.association->recheck();
+    }
+  }
+  bool has_worked = false;
+  while (const auto id = context_.due.take(now)) {
+    Association* const association = association_at(id);
+    if (association == nullptr) continue;
+    has_worked = true;
+    association->advance(now);
+    if (entries_.at(*id).closed && association->is_over()) erase(*id);
+  }
+  while (const auto overdue = context_.pending.take_overdue(now)) {
+    entries_.at(overdue->id).queue.drop(overdue->why);
+  }
+  return has_worked ? now : std::min(context_.due.next(), context_.pending.next_deadline());
+}
+
+Association* ControlHandler::association_at(std::optional<ConnectionId> admin_queue) {
+  const auto found = admin_queue ? entries_.find(*admin_queue) : entries_.end();
+  return found == entries_.end() ? nullptr : found->second.association.get();
+}
+
+bool ControlHandler::expects_connection(const std::string& path) const {
+  const std::size_t arrived = context_.pending.expected_on(path);
+  std::size_t missing = 0;
+  for (auto [at, end] = by_path_.equal_range(path); at != end && missing <= arrived; ++at) {
+    missing += at->second->missing_queues();
+  }
+  return missing > arrived;
+}
+
+void ControlHandler::on_connected(ConnectionId id, const ConnectionInfo& info) {
+  entries_.emplace(id, Entry{HostQueue(context_, id, info)});
+  const std::string path = path_of(info);
+  context_.pending.add(id, info.port_id, expects_connection(path) ? path : "");
+}
+
+void ControlHandler::on_secured(ConnectionId id, const TlsPeer& peer) {
+  entries_.at(id).queue.on_secured(peer);
+}
+
+void ControlHandler::on_command(ConnectionId id, const nvme::Command& command, Bytes data) {
+  Entry& entry = entries_.at(id);
+  switch (entry.queue.on_command(command, data)) {
+    case HostQueue::Next::kNothing: return;
+    case HostQueue::Next::kExecute: return entry.association->on_command(command);
+    case HostQueue::Next::kDecide:
+      return entry.queue.is_admin() ? create_controller(entry) : join_controller(entry);
+  }
+}
+
+void ControlHandler::create_controller(Entry& entry) {
+  HostQueue& queue = entry.queue;
+  const exports::ExportedVolume* volume = nullptr;
+  if (!queue.host().wants_discovery()) {
+    const Result<> found = assign(volume, context_.subsystems.find(queue.host()));
+    if (!found) {
+      return queue.refuse(found.error().code == Errc::kRefused
+                              ? busy_reply()
+                              : nvme::invalid_parameter(nvme::ConnectField::kSubsystemNqn),
+                          found.error());
+    }
+  } else if (discovery_controllers_ == context_.max_discovery_controllers) {
+    return queue.refuse(busy_reply(),
+                        make_error(Errc::kNoResources,
+                                   "a target has at most {} discovery controllers; disconnect some",
+                                   context_.max_discovery_controllers));
+  } else {
+    ++discovery_controllers_;
+  }
+  entry.association = std::make_unique<Association>(context_, queue, volume);
+  entry.by_path = by_path_.emplace(path_of(queue.host().link), entry.association.get());
+}
+
+void ControlHandler::join_controller(Entry& entry) {
+  HostQueue& queue = entry.queue;
+  const auto admin_queue = context_.controller_ids.admin_queue_of(queue.controller_id());
+  Association* const association = association_at(admin_queue);
+  if (association != nullptr && association->belongs_to(queue.host())) {
+    entry.admin_queue = admin_queue;
+    return association->add_queue(queue);
+  }
+  // The controller may have ended while the host was connecting, so it should start again. Another
+  // host is not told that it has guessed an id.
+  nvme::Reply reply = nvme::invalid_parameter(nvme::ConnectField::kControllerId);
+  reply.status = nvme::transient_error(NVME_SC_CONNECT_INVALID_PARAM, NVME_SCT_CMD_SPECIFIC);
+  queue.refuse(reply, {Errc::kDisconnected,
+                       "it asks for an I/O queue of a controller that has ended, or that has "
+                       "another subsystem, host NQN, host id or key"});
+}
+
+void ControlHandler::on_write_wanted(ConnectionId id) {
+  if (Association* association = association_at(entries_.at(id).admin_queue)) {
+    association->on_write_wanted();
+  }
+}
+
+void ControlHandler::on_closed(ConnectionId id, const std::string& cause) {
+  Entry& entry = entries_.at(id);
+  entry.queue.on_closed();
+  if (entry.association) {
+    entry.closed = true;
+    return entry.association->end(cause);
+  }
+  if (Association* association = association_at(entry.admin_queue)) {
+    association->on_queue_closed(entry.queue);
+  }
+  entries_.erase(id);
+}
+
+void ControlHandler::erase(ConnectionId id) {
+  const auto erased = entries_.extract(id);
+  by_path_.erase(erased.mapped().by_path);
+  if (erased.mapped().association->is_discovery()) --discovery_controllers_;
+  context_.due.add(id);  // Takes a distant deadline off the list.
+}
+
+}  // namespace farblock::target::nvmf

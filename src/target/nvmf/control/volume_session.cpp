@@ -1,0 +1,90 @@
+#include "target/nvmf/control/volume_session.h"
+
+#include "os/error.h"
+#include "target/nvmf/control/swap_guard.h"
+
+namespace farblock::target::nvmf {
+
+void VolumeSession::attach(const Host& host, const std::string& volume) {
+  state_ = State::kAttaching;
+  exports::Peer peer = host.peer();
+  needs_listing_ = context_.admission.needs_listing(host, volume);
+  if (needs_listing_) peer.writer_of = volume;
+  context_.sessions.connect(id_, std::move(peer), *this);
+  const auto view = context_.sessions.query(id_, volume);
+  if (!view) return fail_with(view.error());
+  size_bytes_ = view->size_bytes;
+  const std::string& alias = context_.admission.chosen_nqn(volume);
+  swap_warning_ = fmt::format(
+      "host {} sent I/O for the volume that {} meant before it meant volume {}, so all its I/O "
+      "fails; run `nvme disconnect` and `nvme connect` there",
+      printable(host.names.host_nqn), alias, volume);
+  context_.sessions.submit(id_,
+                           exports::PathRequest{host.names.host_nqn, path_of(host.link), alias});
+}
+
+void VolumeSession::take_over() {
+  state_ = State::kTakingOver;
+  context_.sessions.submit(id_, exports::TakeOverRequest{});
+}
+
+void VolumeSession::leave() {
+  state_ = State::kLeaving;
+  context_.sessions.submit(id_, exports::LeaveRequest{});
+}
+
+void VolumeSession::end(const std::string& why) {
+  const State old = std::exchange(state_, State::kNone);
+  if (old != State::kNone && old != State::kEvicted) context_.sessions.disconnect(id_, why);
+}
+
+Result<IoGrant> VolumeSession::open_queue(std::uint32_t entries) {
+  auto queue = context_.sessions.open_queue(session_, nvme::kMaxIoQueues);
+  FARBLOCK_TRY(queue);
+  return IoGrant{std::move(*queue), entries, access_, guard_};
+}
+
+void VolumeSession::on_namespace_identified() {
+  if (!is_open() || std::exchange(has_identified_, true)) return;
+  if (guard_ && !guard_->on_identified()) {
+    return log(context_.log, LogLevel::kWarning, "{}", swap_warning_);
+  }
+  guard_.reset();
+  context_.sessions.confirm_volume(id_);
+}
+
+void VolumeSession::on_reply(ConnectionId /*id*/, const Result<exports::ControlReply>& reply) {
+  if (!reply) return fail_with(reply.error());
+  context_.due.add(id_);
+  const auto* attached = std::get_if<exports::PathAttached>(&*reply);
+  if (attached == nullptr) {
+    state_ = State::kLeft;
+    return;
+  }
+  if (attached->expects_other_volume && !guard_ && !has_identified_) {
+    guard_ = std::make_shared<SwapGuard>();
+  }
+  state_ = State::kAttached;
+  session_ = attached->session;
+  access_ = attached->role == exports::Role::kActive    ? WriteAccess::kGranted
+            : attached->role == exports::Role::kStandby ? WriteAccess::kStandby
+                                                        : WriteAccess::kProtected;
+}
+
+void VolumeSession::on_grown(ConnectionId /*id*/, const exports::VolumeView& volume) {
+  size_bytes_ = volume.size_bytes;
+  context_.due.add(id_);
+}
+
+void VolumeSession::on_evicted(ConnectionId /*id*/) {
+  state_ = State::kEvicted;
+  context_.due.add(id_);
+}
+
+void VolumeSession::fail_with(const Error& error) {
+  state_ = State::kFailed;
+  failure_ = error;
+  context_.due.add(id_);
+}
+
+}  // namespace farblock::target::nvmf
