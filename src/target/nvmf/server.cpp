@@ -22,7 +22,7 @@ bool Server::try_to_stop() {
 }
 
 bool Server::advance() {
-  if (active_.empty()) return false;
+  if (active_.empty() && !context.needs_submit) return false;
   const bool worked = exports::advance_all(active_);
   context.submit_to_volumes();
   return worked;
