@@ -1,1 +1,1 @@
-farblock_layer(protocol USES block)
+farblock_layer(protocol USES block PLUGINS nvme)

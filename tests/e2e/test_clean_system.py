@@ -148,6 +148,8 @@ def test_a_clone_runs_the_main_job_and_another_project_can_fetch_the_library(
         """mkdir outside; cd outside
         cp /srv/CMakeLists.txt ../farblock/examples/disk/blocking.cpp .
         cmake -B build -G Ninja; cmake --build build
+        test -z "$(ninja -C build -t deps | grep -E '/include/(nvme|isa-l)/')"
+        test -z "$(grep -E '^(NVME|ISAL)_FOUND' build/CMakeCache.txt)"
         test ! -e build/_deps/farblock-build/farblock
         mkfifo ready
         ../farblock/build/release/farblock target --listen shm:t.sock --volume v=ram:1M >ready &
