@@ -29,7 +29,7 @@ std::string scheme_of(std::string_view text) {
   std::string scheme;
   for (const unsigned char letter : text) {
     if (letter == ':') return scheme;
-    if (std::isalnum(letter) == 0) break;
+    if (std::isalnum(letter) == 0 && letter != '+') break;
     scheme += static_cast<char>(std::tolower(letter));
   }
   return "";
@@ -52,6 +52,13 @@ std::size_t find_shm_volume(std::string_view path) {
 Result<DiskAddress> DiskAddress::parse(std::string_view text) {
   DiskAddress address;
   address.scheme = scheme_of(text);
+  if (address.scheme.starts_with("nvme")) {
+    return fail(
+        Errc::kInvalidArgument,
+        "address '{}' is for NVMe hosts, which use `nvme connect`; give one of the target's "
+        "other addresses, such as tcp://HOST/VOLUME, after adding one with --listen if need be",
+        printable(text));
+  }
   if (!is_known(address.scheme)) return bad_address(text, "does not start with a known transport");
   if (text.find('\0') != kNotFound) return bad_address(text, "holds a NUL byte");
   std::string_view rest = text.substr(address.scheme.size() + 1);

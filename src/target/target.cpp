@@ -12,6 +12,7 @@
 #include "target/control_thread.h"
 #include "target/domain_regions.h"
 #include "target/local_users.h"
+#include "target/nvmf/usable_address.h"
 #include "target/served_volumes.h"
 #include "target/worker_router.h"
 
@@ -93,6 +94,14 @@ class RunningTarget final : public Target {
 
   [[nodiscard]] const std::vector<std::string>& addresses() const override { return addresses_; }
   [[nodiscard]] std::size_t worker_count() const override { return workers_.size(); }
+
+  std::string nqn_of(const std::string& volume) override {
+    std::string nqn;
+    control_thread_->call([&](ControlPlane& control) {
+      if (control.nvme) nqn = control.nvme->nqn_of(volume);
+    });
+    return nqn;
+  }
 
   Result<> add_volume(NamedVolume named) override {
     FARBLOCK_TRY(check_volume_name(named.name));
@@ -234,8 +243,13 @@ class RunningTarget final : public Target {
         workers_.front()->thread().loop(),
         [this]() -> nvmf::Server& { return least_busy().nvme_server(); });
     FARBLOCK_TRY(port);
-    control_thread_->call([&](ControlPlane& control) { control.nvme->add_port(*port); });
-    addresses_.push_back(to_string(*port));
+    addresses_.push_back(usable_address(*port).to_string());
+    control_thread_->call([&](ControlPlane& control) {
+      control.nvme->add_port(*port);
+      control.handler.add_nvme_listener(
+          {addresses_.back(), port->address.is_wildcard()},
+          [&control](const std::string& volume) { return control.nvme->nqn_of(volume); });
+    });
     return {};
   }
 

@@ -59,6 +59,8 @@ class Target : public VolumeHost {
   /// One for each of Settings::listen, with the port that was chosen if 0 was asked for.
   [[nodiscard]] virtual const std::vector<std::string>& addresses() const = 0;
   [[nodiscard]] virtual std::size_t worker_count() const = 0;
+  /// The name under which NVMe hosts find a volume. Empty if they cannot.
+  [[nodiscard]] virtual std::string nqn_of(const std::string& volume) = 0;
 
   /// Ends the sessions whose key or right is gone. Check it first with check(access, volumes).
   /// Errors: those of check(access); kInvalidArgument if a target with keys would have none.

@@ -77,10 +77,13 @@ def test_json(lab: Lab, daemons: tuple[Process, Process]) -> None:
     key, idle = lab.key("a"), f"{target.address}/idle"
     status = lab.json("status")
     perf = lab.daemon("perf", "server", "--listen", "shm:perf.sock").address
+    nvme = lab.target("--listen", "tcp://127.0.0.1:0", "--listen", "nvme+tcp://127.0.0.1:0")
     documents = {
         "status": status,
         "nvme-secrets": lab.json("nvme-secrets", "nqn.2026-01.org.example:host", *key),
         "list": lab.json("list", target.address, *key),
+        "list, with an NVMe listener": lab.json("list", nvme.address),
+        "list nvme+tcp:": lab.json("list", nvme.addresses[1]),
         "info": lab.json("info", idle, *key),
         "info vhost:": lab.json("info", bridge.addresses[1]),
         "bench": lab.json("bench", idle, *key, "--operations", 10),

@@ -200,6 +200,18 @@ def test_the_tools_of_each_version_work_with_the_daemons_of_the_other(lab):
         site.replace("target")
 
 
+def test_each_version_lists_the_volumes_of_the_other(lab):
+    lab.random_file("vm.img", MIB)
+    site = Site(lab)
+    for address in (site.listen, site.address):
+        (listed,) = lab.json("list", address, "--key-file", "vm.key")["volumes"]
+        assert (listed["name"], listed["nvme"]) == ("vm", None)
+    assert "warning" not in site.target.log()
+    target = site.start(NEW, "target", "--listen", "tcp://127.0.0.1:0",
+                        "--listen", "nvme+tcp://127.0.0.1:0", "--volume", "new=ram:1MiB")
+    assert "new " in lab.run_program(OLD, "list", target.address, "--key-file", "vm.key").stdout
+
+
 @pytest.mark.parametrize("transport", ["tcp", "shm"])
 @pytest.mark.parametrize(("server", "client"), [(OLD, NEW), (NEW, OLD)], ids=["to_old", "to_new"])
 def test_the_fabric_of_each_version_works_with_that_of_the_other(lab, server, client, transport):

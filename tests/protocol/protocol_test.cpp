@@ -105,6 +105,37 @@ TEST(Listing, a_page_that_is_cut_short_or_would_not_advance_is_refused) {
   }
 }
 
+TEST(Listing, a_full_page_with_the_most_nvme_listeners_comes_back_whole) {
+  const std::string longest = "nvme+rdma://[" + std::string(45 + 16, 'f') + "]:65535";
+  Listing sent{.nvme_listeners = {Listing::kMaxNvmeListeners, {longest, true}}};
+  sent.nvme_listeners.back().is_wildcard = false;
+  ASSERT_TRUE(sent.add({"a", kDescriptor, ""}));
+  for (char letter = 'b';
+       sent.add({std::string(kMaxNameBytes, letter), kDescriptor, std::string(223, letter)});) {
+    ++letter;
+  }
+  const Control reply = sent.reply();
+  const Listing got =
+      must(Listing::parse(must(Control::parse(bytes_of(reply.head()), reply.payload())), ""));
+  ASSERT_EQ(got.volumes.size(), 3U);
+  EXPECT_EQ(got.volumes.front().nqn, "");
+  EXPECT_EQ(got.volumes.back().nqn, std::string(223, 'c'));
+  ASSERT_EQ(got.nvme_listeners.size(), Listing::kMaxNvmeListeners);
+  EXPECT_EQ(got.nvme_listeners.front().address, longest);
+  EXPECT_TRUE(got.nvme_listeners.front().is_wildcard);
+  EXPECT_FALSE(got.nvme_listeners.back().is_wildcard);
+}
+
+TEST(Listing, nvme_lines_that_are_cut_short_or_hold_control_characters_are_refused) {
+  Control page = Listing{{{"a", kDescriptor, "nqn.a"}}, false, {{"nvme+tcp://h:1", true}}}.reply();
+  EXPECT_EQ(page.text, "a/nvme+tcp://h:1 *\n\nnqn.a\n");
+  for (const char* text :
+       {"a/h", "a/h\n", "a/h\n\n", "a/h\n\nnqn", "a/h\x1b\n\nn\n", "a/h\n\n\r\n"}) {
+    page.text = text;
+    EXPECT_TRUE(failed_with(Listing::parse(page, ""), Errc::kProtocol)) << text;
+  }
+}
+
 TEST(Names, are_short_and_printable) {
   EXPECT_TRUE(is_initiator_name("host:/run/vm.sock"));
   EXPECT_FALSE(is_volume_name("a/b"));

@@ -19,6 +19,7 @@
 #include "protocol/native/control.h"
 #include "protocol/native/history.h"
 #include "protocol/native/io.h"
+#include "protocol/native/listing.h"
 
 namespace farblock {
 namespace {
@@ -49,6 +50,7 @@ void print_block_control() {
   print_numbers("block control limits", kMaxNameBytes, kMaxControlBytes);
   print_bytes("block control header",
               ControlHeader{.step = 1, .status = 2, .sequence = 3, .body_bytes = 4});
+  print_bytes("block list request", ListRequest{.flags = ListRequest::kWithNvme});
   print_bytes("block volume", VolumeDescriptor{.size_bytes = 1,
                                                .identity = 2,
                                                .block_size_bytes = 3,

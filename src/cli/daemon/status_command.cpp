@@ -9,6 +9,7 @@
 #include "os/text/units.h"
 #include "service/admin/admin_client.h"
 #include "service/log/log_text.h"
+#include "service/nvme_offer.h"
 
 namespace farblock::cli {
 namespace {
@@ -80,6 +81,8 @@ void print_volume(const Json& volume) {
   print_heading(fmt::format("  volume {}: {}, {}{}", volume["name"].text(), state,
                             format_size(volume["size_bytes"].count()), options_text(volume)));
   print_field("cause", volume["error"].text());
+  for (const Json& command : volume["nvme"]["connect"].items()) print_field("nvme", command.text());
+  if (volume["nvme"]["needs_secrets"].is_true()) print_field("secrets", service::kSecretsHint);
   if (const Json claim = volume["claim"]; !claim.is_null()) {
     print_field("claim", fmt::format("{}{}, generation {}{}", claim["initiator"].text(),
                                      clause(", key ", claim["key"]), claim["generation"].count(),

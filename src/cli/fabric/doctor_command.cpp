@@ -51,6 +51,7 @@ void add_doctor(Command& program) {
   command.argument("TRANSPORT", flags.schemes,
                    "shm, tcp, rdma or ucx (all); exit with 1 if one that is named cannot work");
   command.toggle("json", flags.json, "Print JSON");
+  command.footer = "A target's nvme+tcp and nvme+rdma work where tcp and rdma do.";
   command.action = [&flags] { return doctor(flags); };
 }
 

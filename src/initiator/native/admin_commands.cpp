@@ -1,6 +1,7 @@
 // Lists and resizes volumes, with control steps that need no session.
 #include "farblock/disk.h"
 #include "initiator/native/control_connection.h"
+#include "initiator/native/volume_list.h"
 #include "initiator/recovery/path_selector.h"
 #include "initiator/session_config.h"
 #include "os/error.h"
@@ -9,6 +10,7 @@
 namespace farblock {
 namespace {
 
+using initiator::VolumeList;
 using initiator::native::ControlConnection;
 using protocol::Control;
 using protocol::Step;
@@ -97,7 +99,7 @@ Result<T> run_command(const std::vector<std::string>& addresses, const DiskOptio
     const initiator::DiskAddress& address = paths.current();
     const auto connected =
         client.connect(address.target, paths.connect_timeout(config->disk.control_timeout));
-    Result<T> done = connected ? steps(client, address.volume) : fail(connected.error());
+    Result<T> done = connected ? steps(client, address) : fail(connected.error());
     if (done) return done;
     const Failure failure = fail(done.error(), "cannot {} {}", verb, address.to_string());
     if (connected && !initiator::is_unreachable(done.error().code)) return failure;
@@ -122,31 +124,62 @@ Result<VolumeInfo> volume_in(const Result<Control>& reply) {
   return volume_info(protocol::is_volume_name(reply->text) ? reply->text : "", descriptor);
 }
 
-Result<std::vector<VolumeInfo>> list_on(BlockingControlClient& client, const std::string& volume) {
-  std::vector<VolumeInfo> volumes;
-  if (!volume.empty()) {
-    const auto one = volume_in(client.call({.step = Step::kQuery, .text = volume}));
-    FARBLOCK_TRY(one);
-    return std::vector{*one};
-  }
-  while (volumes.size() < kMaxListedVolumes) {
-    const std::string last = volumes.empty() ? "" : volumes.back().name;
-    const auto reply = client.call({.step = Step::kList, .text = last});
+// Lists the volumes that come after `after`, to the end or to the page that reaches `until`.
+Result<VolumeList> list_pages(BlockingControlClient& client, bool with_nvme, std::string after,
+                              const std::string& until) {
+  VolumeList list;
+  while (list.volumes.size() < kMaxListedVolumes) {
+    Control request{.step = Step::kList, .text = after};
+    if (with_nvme) request.set_body(protocol::ListRequest{protocol::ListRequest::kWithNvme, 0});
+    const auto reply = client.call(request);
     FARBLOCK_TRY(reply);
-    const auto page = protocol::Listing::parse(*reply, last);
+    const auto page = protocol::Listing::parse(*reply, after);
     FARBLOCK_TRY(page);
-    for (const auto& listed : page->volumes)
-      volumes.push_back(volume_info(listed.name, listed.descriptor));
-    if (!page->more) return volumes;
+    list.nvme_listeners = page->nvme_listeners;
+    for (const auto& listed : page->volumes) {
+      list.volumes.push_back(volume_info(listed.name, listed.descriptor));
+      if (!listed.nqn.empty()) list.nqns[listed.name] = listed.nqn;
+      after = listed.name;
+    }
+    if (!page->more || (!until.empty() && after >= until)) return list;
   }
   return fail(Errc::kProtocol, "the target lists more than {} volumes", kMaxListedVolumes);
 }
 
+Result<VolumeList> list_one(BlockingControlClient& client, bool with_nvme,
+                            const std::string& name) {
+  const auto volume = volume_in(client.call({.step = Step::kQuery, .text = name}));
+  FARBLOCK_TRY(volume);
+  Result<VolumeList> list;
+  // Only a page of the listing has the NQN.
+  if (with_nvme) list = list_pages(client, true, name.substr(0, name.size() - 1), name);
+  if (list) list->volumes = {*volume};
+  return list;
+}
+
+Result<VolumeList> run_list(const std::vector<std::string>& addresses, const DiskOptions& options,
+                            bool with_nvme) {
+  const auto steps = [&](BlockingControlClient& client, const initiator::DiskAddress& address) {
+    Result<VolumeList> list = address.volume.empty() ? list_pages(client, with_nvme, "", "")
+                                                     : list_one(client, with_nvme, address.volume);
+    if (list) list->target = address.target;
+    return list;
+  };
+  return run_command<VolumeList>(addresses, options, "list", steps);
+}
+
 }  // namespace
+
+Result<VolumeList> initiator::list_volumes_with_nvme(const std::vector<std::string>& addresses,
+                                                     const DiskOptions& options) {
+  return run_list(addresses, options, true);
+}
 
 Result<std::vector<VolumeInfo>> list_volumes(const std::vector<std::string>& addresses,
                                              const DiskOptions& options) {
-  return run_command<std::vector<VolumeInfo>>(addresses, options, "list", list_on);
+  auto list = run_list(addresses, options, false);
+  FARBLOCK_TRY(list);
+  return std::move(list->volumes);
 }
 
 Result<VolumeInfo> resize_volume(const std::vector<std::string>& addresses,
@@ -156,8 +189,8 @@ Result<VolumeInfo> resize_volume(const std::vector<std::string>& addresses,
           ? Duration::max()
           : std::min<std::chrono::milliseconds>(options.io_timeout, std::chrono::years(10));
   const auto resize = [&](BlockingControlClient& client,
-                          const std::string& volume) -> Result<VolumeInfo> {
-    const auto before = volume_in(client.call({.step = Step::kQuery, .text = volume}));
+                          const initiator::DiskAddress& address) -> Result<VolumeInfo> {
+    const auto before = volume_in(client.call({.step = Step::kQuery, .text = address.volume}));
     FARBLOCK_TRY(before);
     Control request{.step = Step::kResize};
     request.set_body(protocol::Resize{size_bytes});

@@ -110,8 +110,8 @@ Json sessions_json(const std::vector<exports::SessionStatus>& sessions) {
   return all;
 }
 
-void add_daemon(Json& entry, const target::Status& before, const target::Status& now,
-                Duration between) {
+void add_target(Json& entry, const target::Status& before, const target::Status& now,
+                const NvmeStatus& nvme, Duration between) {
   auto earlier = counts_by_name(before.volumes, &exports::VolumeStatus::name);
   Json volumes = Json::array();
   for (const exports::VolumeStatus& volume : now.volumes) {
@@ -122,6 +122,7 @@ void add_daemon(Json& entry, const target::Status& before, const target::Status&
                                {"block_size_bytes", volume.block_size_bytes},
                                {"read_only", volume.read_only},
                                {"shared", volume.shared},
+                               {"nvme", nvme.offer_of(volume.name).json()},
                                {"claim", claim_json(volume.claim)},
                                {"sessions", sessions_json(volume.sessions)},
                                {"reconnects", volume.reconnects},
@@ -145,7 +146,7 @@ Json local_volume_json(const BridgeStatus& status, const std::string& socket) {
                        {"failed_syncs", volume.failed_syncs}});
 }
 
-void add_daemon(Json& entry, const BridgeStatus& before, const BridgeStatus& now,
+void add_bridge(Json& entry, const BridgeStatus& before, const BridgeStatus& now,
                 Duration between) {
   auto earlier = counts_by_name(before.disks, &bridge::DiskStatus::socket);
   Json disks = Json::array();
@@ -171,10 +172,12 @@ void add_daemon(Json& entry, const BridgeStatus& before, const BridgeStatus& now
 }  // namespace
 
 void add_status(Json& entry, const Snapshot& before, const Snapshot& now) {
-  const auto add = [&]<typename Status>(const Status& status) {
-    add_daemon(entry, std::get<Status>(before.daemon), status, now.time - before.time);
-  };
-  std::visit(add, now.daemon);
+  const Duration between = now.time - before.time;
+  if (const auto* const status = std::get_if<target::Status>(&now.daemon)) {
+    return add_target(entry, std::get<target::Status>(before.daemon), *status, now.nvme, between);
+  }
+  add_bridge(entry, std::get<BridgeStatus>(before.daemon), std::get<BridgeStatus>(now.daemon),
+             between);
 }
 
 }  // namespace farblock::service

@@ -30,7 +30,10 @@ Result<Value> read_listener(Value value) {
     return value;
   }
   FARBLOCK_TRY(assign(value.scalar, resolve_address(value, value.text())));
-  FARBLOCK_TRY(fabric::Address::parse(value.text()));
+  if (const auto address = fabric::Address::parse(value.text()); !address) {
+    return fail(address.error().code, "{}; for NVMe hosts, nvme+tcp://HOST or nvme+rdma://HOST",
+                address.error().message);
+  }
   return value;
 }
 

@@ -7,6 +7,7 @@
 #include "service/config/volume_conflicts.h"
 #include "service/daemon/daemons.h"
 #include "service/daemon/lifecycle.h"
+#include "service/daemon/nvme_announcer.h"
 #include "service/daemon/volume_set.h"
 #include "target/target.h"
 
@@ -48,11 +49,14 @@ Result<std::unique_ptr<target::Target>> start_target(const TargetSettings& setti
 Result<> serve_target(const Invocation& invocation, const TargetSettings& settings,
                       CreatedFiles& created) {
   const LogCallback sink = prepare_process("target", invocation, settings.process);
-  std::unique_ptr<target::Target> target;  // Outlives the threads of `volumes`, which use it.
+  // These two outlive the threads of `volumes`, which use them.
+  std::unique_ptr<target::Target> target;
+  std::unique_ptr<NvmeAnnouncer> announcer;
   VolumeSet volumes(sink, "ADDRESS/");
   FARBLOCK_TRY(assign(target, start_target(settings, invocation, volumes, created, sink)));
   log_listeners(settings, target->addresses(), sink);
-  FARBLOCK_TRY(volumes.start_retrying(*target));
+  announcer = std::make_unique<NvmeAnnouncer>(*target, !settings.access.keys.empty(), sink);
+  FARBLOCK_TRY(volumes.start_retrying(*announcer));
 
   const auto reload = [&](const ReloadRequest& request) -> Result<Changes> {
     const auto wanted = load_target(invocation);
@@ -60,8 +64,9 @@ Result<> serve_target(const Invocation& invocation, const TargetSettings& settin
     const auto additions = volumes.open_new(*wanted, request);
     FARBLOCK_TRY(additions);
     Changes changes;
-    volumes.commit(*wanted, *additions, request.stop, changes,
-                   [&](const target::AccessConfig& access) { return target->set_access(access); });
+    volumes.commit(
+        *wanted, *additions, request.stop, changes,
+        [&](const target::AccessConfig& access) { return announcer->set_access(access); });
     for (std::string& name : needing_restart(settings.process, wanted->process)) {
       changes.needing_restart.push_back(std::move(name));
     }
@@ -71,7 +76,9 @@ Result<> serve_target(const Invocation& invocation, const TargetSettings& settin
     volumes.stop_retrying();
     return target->stop(limit);
   };
-  const auto status = [&] { return Snapshot{os::now(), volumes.status()}; };
+  const auto status = [&] {
+    return Snapshot{os::now(), volumes.status(), announcer->nvme_status()};
+  };
   return serve({"target", target->addresses(), status, reload, stop}, invocation, settings.process,
                sink);
 }

@@ -78,7 +78,10 @@ void note_keys(const char* verb, const std::vector<NamedKey>& keys,
 
 std::string find_state_folder(const ServedVolumes& settings, const Invocation& invocation,
                               const LogCallback& sink) {
-  const auto persists = [](const auto& volume) { return volume.spec.kind != volume::Kind::kRam; };
+  // The target records which volume an NQN has meant, and a RAM volume is a new one at each start.
+  const auto persists = [](const VolumeSettings& volume) {
+    return volume.spec.kind != volume::Kind::kRam || !volume.nvme.nqn.empty();
+  };
   if (invocation.config_file.empty() && std::ranges::none_of(settings.volumes, persists)) return "";
   auto folder = os::state_folder();
   if (!folder) {

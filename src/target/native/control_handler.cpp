@@ -5,7 +5,6 @@
 #include "os/error.h"
 #include "protocol/native/history.h"
 #include "protocol/native/io.h"
-#include "protocol/native/listing.h"
 
 namespace farblock::target::native {
 namespace {
@@ -92,6 +91,12 @@ void ControlHandler::set_keys(std::vector<NamedKey> keys) {
   }
 }
 
+void ControlHandler::add_nvme_listener(protocol::NvmeListener listener, NqnSource nqn_of) {
+  if (nvme_listeners_.size() == protocol::Listing::kMaxNvmeListeners) return;
+  nvme_listeners_.push_back(std::move(listener));
+  nqn_of_ = std::move(nqn_of);
+}
+
 void ControlHandler::check_key(exports::ConnectionId id, const ControlState& state) {
   if (access_.admits(state.key, state.peer.key_name)) return;
   sessions_.evict(id, "its key is no longer valid");
@@ -153,11 +158,7 @@ Result<> ControlHandler::start(exports::ConnectionId id, ControlState& state,
     state.expected = Step::kAttach;
     answer(id, request, encode_volume(*view));
   } else if (request.step == Step::kList) {
-    protocol::Listing page;
-    sessions_.list(id, request.text, [&](const exports::VolumeView& view) {
-      return page.add({view.volume->name, descriptor_of(view)});
-    });
-    answer(id, request, page.reply());
+    answer(id, request, list(id, request));
   } else {
     auto decoded = decode_step(request);
     FARBLOCK_TRY(decoded);
@@ -165,6 +166,18 @@ Result<> ControlHandler::start(exports::ConnectionId id, ControlState& state,
     sessions_.submit(id, std::move(*decoded));
   }
   return {};
+}
+
+Control ControlHandler::list(exports::ConnectionId id, const Control& request) {
+  using protocol::ListRequest;
+  protocol::Listing page;
+  const ListRequest asked = request.body_as<ListRequest>().value_or(ListRequest{});
+  if ((asked.flags & ListRequest::kWithNvme) != 0) page.nvme_listeners = nvme_listeners_;
+  sessions_.list(id, request.text, [&](const exports::VolumeView& view) {
+    const std::string& name = view.volume->name;
+    return page.add({name, descriptor_of(view), page.nvme_listeners.empty() ? "" : nqn_of_(name)});
+  });
+  return page.reply();
 }
 
 void ControlHandler::on_reply(exports::ConnectionId id,

@@ -2,6 +2,7 @@
 // the session table's requests.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -9,6 +10,7 @@
 #include "export/refusal_log.h"
 #include "export/session_table.h"
 #include "protocol/native/control.h"
+#include "protocol/native/listing.h"
 #include "target/access_config.h"
 
 namespace farblock::target::native {
@@ -36,6 +38,11 @@ class ControlHandler final : private exports::FrontEnd {
   /// Evicts the clients whose key is not among these.
   void set_keys(std::vector<NamedKey> keys);
 
+  /// Returns the NQN under which NVMe hosts find a volume, or "".
+  using NqnSource = std::function<std::string(const std::string& volume)>;
+  /// Has listings tell of this listener, and of the NQNs.
+  void add_nvme_listener(protocol::NvmeListener listener, NqnSource nqn_of);
+
   /// `key` is the one that the peer has proved to hold.
   void on_connected(exports::ConnectionId id, const exports::Peer& peer,
                     const std::optional<Key>& key);
@@ -60,6 +67,7 @@ class ControlHandler final : private exports::FrontEnd {
 
   void check_key(exports::ConnectionId id, const ControlState& state);
   Result<> start(exports::ConnectionId id, ControlState& state, const protocol::Control& request);
+  protocol::Control list(exports::ConnectionId id, const protocol::Control& request);
   void answer(exports::ConnectionId id, const protocol::Control& request, protocol::Control reply);
   void refuse(exports::ConnectionId id, const protocol::Control& request, const Error& cause);
 
@@ -68,6 +76,8 @@ class ControlHandler final : private exports::FrontEnd {
   exports::RefusalLog& refusals_;
   Effects& effects_;
   AccessConfig access_;  // Only its keys.
+  std::vector<protocol::NvmeListener> nvme_listeners_;
+  NqnSource nqn_of_;
   std::map<exports::ConnectionId, ControlState> states_;
 };
 

@@ -1,33 +1,18 @@
 // The tcp provider: its domain, and the worker that decides which sockets to check.
 #include "fabric/provider.h"
 
-#include <net/if.h>
-
 #include "fabric/providers/host.h"
 #include "fabric/providers/tcp/link.h"
+#include "net/outward_address.h"
 #include "os/error.h"
 
 namespace farblock::fabric {
 namespace tcp {
 namespace {
 
-os::IpAddress loopback(int family) {
-  return *os::parse_ip(family == AF_INET6 ? "::1" : "127.0.0.1", 0);
-}
-
 bool is_ours(const os::IpAddress& address) {
   const os::Fd probe(socket(address.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0));
   return probe && bind(probe.get(), with_port(address, 0).get(), address.size()) == 0;
-}
-
-// Returns an address at which other machines may reach this one, or else loopback.
-os::IpAddress outward_address(int family) {
-  for (const InterfaceAddress& entry : interface_addresses()) {
-    const bool outward = (entry.flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING;
-    const bool link_local = entry.address.host().find('%') != std::string::npos;
-    if (entry.address.family() == family && outward && !link_local) return entry.address;
-  }
-  return loopback(family);
 }
 
 class TcpWorker final : public ProviderWorker {
@@ -44,7 +29,7 @@ class TcpWorker final : public ProviderWorker {
     auto listening = net::listen_on(address.ip.value_or(default_address_));
     FARBLOCK_TRY(listening);
     os::IpAddress bound = listening->address;
-    if (bound.is_wildcard()) bound = with_port(outward_address(bound.family()), bound.port());
+    if (bound.is_wildcard()) bound = with_port(net::outward_address(bound.family()), bound.port());
     const auto socket = std::make_shared<os::Fd>(std::move(listening->socket));
     return SocketListener::start(group_.sockets, socket->get(), socket, {.ip = bound},
                                  std::move(on_incoming), log_);
@@ -127,14 +112,15 @@ class TcpDomain final : public ProviderDomain {
 Result<std::unique_ptr<ProviderDomain>> open(std::span<const os::IpAddress> near,
                                              const DomainOptions& options) {
   const auto own = std::ranges::find_if(near, is_ours);
-  const os::IpAddress default_address = own != near.end() ? with_port(*own, 0) : loopback(AF_INET);
+  const os::IpAddress default_address =
+      own != near.end() ? with_port(*own, 0) : net::loopback_address(AF_INET);
   return std::unique_ptr<ProviderDomain>(new TcpDomain(default_address, options.log));
 }
 
 Diagnosis diagnose() {
   Diagnosis diagnosis;
   for (const int family : {AF_INET, AF_INET6}) {
-    const os::IpAddress address = outward_address(family);
+    const os::IpAddress address = net::outward_address(family);
     if (!is_ours(address)) continue;
     diagnosis.findings.push_back(
         fmt::format("IPv{} address {}", family == AF_INET ? 4 : 6, address.host()));
