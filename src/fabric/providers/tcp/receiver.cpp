@@ -21,10 +21,16 @@ constexpr unsigned kBulkTransfers = 4;
 
 // How a TLS client starts.
 constexpr std::string_view kTlsRecordStart = "\x16\x03";
+// How an NVMe/TCP host starts.
+constexpr std::string_view kNvmeRequestStart("\0\0\x80\0\x80\0\0\0", 8);
 
 }  // namespace
 
 Error foreign_greeting(std::string_view text) {
+  if (text.starts_with(kNvmeRequestStart)) {
+    return {Errc::kProtocol,
+            "the peer is an NVMe/TCP host; give it the port of an nvme+tcp:// listener"};
+  }
   const bool ours = text.starts_with(kGreeting.substr(0, kGreeting.find('/') + 1));
   return make_error(Errc::kProtocol, "the peer speaks another protocol{}: it began with '{}'; {}",
                     ours ? " version" : "", printable(text.substr(0, text.find('\r')), 32),
