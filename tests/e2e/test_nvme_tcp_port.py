@@ -2,6 +2,7 @@
 
 import os
 import resource
+import uuid
 from dataclasses import replace
 
 import nvme_wire as wire
@@ -73,7 +74,11 @@ def test_without_flow_control_a_read_ends_with_its_data(lab: Lab, data_digest: b
     assert queue.execute(disk.read_command(disk.size_bytes, 512)).status == Status.OUT_OF_RANGE
 
 
-def test_an_ipv6_listener_gives_an_ipv4_host_an_ipv4_address(lab: Lab) -> None:
+def test_an_ipv4_host_without_an_nqn_is_named_by_its_id_and_its_own_address(lab: Lab) -> None:
     target = lab.target("--listen", "nvme+tcp://[::ffff:127.0.0.1]:0", *VOLUME)
     address = f"nvme+tcp://127.0.0.1:{nvme_address(target).rpartition(':')[2]}"
-    assert [entry.address for entry in Host(address).discover()] == [address]
+    host_id = uuid.UUID(int=7)
+    disk = Host(address, nqn="", id=host_id).connect()
+    disk.write(0, bytes(512))
+    target.wait_for_log(f"nqn.2014-08.org.nvmexpress:uuid:{host_id}")
+    assert f"127.0.0.1:{disk.admin.socket.getsockname()[1]}" in target.log()

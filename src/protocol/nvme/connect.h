@@ -71,6 +71,8 @@ inline tl::expected<ConnectData, ConnectFault> parse_connect(const Command& comm
                      .subsystem_nqn = text(raw.subsysnqn),
                      .host_nqn = text(raw.hostnqn)};
   std::ranges::copy(raw.hostid, parsed.host_id.begin());
+  // spdk_nvme_perf gives no name unless it is told one.
+  if (parsed.host_nqn.empty()) parsed.host_nqn = nqn_of(parsed.host_id);
   if (const auto valid = check_host_nqn(parsed.subsystem_nqn); !valid) {
     return fault(invalid_parameter(ConnectField::kSubsystemNqn),
                  "it names no valid subsystem: " + valid.error().message);

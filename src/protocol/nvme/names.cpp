@@ -80,9 +80,9 @@ Uuid uuid_of(std::uint64_t identity) {
   return uuid;
 }
 
-std::string default_nqn(std::uint64_t identity) {
-  return std::string(kUuidNqnPrefix) + to_string(uuid_of(identity));
-}
+std::string nqn_of(const Uuid& uuid) { return std::string(kUuidNqnPrefix) + to_string(uuid); }
+
+std::string default_nqn(std::uint64_t identity) { return nqn_of(uuid_of(identity)); }
 
 std::string serial_of(std::uint64_t identity) { return fmt::format("{:016x}", identity); }
 

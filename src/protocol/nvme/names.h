@@ -28,6 +28,9 @@ using Uuid = std::array<std::uint8_t, 16>;
 /// In lower case, with dashes.
 std::string to_string(const Uuid& uuid);
 
+/// nqn.2014-08.org.nvmexpress:uuid:UUID
+std::string nqn_of(const Uuid& uuid);
+
 // Hosts store these, so they must never change. Different identities give different results.
 
 /// The namespace's UUID, which is also its NGUID.
