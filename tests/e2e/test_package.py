@@ -33,7 +33,7 @@ def commands(lab: Lab, *command: str) -> Iterator[tuple[tuple[str, ...], str]]:
     text = lab.run(*command, "--help").stdout
     yield command, text
     listed = re.search(r"^Commands:\n(.*?)(?:\n\n|\Z)", text, re.M | re.S)
-    for name in re.findall(r"^  (\w+)", listed[1], re.M) if listed else []:
+    for name in re.findall(r"^  (\w[\w-]*)", listed[1], re.M) if listed else []:
         yield from commands(lab, *command, name)
 
 

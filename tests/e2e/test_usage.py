@@ -14,7 +14,7 @@ def test_version(lab: Lab) -> None:
 
 
 def test_every_listed_command_has_help(lab: Lab) -> None:
-    commands = re.findall(r"^  (\w+) ", lab.run("--help").stdout.split("Commands:")[1], re.M)
+    commands = re.findall(r"^  (\w[\w-]*) ", lab.run("--help").stdout.split("Commands:")[1], re.M)
     assert {"info", "copy", "bench"} <= set(commands)
     for command in commands:
         assert f"Usage: farblock {command} " in lab.run(command, "--help").stdout
