@@ -140,6 +140,11 @@ def derive(secret: bytes, label: str, context: str) -> bytes:
                        b"\0\x20" + b"".join(texts) + b"\1", "sha256")
 
 
+def end(process: subprocess.Popen[bytes]) -> None:
+    process.kill()
+    process.wait()
+
+
 @dataclass(frozen=True)
 class Tls:
     """Python's ssl has no pre-shared keys, so `openssl s_client` relays each connection."""
@@ -168,6 +173,6 @@ class Tls:
                 [require_program("openssl"), "s_client", "-connect", place, "-quiet", "-no_ign_eof",
                  "-nocommands", "-no-CAfile", *self.flags(subsystem)],
                 stdin=theirs.fileno(), stdout=theirs.fileno())
-        weakref.finalize(ours, lambda: (relay.kill(), relay.wait()))
+        weakref.finalize(ours, end, relay)
         ours.settimeout(PATIENCE)
         return ours

@@ -102,7 +102,8 @@ def test_tls_admits_only_the_right_key(lab: Lab, linux: Linux) -> None:
         for fields in map(str.split, Path("/proc/net/netlink").read_text().splitlines())))
 
     mine, wrong = (Secrets.of(lab, key, HOST_NQN) for key in ("mine", "unknown"))
-    discover = [TOOLS / "nvme", "discover", *cli_flags(address), "-o", "json", "--tls", "--tls-key"]
+    discover: list[Argument] = [TOOLS / "nvme", "discover", *cli_flags(address), "-o", "json",
+                                "--tls", "--tls-key"]
     records = json.loads(lab.run_program(*discover, mine.tls_key).stdout)["records"]
     assert [(each["subnqn"], each["sectype"]) for each in records
             if each["subtype"] == "nvme subsystem"] == [(MINE, "tls13")]

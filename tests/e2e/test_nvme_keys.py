@@ -14,7 +14,6 @@ from nvme_host import (HOST_NQN, OTHER_HOST_NQN, Closed, Controller, Failed, Hos
 from nvme_keys import (FAILED, GROUPS, HASHES, INCORRECT_PAYLOAD, NULL_GROUP, Chap, Refused,
                        Secrets, Tls, decode)
 from nvme_wire import Status
-from test_tls import derive
 
 A, B = "nqn.2026-01.org.example:a", "nqn.2026-01.org.example:b"
 DATA = bytes(range(256)) * 2
@@ -38,7 +37,8 @@ def host_with(target: Process, method: str, secrets: Secrets) -> Host:
 
 def test_the_secrets_are_derived_as_the_manual_says(lab: Lab) -> None:
     secrets = Secrets.of(lab, "a")
-    root = derive(lab.path("a.key"), "nvme")
+    extracted = hmac.digest(bytes(32), bytes.fromhex(lab.path("a.key").read_text()), "sha256")
+    root = hmac.digest(extracted, b"farblock 1 nvme\x01", "sha256")
     for label, text in (("host", secrets.dhchap_secret), ("controller", secrets.dhchap_ctrl_secret),
                         ("tls", secrets.tls_key)):
         assert decode(text) == hmac.digest(root, f"{label} {HOST_NQN}\x01".encode(), "sha256")
@@ -177,7 +177,8 @@ def test_a_rotation_spares_the_host_that_has_proved_the_new_key(lab: Lab) -> Non
 
 def test_tls_binds_the_names_of_the_connect_command(lab: Lab) -> None:
     host = host_with(keyed_target(lab), "tls", secrets := Secrets.of(lab, "a"))
-    for liar in (replace(host, nqn=OTHER_HOST_NQN), replace(host, secure=Tls(secrets, subsystem=B))):
+    for liar in (replace(host, nqn=OTHER_HOST_NQN),
+                 replace(host, secure=Tls(secrets, subsystem=wire.DISCOVERY_NQN))):
         with pytest.raises(Failed):
             Controller(liar, A)
 

@@ -34,10 +34,12 @@ class Guest:
 
     def __init__(self, lab: Lab, files: list[Path], *flags: Argument) -> None:
         self.lab = lab
+        tools = lab.run_program(ROOT / "scripts/get-nvme-tools", timeout=600).stdout.strip()
         self.process = lab.spawn_program(
             "sh", "-c", 'exec "$@" >guest.out', "sh",
             ROOT / "scripts/guest-run", "--timeout", GUEST_SECONDS, *flags, "--",
-            "env", f"FARBLOCK_BUILD={BUILD}", "sh", "-ec", SCRIPT, "sh",
+            "env", f"FARBLOCK_BUILD={BUILD}", f"FARBLOCK_NVME_TOOLS={tools}",
+            "sh", "-ec", SCRIPT, "sh",
             "-k", os.environ.get("FARBLOCK_GUEST_TESTS", ""), *files,
             env={"GUEST_RUN_KERNEL": "linux-image-6.12-amd64"})
 

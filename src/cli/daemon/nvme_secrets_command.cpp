@@ -74,11 +74,11 @@ Result<> print_nvme_secrets(const NvmeSecretsFlags& flags) {
   print_out(
       "# On the host, put the target's IP address and the volume's NQN into one of these.\n"
       "\n"
-      "# TLS encrypts the data. It needs TCP, Linux 6.12, nvme-cli 2.11 and a running tlshd.\n"
+      "# TLS encrypts the data. It needs CONFIG_NVME_TCP_TLS, a running tlshd and nvme-cli 2.11.\n"
       "nvme connect -t tcp -a ADDRESS -s 4420 -n VOLUME_NQN -q {0} \\\n"
       "    --tls --tls-key {1}\n"
       "\n"
-      "# DH-HMAC-CHAP encrypts nothing. It needs Linux 6.0, and also works with -t rdma.\n"
+      "# DH-HMAC-CHAP encrypts nothing. It needs CONFIG_NVME_HOST_AUTH, and also works with -t rdma.\n"
       "nvme connect -t tcp -a ADDRESS -s 4420 -n VOLUME_NQN -q {0} \\\n"
       "    --dhchap-secret {2} \\\n"
       "    --dhchap-ctrl-secret {3}\n",
