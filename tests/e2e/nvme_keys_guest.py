@@ -33,6 +33,13 @@ def printed_command(lab: Lab, index: int, address: str) -> list[Argument]:
     return [*(ours.get(word, word) for word in shlex.split(lines[index])[1:]), *PATIENT]
 
 
+def listens_to_the_kernel(process: Process) -> bool:
+    """Whether it has joined a group of generic netlink, whose port has the pid in its low bits."""
+    sockets = [line.split() for line in Path("/proc/net/netlink").read_text().splitlines()[1:]]
+    return any(protocol == "16" and int(port) % (1 << 22) == process.pid and int(groups, 16)
+               for _, protocol, port, groups, *_ in sockets)
+
+
 def check_io(lab: Lab, path: Controller) -> None:
     data = lab.random_file("data", MIB).read_bytes()
     write(path.disk(), 0, data)
@@ -96,10 +103,7 @@ def test_tls_admits_only_the_right_key(lab: Lab, linux: Linux) -> None:
     tlshd = lab.spawn_program(TOOLS / "tlshd", "-s", "-c", "tlshd.conf")
     target = keyed_target(lab, "tcp")
     address = address_of(target)
-    # It has joined a group of generic netlink, which is protocol 16.
-    assert eventually(lambda: any(
-        fields[1:3] == ["16", str(tlshd.pid)] and int(fields[3], 16)
-        for fields in map(str.split, Path("/proc/net/netlink").read_text().splitlines())))
+    assert eventually(lambda: listens_to_the_kernel(tlshd))
 
     mine, wrong = (Secrets.of(lab, key, HOST_NQN) for key in ("mine", "unknown"))
     discover: list[Argument] = [TOOLS / "nvme", "discover", *cli_flags(address), "-o", "json",

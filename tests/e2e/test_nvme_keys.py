@@ -8,12 +8,13 @@ from dataclasses import replace
 
 import nvme_wire as wire
 import pytest
-from harness import Lab, Process, require_program
+from harness import Lab, Process, eventually, require_program
 from nvme_host import (HOST_NQN, OTHER_HOST_NQN, Closed, Controller, Failed, Host, fails_with,
                        nvme_address, nvme_target)
 from nvme_keys import (FAILED, GROUPS, HASHES, INCORRECT_PAYLOAD, NULL_GROUP, Chap, Refused,
                        Secrets, Tls, decode)
 from nvme_wire import Status
+from test_metrics import fetch
 
 A, B = "nqn.2026-01.org.example:a", "nqn.2026-01.org.example:b"
 DATA = bytes(range(256)) * 2
@@ -23,7 +24,7 @@ WRONG_SECRET = "belongs to none of the target's keys"
 
 def keyed_target(lab: Lab, env: dict[str, str] | None = None) -> Process:
     """Key a writes volume A. Key b writes B, and so does not see A. Key r reads A."""
-    return nvme_target(lab, *lab.key("a"), *lab.key("b"), *lab.key("r"),
+    return nvme_target(lab, *lab.key("a"), *lab.key("b"), *lab.key("r"), "--metrics", 0,
                        "--volume", f"a=ram:1MiB,nqn={A},writers=a,readers=r",
                        "--volume", f"b=ram:1MiB,nqn={B},writers=b", env=env)
 
@@ -86,7 +87,10 @@ def test_a_mistake_prints_no_secret(lab: Lab) -> None:
 def test_a_key_gives_its_rights_and_hides_the_other_volumes(lab: Lab, method: str) -> None:
     target = keyed_target(lab)
     writer = host_with(target, method, Secrets.of(lab, "a"))
-    assert [entry.nqn for entry in writer.discover()] == [A]
+    (entry,) = writer.discover()
+    # Its transport requirements and security type make `nvme connect-all` go on with TLS.
+    assert (entry.nqn, entry.raw[3] & 3, entry.raw[768]) == (
+        (A, 1, 2) if method == "tls" else (A, 0, 0))
     disk = writer.connect(A, io_queues=2)
     disk.write(0, DATA * 512)
 
@@ -109,7 +113,7 @@ def test_a_secret_is_good_only_for_its_key_and_its_host(lab: Lab, method: str) -
         with pytest.raises(Closed if method == "tls" else Refused):
             host_with(target, method, secrets).connect(A)
     target.wait_for_log(WRONG_SECRET)
-    assert "DHHC" not in target.log()
+    assert eventually(lambda: 'cause="access_denied"} 2' in fetch(target)[1].decode())
 
 
 @METHODS
@@ -127,10 +131,12 @@ def test_an_io_queue_needs_its_controllers_key(lab: Lab, method: str) -> None:
 
 
 def test_nothing_is_served_before_the_proof(lab: Lab) -> None:
-    host = Host(nvme_address(keyed_target(lab)))
-    for nqn in (A, wire.DISCOVERY_NQN):
-        with fails_with(Status.AUTHENTICATION_REQUIRED):
-            Controller(host, nqn).get_property(wire.CAP)
+    target = keyed_target(lab)
+    for nqn, advice in ((A, "give it the secrets"), (wire.DISCOVERY_NQN, "only with the TLS key")):
+        with Controller(Host(nvme_address(target)), nqn) as controller:
+            with fails_with(Status.AUTHENTICATION_REQUIRED):
+                controller.get_property(wire.CAP)
+        target.wait_for_log(advice)
 
 
 def test_chap_works_with_every_hash_and_group(lab: Lab) -> None:

@@ -144,7 +144,8 @@ TEST_F(Chap, refuses_a_key_that_is_removed_during_the_transaction) {
 
   prove(numbered_key(1), true);
   keys.clear();
-  EXPECT_EQ(send(kSuccess2).reply.status, nvme::error(NVME_SC_AUTH_REQUIRED));
+  EXPECT_EQ(send(kSuccess2).reply.status,
+            nvme::error(NVME_SC_AUTH_REQUIRED, NVME_SCT_CMD_SPECIFIC));
 }
 
 TEST_F(Chap, lets_a_live_queue_change_its_key_but_not_its_name) {

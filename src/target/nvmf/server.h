@@ -62,6 +62,7 @@ class Server {
   ConnectionId next_id() { return {context.worker_index, ++context.last_connection}; }
   void activate(IoPath& queue) { active_.push_back(&queue); }
   void retire(ConnectionId id);
+  void count_refusal(Errc cause) { limiter_.count_refusal(cause); }
 
   exports::IoContext& context;
   const Settings& settings;

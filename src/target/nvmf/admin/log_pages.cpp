@@ -48,7 +48,7 @@ nvmf_disc_log_entry discovery_record(const DiscoveryEntry& entry) {
   }
   record.trtype = NVMF_TRTYPE_TCP;
   if (entry.tls != Tls::kNone) {
-    record.treq |= entry.tls == Tls::kRequired ? NVMF_TREQ_REQUIRED : NVMF_TREQ_NOT_REQUIRED;
+    record.treq |= NVMF_TREQ_REQUIRED;
     record.tsas.tcp.sectype = NVMF_TCP_SECTYPE_TLS13;
   }
   return record;

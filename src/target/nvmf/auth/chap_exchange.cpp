@@ -23,8 +23,11 @@ namespace auth = nvme::auth;
 
 namespace {
 
-ChapExchange::Step chap_refusal(unsigned status_code, const Error& cause) {
-  return {.reply = {nvme::error(status_code)},
+constexpr nvme::Status kNotAuthenticated =
+    nvme::error(NVME_SC_AUTH_REQUIRED, NVME_SCT_CMD_SPECIFIC);
+
+ChapExchange::Step chap_refusal(nvme::Status status, const Error& cause) {
+  return {.reply = {status},
           .failure = make_error(cause.code, "DH-HMAC-CHAP failed: {}", cause.message)};
 }
 
@@ -72,12 +75,12 @@ class ChapExchange::Transaction {
                   std::span<const NamedKey> keys) {
     if (unsent_.empty()) return out_of_order();
     if (unsent_.size() > room_bytes) {
-      return chap_refusal(NVME_SC_INVALID_FIELD,
+      return chap_refusal(nvme::error(NVME_SC_INVALID_FIELD),
                           {Errc::kProtocol, "it has too little room for the answer"});
     }
     Step step;
     if (awaits_ == Awaits::kNothing) {
-      step = refusal_ ? chap_refusal(NVME_SC_AUTH_REQUIRED, *refusal_) : finish(queue, keys);
+      step = refusal_ ? chap_refusal(kNotAuthenticated, *refusal_) : finish(queue, keys);
       if (step.failure && !refusal_) unsent_ = auth::failure_message(id_, auth::Reason::kFailed);
     }
     // The message carries a failure, and the command that fetches it succeeds.
@@ -89,7 +92,7 @@ class ChapExchange::Transaction {
   [[nodiscard]] bool has_ended() const { return awaits_ == Awaits::kNothing && unsent_.empty(); }
 
   static Step out_of_order() {
-    return chap_refusal(NVME_SC_CMD_SEQ_ERROR, {Errc::kProtocol, kOutOfOrder});
+    return chap_refusal(nvme::error(NVME_SC_CMD_SEQ_ERROR), {Errc::kProtocol, kOutOfOrder});
   }
 
  private:
@@ -172,7 +175,7 @@ class ChapExchange::Transaction {
     // once on its way to a new key. It has proved itself, and may close the queue if it wants to.
     if (rejects_us && queue.proved_name_) return {};
     Step step = chap_refusal(
-        NVME_SC_AUTH_REQUIRED,
+        kNotAuthenticated,
         rejects_us ? Error{Errc::kAccessDenied,
                            "it has proved its key, but rejects the target's proof; give it the "
                            "controller's secret that `farblock nvme-secrets` prints for that key"}
@@ -207,7 +210,7 @@ class ChapExchange::Transaction {
   Step finish(const ChapExchange& queue, std::span<const NamedKey> keys) {
     awaits_ = Awaits::kNothing;
     const auto accepted = accepted_key(queue, keys);
-    if (!accepted) return chap_refusal(NVME_SC_AUTH_REQUIRED, accepted.error());
+    if (!accepted) return chap_refusal(kNotAuthenticated, accepted.error());
     return {.proved = *accepted};
   }
 
@@ -232,7 +235,7 @@ ChapExchange::Step ChapExchange::on_command(const nvme::Command& command, Bytes 
                                             std::span<const NamedKey> keys) {
   Step step;
   if (const auto length_bytes = auth::check_command(command); !length_bytes) {
-    step = chap_refusal(NVME_SC_INVALID_FIELD, length_bytes.error());
+    step = chap_refusal(nvme::error(NVME_SC_INVALID_FIELD), length_bytes.error());
   } else if (command.fabrics_type() == nvme_fabrics_type_auth_send) {
     const auth::HostMessage message = auth::parse_host_message(data);
     if (!transaction_) transaction_ = std::make_unique<Transaction>(message.transaction);

@@ -138,8 +138,13 @@ void HostQueue::close() {
 void HostQueue::on_closed() {
   // Linux leaves without a word if it has no secret.
   if (std::exchange(stage_, Stage::kClosed) == Stage::kProving && !has_begun_proof_) {
-    report({Errc::kAccessDenied,
-            "it was asked for a key, and left; give it the secrets from `farblock nvme-secrets`"});
+    report(
+        {Errc::kAccessDenied,
+         host_.wants_discovery()
+             ? "it was asked for a key, and left; `nvme discover` can prove one only with the TLS "
+               "key from `farblock nvme-secrets`, and `farblock list` shows the NQNs too"
+             : "it was asked for a key, and left; give it the secrets from `farblock "
+               "nvme-secrets`"});
   }
   context_.pending.remove(id_);
   if (owns_controller_id_) context_.controller_ids.give_back(controller_id());

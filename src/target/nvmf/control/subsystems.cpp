@@ -113,7 +113,7 @@ std::vector<DiscoveryEntry> Subsystems::discovery_entries(const Host& host) cons
     const bool with_tls = host.uses_tls && port.transport == TransportType::kTcp;
     ways.push_back({std::string(nvme::kDiscoveryNqn), port.transport, port.id, *address,
                     port.address.port(),
-                    with_tls ? DiscoveryEntry::Tls::kOffered : DiscoveryEntry::Tls::kNone});
+                    with_tls ? DiscoveryEntry::Tls::kRequired : DiscoveryEntry::Tls::kNone});
     if (port.id != host.link.port_id) continue;
     entries.push_back(ways.back());
     // A host's first path is the one that writes, so that should be the one that it has chosen.

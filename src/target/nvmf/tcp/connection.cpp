@@ -82,7 +82,10 @@ void TcpConnection::start_tls() {
 
 void TcpConnection::continue_handshake() {
   const Result<bool> ended = stream_.handshake();
-  if (!ended) return close_for_violation(ended.error().message);
+  if (!ended) {
+    server().count_refusal(ended.error().code);
+    return close_for_violation(ended.error().message);
+  }
   if (!*ended) return watch();
   state_ = State::kOpen;
   flush();
