@@ -12,6 +12,7 @@ from nvme_keys import Secrets
 from nvme_linux import linux_fixture  # noqa: F401
 from nvme_linux import (HOST_ID, HOST_NQN, PATIENT, TRANSPORTS, Controller, Linux, address_of,
                         cli_flags, listen, read, write)
+from nvme_wire import DISCOVERY_NQN
 
 MINE, OTHERS = "nqn.2026-01.org.example:mine", "nqn.2026-01.org.example:others"
 # Debian 13's nvme and tlshd.
@@ -25,12 +26,12 @@ def keyed_target(lab: Lab, transport: str, *more: Argument) -> Process:
                       "--volume", f"others=ram:1MiB,nqn={OTHERS},writers=others", *more)
 
 
-def printed_command(lab: Lab, index: int, address: str) -> list[Argument]:
-    """The arguments of an `nvme` that nvme-secrets prints, filled in as it says."""
+def printed_commands(lab: Lab, address: str, nqn: str = MINE) -> list[list[str]]:
+    """The arguments of each `nvme` that nvme-secrets prints, filled in as it says."""
     text = lab.run("nvme-secrets", "--host-file", "/etc/nvme/hostnqn", *lab.key("mine")).stdout
-    lines = [line for line in text.replace("\\\n", "").splitlines() if line.startswith("nvme ")]
-    ours = dict(zip(("tcp", "ADDRESS", "4420"), cli_flags(address)[1::2]), VOLUME_NQN=MINE)
-    return [*(ours.get(word, word) for word in shlex.split(lines[index])[1:]), *PATIENT]
+    ours = dict(zip(("tcp", "ADDRESS", "4420"), cli_flags(address)[1::2]), VOLUME_NQN=nqn)
+    return [[ours.get(word, word) for word in shlex.split(line)[1:]]
+            for line in text.replace("\\\n", "").splitlines() if line.startswith("nvme ")]
 
 
 def listens_to_the_kernel(process: Process) -> bool:
@@ -38,6 +39,12 @@ def listens_to_the_kernel(process: Process) -> bool:
     sockets = [line.split() for line in Path("/proc/net/netlink").read_text().splitlines()[1:]]
     return any(protocol == "16" and int(port) % (1 << 22) == process.pid and int(groups, 16)
                for _, protocol, port, groups, *_ in sockets)
+
+
+def drop_the_old_key(lab: Lab, target: Process) -> None:
+    lab.path("mine.key").write_text(lab.path("new.key").read_text())
+    target.send(signal.SIGHUP)
+    target.wait_for_log("reloaded")
 
 
 def check_io(lab: Lab, path: Controller) -> None:
@@ -52,7 +59,7 @@ def check_io(lab: Lab, path: Controller) -> None:
 def test_chap_admits_only_the_right_secrets(lab: Lab, linux: Linux, transport: str) -> None:
     target = keyed_target(lab, transport)
     address = address_of(target)
-    path = linux.new_controller("nvme", *printed_command(lab, 1, address))
+    path = linux.new_controller("nvme", *printed_commands(lab, address)[-1], *PATIENT)
     linux.wait_for_log("controller authenticated")
     assert "dhgroup ffdhe2048" in linux.log()
     check_io(lab, path)
@@ -70,7 +77,7 @@ def test_chap_admits_only_the_right_secrets(lab: Lab, linux: Linux, transport: s
 
     # nvme-cli gives a discovery controller no secret, but the kernel takes one.
     options = dict(zip(("transport", "traddr", "trsvcid"), cli_flags(address)[1::2]),
-                   nqn="nqn.2014-08.org.nvmexpress.discovery", hostnqn=HOST_NQN, hostid=HOST_ID,
+                   nqn=DISCOVERY_NQN, hostnqn=HOST_NQN, hostid=HOST_ID,
                    dhchap_secret=mine.dhchap_secret)
     with open("/dev/nvme-fabrics", "r+b", 0) as fabrics:
         fabrics.write(",".join(f"{name}={value}" for name, value in options.items()).encode())
@@ -83,7 +90,7 @@ def test_chap_admits_only_the_right_secrets(lab: Lab, linux: Linux, transport: s
 def test_a_live_host_moves_to_a_new_key(lab: Lab, linux: Linux) -> None:
     new = Secrets.of(lab, "new", HOST_NQN)
     target = keyed_target(lab, "tcp", "--key-file", "mine=new.key")
-    path = linux.new_controller("nvme", *printed_command(lab, 1, address_of(target)))
+    path = linux.new_controller("nvme", *printed_commands(lab, address_of(target))[-1], *PATIENT)
     writer = linux.start_writer(path.disk())
     (path.sysfs / "dhchap_secret").write_text(new.dhchap_secret)
     linux.wait_for_log("qid 0: authentication failed")
@@ -91,32 +98,38 @@ def test_a_live_host_moves_to_a_new_key(lab: Lab, linux: Linux) -> None:
     linux.wait_for_log("controller authenticated", 2)
     writer.await_progress()
 
-    lab.path("mine.key").write_text(lab.path("new.key").read_text())
-    target.send(signal.SIGHUP)
-    target.wait_for_log("reloaded")
+    drop_the_old_key(lab, target)
     writer.finish()
 
 
 def test_tls_admits_only_the_right_key(lab: Lab, linux: Linux) -> None:
     lab.run_program("modprobe", "tls")
-    lab.path("tlshd.conf").write_text("[debug]\nloglevel=1\n[authenticate]\nkeyrings=.nvme\n")
+    lab.path("tlshd.conf").write_text("[authenticate]\nkeyrings=.nvme\n")
     tlshd = lab.spawn_program(TOOLS / "tlshd", "-s", "-c", "tlshd.conf")
-    target = keyed_target(lab, "tcp")
+    new = Secrets.of(lab, "new", HOST_NQN)
+    target = keyed_target(lab, "tcp", "--key-file", "mine=new.key")
     address = address_of(target)
     assert eventually(lambda: listens_to_the_kernel(tlshd))
 
-    mine, wrong = (Secrets.of(lab, key, HOST_NQN) for key in ("mine", "unknown"))
-    discover: list[Argument] = [TOOLS / "nvme", "discover", *cli_flags(address), "-o", "json",
-                                "--tls", "--tls-key"]
-    records = json.loads(lab.run_program(*discover, mine.tls_key).stdout)["records"]
-    assert [(each["subnqn"], each["sectype"]) for each in records
-            if each["subtype"] == "nvme subsystem"] == [(MINE, "tls13")]
-
-    path = linux.new_controller(TOOLS / "nvme", *printed_command(lab, 0, address))
+    nvme = TOOLS / "nvme"
+    insert, connect, _ = printed_commands(lab, address)
+    lab.run_program(nvme, *insert)
+    path = linux.new_controller(nvme, *connect, *PATIENT)
     assert path.attribute("tls_key")
     check_io(lab, path)
-    (path.sysfs / "reset_controller").write_text("1")
-    check_io(lab, path)
 
-    assert lab.run_program(*discover, wrong.tls_key, status=None).returncode != 0
+    lab.run_program(nvme, *insert[:-1], new.tls_key)
+    drop_the_old_key(lab, target)
+    linux.wait_for_log("Successfully reconnected")
+    check_io(lab, path)
+    path.disconnect()
+
+    # The printed command gives version 0 of the identity.
+    lab.run_program(nvme, *printed_commands(lab, address, DISCOVERY_NQN)[0], "--identity", 1)
+    found = lab.run_program(nvme, "discover", *cli_flags(address), "--tls", "-o", "json").stdout
+    assert [(each["subnqn"], each["sectype"]) for each in json.loads(found)["records"]
+            if each["subtype"] == "nvme subsystem"] == [(MINE, "tls13")]
+
+    wrong = Secrets.of(lab, "unknown", HOST_NQN)
+    assert lab.run_program(nvme, *connect, "--tls-key", wrong.tls_key, status=None).returncode != 0
     target.wait_for_log(WRONG_SECRET)

@@ -52,7 +52,7 @@ def test_the_printed_commands_hold_the_secrets_and_quote_the_name(lab: Lab) -> N
     words = shlex.split(text.replace("\\\n", ""), comments=True)
     following = dict(zip(words, words[1:]))
     assert secrets == Secrets(*(following[flag] for flag in (
-        "-q", "--tls-key", "--dhchap-secret", "--dhchap-ctrl-secret")))
+        "-q", "--keydata", "--dhchap-secret", "--dhchap-ctrl-secret")))
 
 
 def test_the_name_can_come_from_a_file(lab: Lab) -> None:

@@ -71,18 +71,25 @@ Result<> print_nvme_secrets(const NvmeSecretsFlags& flags) {
         .print();
     return {};
   }
+  // `nvme connect --tls-key` is shorter, but `nvme discover` ignores that flag, and a second path
+  // would revoke the key of the first.
   print_out(
-      "# On the host, put the target's IP address and the volume's NQN into one of these.\n"
+      "# On the host, run `modprobe nvme-tcp`, and then one of the following. Fill in\n"
+      "# the target's IP address, and the volume's NQN from `farblock list`.\n"
       "\n"
-      "# TLS encrypts the data. It needs CONFIG_NVME_TCP_TLS, a running tlshd and nvme-cli 2.11.\n"
-      "nvme connect -t tcp -a ADDRESS -s 4420 -n VOLUME_NQN -q {0} \\\n"
-      "    --tls --tls-key {1}\n"
+      "# TLS encrypts the data. It needs CONFIG_NVME_TCP_TLS, and tlshd running with\n"
+      "# keyrings=.nvme under [authenticate] in /etc/tlshd.conf.\n"
+      "# For `nvme discover --tls`, insert the key for {4} too.\n"
+      "nvme check-tls-key --insert --subsysnqn VOLUME_NQN --hostnqn {0} \\\n"
+      "    --keydata {1}\n"
+      "nvme connect -t tcp -a ADDRESS -s 4420 -n VOLUME_NQN -q {0} --tls\n"
       "\n"
-      "# DH-HMAC-CHAP encrypts nothing. It needs CONFIG_NVME_HOST_AUTH, and also works with -t rdma.\n"
+      "# DH-HMAC-CHAP encrypts nothing. It needs CONFIG_NVME_HOST_AUTH, and also works with -t "
+      "rdma.\n"
       "nvme connect -t tcp -a ADDRESS -s 4420 -n VOLUME_NQN -q {0} \\\n"
       "    --dhchap-secret {2} \\\n"
       "    --dhchap-ctrl-secret {3}\n",
-      os::shell_word(*nqn), tls, host, controller);
+      os::shell_word(*nqn), tls, host, controller, nvme::kDiscoveryNqn);
   return {};
 }
 

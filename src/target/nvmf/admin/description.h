@@ -32,7 +32,7 @@ struct NamespaceState {
 
 /// One way to reach one subsystem.
 struct DiscoveryEntry {
-  /// TLS is never shown as optional, because nvme-cli 2.16 would then use --concat.
+  /// TLS is never shown as optional, because libnvme 1.16.2 would then use --concat.
   enum class Tls : std::uint8_t { kNone, kRequired };
 
   std::string subsystem_nqn;  ///< nvme::kDiscoveryNqn for a port of the discovery service itself.
