@@ -6,18 +6,19 @@
 #include <deque>
 #include <random>
 
-#include "fabric/providers/verbs/device/on_demand.h"
-#include "fabric/providers/verbs/device/topology.h"
+#include "fabric/providers/verbs/on_demand.h"
 #include "fabric/providers/verbs/queues/credits.h"
-#include "fabric/providers/verbs/queues/send_queue_accounting.h"
 #include "fabric/providers/verbs/queues/splitter.h"
 #include "fabric/providers/verbs/setup/negotiated_params.h"
+#include "net/rdma/device/topology.h"
+#include "net/rdma/queues/send_queue_accounting.h"
 #include "os/fd.h"
 #include "support/testing.h"
 
 namespace farblock::fabric::verbs {
 namespace {
 
+using namespace net::rdma;
 using test::failed_with;
 using test::must;
 

@@ -7,33 +7,9 @@
 namespace farblock::fabric::verbs {
 namespace {
 
-/// A closed pair has this long to report that it takes no more shared receives. Soft-RoCE before
-/// Linux 6.12 may never report it.
-constexpr Duration kLastWqeWait = std::chrono::milliseconds(100);
-
 constexpr unsigned kMaxStaleRejects = 5;
 /// It doubles with each reject.
 constexpr Duration kFirstStalePause = std::chrono::milliseconds(10);
-
-Error explain(ibv_wc_status status) {
-  const char* text = ibv_wc_status_str(status);
-  switch (status) {
-    case IBV_WC_WR_FLUSH_ERR: return {Errc::kDisconnected, "the connection was closed or broken"};
-    case IBV_WC_REM_ACCESS_ERR:
-      return make_error(Errc::kAccessDenied,
-                        "the peer's device refused a key that is wrong or withdrawn ({})", text);
-    case IBV_WC_RETRY_EXC_ERR:
-      return make_error(Errc::kDisconnected, "the peer's device has stopped answering ({})", text);
-    case IBV_WC_LOC_PROT_ERR:
-      return make_error(Errc::kAccessDenied,
-                        "our own buffer is read-only or no longer registered ({})", text);
-    case IBV_WC_LOC_LEN_ERR:
-    case IBV_WC_REM_INV_REQ_ERR:
-    case IBV_WC_BAD_RESP_ERR:
-      return make_error(Errc::kProtocol, "a work request was malformed ({})", text);
-    default: return make_error(Errc::kIo, "a work request failed ({})", text);
-  }
-}
 
 }  // namespace
 
@@ -83,9 +59,7 @@ void VerbsLink::flush() {
 }
 
 [[gnu::cold]] void VerbsLink::on_refused_post(int error) {
-  // Some devices refuse posts once the peer has gone.
-  fail(make_error(Errc::kDisconnected, "{} takes no more work: {}",
-                  resources_.group->pd().device->name(), errno_error(error).message));
+  fail(net::rdma::refused_post(*resources_.group->pd().device, error));
   cause_is_a_guess_ = true;
 }
 
@@ -157,9 +131,8 @@ bool VerbsLink::check_credit() {
 }
 
 inline void VerbsLink::release_credit() {
-  if (resources_.reservation->shared != nullptr) {
-    resources_.credits.release(
-        resources_.reservation->shared->credit_pool.adjust(resources_.credits));
+  if (resources_.shared != nullptr) {
+    resources_.credits.release(resources_.shared->credit_pool.adjust(resources_.credits));
   } else {
     resources_.credits.release();
   }
@@ -169,7 +142,7 @@ inline void VerbsLink::release_credit() {
 void VerbsLink::on_bad_completion(ibv_wc_status status) {
   const bool flushed = status == IBV_WC_WR_FLUSH_ERR;
   if (flushed && state_ >= State::kFailing) return;
-  fail(explain(status));
+  fail(net::rdma::explain(status));
   // A flush only shows that the pair has failed. An event may yet tell why.
   if (flushed) cause_is_a_guess_ = true;
 }
@@ -210,7 +183,8 @@ void VerbsLink::accept(const Hello& theirs) {
     state_ = State::kAccepted;
   } else {
     const bool exhausted = step.error().code == Errc::kNoResources;
-    id_.reject(exhausted ? RejectReason::kNoResources : RejectReason::kUnstated);
+    id_.reject(
+        bytes_of(rejection(exhausted ? RejectReason::kNoResources : RejectReason::kUnstated)));
     fail(step.error());
   }
 }
@@ -293,15 +267,13 @@ void VerbsLink::on_pair_event(ibv_event_type type) {
     // With no receives of its own to flush, this is the only sign that the pair has failed.
     on_bad_completion(IBV_WC_WR_FLUSH_ERR);
   } else {
-    fail(make_error(type == IBV_EVENT_QP_ACCESS_ERR ? Errc::kProtocol : Errc::kDisconnected,
-                    "{} reports: {}", resources_.group->pd().device->name(),
-                    ibv_event_type_str(type)));
+    fail(net::rdma::explain_pair_event(*resources_.group->pd().device, type));
   }
 }
 
 bool VerbsLink::uses(const void* queue) const {
-  const DevicePollGroup::CqReservation& own = *resources_.reservation;
-  return queue == own.completions->get() || (own.shared != nullptr && queue == own.shared->get());
+  return queue == resources_.reservation->completions->get() ||
+         (resources_.shared != nullptr && queue == resources_.shared->get());
 }
 
 void VerbsLink::fail(Error error) {
@@ -316,7 +288,7 @@ void VerbsLink::fail(Error error) {
 void VerbsLink::wait_for_completions(State next) {
   state_ = next;
   if (resources_.reservation) position_ = resources_.reservation->completions->position();
-  worker_.in_teardown.add(in_teardown_);
+  worker_.in_teardown().add(in_teardown_);
 }
 
 /// No doorbell may follow, since it would send the chain and copy a small write's data. Nor may a
@@ -340,7 +312,7 @@ void VerbsLink::disconnect() {
   cm_events_.stop();
   id_.disconnect();
   if (resources_.pair) resources_.pair->stop();
-  if (resources_.pair && resources_.reservation->shared != nullptr) {
+  if (resources_.pair && resources_.shared != nullptr) {
     // Destroying it now could discard completions, and so lose their shared buffers.
     stop_deadline_ = os::now() + kLastWqeWait;
     wait_for_completions(State::kStopping);

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "fabric/providers/verbs/setup/cm_handshake.h"
+#include "fabric/providers/verbs/setup/listener.h"
 #include "os/intrusive_list.h"
 
 namespace farblock::fabric::verbs {

@@ -10,17 +10,22 @@ Result<> LinkResources::create(const CmId& id, bool needs_authentication) {
   const ProtectionDomain& pd = isolated ? *group->pd().isolated : group->pd();
   const auto capacity =
       std::min<std::uint32_t>(kMaxWindow + kUpdateReceives, pd.device->limits().max_qp_wr);
-  FARBLOCK_TRY(
-      assign(reservation, group->join(link, send_depth_for(*pd.device) + capacity, isolated)));
-  if (reservation->shared == nullptr) {
+  const std::uint32_t sends = send_depth_for(*pd.device);
+  FARBLOCK_TRY(assign(reservation, group->join(link, sends + capacity)));
+  // The shared receive queue is in another protection domain than an isolated link.
+  if (group->shared() != nullptr && !isolated && group->shared()->has_room()) {
+    FARBLOCK_TRY(group->shared()->join());
+    shared = group->shared();
+  } else {
     credits = Credits(capacity - kUpdateReceives);
-    own_receives.emplace(pd, WorkTag{WorkTag::Kind::kReceive, reservation->link_index}, capacity);
+    own_receives.emplace(pd, WorkTag{WorkTag::Kind::kReceive, reservation->link_index}, capacity,
+                         kMessageBytes);
     FARBLOCK_TRY(own_receives->grow(capacity));
   }
-  receives = own_receives ? &*own_receives : &reservation->shared->pool;
-  auto made = QueuePair::create(
-      pd, id, reservation->completions->get(),
-      reservation->shared != nullptr ? reservation->shared->get() : nullptr, capacity);
+  receives = own_receives ? &*own_receives : &shared->pool;
+  auto made = QueuePair::create(pd, id,
+                                {reservation->completions->get(),
+                                 shared != nullptr ? shared->get() : nullptr, sends, capacity});
   FARBLOCK_TRY(made);
   sender = std::make_unique<Sender>(pd, made->limits(), reservation->link_index, credits,
                                     worker.counters);
@@ -40,7 +45,7 @@ void LinkResources::destroy_pair() {
 
 void LinkResources::leave_group() {
   if (!reservation) return;
-  if (reservation->shared != nullptr) reservation->shared->credit_pool.leave(credits);
+  if (shared != nullptr) std::exchange(shared, nullptr)->credit_pool.leave(credits);
   group->leave(*reservation);
   reservation.reset();
 }

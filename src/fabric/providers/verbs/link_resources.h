@@ -25,7 +25,8 @@ struct LinkResources {
   Credits credits{kMinWindow};
   bool isolated = false;  ///< See cm_handshake.h.
   DevicePollGroup* group = nullptr;
-  std::optional<DevicePollGroup::CqReservation> reservation;
+  std::optional<CqReservation> reservation;
+  CreditedReceives* shared = nullptr;  ///< Null if the link has receives of its own.
   std::optional<ReceivePool> own_receives;
   ReceivePool* receives = nullptr;  ///< `own_receives`, or the shared pool.
   std::unique_ptr<Sender> sender;

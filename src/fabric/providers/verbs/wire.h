@@ -34,6 +34,10 @@ struct Hello {
 };
 static_assert(sizeof(Hello) == 16 && WireStruct<Hello>);
 
+inline Hello rejection(RejectReason reason) {
+  return {.reject_reason = static_cast<std::uint16_t>(reason)};
+}
+
 /// Follows the Hello. The accept of a first connection has both random numbers. The request for
 /// the second has only `request`, and its accept only `answer`. Zero stands for none.
 struct Cookie {

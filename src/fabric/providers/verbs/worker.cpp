@@ -3,12 +3,9 @@
 #include "fabric/providers/verbs/link.h"
 #include "fabric/providers/verbs/setup/listener.h"
 #include "os/error.h"
-#include "os/memory/placement.h"
 
 namespace farblock::fabric::verbs {
 namespace {
-
-constexpr int kEventsPerPoll = 16;
 
 Failure not_an_ip_address() {
   return fail(Errc::kInvalidArgument, "an rdma address needs a host; write rdma://HOST[:PORT]");
@@ -16,26 +13,13 @@ Failure not_an_ip_address() {
 
 }  // namespace
 
-VerbsWorker::VerbsWorker(const VerbsDomain& domain, os::Epoll epoll, os::TimerFd timer,
-                         std::shared_ptr<os::Mailbox> mailbox)
-    : domain_(domain),
-      epoll_(std::move(epoll)),
-      timer_(std::move(timer)),
-      mailbox_(std::move(mailbox)) {}
+VerbsWorker::VerbsWorker(const VerbsDomain& domain) : domain_(domain), loop_(domain.devices()) {}
 
-VerbsWorker::~VerbsWorker() { mailbox_->close(); }
+VerbsWorker::~VerbsWorker() = default;
 
 Result<std::unique_ptr<ProviderWorker>> VerbsWorker::create(const VerbsDomain& domain) {
-  auto epoll = os::Epoll::create();
-  FARBLOCK_TRY(epoll);
-  auto timer = os::TimerFd::create();
-  FARBLOCK_TRY(timer);
-  auto mailbox = os::Mailbox::create();
-  FARBLOCK_TRY(mailbox);
-  auto made = std::make_unique<VerbsWorker>(domain, std::move(*epoll), std::move(*timer),
-                                            std::move(*mailbox));
-  FARBLOCK_TRY(made->timer_events_.start(made->timer_.fd()));
-  FARBLOCK_TRY(made->mailbox_events_.start(made->mailbox_->fd()));
+  auto made = std::make_unique<VerbsWorker>(domain);
+  FARBLOCK_TRY(made->loop_.start());
   return made;
 }
 
@@ -44,10 +28,7 @@ Result<std::unique_ptr<ProviderListener>> VerbsWorker::listen(const ProviderAddr
   if (!address.path.empty()) return not_an_ip_address();
   const Result<os::IpAddress> ip = address.ip ? *address.ip : domain_.first_address();
   FARBLOCK_TRY(ip);
-  Result<os::TimerFd> timer = os::TimerFd::create();
-  FARBLOCK_TRY(timer);
-  auto listener = std::make_unique<VerbsListener>(domain_, epoll_, *ip, std::move(*timer),
-                                                  std::move(on_incoming));
+  auto listener = std::make_unique<VerbsListener>(domain_, epoll(), *ip, std::move(on_incoming));
   FARBLOCK_TRY(listener->start());
   return listener;
 }
@@ -72,59 +53,15 @@ Result<std::unique_ptr<Link>> VerbsWorker::adopt(std::unique_ptr<Incoming> incom
 }
 
 Result<DevicePollGroup*> VerbsWorker::group_for(ibv_context* device) {
-  const Result<const ProtectionDomain*> pd = domain_.pd_for(device);
-  FARBLOCK_TRY(pd);
-  for (const auto& group : groups_) {
-    if (&group->pd() == *pd) return group.get();
-  }
-  auto group =
-      std::make_unique<DevicePollGroup>(**pd, options(), epoll_, cpu ? cpu : os::pinned_cpu());
-  FARBLOCK_TRY(group->start(mailbox_));
-  return groups_.emplace_back(std::move(group)).get();
+  return loop_.group_for(device, cpu, options());
 }
 
 void VerbsWorker::submit() {
   to_flush.for_each([](VerbsLink& link) { link.flush(); });
 }
 
-/// Polling completions costs no system call. Other events do, so a busy worker checks for them once
-/// in each tick of the coarse clock.
-bool VerbsWorker::poll() {
-  bool worked = false;
-  const TimePoint time = now();
-  if (events_likely_ || time != last_check_ || !in_teardown.empty()) {
-    last_check_ = time;
-    events_likely_ = false;
-    worked = take_events();
-  }
-  for (const auto& group : groups_) worked |= group->poll();
-  in_teardown.for_each([&](VerbsLink& link) { worked |= link.advance_teardown(); });
-  return worked;
-}
+bool VerbsWorker::poll() { return loop_.poll(); }
 
-/// Takes one event at a time, because a callback may destroy a listener that is ready too.
-bool VerbsWorker::take_events() {
-  for (int count = 0; count < kEventsPerPoll; ++count) {
-    epoll_event event{};
-    if (epoll_.wait({&event, 1}, 0).empty()) return count > 0;
-    static_cast<const EpollRegistration*>(event.data.ptr)->notify();
-  }
-  events_likely_ = true;
-  return true;
-}
-
-bool VerbsWorker::arm() {
-  events_likely_ = true;
-  bool idle = to_flush.empty();
-  TimePoint wake = TimePoint::max();
-  in_teardown.for_each([&](const VerbsLink& link) {
-    const std::optional<TimePoint> until = link.waits_until();
-    idle = idle && until.has_value();
-    wake = std::min(wake, until.value_or(wake));
-  });
-  for (const auto& group : groups_) idle = idle && group->arm();
-  if (idle && wake != TimePoint::max()) timer_.start_once(wake - os::now());
-  return idle;
-}
+bool VerbsWorker::arm() { return to_flush.empty() && loop_.arm(); }
 
 }  // namespace farblock::fabric::verbs

@@ -1,23 +1,24 @@
-// A worker of the verbs provider: one epoll set, and a poll group for each device it has used.
+// A worker of the verbs provider: it makes links and listeners, and polls them.
 #pragma once
 
 #include <memory>
-#include <vector>
 
 #include "fabric/provider.h"
-#include "fabric/providers/verbs/device_poll_group.h"
+#include "fabric/providers/verbs/common.h"
 #include "fabric/providers/verbs/domain.h"
-#include "fabric/providers/verbs/epoll_registration.h"
+#include "fabric/providers/verbs/queues/credited_receives.h"
 #include "os/intrusive_list.h"
 #include "os/thread/thread.h"
 
 namespace farblock::fabric::verbs {
 
+class VerbsLink;
+using DevicePollGroup = net::rdma::DevicePollGroup<VerbsLink, CreditedReceives>;
+
 class VerbsWorker final : public ProviderWorker {
  public:
   static Result<std::unique_ptr<ProviderWorker>> create(const VerbsDomain& domain);
-  VerbsWorker(const VerbsDomain& domain, os::Epoll epoll, os::TimerFd timer,
-              std::shared_ptr<os::Mailbox> mailbox);
+  explicit VerbsWorker(const VerbsDomain& domain);
   ~VerbsWorker() override;
 
   Result<std::unique_ptr<ProviderListener>> listen(const ProviderAddress& address,
@@ -30,29 +31,20 @@ class VerbsWorker final : public ProviderWorker {
   void submit() override;
   bool poll() override;
   bool arm() override;
-  [[nodiscard]] int fd() const override { return epoll_.fd(); }
+  [[nodiscard]] int fd() const override { return epoll().fd(); }
 
   // Its links use these.
-  [[nodiscard]] const os::Epoll& epoll() const { return epoll_; }
+  [[nodiscard]] const os::Epoll& epoll() const { return loop_.epoll(); }
   [[nodiscard]] const DomainOptions& options() const { return domain_.options(); }
   [[nodiscard]] CookieRegistry& cookies() const { return domain_.cookies(); }
-  [[nodiscard]] const std::shared_ptr<os::Mailbox>& mailbox() const { return mailbox_; }
+  [[nodiscard]] const std::shared_ptr<os::Mailbox>& mailbox() const { return loop_.mailbox(); }
   Result<DevicePollGroup*> group_for(ibv_context* device);
+  os::IntrusiveList<VerbsLink>& in_teardown() { return loop_.in_teardown; }
   os::IntrusiveList<VerbsLink> to_flush;
-  os::IntrusiveList<VerbsLink> in_teardown;
 
  private:
-  bool take_events();
-
   const VerbsDomain& domain_;
-  os::Epoll epoll_;
-  os::TimerFd timer_;
-  std::shared_ptr<os::Mailbox> mailbox_;
-  EpollRegistration timer_events_{epoll_, [this] { timer_.clear(); }};
-  EpollRegistration mailbox_events_{epoll_, [this] { mailbox_->run(); }};
-  std::vector<std::unique_ptr<DevicePollGroup>> groups_;
-  bool events_likely_ = false;
-  TimePoint last_check_;
+  net::rdma::EventLoop<VerbsLink, CreditedReceives> loop_;
 };
 
 }  // namespace farblock::fabric::verbs

@@ -7,12 +7,10 @@
 #include <vector>
 
 #include "fabric/provider.h"
-#include "fabric/providers/verbs/device/memory.h"
-#include "fabric/providers/verbs/queues/completion_queue.h"
+#include "fabric/providers/verbs/common.h"
 #include "fabric/providers/verbs/queues/credits.h"
-#include "fabric/providers/verbs/queues/queue_pair.h"
-#include "fabric/providers/verbs/queues/send_queue_accounting.h"
 #include "fabric/providers/verbs/queues/splitter.h"
+#include "fabric/providers/verbs/registration.h"
 #include "fabric/providers/verbs/wire.h"
 
 namespace farblock::fabric::verbs {

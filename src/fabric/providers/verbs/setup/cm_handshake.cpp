@@ -4,6 +4,11 @@
 #include "os/random.h"
 
 namespace farblock::fabric::verbs {
+namespace {
+
+ReadDepths read_depths(const Hello& hello) { return {hello.read_depth, hello.read_depth}; }
+
+}  // namespace
 
 Result<> CmHandshake::connect(const os::IpAddress& peer,
                               const std::optional<os::IpAddress>& source) {
@@ -16,13 +21,14 @@ Result<> CmHandshake::accept(const Hello& theirs) {
   params_ = {};
   FARBLOCK_TRY(resources_.create(id_, needs_authentication()));
   FARBLOCK_TRY(negotiate_with(theirs));
-  FARBLOCK_TRY(resources_.pair->connect(id_, params_, options_, needs_authentication()));
+  FARBLOCK_TRY(connect_pair());
   if (needs_authentication() && (theirs.capabilities & kSupportsCookies) != 0 &&
       (resources_.isolated || (theirs.capabilities & kIsIsolated) != 0)) {
     cookie_ = {os::random_id(), os::random_id()};
   }
   const Cookie presented = authenticated_ ? Cookie{.answer = cookie_.answer} : cookie_;
-  return id_.accept(*resources_.pair->get(), {offer(), presented});
+  const PrivateData data{offer(), presented};
+  return id_.accept(*resources_.pair->get(), read_depths(data.hello), bytes_of(data));
 }
 
 Result<bool> CmHandshake::on_event(const CmEvent& event, bool connecting) {
@@ -33,23 +39,40 @@ Result<bool> CmHandshake::on_event(const CmEvent& event, bool connecting) {
     case RDMA_CM_EVENT_ROUTE_RESOLVED:
       if (!connecting) return false;
       FARBLOCK_TRY(resources_.create(id_, needs_authentication()));
-      FARBLOCK_TRY(id_.connect(*resources_.pair->get(), {offer(), {.request = cookie_.request}}));
+      FARBLOCK_TRY(send_request());
       return false;
     case RDMA_CM_EVENT_CONNECT_RESPONSE:
     case RDMA_CM_EVENT_ESTABLISHED:
       if (connecting) FARBLOCK_TRY(handle_reply(event));
       return connecting;
     case RDMA_CM_EVENT_TIMEWAIT_EXIT: return false;
+    case RDMA_CM_EVENT_REJECTED:
+      return fail(is_stale_reject(event) ? explain(event) : explain_reject(event.private_data));
     default: return fail(explain(event));
   }
 }
 
+Result<> CmHandshake::send_request() {
+  const PrivateData data{offer(), {.request = cookie_.request}};
+  return id_.connect(*resources_.pair->get(), read_depths(data.hello), bytes_of(data));
+}
+
+Result<> CmHandshake::connect_pair() {
+  return resources_.pair->connect(
+      id_, {params_.mtu, {params_.read_depth, params_.read_depth}, params_.roce_v2}, options_,
+      needs_authentication() ? RemoteAccess::kLater : RemoteAccess::kAllowed);
+}
+
 Hello CmHandshake::offer() const {
-  Hello hello = resources_.pair->offer();
-  hello.credits = static_cast<std::uint16_t>(resources_.credits.window());
-  hello.capabilities = static_cast<std::uint16_t>(hello.capabilities |
-                                                  (needs_authentication() ? kSupportsCookies : 0) |
-                                                  (resources_.isolated ? kIsIsolated : 0));
+  const QueuePair& pair = *resources_.pair;
+  const bool is_iwarp = resources_.group->pd().device->is_iwarp();
+  Hello hello{.capabilities = static_cast<std::uint16_t>(
+                  (is_iwarp ? 0 : kHasImmediates) | (pair.has_roce_v2() ? kHasRoceV2 : 0) |
+                  (needs_authentication() ? kSupportsCookies : 0) |
+                  (resources_.isolated ? kIsIsolated : 0)),
+              .credits = static_cast<std::uint16_t>(resources_.credits.window()),
+              .mtu = static_cast<std::uint8_t>(pair.port_mtu()),
+              .read_depth = pair.max_read_depth()};
   // An accept may not promise more reads than were asked for.
   if (params_.read_depth > 0) hello.read_depth = params_.read_depth;
   return hello;
@@ -68,7 +91,7 @@ Result<> CmHandshake::handle_reply(const CmEvent& event) {
   FARBLOCK_TRY(negotiate_with(*theirs));
   // On iWARP the kernel has done both.
   if (event.type == RDMA_CM_EVENT_CONNECT_RESPONSE) {
-    FARBLOCK_TRY(resources_.pair->connect(id_, params_, options_, needs_authentication()));
+    FARBLOCK_TRY(connect_pair());
     FARBLOCK_TRY(id_.establish());
   }
   return {};

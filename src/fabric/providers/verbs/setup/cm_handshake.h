@@ -9,6 +9,7 @@
 #pragma once
 
 #include "fabric/providers/verbs/link_resources.h"
+#include "fabric/providers/verbs/setup/negotiated_params.h"
 
 namespace farblock::fabric::verbs {
 
@@ -31,6 +32,8 @@ class CmHandshake {
   [[nodiscard]] bool is_last_connection() const { return authenticated_ || cookie_.request == 0; }
 
  private:
+  Result<> send_request();
+  Result<> connect_pair();
   Result<> handle_reply(const CmEvent& event);
   Result<> negotiate_with(const Hello& theirs);
   [[nodiscard]] Hello offer() const;

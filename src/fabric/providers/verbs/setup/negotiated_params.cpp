@@ -1,10 +1,6 @@
 #include "fabric/providers/verbs/setup/negotiated_params.h"
 
-#include <arpa/inet.h>
-
 #include <algorithm>
-#include <array>
-#include <cstring>
 
 #include "os/error.h"
 
@@ -26,16 +22,6 @@ Result<Hello> parse_hello(Bytes private_data) {
 
 Cookie parse_cookie(Bytes private_data) {
   return take<PrivateData>(private_data).value_or(PrivateData{}).cookie;
-}
-
-std::uint8_t ack_timeout_exponent(std::chrono::milliseconds wanted) {
-  constexpr std::uint8_t kMaxExponent = 31;
-  std::uint8_t exponent = 1;
-  while (exponent < kMaxExponent &&
-         std::chrono::floor<std::chrono::milliseconds>(ack_timeout_of(exponent)) < wanted) {
-    ++exponent;
-  }
-  return exponent;
 }
 
 Result<NegotiatedParams> negotiate(const Hello& ours, const Hello& theirs) {
@@ -64,30 +50,6 @@ Error explain_reject(Bytes private_data) {
               "the peer has run out of RDMA resources, such as locked memory; see its log"};
     default: return {Errc::kRefused, "the peer refused the connection"};
   }
-}
-
-std::optional<ibv_gid_entry> roce_v2_equivalent(std::span<const ibv_gid_entry> table,
-                                                std::uint32_t port, std::uint32_t index) {
-  for (const ibv_gid_entry& own : table) {
-    if (own.port_num != port || own.gid_index != index) continue;
-    for (const ibv_gid_entry& other : table) {
-      if (other.gid_type == IBV_GID_TYPE_ROCE_V2 && other.port_num == port &&
-          other.ndev_ifindex == own.ndev_ifindex &&
-          std::memcmp(other.gid.raw, own.gid.raw, sizeof own.gid.raw) == 0) {
-        return other;
-      }
-    }
-  }
-  return std::nullopt;
-}
-
-std::string describe_gid(const ibv_gid_entry& entry) {
-  std::array<char, INET6_ADDRSTRLEN> text{};
-  inet_ntop(AF_INET6, entry.gid.raw, text.data(), text.size());
-  const char* type = entry.gid_type == IBV_GID_TYPE_ROCE_V2   ? ", RoCE v2"
-                     : entry.gid_type == IBV_GID_TYPE_ROCE_V1 ? ", RoCE v1"
-                                                              : "";
-  return fmt::format("GID {} ({}{})", entry.gid_index, text.data(), type);
 }
 
 }  // namespace farblock::fabric::verbs

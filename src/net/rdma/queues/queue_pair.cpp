@@ -1,4 +1,4 @@
-#include "fabric/providers/verbs/queues/queue_pair.h"
+#include "net/rdma/queues/queue_pair.h"
 
 #include <algorithm>
 #include <array>
@@ -8,7 +8,7 @@
 #include "os/error.h"
 #include "os/text/units.h"
 
-namespace farblock::fabric::verbs {
+namespace farblock::net::rdma {
 namespace {
 
 constexpr int kSendDepth = 256;
@@ -28,6 +28,8 @@ struct RequestShape {
 /// So these are tried in turn. The first fills 256 bytes on ConnectX.
 constexpr std::array<RequestShape, 6> kShapes = {
     {{188, 12}, {96, 12}, {64, 4}, {32, 4}, {0, 4}, {0, 1}}};
+/// The first fills 64 bytes.
+constexpr std::array<RequestShape, 2> kSmallShapes = {{{16, 1}, {0, 1}}};
 
 /// The RoCE v2 entry for the local address of `id`, whose route is known.
 std::optional<ibv_gid_entry> find_roce_v2_gid(const Device& device, const CmId& id) {
@@ -48,27 +50,41 @@ std::uint32_t send_depth_for(const Device& device) {
   return std::bit_floor<std::uint32_t>(std::min(device.limits().max_qp_wr, kSendDepth));
 }
 
-Result<QueuePair> QueuePair::create(const ProtectionDomain& pd, const CmId& id, ibv_cq* completions,
-                                    ibv_srq* shared, std::uint32_t receives) {
+Error refused_post(const Device& device, int number) {
+  return make_error(Errc::kDisconnected, "{} takes no more work: {}", device.name(),
+                    errno_error(number).message);
+}
+
+Error explain_pair_event(const Device& device, ibv_event_type type) {
+  return make_error(type == IBV_EVENT_QP_ACCESS_ERR ? Errc::kProtocol : Errc::kDisconnected,
+                    "{} reports: {}", device.name(), ibv_event_type_str(type));
+}
+
+Result<QueuePair> QueuePair::create(const ProtectionDomain& pd, const CmId& id,
+                                    const PairQueues& queues) {
   const Device& device = *pd.device;
   const Result<ibv_port_attr> port = device.port(id.get()->port_num);
   FARBLOCK_TRY(port);
   QueuePair made(device, id.get()->port_num, *port);
   made.roce_v2_gid_ = find_roce_v2_gid(device, id);
-  FARBLOCK_TRY(made.allocate(pd, {.send_cq = completions,
-                                  .recv_cq = completions,
-                                  .srq = shared,
-                                  .cap = {.max_send_wr = send_depth_for(device),
-                                          .max_recv_wr = shared != nullptr ? 0 : receives,
-                                          .max_recv_sge = shared != nullptr ? 0U : 1U},
-                                  .qp_type = IBV_QPT_RC}));
+  const bool shares = queues.shared != nullptr;
+  const ibv_qp_init_attr wanted{.send_cq = queues.completions,
+                                .recv_cq = queues.completions,
+                                .srq = queues.shared,
+                                .cap = {.max_send_wr = queues.sends,
+                                        .max_recv_wr = shares ? 0 : queues.receives,
+                                        .max_recv_sge = shares ? 0U : 1U},
+                                .qp_type = IBV_QPT_RC};
+  FARBLOCK_TRY(made.allocate(pd, wanted, queues.gathers));
   FARBLOCK_TRY(made.enter(IBV_QPS_INIT, id, [](ibv_qp_attr&) {}));
   return made;
 }
 
-Result<> QueuePair::allocate(const ProtectionDomain& pd, const ibv_qp_init_attr& wanted) {
+Result<> QueuePair::allocate(const ProtectionDomain& pd, const ibv_qp_init_attr& wanted,
+                             bool gathers) {
   const ibv_device_attr& device = device_->limits();
-  for (const RequestShape shape : kShapes) {
+  const auto shapes = gathers ? std::span<const RequestShape>(kShapes) : kSmallShapes;
+  for (const RequestShape shape : shapes) {
     const int slices = std::min(shape.slices, device.max_sge);
     ibv_qp_init_attr granted = wanted;
     granted.cap.max_inline_data = shape.inline_bytes;
@@ -89,13 +105,10 @@ Result<> QueuePair::allocate(const ProtectionDomain& pd, const ibv_qp_init_attr&
                             wanted.cap.max_send_wr * kUsualSendRequestBytes, errno));
 }
 
-Hello QueuePair::offer() const {
+std::uint8_t QueuePair::max_read_depth() const {
   const ibv_device_attr& device = device_->limits();
-  return {.capabilities = static_cast<std::uint16_t>((device_->is_iwarp() ? 0 : kHasImmediates) |
-                                                     (roce_v2_gid_ ? kHasRoceV2 : 0)),
-          .mtu = static_cast<std::uint8_t>(std::max(port_.active_mtu, IBV_MTU_256)),
-          .read_depth = static_cast<std::uint8_t>(
-              std::min({device.max_qp_rd_atom, device.max_qp_init_rd_atom, kMaxReadDepth}))};
+  return static_cast<std::uint8_t>(
+      std::min({device.max_qp_rd_atom, device.max_qp_init_rd_atom, kMaxReadDepth}));
 }
 
 Result<> QueuePair::enter(ibv_qp_state state, const CmId& id, const auto& amend) {
@@ -111,9 +124,9 @@ Result<> QueuePair::enter(ibv_qp_state state, const CmId& id, const auto& amend)
   return {};
 }
 
-void QueuePair::amend_path(ibv_ah_attr& path, const NegotiatedParams& params,
-                           const DomainOptions& options) const {
-  if (params.roce_v2) {
+void QueuePair::amend_path(ibv_ah_attr& path, const PathChoices& choices,
+                           const Options& options) const {
+  if (choices.roce_v2) {
     if (const auto gid = roce_v2_equivalent(device_->gids(), port_number_, path.grh.sgid_index)) {
       path.grh.sgid_index = gid->gid_index;
       path.grh.hop_limit = std::max(path.grh.hop_limit, kHopLimit);
@@ -123,23 +136,24 @@ void QueuePair::amend_path(ibv_ah_attr& path, const NegotiatedParams& params,
   if (!is_roce()) path.sl = options.service_level.value_or(path.sl);
 }
 
-Result<> QueuePair::connect(const CmId& id, const NegotiatedParams& params,
-                            const DomainOptions& options, bool needs_authentication) {
+Result<> QueuePair::connect(const CmId& id, const PathChoices& choices, const Options& options,
+                            RemoteAccess access) {
   // The rights of remote access are known only now. We have no use for atomics.
   FARBLOCK_TRY(enter(IBV_QPS_INIT, id, [&](ibv_qp_attr& attributes) {
     attributes.qp_access_flags &= ~unsigned{IBV_ACCESS_REMOTE_ATOMIC};
-    if (needs_authentication && device_->obeys_access_flags()) {
+    if (access == RemoteAccess::kNever) attributes.qp_access_flags = 0;
+    if (access == RemoteAccess::kLater && device_->obeys_access_flags()) {
       withheld_access_ = std::exchange(attributes.qp_access_flags, 0);
     }
   }));
   FARBLOCK_TRY(enter(IBV_QPS_RTR, id, [&](ibv_qp_attr& attributes) {
-    attributes.path_mtu = std::min(attributes.path_mtu, params.mtu);
-    attributes.max_dest_rd_atomic = params.read_depth;
+    path_mtu_ = attributes.path_mtu = std::min(attributes.path_mtu, choices.mtu);
+    attributes.max_dest_rd_atomic = choices.reads.incoming;
     attributes.min_rnr_timer = kNotReadyDelay;
-    amend_path(attributes.ah_attr, params, options);
+    amend_path(attributes.ah_attr, choices, options);
   }));
   return enter(IBV_QPS_RTS, id, [&](ibv_qp_attr& attributes) {
-    attributes.max_rd_atomic = params.read_depth;
+    attributes.max_rd_atomic = choices.reads.outgoing;
     // The connection manager's own is 0.5 to 2 s, which is what one lost packet would cost.
     attributes.timeout = ack_timeout_exponent(options.ack_timeout.value_or(kDefaultAckTimeout));
   });
@@ -179,4 +193,4 @@ void QueuePair::stop() {
   ibv_modify_qp(get(), &attributes, IBV_QP_STATE);
 }
 
-}  // namespace farblock::fabric::verbs
+}  // namespace farblock::net::rdma

@@ -1,4 +1,4 @@
-#include "fabric/providers/verbs/device/on_demand.h"
+#include "fabric/providers/verbs/on_demand.h"
 
 #include <fcntl.h>
 #include <linux/magic.h>

@@ -16,7 +16,7 @@
 #include "farblock/result.h"
 #include "os/socket/socket.h"
 
-namespace farblock::fabric::verbs {
+namespace farblock::net::rdma {
 
 /// A copy of an asynchronous event. It stays valid after its object has been destroyed.
 struct DeviceEvent {
@@ -77,4 +77,4 @@ class Device {
 /// Returns the device that has the local `address`, or null.
 ibv_context* device_of(const os::IpAddress& address);
 
-}  // namespace farblock::fabric::verbs
+}  // namespace farblock::net::rdma

@@ -7,10 +7,10 @@
 #include <optional>
 #include <span>
 
-#include "fabric/providers/verbs/device/device.h"
-#include "fabric/providers/verbs/device/handles.h"
+#include "net/rdma/device/device.h"
+#include "net/rdma/device/handles.h"
 
-namespace farblock::fabric::verbs {
+namespace farblock::net::rdma {
 
 /// A work request's identifier. A failed completion carries no opcode, so the kind is in here.
 struct WorkTag {
@@ -28,6 +28,9 @@ struct WorkTag {
   std::uint32_t link_index = 0;  ///< In the DevicePollGroup. A shared receive has none.
   std::uint32_t number = 0;      ///< Of the send or the receive buffer.
 };
+
+/// For a completion that has failed.
+Error explain(ibv_wc_status status);
 
 /// Thread: its worker's.
 class CompletionQueue {
@@ -90,4 +93,4 @@ class CompletionQueue {
   std::array<ibv_wc, kBatch> batch_{};
 };
 
-}  // namespace farblock::fabric::verbs
+}  // namespace farblock::net::rdma

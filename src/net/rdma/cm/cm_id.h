@@ -5,28 +5,36 @@
 #include <optional>
 #include <vector>
 
-#include "fabric/providers/verbs/device/handles.h"
-#include "fabric/providers/verbs/wire.h"
 #include "farblock/result.h"
+#include "net/rdma/device/handles.h"
+#include "os/bytes.h"
 #include "os/process/fork.h"
 #include "os/socket/socket.h"
 
-namespace farblock::fabric::verbs {
+namespace farblock::net::rdma {
 
 /// A copy of an event, which has been acknowledged.
 struct CmEvent {
   rdma_cm_event_type type;
   int status = 0;
   std::vector<std::byte> private_data;
-  Owned<rdma_cm_id> requester;  ///< Of a connect request.
+  std::uint8_t outgoing_reads = 0;  ///< How many of our reads the peer takes at once.
+  Owned<rdma_cm_id> requester;      ///< Of a connect request.
+};
+
+/// How many RDMA reads may be in flight on a connection.
+struct ReadDepths {
+  std::uint8_t outgoing = 0;
+  std::uint8_t incoming = 0;
 };
 
 /// It has an event channel of its own, so it can move to any thread. No call blocks.
 class CmId {
  public:
   static Result<CmId> create();
-  /// Moves a connect request from its listener's event channel to a new one.
-  static Result<CmId> take_over(Owned<rdma_cm_id> requester);
+  /// Moves a connect request from its listener's event channel to a new one. If that fails, it
+  /// rejects the request with the private data `if_exhausted`.
+  static Result<CmId> take_over(Owned<rdma_cm_id> requester, Bytes if_exhausted);
 
   CmId(CmId&&) noexcept = default;
   /// `other` gets the old identifier, which must be destroyed before its channel.
@@ -49,11 +57,11 @@ class CmId {
   // The steps of connecting. An event answers each of the first three.
   Result<> resolve_address(std::optional<os::IpAddress> source, os::IpAddress peer);
   Result<> resolve_route();
-  Result<> connect(const ibv_qp& pair, const PrivateData& data);
+  Result<> connect(const ibv_qp& pair, ReadDepths reads, Bytes private_data);
   Result<> establish();
 
-  Result<> accept(const ibv_qp& pair, const PrivateData& data);
-  void reject(RejectReason reject_reason);
+  Result<> accept(const ibv_qp& pair, ReadDepths reads, Bytes private_data);
+  void reject(Bytes private_data);
   /// Tells the peer, if the connection is established. Harmless in any state.
   void disconnect();
   /// Disconnects or rejects in any state. No other call may follow.
@@ -79,4 +87,4 @@ bool is_stale_reject(const CmEvent& event);
 
 Error explain(const CmEvent& event);
 
-}  // namespace farblock::fabric::verbs
+}  // namespace farblock::net::rdma

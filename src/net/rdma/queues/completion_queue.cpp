@@ -1,13 +1,33 @@
-#include "fabric/providers/verbs/queues/completion_queue.h"
+#include "net/rdma/queues/completion_queue.h"
 
 #include <algorithm>
 #include <atomic>
 
-#include "fabric/providers/verbs/device/memory.h"
-#include "fabric/providers/verbs/device/topology.h"
+#include "net/rdma/device/memory.h"
+#include "net/rdma/device/topology.h"
 #include "os/error.h"
 
-namespace farblock::fabric::verbs {
+namespace farblock::net::rdma {
+
+Error explain(ibv_wc_status status) {
+  const char* text = ibv_wc_status_str(status);
+  switch (status) {
+    case IBV_WC_WR_FLUSH_ERR: return {Errc::kDisconnected, "the connection was closed or broken"};
+    case IBV_WC_REM_ACCESS_ERR:
+      return make_error(Errc::kAccessDenied,
+                        "the peer's device refused a key that is wrong or withdrawn ({})", text);
+    case IBV_WC_RETRY_EXC_ERR:
+      return make_error(Errc::kDisconnected, "the peer's device has stopped answering ({})", text);
+    case IBV_WC_LOC_PROT_ERR:
+      return make_error(Errc::kAccessDenied,
+                        "our own buffer is read-only or no longer registered ({})", text);
+    case IBV_WC_LOC_LEN_ERR:
+    case IBV_WC_REM_INV_REQ_ERR:
+    case IBV_WC_BAD_RESP_ERR:
+      return make_error(Errc::kProtocol, "a work request was malformed ({})", text);
+    default: return make_error(Errc::kIo, "a work request failed ({})", text);
+  }
+}
 
 Result<std::unique_ptr<CompletionQueue>> CompletionQueue::create(const Device& device,
                                                                  ibv_comp_channel* channel,
@@ -58,4 +78,4 @@ bool CompletionQueue::has_passed(Position position) const {
   return emptied_ > batch || handled_ > batch + queue_->cqe / kBatch + 1;
 }
 
-}  // namespace farblock::fabric::verbs
+}  // namespace farblock::net::rdma

@@ -1,9 +1,8 @@
-#include "fabric/providers/verbs/setup/cm_id.h"
+#include "net/rdma/cm/cm_id.h"
 
-#include "fabric/providers/verbs/setup/negotiated_params.h"
 #include "os/error.h"
 
-namespace farblock::fabric::verbs {
+namespace farblock::net::rdma {
 namespace {
 
 constexpr int kBacklog = 1024;
@@ -17,11 +16,11 @@ constexpr std::uint8_t kNotReadyRetries = 7;
 /// IB_CM_REJ_STALE_CONN, which rdma-core's headers lack.
 constexpr int kStaleConnection = 10;
 
-rdma_conn_param parameters(const ibv_qp& pair, const PrivateData& data) {
-  return {.private_data = &data,
-          .private_data_len = sizeof data,
-          .responder_resources = data.hello.read_depth,
-          .initiator_depth = data.hello.read_depth,
+rdma_conn_param parameters(const ibv_qp& pair, ReadDepths reads, Bytes private_data) {
+  return {.private_data = private_data.data(),
+          .private_data_len = static_cast<std::uint8_t>(private_data.size()),
+          .responder_resources = reads.incoming,
+          .initiator_depth = reads.outgoing,
           .retry_count = kRetries,
           .rnr_retry_count = kNotReadyRetries,
           .srq = static_cast<std::uint8_t>(pair.srq != nullptr),
@@ -57,13 +56,13 @@ Result<CmId> CmId::create() {
   return made;
 }
 
-Result<CmId> CmId::take_over(Owned<rdma_cm_id> requester) {
+Result<CmId> CmId::take_over(Owned<rdma_cm_id> requester, Bytes if_exhausted) {
   CmId made;
   made.id_ = std::move(requester);
   Result<> moved = made.open_channel();
   if (moved) moved = checked(rdma_migrate_id(made.get(), made.channel_.get()), "take a request");
   if (moved) return made;
-  made.reject(RejectReason::kNoResources);
+  made.reject(if_exhausted);
   return fail(moved.error());
 }
 
@@ -74,7 +73,10 @@ std::optional<CmEvent> CmId::next_event() {
   if (const auto* data = static_cast<const std::byte*>(event->param.conn.private_data)) {
     copy.private_data.assign(data, data + event->param.conn.private_data_len);
   }
-  if (copy.type == RDMA_CM_EVENT_CONNECT_REQUEST) copy.requester.reset(event->id);
+  if (copy.type == RDMA_CM_EVENT_CONNECT_REQUEST) {
+    copy.requester.reset(event->id);
+    copy.outgoing_reads = event->param.conn.initiator_depth;
+  }
   rdma_ack_cm_event(event);
   return copy;
 }
@@ -110,21 +112,20 @@ Result<> CmId::resolve_route() {
   return checked(rdma_resolve_route(get(), kResolveTimeoutMs), "find an RDMA route");
 }
 
-Result<> CmId::connect(const ibv_qp& pair, const PrivateData& data) {
-  rdma_conn_param offer = parameters(pair, data);
+Result<> CmId::connect(const ibv_qp& pair, ReadDepths reads, Bytes private_data) {
+  rdma_conn_param offer = parameters(pair, reads, private_data);
   return checked(rdma_connect(get(), &offer), "ask for a connection");
 }
 
 Result<> CmId::establish() { return checked(rdma_establish(get()), "confirm the connection"); }
 
-Result<> CmId::accept(const ibv_qp& pair, const PrivateData& data) {
-  rdma_conn_param answer = parameters(pair, data);
+Result<> CmId::accept(const ibv_qp& pair, ReadDepths reads, Bytes private_data) {
+  rdma_conn_param answer = parameters(pair, reads, private_data);
   return checked(rdma_accept(get(), &answer), "accept the connection");
 }
 
-void CmId::reject(RejectReason reject_reason) {
-  const Hello hello{.reject_reason = static_cast<std::uint16_t>(reject_reason)};
-  rdma_reject(get(), &hello, sizeof hello);
+void CmId::reject(Bytes private_data) {
+  rdma_reject(get(), private_data.data(), static_cast<std::uint8_t>(private_data.size()));
 }
 
 void CmId::disconnect() {
@@ -142,7 +143,7 @@ Error explain(const CmEvent& event) {
   }
   switch (event.type) {
     case RDMA_CM_EVENT_DISCONNECTED: return {Errc::kDisconnected, "the peer closed the connection"};
-    case RDMA_CM_EVENT_REJECTED: return explain_reject(event.private_data);
+    case RDMA_CM_EVENT_REJECTED: return {Errc::kRefused, "the peer refused the connection"};
     case RDMA_CM_EVENT_DEVICE_REMOVAL: return {Errc::kDisconnected, "the RDMA device was removed"};
     case RDMA_CM_EVENT_ADDR_CHANGE:
       return {Errc::kDisconnected,
@@ -163,4 +164,4 @@ Error explain(const CmEvent& event) {
   }
 }
 
-}  // namespace farblock::fabric::verbs
+}  // namespace farblock::net::rdma

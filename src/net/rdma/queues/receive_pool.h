@@ -6,19 +6,18 @@
 #include <utility>
 #include <vector>
 
-#include "fabric/providers/verbs/device/memory.h"
-#include "fabric/providers/verbs/queues/completion_queue.h"
-#include "fabric/providers/verbs/queues/credits.h"
-#include "fabric/providers/verbs/wire.h"
+#include "net/rdma/device/memory.h"
+#include "net/rdma/queues/completion_queue.h"
 
-namespace farblock::fabric::verbs {
+namespace farblock::net::rdma {
 
 /// Thread: its worker's. It must outlive the queue that its buffers are posted to.
 class ReceivePool {
  public:
   /// Its completions carry `tag`, with the buffer's number.
-  ReceivePool(const ProtectionDomain& pd, WorkTag tag, std::uint32_t capacity)
-      : pd_(pd), tag_(tag) {
+  ReceivePool(const ProtectionDomain& pd, WorkTag tag, std::uint32_t capacity,
+              std::uint32_t buffer_bytes)
+      : pd_(pd), tag_(tag), buffer_bytes_(buffer_bytes) {
     buffers_.reserve(capacity);
   }
 
@@ -36,6 +35,9 @@ class ReceivePool {
 
   /// Posts the released buffers to the pair or its shared queue in one call. Returns errno, or 0.
   int post(ibv_qp* pair);
+  int post(ibv_srq* queue);
+  /// Frees all buffers. None may be posted.
+  void clear();
 
  private:
   struct Buffer {
@@ -45,33 +47,39 @@ class ReceivePool {
 
   const ProtectionDomain& pd_;
   WorkTag tag_;
+  std::uint32_t buffer_bytes_;
   std::vector<PinnedBuffer> blocks_;
   std::vector<Buffer> buffers_;  // They never move.
   ibv_recv_wr* released_ = nullptr;
 };
 
-/// Holds a buffer for every credit that any of its links has given out. Thread: its worker's.
+/// A derived class decides how many buffers it has. Thread: its worker's.
 class SharedReceiveQueue {
  public:
-  /// Returns null if the device has no such queues, or only ones that are too small.
-  static Result<std::unique_ptr<SharedReceiveQueue>> create(const ProtectionDomain& pd);
-  SharedReceiveQueue(const ProtectionDomain& pd, std::uint32_t capacity);
+  /// How many buffers the device lets it have, up to `wanted`. It is 0 if it has no such queues.
+  static std::uint32_t capacity_on(const Device& device, std::uint32_t wanted);
 
+  /// Null while it is not open.
   [[nodiscard]] ibv_srq* get() const { return queue_.get(); }
   [[nodiscard]] std::uint32_t capacity() const { return capacity_; }
-  [[nodiscard]] bool has_room() const { return buffers_for(credit_pool.links() + 1) <= capacity_; }
-  /// Adds a link. It reuses the buffers of links that have left before it allocates more.
-  Result<> join();
 
   ReceivePool pool;
-  SrqCreditPool credit_pool;
   bool broken = false;  ///< The device has reported an error on the queue.
 
- private:
-  static std::uint32_t buffers_for(std::uint32_t links);
+ protected:
+  SharedReceiveQueue(const ProtectionDomain& pd, std::uint32_t capacity, std::uint32_t buffer_bytes)
+      : pool(pd, {WorkTag::Kind::kSharedReceive}, capacity, buffer_bytes),
+        pd_(pd),
+        capacity_(capacity) {}
 
+  Result<> open();
+  /// Frees the queue and its buffers. No queue pair may use it, or have a completion left.
+  void close();
+
+ private:
+  const ProtectionDomain& pd_;
   std::uint32_t capacity_;
   Owned<ibv_srq> queue_;
 };
 
-}  // namespace farblock::fabric::verbs
+}  // namespace farblock::net::rdma

@@ -1,15 +1,11 @@
-#include "fabric/providers/verbs/device/memory.h"
+#include "fabric/providers/verbs/registration.h"
 
 #include <algorithm>
-#include <cinttypes>
-#include <cstdio>
-#include <fstream>
 #include <mutex>
 #include <string>
 
 #include "fabric/providers/counted_export.h"
-#include "fabric/providers/host.h"
-#include "fabric/providers/verbs/device/on_demand.h"
+#include "fabric/providers/verbs/on_demand.h"
 #include "fabric/providers/verbs/wire.h"
 #include "os/error.h"
 #include "os/memory/mapping_check.h"
@@ -23,15 +19,6 @@ namespace {
 constexpr std::size_t kQuickUnpinBytes = 64 * kMiB;
 /// A region's withdrawal waits for at most one such step.
 constexpr std::size_t kPrefetchStepBytes = 8 * kMiB;
-
-std::uint64_t pinned_bytes() {
-  std::ifstream status("/proc/self/status");
-  for (std::string line; std::getline(status, line);) {
-    std::uint64_t kibibytes = 0;
-    if (std::sscanf(line.c_str(), "VmPin: %" SCNu64, &kibibytes) == 1) return kibibytes * kKiB;
-  }
-  return 0;
-}
 
 bool is_read_only(Bytes memory) { return !os::is_accessible(memory, os::Protection::kReadWrite); }
 
@@ -66,11 +53,7 @@ Result<Owned<ibv_mr>> register_pinned(const ProtectionDomain& pd, std::span<std:
   if (!options.may_pin) {
     return fail(Errc::kUnsupported, "{} cannot page this memory on demand", device.name());
   }
-  if (memory.size() > device.limits().max_mr_size) {
-    return fail(Errc::kNoResources, "cannot register {} with {}, which takes at most {} at once",
-                format_size(memory.size()), device.name(),
-                format_size(device.limits().max_mr_size));
-  }
+  FARBLOCK_TRY(check_region_size(device, memory.size()));
   if (auto region = try_to_register(pd, memory, flags)) return region;
   int number = errno;
   if (number == EFAULT && is_read_only(memory)) {
@@ -86,49 +69,7 @@ Result<Owned<ibv_mr>> register_pinned(const ProtectionDomain& pd, std::span<std:
                             memory.size(), number));
 }
 
-Result<ProtectionDomain> with_new_protection_domain(Device& device, std::size_t index) {
-  Owned<ibv_pd> handle(ibv_alloc_pd(device.context()));
-  if (!handle) return fail_errno("cannot create a protection domain on {}", device.name());
-  return ProtectionDomain{&device, std::move(handle), index};
-}
-
 }  // namespace
-
-Result<ProtectionDomain> ProtectionDomain::open(Device& device, std::size_t index) {
-  Result<ProtectionDomain> pd = with_new_protection_domain(device, index);
-  if (!pd || device.obeys_access_flags()) return pd;
-  Result<ProtectionDomain> empty = with_new_protection_domain(device, index);
-  FARBLOCK_TRY(empty);
-  pd->isolated = std::make_unique<ProtectionDomain>(std::move(*empty));
-  return pd;
-}
-
-Error pinning_error(std::string_view action, const Device& device, std::size_t size_bytes,
-                    int number) {
-  const std::uint64_t limit = memlock_limit_bytes();
-  const std::uint64_t needed_bytes = pinned_bytes() + round_up(size_bytes, os::page_bytes());
-  if ((number == ENOMEM || number == EPERM) && needed_bytes + os::page_bytes() > limit) {
-    return make_error(Errc::kNoResources,
-                      "cannot {} with {}: the locked-memory limit is {}, and at least {} is "
-                      "needed; raise it with `ulimit -l`, or LimitMEMLOCK= in the systemd unit",
-                      action, device.name(), format_size(limit), format_size(needed_bytes));
-  }
-  const Error cause = errno_error(number);
-  return make_error(cause.code, "cannot {} with {}: {}", action, device.name(), cause.message);
-}
-
-Result<PinnedBuffer> PinnedBuffer::create(const ProtectionDomain& pd, std::size_t size_bytes,
-                                          int access) {
-  PinnedBuffer buffer;
-  FARBLOCK_TRY(assign(buffer.memory_, os::Mapping::anonymous(size_bytes)));
-  buffer.region_.reset(ibv_reg_mr(pd.handle.get(), buffer.data(), size_bytes, access));
-  if (!buffer.region_) {
-    const int number = errno;
-    return fail(pinning_error(fmt::format("register {} of buffers", format_size(size_bytes)),
-                              *pd.device, size_bytes, number));
-  }
-  return buffer;
-}
 
 /// Shared with the threads that unpin a large region, and that prefetch one.
 struct VerbsRegistration::MemoryRegions {

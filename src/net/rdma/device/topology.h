@@ -5,9 +5,9 @@
 #include <string_view>
 #include <vector>
 
-#include "fabric/providers/verbs/device/device.h"
+#include "net/rdma/device/device.h"
 
-namespace farblock::fabric::verbs {
+namespace farblock::net::rdma {
 
 /// Whether a port of `device` is the interface that has the local `address`, or lies under it, as
 /// the members of a bond do. A failover can move the address to any such device.
@@ -23,4 +23,4 @@ std::vector<unsigned> parse_cpu_list(std::string_view text);
 /// the `local` cores, which are sorted, and then the others.
 unsigned interrupt_rank(std::span<const unsigned> local, unsigned cpu);
 
-}  // namespace farblock::fabric::verbs
+}  // namespace farblock::net::rdma

@@ -8,7 +8,7 @@
 
 #include "os/text/units.h"
 
-namespace farblock::fabric::verbs {
+namespace farblock::net::rdma {
 
 /// Hands out contiguous pieces of a buffer, which come back in the same order.
 class ByteRing {
@@ -66,6 +66,9 @@ class SendQueueAccounting {
         budget_(full_budget_) {}
 
   [[nodiscard]] std::uint32_t free_slots() const { return mask_ + 1 - (next_ - oldest_); }
+  [[nodiscard]] bool empty() const { return next_ == oldest_; }
+  /// Whether the newest request will get no completion, unless another follows.
+  [[nodiscard]] bool ends_unsignalled() const { return budget_.requests != full_budget_.requests; }
   [[nodiscard]] Number next_number() const { return next_; }
 
   /// Takes a free slot. Returns whether the request must be signalled.
@@ -83,6 +86,12 @@ class SendQueueAccounting {
   void complete(Number number) {
     slot(number).awaits_completion = false;
     if (number - oldest_ >= completed_ - oldest_) completed_ = number + 1;
+  }
+
+  /// Lets retire() free every slot. For a queue pair that has been destroyed.
+  void abandon() {
+    for (Slot& each : slots_) each.awaits_completion = false;
+    completed_ = next_;
   }
 
   /// Frees the oldest slot if its request has ended.
@@ -128,4 +137,4 @@ class SendQueueAccounting {
   UnsignaledBudget budget_;
 };
 
-}  // namespace farblock::fabric::verbs
+}  // namespace farblock::net::rdma

@@ -7,7 +7,7 @@
 
 #include <memory>
 
-namespace farblock::fabric::verbs {
+namespace farblock::net::rdma {
 
 /// Destroying one fails only when its device has gone, and has taken the object with it.
 struct Destroy {
@@ -28,4 +28,4 @@ using Owned = std::unique_ptr<T, Destroy>;
 /// Both libraries open their event descriptors in blocking mode.
 inline void set_non_blocking(int fd) { fcntl(fd, F_SETFL, fcntl(fd, F_GETFL) | O_NONBLOCK); }
 
-}  // namespace farblock::fabric::verbs
+}  // namespace farblock::net::rdma

@@ -1,17 +1,17 @@
-#include "fabric/providers/verbs/device/device.h"
+#include "net/rdma/device/device.h"
 
 #include <strings.h>
 
 #include <deque>
 #include <filesystem>
 
-#include "fabric/providers/host.h"
-#include "fabric/providers/verbs/device/handles.h"
-#include "fabric/providers/verbs/setup/cm_id.h"
+#include "net/host.h"
+#include "net/rdma/cm/cm_id.h"
+#include "net/rdma/device/handles.h"
 #include "os/error.h"
 #include "os/process/fork.h"
 
-namespace farblock::fabric::verbs {
+namespace farblock::net::rdma {
 namespace {
 
 int preference(const os::IpAddress& address) {
@@ -179,4 +179,4 @@ ibv_context* device_of(const os::IpAddress& address) {
   return probe && probe->bind(with_port(address, 0)) ? probe->get()->verbs : nullptr;
 }
 
-}  // namespace farblock::fabric::verbs
+}  // namespace farblock::net::rdma

@@ -1,14 +1,14 @@
-#include "fabric/providers/verbs/device/topology.h"
+#include "net/rdma/device/topology.h"
 
 #include <algorithm>
 #include <charconv>
 #include <filesystem>
 #include <string>
 
-#include "fabric/providers/host.h"
+#include "net/host.h"
 #include "os/process/folders.h"
 
-namespace farblock::fabric::verbs {
+namespace farblock::net::rdma {
 namespace {
 
 std::filesystem::path sysfs_path(const Device& device) {
@@ -66,4 +66,4 @@ int vector_for(const Device& device, unsigned cpu) {
   return static_cast<int>(interrupt_rank(local, cpu) % device.completion_vectors());
 }
 
-}  // namespace farblock::fabric::verbs
+}  // namespace farblock::net::rdma

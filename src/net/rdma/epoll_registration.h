@@ -9,7 +9,7 @@
 #include "farblock/result.h"
 #include "os/fd.h"
 
-namespace farblock::fabric::verbs {
+namespace farblock::net::rdma {
 
 /// Keeps one descriptor in an epoll set until stop() or destruction. The event's token is `this`.
 class EpollRegistration {
@@ -35,4 +35,4 @@ class EpollRegistration {
   int fd_ = -1;
 };
 
-}  // namespace farblock::fabric::verbs
+}  // namespace farblock::net::rdma
