@@ -14,3 +14,6 @@ set_tests_properties(verbs_device PROPERTIES DISABLED ON)
 
 add_library(verbs_card_shim MODULE card_shim.cpp)
 target_link_libraries(verbs_card_shim PRIVATE PkgConfig::VERBS ${CMAKE_DL_LIBS})
+
+add_library(verbs_raw_host MODULE raw_host.cpp)
+target_link_libraries(verbs_raw_host PRIVATE PkgConfig::VERBS)

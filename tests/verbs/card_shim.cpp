@@ -109,7 +109,8 @@ ibv_mr* ibv_reg_mr_iova2(ibv_pd* domain, void* address, std::size_t size, std::u
   };
   note("register" + field("address", iova) + field("bytes", size) +
        flag("relaxed", IBV_ACCESS_RELAXED_ORDERING) + flag("on_demand", IBV_ACCESS_ON_DEMAND) +
-       flag("huge", IBV_ACCESS_HUGETLB) + placement());
+       flag("huge", IBV_ACCESS_HUGETLB) +
+       flag("remote", IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE) + placement());
   if ((access & IBV_ACCESS_ON_DEMAND) != 0) size = 1;  // Pinning it would bring in all its pages.
   access &= ~unsigned{IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB};
   return real(ibv_reg_mr_iova2, kVerbs, __func__)(domain, address, size, iova, access);

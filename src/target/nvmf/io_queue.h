@@ -171,6 +171,7 @@ class IoQueue final : public IoPath, private exports::IoExecutor<IoQueue<Link>, 
     waiting_.push_back({{.opcode = nvme_cmd_dsm,
                          .id = request.id,
                          .nsid = nvme::kNamespaceId,
+                         .sgl = request.sgl,  // Its key may have to be invalidated.
                          .cdw10 = request.ranges_left - 1U,
                          .cdw11 = NVME_DSMGMT_AD},
                         std::move(request.kept)});

@@ -1,0 +1,1 @@
+farblock_test(nvme_rdma USES farblock_target)
