@@ -15,10 +15,10 @@ class CheckedVolume final : public volume::Volume {
   static constexpr std::uint64_t kBytes = 32768;
 
   /// Unless it is RAM, whose end AddressSanitizer guards, it has room to grow.
-  explicit CheckedVolume(const volume::Info& info)
+  explicit CheckedVolume(const volume::Info& info, std::uint64_t identity = 1)
       : info_(info), bytes_(info.is_ram ? kBytes : 2 * kBytes) {
     info_.size_bytes = kBytes;
-    info_.identity = 1;
+    info_.identity = identity;
   }
 
   [[nodiscard]] const volume::Info& info() const override { return info_; }

@@ -11,9 +11,14 @@ namespace farblock::fuzz {
 std::span<const Target> targets() {
   static const std::vector<Target> all = {
       {"addresses", fuzz_addresses, {"fabric address", "disk address", "volume", "size"}},
+      {"admin", fuzz_admin, {"proved", "queue", "notice", "taken over", "flushed", "failed"}},
       {"block", fuzz_block, {"attached", "read", "written", "failed", "detached"}},
+      {"capsules", fuzz_capsules, {"accepted", "rejected", "keyed", "in capsule", "failed"}},
       {"chains", fuzz_chains, {"transfer", "range", "bad chain", "bad ring", "recovered"}},
       {"handshake", fuzz_handshake, {"tls", "notes", "frames", "turned away", "key file"}},
+      {"nvme", fuzz_nvme, {"read", "written", "transferred", "failed"}},
+      {"pdus", fuzz_pdus, {"capsule", "data", "damaged", "fault"}},
+      {"psk", fuzz_psk, {"offer", "no offer"}},
       {"shm", fuzz_shm, {"received", "read", "violation", "borrowed", "shrunk"}},
       {"tcp", fuzz_tcp, {"received", "read", "violation"}},
       {"vhost", fuzz_vhost, {"ring started", "ring updated", "memory removed", "journal"}},

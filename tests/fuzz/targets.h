@@ -20,9 +20,14 @@ struct Target {
 std::span<const Target> targets();
 
 void fuzz_addresses(Input& input);
+void fuzz_admin(Input& input);
 void fuzz_block(Input& input);
+void fuzz_capsules(Input& input);
 void fuzz_chains(Input& input);
 void fuzz_handshake(Input& input);
+void fuzz_nvme(Input& input);
+void fuzz_pdus(Input& input);
+void fuzz_psk(Input& input);
 void fuzz_shm(Input& input);
 void fuzz_tcp(Input& input);
 void fuzz_vhost(Input& input);
