@@ -32,7 +32,7 @@ os::IpAddress choose_for_wildcard(const Port& port) {
   }
   if (port.transport == TransportType::kRdma) {
     const std::set<std::string> roce = roce_interfaces();
-    std::ranges::stable_partition(all, [&](const net::InterfaceAddress& entry) {
+    std::stable_partition(all.begin(), all.end(), [&](const net::InterfaceAddress& entry) {
       const std::string devices = "/sys/class/net/" + entry.interface + "/device/infiniband";
       return roce.contains(entry.interface) || access(devices.c_str(), F_OK) == 0;
     });
