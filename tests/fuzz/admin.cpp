@@ -3,6 +3,7 @@
 #include <deque>
 #include <map>
 
+#include "export/flush_ledger.h"
 #include "fuzz/checked_volume.h"
 #include "fuzz/nvme_chap.h"
 #include "protocol/nvme/connect.h"
@@ -56,9 +57,10 @@ class AdminWorld final : private target::ControlPlane::Effects, private nvmf::Co
       case 4: return change_target();
       case 5:
         if (input_.rarely()) return connect(id, input_.below(2));
-        if (input_.flip()) return prove_key(id);
-        return want_write(id);
-      default: execute(id, admin_command(input_));
+        return prove_key(id);
+      default:
+        if (links_[id].grant && !input_.rarely()) return write(id);
+        execute(id, admin_command(input_));
     }
   }
 
@@ -154,12 +156,14 @@ class AdminWorld final : private target::ControlPlane::Effects, private nvmf::Co
 
   void open_controller() {
     Names names{.host = input_.among(kAdminHosts)};
-    names.subsystem = input_.below(4) == 1 ? std::string(nvme::kDiscoveryNqn)
-                                           : admin_nqn(input_.among(kAdminVolumes));
+    names.subsystem = input_.below(4) == 1
+                          ? std::string(nvme::kDiscoveryNqn)
+                          : admin_nqn(kAdminVolumes[input_.one_of({0, 0, 0, 1, 2})]);
     names.key = input_.one_of({kWriterKey, kWriterKey, kReaderKey, kUnknownKey});
     const ConnectionId id = open_link(names);
     connect(id, 0);
     if (!input_.rarely()) execute(id, set_configuration(kNvmeEnable));
+    if (links_.contains(id) && !input_.flip()) open_queue(links_[id].names);
     if (input_.flip()) return;
     const std::uint32_t notices = names.subsystem == nvme::kDiscoveryNqn ? 1U << 31 : 0x900;
     execute(id, nvme_command(nvme_admin_set_features, 0, {NVME_FEAT_FID_ASYNC_EVENT, notices}));
@@ -169,7 +173,9 @@ class AdminWorld final : private target::ControlPlane::Effects, private nvmf::Co
   void open_queue(Names names) {
     if (input_.rarely()) names.key = input_.below(3);
     if (input_.rarely()) names.host = input_.among(kAdminHosts);
-    connect(open_link(names), 1 + input_.below(3));
+    const ConnectionId id = open_link(names);
+    connect(id, 1 + input_.below(3));
+    if (links_.contains(id) && !input_.flip()) write(id);
   }
 
   ConnectionId open_link(const Names& names) {
@@ -208,10 +214,15 @@ class AdminWorld final : private target::ControlPlane::Effects, private nvmf::Co
                  });
   }
 
-  void want_write(ConnectionId id) {
+  void write(ConnectionId id) {
     Link& link = links_.at(id);
-    if (link.closing || !link.grant || link.grant->access != nvmf::WriteAccess::kStandby) return;
-    if (!std::exchange(link.has_asked_to_write, true)) control_.nvme->on_write_wanted(id);
+    if (link.closing || !link.grant) return;
+    const exports::QueueGrant& queue = link.grant->queue;
+    if (link.grant->access == nvmf::WriteAccess::kGranted) {
+      queue.flushes->note_write(queue.volume->failed_syncs());
+    } else if (link.grant->access == nvmf::WriteAccess::kStandby) {
+      if (!std::exchange(link.has_asked_to_write, true)) control_.nvme->on_write_wanted(id);
+    }
     advance();
   }
 
