@@ -318,6 +318,19 @@ def test_a_device_with_no_id_is_the_same_only_while_it_stays_attached(lab):
         assert_gets_errors(guest)
 
 
+def test_devices_with_no_id_and_the_same_number_on_two_machines_are_two_volumes(lab):
+    with loop_device(lab, lab.path("v.img")) as device:
+        hide(lab.path("v.img"))
+        mounts, identities = Mounts(lab), set()
+        for _ in range(2):
+            host = Host(lab, mounts, v=f"file:{device}")
+            identities.add(suggested_id(host))
+            host.stop()
+            mounts.change_boot_id()
+            shutil.rmtree(lab.state_folder)
+        assert len(identities) == 2
+
+
 @pytest.mark.parametrize("with_id", [False, True])
 def test_after_a_reboot_only_id_vouches_for_a_device_with_none(lab, with_id):
     with loop_device(lab, lab.path("v.img")) as device:

@@ -188,7 +188,7 @@ class IdentityResolver {
     const bool by_number = file_.is_device() && !id_.lost_at.empty();
     current_.identity = !spec_.id.empty() ? identity_from_id(spec_.id)
                         : by_number       ? id_.record_id
-                                          : id_.default_identity;
+                                          : first_identity();
     current_.phase = first_phase();
     warn_of_weak_id();
     return ResolvedIdentity{current_};
@@ -227,8 +227,19 @@ class IdentityResolver {
   [[nodiscard]] bool was_served_as_raw() const {
     if (spec_.size_bytes == file_.length_bytes()) return true;
     if (previous_) return !changed_;
+    return had_writer_under_default_identity();
+  }
+
+  [[nodiscard]] bool had_writer_under_default_identity() const {
     return !location_.state_folder.empty() &&
            access(state_path(location_.state_folder, id_.default_identity).c_str(), F_OK) == 0;
+  }
+
+  // An NVMe host takes two volumes with one identity for two paths to one disk, also if they are on
+  // different machines. Only a writer from release 0.1.0 is a reason to risk that.
+  [[nodiscard]] std::uint64_t first_identity() const {
+    if (!id_.default_is_common || had_writer_under_default_identity()) return id_.default_identity;
+    return hash_of(fmt::format("{} in boot {}", id_.record_id, current_.boot));
   }
 
   [[nodiscard]] Result<> refuse_image() const {
@@ -251,7 +262,7 @@ class IdentityResolver {
       current_.identity = identity_from_id(spec_.id);
       return;
     }
-    current_.identity = previous_ ? previous_->identity : id_.default_identity;
+    current_.identity = previous_ ? previous_->identity : first_identity();
     if (changed_ || current_.identity == 0) {
       return renew_identity(current_.identity == 0 ? "has a damaged record"
                                                    : "was written since it was last served");

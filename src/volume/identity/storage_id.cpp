@@ -180,8 +180,11 @@ os::Fd open_true_backing_file(int fd, const SysfsDevice& device) {
 StorageId identify_file(int fd) {
   const std::uint64_t brief = hash_of(describe_file_briefly(fd));
   const std::string full = describe_file(fd);
-  if (full.empty()) return {brief, brief, "a remount or a reboot"};
-  return {hash_of(full), brief};
+  // As on tmpfs before Linux 5.18. Other filesystems give each inode a random generation.
+  const bool is_common =
+      os::filesystem_type(fd) == TMPFS_MAGIC && describe_birth(status_of(fd)).empty();
+  if (full.empty()) return {brief, brief, "a remount or a reboot", is_common};
+  return {hash_of(full), brief, {}, is_common};
 }
 
 StorageId identify_device(int fd, const SysfsDevice& device) {
@@ -195,7 +198,7 @@ StorageId identify_device(int fd, const SysfsDevice& device) {
       [](int backing) { return raw_text_of(identify_file(backing).record_id); });
   if (!full.empty()) return {hash(full), default_identity};
   return {hash(raw_text_of(device_instance_of(fd))), default_identity,
-          "a reboot, or when it is attached anew"};
+          "a reboot, or when it is attached anew", brief.empty()};
 }
 
 }  // namespace

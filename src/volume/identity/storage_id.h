@@ -18,6 +18,8 @@ struct StorageId {
   std::uint64_t default_identity = 0;
   /// Empty, or the event that may change `record_id` of the same storage, such as "a reboot".
   std::string_view lost_at;
+  /// `default_identity` may be made only of small numbers, which other machines have too.
+  bool default_is_common = false;
 };
 
 StorageId identify(int fd);
