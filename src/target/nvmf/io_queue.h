@@ -139,7 +139,7 @@ class IoQueue final : public IoPath, private exports::IoExecutor<IoQueue<Link>, 
   }
 
   [[gnu::noinline]] bool passes_guard() {
-    if (!guard_->on_io()) return false;
+    if (!guard_->allows_io()) return false;
     guard_.reset();
     return true;
   }

@@ -236,7 +236,7 @@ void Controller::look() {
   }
   const NamespaceState old = std::exchange(namespace_, owner_.namespace_state());
   if (!compares) return;
-  if (old.size_bytes != namespace_.size_bytes ||
+  if (old.size_bytes != namespace_.size_bytes || old.active != namespace_.active ||
       old.write_protected != namespace_.write_protected) {
     namespace_changed_ = true;
     notices_.raise(Notice::kNamespaceChanged);

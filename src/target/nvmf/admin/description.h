@@ -28,6 +28,7 @@ struct NamespaceState {
   std::uint64_t size_bytes = 0;
   bool write_protected = false;
   bool optimized = true;  ///< The path's ANA state. Otherwise it is non-optimized.
+  bool active = true;     ///< Otherwise Identify shows no namespace.
 };
 
 /// One way to reach one subsystem.

@@ -123,12 +123,14 @@ nvme::Reply answer_identify(const nvme::Command& command, const ControllerInfo& 
     return reply_with_data(command, std::move(data));
   };
   const auto of_namespace = [&](std::vector<std::byte> data) {
+    if (!state.active) data.clear();
     return command.nsid == nvme::kNamespaceId ? answer(std::move(data))
                                               : refusal(NVME_SC_INVALID_NS);
   };
   const auto active_namespaces = [&] {
     if (command.nsid >= NVME_NSID_ALL - 1) return refusal(NVME_SC_INVALID_NS);
-    return answer(data_of(Le32(command.nsid < nvme::kNamespaceId ? nvme::kNamespaceId : 0)));
+    const bool is_listed = state.active && command.nsid < nvme::kNamespaceId;
+    return answer(data_of(Le32(is_listed ? nvme::kNamespaceId : 0)));
   };
   const bool is_nvm = command.cdw11 >> 24 == NVME_CSI_NVM;
 

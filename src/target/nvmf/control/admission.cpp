@@ -65,10 +65,8 @@ bool Admission::may_use(const Host& host, const std::string& volume) const {
   return right_unless_listed(host, volume) != Right::kNone || is_listed(host, volume);
 }
 
-// Without keys, the session table takes every client for a writer.
-bool Admission::needs_listing(const Host& host, const std::string& volume) const {
-  return has_keys() && right_unless_listed(host, volume) != Right::kWrite &&
-         is_listed(host, volume);
+bool Admission::may_write(const Host& host, const std::string& volume) const {
+  return right_unless_listed(host, volume) == Right::kWrite || is_listed(host, volume);
 }
 
 }  // namespace farblock::target::nvmf

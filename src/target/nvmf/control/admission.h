@@ -39,8 +39,7 @@ class Admission {
   [[nodiscard]] bool is_listed(const Host& host, const std::string& volume) const;
   [[nodiscard]] bool is_listed_anywhere(const Host& host) const;
   [[nodiscard]] bool may_use(const Host& host, const std::string& volume) const;
-  /// Whether the host may write to the volume only because it is listed.
-  [[nodiscard]] bool needs_listing(const Host& host, const std::string& volume) const;
+  [[nodiscard]] bool may_write(const Host& host, const std::string& volume) const;
 
   /// Empty unless the volume has nqn=.
   [[nodiscard]] const std::string& chosen_nqn(const std::string& volume) const;

@@ -111,7 +111,7 @@ Result<> Association::check_access() const {
   if (subsystems.asks_for_key(host)) return fail(Errc::kAccessDenied, "it now needs a key");
   if (is_discovery()) return {};
   if (!context_.admission.may_use(host, volume_name_) ||
-      (session_.needs_listing() && !context_.admission.is_listed(host, volume_name_))) {
+      (session_.was_listed() && !context_.admission.may_write(host, volume_name_))) {
     return fail(Errc::kAccessDenied, "the volume no longer lists it");
   }
   return {};
@@ -158,11 +158,14 @@ void Association::advance_session() {
       if (wants_write_ && session_.access() == WriteAccess::kStandby) session_.take_over();
       return;
     case SessionState::kFailed: {
-      const std::string why = session_.failure().message;
-      session_.end(why);
-      if (!admin_.is_waiting()) return end(why);
-      ended_ = true;
-      return admin_.refuse(busy_reply(), session_.failure());
+      const Error& why = session_.failure();
+      session_.end(why.message);
+      if (admin_.is_waiting()) {
+        ended_ = true;
+        return admin_.refuse(busy_reply(), why);
+      }
+      admin_.drop(why);
+      return end(why.message);
     }
     case SessionState::kEvicted: session_.end(""); return end("");
     case SessionState::kLeft: session_.end("it has shut down"); [[fallthrough]];
@@ -209,12 +212,13 @@ void Association::advance_timer(TimePoint now) {
 }
 
 void Association::complete(const nvme::Command& command, nvme::Reply reply) {
+  if (reply.status == nvme::Status::kSuccess) session_.on_answered(command);
   context_.effects.complete(admin_.id(), command, std::move(reply));
 }
 
 NamespaceState Association::namespace_state() {
   return {session_.size_bytes(), session_.access() == WriteAccess::kProtected,
-          session_.access() != WriteAccess::kStandby};
+          session_.access() != WriteAccess::kStandby, !session_.hides_namespace()};
 }
 
 // recheck() ends the controller as soon as its NQN no longer means its volume.

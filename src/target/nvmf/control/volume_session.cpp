@@ -1,23 +1,22 @@
 #include "target/nvmf/control/volume_session.h"
 
 #include "os/error.h"
-#include "target/nvmf/control/swap_guard.h"
 
 namespace farblock::target::nvmf {
 
 void VolumeSession::attach(const Host& host, const std::string& volume) {
   state_ = State::kAttaching;
   exports::Peer peer = host.peer();
-  needs_listing_ = context_.admission.needs_listing(host, volume);
-  if (needs_listing_) peer.writer_of = volume;
+  was_listed_ = context_.admission.is_listed(host, volume);
+  if (was_listed_) peer.writer_of = volume;
   context_.sessions.connect(id_, std::move(peer), *this);
   const auto view = context_.sessions.query(id_, volume);
   if (!view) return fail_with(view.error());
   size_bytes_ = view->size_bytes;
   const std::string& alias = context_.admission.chosen_nqn(volume);
   swap_warning_ = fmt::format(
-      "host {} sent I/O for the volume that {} meant before it meant volume {}, so all its I/O "
-      "fails; run `nvme disconnect` and `nvme connect` there",
+      "host {} last used {} for another volume than {}; any I/O to its old disk fails, and it gets "
+      "the new volume as a new disk",
       printable(host.names.host_nqn), alias, volume);
   context_.sessions.submit(id_,
                            exports::PathRequest{host.names.host_nqn, path_of(host.link), alias});
@@ -29,6 +28,7 @@ void VolumeSession::take_over() {
 }
 
 void VolumeSession::leave() {
+  if (guard_) drop_guard();  // The host has given up the old disk. Its queues keep the guard.
   state_ = State::kLeaving;
   context_.sessions.submit(id_, exports::LeaveRequest{});
 }
@@ -41,14 +41,21 @@ void VolumeSession::end(const std::string& why) {
 Result<IoGrant> VolumeSession::open_queue(std::uint32_t entries) {
   auto queue = context_.sessions.open_queue(session_, nvme::kMaxIoQueues);
   FARBLOCK_TRY(queue);
+  if (guard_ && guard_->on_io_queue()) log(context_.log, LogLevel::kWarning, "{}", swap_warning_);
   return IoGrant{std::move(*queue), entries, access_, guard_};
 }
 
 void VolumeSession::on_namespace_identified() {
-  if (!is_open() || std::exchange(has_identified_, true)) return;
-  if (guard_ && !guard_->on_identified()) {
-    return log(context_.log, LogLevel::kWarning, "{}", swap_warning_);
-  }
+  if (guard_) guard_->on_namespace_identified();
+}
+
+void VolumeSession::on_answered(const nvme::Command& command) {
+  if (!guard_ || !is_open()) return;
+  guard_->on_answered(command);
+  if (guard_->allows_io()) drop_guard();
+}
+
+void VolumeSession::drop_guard() {
   guard_.reset();
   context_.sessions.confirm_volume(id_);
 }
@@ -61,7 +68,7 @@ void VolumeSession::on_reply(ConnectionId /*id*/, const Result<exports::ControlR
     state_ = State::kLeft;
     return;
   }
-  if (attached->expects_other_volume && !guard_ && !has_identified_) {
+  if (state_ == State::kAttaching && attached->expects_other_volume) {
     guard_ = std::make_shared<SwapGuard>();
   }
   state_ = State::kAttached;

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "target/nvmf/control/context.h"
+#include "target/nvmf/control/swap_guard.h"
 
 namespace farblock::target::nvmf {
 
@@ -45,12 +46,16 @@ class VolumeSession final : private exports::FrontEnd {
   // These keep their last values after the session has ended.
   [[nodiscard]] WriteAccess access() const { return access_; }
   [[nodiscard]] std::uint64_t size_bytes() const { return size_bytes_; }
-  /// Whether it was let in as a writer only because the volume lists its host.
-  [[nodiscard]] bool needs_listing() const { return needs_listing_; }
+  /// Whether the volume listed its host then, so that the table checks no right of its key.
+  [[nodiscard]] bool was_listed() const { return was_listed_; }
 
   /// Errors: kDisconnected if the session has ended or the target is stopping.
   Result<IoGrant> open_queue(std::uint32_t entries);
+
+  // SwapGuard describes these three.
+  [[nodiscard]] bool hides_namespace() const { return guard_ && guard_->hides_namespace(); }
   void on_namespace_identified();
+  void on_answered(const nvme::Command& command);
 
  private:
   void on_reply(ConnectionId id, const Result<exports::ControlReply>& reply) override;
@@ -58,6 +63,7 @@ class VolumeSession final : private exports::FrontEnd {
   void on_grown(ConnectionId id, const exports::VolumeView& volume) override;
   void on_evicted(ConnectionId id) override;
 
+  void drop_guard();
   void fail_with(const Error& error);
 
   ControlContext& context_;
@@ -67,10 +73,9 @@ class VolumeSession final : private exports::FrontEnd {
   std::uint64_t session_ = 0;
   WriteAccess access_ = WriteAccess::kProtected;
   std::uint64_t size_bytes_ = 0;
-  bool needs_listing_ = false;
-  bool has_identified_ = false;
+  bool was_listed_ = false;
   std::shared_ptr<SwapGuard> guard_;  // While the host may take the volume for another.
-  std::string swap_warning_;          // Until it has been logged.
+  std::string swap_warning_;          // For when the guard hides the namespace.
 };
 
 }  // namespace farblock::target::nvmf
