@@ -383,6 +383,10 @@ class Controller:
         assert eventually(lambda: self.get_property(wire.CSTS) >> 2 & 3 == 2)
         self.admin.close()
 
+    def wait_until_closed(self) -> None:
+        for queue in (self.admin, *self.queues):
+            queue.wait_until_closed()
+
     def close(self, reset: bool = False) -> None:
         """Ends the connections without a shutdown, as a host that has lost them."""
         for queue in (*self.queues, self.admin):
