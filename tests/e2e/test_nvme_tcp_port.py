@@ -35,7 +35,7 @@ def test_silent_peers_cannot_use_up_the_descriptors(lab: Lab) -> None:
     silent = [host.open() for _ in range(150)]
     assert host.connect().read(0, 512) == bytes(512)
     silent[0].wait_until_closed()
-    target.wait_for_log("that have not sent a Connect command")
+    target.wait_for_log("that have not been admitted")
 
 
 def test_the_listener_goes_on_after_descriptors_have_run_out(lab: Lab) -> None:

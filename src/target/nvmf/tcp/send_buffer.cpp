@@ -16,7 +16,8 @@ void SendBuffer::flush() {
   }
   blocked_ = unsent_bytes_ != 0 || stream_.holds_output();
   if (unsent_bytes_ != 0) return;
-  copied_bytes_ = first_ = end_ = 0;
+  copied_bytes_ = kStartBytes;
+  first_ = end_ = 0;
   ends_in_copy_ = has_spliced_ = false;
   copies_.release();
 }

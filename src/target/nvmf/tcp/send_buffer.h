@@ -17,6 +17,9 @@ class SendBuffer {
  public:
   using Handle = exports::StagingQuota::Handle;
 
+  /// The most that reserve() can be asked for.
+  static constexpr std::size_t kMaxReservedBytes = net::ScratchPool::kBytes - 4 * kKiB;
+
   /// Borrows its arguments.
   SendBuffer(net::Stream& stream, net::ScratchPool& scratch_pool, net::SplicePipePool& pipes)
       : stream_(stream), copies_(scratch_pool), splicer_(pipes) {}
@@ -65,6 +68,9 @@ class SendBuffer {
 
  private:
   static constexpr std::size_t kMaxPieces = 96;
+  // On AMD's Zen 3 a copy is several times slower if its destination lies a few bytes further into
+  // its page than its source. From the buffer's very start, the first PDU's data would lie so.
+  static constexpr std::size_t kStartBytes = 2020;
 
   struct Loan {
     Handle buffer;
@@ -87,7 +93,7 @@ class SendBuffer {
   net::ScratchPool::Buffer copies_;
   net::SplicePipePool::Splicer splicer_;
   std::shared_ptr<exports::StagingQuota> staging_;
-  std::size_t copied_bytes_ = 0;
+  std::size_t copied_bytes_ = kStartBytes;  // With those that are skipped.
   std::size_t unsent_bytes_ = 0;
   std::size_t first_ = 0;  // Of the unsent pieces.
   std::size_t end_ = 0;

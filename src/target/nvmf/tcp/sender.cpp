@@ -1,5 +1,7 @@
 #include "target/nvmf/tcp/sender.h"
 
+#include "os/memory/cache.h"
+
 namespace farblock::target::nvmf::tcp {
 namespace {
 
@@ -10,9 +12,26 @@ constexpr std::size_t kMinSplicedBytes = 56 * kKiB;
 // One of the kernel's packets holds a little less than 64 KiB.
 constexpr std::size_t kPacketBytes = 63 * kKiB;
 // Data that is copied is cut into PDUs of this size, which stay in the processor's cache.
-constexpr std::size_t kCopiedPduBytes = 60 * kKiB;
+constexpr std::size_t kCopiedPduBytes = 248 * kKiB;
 // A data PDU's head and digest, and the response.
 constexpr std::size_t kDataOverheadBytes = 2 * nvme::tcp::kMaxEncodedBytes;
+static_assert(kCopiedPduBytes + kDataOverheadBytes <= SendBuffer::kMaxReservedBytes);
+
+// Returns the copy's digest. It works in pieces, so that memory delivers one piece while the
+// processor sums up the one before.
+std::uint32_t copy_with_digest(std::byte* to, Bytes from) {
+  constexpr std::size_t kPieceBytes = 4 * kKiB;
+  std::uint32_t digest = 0;
+  while (!from.empty()) {
+    const std::size_t size_bytes = std::min(from.size(), kPieceBytes);
+    std::memcpy(to, from.data(), size_bytes);
+    from = from.subspan(size_bytes);
+    if (from.size() >= kPieceBytes) os::prefetch_range(from.data(), kPieceBytes);
+    digest = nvme::tcp::digest_of({to, size_bytes}, digest);
+    to += size_bytes;
+  }
+  return digest;
+}
 
 std::uint8_t flags_of_last_data(bool completes) {
   return nvme::tcp::kLastData | (completes ? nvme::tcp::kSuccess : 0);
@@ -63,9 +82,14 @@ std::size_t Sender::encode_data(std::byte* out, Le16 command_id, Bytes data,
   const bool is_last = offset_bytes + size_bytes == data.size();
   const std::size_t start = format_.encode_data_header(out, command_id, offset_bytes, size_bytes,
                                                        is_last ? flags_of_last_data(completes) : 0);
-  std::memcpy(out + start, data.data() + offset_bytes, size_bytes);
-  const std::size_t end = start + size_bytes;
-  return end + format_.encode_data_digest(out + end, {out + start, size_bytes});
+  const Bytes part = data.subspan(offset_bytes, size_bytes);
+  if (format_.has_data_digest()) {
+    const Le32 digest = copy_with_digest(out + start, part);
+    std::memcpy(out + start + size_bytes, &digest, sizeof(digest));
+  } else {
+    std::memcpy(out + start, part.data(), size_bytes);
+  }
+  return start + size_bytes + format_.data_digest_bytes();
 }
 
 // A long batch leaves in packets, so that the host works on one while we prepare the next.
