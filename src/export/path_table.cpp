@@ -90,7 +90,10 @@ std::optional<Verdict> PathTable::judge(Client& client, const std::string& holde
   const auto writes_elsewhere = [&](const Session* other) {
     return other->writable && other->open && other->path->name != path;
   };
-  if (std::ranges::any_of(state.sessions.paths(holder), writes_elsewhere)) {
+  const std::vector<Session*> others = state.sessions.paths(holder);
+  if (const auto active = std::ranges::find_if(others, writes_elsewhere); active != others.end()) {
+    // What a standby reads is the client's only once the claim is saved and its rivals are gone.
+    if (!(*active)->attached) return std::nullopt;
     return Verdict{Role::kStandby, state.claim.generation()};
   }
   if (state.info().shared) return Verdict{Role::kActive};
@@ -224,6 +227,7 @@ PathTable::Outcome PathTable::answer_when_safe(Client& client) {
         role_in_words(session));
   }
   session.attached = true;
+  volumes_.changed(state);  // Its other paths may be waiting.
   return ControlReply(
       PathAttached{session.id, path.role, path.why_protected, !path.unconfirmed_alias.empty()});
 }
