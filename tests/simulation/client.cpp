@@ -20,8 +20,7 @@ constexpr std::uint32_t kMaxQueueDepth = 6;
 constexpr std::size_t kMaxQueues = 2;
 // More than can be in use, so that each lies idle for a while.
 constexpr std::size_t kBuffers = 2 * kMaxQueues * kMaxQueueDepth;
-constexpr std::size_t kBufferBlocks = 10;  // More than a frame holds.
-constexpr std::size_t kBufferBytes = kBufferBlocks * kBlockBytes;
+constexpr std::size_t kBufferBytes = kMaxRequestBlocks * kBlockBytes;
 constexpr std::size_t kRegionBytes = kBuffers / kRegions * kBufferBytes;
 constexpr int kPoison = 0xee;
 
@@ -178,19 +177,6 @@ bool Client::run_queue(IoQueue& queue) {
   return started || count != 0;
 }
 
-Io Client::choose_request() {
-  constexpr std::array kMix = {block::Op::kRead,  block::Op::kRead,  block::Op::kFlush,
-                               block::Op::kFlush, block::Op::kWrite, block::Op::kWrite,
-                               block::Op::kWrite, block::Op::kWrite, block::Op::kWriteZeroes};
-  Io io{.owner = &application_, .kind = kMix[world_.below(claim_.may_write() ? kMix.size() : 3)]};
-  if (io.kind == block::Op::kFlush) return io;
-  io.blocks = 1 + world_.below(world_.one_in(8) ? kBufferBlocks : 2);
-  io.first_block = kBlocks - io.blocks;
-  if (io.kind != block::Op::kWriteZeroes) io.first_block = world_.below(io.first_block + 1);
-  io.force_unit_access = io.kind != block::Op::kRead && world_.one_in(6);
-  return io;
-}
-
 std::span<std::byte> Client::bytes_of(std::size_t buffer) {
   return std::span(memory_).subspan(buffer * kBufferBytes, kBufferBytes);
 }
@@ -212,7 +198,7 @@ std::vector<Segment> Client::cut(std::size_t buffer, std::size_t size_bytes) {
 bool Client::start_request(IoQueue& queue) {
   while (buffers_[next_buffer_].io != nullptr) next_buffer_ = (next_buffer_ + 1) % kBuffers;
   const std::size_t buffer = next_buffer_;
-  Io chosen = choose_request();
+  Io chosen = choose_request(world_, application_, claim_.may_write());
   chosen.id = model_.next_id();
   const std::size_t size_bytes = chosen.blocks * kBlockBytes;
   const bool moves = chosen.kind == block::Op::kRead || chosen.kind == block::Op::kWrite;

@@ -60,7 +60,6 @@ class Client {
   void check_log(std::string_view line);
   bool run_queue(initiator::native::IoQueue& queue);
   bool start_request(initiator::native::IoQueue& queue);
-  Io choose_request();
   std::vector<Segment> cut(std::size_t buffer, std::size_t size_bytes);
   void finish(const IoCompletion& completion);
   void check_idle(std::size_t buffer);

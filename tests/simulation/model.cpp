@@ -21,14 +21,40 @@ bool wrote(const Io& io, std::size_t block, std::span<const std::byte> data) {
 
 }  // namespace
 
+Io choose_request(World& world, Application& owner, bool may_write) {
+  constexpr std::array kMix = {block::Op::kRead,  block::Op::kRead,  block::Op::kFlush,
+                               block::Op::kFlush, block::Op::kWrite, block::Op::kWrite,
+                               block::Op::kWrite, block::Op::kWrite, block::Op::kWriteZeroes};
+  Io io{.owner = &owner, .kind = kMix[world.below(may_write ? kMix.size() : 3)]};
+  if (io.kind == block::Op::kFlush) return io;
+  io.blocks = 1 + world.below(world.one_in(8) ? kMaxRequestBlocks : 2);
+  io.first_block = kBlocks - io.blocks;
+  if (io.kind != block::Op::kWriteZeroes) io.first_block = world.below(io.first_block + 1);
+  io.force_unit_access = io.kind != block::Op::kRead && world.one_in(6);
+  return io;
+}
+
 EventCounts& EventCounts::operator+=(const EventCounts& other) {
-  for (const auto count :
-       {&EventCounts::reads, &EventCounts::writes, &EventCounts::flushes,
-        &EventCounts::replayed_writes, &EventCounts::reported_losses, &EventCounts::timeouts,
-        &EventCounts::takeovers, &EventCounts::failed_syncs, &EventCounts::power_cuts,
-        &EventCounts::lost_records, &EventCounts::failed_saves, &EventCounts::lost_states,
-        &EventCounts::restored_volumes, &EventCounts::pauses, &EventCounts::migrations,
-        &EventCounts::restored_guests, &EventCounts::unwritten_spans}) {
+  for (const auto count : {&EventCounts::reads,
+                           &EventCounts::writes,
+                           &EventCounts::flushes,
+                           &EventCounts::replayed_writes,
+                           &EventCounts::reported_losses,
+                           &EventCounts::timeouts,
+                           &EventCounts::takeovers,
+                           &EventCounts::failed_syncs,
+                           &EventCounts::power_cuts,
+                           &EventCounts::lost_records,
+                           &EventCounts::failed_saves,
+                           &EventCounts::lost_states,
+                           &EventCounts::restored_volumes,
+                           &EventCounts::pauses,
+                           &EventCounts::migrations,
+                           &EventCounts::restored_guests,
+                           &EventCounts::unwritten_spans,
+                           &EventCounts::failovers,
+                           &EventCounts::superseded_hosts,
+                           &EventCounts::failed_host_flushes}) {
     this->*count += other.*count;
   }
   return *this;
@@ -132,7 +158,8 @@ void Model::check_view(const Io& io, std::size_t landed) {
 void Model::check_read(const Io& io, std::span<const std::byte> data) {
   ++counts.reads;
   // With no claim it may see anything, but must not write back what has changed since.
-  if (io.tenure != 0) {
+  // Nor does an NVMe host notice when it has lost the claim.
+  if (io.tenure != 0 && !io.owner->is_nvme_host) {
     check_view(io, io.landed_before);
   } else if (!io.owner->relies_on) {
     io.owner->relies_on = io.landed_before;
@@ -172,15 +199,20 @@ void Model::check_flush(const Io& flush) {
 
 void Model::check_failure(const Io& io) {
   const bool flushes = io.kind == block::Op::kFlush;
+  const bool is_host = io.owner->is_nvme_host;
   bool excused = false;
   switch (*io.status) {
     case Errc::kTimedOut:
       ++counts.timeouts;
       excused = io.owner->has_deadline && io.started < calm_since_;
       break;
-    case Errc::kIo: excused = counts.failed_syncs != 0 && (flushes || io.force_unit_access); break;
+    case Errc::kIo:
+      excused = counts.failed_syncs != 0 &&
+                (flushes || io.force_unit_access || (is_host && io.kind != block::Op::kRead));
+      break;
     case Errc::kDataLost:
-      excused = flushes && counts.failed_syncs + counts.power_cuts + counts.lost_records != 0;
+      excused = flushes &&
+                counts.failed_syncs + counts.power_cuts + (is_host ? 0 : counts.lost_records) != 0;
       break;
     case Errc::kDisconnected: excused = shared && !flushes && io.kind != block::Op::kRead; break;
     case Errc::kFenced: return fenced(*io.owner);
@@ -188,10 +220,19 @@ void Model::check_failure(const Io& io) {
   }
   if (io.status == Errc::kDataLost && counts.restored_volumes != 0) excused = true;
   if (!excused) world_.violate("{} failed with no cause: {}", label(io), describe(*io.status));
-  if (!flushes || io.status == Errc::kTimedOut) return;
-  for (Io* write : io.owner->unflushed) {
+  if (flushes && io.status != Errc::kTimedOut) note_reported_losses(io);
+}
+
+void Model::note_reported_losses(const Io& flush) {
+  std::vector<Io*> writes = flush.owner->unflushed;
+  // The target counts an NVMe host's write as completed when it sends the answer, which the flush's
+  // answer may overtake on another queue.
+  for (Io& io : ios_) {
+    if (io.owner == flush.owner && io.owner->is_nvme_host && io.ended == 0) writes.push_back(&io);
+  }
+  for (Io* write : writes) {
     if (write->loss_reported != 0 || !is_lost(*write)) continue;
-    write->loss_reported = io.ended;
+    write->loss_reported = flush.ended;
     ++counts.reported_losses;
   }
 }
@@ -218,8 +259,9 @@ void Model::check_fence(const Io& io, std::uint64_t claimant) {
     world_.violate("{} landed after its session's successor had attached", label(io));
   }
   if (shared) {
-    if (io.version[io.first_block] != 0)
+    if (io.version[io.first_block] != 0 && !io.owner->is_nvme_host) {
       world_.violate("{} was replayed, though shared", label(io));
+    }
   } else if (io.tenure != writing_tenure_) {
     if (!past_tenures_.insert(io.tenure).second) {
       world_.violate("{} landed, though another writer had taken over", label(io));
@@ -242,6 +284,7 @@ void Model::land(std::uint64_t id, std::size_t first_block, std::span<const std:
   check_view(*io, landed());
   landed_.push_back(io->owner);
   if (io->version[first_block] != 0) ++counts.replayed_writes;
+  if (io->ended == 0) io->loss_reported = 0;
   for (std::size_t block = first_block; block < first_block + io->blocks; ++block) {
     io->version[block] = blocks_[block].history.size();
     blocks_[block].history.push_back({io, ++moment_});

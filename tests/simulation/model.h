@@ -17,6 +17,7 @@ namespace farblock::simulation {
 inline constexpr std::size_t kBlockBytes = 512;
 /// Few, so that requests collide. The volume is larger, but keeps nothing past these.
 inline constexpr std::size_t kBlocks = 12;
+inline constexpr std::size_t kMaxRequestBlocks = 10;  ///< More than a frame holds.
 
 /// Counts what the model is told, to order it.
 using Moment = std::uint64_t;
@@ -26,6 +27,7 @@ struct Application {
   std::string name;
   std::size_t number = 0;
   bool has_deadline = false;
+  bool is_nvme_host = false;    ///< One mount of it.
   bool is_restored = false;     ///< From a saved state, and has made no request since.
   bool may_lose_claim = false;  ///< It has let go, or there is a copy of it that has as much right.
   /// It relies on the volume's being as it was after this many writes had landed, but for its own.
@@ -55,6 +57,9 @@ struct Io {
   std::array<std::size_t, kBlocks> version{};  ///< Of each block, when it last landed; or 0.
 };
 
+/// All but its id.
+Io choose_request(World& world, Application& owner, bool may_write);
+
 /// Counts of what has happened. The faults among them excuse errors.
 struct EventCounts {
   std::uint64_t reads = 0;  ///< These three count successes.
@@ -75,6 +80,10 @@ struct EventCounts {
   std::uint64_t migrations = 0;
   std::uint64_t restored_guests = 0;
   std::uint64_t unwritten_spans = 0;  ///< Pairs of write marks with no write between them.
+  // These three are of NVMe hosts.
+  std::uint64_t failovers = 0;
+  std::uint64_t superseded_hosts = 0;
+  std::uint64_t failed_host_flushes = 0;
 
   EventCounts& operator+=(const EventCounts& other);
 };
@@ -141,6 +150,7 @@ class Model {
   void check_write(Io& io);
   void check_flush(const Io& flush);
   void check_failure(const Io& io);
+  void note_reported_losses(const Io& flush);
   [[nodiscard]] bool is_lost(const Io& write) const;
   [[nodiscard]] bool is_durable(const Io& write) const;
 

@@ -21,17 +21,32 @@ Network::Network(World& of, Transport kind)
       never_readable(os::EventFd::create().value()),
       window_packets_(of.one_in(3) ? 2 : 64) {}
 
-Socket& Network::connect(Process& process) {
+Socket& Network::new_connection(Process& process) {
   Socket& near = sockets_.emplace_back();
   Socket& far = sockets_.emplace_back();
   near.process = &process;
   near.peer = &far;
   far.peer = &near;
   if (world.one_in(32) && world.now() < world.healed_at()) near.stalled_until = world.healed_at();
-  transmit(near, [this, &far] {
-    if (listener) return listener(far);
-    far.closed = true;
-    fail_peer(far, Errc::kRefused);
+  return near;
+}
+
+void Network::refuse(Socket& far) {
+  far.closed = true;
+  fail_peer(far, Errc::kRefused);
+}
+
+Socket& Network::connect(Process& process) {
+  Socket& near = new_connection(process);
+  transmit(near, [this, &far = *near.peer] { listener ? listener(far) : refuse(far); });
+  return near;
+}
+
+Socket& Network::connect(Process& process, std::function<Process*()> accept) {
+  Socket& near = new_connection(process);
+  transmit(near, [this, &far = *near.peer, take = std::move(accept)] {
+    far.process = take();
+    if (far.process == nullptr) refuse(far);
   });
   return near;
 }

@@ -54,6 +54,8 @@ class Network {
 
   // For the provider.
   Socket& connect(Process& process);
+  /// For another kind of listener. `accept` returns its process, or null to refuse.
+  Socket& connect(Process& process, std::function<Process*()> accept);
   void transmit(Socket& from, Socket::Packet packet);
   /// False if `from` takes nothing now; unless it has closed, on_writable() follows.
   bool has_room(Socket& from) const;
@@ -69,6 +71,8 @@ class Network {
   std::vector<std::span<std::byte>> exports;
 
  private:
+  Socket& new_connection(Process& process);
+  void refuse(Socket& far);
   void deliver(Socket& from);
   void fail_peer(Socket& from, Errc code);
   void fail_here(Socket& socket, bool tells_peer);

@@ -3,7 +3,9 @@
 
 #include <algorithm>
 
+#include "export/claim.h"
 #include "simulation/client.h"
+#include "simulation/nvme_host.h"
 #include "simulation/server.h"
 
 namespace farblock::simulation {
@@ -11,13 +13,17 @@ namespace {
 
 constexpr std::size_t kRounds = 10;
 constexpr std::size_t kMaxClients = 3;
+constexpr std::size_t kMaxHosts = 2;
 constexpr std::size_t kMaxBurst = 10;
 // Faults strike within this, while a burst or an attach is under way.
 constexpr Duration kBurstTakes = 2ms;
 // The target keeps a dead writer's claim for 1 s.
 constexpr Duration kHandoverTakes = 2s;
+// The same, after twice an NVMe host's keep-alive timeout.
+constexpr Duration kHostClaimLasts = 3s;
 // Without a deadline, a queue whose link has died in silence waits 30 s.
 constexpr Duration kHang = 100s;
+constexpr std::string_view kLostState = "the state is lost";
 
 class Scenario {
  public:
@@ -26,7 +32,8 @@ class Scenario {
         model_(world_, world_.one_in(6)),
         network_(world_, static_cast<Transport>(world_.below(3))),
         server_(network_, model_),
-        slots_(1 + world_.below(kMaxClients)) {
+        host_slots_(world_.one_in(3) ? 1 + world_.below(kMaxHosts) : 0),
+        slots_(world_.below(kMaxClients) + (host_slots_.empty() ? 1 : 0)) {
     world_.trace("transport {}, shared {}", static_cast<int>(network_.transport), model_.shared);
     model_.is_orderly = !model_.shared && world_.one_in(5);
     choose_faults();
@@ -36,6 +43,8 @@ class Scenario {
     for (std::size_t round = 0; round < kRounds; ++round) play_round();
     expect_recovery();
     for (Client& client : clients_) client.kill();
+    expect_a_way_back_in();
+    for (NvmeHost& host : hosts_) host.kill();
     if (!world_.run(kHang, [this] { return server_.empty(); })) {
       world_.violate("the target kept something of its dead clients");
     }
@@ -45,29 +54,32 @@ class Scenario {
 
  private:
   struct Fault {
-    const char* name;
+    std::string_view name;
     std::function<void()> strike;
+    bool needs_client = false;  // A native one.
   };
+  static constexpr bool kNeedsClient = true;
 
   // Each run has only some kinds, so that each kind also occurs often and on its own.
   void choose_faults() {
     std::vector<Fault> all = {
-        {"a guest pauses", [this] { anyone().pause(); }},
-        {"a bridge is stopped", [this] { anyone().stop(); }},
-        {"a guest migrates", [this] { migrate(); }},
-        {"a guest migrates", [this] { migrate(); }},
+        {"a guest pauses", [this] { anyone().pause(); }, kNeedsClient},
+        {"a bridge is stopped", [this] { anyone().stop(); }, kNeedsClient},
+        {"a guest migrates", [this] { migrate(); }, kNeedsClient},
+        {"a guest migrates", [this] { migrate(); }, kNeedsClient},
         {"the next sync will fail", [this] { server_.disk.fails_next_sync = true; }}};
     // Beside a holder that has died, the target cannot tell an old state of it from its last.
-    const Fault save = {"a guest is saved", [this] { save_guest(); }};
+    const Fault save = {"a guest is saved", [this] { save_guest(); }, kNeedsClient};
     const std::vector<Fault> failures = {
         {"a connection stalls", [this] { network_.stall_one(); }},
         {"a connection breaks", [this] { network_.break_one(); }},
-        {"a partition", [this] { partition(anyone()); }},
-        {"a client pauses", [this] { anyone().process().pause(); }},
-        {"a client is killed", [this] { anyone().kill(); }},
-        {"a guest migrates from a dead bridge", [this] { migrate_from_dead_bridge(); }},
-        {"a client's host dies", [this] { destroy_host(anyone()); }},
-        {"a guest is restored after a crash", [this] { restore_after_crash(); }},
+        {"a partition", [this] { partition(anyone()); }, kNeedsClient},
+        {"a client pauses", [this] { anyone().process().pause(); }, kNeedsClient},
+        {"a client is killed", [this] { anyone().kill(); }, kNeedsClient},
+        {"a guest migrates from a dead bridge", [this] { migrate_from_dead_bridge(); },
+         kNeedsClient},
+        {"a client's host dies", [this] { destroy_host(anyone()); }, kNeedsClient},
+        {"a guest is restored after a crash", [this] { restore_after_crash(); }, kNeedsClient},
         {"the target pauses", [this] { server_.pause(); }},
         {"the target is killed", [this] { server_.kill(); }},
         {"the target is stopped", [this] { server_.stop(); }},
@@ -78,7 +90,7 @@ class Scenario {
          [this] {
            if (world_.one_in(8)) server_.long_outage();
          }},
-        {"the state is lost", [this] { server_.lose_state(); }},
+        {kLostState, [this] { server_.lose_state(); }},
         {"the volume is restored",
          [this] {
            if (world_.one_in(3)) server_.restore_volume();
@@ -89,11 +101,40 @@ class Scenario {
     } else {
       all.insert(all.end(), failures.begin(), failures.end());
     }
+    if (!host_slots_.empty()) add_host_faults(all);
     for (std::size_t count = 1 + world_.below(6); count > 0; --count) {
       faults_.push_back(all[world_.below(all.size())]);
     }
   }
 
+  void add_host_faults(std::vector<Fault>& all) {
+    // An NVMe host cannot tell the target what that has forgotten.
+    std::erase_if(all, [&](const Fault& fault) {
+      return fault.name == kLostState || (fault.needs_client && slots_.empty());
+    });
+    all.push_back({"a host connects anew", [this] { any_host().connect_anew(); }});
+    if (model_.is_orderly) return;
+    const Fault stall = {"a path stalls", [this] { any_host().stall_a_path(); }};
+    const Fault drop = {"a host drops a path", [this] { any_host().drop_a_path(); }};
+    all.insert(all.end(),
+               {stall,
+                stall,
+                drop,
+                drop,
+                {"the next sync will fail", [this] { server_.disk.fails_next_sync = true; }},
+                {"a host is cut off",
+                 [this] { any_host().process().partitioned_until = world_.outage(); }},
+                {"a host is cut off until its claim has lapsed", [this] { let_claim_lapse(); }},
+                {"a host pauses", [this] { any_host().process().pause(); }},
+                {"a host dies", [this] { any_host().kill(); }}});
+  }
+
+  void let_claim_lapse() {
+    any_host().process().partitioned_until = world_.outage_of(kHostClaimLasts + 1s);
+    world_.run(kHostClaimLasts);
+  }
+
+  NvmeHost& any_host() { return *host_slots_[world_.below(host_slots_.size())]; }
   Client& anyone() { return *slots_[world_.below(slots_.size())]; }
   void partition(Client& client) { client.process().partitioned_until = world_.outage(); }
 
@@ -193,6 +234,9 @@ class Scenario {
       if (slot != nullptr) slot->kill();
       slot = succeeds ? &start_bridge(slot->guest()) : &newcomer();
     }
+    for (NvmeHost*& host : host_slots_) {
+      if (host == nullptr || host->ended()) host = &hosts_.emplace_back(network_, model_, server_);
+    }
   }
 
   Client& newcomer() {
@@ -214,6 +258,10 @@ class Scenario {
     for (Client* client : slots_) {
       if (!world_.one_in(3)) client->resume();
       client->request(1 + world_.below(kMaxBurst));
+    }
+    for (NvmeHost* host : host_slots_) {
+      if (host->is_shut_out() && world_.one_in(2)) host->connect_anew();
+      host->request(1 + world_.below(kMaxBurst));
     }
     for (std::size_t count = world_.below(3); count > 0; --count) {
       world_.run(world_.up_to(kBurstTakes));
@@ -239,6 +287,7 @@ class Scenario {
     world_.trace("CALM");
     model_.declare_calm();
     for (Client* client : slots_) client->request(kMaxBurst);
+    for (NvmeHost* host : host_slots_) host->request(kMaxBurst);
     expect_done();
     const auto is_told = [this](const Client* client) {
       return client->knows_size(server_.disk.size_bytes());
@@ -248,9 +297,28 @@ class Scenario {
     }
   }
 
+  // Once all its rivals are dead, even a superseded host can write after it has connected anew.
+  void expect_a_way_back_in() {
+    if (host_slots_.empty() || !any_host().is_shut_out()) return;
+    NvmeHost& last = **std::ranges::find_if(host_slots_, &NvmeHost::is_shut_out);
+    for (NvmeHost& host : hosts_) {
+      if (&host != &last) host.kill();
+    }
+    server_.fails_next_save = false;
+    world_.run(exports::Claim::kKeptForStateless);
+    last.connect_anew();
+    last.request(kMaxBurst);
+    if (!world_.run(kHang, [&] { return last.done(); }) || (!last.ended() && last.is_shut_out())) {
+      world_.violate("a host stays shut out, though it has no rival and has connected anew");
+    }
+  }
+
   void expect_done() {
-    const auto is_done = [](const Client* client) { return client->done(); };
-    if (!world_.run(kHang, [&] { return std::all_of(slots_.begin(), slots_.end(), is_done); })) {
+    const auto are_done = [this] {
+      return std::ranges::all_of(slots_, &Client::done) &&
+             std::ranges::all_of(host_slots_, &NvmeHost::done);
+    };
+    if (!world_.run(kHang, are_done)) {
       world_.violate("a client hangs, though every fault is over");
     }
   }
@@ -260,7 +328,9 @@ class Scenario {
   Network network_;
   std::deque<Guest> guests_;
   std::deque<Client> clients_;
+  std::deque<NvmeHost> hosts_;
   Server server_;
+  std::vector<NvmeHost*> host_slots_;
   std::vector<Client*> slots_;  // The clients of the moment.
   Guest* saved_ = nullptr;
   std::vector<Fault> faults_;

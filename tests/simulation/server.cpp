@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "protocol/native/io.h"
+#include "simulation/nvme_link.h"
 #include "target/control_plane.h"
 #include "target/worker.h"
 
@@ -21,7 +22,7 @@ constexpr Duration kStopTimeout = 300ms;
 }  // namespace
 
 // Takes the place of Target and ControlThread, which own the threads and the state file.
-class Server::Daemon final : private ControlPlane::Effects {
+class Server::Daemon final : private ControlPlane::Effects, private target::nvmf::Control::Effects {
  public:
   Daemon(Server& server, Process& process)
       : server_(server),
@@ -39,6 +40,8 @@ class Server::Daemon final : private ControlPlane::Effects {
                                              .workers = kMaxWorkers})
                 .value()),
         control_(settings_, server.boot_, *this) {
+    control_.serve_nvme(settings_, *this);
+    for (std::uint16_t id = 1; id <= kNvmePorts; ++id) control_.nvme->add_port(nvme_port(id));
     control_.volumes.add(exported_, world_.now());
     // As StateFile::note_failed_syncs().
     server.disk.watch_syncs([&file = server.state_file_, before = server.state_file_.failed_syncs](
@@ -51,15 +54,29 @@ class Server::Daemon final : private ControlPlane::Effects {
   // With its links and its disk cut off, a worker only gives back what it has borrowed.
   ~Daemon() {
     listener_.reset();
-    for (const auto& worker : workers_) {
-      while (worker->turn()) continue;
+    for (std::size_t i = 0; i < workers_.size(); ++i) {
+      while (turn(i)) continue;
     }
+    if (channel_) channel_->poll();
   }
 
   void stop() {
     on_worker(0, [this](target::Worker& /*worker*/) { listener_.reset(); });
     post_event([](ControlPlane& control) { control.sessions.stop(); });
-    on_workers([](target::Worker& worker) { worker.server().drain(); });
+    on_workers([](target::Worker& worker) {
+      worker.server().drain();
+      worker.nvme_server().drain();
+    });
+  }
+
+  bool accept_nvme(const std::shared_ptr<NvmeWire>& wire) {
+    if (!listener_) return false;
+    const std::size_t index = world_.below(workers_.size());
+    on_worker(index, [this, index, wire](target::Worker& worker) {
+      target::nvmf::Server& nvme = worker.nvme_server();
+      nvme.add(std::make_unique<NvmeLink>(nvme, server_.network_, wire, links_[index]));
+    });
+    return true;
   }
 
   void notice_growth() {
@@ -67,7 +84,7 @@ class Server::Daemon final : private ControlPlane::Effects {
   }
 
   [[nodiscard]] bool empty() const {
-    return control_.sessions.idle() &&
+    return control_.sessions.idle() && std::ranges::all_of(links_, &NvmeLinks::empty) &&
            std::all_of(workers_.begin(), workers_.end(), [](const auto& each) {
              return each->server().queue_count() == 0 && is_unused(each->staging());
            });
@@ -92,8 +109,14 @@ class Server::Daemon final : private ControlPlane::Effects {
         workers_.size(), {}, 0, {domain_}, settings_, limiter_, [this](auto event) {
           post_event(std::move(event));
         }};
-    target::Worker& worker = *workers_.emplace_back(target::Worker::create(setup, loop).value());
-    process_.add_thread([&worker] { return worker.turn(); });
+    workers_.push_back(target::Worker::create(setup, loop).value());
+    process_.add_thread([this, index = setup.index] { return turn(index); });
+  }
+
+  bool turn(std::size_t worker) {
+    bool worked = false;
+    for (const auto& [number, link] : links_[worker]) worked |= link->poll();
+    return workers_[worker]->turn() || worked;
   }
 
   void listen() {
@@ -117,6 +140,7 @@ class Server::Daemon final : private ControlPlane::Effects {
   }
 
   bool run_control_plane() {
+    if (channel_) channel_->poll();
     for (const auto& event : std::exchange(events_, {})) {
       event(control_);
       due_ = control_.advance(world_.now());
@@ -149,9 +173,58 @@ class Server::Daemon final : private ControlPlane::Effects {
     on_worker(id.worker, [id, grant](target::Worker& worker) { worker.server().admit(id, grant); });
   }
   void close_queues(std::uint64_t session) override {
-    on_workers([session](target::Worker& worker) { worker.server().close_queues(session); });
+    on_workers([session](target::Worker& worker) {
+      worker.server().close_queues(session);
+      worker.nvme_server().close_queues(session);
+    });
   }
   void session_over() override {}
+  void count_refusal(Errc /*cause*/) override {}
+
+  template <typename Method, typename... Args>
+  void on_nvme_server(Method method, ConnectionId id, const Args&... args) {
+    on_worker(id.worker, [method, id, args...](target::Worker& worker) {
+      (worker.nvme_server().*method)(id, args...);
+    });
+  }
+  void complete(ConnectionId id, const nvme::Command& command, nvme::Reply reply) override {
+    on_nvme_server(&target::nvmf::Server::complete, id, command, reply);
+  }
+  void count_under_key(ConnectionId /*id*/, const std::string& /*key_name*/) override {}
+  void close(ConnectionId id) override { on_nvme_server(&target::nvmf::Server::close, id); }
+  void start_io(ConnectionId id, target::nvmf::IoGrant grant) override {
+    if (NvmeLink* link = find_link(id)) link->session = grant.queue.session;
+    note_access(id, grant.access);
+    on_nvme_server(&target::nvmf::Server::start_io, id, grant);
+  }
+  void set_write_access(ConnectionId id, target::nvmf::WriteAccess access) override {
+    note_access(id, access);
+    on_nvme_server(&target::nvmf::Server::set_write_access, id, access);
+  }
+  NvmeLink* find_link(ConnectionId id) {
+    const auto found = links_[id.worker].find(id.number);
+    return found == links_[id.worker].end() ? nullptr : found->second;
+  }
+  void note_access(ConnectionId id, target::nvmf::WriteAccess access) {
+    const NvmeLink* const link = find_link(id);
+    if (link == nullptr || access != target::nvmf::WriteAccess::kGranted) return;
+    server_.model_.attached(link->application(), link->session);
+    server_.model_.claim_granted(link->session);
+  }
+
+  void flush(std::shared_ptr<exports::ExportedVolume> /*volume*/,
+             std::function<void(Errc)> done) override {
+    if (!channel_) channel_ = volume::IoChannel::create().value();
+    flush_.operation = block::Op::kFlush;
+    flush_.report = [this, report = std::move(done)](Errc result) {
+      post_event([report, result](ControlPlane& /*control*/) { report(result); });
+    };
+    flush_.on_complete = [](volume::Request& ended) {
+      static_cast<Flush&>(ended).report(ended.result);
+    };
+    channel_->start(server_.disk, flush_);
+  }
+
   std::uint64_t random_id() override { return world_.draw() | 1; }
 
   void save(const exports::ExportedVolume& /*volume*/, const exports::VolumeState& state) override {
@@ -178,6 +251,10 @@ class Server::Daemon final : private ControlPlane::Effects {
     });
   }
 
+  struct Flush : volume::Request {
+    std::function<void(Errc)> report;
+  };
+
   Server& server_;
   World& world_;
   Process& process_;
@@ -188,6 +265,9 @@ class Server::Daemon final : private ControlPlane::Effects {
   ControlPlane control_;
   TimePoint due_ = TimePoint::max();
   std::vector<std::function<void(ControlPlane&)>> events_;
+  Flush flush_;
+  std::unique_ptr<volume::IoChannel> channel_;  // For `flush_`.
+  std::array<NvmeLinks, kMaxWorkers> links_;
   std::vector<std::unique_ptr<os::Loop>> loops_;
   std::vector<std::unique_ptr<target::Worker>> workers_;
   std::optional<fabric::Listener> listener_;
@@ -265,6 +345,10 @@ void Server::restore_volume() {
 void Server::grow() {
   disk.grown_bytes += kBlockBytes;
   if (daemon_) daemon_->notice_growth();
+}
+
+Process* Server::accept_nvme(const std::shared_ptr<NvmeWire>& wire) {
+  return daemon_ && daemon_->accept_nvme(wire) ? &processes_.back() : nullptr;
 }
 
 bool Server::empty() const { return daemon_ && daemon_->empty(); }

@@ -10,6 +10,8 @@
 
 namespace farblock::simulation {
 
+struct NvmeWire;
+
 inline constexpr const char* kTargetAddress = "tcp://@target";
 inline constexpr std::chrono::milliseconds kControlTimeout = 400ms;
 
@@ -31,6 +33,9 @@ class Server {
   void long_outage();
   void lose_state();
   void restore_volume();
+
+  /// Returns the target's process, or null if nothing listens.
+  Process* accept_nvme(const std::shared_ptr<NvmeWire>& wire);
 
   [[nodiscard]] bool serving() const { return daemon_ != nullptr; }
   /// No session, queue or staged data is left.

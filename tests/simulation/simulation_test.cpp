@@ -11,7 +11,7 @@
 namespace farblock::simulation {
 namespace {
 
-constexpr std::uint64_t kQuickSeeds = 200;
+constexpr std::uint64_t kQuickSeeds = 300;
 constexpr std::size_t kMaxFailuresShown = 8;
 
 std::uint64_t setting(const char* name, std::uint64_t otherwise) {
@@ -62,7 +62,10 @@ TEST(Simulation, no_seed_breaks_a_rule) {
                                     {"restored guests", total.restored_guests},
                                     {"restored volumes", total.restored_volumes},
                                     {"lost states", total.lost_states},
-                                    {"unwritten spans", total.unwritten_spans}}) {
+                                    {"unwritten spans", total.unwritten_spans},
+                                    {"failovers of hosts", total.failovers},
+                                    {"superseded hosts", total.superseded_hosts},
+                                    {"failed flushes of hosts", total.failed_host_flushes}}) {
     fmt::print("{:>10} {}\n", times, what);
     EXPECT_TRUE(times != 0 || count < kQuickSeeds) << "the seeds came to no " << what;
   }
