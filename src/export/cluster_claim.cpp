@@ -85,7 +85,7 @@ Result<ClusterVerdict> take_cluster_path(volume::ClusterLock& cluster, const Pat
     }
     History history{.whereabouts = request.whereabouts};
     hand_over(history, *record, last, request.holder, true);
-    history.set_writer(std::nullopt, 0);
+    history.set_writer(block::WriterNote{}, 0);
     // A client that goes on with its cache does so only if no other Ceph client has written.
     const bool goes_on = request.standby_generation != 0 ||
                          (record->claimed && last.stateless && record->holder == request.holder &&

@@ -165,9 +165,14 @@ void PathTable::begin_session(Client& client, const std::string& holder, const V
                                   .initiator = request.initiator,
                                   .whereabouts = whereabouts_of({}, client.peer.address),
                                   .path = std::move(path)});
+  bool is_reconnect = verdict.role == Role::kActive && state.history.stateless &&
+                      state.claim.claimed() && state.claim.holder() == holder;
   for (Session* other : state.sessions.paths(holder)) {
-    if (other != &session && other->path->name == request.path) table_.fence(*other, holder);
+    if (other == &session || other->path->name != request.path) continue;
+    table_.fence(*other, holder);
+    is_reconnect = true;
   }
+  if (is_reconnect) ++state.reconnects;
   if (verdict.role == Role::kActive) activate(client, verdict.generation);
 }
 
@@ -178,7 +183,8 @@ void PathTable::activate(Client& client, std::uint64_t generation) {
   state.record_writer(true, table_.effects_);
   if (!shared) {
     state.grant({session.holder, generation, false}, session);
-    state.history.set_writer(std::nullopt, 0);
+    // With no note at all, it would pass for a bridge whose guest a migrated one may continue.
+    state.history.set_writer(block::WriterNote{}, 0);
   }
   state.sessions.activate(session, shared ? 0 : state.claim.generation());
   session.attached = false;

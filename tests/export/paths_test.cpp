@@ -115,6 +115,14 @@ TEST_F(Paths, a_host_that_has_left_in_order_is_not_superseded) {
   EXPECT_EQ(target.role(target.host("h")), Role::kActive);
 }
 
+TEST_F(Paths, a_migrated_guest_does_not_go_on_with_what_a_host_has_written) {
+  target.ask(target.host("h"), LeaveRequest{});
+  const AttachRequest arrival{.initiator = "bridge",
+                              .write = true,
+                              .conditions = AttachConditions{.started_at = 1, .migrated = true}};
+  EXPECT_TRUE(test::failed_with(target.replies.at(target.attach(arrival)), Errc::kDataLost));
+}
+
 TEST_F(Paths, a_reconnect_that_cannot_be_saved_does_not_release_the_claim) {
   target.cut(target.host("h"));
   target.fails_saves = true;

@@ -187,7 +187,7 @@ class Scenario {
     // The target may have heard neither of the guest's last requests nor of its last pause.
     if (model_.counts.timeouts + model_.counts.failed_saves != 0) application.may_lose_claim = true;
     if (world_.one_in(2)) {
-      application.may_lose_claim |= slots_.size() > 1;
+      application.may_lose_claim |= slots_.size() + host_slots_.size() > 1;
       source.stop();
     } else if (!model_.is_orderly && world_.one_in(4)) {
       source.kill();
@@ -297,7 +297,7 @@ class Scenario {
     }
   }
 
-  // Once all its rivals are dead, even a superseded host can write after it has connected anew.
+  // Once all its rivals are dead, a superseded host stays out until it has connected anew.
   void expect_a_way_back_in() {
     if (host_slots_.empty() || !any_host().is_shut_out()) return;
     NvmeHost& last = **std::ranges::find_if(host_slots_, &NvmeHost::is_shut_out);
@@ -306,6 +306,9 @@ class Scenario {
     }
     server_.fails_next_save = false;
     world_.run(exports::Claim::kKeptForStateless);
+    last.drop_a_path();
+    last.request(kMaxBurst);
+    world_.run(kHang, [&] { return last.done(); });
     last.connect_anew();
     last.request(kMaxBurst);
     if (!world_.run(kHang, [&] { return last.done(); }) || (!last.ended() && last.is_shut_out())) {

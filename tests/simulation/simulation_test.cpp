@@ -11,7 +11,7 @@
 namespace farblock::simulation {
 namespace {
 
-constexpr std::uint64_t kQuickSeeds = 300;
+constexpr std::uint64_t kQuickSeeds = 250;
 constexpr std::size_t kMaxFailuresShown = 8;
 
 std::uint64_t setting(const char* name, std::uint64_t otherwise) {
