@@ -29,7 +29,8 @@ NvmeHost::NvmeHost(Network& network, Model& model, Server& server)
               .server = server,
               .process = process_,
               .subsystem_nqn = nvme::default_nqn(server.disk.info().identity),
-              .on_done = std::bind_front(&NvmeHost::finish, this)} {
+              .on_done = std::bind_front(&NvmeHost::finish, this),
+              .loses_answers = !model.is_orderly} {
   begin_application();
   shared_.nqn = "nqn.2026-12.org.example:" + shared_.application->name;
   model_.add_writer();

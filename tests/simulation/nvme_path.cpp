@@ -165,6 +165,11 @@ void NvmePath::take(Queue& queue, const NvmeWire::Answer& answer) {
   if (found == queue.pending.end()) {
     return world_.violate("{} got an answer to no command", host_.application->name);
   }
+  if (host_.loses_answers && answer.completion.status() != nvme::Status::kSuccess &&
+      found->second.io != nullptr && world_.one_in(3)) {
+    broken_ = true;
+    return;
+  }
   if (!answer.asks_for_data) return queue.pending.extract(found).mapped().then(answer);
   send_on(host_.network, *queue.wire->host_end, queue.wire, queue.wire->capsules,
           {{.id = found->first}, data_of_write(*found->second.io), true});

@@ -25,7 +25,8 @@ class NvmePath {
     Application* application = nullptr;
     std::deque<Io*> unsent;  ///< A path that is lost puts its requests back here.
     std::function<void(Io&, nvme::Status, Bytes data)> on_done;
-    bool was_refused = false;  ///< For good, so it does not reconnect.
+    bool loses_answers = false;  ///< Now and then a path breaks just before a failure arrives.
+    bool was_refused = false;    ///< For good, so it does not reconnect.
     bool has_failed_shutdown = false;
   };
 

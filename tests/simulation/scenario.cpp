@@ -125,6 +125,7 @@ class Scenario {
                 {"a host is cut off",
                  [this] { any_host().process().partitioned_until = world_.outage(); }},
                 {"a host is cut off until its claim has lapsed", [this] { let_claim_lapse(); }},
+                {"a writer comes with force, and dies", [this] { intrude(); }},
                 {"a host pauses", [this] { any_host().process().pause(); }},
                 {"a host dies", [this] { any_host().kill(); }}});
   }
@@ -132,6 +133,16 @@ class Scenario {
   void let_claim_lapse() {
     any_host().process().partitioned_until = world_.outage_of(kHostClaimLasts + 1s);
     world_.run(kHostClaimLasts);
+  }
+
+  void intrude() {
+    Application& application = model_.new_application();
+    Guest& guest = guests_.emplace_back(application, guests_.size(), application.number);
+    model_.add_writer();
+    Client& writer = clients_.emplace_back(network_, model_, guest, Role::kWriter, true);
+    writer.request(kMaxBurst);
+    world_.run(world_.up_to(8 * kBurstTakes));
+    writer.kill();
   }
 
   NvmeHost& any_host() { return *host_slots_[world_.below(host_slots_.size())]; }
