@@ -232,7 +232,7 @@ def test_a_reload_of_keys_and_rights_ends_only_the_controllers_that_lose_by_it(l
     demoted.wait_until_closed()
     dropped.wait_until_closed()
     listed.write(0, DATA)
-    target.reload(settings(["kept"], ["reader", "demoted"], []))
+    target.reload(settings(["kept"], ["reader", "demoted"], [f"{HOST_NQN}-absent"]))
     listed.wait_until_closed()
     kept.write(512, DATA)
     assert reader.read(0, 1024) == 2 * DATA
