@@ -254,7 +254,9 @@ bool Model::is_durable(const Io& write) const {
 
 void Model::check_fence(const Io& io, std::uint64_t claimant) {
   if (io.status == Errc::kOk) world_.violate("{} landed after it was acknowledged", label(io));
-  const bool outlived = io.ended != 0 && io.last_session != io.owner->session;
+  // The last write of an NVMe host that has died may still make its standby path take over.
+  const bool is_given_up = io.owner->is_nvme_host ? io.status.has_value() : io.ended != 0;
+  const bool outlived = is_given_up && io.last_session != io.owner->session;
   if (outlived || (!shared && (claimant != claimant_ || owners_[claimant_] != io.owner))) {
     world_.violate("{} landed after its session's successor had attached", label(io));
   }
