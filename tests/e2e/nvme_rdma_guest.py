@@ -78,7 +78,7 @@ def test_a_connect_command_must_match_the_private_data_and_a_refusal_arrives(tar
 
 
 @pytest.mark.parametrize("subsystem", [RAM, FILE, LARGE_BLOCKS], ids=["ram", "file", "4096"])
-def test_data_moves_by_key_and_in_the_capsule_with_no_copy_by_the_transport(target, host, subsystem):
+def test_data_moves_by_key_and_in_the_capsule_with_no_copy(target, host, subsystem):
     disk, queue = replace(host, memory_bytes=MIB).attach(subsystem)
     expected = bytearray(noise(512 * KIB))
     disk.write(0, bytes(expected))
@@ -198,7 +198,8 @@ def test_a_host_that_takes_no_responses_is_fenced_all_the_same(host):
 
 
 def pinned_bytes(target: Process) -> int:
-    return KIB * int(re.findall(r"VmPin:\s*(\d+)", Path(f"/proc/{target.pid}/status").read_text())[0])
+    status = Path(f"/proc/{target.pid}/status").read_text()
+    return KIB * int(re.findall(r"VmPin:\s*(\d+)", status)[0])
 
 
 def activity(target: Process) -> list[str]:
