@@ -383,6 +383,11 @@ class Controller:
         assert eventually(lambda: self.get_property(wire.CSTS) >> 2 & 3 == 2)
         self.admin.close()
 
+    def wait_until_fenced(self) -> None:
+        """Until its I/O queues have ended. The admin queue may answer for some seconds more."""
+        for queue in self.queues or [self.admin]:
+            queue.wait_until_closed()
+
     def wait_until_closed(self) -> None:
         for queue in (self.admin, *self.queues):
             queue.wait_until_closed()

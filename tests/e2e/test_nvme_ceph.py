@@ -36,7 +36,7 @@ def test_a_host_fails_over_from_a_stalled_target_and_back_from_a_killed_one(ceph
     assert standby.ana_state() == OPTIMIZED
     active.io.handle(request)  # The old target finds this write complete when it goes on.
     first.resume()
-    active.wait_until_closed()
+    active.wait_until_fenced()
     first.wait_for_log("reopened volume v")
     back = connect(first)
     assert (back.ana_state(), back.read(0, 512)) == (NON_OPTIMIZED, MINE)
@@ -55,7 +55,7 @@ def test_a_host_that_was_forced_out_stays_out_on_both_targets(ceph, lab):
     lab.path("theirs").write_bytes(THEIRS)
     assert HOST_NQN in lab.run("copy", "theirs", second.address, status=1).stderr
     lab.run("copy", "--force", "theirs", first.address)
-    active.wait_until_closed()
+    active.wait_until_fenced()
     with pytest.raises(Closed):
         standby.write(0, MINE)
     paths = [connect(target) for target in (first, second)]

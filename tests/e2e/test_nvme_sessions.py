@@ -229,7 +229,7 @@ def test_a_reload_of_keys_and_rights_ends_only_the_controllers_that_lose_by_it(l
     assert [entry.nqn for entry in listed.host.discover()] == [A]
     kept, demoted, dropped, reader = map(connect, ("kept", "demoted", "dropped", "reader"))
     target.reload(settings(["kept"], ["reader", "demoted"], [OTHER_HOST_NQN]))
-    demoted.wait_until_closed()
+    demoted.wait_until_fenced()
     dropped.wait_until_closed()
     listed.write(0, DATA)
     target.reload(settings(["kept"], ["reader", "demoted"], [f"{HOST_NQN}-absent"]))

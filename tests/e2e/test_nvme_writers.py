@@ -79,7 +79,7 @@ def begin_write(disk: Controller, data: bytes) -> wire.Pdu:
 def send_late(disk: Controller, request: wire.Pdu) -> None:
     with contextlib.suppress(Closed):
         disk.io.handle(request)
-    disk.wait_until_closed()
+    disk.wait_until_fenced()
 
 
 def test_a_host_keeps_other_hosts_and_programs_from_writing_until_it_disconnects(lab: Lab) -> None:
@@ -133,7 +133,7 @@ def test_a_superseded_host_stays_out_until_it_has_disconnected(lab: Lab, restart
     disk = target.connect()
     disk.write(0, MINE)
     target.copy("--force")
-    disk.wait_until_closed()
+    disk.wait_until_fenced()
     for _ in range(2):
         if restarts:
             target.restart()
@@ -184,7 +184,7 @@ def test_a_standby_path_reads_and_takes_over_with_its_first_write(lab: Lab) -> N
     standby.write(0, MINE)
     assert (standby.admin.wait(event).result, standby.ana_state()) == (ANA_CHANGED, OPTIMIZED)
     send_late(active, request)
-    third.wait_until_closed()
+    third.wait_until_fenced()
     back = target.connect()
     assert (back.ana_state(), back.read(0, 512)) == (NON_OPTIMIZED, MINE)
 
@@ -204,7 +204,7 @@ def test_a_standby_cannot_write_after_another_writer(lab: Lab) -> None:
     paths = target.connect(), target.connect(path=1)
     target.copy("--force")
     for path in paths:
-        path.wait_until_closed()
+        path.wait_until_fenced()
     assert_protected(target.connect(path=1), THEIRS)
 
 
@@ -214,7 +214,7 @@ def test_hosts_share_a_shared_volume_and_each_writes_through_one_path(lab: Lab) 
                               target.connect(path=1))
     active.write(0, MINE)
     standby.write(512, MINE)
-    active.wait_until_closed()
+    active.wait_until_fenced()
     other.write(0, THEIRS)
     assert standby.read(0, 1024) == THEIRS + MINE
 
@@ -303,3 +303,16 @@ def test_io_goes_on_at_once_where_a_chosen_nqn_still_means_its_volume(lab: Lab) 
     disk = target.connect()
     target.restart()
     reconnect_like_linux(target.host(), disk).write(0, MINE)
+
+
+def test_a_fenced_controller_answers_a_reset_and_gets_no_new_queue(lab: Lab) -> None:
+    target = Target(lab)
+    active, standby = target.connect(), target.connect(path=1)
+    standby.write(0, MINE)
+    active.wait_until_fenced()
+    active.set_property(wire.CC, 0)
+    active.enable()
+    active.queues.clear()
+    with fails_with(Status.CONNECT_INVALID_PARAMETERS):
+        active.add_queue()
+    standby.write(0, MINE)

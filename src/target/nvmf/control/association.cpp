@@ -12,6 +12,9 @@ constexpr Duration kDiscoveryIdleTimeout = std::chrono::minutes(2);
 // The timer runs for this many times the host's timeout, so that a short stall of either side does
 // not cost the host its claim.
 constexpr int kKeepAliveGraceFactor = 2;
+// Linux moves its I/O to another path before it resets or shuts down a controller, so the takeover
+// comes first. It does not notice a closed admin queue then, and would wait a minute for an answer.
+constexpr Duration kEvictedAdminQueueTime = std::chrono::seconds(15);
 
 ControllerInfo describe_controller(const HostQueue& admin, const exports::ExportedVolume* volume) {
   const Host& host = admin.host();
@@ -44,13 +47,13 @@ Association::Association(ControlContext& context, HostQueue& admin,
 
 bool Association::belongs_to(const Host& host) const {
   const Host& own = admin_.host();
-  return !ended_ && host.names.subsystem_nqn == own.names.subsystem_nqn &&
+  return !ended_ && !evicted_ && host.names.subsystem_nqn == own.names.subsystem_nqn &&
          host.names.host_nqn == own.names.host_nqn && host.names.host_id == own.names.host_id &&
          host.key_name() == own.key_name();
 }
 
 std::size_t Association::missing_queues() const {
-  if (ended_ || is_discovery() || !controller_.is_ready()) return 0;
+  if (ended_ || evicted_ || is_discovery() || !controller_.is_ready()) return 0;
   return controller_.io_queues() -
          std::min<std::size_t>(controller_.io_queues(), io_queues_.size());
 }
@@ -79,6 +82,7 @@ void Association::add_queue(HostQueue& queue) {
                         make_error(Errc::kBusy, "its I/O queue {} is still connected", queue_id));
   }
   controller_.on_io_queue_connected();
+  has_had_io_queues_ = true;
   queue.wait();
   wake();
 }
@@ -167,17 +171,28 @@ void Association::advance_session() {
       admin_.drop(why);
       return end(why.message);
     }
-    case SessionState::kEvicted: session_.end(""); return end("");
+    case SessionState::kEvicted: return on_evicted();
     case SessionState::kLeft: session_.end("it has shut down"); [[fallthrough]];
     case SessionState::kNone:
-      if (std::exchange(shutting_down_, false)) controller_.finish_shutdown(true);
+      if (std::exchange(shutting_down_, false)) controller_.finish_shutdown(!evicted_);
       // After a shutdown, a host may reset the controller and enable it again.
-      if (!ended_ && controller_.is_ready()) session_.attach(admin_.host(), volume_name_);
+      if (!ended_ && !evicted_ && controller_.is_ready()) {
+        session_.attach(admin_.host(), volume_name_);
+      }
       return;
     case SessionState::kAttaching:
     case SessionState::kTakingOver:
     case SessionState::kLeaving: return;
   }
+}
+
+void Association::on_evicted() {
+  session_.end("");
+  // The end of its I/O queues tells the host to reconnect.
+  if (!has_had_io_queues_) return end("");
+  evicted_ = restarts_timer_ = true;
+  close_io_queues();
+  wake();
 }
 
 void Association::advance_queues() {
@@ -204,6 +219,7 @@ void Association::advance_timer(TimePoint now) {
   Duration timeout = controller_.keep_alive_timeout() * kKeepAliveGraceFactor;
   if (timeout == Duration::zero())
     timeout = is_discovery() ? kDiscoveryIdleTimeout : Duration::max();
+  if (evicted_) timeout = kEvictedAdminQueueTime;
   if (std::exchange(restarts_timer_, false)) expires_ = after(now, timeout);
   if (now >= expires_) {
     return end(fmt::format("it has sent no keep-alive for {:g} s", in_seconds(timeout)));
@@ -230,7 +246,7 @@ std::vector<DiscoveryEntry> Association::discovery_entries() {
   return context_.subsystems.discovery_entries(admin_.host());
 }
 
-void Association::on_keep_alive() { restarts_timer_ = true; }
+void Association::on_keep_alive() { restarts_timer_ |= !evicted_; }
 
 void Association::on_reset() {
   resetting_ = true;

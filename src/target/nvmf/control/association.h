@@ -51,6 +51,7 @@ class Association final : private Controller::Owner {
 
   [[nodiscard]] Result<> check_access() const;
   void advance_session();
+  void on_evicted();
   void advance_queues();
   void advance_timer(TimePoint now);
   void close_io_queues();
@@ -67,6 +68,8 @@ class Association final : private Controller::Owner {
   bool wants_write_ = false;
   bool resetting_ = false;
   bool shutting_down_ = false;
+  bool has_had_io_queues_ = false;
+  bool evicted_ = false;  // It has lost its session for good. Only its admin queue is left.
   bool ended_ = false;
   bool restarts_timer_ = true;
   TimePoint expires_ = TimePoint::max();
