@@ -31,8 +31,11 @@ IP_ADDRESSES = {"tcp": "127.0.0.1", "rdma": os.environ.get("GUEST_RDMA_ADDR", ""
 HOST_ID = "11111111-2222-4333-8444-555555555555"
 HOST_NQN = f"nqn.2014-08.org.nvmexpress:uuid:{HOST_ID}"
 CONTROLLERS = Path("/sys/class/nvme")
+# Where the guest reaches two ports of the loopback outside it, and nothing else.
+OUTSIDE = ("10.0.2.101:4420", "10.0.2.102:4420")
 # A stalled guest must not lose its controller, and a lost one must come back soon.
 PATIENT = ("--keep-alive-tmo", 120, "--reconnect-delay", 1)
+PATIENT_CLIENT = ("--control-timeout", 50)  # For farblock's own commands.
 
 
 def listen(*transports: str, port: int = 0, insecure: bool = True) -> list[Argument]:
@@ -45,6 +48,12 @@ def listen(*transports: str, port: int = 0, insecure: bool = True) -> list[Argum
 
 def address_of(target: Process, index: int = 0) -> str:
     return [each for each in target.addresses if each.startswith("nvme+")][index]
+
+
+def restart(lab: Lab, target: Process, *flags: Argument) -> Process:
+    """A new target, whose NVMe listeners are those of one that has ended."""
+    addresses = [each for each in target.addresses if each.startswith("nvme+")]
+    return lab.target(*listen(), "--insecure", *(f"--listen={each}" for each in addresses), *flags)
 
 
 def cli_flags(address: str) -> list[str]:
@@ -160,6 +169,11 @@ class Writer:
             now >= then + 2 for now, then in zip(self._rounds, before))), "the writer hangs"
         assert not self._errors
 
+    def await_failure(self) -> None:
+        """Until each thread has got an error from the kernel. None may have read wrong data."""
+        assert eventually(lambda: len(self._errors) == self.THREADS), self._errors
+        assert all(isinstance(error, OSError) for error in self._errors), self._errors
+
     def stop(self) -> None:
         self._stopping = True
 
@@ -239,6 +253,10 @@ class Linux:
                 head, _, message = os.read(self._kmsg, 8192).decode().partition(";")
                 self._records.append((int(head.split(",")[0]) & 7, message.splitlines()[0]))
         return "".join(f"{message}\n" for each, message in self._records if each <= level)
+
+    def complaints(self) -> list[str]:
+        """Its warnings about disks. A busy machine causes others, such as about timers."""
+        return re.findall(r"(?im)^.*(?:nvme|ext4|I/O).*$", self.log(level=4))
 
     def wait_for_log(self, words: str, count: int = 1) -> None:
         assert eventually(lambda: self.log().count(words) >= count), f"no {words!r} in dmesg"
