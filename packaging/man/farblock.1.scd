@@ -19,6 +19,7 @@ host. The *target* is the daemon on that host. It serves *volumes*: files, block
 devices, Ceph images or RAM. The *bridge* is the daemon on the host of the
 virtual machines. It offers each volume on a Unix socket, as a vhost-user-blk
 disk. It can also open a volume itself, with no target. That disk is *local*.
+A target can also serve any host by NVMe over Fabrics; see *nvme-connect*(1).
 
 A volume has one writer at a time, and the right to write is called its *claim*.
 A *key* is a secret file of which a target and its client each have a copy.
@@ -92,15 +93,19 @@ settings, and SIGINT or SIGTERM stops them. Both take these options:
 *--listen* _ADDRESS_
 	Listen on this address. Repeatable. The default is tcp://127.0.0.1:7420.
 
+	For NVMe hosts, give *nvme+tcp://*_HOST_[:_PORT_] or
+	*nvme+rdma://*_HOST_[:_PORT_]. Their default port is 4420. The log has the
+	command that connects to each volume.
+
 	Every address except loopback and shm needs a key or *--insecure*, and so
-	does every rdma address. With neither, loopback admits only the target's own
-	user and root.
+	does every rdma and nvme+rdma address. With neither, loopback admits only the
+	target's own user and root.
 
 *--volume* _NAME_=_SPEC_
 	Serve a volume. Repeatable. _SPEC_ is *ram:*_SIZE_, *file:*_PATH_ or
 	*rbd:*_POOL_/_IMAGE_. Options follow after commas, as in
 	vm=file:vm.img,size=8GiB,direct. *farblock.toml*(5) lists them. Here, write a
-	list of keys as _KEY_+_KEY_.
+	list of keys as _KEY_+_KEY_, and one of hosts as _NQN_+_NQN_.
 
 *--key-file* [_NAME_=]_PATH_
 	Admit only the holders of these keys. Repeatable. By default a key is named
@@ -127,7 +132,7 @@ It also takes the OPTIONS FOR CONNECTING.
 
 *--disk* _SOCKET_=_SPEC_
 	Offer a local disk. _SPEC_ is as for the target's *--volume*, without
-	readers and writers. *--storage-server* takes a _SPEC_ too.
+	readers, writers, nqn and hosts. *--storage-server* takes a _SPEC_ too.
 
 *--fixed-memory*
 	Let an RDMA card that has no on-demand paging pin the guests' memory, which
@@ -159,8 +164,10 @@ It also takes the OPTIONS FOR CONNECTING.
 
 # COMMANDS FOR DISKS
 
-*farblock list* _ADDRESS_ [*--json*]
-	Show the volumes of a target that you may use.
+*farblock list* _ADDRESS_ [*--json*] [*--host-nqn* _NQN_]
+	Show the volumes of a target that you may use, and the commands with which
+	NVMe hosts connect to them. An nvme+tcp address gives only those commands, for
+	this host or for the one that *--host-nqn* names, and takes no key.
 
 *farblock info* _ADDRESS_ [*--json*]
 	Show a disk's size and limits.

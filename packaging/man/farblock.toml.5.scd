@@ -99,6 +99,16 @@ Write one *[[volume]]* table for each volume.
 	write it. With neither list, every key may do both. But that is an error if
 	another volume has a list and the keys have several names.
 
+*nqn*
+	The name by which NVMe hosts ask for the volume, such as
+	"nqn.2026-01.com.example:db". By default it is made from the volume's
+	identity. The target needs an nvme+tcp or nvme+rdma listener.
+
+*hosts*
+	The NQNs of NVMe hosts that may write the volume with no proof. Other hosts
+	need a key, or are refused if the target has none. Any host can claim any NQN,
+	so with keys this needs *insecure*.
+
 *conf*, *user*, *keyring*, *open-timeout*
 	For Ceph: its configuration file, the user, that user's keyring, and how long
 	to wait for the cluster.
@@ -115,7 +125,8 @@ Write one *[[disk]]* table for each disk.
 
 *ram*, *file* or *rbd*
 	In place of *address*: the storage of a local disk, which the bridge opens
-	itself. It takes a volume's settings, except *name*, *readers* and *writers*.
+	itself. It takes a volume's settings, except *name*, *readers*, *writers*,
+	*nqn* and *hosts*.
 
 *key-file*, *io-timeout*, *force*, *fixed-memory*
 	Override the bridge's settings for this disk.

@@ -55,7 +55,7 @@ def failing_syncs(lab: Lab) -> list[Argument]:
 
 
 def test_the_readme_s_first_run_works(lab):
-    _, start, use, _ = blocks("../README.md", "Use")
+    _, start, use, *_ = blocks("../README.md", "Use")
     image = lab.random_file("debian.raw", MIB)
     reader = Reader(lab, {"--seconds 5": "--operations 100"})
     bridge = reader.start(start)

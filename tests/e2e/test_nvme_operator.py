@@ -7,9 +7,11 @@ import struct
 from dataclasses import replace
 
 import pytest
-from harness import MIB, PATIENCE, Lab, eventually, free_port, require_program
+from harness import MIB, PATIENCE, Lab, Process, eventually, free_port, require_program
 from nvme_host import HOST_NQN, OTHER_HOST_NQN, Failed, Host, fails_with, nvme_address, nvme_target
+from nvme_keys import Chap, Secrets
 from nvme_wire import Status
+from pages import Reader, block, blocks, replaced
 from test_config_reload import Configured, volume
 from test_metrics import scrape
 
@@ -249,3 +251,40 @@ def test_a_volume_that_opens_late_gets_its_command_then(lab: Lab) -> None:
     assert f"-n {NQN}" not in target.log()
     lab.path("away").rename(image)
     target.wait_for_log(f"-n {NQN}")
+
+
+def start_as_on_the_page(lab: Lab, script: str) -> Process:
+    return Reader(lab, {"192.0.2.1": "127.0.0.1:0"}).start(script)
+
+
+def test_the_pages_commands_serve_list_and_grow_a_volume(lab: Lab) -> None:
+    serve, listing = blocks("nvme.md", "1. Serve a volume")
+    target = start_as_on_the_page(lab, serve)
+    ours = {"192.0.2.1": "127.0.0.1", "4420": target.address.rpartition(":")[2]}
+    reader = Reader(lab, {})
+    assert reader.run(listing) == replaced(block("nvme.md", "1. Serve a volume", "text"), ours)
+    reader.run(blocks("nvme.md", "Growing a disk")[0])
+    assert Host(target.address).connect().size_bytes == 40 * 1024 * MIB
+
+
+def test_the_pages_commands_give_a_host_working_secrets(lab: Lab) -> None:
+    serve, print_secrets = blocks("nvme.md", "Keys")
+    target = start_as_on_the_page(lab, serve)
+    reader = Reader(lab, {"ssh host1 cat /etc/nvme/hostnqn": f"echo {HOST_NQN}"})
+    printed = reader.run(print_secrets)
+    secrets = Secrets.of(lab, "host1")
+    assert secrets.dhchap_secret in printed
+    Host(target.address, authenticate=Chap(secrets)).connect().write(0, bytes(512))
+
+
+def test_the_readmes_commands_print_a_connect_command(lab: Lab) -> None:
+    serve, listing = blocks("../README.md", "Use")[4].splitlines()
+    target = Reader(lab, {"127.0.0.1": "127.0.0.1:0"}).start(serve)
+    assert commands_in(Reader(lab, {"nvme+tcp://127.0.0.1": target.address}).run(listing))
+
+
+def test_systemd_accepts_the_pages_unit(lab: Lab) -> None:
+    unit = block("nvme.md", "5. Mount it at every boot", "ini")
+    lab.path("nvme-db.service").write_text(unit.replace("=nvme ", f"={require_program('nvme')} "))
+    verify = (require_program("systemd-analyze"), "verify", "--man=no", "./nvme-db.service")
+    assert "nvme-db" not in lab.run_program(*verify).stderr

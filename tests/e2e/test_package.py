@@ -60,7 +60,8 @@ def test_ucx_ceph_and_nbdkit_are_optional(lab: Lab, package: Path) -> None:
     def field(name: str) -> str:
         return str(lab.run_program("dpkg-deb", "-f", package, name).stdout)
 
-    assert "libssl3" in field("Depends")
+    assert "libssl3" in field("Depends") and "libisal2" in field("Depends")
+    assert "libnvme" not in field("Depends")
     for optional in ("libucx0", "librbd1", "nbdkit"):
         assert optional in field("Suggests")
         assert optional not in field("Depends") + field("Recommends")
