@@ -175,6 +175,9 @@ def test_status_and_metrics_count_nvme_hosts(lab: Lab) -> None:
     assert metrics['refusals_total{cause="not_found"}'] == 1
     assert eventually(lambda: scrape(target)["connections"] == 5)
 
+    writer.close()
+    writer = host.connect(NQN)
+    assert scrape(target)['reconnects_total{volume="v"}'] == 1
     writer.shut_down()
     reader.shut_down()
     assert eventually(lambda: scrape(target)["connections"] == 0)
