@@ -1,4 +1,4 @@
-"""An NVMe/TCP port among strangers and silent peers, and a host without flow control."""
+"""An NVMe/TCP port among strangers and without descriptors, and a host without flow control."""
 
 import os
 import resource
@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import nvme_wire as wire
 import pytest
-from harness import KIB, Lab, require_program
+from harness import KIB, Lab
 from nvme_host import Host, Queue, nvme_address, nvme_target
 from nvme_wire import Status
 
@@ -26,16 +26,6 @@ def test_the_log_names_an_nvme_host_on_a_native_port(lab: Lab) -> None:
     queue = Queue(Host(target.address))
     queue.send(wire.ic_request())
     target.wait_for_log("the peer is an NVMe/TCP host")
-
-
-def test_silent_peers_cannot_use_up_the_descriptors(lab: Lab) -> None:
-    target = nvme_target(lab, *VOLUME, "--cpu", min(os.sched_getaffinity(0)),
-                         prefix=[require_program("prlimit"), "--nofile=128"])
-    host = Host(nvme_address(target))
-    silent = [host.open() for _ in range(150)]
-    assert host.connect().read(0, 512) == bytes(512)
-    silent[0].wait_until_closed()
-    target.wait_for_log("that have not been admitted")
 
 
 def test_the_listener_goes_on_after_descriptors_have_run_out(lab: Lab) -> None:

@@ -1,7 +1,5 @@
 #include "target/nvmf/server.h"
 
-#include <sys/resource.h>
-
 #include "os/error.h"
 
 namespace farblock::target::nvmf {
@@ -44,22 +42,6 @@ bool Server::take_slot(Connection& connection, const std::string& key_name) {
   return false;
 }
 
-// Silent peers must not keep a host out by using up the connections or the file descriptors.
-void Server::limit_unadmitted() {
-  constexpr std::uint64_t kLeast = 4;
-  constexpr std::uint64_t kShares = 16;
-  rlimit descriptors{RLIM_INFINITY, RLIM_INFINITY};
-  getrlimit(RLIMIT_NOFILE, &descriptors);
-  const auto all = std::min<std::uint64_t>(descriptors.rlim_cur, settings.limits.connections);
-  const std::size_t count = unadmitted_.size();
-  if (count < std::max(kLeast, all / kShares)) return;
-  const ConnectionId oldest = unadmitted_.extract(unadmitted_.begin()).value();
-  if (Connection* connection = find_open(oldest)) {
-    connection->close_for_violation(
-        fmt::format("it was the oldest of {} that have not been admitted", count));
-  }
-}
-
 void Server::add(std::unique_ptr<Connection> added) {
   Connection& connection = *added;
   connections_.emplace(connection.id(), std::move(added));
@@ -67,23 +49,15 @@ void Server::add(std::unique_ptr<Connection> added) {
     control.on_connected(id, info);
   });
   if (!take_slot(connection, "")) return;
-  limit_unadmitted();
-  unadmitted_.insert(connection.id());
   const Result<> started = connection.start();
   if (!started) connection.close_for_violation(started.error().message);
 }
 
 void Server::complete(ConnectionId id, const nvme::Command& command, nvme::Reply reply) {
-  constexpr std::uint64_t kMustAuthenticate = 3U << 17;
-  if (nvme::Connect::is(command) && reply.status == nvme::Status::kSuccess &&
-      (reply.result & kMustAuthenticate) == 0) {
-    unadmitted_.erase(id);
-  }
   if (Connection* connection = find_open(id)) connection->complete(command, std::move(reply));
 }
 
 void Server::count_under_key(ConnectionId id, const std::string& key_name) {
-  unadmitted_.erase(id);
   if (Connection* connection = find_open(id)) take_slot(*connection, key_name);
 }
 
@@ -128,7 +102,6 @@ void Server::drain() {
 void Server::retire(ConnectionId id) {
   context.loop.post([this, id] {
     std::unique_ptr<Connection> connection = std::move(connections_.extract(id).mapped());
-    unadmitted_.erase(id);
     if (connection->io_) {
       std::erase(active_, connection->io_.get());
       auto& queues = sessions_.at(connection->session_).queues;

@@ -77,14 +77,12 @@ class Server {
 
   /// Returns null if the connection is closing or gone.
   Connection* find_open(ConnectionId id);
-  void limit_unadmitted();
   bool take_slot(Connection& connection, const std::string& key_name);
 
   ConnectionLimiter& limiter_;
   std::array<std::unique_ptr<PollGroup>, kTransportTypes> poll_groups_;
   std::map<ConnectionId, std::unique_ptr<Connection>> connections_;
   std::map<std::uint64_t, Session> sessions_;
-  std::set<ConnectionId> unadmitted_;  // Their Connect or their proof is missing. Oldest first.
   std::vector<IoPath*> active_;
   bool draining_ = false;
   std::atomic<unsigned> queue_count_{0};

@@ -75,7 +75,7 @@ class TcpListener final : public Listener,
     log(log_, LogLevel::kWarning, "{}", error.message);
   }
 
-  // Each server keeps its unfinished connections to a small part of the descriptors.
+  // PendingConnections bounds the unfinished connections, so they hold few descriptors.
   bool free_descriptors() override { return false; }
 
   const Port port_;
