@@ -4,20 +4,21 @@
 
 namespace farblock::target::nvmf::tcp {
 
-TcpPollGroup::TcpPollGroup(Server& server, KeyRing target_keys, os::Mapping buffer, os::Epoll epoll)
-    : keys(std::move(target_keys)),
+TcpPollGroup::TcpPollGroup(Server& server, const KeyRing& target_keys, os::Mapping buffer,
+                           os::Epoll epoll)
+    : keys(target_keys),
       receive_buffer(std::move(buffer)),
       sockets(std::move(epoll)),
       server_(server),
       loop_(server.context.loop) {}
 
-Result<std::unique_ptr<PollGroup>> TcpPollGroup::create(Server& server, KeyRing keys) {
+Result<std::unique_ptr<PollGroup>> TcpPollGroup::create(Server& server, const KeyRing& keys) {
   auto epoll = os::Epoll::create();
   FARBLOCK_TRY(epoll);
   auto buffer = os::Mapping::anonymous(Receiver::kSharedBufferBytes);
   FARBLOCK_TRY(buffer);
   std::unique_ptr<TcpPollGroup> group(
-      new TcpPollGroup(server, std::move(keys), std::move(*buffer), std::move(*epoll)));
+      new TcpPollGroup(server, keys, std::move(*buffer), std::move(*epoll)));
   FARBLOCK_TRY(group->loop_.watch(*group, group->sockets.epoll().fd()));
   return std::unique_ptr<PollGroup>(std::move(group));
 }

@@ -14,7 +14,7 @@ class TcpConnection;
 /// Thread: its server's.
 class TcpPollGroup final : public PollGroup, private os::Poller {
  public:
-  static Result<std::unique_ptr<PollGroup>> create(Server& server, KeyRing keys);
+  static Result<std::unique_ptr<PollGroup>> create(Server& server, const KeyRing& keys);
   ~TcpPollGroup() override;
 
   void wake() { loop_.wake(*this); }
@@ -37,7 +37,7 @@ class TcpPollGroup final : public PollGroup, private os::Poller {
   net::SplicePipePool pipes;
 
  private:
-  TcpPollGroup(Server& server, KeyRing target_keys, os::Mapping buffer, os::Epoll epoll);
+  TcpPollGroup(Server& server, const KeyRing& target_keys, os::Mapping buffer, os::Epoll epoll);
   bool poll() override;
   bool arm() override;
 
