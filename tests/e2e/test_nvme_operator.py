@@ -1,6 +1,7 @@
 """What an operator sees of NVMe hosts: list, the log, status, metrics and reload."""
 
 import re
+import resource
 import shlex
 import socket
 import struct
@@ -8,7 +9,8 @@ from dataclasses import replace
 
 import pytest
 from harness import MIB, PATIENCE, Lab, Process, eventually, free_port, require_program
-from nvme_host import HOST_NQN, OTHER_HOST_NQN, Failed, Host, fails_with, nvme_address, nvme_target
+from nvme_host import (HOST_NQN, OTHER_HOST_NQN, Controller, Failed, Host, fails_with, nvme_address,
+                       nvme_target)
 from nvme_keys import Chap, Secrets
 from nvme_wire import Status
 from pages import Reader, block, blocks, replaced
@@ -291,3 +293,17 @@ def test_systemd_accepts_the_pages_unit(lab: Lab) -> None:
     lab.path("nvme-db.service").write_text(unit.replace("=nvme ", f"={require_program('nvme')} "))
     verify = (require_program("systemd-analyze"), "verify", "--man=no", "./nvme-db.service")
     assert "nvme-db" not in lab.run_program(*verify).stderr
+
+
+@pytest.mark.slow
+def test_nvme_hosts_count_against_the_limit_on_sessions(lab: Lab) -> None:
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    target = nvme_target(lab, "--volume", f"v=ram:1MiB,read-only,nqn={NQN}")
+    hosts = [Host(nvme_address(target), f"{HOST_NQN}{index}") for index in range(4096 + 1)]
+    admitted = [Controller(host, NQN) for host in hosts[:-1]]
+    with pytest.raises(Failed):
+        Controller(hosts[-1], NQN)
+    assert "4096" in lab.run("info", target.address, status=1).stderr
+    admitted.pop().close()
+    assert eventually(lambda: lab.run("info", target.address, status=None).returncode == 0)
