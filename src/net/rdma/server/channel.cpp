@@ -75,7 +75,8 @@ Result<> ServerChannel::create_pair(const ProtectionDomain& pd, const api::Accep
 void ServerChannel::post(std::span<const api::Work> chain, std::uint32_t first_number) {
   if (state_ != State::kOpen || chain.empty()) return;
   const std::uint64_t tag = WorkTag{WorkTag::Kind::kSend, reservation_->link_index}.pack();
-  const std::uint32_t inline_bytes = pair_->limits().inline_bytes;
+  // Soft-iWARP refuses an inline send that invalidates a key.
+  const std::uint32_t inline_bytes = own_pd_ ? 0 : pair_->limits().inline_bytes;
   ibv_send_wr* request = context_.chain.data();
   ibv_sge* range = context_.ranges.data();
   std::uint32_t signalled = 0;
