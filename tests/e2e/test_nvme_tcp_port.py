@@ -28,6 +28,7 @@ def test_the_log_names_an_nvme_host_on_a_native_port(lab: Lab) -> None:
     target.wait_for_log("the peer is an NVMe/TCP host")
 
 
+@pytest.mark.no_asan(reason="UBSan needs a free descriptor to check a virtual call")
 def test_the_listener_goes_on_after_descriptors_have_run_out(lab: Lab) -> None:
     target = nvme_target(lab, *VOLUME)
     host = Host(nvme_address(target))
