@@ -34,8 +34,7 @@ void Connection::on_command(const nvme::Command& command, Bytes data) {
   if (++unanswered_ > nvme::kMaxQueueEntries) {
     return close_for_violation("it has more commands in flight than a queue holds");
   }
-  server_.tell_control([id = id_, command, copy = std::vector(data.begin(), data.end())](
-                           Control& control) { control.on_command(id, command, copy); });
+  server_.pass_on(id_, command, {data.begin(), data.end()});
 }
 
 void Connection::complete(const nvme::Command& command, nvme::Reply reply) {

@@ -1,6 +1,7 @@
 #include "target/nvmf/server.h"
 
 #include "os/error.h"
+#include "target/nvmf/auth/chap_exchange.h"
 
 namespace farblock::target::nvmf {
 
@@ -99,7 +100,30 @@ void Server::drain() {
   }
 }
 
+void Server::pass_on(ConnectionId id, const nvme::Command& command, std::vector<std::byte> data) {
+  if (ChapExchange::handles(command)) {
+    proofs_.add({id, command, std::move(data)});
+    return pass_on_next_proof();
+  }
+  tell_control([id, command, kept = std::move(data)](Control& control) {
+    control.on_command(id, command, kept);
+  });
+}
+
+void Server::pass_on_next_proof() {
+  std::optional<ProofLine::Item> next = proofs_.begin_next();
+  if (!next) return;
+  tell_control([this, item = std::move(*next)](Control& control) {
+    control.on_command(item.id, item.command, item.data);
+    context.loop.post([this] {
+      proofs_.finish();
+      pass_on_next_proof();
+    });
+  });
+}
+
 void Server::retire(ConnectionId id) {
+  proofs_.remove(id);
   context.loop.post([this, id] {
     std::unique_ptr<Connection> connection = std::move(connections_.extract(id).mapped());
     if (connection->io_) {

@@ -13,6 +13,7 @@
 #include "target/connection_limiter.h"
 #include "target/nvmf/connection.h"
 #include "target/nvmf/ports.h"
+#include "target/nvmf/proof_line.h"
 
 namespace farblock::target::nvmf {
 
@@ -61,6 +62,8 @@ class Server {
   // For the connections. One that is retired is destroyed later.
   ConnectionId next_id() { return {context.worker_index, ++context.last_connection}; }
   void activate(IoPath& queue) { active_.push_back(&queue); }
+  /// To Control::on_command().
+  void pass_on(ConnectionId id, const nvme::Command& command, std::vector<std::byte> data);
   void retire(ConnectionId id);
   void count_refusal(Errc cause) { limiter_.count_refusal(cause); }
 
@@ -78,12 +81,14 @@ class Server {
   /// Returns null if the connection is closing or gone.
   Connection* find_open(ConnectionId id);
   bool take_slot(Connection& connection, const std::string& key_name);
+  void pass_on_next_proof();
 
   ConnectionLimiter& limiter_;
   std::array<std::unique_ptr<PollGroup>, kTransportTypes> poll_groups_;
   std::map<ConnectionId, std::unique_ptr<Connection>> connections_;
   std::map<std::uint64_t, Session> sessions_;
   std::vector<IoPath*> active_;
+  ProofLine proofs_;
   bool draining_ = false;
   std::atomic<unsigned> queue_count_{0};
 };
