@@ -132,9 +132,10 @@ TEST_F(NvmeControl, a_reconnect_is_answered_only_once_the_old_queues_have_closed
   const ConnectionId old_queue = add_queue(old_admin);
   const ConnectionId admin = open();
   EXPECT_FALSE(send_connect(admin, {}));
+  EXPECT_EQ(closed, std::set{old_queue});
+  pass(1min);
   EXPECT_EQ(closed, (std::set{old_admin, old_queue}));
   finish_closing(old_admin);
-  pass(1min);
   EXPECT_FALSE(replies.contains(admin) || closed.contains(admin));
   finish_closing(old_queue);
   EXPECT_EQ(replies.at(admin).status, kAccepted);
