@@ -57,6 +57,18 @@ def test_a_session_shows_its_host_and_transport_until_the_shutdown(lab: Lab) -> 
     assert "warning" not in target.log()
 
 
+def test_machines_with_the_nqn_of_zeros_are_told_apart_by_their_host_ids(lab: Lab) -> None:
+    target = nvme_target(lab, "--volume", "v=ram:1MiB")
+    prefix, first_id = "nqn.2014-08.org.nvmexpress:uuid:", uuid.UUID(int=1)
+    first = Host(nvme_address(target), f"{prefix}{uuid.UUID(int=0)}", first_id)
+    disk = first.connect()
+    other = replace(first, id=uuid.UUID(int=2), source="127.0.0.2").connect()
+    assert other.write_protected
+    disk.write(0, DATA)
+    assert not replace(first, source="127.0.0.3").connect().write_protected
+    target.wait_for_log(f"goes by its host id, as {prefix}{first_id}")
+
+
 def test_a_refused_connect_blames_its_field_and_is_logged_and_counted(lab: Lab) -> None:
     target = nvme_target(lab, "--volume", f"a=ram:1MiB,nqn={A}",
                          "--volume", f"b=ram:1MiB,nqn={B},hosts={OTHER_HOST_NQN}")

@@ -3,6 +3,21 @@
 #include "os/error.h"
 
 namespace farblock::target::nvmf {
+namespace {
+
+// nvme-cli makes a host's NQN from the machine's UUID, and QEMU's default for that is all zeros.
+// Such hosts must not be taken for paths of one writer, so they go by their host ids.
+std::string choose_writer_name(const nvme::ConnectData& names, const LogCallback& sink) {
+  if (names.host_nqn != nvme::nqn_of({})) return names.host_nqn;
+  std::string name = nvme::nqn_of(names.host_id);
+  log(sink, LogLevel::kWarning,
+      "a host has the NQN of zeros that all machines without a UUID get, so it goes by its host "
+      "id, as {}; write a name of its own to its /etc/nvme/hostnqn",
+      name);
+  return name;
+}
+
+}  // namespace
 
 void VolumeSession::attach(const Host& host, const std::string& volume) {
   state_ = State::kAttaching;
@@ -14,12 +29,12 @@ void VolumeSession::attach(const Host& host, const std::string& volume) {
   if (!view) return fail_with(view.error());
   size_bytes_ = view->size_bytes;
   const std::string& alias = context_.admission.chosen_nqn(volume);
+  const std::string name = choose_writer_name(host.names, context_.log);
   swap_warning_ = fmt::format(
       "host {} last used {} for another volume than {}; any I/O to its old disk fails, and it gets "
       "the new volume as a new disk",
-      printable(host.names.host_nqn), alias, volume);
-  context_.sessions.submit(id_,
-                           exports::PathRequest{host.names.host_nqn, path_of(host.link), alias});
+      printable(name), alias, volume);
+  context_.sessions.submit(id_, exports::PathRequest{name, path_of(host.link), alias});
 }
 
 void VolumeSession::take_over() {
