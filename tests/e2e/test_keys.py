@@ -210,6 +210,14 @@ def test_every_form_of_loopback_needs_neither(lab):
         lab.run("target", "--listen", f"tcp://{host}", "--check")
 
 
+def test_the_warning_of_no_key_has_the_wildcard_and_the_bound_port(lab):
+    wildcards = ("tcp://0.0.0.0", "nvme+tcp://0.0.0.0")
+    target = lab.target(*(f"--listen={each}:0" for each in wildcards), "--insecure",
+                        prefix=lab.own_network())
+    for wildcard, address in zip(wildcards, target.addresses, strict=True):
+        assert f"whoever can reach {wildcard}:{address.rpartition(':')[2]} gets in" in target.log()
+
+
 def test_insecure_warns_and_does_not_switch_a_key_off(lab):
     network = lab.own_network()
     everywhere = ("--listen", "tcp://0.0.0.0:7420", "--insecure")

@@ -14,17 +14,25 @@
 namespace farblock::service {
 namespace {
 
+// Keeps the host, because a wildcard reaches further than the address that its listener reports.
+std::string with_bound_port(const std::string& requested, const std::string& actual) {
+  if (!requested.ends_with(":0")) return requested;
+  return requested.substr(0, requested.rfind(':')) + actual.substr(actual.rfind(':'));
+}
+
 // A wildcard listener reports only one of its addresses, so the requested address is logged too.
 void log_listeners(const TargetSettings& settings, const std::vector<std::string>& actual,
                    const LogCallback& sink) {
   const std::vector<std::string>& requested = settings.listen;
+  std::vector<std::string> bound;
   for (std::size_t i = 0; i < actual.size(); ++i) {
+    bound.push_back(with_bound_port(requested[i], actual[i]));
     log(sink, LogLevel::kInfo, "listening on {}{}", actual[i],
         actual[i] == requested[i] ? "" : fmt::format(" (asked for {})", requested[i]));
   }
   const auto names = texts_of(settings.access.keys, &NamedKey::name);
   if (!names.empty()) log(sink, LogLevel::kInfo, "keys: {}", join(names, ", "));
-  log_protection(requested, !names.empty(), sink);
+  log_protection(bound, !names.empty(), sink);
 }
 
 Result<std::unique_ptr<target::Target>> start_target(const TargetSettings& settings,
