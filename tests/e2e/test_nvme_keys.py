@@ -132,7 +132,7 @@ def test_an_io_queue_needs_its_controllers_key(lab: Lab, method: str) -> None:
 
 def test_nothing_is_served_before_the_proof(lab: Lab) -> None:
     target = keyed_target(lab)
-    for nqn, advice in ((A, "give it the secrets"), (wire.DISCOVERY_NQN, "only with the TLS key")):
+    for nqn, advice in ((A, "or if it has them"), (wire.DISCOVERY_NQN, "only with the TLS key")):
         with Controller(Host(nvme_address(target)), nqn) as controller:
             with fails_with(Status.AUTHENTICATION_REQUIRED):
                 controller.get_property(wire.CAP)

@@ -78,7 +78,8 @@ def test_a_refused_connect_blames_its_field_and_is_logged_and_counted(lab: Lab) 
     assert blamed(try_connect(replace(host, nqn="a\nb"), A)) == HOST
     assert blamed(try_connect(host, A + "\x85")) == blamed(try_connect(host, B)) == SUBSYSTEM
     for words in ("a queue has 2 to 128 entries", "only dynamic ones", "host NQN is not valid",
-                  f"no volume has the NQN {A}\\xc2\\x85", "add its NQN to hosts="):
+                  f"no volume has the NQN {A}\\xc2\\x85", "replaced or touched",
+                  "correct its /etc/nvme/hostnqn", "add its NQN to hosts="):
         target.wait_for_log(words)
     (daemon,) = lab.json("status")["daemons"]
     assert daemon["refusals"] == {"protocol": 3, "not_found": 1, "access_denied": 1}

@@ -78,8 +78,9 @@ inline tl::expected<ConnectData, ConnectFault> parse_connect(const Command& comm
                  "it names no valid subsystem: " + valid.error().message);
   }
   if (const auto valid = check_host_nqn(parsed.host_nqn); !valid) {
-    return fault(invalid_parameter(ConnectField::kHostNqn),
-                 "its host NQN is not valid: " + valid.error().message);
+    return fault(
+        invalid_parameter(ConnectField::kHostNqn),
+        "its host NQN is not valid: " + valid.error().message + "; correct its /etc/nvme/hostnqn");
   }
   if (connect.queue_id == 0 && parsed.controller_id != ConnectData::kAnyController) {
     return fault(invalid_parameter(ConnectField::kControllerId),

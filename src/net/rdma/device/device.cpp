@@ -29,7 +29,8 @@ Failure explain_no_device() {
                 "rdma_ucm`, and check the permissions in /dev/infiniband");
   }
   return fail(Errc::kUnsupported,
-              "no RDMA device was found; use tcp://, or load the adapter's driver and install "
+              "no RDMA device was found; use tcp in place of rdma, or load the adapter's driver "
+              "and install "
               "ibverbs-providers (a container also needs /dev/infiniband), or add a software "
               "device with `rdma link add rxe0 type rxe netdev INTERFACE`");
 }

@@ -144,7 +144,7 @@ void HostQueue::on_closed() {
              ? "it was asked for a key, and left; `nvme discover` can prove one only with the TLS "
                "key from `farblock nvme-secrets`, and `farblock list` shows the NQNs too"
              : "it was asked for a key, and left; give it the secrets from `farblock "
-               "nvme-secrets`"});
+               "nvme-secrets`, or if it has them, a kernel with CONFIG_NVME_HOST_AUTH"});
   }
   context_.pending.remove(id_);
   if (owns_controller_id_) context_.controller_ids.give_back(controller_id());

@@ -91,8 +91,11 @@ Result<const exports::ExportedVolume*> Subsystems::find(const Host& host) const 
                 printable(host.names.subsystem_nqn), *name);
   }
   if (volume == nullptr) {
-    return fail(Errc::kNotFound, "no volume has the NQN {}; `farblock list` shows each volume's",
-                printable(host.names.subsystem_nqn));
+    return fail(
+        Errc::kNotFound,
+        "no volume has the NQN {}; `farblock list` shows each volume's, and without nqn= it "
+        "changes when the volume is in RAM or its file is replaced or touched",
+        printable(host.names.subsystem_nqn));
   }
   if (host.key) {
     return fail(Errc::kAccessDenied,
