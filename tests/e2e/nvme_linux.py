@@ -50,10 +50,11 @@ def address_of(target: Process, index: int = 0) -> str:
     return [each for each in target.addresses if each.startswith("nvme+")][index]
 
 
-def restart(lab: Lab, target: Process, *flags: Argument) -> Process:
+def restart(lab: Lab, target: Process, *flags: Argument, **options: Any) -> Process:
     """A new target, whose NVMe listeners are those of one that has ended."""
     addresses = [each for each in target.addresses if each.startswith("nvme+")]
-    return lab.target(*listen(), "--insecure", *(f"--listen={each}" for each in addresses), *flags)
+    return lab.target(*listen(), "--insecure", *(f"--listen={each}" for each in addresses), *flags,
+                      **options)
 
 
 def cli_flags(address: str) -> list[str]:
@@ -71,11 +72,16 @@ def read(path: Path, offset: int, length: int) -> bytes:
         return buffer[:]
 
 
-def write(path: Path, offset: int, data: bytes) -> None:
-    with open(os.open(path, os.O_WRONLY | os.O_DIRECT), "wb", 0) as file:
+def write(path: Path, offset: int, data: bytes, flags: int = 0) -> None:
+    with open(os.open(path, os.O_WRONLY | os.O_DIRECT | flags), "wb", 0) as file:
         buffer = mmap.mmap(-1, len(data))
         buffer[:] = data
         assert os.pwrite(file.fileno(), buffer, offset) == len(data)
+
+
+def fsync(path: Path) -> None:
+    with open(path, "rb", 0) as file:
+        os.fsync(file)
 
 
 def attribute(path: Path) -> str:
@@ -232,8 +238,12 @@ class Linux:
     def make_filesystem(self, disk: Path) -> Path:
         """Mounts a new ext4. Returns its folder."""
         self.lab.run_program("mkfs.ext4", "-q", "-b", 4096, "-E", "lazy_itable_init=0", disk)
-        self._mounts.append(self.lab.path(disk.name))
-        self.lab.run_program("mount", "--mkdir", "-t", "ext4", disk, self._mounts[-1])
+        return self.mount(disk.name, "-t", "ext4", disk)
+
+    def mount(self, name: str, *arguments: Argument) -> Path:
+        """On a new folder of the lab, until the test ends."""
+        self.lab.run_program("mount", "--mkdir", *arguments, self.lab.path(name))
+        self._mounts.append(self.lab.path(name))
         return self._mounts[-1]
 
     def unmount_and_check(self, disk: Path) -> None:
