@@ -164,6 +164,7 @@ class RunningTarget final : public Target {
     // What was acknowledged is flushed even if a peer holds up the rest.
     const Duration drain_timeout = timeout / 4 * 3;
     const bool drained = idle.wait_until(after(start, drain_timeout)) == std::future_status::ready;
+    const bool requests_ended = drained || !has_sessions();
     for (const auto& worker : workers_) {
       worker->thread().call([&] {
         worker->server().close_all_queues();
@@ -172,7 +173,10 @@ class RunningTarget final : public Target {
       });
     }
     FARBLOCK_TRY(volumes_->flush_all(after(start, timeout)));
-    if (drained) return {};
+    // The flush for NVMe hosts, which follows their sessions, gets as long as that one.
+    if (requests_ended && idle.wait_until(after(start, timeout)) == std::future_status::ready) {
+      return {};
+    }
     return fail(Errc::kTimedOut,
                 "a peer or a volume kept requests from finishing for {:g} s; all that was "
                 "acknowledged is flushed",
@@ -180,6 +184,14 @@ class RunningTarget final : public Target {
   }
 
  private:
+  bool has_sessions() {
+    bool found = false;
+    control_thread_->call([&](ControlPlane& control) {
+      for (const auto& volume : control.volumes.status()) found |= !volume.sessions.empty();
+    });
+    return found;
+  }
+
   Result<> open_domains() {
     std::vector<std::string> schemes;
     for (const std::string& text : fabric_addresses_) {
