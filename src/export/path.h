@@ -44,8 +44,9 @@ struct PathAttached {
 };
 
 /// Makes a standby active, and gives PathAttached once no other session of the client can write.
-/// Its open queues may write from then on. After an error, end the connection: its write may be an
-/// old one.
+/// The write that has asked for this may be an old one. So let the open queues write only once the
+/// client has shown, after that answer, that it still uses them. After an error, end the
+/// connection.
 struct TakeOverRequest {};
 
 /// In place of a drain and a detach, for a client that ends a session on purpose. It closes the

@@ -27,6 +27,7 @@ from nvme_wire import Command, Completion, Pdu, Status, Transfer, number, text
 
 HOST_NQN = "nqn.2026-01.org.example:host"
 OTHER_HOST_NQN = "nqn.2026-01.org.example:other-host"
+ANA_CHANGED = 0x0C0302
 
 
 def nvme_target(lab: Lab, *arguments: Argument, port: int = 0, **options: Any) -> Process:
@@ -340,6 +341,14 @@ class Controller:
         """Turns on all notices that the controller offers. Returns the id for admin.wait()."""
         self.set_feature(0x0B, number(self.identity, 92, 4))
         return self.admin.submit(Command(wire.ASYNC_EVENT))
+
+    def fail_over(self, offset: int, data: bytes) -> None:
+        """Writes on a standby path, and answers the notice for which that write waits."""
+        event = self.request_event()
+        write = self.io.submit(self.write_command(offset, data))
+        assert self.admin.wait(event).result == ANA_CHANGED
+        self.request_event()
+        assert self.io.wait(write).status == Status.OK
 
     def keep_alive(self) -> None:
         self.admin.run(Command(wire.KEEP_ALIVE))

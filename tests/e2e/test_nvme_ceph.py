@@ -32,7 +32,7 @@ def test_a_host_fails_over_from_a_stalled_target_and_back_from_a_killed_one(ceph
 
     request = begin_write(active, THEIRS)
     first.pause()
-    standby.write(0, MINE)
+    standby.fail_over(0, MINE)
     assert standby.ana_state() == OPTIMIZED
     active.io.handle(request)  # The old target finds this write complete when it goes on.
     first.resume()
@@ -42,7 +42,7 @@ def test_a_host_fails_over_from_a_stalled_target_and_back_from_a_killed_one(ceph
     assert (back.ana_state(), back.read(0, 512)) == (NON_OPTIMIZED, MINE)
 
     second.kill()
-    back.write(512, THEIRS)
+    back.fail_over(512, THEIRS)
     back.flush()
     back.shut_down()
     assert image.export()[:1024] == MINE + THEIRS and not image.lock_owners()

@@ -16,7 +16,7 @@ from vhost_guest import IOERR, OK, Guest
 NQN = "nqn.2026-01.org.example:v"
 FILE = "file:v.img,size=1MiB"
 MINE, THEIRS = b"m" * 512, b"t" * 512
-OPTIMIZED, NON_OPTIMIZED, ANA_CHANGED, NAMESPACE_CHANGED = 1, 2, 0x0C0302, 0x040002
+OPTIMIZED, NON_OPTIMIZED, NAMESPACE_CHANGED = 1, 2, 0x040002
 
 
 class Target:
@@ -180,20 +180,33 @@ def test_a_standby_path_reads_and_takes_over_with_its_first_write(lab: Lab) -> N
     active.keep_alive()
 
     request = begin_write(active, THEIRS)
-    event = standby.request_event()
-    standby.write(0, MINE)
-    assert (standby.admin.wait(event).result, standby.ana_state()) == (ANA_CHANGED, OPTIMIZED)
+    standby.fail_over(0, MINE)
+    assert standby.ana_state() == OPTIMIZED
     send_late(active, request)
     third.wait_until_fenced()
     back = target.connect()
     assert (back.ana_state(), back.read(0, 512)) == (NON_OPTIMIZED, MINE)
 
 
+def test_a_write_that_the_host_gave_up_on_a_standby_never_lands(lab: Lab) -> None:
+    target = Target(lab)
+    active, standby = target.connect(), target.connect(path=1)
+    event = standby.request_event()
+    active.write(0, MINE)
+    # These two stand for commands that the network has held up since before that write.
+    standby.io.submit(standby.write_command(0, THEIRS))
+    standby.admin.wait(event)
+    standby.ana_state()
+    assert standby.read(0, 512) == MINE
+    standby.close()
+    assert target.connect().read(0, 512) == MINE
+
+
 def test_the_claim_is_released_with_a_hosts_last_path(lab: Lab) -> None:
     target = Target(lab)
     active, standby = target.connect(), target.connect(path=1)
     active.shut_down()
-    standby.write(0, MINE)
+    standby.fail_over(0, MINE)
     assert_protected(target.connect(OTHER_HOST_NQN), MINE)
     standby.shut_down()
     target.connect(OTHER_HOST_NQN).write(0, THEIRS)
@@ -213,7 +226,7 @@ def test_hosts_share_a_shared_volume_and_each_writes_through_one_path(lab: Lab) 
     active, other, standby = (target.connect(), target.connect(OTHER_HOST_NQN),
                               target.connect(path=1))
     active.write(0, MINE)
-    standby.write(512, MINE)
+    standby.fail_over(512, MINE)
     active.wait_until_fenced()
     other.write(0, THEIRS)
     assert standby.read(0, 1024) == THEIRS + MINE
@@ -308,7 +321,7 @@ def test_io_goes_on_at_once_where_a_chosen_nqn_still_means_its_volume(lab: Lab) 
 def test_a_fenced_controller_answers_a_reset_and_gets_no_new_queue(lab: Lab) -> None:
     target = Target(lab)
     active, standby = target.connect(), target.connect(path=1)
-    standby.write(0, MINE)
+    standby.fail_over(0, MINE)
     active.wait_until_fenced()
     active.set_property(wire.CC, 0)
     active.enable()

@@ -224,6 +224,20 @@ class AdminWorld final : private target::ControlPlane::Effects, private nvmf::Co
       if (!std::exchange(link.has_asked_to_write, true)) control_.nvme->on_write_wanted(id);
     }
     advance();
+    if (links_.contains(id) && link.has_asked_to_write && !input_.rarely()) {
+      answer_takeover(link.names.controller_id);
+    }
+  }
+
+  // The first request may get the notice, and the second then answers it.
+  void answer_takeover(std::uint16_t controller_id) {
+    const auto admin = std::ranges::find_if(links_, [&](const auto& each) {
+      return !each.second.grant && each.second.names.controller_id == controller_id;
+    });
+    if (admin == links_.end()) return;
+    const ConnectionId id = admin->first;
+    execute(id, nvme_command(nvme_admin_set_features, 0, {NVME_FEAT_FID_ASYNC_EVENT, 0x900}));
+    for (int i = 0; i < 2; ++i) execute(id, nvme_command(nvme_admin_async_event, 0, {}));
   }
 
   // Returns the reply if the command has succeeded by now.

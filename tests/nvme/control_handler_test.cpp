@@ -191,7 +191,73 @@ TEST_F(NvmeControl, all_queues_of_a_standby_may_write_once_the_active_path_has_e
   const ConnectionId late = add_queue(admin, 2);
   for (const auto id : {asking, late}) EXPECT_EQ(write_access.at(id), WriteAccess::kStandby);
   finish_closing(active_queue);
+  pass(1s);  // It has neither notices nor keep-alives.
   for (const auto id : {asking, late}) EXPECT_EQ(write_access.at(id), WriteAccess::kGranted);
+  EXPECT_TRUE(has_logged("no guard against a late write"));
+}
+
+// A standby whose write has fenced the active path, which has yet to close.
+class NvmeTakeover : public ControlRig {
+ protected:
+  static constexpr nvme::Command kEnableNotices{.opcode = 0x09, .cdw10 = 0x0b, .cdw11 = 0x800},
+      kRequestEvent{.opcode = 0x0c}, kKeepAlive{.opcode = 0x18},
+      kReadAnaLog{.opcode = 0x02, .sgl = {0, 0x5aULL << 56 | 48}, .cdw10 = 11 << 16 | 0x0c};
+
+  NvmeTakeover() {
+    add_port(TransportType::kTcp, "127.0.0.1");
+    active_queue_ = add_queue(connect({}, open(2)));
+    admin_ = connect({.keep_alive_ms = 5000});
+    queue_ = add_queue(admin_);
+    control.nvme->on_write_wanted(queue_);
+    pass();
+  }
+  bool may_write() const { return write_access.at(queue_) == WriteAccess::kGranted; }
+
+  ConnectionId active_queue_, admin_, queue_;
+};
+
+TEST_F(NvmeTakeover, writes_wait_for_the_answer_to_a_notice_that_follows_the_fence) {
+  send(admin_, kEnableNotices);
+  EXPECT_FALSE(send(admin_, kRequestEvent));
+  finish_closing(active_queue_);
+  EXPECT_EQ(replies.at(admin_).result, 0x0c0302U);
+  for (const auto& old : {kReadAnaLog, kKeepAlive, kKeepAlive}) send(admin_, old);
+  EXPECT_FALSE(may_write());
+  send(admin_, kRequestEvent);
+  EXPECT_TRUE(may_write());
+}
+
+TEST_F(NvmeTakeover, the_notice_waits_for_a_host_that_is_still_setting_up) {
+  finish_closing(active_queue_);
+  EXPECT_EQ(answered(send(admin_, kReadAnaLog)).status, kAccepted);
+  pass(5s);
+  send(admin_, kEnableNotices);
+  EXPECT_EQ(answered(send(admin_, kRequestEvent)).result, 0x0c0302U);
+  EXPECT_FALSE(may_write());
+  send(admin_, kRequestEvent);
+  EXPECT_TRUE(may_write());
+}
+
+TEST_F(NvmeTakeover, a_host_without_notices_answers_with_two_keep_alives) {
+  send(admin_, kKeepAlive);
+  finish_closing(active_queue_);
+  send(admin_, kKeepAlive);
+  EXPECT_FALSE(may_write());
+  send(admin_, kKeepAlive);
+  EXPECT_TRUE(may_write());
+}
+
+TEST_F(NvmeTakeover, a_host_that_does_not_answer_has_to_reconnect) {
+  send(admin_, kEnableNotices);
+  finish_closing(active_queue_);
+  pass(9s);
+  send(admin_, kKeepAlive);
+  EXPECT_FALSE(closed.contains(queue_));
+  pass(1s);
+  EXPECT_TRUE(closed.contains(queue_) && !may_write());
+  EXPECT_TRUE(has_logged("has not answered for 10 s after a failover"));
+  finish_closing(queue_);
+  EXPECT_EQ(write_access.at(add_queue(connect({}))), WriteAccess::kGranted);
 }
 
 TEST_F(NvmeControl, a_shutdown_during_a_takeover_follows_it) {

@@ -140,7 +140,6 @@ constexpr std::uint64_t kNamespaceChanged = 0x040002, kAnaChanged = 0x0c0302;
 TEST_F(Events, growth_is_reported_once_until_the_host_has_read_the_list) {
   set_feature(0x0b, 0x900);
   const std::uint16_t first = request_event();
-  const std::uint16_t second = request_event();
   const auto grow = [this] {
     state_.size_bytes *= 2;
     controller_->refresh();
@@ -149,6 +148,7 @@ TEST_F(Events, growth_is_reported_once_until_the_host_has_read_the_list) {
   EXPECT_FALSE(replies_.contains(first));
   grow();
   EXPECT_EQ(replies_.at(first).result, kNamespaceChanged);
+  const std::uint16_t second = request_event();
   EXPECT_EQ(number_at(log_page(0x04 | kRetainEvent, 4096), 0, 8), 1U);
   grow();
   EXPECT_EQ(number_at(log_page(0x04, 4096), 0, 8), 1U);
@@ -191,8 +191,20 @@ TEST_F(Events, a_new_discovery_entry_is_reported_and_raises_the_generation) {
   EXPECT_EQ(number_at(log_page(0x70, 1024), 0, 8), generation + 1);
 }
 
-TEST_F(Events, four_requests_can_wait_and_each_can_be_aborted) {
-  for (int i = 0; i < 3; ++i) request_event();
+TEST_F(Events, a_probe_needs_a_request_that_follows_its_notice) {
+  set_feature(0x0b, 0x900);
+  state_.optimized = false;
+  controller_->refresh();
+  EXPECT_EQ(run(0x0c).result, kAnaChanged);  // This masks the next.
+  controller_->probe_host();
+  EXPECT_EQ(run(0x0c).result, kAnaChanged);
+  EXPECT_FALSE(controller_->has_answered_probe());
+  EXPECT_FALSE(replies_.contains(request_event()));
+  EXPECT_TRUE(controller_->has_answered_probe());
+}
+
+TEST_F(Events, one_request_can_wait_and_can_be_aborted) {
+  EXPECT_EQ(number_at(identify(1), 259, 1), 0U);
   const std::uint32_t last = request_event();
   EXPECT_EQ(run(0x0c).status, nvme::Status{0x4105});
   EXPECT_EQ(run(0x08, 0, {last << 16 | 1}).result, 1U);  // Of another queue.

@@ -114,10 +114,18 @@ bool NvmeHost::turn() {
     }
   }
   while (!shared_.unsent.empty()) {
-    NvmePath* const path = choose_path(*shared_.unsent.front());
+    NvmePath* const path = choose_path();
     if (path == nullptr) break;
-    path->send(*shared_.unsent.front());
+    Io& io = *shared_.unsent.front();
     shared_.unsent.pop_front();
+    path->send(io);
+    // The path that is still being set up may be the active one, and get this write next.
+    if (io.kind != block::Op::kRead && !path->is_optimized() && !model_.is_orderly &&
+        std::ranges::count(paths_, PathState::kConnecting, &NvmePath::state) != 0 &&
+        world_.one_in(2)) {
+      path->abandon();
+      worked = true;
+    }
   }
   return worked;
 }
@@ -143,7 +151,7 @@ void NvmeHost::follow_mount() {
 }
 
 // It stays on a path until that is lost, or until a better one is live.
-NvmePath* NvmeHost::choose_path(const Io& io) {
+NvmePath* NvmeHost::choose_path() {
   const auto rank = [](const NvmePath* path) {
     return path == nullptr || !path->is_live() ? 0 : path->is_optimized() ? 2 : 1;
   };
@@ -152,15 +160,6 @@ NvmePath* NvmeHost::choose_path(const Io& io) {
     if (rank(&path) > rank(best)) best = &path;
   }
   if (rank(best) == 0) return nullptr;
-  // Unlike Linux, it writes on no standby while the active path may be the one that is still being
-  // set up. docs/guarantees.md has that limit.
-  const auto is_connecting = [](const NvmePath& path) {
-    return path.state() == PathState::kConnecting;
-  };
-  if (rank(best) == 1 && io.kind != block::Op::kRead &&
-      std::ranges::any_of(paths_, is_connecting)) {
-    return nullptr;
-  }
   if (best != current_ && current_ != nullptr && rank(best) == 1) ++model_.counts.failovers;
   return current_ = best;
 }

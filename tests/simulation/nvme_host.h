@@ -35,7 +35,7 @@ class NvmeHost {
   bool turn();
   void follow_mount();
   void begin_application();
-  NvmePath* choose_path(const Io& io);
+  NvmePath* choose_path();
   void finish(Io& io, nvme::Status status, Bytes data);
   [[nodiscard]] bool all_paths_are(NvmePath::State state) const;
 

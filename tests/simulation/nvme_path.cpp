@@ -53,7 +53,7 @@ nvme::Command command_for(const Io& io) {
 void NvmePath::submit(Queue& queue, nvme::Command command, std::vector<std::byte> data,
                       Duration timeout, Then then, Io* io) {
   command.id = ++last_command_;
-  queue.pending[command.id] = {world_.now() + timeout, std::move(then), io};
+  queue.pending[command.id] = {after(world_.now(), timeout), std::move(then), io};
   send_on(host_.network, *queue.wire->host_end, queue.wire, queue.wire->capsules,
           {command, std::move(data)});
 }
@@ -108,8 +108,9 @@ void NvmePath::enable() {
 }
 
 void NvmePath::scan() {
-  constexpr std::uint32_t kAnaLogBytes = 48;
-  constexpr std::size_t kAnaStateOffset = 32;
+  // The first path to connect is not always the first to be usable.
+  TimePoint& stalled_until = queues_.front().wire->host_end->stalled_until;
+  if (world_.one_in(2)) stalled_until = std::max(stalled_until, world_.now() + 3ms);
   ask({.opcode = nvme_admin_identify,
        .nsid = nvme::kNamespaceId,
        .sgl = sgl_of(sizeof(nvme_id_ns)),
@@ -117,16 +118,38 @@ void NvmePath::scan() {
       [this](const NvmeWire::Answer& answer) {
         write_protected_ = answer.data.at(offsetof(nvme_id_ns, nsattr)) != std::byte{0};
       });
+  read_ana_log([this] {
+    state_ = State::kLive;
+    due_ = world_.now();
+    world_.trace("{}'s path {} is live{}{}", host_.application->name, port_id_,
+                 optimized_ ? ", optimized" : "", write_protected_ ? ", protected" : "");
+    // As in Linux, I/O may begin before notices are on.
+    ask({.opcode = nvme_admin_set_features,
+         .cdw10 = NVME_FEAT_FID_ASYNC_EVENT,
+         .cdw11 = NVME_CTRL_OAES_ANA},
+        [this](const auto&) { request_event(); });
+  });
+}
+
+void NvmePath::read_ana_log(const std::function<void()>& then) {
+  constexpr std::uint32_t kAnaLogBytes = 48;
+  constexpr std::size_t kAnaStateOffset = 32;
   ask({.opcode = nvme_admin_get_log_page,
        .sgl = sgl_of(kAnaLogBytes),
        .cdw10 = (kAnaLogBytes / 4 - 1) << 16 | NVME_LOG_LID_ANA},
-      [this](const NvmeWire::Answer& answer) {
+      [this, then](const NvmeWire::Answer& answer) {
         optimized_ = answer.data.at(kAnaStateOffset) == std::byte{NVME_ANA_STATE_OPTIMIZED};
-        state_ = State::kLive;
-        due_ = world_.now();
-        world_.trace("{}'s path {} is live{}{}", host_.application->name, port_id_,
-                     optimized_ ? ", optimized" : "", write_protected_ ? ", protected" : "");
+        then();
       });
+}
+
+void NvmePath::request_event() {
+  if (!is_live()) return;
+  submit(queues_.front(), {.opcode = nvme_admin_async_event}, {}, Duration::max(),
+         [this](const auto&) {
+           request_event();
+           if (is_live()) read_ana_log([] {});
+         });
 }
 
 void NvmePath::send(Io& io) {
@@ -215,6 +238,19 @@ void NvmePath::tear_down() {
   if (state_ != State::kRemoved) state_ = State::kDown;
   due_ = world_.now() + (world_.one_in(2) ? 0ms : world_.up_to(kMaxReconnectDelay));
   broken_ = false;
+}
+
+void NvmePath::abandon() {
+  constexpr Duration kMaxDelay = 20ms;
+  read_ana_log([] {});  // The target must not take this for an answer to its notice.
+  const TimePoint arrival = world_.now() + world_.up_to(kMaxDelay);
+  for (const Queue& queue : queues_) {
+    queue.wire->host_end->stalled_until = arrival;
+    host_.network.close(*queue.wire->host_end, false);
+  }
+  queues_.front().wire->host_end->stalled_until += world_.up_to(kMaxDelay);
+  tear_down();
+  due_ += kMaxDelay;  // A reconnect would fence the old controller.
 }
 
 void NvmePath::stall(bool towards_target) {

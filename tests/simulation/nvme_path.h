@@ -43,6 +43,8 @@ class NvmePath {
   /// Holds up all that the host sends on it, or all that it receives on the I/O queues.
   void stall(bool towards_target);
   void tear_down();
+  /// The same, but the target is not told. What was sent arrives late, last on the admin queue.
+  void abandon();
 
   [[nodiscard]] State state() const { return state_; }
   [[nodiscard]] bool is_live() const { return state_ == State::kLive; }
@@ -68,6 +70,8 @@ class NvmePath {
   void connect_queue();
   void enable();
   void scan();
+  void read_ana_log(const std::function<void()>& then);
+  void request_event();
   void await_shutdown();
   void take(Queue& queue, const NvmeWire::Answer& answer);
 

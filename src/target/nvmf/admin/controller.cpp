@@ -63,7 +63,10 @@ nvme::Reply Controller::execute(const nvme::Command& command) {
       if (features_.keep_alive_ms != old_timeout_ms) owner_.on_keep_alive();
       return reply;
     }
-    case nvme_admin_keep_alive: owner_.on_keep_alive(); return {};
+    case nvme_admin_keep_alive:
+      notices_.on_keep_alive(features_.enabled_events);
+      owner_.on_keep_alive();
+      return {};
     case nvme_admin_abort_cmd: return abort(command);
     default: return refusal(NVME_SC_INVALID_OPCODE);
   }
@@ -106,8 +109,8 @@ void Controller::configure(std::uint32_t value) {
 }
 
 void Controller::reset() {
-  // A real controller drops them, but a transport holds resources for each until it is answered.
-  while (const auto request = notices_.take_request()) {
+  // A real controller drops it, but a transport holds resources for it until it is answered.
+  if (const auto request = notices_.take_request()) {
     owner_.complete(*request, refusal(NVME_SC_ABORT_QUEUE));
   }
   notices_ = {};

@@ -52,6 +52,15 @@ class Controller {
   /// owner, and tells the host if they differ from what the host could last see.
   void refresh();
 
+  /// Asks for a command that the host can only have sent after this call. Call refresh() next. It
+  /// counts once until a reset.
+  void probe_host() { notices_.probe(); }
+  [[nodiscard]] bool has_answered_probe() const { return notices_.has_answered_probe(); }
+  /// False for a host that has neither ANA notices nor keep-alives.
+  [[nodiscard]] bool can_answer_probe() const {
+    return Notices::can_probe(features_.enabled_events) || features_.keep_alive_ms != 0;
+  }
+
   void finish_reset();
   /// If the flush has failed, the host sees a fatal status and a shutdown that never completes.
   void finish_shutdown(bool flushed);

@@ -1,6 +1,6 @@
 #include "target/nvmf/admin/notices.h"
 
-#include <algorithm>
+#include <utility>
 
 namespace farblock::target::nvmf {
 namespace {
@@ -29,18 +29,29 @@ std::uint32_t Notices::supported(bool discovery) {
 }
 
 bool Notices::add_request(const nvme::Command& request) {
-  if (requests_.size() == kMaxRequests) return false;
-  requests_.push_back(request);
+  if (request_) return false;
+  request_ = request;
+  if (probe_ == Probe::kSent) probe_ = Probe::kAnswered;
   return true;
 }
 
 std::optional<nvme::Command> Notices::take_request(std::optional<std::uint16_t> id) {
-  const auto found = std::ranges::find_if(
-      requests_, [&](const nvme::Command& request) { return !id || request.id == *id; });
-  if (found == requests_.end()) return std::nullopt;
-  const nvme::Command request = *found;
-  requests_.erase(found);
-  return request;
+  if (id && request_ && request_->id != *id) return std::nullopt;
+  return std::exchange(request_, std::nullopt);
+}
+
+void Notices::probe() {
+  if (probe_ == Probe::kNone) probe_ = Probe::kDue;
+}
+
+bool Notices::can_probe(std::uint32_t enabled) {
+  return (enabled & enable_bit(Notice::kAnaChanged)) != 0;
+}
+
+// The first may have been under way for long. The host sends the next when that is answered.
+void Notices::on_keep_alive(std::uint32_t enabled) {
+  if (probe_ != Probe::kDue || can_probe(enabled)) return;
+  if (++keep_alives_ == 2) probe_ = Probe::kAnswered;
 }
 
 void Notices::raise(Notice notice) {
@@ -57,10 +68,12 @@ void Notices::on_log_read(std::uint8_t log_id) {
 std::optional<Notices::Report> Notices::take_report(std::uint32_t enabled) {
   for (std::size_t i = 0; i < states_.size(); ++i) {
     const NoticeKind& kind = kNoticeKinds[i];
-    if (states_[i] != State::kRaised || (enabled & kind.enable_bit) == 0) continue;
+    const bool probes = probe_ == Probe::kDue && kind.log_id == NVME_LOG_LID_ANA;
+    if ((states_[i] != State::kRaised && !probes) || (enabled & kind.enable_bit) == 0) continue;
     const std::optional<nvme::Command> request = take_request();
     if (!request) break;
     states_[i] = State::kReported;
+    if (probe_ == Probe::kDue) probe_ = Probe::kSent;
     return Report{*request, static_cast<std::uint32_t>(NVME_AER_NOTICE | kind.information << 8 |
                                                        kind.log_id << 16)};
   }

@@ -1,10 +1,9 @@
-// A controller's asynchronous events, and the requests that wait for one.
+// A controller's asynchronous events, and the request that waits for one.
 #pragma once
 
 #include <array>
 #include <cstdint>
 #include <optional>
-#include <vector>
 
 #include "protocol/nvme/command.h"
 
@@ -16,7 +15,8 @@ enum class Notice : std::uint8_t { kNamespaceChanged, kAnaChanged, kDiscoveryCha
 /// the host has not enabled is kept, because a host enables notices only after its first look.
 class Notices {
  public:
-  static constexpr std::size_t kMaxRequests = 4;
+  /// With more, a request could not be told from one that was sent before the last notice arrived.
+  static constexpr std::size_t kMaxRequests = 1;
 
   struct Report {
     nvme::Command request;
@@ -26,9 +26,9 @@ class Notices {
   /// The bits of the Asynchronous Event Configuration feature that such a controller supports.
   static std::uint32_t supported(bool discovery);
 
-  /// Returns false if too many are waiting.
+  /// Returns false if one is waiting already.
   bool add_request(const nvme::Command& request);
-  /// Removes the waiting request with that command id, or else the oldest.
+  /// Removes the waiting request, unless `id` names another command.
   std::optional<nvme::Command> take_request(std::optional<std::uint16_t> id = {});
 
   void raise(Notice notice);
@@ -37,10 +37,23 @@ class Notices {
   /// `enabled` is the value of the Asynchronous Event Configuration feature.
   std::optional<Report> take_report(std::uint32_t enabled);
 
+  /// Asks for a sign that the host is still there. An ANA notice is due until some notice has been
+  /// sent, even if it is masked or its log is read. Only the first call counts.
+  void probe();
+  /// Whether a request has followed that notice. A read of the log would prove nothing, because
+  /// hosts also read it unasked.
+  [[nodiscard]] bool has_answered_probe() const { return probe_ == Probe::kAnswered; }
+  /// For a host that takes no ANA notices, the second keep-alive after probe() is the answer.
+  void on_keep_alive(std::uint32_t enabled);
+  static bool can_probe(std::uint32_t enabled);
+
  private:
   enum class State : std::uint8_t { kNone, kRaised, kReported };
+  enum class Probe : std::uint8_t { kNone, kDue, kSent, kAnswered };
 
-  std::vector<nvme::Command> requests_;
+  std::optional<nvme::Command> request_;
+  Probe probe_ = Probe::kNone;
+  unsigned keep_alives_ = 0;       // Since probe().
   std::array<State, 3> states_{};  // By Notice.
 };
 

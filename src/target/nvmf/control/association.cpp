@@ -1,5 +1,7 @@
 #include "target/nvmf/control/association.h"
 
+#include <algorithm>
+
 #include "os/error.h"
 
 namespace farblock::target::nvmf {
@@ -15,6 +17,11 @@ constexpr int kKeepAliveGraceFactor = 2;
 // Linux moves its I/O to another path before it resets or shuts down a controller, so the takeover
 // comes first. It does not notice a closed admin queue then, and would wait a minute for an answer.
 constexpr Duration kEvictedAdminQueueTime = std::chrono::seconds(15);
+// The least time that a host gets to answer after a takeover. SPDK's programs may poll their admin
+// queue only once in a second, or for each keep-alive.
+constexpr Duration kMinProbeTimeout = std::chrono::seconds(10);
+// For a host that cannot answer. The end of a connection that it has given up can arrive meanwhile.
+constexpr Duration kBlindTakeoverDelay = std::chrono::seconds(1);
 
 ControllerInfo describe_controller(const HostQueue& admin, const exports::ExportedVolume* volume) {
   const Host& host = admin.host();
@@ -95,6 +102,7 @@ void Association::on_queue_closed(const HostQueue& queue) {
 }
 
 void Association::on_write_wanted() {
+  if (resetting_) return;  // That queue is closing.
   wants_write_ = true;
   wake();
 }
@@ -138,6 +146,7 @@ void Association::end(const std::string& why) {
 
 void Association::close_io_queues() {
   wants_write_ = false;
+  probed_at_.reset();
   for (const auto& [queue_id, queue] : io_queues_) queue->close();
 }
 
@@ -149,6 +158,7 @@ void Association::advance(TimePoint now) {
     admin_.accept();
   }
   if (!is_discovery()) {
+    advance_takeover(now);
     advance_queues();
     controller_.refresh();
   }
@@ -202,16 +212,43 @@ void Association::advance_queues() {
     wake();  // The host may have enabled it again already.
   }
   if (!session_.is_open()) return;
-  const bool has_taken_over = session_.access() == WriteAccess::kGranted && wants_write_;
-  if (has_taken_over) wants_write_ = false;
   for (const auto& [queue_id, queue] : io_queues_) {
-    if (!queue->is_waiting()) {
-      if (has_taken_over) context_.effects.set_write_access(queue->id(), WriteAccess::kGranted);
-    } else if (auto grant = session_.open_queue(queue->connect().entries)) {
+    if (!queue->is_waiting()) continue;
+    if (auto grant = session_.open_queue(queue->connect().entries)) {
       queue->accept(std::move(*grant));
     } else {
       queue->refuse(busy_reply(), grant.error());
     }
+  }
+}
+
+// The waiting commands may be ones that the host gave up with this controller, and has since sent
+// on the path that was active. That path is fenced now, so they are safe if the host is still here.
+// A queue that connects from now on needs no such proof.
+void Association::advance_takeover(TimePoint now) {
+  if (!wants_write_ || !session_.is_open() || session_.access() != WriteAccess::kGranted) return;
+  controller_.probe_host();
+  if (!probed_at_) probed_at_ = now;
+  if (!controller_.has_answered_probe()) {
+    const Duration keep_alive = controller_.keep_alive_timeout() * kKeepAliveGraceFactor;
+    const Duration timeout = controller_.can_answer_probe() ? std::max(kMinProbeTimeout, keep_alive)
+                                                            : kBlindTakeoverDelay;
+    if (now < *probed_at_ + timeout) return context_.due.add(admin_.id(), *probed_at_ + timeout);
+    if (controller_.can_answer_probe()) {
+      session_.end(fmt::format(
+          "it has not answered for {:g} s after a failover, so its writes may be old ones",
+          in_seconds(timeout)));
+      return on_evicted();
+    }
+    log(context_.log, LogLevel::kWarning,
+        "host {} has failed over on volume {} with no guard against a late write; turn on its ANA "
+        "change notices or its keep-alive",
+        printable(admin_.host().names.host_nqn), volume_name_);
+  }
+  wants_write_ = false;
+  probed_at_.reset();
+  for (const auto& [queue_id, queue] : io_queues_) {
+    if (!queue->is_waiting()) context_.effects.set_write_access(queue->id(), WriteAccess::kGranted);
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 
 #include "target/nvmf/admin/controller.h"
@@ -53,6 +54,7 @@ class Association final : private Controller::Owner {
   void advance_session();
   void on_evicted();
   void advance_queues();
+  void advance_takeover(TimePoint now);
   void advance_timer(TimePoint now);
   void close_io_queues();
   void wake() { context_.due.add(admin_.id()); }
@@ -66,6 +68,7 @@ class Association final : private Controller::Owner {
   std::map<std::uint16_t, HostQueue*> io_queues_;  // By queue id, until they have closed.
 
   bool wants_write_ = false;
+  std::optional<TimePoint> probed_at_;  // Set while a takeover waits for the host's answer.
   bool resetting_ = false;
   bool shutting_down_ = false;
   bool has_had_io_queues_ = false;
