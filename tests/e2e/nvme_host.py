@@ -384,12 +384,13 @@ class Controller:
         self.io.run(wire.deallocate_command(
             *((offset // self.block_bytes, size // self.block_bytes) for offset, size in ranges)))
 
-    def shut_down(self) -> None:
+    def shut_down(self, fails: bool = False) -> None:
         """As `nvme disconnect` does: ends the I/O queues, shuts down, and ends the admin queue."""
         for queue in self.queues:
             queue.close()
         self.set_property(wire.CC, self.get_property(wire.CC) | 1 << 14)
-        assert eventually(lambda: self.get_property(wire.CSTS) >> 2 & 3 == 2)
+        status = 0b0110 if fails else 0b1000  # Fatal and unfinished, or complete.
+        assert eventually(lambda: self.get_property(wire.CSTS) & 0b1110 == status)
         self.admin.close()
 
     def wait_until_fenced(self) -> None:

@@ -240,7 +240,7 @@ def test_a_failed_sync_fails_the_hosts_next_flush(lab: Lab, options: str, then: 
     disk.write(0, MINE)
     with target.failing_syncs():
         if then == "disconnects":
-            disk.shut_down()
+            disk.shut_down(fails=True)
         else:
             with fails_with(Status.WRITE_FAULT):
                 disk.write(512, MINE, force_unit_access=True)

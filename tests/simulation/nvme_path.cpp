@@ -177,6 +177,7 @@ void NvmePath::await_shutdown() {
   due_ = TimePoint::max();
   ask(property_command(nvme_fabrics_type_property_get, NVME_REG_CSTS), [this](const auto& answer) {
     due_ = world_.now() + 1ms;
+    broken_ |= NVME_CSTS_CFS(answer.completion.result) != 0;
     if (NVME_CSTS_SHST(answer.completion.result) != NVME_CSTS_SHST_CMPLT) return;
     state_ = State::kRemoved;
     broken_ = true;

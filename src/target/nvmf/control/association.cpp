@@ -129,6 +129,11 @@ Result<> Association::check_access() const {
   return {};
 }
 
+std::uint64_t Association::failed_syncs() const {
+  const auto* volume = context_.subsystems.volume_of(controller_.info().subsystem_nqn);
+  return volume != nullptr ? volume->failed_syncs() : 0;
+}
+
 void Association::recheck() {
   if (ended_) return;
   const Result<> allowed = check_access();
@@ -184,7 +189,9 @@ void Association::advance_session() {
     case SessionState::kEvicted: return on_evicted();
     case SessionState::kLeft: session_.end("it has shut down"); [[fallthrough]];
     case SessionState::kNone:
-      if (std::exchange(shutting_down_, false)) controller_.finish_shutdown(!evicted_);
+      if (std::exchange(shutting_down_, false)) {
+        controller_.finish_shutdown(!evicted_ && failed_syncs() == failed_syncs_before_shutdown_);
+      }
       // After a shutdown, a host may reset the controller and enable it again.
       if (!ended_ && !evicted_ && controller_.is_ready()) {
         session_.attach(admin_.host(), volume_name_);
@@ -292,6 +299,7 @@ void Association::on_reset() {
 
 void Association::on_shutdown() {
   shutting_down_ = true;
+  failed_syncs_before_shutdown_ = failed_syncs();
   close_io_queues();
 }
 

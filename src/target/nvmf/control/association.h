@@ -51,6 +51,7 @@ class Association final : private Controller::Owner {
   void on_shutdown() override;
 
   [[nodiscard]] Result<> check_access() const;
+  [[nodiscard]] std::uint64_t failed_syncs() const;
   void advance_session();
   void on_evicted();
   void advance_queues();
@@ -71,6 +72,7 @@ class Association final : private Controller::Owner {
   std::optional<TimePoint> probed_at_;  // Set while a takeover waits for the host's answer.
   bool resetting_ = false;
   bool shutting_down_ = false;
+  std::uint64_t failed_syncs_before_shutdown_ = 0;
   bool has_had_io_queues_ = false;
   bool evicted_ = false;  // It has lost its session for good. Only its admin queue is left.
   bool ended_ = false;
