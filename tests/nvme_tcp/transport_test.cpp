@@ -121,6 +121,32 @@ class NvmeTcpSender : public ::testing::Test {
     append(received, Bytes(more).first(host.receive({&room, 1}).size_bytes));
   }
 
+  // Ends the connection, and returns the data of reads of `read_bytes` each.
+  Buffer receive_checked_data(std::size_t read_bytes) {
+    EXPECT_TRUE(test::eventually([&] {
+      receive_more();
+      sender.flush();
+      return sender.has_sent_all();
+    }));
+    target.close();
+    EXPECT_TRUE(test::eventually([&] {
+      receive_more();
+      char next = 0;
+      return recv(host.fd(), &next, 1, MSG_PEEK) == 0;
+    }));
+    Buffer data;
+    for (Bytes rest = Bytes(received).subspan(sizeof(InitPdu)); !rest.empty();) {
+      const DataPdu pdu = take<DataPdu>(rest).value_or(DataPdu{});
+      EXPECT_EQ(pdu.offset_bytes, data.size() % read_bytes);
+      const Bytes part = rest.subspan(kDigestBytes, pdu.length_bytes);
+      rest = rest.subspan(kDigestBytes + part.size());
+      EXPECT_EQ(take<Le32>(rest).value_or(0), digest_of(part));
+      append(data, part);
+      EXPECT_EQ((pdu.common.flags & kLastData) != 0, data.size() % read_bytes == 0);
+    }
+    return data;
+  }
+
   const net::ListeningSocket listening = must(net::listen_on(must(os::parse_ip("127.0.0.1", 0))));
   net::Stream host = must(net::Stream::connect(listening.address, std::nullopt));
   net::Stream target = accept();
@@ -129,18 +155,27 @@ class NvmeTcpSender : public ::testing::Test {
   exports::StagingPool staging{must(exports::BuddyAllocator::create(0)),
                                std::make_unique<exports::MemoryRegistration>()};
   std::shared_ptr<exports::StagingQuota> quota = std::make_shared<exports::StagingQuota>(staging);
-  Sender sender{target, scratch_pool, pipes};
+  net::SocketSet sockets{must(os::Epoll::create())};
+  Outboxes outboxes{sockets};
+  Sender sender{target, scratch_pool, pipes, outboxes};
   Buffer volume = Buffer(kReadBytes);
   exports::MemoryRegistration ram;
   Buffer received;
 };
 
-TEST_F(NvmeTcpSender, the_digests_of_a_ram_read_fit_its_bytes_though_the_volume_changes) {
+// The first read fits into the outbox. The second fills it, and goes on through the send buffer.
+TEST_F(NvmeTcpSender, the_digests_of_ram_reads_fit_their_bytes_though_the_volume_changes) {
   sender.queue_init_response(kBothDigests);
   sender.flush();
   Request read = read_of(ram, 0);
-  ASSERT_FALSE(sender.send_data(read, false)) << "the socket should be full";
+  ASSERT_TRUE(sender.send_data(read, false));
   std::memset(volume.data(), 1, volume.size());
+  read.id = 1;
+  ASSERT_FALSE(sender.send_data(read, false)) << "the socket should be full";
+  std::memset(volume.data(), 2, volume.size());
+  // It must keep its memory while its PDUs wait for the socket.
+  outboxes.close_idle();
+  outboxes.close_idle();
   bool taken = false;
   ASSERT_TRUE(test::eventually([&] {
     receive_more();
@@ -148,25 +183,61 @@ TEST_F(NvmeTcpSender, the_digests_of_a_ram_read_fit_its_bytes_though_the_volume_
     taken = taken || sender.send_data(read, false);
     return taken && sender.has_sent_all();
   }));
-  target.close();
-  ASSERT_TRUE(test::eventually([&] {
-    receive_more();
-    char next = 0;
-    return recv(host.fd(), &next, 1, MSG_PEEK) == 0;
-  }));
 
-  Buffer data;
-  for (Bytes rest = Bytes(received).subspan(sizeof(InitPdu)); !rest.empty();) {
-    const DataPdu pdu = take<DataPdu>(rest).value_or(DataPdu{});
-    ASSERT_EQ(pdu.offset_bytes, data.size());
-    const Bytes part = rest.subspan(kDigestBytes, pdu.length_bytes);
-    rest = rest.subspan(kDigestBytes + part.size());
-    ASSERT_EQ(take<Le32>(rest).value_or(0), digest_of(part));
-    EXPECT_EQ((pdu.common.flags & kLastData) != 0, rest.empty());
-    append(data, part);
+  const Buffer data = receive_checked_data(kReadBytes);
+  ASSERT_EQ(data.size(), 2 * kReadBytes);
+  EXPECT_TRUE(std::ranges::equal(Bytes(data).first(kReadBytes), Buffer(kReadBytes)));
+  EXPECT_EQ(data[kReadBytes], std::byte{1});
+  EXPECT_EQ(data.back(), std::byte{2});
+}
+
+TEST_F(NvmeTcpSender, staged_data_with_a_digest_outlives_its_buffer_and_its_idle_outbox) {
+  constexpr std::size_t kSizeBytes = 56 * kKiB;
+  sender.queue_init_response(kBothDigests);
+  sender.flush();
+  staging.registration->memory = staging.allocator.memory();
+  for (const int fill : {1, 2}) {
+    const exports::StagingQuota::Buffer buffer = quota->allocate(kSizeBytes);
+    Request read = read_of(*staging.registration, buffer.offset_bytes);
+    read.length_bytes = kSizeBytes;
+    read.buffer = buffer.handle;
+    std::memset(read.data().data(), fill, kSizeBytes);
+    ASSERT_TRUE(sender.send_data(read, false));
+    ASSERT_EQ(read.buffer, buffer.handle);
+    quota->free(buffer.handle);
+    sender.flush();
+    outboxes.close_idle();
+    outboxes.close_idle();
   }
-  ASSERT_EQ(data.size(), kReadBytes);
-  EXPECT_NE(data.front(), data.back());
+  Buffer expected(kSizeBytes, std::byte{1});
+  expected.resize(2 * kSizeBytes, std::byte{2});
+  EXPECT_TRUE(receive_checked_data(kSizeBytes) == expected);
+}
+
+TEST_F(NvmeTcpSender, an_outbox_reuses_room_only_when_the_host_reuses_a_later_id) {
+  constexpr std::size_t kPduBytes = Outbox::kBytes / 4;
+  Outbox& outbox = sender.outbox;
+  std::byte* const first = outbox.take(1, kPduBytes);
+  ASSERT_NE(first, nullptr);
+  ASSERT_NE(outbox.take(2, kPduBytes), nullptr);
+  ASSERT_NE(outbox.take(3, kPduBytes), nullptr);
+  outbox.on_command(4);
+  EXPECT_EQ(outbox.take(4, kPduBytes), nullptr);
+  outbox.on_command(2);
+  EXPECT_EQ(outbox.take(2, kPduBytes), first);
+  EXPECT_NE(outbox.take(1, kPduBytes), nullptr);
+  EXPECT_EQ(outbox.take(5, kPduBytes), nullptr);
+}
+
+TEST_F(NvmeTcpSender, only_a_few_outboxes_have_memory_and_idle_ones_give_it_up) {
+  std::list<Outbox> others;
+  while (others.size() < Outboxes::kMaxOpen) {
+    ASSERT_NE(others.emplace_back(outboxes, sender.buffer).take(0, kKiB), nullptr);
+  }
+  outboxes.close_idle();
+  EXPECT_FALSE(sender.outbox.has_room(kKiB));
+  outboxes.close_idle();
+  EXPECT_TRUE(sender.outbox.has_room(kKiB));
 }
 
 TEST_F(NvmeTcpSender, a_staging_buffer_is_held_until_it_is_sent_or_dropped) {

@@ -19,7 +19,7 @@ TcpConnection::TcpConnection(Server& server, ConnectionInfo info, net::Stream st
     : Connection(server, std::move(info)),
       group_(static_cast<TcpPollGroup&>(server.poll_group(TransportType::kTcp))),
       stream_(std::move(stream)),
-      sender_(stream_, group_.scratch_pool, group_.pipes),
+      sender_(stream_, group_.scratch_pool, group_.pipes, group_.outboxes),
       receiver_(*this, group_.receive_buffer.data()) {}
 
 Result<> TcpConnection::start() {
@@ -176,6 +176,7 @@ void TcpConnection::on_initialized(const nvme::tcp::Format& format) {
 }
 
 void TcpConnection::on_capsule(const nvme::Command& command, Bytes data, bool intact) {
+  sender_.outbox.on_command(command.id);
   const nvme::tcp::CommandData found = intact ? nvme::tcp::find_data(command, data)
                                               : nvme::tcp::CommandData{nvme::tcp::kDamagedData};
   if (queue_ != nullptr && nvme::is_read_or_write(command)) [[likely]] {

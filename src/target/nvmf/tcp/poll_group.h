@@ -5,6 +5,7 @@
 #include "net/scratch_pool.h"
 #include "net/splice_pipe_pool.h"
 #include "os/memory/mapping.h"
+#include "target/nvmf/tcp/outbox.h"
 #include "target/nvmf/transport.h"
 
 namespace farblock::target::nvmf::tcp {
@@ -35,6 +36,7 @@ class TcpPollGroup final : public PollGroup, private os::Poller {
   net::BusySockets<TcpConnection> busy;
   net::ScratchPool scratch_pool;
   net::SplicePipePool pipes;
+  Outboxes outboxes{sockets};
 
  private:
   TcpPollGroup(Server& server, const KeyRing& target_keys, os::Mapping buffer, os::Epoll epoll);

@@ -19,6 +19,9 @@ class SendBuffer {
 
   /// The most that reserve() can be asked for.
   static constexpr std::size_t kMaxReservedBytes = net::ScratchPool::kBytes - 4 * kKiB;
+  /// On AMD's Zen 3 a copy is several times slower if its destination lies a few bytes further into
+  /// its page than its source. From a buffer's very start, the first PDU's data would lie so.
+  static constexpr std::size_t kStartBytes = 2020;
 
   /// Borrows its arguments.
   SendBuffer(net::Stream& stream, net::ScratchPool& scratch_pool, net::SplicePipePool& pipes)
@@ -68,9 +71,6 @@ class SendBuffer {
 
  private:
   static constexpr std::size_t kMaxPieces = 96;
-  // On AMD's Zen 3 a copy is several times slower if its destination lies a few bytes further into
-  // its page than its source. From the buffer's very start, the first PDU's data would lie so.
-  static constexpr std::size_t kStartBytes = 2020;
 
   struct Loan {
     Handle buffer;

@@ -49,18 +49,23 @@ bool Sender::send_ready_to_transfer(Le16 command_id, std::uint16_t tag,
 bool Sender::send_data(Request& read, bool completes) {
   const Bytes data = read.data();
   const bool is_staged = read.buffer != exports::StagingQuota::kNoBuffer;
-  // A RAM volume can change between the digest and the send, so both are taken from a copy.
-  if (data.size() <= kCopiedDataBytes || (!is_staged && format_.has_data_digest())) {
-    return send_copies(read, completes);
-  }
+  if (is_copied(data.size(), is_staged)) return send_copies(read, completes);
   end_packet_before(data.size());
   if (!buffer.reserve(kDataOverheadBytes)) return false;
   buffer.commit(format_.encode_data_header(buffer.tail(), read.id, 0, data.size(),
                                            flags_of_last_data(completes)));
   buffer.borrow(data, std::exchange(read.buffer, exports::StagingQuota::kNoBuffer),
-                !is_staged && data.size() >= kMinSplicedBytes && may_splice());
+                !is_staged && may_splice(data.size()));
   buffer.commit(format_.encode_data_digest(buffer.tail(), data));
   return true;
+}
+
+bool Sender::is_copied(std::size_t size_bytes, bool is_staged) {
+  if (size_bytes <= kCopiedDataBytes || read_offset_bytes_ != 0) return true;
+  if (!format_.has_data_digest()) return false;
+  // A RAM volume can change between the digest and the send, so both are taken from a copy. Staged
+  // data is copied if that replaces the kernel's copy, because the digest has to read it anyway.
+  return !is_staged || (may_splice(size_bytes) && outbox.has_room(size_bytes + kCopiedPduBytes));
 }
 
 bool Sender::send_copies(const Request& read, bool completes) {
@@ -68,6 +73,14 @@ bool Sender::send_copies(const Request& read, bool completes) {
   for (; read_offset_bytes_ < data.size(); read_offset_bytes_ += kCopiedPduBytes) {
     const std::size_t size_bytes = std::min(data.size() - read_offset_bytes_, kCopiedPduBytes);
     end_packet_before(size_bytes);
+    if (!buffer.reserve(kDataOverheadBytes)) return false;
+    std::byte* const room =
+        may_splice(data.size()) ? outbox.take(read.id, size_bytes + kDataOverheadBytes) : nullptr;
+    if (room != nullptr) {
+      buffer.borrow({room, encode_data(room, read.id, data, read_offset_bytes_, completes)},
+                    exports::StagingQuota::kNoBuffer, true);
+      continue;
+    }
     if (!buffer.reserve(size_bytes + kDataOverheadBytes)) return false;
     buffer.commit(encode_data(buffer.tail(), read.id, data, read_offset_bytes_, completes));
   }
@@ -102,7 +115,8 @@ void Sender::end_packet_before(std::size_t size_bytes) {
 }
 
 // The host sees what is written to a spliced page later, so it must be trusted with this process.
-bool Sender::may_splice() {
+bool Sender::may_splice(std::size_t size_bytes) {
+  if (size_bytes < kMinSplicedBytes) return false;
   if (!may_splice_) may_splice_ = !stream_.is_secure() && stream_.peer_is_own_user_or_root();
   return may_splice_.value_or(false);
 }

@@ -7,6 +7,7 @@
 
 #include "protocol/nvme/tcp_pdu.h"
 #include "target/nvmf/io_queue.h"
+#include "target/nvmf/tcp/outbox.h"
 #include "target/nvmf/tcp/send_buffer.h"
 
 namespace farblock::target::nvmf::tcp {
@@ -17,8 +18,9 @@ namespace farblock::target::nvmf::tcp {
 class Sender {
  public:
   /// Borrows its arguments.
-  Sender(net::Stream& stream, net::ScratchPool& scratch_pool, net::SplicePipePool& pipes)
-      : buffer(stream, scratch_pool, pipes), stream_(stream) {}
+  Sender(net::Stream& stream, net::ScratchPool& scratch_pool, net::SplicePipePool& pipes,
+         Outboxes& outboxes)
+      : buffer(stream, scratch_pool, pipes), outbox(outboxes, buffer), stream_(stream) {}
 
   /// Whether send_response() may be called.
   bool has_room() { return backlog_.empty() && buffer.reserve(nvme::tcp::kMaxEncodedBytes); }
@@ -48,13 +50,15 @@ class Sender {
   }
 
   SendBuffer buffer;
+  Outbox outbox;
 
  private:
   std::size_t encode_data(std::byte* out, Le16 command_id, Bytes data, std::size_t offset_bytes,
                           bool completes) const;
+  bool is_copied(std::size_t size_bytes, bool is_staged);
   bool send_copies(const Request& read, bool completes);
   void end_packet_before(std::size_t size_bytes);
-  bool may_splice();
+  bool may_splice(std::size_t size_bytes);
   template <typename Encode>
   void queue(std::size_t data_bytes, Encode encode);
 
