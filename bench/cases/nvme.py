@@ -13,6 +13,8 @@ from model import CPU, IOPS, Case, Goal, Sample
 from ours import Image, Load
 from rig import STOP_SECONDS, Failed, Rig, Service
 
+# Every case has to be level with SPDK, and aims to be a quarter faster.
+FLOOR, GOAL = 1, 1.25
 DIRECT = Image(on_disk=True, direct=True)
 # Those that can share their kept servers follow each other.
 LOADS = {
@@ -55,7 +57,8 @@ def compared(name: str, title: str, load: Load, on_file: bool, flags: Sequence[s
         return spdk.nvme_tcp(rig, load, DIRECT.prepare(rig, load) if on_file else None, flags)
 
     return Case(name, title, farblock, {"SPDK": peer},
-                [Goal(IOPS, "SPDK", at_least=1.25), Goal(CPU, "SPDK")])
+                [Goal(IOPS, "SPDK", at_least=FLOOR), Goal(IOPS, "SPDK", at_least=GOAL),
+                 Goal(CPU, "SPDK")])
 
 
 def with_an_idle_host(rig: Rig) -> Sample:
