@@ -120,13 +120,7 @@ void Worker::report_closed(std::uint64_t session) const {
 }
 
 bool Worker::advance() {
-  bool worked = false;
-  std::size_t kept = 0;
-  for (Executor* executor : active_) {
-    worked |= executor->advance();
-    if (executor->stays_active()) active_[kept++] = executor;
-  }
-  active_.resize(kept);
+  const bool worked = exports::advance_all(active_);
   context_.submit_to_volumes();
   return worked;
 }
