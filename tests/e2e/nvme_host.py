@@ -180,17 +180,18 @@ class Queue:
         assert as_it_should_be, f"wrong flags, padding or digests: {whole[:32].hex()}"
         return pdu
 
-    def prepare(self, command: Command) -> tuple[int, Pdu]:
+    def prepare(self, command: Command, command_id: int | None = None) -> tuple[int, Pdu]:
         """Counts the command as in flight. Returns its id, and the capsule to send."""
-        self._last_command_id = (self._last_command_id + 1) & 0xFFFF
-        self._in_flight[self._last_command_id] = (command, bytearray())
+        if command_id is None:
+            command_id = self._last_command_id = (self._last_command_id + 1) & 0xFFFF
+        self._in_flight[command_id] = (command, bytearray())
         fits = 0 < len(command.data) <= self.in_capsule_bytes
         inside = fits if command.in_capsule is None else command.in_capsule
-        return self._last_command_id, wire.capsule(command, self._last_command_id, inside)
+        return command_id, wire.capsule(command, command_id, inside)
 
-    def submit(self, command: Command) -> int:
+    def submit(self, command: Command, command_id: int | None = None) -> int:
         """Returns the id for wait()."""
-        command_id, capsule = self.prepare(command)
+        command_id, capsule = self.prepare(command, command_id)
         self.send(capsule)
         return command_id
 

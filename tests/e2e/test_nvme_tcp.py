@@ -87,6 +87,22 @@ def test_large_transfers_have_correct_digests(rig, volume):
 
 
 @pytest.mark.parametrize("volume", ["ram", "file"])
+def test_large_reads_stay_intact_while_the_host_reuses_command_ids(rig, volume):
+    # The reads fill the connection's outbox, a ring of 6 MiB, more than once.
+    disk, data, size = rig.connect(volume, data_digest=True), noise(MIB), 300 * KIB
+    disk.write(0, data)
+    offsets: dict[int, int] = {}
+    for count in range(28):
+        command_id = count % 4
+        if command_id in offsets:
+            assert disk.io.wait(command_id).data == data[offsets[command_id]:][:size]
+        offsets[command_id] = count * 4096
+        disk.io.submit(disk.read_command(offsets[command_id], size), command_id)
+    for command_id, offset in offsets.items():
+        assert disk.io.wait(command_id).data == data[offset:][:size]
+
+
+@pytest.mark.parametrize("volume", ["ram", "file"])
 def test_data_may_be_padded_and_come_in_small_interleaved_pdus(rig, volume):
     disk, first, second = rig.connect(volume, header_digest=True), noise(2048), noise(2048)
     disk.io.alignment = 64
