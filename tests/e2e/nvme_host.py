@@ -189,9 +189,9 @@ class Queue:
         inside = fits if command.in_capsule is None else command.in_capsule
         return command_id, wire.capsule(command, command_id, inside)
 
-    def submit(self, command: Command, command_id: int | None = None) -> int:
+    def submit(self, command: Command) -> int:
         """Returns the id for wait()."""
-        command_id, capsule = self.prepare(command, command_id)
+        command_id, capsule = self.prepare(command)
         self.send(capsule)
         return command_id
 

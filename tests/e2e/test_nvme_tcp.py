@@ -97,7 +97,8 @@ def test_large_reads_stay_intact_while_the_host_reuses_command_ids(rig, volume):
         if command_id in offsets:
             assert disk.io.wait(command_id).data == data[offsets[command_id]:][:size]
         offsets[command_id] = count * 4096
-        disk.io.submit(disk.read_command(offsets[command_id], size), command_id)
+        _, capsule = disk.io.prepare(disk.read_command(offsets[command_id], size), command_id)
+        disk.io.send(capsule)
     for command_id, offset in offsets.items():
         assert disk.io.wait(command_id).data == data[offset:][:size]
 
