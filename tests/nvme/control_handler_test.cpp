@@ -247,6 +247,18 @@ TEST_F(NvmeTakeover, a_host_without_notices_answers_with_two_keep_alives) {
   EXPECT_TRUE(may_write());
 }
 
+TEST_F(NvmeTakeover, another_path_waits_while_the_host_is_still_setting_this_one_up) {
+  finish_closing(active_queue_);
+  control.nvme->on_write_wanted(add_queue(connect({}, open(2))));
+  pass(5s);
+  for (int i = 0; i < 2; ++i) send(admin_, kKeepAlive);
+  pass(1s);
+  EXPECT_TRUE(may_write() && !closed.contains(queue_));
+  send(admin_, kEnableNotices);
+  pass(1s);
+  EXPECT_TRUE(closed.contains(queue_));
+}
+
 TEST_F(NvmeTakeover, a_host_that_does_not_answer_has_to_reconnect) {
   send(admin_, kEnableNotices);
   finish_closing(active_queue_);

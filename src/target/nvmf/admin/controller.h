@@ -56,9 +56,12 @@ class Controller {
   /// counts once until a reset.
   void probe_host() { notices_.probe(); }
   [[nodiscard]] bool has_answered_probe() const { return notices_.has_answered_probe(); }
+  [[nodiscard]] bool has_ana_notices() const {
+    return Notices::can_probe(features_.enabled_events);
+  }
   /// False for a host that has neither ANA notices nor keep-alives.
   [[nodiscard]] bool can_answer_probe() const {
-    return Notices::can_probe(features_.enabled_events) || features_.keep_alive_ms != 0;
+    return has_ana_notices() || features_.keep_alive_ms != 0;
   }
 
   void finish_reset();

@@ -156,7 +156,11 @@ void Association::close_io_queues() {
 }
 
 void Association::advance(TimePoint now) {
-  if (!is_discovery()) advance_session();
+  if (!is_discovery()) advance_session(now);
+  if (took_over_early_ && (ended_ || !session_.is_open() || controller_.has_ana_notices())) {
+    took_over_early_ = false;
+    context_.early_takeovers.erase(host_on_volume());
+  }
   if (ended_) return;
   if (admin_.is_waiting()) {
     if (!is_discovery() && !session_.is_open()) return;
@@ -170,11 +174,11 @@ void Association::advance(TimePoint now) {
   advance_timer(now);
 }
 
-void Association::advance_session() {
+void Association::advance_session(TimePoint now) {
   switch (session_.state()) {
     case SessionState::kAttached:
       if (shutting_down_) return session_.leave();
-      if (wants_write_ && session_.access() == WriteAccess::kStandby) session_.take_over();
+      if (wants_write_ && session_.access() == WriteAccess::kStandby) begin_takeover(now);
       return;
     case SessionState::kFailed: {
       const Error& why = session_.failure();
@@ -201,6 +205,23 @@ void Association::advance_session() {
     case SessionState::kTakingOver:
     case SessionState::kLeaving: return;
   }
+}
+
+ControlContext::HostOnVolume Association::host_on_volume() const {
+  return {volume_id_, admin_.host().names.host_nqn, admin_.host().key_name()};
+}
+
+// At a reset, Linux sends the requests that were still queued, and turns on notices only once they
+// have ended. If that controller is fenced meanwhile, Linux does not notice for 30 s.
+void Association::begin_takeover(TimePoint now) {
+  constexpr Duration kLookAgainAfter = std::chrono::milliseconds(50);
+  const auto other = context_.early_takeovers.find(host_on_volume());
+  if (other != context_.early_takeovers.end() && now < other->second) {
+    return context_.due.add(admin_.id(), now + kLookAgainAfter);
+  }
+  took_over_early_ = !controller_.has_ana_notices();
+  if (took_over_early_) context_.early_takeovers[host_on_volume()] = now + kMinProbeTimeout;
+  session_.take_over();
 }
 
 void Association::on_evicted() {

@@ -52,7 +52,9 @@ class Association final : private Controller::Owner {
 
   [[nodiscard]] Result<> check_access() const;
   [[nodiscard]] std::uint64_t failed_syncs() const;
-  void advance_session();
+  void advance_session(TimePoint now);
+  [[nodiscard]] ControlContext::HostOnVolume host_on_volume() const;
+  void begin_takeover(TimePoint now);
   void on_evicted();
   void advance_queues();
   void advance_takeover(TimePoint now);
@@ -70,6 +72,7 @@ class Association final : private Controller::Owner {
 
   bool wants_write_ = false;
   std::optional<TimePoint> probed_at_;  // Set while a takeover waits for the host's answer.
+  bool took_over_early_ = false;        // It has an entry in ControlContext::early_takeovers.
   bool resetting_ = false;
   bool shutting_down_ = false;
   std::uint64_t failed_syncs_before_shutdown_ = 0;

@@ -1,6 +1,10 @@
 // What the queues and the controllers of one ControlHandler share.
 #pragma once
 
+#include <map>
+#include <string>
+#include <tuple>
+
 #include "export/due_list.h"
 #include "export/refusal_log.h"
 #include "export/session_table.h"
@@ -32,6 +36,11 @@ struct ControlContext : ControlSetup {
   ControllerIds controller_ids;
   /// The associations to advance, by their admin queues.
   exports::DueList<ConnectionId> due;
+
+  /// A volume's id, a host's NQN and its key's name.
+  using HostOnVolume = std::tuple<std::uint64_t, std::string, std::string>;
+  /// Until when a controller that took over while its host was setting it up is left to finish.
+  std::map<HostOnVolume, TimePoint> early_takeovers;
 };
 
 }  // namespace farblock::target::nvmf
