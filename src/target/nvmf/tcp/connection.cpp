@@ -1,5 +1,7 @@
 #include "target/nvmf/tcp/connection.h"
 
+#include <bit>
+
 #include "fabric/providers/tcp/wire.h"
 #include "target/nvmf/auth/tls_handshake.h"
 
@@ -100,6 +102,7 @@ bool TcpConnection::poll() {
 }
 
 bool TcpConnection::receive() {
+  batch_commands_ = 0;
   std::size_t total_bytes = 0;
   for (int count = 0; count < kReceivesPerPoll && total_bytes < kReceivedBytesPerPoll; ++count) {
     if (receiver_.is_stopped()) return true;
@@ -180,7 +183,10 @@ void TcpConnection::on_capsule(const nvme::Command& command, Bytes data, bool in
   const nvme::tcp::CommandData found = intact ? nvme::tcp::find_data(command, data)
                                               : nvme::tcp::CommandData{nvme::tcp::kDamagedData};
   if (queue_ != nullptr && nvme::is_read_or_write(command)) [[likely]] {
-    return queue_->start(command, found.in_capsule, found.status);
+    queue_->start(command, found.in_capsule, found.status);
+    // The disk starts on the first writes of a batch while we copy the data of the others.
+    if (std::has_single_bit(++batch_commands_)) server().context.submit_to_volumes();
+    return;
   }
   take_other_command(command, found);
 }

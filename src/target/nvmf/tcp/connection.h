@@ -73,6 +73,7 @@ class TcpConnection final : public Connection,
   Transfers transfers_;
   Sender sender_;
   Receiver receiver_;
+  unsigned batch_commands_ = 0;  // The reads and writes that this receive() has brought.
 };
 
 }  // namespace farblock::target::nvmf::tcp
