@@ -188,12 +188,28 @@ TEST_F(NvmeControl, all_queues_of_a_standby_may_write_once_the_active_path_has_e
   const ConnectionId asking = add_queue(admin);
   control.nvme->on_write_wanted(asking);
   pass();
+  pass(2s);
   const ConnectionId late = add_queue(admin, 2);
   for (const auto id : {asking, late}) EXPECT_EQ(write_access.at(id), WriteAccess::kStandby);
   finish_closing(active_queue);
   pass(1s);  // It has neither notices nor keep-alives.
   for (const auto id : {asking, late}) EXPECT_EQ(write_access.at(id), WriteAccess::kGranted);
   EXPECT_TRUE(has_logged("no guard against a late write"));
+}
+
+TEST_F(NvmeControl, a_takeover_lets_the_host_finish_and_shut_down_the_active_path) {
+  add_port(TransportType::kTcp, "127.0.0.1");
+  const ConnectionId active = connect({}, open(2));
+  const ConnectionId active_queue = add_queue(active);
+  control.nvme->on_write_wanted(add_queue(connect({})));
+  pass();
+  pass(1999ms);
+  EXPECT_TRUE(closed.empty());
+  finish_closing(active_queue);
+  EXPECT_FALSE(has_logged("generation 2"));
+  configure(active, kShuttingDown);
+  EXPECT_EQ(controller_status(active), 9U);
+  EXPECT_TRUE(has_logged("for writing, generation 2"));
 }
 
 // A standby whose write has fenced the active path, which has yet to close.
@@ -210,6 +226,7 @@ class NvmeTakeover : public ControlRig {
     queue_ = add_queue(admin_);
     control.nvme->on_write_wanted(queue_);
     pass();
+    pass(2s);
   }
   bool may_write() const { return write_access.at(queue_) == WriteAccess::kGranted; }
 
@@ -256,10 +273,12 @@ TEST_F(NvmeTakeover, another_path_waits_while_the_host_is_still_setting_this_one
   EXPECT_TRUE(may_write() && !closed.contains(queue_));
   send(admin_, kEnableNotices);
   pass(1s);
+  pass(2s);
   EXPECT_TRUE(closed.contains(queue_));
 }
 
 TEST_F(NvmeTakeover, a_host_that_does_not_answer_has_to_reconnect) {
+  send(admin_, kKeepAlive);
   send(admin_, kEnableNotices);
   finish_closing(active_queue_);
   pass(9s);
@@ -279,6 +298,7 @@ TEST_F(NvmeControl, a_shutdown_during_a_takeover_follows_it) {
   const ConnectionId queue = add_queue(admin);
   control.nvme->on_write_wanted(queue);
   pass();
+  pass(2s);
   configure(admin, kShuttingDown);
   finish_closing(queue);
   finish_closing(active_queue);

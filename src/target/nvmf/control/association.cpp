@@ -15,8 +15,13 @@ constexpr Duration kDiscoveryIdleTimeout = std::chrono::minutes(2);
 // not cost the host its claim.
 constexpr int kKeepAliveGraceFactor = 2;
 // Linux moves its I/O to another path before it resets or shuts down a controller, so the takeover
-// comes first. It does not notice a closed admin queue then, and would wait a minute for an answer.
+// can come first. It does not notice a closed admin queue then, and would wait a minute for an
+// answer.
 constexpr Duration kEvictedAdminQueueTime = std::chrono::seconds(15);
+// Linux sends new I/O down another path as soon as it begins to disconnect the active one. If a
+// fence dropped the commands that are still under way there, it would wait 30 s for them. So the
+// host gets this long to end the active path itself.
+constexpr Duration kHandOverTime = std::chrono::seconds(2);
 // The least time that a host gets to answer after a takeover. SPDK's programs may poll their admin
 // queue only once in a second, or for each keep-alive.
 constexpr Duration kMinProbeTimeout = std::chrono::seconds(10);
@@ -151,12 +156,16 @@ void Association::end(const std::string& why) {
 
 void Association::close_io_queues() {
   wants_write_ = false;
+  takeover_by_.reset();
   probed_at_.reset();
   for (const auto& [queue_id, queue] : io_queues_) queue->close();
 }
 
 void Association::advance(TimePoint now) {
-  if (!is_discovery()) advance_session(now);
+  if (!is_discovery()) {
+    advance_session(now);
+    update_active_path();
+  }
   if (took_over_early_ && (ended_ || !session_.is_open() || controller_.has_ana_notices())) {
     took_over_early_ = false;
     context_.early_takeovers.erase(host_on_volume());
@@ -211,6 +220,19 @@ ControlContext::HostOnVolume Association::host_on_volume() const {
   return {volume_id_, admin_.host().names.host_nqn, admin_.host().key_name()};
 }
 
+void Association::update_active_path() {
+  if (shutting_down_) return;
+  if (!ended_ && session_.is_open() && session_.access() == WriteAccess::kGranted &&
+      controller_.is_ready()) {
+    context_.active_paths[host_on_volume()].admin = admin_.id();
+    return;
+  }
+  const auto found = context_.active_paths.find(host_on_volume());
+  if (found == context_.active_paths.end() || found->second.admin != admin_.id()) return;
+  for (const ConnectionId successor : found->second.successors) context_.due.add(successor);
+  context_.active_paths.erase(found);
+}
+
 // At a reset, Linux sends the requests that were still queued, and turns on notices only once they
 // have ended. If that controller is fenced meanwhile, Linux does not notice for 30 s.
 void Association::begin_takeover(TimePoint now) {
@@ -218,6 +240,12 @@ void Association::begin_takeover(TimePoint now) {
   const auto other = context_.early_takeovers.find(host_on_volume());
   if (other != context_.early_takeovers.end() && now < other->second) {
     return context_.due.add(admin_.id(), now + kLookAgainAfter);
+  }
+  if (!takeover_by_) takeover_by_ = now + kHandOverTime;
+  const auto active = context_.active_paths.find(host_on_volume());
+  if (active != context_.active_paths.end() && now < *takeover_by_) {
+    active->second.successors.insert(admin_.id());
+    return context_.due.add(admin_.id(), *takeover_by_);
   }
   took_over_early_ = !controller_.has_ana_notices();
   if (took_over_early_) context_.early_takeovers[host_on_volume()] = now + kMinProbeTimeout;

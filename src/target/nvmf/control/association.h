@@ -54,6 +54,7 @@ class Association final : private Controller::Owner {
   [[nodiscard]] std::uint64_t failed_syncs() const;
   void advance_session(TimePoint now);
   [[nodiscard]] ControlContext::HostOnVolume host_on_volume() const;
+  void update_active_path();
   void begin_takeover(TimePoint now);
   void on_evicted();
   void advance_queues();
@@ -71,8 +72,9 @@ class Association final : private Controller::Owner {
   std::map<std::uint16_t, HostQueue*> io_queues_;  // By queue id, until they have closed.
 
   bool wants_write_ = false;
-  std::optional<TimePoint> probed_at_;  // Set while a takeover waits for the host's answer.
-  bool took_over_early_ = false;        // It has an entry in ControlContext::early_takeovers.
+  std::optional<TimePoint> takeover_by_;  // Set while a takeover waits for the active path to end.
+  std::optional<TimePoint> probed_at_;    // Set while a takeover waits for the host's answer.
+  bool took_over_early_ = false;          // It has an entry in ControlContext::early_takeovers.
   bool resetting_ = false;
   bool shutting_down_ = false;
   std::uint64_t failed_syncs_before_shutdown_ = 0;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 #include <tuple>
 
@@ -41,6 +42,13 @@ struct ControlContext : ControlSetup {
   using HostOnVolume = std::tuple<std::uint64_t, std::string, std::string>;
   /// Until when a controller that took over while its host was setting it up is left to finish.
   std::map<HostOnVolume, TimePoint> early_takeovers;
+
+  /// A host's active controller, until the host has reset it, shut it down or lost it.
+  struct ActivePath {
+    ConnectionId admin;
+    std::set<ConnectionId> successors;  ///< The standbys that wait for that.
+  };
+  std::map<HostOnVolume, ActivePath> active_paths;
 };
 
 }  // namespace farblock::target::nvmf
