@@ -24,9 +24,9 @@ def test_list_shows_every_volume_or_the_one_named(lab, transport):
         *("--listen", LISTEN[transport], "--volume", "b=file:b.img,read-only,block-size=4k"),
         *("--volume", "a=ram:1MiB,shared"),
     )
-    keys = ("name", "size_bytes", "block_size_bytes", "read_only", "shared", "in_ram")
-    a = dict(zip(keys, ("a", MIB, 512, False, True, True)))
-    b = dict(zip(keys, ("b", 2 * MIB, 4096, True, False, False)))
+    keys = ("name", "size_bytes", "block_size_bytes", "read_only", "shared", "in_ram", "nvme")
+    a = dict(zip(keys, ("a", MIB, 512, False, True, True, None)))
+    b = dict(zip(keys, ("b", 2 * MIB, 4096, True, False, False, None)))
     assert lab.json("list", target.address) == {"volumes": [a, b]}
     assert lab.json("list", f"{target.address}/b") == {"volumes": [b]}
     assert lab.run("list", target.address).stdout.splitlines() == [

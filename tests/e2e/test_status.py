@@ -91,7 +91,7 @@ def test_status_shows_who_holds_the_claim_and_what_was_done(lab):
     assert volume == {
         "name": "v", "state": "serving", "error": None, "size_bytes": 16 * MIB,
         "block_size_bytes": 512, "read_only": False, "shared": False, "reconnects": 0,
-        "failed_syncs": 0, "io": io,
+        "failed_syncs": 0, "io": io, "nvme": None,
         "claim": writer | {"generation": 1, "connected": True},
         "sessions": [
             writer | {"transport": "tcp", "state": "attached", "read_only": False, "queues": 1}
