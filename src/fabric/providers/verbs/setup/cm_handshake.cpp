@@ -47,7 +47,10 @@ Result<bool> CmHandshake::on_event(const CmEvent& event, bool connecting) {
       return connecting;
     case RDMA_CM_EVENT_TIMEWAIT_EXIT: return false;
     case RDMA_CM_EVENT_REJECTED:
-      return fail(is_stale_reject(event) ? explain(event) : explain_reject(event.private_data));
+      if (is_stale_reject(event)) return fail(explain(event));
+      if (connecting) return fail(explain_reject(event.private_data));
+      // The peer's kernel sends this if the peer closes before the handshake's last step arrives.
+      return fail(explain(CmEvent{RDMA_CM_EVENT_DISCONNECTED}));
     default: return fail(explain(event));
   }
 }
