@@ -65,6 +65,9 @@ struct DiskOptions {
   /// RDMA settings. If its log callback is empty, `log` is used.
   fabric::DomainOptions fabric{};
   LogCallback log{};
+  /// Read the volume as it was when it was opened, while others go on writing it. Not with
+  /// `writable`. The target keeps the old content of what they write until the disk is closed.
+  bool snapshot = false;
 };
 
 struct DiskInfo {
@@ -200,6 +203,21 @@ struct WriteMark {
   std::array<std::byte, 48> bytes{};
 };
 
+/// A range of a disk that may hold data.
+struct Extent {
+  std::uint64_t offset_bytes = 0;
+  std::uint64_t size_bytes = 0;
+
+  bool operator==(const Extent&) const = default;
+};
+
+/// Describes a disk from the offset that was asked for up to `end_bytes`. All of that outside
+/// `data` reads as zeros.
+struct ExtentMap {
+  std::vector<Extent> data{};  ///< In order, and in whole blocks.
+  std::uint64_t end_bytes = 0;
+};
+
 enum class Written : std::uint8_t { kNo, kYes, kUnknown };
 
 /// Whether any client's write, discard or write-zeroes ran at any time between two marks. If none
@@ -263,6 +281,10 @@ class Disk {
   /// Asks the target for a mark, and waits for up to `io_timeout`. It needs no right to write.
   Result<WriteMark> write_mark();
 
+  /// Says which parts of the range hold data. The answer may cover only a start of it, but never
+  /// nothing: ask again from its `end_bytes`. On `vhost:` and with an older target, all is data.
+  Result<ExtentMap> extents(std::uint64_t offset_bytes, std::uint64_t size_bytes);
+
   /// Opens a queue for up to `depth` requests at once.
   Result<Queue> open_queue(std::uint32_t depth = 128);
 
@@ -294,6 +316,11 @@ struct VolumeInfo {
   bool read_only = false;  ///< For everyone, or for this key.
   bool shared = false;
   bool in_ram = false;
+  /// The space that it takes, with what it shares with clones, if the target knows that.
+  std::optional<std::uint64_t> used_bytes{};
+  bool in_pool = false;
+  bool is_snapshot = false;
+  std::string origin{};  ///< The volume of which it is a snapshot or a clone, or empty.
 };
 
 // These two block, attach nothing, and use only the key, the timeouts, the fabric settings and the

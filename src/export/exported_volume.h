@@ -12,6 +12,7 @@
 
 #include "block/io_stats.h"
 #include "export/state_file.h"
+#include "export/write_gate.h"
 #include "volume/volume.h"
 
 namespace farblock::exports {
@@ -71,6 +72,7 @@ class ExportedVolume {
   const std::shared_ptr<StateFile> state_file;  ///< Null if the volume needs none.
   const VolumeState first_state;
   const std::string state_folder;
+  WriteGate write_gate;
 
  private:
   const RegisterMemory register_memory_;
@@ -87,6 +89,8 @@ struct QueueGrant {
   bool writable = false;
   std::string initiator;                 ///< Escaped for a log.
   std::shared_ptr<FlushLedger> flushes;  ///< For QueueFlushes. Only of a stateless client.
+  /// If set, the queue reads this snapshot in place of the volume. Valid as long as `volume`.
+  volume::Volume* view = nullptr;
 };
 
 }  // namespace farblock::exports

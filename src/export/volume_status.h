@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "block/io_stats.h"
+#include "block/limits.h"
 
 namespace farblock::exports {
 
@@ -20,6 +21,8 @@ struct SessionStatus {
   std::uint32_t queues = 0;
   /// "attaching", "attached", or "ending" while its last I/O is waited for.
   std::string state;
+  bool uses_old_key = false;  ///< Its key's name has a newer key too.
+  bool reads_snapshot = false;
 };
 
 struct ClaimStatus {
@@ -31,7 +34,8 @@ struct ClaimStatus {
 
 struct VolumeStatus {
   std::string name;
-  /// "serving"; "opening", with no size yet; or "reopening" after another target shut this one out.
+  /// "serving"; "stalled" while a request is slow in the storage; "opening", with no size yet; or
+  /// "reopening" after another target shut this one out.
   std::string state;
   std::string cause;  ///< Why it is not serving, if that is known.
   std::uint64_t size_bytes = 0;
@@ -46,6 +50,18 @@ struct VolumeStatus {
   std::uint64_t attaches = 0;
   std::uint64_t reconnects = 0;  ///< Attaches of an initiator that had been attached before.
   std::uint64_t failed_syncs = 0;
+
+  std::uint64_t in_flight = 0;  ///< Requests that have arrived and are not answered yet.
+  Duration oldest_request{};    ///< The age of the oldest of them.
+  block::Limits limits;
+  std::uint64_t delayed = 0;  ///< Requests that have had to wait for the limits.
+
+  // As last measured, if they are known.
+  std::optional<std::uint64_t> used_bytes;
+  std::optional<std::uint64_t> free_bytes;
+
+  bool in_pool = false;
+  bool is_open = true;  ///< A pool's volume is open only while it is used.
 };
 
 }  // namespace farblock::exports

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,11 +22,29 @@ struct NamedVolume {
   /// told to try again until it is added.
   std::shared_ptr<volume::Volume> volume;
   std::string why_not_open;  ///< Optional, for those clients. Adding null again replaces it.
+  block::Limits limits;
 };
 
 struct WorkerStatus {
   unsigned queues = 0;
   os::PollCounts polls;
+};
+
+struct PoolStatus {
+  /// A command that is running.
+  struct Job {
+    std::string command;  ///< "create", "snapshot" or "delete".
+    std::string volume;
+    std::string source;
+    std::uint64_t done_bytes = 0;
+    std::uint64_t total_bytes = 0;
+  };
+
+  std::string name;   ///< Such as "dir:/srv/volumes".
+  std::string cause;  ///< If it is not empty, why the pool cannot be read.
+  std::optional<std::uint64_t> used_bytes;
+  std::optional<std::uint64_t> free_bytes;
+  std::vector<Job> jobs;
 };
 
 struct Status {
@@ -34,6 +53,7 @@ struct Status {
   std::uint64_t connections = 0;  ///< Control connections and queues, at present.
   /// By Errc: connections and control steps that were refused since the start.
   std::array<std::uint64_t, block::kErrorCauses> refusals{};
+  std::optional<PoolStatus> pool;
 };
 
 /// Thread: any. Every call blocks; those that change something take turns, and one that fails

@@ -32,4 +32,8 @@ Result<> check_growth(const Info& info, std::uint64_t present_bytes, std::uint64
   return {};
 }
 
+Result<block::ExtentMap> Volume::extents(block::Extent range, std::size_t /*max_extents*/) {
+  return block::ExtentMap{{range}, range.offset_bytes + range.length_bytes};
+}
+
 }  // namespace farblock::volume

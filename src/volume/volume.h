@@ -14,6 +14,7 @@
 #include <span>
 #include <string>
 
+#include "block/extents.h"
 #include "block/op.h"
 #include "farblock/result.h"
 #include "os/intrusive_list.h"
@@ -134,6 +135,27 @@ class Volume {
   /// For a read-only local file or device, a number that changes when another process writes the
   /// storage. For other volumes, 0. Never blocks.
   [[nodiscard]] virtual std::uint64_t outside_changes() const { return 0; }
+
+  /// Describes a start of the range that is not empty, with `max_extents` at most. The range is
+  /// whole blocks of the volume. It takes in every write that has completed. Blocks. By default all
+  /// is data.
+  virtual Result<block::ExtentMap> extents(block::Extent range, std::size_t max_extents);
+
+  /// The space that it takes, with what it shares with clones, if that is cheap to find. Blocks.
+  [[nodiscard]] virtual std::optional<std::uint64_t> used_bytes() { return std::nullopt; }
+
+  /// What its storage has left for it, if that is known. Blocks.
+  [[nodiscard]] virtual std::optional<std::uint64_t> free_bytes() { return std::nullopt; }
+
+  /// Names its storage for an operator, such as "/srv/vm.img". Never blocks.
+  [[nodiscard]] virtual std::string storage_name() const { return "its storage"; }
+
+  /// The regular file that holds it, to reflink from and to find its filesystem. Or -1.
+  [[nodiscard]] virtual int regular_file() const { return -1; }
+
+  /// A read-only volume that shows this moment, if the storage has snapshots of its own, and
+  /// otherwise null. The snapshot ends with the result, which must not outlive this volume. Blocks.
+  virtual Result<std::shared_ptr<Volume>> open_temporary_snapshot() { return nullptr; }
 
   /// IoChannel::start() calls this with a request that it has checked. It must not block, and must
   /// hand the request to its `channel`'s complete() or post_completion() once, now or later.

@@ -35,6 +35,11 @@ std::string name_of(Step step) {
     case Step::kResize: return "resize";
     case Step::kGrown: return "size notice";
     case Step::kMark: return "mark";
+    case Step::kExtents: return "extents";
+    case Step::kCreate: return "create";
+    case Step::kSnapshot: return "snapshot";
+    case Step::kDelete: return "delete";
+    case Step::kProgress: return "progress notice";
   }
   return fmt::format("step {}", static_cast<unsigned>(step));
 }

@@ -16,6 +16,11 @@ inline constexpr std::uint16_t kVersion = 1;
 inline constexpr std::size_t kMaxNameBytes = 255;
 inline constexpr std::size_t kMaxControlBytes = 4096;
 
+// In a target's Hello. history.h has the first feature.
+inline constexpr std::uint64_t kFeatureExtents = 2;  ///< It has Step::kExtents.
+inline constexpr std::uint64_t kFeatureViews = 4;    ///< It knows Attach::kSnapshot.
+inline constexpr std::uint64_t kFeaturePools = 8;    ///< It knows the steps of pool.h.
+
 enum class Role : std::uint16_t { kControl = 1, kQueue = 2 };
 
 /// The private data of every connection, in both directions. Later versions may append to it.
@@ -48,9 +53,17 @@ enum class Step : std::uint16_t {
   kGrown = 7,
   /// Allowed after a query, even during another step. history.h has both bodies.
   kMark = 8,
+  /// Allowed during a session, even during another step. extents.h has both bodies.
+  kExtents = 9,
+  // These three need no query. pool.h has their bodies.
+  kCreate = 10,
+  kSnapshot = 11,
+  kDelete = 12,
+  /// Not a reply: the target's notice that one of those three is still running, with sequence 0.
+  kProgress = 13,
 };
 
-/// Such as "attach", or "step 9" for one that this version does not know.
+/// Such as "attach", or "step 99" for one that this version does not know.
 std::string name_of(Step step);
 
 /// A control message's header. Its payload is a body, then a text.
@@ -89,7 +102,8 @@ Result<> check(const VolumeDescriptor& volume);
 struct Attach {
   static constexpr std::uint32_t kWrite = 1;
   static constexpr std::uint32_t kForce = 2;
-  static constexpr std::uint32_t kAgain = 4;  ///< This instance has been attached before.
+  static constexpr std::uint32_t kAgain = 4;     ///< This instance has been attached before.
+  static constexpr std::uint32_t kSnapshot = 8;  ///< The session reads one moment of the volume.
 
   Le64 instance;    ///< Random; tells apart initiators of one name.
   Le64 generation;  ///< Of the claim to resume; 0 asks for a new one.

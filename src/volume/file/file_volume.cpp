@@ -43,6 +43,7 @@ class FileVolume final : public UringVolume {
       : file_(std::move(file)),
         mapped_(file_.in_memory() ? MappedFile::create(file_.fd(), size_bytes_) : nullptr),
         watch_(file_, mapped_.get(), path, std::move(resolved), sink),
+        path_(path),
         failures_(std::move(path), std::move(sink)),
         syncer_(pool, BlockingExecutor::kBatched, [this](RequestList all) { sync_for(all); }),
         parallel_(pool, BlockingExecutor::kParallel,
@@ -59,6 +60,9 @@ class FileVolume final : public UringVolume {
   [[nodiscard]] std::uint64_t size_bytes() const override { return size_bytes_; }
 
   [[nodiscard]] DirectAccess direct_access() override { return {.mapped_file = mapped_.get()}; }
+
+  [[nodiscard]] std::string storage_name() const override { return path_; }
+  [[nodiscard]] int regular_file() const override { return file_.is_device() ? -1 : file_.fd(); }
 
   void set_in_use(bool in_use) override { watch_.set_in_use(in_use); }
   [[nodiscard]] std::optional<Damage> damage() const override { return watch_.damage(); }
@@ -211,6 +215,7 @@ class FileVolume final : public UringVolume {
   std::atomic<std::uint64_t> failed_syncs_{0};
   const std::unique_ptr<MappedFile> mapped_;
   FileWatch watch_;
+  const std::string path_;
   FailureLog failures_;
   std::mutex growth_mutex_;
   std::mutex sync_mutex_;

@@ -5,8 +5,9 @@
 
 namespace farblock::volume {
 
-/// Passes every call on to the volume below, except direct_access(), so that execute() sees all
-/// I/O. A layer that needs a request's result starts a request of its own on lower().
+/// Passes every call on to the volume below, except those that give another way to its bytes, so
+/// that execute() sees all I/O. A layer that needs a request's result starts a request of its own
+/// on lower().
 class Layer : public Volume {
  public:
   explicit Layer(std::shared_ptr<Volume> lower) : lower_(std::move(lower)) {}
@@ -23,6 +24,12 @@ class Layer : public Volume {
   void set_in_use(bool in_use) override { lower_->set_in_use(in_use); }
   [[nodiscard]] std::optional<Damage> damage() const override { return lower_->damage(); }
   [[nodiscard]] std::uint64_t outside_changes() const override { return lower_->outside_changes(); }
+  Result<block::ExtentMap> extents(block::Extent range, std::size_t max_extents) override {
+    return lower_->extents(range, max_extents);
+  }
+  [[nodiscard]] std::optional<std::uint64_t> used_bytes() override { return lower_->used_bytes(); }
+  [[nodiscard]] std::optional<std::uint64_t> free_bytes() override { return lower_->free_bytes(); }
+  [[nodiscard]] std::string storage_name() const override { return lower_->storage_name(); }
   void execute(Request& request) override {
     request.volume = lower_.get();
     lower_->execute(request);

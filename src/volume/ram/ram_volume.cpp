@@ -44,6 +44,8 @@ class RamVolume final : public Volume {
   [[nodiscard]] DirectAccess direct_access() override { return {.memory = memory_->bytes()}; }
   [[nodiscard]] std::uint64_t size_bytes() const override { return memory_->bytes().size(); }
 
+  [[nodiscard]] std::string storage_name() const override { return "RAM"; }
+
   Result<> grow(std::uint64_t wanted_bytes) override {
     const std::lock_guard lock(pages_mutex_);
     FARBLOCK_TRY(check_growth(info_, size_bytes(), wanted_bytes));

@@ -90,7 +90,7 @@ struct RbdPlugin {
   /// Sets `connected` once a monitor has answered.
   Result<std::unique_ptr<RbdImage>> (*open)(const Spec& spec, std::atomic<bool>& connected);
 };
-inline constexpr const char* kRbdPluginSymbol = "farblock_rbd_v2";
+inline constexpr const char* kRbdPluginSymbol = "farblock_rbd_v3";
 
 /// Loads the plug-in, and blocks no longer than the spec's timeout. Releasing the image never
 /// blocks: it is closed in the background, and then `closed` is called.

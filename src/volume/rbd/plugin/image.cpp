@@ -262,6 +262,6 @@ Result<std::unique_ptr<RbdImage>> open_for_volume(const Spec& spec, std::atomic<
 
 }  // namespace
 
-extern "C" const RbdPlugin farblock_rbd_v2 = {open_for_volume};
+extern "C" const RbdPlugin farblock_rbd_v3 = {open_for_volume};
 
 }  // namespace farblock::volume::rbd
