@@ -88,6 +88,12 @@ std::vector<const ExportedVolume*> ExportTable::served() const {
   return all;
 }
 
+SpaceMeters ExportTable::space_meters() const {
+  SpaceMeters meters;
+  for (const auto& [id, state] : states_) meters.push_back(state.exported->space);
+  return meters;
+}
+
 std::vector<std::string> ExportTable::opening() const {
   std::vector<std::string> all;
   for (const auto& [name, entry] : names_) {

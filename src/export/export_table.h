@@ -37,6 +37,8 @@ class ExportTable {
 
   /// The open volumes, sorted by name. They are valid until the next SessionTable::advance().
   [[nodiscard]] std::vector<const ExportedVolume*> served() const;
+  /// Those of served(), for measure_space().
+  [[nodiscard]] SpaceMeters space_meters() const;
   /// The names that are only announced.
   [[nodiscard]] std::vector<std::string> opening() const;
   /// Rises when served(), opening() or `acl` changes.

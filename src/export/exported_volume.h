@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "block/io_stats.h"
+#include "export/space_meter.h"
 #include "export/state_file.h"
 #include "export/write_gate.h"
 #include "volume/volume.h"
@@ -52,6 +53,7 @@ class ExportedVolume {
   /// Blocks.
   static Result<std::shared_ptr<ExportedVolume>> create(Setup setup);
   ExportedVolume(Setup setup, std::shared_ptr<StateFile> file);
+  ~ExportedVolume() { space->stop(); }
 
   [[nodiscard]] const SizeSnapshot& size() const { return *size_.load(std::memory_order_acquire); }
   /// Takes a new snapshot if the volume has grown. Blocks, and can fail, only for a RAM volume.
@@ -72,6 +74,7 @@ class ExportedVolume {
   const std::shared_ptr<StateFile> state_file;  ///< Null if the volume needs none.
   const VolumeState first_state;
   const std::string state_folder;
+  const std::shared_ptr<SpaceMeter> space = std::make_shared<SpaceMeter>(*volume);
   WriteGate write_gate;
 
  private:

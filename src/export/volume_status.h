@@ -8,6 +8,7 @@
 
 #include "block/io_stats.h"
 #include "block/limits.h"
+#include "export/session.h"
 
 namespace farblock::exports {
 
@@ -23,6 +24,7 @@ struct SessionStatus {
   std::string state;
   bool uses_old_key = false;  ///< Its key's name has a newer key too.
   bool reads_snapshot = false;
+  std::optional<ConnectionId> connection;
 };
 
 struct ClaimStatus {

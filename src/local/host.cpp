@@ -50,6 +50,7 @@ class RunningHost final : public Host {
   }
 
   target::Status status() override {
+    control_thread_->measure_space();
     target::Status status;
     control_thread_->call(
         [&](target::ControlPlane& control) { status.volumes = control.volumes.status(); });

@@ -1,7 +1,5 @@
 find_package(nlohmann_json 3.11 REQUIRED)
 farblock_layer(service USES target bridge LIBRARIES nlohmann_json::nlohmann_json)
-# It holds a large header-only library and is on no I/O path.
-set_source_files_properties(json.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 find_package(tomlplusplus 3.3 REQUIRED)
 pkg_check_modules(systemd REQUIRED IMPORTED_TARGET libsystemd)

@@ -5,6 +5,19 @@
 
 namespace farblock::service {
 
+namespace {
+
+// NOLINTNEXTLINE(misc-no-recursion): `levels` bounds it.
+bool is_deeper(const nlohmann::ordered_json& value, int levels) {
+  if (!value.is_structured()) return false;
+  for (const auto& member : value) {
+    if (levels == 0 || is_deeper(member, levels - 1)) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
 struct Json::Value {
   nlohmann::ordered_json json;
 };
@@ -46,15 +59,11 @@ std::string Json::dump(int indent) const {
 }
 
 std::optional<Json> Json::parse(std::string_view text) {
-  constexpr int kMaxDepth = 16;  // Copying and printing recurse.
-  bool too_deep = false;
-  const auto keep = [&](int depth, auto /*event*/, auto& /*value*/) {
-    too_deep = too_deep || depth > kMaxDepth;
-    return !too_deep;
-  };
+  constexpr int kMaxDepth = 16;  // Copying and printing recurse. Parsing does not.
   Json made;
-  made.value_->json = nlohmann::ordered_json::parse(text, keep, false);
-  if (too_deep || made.value_->json.is_discarded()) return std::nullopt;
+  made.value_->json = nlohmann::ordered_json::parse(text, nullptr, false);
+  if (made.value_->json.is_discarded() || is_deeper(made.value_->json, kMaxDepth))
+    return std::nullopt;
   return made;
 }
 

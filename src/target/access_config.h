@@ -21,6 +21,13 @@ struct NvmeAccess {
   bool operator==(const NvmeAccess&) const = default;
 };
 
+/// One of several keys of one name.
+struct RotatingKey {
+  NamedKey named;
+  std::string file;
+  bool is_old = false;  ///< It is not the newest of them.
+};
+
 struct AccessConfig {
   /// If it is empty, no key is asked for. During a rotation, one name has several keys.
   std::vector<NamedKey> keys;
@@ -29,6 +36,7 @@ struct AccessConfig {
   /// It also allows UCX's TCP ports, which no key protects.
   bool insecure = false;
   std::map<std::string, NvmeAccess> nvme;  ///< By the volume's name, for those that set any of it.
+  std::vector<RotatingKey> rotating_keys;  ///< Only for the status.
 
   /// Whether a peer that proved `key`, which was named `key_name` then, would be admitted now.
   [[nodiscard]] bool admits(const std::optional<Key>& key, const std::string& key_name) const;

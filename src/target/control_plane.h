@@ -35,6 +35,7 @@ struct ControlPlane {
   exports::RefusalLog refusals;
   native::ControlHandler handler;
   std::unique_ptr<nvmf::Control> nvme;  ///< Null without an NVMe listener.
+  std::vector<RotatingKey> rotating_keys;
 
  private:
   Effects& effects_;

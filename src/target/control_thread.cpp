@@ -35,6 +35,12 @@ void ControlThread::call(const std::function<void(ControlPlane&)>& event) {
   });
 }
 
+void ControlThread::measure_space() {
+  exports::SpaceMeters meters;
+  call([&](ControlPlane& control) { meters = control.volumes.space_meters(); });
+  exports::measure_space(std::move(meters));
+}
+
 std::future<void> ControlThread::stop() {
   std::future<void> idle;
   call([&](ControlPlane& control) {

@@ -37,6 +37,9 @@ class ControlThread final : private ControlPlane::Effects, private os::Poller {
   /// The function may outlive this object, and then does nothing.
   [[nodiscard]] const PostEvent& event_poster() const { return post_event_; }
 
+  /// Brings the open volumes' used and free space up to date; see exports::measure_space().
+  void measure_space();
+
   /// See SessionTable::stop(). The future is ready once the tables are idle. Call it only once.
   std::future<void> stop();
 

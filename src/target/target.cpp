@@ -11,6 +11,7 @@
 #include "os/thread/worker_count.h"
 #include "target/control_thread.h"
 #include "target/domain_regions.h"
+#include "target/key_rotation.h"
 #include "target/local_users.h"
 #include "target/nvmf/usable_address.h"
 #include "target/served_volumes.h"
@@ -128,6 +129,7 @@ class RunningTarget final : public Target {
     }
     // The control plane goes first: it checks each connection's key, and must know a new one.
     control_thread_->call([&](ControlPlane& control) {
+      control.rotating_keys = access.rotating_keys;
       control.handler.set_keys(access.keys);
       control.sessions.set_acl(access.acl());
       if (control.nvme) control.nvme->set_access(access);
@@ -140,9 +142,12 @@ class RunningTarget final : public Target {
     refreshed.reserve(workers_.size());
     for (const auto& worker : workers_) refreshed.push_back(worker->refresh_status());
     const TimePoint deadline = os::now() + kWaitForCounts;
+    control_thread_->measure_space();
     Status status;
-    control_thread_->call(
-        [&](ControlPlane& control) { status.volumes = control.volumes.status(); });
+    control_thread_->call([&](ControlPlane& control) {
+      status.volumes = control.volumes.status();
+      add_key_users(control, status);
+    });
     limiter_.add_to(status);
     for (const std::future<void>& each : refreshed) each.wait_until(deadline);
     for (const auto& worker : workers_) status.workers.push_back(worker->status());

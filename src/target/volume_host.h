@@ -47,6 +47,20 @@ struct PoolStatus {
   std::vector<Job> jobs;
 };
 
+/// One of several keys of one name.
+struct KeyStatus {
+  struct User {
+    std::string initiator;
+    std::string peer;
+    std::string volume;
+  };
+
+  std::string name;
+  std::string file;
+  bool is_old = false;
+  std::vector<User> users;  ///< One for each session.
+};
+
 struct Status {
   std::vector<exports::VolumeStatus> volumes;  ///< By name.
   std::vector<WorkerStatus> workers;
@@ -54,6 +68,7 @@ struct Status {
   /// By Errc: connections and control steps that were refused since the start.
   std::array<std::uint64_t, block::kErrorCauses> refusals{};
   std::optional<PoolStatus> pool;
+  std::vector<KeyStatus> rotating_keys;
 };
 
 /// Thread: any. Every call blocks; those that change something take turns, and one that fails

@@ -1,144 +1,51 @@
 // `farblock status`.
+#include <algorithm>
+#include <filesystem>
 #include <vector>
 
 #include "cli/commands.h"
 #include "cli/daemon/found_daemons.h"
+#include "cli/daemon/status_text.h"
 #include "cli/output.h"
 #include "initiator/address.h"
 #include "os/text/lists.h"
-#include "os/text/units.h"
 #include "service/admin/admin_client.h"
-#include "service/log/log_text.h"
-#include "service/nvme_offer.h"
 
 namespace farblock::cli {
 namespace {
 
 struct StatusFlags {
+  std::string volume;
   bool json = false;
   std::chrono::milliseconds timeout = std::chrono::seconds(5);
 };
 
-// Whatever a daemon sends, a line stays one line.
-void print_heading(std::string_view text) { print_out("{}\n", service::one_line(text)); }
-
-void print_field(std::string_view name, std::string_view text) {
-  if (!text.empty()) print_heading(fmt::format("    {:<9} {}", name, text));
-}
-
-std::string counted(const Json& number, std::string_view noun) {
-  return fmt::format("{} {}{}", number.count(), noun, number.count() == 1 ? "" : "s");
-}
-
-// Returns "" for a member that is null.
-std::string clause(std::string_view before, const Json& member) {
-  return member.is_null() ? "" : fmt::format("{}{}", before, member.text());
-}
-
-std::string age_text(std::uint64_t seconds) {
-  if (seconds < 120) return fmt::format("{} s", seconds);
-  if (seconds < 2 * 3600) return fmt::format("{} min", seconds / 60);
-  if (seconds < 48 * 3600) return fmt::format("{} h", seconds / 3600);
-  return fmt::format("{} days", seconds / (24 * 3600));
-}
-
-std::string causes_text(const Json& causes) {
-  const auto part = [&](const auto& name) {
-    return fmt::format("{} {}", causes[name].count(), name);
-  };
-  return join(texts_of(causes.names(), part), ", ");
-}
-
-void print_traffic(const Json& entry) {
-  const Json io = entry["io"];
-  print_field("now", fmt::format("{} operations/s, {}/s", io["iops"].count(),
-                                 format_size(io["bytes_per_second"].count())));
-  if (const Json latency = io["latency_us"]; !latency.is_null()) {
-    print_field("latency",
-                fmt::format("mean {:.1f}  p50 {:.1f}  p99 {:.1f} us", latency["mean"].number(),
-                            latency["p50"].number(), latency["p99"].number()));
-  }
-  print_field(
-      "in all",
-      fmt::format("{}, {} read, {} written, {}", counted(io["operations"], "operation"),
-                  format_size(io["read_bytes"].count()), format_size(io["written_bytes"].count()),
-                  counted(entry["reconnects"], "reconnect")));
-  print_field("errors", causes_text(io["errors"]));
-}
-
-std::string options_text(const Json& volume) {
-  return fmt::format("{}{}", volume["read_only"].is_true() ? ", read-only" : "",
-                     volume["shared"].is_true() ? ", shared" : "");
-}
-
-void print_failed_syncs(const Json& volume) {
-  if (volume["failed_syncs"].count() == 0) return;
-  print_field("errors", counted(volume["failed_syncs"], "failed sync"));
-}
-
-void print_volume(const Json& volume) {
-  const std::string state = volume["state"].text();
-  print_heading(fmt::format("  volume {}: {}, {}{}", volume["name"].text(), state,
-                            format_size(volume["size_bytes"].count()), options_text(volume)));
-  print_field("cause", volume["error"].text());
-  for (const Json& command : volume["nvme"]["connect"].items()) print_field("nvme", command.text());
-  if (volume["nvme"]["needs_secrets"].is_true()) print_field("secrets", service::kSecretsHint);
-  if (const Json claim = volume["claim"]; !claim.is_null()) {
-    print_field("claim", fmt::format("{}{}, generation {}{}", claim["initiator"].text(),
-                                     clause(", key ", claim["key"]), claim["generation"].count(),
-                                     claim["connected"].is_true() ? "" : ", not connected"));
-  }
-  for (const Json& session : volume["sessions"].items()) {
-    print_field("session",
-                fmt::format("{}{}: {}, {}, {}, from {}", session["initiator"].text(),
-                            clause(", key ", session["key"]), session["state"].text(),
-                            session["read_only"].is_true() ? "reads" : "writes",
-                            counted(session["queues"], "queue"), session["peer"].text()));
-  }
-  print_traffic(volume);
-  print_failed_syncs(volume);
-}
-
-void print_disk(const Json& disk) {
-  const std::uint64_t size_bytes = disk["size_bytes"].count();
-  print_heading(fmt::format("  disk {}: {}{}", disk["socket"].text(), disk["state"].text(),
-                            size_bytes == 0 ? "" : ", " + format_size(size_bytes)));
-  print_field("cause", disk["error"].text());
-  const std::string in_use = disk["address_in_use"].text();
-  for (const Json& address : disk["addresses"].items()) {
-    // The list has the addresses as they were given, perhaps without the default port.
+// A bridge's disk is meant by its socket, or by the name of its volume.
+bool is_disk_of(const Json& disk, const std::string& name) {
+  const std::filesystem::path socket = disk["socket"].text();
+  if (socket == name || socket.filename() == name) return true;
+  return std::ranges::any_of(disk["addresses"].items(), [&](const Json& address) {
     const auto parsed = initiator::DiskAddress::parse(address.text());
-    const bool is_in_use = (parsed ? parsed->to_string() : address.text()) == in_use;
-    print_field("address", address.text() + (is_in_use ? ", in use" : ""));
-  }
-  const Json volume = disk["volume"];
-  if (!volume.is_null()) {
-    // The disk's cause usually ends with the volume's.
-    const bool is_told = disk["error"].text().ends_with(volume["error"].text());
-    print_field("volume", volume["state"].text() + options_text(volume) +
-                              (is_told ? "" : clause(": ", volume["error"])));
-  }
-  print_field("client", disk["client"].text());
-  print_field("memory", disk["guest_memory"].text());
-  if (disk["holds_claim"].is_true()) print_field("claim", "held, as " + disk["initiator"].text());
-  print_traffic(disk);
-  print_failed_syncs(volume);
+    return parsed && parsed->volume == name;
+  });
 }
 
-void print_daemon(const Json& daemon) {
-  const std::string title = fmt::format("{} {}", daemon["kind"].text(), daemon["pid"].count());
-  if (!daemon["error"].is_null()) return print_heading(title + clause(": ", daemon["error"]));
-  print_heading(fmt::format("{}: version {}, up {}{}", title, daemon["version"].text(),
-                            age_text(daemon["uptime_seconds"].count()),
-                            clause(", from ", daemon["config_file"])));
-  if (const std::string refusals = causes_text(daemon["refusals"]); !refusals.empty()) {
-    print_heading("  refused: " + refusals);
+// Returns false if the daemon has nothing of that name.
+bool narrow(Json& daemon, const std::string& name) {
+  const bool is_bridge = !daemon["disks"].is_null();
+  const char* const list = is_bridge ? "disks" : "volumes";
+  Json kept = Json::array();
+  for (const Json& entry : daemon[list].items()) {
+    if (is_bridge ? is_disk_of(entry, name) : entry["name"].text() == name) kept.push(entry);
   }
-  for (const Json& volume : daemon["volumes"].items()) print_volume(volume);
-  for (const Json& disk : daemon["disks"].items()) print_disk(disk);
+  daemon.set(list, kept);
+  return !kept.items().empty();
 }
 
 Result<> show_status(const StatusFlags& flags) {
+  // A name has no slash, but users paste addresses.
+  const auto address = initiator::DiskAddress::parse(flags.volume);
+  const std::string name = address && !address->volume.empty() ? address->volume : flags.volume;
   const service::FoundDaemons found = service::find_daemons();
   const auto answers =
       service::query_daemons(found.sockets, service::kStatusRequest, flags.timeout);
@@ -147,7 +54,8 @@ Result<> show_status(const StatusFlags& flags) {
   for (std::size_t i = 0; i < answers.size(); ++i) {
     const service::AdminSocket& daemon = found.sockets[i];
     if (answers[i]) {
-      daemons.push(*answers[i]);
+      Json answer = *answers[i];
+      if (name.empty() || narrow(answer, name)) daemons.push(answer);
     } else if (answers[i].error().code != Errc::kRefused) {
       daemons.push(Json::object(
           {{"kind", daemon.kind}, {"pid", daemon.pid}, {"error", answers[i].error().message}}));
@@ -155,14 +63,21 @@ Result<> show_status(const StatusFlags& flags) {
     }
   }
 
+  const std::vector<Json> all = daemons.items();
+  if (all.empty() && !name.empty()) {
+    return fail(Errc::kNotFound,
+                "no daemon of yours on this machine has a volume or disk '{}'; `farblock status` "
+                "shows them all{}",
+                printable(name), unreadable_folders_hint(found));
+  }
   if (flags.json) {
     Json::object({{"daemons", daemons}}).print();
-  } else if (const std::vector<Json> all = daemons.items(); all.empty()) {
+  } else if (all.empty()) {
     print_out("no daemon of yours is running{}\n", unreadable_folders_hint(found));
   } else {
     for (const Json& daemon : all) {
       if (&daemon != all.data()) print_out("\n");
-      print_daemon(daemon);
+      print_daemon(daemon, !name.empty());
     }
   }
   if (silent.empty()) return {};
@@ -174,6 +89,7 @@ Result<> show_status(const StatusFlags& flags) {
 void add_status(Command& program) {
   Command& command = program.subcommand("status", "Show what your targets and bridges are doing");
   auto& flags = command.keep<StatusFlags>();
+  command.argument("VOLUME", flags.volume, "Show only this volume, or the disk with this socket");
   command.toggle("json", flags.json, "Print JSON");
   command.seconds("timeout", flags.timeout, "How long to wait for the daemons (5)");
   command.footer = "Rates are measured over half a second. Root also sees the system's daemons.";

@@ -12,6 +12,8 @@ namespace {
 
 Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
+Json count_or_null(std::optional<std::uint64_t> count) { return count ? Json(*count) : Json(); }
+
 double to_tenths(double value) { return std::round(value * 10) / 10; }
 
 std::uint64_t operations_of(const block::IoCounts& io) {
@@ -105,7 +107,57 @@ Json sessions_json(const std::vector<exports::SessionStatus>& sessions) {
                            {"transport", session.transport},
                            {"state", session.state},
                            {"read_only", !session.writable},
-                           {"queues", session.queues}}));
+                           {"queues", session.queues},
+                           {"uses_old_key", session.uses_old_key},
+                           {"reads_snapshot", session.reads_snapshot}}));
+  }
+  return all;
+}
+
+Json limits_json(const block::Limits& limits) {
+  if (limits == block::Limits{}) return {};
+  const auto limit = [](std::uint64_t value) { return value == 0 ? Json() : Json(value); };
+  return Json::object(
+      {{"iops", limit(limits.iops)}, {"bytes_per_second", limit(limits.bytes_per_second)}});
+}
+
+// Adds what a target's volume and a local disk's have alike.
+Json with_space_and_load(Json entry, const exports::VolumeStatus& volume) {
+  return entry.set("used_bytes", count_or_null(volume.used_bytes))
+      .set("free_bytes", count_or_null(volume.free_bytes))
+      .set("in_flight", volume.in_flight)
+      .set("oldest_request_seconds", std::round(in_seconds(volume.oldest_request) * 1000) / 1000)
+      .set("limits", limits_json(volume.limits))
+      .set("delayed_requests", volume.delayed);
+}
+
+Json pool_json(const std::optional<target::PoolStatus>& pool) {
+  if (!pool) return {};
+  Json jobs = Json::array();
+  for (const target::PoolStatus::Job& job : pool->jobs) {
+    jobs.push(Json::object({{"command", job.command},
+                            {"volume", job.volume},
+                            {"source", text_or_null(job.source)},
+                            {"done_bytes", job.done_bytes},
+                            {"total_bytes", job.total_bytes}}));
+  }
+  return Json::object({{"name", pool->name},
+                       {"error", text_or_null(pool->cause)},
+                       {"used_bytes", count_or_null(pool->used_bytes)},
+                       {"free_bytes", count_or_null(pool->free_bytes)},
+                       {"jobs", jobs}});
+}
+
+Json keys_json(const std::vector<target::KeyStatus>& keys) {
+  Json all = Json::array();
+  for (const target::KeyStatus& key : keys) {
+    Json users = Json::array();
+    for (const target::KeyStatus::User& user : key.users) {
+      users.push(Json::object(
+          {{"initiator", user.initiator}, {"peer", user.peer}, {"volume", user.volume}}));
+    }
+    all.push(Json::object(
+        {{"name", key.name}, {"file", key.file}, {"old", key.is_old}, {"users", users}}));
   }
   return all;
 }
@@ -115,21 +167,27 @@ void add_target(Json& entry, const target::Status& before, const target::Status&
   auto earlier = counts_by_name(before.volumes, &exports::VolumeStatus::name);
   Json volumes = Json::array();
   for (const exports::VolumeStatus& volume : now.volumes) {
-    volumes.push(Json::object({{"name", volume.name},
-                               {"state", volume.state},
-                               {"error", text_or_null(volume.cause)},
-                               {"size_bytes", volume.size_bytes},
-                               {"block_size_bytes", volume.block_size_bytes},
-                               {"read_only", volume.read_only},
-                               {"shared", volume.shared},
-                               {"nvme", nvme.offer_of(volume.name).json()},
-                               {"claim", claim_json(volume.claim)},
-                               {"sessions", sessions_json(volume.sessions)},
-                               {"reconnects", volume.reconnects},
-                               {"failed_syncs", volume.failed_syncs},
-                               {"io", io_json(earlier[volume.name], volume.io, between)}}));
+    const Json one = Json::object({{"name", volume.name},
+                                   {"state", volume.state},
+                                   {"error", text_or_null(volume.cause)},
+                                   {"size_bytes", volume.size_bytes},
+                                   {"block_size_bytes", volume.block_size_bytes},
+                                   {"read_only", volume.read_only},
+                                   {"shared", volume.shared},
+                                   {"nvme", nvme.offer_of(volume.name).json()},
+                                   {"claim", claim_json(volume.claim)},
+                                   {"sessions", sessions_json(volume.sessions)},
+                                   {"reconnects", volume.reconnects},
+                                   {"failed_syncs", volume.failed_syncs},
+                                   {"io", io_json(earlier[volume.name], volume.io, between)},
+                                   {"in_pool", volume.in_pool},
+                                   {"open", volume.is_open}});
+    volumes.push(with_space_and_load(one, volume));
   }
-  entry.set("refusals", causes_json(now.refusals)).set("volumes", volumes);
+  entry.set("refusals", causes_json(now.refusals))
+      .set("pool", pool_json(now.pool))
+      .set("rotating_keys", keys_json(now.rotating_keys))
+      .set("volumes", volumes);
 }
 
 // Leaves out what the disk shows itself.
@@ -137,13 +195,14 @@ Json local_volume_json(const BridgeStatus& status, const std::string& socket) {
   const auto found = status.volumes.find(socket);
   if (found == status.volumes.end()) return {};
   const exports::VolumeStatus& volume = found->second;
-  return Json::object({{"state", volume.state},
-                       {"error", text_or_null(volume.cause)},
-                       {"block_size_bytes", volume.block_size_bytes},
-                       {"read_only", volume.read_only},
-                       {"shared", volume.shared},
-                       {"claim", claim_json(volume.claim)},
-                       {"failed_syncs", volume.failed_syncs}});
+  const Json entry = Json::object({{"state", volume.state},
+                                   {"error", text_or_null(volume.cause)},
+                                   {"block_size_bytes", volume.block_size_bytes},
+                                   {"read_only", volume.read_only},
+                                   {"shared", volume.shared},
+                                   {"claim", claim_json(volume.claim)},
+                                   {"failed_syncs", volume.failed_syncs}});
+  return with_space_and_load(entry, volume);
 }
 
 void add_bridge(Json& entry, const BridgeStatus& before, const BridgeStatus& now,

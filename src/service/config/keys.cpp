@@ -44,7 +44,7 @@ Result<Key> load_key(const Value& value, const std::string& written) {
 
 Result<Key> read_key(const Value& value) { return load_key(value, value.text()); }
 
-Result<NamedKey> read_named_key(const Value& value) {
+Result<KeyFile> read_named_key(const Value& value) {
   const std::string text = value.text();
   const std::size_t equals = text.find('=');
   const bool named = equals < text.find('/');
@@ -59,7 +59,23 @@ Result<NamedKey> read_named_key(const Value& value) {
                 "'{}' cannot name a key; write NAME=PATH, with a word of at most {} bytes",
                 printable(name), protocol::kMaxNameBytes);
   }
-  return NamedKey{std::move(name), *key};
+  KeyFile file{{std::move(name), *key}, resolve_path(value, path).value_or(path)};
+  std::error_code unknown;  // The order of the settings decides then.
+  file.modified = std::filesystem::last_write_time(file.path, unknown);
+  return file;
+}
+
+std::vector<target::RotatingKey> find_rotating_keys(std::vector<KeyFile> files) {
+  std::ranges::stable_sort(
+      files, {}, [](const KeyFile& file) { return std::tie(file.named.name, file.modified); });
+  std::vector<target::RotatingKey> rotating;
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    const std::string& name = files[i].named.name;
+    const bool has_newer = i + 1 < files.size() && files[i + 1].named.name == name;
+    const bool has_older = i > 0 && files[i - 1].named.name == name;
+    if (has_newer || has_older) rotating.push_back({files[i].named, files[i].path, has_newer});
+  }
+  return rotating;
 }
 
 std::string without_keys(std::string_view message) {

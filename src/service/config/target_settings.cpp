@@ -98,8 +98,9 @@ class TargetSettingsBuilder {
   }
 
   Result<> add_key(const Value& value) {
-    const auto key = read_named_key(value);
-    FARBLOCK_TRY(key);
+    const auto file = read_named_key(value);
+    FARBLOCK_TRY(file);
+    const NamedKey* const key = &file->named;
     std::vector<NamedKey>& keys = settings_.access.keys;
     const auto same = std::ranges::find(keys, key->key, &NamedKey::key);
     if (same != keys.end() && same->name != key->name) {
@@ -107,7 +108,9 @@ class TargetSettingsBuilder {
                   "{} and {} are the same key; make another with `farblock keygen PATH`",
                   same->name, key->name);
     }
-    if (same == keys.end()) keys.push_back(*key);
+    if (same != keys.end()) return {};
+    keys.push_back(*key);
+    key_files_.push_back(*file);
     return {};
   }
 
@@ -162,6 +165,7 @@ class TargetSettingsBuilder {
                     volume.location, volume.name);
       }
     }
+    access.rotating_keys = find_rotating_keys(key_files_);
     FARBLOCK_TRY(target::check({.keys = access.keys}));
     Result<> checked = target::check(access, texts_of(settings_.volumes, &VolumeSettings::name));
     if (checked) return {};
@@ -177,6 +181,7 @@ class TargetSettingsBuilder {
   }
 
   TargetSettings settings_;
+  std::vector<KeyFile> key_files_;
   std::vector<Value> listeners_;
   std::optional<Value> port_;
   std::optional<std::uint64_t> block_count_;

@@ -30,9 +30,13 @@ class MetricsPage {
     gauge("info", "Always 1.", label("version", std::string(version())), 1);
   }
 
-  void gauge(std::string_view name, std::string_view help, std::string_view labels,
-             std::uint64_t value) {
+  void gauge(std::string_view name, std::string_view help, std::string_view labels, auto value) {
     sample(family(name, "gauge", help), name, labels, value);
+  }
+
+  void gauge_if_known(std::string_view name, std::string_view help, std::string_view labels,
+                      std::optional<std::uint64_t> value) {
+    if (value) gauge(name, help, labels, *value);
   }
 
   void counter(std::string_view name, std::string_view help, std::string_view labels,
@@ -107,13 +111,61 @@ class MetricsPage {
   std::map<std::string_view, std::string> families_;
 };
 
+// Adds what a target's volume and a local disk's have alike.
+void add_space_and_load(MetricsPage& page, std::string_view labels,
+                        const exports::VolumeStatus& volume) {
+  page.gauge_if_known("free_bytes", "The space that the volume's storage has left.", labels,
+                      volume.free_bytes);
+  page.gauge("in_flight", "Requests that have arrived and are not answered yet.", labels,
+             volume.in_flight);
+  page.gauge("oldest_request_seconds", "The age of the oldest request in flight.", labels,
+             in_seconds(volume.oldest_request));
+  page.gauge("stalled", "1 while a request is slow in the storage.", labels,
+             volume.state == "stalled" ? 1 : 0);
+  page.counter("delayed_requests_total", "Requests that have waited for the volume's limits.",
+               labels, volume.delayed);
+  if (const std::uint64_t iops = volume.limits.iops; iops != 0) {
+    page.gauge("limit_iops", "The volume's limit on requests in a second.", labels, iops);
+  }
+  if (const std::uint64_t rate = volume.limits.bytes_per_second; rate != 0) {
+    page.gauge("limit_bytes_per_second", "The volume's limit on bandwidth.", labels, rate);
+  }
+}
+
+void add_used_space(MetricsPage& page, std::string_view labels,
+                    const exports::VolumeStatus& volume) {
+  page.gauge_if_known("used_bytes", "The space that the volume takes.", labels, volume.used_bytes);
+}
+
+void add_pool(MetricsPage& page, const target::PoolStatus& pool) {
+  page.gauge("pool_readable", "1 unless the pool cannot be read.", "", pool.cause.empty() ? 1 : 0);
+  page.gauge_if_known("pool_used_bytes", "The used space of the pool's storage.", "",
+                      pool.used_bytes);
+  page.gauge_if_known("pool_free_bytes", "The free space of the pool's storage.", "",
+                      pool.free_bytes);
+  page.gauge("pool_jobs", "Commands that are running in the pool.", "", pool.jobs.size());
+}
+
+void add_old_keys(MetricsPage& page, const std::vector<target::KeyStatus>& keys) {
+  std::map<std::string, std::size_t> users;
+  for (const target::KeyStatus& key : keys) users[key.name] += key.is_old ? key.users.size() : 0;
+  for (const auto& [name, count] : users) {
+    page.gauge("old_key_sessions", "Sessions that use an old key of this name.", label("key", name),
+               count);
+  }
+}
+
 std::string metrics_of(const target::Status& status) {
   MetricsPage page("target");
   for (const exports::VolumeStatus& volume : status.volumes) {
     const std::string labels = label("volume", volume.name);
-    page.gauge("serving", "1 unless the volume is being opened.", labels,
+    page.gauge("serving", "1 while the volume's state is serving.", labels,
                volume.state == "serving" ? 1 : 0);
     page.gauge("size_bytes", "The volume's size.", labels, volume.size_bytes);
+    add_used_space(page, labels, volume);
+    // The rest is 70 lines, and a pool may have many thousands of volumes that nobody has used.
+    if (!volume.is_open && volume.attaches == 0) continue;
+    add_space_and_load(page, labels, volume);
     page.gauge("sessions", "Initiators attached to the volume.", labels, volume.sessions.size());
     page.gauge("claimed", "1 while a writer holds the claim.", labels, volume.claim ? 1 : 0);
     page.counter("attaches_total", "Sessions begun.", labels, volume.attaches);
@@ -122,6 +174,8 @@ std::string metrics_of(const target::Status& status) {
     page.counter("failed_syncs_total", "Syncs that failed.", labels, volume.failed_syncs);
     page.io(labels, volume.io);
   }
+  if (status.pool) add_pool(page, *status.pool);
+  add_old_keys(page, status.rotating_keys);
   page.gauge("connections", "Control connections and queues.", "", status.connections);
   page.causes("refusals_total", "Connections and control steps refused.", "", status.refusals);
   for (std::size_t i = 0; i < status.workers.size(); ++i) page.polls(i, status.workers[i].polls);
@@ -147,6 +201,8 @@ std::string metrics_of(const BridgeStatus& status) {
                  local->second.state == "serving" ? 1 : 0);
       page.counter("failed_syncs_total", "Syncs of a local disk's volume that failed.", labels,
                    local->second.failed_syncs);
+      add_used_space(page, labels, local->second);
+      add_space_and_load(page, labels, local->second);
     }
   }
   for (std::size_t i = 0; i < status.workers.size(); ++i) page.polls(i, status.workers[i]);

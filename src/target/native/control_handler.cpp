@@ -91,6 +91,14 @@ void ControlHandler::set_keys(std::vector<NamedKey> keys) {
   }
 }
 
+std::set<exports::ConnectionId> ControlHandler::users_of(const Key& key) const {
+  std::set<exports::ConnectionId> users;
+  for (const auto& [id, state] : states_) {
+    if (state.key == key) users.insert(id);
+  }
+  return users;
+}
+
 void ControlHandler::add_nvme_listener(protocol::NvmeListener listener, NqnSource nqn_of) {
   if (nvme_listeners_.size() == protocol::Listing::kMaxNvmeListeners) return;
   nvme_listeners_.push_back(std::move(listener));

@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "export/refusal_log.h"
@@ -37,6 +38,8 @@ class ControlHandler final : private exports::FrontEnd {
 
   /// Evicts the clients whose key is not among these.
   void set_keys(std::vector<NamedKey> keys);
+  /// The clients that have proved this key.
+  [[nodiscard]] std::set<exports::ConnectionId> users_of(const Key& key) const;
 
   /// Returns the NQN under which NVMe hosts find a volume, or "".
   using NqnSource = std::function<std::string(const std::string& volume)>;

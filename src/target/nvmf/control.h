@@ -6,6 +6,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -95,6 +96,8 @@ class Control {
   [[nodiscard]] virtual const std::vector<Port>& ports() const = 0;
   /// Empty if the volume is not open, if another one has its NQN, or before the first port.
   [[nodiscard]] virtual std::string nqn_of(const std::string& volume) const = 0;
+  /// The admin queues of the controllers that have a queue whose last proof was of this key.
+  [[nodiscard]] virtual std::set<ConnectionId> users_of(const Key& key) const = 0;
 
   /// The first event of a connection. On TCP it comes before any byte is read.
   virtual void on_connected(ConnectionId id, const ConnectionInfo& info) = 0;

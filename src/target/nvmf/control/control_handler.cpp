@@ -47,6 +47,15 @@ bool ControlHandler::expects_connection(const std::string& path) const {
   return missing > arrived;
 }
 
+std::set<ConnectionId> ControlHandler::users_of(const Key& key) const {
+  std::set<ConnectionId> users;
+  for (const auto& [id, entry] : entries_) {
+    const std::optional<NamedKey>& proved = entry.queue.host().key;
+    if (proved && proved->key == key) users.insert(entry.admin_queue.value_or(id));
+  }
+  return users;
+}
+
 void ControlHandler::on_connected(ConnectionId id, const ConnectionInfo& info) {
   entries_.emplace(id, Entry{HostQueue(context_, id, info)});
   const std::string path = path_of(info);

@@ -24,6 +24,7 @@ class ControlHandler final : public Control {
   [[nodiscard]] std::string nqn_of(const std::string& volume) const override {
     return context_.subsystems.nqn_of(volume);
   }
+  [[nodiscard]] std::set<ConnectionId> users_of(const Key& key) const override;
 
   void on_connected(ConnectionId id, const ConnectionInfo& info) override;
   void on_secured(ConnectionId id, const TlsPeer& peer) override;
