@@ -8,6 +8,7 @@ namespace farblock::initiator::native {
 Result<> ControlConnection::connect(const std::string& target, const Options& options,
                                     Events& events) {
   events_ = &events;
+  receiving_on_endpoint_ = 0;
   protocol::Hello hello;
   hello.role = static_cast<std::uint16_t>(protocol::Role::kControl);
   hello.features = options.features;
@@ -45,14 +46,47 @@ void ControlConnection::on_connected(fabric::Endpoint& endpoint) {
   hello ? events_->on_connected(hello->features) : events_->on_failure(hello.error());
 }
 
-void ControlConnection::on_completion(fabric::Endpoint& /*endpoint*/,
+void ControlConnection::on_completion(fabric::Endpoint& endpoint,
                                       const fabric::Completion& completion) {
-  payloads_.erase(completion.context);
+  if (completion.operation != fabric::Operation::kReceive) {
+    payloads_.erase(completion.context);
+    return;
+  }
+  const auto reply = receiving_.extract(completion.context);
+  if (&endpoint != endpoint_) return;
+  --receiving_on_endpoint_;
+  // A failure also ends the connection, which is reported.
+  if (completion.status == Errc::kOk) deliver(reply.mapped().header, reply.mapped().payload);
 }
 
 void ControlConnection::on_message(fabric::Endpoint& endpoint, fabric::Message& message) {
   if (&endpoint != endpoint_) return;
-  const auto parsed = protocol::Control::parse(message.header(), message.payload());
+  if (message.is_inline()) return deliver(message.header(), message.payload());
+  if (const Result<> started = receive_large(message); !started) {
+    events_->on_failure(started.error());
+  }
+}
+
+Result<> ControlConnection::receive_large(fabric::Message& message) {
+  if (message.payload_bytes() > protocol::kMaxLargeReplyBytes ||
+      receiving_on_endpoint_ == protocol::kMaxLargeReplies) {
+    return fail(Errc::kProtocol, "the target's replies are too large");
+  }
+  LargeReply& reply = receiving_[++receives_];
+  reply.header.assign(message.header().begin(), message.header().end());
+  reply.payload.resize(message.payload_bytes());
+  const Errc status =
+      message.accept(fabric::Slice(reply.payload.data(), reply.payload.size()), receives_);
+  if (status != Errc::kOk) {
+    receiving_.erase(receives_);
+    return fail(status, "cannot receive a reply: {}", describe(status));
+  }
+  ++receiving_on_endpoint_;
+  return {};
+}
+
+void ControlConnection::deliver(Bytes header, Bytes payload) {
+  const auto parsed = protocol::Control::parse(header, payload, protocol::kMaxLargeReplyBytes);
   parsed ? events_->on_message(*parsed) : events_->on_failure(parsed.error());
 }
 

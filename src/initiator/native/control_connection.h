@@ -25,6 +25,15 @@ class ControlConnection final : public ControlLink, private fabric::Handler {
   [[nodiscard]] fabric::Endpoint* endpoint() const { return endpoint_; }
 
  private:
+  /// A reply whose payload is still arriving.
+  struct LargeReply {
+    std::vector<std::byte> header;
+    std::vector<std::byte> payload;
+  };
+
+  void deliver(Bytes header, Bytes payload);
+  Result<> receive_large(fabric::Message& message);
+
   void on_connected(fabric::Endpoint& endpoint) override;
   void on_completion(fabric::Endpoint& endpoint, const fabric::Completion& completion) override;
   void on_message(fabric::Endpoint& endpoint, fabric::Message& message) override;
@@ -36,6 +45,9 @@ class ControlConnection final : public ControlLink, private fabric::Handler {
   fabric::Endpoint* endpoint_ = nullptr;
   std::uint32_t sequence_ = 0;
   std::map<std::uint64_t, std::vector<std::byte>> payloads_;  // Of unfinished sends, by sequence.
+  std::map<std::uint64_t, LargeReply> receiving_;             // By the receive's context.
+  std::uint64_t receives_ = 0;
+  std::size_t receiving_on_endpoint_ = 0;  // The others are of connections that were aborted.
 };
 
 }  // namespace farblock::initiator::native

@@ -58,9 +58,9 @@ Result<> check(const VolumeDescriptor& volume) {
   return {};
 }
 
-Result<Control> Control::parse(Bytes header, Bytes payload) {
+Result<Control> Control::parse(Bytes header, Bytes payload, std::size_t max_bytes) {
   const auto head = take<ControlHeader>(header);
-  if (!head || head->body_bytes > payload.size() || payload.size() > kMaxControlBytes) {
+  if (!head || head->body_bytes > payload.size() || payload.size() > max_bytes) {
     return fail(Errc::kProtocol, "a control message is malformed");
   }
   const Bytes body = payload.first(head->body_bytes);
@@ -77,7 +77,9 @@ ControlHeader Control::head() const {
 }
 
 std::vector<std::byte> Control::payload() const {
-  std::vector<std::byte> joined(std::min(body.size() + text.size(), kMaxControlBytes));
+  const std::size_t max_bytes = is_large ? kMaxLargeReplyBytes : kMaxControlBytes;
+  FARBLOCK_ASSERT(body.size() <= max_bytes);
+  std::vector<std::byte> joined(std::min(body.size() + text.size(), max_bytes));
   const auto after_body = std::copy(body.begin(), body.end(), joined.begin());
   std::copy_n(bytes_of_text(text).begin(), joined.end() - after_body, after_body);
   return joined;

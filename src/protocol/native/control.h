@@ -15,6 +15,10 @@ inline constexpr std::uint32_t kMagic = 0x4b4c4246;  // "FBLK"
 inline constexpr std::uint16_t kVersion = 1;
 inline constexpr std::size_t kMaxNameBytes = 255;
 inline constexpr std::size_t kMaxControlBytes = 4096;
+/// The limit on a reply's payload if its request has asked for a large one.
+inline constexpr std::size_t kMaxLargeReplyBytes = std::size_t{1} << 20;
+/// How many replies above kMaxControlBytes may wait for the initiator to take them.
+inline constexpr std::size_t kMaxLargeReplies = 2;
 
 // In a target's Hello. history.h has the first feature.
 inline constexpr std::uint64_t kFeatureExtents = 2;  ///< It has Step::kExtents.
@@ -133,11 +137,14 @@ struct Control {
   std::uint32_t sequence = 0;
   std::vector<std::byte> body;
   std::string text;
+  /// Raises a reply's limit to kMaxLargeReplyBytes. Release 0.1.0 cannot take such a reply.
+  bool is_large = false;
 
   /// Errors: kProtocol.
-  static Result<Control> parse(Bytes header, Bytes payload);
+  static Result<Control> parse(Bytes header, Bytes payload,
+                               std::size_t max_bytes = kMaxControlBytes);
   [[nodiscard]] ControlHeader head() const;
-  /// The text is cut to fit kMaxControlBytes.
+  /// The body must fit the limit. The text is cut to fit.
   [[nodiscard]] std::vector<std::byte> payload() const;
 
   template <WireStruct T>

@@ -1,5 +1,8 @@
 #include "target/native/control_connection.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "os/error.h"
 #include "protocol/native/history.h"
 #include "target/control_plane.h"
@@ -10,6 +13,12 @@ namespace {
 // Bounds what a peer can pile up, on the way to the control thread and on the way back.
 constexpr std::uint32_t kMaxUnanswered = 16;
 constexpr std::uint32_t kRoomForNotices = 8;
+
+// A refusal with a notice's step answers a request that had this step.
+bool is_notice(const protocol::Control& message) {
+  return message.status == Errc::kOk &&
+         (message.step == protocol::Step::kGrown || message.step == protocol::Step::kProgress);
+}
 
 }  // namespace
 
@@ -47,7 +56,16 @@ void ControlConnection::on_message(fabric::Endpoint& /*endpoint*/, fabric::Messa
 
 void ControlConnection::send(const protocol::Control& reply) {
   if (endpoint_ == nullptr) return;
-  if (reply.step != protocol::Step::kGrown || reply.status != Errc::kOk) --unanswered_;
+  if (!is_notice(reply)) --unanswered_;
+  // The next one says more, so a slow client loses nothing.
+  if (is_notice(reply) && reply.step == protocol::Step::kProgress && sending_.size() > 1) return;
+  const auto is_large = [](const auto& entry) {
+    return entry.second.size() > protocol::kMaxControlBytes;
+  };
+  if (reply.is_large && std::cmp_greater_equal(std::ranges::count_if(sending_, is_large),
+                                               protocol::kMaxLargeReplies)) {
+    return close_for_violation("it does not take its replies");
+  }
   const std::vector<std::byte>& payload = sending_[++replies_] = reply.payload();
   const Errc sent = endpoint_->send_active(
       bytes_of(reply.head()), fabric::Slice(payload.data(), payload.size()), {replies_});
