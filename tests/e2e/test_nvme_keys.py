@@ -172,6 +172,10 @@ def test_a_rotation_spares_the_host_that_has_proved_the_new_key(lab: Lab) -> Non
     for queue in (disk.admin, disk.io):
         Chap(new)(queue)
         disk.write(0, DATA)
+    old_key, new_key = lab.json("status")["daemons"][0]["rotating_keys"]
+    assert [user["initiator"] for user in new_key["users"]] == [HOST_NQN]
+    assert [user["initiator"] for user in old_key["users"]] == [f"{HOST_NQN}-chap",
+                                                                f"{HOST_NQN}-tls"]
 
     lab.path("old.key").write_text(lab.path("new.key").read_text())
     target.send(signal.SIGHUP)

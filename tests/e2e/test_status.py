@@ -87,14 +87,17 @@ def test_status_shows_who_holds_the_claim_and_what_was_done(lab):
         assert latency["mean"] / 2 <= latency["p99"] <= latency["mean"] * 4 + 1
     (session,) = volume["sessions"]
     assert "127.0.0.1:" in session.pop("peer")
+    del volume["used_bytes"], volume["free_bytes"]
     writer = {"initiator": disk["initiator"], "key": None}
     assert volume == {
         "name": "v", "state": "serving", "error": None, "size_bytes": 16 * MIB,
         "block_size_bytes": 512, "read_only": False, "shared": False, "reconnects": 0,
-        "failed_syncs": 0, "io": io, "nvme": None,
+        "failed_syncs": 0, "io": io, "nvme": None, "in_pool": False, "open": True,
+        "in_flight": 0, "oldest_request_seconds": 0, "limits": None, "delayed_requests": 0,
         "claim": writer | {"generation": 1, "connected": True},
         "sessions": [
-            writer | {"transport": "tcp", "state": "attached", "read_only": False, "queues": 1}
+            writer | {"transport": "tcp", "state": "attached", "read_only": False, "queues": 1,
+                      "uses_old_key": False, "reads_snapshot": False}
         ],
     }
     assert disk.pop("volume") is None
