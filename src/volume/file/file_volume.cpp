@@ -21,6 +21,7 @@
 #include "volume/failure_log.h"
 #include "volume/file/adjacent_writes.h"
 #include "volume/file/file.h"
+#include "volume/file/file_extents.h"
 #include "volume/file/file_watch.h"
 #include "volume/file/mapped_file.h"
 #include "volume/file/uring.h"
@@ -67,6 +68,14 @@ class FileVolume final : public UringVolume {
   void set_in_use(bool in_use) override { watch_.set_in_use(in_use); }
   [[nodiscard]] std::optional<Damage> damage() const override { return watch_.damage(); }
   [[nodiscard]] std::uint64_t outside_changes() const override { return watch_.outside_changes(); }
+
+  Result<block::ExtentMap> extents(block::Extent range, std::size_t max_extents) override {
+    auto map = extents_.find(range, max_extents, watch_.length_bytes());
+    if (watch_.admits_reads()) return map;
+    return fail(Errc::kIo, "another process has changed its file");
+  }
+  [[nodiscard]] std::optional<std::uint64_t> used_bytes() override { return extents_.used_bytes(); }
+  [[nodiscard]] std::optional<std::uint64_t> free_bytes() override { return extents_.free_bytes(); }
 
   void watch_syncs(const std::function<void(std::uint64_t)>& on_failure) override {
     const std::lock_guard lock(sync_mutex_);
@@ -190,6 +199,7 @@ class FileVolume final : public UringVolume {
         : op == block::Op::kWriteZeroes ? failures_.report("zero", file_.write_zeroes(request))
                                         : failures_.report(name_of(op), file_.transfer(request));
     if (unmaps) mapped_->forget(request.offset_bytes, request.length_bytes);
+    if (!moves_data(op)) extents_.note_new_holes();
     return result;
   }
 
@@ -215,6 +225,7 @@ class FileVolume final : public UringVolume {
   std::atomic<std::uint64_t> failed_syncs_{0};
   const std::unique_ptr<MappedFile> mapped_;
   FileWatch watch_;
+  FileExtents extents_{file_, mapped_.get()};
   const std::string path_;
   FailureLog failures_;
   std::mutex growth_mutex_;

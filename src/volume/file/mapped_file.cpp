@@ -93,6 +93,22 @@ bool MappedFile::examine(std::uint64_t chunk) const {
   return true;
 }
 
+std::uint64_t MappedFile::resident_until(std::uint64_t offset_bytes, std::uint64_t limit) const {
+  const std::size_t page_bytes = os::page_bytes();
+  const std::uint64_t end = std::min<std::uint64_t>(round_up(limit, page_bytes), file_.size());
+  std::uint64_t position = round_down(offset_bytes, page_bytes);
+  std::array<unsigned char, 4096> buffer{};
+  // The steps grow, so that a short run costs little.
+  for (std::size_t step = 16; step <= buffer.size() && position < end; step *= 4) {
+    const auto pages = std::span(buffer).first(std::min(step, (end - position) / page_bytes));
+    if (mincore(file_.data() + position, pages.size() * page_bytes, pages.data()) != 0) break;
+    const auto gap = std::ranges::find_if(pages, [](unsigned char page) { return page % 2 == 0; });
+    position += (gap - pages.begin()) * page_bytes;
+    if (gap != pages.end()) break;
+  }
+  return position;
+}
+
 void MappedFile::stop_reading() {
   stopped_ = true;
   forget(0, file_.size());

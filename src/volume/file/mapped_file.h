@@ -29,6 +29,10 @@ class MappedFile {
   /// From now on, read() returns false.
   void stop_reading();
 
+  /// The end of the pages in memory that follow one another from `offset_bytes` on, or an earlier
+  /// one of them. Returns `offset_bytes` or less if it knows of none. Blocks for under 1 ms.
+  [[nodiscard]] std::uint64_t resident_until(std::uint64_t offset_bytes, std::uint64_t limit) const;
+
   /// Use it only for prefetching.
   [[nodiscard]] std::span<const std::byte> bytes() const { return file_.bytes(); }
 

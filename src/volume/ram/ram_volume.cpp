@@ -5,6 +5,7 @@
 #include <cstring>
 #include <mutex>
 
+#include "block/extent_builder.h"
 #include "block/image_format.h"
 #include "os/bytes.h"
 #include "os/error.h"
@@ -16,6 +17,7 @@
 #include "volume/io_channel.h"
 #include "volume/kinds.h"
 #include "volume/ram/growing_memory.h"
+#include "volume/ram/page_extents.h"
 #include "volume/ram/ram_budget.h"
 #include "volume/segment_cursor.h"
 
@@ -53,6 +55,40 @@ class RamVolume final : public Volume {
     Result<> grown = memory_->grow(wanted_bytes);
     if (!grown) FARBLOCK_TRY(reservation_->resize(size_bytes()));
     return grown;
+  }
+
+  Result<block::ExtentMap> extents(block::Extent range, std::size_t max_extents) override {
+    const Bytes memory(data_, range.offset_bytes + range.length_bytes);
+    const auto pages = PageExtents::open();
+    block::ExtentBuilder map(range, info_.block_size_bytes, max_extents);
+    for (std::uint64_t offset = range.offset_bytes; !map.done();) {
+      const std::lock_guard lock(pages_mutex_);
+      const auto part = pages ? pages->find(memory, offset) : std::nullopt;
+      if (!part) return Volume::extents(range, max_extents);
+      for (const auto& [start, length] : part->data) map.add_data(start, start + length);
+      offset = part->end_bytes;
+      map.add_zeros_until(offset);
+    }
+    return map.take();
+  }
+
+  [[nodiscard]] std::optional<std::uint64_t> used_bytes() override {
+    constexpr std::size_t kExtentsAtOnce = 4096;
+    const std::uint64_t size = size_bytes();
+    std::uint64_t used = 0;
+    for (std::uint64_t offset = 0; offset < size;) {
+      const auto map = extents({offset, size - offset}, kExtentsAtOnce);
+      if (!map) return std::nullopt;
+      for (const block::Extent& extent : map->data) used += extent.length_bytes;
+      offset = map->end_bytes;
+    }
+    return used;
+  }
+
+  // Its whole size is set aside for it.
+  [[nodiscard]] std::optional<std::uint64_t> free_bytes() override {
+    const auto used = used_bytes();
+    return used ? std::optional(size_bytes() - *used) : std::nullopt;
   }
 
   void keep_pages() override {
