@@ -50,6 +50,13 @@ class PoolCommands {
   };
 
   virtual void submit(PoolCommand command, Callbacks callbacks) = 0;
+  /// Brings the served volumes in step with the storage: that of this name, which is not checked
+  /// yet, or all if it is empty. `done` is called once, on any thread, and within a few seconds
+  /// even if the storage hangs.
+  virtual void refresh(std::string name, std::function<void()> done) = 0;
+  /// Why the storage could not be read at the last try, or empty.
+  [[nodiscard]] virtual std::string problem() const = 0;
+  /// On a target with no keys, everyone is.
   [[nodiscard]] virtual bool is_manager(const std::string& key_name) const = 0;
   /// As last measured, if it is known.
   [[nodiscard]] virtual std::optional<volume::PoolSpace> space() const = 0;

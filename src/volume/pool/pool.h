@@ -68,6 +68,11 @@ class Pool {
   /// Does not block. Errors: kInvalidArgument, with the rule, if no volume here can have the name.
   [[nodiscard]] virtual Result<> check_name(const std::string& name) const = 0;
 
+  /// Whether an earlier process has served it from this place. Does not touch the storage.
+  [[nodiscard]] virtual bool was_served() const { return false; }
+  /// From now on these files are no volumes, under any name that they have in the pool.
+  virtual void exclude_files(const std::vector<std::string>& /*paths*/) {}
+
   virtual Result<std::vector<PoolEntry>> scan() = 0;
   /// Returns nothing if there is no such volume.
   virtual Result<std::optional<PoolEntry>> find(const std::string& name) = 0;
