@@ -53,9 +53,18 @@ struct AttachRequest {
   bool force = false;
   bool again = false;  ///< This instance has been attached before.
   std::optional<AttachConditions> conditions;
+  bool snapshot = false;  ///< The session reads one moment of the volume. Not with `write`.
 
   /// A paused writer holds the claim and cannot write.
   [[nodiscard]] bool paused() const { return conditions && conditions->note.position != 0; }
+};
+
+/// The snapshot that a session reads.
+struct Moment {
+  std::uint64_t id =
+      0;  ///< Never 0. A session that continues an earlier one's snapshot has its id.
+  std::uint64_t size_bytes = 0;
+  bool is_live = false;  ///< The volume is read-only, and stands for its own snapshot.
 };
 
 struct Attached {
@@ -64,6 +73,7 @@ struct Attached {
   CacheEpoch epoch;
   std::uint64_t record = 0;     ///< See History::record.
   std::uint32_t inherited = 0;  ///< The WriterNote::flags of the writer that this one continues.
+  std::optional<Moment> moment;
 };
 
 struct DetachRequest {
@@ -73,6 +83,7 @@ struct DetachRequest {
 
 struct ExportState;
 class FlushLedger;
+struct SessionView;
 
 /// What only the session of a stateless client has.
 struct SessionPath {
@@ -84,7 +95,8 @@ struct SessionPath {
   std::shared_ptr<FlushLedger> flushes;  ///< Null if the client has nothing to lose.
 };
 
-/// It lasts until its connection has ended or detached, and the last of its queues has closed.
+/// It lasts until its connection has ended or detached, its queues and its snapshot have closed,
+/// and its jobs have ended.
 struct Session {
   std::uint64_t id = 0;
   std::uint64_t number = 0;  ///< Rises with each session.
@@ -101,8 +113,12 @@ struct Session {
   std::uint64_t generation = 0;  ///< 0 without a claim.
   std::optional<SessionPath> path;
   std::uint32_t queues = 0;
-  bool attached = false;  ///< The attach has been answered.
-  bool open = true;       ///< Its queues may go on.
+  bool attached = false;   ///< The attach has been answered.
+  bool open = true;        ///< Its queues may go on.
+  std::uint32_t jobs = 0;  ///< See SessionTable::run_job().
+  bool reads_snapshot = false;
+  std::shared_ptr<const SessionView> view;  ///< That snapshot, while it is open.
+  bool may_return = false;                  ///< Its connection was lost, and not ended by us.
 };
 
 }  // namespace farblock::exports

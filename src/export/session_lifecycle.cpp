@@ -1,5 +1,6 @@
 // The part of SessionTable that begins, fences and ends sessions.
 #include "export/session_table.h"
+#include "export/session_views.h"
 #include "os/error.h"
 
 namespace farblock::exports {
@@ -10,6 +11,12 @@ SessionTable::Outcome SessionTable::step(Client& client, const AttachRequest& re
   if (client.session == nullptr) return wait_for_change(client);
   Session& session = *client.session;
   ExportState& state = *client.state;
+  if (request.snapshot) {
+    const Result<bool> has_view = views_->open(session);
+    if (!has_view) end_session(client);
+    FARBLOCK_TRY(has_view);
+    if (!*has_view) return std::nullopt;
+  }
   if (state.sessions.has_fenced_queues(session)) return std::nullopt;
   if (state.awaits_save(session)) return wait_for_change(client);
 
@@ -18,12 +25,14 @@ SessionTable::Outcome SessionTable::step(Client& client, const AttachRequest& re
       session.generation != 0 ? fmt::format("writing, generation {}{}", session.generation,
                                             session.writable ? "" : ", paused")
       : session.writable      ? "writing, shared"
+      : request.snapshot      ? "reading a snapshot"
                               : "reading");
   ++state.attaches;
   if (!std::exchange(client.has_attached, true) && request.again) ++state.reconnects;
   session.attached = true;
   return ControlReply(Attached{session.id, session.generation, state.epoch(), state.history.record,
-                               session.inherited});
+                               session.inherited,
+                               session.view ? std::optional<Moment>(*session.view) : std::nullopt});
 }
 
 // Succeeds without beginning a session if the request has to wait.
@@ -193,7 +202,8 @@ void SessionTable::end_session(Client& client) {
 
 void SessionTable::erase_if_over(Session& session) {
   volumes_.changed(*session.state);
-  if (session.connection || session.queues != 0) return;
+  if (session.connection || session.queues != 0 || session.jobs != 0) return;
+  if (views_->retire(session)) return;
   if (session.path && session.path->flushes) {
     FlushRecords& flushes = session.state->flushes;
     if (session.path->role != Role::kProtected) flushes.close(session.holder, session.writable);
@@ -202,6 +212,18 @@ void SessionTable::erase_if_over(Session& session) {
   sessions_.erase(session.id);
   session.state->sessions.erase(session);
   effects_.session_over();
+}
+
+void SessionTable::run_job(Session& session, Effects::Job job) {
+  ++session.jobs;
+  effects_.run([this, &session, work = std::move(job)]() -> Effects::Completion {
+    return [this, &session, done = work()] {
+      done();
+      --session.jobs;
+      if (session.connection) wake(*session.connection);
+      erase_if_over(session);
+    };
+  });
 }
 
 SessionTable::Outcome SessionTable::step(Client& client, const DrainRequest& /*request*/,
@@ -213,7 +235,10 @@ SessionTable::Outcome SessionTable::step(Client& client, const DrainRequest& /*r
 SessionTable::Outcome SessionTable::step(Client& client, const DetachRequest& request,
                                          TimePoint now) {
   ExportState& state = *client.state;
-  if (const Session* session = client.session) {
+  if (Session* session = client.session) {
+    // The client may delete the volume as soon as it has its answer.
+    views_->close(*session);
+    if (session->jobs != 0) return std::nullopt;
     log(options_.log, LogLevel::kInfo, "detached {} from volume {}", printable(session->holder),
         state.exported->name);
     state.record_detach(*session, request, state.epoch(), effects_, now);

@@ -3,7 +3,9 @@
 
 #include <algorithm>
 
+#include "export/extent_jobs.h"
 #include "export/path_table.h"
+#include "export/session_views.h"
 #include "os/error.h"
 #include "os/text/units.h"
 
@@ -13,7 +15,9 @@ SessionTable::SessionTable(Options options, ExportTable& volumes, Effects& effec
     : options_(std::move(options)),
       volumes_(volumes),
       effects_(effects),
-      paths_(std::make_unique<PathTable>(*this)) {
+      paths_(std::make_unique<PathTable>(*this)),
+      views_(std::make_unique<SessionViews>(*this)),
+      extent_jobs_(std::make_unique<ExtentJobs>(*this)) {
   volumes_.boot = options_.boot;
 }
 
@@ -52,7 +56,10 @@ SessionTable::Client* SessionTable::wake(ConnectionId id) {
 }
 
 void SessionTable::disconnect(ConnectionId id, std::string why) {
-  if (Client* client = wake(id)) client->gone = std::move(why);
+  Client* client = wake(id);
+  if (client == nullptr) return;
+  client->gone = std::move(why);
+  if (client->session != nullptr) client->session->may_return = true;
 }
 
 void SessionTable::evict(ConnectionId id, std::string why) {
@@ -84,6 +91,10 @@ void SessionTable::submit(ConnectionId id, ControlRequest request) {
 
 void SessionTable::request_mark(ConnectionId id, bool lasting) { wake(id)->lasting_mark = lasting; }
 
+Result<> SessionTable::request_extents(ConnectionId id, ExtentsRequest request) {
+  return extent_jobs_->submit(id, std::move(request));
+}
+
 void SessionTable::confirm_volume(ConnectionId id) {
   const Client* const client = wake(id);
   Session* const session = client != nullptr ? client->session : nullptr;
@@ -100,7 +111,8 @@ std::optional<ConnectionId> SessionTable::connection_of(std::uint64_t session) c
 
 Result<QueueGrant> SessionTable::open_queue(std::uint64_t session_id, std::uint32_t max_queues) {
   const auto found = sessions_.find(session_id);
-  if (volumes_.stopping || found == sessions_.end() || !found->second->open) {
+  if (volumes_.stopping || found == sessions_.end() || !found->second->open ||
+      (found->second->reads_snapshot && !found->second->view)) {
     return fail(Errc::kDisconnected, "its session has ended or never began");
   }
   Session& session = *found->second;
@@ -108,9 +120,12 @@ Result<QueueGrant> SessionTable::open_queue(std::uint64_t session_id, std::uint3
     return fail(Errc::kNoResources, "a session has at most {} queues", max_queues);
   }
   ++session.queues;
-  return QueueGrant{session_id, session.state->exported.get(),
+  return QueueGrant{session_id,
+                    session.state->exported.get(),
                     session.writable && (session.attached || !session.path),
-                    printable(session.holder), session.path ? session.path->flushes : nullptr};
+                    printable(session.holder),
+                    session.path ? session.path->flushes : nullptr,
+                    session.view && !session.view->is_live ? session.view->volume.get() : nullptr};
 }
 
 void SessionTable::on_queue_closed(std::uint64_t session_id) {
@@ -130,7 +145,7 @@ TimePoint SessionTable::advance(TimePoint now) {
     service_volume(*state, now);
     volumes_.service(*state, now);
   }
-  return std::min(due_.next(), volumes_.next_deadline());
+  return std::min({views_->advance(now), due_.next(), volumes_.next_deadline()});
 }
 
 void SessionTable::service_volume(ExportState& state, TimePoint now) {
@@ -193,6 +208,7 @@ void SessionTable::service(Client& client, TimePoint now) {
     complete(client, *outcome);
   }
   if (client.session != nullptr) {
+    if (client.session->reads_snapshot) return;
     const bool grown = client.told_size_bytes != client.state->exported->size().size_bytes;
     if (grown && client.session->open) client.front_end->on_grown(client.id, describe(client));
     return;

@@ -30,7 +30,17 @@ using ControlRequest = std::variant<AttachRequest, ResizeRequest, DrainRequest, 
 /// An attach gives Attached or PathAttached, and a resize gives VolumeView.
 using ControlReply = std::variant<std::monostate, Attached, VolumeView, PathAttached>;
 
+/// Asks which parts of a range hold data; see Volume::extents().
+struct ExtentsRequest {
+  block::Extent range;
+  std::size_t max_extents = 0;
+  /// Called once, unless the client ends first. It may not change a table.
+  std::function<void(const Result<block::ExtentMap>&)> done;
+};
+
+class ExtentJobs;
 class PathTable;
+class SessionViews;
 
 /// A protocol's side of its clients. No method may change a table before it returns.
 class FrontEnd {
@@ -85,6 +95,9 @@ class SessionTable {
   void submit(ConnectionId id, ControlRequest request);
   /// A `lasting` mark is comparable after a restart, which may cost a save.
   void request_mark(ConnectionId id, bool lasting);
+  /// For the volume or snapshot of the client's session, one at a time, beside any other request.
+  /// After a failure, `done` is not called.
+  Result<> request_extents(ConnectionId id, ExtentsRequest request);
   /// A stateless client has been told the volume's identity, so it expects no other any more.
   void confirm_volume(ConnectionId id);
 
@@ -95,7 +108,9 @@ class SessionTable {
   void on_queue_closed(std::uint64_t session_id);
 
  private:
+  friend ExtentJobs;
   friend PathTable;
+  friend SessionViews;
 
   struct Client {
     ConnectionId id;
@@ -156,11 +171,15 @@ class SessionTable {
   void close_queues(Session& session);
   void end_session(Client& client);
   void erase_if_over(Session& session);
+  /// Runs the job as Effects::run() does. The session lasts until then, and its client is due.
+  void run_job(Session& session, Effects::Job job);
 
   const Options options_;
   ExportTable& volumes_;
   Effects& effects_;
   const std::unique_ptr<PathTable> paths_;
+  const std::unique_ptr<SessionViews> views_;
+  const std::unique_ptr<ExtentJobs> extent_jobs_;
   std::map<ConnectionId, Client> clients_;
   std::map<std::uint64_t, Session*> sessions_;
   DueList<ConnectionId> due_;

@@ -81,6 +81,7 @@ std::vector<SessionStatus> VolumeSessions::status() const {
                    session->peer.key_name, printable(session->initiator), session->writable,
                    session->generation, session->queues,
                    session->connection && session->open ? live : "ending"});
+    all.back().reads_snapshot = session->reads_snapshot;
     all.back().connection = session->connection;
   }
   return all;

@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 
+#include "block/extents.h"
 #include "block/op.h"
 #include "block/write_history.h"
 #include "farblock/disk.h"
@@ -82,6 +83,10 @@ class Backend {
                                                           fabric::RegionOptions options) = 0;
   /// See Disk::write_mark. The default is a mark of zeros, which compares as unknown.
   virtual Result<block::WriteMark> write_mark() { return block::WriteMark{}; }
+  /// See Disk::extents. The range is valid and not empty. By default all is data.
+  virtual Result<block::ExtentMap> extents(block::Extent range) {
+    return block::ExtentMap{{range}, range.offset_bytes + range.length_bytes};
+  }
   /// Why a request has just completed with `status`, if more is known than the code says.
   [[nodiscard]] virtual std::string explain(Errc /*status*/) const { return ""; }
   /// The code with which every request fails from now on, or kOk. See Disk::failure.

@@ -3,6 +3,7 @@
 
 #include <bit>
 
+#include "block/range.h"
 #include "initiator/blocking_calls.h"
 #include "initiator/recovery/handover.h"
 #include "initiator/session_config.h"
@@ -62,6 +63,12 @@ Result<Disk> Disk::open(const std::vector<std::string>& addresses, const DiskOpt
     const auto address = initiator::DiskAddress::parse(addresses.front());
     FARBLOCK_TRY(address);
     if (address->scheme == "vhost") {
+      if (options.snapshot) {
+        return fail(
+            Errc::kUnsupported,
+            "cannot open vhost:{}: it gives no snapshots; use the address of the volume's target",
+            address->target);
+      }
       auto device = initiator::vhost::Session::open(address->target, options);
       if (!device) return fail(device.error(), "cannot open vhost:{}", address->target);
       return initiator::make_disk(std::move(*device), options);
@@ -115,6 +122,28 @@ Result<WriteMark> Disk::write_mark() {
   const auto mark = state_->backend->write_mark();
   FARBLOCK_TRY(mark);
   return std::bit_cast<WriteMark>(*mark);
+}
+
+Result<ExtentMap> Disk::extents(std::uint64_t offset_bytes, std::uint64_t size_bytes) {
+  const auto refuse = [&](const Error& cause) {
+    return fail(cause, "cannot find the extents of {} bytes at offset {}", size_bytes,
+                offset_bytes);
+  };
+  if (const auto ended = failure()) return refuse(*ended);
+  const DiskInfo disk = info();
+  const Errc checked = block::check_range(block::Op::kRead, offset_bytes, size_bytes,
+                                          {disk.size_bytes, disk.block_size_bytes});
+  if (checked != Errc::kOk) {
+    return refuse(make_error(checked, "the range must be whole blocks of {} within {} bytes",
+                             disk.block_size_bytes, disk.size_bytes));
+  }
+  if (size_bytes == 0) return ExtentMap{.end_bytes = offset_bytes};
+  const auto found = state_->backend->extents({offset_bytes, size_bytes});
+  if (!found) return refuse(found.error());
+  ExtentMap map{.end_bytes = found->end_bytes};
+  map.data.reserve(found->data.size());
+  for (const auto& [offset, length] : found->data) map.data.push_back({offset, length});
+  return map;
 }
 
 Written written_between(const WriteMark& earlier, const WriteMark& later) {

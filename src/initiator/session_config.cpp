@@ -33,6 +33,10 @@ Result<SessionConfig> complete_session_config(std::vector<DiskAddress> paths, Di
     return fail(Errc::kInvalidArgument,
                 "the control timeout must be above zero, and the I/O timeout zero or above");
   }
+  if (options.snapshot && options.writable) {
+    return fail(Errc::kInvalidArgument,
+                "a snapshot cannot be written; set only one of `snapshot` and `writable`");
+  }
   // Longer ones would overflow when counted in nanoseconds.
   constexpr std::chrono::milliseconds kMaxTimeout = std::chrono::years(10);
   options.control_timeout = std::min(options.control_timeout, kMaxTimeout);

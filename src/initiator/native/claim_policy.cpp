@@ -43,7 +43,8 @@ protocol::Control ClaimPolicy::attach_request(bool has_history) {
   claiming_ = wants_claim(has_history);
   const std::uint32_t flags = (claiming_ ? Attach::kWrite : 0) |
                               (claiming_ && force_ ? Attach::kForce : 0) |
-                              (attached_as_ == name() ? Attach::kAgain : 0);
+                              (attached_as_ == name() ? Attach::kAgain : 0) |
+                              (config_.disk.snapshot ? Attach::kSnapshot : 0);
   protocol::AttachConditions conditions{
       .note = writer_note(),
       .started_at = options_.started_at,

@@ -58,6 +58,10 @@ TimePoint ControlClient::advance(TimePoint now) {
     fail_attempt(state_.cause());
   }
   if (phase_ == Phase::kAttached && !pending_mark_) send_pending_mark();
+  if (phase_ == Phase::kAttached) {
+    if (const Result<> sent = extents_.send_next(target_features_); !sent)
+      fail_attempt(sent.error());
+  }
   for (;;) {
     if (timeout_) deadline_ = after(now, *std::exchange(timeout_, std::nullopt));
     if (now < deadline_) return std::min(deadline_, next_tick_);
@@ -127,6 +131,7 @@ void ControlClient::connect() {
 }
 
 void ControlClient::on_connected(std::uint64_t target_features) {
+  target_features_ = target_features;
   has_history_ = (target_features & protocol::kFeatureHistory) != 0;
   query();
 }
@@ -145,8 +150,12 @@ void ControlClient::query() {
 }
 
 void ControlClient::attach() {
-  begin_step(claim_.needs_mark(has_history_) ? mark_request()
-                                             : claim_.attach_request(has_history_));
+  const bool snapshot = config_.disk.snapshot;
+  if (snapshot && (target_features_ & protocol::kFeatureViews) == 0) {
+    return on_refused({Errc::kUnsupported, "the target is too old to give a snapshot; upgrade it"});
+  }
+  const bool needs_mark = snapshot ? moment_.needs_first_mark() : claim_.needs_mark(has_history_);
+  begin_step(needs_mark ? mark_request() : claim_.attach_request(has_history_));
 }
 
 void ControlClient::drain() {
@@ -158,6 +167,10 @@ void ControlClient::send_pending_mark() {
   const auto request = state_.pending_mark();
   if (!request) return;
   if (!has_history_) return state_.answer_mark(*request, {});
+  if (const auto fixed =
+          config_.disk.snapshot ? moment_.fixed_mark(volume_.identity) : std::nullopt) {
+    return state_.answer_mark(*request, *fixed);
+  }
   const auto sequence = link_.send(mark_request());
   if (!sequence) return fail_attempt(sequence.error());
   pending_mark_ = PendingMark{*sequence, *request};
@@ -165,6 +178,7 @@ void ControlClient::send_pending_mark() {
 
 void ControlClient::on_message(const Control& message) {
   if (message.step == Step::kGrown) return on_grown(message);
+  if (extents_.take_reply(message)) return;
   if (pending_mark_ && message.sequence == pending_mark_->sequence) return on_mark(message);
   if (!awaits(message.step) || message.sequence != step_sequence_) {
     return log(config_.disk.log, LogLevel::kDebug, "dropped a late reply to the {} from {}",
@@ -217,8 +231,40 @@ void ControlClient::on_mark(const Control& reply) {
   if (pending_mark_ && reply.sequence == pending_mark_->sequence) {
     return state_.answer_mark(std::exchange(pending_mark_, std::nullopt)->request, *mark);
   }
+  if (config_.disk.snapshot) return on_snapshot_mark(*mark);
   claim_.note_mark(*mark);
   attach();
+}
+
+void ControlClient::on_snapshot_mark(const block::WriteMark& mark) {
+  const std::optional<Control> attached = std::exchange(unconfirmed_, std::nullopt);
+  if (!attached) {
+    moment_.note_first_mark(mark);
+    return attach();
+  }
+  const Result<> confirmed = moment_.confirm(mark);
+  confirmed ? on_attached(*attached) : lose_snapshot(confirmed.error());
+}
+
+bool ControlClient::accept_snapshot(const Control& reply) {
+  const Result<bool> is_same = moment_.note_attached(reply, volume_);
+  if (!is_same) {
+    fail_attempt(is_same.error());
+  } else if (!*is_same) {
+    unconfirmed_ = reply;
+    begin_step(mark_request());
+  } else {
+    volume_.size_bytes = moment_.size_bytes();
+    volume_.flags = volume_.flags | protocol::VolumeDescriptor::kReadOnly;
+  }
+  return is_same.value_or(false);
+}
+
+void ControlClient::lose_snapshot(const Error& cause) {
+  end(make_error(Errc::kDataLost,
+                 "cannot go on with {}: the snapshot ended with the connection, and {}; open the "
+                 "disk anew to read a later one",
+                 address_.to_string(), cause.message));
 }
 
 void ControlClient::on_attached(const Control& reply) {
@@ -226,6 +272,7 @@ void ControlClient::on_attached(const Control& reply) {
   if (!attached || attached->session == 0) {
     return fail_attempt({Errc::kProtocol, "the target's answer to the attach is malformed"});
   }
+  if (config_.disk.snapshot && !accept_snapshot(reply)) return;
   const auto inheritance =
       reply.appended_to<protocol::Attached, protocol::InheritedState>().value_or(
           protocol::InheritedState{});
@@ -262,6 +309,7 @@ void ControlClient::on_attached(const Control& reply) {
 
 void ControlClient::on_grown(const Control& notice) {
   if (phase_ != Phase::kAttached) return;  // The next query brings the size.
+  if (config_.disk.snapshot) return;
   const auto grown =
       notice.body_as<protocol::VolumeDescriptor>().value_or(protocol::VolumeDescriptor{});
   if (!protocol::check(grown) || grown.identity != volume_.identity ||
@@ -276,6 +324,10 @@ void ControlClient::on_grown(const Control& notice) {
 
 void ControlClient::on_refused(const Error& error) {
   if (step_ == Step::kAttach && on_attach_refused(error)) return;
+  if (config_.disk.snapshot && has_attached_ &&
+      (error.code == Errc::kUnsupported || error.code == Errc::kNoSpace)) {
+    return lose_snapshot(error);
+  }
   // The target's only volume may have another name by now. Its identity is checked in any case.
   if (step_ == Step::kQuery && error.code == Errc::kNotFound && volume_name_ != address_.volume) {
     volume_name_.clear();
@@ -362,6 +414,9 @@ void ControlClient::end(Error error) {
 
 void ControlClient::disconnect() {
   pending_mark_.reset();
+  unconfirmed_.reset();
+  extents_.note_disconnect();
+  moment_.note_disconnect();
   link_.abort();
 }
 

@@ -7,6 +7,8 @@
 
 #include "initiator/native/claim_policy.h"
 #include "initiator/native/control_link.h"
+#include "initiator/native/extent_client.h"
+#include "initiator/native/moment_guard.h"
 #include "initiator/recovery/path_selector.h"
 #include "initiator/recovery/session_state.h"
 
@@ -45,6 +47,11 @@ class ControlClient final : private ControlLink::Events {
   void on_deadline();
   void on_volume(const protocol::Control& reply);
   void on_attached(const protocol::Control& reply);
+  /// Returns false if the session cannot use the snapshot that the attach has given, or not yet.
+  bool accept_snapshot(const protocol::Control& reply);
+  void on_snapshot_mark(const block::WriteMark& mark);
+  /// Ends the session.
+  void lose_snapshot(const Error& cause);
   void on_mark(const protocol::Control& reply);
   void on_grown(const protocol::Control& notice);
   void on_refused(const Error& error);
@@ -79,6 +86,8 @@ class ControlClient final : private ControlLink::Events {
   FlushTracker& flush_tracker_;
   ClaimPolicy claim_;
   PathSelector paths_;
+  ExtentClient extents_{link_, state_};
+  MomentGuard moment_;  // Only with DiskOptions::snapshot.
   std::optional<Key> key_;
 
   Phase phase_ = Phase::kBackingOff;
@@ -94,7 +103,9 @@ class ControlClient final : private ControlLink::Events {
   DiskAddress address_;
   std::optional<Key> key_in_use_;
   bool redirected_ = false;
-  bool has_history_ = false;  // The target has protocol::kFeatureHistory.
+  std::uint64_t target_features_ = 0;
+  bool has_history_ = false;                      // The target has protocol::kFeatureHistory.
+  std::optional<protocol::Control> unconfirmed_;  // An attach's reply that awaits a mark.
   std::string volume_name_;
   protocol::VolumeDescriptor volume_{};
 

@@ -51,7 +51,11 @@ std::string ControlSession::explain(Errc status) const {
   if (status == Errc::kDisconnected) {
     return "the connection was lost, and a shared volume's writes are not replayed";
   }
-  if (status == Errc::kDataLost) {
+  if (status == Errc::kNoSpace && config_.disk.snapshot) {
+    return "the target has run out of space for the old blocks of the snapshot, and has given it "
+           "up; free space there, and open the disk anew";
+  }
+  if (status == Errc::kDataLost && !config_.disk.snapshot) {
     return "a sync failed or the target's host restarted, so writes since the last flush may "
            "be gone";
   }
@@ -64,10 +68,17 @@ void ControlSession::redirect(std::vector<DiskAddress> addresses, std::optional<
   });
 }
 
-Result<block::WriteMark> ControlSession::write_mark() {
+Duration ControlSession::io_timeout() const {
   const Duration timeout = config_.disk.io_timeout;
-  return state_.await_mark(state_.request_mark(),
-                           timeout == Duration::zero() ? Duration::max() : timeout);
+  return timeout == Duration::zero() ? Duration::max() : timeout;
+}
+
+Result<block::WriteMark> ControlSession::write_mark() {
+  return state_.await_mark(state_.request_mark(), io_timeout());
+}
+
+Result<block::ExtentMap> ControlSession::extents(block::Extent range) {
+  return state_.await_extents(range, io_timeout());
 }
 
 void ControlSession::begin_claim(ResumeState* resume, AttachOptions options) {

@@ -23,6 +23,7 @@ class ControlSession : public initiator::Session {
   [[nodiscard]] SessionStatus status() const override { return state_.status(); }
   void redirect(std::vector<DiskAddress> addresses, std::optional<Key> key) override;
   Result<block::WriteMark> write_mark() override;
+  Result<block::ExtentMap> extents(block::Extent range) override;
   void begin_claim(ResumeState* resume, AttachOptions options) override;
   void begin_reading(AttachOptions options) override;
   Result<> await_claim(Duration timeout) override;
@@ -48,6 +49,7 @@ class ControlSession : public initiator::Session {
   SessionState state_;
 
  private:
+  [[nodiscard]] Duration io_timeout() const;
   ClaimRequestId reattach(AttachOptions options, const std::function<void()>& prepare);
 
   const Post post_;

@@ -1,5 +1,7 @@
 #include "initiator/recovery/session_state.h"
 
+#include <algorithm>
+
 #include "os/error.h"
 
 namespace farblock::initiator {
@@ -140,6 +142,32 @@ void SessionState::answer_mark(std::uint64_t request, const block::WriteMark& ma
   const std::lock_guard lock(mutex_);
   answered_mark_ = request;
   mark_ = mark;
+  changed_.notify_all();
+}
+
+Result<block::ExtentMap> SessionState::await_extents(block::Extent range, Duration timeout) {
+  const auto query = std::make_shared<ExtentQuery>(ExtentQuery{range});
+  std::unique_lock lock(mutex_);
+  extent_queries_.push_back(query);
+  lock.unlock();
+  wake_control_();
+  lock.lock();
+  const Result<> waited = wait(lock, timeout, [&] { return query->answer.has_value(); });
+  std::erase(extent_queries_, query);
+  if (query->answer) return std::move(*query->answer);
+  if (path_.session == 0) return fail(waited.error());
+  return fail(Errc::kTimedOut, "the target did not answer within {:g} s", in_seconds(timeout));
+}
+
+std::shared_ptr<ExtentQuery> SessionState::next_extent_query() const {
+  const std::lock_guard lock(mutex_);
+  const auto open = std::ranges::find_if(extent_queries_, [](auto& each) { return !each->answer; });
+  return open == extent_queries_.end() ? nullptr : *open;
+}
+
+void SessionState::answer(ExtentQuery& query, Result<block::ExtentMap> map) {
+  const std::lock_guard lock(mutex_);
+  query.answer = std::move(map);
   changed_.notify_all();
 }
 

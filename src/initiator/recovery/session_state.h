@@ -4,12 +4,15 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <deque>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "block/extents.h"
 #include "farblock/disk.h"
 #include "initiator/recovery/flush_tracker.h"
 #include "os/bytes.h"
@@ -33,6 +36,12 @@ struct ActivePath : PathStatus {
 
 /// Identifies a request to take or release the claim. Later requests have higher values.
 enum class ClaimRequestId : std::uint64_t {};
+
+/// A caller's question for the extents of a range.
+struct ExtentQuery {
+  const block::Extent range;
+  std::optional<Result<block::ExtentMap>> answer;  ///< Only SessionState uses it.
+};
 
 /// The calls that other threads may make on a queue. None of them blocks.
 class QueueObserver {
@@ -99,6 +108,12 @@ class SessionState {
   /// Answers `request` and all earlier ones.
   void answer_mark(std::uint64_t request, const block::WriteMark& mark);
 
+  /// Has the control thread ask for the extents, and waits for answer().
+  Result<block::ExtentMap> await_extents(block::Extent range, Duration timeout);
+  /// The oldest that has no answer and whose caller still waits, or null.
+  [[nodiscard]] std::shared_ptr<ExtentQuery> next_extent_query() const;
+  void answer(ExtentQuery& query, Result<block::ExtentMap> map);
+
   /// Returns false, and adds nothing, if there are `limit` queues already.
   bool add(QueueObserver& queue, std::size_t limit);
   void remove(QueueObserver& queue);
@@ -131,6 +146,7 @@ class SessionState {
   std::uint64_t requested_mark_ = 0;
   std::uint64_t answered_mark_ = 0;
   block::WriteMark mark_;
+  std::deque<std::shared_ptr<ExtentQuery>> extent_queries_;
   const std::function<void()> wake_control_;
 
   // Taken before mutex_. It is recursive because a queue that is polled may call fail_session().

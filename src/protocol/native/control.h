@@ -107,7 +107,7 @@ struct Attach {
   static constexpr std::uint32_t kWrite = 1;
   static constexpr std::uint32_t kForce = 2;
   static constexpr std::uint32_t kAgain = 4;     ///< This instance has been attached before.
-  static constexpr std::uint32_t kSnapshot = 8;  ///< The session reads one moment of the volume.
+  static constexpr std::uint32_t kSnapshot = 8;  ///< To read one moment; see view.h.
 
   Le64 instance;    ///< Random; tells apart initiators of one name.
   Le64 generation;  ///< Of the claim to resume; 0 asks for a new one.

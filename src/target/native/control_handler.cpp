@@ -3,8 +3,10 @@
 #include <cstring>
 
 #include "os/error.h"
+#include "protocol/native/extents.h"
 #include "protocol/native/history.h"
 #include "protocol/native/io.h"
+#include "protocol/native/view.h"
 
 namespace farblock::target::native {
 namespace {
@@ -27,12 +29,17 @@ Result<exports::ControlRequest> decode_attach(const Control& request) {
                 "an initiator's name has 1 to {} bytes, and no control character",
                 protocol::kMaxNameBytes);
   }
-  if ((attach->flags & ~(Attach::kWrite | Attach::kForce | Attach::kAgain)) != 0) {
+  if ((attach->flags & ~(Attach::kWrite | Attach::kForce | Attach::kAgain | Attach::kSnapshot)) !=
+      0) {
     return fail(Errc::kUnsupported, "the attach has flags that this target does not know");
   }
   const auto has = [&](std::uint32_t flag) { return (attach->flags & flag) != 0; };
   exports::AttachRequest decoded{request.text,        attach->instance,    attach->generation,
                                  has(Attach::kWrite), has(Attach::kForce), has(Attach::kAgain)};
+  decoded.snapshot = has(Attach::kSnapshot);
+  if (decoded.snapshot && decoded.write) {
+    return fail(Errc::kInvalidArgument, "a snapshot cannot be written; open it for reading only");
+  }
   if (const auto conditions = request.appended_to<Attach, protocol::AttachConditions>()) {
     decoded.conditions = exports::AttachConditions{
         conditions->note, conditions->started_at, conditions->read_since,
@@ -144,6 +151,7 @@ void ControlHandler::on_request(exports::ConnectionId id, const Control& request
 
 Result<> ControlHandler::start(exports::ConnectionId id, ControlState& state,
                                const Control& request) {
+  if (request.step == Step::kExtents) return start_extents(id, state, request);
   if (request.step == Step::kMark) {
     if (state.mark) return fail(Errc::kProtocol, "a mark is still in progress");
     state.mark = request;
@@ -176,6 +184,23 @@ Result<> ControlHandler::start(exports::ConnectionId id, ControlState& state,
   return {};
 }
 
+Result<> ControlHandler::start_extents(exports::ConnectionId id, ControlState& state,
+                                       const Control& request) {
+  const auto asked = request.body_as<protocol::ExtentsRequest>();
+  if (!asked) return fail(Errc::kProtocol, "the request for extents is malformed");
+  if (state.awaits_extents) return fail(Errc::kProtocol, "extents are still being sought");
+  const auto done = [this, id, request](const Result<block::ExtentMap>& map) {
+    states_.at(id).awaits_extents = false;
+    map ? answer(id, request, protocol::encode_extents(*map)) : refuse(id, request, map.error());
+  };
+  FARBLOCK_TRY(
+      sessions_.request_extents(id, {{asked->offset_bytes, asked->length_bytes},
+                                     std::min(asked->max_extents.get(), protocol::kMaxExtents),
+                                     done}));
+  state.awaits_extents = true;
+  return {};
+}
+
 Control ControlHandler::list(exports::ConnectionId id, const Control& request) {
   using protocol::ListRequest;
   protocol::Listing page;
@@ -200,6 +225,10 @@ void ControlHandler::on_reply(exports::ConnectionId id,
     message.set_body(protocol::Attached{attached->session, attached->generation,
                                         attached->epoch.boot, attached->epoch.failed_syncs});
     message.append_to_body(protocol::InheritedState{attached->record, attached->inherited});
+    if (const auto& moment = attached->moment) {
+      message.append_to_body(protocol::ViewState{moment->id, moment->size_bytes,
+                                                 moment->is_live ? protocol::ViewState::kLive : 0});
+    }
     state.expected = Step::kDrain;
   } else {
     state.expected = request.step == Step::kDrain ? Step::kDetach : Step::kQuery;

@@ -61,6 +61,7 @@ class ControlHandler final : private exports::FrontEnd {
     protocol::Step expected = protocol::Step::kQuery;
     std::optional<protocol::Control> pending;  // The step that is in progress.
     std::optional<protocol::Control> mark;     // May be in progress beside `pending`.
+    bool awaits_extents = false;               // So may these.
   };
 
   void on_reply(exports::ConnectionId id, const Result<exports::ControlReply>& reply) override;
@@ -70,6 +71,8 @@ class ControlHandler final : private exports::FrontEnd {
 
   void check_key(exports::ConnectionId id, const ControlState& state);
   Result<> start(exports::ConnectionId id, ControlState& state, const protocol::Control& request);
+  Result<> start_extents(exports::ConnectionId id, ControlState& state,
+                         const protocol::Control& request);
   protocol::Control list(exports::ConnectionId id, const protocol::Control& request);
   void answer(exports::ConnectionId id, const protocol::Control& request, protocol::Control reply);
   void refuse(exports::ConnectionId id, const protocol::Control& request, const Error& cause);
