@@ -233,6 +233,7 @@ VolumeStatus ExportState::status(bool has_keys) const {
                    .failed_syncs = exported->failed_syncs()};
   all.used_bytes = exported->space->used_bytes();
   all.free_bytes = exported->space->free_bytes();
+  exported->describe_traffic(all);
   // What another target has granted since is not known here.
   if (cluster_lock() != nullptr ? locked : claim.claimed()) {
     all.claim = status_of_claim(claim, has_keys);

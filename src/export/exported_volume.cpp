@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "export/stall/volume_watch.h"
 #include "os/error.h"
 
 namespace farblock::exports {
@@ -21,8 +22,11 @@ ExportedVolume::ExportedVolume(Setup setup, std::shared_ptr<StateFile> file)
       state_file(std::move(file)),
       first_state(std::move(setup.first_state)),
       state_folder(std::move(setup.state_folder)),
+      watch(std::make_shared<VolumeWatch>(name)),
       register_memory_(std::move(setup.register_memory)),
-      stats_(setup.workers) {}
+      stats_(setup.workers) {
+  limiter.set(setup.limits);
+}
 
 Result<std::shared_ptr<ExportedVolume>> ExportedVolume::create(Setup setup) {
   const volume::Info& info = setup.volume->info();
@@ -61,6 +65,12 @@ block::IoCounts ExportedVolume::counts() const {
   block::IoCounts total;
   for (const block::IoStats& each : stats_) each.add_to(total);
   return total;
+}
+
+void ExportedVolume::describe_traffic(VolumeStatus& status) const {
+  watch->describe(status, os::now());
+  status.limits = limiter.limits();
+  status.delayed = limiter.delayed();
 }
 
 }  // namespace farblock::exports

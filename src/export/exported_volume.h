@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "block/io_stats.h"
+#include "export/limit/limiter.h"
 #include "export/space_meter.h"
 #include "export/state_file.h"
 #include "export/write_gate.h"
@@ -19,6 +20,8 @@
 namespace farblock::exports {
 
 class FlushLedger;
+class VolumeWatch;
+struct VolumeStatus;
 
 /// RAM volume or staging memory, as registered with the transports. The front ends derive from it.
 struct MemoryRegistration {
@@ -42,6 +45,7 @@ class ExportedVolume {
     VolumeState first_state;         ///< A state file replaces it.
     RegisterMemory register_memory;  ///< Optional. Called at the start and after each growth.
     std::size_t workers = 1;
+    block::Limits limits;
   };
 
   /// The part of the volume that queues may use. It stays valid after the volume has grown.
@@ -67,6 +71,8 @@ class ExportedVolume {
   [[nodiscard]] block::IoStats& stats(std::size_t worker) { return stats_[worker]; }
   /// The sum over all workers.
   [[nodiscard]] block::IoCounts counts() const;
+  /// Sets the requests in flight and the limits, and turns the state "serving" into "stalled".
+  void describe_traffic(VolumeStatus& status) const;
 
   const std::uint64_t id;  ///< Unique in this process.
   const std::string name;
@@ -75,7 +81,9 @@ class ExportedVolume {
   const VolumeState first_state;
   const std::string state_folder;
   const std::shared_ptr<SpaceMeter> space = std::make_shared<SpaceMeter>(*volume);
+  const std::shared_ptr<VolumeWatch> watch;
   WriteGate write_gate;
+  Limiter limiter;
 
  private:
   const RegisterMemory register_memory_;

@@ -6,7 +6,9 @@
 #include <utility>
 #include <vector>
 
+#include "export/limit/queue_limiter.h"
 #include "export/staging/staging_reserves.h"
+#include "export/stall/stall_timer.h"
 #include "os/thread/loop.h"
 #include "volume/io_channel.h"
 
@@ -31,6 +33,8 @@ struct IoContext {
   volume::IoChannel& channel;
   StagingPool& staging;
   StagingReserves& reserves;
+  LimitTimer& limit_timer;
+  StallTimer* stall_timer;  ///< Another thread's. Null if nothing looks for stalls.
   std::function<void(std::uint64_t volume_id)> on_sync_failed;  ///< For the control thread.
   bool needs_submit = false;
   std::uint64_t last_connection = 0;  ///< The front ends share it, for ConnectionId::number.

@@ -4,9 +4,10 @@
 // Data takes the shortest of three paths. The transport moves it straight to and from a RAM
 // volume's memory; or the volume works on the client's memory, which the transport borrows; or it
 // passes through a staging buffer. On the last two, a file on tmpfs is read through its mapping.
+//
+// Before that, a request may wait for the volume's limits, and a change for a snapshot's WriteGate.
 #pragma once
 
-#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <optional>
@@ -15,24 +16,18 @@
 #include "block/range.h"
 #include "export/exported_volume.h"
 #include "export/io_context.h"
+#include "export/io_request.h"
+#include "export/prefetcher.h"
+#include "export/queue_gate.h"
+#include "export/queue_log.h"
 #include "export/staging/borrow_policy.h"
+#include "export/stall/queue_watch.h"
 #include "os/error.h"
 #include "os/memory/bus_guard.h"
 #include "os/memory/cache.h"
 #include "volume/file/mapped_file.h"
 
 namespace farblock::exports {
-
-/// A front end derives its request type from this, and sets the operation, its flags and its range.
-struct IoRequest : volume::Request {
-  std::uint64_t failed_syncs = 0;  ///< The volume's count, for the response.
-  /// Where the data is on this side. The transport may advance the offset as it moves the data.
-  const MemoryRegistration* local = nullptr;
-  std::uint64_t local_offset_bytes = 0;
-  StagingQuota::Handle buffer = StagingQuota::kNoBuffer;
-  iovec only_segment{};       ///< Storage for `segments`, if there is just one.
-  bool cause_logged = false;  ///< The cause of its failure is in the log already.
-};
 
 /// A front end's queue derives from IoExecutor<itself, its request type>. It hands in requests with
 /// allocate(), admit() and execute(), and advance() then works on them as a batch. It provides the
@@ -47,18 +42,21 @@ struct IoRequest : volume::Request {
 ///   void release(Request&)        Frees the front end's part of a request that has ended.
 ///   void submit(), void wake()    Sends what was posted; has the transport polled soon.
 ///   bool has_sent_all()           Whether closing now would lose no response.
+///   void say_waiting(Duration)    Tells the client that requests wait for the limits, so long.
 ///   void abort()                  Ends the connection. It calls on_transport_closed() later.
 ///   void activate()               Has advance() called after each poll, while stays_active().
 ///   void retire()                 Destroys the queue later. It can touch no memory any more.
 ///
-/// Thread: its context's. It allocates only when it is constructed, and to log.
+/// Thread: its context's. It allocates only when it is constructed, to log, and for snapshots.
 template <typename Transport, typename Request>
 class IoExecutor {
  public:
-  /// Takes no more requests, and closes once it has answered those that it has.
+  /// Takes no more requests, and closes once it has answered those that it has. They no longer wait
+  /// for the limits.
   void drain() {
     if (!is_open()) return;
     state_ = State::kDraining;
+    limiter_.resume_all();
     activate_once();
     transport().wake();
   }
@@ -78,9 +76,11 @@ class IoExecutor {
       begin_staged(awaiting_buffer_.pop());
     }
     while (!ready_.empty()) {
-      if (!prefetchable_.empty() && steps % kStepsPerSubmit == 0) prefetch_batch();
+      if (prefetcher_.is_on() && steps % kStepsPerSubmit == 0) {
+        prefetcher_.touch_pages(ready_.front().next_in_list, kStepsPerSubmit);
+      }
       Slot& request = ready_.pop();
-      prefetch_next(kPrefetchBytes);
+      prefetch_next(Prefetcher::kBytes);
       if (!step(request)) {
         if (is_open()) ready_.push_front(request);
         break;
@@ -109,11 +109,23 @@ class IoExecutor {
              std::shared_ptr<StagingQuota> quota)
       : context_(context),
         grant_(std::move(grant)),
-        bounds_{0, volume().info().block_size_bytes, grant_.writable},
-        direct_(volume().direct_access()),
+        volume_(grant_.view != nullptr ? *grant_.view : *grant_.volume->volume),
+        bounds_{0, volume_.info().block_size_bytes, false},
+        direct_(grant_.view != nullptr ? volume::DirectAccess{} : volume_.direct_access()),
         stats_(grant_.volume->stats(context.worker_index)),
         staging_{std::move(quota)},
-        slots_(depth) {
+        log_(context.log, grant_),
+        slots_(depth),
+        watch_(context, *grant_.volume, slots_),
+        gate_(grant_.volume->write_gate, context.loop.mailbox(),
+              {[this] { return changes_in_flight(); },
+               [this](volume::Request& held) { resume_change(static_cast<Slot&>(held)); }}),
+        limiter_(grant_.volume->limiter, context.limit_timer,
+                 {[this](volume::Request& held) { resume_limited(static_cast<Slot&>(held)); },
+                  [this](const volume::Request& held) {
+                    on_still_limited(static_cast<const Slot&>(held));
+                  }}) {
+    if (grant_.writable) allow_writes();
     for (auto slot = slots_.rbegin(); slot != slots_.rend(); ++slot) {
       slot->executor = this;
       slot->on_complete = [](volume::Request& done) {
@@ -128,7 +140,7 @@ class IoExecutor {
   /// that the client must see close before it takes back the memory of unanswered requests.
   void open(bool can_borrow, bool cpu_copies, int client_socket = -1) {
     state_ = State::kOpen;
-    const volume::Info& info = volume().info();
+    const volume::Info& info = volume_.info();
     if (can_borrow && info.direct_io_may_borrow && client_socket >= 0) {
       kept_socket_ = context_.channel.keep_open(client_socket);
     }
@@ -142,14 +154,20 @@ class IoExecutor {
   void on_transport_closed() {
     stop(State::kClosed);
     for (Slot& slot : slots_) {
-      if (slot.stage != Stage::kFree && slot.stage != Stage::kOnVolume) free(slot);
+      if (slot.stage == Stage::kFree || slot.stage == Stage::kOnVolume) continue;
+      end_change(slot);
+      free(slot);
     }
     if (in_flight_ == 0) finish();
   }
 
   /// For a session that has got the claim. No request that would change the volume may be in
   /// flight.
-  void allow_writes() { bounds_.writable = true; }
+  void allow_writes() {
+    if (grant_.view != nullptr) return;
+    bounds_.writable = true;
+    gate_.join();
+  }
 
   [[nodiscard]] bool is_open() const { return state_ <= State::kDraining; }
   [[nodiscard]] bool takes_requests() const { return state_ == State::kOpen; }
@@ -167,6 +185,7 @@ class IoExecutor {
 
   /// Sets `result`: to `decoded` if that is an error, or else by the client's rights and the range.
   void admit(Request& request, Errc decoded) {
+    watch_.on_arrival(static_cast<Slot&>(request).trace);
     if (may_change_volume(request)) stats_.begin_change();
     static_cast<Slot&>(request).arrived = sampler_.start();
     request.result = decoded == Errc::kOk ? check_range(request) : decoded;
@@ -181,18 +200,16 @@ class IoExecutor {
   /// later, and this returns false.
   bool execute(Request& admitted, Bytes inline_data) {
     Slot& request = static_cast<Slot&>(admitted);
-    if (request.result != Errc::kOk) {
+    if (request.result != Errc::kOk) [[unlikely]] {
+      end_change(request);
       make_ready(request, Stage::kRespond);
+    } else if (limiter_.has_limits() && !limiter_.passes(request)) [[unlikely]] {
+      request.stage = Stage::kNew;
+      return inline_data.empty();
     } else if (request.operation == block::Op::kWrite && !inline_data.empty()) {
       return write_inline(request, inline_data);
-    } else if (allowance_bytes_ <= 0) [[unlikely]] {
-      request.stage = Stage::kNew;
-      deferred_.push(request);
-      activate_once();
     } else {
-      const bool first = ready_.empty();
-      charge_and_start(request);
-      if (first) prefetch_next(kPrefetchBytes);
+      start_or_defer(request);
     }
     return true;
   }
@@ -200,22 +217,19 @@ class IoExecutor {
   void on_data_fetched(std::size_t index) {
     if (!is_open()) return;
     Slot& request = slots_[index];
-    if (request.buffer != StagingQuota::kNoBuffer) return start_on_volume(request);
+    if (request.buffer != StagingQuota::kNoBuffer) return start_staged_write(request);
+    end_change(request);
     make_ready(request, Stage::kRespond);
   }
 
   void free_buffer(StagingQuota::Handle buffer) { staging_.quota->free(buffer); }
 
-  /// Logs why a request fails. The line that follows with its response is then only for debugging.
-  void log_cause(Request& request, std::string_view why) {
-    request.cause_logged = false;
-    log_failure(request, why);
-    request.cause_logged = true;
-  }
+  void log_cause(Request& request, std::string_view why) { log_.cause(request, why); }
+
+  void warn_of_long_wait(Duration waited) const { log_.long_wait(waited); }
 
   void close_for_violation(std::string_view why) {
-    log(context_.log, LogLevel::kWarning, "closed a queue of {} on volume {}: {}", grant_.initiator,
-        grant_.volume->name, why);
+    log_.violation(why);
     close();
   }
 
@@ -223,17 +237,20 @@ class IoExecutor {
   // The client works on the first responses of a batch while we are at the rest. This many of
   // 4 KiB, with their headers, fill one TCP packet of the largest size.
   static constexpr unsigned kStepsPerSubmit = 15;
-  // Found by measurement. More only waits for memory, as the processor's own prefetcher does.
-  static constexpr std::size_t kPrefetchBytes = 1024;
-  static constexpr std::size_t kPrefetchBytesAfterCopy = 2048;
   // What a queue may start for each advance(). A larger request leaves a debt. During the calls
   // that pay it off, the worker answers that request and serves its other queues.
   static constexpr std::int64_t kAllowanceBytes = std::int64_t{256} * 1024;
-  // After this many, a queue's failures are logged ever more rarely.
-  static constexpr std::uint64_t kFailuresLogged = 16;
 
   enum class State : std::uint8_t { kOpen, kDraining, kClosing, kClosed };
-  enum class Stage : std::uint8_t { kFree, kNew, kSendData, kFetchData, kOnVolume, kRespond };
+  enum class Stage : std::uint8_t {
+    kFree,
+    kNew,
+    kSendData,
+    kFetchData,
+    kFetched,  // A write with its data in a buffer, which waits at the gate.
+    kOnVolume,
+    kRespond
+  };
 
   struct Slot : Request {
     IoExecutor* executor = nullptr;
@@ -242,11 +259,12 @@ class IoExecutor {
     Stage stage = Stage::kFree;
     bool borrows = false;
     bool follows_policy = false;  // `borrow_policy_` counts it.
+    GateMarks gate;
+    RequestTrace trace;
   };
   using SlotList = os::IntrusiveFifo<Slot, &Slot::next_in_list>;
 
   Transport& transport() { return static_cast<Transport&>(*this); }
-  [[nodiscard]] volume::Volume& volume() const { return *grant_.volume->volume; }
   // Whether the volume's write mark counts the request.
   [[nodiscard]] bool may_change_volume(const Request& request) const {
     return block::changes_volume(request.operation) && bounds_.writable;
@@ -264,13 +282,17 @@ class IoExecutor {
   }
 
   void update_size() {
+    if (grant_.view != nullptr) {
+      bounds_.size_bytes = volume_.size_bytes();
+      return;
+    }
     const ExportedVolume::SizeSnapshot& size = grant_.volume->size();
     bounds_.size_bytes = size.size_bytes;
     ram_ = size.memory.get();
     if (direct_.mapped_file != nullptr) {
-      prefetchable_ = direct_.mapped_file->bytes();
+      prefetcher_.volume_bytes = direct_.mapped_file->bytes();
     } else if (ram_ != nullptr && cpu_copies_) {
-      prefetchable_ = {direct_.memory.data(), size.size_bytes};
+      prefetcher_.volume_bytes = {direct_.memory.data(), size.size_bytes};
     }
   }
 
@@ -278,6 +300,8 @@ class IoExecutor {
     state_ = state;
     ready_ = deferred_ = awaiting_buffer_ = {};
     staging_.stop_waiting();
+    limiter_.drop_held();
+    gate_.drop_held();
   }
 
   void finish() {
@@ -294,6 +318,17 @@ class IoExecutor {
     request.stage = stage;
     ready_.push(request);
     activate_once();
+  }
+
+  [[gnu::always_inline]] void start_or_defer(Slot& request) {
+    if (allowance_bytes_ <= 0) [[unlikely]] {
+      request.stage = Stage::kNew;
+      deferred_.push(request);
+      return activate_once();
+    }
+    const bool first = ready_.empty();
+    charge_and_start(request);
+    if (first) prefetch_next(Prefetcher::kBytes);
   }
 
   void charge_and_start(Slot& request) {
@@ -314,35 +349,64 @@ class IoExecutor {
     return true;
   }
 
-  // Touches the pages of a whole batch at once, so that the misses in the page tables overlap.
-  void prefetch_batch() const {
-    const Slot* request = ready_.front().next_in_list;
-    for (unsigned left = kStepsPerSubmit; left > 0 && request != nullptr; --left) {
-      const std::uint64_t offset_bytes = request->offset_bytes;
-      if (offset_bytes < prefetchable_.size()) os::prefetch_line(&prefetchable_[offset_bytes]);
-      request = request->next_in_list;
-    }
+  void prefetch_next(std::size_t max_bytes) const {
+    if (!prefetcher_.is_on() || ready_.empty() || ready_.front().stage != Stage::kNew) return;
+    prefetcher_.load_start(ready_.front(), max_bytes);
   }
 
-  void prefetch_next(std::size_t max_bytes) const {
-    if (prefetchable_.empty() || ready_.empty() || ready_.front().stage != Stage::kNew) return;
-    const Slot& next = ready_.front();
-    const std::size_t size_bytes = std::min<std::uint64_t>(next.length_bytes, max_bytes);
-    if (within(next.offset_bytes, size_bytes, prefetchable_.size())) {
-      os::prefetch_range(prefetchable_.data() + next.offset_bytes, size_bytes);
+  void resume_limited(Slot& request) {
+    start_or_defer(request);
+    context_.loop.wake(context_.poller);
+  }
+
+  // A client's timeout must still end a request that hangs in the storage.
+  void on_still_limited(const Slot& oldest) {
+    if (watch_.is_stalled()) return;
+    transport().say_waiting(oldest.trace.in_flight.observe(os::now()).value_or(Duration::zero()));
+  }
+
+  // If it returns false, the gate holds the request, whose stage is kNew or kFetched.
+  [[gnu::noinline]] bool passes_gate(Slot& request) {
+    if (gate_.passes(request, request.gate)) return true;
+    request.trace.enter(RequestTrace::Place::kWriteGate, request);
+    return false;
+  }
+
+  void resume_change(Slot& request) {
+    request.trace.in_place.stop();
+    request.stage == Stage::kNew ? make_ready(request, Stage::kNew) : start_staged_write(request);
+    context_.loop.wake(context_.poller);
+  }
+
+  // Call it once the request cannot change the volume. Returns whether to repeat it.
+  bool end_change(Slot& request) {
+    if (!request.gate.met_guard) [[likely]]
+      return false;
+    return gate_.end_change(request, request.gate);
+  }
+
+  std::vector<const volume::Request*> changes_in_flight() {
+    std::vector<const volume::Request*> changes;
+    for (Slot& slot : slots_) {
+      const bool into_ram =
+          slot.stage == Stage::kFetchData && slot.buffer == StagingQuota::kNoBuffer;
+      if (!into_ram && !(slot.stage == Stage::kOnVolume && may_change_volume(slot))) continue;
+      slot.gate.met_guard = true;
+      changes.push_back(&slot);
     }
+    return changes;
   }
 
   bool write_inline(Slot& request, Bytes data) {
     if (data.size() != request.length_bytes) {
       request.result = Errc::kInvalidArgument;
       make_ready(request, Stage::kRespond);
-    } else if (ram_ != nullptr) {
+    } else if (ram_ != nullptr && !gate_.is_guarded()) {
       os::copy_to_cold(direct_.memory.data() + request.offset_bytes, data);
       make_ready(request, Stage::kRespond);
     } else if (awaiting_buffer_.empty() && allocate_buffer(request)) {
       std::memcpy(request.only_segment.iov_base, data.data(), data.size());
-      start_on_volume(request);
+      start_staged_write(request);
     } else {
       make_ready(request, Stage::kNew);
       return false;
@@ -356,7 +420,7 @@ class IoExecutor {
     if (request.stage == Stage::kFetchData) return transport().fetch_data(request);
     if (request.stage == Stage::kSendData) {
       if (!transport().send_data(request)) return false;
-      prefetch_next(kPrefetchBytesAfterCopy);
+      prefetch_next(Prefetcher::kBytesAfterCopy);
     }
     if (!transport().send_response(request)) return false;
     request.buffer = StagingQuota::kNoBuffer;
@@ -368,6 +432,9 @@ class IoExecutor {
   // Returns true if the request's next stage can run at once.
   bool choose_path(Slot& request) {
     const bool reads = request.operation == block::Op::kRead;
+    if (!reads && gate_.is_guarded() && request.operation != block::Op::kFlush) [[unlikely]] {
+      if (!passes_gate(request)) return false;
+    }
     if (!block::moves_data(request.operation) || request.length_bytes == 0) {
       if (request.operation == block::Op::kFlush) request.offset_bytes = request.length_bytes = 0;
       request.segments = {};
@@ -400,7 +467,7 @@ class IoExecutor {
     request.follows_policy = request.length_bytes > BorrowPolicy::kAlwaysBorrowedBytes;
     if (request.follows_policy && !borrow_policy_.begin(os::now())) return false;
     if (!transport().borrow(request)) return false;
-    if (volume::is_aligned(request, volume().info())) return true;
+    if (volume::is_aligned(request, volume_.info())) return true;
     // Staging is faster than the volume's own copy of segments that direct I/O cannot take.
     static_cast<void>(transport().give_back(request));
     return false;
@@ -418,7 +485,7 @@ class IoExecutor {
     }
     give_back(request);
     request.stage = Stage::kRespond;
-    prefetch_next(kPrefetchBytesAfterCopy);
+    prefetch_next(Prefetcher::kBytesAfterCopy);
     return true;
   }
 
@@ -478,14 +545,25 @@ class IoExecutor {
     make_ready(request, Stage::kFetchData);
   }
 
+  // It meets the gate again, so that no snapshot has to wait for a client's data.
+  void start_staged_write(Slot& request) {
+    if (gate_.is_guarded()) [[unlikely]] {
+      request.stage = Stage::kFetched;
+      if (!passes_gate(request)) return;
+    }
+    start_on_volume(request);
+  }
+
   void start_on_volume(Slot& request) {
     request.stage = Stage::kOnVolume;
+    request.trace.enter(RequestTrace::Place::kStorage, request);
     request.force_unit_access &= block::changes_volume(request.operation);
     request.failed_syncs = grant_.volume->failed_syncs();
-    context_.start_on_volume(volume(), request);
+    context_.start_on_volume(volume_, request);
   }
 
   void on_volume_done(Slot& request) {
+    request.trace.in_place.stop();
     request.cause_logged = request.result != Errc::kOk;  // The volume has logged it.
     if (std::exchange(request.borrows, false)) {
       if (request.result != Errc::kOk) check_pages(request);
@@ -496,7 +574,9 @@ class IoExecutor {
       check_sync_result(request);
     }
     // Another target has taken the volume over. The client must replay the request, not fail it.
-    if (request.result == Errc::kDisconnected && volume().cluster_lock() != nullptr) close();
+    if (request.result == Errc::kDisconnected && volume_.cluster_lock() != nullptr) close();
+    if (end_change(request) && is_open()) [[unlikely]]
+      return repeat(request);
     // Unless the volume has filled it, a buffer holds the data of its last user.
     const bool sends_data = request.buffer != StagingQuota::kNoBuffer &&
                             request.operation == block::Op::kRead && request.result == Errc::kOk;
@@ -504,6 +584,14 @@ class IoExecutor {
     if (is_open()) return make_ready(request, sends_data ? Stage::kSendData : Stage::kRespond);
     free(request);
     if (state_ == State::kClosed && in_flight_ == 0) finish();
+  }
+
+  [[gnu::noinline]] void repeat(Slot& request) {
+    request.result = Errc::kOk;
+    request.cause_logged = false;
+    if (request.buffer != StagingQuota::kNoBuffer) return start_staged_write(request);
+    leave_policy(request);
+    make_ready(request, Stage::kNew);
   }
 
   void check_sync_result(Slot& request) {
@@ -520,25 +608,22 @@ class IoExecutor {
     block::LatencySampler::finish(request.arrived, stats_);
     if (request.result != Errc::kOk) [[unlikely]] {
       stats_.failed(request.result);
-      return log_failure(request, describe(request.result));
+      return log_.failure(request, describe(request.result));
     }
     stats_.succeeded(request.operation, request.length_bytes);
   }
 
-  void log_failure(const Request& request, std::string_view why) {
-    if (++failures_ > kFailuresLogged && !std::has_single_bit(failures_)) return;
-    log(context_.log, request.cause_logged ? LogLevel::kDebug : LogLevel::kWarning,
-        "a {} of {} bytes at offset {} by {} on volume {} failed: {} (failure {} on its queue)",
-        block::name_of(request.operation), request.length_bytes, request.offset_bytes,
-        grant_.initiator, grant_.volume->name, why, failures_);
-  }
-
-  void free(Slot& request) {
-    if (may_change_volume(request)) stats_.end_change();
+  void leave_policy(Slot& request) {
     if (request.follows_policy) [[unlikely]] {
       request.follows_policy = false;
       borrow_policy_.end(request.length_bytes, os::now());
     }
+  }
+
+  void free(Slot& request) {
+    if (may_change_volume(request)) stats_.end_change();
+    request.trace.in_flight.stop();
+    leave_policy(request);
     drop_buffer(request);
     transport().release(request);
     request.cause_logged = false;
@@ -549,10 +634,11 @@ class IoExecutor {
 
   IoContext& context_;
   const QueueGrant grant_;
+  volume::Volume& volume_;  // The grant's view, if it has one.
   block::Bounds bounds_;
   const volume::DirectAccess direct_;
   const MemoryRegistration* ram_ = nullptr;  // Null unless the transport can reach a RAM volume.
-  Bytes prefetchable_;                       // The volume's bytes, if this thread copies them.
+  Prefetcher prefetcher_;
   block::IoStats& stats_;
   block::LatencySampler sampler_;
   StagingReserves::Client staging_;
@@ -563,7 +649,7 @@ class IoExecutor {
   bool cpu_copies_ = false;
   bool is_stream_ = false;
   std::optional<unsigned> kept_socket_;  // From IoChannel::keep_open().
-  std::uint64_t failures_ = 0;
+  QueueLog log_;
 
   std::vector<Slot> slots_;
   Slot* first_free_ = nullptr;
@@ -573,6 +659,9 @@ class IoExecutor {
   SlotList ready_;
   SlotList awaiting_buffer_;
   BorrowPolicy borrow_policy_;
+  QueueWatch watch_;
+  QueueGate gate_;
+  QueueLimiter limiter_;
 };
 
 }  // namespace farblock::exports

@@ -95,6 +95,8 @@ void Executor::release(ExecutedRequest& request) {
   if (request.queued != nullptr) queue_.take_back(*request.queued);
 }
 
+void Executor::say_waiting(Duration /*waited*/) { queue_.on_limited(); }
+
 void Executor::abort() {
   queue_.on_closed();
   worker_.loop().post([this] { on_transport_closed(); });

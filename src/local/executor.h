@@ -54,6 +54,7 @@ class alignas(kFalseSharingBytes) Executor final
   static void submit() {}
   static void wake() {}
   static bool has_sent_all() { return true; }
+  void say_waiting(Duration waited);
   void abort();
   void activate() { worker_.activate(*this); }
   void retire() { worker_.retire(*this); }

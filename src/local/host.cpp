@@ -27,8 +27,8 @@ class RunningHost final : public Host {
                    {.control_timeout = settings.control_timeout, .log = settings.log}, router_)));
     router_.post_event = control_thread_->event_poster();
     for (os::LoopThread* thread : settings.workers) {
-      auto worker =
-          Worker::create(router_.workers.size(), *thread, settings.log, router_.post_event);
+      auto worker = Worker::create(router_.workers.size(), *thread, settings.log,
+                                   router_.post_event, control_thread_->stall_timer());
       FARBLOCK_TRY(worker);
       router_.workers.push_back(std::move(*worker));
     }
@@ -47,6 +47,10 @@ class RunningHost final : public Host {
 
   Result<> remove_volume(const std::string& name, Duration timeout) override {
     return volumes_->remove(name, timeout);
+  }
+
+  void set_limits(const std::string& name, block::Limits limits) override {
+    volumes_->set_limits(name, limits);
   }
 
   target::Status status() override {

@@ -24,7 +24,8 @@ Result<std::unique_ptr<exports::MemoryRegistration>> plain_memory(std::span<std:
 }
 
 Result<std::unique_ptr<Worker>> Worker::create(std::size_t index, os::LoopThread& thread,
-                                               LogCallback sink, target::PostEvent post_event) {
+                                               LogCallback sink, target::PostEvent post_event,
+                                               exports::StallTimer& stall_timer) {
   std::optional<unsigned> cpu;
   thread.call([&] { cpu = os::pinned_cpu(); });
   const os::NumaScope placement(cpu);
@@ -34,18 +35,19 @@ Result<std::unique_ptr<Worker>> Worker::create(std::size_t index, os::LoopThread
   auto channel = volume::IoChannel::create();
   FARBLOCK_TRY(channel);
   return std::unique_ptr<Worker>(new Worker(index, thread, std::move(sink), std::move(post_event),
-                                            std::move(*staging), std::move(*channel)));
+                                            stall_timer, std::move(*staging), std::move(*channel)));
 }
 
 Worker::Worker(std::size_t index, os::LoopThread& thread, LogCallback sink,
-               target::PostEvent post_event, exports::StagingPool staging,
-               std::unique_ptr<volume::IoChannel> channel)
+               target::PostEvent post_event, exports::StallTimer& stall_timer,
+               exports::StagingPool staging, std::unique_ptr<volume::IoChannel> channel)
     : thread_(thread),
       log_(std::move(sink)),
       post_event_(std::move(post_event)),
       staging_(std::move(staging)),
       reserves_(staging_, plain_memory, log_, [this] { loop().wake(*this); }),
-      context_{index, log_, thread.loop(), *this, *channel, staging_, reserves_},
+      context_{index,    log_,      thread.loop(), *this,       *channel,
+               staging_, reserves_, limit_timer_,  &stall_timer},
       channel_(std::move(channel)) {
   context_.on_sync_failed = [this](std::uint64_t id) {
     post_event_([id](target::ControlPlane& control) { control.volumes.on_sync_failed(id); });
@@ -65,6 +67,7 @@ Result<std::uint64_t> Worker::add(IoQueue& queue) {
   // Not before now, so that a host which fails to start leaves nothing in the loop.
   if (!watched_) {
     FARBLOCK_TRY(reserves_.start(loop()));
+    FARBLOCK_TRY(limit_timer_.start(loop()));
     FARBLOCK_TRY(loop().watch_edges(*this, channel_->fd()));
     watched_ = true;
   }

@@ -23,7 +23,8 @@ class alignas(kFalseSharingBytes) Worker final : private os::Poller {
  public:
   /// Any thread.
   static Result<std::unique_ptr<Worker>> create(std::size_t index, os::LoopThread& thread,
-                                                LogCallback sink, target::PostEvent post_event);
+                                                LogCallback sink, target::PostEvent post_event,
+                                                exports::StallTimer& stall_timer);
   ~Worker() override;
 
   // These three are for any thread.
@@ -53,7 +54,8 @@ class alignas(kFalseSharingBytes) Worker final : private os::Poller {
 
  private:
   Worker(std::size_t index, os::LoopThread& thread, LogCallback sink, target::PostEvent post_event,
-         exports::StagingPool staging, std::unique_ptr<volume::IoChannel> channel);
+         exports::StallTimer& stall_timer, exports::StagingPool staging,
+         std::unique_ptr<volume::IoChannel> channel);
 
   bool advance();
   void report_closed(std::uint64_t session) const;
@@ -70,6 +72,7 @@ class alignas(kFalseSharingBytes) Worker final : private os::Poller {
   // Each of these may point into those above it.
   exports::StagingPool staging_;
   exports::StagingReserves reserves_;
+  exports::LimitTimer limit_timer_;
   exports::IoContext context_;
   std::vector<std::unique_ptr<Executor>> executors_;
   std::vector<Executor*> active_;

@@ -4,14 +4,21 @@
 
 namespace farblock::target {
 
-ControlThread::ControlThread(const Settings& settings, Router& router, os::TimerFd timer)
-    : router_(router), control_(settings, exports::boot_id(), *this), timer_(std::move(timer)) {}
+ControlThread::ControlThread(const Settings& settings, Router& router, os::TimerFd timer,
+                             os::TimerFd stall_timer)
+    : router_(router),
+      control_(settings, exports::boot_id(), *this),
+      stall_timer_(std::move(stall_timer), settings.log),
+      timer_(std::move(timer)) {}
 
 Result<std::unique_ptr<ControlThread>> ControlThread::start(const Settings& settings,
                                                             Router& router) {
   auto timer = os::TimerFd::create();
   FARBLOCK_TRY(timer);
-  std::unique_ptr<ControlThread> started(new ControlThread(settings, router, std::move(*timer)));
+  auto stall_timer = os::TimerFd::create();
+  FARBLOCK_TRY(stall_timer);
+  std::unique_ptr<ControlThread> started(
+      new ControlThread(settings, router, std::move(*timer), std::move(*stall_timer)));
   auto thread = os::LoopThread::start("fb-sessions");
   FARBLOCK_TRY(thread);
   ControlThread* const self = started.get();
@@ -23,7 +30,10 @@ Result<std::unique_ptr<ControlThread>> ControlThread::start(const Settings& sett
     });
   };
   Result<> watched;
-  self->thread_->call([&] { watched = self->thread_->loop().watch(*self, self->timer_.fd()); });
+  self->thread_->call([&] {
+    watched = self->thread_->loop().watch(*self, self->timer_.fd());
+    if (watched) watched = self->stall_timer_.start(self->thread_->loop());
+  });
   FARBLOCK_TRY(watched);
   return started;
 }

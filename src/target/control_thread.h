@@ -40,11 +40,14 @@ class ControlThread final : private ControlPlane::Effects, private os::Poller {
   /// Brings the open volumes' used and free space up to date; see exports::measure_space().
   void measure_space();
 
+  [[nodiscard]] exports::StallTimer& stall_timer() { return stall_timer_; }
+
   /// See SessionTable::stop(). The future is ready once the tables are idle. Call it only once.
   std::future<void> stop();
 
  private:
-  ControlThread(const Settings& settings, Router& router, os::TimerFd timer);
+  ControlThread(const Settings& settings, Router& router, os::TimerFd timer,
+                os::TimerFd stall_timer);
 
   void advance();
   bool poll() override;
@@ -65,6 +68,7 @@ class ControlThread final : private ControlPlane::Effects, private os::Poller {
 
   Router& router_;
   ControlPlane control_;
+  exports::StallTimer stall_timer_;
   os::TimerFd timer_;
   TimePoint due_ = TimePoint::max();
   std::optional<std::promise<void>> on_idle_;

@@ -22,7 +22,8 @@ Result<> ServedVolumes::add(NamedVolume named) {
                                                          .volume = named.volume,
                                                          .state_folder = state_folder_,
                                                          .register_memory = register_memory_,
-                                                         .workers = workers_});
+                                                         .workers = workers_,
+                                                         .limits = named.limits});
   if (!exported) return fail(exported.error(), "cannot serve volume {}", named.name);
   volumes_[named.name] = *exported;
   control_.call([&](ControlPlane& control) { control.volumes.add(*exported, os::now()); });
@@ -50,6 +51,12 @@ Result<> ServedVolumes::remove(const std::string& name, Duration timeout) {
       Errc::kTimedOut,
       "volume {} is removed, but its I/O has not ended within {:g} s; it stays open until then",
       name, in_seconds(timeout));
+}
+
+void ServedVolumes::set_limits(const std::string& name, block::Limits limits) {
+  const std::lock_guard lock(changing_);
+  const auto found = volumes_.find(name);
+  if (found != volumes_.end() && found->second) found->second->limiter.set(limits);
 }
 
 Result<> ServedVolumes::flush_all(TimePoint deadline) {

@@ -22,9 +22,10 @@ class ServedVolumes {
         register_memory_(std::move(register_memory)),
         workers_(workers) {}
 
-  /// See VolumeHost for these two. The caller checks the name's form.
+  /// See VolumeHost for these three. The caller checks the name's form.
   Result<> add(NamedVolume named);
   Result<> remove(const std::string& name, Duration timeout);
+  void set_limits(const std::string& name, block::Limits limits);
   /// Call it only once. Errors: kTimedOut; a flush's own.
   Result<> flush_all(TimePoint deadline);
 

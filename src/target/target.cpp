@@ -113,6 +113,10 @@ class RunningTarget final : public Target {
     return volumes_->remove(name, timeout);
   }
 
+  void set_limits(const std::string& name, block::Limits limits) override {
+    volumes_->set_limits(name, limits);
+  }
+
   Result<> set_access(AccessConfig access) override {
     FARBLOCK_TRY(check(access));
     const std::lock_guard lock(changing_);
@@ -238,7 +242,8 @@ class RunningTarget final : public Target {
            settings_,
            limiter_,
            control_thread_->event_poster(),
-           nvme_ports_.transports()});
+           nvme_ports_.transports(),
+           &control_thread_->stall_timer()});
       FARBLOCK_TRY(worker);
       workers_.push_back(std::move(*worker));
     }

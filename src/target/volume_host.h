@@ -83,6 +83,8 @@ class VolumeHost {
   /// Errors: kNotFound; kTimedOut if its I/O is stuck, and a failed flush's own error: after both
   ///   it is removed all the same, and closed as soon as possible.
   virtual Result<> remove_volume(const std::string& name, Duration timeout) = 0;
+  /// They apply to running clients too. Does nothing if no such volume is open.
+  virtual void set_limits(const std::string& name, block::Limits limits) = 0;
 
   /// Waits for no other call, volume or peer.
   [[nodiscard]] virtual Status status() = 0;

@@ -17,7 +17,8 @@ Worker::Worker(const Setup& setup, os::Loop& loop, exports::StagingPool staging,
     : staging_(std::move(staging)),
       reserves_(staging_, DomainRegions::in(setup.domains, setup.nvme_transports),
                 setup.settings.log, [this] { context_.loop.wake(*this); }),
-      context_{setup.index, setup.settings.log, loop, *this, *channel, staging_, reserves_},
+      context_{setup.index,  setup.settings.log, loop, *this, *channel, staging_, reserves_,
+               limit_timer_, setup.stall_timer},
       server_(context_, setup.settings, setup.limiter, setup.post_event),
       nvme_server_(
           context_, setup.settings, setup.limiter,
@@ -61,6 +62,7 @@ Result<> Worker::start_polling(const nvmf::Transports& nvme_transports) {
     FARBLOCK_TRY(context_.loop.watch(group, group.fabric->fd()));
   }
   FARBLOCK_TRY(reserves_.start(context_.loop));
+  FARBLOCK_TRY(limit_timer_.start(context_.loop));
   return context_.loop.watch(*this, channel_->fd());
 }
 

@@ -24,6 +24,7 @@ class Worker final : private os::Poller {
     ConnectionLimiter& limiter;
     PostEvent post_event;
     nvmf::Transports nvme_transports;
+    exports::StallTimer* stall_timer = nullptr;  ///< It must outlive the worker too.
   };
 
   /// Any thread.
@@ -65,6 +66,7 @@ class Worker final : private os::Poller {
   // Each of these may point into those above it.
   exports::StagingPool staging_;
   exports::StagingReserves reserves_;
+  exports::LimitTimer limit_timer_;
   exports::IoContext context_;
   native::Server server_;
   nvmf::Server nvme_server_;

@@ -4,6 +4,7 @@
 #include <bit>
 #include <vector>
 
+#include "block/limit_text.h"
 #include "os/error.h"
 #include "os/text/lists.h"
 #include "volume/kinds.h"
@@ -12,10 +13,11 @@ namespace farblock::volume {
 namespace {
 
 constexpr std::string_view kOptions =
-    "size=SIZE, block-size=SIZE, direct, read-only, shared, format=raw and id=TEXT";
+    "size=SIZE, block-size=SIZE, direct, read-only, shared, iops=COUNT, bandwidth=SIZE, format=raw "
+    "and id=TEXT";
 constexpr std::string_view kRbdOptions =
-    "conf=PATH, user=NAME, keyring=PATH, open-timeout=SECONDS, block-size=SIZE, read-only and "
-    "shared";
+    "conf=PATH, user=NAME, keyring=PATH, open-timeout=SECONDS, block-size=SIZE, iops=COUNT, "
+    "bandwidth=SIZE, read-only and shared";
 
 Result<> take_image(Spec& spec, std::string_view text) {
   const std::size_t at = text.find('@');
@@ -108,6 +110,10 @@ Result<> take_option(Spec& spec, const std::string& name, const Scalar& value,
     return take_rbd_option(spec, option, value);
   }
   if (option.starts_with("size=")) return assign(spec.size_bytes, to_size(value));
+  if (option.starts_with("iops=")) return assign(spec.limits.iops, block::parse_iops(value));
+  if (option.starts_with("bandwidth=")) {
+    return assign(spec.limits.bytes_per_second, block::parse_bandwidth(value));
+  }
   if (spec.kind != Kind::kRbd) {
     if (option.starts_with("format=")) return take_format(spec, to_text(value));
     if (option.starts_with("id=")) return take_id(spec, to_text(value));
@@ -212,6 +218,10 @@ std::string to_string(const Spec& spec) {
   if (spec.shared) text += ",shared";
   if (spec.raw) text += ",format=raw";
   if (!spec.id.empty()) text += ",id=" + escape_commas(spec.id);
+  if (spec.limits.iops != 0) text += fmt::format(",iops={}", spec.limits.iops);
+  if (spec.limits.bytes_per_second != 0) {
+    text += fmt::format(",bandwidth={}", spec.limits.bytes_per_second);
+  }
   return text;
 }
 

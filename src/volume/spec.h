@@ -10,6 +10,7 @@
 #include <string>
 #include <string_view>
 
+#include "block/limits.h"
 #include "farblock/result.h"
 #include "os/clock.h"
 #include "os/text/scalar.h"
@@ -50,13 +51,14 @@ struct Spec {
   /// How long a file's locks are waited for: a killed target holds them until its I/O has ended.
   Duration lock_timeout = std::chrono::seconds(2);
   RbdSpec rbd;
+  block::Limits limits;  ///< For whoever serves the volume: open() ignores them.
 
   bool operator==(const Spec&) const = default;
 };
 
 /// Reads `ram:SIZE`, `file:PATH` or `rbd:POOL[/NAMESPACE]/IMAGE[@SNAPSHOT]`, then options after
-/// commas: size=, block-size=, direct, read-only, shared, format=raw, id=; for rbd, conf=, user=,
-/// keyring= and open-timeout=SECONDS. Two commas in a row are one comma of a path.
+/// commas: size=, block-size=, direct, read-only, shared, format=raw, id=, iops=, bandwidth=; for
+/// rbd, conf=, user=, keyring= and open-timeout=SECONDS. Two commas in a row are one of a path.
 /// Errors: kInvalidArgument, with the right form.
 Result<Spec> parse_spec(std::string_view text);
 /// The same for a text that is already split at its commas. `parts` must not be empty.
@@ -76,6 +78,8 @@ inline constexpr auto kSpecOptions = std::to_array<SpecPart>({{"size", "SIZE"},
                                                               {"shared", ""},
                                                               {"format", "FORMAT"},
                                                               {"id", "TEXT"},
+                                                              {"iops", "COUNT"},
+                                                              {"bandwidth", "SIZE"},
                                                               {"conf", "PATH"},
                                                               {"user", "NAME"},
                                                               {"keyring", "PATH"},

@@ -169,7 +169,10 @@ void IoQueue::on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& messag
   if (phase_ != Phase::kUp) return;
   Bytes header = message.header();
   const auto response = take<protocol::Response>(header);
-  if (!response) return fail_session({Errc::kProtocol, "the target sent a malformed response"});
+  if (!response) [[unlikely]] {
+    if (header.size() == sizeof(protocol::WaitNotice)) return requests_.restart_deadlines();
+    return fail_session({Errc::kProtocol, "the target sent a malformed response"});
+  }
   const std::size_t index = response->id % kIdStep;
   if (index >= requests_.slots().size()) return;
   Slot& slot = requests_.slots()[index];
@@ -304,6 +307,7 @@ void IoQueue::connect() {
   if (path_.session == 0) return;
   protocol::Hello hello;
   hello.role = static_cast<std::uint16_t>(protocol::Role::kQueue);
+  hello.features = protocol::kFeatureWaitNotices;
   hello.session = path_.session;
   hello.depth = static_cast<std::uint32_t>(requests_.slots().size());
   fabric::ConnectOptions options;

@@ -115,6 +115,10 @@ class RequestTable {
       if (slot.since == TimePoint()) slot.since = now;
     }
   }
+  /// Every deadline starts again at the next tick.
+  void restart_deadlines() {
+    for (Slot& slot : slots()) slot.since = {};
+  }
   [[nodiscard]] bool expired(const RequestSlot& slot) const {
     return timeout_.count() != 0 && slot.since != TimePoint() && time() - slot.since > timeout_;
   }

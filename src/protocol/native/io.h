@@ -63,6 +63,16 @@ struct Response {
 };
 static_assert(sizeof(Response) == 16);
 
+/// In a queue's Hello: the client knows WaitNotice.
+inline constexpr std::uint64_t kFeatureWaitNotices = 1 << 16;
+
+/// Comes a few times a second while requests of the queue wait for the volume's limits. Its size
+/// tells it from a Response.
+struct WaitNotice {
+  Le64 reserved = 0;
+};
+static_assert(sizeof(WaitNotice) == 8);
+
 /// Checks a request's form. Its range and its segments are checked apart from this.
 /// Errors: kUnsupported (an unknown opcode or flag), kInvalidArgument (too many segments).
 constexpr Errc check(const Request& request) {

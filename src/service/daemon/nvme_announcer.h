@@ -18,6 +18,9 @@ class NvmeAnnouncer final : public target::VolumeHost {
 
   Result<> add_volume(target::NamedVolume volume) override;
   Result<> remove_volume(const std::string& name, Duration timeout) override;
+  void set_limits(const std::string& name, block::Limits limits) override {
+    target_.set_limits(name, limits);
+  }
   [[nodiscard]] target::Status status() override { return target_.status(); }
   Result<> set_access(const target::AccessConfig& access);
 

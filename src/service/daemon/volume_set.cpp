@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "block/limit_text.h"
 #include "os/process/folders.h"
 #include "os/text/lists.h"
 #include "os/text/units.h"
@@ -36,6 +37,11 @@ std::map<std::string_view, const VolumeSettings*> volumes_by_name(const ServedVo
   std::map<std::string_view, const VolumeSettings*> volumes;
   for (const VolumeSettings& volume : settings.volumes) volumes[volume.name] = &volume;
   return volumes;
+}
+
+const exports::VolumeStatus* find_status(const target::Status& status, const std::string& name) {
+  const auto at = std::ranges::lower_bound(status.volumes, name, {}, &exports::VolumeStatus::name);
+  return at != status.volumes.end() && at->name == name ? &*at : nullptr;
 }
 
 target::NvmeAccess nvme_access_of(const target::AccessConfig& access, const std::string& volume) {
@@ -135,7 +141,7 @@ Result<std::vector<target::NamedVolume>> VolumeSet::take_opened(std::vector<Open
       opened = attempt.take(TimePoint::max());
     if (opened && *opened) {
       add_open_slot(volume, **opened);
-      volumes.push_back({volume.name, std::move(**opened)});
+      volumes.push_back(to_serve(volume, std::move(**opened)));
       continue;
     }
     std::string why =
@@ -280,7 +286,7 @@ Result<> VolumeSet::add_early(Additions& additions, const target::AccessConfig& 
   for (PendingVolume& pending : additions) {
     const VolumeSettings& volume = pending.attempt.settings();
     if (slots_.contains(volume.name) || is_too_open(volume.name)) continue;
-    const Result<> added = host().add_volume({volume.name, pending.volume});
+    const Result<> added = host().add_volume(to_serve(volume, pending.volume));
     if (!added) return cannot_open(volume, added.error());
     pending.added = true;
   }
@@ -343,6 +349,7 @@ void VolumeSet::remove_old(const ServedVolumes& wanted, const Additions& additio
   std::vector<std::string> names;
   for (const auto& [name, slot] : slots_) {
     if (const auto found = kept.find(name); found != kept.end()) {
+      apply_limits(*found->second, status, changes);
       note_unapplied(*found->second, status, changes);
     } else {
       names.push_back(name);
@@ -354,17 +361,27 @@ void VolumeSet::remove_old(const ServedVolumes& wanted, const Additions& additio
   }
 }
 
+void VolumeSet::apply_limits(const VolumeSettings& wanted, const target::Status& status,
+                             Changes& changes) const {
+  const exports::VolumeStatus* const present = find_status(status, wanted.name);
+  if (present == nullptr || present->state == "opening") return;
+  if (present->limits == wanted.spec.limits) return;
+  host().set_limits(wanted.name, wanted.spec.limits);
+  changes.note(fmt::format("changed the limits of {} to {}", wanted.name,
+                           block::to_text(wanted.spec.limits)));
+}
+
 void VolumeSet::note_unapplied(const VolumeSettings& wanted, const target::Status& status,
                                Changes& changes) const {
   const VolumeSlot& slot = *slots_.at(wanted.name);
   const auto damage = slot.damage();
   if (damage && !damage->holds_data) return;  // It is reopened with the new settings.
   volume::Spec served = slot.settings().spec;
-  const auto present =
-      std::ranges::lower_bound(status.volumes, wanted.name, {}, &exports::VolumeStatus::name);
+  served.limits = wanted.spec.limits;
+  const exports::VolumeStatus* const present = find_status(status, wanted.name);
   const std::optional<std::uint64_t> size_bytes = wanted.spec.size_bytes;
-  if (is_same_storage(served, wanted.spec) && present != status.volumes.end() &&
-      present->name == wanted.name && size_bytes != served.size_bytes) {
+  if (is_same_storage(served, wanted.spec) && present != nullptr &&
+      size_bytes != served.size_bytes) {
     const bool is_file = served.kind == volume::Kind::kFile;
     if (size_bytes && *size_bytes > present->size_bytes) {
       changes.advice.push_back(
@@ -400,7 +417,8 @@ void VolumeSet::reopen_if_damaged(const VolumeSettings& volume, const std::stop_
   OpenAttempt attempt(volume, state_folder_, sink_);
   std::optional<OpenResult> opened = attempt.take(os::now() + kOpeningGrace, stop);
   Result<> added = fail(Errc::kTimedOut, "it did not open in time");
-  if (opened) added = *opened ? host().add_volume({volume.name, **opened}) : fail(opened->error());
+  if (opened)
+    added = *opened ? host().add_volume(to_serve(volume, **opened)) : fail(opened->error());
   if (added) {
     changes.note("reopened volume " + volume.name);
     return add_open_slot(volume, **opened);
@@ -444,7 +462,7 @@ void VolumeSet::commit(const ServedVolumes& wanted, const Additions& additions,
     const VolumeSettings& volume = pending.attempt.settings();
     if (!pending.added && !access_replaced) continue;
     const Result<> added =
-        pending.added ? Result<>() : host().add_volume({volume.name, pending.volume});
+        pending.added ? Result<>() : host().add_volume(to_serve(volume, pending.volume));
     changes.note("added volume " + volume.name, added);
     if (added) add_open_slot(volume, pending.volume);
   }

@@ -85,6 +85,8 @@ class VolumeSet {
                              const target::AccessConfig& wanted) const;
   Result<> add_early(Additions& additions, const target::AccessConfig& wanted);
   void remove_old(const ServedVolumes& wanted, const Additions& additions, Changes& changes);
+  void apply_limits(const VolumeSettings& wanted, const target::Status& status,
+                    Changes& changes) const;
   void note_unapplied(const VolumeSettings& wanted, const target::Status& status,
                       Changes& changes) const;
   void reopen_if_damaged(const VolumeSettings& volume, const std::stop_token& stop,

@@ -57,7 +57,7 @@ void VolumeSlot::retry(target::VolumeHost& host, const LogCallback& sink) {
 Result<> VolumeSlot::add_to_host(const OpenResult& opened, target::VolumeHost& host,
                                  const LogCallback& sink) {
   FARBLOCK_TRY(opened);
-  FARBLOCK_TRY(host.add_volume({settings_.name, *opened}));
+  FARBLOCK_TRY(host.add_volume(to_serve(settings_, *opened)));
   std::unique_lock lock(mutex_);
   volume_ = *opened;
   open_ = true;

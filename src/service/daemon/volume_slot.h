@@ -12,6 +12,11 @@
 
 namespace farblock::service {
 
+inline target::NamedVolume to_serve(const VolumeSettings& settings,
+                                    std::shared_ptr<volume::Volume> volume) {
+  return {.name = settings.name, .volume = std::move(volume), .limits = settings.spec.limits};
+}
+
 /// Thread: one at a time.
 class VolumeSlot {
  public:

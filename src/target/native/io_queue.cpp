@@ -36,6 +36,10 @@ IoQueue::IoQueue(PollGroup& group, ConnectionId id, const exports::QueueGrant& g
 void IoQueue::accept(fabric::Request& request) {
   protocol::Hello hello;
   hello.role = static_cast<std::uint16_t>(protocol::Role::kQueue);
+  if (const auto offer = protocol::parse_hello(request.private_data())) {
+    hello.features = offer->features & protocol::kFeatureWaitNotices;
+  }
+  sends_wait_notices_ = hello.features != 0;
   const fabric::Capabilities provider = fabric::capabilities_of(group_.fabric->domain().scheme());
   const auto endpoint_depth = std::min<std::uint32_t>(
       4 * depth() + 16, provider.completes_at_post ? kEndpointDepthOnShm : kEndpointDepth);
@@ -207,6 +211,15 @@ bool IoQueue::send_response(QueueRequest& request) {
       endpoint_->send_active(bytes_of(response), {}, {.context = buffer, .silent = buffer == 0});
   if (status == Errc::kOk) group_.loop.count_requests(1);
   return is_posted(status);
+}
+
+void IoQueue::say_waiting(Duration /*waited*/) {
+  if (!sends_wait_notices_) return;
+  const protocol::WaitNotice notice;
+  // If the endpoint is full, the next notice will do.
+  if (endpoint_->send_active(bytes_of(notice), {}, {.silent = true}) != Errc::kOk) return;
+  submit();
+  wake();
 }
 
 void IoQueue::on_completion(fabric::Endpoint& /*endpoint*/, const fabric::Completion& completion) {

@@ -57,6 +57,7 @@ class IoQueue final : private fabric::Handler, public exports::IoExecutor<IoQueu
   void submit() { group_.fabric->submit(); }
   void wake() { group_.wake(); }
   [[nodiscard]] bool has_sent_all() const { return endpoint_->finished() == endpoint_->posted(); }
+  void say_waiting(Duration waited);
   void abort();
   void activate() { group_.server.activate(*this); }
   void retire() { group_.server.retire_queue(session_id_, id_); }
@@ -68,6 +69,7 @@ class IoQueue final : private fabric::Handler, public exports::IoExecutor<IoQueu
   const ConnectionLimiter::Slot slot_;
   fabric::Endpoint* endpoint_ = nullptr;  // Valid from accept() until on_closed().
   bool one_sided_ = false;
+  bool sends_wait_notices_ = false;
   std::vector<RegionBinding> regions_;
 };
 

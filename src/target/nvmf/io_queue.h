@@ -219,6 +219,12 @@ class IoQueue final : public IoPath, private exports::IoExecutor<IoQueue<Link>, 
   void submit() { link_.submit(); }
   void wake() { link_.wake(); }
   [[nodiscard]] bool has_sent_all() const { return link_.has_sent_all(); }
+  // NVMe has no way to extend a command's time, which on Linux is 30 s by default.
+  void say_waiting(Duration waited) {
+    constexpr Duration kWarnAfter = std::chrono::seconds(25);
+    if (waited < kWarnAfter || std::exchange(warned_of_limits_, true)) return;
+    this->warn_of_long_wait(waited);
+  }
   void abort() { link_.end_transport(); }
   void activate() { link_.server().activate(*this); }
   void retire() { link_.server().retire(link_.id()); }
@@ -228,6 +234,7 @@ class IoQueue final : public IoPath, private exports::IoExecutor<IoQueue<Link>, 
   exports::QueueFlushes flushes_;
   const unsigned block_shift_;
   bool standby_;
+  bool warned_of_limits_ = false;
   std::shared_ptr<SwapGuard> guard_;
   std::vector<WaitingCommand> waiting_;  // For write access, or with further ranges.
 };
