@@ -57,20 +57,6 @@ std::optional<StorageRecord> last_record_at(const std::string& path,
   return last;
 }
 
-// A folder above `file` where /etc/fstab has a filesystem and none is mounted; otherwise empty.
-fs::path unmounted_folder_above(const fs::path& file) {
-  const std::unique_ptr<FILE, int (*)(FILE*)> table(setmntent("/etc/fstab", "re"), endmntent);
-  const fs::path mounted = mount_point_of(file.parent_path());
-  mntent entry{};
-  std::array<char, 4096> text;
-  while (table && getmntent_r(table.get(), &entry, text.data(), text.size()) != nullptr) {
-    // Without a slash at its end.
-    fs::path folder = (fs::path(entry.mnt_dir) / "").parent_path();
-    if (folder != mounted && lies_in(folder, mounted) && lies_in(file, folder)) return folder;
-  }
-  return {};
-}
-
 bool is_same_boot(const StorageRecord& last, const StorageRecord& now) {
   return last.boot != 0 && last.boot == now.boot;
 }
@@ -317,6 +303,19 @@ class IdentityResolver {
 Result<ResolvedIdentity> resolve_identity(const File& file, const Spec& spec,
                                           const StateLocation& location, const LogCallback& sink) {
   return IdentityResolver(file, spec, location, sink).run();
+}
+
+fs::path unmounted_folder_above(const fs::path& file) {
+  const std::unique_ptr<FILE, int (*)(FILE*)> table(setmntent("/etc/fstab", "re"), endmntent);
+  const fs::path mounted = mount_point_of(file.parent_path());
+  mntent entry{};
+  std::array<char, 4096> text;
+  while (table && getmntent_r(table.get(), &entry, text.data(), text.size()) != nullptr) {
+    // Without a slash at its end.
+    fs::path folder = (fs::path(entry.mnt_dir) / "").parent_path();
+    if (folder != mounted && lies_in(folder, mounted) && lies_in(file, folder)) return folder;
+  }
+  return {};
 }
 
 bool was_served(const Spec& spec, const StateLocation& location) {

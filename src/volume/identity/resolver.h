@@ -1,6 +1,7 @@
 // Decides which volume a file or a block device is, from its record in the state folder.
 #pragma once
 
+#include <filesystem>
 #include <optional>
 
 #include "volume/file/file.h"
@@ -20,6 +21,10 @@ struct ResolvedIdentity {
 /// under which it was damaged; those of load_record().
 Result<ResolvedIdentity> resolve_identity(const File& file, const Spec& spec,
                                           const StateLocation& location, const LogCallback& sink);
+
+/// A folder above `file` where /etc/fstab has a filesystem and none is mounted; otherwise empty.
+/// The path must have no symbolic link in it.
+std::filesystem::path unmounted_folder_above(const std::filesystem::path& file);
 
 /// Call it for a missing file. Errors: kNotFound if a new one would take the place of a device, or
 /// of a file whose filesystem is not mounted.

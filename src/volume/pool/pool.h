@@ -73,6 +73,9 @@ class Pool {
   /// From now on these files are no volumes, under any name that they have in the pool.
   virtual void exclude_files(const std::vector<std::string>& /*paths*/) {}
 
+  /// For a reload: has the next scan() read every volume's settings again. Does not block.
+  virtual void expire_cache() {}
+
   virtual Result<std::vector<PoolEntry>> scan() = 0;
   /// Returns nothing if there is no such volume.
   virtual Result<std::optional<PoolEntry>> find(const std::string& name) = 0;

@@ -1,0 +1,130 @@
+#include "volume/pool/folder/settings_file.h"
+
+#include <linux/magic.h>
+#include <sys/xattr.h>
+
+#include <array>
+#include <charconv>
+
+#include "os/error.h"
+#include "os/file.h"
+#include "volume/identity/storage_id.h"
+#include "volume/pool/settings_text.h"
+
+namespace farblock::volume {
+namespace {
+
+// `cp -a` and `rsync -X` keep it, so it shows that a new file is a copy of the same volume.
+constexpr const char* kIdAttribute = "user.farblock.id";
+constexpr std::size_t kIdDigits = 16;
+constexpr int kSettingsFlags = O_NOFOLLOW | O_NONBLOCK | O_NOCTTY | O_CLOEXEC;
+
+std::string id_digits(std::uint64_t id) { return fmt::format("{:016x}", id); }
+
+void mark_with_id(int data, std::uint64_t id) {
+  fsetxattr(data, kIdAttribute, id_digits(id).data(), kIdDigits, 0);
+}
+
+bool is_marked_with_id(int data, std::uint64_t id) {
+  std::string mark(kIdDigits, '\0');
+  return fgetxattr(data, kIdAttribute, mark.data(), mark.size()) > 0 && mark == id_digits(id);
+}
+
+std::string tie_line(const std::string& tie) { return fmt::format("file = \"{}\"\n", tie); }
+
+Result<std::string> read_settings_text(int fd) {
+  struct stat status {};
+  if (fstat(fd, &status) != 0) return fail(errno_error(errno));
+  if (!S_ISREG(status.st_mode)) return fail(Errc::kInvalidArgument, "it is not a plain file");
+  std::string text(std::min<std::size_t>(status.st_size, kMaxSettingsBytes) + 1, '\0');
+  const ssize_t got = os::read_up_to(fd, text.data(), text.size());
+  if (got < 0) return fail(errno_error(errno));
+  text.resize(got);
+  return text;
+}
+
+}  // namespace
+
+std::string SettingsFile::Tie::text() const { return id_digits(folder) + "-" + id_digits(file); }
+
+Result<> SettingsFile::create(const OpenFolder& folder, const std::string& name,
+                              const PoolSettings& settings, int data) {
+  const Tie tie{identify(folder.hidden()).record_id, identify(data).record_id};
+  const std::string text = to_text(settings) + tie_line(tie.text());
+  unlinkat(folder.hidden(), name.c_str(), 0);
+  const os::Fd file(openat(folder.hidden(), name.c_str(),
+                           O_WRONLY | O_CREAT | O_EXCL | kSettingsFlags, S_IRUSR | S_IWUSR));
+  if (!file || !os::write_all(file.get(), bytes_of_text(text)) || fsync(file.get()) != 0) {
+    return fail_errno("cannot write {}", folder.settings_path(name));
+  }
+  mark_with_id(data, settings.id);
+  return sync_folder(folder.hidden());
+}
+
+Result<std::optional<SettingsFile>> SettingsFile::read(const OpenFolder& folder,
+                                                       const std::string& name) {
+  if (folder.hidden() < 0) return std::nullopt;
+  SettingsFile read;
+  read.path_ = folder.settings_path(name);
+  const os::Fd file(openat(folder.hidden(), name.c_str(), O_RDONLY | kSettingsFlags));
+  if (!file && errno == ENOENT) return std::nullopt;
+  if (!file) return fail_errno("{}", read.path_);
+  std::string tie;
+  Result<> parsed = assign(read.text_, read_settings_text(file.get()));
+  if (parsed) parsed = assign(read.settings_, parse_settings(read.text_, &tie));
+  if (!parsed) return fail(parsed.error(), "{}", read.path_);
+  read.folder_id_ = identify(folder.hidden()).record_id;
+  if (tie.empty()) return read;
+  Tie& ids = read.tie_.emplace();
+  if (tie.size() == 2 * kIdDigits + 1) {
+    std::from_chars(tie.data(), &tie[kIdDigits], ids.folder, 16);
+    std::from_chars(&tie[kIdDigits + 1], tie.data() + tie.size(), ids.file, 16);
+  }
+  if (ids.text() == tie) return read;
+  return fail(Errc::kInvalidArgument, "{}: the key file is damaged; remove its line", read.path_);
+}
+
+bool SettingsFile::belongs_to(int data) const {
+  if (!tie_ || (!is_retired() && !is_tied_here())) return true;
+  const StorageId id = identify(data);
+  if (id.record_id == tie_->file || is_marked_with_id(data, settings_.id)) return true;
+  // Some filesystems number their files anew at each mount. There only the name can count.
+  return !id.lost_at.empty() && os::filesystem_type(data) != TMPFS_MAGIC && !is_retired();
+}
+
+void SettingsFile::tie_to(int data, std::uint64_t id) const {
+  const Tie tie{folder_id_, identify(data).record_id};
+  if (tie_ != tie) mark_with_id(data, id);
+  if (tie_ && tie_ != tie) overwrite_tie(tie);
+  std::string more;
+  if (settings_.id == 0) more += fmt::format("id = \"{}\"\n", id_digits(id));
+  if (!tie_) more += tie_line(tie.text());
+  if (more.empty()) return;
+  if (!text_.ends_with('\n')) more.insert(0, "\n");
+  const os::Fd file = open_if_unchanged();
+  // Half a line, as on a full filesystem, would damage the file.
+  if (file && (!os::write_all(file.get(), bytes_of_text(more)) || fsync(file.get()) != 0)) {
+    std::ignore = ftruncate(file.get(), static_cast<off_t>(text_.size()));
+  }
+}
+
+void SettingsFile::retire() const {
+  if (tie_ && is_tied_here()) overwrite_tie({0, tie_->file});
+}
+
+// In place, which keeps an operator's comments and needs no sync: if it is lost, it is done again.
+void SettingsFile::overwrite_tie(Tie tie) const {
+  const std::size_t at = tie_ ? text_.rfind(tie_->text()) : std::string::npos;
+  const os::Fd file = open_if_unchanged();
+  if (!file || at == std::string::npos) return;
+  const std::string text = tie.text();
+  std::ignore = pwrite(file.get(), text.data(), text.size(), static_cast<off_t>(at));
+}
+
+// The descriptor's position is at the end.
+os::Fd SettingsFile::open_if_unchanged() const {
+  os::Fd file(::open(path_.c_str(), O_RDWR | kSettingsFlags));
+  return file && read_settings_text(file.get()).value_or("") == text_ ? std::move(file) : os::Fd();
+}
+
+}  // namespace farblock::volume

@@ -1,0 +1,60 @@
+// A volume's settings file in a folder's pool, and what ties it to one file of bytes.
+//
+// Its key `file` holds the ids of the hidden folder and of the volume's file. A new file of the
+// same name has another id, and so does not get the settings. A copy of the whole pool has another
+// hidden folder too, and there the settings are tied to the copied files.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "volume/pool/folder/open_folder.h"
+#include "volume/pool/pool.h"
+
+namespace farblock::volume {
+
+/// Every call blocks.
+class SettingsFile {
+ public:
+  /// Durably writes the settings of the open file `data`, in place of any others of the name.
+  static Result<> create(const OpenFolder& folder, const std::string& name,
+                         const PoolSettings& settings, int data);
+  /// Returns nothing if there is none. Errors: start with its path.
+  static Result<std::optional<SettingsFile>> read(const OpenFolder& folder,
+                                                  const std::string& name);
+
+  /// Its id is 0 if an operator has written the file.
+  [[nodiscard]] const PoolSettings& settings() const { return settings_; }
+  [[nodiscard]] bool belongs_to(int data) const;
+
+  // These two change nothing in a folder that cannot be written.
+
+  /// Ties it to a file that it belongs to, and stores `id` if it has none.
+  void tie_to(int data, std::uint64_t id) const;
+  /// For settings whose file is gone or replaced: keeps a copy of the pool from giving them to
+  /// another file. They still belong to their own file, if that comes back.
+  void retire() const;
+  [[nodiscard]] bool is_retired() const { return tie_ && tie_->folder == 0; }
+  [[nodiscard]] bool is_tied_here() const { return tie_ && tie_->folder == folder_id_; }
+
+ private:
+  struct Tie {
+    std::uint64_t folder = 0;
+    std::uint64_t file = 0;
+
+    bool operator==(const Tie&) const = default;
+    [[nodiscard]] std::string text() const;
+  };
+
+  void overwrite_tie(Tie tie) const;
+  [[nodiscard]] os::Fd open_if_unchanged() const;
+
+  std::string path_;
+  std::string text_;
+  PoolSettings settings_;
+  std::optional<Tie> tie_;
+  std::uint64_t folder_id_ = 0;
+};
+
+}  // namespace farblock::volume
