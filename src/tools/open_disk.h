@@ -19,16 +19,16 @@ inline Result<Disk> open_disk(const std::string& address, const DiskOptions& opt
 /// Fails if `check` fails. With DiskOptions::force, the check first runs on a read-only session, so
 /// that an unsuitable volume is not taken from its writer.
 inline Result<Disk> open_disk(const std::string& address, const DiskOptions& options,
-                              const std::function<Result<>(const DiskInfo&)>& check) {
+                              const std::function<Result<>(Disk&)>& check) {
   if (options.force && options.writable) {
     DiskOptions read_only = options;
     read_only.force = read_only.writable = false;
-    const auto disk = open_disk(address, read_only);
+    auto disk = open_disk(address, read_only);
     FARBLOCK_TRY(disk);
-    FARBLOCK_TRY(check(disk->info()));
+    FARBLOCK_TRY(check(*disk));
   }
   auto disk = open_disk(address, options);
-  if (disk) FARBLOCK_TRY(check(disk->info()));
+  if (disk) FARBLOCK_TRY(check(*disk));
   return disk;
 }
 

@@ -269,9 +269,21 @@ def test_nothing_is_copied_onto_itself(lab: Lab) -> None:
         assert "the same" in lab.run("copy", "-", "v.img", stdin=file, status=2).stderr
     address = serve(lab, "file:v.img")
     assert "the same" in lab.run("copy", address, address, status=2).stderr
+    unnamed = address.removesuffix("/v")
+    for force in ((), ("--force",)):
+        assert "the same volume" in lab.run("copy", address, unnamed, *force, status=2).stderr
     assert "in use" in lab.run("copy", address, "v.img", status=1).stderr
     assert "the same volume" in lab.run("copy", "v.img", address, status=1).stderr
     assert lab.path("v.img").read_bytes() == data
+
+
+def test_two_volumes_with_one_id_are_not_taken_for_the_same(lab: Lab) -> None:
+    data = lab.random_file("a.img", MIB).read_bytes()
+    lab.random_file("b.img", MIB, seed=2)
+    ends = [lab.target("--volume", f"v=file:{name}.img,id=0123456789abcdef",
+                       env={"XDG_STATE_HOME": str(lab.path(name))}).address for name in "ab"]
+    lab.run("copy", *ends)
+    assert lab.path("b.img").read_bytes() == data
 
 
 def test_a_pipe_that_gives_nothing_is_no_restore(lab: Lab) -> None:

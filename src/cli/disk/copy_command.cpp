@@ -16,45 +16,46 @@ namespace {
 class ProgressLine {
  public:
   ~ProgressLine() {
-    if (done_bytes_ == 0) return;
+    if (progress_.done_bytes == 0) return;
     draw();
     std::fputc('\n', stderr);
   }
 
-  void update(std::uint64_t done_bytes, std::optional<std::uint64_t> total_bytes) {
-    if (done_bytes <= done_bytes_) {
+  void update(const tools::CopyProgress& progress) {
+    if (progress.done_bytes <= progress_.done_bytes) {
       draw();
       std::fputs("\nreading the source again, to see that it has not changed\n", stderr);
       start_ = os::now();
     }
-    done_bytes_ = done_bytes;
-    total_bytes_ = total_bytes;
+    progress_ = progress;
     if (os::now() - drawn_ >= std::chrono::milliseconds(200)) draw();
   }
 
  private:
   void draw() {
     drawn_ = os::now();
-    const auto done = static_cast<double>(done_bytes_);
-    std::string line = format_size(done_bytes_);
-    if (total_bytes_) {
-      line += fmt::format(" of {} ({}%)", format_size(*total_bytes_),
-                          static_cast<int>(done / static_cast<double>(*total_bytes_) * 100));
+    const auto [done_bytes, read_bytes, total_bytes] = progress_;
+    std::string line = format_size(done_bytes);
+    if (total_bytes) {
+      const double part = static_cast<double>(done_bytes) / static_cast<double>(*total_bytes);
+      line += fmt::format(" of {} ({}%)", format_size(*total_bytes), static_cast<int>(part * 100));
     }
-    const auto rate = static_cast<std::uint64_t>(done / in_seconds(drawn_ - start_));
+    // Holes take next to no time, so the rate leaves them out.
+    if (read_bytes != done_bytes) line += fmt::format(", {} of data", format_size(read_bytes));
+    const auto rate =
+        static_cast<std::uint64_t>(static_cast<double>(read_bytes) / in_seconds(drawn_ - start_));
     std::fprintf(stderr, "\r%s, %s/s\x1b[K", line.c_str(), format_size(rate).c_str());
   }
 
   TimePoint start_ = os::now();
   TimePoint drawn_;
-  std::uint64_t done_bytes_ = 0;
-  std::optional<std::uint64_t> total_bytes_;
+  tools::CopyProgress progress_;
 };
 
 Result<> run_copy(tools::CopyOptions options) {
   ProgressLine line;
   if (isatty(STDERR_FILENO) != 0) {
-    options.progress = [&line](auto done, auto total) { line.update(done, total); };
+    options.progress = [&line](const tools::CopyProgress& progress) { line.update(progress); };
     options.disk.log = [log = options.disk.log](LogLevel level, std::string_view text) {
       if (level >= LogLevel::kWarning) std::fputs("\r\x1b[K", stderr);
       log(level, text);

@@ -46,7 +46,7 @@ class Bench {
     DiskOptions how = options_.disk;
     how.writable = writes(options_.pattern);
     how.force = how.force && how.writable;
-    auto disk = open_disk(options_.address, how, [&](const DiskInfo& info) { return plan(info); });
+    auto disk = open_disk(options_.address, how, [&](Disk& opened) { return plan(opened.info()); });
     FARBLOCK_TRY(disk);
     FARBLOCK_TRY(make_verifier());
     for (std::uint32_t index = 0; index < options_.queues; ++index) {

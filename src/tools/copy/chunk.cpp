@@ -16,6 +16,18 @@ bool all_zeros(const std::byte* data, std::size_t size_bytes) {
 
 }  // namespace
 
+Result<ChunkMemory> ChunkMemory::create(std::size_t extra_slots, bool shared) {
+  const std::size_t size_bytes = (1 + kBaseSlots + extra_slots) * kChunkBytes;
+  if (shared) {
+    auto memory = os::SealedMemory::create("farblock-copy", size_bytes);
+    FARBLOCK_TRY(memory);
+    return ChunkMemory{std::move(memory->fd), std::move(memory->mapping)};
+  }
+  auto mapping = os::Mapping::anonymous(size_bytes);
+  FARBLOCK_TRY(mapping);
+  return ChunkMemory{{}, std::move(*mapping)};
+}
+
 Result<> for_each_run(const Chunk& chunk, std::size_t unit_bytes,
                       const std::function<Result<>(const Run&)>& take) {
   if (chunk.hole) return take({chunk.offset_bytes, chunk.size_bytes, nullptr});

@@ -9,18 +9,28 @@
 
 namespace farblock::tools {
 
-// The slots together stay under the usual 8 MiB limit on locked memory, which applies to `rdma`.
 inline constexpr std::size_t kChunkBytes = 512 * kKiB;
-inline constexpr std::size_t kChunkSlots = 6;
+/// The slots that every copy uses. They stay under the usual 8 MiB limit on locked memory, which
+/// applies to `rdma`.
+inline constexpr std::size_t kBaseSlots = 6;
+/// The most slots that a distant side adds; see CopyWindow.
+inline constexpr std::size_t kMaxExtraSlots = 120;
 /// The largest block size. All chunks but the last are multiples of it.
 inline constexpr std::size_t kChunkUnitBytes = 64 * kKiB;
 
-/// The memory of all slots, and a spare one. It has a descriptor, so that both disks can share it.
-struct ChunkMemory : os::SealedMemory {
-  static constexpr std::size_t kBytes = (kChunkSlots + 1) * kChunkBytes;
+/// The memory of all slots, and of a spare one. Only the slots that are used take any.
+struct ChunkMemory {
+  /// With `shared` it has a descriptor, so that other processes can map it.
+  static Result<ChunkMemory> create(std::size_t extra_slots, bool shared);
+
+  [[nodiscard]] std::byte* spare() const { return mapping.data(); }
   [[nodiscard]] std::byte* slot(std::size_t index) const {
-    return mapping.data() + index * kChunkBytes;
+    return mapping.data() + (1 + index) * kChunkBytes;
   }
+  [[nodiscard]] std::size_t slots() const { return mapping.size() / kChunkBytes - 1; }
+
+  os::Fd fd;
+  os::Mapping mapping;
 };
 
 /// A range of the source.
@@ -29,6 +39,7 @@ struct Chunk {
   std::byte* data = nullptr;  ///< The slot's memory.
   std::uint64_t offset_bytes = 0;
   std::uint64_t size_bytes = 0;
+  std::uint64_t read_bytes = 0;  ///< How much of it came from the source. The rest was a hole.
   bool hole = false;  ///< The range is all zeros and may have any size. `data` is unused.
 };
 

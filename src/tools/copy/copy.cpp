@@ -1,24 +1,20 @@
-// One thread reads chunks and another writes them, so that neither end waits for the other.
+// Opens the two ends of a copy, checks what passes between them, and commits the result.
 #include "tools/copy/copy.h"
 
 #include <fcntl.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
-#include <array>
-#include <condition_variable>
 #include <filesystem>
-#include <mutex>
 
 #include "block/image_format.h"
 #include "initiator/address.h"
 #include "os/bytes.h"
 #include "os/error.h"
-#include "os/file.h"
 #include "os/random.h"
-#include "os/text/lists.h"
 #include "os/thread/thread.h"
 #include "tools/copy/copy_end.h"
+#include "tools/copy/pipeline.h"
+#include "tools/copy/sides.h"
 
 namespace farblock::tools {
 namespace {
@@ -27,104 +23,6 @@ using initiator::is_disk_address;
 
 /// How often a copy asks whether its source has been written, so as to fail early.
 constexpr auto kWriteCheckPeriod = std::chrono::seconds(1);
-
-/// Counts the slots that one thread has passed to the other. Closing it wakes the waiting thread.
-class SlotSemaphore {
- public:
-  explicit SlotSemaphore(std::size_t slots) : slots_(slots) {}
-
-  void release() {
-    const std::lock_guard lock(mutex_);
-    ++slots_;
-    changed_.notify_one();
-  }
-  void close() {
-    const std::lock_guard lock(mutex_);
-    closed_ = true;
-    changed_.notify_one();
-  }
-  /// Takes a slot. Returns false if there is none, or with `wait`, if none will come.
-  bool acquire(bool wait) {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return slots_ > 0 || closed_ || !wait; });
-    if (slots_ == 0) return false;
-    --slots_;
-    return true;
-  }
-
- private:
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::size_t slots_;
-  bool closed_ = false;
-};
-
-using Chunks = std::array<Chunk, kChunkSlots>;
-
-/// Passes each chunk from `in` through `end` and `then` to `out`. It waits for the other thread
-/// only with no request in flight, which would time out while a slow pipe blocks that thread.
-Result<> process_chunks(CopyEnd& end, Chunks& chunks, SlotSemaphore& in, SlotSemaphore& out,
-                        const std::function<Result<>(const Chunk&)>& then) {
-  bool ended = false;
-  for (std::size_t started = 0, finished = 0;; ++finished) {
-    while (!ended && started - finished < end.depth() && in.acquire(started == finished)) {
-      Chunk& chunk = chunks[started % chunks.size()];
-      FARBLOCK_TRY(end.start(chunk));
-      ended = chunk.size_bytes == 0;
-      if (!ended) ++started;
-    }
-    if (started == finished) return {};
-    const Chunk& chunk = chunks[finished % chunks.size()];
-    FARBLOCK_TRY(end.finish(chunk));
-    FARBLOCK_TRY(then(chunk));
-    out.release();
-  }
-}
-
-bool is_socket(const std::string& path) { return os::has_file_type(S_IFSOCK, path); }
-
-/// Whether a path is more likely a mistyped address: SOCKET, SOCKET/VOLUME, either of them after an
-/// unknown transport, or HOST:PORT. A new file of that name would pass for a successful copy.
-bool resembles_address(const std::string& path) {
-  if (access(path.c_str(), F_OK) == 0) return is_socket(path);
-  const std::string first = path.substr(0, path.find('/'));
-  const std::size_t colon = first.rfind(':');
-  const bool has_colon = colon != std::string::npos;
-  const std::string rest = has_colon ? path.substr(colon + 1) : path;
-  if (is_socket(rest) || is_socket(rest.substr(0, rest.rfind('/')))) return true;
-  return has_colon && colon + 1 < first.size() && first.find_last_not_of("0123456789") == colon;
-}
-
-/// Whether a path is more likely a volume's spec, which only the daemons take.
-bool resembles_volume_spec(const std::string& path) {
-  return (path.starts_with("file:") || path.starts_with("ram:") || path.starts_with("rbd:")) &&
-         access(path.c_str(), F_OK) != 0;
-}
-
-/// Returns a text that is equal for two sides that are known to be the same. A stream has none.
-Result<std::string> identity_of(const std::string& side, int standard_fd) {
-  if (is_disk_address(side)) {
-    const auto address = initiator::DiskAddress::parse(split_at_commas(side).front());
-    FARBLOCK_TRY(address);
-    return address->to_string();
-  }
-  if (resembles_volume_spec(side)) {
-    return fail(Errc::kInvalidArgument,
-                "'{}' is a volume's spec; write vhost:SOCKET for a bridge's disk, a file's path "
-                "alone, or ./NAME for a file of that name",
-                printable(side));
-  }
-  if (side != "-" && resembles_address(side)) {
-    return fail(Errc::kInvalidArgument,
-                "'{}' is neither a file nor an address; write tcp://HOST[:PORT]/VOLUME, "
-                "shm:SOCKET/VOLUME or vhost:SOCKET, or ./NAME for a file",
-                printable(side));
-  }
-  struct stat status {};
-  if ((side == "-" ? fstat(standard_fd, &status) : stat(side.c_str(), &status)) != 0) return "";
-  if (S_ISBLK(status.st_mode)) return fmt::format("device {}", status.st_rdev);
-  return S_ISREG(status.st_mode) ? fmt::format("file {} {}", status.st_dev, status.st_ino) : "";
-}
 
 class Copy {
  public:
@@ -139,7 +37,10 @@ class Copy {
     if (done) done = check_consistency();
     if (!done)
       return fail(done.error().code, "{}; {}", done.error().message, describe_destination());
-    return destination_->commit(written_bytes_);
+    // Closing a distant source takes round trips. If no thread starts, it is closed here.
+    const auto closer =
+        os::start_thread("copy-close", [source = std::move(source_)]() mutable { source.reset(); });
+    return destination_->commit(written_.done_bytes);
   }
 
  private:
@@ -154,13 +55,11 @@ class Copy {
   }
 
   Result<> open_ends() {
-    auto memory = os::SealedMemory::create("farblock-copy", ChunkMemory::kBytes);
-    FARBLOCK_TRY(memory);
-    memory_ = {std::move(*memory)};
-    for (std::size_t i = 0; i < kChunkSlots; ++i) chunks_[i] = {i, memory_.slot(i)};
-
+    FARBLOCK_TRY(assign(memory_, create_memory_for(options_.source, options_.destination)));
+    DiskOptions reading = options_.disk;
+    reading.snapshot = !options_.allow_inconsistent;
     FARBLOCK_TRY(assign(source_, is_disk_address(options_.source)
-                                     ? open_disk_source(options_.source, options_.disk, memory_)
+                                     ? open_disk_source(options_.source, reading, memory_)
                                      : open_file_source(options_.source, source_name_)));
     total_bytes_ = source_->size_bytes();
 
@@ -184,7 +83,7 @@ class Copy {
     };
     auto destination =
         is_disk_address(options_.destination)
-            ? open_disk_destination(options_.destination, options_.disk, memory_, fits)
+            ? open_disk_destination(options_.destination, options_.disk, memory_, *source_, fits)
             : open_file_destination(options_.destination, destination_name_,
                                     {fits, source_->permissions(), options_.in_place});
     FARBLOCK_TRY(assign(destination_, std::move(destination)));
@@ -195,26 +94,20 @@ class Copy {
   }
 
   Result<> move_chunks() {
-    SlotSemaphore empty(kChunkSlots);
-    SlotSemaphore full(0);
-    Result<> read;
-    auto reader = os::start_thread("copy-read", [&] {
-      read = process_chunks(*source_, chunks_, empty, full,
-                            [&](const Chunk& chunk) { return check_chunk(chunk); });
-      full.close();
-    });
-    FARBLOCK_TRY(reader);
-    const Result<> written =
-        process_chunks(*destination_, chunks_, full, empty, [&](const Chunk& chunk) {
-          written_bytes_ += chunk.size_bytes;
-          if (options_.progress) options_.progress(written_bytes_, total_bytes_);
+    const auto [read, written] = run_pipeline(
+        *source_, *destination_, memory_, [&](const Chunk& chunk) { return check_chunk(chunk); },
+        [&](const Chunk& chunk) {
+          report(written_, chunk);
           return Result<>();
         });
-    empty.close();
-    source_->cancel();
-    reader->join();
     write_failed_ = !written;
     return written ? read : written;
+  }
+
+  void report(CopyProgress& progress, const Chunk& chunk) const {
+    progress = {progress.done_bytes + chunk.size_bytes, progress.read_bytes + chunk.read_bytes,
+                total_bytes_};
+    if (options_.progress) options_.progress(progress);
   }
 
   /// Checks a chunk before it is written. Thread: the reader's.
@@ -264,7 +157,7 @@ class Copy {
 
   /// A pipe is empty when the command before it fails, and a disk would then keep its old content.
   [[nodiscard]] Result<> refuse_empty_source() const {
-    if (written_bytes_ != 0 || !capacity_bytes_) return {};
+    if (written_.done_bytes != 0 || !capacity_bytes_) return {};
     return fail(Errc::kIo, "{} is empty; check the command that made it", source_name_);
   }
 
@@ -276,12 +169,12 @@ class Copy {
     FARBLOCK_TRY(written);
     if (*written == Written::kYes) return source_was_written();
     if (*written == Written::kNo) return {};
-    source_->rewind();
+    FARBLOCK_TRY(source_->rewind());
     ContentDigest again(seed_);
-    SlotSemaphore slots(kChunkSlots);
-    FARBLOCK_TRY(process_chunks(*source_, chunks_, slots, slots, [&](const Chunk& chunk) {
+    CopyProgress progress;
+    FARBLOCK_TRY(read_all(*source_, memory_, [&](const Chunk& chunk) {
       again.add(chunk);
-      if (options_.progress) options_.progress(chunk.offset_bytes + chunk.size_bytes, total_bytes_);
+      report(progress, chunk);
       return Result<>();
     }));
     return again == digest_ ? Result<>() : source_was_written();
@@ -290,18 +183,19 @@ class Copy {
   [[nodiscard]] Result<> source_was_written() const {
     // One volume can have many addresses, and a file's name besides.
     const bool may_be_itself = total_bytes_ && total_bytes_ == capacity_bytes_;
+    const std::string why = source_->why_no_snapshot();
     return fail(
         Errc::kBusy,
-        "{} was written during the copy, which would mix old and new data; {}stop or pause "
+        "{} was written during the copy, which would mix old and new data{}; {}stop or pause "
         "its writer, or add --allow-inconsistent",
-        source_name_,
+        source_name_, why.empty() ? "" : fmt::format(", and has no snapshot ({})", why),
         may_be_itself ? "make sure that the destination is not the same volume, then " : "");
   }
 
   [[nodiscard]] std::string describe_destination() const {
     if (destination_->is_atomic()) return fmt::format("{} is left as it was", destination_name_);
-    if (written_bytes_ == 0 && !write_failed_) return "nothing was written";
-    return fmt::format("the first {} bytes were written{}", written_bytes_,
+    if (written_.done_bytes == 0 && !write_failed_) return "nothing was written";
+    return fmt::format("the first {} bytes were written{}", written_.done_bytes,
                        write_failed_ ? ", and perhaps some more" : "");
   }
 
@@ -310,12 +204,11 @@ class Copy {
   const std::string destination_name_ =
       options_.destination == "-" ? "standard output" : options_.destination;
   ChunkMemory memory_;  // Outlives both ends.
-  Chunks chunks_;
   std::unique_ptr<CopySource> source_;
   std::unique_ptr<CopyDestination> destination_;
   std::optional<std::uint64_t> total_bytes_;
   std::optional<std::uint64_t> capacity_bytes_;
-  std::uint64_t written_bytes_ = 0;
+  CopyProgress written_;
   bool write_failed_ = false;
   std::string last_bytes_;  // Of what has been read; enough to hold a footer.
   const std::uint64_t seed_ = os::random_id();

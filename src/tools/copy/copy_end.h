@@ -21,10 +21,15 @@ class CopyEnd {
   /// A source sets the chunk's range, to an empty one at its end, and starts to fill it. A
   /// destination starts to write it.
   virtual Result<> start(Chunk& chunk) = 0;
-  /// Waits until the chunk is filled or written.
-  virtual Result<> finish(const Chunk& /*chunk*/) { return {}; }
+  /// Waits until the chunk is filled or written. Returns false if `wake_fd`, which may be -1,
+  /// became readable first.
+  virtual Result<bool> finish(const Chunk& /*chunk*/, int /*wake_fd*/) { return true; }
+  /// Waits in the same way for the requests that belong to no chunk.
+  virtual Result<bool> settle(int /*wake_fd*/) { return true; }
   /// How many chunks may be started and not finished.
   [[nodiscard]] virtual std::size_t depth() const { return 1; }
+  /// How many slots beyond kBaseSlots it needs at present. Thread: any.
+  [[nodiscard]] virtual std::size_t extra_slots() const { return 0; }
   /// The source's size or the destination's capacity. A pipe or a growing file has none.
   [[nodiscard]] virtual std::optional<std::uint64_t> size_bytes() const { return {}; }
 };
@@ -42,8 +47,12 @@ class CopySource : public CopyEnd {
   virtual Result<const char*> image_format(bool /*wait*/) { return nullptr; }
   /// Whether anything has written the source since it was opened. Never kUnknown for a pipe.
   virtual Result<Written> written() = 0;
+  /// A volume's mark from before the first read.
+  [[nodiscard]] virtual std::optional<WriteMark> first_mark() const { return {}; }
+  /// Why a volume is read as it is, if a snapshot was asked for. Otherwise empty.
+  [[nodiscard]] virtual std::string why_no_snapshot() const { return {}; }
   /// Restarts at the first chunk, after the last has finished. A pipe cannot rewind.
-  virtual void rewind() {}
+  virtual Result<> rewind() { return {}; }
 };
 
 class CopyDestination : public CopyEnd {
@@ -59,12 +68,15 @@ class CopyDestination : public CopyEnd {
 /// Fails if the source is known to be larger than the destination's capacity.
 using FitCheck = std::function<Result<>(std::uint64_t capacity_bytes)>;
 
+/// With DiskOptions::snapshot it reads a snapshot if it can get one.
 Result<std::unique_ptr<CopySource>> open_disk_source(const std::string& address,
                                                      DiskOptions options,
                                                      const ChunkMemory& memory);
+/// Errors: kInvalidArgument if it is the volume that `source` reads.
 Result<std::unique_ptr<CopyDestination>> open_disk_destination(const std::string& address,
                                                                DiskOptions options,
                                                                const ChunkMemory& memory,
+                                                               const CopySource& source,
                                                                const FitCheck& fits);
 
 struct FileDestinationOptions {

@@ -58,13 +58,16 @@ class FileDestination : public StreamDestination {
   using StreamDestination::StreamDestination;
 
   Result<> start(Chunk& chunk) override {
-    return for_each_run(chunk, 1, [this](const Run& run) -> Result<> {
+    FARBLOCK_TRY(for_each_run(chunk, 1, [this](const Run& run) -> Result<> {
       if (run.data == nullptr && reads_as_zeros(run)) return {};
       if (lseek(file_.fd.get(), static_cast<off_t>(run.offset_bytes), SEEK_SET) < 0) {
         return fail_errno("cannot seek in {}", file_.name);
       }
+      unwritten_bytes_ += run.size_bytes;
       return write_run(run);
-    });
+    }));
+    if (unwritten_bytes_ >= kWriteBehindBytes) write_behind(chunk.offset_bytes + chunk.size_bytes);
+    return {};
   }
 
   Result<> commit(std::uint64_t size_bytes) override {
@@ -75,12 +78,25 @@ class FileDestination : public StreamDestination {
   }
 
  private:
+  static constexpr std::uint64_t kWriteBehindBytes = 8 * kMiB;
+
+  /// Has the disk work during the copy, and not only in the final sync, which reports any error.
+  void write_behind(std::uint64_t end_bytes) {
+    sync_file_range(file_.fd.get(), static_cast<off_t>(behind_bytes_),
+                    static_cast<off_t>(end_bytes - behind_bytes_), SYNC_FILE_RANGE_WRITE);
+    behind_bytes_ = end_bytes;
+    unwritten_bytes_ = 0;
+  }
+
   /// Whether the run lies beyond the old end of the file, or a hole could be punched for it.
   bool reads_as_zeros(const Run& run) {
     return run.offset_bytes >= file_.size_bytes ||
            fallocate(file_.fd.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
                      static_cast<off_t>(run.offset_bytes), static_cast<off_t>(run.size_bytes)) == 0;
   }
+
+  std::uint64_t behind_bytes_ = 0;     // The disk has been started on all before this offset.
+  std::uint64_t unwritten_bytes_ = 0;  // The data after it.
 };
 
 /// Writes a temporary file, which takes the destination's name once it is whole and durable.

@@ -11,26 +11,22 @@
 #include "os/bytes.h"
 #include "os/error.h"
 #include "tools/copy/copy_end.h"
+#include "tools/copy/data_map.h"
 #include "tools/copy/open_file.h"
 #include "tools/copy/write_detector.h"
 
 namespace farblock::tools {
 namespace {
 
-/// Keeps each request of the destination short, and the progress moving.
-constexpr std::uint64_t kMaxHoleBytes = 256 * kMiB;
-
-class FileSource final : public CopySource {
+class FileSource final : public CopySource, private DataMap {
  public:
   explicit FileSource(OpenFile file) : file_(std::move(file)) { drop_cache(); }
 
   Result<> start(Chunk& chunk) override {
-    chunk.offset_bytes = next_bytes_;
-    chunk.size_bytes = hole_bytes();
-    chunk.hole = chunk.size_bytes > 0;
-    if (!chunk.hole) FARBLOCK_TRY(read_into(chunk));
+    const auto run = plan_chunk(*this, next_bytes_, file_.size_bytes, chunk);
+    FARBLOCK_TRY(run);
     next_bytes_ += chunk.size_bytes;
-    return {};
+    return read_run(*run, chunk.data + (chunk.hole ? 0 : run->offset_bytes - chunk.offset_bytes));
   }
   [[nodiscard]] std::optional<std::uint64_t> size_bytes() const override {
     return file_.size_bytes;
@@ -47,9 +43,10 @@ class FileSource final : public CopySource {
     return detector_.written(file_.start_bytes + file_.size_bytes);
   }
 
-  void rewind() override {
-    next_bytes_ = 0;
+  Result<> rewind() override {
+    next_bytes_ = data_start_ = data_end_ = 0;
     drop_cache();
+    return {};
   }
 
  private:
@@ -58,22 +55,28 @@ class FileSource final : public CopySource {
     if (!detector_.sees_all_writers()) posix_fadvise(file_.fd.get(), 0, 0, POSIX_FADV_DONTNEED);
   }
 
-  [[nodiscard]] std::uint64_t left_bytes() const { return file_.size_bytes - next_bytes_; }
-  [[nodiscard]] off_t position() const { return file_.start_bytes + next_bytes_; }
-
-  /// Smaller holes are read, and found again as zeros.
-  [[nodiscard]] std::uint64_t hole_bytes() const {
-    off_t data = lseek(file_.fd.get(), position(), SEEK_DATA);
-    if (data < 0 && errno == ENXIO) data = lseek(file_.fd.get(), 0, SEEK_END);
-    const std::uint64_t size = std::max<off_t>(data - position(), 0);
-    return round_down(std::min({size, left_bytes(), kMaxHoleBytes}), kChunkUnitBytes);
+  Result<Extent> next_data(std::uint64_t start, std::uint64_t end) override {
+    if (start >= data_end_) find_data(start);
+    return clip({data_start_, data_end_ - data_start_}, start, end);
   }
 
-  Result<> read_into(Chunk& chunk) const {
-    const std::uint64_t wanted = std::min<std::uint64_t>(kChunkBytes, left_bytes());
-    for (std::uint64_t& done = chunk.size_bytes; done < wanted;) {
-      const ssize_t got =
-          pread(file_.fd.get(), chunk.data + done, wanted - done, position() + done);
+  /// If the filesystem cannot tell, all is data. So is what the file has lost by shrinking.
+  void find_data(std::uint64_t start) {
+    const int fd = file_.fd.get();
+    const auto origin = static_cast<off_t>(file_.start_bytes);
+    const off_t position = origin + static_cast<off_t>(start);
+    off_t data = lseek(fd, position, SEEK_DATA);
+    if (data < 0 && errno == ENXIO) data = lseek(fd, 0, SEEK_END);
+    data = std::max(data, position);
+    const off_t hole = lseek(fd, data, SEEK_HOLE);
+    data_start_ = std::min<std::uint64_t>(data - origin, file_.size_bytes);
+    data_end_ = hole > data ? hole - origin : file_.size_bytes;
+  }
+
+  Result<> read_run(const Extent& run, std::byte* data) const {
+    for (std::uint64_t done = 0; done < run.size_bytes;) {
+      const ssize_t got = pread(file_.fd.get(), data + done, run.size_bytes - done,
+                                static_cast<off_t>(file_.start_bytes + run.offset_bytes + done));
       if (got < 0 && errno != EINTR) return fail_errno("cannot read {}", file_.name);
       if (got == 0) return fail(Errc::kIo, "{} shrank while it was being read", file_.name);
       done += std::max<ssize_t>(got, 0);
@@ -84,6 +87,8 @@ class FileSource final : public CopySource {
   OpenFile file_;
   WriteDetector detector_{file_.fd.get()};
   std::uint64_t next_bytes_ = 0;
+  std::uint64_t data_start_ = 0;  // These two are the last answer of the filesystem.
+  std::uint64_t data_end_ = 0;
 };
 
 class StreamSource final : public CopySource {
@@ -96,6 +101,7 @@ class StreamSource final : public CopySource {
     std::memcpy(chunk.data, ahead_.data(), ahead);
     FARBLOCK_TRY(assign(chunk.size_bytes, fill({chunk.data + ahead, kChunkBytes - ahead})));
     chunk.size_bytes += ahead;
+    chunk.read_bytes = chunk.size_bytes;
     return {};
   }
   void end_after(std::uint64_t size_bytes) override {
