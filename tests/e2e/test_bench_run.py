@@ -113,6 +113,16 @@ def test_a_local_disk_is_measured_under_a_light_load_and_on_a_busy_host(lab: Lab
         assert sample["p99, us"] > 0 and sample["daemons, % of a core"] > 0
 
 
+@pytest.mark.slow
+def test_a_copy_is_timed_over_a_delay_and_its_result_is_checked(lab: Lab) -> None:
+    done = run_briefly(lab, "copy-out-10ms", "copy-between-sparse")
+    assert done.returncode in (0, 3), done.stdout + done.stderr
+    samples = results(lab)["copy-out-10ms"]["samples"]
+    assert all(samples[side][0]["seconds"] > 0.05 for side in ("farblock", "nbdcopy"))
+    done = run_briefly(lab, "copy-in", build=build_that_first_runs(lab, '[ "$1" = copy ] && exit'))
+    assert done.returncode == 1 and "differs from its source" in done.stdout
+
+
 def test_an_unknown_case_is_wrong_usage(lab: Lab) -> None:
     assert "--list" in lab.run_program(RUN, "shm-raed", status=2).stderr
 
