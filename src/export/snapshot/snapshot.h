@@ -28,7 +28,11 @@ Result<> copy_moment(const std::shared_ptr<ExportedVolume>& source, std::uint64_
 /// Returns a read-only volume, with extents, that shows `source` as it was at one moment during
 /// this call. It takes no time that grows with the volume, and nothing of it outlives the result
 /// or the process. If it runs out of space its reads fail with kNoSpace, and the writers go on.
+/// After any other failure they fail with kIo, and its damage() says why.
 /// Blocks, and so may the result's destructor. `source` must outlive the result.
-Result<std::shared_ptr<volume::Volume>> open_view(ExportedVolume& source, const LogCallback& log);
+/// Errors: kNoResources if there are too many views; kNoSpace; kUnsupported; kCancelled; kBusy if
+/// earlier changes do not end.
+Result<std::shared_ptr<volume::Volume>> open_view(ExportedVolume& source, const LogCallback& log,
+                                                  const std::stop_token& stop = {});
 
 }  // namespace farblock::exports

@@ -1,0 +1,72 @@
+// Holds each change of a volume back until the units that it touches are saved.
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "export/exported_volume.h"
+#include "export/snapshot/copy_file.h"
+#include "export/snapshot/unit_set.h"
+#include "os/clock.h"
+
+namespace farblock::exports::snapshots {
+
+inline Error cancelled() { return {Errc::kCancelled, "the snapshot was cancelled"}; }
+
+/// A derived class does the saving. A unit is saved once, and one that is not saved has not changed
+/// since the moment. Once the snapshot has failed, every change is admitted. Thread: any.
+class SavingGuard : public ChangeGuard {
+ public:
+  bool admits(std::uint64_t offset_bytes, std::uint64_t length_bytes) final;
+  bool yields_space() final;
+  [[nodiscard]] std::uint64_t unit_bytes() const override { return unit_bytes_; }
+
+  /// Fails the snapshot, unless it has ended already. Does not block.
+  void abandon(Error why);
+  /// The first failure. Does not block.
+  [[nodiscard]] Result<> outcome() const;
+  /// Returns the final outcome(). After a failure it first gives the file's space back.
+  Result<> conclude();
+
+ protected:
+  /// `source` and `file` must outlive it.
+  SavingGuard(ExportedVolume& source, std::uint64_t size_bytes, std::uint64_t unit_bytes,
+              CopyFile& file);
+
+  // The caller of these holds `mutex_`.
+
+  /// May save units in the course of admits(), if that cannot block.
+  virtual void save_without_waiting(Range /*units*/) {}
+  /// Has the derived class's threads look at ended() again.
+  virtual void on_ended() {}
+  [[nodiscard]] bool ended() const { return failure_ || concluded_; }
+  void fail_locked(Error why);
+  /// For each waiting change, oldest first, the range from its first unit that is not saved. Fails
+  /// the snapshot if one has waited too long.
+  std::vector<Range> demands();
+
+  ExportedVolume& source_;
+  const std::uint64_t size_bytes_;
+  const std::uint64_t unit_bytes_;
+  CopyFile& file_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable demanded_;  ///< There is a new demand, or the snapshot has ended.
+  UnitSet saved_;
+
+ private:
+  struct Demand {
+    Range units;
+    TimePoint since;
+  };
+
+  const bool competes_for_space_;
+  std::vector<Demand> demands_;
+  std::optional<Error> failure_;
+  bool owes_space_ = false;  // Changes wait until the file is given up.
+  bool concluded_ = false;
+};
+
+}  // namespace farblock::exports::snapshots
