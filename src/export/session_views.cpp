@@ -9,15 +9,13 @@ namespace {
 constexpr std::size_t kMaxViewsOfAVolume = 64;
 
 Result<std::shared_ptr<const SessionView>> take_view(const std::shared_ptr<ExportedVolume>& source,
-                                                     std::uint64_t moment,
-                                                     const LogCallback& /*log*/) {
+                                                     std::uint64_t moment, const LogCallback& log) {
   auto view = std::make_shared<SessionView>();
   view->id = moment;
   view->source = source;
   view->volume = source->volume;
   view->is_live = source->volume->info().read_only && source->volume->cluster_lock() == nullptr;
-  if (!view->is_live) FARBLOCK_TRY(assign(view->volume, source->volume->open_temporary_snapshot()));
-  if (!view->volume) return fail(Errc::kUnsupported, "its storage has no snapshots");
+  if (!view->is_live) FARBLOCK_TRY(assign(view->volume, open_view(*source, log)));
   view->size_bytes = view->volume->size_bytes();
   return view;
 }

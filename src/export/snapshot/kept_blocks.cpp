@@ -2,7 +2,6 @@
 
 #include <cstdlib>
 #include <filesystem>
-#include <set>
 
 #include "os/error.h"
 #include "os/file.h"
@@ -11,30 +10,7 @@
 namespace farblock::exports::snapshots {
 namespace {
 
-struct ViewCounts {
-  std::mutex mutex;
-  std::multiset<std::uint64_t> volumes;
-};
-
-// Never destroyed, because a background thread may close a view while the process exits.
-ViewCounts& view_counts() {
-  static auto* const counts = new ViewCounts;
-  return *counts;
-}
-
-Result<> count_view(std::uint64_t volume_id) {
-  ViewCounts& counts = view_counts();
-  const std::lock_guard lock(counts.mutex);
-  const bool volume_is_full = counts.volumes.count(volume_id) >= KeptBlocks::kMaxPerVolume;
-  if (volume_is_full || counts.volumes.size() >= KeptBlocks::kMaxInProcess) {
-    return fail(Errc::kNoResources,
-                "the {} keeps snapshots for {} readers already; try again when one has finished",
-                volume_is_full ? "volume" : "target",
-                volume_is_full ? KeptBlocks::kMaxPerVolume : KeptBlocks::kMaxInProcess);
-  }
-  counts.volumes.insert(volume_id);
-  return {};
-}
+std::atomic<unsigned> readers_views{0};
 
 // In order of preference. Beside the volume, reflinks may work, and the space is meant for its
 // data.
@@ -66,8 +42,13 @@ Result<std::unique_ptr<KeptBlocks>> KeptBlocks::start(ExportedVolume& source,
                           .patience = std::chrono::seconds(3),
                           .may_reflink = true};
   if (for_reader) {
-    FARBLOCK_TRY(count_view(source.id));
-    kept->counted_volume_ = source.id;
+    kept->is_counted_ = true;
+    if (++readers_views > kMaxForReaders) {
+      return fail(Errc::kNoResources,
+                  "the target keeps snapshots for {} readers already; try again when one has "
+                  "finished",
+                  kMaxForReaders);
+    }
     setup.on_failure = [sink, name = source.name](const Error& why) {
       if (why.code == Errc::kCancelled) return;
       log(sink, LogLevel::kWarning, "a reader's snapshot of volume {} has failed: {}", name,
@@ -86,10 +67,7 @@ KeptBlocks::~KeptBlocks() {
     saver_->abandon(cancelled());
     static_cast<void>(saver_->stop());
   }
-  if (counted_volume_ == 0) return;
-  ViewCounts& counts = view_counts();
-  const std::lock_guard lock(counts.mutex);
-  counts.volumes.erase(counts.volumes.find(counted_volume_));
+  if (is_counted_) --readers_views;
 }
 
 Result<> KeptBlocks::open_file(const ExportedVolume& source, std::uint64_t size_bytes) {

@@ -14,9 +14,8 @@ namespace farblock::exports::snapshots {
 /// Thread: any. Making and destroying it blocks.
 class KeptBlocks {
  public:
-  /// Readers choose how many views they open, and each costs memory, threads and the writer's time.
-  static constexpr unsigned kMaxPerVolume = 24;
-  static constexpr unsigned kMaxInProcess = 64;
+  /// In the whole process, since each costs memory and threads. SessionViews limits each volume's.
+  static constexpr unsigned kMaxForReaders = 64;
 
   /// Fixes the moment. `source` and `check` must outlive the result. Errors: see open_view().
   static Result<std::unique_ptr<KeptBlocks>> start(ExportedVolume& source, std::uint64_t size_bytes,
@@ -34,7 +33,7 @@ class KeptBlocks {
   KeptBlocks() = default;
   Result<> open_file(const ExportedVolume& source, std::uint64_t size_bytes);
 
-  std::uint64_t counted_volume_ = 0;  // The volume's id, if it counts against the limits.
+  bool is_counted_ = false;
   os::Fd fd_;
   std::optional<CopyFile> file_;
   std::shared_ptr<BlockSaver> saver_;
