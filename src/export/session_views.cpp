@@ -1,5 +1,6 @@
 #include "export/session_views.h"
 
+#include "export/snapshot/snapshot.h"
 #include "os/error.h"
 
 namespace farblock::exports {
