@@ -43,7 +43,7 @@ bool has_used_another(const AliasBlock& block, const AliasEntry& wanted) {
 
 Result<bool> update_alias(const std::string& state_folder, const AliasUse& use,
                           std::uint64_t identity, bool confirmed) {
-  const std::string path = fmt::format("{}/name-{:016x}", state_folder, stable_hash(use.alias));
+  const std::string path = alias_path(state_folder, use.alias);
   const os::Fd file = os::open_for_overwriting(path);
   const os::Fd reader(file ? open(path.c_str(), O_RDONLY | O_CLOEXEC) : -1);
   AliasBlock block;
@@ -77,6 +77,10 @@ Result<bool> update_alias(const std::string& state_folder, const AliasUse& use,
 }
 
 }  // namespace
+
+std::string alias_path(const std::string& state_folder, const std::string& alias) {
+  return fmt::format("{}/name-{:016x}", state_folder, stable_hash(alias));
+}
 
 Result<bool> check_alias(const std::string& state_folder, const AliasUse& use,
                          std::uint64_t identity) {

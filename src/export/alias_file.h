@@ -1,7 +1,7 @@
 // Which volume each path of a stateless client last found under a name that can come to mean
 // another one. Each such name has a file in the state folder, which targets may share.
 //
-// Thread: any. Both functions block, and what they record is durable on return.
+// Thread: any. The functions block, and what they record is durable on return.
 #pragma once
 
 #include <cstdint>
@@ -19,6 +19,9 @@ struct AliasUse {
   std::string holder;
   std::string path;
 };
+
+/// Does not block.
+std::string alias_path(const std::string& state_folder, const std::string& alias);
 
 /// Returns whether the path has last used another volume. If not, it records this one. A path that
 /// is new may be an old one with another address, so it is judged by the client's other paths.

@@ -51,7 +51,7 @@ block::WriteMark ExportState::mark() const {
   const bool changing = counts.changes_begun != counts.changes_ended;
   return {.identity = info().identity,
           .counter = counter,
-          .changes = counts.changes_begun + exported->volume->outside_changes(),
+          .changes = earlier_changes + counts.changes_begun + exported->volume->outside_changes(),
           .generation = claim.generation(),
           .stamp = history.stamp,
           .flags = (changing ? block::WriteMark::kChanging : 0) |

@@ -89,7 +89,7 @@ struct ExportState {
 
   std::shared_ptr<ExportedVolume> exported;
   const std::uint64_t boot;  ///< See boot_id().
-  const TimePoint started_at;
+  TimePoint started_at;
   Claim claim;      ///< With a cluster, which decides claims itself, only a copy of its last grant.
   History history;  ///< With a cluster, also a copy.
   SharedNotes shared_notes;
@@ -101,6 +101,12 @@ struct ExportState {
   std::optional<Error> save_error;  ///< Of a save that has just ended.
   bool busy = false;                ///< A job is running.
   ReleaseCallback release;          ///< Set once the volume is removed.
+  int holds = 0;                    ///< Users that are not clients. The release waits for them.
+
+  // Only for a pool's volume.
+  bool on_demand = false;
+  bool rights_changed = false;        ///< Its clients have to be checked.
+  std::uint64_t earlier_changes = 0;  ///< Those under `counter` before it was last opened.
 
   // Kept by SessionTable.
   VolumeSessions sessions;

@@ -1,38 +1,66 @@
 #include "export/export_table.h"
 
 #include "export/alias_file.h"
+#include "export/on_demand/on_demand.h"
 #include "os/error.h"
-#include "os/text/lists.h"
 #include "volume/cluster_lock.h"
 
 namespace farblock::exports {
 namespace {
 
 constexpr Duration kRetryClusterAfter = std::chrono::seconds(1);
-constexpr std::size_t kMaxNamesInAnError = 8;
 
 }  // namespace
 
+ExportTable::ExportTable(Effects& effects, LogCallback log)
+    : effects_(effects), log_(std::move(log)), on_demand_(std::make_unique<OnDemand>(*this)) {}
+
+ExportTable::~ExportTable() = default;
+
 void ExportTable::announce(const std::string& name, std::string why_not_open) {
+  on_demand_->hide(name);
   names_[name].why_not_open = std::move(why_not_open);
   ++revision_;
 }
 
 void ExportTable::add(const std::shared_ptr<ExportedVolume>& volume, TimePoint now) {
+  on_demand_->hide(volume->name);
+  names_[volume->name] = {&add_state(volume, now)};
+  ++revision_;
+}
+
+ExportState& ExportTable::add_state(const std::shared_ptr<ExportedVolume>& volume, TimePoint now) {
   ExportState& state =
       states_.try_emplace(volume->id, volume, effects_.random_id(), boot, now).first->second;
-  names_[state.exported->name] = {&state};
-  ++revision_;
   changed(state);
+  return state;
 }
 
 void ExportTable::remove(const std::string& name, ReleaseCallback release) {
   const auto entry = names_.extract(name);
   ++revision_;
+  on_demand_->reveal(name);
   if (entry.empty() || entry.mapped().state == nullptr) return;
   entry.mapped().state->release = std::move(release);
   changed(*entry.mapped().state);
 }
+
+Result<std::shared_ptr<ExportedVolume>> ExportTable::hold(
+    const std::string& name, const std::shared_ptr<StorageWait>& wait) {
+  if (!contains(name)) return fail(Errc::kNotFound, "there is no volume '{}'", printable(name));
+  if (wait->error) return fail(*wait->error);
+  if (!names_.contains(name)) {
+    const auto opened = on_demand_->open(name, wait);
+    FARBLOCK_TRY(opened);
+    if (*opened == nullptr) return nullptr;
+  }
+  const auto state = find_open(name);
+  FARBLOCK_TRY(state);
+  ++(*state)->holds;
+  return (*state)->exported;
+}
+
+void ExportTable::end_hold(std::uint64_t volume) { --touch(volume)->holds; }
 
 ExportState* ExportTable::touch(std::uint64_t volume) {
   const auto found = states_.find(volume);
@@ -70,16 +98,6 @@ void ExportTable::on_lost(std::uint64_t volume, const std::string& why) {
   state->locked = false;
 }
 
-std::vector<VolumeStatus> ExportTable::status() const {
-  std::vector<VolumeStatus> all;
-  all.reserve(names_.size());
-  for (const auto& [name, entry] : names_) {
-    all.push_back(entry.state != nullptr ? entry.state->status(acl.has_keys)
-                                         : VolumeStatus{name, "opening", entry.why_not_open});
-  }
-  return all;
-}
-
 std::vector<const ExportedVolume*> ExportTable::served() const {
   std::vector<const ExportedVolume*> all;
   for (const auto& [name, entry] : names_) {
@@ -107,44 +125,11 @@ void ExportTable::set_acl(Acl next) {
   ++revision_;
 }
 
-Result<ExportState*> ExportTable::find(const Peer& peer, const std::string& asked) {
-  if (right_of(peer, asked) != Right::kNone && contains(asked)) {
-    const auto& [state, why_not_open] = names_.at(asked);
-    if (state == nullptr) {
-      return fail(Errc::kRefused, "volume {} is not open yet{}{}", asked,
-                  why_not_open.empty() ? "" : ": ", why_not_open);
-    }
-    if (!state->lost) return state;
-    return fail(Errc::kRefused, "volume {} is being reopened: {}", asked, *state->lost);
-  }
-  std::vector<std::string> usable;
-  for (const auto& [name, entry] : names_) {
-    if (right_of(peer, name) == Right::kNone) continue;
-    usable.push_back(usable.size() < kMaxNamesInAnError ? name : "more (see `farblock list`)");
-    if (usable.size() > kMaxNamesInAnError) break;
-  }
-  if (usable.empty()) {
-    return fail(
-        Errc::kNotFound, "the target has no volume{}",
-        peer.key_name.empty() ? "" : " for this key; add the key to one's readers or writers");
-  }
-  if (!asked.empty()) {
-    return fail(Errc::kNotFound, "there is no volume '{}'; the target has: {}", printable(asked),
-                join(usable, ", "));
-  }
-  if (usable.size() == 1) return find(peer, usable.front());
-  return fail(Errc::kInvalidArgument, "the address must end in /VOLUME, which is one of: {}",
-              join(usable, ", "));
+TimePoint ExportTable::next_deadline() const {
+  return std::min(due_.next(), on_demand_->next_deadline());
 }
 
-void ExportTable::list(const Peer& peer, const std::string& after,
-                       const std::function<bool(const ExportState&)>& visit) const {
-  for (auto next = names_.upper_bound(after); next != names_.end(); ++next) {
-    const auto& [name, entry] = *next;
-    if (entry.state == nullptr || right_of(peer, name) == Right::kNone) continue;
-    if (!visit(*entry.state)) return;
-  }
-}
+bool ExportTable::idle() const { return active_.empty() && !on_demand_->is_closing_any(); }
 
 ExportState* ExportTable::take_due(TimePoint now) {
   while (const auto id = due_.take(now)) {
@@ -161,6 +146,7 @@ void ExportTable::service(ExportState& state, TimePoint now) {
   flush_for_absent_clients(state);
   service_cluster(state, now);
   confirm_aliases(state);
+  if (state.on_demand) on_demand_->on_changed(state);
   const std::uint64_t id = state.exported->id;
   if (state.saver.saving() || state.flushes.flushing() || state.locked ||
       (state.busy && !state.lost)) {
@@ -168,7 +154,8 @@ void ExportTable::service(ExportState& state, TimePoint now) {
     return;
   }
   active_.erase(id);
-  if (!state.release || !state.sessions.empty() || state.busy) return;
+  if (!state.release || !state.sessions.empty() || state.busy || state.holds != 0) return;
+  if (state.on_demand) on_demand_->on_released(state);
   state.release(std::move(state.exported));
   states_.erase(id);
 }

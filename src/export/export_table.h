@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <set>
 #include <string>
 #include <vector>
@@ -10,12 +11,31 @@
 #include "export/due_list.h"
 #include "export/export_state.h"
 
+namespace farblock::volume {
+struct PoolEntry;
+}
+
 namespace farblock::exports {
+
+class Offers;
+class OnDemand;
+struct StorageWait;
+
+/// A volume as a listing shows it to one client. It is valid during the visit.
+struct ListedVolume {
+  const std::string& name;
+  /// With the present size, and `read_only` for this key. A closed volume's identity is a stand-in.
+  volume::Info info;
+  bool usable = true;                        ///< The key may read it.
+  const volume::PoolEntry* entry = nullptr;  ///< Null for a configured volume.
+  const ExportedVolume* volume = nullptr;    ///< Null while it is closed.
+};
 
 /// Thread: its SessionTable's. Call SessionTable::advance() after each change.
 class ExportTable {
  public:
-  ExportTable(Effects& effects, LogCallback log) : effects_(effects), log_(std::move(log)) {}
+  ExportTable(Effects& effects, LogCallback log);
+  ~ExportTable();
 
   /// Reserves the name of a volume that is not open yet. No served volume may have the name.
   void announce(const std::string& name, std::string why_not_open);
@@ -24,6 +44,17 @@ class ExportTable {
   /// Ends the volume's sessions. `release` is not called for one that was only announced.
   void remove(const std::string& name, ReleaseCallback release);
 
+  /// The pool's volumes. The three calls above are for configured ones, which hide those.
+  [[nodiscard]] OnDemand& on_demand() { return *on_demand_; }
+  [[nodiscard]] const OnDemand& on_demand() const { return *on_demand_; }
+  [[nodiscard]] const Offers& offers() const;
+
+  /// Keeps a volume open until end_hold(). After null, ask again when the wait has ended.
+  /// Errors: kNotFound; kRefused if it cannot be opened.
+  Result<std::shared_ptr<ExportedVolume>> hold(const std::string& name,
+                                               const std::shared_ptr<StorageWait>& wait);
+  void end_hold(std::uint64_t volume);
+
   // Events, by ExportedVolume::id. They are ignored for a volume that has been released.
   /// Also for another change of a FlushLedger that should be saved.
   void on_sync_failed(std::uint64_t volume);
@@ -31,17 +62,17 @@ class ExportTable {
   void on_grown(std::uint64_t volume);
   void on_lost(std::uint64_t volume, const std::string& why);
 
-  [[nodiscard]] bool contains(const std::string& name) const { return names_.contains(name); }
+  [[nodiscard]] bool contains(const std::string& name) const;
   /// Sorted by name.
   [[nodiscard]] std::vector<VolumeStatus> status() const;
 
-  /// The open volumes, sorted by name. They are valid until the next SessionTable::advance().
+  /// The open configured volumes, by name. They are valid until the next SessionTable::advance().
   [[nodiscard]] std::vector<const ExportedVolume*> served() const;
-  /// Those of served(), for measure_space().
+  /// Those of all open volumes, for measure_space().
   [[nodiscard]] SpaceMeters space_meters() const;
   /// The names that are only announced.
   [[nodiscard]] std::vector<std::string> opening() const;
-  /// Rises when served(), opening() or `acl` changes.
+  /// Rises when served(), opening() or `acl` changes. For the pool see Offers::changes().
   [[nodiscard]] std::uint64_t revision() const { return revision_; }
 
   Acl acl;  ///< Change it with SessionTable::set_acl().
@@ -51,17 +82,17 @@ class ExportTable {
   bool stopping = false;   ///< No volume is reopened, and no failed drop is retried.
 
   void set_acl(Acl next);
-  [[nodiscard]] Right right_of(const Peer& peer, const std::string& name) const {
-    if (!peer.writer_of.empty() && name == peer.writer_of) return Right::kWrite;
-    return acl.right_of(peer.key_name, name);
-  }
+  [[nodiscard]] Right right_of(const Peer& peer, const std::string& name) const;
 
   /// An empty name selects the key's only volume. No error reveals a volume that is closed to it.
-  /// Errors: kNotFound; kInvalidArgument if there are several; kRefused if it is not open.
+  /// Errors: kNotFound; kInvalidArgument if there are several.
+  [[nodiscard]] Result<std::string> resolve(const Peer& peer, const std::string& asked) const;
+  /// Errors: those of resolve(); kRefused if it is not open.
   Result<ExportState*> find(const Peer& peer, const std::string& asked);
-  /// Visits the key's open volumes after the name `after`, until `visit` returns false.
-  void list(const Peer& peer, const std::string& after,
-            const std::function<bool(const ExportState&)>& visit) const;
+  /// Visits the key's volumes after the name `after`, or with `whole_pool` also the pool's others,
+  /// until `visit` returns false. It leaves out those that cannot be served yet.
+  void list(const Peer& peer, const std::string& after, bool whole_pool,
+            const std::function<bool(const ListedVolume&)>& visit) const;
 
   /// Runs `work(ExportedVolume&)` on another thread, and then `done(its result)` on this one.
   /// `state` must not be busy, and stays valid until then.
@@ -83,16 +114,26 @@ class ExportTable {
   ExportState* take_due(TimePoint now);
   /// Starts the save, flush or job that is due. Destroys `state` if it is removed and unused.
   void service(ExportState& state, TimePoint now);
-  [[nodiscard]] TimePoint next_deadline() const { return due_.next(); }
-  /// Whether nothing is being saved or changed, and no cluster's claim is held.
-  [[nodiscard]] bool idle() const { return active_.empty(); }
+  [[nodiscard]] TimePoint next_deadline() const;
+  /// Whether nothing is being saved, changed or closed, and no cluster's claim is held.
+  [[nodiscard]] bool idle() const;
 
  private:
+  friend OnDemand;
+
   struct Name {
     ExportState* state = nullptr;
     std::string why_not_open;
   };
 
+  ExportState& add_state(const std::shared_ptr<ExportedVolume>& volume, TimePoint now);
+  /// For a name that the table contains. Errors: kRefused.
+  [[nodiscard]] Result<ExportState*> find_open(const std::string& name) const;
+  /// As list(), but it also visits the configured volumes that are not open. `entry` is null for a
+  /// configured one.
+  void visit_names(const Peer& peer, const std::string& after, bool whole_pool,
+                   const std::function<bool(const std::string& name,
+                                            const volume::PoolEntry* entry)>& visit) const;
   /// Marks the volume as changed. Returns null if it has been released.
   ExportState* touch(std::uint64_t volume);
   void save(ExportState& state, TimePoint now);
@@ -109,6 +150,7 @@ class ExportTable {
   DueList<std::uint64_t> due_;
   std::set<std::uint64_t> active_;  // The volumes that are not idle.
   std::uint64_t revision_ = 0;
+  const std::unique_ptr<OnDemand> on_demand_;
 };
 
 }  // namespace farblock::exports

@@ -251,7 +251,7 @@ PathTable::Outcome PathTable::leave(Client& client, TimePoint now) {
       state.saver.is_pending(state.present()) || state.owes_drop()) {
     return SessionTable::wait_for_change(client);
   }
-  SessionTable::select(client, nullptr);
+  table_.select(client, nullptr);
   return ControlReply();
 }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "export/extent_jobs.h"
+#include "export/on_demand/on_demand.h"
 #include "export/path_table.h"
 #include "export/session_views.h"
 #include "os/error.h"
@@ -25,16 +26,18 @@ SessionTable::~SessionTable() = default;
 
 void SessionTable::set_acl(Acl acl) {
   volumes_.set_acl(std::move(acl));
-  for (const auto& [id, client] : clients_) {
-    const Session* session = client.session;
-    const bool writes =
-        client.awaits_job ||
-        (session != nullptr && (session->writable || session->generation != 0 ||
-                                (session->path && session->path->role == Role::kStandby)));
-    if (client.state != nullptr &&
-        right_of(client, *client.state) < (writes ? Right::kWrite : Right::kRead)) {
-      evict(id, "its key has lost the right to that");
-    }
+  for (const auto& [id, client] : clients_) evict_unless_allowed(client);
+}
+
+void SessionTable::evict_unless_allowed(const Client& client) {
+  const Session* session = client.session;
+  const bool writes =
+      client.awaits_job ||
+      (session != nullptr && (session->writable || session->generation != 0 ||
+                              (session->path && session->path->role == Role::kStandby)));
+  if (client.state != nullptr &&
+      right_of(client, *client.state) < (writes ? Right::kWrite : Right::kRead)) {
+    evict(client.id, "its key has lost the right to that");
   }
 }
 
@@ -44,6 +47,11 @@ void SessionTable::stop() {
 }
 
 void SessionTable::connect(ConnectionId id, Peer peer, FrontEnd& front_end) {
+  if (Client* client = wake(id)) {
+    client->peer = std::move(peer);
+    client->front_end = &front_end;
+    return;
+  }
   clients_[id] = {id, std::move(peer), &front_end, ++last_serial_};
   due_.add(id);
 }
@@ -77,12 +85,18 @@ Result<VolumeView> SessionTable::query(ConnectionId id, const std::string& name)
   return describe(client);
 }
 
-void SessionTable::list(ConnectionId id, const std::string& after,
-                        const std::function<bool(const VolumeView&)>& visit) {
+void SessionTable::list(ConnectionId id, const std::string& after, bool whole_pool,
+                        const std::function<bool(const ListedVolume&)>& visit) {
   Client& client = *wake(id);
   client.attach_by.reset();  // Listing is a reason to stay without attaching.
-  volumes_.list(client.peer, after,
-                [&](const ExportState& state) { return visit(view_of(client, state)); });
+  volumes_.list(client.peer, after, whole_pool, visit);
+}
+
+void SessionTable::set_busy(ConnectionId id, bool busy) {
+  Client* const client = wake(id);
+  if (client == nullptr) return;
+  client->busy = busy;
+  client->attach_by.reset();
 }
 
 void SessionTable::submit(ConnectionId id, ControlRequest request) {
@@ -139,13 +153,17 @@ void SessionTable::on_queue_closed(std::uint64_t session_id) {
 }
 
 TimePoint SessionTable::advance(TimePoint now) {
-  service_clients(now);
-  while (ExportState* state = volumes_.take_due(now)) {
-    // Clients go first, so that the next save has their changes and does not hold them up.
-    service_volume(*state, now);
-    volumes_.service(*state, now);
+  while (true) {
+    volumes_.on_demand().advance(now);
+    service_clients(now);
+    while (ExportState* state = volumes_.take_due(now)) {
+      // Clients go first, so that the next save has their changes and does not hold them up.
+      service_volume(*state, now);
+      volumes_.service(*state, now);
+    }
+    const TimePoint next = std::min(due_.next(), volumes_.next_deadline());
+    if (next > now || next == TimePoint::max()) return next;
   }
-  return std::min({views_->advance(now), due_.next(), volumes_.next_deadline()});
 }
 
 void SessionTable::service_volume(ExportState& state, TimePoint now) {
@@ -153,6 +171,9 @@ void SessionTable::service_volume(ExportState& state, TimePoint now) {
   const std::uint64_t size_bytes = state.exported->size().size_bytes;
   const bool grown = std::exchange(state.announced_size_bytes, size_bytes) != size_bytes;
   // Only these rare events concern all of the volume's clients.
+  if (std::exchange(state.rights_changed, false)) {
+    for (const ConnectionId id : state.clients) evict_unless_allowed(clients_.at(id));
+  }
   if (state.release || state.lost || save_error || grown) {
     for (const ConnectionId id : state.clients) {
       if (state.release) evict(id, "the volume was removed");
@@ -213,6 +234,7 @@ void SessionTable::service(Client& client, TimePoint now) {
     if (grown && client.session->open) client.front_end->on_grown(client.id, describe(client));
     return;
   }
+  if (client.busy) return;
   if (!client.attach_by) client.attach_by = after(now, options_.attach_timeout);
   if (now < *client.attach_by) return due_.add(client.id, *client.attach_by);
   log(options_.log, LogLevel::kWarning, "hung up on {}: it did not attach within {:g} s",
@@ -222,6 +244,7 @@ void SessionTable::service(Client& client, TimePoint now) {
 
 void SessionTable::complete(Client& client, const Result<ControlReply>& reply) {
   client.request.reset();
+  client.demand.reset();
   client.front_end->on_reply(client.id, reply);
 }
 
@@ -231,24 +254,25 @@ SessionTable::Outcome SessionTable::wait_for_change(Client& client) {
 }
 
 void SessionTable::select(Client& client, ExportState* state) {
-  if (client.state != nullptr) client.state->clients.erase(client.id);
+  if (client.state != nullptr) {
+    client.state->clients.erase(client.id);
+    if (client.state->on_demand) volumes_.on_demand().on_changed(*client.state);
+  }
   client.state = state;
-  if (state != nullptr) state->clients.insert(client.id);
+  if (state == nullptr) return;
+  state->clients.insert(client.id);
+  if (state->on_demand) volumes_.on_demand().on_changed(*state);
 }
 
 Right SessionTable::right_of(const Client& client, const ExportState& state) const {
   return volumes_.right_of(client.peer, state.exported->name);
 }
 
-VolumeView SessionTable::view_of(const Client& client, const ExportState& state) const {
-  return {state.exported.get(), state.exported->size().size_bytes,
-          state.info().read_only || right_of(client, state) != Right::kWrite};
-}
-
 VolumeView SessionTable::describe(Client& client) const {
-  const VolumeView view = view_of(client, *client.state);
-  client.told_size_bytes = view.size_bytes;
-  return view;
+  const ExportState& state = *client.state;
+  client.told_size_bytes = state.exported->size().size_bytes;
+  return {state.exported.get(), client.told_size_bytes,
+          state.info().read_only || right_of(client, state) != Right::kWrite};
 }
 
 SessionTable::Outcome SessionTable::step(Client& client, const ResizeRequest& request,

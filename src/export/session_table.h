@@ -19,15 +19,25 @@ struct VolumeView {
   bool read_only;  ///< For everyone, or for this key.
 };
 
+/// As SessionTable::query(), but it looks for the name in the pool's storage and waits for a pool's
+/// volume to open. Errors: also kRefused if that fails or takes several seconds.
+struct QueryRequest {
+  std::string name;
+};
+/// Brings all of the pool's volumes up to date. Errors: kRefused.
+struct LookUpRequest {
+  Duration timeout{};
+};
 struct ResizeRequest {
   std::uint64_t size_bytes = 0;
 };
 /// Closes the session's queues, and completes when none is left.
 struct DrainRequest {};
 
-using ControlRequest = std::variant<AttachRequest, ResizeRequest, DrainRequest, DetachRequest,
-                                    PathRequest, TakeOverRequest, LeaveRequest>;
-/// An attach gives Attached or PathAttached, and a resize gives VolumeView.
+using ControlRequest =
+    std::variant<AttachRequest, ResizeRequest, DrainRequest, DetachRequest, PathRequest,
+                 TakeOverRequest, LeaveRequest, QueryRequest, LookUpRequest>;
+/// An attach gives Attached or PathAttached, and a query or a resize gives VolumeView.
 using ControlReply = std::variant<std::monostate, Attached, VolumeView, PathAttached>;
 
 /// Asks which parts of a range hold data; see Volume::extents().
@@ -80,16 +90,21 @@ class SessionTable {
   /// Whether no session is left, nothing is being saved, and no cluster's claim is held.
   [[nodiscard]] bool idle() const { return sessions_.empty() && volumes_.idle(); }
 
+  [[nodiscard]] bool has_sessions() const { return !sessions_.empty(); }
+
   // A client exists from connect() until disconnect() or FrontEnd::on_evicted(). Until then each
   // submit() and request_mark() gets one answer, and one of each may be in progress.
+  /// For a client that exists, it replaces the peer and the front end.
   void connect(ConnectionId id, Peer peer, FrontEnd& front_end);
   void disconnect(ConnectionId id, std::string why);
   void evict(ConnectionId id, std::string why);
   /// Selects the volume for later requests; see ExportTable::find(). Not with a session.
   Result<VolumeView> query(ConnectionId id, const std::string& name);
   /// See ExportTable::list().
-  void list(ConnectionId id, const std::string& after,
-            const std::function<bool(const VolumeView&)>& visit);
+  void list(ConnectionId id, const std::string& after, bool whole_pool,
+            const std::function<bool(const ListedVolume&)>& visit);
+  /// A client that waits for a long command is not evicted for having no session.
+  void set_busy(ConnectionId id, bool busy);
   /// The order is query(), attach, drain, detach. A resize may come at any point after query().
   /// For a stateless client it is query(), PathRequest, perhaps TakeOverRequest, and LeaveRequest.
   void submit(ConnectionId id, ControlRequest request);
@@ -112,6 +127,7 @@ class SessionTable {
   friend PathTable;
   friend SessionViews;
 
+  struct Demand;
   struct Client {
     ConnectionId id;
     Peer peer;
@@ -127,7 +143,9 @@ class SessionTable {
     std::uint64_t told_size_bytes = 0;
     bool has_attached = false;
     std::optional<bool> expects_other_volume;  // Set once its alias has been checked.
-    std::string left_as;  // The holder of the session that a LeaveRequest has ended.
+    std::string left_as;             // The holder of the session that a LeaveRequest has ended.
+    std::shared_ptr<Demand> demand;  // While `request` waits for the pool.
+    bool busy = false;
   };
   // Empty if the request has to wait. Whatever it waits for makes the client due again.
   using Outcome = std::optional<Result<ControlReply>>;
@@ -139,9 +157,9 @@ class SessionTable {
   /// Returns null if the client has ended. Otherwise the client is due.
   Client* wake(ConnectionId id);
   static Outcome wait_for_change(Client& client);
-  static void select(Client& client, ExportState* state);
+  void select(Client& client, ExportState* state);
   [[nodiscard]] Right right_of(const Client& client, const ExportState& state) const;
-  [[nodiscard]] VolumeView view_of(const Client& client, const ExportState& state) const;
+  void evict_unless_allowed(const Client& client);
   VolumeView describe(Client& client) const;
 
   Outcome step(Client& client, const AttachRequest& request, TimePoint now);
@@ -151,7 +169,12 @@ class SessionTable {
   Outcome step(Client& client, const PathRequest& request, TimePoint now);
   Outcome step(Client& client, const TakeOverRequest& request, TimePoint now);
   Outcome step(Client& client, const LeaveRequest& request, TimePoint now);
+  Outcome step(Client& client, const QueryRequest& request, TimePoint now);
+  Outcome step(Client& client, const LookUpRequest& request, TimePoint now);
   void read_mark(Client& client);
+  /// `deadline` is used only at the request's first call.
+  Demand& demand_of(Client& client, TimePoint deadline);
+  Outcome wait_for_storage(Client& client);
 
   Result<> try_to_attach(Client& client, const AttachRequest& request, TimePoint now);
   /// `replaced` is how many sessions the new one ends.

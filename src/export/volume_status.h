@@ -63,7 +63,8 @@ struct VolumeStatus {
   std::optional<std::uint64_t> free_bytes;
 
   bool in_pool = false;
-  bool is_open = true;  ///< A pool's volume is open only while it is used.
+  bool is_open = true;        ///< A pool's volume is open only while it is used.
+  std::uint64_t pool_id = 0;  ///< It gives the NQN of a pool's volume. 0 if that has none.
 };
 
 }  // namespace farblock::exports

@@ -1,5 +1,6 @@
 #include "target/control_plane.h"
 
+#include "export/on_demand/on_demand.h"
 #include "target/nvmf/control/control_handler.h"
 
 namespace farblock::target {
@@ -16,6 +17,7 @@ TimePoint ControlPlane::advance(TimePoint now) {
   while (true) {
     const TimePoint due = sessions.advance(now);
     const TimePoint nvme_due = nvme ? nvme->advance(now) : TimePoint::max();
+    volumes.on_demand().clear_changes();
     if (!nvme || nvme_due > now) return std::min(due, nvme_due);
   }
 }

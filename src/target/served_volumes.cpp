@@ -2,6 +2,7 @@
 
 #include <future>
 
+#include "export/on_demand/on_demand.h"
 #include "os/error.h"
 #include "volume/cluster_lock.h"
 
@@ -27,7 +28,7 @@ Result<> ServedVolumes::add(NamedVolume named) {
   if (!exported) return fail(exported.error(), "cannot serve volume {}", named.name);
   volumes_[named.name] = *exported;
   control_.call([&](ControlPlane& control) { control.volumes.add(*exported, os::now()); });
-  watch_cluster(**exported);
+  watch_cluster(**exported, control_.event_poster());
   return {};
 }
 
@@ -64,16 +65,21 @@ Result<> ServedVolumes::flush_all(TimePoint deadline) {
   for (const auto& [name, exported] : volumes_) {
     if (exported) shutdown_flush_.add(exported);
   }
+  control_.call([this](ControlPlane& control) {
+    for (auto& exported : control.volumes.on_demand().open_volumes()) {
+      shutdown_flush_.add(std::move(exported));
+    }
+  });
   return shutdown_flush_.run(deadline);
 }
 
-void ServedVolumes::watch_cluster(const exports::ExportedVolume& exported) const {
+void watch_cluster(const exports::ExportedVolume& exported, const PostEvent& post) {
   volume::ClusterLock* const cluster = exported.volume->cluster_lock();
   if (cluster == nullptr) return;
-  const auto grown = [post = control_.event_poster(), id = exported.id] {
+  const auto grown = [post, id = exported.id] {
     post([id](ControlPlane& control) { control.volumes.on_grown(id); });
   };
-  const auto lost = [post = control_.event_poster(), id = exported.id](std::string cause) {
+  const auto lost = [post, id = exported.id](std::string cause) {
     post([id, why = std::move(cause)](ControlPlane& control) { control.volumes.on_lost(id, why); });
   };
   cluster->watch({grown, lost});

@@ -11,6 +11,9 @@
 
 namespace farblock::target {
 
+/// Has the export table told when the volume's cluster, if it has one, grows or loses it.
+void watch_cluster(const exports::ExportedVolume& exported, const PostEvent& post);
+
 /// Thread: any. Every call blocks.
 class ServedVolumes {
  public:
@@ -26,12 +29,10 @@ class ServedVolumes {
   Result<> add(NamedVolume named);
   Result<> remove(const std::string& name, Duration timeout);
   void set_limits(const std::string& name, block::Limits limits);
-  /// Call it only once. Errors: kTimedOut; a flush's own.
+  /// It includes the pool's open volumes. Call it only once. Errors: kTimedOut; a flush's own.
   Result<> flush_all(TimePoint deadline);
 
  private:
-  void watch_cluster(const exports::ExportedVolume& exported) const;
-
   ControlThread& control_;
   const std::string state_folder_;
   const exports::RegisterMemory register_memory_;

@@ -98,8 +98,9 @@ std::string to_string(const Spec& spec);
 
 /// Where a file volume's record is kept from one process to the next.
 struct StateLocation {
-  std::string state_folder;  ///< If empty there is no record, and a restore is not detected.
-  std::string name;          ///< The volume's.
+  std::string state_folder;   ///< If empty there is no record, and a restore is not detected.
+  std::string name;           ///< The volume's.
+  std::uint64_t pool_id = 0;  ///< PoolSettings::id, for a pool's volume.
 };
 
 /// The file in `folder` in which a target keeps the claim of the volume with this identity.

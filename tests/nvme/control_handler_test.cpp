@@ -319,7 +319,8 @@ TEST_F(NvmeControl, an_nqn_stays_with_the_volume_whose_identity_gives_it) {
 }
 
 TEST_F(NvmeControl, discovery_gives_addresses_that_the_host_can_reach) {
-  Admission admission;
+  const exports::Offers no_pool;
+  Admission admission(no_pool);
   Subsystems subsystems(control.volumes, admission, {});
   std::uint16_t id = 0;
   for (const char* address : {"127.0.0.1", "0.0.0.0", "::", "192.0.2.9"}) {

@@ -1,6 +1,7 @@
 #include "protocol/nvme/names.h"
 
 #include <algorithm>
+#include <charconv>
 
 #include "os/error.h"
 
@@ -83,6 +84,16 @@ Uuid uuid_of(std::uint64_t identity) {
 std::string nqn_of(const Uuid& uuid) { return std::string(kUuidNqnPrefix) + to_string(uuid); }
 
 std::string default_nqn(std::uint64_t identity) { return nqn_of(uuid_of(identity)); }
+
+std::optional<std::uint64_t> identity_in(std::string_view nqn) {
+  constexpr std::size_t kHalfDigits = 8;
+  if (nqn.size() < kUuidNqnPrefix.size() + 2 * kHalfDigits) return std::nullopt;
+  const std::string digits = std::string(nqn.substr(kUuidNqnPrefix.size(), kHalfDigits))
+                                 .append(nqn.substr(nqn.size() - kHalfDigits));
+  std::uint64_t identity = 0;
+  std::from_chars(digits.data(), digits.data() + digits.size(), identity, 16);
+  return default_nqn(identity) == nqn ? std::optional(identity) : std::nullopt;
+}
 
 std::string serial_of(std::uint64_t identity) { return fmt::format("{:016x}", identity); }
 

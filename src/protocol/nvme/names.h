@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -37,6 +38,8 @@ std::string nqn_of(const Uuid& uuid);
 Uuid uuid_of(std::uint64_t identity);
 /// nqn.2014-08.org.nvmexpress:uuid:UUID
 std::string default_nqn(std::uint64_t identity);
+/// Undoes default_nqn(). Returns nothing for any other name.
+std::optional<std::uint64_t> identity_in(std::string_view nqn);
 std::string serial_of(std::uint64_t identity);
 
 }  // namespace farblock::nvme

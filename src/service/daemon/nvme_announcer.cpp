@@ -1,6 +1,7 @@
 #include "service/daemon/nvme_announcer.h"
 
 #include "os/error.h"
+#include "protocol/nvme/names.h"
 
 namespace farblock::service {
 namespace {
@@ -18,7 +19,7 @@ NvmeAnnouncer::NvmeAnnouncer(target::Target& target, bool has_keys, LogCallback 
   }
   if (status_.addresses.empty()) return;
   for (const exports::VolumeStatus& volume : target_.status().volumes) {
-    note_added(volume.name, volume.block_size_bytes);
+    if (!volume.in_pool) note_added(volume.name, volume.block_size_bytes);
   }
 }
 
@@ -50,9 +51,15 @@ Result<> NvmeAnnouncer::set_access(const target::AccessConfig& access) {
   return {};
 }
 
-NvmeStatus NvmeAnnouncer::nvme_status() const {
-  const std::lock_guard lock(mutex_);
-  return status_;
+NvmeStatus NvmeAnnouncer::nvme_status(const target::Status& status) const {
+  std::unique_lock lock(mutex_);
+  NvmeStatus nvme = status_;
+  lock.unlock();
+  if (nvme.addresses.empty()) return nvme;
+  for (const exports::VolumeStatus& volume : status.volumes) {
+    if (volume.pool_id != 0) nvme.nqns[volume.name] = nvme::default_nqn(volume.pool_id);
+  }
+  return nvme;
 }
 
 void NvmeAnnouncer::note_added(const std::string& volume, std::uint32_t block_size_bytes) {

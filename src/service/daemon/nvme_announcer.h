@@ -24,7 +24,8 @@ class NvmeAnnouncer final : public target::VolumeHost {
   [[nodiscard]] target::Status status() override { return target_.status(); }
   Result<> set_access(const target::AccessConfig& access);
 
-  [[nodiscard]] NvmeStatus nvme_status() const;
+  /// With the NQNs of the pool's volumes that are in `status`. Those are not logged.
+  [[nodiscard]] NvmeStatus nvme_status(const target::Status& status = {}) const;
 
  private:
   // Once the constructor has returned, these two need the mutex.

@@ -65,13 +65,12 @@ Result<exports::ControlRequest> decode_step(const Control& request) {
   return exports::ControlRequest(exports::DetachRequest{detach->note, keep_claim});
 }
 
-protocol::VolumeDescriptor descriptor_of(const exports::VolumeView& view) {
+protocol::VolumeDescriptor descriptor_of(const volume::Info& info) {
   using protocol::VolumeDescriptor;
-  const volume::Info& info = view.volume->volume->info();
-  return {.size_bytes = view.size_bytes,
+  return {.size_bytes = info.size_bytes,
           .identity = info.identity,
           .block_size_bytes = info.block_size_bytes,
-          .flags = (view.read_only ? VolumeDescriptor::kReadOnly : 0) |
+          .flags = (info.read_only ? VolumeDescriptor::kReadOnly : 0) |
                    (info.shared ? VolumeDescriptor::kShared : 0) |
                    (info.is_ram ? VolumeDescriptor::kInRam : 0),
           .max_request_bytes = protocol::kMaxRequestBytes,
@@ -84,7 +83,10 @@ protocol::VolumeDescriptor descriptor_of(const exports::VolumeView& view) {
 
 Control encode_volume(const exports::VolumeView& view) {
   Control message{.text = view.volume->name};
-  message.set_body(descriptor_of(view));
+  volume::Info info = view.volume->volume->info();
+  info.size_bytes = view.size_bytes;
+  info.read_only = view.read_only;
+  message.set_body(descriptor_of(info));
   return message;
 }
 
@@ -169,10 +171,8 @@ Result<> ControlHandler::start(exports::ConnectionId id, ControlState& state,
       return fail(Errc::kInvalidArgument, "a volume's name has at most {} bytes, not {}",
                   protocol::kMaxNameBytes, request.text.size());
     }
-    const auto view = sessions_.query(id, request.text);
-    FARBLOCK_TRY(view);
-    state.expected = Step::kAttach;
-    answer(id, request, encode_volume(*view));
+    state.pending = request;
+    sessions_.submit(id, exports::QueryRequest{request.text});
   } else if (request.step == Step::kList) {
     answer(id, request, list(id, request));
   } else {
@@ -206,9 +206,10 @@ Control ControlHandler::list(exports::ConnectionId id, const Control& request) {
   protocol::Listing page;
   const ListRequest asked = request.body_as<ListRequest>().value_or(ListRequest{});
   if ((asked.flags & ListRequest::kWithNvme) != 0) page.nvme_listeners = nvme_listeners_;
-  sessions_.list(id, request.text, [&](const exports::VolumeView& view) {
-    const std::string& name = view.volume->name;
-    return page.add({name, descriptor_of(view), page.nvme_listeners.empty() ? "" : nqn_of_(name)});
+  sessions_.list(id, request.text, false, [&](const exports::ListedVolume& listed) {
+    const std::string& name = listed.name;
+    return page.add(
+        {name, descriptor_of(listed.info), page.nvme_listeners.empty() ? "" : nqn_of_(name)});
   });
   return page.reply();
 }
@@ -221,6 +222,7 @@ void ControlHandler::on_reply(exports::ConnectionId id,
   Control message;
   if (const auto* view = std::get_if<exports::VolumeView>(&*reply)) {
     message = encode_volume(*view);
+    if (request.step == Step::kQuery) state.expected = Step::kAttach;
   } else if (const auto* attached = std::get_if<exports::Attached>(&*reply)) {
     message.set_body(protocol::Attached{attached->session, attached->generation,
                                         attached->epoch.boot, attached->epoch.failed_syncs});

@@ -94,7 +94,8 @@ class Control {
   virtual TimePoint advance(TimePoint now) = 0;
 
   [[nodiscard]] virtual const std::vector<Port>& ports() const = 0;
-  /// Empty if the volume is not open, if another one has its NQN, or before the first port.
+  /// Empty if a configured volume is not open, if another one has its NQN, or before the first
+  /// port.
   [[nodiscard]] virtual std::string nqn_of(const std::string& volume) const = 0;
   /// The admin queues of the controllers that have a queue whose last proof was of this key.
   [[nodiscard]] virtual std::set<ConnectionId> users_of(const Key& key) const = 0;

@@ -121,6 +121,12 @@ std::uint64_t identity_from_id(const std::string& id) {
   return is_number && identity != 0 ? identity : hash_of("id " + id);
 }
 
+// A file has a record here, and not under its own id, if that is also the id of its original.
+std::string record_path_of_copy(const std::string& folder, std::uint64_t record_id,
+                                const std::string& absolute) {
+  return record_path(folder, hash_of(fmt::format("{} at {}", record_id, absolute)));
+}
+
 class IdentityResolver {
  public:
   IdentityResolver(const File& file, const Spec& spec, const StateLocation& location,
@@ -180,9 +186,12 @@ class IdentityResolver {
     return ResolvedIdentity{current_};
   }
 
+  [[nodiscard]] std::string path_of_copy() const {
+    return record_path_of_copy(location_.state_folder, id_.record_id, current_.path);
+  }
+
   Result<> find_record() {
-    const std::string of_copy = record_path(
-        location_.state_folder, hash_of(fmt::format("{} at {}", id_.record_id, current_.path)));
+    const std::string of_copy = path_of_copy();
     for (const std::string& path : {of_copy, record_path(location_.state_folder, id_.record_id)}) {
       FARBLOCK_TRY(assign(previous_, load_record(record_path_ = path)));
       if (previous_) break;
@@ -224,6 +233,10 @@ class IdentityResolver {
   // An NVMe host takes two volumes with one identity for two paths to one disk, also if they are on
   // different machines. Only a writer from release 0.1.0 is a reason to risk that.
   [[nodiscard]] std::uint64_t first_identity() const {
+    // A filesystem may give a new file all the ids of a deleted one, whose record is gone.
+    if (location_.pool_id != 0 && !had_writer_under_default_identity()) {
+      return hash_of(fmt::format("{} as {}", id_.record_id, location_.pool_id));
+    }
     if (!id_.default_is_common || had_writer_under_default_identity()) return id_.default_identity;
     return hash_of(fmt::format("{} in boot {}", id_.record_id, current_.boot));
   }
@@ -259,6 +272,10 @@ class IdentityResolver {
       return;
     }
     if (file_.is_new() && id_.lost_at.empty()) return;
+    // Only a copy with the same ids can have this identity, and a pool has too many records to
+    // read.
+    const bool is_unique = location_.pool_id != 0 && current_.identity != id_.default_identity;
+    if (is_unique && !previous_ && record_path_ != path_of_copy()) return;
     for (const StorageRecord& other : load_records(location_.state_folder, record_path_)) {
       if (!could_be_confused(current_, other)) continue;
       current_.identity = other.identity;
@@ -269,22 +286,29 @@ class IdentityResolver {
   void renew_identity(const std::string& why) {
     const std::uint64_t earlier = std::exchange(current_.identity, os::random_id());
     if (file_.is_new()) return;
+    // A pool's volume takes no id=, so nothing can bring its earlier identity back.
+    const bool may_return = earlier != 0 && location_.pool_id == 0;
+    if (location_.pool_id != 0 && changed_)
+      unlink(state_path(location_.state_folder, earlier).c_str());
     log(sink_, LogLevel::kWarning,
         "volume {}: {} {}, so it counts as a new volume, and clients of the earlier one get "
         "errors{}",
         location_.name, spec_.path, why,
-        earlier == 0 ? ""
-                     : fmt::format("; if it is the same, add ,id={:016x} and then restart those "
-                                   "clients or their bridges",
-                                   earlier));
+        !may_return ? ""
+                    : fmt::format("; if it is the same, add ,id={:016x} and then restart those "
+                                  "clients or their bridges",
+                                  earlier));
   }
 
   void warn_of_weak_id() const {
     if (id_.lost_at.empty() || !spec_.id.empty() || file_.in_memory()) return;
     log(sink_, LogLevel::kWarning,
-        "volume {}: {} has no id of its own, so it counts as a new volume after {}; if this name "
-        "always leads to the same disk, add ,id={:016x}",
-        location_.name, spec_.path, id_.lost_at, current_.identity);
+        "volume {}: {} has no id of its own, so it counts as a new volume after {}; {}",
+        location_.name, spec_.path, id_.lost_at,
+        location_.pool_id != 0
+            ? "to avoid that, keep the pool on a filesystem that records birth times"
+            : fmt::format("if this name always leads to the same disk, add ,id={:016x}",
+                          current_.identity));
   }
 
   const File& file_;
@@ -320,6 +344,32 @@ fs::path unmounted_folder_above(const fs::path& file) {
 
 bool was_served(const Spec& spec, const StateLocation& location) {
   return spec.kind == Kind::kFile && last_record_at(spec.path, location).has_value();
+}
+
+Traces find_traces(const Spec& spec, const std::string& state_folder) {
+  if (spec.kind != Kind::kFile || state_folder.empty()) return {};
+  const os::Fd file(::open(spec.path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOFOLLOW));
+  if (!file) return {};
+  const std::uint64_t record_id = identify(file.get()).record_id;
+  const std::string absolute = absolute_path(spec.path);
+  for (const std::string& path : {record_path_of_copy(state_folder, record_id, absolute),
+                                  record_path(state_folder, record_id)}) {
+    const auto record = load_record(path).value_or(std::nullopt);
+    if (!record) continue;
+    // It may be the record of a hard link, or of the original of a copied filesystem.
+    const os::Fd other(record->path == absolute
+                           ? -1
+                           : ::open(record->path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+    if (other && identify(other.get()).record_id == record_id) return {};
+    return {path, state_path(state_folder, record->identity)};
+  }
+  return {};
+}
+
+void Traces::remove() const {
+  if (record.empty()) return;
+  unlink(state_file.c_str());
+  unlink(record.c_str());
 }
 
 bool remove_blank_file(const Spec& spec, const StateLocation& location, std::uint64_t identity) {

@@ -33,6 +33,18 @@ Result<> check_creation(const Spec& spec, const StateLocation& location);
 /// Call it before size= is applied. Errors: kNotFound if a blank disk would get a known id=.
 Result<> check_blank_id(const Spec& spec, const StateLocation& location);
 
+/// What the state folder has of one file. A path is empty if there is nothing of that kind.
+struct Traces {
+  std::string record;
+  std::string state_file;
+
+  /// Call it once the file is deleted. Blocks.
+  void remove() const;
+};
+
+/// For a file that is about to be deleted. Blocks.
+Traces find_traces(const Spec& spec, const std::string& state_folder);
+
 /// Undoes an open() that created the file of a volume with this identity, which must be closed: it
 /// removes the file, and what the state folder has of it. Returns false, and changes nothing, if
 /// the file may have been written or is in use. Blocks.

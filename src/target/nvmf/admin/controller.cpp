@@ -172,7 +172,8 @@ nvme::Reply Controller::get_log_page(const nvme::Command& command) {
   const bool is_discovery = log_id == NVME_LOG_LID_DISCOVER;
   std::vector<std::byte> data = log_page(log_id, command);
   const std::uint64_t page_bytes =
-      is_discovery ? (discovery_.size() + 1) * kDiscoveryRecordBytes : data.size();
+      is_discovery ? (discovery_.size() + pool_discovery_.size() + 1) * kDiscoveryRecordBytes
+                   : data.size();
   // The discovery log page can shrink while it is read. The host then finds a new generation.
   const std::uint64_t last_offset = is_discovery ? UINT32_MAX : page_bytes;
   if ((command.cdw14 & kOffsetIsIndex) != 0 || offset_bytes % 4 != 0 ||
@@ -182,7 +183,7 @@ nvme::Reply Controller::get_log_page(const nvme::Command& command) {
     return refusal(NVME_SC_INVALID_FIELD);
   }
   if (is_discovery) {
-    data = discovery_log(discovery_, change_count_, offset_bytes, size_bytes);
+    data = discovery_log(discovery_, change_count_, offset_bytes, size_bytes, pool_discovery_);
   } else {
     data.erase(data.begin(), data.begin() + offset_bytes);
     data.resize(size_bytes);
@@ -225,7 +226,8 @@ nvme::Reply Controller::abort(const nvme::Command& command) {
 
 void Controller::refresh() {
   if (!is_enabled()) return;
-  look();
+  // A host that has yet to read a changed discovery log gets the newest when it does.
+  if (!notices_.is_pending(Notice::kDiscoveryChanged)) look();
   report_notices();
 }
 
@@ -233,7 +235,8 @@ void Controller::look() {
   const bool compares = std::exchange(has_looked_, true);
   if (info_.is_discovery()) {
     const std::vector<DiscoveryEntry> old = std::exchange(discovery_, owner_.discovery_entries());
-    if (!compares || old == discovery_) return;
+    const PoolDiscovery old_pool = std::exchange(pool_discovery_, owner_.pool_discovery());
+    if (!compares || (old == discovery_ && old_pool == pool_discovery_)) return;
     ++change_count_;
     return notices_.raise(Notice::kDiscoveryChanged);
   }

@@ -28,6 +28,8 @@ class Controller {
     virtual block::IoCounts io_counts() = 0;
     /// Asked only by a discovery controller: what this host may use, in a steady order.
     virtual std::vector<DiscoveryEntry> discovery_entries() = 0;
+    /// These follow the others in the log.
+    virtual PoolDiscovery pool_discovery() { return {}; }
 
     /// Restart the timer, with keep_alive_timeout(), which may have changed.
     virtual void on_keep_alive() = 0;
@@ -111,6 +113,7 @@ class Controller {
   NamespaceState namespace_;
   bool namespace_changed_ = false;  // Since the host last read the list of changed namespaces.
   std::vector<DiscoveryEntry> discovery_;
+  PoolDiscovery pool_discovery_;
   std::uint64_t change_count_ = 1;  // Of the ANA log page or the discovery log page.
 };
 

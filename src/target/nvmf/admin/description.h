@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "protocol/nvme/limits.h"
 #include "protocol/nvme/names.h"
@@ -44,6 +45,20 @@ struct DiscoveryEntry {
   Tls tls = Tls::kNone;  ///< Unless it is kNone, `nvme connect-all` connects with TLS.
 
   bool operator==(const DiscoveryEntry&) const = default;
+};
+
+/// The entries of a pool's volumes. Every discovery controller keeps them, so they are kept small.
+struct PoolDiscovery {
+  std::vector<DiscoveryEntry> ways;  ///< One for each port, with no subsystem.
+  std::vector<std::uint64_t> ids;    ///< Each gives an NQN; see nvme::default_nqn().
+
+  [[nodiscard]] std::size_t size() const { return ways.size() * ids.size(); }
+  [[nodiscard]] DiscoveryEntry at(std::size_t index) const {
+    DiscoveryEntry entry = ways[index % ways.size()];
+    entry.subsystem_nqn = nvme::default_nqn(ids[index / ways.size()]);
+    return entry;
+  }
+  bool operator==(const PoolDiscovery&) const = default;
 };
 
 }  // namespace farblock::target::nvmf

@@ -143,12 +143,16 @@ std::vector<std::byte> ana_log(bool optimized, std::uint64_t change_count, bool 
 
 std::vector<std::byte> discovery_log(std::span<const DiscoveryEntry> entries,
                                      std::uint64_t generation, std::size_t offset_bytes,
-                                     std::size_t size_bytes) {
+                                     std::size_t size_bytes, const PoolDiscovery& pool) {
+  const std::size_t count = entries.size() + pool.size();
+  const auto entry_at = [&](std::size_t index) {
+    return index < entries.size() ? entries[index] : pool.at(index - entries.size());
+  };
   std::vector<std::byte> data;
   for (std::size_t index = offset_bytes / kDiscoveryRecordBytes;
-       index <= entries.size() && data.size() < size_bytes; ++index) {
-    std::vector<std::byte> record = index == 0 ? data_of(Le64(generation), Le64(entries.size()))
-                                               : data_of(discovery_record(entries[index - 1]));
+       index <= count && data.size() < size_bytes; ++index) {
+    std::vector<std::byte> record = index == 0 ? data_of(Le64(generation), Le64(count))
+                                               : data_of(discovery_record(entry_at(index - 1)));
     record.resize(kDiscoveryRecordBytes);
     const std::size_t skipped = data.empty() ? offset_bytes % kDiscoveryRecordBytes : 0;
     data.insert(data.end(), record.begin() + skipped, record.end());

@@ -28,6 +28,6 @@ inline constexpr std::size_t kDiscoveryRecordBytes = 1024;
 /// The `size_bytes` bytes at that offset, with zeros after the page's end.
 std::vector<std::byte> discovery_log(std::span<const DiscoveryEntry> entries,
                                      std::uint64_t generation, std::size_t offset_bytes,
-                                     std::size_t size_bytes);
+                                     std::size_t size_bytes, const PoolDiscovery& pool = {});
 
 }  // namespace farblock::target::nvmf

@@ -32,6 +32,10 @@ class Notices {
   std::optional<nvme::Command> take_request(std::optional<std::uint16_t> id = {});
 
   void raise(Notice notice);
+  /// Whether it was raised, and its log page has not been read since.
+  [[nodiscard]] bool is_pending(Notice notice) const {
+    return states_[static_cast<std::size_t>(notice)] != State::kNone;
+  }
   /// The host has read this log page, and has not asked to retain its event.
   void on_log_read(std::uint8_t log_id);
   /// `enabled` is the value of the Asynchronous Event Configuration feature.

@@ -46,27 +46,48 @@ const std::string& Admission::chosen_nqn(const std::string& volume) const {
   return options_of(volume).nqn;
 }
 
+bool Admission::is_among(const Host& host, const std::vector<std::string>& hosts) const {
+  return (!has_keys() || access_.insecure) && std::ranges::count(hosts, host.names.host_nqn) != 0;
+}
+
 bool Admission::is_listed(const Host& host, const std::string& volume) const {
-  return (!has_keys() || access_.insecure) &&
-         std::ranges::count(options_of(volume).hosts, host.names.host_nqn) != 0;
+  const exports::Offer offer = offers_.find(volume);
+  return is_among(host, offer ? offer->settings.hosts : options_of(volume).hosts);
 }
 
 bool Admission::is_listed_anywhere(const Host& host) const {
+  if ((!has_keys() || access_.insecure) && offers_.lists_host(host.names.host_nqn)) return true;
   return std::ranges::any_of(access_.nvme,
-                             [&](const auto& entry) { return is_listed(host, entry.first); });
+                             [&](const auto& entry) { return is_among(host, entry.second.hosts); });
 }
 
-Right Admission::right_unless_listed(const Host& host, const std::string& volume) const {
-  if (!has_keys()) return options_of(volume).hosts.empty() ? Right::kWrite : Right::kNone;
-  return host.key ? acl_.right_of(host.key->name, volume) : Right::kNone;
+Right Admission::right_of(const Host& host, const std::vector<std::string>& hosts,
+                          Right of_key) const {
+  if (is_among(host, hosts)) return Right::kWrite;
+  if (!has_keys()) return hosts.empty() ? Right::kWrite : Right::kNone;
+  return host.key ? of_key : Right::kNone;
+}
+
+Right Admission::right_of(const Host& host, const volume::PoolEntry& entry) const {
+  return right_of(host, entry.settings.hosts,
+                  exports::right_in_pool(acl_, host.key_name(), entry.settings));
+}
+
+Right Admission::right_of(const Host& host, const std::string& volume) const {
+  if (const exports::Offer offer = offers_.find(volume)) return right_of(host, *offer);
+  return right_of(host, options_of(volume).hosts, acl_.right_of(host.key_name(), volume));
 }
 
 bool Admission::may_use(const Host& host, const std::string& volume) const {
-  return right_unless_listed(host, volume) != Right::kNone || is_listed(host, volume);
+  return right_of(host, volume) != Right::kNone;
+}
+
+bool Admission::may_use(const Host& host, const volume::PoolEntry& entry) const {
+  return right_of(host, entry) != Right::kNone;
 }
 
 bool Admission::may_write(const Host& host, const std::string& volume) const {
-  return right_unless_listed(host, volume) == Right::kWrite || is_listed(host, volume);
+  return right_of(host, volume) == Right::kWrite;
 }
 
 }  // namespace farblock::target::nvmf

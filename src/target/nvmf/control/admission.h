@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "export/on_demand/offers.h"
 #include "protocol/nvme/connect.h"
 #include "target/nvmf/control.h"
 
@@ -26,6 +27,9 @@ std::string path_of(const ConnectionInfo& link);
 
 class Admission {
  public:
+  /// `offers` must outlive it.
+  explicit Admission(const exports::Offers& offers) : offers_(offers) {}
+
   void set_access(const AccessConfig& access);
   [[nodiscard]] const AccessConfig& access() const { return access_; }
   [[nodiscard]] bool has_keys() const { return !access_.keys.empty(); }
@@ -39,6 +43,7 @@ class Admission {
   [[nodiscard]] bool is_listed(const Host& host, const std::string& volume) const;
   [[nodiscard]] bool is_listed_anywhere(const Host& host) const;
   [[nodiscard]] bool may_use(const Host& host, const std::string& volume) const;
+  [[nodiscard]] bool may_use(const Host& host, const volume::PoolEntry& entry) const;
   [[nodiscard]] bool may_write(const Host& host, const std::string& volume) const;
 
   /// Empty unless the volume has nqn=.
@@ -46,9 +51,14 @@ class Admission {
 
  private:
   [[nodiscard]] const NvmeAccess& options_of(const std::string& volume) const;
-  [[nodiscard]] exports::Right right_unless_listed(const Host& host,
-                                                   const std::string& volume) const;
+  [[nodiscard]] bool is_among(const Host& host, const std::vector<std::string>& hosts) const;
+  [[nodiscard]] exports::Right right_of(const Host& host, const std::string& volume) const;
+  /// `of_key` is the right that the volume gives the host's key.
+  [[nodiscard]] exports::Right right_of(const Host& host, const std::vector<std::string>& hosts,
+                                        exports::Right of_key) const;
+  [[nodiscard]] exports::Right right_of(const Host& host, const volume::PoolEntry& entry) const;
 
+  const exports::Offers& offers_;
   AccessConfig access_;
   exports::Acl acl_;
 };

@@ -146,6 +146,10 @@ void Association::recheck() {
   if (is_discovery()) controller_.refresh();
 }
 
+void Association::recheck_pool() {
+  if (!is_discovery() || context_.subsystems.has_pool_changed_for(admin_.host())) recheck();
+}
+
 void Association::end(const std::string& why) {
   wake();
   if (std::exchange(ended_, true)) return;
@@ -207,7 +211,8 @@ void Association::advance_session(TimePoint now) {
       }
       // After a shutdown, a host may reset the controller and enable it again.
       if (!ended_ && !evicted_ && controller_.is_ready()) {
-        session_.attach(admin_.host(), volume_name_);
+        recheck();  // A pool's volume may have been closed meanwhile.
+        if (!ended_) session_.attach(admin_.host(), volume_name_);
       }
       return;
     case SessionState::kAttaching:
@@ -330,9 +335,14 @@ NamespaceState Association::namespace_state() {
           session_.access() != WriteAccess::kStandby, !session_.hides_namespace()};
 }
 
-// recheck() ends the controller as soon as its NQN no longer means its volume.
+// A pool's volume is closed under a controller that has been shut down.
 block::IoCounts Association::io_counts() {
-  return context_.subsystems.volume_of(controller_.info().subsystem_nqn)->counts();
+  const auto* volume = context_.subsystems.volume_of(controller_.info().subsystem_nqn);
+  return volume != nullptr ? volume->counts() : block::IoCounts{};
+}
+
+PoolDiscovery Association::pool_discovery() {
+  return context_.subsystems.pool_discovery(admin_.host());
 }
 
 std::vector<DiscoveryEntry> Association::discovery_entries() {

@@ -35,6 +35,8 @@ class Association final : private Controller::Owner {
   void on_write_wanted();
   /// Call it after a change of the volumes or the access. Ends a controller that no longer fits.
   void recheck();
+  /// The same, if only the pool's volumes have changed.
+  void recheck_pool();
   /// Closes every queue. A shutdown that has begun is still carried out.
   void end(const std::string& why);
 
@@ -45,6 +47,7 @@ class Association final : private Controller::Owner {
   NamespaceState namespace_state() override;
   block::IoCounts io_counts() override;
   std::vector<DiscoveryEntry> discovery_entries() override;
+  PoolDiscovery pool_discovery() override;
   void on_keep_alive() override;
   void on_namespace_identified() override { session_.on_namespace_identified(); }
   void on_reset() override;

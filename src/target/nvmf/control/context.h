@@ -31,7 +31,7 @@ struct ControlSetup {
 struct ControlContext : ControlSetup {
   explicit ControlContext(ControlSetup setup) : ControlSetup(std::move(setup)) {}
 
-  Admission admission;
+  Admission admission{volumes.offers()};
   Subsystems subsystems{volumes, admission, log};
   PendingConnections pending{connect_timeout};
   ControllerIds controller_ids;

@@ -18,9 +18,19 @@ TimePoint ControlHandler::advance(TimePoint now) {
     for (const auto& [id, entry] : entries_) {
       if (entry.association) entry.association->recheck();
     }
+  } else if (!context_.volumes.offers().changes().empty()) {
+    for (const auto& [id, entry] : entries_) {
+      if (entry.association) entry.association->recheck_pool();
+    }
   }
   bool has_worked = false;
   while (const auto id = context_.due.take(now)) {
+    if (const auto found = entries_.find(*id); found != entries_.end() && found->second.finder) {
+      has_worked = true;
+      find_volume(found->second);
+      // Its key may have been withdrawn while it waited.
+      if (found->second.association) found->second.association->recheck();
+    }
     Association* const association = association_at(id);
     if (association == nullptr) continue;
     has_worked = true;
@@ -72,30 +82,38 @@ void ControlHandler::on_command(ConnectionId id, const nvme::Command& command, B
     case HostQueue::Next::kNothing: return;
     case HostQueue::Next::kExecute: return entry.association->on_command(command);
     case HostQueue::Next::kDecide:
-      return entry.queue.is_admin() ? create_controller(entry) : join_controller(entry);
+      return entry.queue.is_admin() ? find_volume(entry) : join_controller(entry);
   }
 }
 
-void ControlHandler::create_controller(Entry& entry) {
+void ControlHandler::find_volume(Entry& entry) {
+  if (!entry.finder) entry.finder = std::make_unique<VolumeFinder>(context_, entry.queue.id());
+  const VolumeFinder::Outcome volume = entry.finder->advance(entry.queue.host());
+  if (!volume) return entry.queue.wait();
+  if (!*volume || **volume == nullptr) entry.finder->end();
+  create_controller(entry, *volume);
+  entry.finder.reset();
+}
+
+void ControlHandler::create_controller(Entry& entry,
+                                       const Result<const exports::ExportedVolume*>& volume) {
   HostQueue& queue = entry.queue;
-  const exports::ExportedVolume* volume = nullptr;
-  if (!queue.host().wants_discovery()) {
-    const Result<> found = assign(volume, context_.subsystems.find(queue.host()));
-    if (!found) {
-      return queue.refuse(found.error().code == Errc::kRefused
-                              ? busy_reply()
-                              : nvme::invalid_parameter(nvme::ConnectField::kSubsystemNqn),
-                          found.error());
-    }
-  } else if (discovery_controllers_ == context_.max_discovery_controllers) {
-    return queue.refuse(busy_reply(),
-                        make_error(Errc::kNoResources,
+  if (!volume) {
+    return queue.refuse(volume.error().code == Errc::kRefused
+                            ? busy_reply()
+                            : nvme::invalid_parameter(nvme::ConnectField::kSubsystemNqn),
+                        volume.error());
+  }
+  if (*volume == nullptr) {
+    if (discovery_controllers_ == context_.max_discovery_controllers) {
+      return queue.refuse(
+          busy_reply(), make_error(Errc::kNoResources,
                                    "a target has at most {} discovery controllers; disconnect some",
                                    context_.max_discovery_controllers));
-  } else {
+    }
     ++discovery_controllers_;
   }
-  entry.association = std::make_unique<Association>(context_, queue, volume);
+  entry.association = std::make_unique<Association>(context_, queue, *volume);
   entry.by_path = by_path_.emplace(path_of(queue.host().link), entry.association.get());
 }
 
@@ -125,6 +143,7 @@ void ControlHandler::on_write_wanted(ConnectionId id) {
 void ControlHandler::on_closed(ConnectionId id, const std::string& cause) {
   Entry& entry = entries_.at(id);
   entry.queue.on_closed();
+  if (entry.finder) entry.finder->end();
   if (entry.association) {
     entry.closed = true;
     return entry.association->end(cause);

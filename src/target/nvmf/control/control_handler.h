@@ -7,6 +7,7 @@
 #include <string>
 
 #include "target/nvmf/control/association.h"
+#include "target/nvmf/control/volume_finder.h"
 
 namespace farblock::target::nvmf {
 
@@ -41,12 +42,14 @@ class ControlHandler final : public Control {
     std::unique_ptr<Association> association;  // Of an admin queue.
     ByPath::iterator by_path;                  // Only with `association`.
     bool closed = false;                       // Its association is still shutting down.
+    std::unique_ptr<VolumeFinder> finder;      // Of an admin queue, until it has its association.
   };
 
   /// Returns null if there is none.
   Association* association_at(std::optional<ConnectionId> admin_queue);
   [[nodiscard]] bool expects_connection(const std::string& path) const;
-  void create_controller(Entry& entry);
+  void find_volume(Entry& entry);
+  void create_controller(Entry& entry, const Result<const exports::ExportedVolume*>& volume);
   void join_controller(Entry& entry);
   void erase(ConnectionId id);
 

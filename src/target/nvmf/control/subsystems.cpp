@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "export/on_demand/on_demand.h"
 #include "os/error.h"
 
 namespace farblock::target::nvmf {
@@ -25,6 +26,7 @@ std::optional<std::string> address_for_host(const Port& port, const ConnectionIn
 void Subsystems::update() {
   volume_by_nqn_.clear();
   nqn_by_name_.clear();
+  taken_ids_.clear();
   opening_ = volumes_.opening();
   const std::set<std::uint64_t> reported = std::exchange(left_out_, {});
   // Where two want one NQN, it goes to the one whose identity gives it, and then to the older one.
@@ -37,6 +39,7 @@ void Subsystems::update() {
     if (nqn.empty()) nqn = nvme::default_nqn(volume->volume->info().identity);
     const auto [owner, is_new] = volume_by_nqn_.emplace(nqn, volume);
     if (is_new) {
+      if (const auto id = nvme::identity_in(nqn)) taken_ids_.insert(*id);
       nqn_by_name_.emplace(volume->name, std::move(nqn));
       continue;
     }
@@ -56,13 +59,33 @@ const Port& Subsystems::port_of(const Host& host) const {
 }
 
 std::string Subsystems::nqn_of(const std::string& volume) const {
+  if (const exports::Offer offer = volumes_.offers().find(volume)) {
+    return owns_nqn(*offer) ? nvme::default_nqn(offer->settings.id) : "";
+  }
   const auto found = nqn_by_name_.find(volume);
   return found == nqn_by_name_.end() ? "" : found->second;
 }
 
 const exports::ExportedVolume* Subsystems::volume_of(const std::string& nqn) const {
   const auto found = volume_by_nqn_.find(nqn);
-  return found == volume_by_nqn_.end() ? nullptr : found->second;
+  if (found != volume_by_nqn_.end()) return found->second;
+  const std::string* const name = name_of(nqn);
+  const exports::ExportState* state =
+      name != nullptr ? volumes_.on_demand().state_of(*name) : nullptr;
+  return state != nullptr ? state->exported.get() : nullptr;
+}
+
+const std::string* Subsystems::name_of(const std::string& nqn) const {
+  const auto found = volume_by_nqn_.find(nqn);
+  if (found != volume_by_nqn_.end()) return &found->second->name;
+  const std::optional<std::uint64_t> id = nvme::identity_in(nqn);
+  const volume::PoolEntry* const entry = id ? volumes_.offers().with_id(*id) : nullptr;
+  return entry != nullptr ? &entry->name : nullptr;
+}
+
+bool Subsystems::owns_nqn(const volume::PoolEntry& entry) const {
+  const std::uint64_t id = entry.settings.id;
+  return volumes_.offers().with_id(id) == &entry && !taken_ids_.contains(id);
 }
 
 // Until a volume is open its identity is unknown, so any NQN could be its default one.
@@ -77,14 +100,15 @@ const std::string* Subsystems::find_opening(const Host& host) const {
 bool Subsystems::asks_for_key(const Host& host) const {
   if (!admission_.has_keys() || host.key) return false;
   if (host.wants_discovery()) return !admission_.is_listed_anywhere(host);
-  const exports::ExportedVolume* volume = volume_of(host.names.subsystem_nqn);
-  if (volume != nullptr) return !admission_.is_listed(host, volume->name);
+  if (const std::string* volume = name_of(host.names.subsystem_nqn)) {
+    return !admission_.is_listed(host, *volume);
+  }
   return find_opening(host) == nullptr;
 }
 
-Result<const exports::ExportedVolume*> Subsystems::find(const Host& host) const {
-  const exports::ExportedVolume* volume = volume_of(host.names.subsystem_nqn);
-  if (volume != nullptr && admission_.may_use(host, volume->name)) return volume;
+Result<std::string> Subsystems::find(const Host& host) const {
+  const std::string* const volume = name_of(host.names.subsystem_nqn);
+  if (volume != nullptr && admission_.may_use(host, *volume)) return *volume;
   // This comes first, so that a volume that is closed to the host is answered like none at all.
   if (const std::string* name = find_opening(host)) {
     return fail(Errc::kRefused, "subsystem {} may be volume {}, which is not open yet",
@@ -100,15 +124,14 @@ Result<const exports::ExportedVolume*> Subsystems::find(const Host& host) const 
   if (host.key) {
     return fail(Errc::kAccessDenied,
                 "volume {} does not list that key; add it to the volume's readers or writers",
-                volume->name);
+                *volume);
   }
   return fail(Errc::kAccessDenied,
-              "volume {} does not list that host; add its NQN to hosts=", volume->name);
+              "volume {} does not list that host; add its NQN to hosts=", *volume);
 }
 
-std::vector<DiscoveryEntry> Subsystems::discovery_entries(const Host& host) const {
-  std::vector<DiscoveryEntry> ways;  // One for each port, with no subsystem yet.
-  std::vector<DiscoveryEntry> entries;
+std::vector<DiscoveryEntry> Subsystems::ways_for(const Host& host) const {
+  std::vector<DiscoveryEntry> ways;
   for (const Port& port : ports_) {
     const std::optional<std::string> address = address_for_host(port, host.link);
     if (!address) continue;
@@ -118,15 +141,39 @@ std::vector<DiscoveryEntry> Subsystems::discovery_entries(const Host& host) cons
                     port.address.port(),
                     with_tls ? DiscoveryEntry::Tls::kRequired : DiscoveryEntry::Tls::kNone});
     if (port.id != host.link.port_id) continue;
-    entries.push_back(ways.back());
     // A host's first path is the one that writes, so that should be the one that it has chosen.
     std::rotate(ways.begin(), ways.end() - 1, ways.end());
   }
+  return ways;
+}
+
+std::vector<DiscoveryEntry> Subsystems::discovery_entries(const Host& host) const {
+  const std::vector<DiscoveryEntry> ways = ways_for(host);
+  std::vector<DiscoveryEntry> entries;
+  if (!ways.empty() && ways.front().port_id == host.link.port_id) entries.push_back(ways.front());
   for (const auto& [name, nqn] : nqn_by_name_) {
     if (!admission_.may_use(host, name)) continue;
     for (const DiscoveryEntry& way : ways) entries.emplace_back(way).subsystem_nqn = nqn;
   }
   return entries;
+}
+
+PoolDiscovery Subsystems::pool_discovery(const Host& host) const {
+  PoolDiscovery pool;
+  for (const auto& [name, offer] : volumes_.offers().all()) {
+    if (offer->problem.empty() && admission_.may_use(host, *offer) && owns_nqn(*offer)) {
+      pool.ids.push_back(offer->settings.id);
+    }
+  }
+  if (!pool.ids.empty()) pool.ways = ways_for(host);
+  return pool;
+}
+
+bool Subsystems::has_pool_changed_for(const Host& host) const {
+  return std::ranges::any_of(volumes_.offers().changes(), [&](const exports::Offers::Change& each) {
+    return (each.before && admission_.may_use(host, *each.before)) ||
+           (each.after && admission_.may_use(host, *each.after));
+  });
 }
 
 }  // namespace farblock::target::nvmf

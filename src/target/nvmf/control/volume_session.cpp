@@ -28,7 +28,10 @@ void VolumeSession::attach(const Host& host, const std::string& volume) {
   const auto view = context_.sessions.query(id_, volume);
   if (!view) return fail_with(view.error());
   size_bytes_ = view->size_bytes;
-  const std::string& alias = context_.admission.chosen_nqn(volume);
+  // A pool's volume keeps its NQN when its file is restored.
+  const std::string& alias = context_.volumes.offers().find(volume)
+                                 ? host.names.subsystem_nqn
+                                 : context_.admission.chosen_nqn(volume);
   const std::string name = choose_writer_name(host.names, context_.log);
   swap_warning_ = fmt::format(
       "host {} last used {} for another volume than {}; any I/O to its old disk fails, and it gets "
