@@ -165,9 +165,10 @@ It also takes the OPTIONS FOR CONNECTING.
 # COMMANDS FOR DISKS
 
 *farblock list* _ADDRESS_ [*--json*] [*--host-nqn* _NQN_]
-	Show the volumes of a target that you may use, and the commands with which
-	NVMe hosts connect to them. An nvme+tcp address gives only those commands, for
-	this host or for the one that *--host-nqn* names, and takes no key.
+	Show the volumes of a target that you may use, their used and free space, and
+	the commands with which NVMe hosts connect to them. An nvme+tcp address gives
+	only those commands, for this host or for the one that *--host-nqn* names, and
+	takes no key.
 
 *farblock info* _ADDRESS_ [*--json*]
 	Show a disk's size and limits.
@@ -228,6 +229,42 @@ Measure a disk's rate and latency, and optionally verify its data.
 *--overwrite*
 	Allow writes, which destroy the volume's content. You need this if the volume
 	is not in RAM, is shared, or is taken with *--force*.
+
+# COMMANDS FOR A POOL
+
+These need a target with a pool, and an _ADDRESS_ that ends in /_VOLUME_. Each
+takes *--json*, and is safe to repeat. If you interrupt one, the target goes on.
+The manual describes them in docs/pools.md.
+
+*farblock create* _ADDRESS_ *--size* _SIZE_|*--from* _SOURCE_
+	Make a blank volume, or an independent copy of the target's volume or snapshot
+	_SOURCE_. With both options, the copy is larger than its source.
+
+*farblock snapshot* _ADDRESS_ _NAME_
+	Make the read-only volume _NAME_, which holds one moment of a volume. That
+	volume may be in use. If the snapshot exists, it keeps its earlier moment.
+
+*farblock delete* _ADDRESS_ [*--force*]
+	Delete a volume or a snapshot that nobody uses. With *--force*, do so even if
+	a writer that is not connected may come back.
+
+These options set up the new volume. *snapshot* lacks *--writers*,
+*--block-size* and *--shared*.
+
+*--readers* _KEY_,..., *--writers* _KEY_,...
+	The names of the keys that may read it, or also write it. With no list, your
+	key may write a new volume, and a snapshot may be read by your key and by
+	those that may use its source.
+
+*--hosts* _NQN_,...
+	The NVMe hosts that may use it with no key.
+
+*--block-size* _SIZE_, *--shared*, *--direct*
+	Set its block size, let several clients write at once, or bypass the target's
+	page cache.
+
+*--iops* _N_, *--bandwidth* _SIZE_
+	Limit the requests, or the bytes, of all its clients in each second.
 
 # COMMANDS FOR THE FABRIC
 

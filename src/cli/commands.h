@@ -16,6 +16,9 @@ void add_nvme_secrets(Command& program);
 // In disk/.
 void add_list(Command& program);
 void add_info(Command& program);
+void add_create(Command& program);
+void add_snapshot(Command& program);
+void add_delete(Command& program);
 void add_resize(Command& program);
 void add_copy(Command& program);
 void add_bench(Command& program);

@@ -18,9 +18,9 @@ namespace {
 
 Command declare_program() {
   Command program{{}, "farblock", "Remote disks at close to the speed of the link"};
-  for (const auto add :
-       {add_target, add_bridge, add_status, add_reload, add_keygen, add_nvme_secrets, add_list,
-        add_info, add_resize, add_copy, add_bench, add_perf, add_doctor}) {
+  for (const auto add : {add_target, add_bridge, add_status, add_reload, add_keygen,
+                         add_nvme_secrets, add_list, add_info, add_create, add_snapshot, add_delete,
+                         add_resize, add_copy, add_bench, add_perf, add_doctor}) {
     add(program);
   }
   return program;

@@ -22,7 +22,7 @@ struct ControlPlane {
                   settings.limits.sessions_per_key},
                  volumes, effects),
         refusals(settings.log),
-        handler(volumes, sessions, refusals, effects),
+        handler(volumes, sessions, refusals, effects, effects),
         effects_(effects) {}
 
   /// Sets `nvme`. Call it before the first event. `workers` must last until the last.

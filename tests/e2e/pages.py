@@ -49,6 +49,14 @@ def replaced(text: str, replacements: Mapping[str, object]) -> str:
     return text
 
 
+def without_space(listing: str) -> str:
+    """What `farblock list` printed, without the figures that depend on the machine."""
+    table, gap, rest = listing.partition("\n\n")
+    start, end = table.index("SIZE") + len("SIZE"), table.index("FREE") + len("FREE")
+    table = "\n".join(line[:start] + line[end:] for line in table.split("\n"))
+    return table + gap + re.sub(r"has .* used and .* free", "has space", rest)
+
+
 class Reader:
     """Runs a page's commands in a lab, with its example hosts and sizes replaced."""
 

@@ -5,7 +5,7 @@ import shlex
 import pytest
 from boot_disk import EXIT_PORT, BootImage
 from harness import Lab, eventually, require_program
-from pages import Reader, block, blocks, commands, replaced
+from pages import Reader, block, blocks, commands, replaced, without_space
 from qemu_machine import reconnect_option
 
 PAGE = "getting-started.md"
@@ -20,7 +20,7 @@ def test_the_pages_commands_boot_a_guest_that_outlives_a_restart_of_the_bridge(l
     target = Reader(lab, {"0.0.0.0": "127.0.0.1:0"}).start(block(PAGE, "2. Serve a volume"))
     reader = Reader(lab, {"tcp://storage1": target.address})
     _, listing = commands(block(PAGE, "3. Connect"))  # One folder stands for both hosts: no scp.
-    assert reader.run(listing) == block(PAGE, "3. Connect", "text")
+    assert without_space(reader.run(listing)) == without_space(block(PAGE, "3. Connect", "text"))
     reader.run(block(PAGE, "4. Put a system on the volume"))
     start_bridge, check_disk = blocks(PAGE, "5. Start the bridge")
     bridge = reader.start(start_bridge)

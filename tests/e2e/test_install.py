@@ -85,5 +85,6 @@ def test_the_library_exports_the_public_api_and_nothing_else(lab: Lab, prefix: P
     declaration = r"\n  \S[^={\n]*\)[ a-z]*;"
     with_code = {name for name, body in classes.items() if re.search(declaration, body)}
     assert {"Disk", "Endpoint", "Session"} < with_code
-    functions = {"describe", "list_volumes", "resize_volume", "version", "written_between"}
+    functions = {"describe", "list_volumes", "resize_volume", "version", "written_between",
+                 "create_volume", "snapshot_volume", "delete_volume", "pool_info"}
     assert with_code | functions <= exported <= {*classes, *functions}

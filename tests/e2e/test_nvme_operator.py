@@ -13,7 +13,7 @@ from nvme_host import (HOST_NQN, OTHER_HOST_NQN, Controller, Failed, Host, fails
                        nvme_target)
 from nvme_keys import Chap, Secrets
 from nvme_wire import Status
-from pages import Reader, block, blocks, replaced
+from pages import Reader, block, blocks, replaced, without_space
 from test_config_reload import Configured, volume
 from test_metrics import scrape
 
@@ -267,7 +267,8 @@ def test_the_pages_commands_serve_list_and_grow_a_volume(lab: Lab) -> None:
     target = start_as_on_the_page(lab, serve)
     ours = {"192.0.2.1": "127.0.0.1", "4420": target.address.rpartition(":")[2]}
     reader = Reader(lab, {})
-    assert reader.run(listing) == replaced(block("nvme.md", "1. Serve a volume", "text"), ours)
+    shown = replaced(block("nvme.md", "1. Serve a volume", "text"), ours)
+    assert without_space(reader.run(listing)) == without_space(shown)
     reader.run(blocks("nvme.md", "Growing a disk")[0])
     assert Host(target.address).connect().size_bytes == 40 * 1024 * MIB
 

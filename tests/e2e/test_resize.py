@@ -4,9 +4,11 @@ import json
 import signal
 import socket
 import struct
+from unittest.mock import ANY
 
 import pytest
 from harness import MIB, PATIENCE, eventually, free_port
+from pages import without_space
 from vhost_guest import IOERR, OK, Guest, Message
 
 KINDS = {"ram": "v=ram:1MiB", "file": "v=file:v.img,size=1MiB"}
@@ -25,11 +27,14 @@ def test_list_shows_every_volume_or_the_one_named(lab, transport):
         *("--volume", "a=ram:1MiB,shared"),
     )
     keys = ("name", "size_bytes", "block_size_bytes", "read_only", "shared", "in_ram", "nvme")
-    a = dict(zip(keys, ("a", MIB, 512, False, True, True, None)))
-    b = dict(zip(keys, ("b", 2 * MIB, 4096, True, False, False, None)))
-    assert lab.json("list", target.address) == {"volumes": [a, b]}
-    assert lab.json("list", f"{target.address}/b") == {"volumes": [b]}
-    assert lab.run("list", target.address).stdout.splitlines() == [
+    not_in_a_pool = {"in_pool": False, "is_snapshot": False, "origin": None}
+    a = dict(zip(keys, ("a", MIB, 512, False, True, True, None))) | not_in_a_pool
+    b = dict(zip(keys, ("b", 2 * MIB, 4096, True, False, False, None))) | not_in_a_pool
+    a |= {"used_bytes": ANY, "free_bytes": ANY}
+    b |= {"used_bytes": lab.path("b.img").stat().st_blocks * 512, "free_bytes": ANY}
+    assert lab.json("list", target.address) == {"volumes": [a, b], "pool": None}
+    assert lab.json("list", f"{target.address}/b") == {"volumes": [b], "pool": None}
+    assert without_space(lab.run("list", target.address).stdout).splitlines() == [
         "VOLUME        SIZE  BLOCK  ACCESS",
         "a            1 MiB    512  read and write, shared, in RAM",
         "b            2 MiB   4096  read-only",

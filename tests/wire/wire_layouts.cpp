@@ -20,6 +20,7 @@
 #include "protocol/native/history.h"
 #include "protocol/native/io.h"
 #include "protocol/native/listing.h"
+#include "protocol/native/pool.h"
 
 namespace farblock {
 namespace {
@@ -81,6 +82,35 @@ void print_block_control() {
                                                          .host = {'h'}});
   print_bytes("block attach reply extension", InheritedState{.record = 1, .flags = 2});
   print_bytes("block detach", Detach{.note = note, .flags = Detach::kKeepClaim});
+}
+
+void print_block_pools() {
+  using namespace protocol;
+  print_numbers("pool feature", kFeaturePools);
+  print_numbers("pool steps", Step::kCreate, Step::kSnapshot, Step::kDelete, Step::kProgress);
+  print_numbers("large replies", kMaxLargeReplyBytes, kMaxLargeReplies);
+  print_numbers("list flags", ListRequest::kWithDetails, ListRequest::kOnlyNamed);
+  print_bytes(
+      "list volume details",
+      VolumeDetails{.used_bytes = 1, .free_bytes = kUnknownBytes, .flags = 3, .origin_bytes = 4});
+  print_numbers("list volume flags", VolumeDetails::kInPool, VolumeDetails::kSnapshot,
+                VolumeDetails::kNoAccess);
+  print_bytes("list pool details",
+              PoolDetails{.used_bytes = 1, .free_bytes = 2, .flags = 3, .problem_bytes = 4});
+  print_numbers("list pool flags", PoolDetails::kHasPool, PoolDetails::kMayManage);
+  print_bytes("pool request", PoolRequestBody{.size_bytes = 1,
+                                              .iops = 2,
+                                              .bytes_per_second = 3,
+                                              .block_size_bytes = 4,
+                                              .flags = 5,
+                                              .readers = 6,
+                                              .writers = 7,
+                                              .hosts = 8});
+  print_numbers("pool request flags", PoolRequestBody::kShared, PoolRequestBody::kDirect,
+                PoolRequestBody::kForce);
+  print_bytes("pool progress", ProgressNotice{.done_bytes = 1, .total_bytes = 2});
+  print_bytes("pool reply",
+              PoolOutcomeBody{.flags = PoolOutcomeBody::kChanged, .listing_offset_bytes = 2});
 }
 
 void print_block_io() {
@@ -208,6 +238,7 @@ void print_ucx() {
 
 int main() {
   farblock::print_block_control();
+  farblock::print_block_pools();
   farblock::print_block_io();
   farblock::print_fabric_frames();
   farblock::print_fabric_setup();

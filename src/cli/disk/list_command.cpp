@@ -3,63 +3,37 @@
 #include <map>
 
 #include "cli/commands.h"
-#include "cli/output.h"
+#include "cli/disk/listed_volume.h"
 #include "cli/tool_flags.h"
-#include "fabric/setup/address.h"
-#include "initiator/native/volume_list.h"
 #include "os/text/shell.h"
 #include "os/text/units.h"
 #include "protocol/nvme/names.h"
 #include "service/log/log_text.h"
-#include "service/nvme_offer.h"
 #include "tools/discovery/discovery.h"
 
 namespace farblock::cli {
 namespace {
 
 using NvmeAddress = target::nvmf::Address;
-using service::NvmeOffer;
 using target::nvmf::TransportType;
 
-struct ListedVolume {
-  std::optional<VolumeInfo> info;  // NVMe's discovery does not give it.
-  NvmeOffer nvme;
-};
-using ListedVolumes = std::vector<ListedVolume>;
+// With more volumes than this, their commands would push the table off the screen.
+constexpr std::size_t kMaxVolumesWithCommands = 20;
 
-// For a wildcard listener the target only guesses an address. The one that has just led to it from
-// another machine is better, unless RDMA needs another network than that connection did.
-void prefer_reached_host(NvmeAddress& address, const fabric::Address& reached) {
-  if (reached.host.empty()) return;
-  if (address.transport == TransportType::kRdma && reached.scheme == "tcp") return;
-  const bool takes_ipv6 = address.host.find(':') != std::string::npos;
-  const auto ips = os::resolve(reached.host, 0).value_or(std::vector<os::IpAddress>());
-  const auto usable = std::ranges::find_if(ips, [&](const os::IpAddress& ip) {
-    return !ip.is_loopback() && !ip.is_wildcard() && (takes_ipv6 || ip.family() == AF_INET);
-  });
-  if (usable != ips.end()) address.host = usable->host();
-}
-
-Result<ListedVolumes> list_natively(const QueryFlags& flags) {
-  auto list = initiator::list_volumes_with_nvme(split_at_commas(flags.address), flags.disk);
-  FARBLOCK_TRY(list);
-  const auto reached = fabric::Address::parse(list->target);
-  FARBLOCK_TRY(reached);
-  std::vector<NvmeAddress> addresses;
-  for (const protocol::NvmeListener& listener : list->nvme_listeners) {
-    auto address = NvmeAddress::parse(listener.address);
-    if (!address) continue;  // A later version may have more transports.
-    if (listener.is_wildcard) prefer_reached_host(*address, *reached);
-    addresses.push_back(std::move(*address));
-  }
+struct ListedTarget {
   ListedVolumes volumes;
-  for (const VolumeInfo& info : list->volumes) {
-    volumes.push_back({info, {list->nqns[info.name], addresses, flags.disk.key.has_value()}});
-  }
-  return volumes;
+  std::optional<protocol::ListedPool> pool;
+};
+
+Result<ListedTarget> list_natively(const QueryFlags& flags) {
+  const auto list = initiator::list_volumes_with_nvme(split_at_commas(flags.address), flags.disk);
+  FARBLOCK_TRY(list);
+  ListedTarget listed{.pool = list->listing.pool};
+  FARBLOCK_TRY(assign(listed.volumes, listed_volumes(*list, flags.disk.key.has_value())));
+  return listed;
 }
 
-Result<ListedVolumes> list_by_discovery(const QueryFlags& flags, const std::string& host_nqn) {
+Result<ListedTarget> list_by_discovery(const QueryFlags& flags, const std::string& host_nqn) {
   const auto address = NvmeAddress::parse(flags.address);
   FARBLOCK_TRY(address);
   const bool is_rdma = address->transport == TransportType::kRdma;
@@ -85,62 +59,76 @@ Result<ListedVolumes> list_by_discovery(const QueryFlags& flags, const std::stri
         {path.is_rdma ? TransportType::kRdma : TransportType::kTcp, path.address.host(),
          path.address.port()});
   }
-  return volumes;
+  return ListedTarget{std::move(volumes)};
 }
 
-void print_list_json(const ListedVolumes& volumes) {
+void print_list_json(const ListedTarget& listed) {
   Json all = Json::array();
-  for (const ListedVolume& volume : volumes) {
-    const auto known = [&](auto member) {
-      return volume.info ? Json(*volume.info.*member) : Json();
-    };
-    all.push(Json::object({{"name", known(&VolumeInfo::name)},
-                           {"size_bytes", known(&VolumeInfo::size_bytes)},
-                           {"block_size_bytes", known(&VolumeInfo::block_size_bytes)},
-                           {"read_only", known(&VolumeInfo::read_only)},
-                           {"shared", known(&VolumeInfo::shared)},
-                           {"in_ram", known(&VolumeInfo::in_ram)},
-                           {"nvme", volume.nvme.json()}}));
+  for (const ListedVolume& volume : listed.volumes) all.push(volume.json());
+  Json pool;
+  if (listed.pool) {
+    const std::string& problem = listed.pool->problem;
+    pool = Json::object({{"used_bytes", optional_json(listed.pool->used_bytes)},
+                         {"free_bytes", optional_json(listed.pool->free_bytes)},
+                         {"may_manage", listed.pool->may_manage},
+                         {"problem", problem.empty() ? Json() : Json(problem)}});
   }
-  Json::object({{"volumes", all}}).print();
+  Json::object({{"volumes", all}, {"pool", pool}}).print();
 }
 
-void print_volume_table(const ListedVolumes& listed) {
-  std::vector<VolumeInfo> volumes;
-  for (const ListedVolume& volume : listed) {
-    if (volume.info) volumes.push_back(*volume.info);
+std::string size_if_known(const std::optional<std::uint64_t>& size_bytes) {
+  return size_bytes ? format_size(*size_bytes) : "-";
+}
+
+std::string access_of(const protocol::ListEntry& entry) {
+  const VolumeInfo volume = initiator::volume_info(entry);
+  std::string text = volume.read_only ? "read-only" : "read and write";
+  if (!entry.may_attach) text = "none for this key";
+  if (volume.shared) text += ", shared";
+  if (volume.in_ram) text += ", in RAM";
+  if (volume.is_snapshot || !volume.origin.empty()) {
+    text += volume.is_snapshot ? ", snapshot" : ", clone";
   }
-  if (volumes.empty()) return;
+  return volume.origin.empty() ? text : text + " of " + service::one_line(volume.origin);
+}
+
+void print_volume_table(const ListedVolumes& volumes) {
+  if (!volumes.front().entry) return;
   std::size_t width = std::string_view("VOLUME").size();
-  for (const VolumeInfo& volume : volumes) width = std::max(width, volume.name.size());
-  print_out("{:<{}}  {:>10}  {:>5}  ACCESS\n", "VOLUME", width, "SIZE", "BLOCK");
-  for (const VolumeInfo& volume : volumes) {
-    print_out("{:<{}}  {:>10}  {:>5}  {}{}{}\n", service::one_line(volume.name), width,
-              format_size(volume.size_bytes), volume.block_size_bytes,
-              volume.read_only ? "read-only" : "read and write", volume.shared ? ", shared" : "",
-              volume.in_ram ? ", in RAM" : "");
+  for (const auto& [entry, nvme] : volumes) {
+    if (entry) width = std::max(width, entry->name.size());
+  }
+  constexpr std::string_view kRow = "{:<{}}  {:>10}  {:>10}  {:>10}  {:>5}  {}\n";
+  print_out(kRow, "VOLUME", width, "SIZE", "USED", "FREE", "BLOCK", "ACCESS");
+  for (const auto& [entry, nvme] : volumes) {
+    if (!entry) continue;
+    print_out(kRow, service::one_line(entry->name), width,
+              format_size(entry->descriptor.size_bytes), size_if_known(entry->used_bytes),
+              size_if_known(entry->free_bytes), entry->descriptor.block_size_bytes.get(),
+              access_of(*entry));
   }
 }
 
-void print_list_text(const ListedVolumes& volumes) {
-  if (volumes.empty()) return print_out("the target has no volume that you may use\n");
-  print_volume_table(volumes);
-  bool needs_secrets = false;
-  for (const auto& [info, nvme] : volumes) {
-    if (nvme.nqn.empty() || nvme.addresses.empty()) continue;
-    if (info) print_out("\nNVMe hosts reach {} with:\n", service::one_line(info->name));
-    for (const std::string& command : nvme.connect_commands()) {
-      print_out("{}{}\n", info ? "  " : "", service::one_line(command));
-    }
-    needs_secrets = nvme.needs_secrets;
+void print_list_text(const ListedTarget& listed) {
+  const auto& [volumes, pool] = listed;
+  if (volumes.empty()) {
+    print_out("the target has no volume that you may use\n");
+  } else {
+    print_volume_table(volumes);
   }
-  if (needs_secrets) print_out("\nThe target has keys, so {}.\n", service::kSecretsHint);
+  if (pool && pool->used_bytes && pool->free_bytes) {
+    print_out("\nThe pool has {} used and {} free.\n", format_size(*pool->used_bytes),
+              format_size(*pool->free_bytes));
+  }
+  if (!pool || volumes.size() <= kMaxVolumesWithCommands) return print_nvme_commands(volumes);
+  if (volumes.front().nvme.addresses.empty()) return;
+  print_out("\nFor a volume's `nvme connect` commands, add /VOLUME to the address, or --json.\n");
 }
 
 }  // namespace
 
 void add_list(Command& program) {
-  Command& command = program.subcommand("list", "Show a target's volumes");
+  Command& command = program.subcommand("list", "Show a target's volumes and their space");
   const QueryFlags& flags = add_query_flags(command, "The target");
   auto& host_nqn = command.keep<std::string>();
   command.typed("host-nqn", host_nqn, "NQN",

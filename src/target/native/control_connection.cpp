@@ -25,7 +25,8 @@ bool is_notice(const protocol::Control& message) {
 Result<> ControlConnection::accept(fabric::Request& request) {
   protocol::Hello hello;
   hello.role = static_cast<std::uint16_t>(protocol::Role::kControl);
-  hello.features = protocol::kFeatureHistory | protocol::kFeatureExtents | protocol::kFeatureViews;
+  hello.features = protocol::kFeatureHistory | protocol::kFeatureExtents | protocol::kFeatureViews |
+                   protocol::kFeaturePools;
   const std::chrono::milliseconds silence = group_.server.settings.silence_timeout;
   exports::Peer peer{request.peer_address(), std::string(group_.fabric->domain().scheme()),
                      request.key_name()};

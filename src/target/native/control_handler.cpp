@@ -6,6 +6,7 @@
 #include "protocol/native/extents.h"
 #include "protocol/native/history.h"
 #include "protocol/native/io.h"
+#include "protocol/native/pool.h"
 #include "protocol/native/view.h"
 
 namespace farblock::target::native {
@@ -14,8 +15,10 @@ namespace {
 using protocol::Control;
 using protocol::Step;
 
+bool is_for_pool_steps(Step step) { return step == Step::kList || protocol::is_pool_command(step); }
+
 bool may_follow(Step step, Step expected) {
-  return step == expected || step == Step::kList ||
+  return step == expected || is_for_pool_steps(step) ||
          (step == Step::kQuery && expected == Step::kAttach) ||
          (step == Step::kResize && expected != Step::kQuery);
 }
@@ -65,27 +68,11 @@ Result<exports::ControlRequest> decode_step(const Control& request) {
   return exports::ControlRequest(exports::DetachRequest{detach->note, keep_claim});
 }
 
-protocol::VolumeDescriptor descriptor_of(const volume::Info& info) {
-  using protocol::VolumeDescriptor;
-  return {.size_bytes = info.size_bytes,
-          .identity = info.identity,
-          .block_size_bytes = info.block_size_bytes,
-          .flags = (info.read_only ? VolumeDescriptor::kReadOnly : 0) |
-                   (info.shared ? VolumeDescriptor::kShared : 0) |
-                   (info.is_ram ? VolumeDescriptor::kInRam : 0),
-          .max_request_bytes = protocol::kMaxRequestBytes,
-          .max_segments = protocol::kMaxSegments,
-          .max_queues = protocol::kMaxQueues,
-          .max_depth = protocol::kMaxDepth,
-          .max_regions = protocol::kMaxRegions,
-          .reserved = 0};
-}
-
 Control encode_volume(const exports::VolumeView& view) {
-  Control message{.text = view.volume->name};
   volume::Info info = view.volume->volume->info();
   info.size_bytes = view.size_bytes;
   info.read_only = view.read_only;
+  Control message{.text = view.volume->name};
   message.set_body(descriptor_of(info));
   return message;
 }
@@ -106,12 +93,6 @@ std::set<exports::ConnectionId> ControlHandler::users_of(const Key& key) const {
     if (state.key == key) users.insert(id);
   }
   return users;
-}
-
-void ControlHandler::add_nvme_listener(protocol::NvmeListener listener, NqnSource nqn_of) {
-  if (nvme_listeners_.size() == protocol::Listing::kMaxNvmeListeners) return;
-  nvme_listeners_.push_back(std::move(listener));
-  nqn_of_ = std::move(nqn_of);
 }
 
 void ControlHandler::check_key(exports::ConnectionId id, const ControlState& state) {
@@ -173,8 +154,10 @@ Result<> ControlHandler::start(exports::ConnectionId id, ControlState& state,
     }
     state.pending = request;
     sessions_.submit(id, exports::QueryRequest{request.text});
-  } else if (request.step == Step::kList) {
-    answer(id, request, list(id, request));
+  } else if (is_for_pool_steps(request.step)) {
+    state.pending = request;
+    sessions_.set_busy(id, true);
+    pool_steps_.start(id, request);
   } else {
     auto decoded = decode_step(request);
     FARBLOCK_TRY(decoded);
@@ -201,17 +184,19 @@ Result<> ControlHandler::start_extents(exports::ConnectionId id, ControlState& s
   return {};
 }
 
-Control ControlHandler::list(exports::ConnectionId id, const Control& request) {
-  using protocol::ListRequest;
-  protocol::Listing page;
-  const ListRequest asked = request.body_as<ListRequest>().value_or(ListRequest{});
-  if ((asked.flags & ListRequest::kWithNvme) != 0) page.nvme_listeners = nvme_listeners_;
-  sessions_.list(id, request.text, false, [&](const exports::ListedVolume& listed) {
-    const std::string& name = listed.name;
-    return page.add(
-        {name, descriptor_of(listed.info), page.nvme_listeners.empty() ? "" : nqn_of_(name)});
-  });
-  return page.reply();
+const exports::Peer* ControlHandler::peer_of(exports::ConnectionId id) const {
+  const auto found = states_.find(id);
+  return found == states_.end() ? nullptr : &found->second.peer;
+}
+
+void ControlHandler::notify(exports::ConnectionId id, Control notice) {
+  effects_.reply(id, std::move(notice));
+}
+
+void ControlHandler::finish(exports::ConnectionId id, Result<Control> reply) {
+  const Control request = *std::exchange(states_.at(id).pending, std::nullopt);
+  sessions_.set_busy(id, false);
+  reply ? answer(id, request, std::move(*reply)) : refuse(id, request, reply.error());
 }
 
 void ControlHandler::on_reply(exports::ConnectionId id,

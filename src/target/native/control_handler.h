@@ -2,7 +2,6 @@
 // the session table's requests.
 #pragma once
 
-#include <functional>
 #include <map>
 #include <optional>
 #include <set>
@@ -11,13 +10,14 @@
 #include "export/refusal_log.h"
 #include "export/session_table.h"
 #include "protocol/native/control.h"
-#include "protocol/native/listing.h"
 #include "target/access_config.h"
+#include "target/native/pool_steps.h"
+#include "target/native/volume_lister.h"
 
 namespace farblock::target::native {
 
 /// Thread: its tables'. Call SessionTable::advance() after each event.
-class ControlHandler final : private exports::FrontEnd {
+class ControlHandler final : private exports::FrontEnd, private PoolSteps::Clients {
  public:
   /// No method may call the handler before it returns. A worker acts on them in the order given.
   class Effects {
@@ -33,18 +33,27 @@ class ControlHandler final : private exports::FrontEnd {
   };
 
   ControlHandler(const exports::ExportTable& volumes, exports::SessionTable& sessions,
-                 exports::RefusalLog& refusals, Effects& effects)
-      : volumes_(volumes), sessions_(sessions), refusals_(refusals), effects_(effects) {}
+                 exports::RefusalLog& refusals, Effects& effects, exports::Effects& jobs)
+      : volumes_(volumes),
+        sessions_(sessions),
+        refusals_(refusals),
+        effects_(effects),
+        lister_(volumes, sessions),
+        pool_steps_(volumes, lister_, jobs, *this) {}
 
   /// Evicts the clients whose key is not among these.
   void set_keys(std::vector<NamedKey> keys);
   /// The clients that have proved this key.
   [[nodiscard]] std::set<exports::ConnectionId> users_of(const Key& key) const;
 
-  /// Returns the NQN under which NVMe hosts find a volume, or "".
-  using NqnSource = std::function<std::string(const std::string& volume)>;
   /// Has listings tell of this listener, and of the NQNs.
-  void add_nvme_listener(protocol::NvmeListener listener, NqnSource nqn_of);
+  void add_nvme_listener(protocol::NvmeListener listener, VolumeLister::NqnSource nqn_of) {
+    lister_.add_nvme_listener(std::move(listener), std::move(nqn_of));
+  }
+  /// Call it before the first client. `pool` must last until the last event.
+  void serve_pool(PoolCommands& pool, PostEvent post) {
+    pool_steps_.set_pool(pool, std::move(post));
+  }
 
   /// `key` is the one that the peer has proved to hold.
   void on_connected(exports::ConnectionId id, const exports::Peer& peer,
@@ -69,11 +78,14 @@ class ControlHandler final : private exports::FrontEnd {
   void on_grown(exports::ConnectionId id, const exports::VolumeView& volume) override;
   void on_evicted(exports::ConnectionId id) override;
 
+  [[nodiscard]] const exports::Peer* peer_of(exports::ConnectionId id) const override;
+  void notify(exports::ConnectionId id, protocol::Control notice) override;
+  void finish(exports::ConnectionId id, Result<protocol::Control> reply) override;
+
   void check_key(exports::ConnectionId id, const ControlState& state);
   Result<> start(exports::ConnectionId id, ControlState& state, const protocol::Control& request);
   Result<> start_extents(exports::ConnectionId id, ControlState& state,
                          const protocol::Control& request);
-  protocol::Control list(exports::ConnectionId id, const protocol::Control& request);
   void answer(exports::ConnectionId id, const protocol::Control& request, protocol::Control reply);
   void refuse(exports::ConnectionId id, const protocol::Control& request, const Error& cause);
 
@@ -82,8 +94,8 @@ class ControlHandler final : private exports::FrontEnd {
   exports::RefusalLog& refusals_;
   Effects& effects_;
   AccessConfig access_;  // Only its keys.
-  std::vector<protocol::NvmeListener> nvme_listeners_;
-  NqnSource nqn_of_;
+  VolumeLister lister_;
+  PoolSteps pool_steps_;
   std::map<exports::ConnectionId, ControlState> states_;
 };
 

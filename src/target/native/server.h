@@ -15,16 +15,12 @@
 #include "farblock/fabric.h"
 #include "protocol/native/control.h"
 #include "target/connection_limiter.h"
+#include "target/native/pool_steps.h"
 #include "target/native/segment_lists.h"
 
 namespace farblock::target {
 
 using exports::ConnectionId;
-
-struct ControlPlane;
-
-/// Has an event applied later, on the control thread. Events keep their order.
-using PostEvent = std::function<void(std::function<void(ControlPlane&)>)>;
 
 namespace native {
 
