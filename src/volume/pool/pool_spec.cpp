@@ -5,6 +5,7 @@
 #include "os/error.h"
 #include "os/text/utf8.h"
 #include "volume/pool/folder/folder_pool.h"
+#include "volume/rbd/rbd_pool.h"
 
 namespace farblock::volume {
 namespace {
@@ -62,7 +63,7 @@ Result<> check_pool_name(std::string_view name) {
 
 Result<std::unique_ptr<Pool>> open_pool(const PoolSpec& spec, const std::string& state_folder,
                                         const LogCallback& log) {
-  if (spec.kind == Kind::kRbd) return fail(Errc::kUnsupported, "this build has no rbd: pools");
+  if (spec.kind == Kind::kRbd) return open_rbd_pool(spec.rbd, log);
   return open_folder_pool(spec.path, state_folder, log);
 }
 

@@ -15,6 +15,8 @@ using Content = RbdRecord::Content;
 
 // How long a holder that was lost is waited for, and one that may be about to release the lock.
 constexpr Duration kConflictWait = std::chrono::seconds(1);
+// A client that removes a snapshot has the lock until the monitors commit, once a second.
+constexpr Duration kForeignClientWait = std::chrono::seconds(2);
 constexpr Duration kClaimRetryInterval = std::chrono::milliseconds(100);
 constexpr unsigned kMaxRaces = 20;
 
@@ -102,7 +104,7 @@ Result<LockState> wait_until_claimable(RbdImage& image, const ClusterLock::Claim
       return fail(Errc::kFenced, "{} has taken the volume over", holder);
     }
     if (std::exchange(last, found) != found && ++changes < kMaxRaces) {
-      until = seen_at + kConflictWait;
+      until = seen_at + (found == Conflict::kForeignClient ? kForeignClientWait : kConflictWait);
     }
     if (seen_at < until) continue;
     if (found == Conflict::kDepartingWriter) return state;
@@ -242,14 +244,14 @@ Result<> record_rbd_shrink(RbdImage& image) {
 }
 
 // librbd asks the lock's owner to do it, and breaks the lock of one that is or falls silent.
-Result<> grow_unclaimed_rbd_image(RbdImage& image, std::uint64_t size_bytes,
-                                  const RbdOwnState& own) {
+Result<> maintain_unclaimed_rbd_image(RbdImage& image, const RbdOwnState& own,
+                                      const std::function<Result<>()>& operation) {
   const auto before = read_lock_state(image);
   FARBLOCK_TRY(before);
   if (before->owner && !before->owner->alive && !before->ours) {
     FARBLOCK_TRY(fence_unless_own(image, before->owner->address, own));
   }
-  Result<> outcome = image.grow(size_bytes);
+  Result<> outcome = operation();
   const auto after = read_lock_state(image);
   if (outcome && after && after->ours && before->still_locked() &&
       after->record == before->record) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -32,8 +33,9 @@ Result<> drop_rbd_claim(RbdImage& image, bool released,
 /// Needs the claim. Records that its holder has lost data, and must not continue.
 Result<> record_rbd_shrink(RbdImage& image);
 
-/// Grows an image whose claim this target does not hold. The holder's claim stays valid.
-Result<> grow_unclaimed_rbd_image(RbdImage& image, std::uint64_t size_bytes,
-                                  const RbdOwnState& own);
+/// Runs `operation`, for which librbd needs the lock, on an image whose claim this target does not
+/// hold. It must change no data. The holder's claim stays valid.
+Result<> maintain_unclaimed_rbd_image(RbdImage& image, const RbdOwnState& own,
+                                      const std::function<Result<>()>& operation);
 
 }  // namespace farblock::volume

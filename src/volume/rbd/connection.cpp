@@ -10,6 +10,7 @@
 namespace farblock::volume {
 
 constexpr Duration kCheckLockEvery = std::chrono::seconds(2);
+constexpr Duration kRemoveSnapshotsEvery = std::chrono::seconds(10);
 constexpr Duration kCloseWithin = std::chrono::seconds(1);
 
 Result<std::shared_ptr<RbdConnection>> RbdConnection::open(const Spec& spec,
@@ -121,10 +122,19 @@ Result<> RbdConnection::grow(std::uint64_t size_bytes) {
     FARBLOCK_TRY(refresh_size(current));
     FARBLOCK_TRY(check_growth(info_, size_bytes_, size_bytes));
     if (size_bytes <= image_bytes_) return {};
-    FARBLOCK_TRY(may_write() ? current.grow(size_bytes)
-                             : grow_unclaimed_rbd_image(current, size_bytes, {false, client_}));
+    FARBLOCK_TRY(with_lock(current, [&] { return current.grow(size_bytes); }));
     return refresh_size(current);
   });
+}
+
+Result<> RbdConnection::maintain(const std::function<Result<>(RbdImage&)>& operation) {
+  return with_image(
+      [&](RbdImage& current) { return with_lock(current, [&] { return operation(current); }); });
+}
+
+Result<> RbdConnection::with_lock(RbdImage& current, const std::function<Result<>()>& operation) {
+  return may_write() ? operation()
+                     : maintain_unclaimed_rbd_image(current, {false, client_}, operation);
 }
 
 Result<> RbdConnection::check_for_changes() {
@@ -206,6 +216,7 @@ bool RbdConnection::update_size(std::uint64_t image_bytes) {
 
 // Only this check tells an idle target that it was fenced.
 void RbdConnection::monitor() {
+  TimePoint next_removal;
   std::unique_lock lock(signals_->mutex);
   while (true) {
     signals_->changed.wait_for(lock, kCheckLockEvery,
@@ -223,6 +234,10 @@ void RbdConnection::monitor() {
       FARBLOCK_TRY(current.lock_owner());
       return fail(Errc::kDisconnected, "its lock was taken");
     }));
+    if (watched_ && spec_.rbd.snapshot.empty() && os::now() >= next_removal) {
+      snapshots_.remove_unused();
+      next_removal = os::now() + kRemoveSnapshotsEvery;
+    }
     lock.lock();
   }
   lock.unlock();

@@ -51,19 +51,29 @@ Result<std::unique_ptr<RbdImage>> open_in_time(const RbdPlugin& plugin, const Sp
                                                     [&] { return attempt->outcome.has_value(); });
   if (ended && attempt->outcome) return std::move(*attempt->outcome);
   attempts().abandoned.emplace(spec_text, attempt);
-  return fail(Errc::kTimedOut, "timed out after {:g} s: {}", in_seconds(spec.rbd.open_timeout),
-              attempt->connected
-                  ? "the monitors answer, but the image's OSDs do not; see `ceph status`"
-                  : "no Ceph monitor answers; check `mon host` in ceph.conf, and the network");
+  return fail(rbd_timeout_error(spec.rbd.open_timeout, attempt->connected));
 }
 
 }  // namespace
 
-Result<std::shared_ptr<RbdImage>> open_rbd_image(const Spec& spec, std::function<void()> closed) {
+Result<const RbdPlugin*> load_rbd_plugin() {
   const auto symbol =
       os::load_plugin("rbd", kRbdPluginSymbol, {.to_build = "librbd-dev", .to_run = "librbd1"});
   if (!symbol) return fail(symbol.error(), "rbd: volumes are not available");
-  auto opened = open_in_time(*static_cast<const RbdPlugin*>(*symbol), spec);
+  return static_cast<const RbdPlugin*>(*symbol);
+}
+
+Error rbd_timeout_error(Duration timeout, bool connected) {
+  return make_error(
+      Errc::kTimedOut, "timed out after {:g} s: {}", in_seconds(timeout),
+      connected ? "the monitors answer, but the OSDs do not; see `ceph status`"
+                : "no Ceph monitor answers; check `mon host` in ceph.conf, and the network");
+}
+
+Result<std::shared_ptr<RbdImage>> open_rbd_image(const Spec& spec, std::function<void()> closed) {
+  const auto plugin = load_rbd_plugin();
+  FARBLOCK_TRY(plugin);
+  auto opened = open_in_time(**plugin, spec);
   FARBLOCK_TRY(opened);
   return std::shared_ptr<RbdImage>(opened->release(),
                                    [on_closed = std::move(closed)](RbdImage* image) {

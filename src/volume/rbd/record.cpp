@@ -10,7 +10,6 @@
 namespace farblock::volume {
 namespace {
 
-constexpr const char* kMetadataName = "farblock.claim";
 constexpr unsigned kRecordVersion = 1;
 constexpr std::array<std::string_view, 4> kContentWords = {"unknown", "locked", "unlocked",
                                                            "shrunk"};
@@ -41,21 +40,21 @@ Failure damaged_record() {
   return fail(
       Errc::kInvalidArgument,
       "the image's {0} is damaged; stop its writers and run `rbd image-meta remove IMAGE {0}`",
-      kMetadataName);
+      kRbdClaimKey);
 }
 
 }  // namespace
 
 Result<RbdRecord> read_rbd_record(RbdImage& image) {
-  const auto text = image.metadata(kMetadataName);
+  const auto text = image.metadata(kRbdClaimKey);
   FARBLOCK_TRY(text);
   RbdRecord record;
   if (text->empty()) return record;
   std::istringstream words(*text);
   unsigned version = 0;
   if (words >> version && version > kRecordVersion) {
-    return fail(Errc::kUnsupported, "the image's {} has version {}; upgrade farblock",
-                kMetadataName, version);
+    return fail(Errc::kUnsupported, "the image's {} has version {}; upgrade farblock", kRbdClaimKey,
+                version);
   }
   std::string state;
   words >> record.generation >> state >> record.client >> record.instance >> record.holder;
@@ -78,12 +77,12 @@ Result<RbdRecord> read_rbd_record(RbdImage& image) {
 
 Result<> write_rbd_record(RbdImage& image, const RbdRecord& record) {
   return image.set_metadata(
-      kMetadataName, fmt::format("{} {} {} {} {} {} {} {} {} {} {}", kRecordVersion,
-                                 record.generation, record.claimed ? "held" : "free", record.client,
-                                 record.instance, percent_encode(record.holder),
-                                 image.properties().identity, percent_encode(record.note),
-                                 kContentWords[static_cast<std::size_t>(record.content)],
-                                 record.size_bytes, record.fingerprint));
+      kRbdClaimKey, fmt::format("{} {} {} {} {} {} {} {} {} {} {}", kRecordVersion,
+                                record.generation, record.claimed ? "held" : "free", record.client,
+                                record.instance, percent_encode(record.holder),
+                                image.properties().identity, percent_encode(record.note),
+                                kContentWords[static_cast<std::size_t>(record.content)],
+                                record.size_bytes, record.fingerprint));
 }
 
 }  // namespace farblock::volume

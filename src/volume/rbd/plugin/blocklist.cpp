@@ -12,21 +12,6 @@ constexpr std::chrono::seconds kFenceFor = std::chrono::years(5);
 // An entry that has this much left is not replaced.
 constexpr std::chrono::seconds kLongEnough = std::chrono::weeks(1);
 
-Result<std::string> monitor_command(rados_t rados, const std::string& json, const char* action) {
-  const char* command = json.c_str();
-  char* output = nullptr;
-  std::size_t size = 0;
-  const int returned =
-      rados_mon_command(rados, &command, 1, "", 0, &output, &size, nullptr, nullptr);
-  std::string answer = output != nullptr ? std::string(output, size) : std::string();
-  rados_buffer_free(output);
-  if (returned == -EACCES || returned == -EPERM) {
-    return fail(Errc::kAccessDenied, "Ceph's user may not {}; it needs mon 'profile rbd'", action);
-  }
-  FARBLOCK_TRY(check(returned, action));
-  return answer;
-}
-
 // The address may come from the image's metadata. With the nonce 0 it would stand for a whole host.
 Result<> change_entry(rados_t rados, const std::string& address, const std::string& fields) {
   if (address.find_first_not_of("0123456789abcdef.:[]/") != std::string::npos ||

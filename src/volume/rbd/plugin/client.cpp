@@ -6,6 +6,7 @@
 
 #include "os/file.h"
 #include "volume/rbd/image.h"
+#include "volume/rbd/own_names.h"
 
 namespace farblock::volume::rbd {
 namespace {
@@ -105,10 +106,7 @@ Result<> open_pool(Client& client, const RbdSpec& spec) {
 Result<> open_reader(Client& client) {
   std::array<char, 256> id{};
   FARBLOCK_TRY(check(rbd_get_id(client.image.get(), id.data(), id.size()), "read its id"));
-  rbd_image_t reader = nullptr;
-  FARBLOCK_TRY(check(rbd_open_by_id(client.pool.get(), id.data(), &reader, nullptr), "open it"));
-  client.reader.reset(reader);
-  return {};
+  return assign(client.reader, open_by_id(client, id.data(), false));
 }
 
 Result<> check_overrides(rbd_image_t image) {
@@ -199,29 +197,83 @@ Result<ImageHandle> open_handle(const Client& client, const RbdSpec& spec) {
   return ImageHandle(image, rbd_close);
 }
 
-Result<> change_header(const Client& client, const std::string& id, const char* action,
-                       const std::function<void(rados_write_op_t)>& describe) {
-  const std::unique_ptr<void, void (*)(rados_write_op_t)> write(rados_create_write_op(),
-                                                                rados_release_write_op);
-  rados_write_op_assert_exists(write.get());
-  describe(write.get());
-  return check(
-      rados_write_op_operate(write.get(), client.pool.get(), header_object(id).c_str(), nullptr, 0),
-      action);
+Result<ImageHandle> open_by_id(const Client& client, const std::string& id, bool read_only) {
+  rbd_image_t image = nullptr;
+  FARBLOCK_TRY(check((read_only ? rbd_open_by_id_read_only : rbd_open_by_id)(
+                         client.pool.get(), id.c_str(), &image, nullptr),
+                     "open it"));
+  return ImageHandle(image, rbd_close);
 }
 
-Result<Client> connect(const Spec& spec, std::atomic<bool>& connected) {
-  std::string user = spec.rbd.user.empty() ? "admin" : spec.rbd.user;
+int change_object(const Client& client, const std::string& object,
+                  const std::function<void(rados_write_op_t)>& describe) {
+  const std::unique_ptr<void, void (*)(rados_write_op_t)> write(rados_create_write_op(),
+                                                                rados_release_write_op);
+  describe(write.get());
+  return rados_write_op_operate(write.get(), client.pool.get(), object.c_str(), nullptr, 0);
+}
+
+Result<> change_header(const Client& client, const std::string& id, const char* action,
+                       const std::function<void(rados_write_op_t)>& describe) {
+  const auto if_it_exists = [&](rados_write_op_t write) {
+    rados_write_op_assert_exists(write);
+    describe(write);
+  };
+  return check(change_object(client, header_object(id), if_it_exists), action);
+}
+
+Result<std::string> monitor_command(rados_t rados, const std::string& json, const char* action) {
+  const char* command = json.c_str();
+  char* output = nullptr;
+  std::size_t size = 0;
+  const int returned =
+      rados_mon_command(rados, &command, 1, "", 0, &output, &size, nullptr, nullptr);
+  std::string answer = output != nullptr ? std::string(output, size) : std::string();
+  rados_buffer_free(output);
+  if (returned == -EACCES || returned == -EPERM) {
+    return fail(Errc::kAccessDenied, "Ceph's user may not {}; it needs mon 'profile rbd'", action);
+  }
+  FARBLOCK_TRY(check(returned, action));
+  return answer;
+}
+
+Result<std::string> location_of(const Client& client) {
+  std::array<char, 64> cluster{};
+  FARBLOCK_TRY(check(rados_cluster_fsid(client.rados.get(), cluster.data(), cluster.size()),
+                     "read the cluster's id"));
+  return fmt::format("rbd {} {} {}", cluster.data(), rados_ioctx_get_id(client.pool.get()),
+                     client.name_space);
+}
+
+Result<PoolHandle> open_pool_by_id(const Client& client, std::int64_t id,
+                                   const std::string& name_space) {
+  rados_ioctx_t pool = nullptr;
+  FARBLOCK_TRY(
+      check(rados_ioctx_create2(client.rados.get(), id, &pool), "open a pool of the image"));
+  rados_ioctx_set_namespace(pool, name_space.c_str());
+  return PoolHandle(pool, rados_ioctx_destroy);
+}
+
+Result<Client> connect_to_pool(const RbdSpec& spec, std::atomic<bool>& connected) {
+  std::string user = spec.user.empty() ? "admin" : spec.user;
   if (!user.starts_with("client.")) user = "client." + user;
   Client client;
   rados_t rados = nullptr;
   FARBLOCK_TRY(check(rados_create2(&rados, "ceph", user.c_str(), 0), "create a Ceph client"));
   client.rados.reset(rados);
-  FARBLOCK_TRY(configure(client, spec.rbd));
+  FARBLOCK_TRY(configure(client, spec));
   FARBLOCK_TRY(reach_monitors(rados, user));
   connected = true;
-  FARBLOCK_TRY(open_pool(client, spec.rbd));
-  FARBLOCK_TRY(open_checked(client, spec));
+  FARBLOCK_TRY(open_pool(client, spec));
+  return client;
+}
+
+Result<Client> connect(const Spec& spec, std::atomic<bool>& connected) {
+  auto client = connect_to_pool(spec.rbd, connected);
+  FARBLOCK_TRY(client);
+  // Such a snapshot is removed if its target falls silent, which a watch would then not report.
+  client->watches = !creator_of_snapshot(spec.rbd.snapshot);
+  FARBLOCK_TRY(open_checked(*client, spec));
   return client;
 }
 

@@ -12,6 +12,7 @@
 #include <ctime>
 #include <vector>
 
+#include "objects.h"
 #include "os/bytes.h"
 
 namespace farblock::volume::rbd {
@@ -47,33 +48,6 @@ Result<Timestamp> modification_time(const Client& client, const std::string& id)
   return time;
 }
 
-// An object that does not exist has the version 0.
-Result<std::string> versions_of(rados_ioctx_t pool, const std::vector<std::string>& objects) {
-  std::vector<rados_completion_t> started;
-  int failure = 0;
-  for (const std::string& object : objects) {
-    rados_completion_t completion = nullptr;
-    failure = rados_aio_create_completion2(nullptr, nullptr, &completion);
-    if (failure < 0) break;
-    failure = rados_aio_stat(pool, object.c_str(), completion, nullptr, nullptr);
-    if (failure < 0) {
-      rados_aio_release(completion);
-      break;
-    }
-    started.push_back(completion);
-  }
-  std::string versions;
-  for (rados_completion_t completion : started) {
-    rados_aio_wait_for_complete(completion);
-    const int returned = rados_aio_get_return_value(completion);
-    if (returned < 0 && returned != -ENOENT) failure = returned;
-    versions += fmt::format(" {}", returned < 0 ? 0 : rados_aio_get_version(completion));
-    rados_aio_release(completion);
-  }
-  FARBLOCK_TRY(check(failure, "read the versions of the image's objects"));
-  return versions;
-}
-
 }  // namespace
 
 Result<std::uint64_t> fingerprint_of(const Client& client, const std::string& id,
@@ -89,16 +63,15 @@ Result<std::uint64_t> fingerprint_of(const Client& client, const std::string& id
     objects.push_back(fmt::format("{}.{:016x}", prefix.data(), number));
   }
 
-  rados_ioctx_t opened = nullptr;
-  FARBLOCK_TRY(check(rados_ioctx_create2(client.rados.get(), rbd_get_data_pool_id(image), &opened),
-                     "open the image's data pool"));
-  const decltype(client.pool) data_pool(opened, rados_ioctx_destroy);
-  rados_ioctx_set_namespace(opened, client.name_space.c_str());
-  const auto versions = versions_of(opened, objects);
-  FARBLOCK_TRY(versions);
+  const auto data_pool = open_pool_by_id(client, rbd_get_data_pool_id(image), client.name_space);
+  FARBLOCK_TRY(data_pool);
+  const auto found = stat_objects(data_pool->get(), objects);
+  FARBLOCK_TRY(found);
+  std::string versions;
+  for (const ObjectStat& object : *found) versions += fmt::format(" {}", object.version);
   const auto modified = modification_time(client, id);
   FARBLOCK_TRY(modified);
-  return XXH64(versions->data(), versions->size(), XXH64(&*modified, sizeof(*modified), 0));
+  return XXH64(versions.data(), versions.size(), XXH64(&*modified, sizeof(*modified), 0));
 }
 
 // Ceph has no call that sets another time than the present, so this writes the header's entry.

@@ -4,13 +4,22 @@
 #include <algorithm>
 #include <array>
 #include <mutex>
+#include <tuple>
 #include <vector>
 
 #include "blocklist.h"
 #include "client.h"
+#include "directory.h"
+#include "encoding.h"
+#include "extents.h"
 #include "fingerprint.h"
-#include "os/bytes.h"
+#include "pool.h"
+#include "snapshots.h"
+#include "space.h"
 #include "volume/rbd/image.h"
+#include "volume/rbd/own_names.h"
+#include "watchers.h"
+#include "write_pause.h"
 
 namespace farblock::volume::rbd {
 namespace {
@@ -29,6 +38,25 @@ void on_complete(rbd_completion_t completion, void* context) {
   complete(request, cut_short ? ENODATA : 0);
 }
 
+// A request that changes the image, while librbd has it.
+struct Change {
+  Change(Request& started, std::shared_ptr<WritePause> counted_in)
+      : request(started), pause(std::move(counted_in)) {}
+
+  Request& request;
+  std::shared_ptr<WritePause> pause;
+};
+
+void on_change_complete(rbd_completion_t completion, void* context) {
+  const std::unique_ptr<Change> change(static_cast<Change*>(context));
+  change->pause->end_write();
+  on_complete(completion, &change->request);
+}
+
+int ignore_progress(std::uint64_t /*done*/, std::uint64_t /*total*/, void* /*context*/) {
+  return 0;
+}
+
 // The lock has gone to another client, or away, since it was looked at.
 Result<> check_race(int returned, const char* action) {
   if (returned == -EBUSY || returned == -EAGAIN || returned == -EROFS || returned == -ENOENT) {
@@ -37,15 +65,10 @@ Result<> check_race(int returned, const char* action) {
   return check(returned, action);
 }
 
-// Ceph's encoding of a count, and of a string.
-std::string encoded(std::uint32_t count) { return raw_text_of(Le32(count)); }
-std::string encoded(const std::string& text) { return encoded(text.size()) + text; }
-
 Result<RbdImage::Properties> properties_of(const Client& client, rbd_image_t image,
                                            const RbdSpec& spec) {
-  std::array<char, 64> cluster{};
-  FARBLOCK_TRY(check(rados_cluster_fsid(client.rados.get(), cluster.data(), cluster.size()),
-                     "read the cluster's id"));
+  const auto location = location_of(client);
+  FARBLOCK_TRY(location);
   std::array<char, 256> id{};
   FARBLOCK_TRY(check(rbd_get_id(image, id.data(), id.size()), "read its id (is it format 1?)"));
   std::uint64_t snapshot = 0;
@@ -53,11 +76,11 @@ Result<RbdImage::Properties> properties_of(const Client& client, rbd_image_t ima
     FARBLOCK_TRY(
         check(rbd_snap_get_id(image, spec.snapshot.c_str(), &snapshot), "read the snapshot's id"));
   }
-  const std::string name =
-      fmt::format("rbd {} {} {} {} {}", cluster.data(), rados_ioctx_get_id(client.pool.get()),
-                  spec.name_space, id.data(), snapshot);
+  const std::string name = fmt::format("{} {} {}", *location, id.data(), snapshot);
   RbdImage::Properties properties{.identity = XXH64(name.data(), name.size(), 0) | 1,
                                   .id = id.data(),
+                                  .location = *location,
+                                  .client_id = rados_get_instance_id(client.rados.get()),
                                   .watched = client.watches};
   FARBLOCK_TRY(check(rbd_get_size(image, &properties.size_bytes), "read its size"));
   return properties;
@@ -68,27 +91,49 @@ class Image final : public RbdImage {
   Image(Client client, RbdSpec spec) : spec_(std::move(spec)), client_(std::move(client)) {}
 
   ~Image() override {
+    pause_->stop_listening();
     for (const auto& [handle, watch] : watches_) rbd_update_unwatch(handle, watch);
   }
 
-  Result<> examine() {
+  /// `wanted_id` may be empty.
+  Result<> examine(const std::string& wanted_id) {
     for (rbd_image_t handle : {image_, client_.reader.get()}) {
       if (handle == nullptr || !client_.watches) continue;
       std::uint64_t watch = 0;
       FARBLOCK_TRY(check(rbd_update_watch(handle, &watch, on_update, this), "watch it"));
       watches_.emplace_back(handle, watch);
     }
-    return assign(properties_, properties_of(client_, reader_, spec_));
+    FARBLOCK_TRY(assign(properties_, properties_of(client_, reader_, spec_)));
+    if (!spec_.snapshot.empty()) {
+      FARBLOCK_TRY(check(rbd_snap_get_id(image_, spec_.snapshot.c_str(), &snapshot_id_),
+                         "read the snapshot's id"));
+    }
+    if (client_.watches) FARBLOCK_TRY(pause_->listen(client_, properties_.id));
+    // A pool takes the name away and then looks for watchers, so one of us sees the other.
+    const auto named = leads_to(client_, spec_.image, properties_.id);
+    FARBLOCK_TRY(named);
+    if (!*named || (!wanted_id.empty() && wanted_id != properties_.id)) {
+      return fail(Errc::kNotFound, "it has just been deleted or replaced");
+    }
+    return {};
   }
 
   [[nodiscard]] const Properties& properties() const override { return properties_; }
 
   void start(Request& request) override {
+    std::unique_ptr<Change> change;
+    if (request.operation != block::Op::kRead) change = std::make_unique<Change>(request, pause_);
     rbd_completion_t completion = nullptr;
-    int returned = rbd_aio_create_completion(&request, on_complete, &completion);
+    int returned = change ? rbd_aio_create_completion(change.get(), on_change_complete, &completion)
+                          : rbd_aio_create_completion(&request, on_complete, &completion);
     if (returned < 0) return complete(request, -returned);
-    returned = issue(request, completion);
-    if (returned >= 0) return;
+    if (change && pause_->begin_write()) returned = catch_up();
+    if (returned >= 0) returned = issue(request, completion);
+    if (returned >= 0) {
+      std::ignore = change.release();  // To on_change_complete().
+      return;
+    }
+    if (change) pause_->end_write();
     rbd_aio_release(completion);
     complete(request, -returned);
   }
@@ -100,6 +145,7 @@ class Image final : public RbdImage {
 
   // The two handles hear of growth one after the other.
   Result<std::uint64_t> size_bytes() override {
+    pause_->renew_watch();
     if (!client_.watches) FARBLOCK_TRY(check_for_changes());
     std::uint64_t for_writes = 0;
     std::uint64_t for_reads = 0;
@@ -115,24 +161,15 @@ class Image final : public RbdImage {
   Result<> backdate() override { return backdate_modification(client_, properties_.id); }
 
   Result<> grow(std::uint64_t size_bytes) override {
-    const auto ignore = [](std::uint64_t, std::uint64_t, void*) { return 0; };
-    return check(rbd_resize2(image_, size_bytes, false, ignore, nullptr), "resize the image");
+    return check(rbd_resize2(image_, size_bytes, false, ignore_progress, nullptr),
+                 "resize the image");
   }
 
   Result<std::optional<LockOwner>> lock_owner() override {
-    rbd_lock_mode_t mode{};
-    char* address = nullptr;
-    std::size_t count = 1;
-    const int returned = rbd_lock_get_owners(image_, &mode, &address, &count);
-    if (returned == -ENOENT || (returned >= 0 && count == 0)) return std::optional<LockOwner>();
-    if (returned == -EBUSY) {
-      return fail(Errc::kBusy, "the image has a lock made by hand; see `rbd lock ls`");
-    }
-    FARBLOCK_TRY(check(returned, "find the owner of the image's lock"));
-    LockOwner owner{address};
-    rbd_lock_get_owners_cleanup(&address, count);
-    FARBLOCK_TRY(assign(owner.alive, is_watching(owner.address)));
-    return std::optional(owner);
+    const auto owner = lock_owner_of(image_);
+    FARBLOCK_TRY(owner);
+    if (!*owner) return std::optional<LockOwner>();
+    return std::optional(LockOwner{(*owner)->address, (*owner)->id != 0});
   }
 
   Result<bool> has_lock() override {
@@ -180,12 +217,54 @@ class Image final : public RbdImage {
   // As rbd_metadata_set() does it, but that then notifies every client of the image, and waits 5 s
   // for one that is silent. No client caches our entries.
   Result<> set_metadata(const char* name, const std::string& value) override {
-    const std::string one_pair = encoded(1) + encoded(name) + encoded(value);
+    const std::string one_pair = encoded32(1) + encoded(name) + encoded(value);
     return change_header(client_, properties_.id, "write the image's metadata",
-                         [&](rados_write_op_t write) {
-                           rados_write_op_exec(write, "rbd", "metadata_set", one_pair.data(),
-                                               one_pair.size(), nullptr);
-                         });
+                         [&](rados_write_op_t write) { call(write, "metadata_set", one_pair); });
+  }
+
+  Result<block::ExtentMap> extents(block::Extent range, std::uint32_t block_size_bytes,
+                                   std::size_t max_extents) override {
+    return extents_of(client_, properties_.id, snapshot_id_, range, block_size_bytes, max_extents);
+  }
+
+  Result<std::uint64_t> used_bytes() override {
+    return used_bytes_of(client_, properties_.id, snapshot_id_);
+  }
+
+  Result<std::uint64_t> free_bytes() override {
+    const auto space = space_of(client_, rbd_get_data_pool_id(image_));
+    FARBLOCK_TRY(space);
+    return space->free_bytes;
+  }
+
+  Result<bool> is_lockable() override { return has_features(image_, RBD_FEATURE_EXCLUSIVE_LOCK); }
+
+  Result<bool> lock_owner_is_silent() override {
+    const auto owner = lock_owner_of(image_);
+    FARBLOCK_TRY(owner);
+    if (!*owner) return false;
+    const auto answers = ping_watchers(client_, header_object(properties_.id));
+    FARBLOCK_TRY(answers);
+    return answers->silent.contains((*owner)->id);
+  }
+
+  Result<Snapshot> snapshot_during_pause(const std::string& name) override {
+    return rbd::snapshot_during_pause(client_, properties_.id, name);
+  }
+
+  // Otherwise every client would be asked to freeze its filesystem, and a silent one would fail it.
+  Result<> snapshot_under_lock(const std::string& name) override {
+    return check(rbd_snap_create2(image_, name.c_str(), RBD_SNAP_CREATE_SKIP_QUIESCE,
+                                  ignore_progress, nullptr),
+                 "take a snapshot");
+  }
+
+  Result<> remove_snapshot(const std::string& name) override {
+    return rbd::remove_snapshot(client_, image_, properties_.id, name);
+  }
+
+  Result<std::vector<std::string>> unused_snapshots() override {
+    return rbd::unused_snapshots(client_, properties_.id);
   }
 
  private:
@@ -193,6 +272,12 @@ class Image final : public RbdImage {
     auto& self = *static_cast<Image*>(context);
     const std::lock_guard lock(self.mutex_);
     if (self.changed_) self.changed_();
+  }
+
+  // Some releases of librbd give a write its list of snapshots before they read a changed header.
+  [[nodiscard]] int catch_up() const {
+    std::uint64_t size_bytes = 0;
+    return rbd_get_size(image_, &size_bytes);
   }
 
   int issue(const Request& request, rbd_completion_t completion) const {
@@ -213,8 +298,18 @@ class Image final : public RbdImage {
     return -EINVAL;
   }
 
+  // Its name is never used again, so one request tells.
+  [[nodiscard]] Result<> check_own_snapshot() const {
+    const auto header = read_header(client_, properties_.id);
+    FARBLOCK_TRY(header);
+    if (std::ranges::count(header->snapshots, spec_.snapshot, &Header::Snapshot::name) != 0)
+      return {};
+    return fail(Errc::kDisconnected, "its snapshot has been removed");
+  }
+
   // A handle that does not watch would read zeros from an image or a snapshot that was removed.
   [[nodiscard]] Result<> check_for_changes() const {
+    if (creator_of_snapshot(spec_.snapshot)) return check_own_snapshot();
     const auto fresh = open_handle(client_, spec_);
     if (!fresh && fresh.error().code == Errc::kNotFound) {
       return fail(Errc::kDisconnected, "it has been removed or renamed");
@@ -227,21 +322,6 @@ class Image final : public RbdImage {
     return fail(Errc::kDisconnected, "it has been resized or replaced");
   }
 
-  Result<bool> is_watching(const std::string& address) const {
-    std::vector<rbd_image_watcher_t> watchers;
-    std::size_t count = 8;
-    int returned = -ERANGE;
-    while (returned == -ERANGE) {
-      watchers.resize(count);
-      returned = rbd_watchers_list(image_, watchers.data(), &count);
-    }
-    FARBLOCK_TRY(check(returned, "list the image's clients"));
-    const auto matches = [&](const auto& watcher) { return address == watcher.addr; };
-    const bool found = std::any_of(watchers.data(), watchers.data() + count, matches);
-    rbd_watchers_list_cleanup(watchers.data(), count);
-    return found;
-  }
-
   std::mutex mutex_;
   std::function<void()> changed_;
   const RbdSpec spec_;
@@ -249,19 +329,21 @@ class Image final : public RbdImage {
   void* const image_ = client_.image.get();
   void* const reader_ = client_.reader ? client_.reader.get() : image_;
   std::vector<std::pair<rbd_image_t, std::uint64_t>> watches_;
+  const std::shared_ptr<WritePause> pause_ = std::make_shared<WritePause>();
   Properties properties_;
+  std::uint64_t snapshot_id_ = LIBRADOS_SNAP_HEAD;
 };
 
 Result<std::unique_ptr<RbdImage>> open_for_volume(const Spec& spec, std::atomic<bool>& connected) {
   auto client = connect(spec, connected);
   FARBLOCK_TRY(client);
   auto image = std::make_unique<Image>(std::move(*client), spec.rbd);
-  FARBLOCK_TRY(image->examine());
+  FARBLOCK_TRY(image->examine(spec.id));
   return std::unique_ptr<RbdImage>(std::move(image));
 }
 
 }  // namespace
 
-extern "C" const RbdPlugin farblock_rbd_v3 = {open_for_volume};
+extern "C" const RbdPlugin farblock_rbd_v3 = {open_for_volume, open_pool_client};
 
 }  // namespace farblock::volume::rbd
