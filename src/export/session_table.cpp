@@ -161,7 +161,7 @@ TimePoint SessionTable::advance(TimePoint now) {
       service_volume(*state, now);
       volumes_.service(*state, now);
     }
-    const TimePoint next = std::min(due_.next(), volumes_.next_deadline());
+    const TimePoint next = std::min({views_->advance(now), due_.next(), volumes_.next_deadline()});
     if (next > now || next == TimePoint::max()) return next;
   }
 }
