@@ -107,6 +107,11 @@ settings, and SIGINT or SIGTERM stops them. Both take these options:
 	vm=file:vm.img,size=8GiB,direct. *farblock.toml*(5) lists them. Here, write a
 	list of keys as _KEY_+_KEY_, and one of hosts as _NQN_+_NQN_.
 
+*--pool* _SPEC_
+	Serve the volumes in *dir:*_PATH_ or *rbd:*_POOL_[/_NAMESPACE_], and let
+	clients create, snapshot and delete volumes there. Options follow after
+	commas, as in dir:/srv/volumes,managers=admin. *farblock.toml*(5) lists them.
+
 *--key-file* [_NAME_=]_PATH_
 	Admit only the holders of these keys. Repeatable. By default a key is named
 	after its file, without the extension.

@@ -113,6 +113,31 @@ Write one *[[volume]]* table for each volume.
 	For Ceph: its configuration file, the user, that user's keyring, and how long
 	to wait for the cluster.
 
+# A TARGET'S POOL
+
+A target may have one *[pool]* table. It serves every volume in the pool, and
+clients can create, snapshot and delete volumes there.
+
+*dir* or *rbd*
+	The storage: an existing folder, or a Ceph pool as _POOL_[/_NAMESPACE_]. Give
+	exactly one.
+
+*managers*
+	The names of the keys that may create, snapshot and delete. On a target with
+	no keys, every client may.
+
+*readers*, *writers*, *block-size*, *direct*, *iops*, *bandwidth*
+	The defaults for new volumes, and for those that another program puts into
+	the pool.
+
+*conf*, *user*, *keyring*, *open-timeout*
+	For Ceph, as for a volume.
+
+In a folder, the volume _NAME_ is the raw file of that name, and its settings
+are in *.farblock/*_NAME_. You may edit *readers*, *writers*, *hosts*, *iops*,
+*bandwidth*, *block-size*, *read-only*, *shared* and *direct* there, and then
+reload. If that file has a mistake, the volume takes no new client.
+
 # A BRIDGE'S DISKS
 
 Write one *[[disk]]* table for each disk.

@@ -14,6 +14,7 @@
 #include "target/key_rotation.h"
 #include "target/local_users.h"
 #include "target/nvmf/usable_address.h"
+#include "target/pool/pool_service.h"
 #include "target/served_volumes.h"
 #include "target/worker_router.h"
 
@@ -64,6 +65,7 @@ class RunningTarget final : public Target {
   ~RunningTarget() override {
     if (serving_) static_cast<void>(stop(kStopInDestructor));
     close_listeners();
+    if (settings_.pool) settings_.pool->halt();
     // A worker may still be handed a connection, for which it looks at the others.
     if (control_thread_) control_thread_->halt();
     for (const auto& worker : workers_) worker->stop();
@@ -87,6 +89,7 @@ class RunningTarget final : public Target {
     for (NamedVolume& named : std::exchange(settings_.volumes, {})) {
       FARBLOCK_TRY(add_volume(std::move(named)));
     }
+    if (settings_.pool) FARBLOCK_TRY(start_pool(*settings_.pool));
     Result<> listening;
     workers_.front()->thread().call([&] { listening = listen(); });
     serving_ = listening.has_value();
@@ -138,6 +141,7 @@ class RunningTarget final : public Target {
       control.sessions.set_acl(access.acl());
       if (control.nvme) control.nvme->set_access(access);
     });
+    if (settings_.pool) settings_.pool->set_access(access);
     return keyed_ ? keys_.replace(access.keys) : Result<>();
   }
 
@@ -153,6 +157,7 @@ class RunningTarget final : public Target {
       add_key_users(control, status);
     });
     limiter_.add_to(status);
+    if (settings_.pool) settings_.pool->add_to(status);
     for (const std::future<void>& each : refreshed) each.wait_until(deadline);
     for (const auto& worker : workers_) status.workers.push_back(worker->status());
     return status;
@@ -163,6 +168,8 @@ class RunningTarget final : public Target {
     if (!std::exchange(serving_, false)) return {};
     const TimePoint start = os::now();
     close_listeners();
+    // Its commands are cancelled first, so that their clients still get the answer.
+    if (settings_.pool) static_cast<void>(settings_.pool->stop(after(start, timeout / 8)));
     const std::future<void> idle = control_thread_->stop();
     for (const auto& worker : workers_) {
       worker->thread().call([&] {
@@ -182,6 +189,7 @@ class RunningTarget final : public Target {
       });
     }
     FARBLOCK_TRY(volumes_->flush_all(after(start, timeout)));
+    if (settings_.pool) FARBLOCK_TRY(settings_.pool->stop(after(start, timeout)));
     // The flush for NVMe hosts, which follows their sessions, gets as long as that one.
     if (requests_ended && idle.wait_until(after(start, timeout)) == std::future_status::ready) {
       return {};
@@ -195,10 +203,19 @@ class RunningTarget final : public Target {
  private:
   bool has_sessions() {
     bool found = false;
-    control_thread_->call([&](ControlPlane& control) {
-      for (const auto& volume : control.volumes.status()) found |= !volume.sessions.empty();
-    });
+    control_thread_->call([&](ControlPlane& control) { found = control.sessions.has_sessions(); });
     return found;
+  }
+
+  Result<> start_pool(PoolService& pool) {
+    control_thread_->call([&](ControlPlane& control) {
+      control.handler.serve_pool(pool, control_thread_->event_poster());
+    });
+    return pool.start(*control_thread_,
+                      {.state_folder = settings_.state_folder,
+                       .register_memory = DomainRegions::in(domains_, nvme_ports_.transports()),
+                       .workers = workers_.size(),
+                       .log = settings_.log});
   }
 
   Result<> open_domains() {

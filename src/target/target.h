@@ -17,6 +17,8 @@
 
 namespace farblock::target {
 
+class PoolService;
+
 /// A queue counts as a connection. The limits per key apply only if the keys have several names.
 struct ConnectionLimits {
   std::uint32_t connections = 16384;
@@ -45,6 +47,7 @@ struct Settings {
   /// A session, and its claim, end when its initiator has been silent for this long.
   std::chrono::milliseconds silence_timeout = std::chrono::seconds(30);
   LogCallback log;
+  std::shared_ptr<PoolService> pool;  ///< Optional. The target starts and stops it.
 };
 
 /// Thread: any. Every call blocks.

@@ -89,7 +89,8 @@ def test_the_packaged_examples_are_valid_also_with_their_comments_taken_up(lab, 
     lab.run(daemon, "--config", path, "--check")
     lab.key("host1")
     text = re.sub(r"^listen.*", "", path.read_text(), flags=re.M).replace("/var/lib/farblock/", "")
-    fuller = re.sub(r"^# (?=\[\[|[\w-]+ = )", "", text, flags=re.M)
+    lab.path("pool").mkdir()
+    fuller = re.sub(r"^# (?=\[|[\w-]+ = )", "", text, flags=re.M)
     assert "\nkey-file" in fuller
     lab.path("fuller.toml").write_text(fuller)
     lab.run(daemon, "--config", "fuller.toml", "--check")

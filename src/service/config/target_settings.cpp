@@ -48,6 +48,13 @@ class TargetSettingsBuilder {
     volume.reloadable().store_table = [this](const Value& value, const SettingTable& outer) {
       return assign(settings_.volumes.emplace_back(), read_volume_table(value, outer));
     };
+    Setting& pool = table.typed("pool", settings_.pool, "SPEC",
+                                "Serve the volumes in dir:PATH or rbd:POOL, and let clients make "
+                                "more",
+                                read_pool);
+    pool.reloadable().store_table = [this](const Value& value, const SettingTable& outer) {
+      return assign(settings_.pool, read_pool_table(value, outer));
+    };
     Setting& keys =
         table.custom("key-file", "[NAME=]PATH", "Let in only the holders of these keys; repeatable",
                      [this](const Value& value) { return add_key(value); });
@@ -69,6 +76,8 @@ class TargetSettingsBuilder {
       return fail(added.error(), "{}", doca_location_);
     }
     FARBLOCK_TRY(finish_volumes());
+    if (settings_.pool) FARBLOCK_TRY(check_pool_keys(*settings_.pool, settings_.access));
+    if (has_file) settings_.own_files.push_back(invocation.config_file);
     FARBLOCK_TRY(finish_nvme_access(settings_, settings_.listen, has_file));
     return std::move(settings_);
   }
@@ -100,6 +109,7 @@ class TargetSettingsBuilder {
   Result<> add_key(const Value& value) {
     const auto file = read_named_key(value);
     FARBLOCK_TRY(file);
+    settings_.own_files.push_back(file->path);
     const NamedKey* const key = &file->named;
     std::vector<NamedKey>& keys = settings_.access.keys;
     const auto same = std::ranges::find(keys, key->key, &NamedKey::key);
@@ -136,7 +146,7 @@ class TargetSettingsBuilder {
   // A file without volumes gets no default one, so that a reload can remove the last volume.
   Result<> add_doca_volume(bool has_file) {
     std::vector<VolumeSettings>& volumes = settings_.volumes;
-    if (volumes.empty() && (!has_file || !doca_location_.empty())) {
+    if (volumes.empty() && ((!has_file && !settings_.pool) || !doca_location_.empty())) {
       const std::uint32_t block_bytes = block_size_bytes_.value_or(kDefaultBlockBytes);
       const std::uint64_t size_bytes = block_count_.value_or(kDefaultBlockCount) * block_bytes;
       volumes.push_back({.name = kDefaultVolumeName,

@@ -1,6 +1,9 @@
 // The target's settings.
 #pragma once
 
+#include <optional>
+
+#include "service/config/pool_settings.h"
 #include "service/config/process_settings.h"
 #include "service/config/volume_settings.h"
 
@@ -9,6 +12,8 @@ namespace farblock::service {
 struct TargetSettings : ServedVolumes {
   ProcessSettings process;
   std::vector<std::string> listen;  ///< Fabric addresses, and those of nvmf::Address.
+  std::optional<ConfiguredPool> pool;
+  std::vector<std::string> own_files;  ///< The configuration file and the key files.
 };
 
 void declare_target_flags(SettingTable& flags, Invocation& into);

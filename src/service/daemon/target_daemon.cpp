@@ -8,6 +8,7 @@
 #include "service/daemon/daemons.h"
 #include "service/daemon/lifecycle.h"
 #include "service/daemon/nvme_announcer.h"
+#include "service/daemon/pool_slot.h"
 #include "service/daemon/volume_set.h"
 #include "target/target.h"
 
@@ -37,11 +38,15 @@ void log_listeners(const TargetSettings& settings, const std::vector<std::string
 
 Result<std::unique_ptr<target::Target>> start_target(const TargetSettings& settings,
                                                      const Invocation& invocation,
-                                                     VolumeSet& volumes, CreatedFiles& created,
+                                                     VolumeSet& volumes, PoolSlot& pool,
+                                                     CreatedFiles& created,
                                                      const LogCallback& sink) {
-  const std::string state_folder = find_state_folder(settings, invocation, sink);
-  auto opened = volumes.open(settings, state_folder, created);
+  const bool has_pool = settings.pool.has_value();
+  const std::string state_folder = find_state_folder(settings, invocation, sink, has_pool);
+  auto opened = volumes.open(settings, state_folder, created, has_pool);
   FARBLOCK_TRY(opened);
+  auto pool_service = pool.open(settings, state_folder, sink);
+  FARBLOCK_TRY(pool_service);
   block_stop_signals();
   return target::Target::start({.listen = settings.listen,
                                 .volumes = std::move(*opened),
@@ -51,7 +56,8 @@ Result<std::unique_ptr<target::Target>> start_target(const TargetSettings& setti
                                 .busy_poll = settings.process.busy_poll,
                                 .fabric = settings.process.fabric,
                                 .state_folder = state_folder,
-                                .log = sink});
+                                .log = sink,
+                                .pool = std::move(*pool_service)});
 }
 
 Result<> serve_target(const Invocation& invocation, const TargetSettings& settings,
@@ -61,7 +67,8 @@ Result<> serve_target(const Invocation& invocation, const TargetSettings& settin
   std::unique_ptr<target::Target> target;
   std::unique_ptr<NvmeAnnouncer> announcer;
   VolumeSet volumes(sink, "ADDRESS/");
-  FARBLOCK_TRY(assign(target, start_target(settings, invocation, volumes, created, sink)));
+  PoolSlot pool;
+  FARBLOCK_TRY(assign(target, start_target(settings, invocation, volumes, pool, created, sink)));
   log_listeners(settings, target->addresses(), sink);
   announcer = std::make_unique<NvmeAnnouncer>(*target, !settings.access.keys.empty(), sink);
   FARBLOCK_TRY(volumes.start_retrying(*announcer));
@@ -75,6 +82,7 @@ Result<> serve_target(const Invocation& invocation, const TargetSettings& settin
     volumes.commit(
         *wanted, *additions, request.stop, changes,
         [&](const target::AccessConfig& access) { return announcer->set_access(access); });
+    pool.reload(*wanted, request.stop, changes);
     for (std::string& name : needing_restart(settings.process, wanted->process)) {
       changes.needing_restart.push_back(std::move(name));
     }
@@ -85,7 +93,10 @@ Result<> serve_target(const Invocation& invocation, const TargetSettings& settin
     return target->stop(limit);
   };
   const auto status = [&] {
-    return Snapshot{os::now(), volumes.status(), announcer->nvme_status()};
+    const TimePoint now = os::now();
+    target::Status served = volumes.status();
+    NvmeStatus nvme = announcer->nvme_status(served);
+    return Snapshot{now, std::move(served), std::move(nvme)};
   };
   return serve({"target", target->addresses(), status, reload, stop}, invocation, settings.process,
                sink);
@@ -97,11 +108,12 @@ Result<> run_target(const Invocation& invocation) {
   const auto settings = load_target(invocation);
   FARBLOCK_TRY(settings);
   FARBLOCK_TRY(check_conflicts(settings->volumes));
+  if (invocation.check_only && settings->pool) FARBLOCK_TRY(check_pool_files(*settings->pool));
   if (invocation.check_only) return check_all_files(settings->volumes);
   CreatedFiles created;
   Result<> served = serve_target(invocation, *settings, created);
   if (!served) std::ranges::for_each(created, &CreatedFile::remove);
-  if (OpenAttempt::threads_may_remain()) skip_destructors_at_exit();
+  if (settings->pool || OpenAttempt::threads_may_remain()) skip_destructors_at_exit();
   return served;
 }
 

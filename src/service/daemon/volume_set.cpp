@@ -83,12 +83,13 @@ void note_keys(const char* verb, const std::vector<NamedKey>& keys,
 }  // namespace
 
 std::string find_state_folder(const ServedVolumes& settings, const Invocation& invocation,
-                              const LogCallback& sink) {
+                              const LogCallback& sink, bool has_pool) {
   // The target records which volume an NQN has meant, and a RAM volume is a new one at each start.
   const auto persists = [](const VolumeSettings& volume) {
     return volume.spec.kind != volume::Kind::kRam || !volume.nvme.nqn.empty();
   };
-  if (invocation.config_file.empty() && std::ranges::none_of(settings.volumes, persists)) return "";
+  const bool may_get_more = has_pool || !invocation.config_file.empty();
+  if (!may_get_more && std::ranges::none_of(settings.volumes, persists)) return "";
   auto folder = os::state_folder();
   if (!folder) {
     const std::string why = folder.error().message;

@@ -21,9 +21,9 @@
 namespace farblock::service {
 
 /// Returns the folder for the volumes' state files and logs it, or warns and returns "". It does
-/// neither if no volume has state and none can be added by a reload.
+/// neither if no volume has state and none can be added by a reload or a pool.
 std::string find_state_folder(const ServedVolumes& settings, const Invocation& invocation,
-                              const LogCallback& sink);
+                              const LogCallback& sink, bool has_pool = false);
 
 /// Thread: one at a time.
 class VolumeSet {

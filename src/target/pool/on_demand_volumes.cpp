@@ -101,6 +101,7 @@ class OnDemandVolumes::Source final : public exports::OnDemand::Source {
   Result<std::shared_ptr<exports::ExportedVolume>> open(const volume::PoolEntry& entry) override {
     auto opened = open_volume(entry);
     FARBLOCK_TRY(opened);
+    if (setup.confirm) FARBLOCK_TRY(setup.confirm(entry));
     return exports::ExportedVolume::create({.name = entry.name,
                                             .volume = std::move(*opened),
                                             .state_folder = setup.state_folder,

@@ -28,6 +28,9 @@ class OnDemandVolumes {
     std::function<void(const std::string& name, std::function<void(Result<>)> done)> look_up;
     /// See Pool::spec_of(). It must own what it uses, because an opening can outlast the target.
     std::function<volume::Spec(const volume::PoolEntry&)> spec_of;
+    /// Called once a volume is open. It fails if the name has gone to another volume meanwhile. It
+    /// may block, and must own what it uses too.
+    std::function<Result<>(const volume::PoolEntry&)> confirm;
     // ExportedVolume::Setup describes these three.
     std::string state_folder;
     exports::RegisterMemory register_memory;
