@@ -6,7 +6,8 @@ from pages import block, run_cpp
 
 ADDRESS = "tcp://127.0.0.1:7420"
 FIRST = block("library.md", "A first program", "cpp")
-HEADINGS = ("Keys", "Listing and growing", "Queues", "When the target goes away")
+HEADINGS = ("Keys", "Listing and growing", "Queues", "When the target goes away",
+            "Which ranges hold data")
 
 MAIN = """
 void write_again() {{ std::abort(); }}
