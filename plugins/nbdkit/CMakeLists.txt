@@ -6,7 +6,7 @@ endif()
 
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash>=0.8)
 add_library(nbdkit-farblock-plugin MODULE
-  byte_disk.cpp client_check.cpp consistent_reader.cpp plugin.cpp shared_queue.cpp)
+  byte_disk.cpp client_check.cpp consistent_reader.cpp extent_cache.cpp plugin.cpp shared_queue.cpp)
 # Like the other plug-ins it has its own copy of the os layer, for waiting and for parameters.
 target_link_libraries(nbdkit-farblock-plugin PRIVATE
   farblock::farblock farblock_os PkgConfig::NBDKIT PkgConfig::xxhash)

@@ -79,32 +79,36 @@ Result<> ByteDisk::read(std::uint64_t offset_bytes, std::span<std::byte> data) {
 Result<> ByteDisk::write(std::uint64_t offset_bytes, std::span<const std::byte> data,
                          IoOptions options) {
   FARBLOCK_TRY(check_alignment(offset_bytes, data.size()));
-  return for_pieces(offset_bytes, data.size(), block_size_bytes_, [&](const Piece& piece) {
-    const auto part = data.subspan(piece.skip_bytes, piece.size_bytes);
-    if (!piece.whole_blocks) return write_part(piece.offset_bytes, part, options);
-    const auto lock = lock_for_whole_blocks();
-    return write_blocks(piece.offset_bytes, part, options);
-  });
+  return count_change(
+      for_pieces(offset_bytes, data.size(), block_size_bytes_, [&](const Piece& piece) {
+        const auto part = data.subspan(piece.skip_bytes, piece.size_bytes);
+        if (!piece.whole_blocks) return write_part(piece.offset_bytes, part, options);
+        const auto lock = lock_for_whole_blocks();
+        return write_blocks(piece.offset_bytes, part, options);
+      }));
 }
 
 Result<> ByteDisk::write_zeroes(std::uint64_t offset_bytes, std::uint64_t size_bytes,
                                 IoOptions options) {
   FARBLOCK_TRY(check_alignment(offset_bytes, size_bytes));
-  return for_pieces(offset_bytes, size_bytes, block_size_bytes_, [&](const Piece& piece) {
-    if (!piece.whole_blocks) {
-      return write_part(piece.offset_bytes, std::vector<std::byte>(piece.size_bytes),
-                        {.force_unit_access = options.force_unit_access});
-    }
-    const auto lock = lock_for_whole_blocks();
-    return disk_.write_zeroes(piece.offset_bytes, piece.size_bytes, options);
-  });
+  return count_change(
+      for_pieces(offset_bytes, size_bytes, block_size_bytes_, [&](const Piece& piece) {
+        if (!piece.whole_blocks) {
+          return write_part(piece.offset_bytes, std::vector<std::byte>(piece.size_bytes),
+                            {.force_unit_access = options.force_unit_access});
+        }
+        const auto lock = lock_for_whole_blocks();
+        return disk_.write_zeroes(piece.offset_bytes, piece.size_bytes, options);
+      }));
 }
 
 // Needs no lock: whatever a change beside it puts back, the range's content is undefined.
 Result<> ByteDisk::discard(std::uint64_t offset_bytes, std::uint64_t size_bytes) {
-  return for_pieces(offset_bytes, size_bytes, block_size_bytes_, [&](const Piece& piece) {
-    return piece.whole_blocks ? disk_.discard(piece.offset_bytes, piece.size_bytes) : Result<>{};
-  });
+  return count_change(
+      for_pieces(offset_bytes, size_bytes, block_size_bytes_, [&](const Piece& piece) {
+        return piece.whole_blocks ? disk_.discard(piece.offset_bytes, piece.size_bytes)
+                                  : Result<>{};
+      }));
 }
 
 Result<> ByteDisk::read_blocks(std::uint64_t offset_bytes, std::span<std::byte> data) {

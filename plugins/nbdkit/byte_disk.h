@@ -3,6 +3,7 @@
 
 #include <farblock/disk.h>
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -27,6 +28,11 @@ class ByteDisk {
   [[nodiscard]] std::uint64_t size_bytes() const { return disk_.info().size_bytes; }
   /// Returns the block size if part of a block cannot be changed, and otherwise 1.
   [[nodiscard]] std::uint32_t alignment_bytes() const;
+  /// Whether no other client can change the volume.
+  [[nodiscard]] bool is_only_writer() const { return writable_ && alignment_bytes() == 1; }
+  [[nodiscard]] bool has_failed() const { return disk_.failure().has_value(); }
+  /// Rises before each call that changes the volume returns, whether it succeeds or not.
+  [[nodiscard]] std::uint64_t changes() const { return changes_; }
 
   Result<> read(std::uint64_t offset_bytes, std::span<std::byte> data);
   Result<> write(std::uint64_t offset_bytes, std::span<const std::byte> data, IoOptions options);
@@ -35,10 +41,18 @@ class ByteDisk {
   Result<> discard(std::uint64_t offset_bytes, std::uint64_t size_bytes);
   Result<> flush() { return disk_.flush(); }
   Result<WriteMark> write_mark() { return disk_.write_mark(); }
+  /// Takes only whole blocks.
+  Result<ExtentMap> extents(std::uint64_t offset_bytes, std::uint64_t size_bytes) {
+    return disk_.extents(offset_bytes, size_bytes);
+  }
 
  private:
   [[nodiscard]] bool fits_queue(std::size_t size_bytes) const {
     return queue_ != nullptr && size_bytes <= queue_->max_request_bytes();
+  }
+  Result<> count_change(Result<> outcome) {
+    ++changes_;
+    return outcome;
   }
   Result<> check_alignment(std::uint64_t offset_bytes, std::uint64_t size_bytes) const;
   Result<> read_blocks(std::uint64_t offset_bytes, std::span<std::byte> data);
@@ -53,6 +67,7 @@ class ByteDisk {
   const std::unique_ptr<SharedQueue> queue_;  // Null if the disk allows only one queue.
   const bool writable_;
   const std::uint32_t block_size_bytes_ = disk_.info().block_size_bytes;
+  std::atomic<std::uint64_t> changes_ = 0;
   std::shared_mutex block_mutex_;  // Held exclusively to change part of a block.
   std::mutex fairness_mutex_;      // Keeps whole-block writes from starving such a change.
 };

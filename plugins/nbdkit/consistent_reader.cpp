@@ -21,7 +21,8 @@ Result<> refuse_if_written(Written written) {
   if (written == Written::kNo) return {};
   return fail(Errc::kBusy,
               "the volume {} written after the first read, so a copy would mix old and new data; "
-              "stop or pause its writer and connect again, or add allow-inconsistent=true",
+              "add snapshot=true, stop or pause its writer and connect again, or add "
+              "allow-inconsistent=true",
               written == Written::kYes ? "was" : "may have been");
 }
 
@@ -34,14 +35,34 @@ Result<> ConsistentReader::read(std::uint64_t offset_bytes, std::span<std::byte>
   return confirm_unwritten();
 }
 
-Result<> ConsistentReader::begin() {
+Result<ExtentMap> ConsistentReader::extents(std::uint64_t offset_bytes, std::uint64_t size_bytes) {
+  FARBLOCK_TRY(take_first_mark());
+  if (has_marks_) {
+    auto map = disk_.extents(offset_bytes, size_bytes);
+    FARBLOCK_TRY(map);
+    const Result<> unwritten = confirm_unwritten();
+    if (unwritten) return map;
+    if (unwritten.error().code != Errc::kBusy) return fail(unwritten.error());
+  }
+  return ExtentMap{{{offset_bytes, size_bytes}}, offset_bytes + size_bytes};
+}
+
+Result<> ConsistentReader::take_first_mark() {
   const std::lock_guard lock(mutex_);
-  if (begun_) return {};
+  if (marked_) return {};
   const auto first = disk_.write_mark();
   const auto second = first ? disk_.write_mark() : first;
   FARBLOCK_TRY(second);
   first_mark_ = *second;
-  if (written_between(*first, *second) == Written::kUnknown) FARBLOCK_TRY(take_checksums());
+  has_marks_ = written_between(*first, *second) != Written::kUnknown;
+  marked_ = true;
+  return {};
+}
+
+Result<> ConsistentReader::begin() {
+  FARBLOCK_TRY(take_first_mark());
+  const std::lock_guard lock(mutex_);
+  if (!begun_ && !has_marks_) FARBLOCK_TRY(take_checksums());
   begun_ = true;
   return {};
 }

@@ -25,8 +25,12 @@ class ConsistentReader {
 
   /// Errors: kBusy if the volume has been written, or may have been; those of the disk.
   Result<> read(std::uint64_t offset_bytes, std::span<std::byte> data);
+  /// As Disk::extents(), for the state that the reads show. A client does not read a hole, so all
+  /// is data unless the volume is known to be in that state.
+  Result<ExtentMap> extents(std::uint64_t offset_bytes, std::uint64_t size_bytes);
 
  private:
+  Result<> take_first_mark();
   Result<> begin();
   Result<> take_checksums();
   Result<> read_and_compare(std::uint64_t offset_bytes, std::span<std::byte> data);
@@ -36,8 +40,11 @@ class ConsistentReader {
 
   ByteDisk& disk_;
   std::mutex mutex_;
-  // Set before `begun_`, and constant from then on.
+  // Constant once take_first_mark() has succeeded.
+  bool marked_ = false;
+  bool has_marks_ = false;  // The server can tell whether the volume was written.
   WriteMark first_mark_;
+  // Set before `begun_`, and constant from then on.
   std::uint64_t seed_ = 0;
   std::uint64_t part_bytes_ = 0;
   std::uint64_t summed_bytes_ = 0;

@@ -20,6 +20,7 @@
 #include "byte_disk.h"
 #include "client_check.h"
 #include "consistent_reader.h"
+#include "extent_cache.h"
 #include "os/error.h"
 #include "os/text/lists.h"
 #include "os/text/spelling.h"
@@ -33,6 +34,7 @@ constexpr const char* kHelp =
     "                    Repeat it for other paths to the same volume.\n"
     "key-file=PATH       The key that the target asks for.\n"
     "io-timeout=SECONDS  How long requests wait for a lost target (30). 0 is without limit.\n"
+    "snapshot=true       Export one moment of the volume, read-only, while its writer goes on.\n"
     "allow-inconsistent=true\n"
     "                    Let a read-only export go on while another client writes the volume.\n"
     "insecure=true       Serve everyone who can reach nbdkit, also on the network.";
@@ -46,6 +48,7 @@ constexpr std::uint32_t kMaxRequestBytes = 32 * 1024 * 1024;
 struct SharedDisk {
   std::unique_ptr<ByteDisk> disk;
   std::unique_ptr<ConsistentReader> reader;  // Null if reads are not checked.
+  std::unique_ptr<ExtentCache> extents;
   std::size_t connections = 0;
 };
 
@@ -110,8 +113,8 @@ std::string with_absolute_socket(std::string_view address) {
 }
 
 Error unknown_parameter(std::string_view name) {
-  const std::vector<std::string> names{"address", "key-file", "io-timeout", "allow-inconsistent",
-                                       "insecure"};
+  const std::vector<std::string> names{"address",  "key-file",           "io-timeout",
+                                       "snapshot", "allow-inconsistent", "insecure"};
   const auto nearest = nearest_word(name, names);
   return make_error(
       Errc::kInvalidArgument, "unknown parameter '{}'; {}", printable(name),
@@ -128,10 +131,12 @@ int configure(const char* parameter, const char* value) {
     const auto timeout = parse_duration(value, true);
     if (!timeout) return report(fail(timeout.error(), "io-timeout").value());
     state().options.io_timeout = *timeout;
-  } else if (name == "allow-inconsistent" || name == "insecure") {
+  } else if (name == "allow-inconsistent" || name == "insecure" || name == "snapshot") {
     const int chosen = nbdkit_parse_bool(value);
     if (chosen == -1) return -1;
-    (name == "insecure" ? state().insecure : state().allow_inconsistent) = chosen != 0;
+    (name == "insecure"   ? state().insecure
+     : name == "snapshot" ? state().options.snapshot
+                          : state().allow_inconsistent) = chosen != 0;
   } else {
     return report(unknown_parameter(name));
   }
@@ -190,12 +195,14 @@ Result<std::unique_ptr<ByteDisk>> open_export(bool writable) {
 
 void* open_connection(int read_only) {
   const std::lock_guard lock(state().mutex);
-  SharedDisk& shared = read_only != 0 ? state().for_reading : state().for_writing;
+  const bool writes = read_only == 0 && !state().options.snapshot;
+  SharedDisk& shared = writes ? state().for_writing : state().for_reading;
   if (shared.connections == 0) {
-    if (answer(assign(shared.disk, open_export(read_only == 0))) == -1) return nullptr;
+    if (answer(assign(shared.disk, open_export(writes))) == -1) return nullptr;
     if (!shared.disk->writable() && !state().allow_inconsistent) {
       shared.reader = std::make_unique<ConsistentReader>(*shared.disk);
     }
+    shared.extents = std::make_unique<ExtentCache>(*shared.disk, shared.reader.get());
   }
   ++shared.connections;
   return &shared;
@@ -206,6 +213,7 @@ void close_disk(SharedDisk& shared) {
   if (shared.disk != nullptr && shared.disk->writable() && answer(shared.disk->flush()) == -1) {
     state().closing_flush_failed = true;
   }
+  shared.extents.reset();
   shared.reader.reset();
   shared.disk.reset();
 }
@@ -270,6 +278,26 @@ int trim_bytes(void* handle, std::uint32_t size_bytes, std::uint64_t offset_byte
   return options_of(flags).force_unit_access ? flush_disk(handle, 0) : 0;
 }
 
+int list_extents(void* handle, std::uint32_t size_bytes, std::uint64_t offset_bytes,
+                 std::uint32_t flags, nbdkit_extents* list) {
+  const auto found = static_cast<SharedDisk*>(handle)->extents->find(offset_bytes, size_bytes);
+  if (!found) return report(found.error());
+  const ExtentMap& map = **found;
+  const auto end_of = [](const Extent& extent) { return extent.offset_bytes + extent.size_bytes; };
+  auto data = std::ranges::upper_bound(map.data, offset_bytes, {}, end_of);
+  const std::uint64_t end = std::min(offset_bytes + size_bytes, map.end_bytes);
+  for (std::uint64_t at = offset_bytes; at < end;) {
+    const std::uint64_t next_data = data == map.data.end() ? map.end_bytes : data->offset_bytes;
+    const bool is_hole = at < next_data;
+    const std::uint64_t stop = std::min(is_hole ? next_data : end_of(*data++), end);
+    const std::uint32_t type = is_hole ? NBDKIT_EXTENT_HOLE | NBDKIT_EXTENT_ZERO : 0;
+    if (nbdkit_add_extent(list, at, stop - at, type) == -1) return -1;
+    if ((flags & NBDKIT_FLAG_REQ_ONE) != 0) break;
+    at = stop;
+  }
+  return 0;
+}
+
 nbdkit_plugin& definition() {
   static const std::string version_text(version());
   static nbdkit_plugin plugin = {
@@ -291,6 +319,7 @@ nbdkit_plugin& definition() {
       .zero = zero_bytes,
       .magic_config_key = "address",
       .can_multi_conn = [](void*) { return 1; },
+      .extents = list_extents,
       .preconnect = [](int) { return answer(state().clients.admit()); },
       .get_ready = try_volume,
       .cleanup = close_disks,

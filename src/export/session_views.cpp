@@ -6,8 +6,8 @@
 namespace farblock::exports {
 namespace {
 
-// Each costs the volume's writers time, and the target a file.
-constexpr std::size_t kMaxViewsOfAVolume = 64;
+// Each costs the volume's writers time. One volume's readers cannot take all that a process allows.
+constexpr std::size_t kMaxViewsOfAVolume = 32;
 
 Result<std::shared_ptr<const SessionView>> take_view(const std::shared_ptr<ExportedVolume>& source,
                                                      std::uint64_t moment, const LogCallback& log) {

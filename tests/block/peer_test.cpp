@@ -176,6 +176,22 @@ class RawTarget : public RawPeer {
 };
 ON_EACH_TRANSPORT(RawTarget);
 
+TEST_P(RawTarget, an_older_one_has_only_data_and_no_snapshot) {
+  auto opening = start_opening();
+  wire(0).send(reply_to(wire(0).next_control(), described));
+  wire(0).send(reply_to(wire(0).next_control(), protocol::Attached{5, 0, 1, 0}));
+  Disk disk = must(finish(std::move(opening)));
+  EXPECT_EQ(must(disk.extents(512, kMiB)).data, (std::vector<Extent>{{512, kMiB}}));
+
+  auto refused = std::async(std::launch::async, [&] {
+    return Disk::open(listener->address() + "/v", {.control_timeout = 20s, .snapshot = true});
+  });
+  wire(1).send(reply_to(wire(1).next_control(), described));
+  EXPECT_TRUE(failed_with(finish(std::move(refused)), Errc::kUnsupported, "too old"));
+  listener.reset();
+  worker.reset();
+}
+
 TEST_P(RawTarget, late_replies_and_responses_are_dropped) {
   auto opening = start_opening();
   Wire& control = wire(0);

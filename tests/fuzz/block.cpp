@@ -5,6 +5,7 @@
 #include "fuzz/checked_volume.h"
 #include "fuzz/host.h"
 #include "os/random.h"
+#include "protocol/native/extents.h"
 #include "protocol/native/io.h"
 #include "protocol/native/listing.h"
 #include "target/target.h"
@@ -109,6 +110,8 @@ class Initiator {
         if (input_.rarely()) host_.renew(input_.flip() ? Host::kHeap : Host::kFile);
         [[fallthrough]];
       case 5:
+        if (input_.flip()) ask(Step::kExtents);
+        [[fallthrough]];
       case 6: return await_responses();
       default: return request();
     }
@@ -130,11 +133,15 @@ class Initiator {
     protocol::Control control{.step = step, .sequence = ++sequence_};
     control.text = input_.among(kVolumeNames);
     if (step == Step::kAttach) {
-      const auto flags = input_.one_of<std::uint32_t>({1, 0, 3, 4, 5, 7});
+      const auto flags = input_.one_of<std::uint32_t>({1, 0, 3, 4, 5, 7, 8, 12});
       const std::uint64_t generation = input_.flip() ? attached_.generation.get() : 0;
       control.set_body(protocol::Attach{input_.below(2), input_.usually(generation), flags, 0});
     } else if (step == Step::kResize) {
       control.set_body(protocol::Resize{input_.usually(CheckedVolume::kBytes + 4096)});
+    } else if (step == Step::kExtents) {
+      control.set_body(protocol::ExtentsRequest{input_.usually(std::uint64_t{4096}),
+                                                input_.usually(CheckedVolume::kBytes - 4096),
+                                                input_.usually(2U)});
     }
     if (input_.rarely()) control.text = text_of(input_.bytes(input_.below(300)));
     control.body = input_.usually(control.body);
@@ -167,9 +174,26 @@ class Initiator {
       input_.damage(damaged.body);
       static_cast<void>(protocol::Listing::parse(damaged, ""));
     }
+    if (reply.step == Step::kExtents) parse_damaged_extents(reply);
     if (reply.step != Step::kAttach) return;
     attached_ = reply.body_as<protocol::Attached>().value();
     reach("attached");
+  }
+
+  void parse_damaged_extents(protocol::Control reply) {
+    reach("mapped");
+    reply.append_to_body(protocol::DataExtent{});
+    input_.damage(reply.body);
+    const protocol::ExtentsRequest asked{4096, CheckedVolume::kBytes, 2};
+    const auto map = protocol::parse_extents(reply, asked, 512);
+    if (!map) return;
+    std::uint64_t position = asked.offset_bytes;
+    require(map->end_bytes > position && map->end_bytes - position <= asked.length_bytes,
+            "a map describes a start of its range");
+    for (const auto& [offset, length] : map->data) {
+      require(offset >= position && within(offset, length, map->end_bytes), "extents are in order");
+      position = offset + length + 1;
+    }
   }
 
   void open_queue() {

@@ -12,7 +12,7 @@ std::span<const Target> targets() {
   static const std::vector<Target> all = {
       {"addresses", fuzz_addresses, {"fabric address", "disk address", "volume", "size"}},
       {"admin", fuzz_admin, {"proved", "queue", "notice", "taken over", "flushed", "failed"}},
-      {"block", fuzz_block, {"attached", "read", "written", "failed", "detached"}},
+      {"block", fuzz_block, {"attached", "read", "written", "failed", "detached", "mapped"}},
       {"capsules", fuzz_capsules, {"accepted", "rejected", "keyed", "in capsule", "failed"}},
       {"chains", fuzz_chains, {"transfer", "range", "bad chain", "bad ring", "recovered"}},
       {"handshake", fuzz_handshake, {"tls", "notes", "frames", "turned away", "key file"}},
