@@ -17,10 +17,12 @@
 #include "fabric/providers/verbs/wire.h"
 #include "farblock/fabric.h"
 #include "protocol/native/control.h"
+#include "protocol/native/extents.h"
 #include "protocol/native/history.h"
 #include "protocol/native/io.h"
 #include "protocol/native/listing.h"
 #include "protocol/native/pool.h"
+#include "protocol/native/view.h"
 
 namespace farblock {
 namespace {
@@ -82,6 +84,18 @@ void print_block_control() {
                                                          .host = {'h'}});
   print_bytes("block attach reply extension", InheritedState{.record = 1, .flags = 2});
   print_bytes("block detach", Detach{.note = note, .flags = Detach::kKeepClaim});
+}
+
+void print_block_extents_and_views() {
+  using namespace protocol;
+  print_numbers("extents feature, step and limit", kFeatureExtents, Step::kExtents, kMaxExtents);
+  print_bytes("extents request",
+              ExtentsRequest{.offset_bytes = 1, .length_bytes = 2, .max_extents = 3});
+  print_bytes("extents reply", ExtentsReply{.end_bytes = 1, .count = 2});
+  print_bytes("extent", DataExtent{.offset_bytes = 1, .length_bytes = 2});
+  print_numbers("view feature, attach flag and flags", kFeatureViews, Attach::kSnapshot,
+                ViewState::kLive);
+  print_bytes("view", ViewState{.moment = 1, .size_bytes = 2, .flags = 3});
 }
 
 void print_block_pools() {
@@ -238,6 +252,7 @@ void print_ucx() {
 
 int main() {
   farblock::print_block_control();
+  farblock::print_block_extents_and_views();
   farblock::print_block_pools();
   farblock::print_block_io();
   farblock::print_fabric_frames();
