@@ -22,10 +22,12 @@ SPARSE_BYTES = 2**40
 SPARSE_PIECES = 16
 PIECE_BYTES = 2**20
 
+# Often the fastest on loopback, and far the slowest over a distance.
+ONE_CONNECTION = " -C 1"
 # By what each adds to the name of a side.
 NBDCOPY_FLAGS: dict[str, Sequence[str]] = {
     "": (),
-    " -C 1": ("--connections=1",),
+    ONE_CONNECTION: ("--connections=1",),
     " -C 4": ("--connections=4", "--threads=4"),
     " -C 8, 1 MiB": ("--connections=8", "--threads=8", "--request-size=1048576"),
 }
@@ -147,7 +149,7 @@ def side(job: Job, nbdcopy_flags: Sequence[str] | None = None) -> Measure:
 
 def case(name: str, title: str, job: Job) -> Case:
     peers = {f"nbdcopy{words}": side(job, flags) for words, flags in NBDCOPY_FLAGS.items()
-             if not (job.sparse and flags)}
+             if not (job.sparse and flags) and not (job.round_trip_ms and words == ONE_CONNECTION)}
     goals = ([Goal(SECONDS, at_most=1), Goal(SECONDS, tuple(peers))] if job.sparse
              else [Goal(BANDWIDTH, tuple(peers), at_least=1)])
     return Case(name, title, side(job), peers, [*goals, Goal(CPU_SECONDS, tuple(peers))])

@@ -17,11 +17,13 @@ namespace farblock::tools {
 /// clock. Thread: one, but any for extra_slots().
 class CopyWindow {
  public:
-  /// `round_trip` is an upper bound.
+  /// `round_trip` is an upper bound, which later ones lower.
   CopyWindow(Duration round_trip, std::size_t slots)
       : round_trip_(round_trip),
         max_extra_(std::min(slots - kBaseSlots, kMaxExtraSlots)),
         starts_(slots) {}
+
+  void bound_round_trip(Duration bound) { round_trip_ = std::min(round_trip_, bound); }
 
   void on_started(std::size_t slot, TimePoint now) { starts_[slot] = {now, finished_}; }
 
@@ -29,7 +31,7 @@ class CopyWindow {
   void on_finished(std::size_t slot, TimePoint now, bool made_request) {
     const Start& start = starts_[slot];
     const Duration latency = now - start.time;
-    if (made_request) round_trip_ = std::min(round_trip_, latency);
+    if (made_request) bound_round_trip(latency);
     auto chunks = static_cast<double>(++finished_ - start.finished);
     if (latency > round_trip_) chunks *= in_seconds(round_trip_) / in_seconds(latency);
     // One slow round trip must not close the window, which takes several to open.

@@ -47,16 +47,17 @@ Result<> check_block_size(const std::string& address, const DiskInfo& info) {
 Result<> DiskQueues::connect(const ChunkMemory& memory) {
   FARBLOCK_TRY(assign(buffer_, disk_.register_memory(memory.mapping.bytes(), memory.fd.get())));
   own_slot_ = memory.slots();
-  flush_slot_ = own_slot_ + 1;
-  slots_.resize(flush_slot_ + 1);
+  background_slot_ = own_slot_ + 1;
+  slots_.resize(background_slot_ + 1);
   const TimePoint start = os::now();
   auto queue = disk_.open_queue(std::min(kLaneDepth, info_.max_depth));
   FARBLOCK_TRY(queue);
-  // Connecting and greeting take a round trip each.
-  const Duration round_trip = (os::now() - start) / 2;
+  // Connecting and greeting take a round trip each, but through a local tunnel only the greeting.
+  const Duration connecting = os::now() - start;
+  const Duration round_trip = connecting / 2;
   lanes_.push_back({std::move(*queue)});
   if (info_.transport == "tcp" && round_trip >= kDistantRoundTrip) {
-    window_.emplace(round_trip, memory.slots());
+    window_.emplace(connecting, memory.slots());
     open_more_queues(round_trip);
   }
   return {};
@@ -82,8 +83,15 @@ void DiskQueues::adopt_new_queues() {
   new_queues_.clear();
 }
 
+// A read of nothing, ahead of all other requests, takes just a round trip.
+void DiskQueues::start_probe() {
+  probe_time_ = os::now();
+  if (post(Op::kRead, {0, 0, buffer_.data()}, background_slot_) == Errc::kOk) submit();
+}
+
 void DiskQueues::begin(const Chunk& chunk) {
   if (!window_) return;
+  if (!probe_time_) start_probe();
   adopt_new_queues();
   slots_[chunk.slot].made_request = false;
   window_->on_started(chunk.slot, os::now());
@@ -98,8 +106,8 @@ Result<bool> DiskQueues::finish(const Chunk& chunk, int wake_fd) {
 }
 
 Result<bool> DiskQueues::start_flush() {
-  if (slots_[flush_slot_].pending != 0) return false;
-  FARBLOCK_TRY(start(Op::kFlush, {}, flush_slot_));
+  if (slots_[background_slot_].pending != 0) return false;
+  FARBLOCK_TRY(start(Op::kFlush, {}, background_slot_));
   return true;
 }
 
@@ -207,7 +215,11 @@ Result<std::size_t> DiskQueues::take_completions(Lane& lane) {
     --lane.pending;
     --slots_[tag.slot].pending;
     zeroing_mib_ -= tag.zeroing_mib;
-    if (status != Errc::kOk && outcome) outcome = failure(tag.op, status);
+    if (tag.slot == background_slot_ && tag.op == Op::kRead && window_ && probe_time_) {
+      window_->bound_round_trip(os::now() - *probe_time_);
+    } else if (status != Errc::kOk && outcome) {
+      outcome = failure(tag.op, status);
+    }
   }
   return outcome;
 }

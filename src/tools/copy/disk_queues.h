@@ -50,10 +50,11 @@ class DiskQueues {
   /// As CopyEnd::finish(). Like the calls below, it reports the failure of any request.
   Result<bool> finish(const Chunk& chunk, int wake_fd);
 
-  /// Starts a flush that belongs to no chunk, unless one is running. Returns whether it did.
+  /// Starts a flush that belongs to no chunk, unless an earlier one is running. Returns whether it
+  /// did.
   Result<bool> start_flush();
-  /// Waits for that flush, as CopyEnd::settle().
-  Result<bool> settle(int wake_fd) { return wait_for(flush_slot_, wake_fd); }
+  /// As CopyEnd::settle().
+  Result<bool> settle(int wake_fd) { return wait_for(background_slot_, wake_fd); }
   /// Makes a request that belongs to no chunk, and waits for it.
   Result<> perform(block::Op op, const Run& run);
 
@@ -71,6 +72,7 @@ class DiskQueues {
 
   void open_more_queues(Duration round_trip);
   void adopt_new_queues();
+  void start_probe();
   [[nodiscard]] std::uint64_t max_request_bytes(block::Op op) const;
   Result<> start(block::Op op, Run run, std::size_t slot);
   Errc post(block::Op op, const Run& run, std::size_t slot);
@@ -84,10 +86,11 @@ class DiskQueues {
   const DiskInfo info_ = disk_.info();
   Buffer buffer_;
   std::size_t own_slot_ = 0;  // These two follow the slots of the chunks.
-  std::size_t flush_slot_ = 0;
+  std::size_t background_slot_ = 0;
   std::vector<Slot> slots_;
   std::uint64_t zeroing_mib_ = 0;     // In flight.
   std::optional<CopyWindow> window_;  // Only for a distant target.
+  std::optional<TimePoint> probe_time_;
   std::vector<Lane> lanes_;
 
   std::mutex new_queues_mutex_;

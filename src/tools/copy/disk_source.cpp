@@ -33,6 +33,7 @@ class DiskSource final : public CopySource {
   Result<bool> finish(const Chunk& chunk, int wake_fd) override {
     return queues_.finish(chunk, wake_fd);
   }
+  Result<bool> settle(int wake_fd) override { return queues_.settle(wake_fd); }
   [[nodiscard]] std::size_t depth() const override { return kBaseSlots + extra_slots(); }
   [[nodiscard]] std::size_t extra_slots() const override { return queues_.extra_slots(); }
   [[nodiscard]] std::optional<std::uint64_t> size_bytes() const override {
