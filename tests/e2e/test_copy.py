@@ -286,6 +286,18 @@ def test_two_volumes_with_one_id_are_not_taken_for_the_same(lab: Lab) -> None:
     assert lab.path("b.img").read_bytes() == data
 
 
+def test_a_missing_volume_of_a_pool_gets_the_command_that_makes_it(lab: Lab) -> None:
+    data = lab.random_file("in.img", MIB + 1).read_bytes()
+    lab.path("pool").mkdir()
+    address = lab.target("--pool", "dir:pool").address + "/new"
+    said = lab.run("copy", "in.img", address, status=1).stderr
+    lab.run(*said.partition("first run: farblock ")[2].split())
+    lab.run("copy", "in.img", address)
+    assert content(lab, address) == data + bytes(4 * KIB - 1)
+    without_pool = serve(lab, "ram:2MiB") + "2"
+    assert "create" not in lab.run("copy", "in.img", without_pool, status=1).stderr
+
+
 def test_a_pipe_that_gives_nothing_is_no_restore(lab: Lab) -> None:
     said = lab.run("copy", "-", serve(lab, "ram:1MiB"), input="", status=1).stderr
     assert "standard input is empty" in said and "nothing was written" in said

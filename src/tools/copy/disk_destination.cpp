@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "block/write_history.h"
+#include "farblock/volumes.h"
 #include "initiator/address.h"
 #include "os/bytes.h"
 #include "os/text/shell.h"
@@ -156,9 +157,9 @@ Result<> check_not_source(const std::string& address, Disk& disk, const CopySour
 /// Adds the command that makes a missing volume, if its target has a pool.
 Failure explain_missing(const Error& cause, const std::string& address, const DiskOptions& options,
                         std::optional<std::uint64_t> size_bytes) {
-  (void)options;
-  const auto first = initiator::DiskAddress::parse(split_at_commas(address).front());
-  if (!first || first->volume.empty()) return fail(cause);
+  const std::vector<std::string> paths = split_at_commas(address);
+  const auto first = initiator::DiskAddress::parse(paths.front());
+  if (!first || first->volume.empty() || !pool_info(paths, options)) return fail(cause);
   return fail(cause.code, "{}; a copy makes no volume, so first run: farblock create {} --size {}",
               cause.message, os::shell_word(address),
               size_bytes ? std::to_string(round_up(*size_bytes, 4 * kKiB)) : "SIZE");
