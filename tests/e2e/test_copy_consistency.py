@@ -17,18 +17,26 @@ SIZE = 8 * MIB
 NEW = b"n" * 4 * KIB
 
 
-def copy_around(lab: Lab, source: str, meanwhile: Callable[[], object],
-                *flags: str) -> tuple[int, str]:
+def copy_to_pipe(lab: Lab, source: str, meanwhile: Callable[[], object],
+                 *flags: str) -> tuple[int, str, bytes]:
     """Calls `meanwhile` when the source's start has been read and its end has not."""
     copy = lab.spawn("copy", source, "-", *flags)
-    assert copy.popen.stdout and len(copy.popen.stdout.read(MIB)) == MIB, copy.log()
+    assert copy.popen.stdout
+    data = copy.popen.stdout.read(MIB)
+    assert len(data) == MIB, copy.log()
     meanwhile()
-    copy.popen.stdout.read()
-    return copy.wait(), copy.log()
+    data += copy.popen.stdout.read()
+    return copy.wait(), copy.log(), data
 
 
-def check_torn(outcome: tuple[int, str]) -> None:
+def copy_around(lab: Lab, source: str, meanwhile: Callable[[], object],
+                *flags: str) -> tuple[int, str]:
+    return copy_to_pipe(lab, source, meanwhile, *flags)[:2]
+
+
+def check_torn(outcome: tuple[int, str], why: str = "") -> None:
     assert outcome[0] == 1 and "was written during the copy" in outcome[1], outcome
+    assert why in outcome[1]
 
 
 def write_start(path: Path | str) -> None:
@@ -37,21 +45,47 @@ def write_start(path: Path | str) -> None:
         os.fsync(file.fileno())
 
 
-@pytest.mark.parametrize("way", ["tcp", "shm", "bridge"])
-def test_a_volume_that_is_written_meanwhile(lab: Lab, way: str) -> None:
+@pytest.mark.parametrize("way, volume", [("tcp", f"file:v.img,size={SIZE}"),
+                                         ("shm", f"ram:{SIZE}")])
+def test_a_volume_that_is_written_meanwhile_is_copied_as_it_was(
+    lab: Lab, way: str, volume: str
+) -> None:
+    address = serve(lab, volume, way)
+    # Each replaces data with data, data with holes, and holes with data.
+    first, second = (b"1" * MIB + bytes(MIB)) * 4, bytes(5 * MIB) + b"2" * 3 * MIB
+
+    def write(data: bytes) -> Callable[[], object]:
+        return lambda: lab.run("copy", "-", address, input=data, text=False)
+
+    write(first)()
+    assert copy_to_pipe(lab, address, write(second)) == (0, "", first)
+    assert copy_to_pipe(lab, address, write(first)) == (0, "", second)
+    write(b"3" * SIZE)()
+    status, said, data = copy_to_pipe(lab, address, write(b"4" * SIZE), "--allow-inconsistent")
+    assert (status, said, data[:1], data[-1:]) == (0, "", b"3", b"4")
+
+
+def test_a_bridge_gives_no_snapshot_so_a_write_fails_the_copy(lab: Lab) -> None:
     lab.random_file("v.img", SIZE)
-    target = lab.target("--listen", "shm:t.sock" if way == "shm" else "tcp://127.0.0.1:0",
-                        "--volume", "v=file:v.img,shared")
-    source = target.address
-    if way == "bridge":
-        source = lab.bridge("--disk", f"v.sock={target.address}").address
+    target = lab.target("--volume", "v=file:v.img,shared")
+    source = lab.bridge("--disk", f"v.sock={target.address}").address
 
     def write(data: bytes) -> Callable[[], object]:
         return lambda: lab.run("copy", "-", target.address, input=data, text=False)
 
-    check_torn(copy_around(lab, source, write(NEW)))
+    check_torn(copy_around(lab, source, write(NEW)), "use the address of the volume's target")
     check_torn(copy_around(lab, source, write(bytes(4 * KIB))))
     assert copy_around(lab, source, write(NEW), "--allow-inconsistent") == (0, "")
+
+
+def test_a_snapshot_that_runs_out_of_space_fails_the_copy_and_not_the_writer(lab: Lab) -> None:
+    old = lab.random_file("old.img", SIZE).read_bytes()
+    new = lab.random_file("new.img", SIZE, seed=2).read_bytes()
+    small = lab.own_mounts("mkdir small; mount -t tmpfs -o size=12m x small; cp old.img small/v")
+    address = lab.target("--volume", "v=file:small/v", prefix=small).address
+    status, said, data = copy_to_pipe(lab, address, lambda: lab.run("copy", "new.img", address))
+    assert status == 1 and "out of space for the snapshot" in said and old.startswith(data)
+    assert lab.run("copy", address, "-", text=False).stdout == new
 
 
 def test_part_of_a_block_is_not_written_to_a_shared_volume(lab: Lab) -> None:
@@ -82,7 +116,8 @@ def test_a_volume_of_the_last_releases_target_which_counts_no_writes(lab: Lab) -
     target.wait_until_ready()
     assert copy_around(lab, target.address, lambda: None) == (0, "")
     check_torn(copy_around(lab, target.address,
-                           lambda: lab.run("copy", "-", target.address, input=NEW, text=False)))
+                           lambda: lab.run("copy", "-", target.address, input=NEW, text=False)),
+               "too old")
 
 
 def test_a_writer_that_is_idle_does_no_harm(lab: Lab) -> None:
@@ -91,7 +126,7 @@ def test_a_writer_that_is_idle_does_no_harm(lab: Lab) -> None:
     with copy_from_pipe(lab, address) as (_, pipe):
         pipe.write(b"x" * MIB)
         assert eventually(lambda: image.read_bytes()[:MIB] == b"x" * MIB)
-        assert eventually(lambda: lab.run("copy", address, "out.img", status=None).returncode == 0)
+        lab.run("copy", address, "out.img")
         assert copy_around(lab, address, lambda: None) == (0, "")
         assert copy_around(lab, "v.img", lambda: None) == (0, "")
     assert lab.path("out.img").read_bytes() == image.read_bytes()
@@ -99,7 +134,7 @@ def test_a_writer_that_is_idle_does_no_harm(lab: Lab) -> None:
 
 @pytest.mark.parametrize("written", [False, True])
 def test_a_target_that_restarts_meanwhile(lab: Lab, written: bool) -> None:
-    lab.random_file("v.img", SIZE)
+    old = lab.random_file("v.img", SIZE).read_bytes()
     arguments = ("--listen", "shm:t.sock", "--volume", "v=file:v.img")
     target = lab.target(*arguments)
 
@@ -109,11 +144,11 @@ def test_a_target_that_restarts_meanwhile(lab: Lab, written: bool) -> None:
         target.kill()
         lab.target(*arguments)
 
-    outcome = copy_around(lab, target.address, restart)
+    status, said, data = copy_to_pipe(lab, target.address, restart)
     if written:
-        check_torn(outcome)
+        assert status == 1 and "the snapshot ended" in said and old.startswith(data)
     else:
-        assert outcome[0] == 0
+        assert (status, data) == (0, old)
 
 
 def test_a_file_that_is_written_or_grows_meanwhile(lab: Lab) -> None:
