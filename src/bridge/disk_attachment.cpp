@@ -129,7 +129,12 @@ void DiskAttachment::fail_identity_mismatch() {
 void DiskAttachment::with_watchdog(const std::function<void()>& wait) {
   const auto done = os::EventFd::create();
   const auto watch = [&] {
-    if (os::wait_readable(done->fd(), config_.stop_timeout)) return;
+    // The target is not at fault while requests wait for the volume's limits.
+    std::uint64_t notices = 0;
+    do {
+      notices = session_->wait_notices();
+      if (os::wait_readable(done->fd(), config_.stop_timeout)) return;
+    } while (notices != session_->wait_notices());
     const Error why = make_error(
         kAbandoned, "the target kept a stopping device waiting for {:g} s (--stop-timeout)",
         in_seconds(config_.stop_timeout));

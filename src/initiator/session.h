@@ -105,6 +105,8 @@ class Session : public Backend {
   [[nodiscard]] virtual bool attached() const = 0;
   [[nodiscard]] bool ended() const { return failure() != Errc::kOk; }
   [[nodiscard]] virtual SessionStatus status() const = 0;
+  /// Rises a few times a second while requests wait for the volume's limits.
+  [[nodiscard]] virtual std::uint64_t wait_notices() const = 0;
 
   /// Like Disk::register_memory, with all of the fabric's options except `access`.
   Result<Buffer> register_buffer(std::span<std::byte> memory, fabric::RegionOptions options) {

@@ -52,7 +52,10 @@ class alignas(kFalseSharingBytes) IoQueue final : public initiator::QueueBackend
   void on_refused(const Error& cause);
   void on_response(QueuedRequest& request, Errc status, std::uint64_t failed_syncs);
   /// Requests wait for the volume's limits, which does not count towards the timeout.
-  void on_limited() { requests_.restart_deadlines(); }
+  void on_limited() {
+    context_.state.count_wait_notice();
+    requests_.restart_deadlines();
+  }
   /// The executor takes no more requests, and answers none.
   void on_closed();
   /// Replays or fails a request that has no answer, and whose memory nothing can touch any more.

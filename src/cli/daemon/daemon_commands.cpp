@@ -45,7 +45,7 @@ void add_target(Command& program) {
       "         for NVMe hosts, nvme+tcp://HOST[:PORT] or nvme+rdma://HOST[:PORT] (port 4420);\n"
       "         any but shm and loopback, and any rdma, needs --key-file or --insecure\n"
       "SPEC:    ram:SIZE, file:PATH or rbd:POOL/IMAGE, then any of ,block-size=SIZE ,read-only\n"
-      "         ,shared ,readers=KEY+KEY ,writers=KEY+KEY\n"
+      "         ,shared ,readers=KEY+KEY ,writers=KEY+KEY ,iops=COUNT ,bandwidth=SIZE\n"
       "         for NVMe: ,nqn=NQN (the volume's name) ,hosts=NQN+NQN (let in with no proof)\n"
       "         for file: ,size=SIZE (creates a missing file) ,direct ,id=TEXT (says which\n"
       "                   volume it is) ,format=raw (even if it looks like another format)\n"

@@ -21,6 +21,7 @@ class ControlSession : public initiator::Session {
   [[nodiscard]] Errc failure() const override { return state_.path_status().ended; }
   void abandon(Error why) override { state_.end(std::move(why)); }
   [[nodiscard]] SessionStatus status() const override { return state_.status(); }
+  [[nodiscard]] std::uint64_t wait_notices() const override { return state_.wait_notices(); }
   void redirect(std::vector<DiskAddress> addresses, std::optional<Key> key) override;
   Result<block::WriteMark> write_mark() override;
   Result<block::ExtentMap> extents(block::Extent range) override;

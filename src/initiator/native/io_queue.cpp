@@ -170,8 +170,11 @@ void IoQueue::on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& messag
   Bytes header = message.header();
   const auto response = take<protocol::Response>(header);
   if (!response) [[unlikely]] {
-    if (header.size() == sizeof(protocol::WaitNotice)) return requests_.restart_deadlines();
-    return fail_session({Errc::kProtocol, "the target sent a malformed response"});
+    if (header.size() != sizeof(protocol::WaitNotice)) {
+      return fail_session({Errc::kProtocol, "the target sent a malformed response"});
+    }
+    context_.state.count_wait_notice();
+    return requests_.restart_deadlines();
   }
   const std::size_t index = response->id % kIdStep;
   if (index >= requests_.slots().size()) return;

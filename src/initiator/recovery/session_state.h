@@ -93,6 +93,10 @@ class SessionState {
   /// an outage is logged once.
   void log_timeouts(std::size_t count, const DiskOptions& options);
 
+  /// For a queue that has been told that requests wait for the volume's limits.
+  void count_wait_notice() { ++wait_notices_; }
+  [[nodiscard]] std::uint64_t wait_notices() const { return wait_notices_; }
+
   // The calls that wait fail with kTimedOut, or with the cause of the session's end.
   Result<> await_path(Duration timeout) const;
   /// Waits for answer_claim(), and returns its outcome; kCancelled if a later request came first.
@@ -141,6 +145,7 @@ class SessionState {
   Error cause_{Errc::kTimedOut, "the target has not answered yet"};
   SessionStatus status_;
   std::atomic<bool> timed_out_{false};
+  std::atomic<std::uint64_t> wait_notices_{0};
   ClaimRequestId answered_claim_{};
   Result<> claim_outcome_;
   std::uint64_t requested_mark_ = 0;

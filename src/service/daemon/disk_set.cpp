@@ -192,6 +192,10 @@ void DiskSet::commit(const Disks& wanted, Changes& changes) {
 
 Result<> DiskSet::stop(Duration limit) {
   volumes_.stop_retrying();
+  // The disks finish their requests first, which a limit could draw out for minutes.
+  if (local::Host* const host = host_) {
+    for (const VolumeSettings& volume : local_) host->set_limits(volume.name, {});
+  }
   return bridge_->stop(limit);
 }
 
