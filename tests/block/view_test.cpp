@@ -10,12 +10,30 @@
 namespace farblock::test {
 namespace {
 
+// Storage with snapshots of its own, which the test supplies.
+class SnapshottingVolume final : public volume::Layer {
+ public:
+  using Layer::Layer;
+  Result<std::shared_ptr<Volume>> open_temporary_snapshot() override {
+    const std::lock_guard lock(mutex_);
+    return next_;
+  }
+  void supply(Result<std::shared_ptr<Volume>> next) {
+    const std::lock_guard lock(mutex_);
+    next_ = std::move(next);
+  }
+
+ private:
+  std::mutex mutex_;
+  Result<std::shared_ptr<Volume>> next_;
+};
+
 class Views : public RawInitiator {
  protected:
-  Result<Disk> open_snapshot(bool writable = false) {
+  Result<Disk> open_snapshot(const std::string& volume = "v", bool writable = false) {
     DiskOptions chosen = options(writable);
     chosen.snapshot = true;
-    return Disk::open(address(), chosen);
+    return Disk::open(address(volume), chosen);
   }
 
   std::size_t views() {
@@ -61,7 +79,7 @@ TEST_P(Views, content_extents_and_size_stay_while_the_writer_goes_on) {
       EXPECT_TRUE(view.info().read_only);
       EXPECT_EQ(written_between(first, must(view.write_mark())), Written::kNo);
       EXPECT_EQ(written_between(first, must(writer.write_mark())), Written::kYes);
-      EXPECT_TRUE(failed_with(open_snapshot(true), Errc::kInvalidArgument, "writable"));
+      EXPECT_TRUE(failed_with(open_snapshot("v", true), Errc::kInvalidArgument, "writable"));
     }
     EXPECT_EQ(views(), 0);
     stop_target();
@@ -86,6 +104,34 @@ TEST_P(Views, a_restart_is_survived_only_if_nothing_was_written) {
   EXPECT_TRUE(failed_with(view.failure().value_or(Error{}), Errc::kDataLost, "written since"));
 }
 
+TEST_P(Views, one_that_cannot_be_had_or_runs_out_of_space_says_so) {
+  const auto storage = std::make_shared<SnapshottingVolume>(open_volume("ram"));
+  settings.volumes.push_back({"s", storage});
+  serve(GetParam(), "ram");
+  storage->supply(fail(Errc::kTimedOut, "the cluster is silent"));
+  EXPECT_TRUE(failed_with(open_snapshot("s"), Errc::kIo, "volume s: the cluster is silent"));
+  EXPECT_TRUE(eventually([&] { return views() == 0; }));
+
+  const auto snapshot = std::make_shared<FaultyVolume>(open_volume("ram"));
+  storage->supply(snapshot);
+  Disk view = must(open_snapshot("s"));
+  snapshot->fail_next(Errc::kNoSpace);
+  Data data(kBlock);
+  EXPECT_TRUE(failed_with(view.read(0, data), Errc::kNoSpace, "old blocks of the snapshot"));
+}
+
+TEST_P(Views, removing_the_volume_ends_them) {
+  serve(GetParam(), "file");
+  settings.volumes.clear();
+  const auto [kept, moment] = attach_raw();
+  attach_raw("lost").first->endpoint->abort();
+  ASSERT_TRUE(kept->pump([&] { return !target_log.lines_with("ended the session").empty(); }));
+  EXPECT_OK(target->remove_volume("v", 20s));
+  EXPECT_TRUE(kept->ends());
+  EXPECT_OK(target->add_volume({"v", open_volume("file")}));
+  EXPECT_NE(attach_raw().second, moment);
+}
+
 TEST_P(Views, only_the_same_client_gets_its_snapshot_back) {
   serve(GetParam(), "file");
   const auto [first, moment] = attach_raw();
@@ -102,9 +148,7 @@ TEST_P(Views, the_marks_of_a_read_only_volume_show_another_programs_write) {
   settings.volumes.push_back({"r", must(volume::open(must(volume::parse_spec(
                                        "file:" + scratch.path("v.img") + ",read-only"))))});
   serve(GetParam(), "ram");
-  DiskOptions chosen = options(false);
-  chosen.snapshot = true;
-  Disk view = must(Disk::open(address("r"), chosen));
+  Disk view = must(open_snapshot("r"));
   const WriteMark first = must(view.write_mark());
   EXPECT_TRUE(read(view, 0) == Data(kBlock, std::byte{'a'}));
   EXPECT_EQ(written_between(first, must(view.write_mark())), Written::kNo);

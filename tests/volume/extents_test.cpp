@@ -191,6 +191,7 @@ TEST(Extents, of_ram_are_all_of_it_if_the_kernel_does_not_say) {
   const auto volume = test::must(rig::open_text("ram:1M"));
   test::with_calls_failing({SYS_pread64}, EPERM, [&] {
     EXPECT_EQ(data_of(*volume), (ExtentList{{0, kMiB}}));
+    EXPECT_FALSE(volume->used_bytes());
   });
 }
 

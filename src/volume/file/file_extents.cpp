@@ -98,7 +98,10 @@ Result<block::ExtentMap> FileExtents::find(block::Extent range, std::size_t max_
   block::ExtentBuilder map(range, file_.info().block_size_bytes, max_extents);
   WrittenRanges written(file_.fd());
   do {
-    const auto start = next_data(map.position(), limit);
+    auto start = next_data(map.position(), limit);
+    // A filesystem may look at its blocks and then at its dirty pages, and so miss data that is
+    // written back in between, as older ext4 can. A second look finds that among the blocks.
+    if (start && *start > map.position()) start = next_data(map.position(), *start);
     FARBLOCK_TRY(start);
     map.add_zeros_until(*start);
     if (map.done()) break;

@@ -74,6 +74,7 @@ class RamVolume final : public Volume {
 
   [[nodiscard]] std::optional<std::uint64_t> used_bytes() override {
     constexpr std::size_t kExtentsAtOnce = 4096;
+    if (!PageExtents::open()) return std::nullopt;
     const std::uint64_t size = size_bytes();
     std::uint64_t used = 0;
     for (std::uint64_t offset = 0; offset < size;) {
