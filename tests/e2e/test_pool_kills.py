@@ -1,0 +1,140 @@
+"""A pool's commands when the target is killed, stopped or held up, and when the power is cut."""
+
+import itertools
+import json
+import os
+import re
+import signal
+
+import pytest
+from folder_rig import FolderTarget
+from harness import KIB, Lab, Process, eventually
+from volume_rig import Mounts
+
+SIZE = 256 * KIB
+FOREVER = "delay_enter=600s"
+MAKING = ["ftruncate", "write", "fsync", "renameat2"]
+
+
+@pytest.mark.parametrize("command, calls", [
+    (("create", "new", "--size", SIZE), MAKING),
+    (("snapshot", "base", "new"), ["pwrite64", "fsync"]),
+    (("delete", "new"), ["renameat,renameat2", "fsync", "unlinkat"]),
+], ids=["create", "snapshot", "delete"])
+def test_a_kill_at_each_step_leaves_the_volume_whole_or_absent(lab, command, calls):
+    key = lab.key("admin")
+    pool = FolderTarget(lab, *key, *lab.key("reader"), options=",managers=admin")
+    base = lab.random_file("pool/base", SIZE).read_bytes()
+    verb, name, *flags = command
+    rights = [] if verb == "delete" else ["--readers", "reader"]
+    outcomes = []
+    for call in calls:
+        for nth in itertools.count(1):
+            if verb == "delete":
+                pool.do("create", "new", "--size", SIZE, "--readers", "reader", *key)
+            inject = f"--inject={call}:signal=KILL:when={nth}"
+            with pool.traced(*pool.paths_of("new"), f"--trace={call}", inject):
+                done = lab.run(verb, pool.at(name), *flags, *rights, *key, status=None)
+            if done.returncode == 0:
+                assert nth > 1, f"{verb} never calls {call}"
+                pool.do("delete", "new", *key)
+                break
+            assert pool.process.wait() == -signal.SIGKILL
+            pool.start()
+            exists = "new" in pool.volumes(*lab.key("reader"))
+            outcomes.append(exists)
+            assert pool.files() == ({"base", "new", ".farblock/new"} if exists else {"base"})
+            if exists:
+                content = base if verb == "snapshot" else bytes(SIZE)
+                assert (pool.folder / "new").read_bytes() == content
+                assert not pool.do(verb, name, *flags, *rights, *key)["changed"] or verb == "delete"
+                pool.do("delete", "new", *key)
+    assert set(outcomes) == {False, True}
+
+
+def test_a_volume_is_durable_before_it_has_its_name_also_with_the_calls_of_nfs(lab):
+    pool = FolderTarget(lab)
+    with pool.traced(*pool.paths_of("v"), "--trace=fsync,renameat2,linkat",
+                     "--inject=renameat2:error=EINVAL") as strace:
+        pool.do("create", "v", "--size", SIZE)
+    assert re.findall(r"(fsync|linkat)\(\d+<[^>]*/(pool[^>]*)>", strace.log()) == [
+        ("fsync", "pool/.farblock/.work/v"), ("fsync", "pool/.farblock/v"),
+        ("fsync", "pool/.farblock"), ("linkat", "pool/.farblock/.work"), ("fsync", "pool")]
+    assert pool.files() == {"v", ".farblock/v"}
+
+    with pool.traced(*pool.paths_of("w"), "--trace=fsync", "--inject=fsync:error=EIO:when=2"):
+        assert "Input/output error" in pool.refusal("create", "w", "--size", SIZE)
+    assert pool.files() == {"v", ".farblock/v"}
+
+
+# FS_IOC_SHUTDOWN, which drops all that the filesystem has not stored yet.
+CUT_POWER = ("/usr/bin/python3 -c \"import fcntl, os, struct; "
+             "fcntl.ioctl(os.open('mnt', os.O_RDONLY), 0x8004587d, struct.pack('I', 2))\"")
+
+
+def test_what_a_command_has_done_survives_a_power_cut(lab):
+    mounts = Mounts(lab)
+    mounts.make("ext4")
+    data = lab.random_file("data", SIZE)
+    pool = FolderTarget(lab, "--volume", f"data=file:{data}", folder="mnt", prefix=mounts.prefix)
+    pool.do("create", "gone", "--size", SIZE)
+    pool.do("delete", "gone")
+    pool.do("snapshot", "data", "kept")
+    mounts.shell(CUT_POWER)
+    pool.process.kill()
+    mounts.shell("umount mnt; mount -o loop mnt.fs mnt; cmp data mnt/kept")
+    pool.start()
+    volumes = pool.volumes()
+    assert set(volumes) == {"data", "kept"}
+    assert volumes["kept"]["is_snapshot"] and volumes["kept"]["read_only"]
+
+
+def held_create(lab: Lab, pool: FolderTarget, name: str) -> Process:
+    client = lab.spawn("create", pool.at(name), "--size", SIZE, "--json")
+    assert eventually(lambda: (pool.folder / ".farblock/.work" / name).exists())
+    return client
+
+
+def test_a_command_that_is_held_up_blocks_only_its_name_and_outlasts_its_client(lab):
+    pool, other = FolderTarget(lab), FolderTarget(lab)
+    work = pool.folder / ".farblock/.work/slow"
+    with pool.traced(f"-P{work}", "--trace=fsync", f"--inject=fsync:{FOREVER}"):
+        held_create(lab, pool, "slow").kill()
+        repeats = [lab.spawn("create", target.at("slow"), "--size", SIZE, "--json")
+                   for target in (pool, other)]
+        assert "another `create` of that name is running" in pool.refusal("delete", "slow")
+        assert pool.do("create", "quick", "--size", SIZE)["changed"]
+        assert [(job["command"], job["volume"]) for job in pool.status()["pool"]["jobs"]] == [
+            ("create", "slow")]
+        # Neither target's scan takes the unfinished file for a volume, or for litter.
+        assert set(pool.volumes()) == set(other.volumes()) == {"quick"} and work.exists()
+    assert [json.loads(repeat.output())["changed"] for repeat in repeats] == [False, False]
+    assert pool.process.log().count("created volume slow") == 1
+    assert set(other.volumes()) == {"quick", "slow"}
+
+
+def test_a_stop_cancels_a_copy_and_leaves_nothing_of_it(lab):
+    pool = FolderTarget(lab)
+    with (pool.folder / "base").open("wb") as base:
+        for i in range(400):
+            os.pwrite(base.fileno(), os.urandom(4 * KIB), i << 24)
+    work = pool.folder / ".farblock/.work/new"
+    with pool.traced(f"-P{work}", "--inject=pwrite64,ioctl,copy_file_range:delay_enter=200ms"):
+        client = lab.spawn("snapshot", pool.at("base"), "new")
+        assert eventually(lambda: any(job["total_bytes"] for job in pool.status()["pool"]["jobs"]))
+        assert "in use" in pool.refusal("delete", "base")
+        pool.process.send(signal.SIGTERM)
+        pool.process.wait_for_log("gave up copying base to new")
+    assert (pool.process.wait(), client.wait()) == (0, 1)
+    assert pool.files() == {"base"}
+
+
+@pytest.mark.slow
+def test_a_folder_that_hangs_is_reported_and_holds_up_nothing_else(lab):
+    pool = FolderTarget(lab, "--volume", "ram=ram:1MiB")
+    pool.do("create", "v", "--size", SIZE)
+    with pool.traced(f"-P{pool.folder}", "--trace=getdents64", f"--inject=getdents64:{FOREVER}"):
+        assert set(pool.volumes()) == {"ram", "v"}
+        assert "has not answered" in pool.status()["pool"]["cause"]
+        assert pool.do("info", "ram")["size_bytes"] == 1024 * KIB
+    assert eventually(lambda: not pool.status()["pool"]["cause"])
