@@ -1,7 +1,7 @@
 """--pool and [pool], --check, and what a reload does to a pool."""
 
 from folder_rig import FolderTarget
-from harness import KIB, Lab
+from harness import KIB, Lab, eventually
 
 SIZE = 64 * KIB
 
@@ -68,6 +68,14 @@ def test_a_reload_applies_managers_and_defaults_but_no_other_folder(lab):
     assert "the pool no longer has copied" in pool.reload(table + volume)
     assert not pool.volumes(*pool.alice)
     assert "the pool now has copied" in pool.reload(table)
+
+    reader = lab.spawn("bench", pool.at("copied"), "--depth", 1, "--seconds", 600, *pool.alice)
+    assert eventually(lambda: pool.status()["volumes"][0]["sessions"])
+    volume = '[[volume]]\nname = "copied"\nram = "1MiB"\nwriters = "admin"\n'
+    assert "would cut off the clients" in pool.reload(table + volume, status=1)
+    reader.kill()
+    lab.run("reload", "--force")
+    assert "hides the pool's volume" in pool.process.log() and not pool.volumes(*pool.alice)
 
     said = pool.reload('[pool]\ndir = "other"\nmanagers = "alice"\nwriters = "alice"')
     assert "unchanged until a restart: pool" in said

@@ -144,23 +144,24 @@ def test_a_filesystem_that_is_full_read_only_or_not_mounted(lab):
     assert "cannot be 100 TiB long" in pool.refusal("create", "huge", "--size", "100TiB")
 
     free_bytes = pool.status()["pool"]["free_bytes"]
-    mounts.shell("for i in 1 2 3; do cat /dev/zero >>mnt/.filler || sync -f mnt; done")
+    mounts.shell("for size in 1M 32K 1K; do "
+                 "while fallocate -l $size $(mktemp mnt/.filler-XXXXXX); do :; done; done")
     assert pool.status()["pool"]["free_bytes"] < free_bytes // 10
     assert "No space left" in pool.refusal("create", "w", "--size", MIB)
     assert pool.do("delete", "spare")["changed"]
     assert mounts.shell("find mnt -name w -o -name spare") == ""
 
-    mounts.shell("rm mnt/.filler; mount -o remount,ro mnt")
+    mounts.shell("rm mnt/.filler*; mount -o remount,ro mnt")
     assert pool.volumes()["v"]["read_only"]
     assert "Read-only file system" in pool.refusal("create", "w", "--size", MIB)
     assert "Read-only file system" in pool.refusal("delete", "v")
 
     mounts.shell("umount mnt")
     pool.restart()
-    assert "is not mounted" in pool.status()["pool"]["cause"]
+    assert "is not mounted" in pool.status()["pool"]["error"]
     assert "is not mounted" in pool.refusal("create", "w", "--size", MIB)
     assert "is not mounted" in pool.refusal("delete", "v")
     assert not any(pool.folder.iterdir())
     mounts.mount()
     assert not pool.do("info", "v")["read_only"]
-    assert not pool.status()["pool"]["cause"]
+    assert not pool.status()["pool"]["error"]

@@ -135,6 +135,6 @@ def test_a_folder_that_hangs_is_reported_and_holds_up_nothing_else(lab):
     pool.do("create", "v", "--size", SIZE)
     with pool.traced(f"-P{pool.folder}", "--trace=getdents64", f"--inject=getdents64:{FOREVER}"):
         assert set(pool.volumes()) == {"ram", "v"}
-        assert "has not answered" in pool.status()["pool"]["cause"]
+        assert "has not answered" in pool.status()["pool"]["error"]
         assert pool.do("info", "ram")["size_bytes"] == 1024 * KIB
-    assert eventually(lambda: not pool.status()["pool"]["cause"])
+    assert eventually(lambda: not pool.status()["pool"]["error"])

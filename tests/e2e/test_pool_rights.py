@@ -1,5 +1,7 @@
 """Who may manage a pool and use its volumes, and what a repeated command does."""
 
+import re
+
 from folder_rig import FolderTarget
 from harness import KIB, Lab
 
@@ -21,7 +23,7 @@ def test_rights_are_given_at_create_and_outlive_a_restart(lab):
     pool.do("create", "vm", "--size", SIZE, "--writers", "alice", "--readers", "bob", *admin)
     pool.do("snapshot", "vm", "vm-1", *admin)
     pool.do("snapshot", "open", "open-1", "--readers", "alice", *admin)
-    assert "key admin created snapshot vm-1 of vm" in pool.process.log()
+    assert re.search(r"key admin \(127\S+\) created snapshot vm-1 of vm", pool.process.log())
 
     before = pool.files()
     for command in (("create", "x", "--size", SIZE), ("snapshot", "vm", "x"), ("delete", "vm")):

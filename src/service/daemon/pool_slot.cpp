@@ -19,6 +19,23 @@ Result<std::shared_ptr<target::PoolService>> PoolSlot::open(const TargetSettings
   return service_;
 }
 
+Result<> PoolSlot::check_reload(const TargetSettings& wanted, target::VolumeHost& host) const {
+  const auto is_new = [&](const VolumeSettings& volume) {
+    return !configured_.contains(volume.name);
+  };
+  if (!running_ || std::ranges::none_of(wanted.volumes, is_new)) return {};
+  for (const exports::VolumeStatus& served : host.status().volumes) {
+    if (!served.in_pool || (served.sessions.empty() && !served.claim)) continue;
+    const auto volume = std::ranges::find(wanted.volumes, served.name, &VolumeSettings::name);
+    if (volume == wanted.volumes.end()) continue;
+    return fail(Errc::kBusy,
+                "{} {}: that would cut off the clients of the pool's volume of this name; choose "
+                "another name, or run `farblock reload --force`",
+                volume->location, volume->name);
+  }
+  return {};
+}
+
 void PoolSlot::reload(const TargetSettings& wanted, const std::stop_token& stop, Changes& changes) {
   if (!running_) {
     if (wanted.pool) changes.needing_restart.emplace_back("pool");
@@ -59,6 +76,7 @@ target::PoolConfig PoolSlot::config_of(const ConfiguredPool& pool, const TargetS
   std::erase_if(configured_, [&](const auto& each) { return !names.contains(each.first); });
 
   target::PoolConfig config{pool.managers, pool.defaults, settings.own_files};
+  config.configured_names.assign(names.begin(), names.end());
   for (const auto& [name, spec] : configured_) {
     for (const std::string& path : {spec.path, spec.rbd.conf, spec.rbd.keyring}) {
       if (!path.empty()) config.excluded_files.push_back(path);

@@ -20,6 +20,8 @@ class PoolSlot {
   Result<std::shared_ptr<target::PoolService>> open(const TargetSettings& settings,
                                                     const std::string& state_folder,
                                                     const LogCallback& sink);
+  /// Errors: kBusy if a new configured volume would hide one of the pool that is in use.
+  [[nodiscard]] Result<> check_reload(const TargetSettings& wanted, target::VolumeHost& host) const;
   /// Call it when the volumes and keys have been reloaded.
   void reload(const TargetSettings& wanted, const std::stop_token& stop, Changes& changes);
 

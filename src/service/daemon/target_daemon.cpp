@@ -76,6 +76,7 @@ Result<> serve_target(const Invocation& invocation, const TargetSettings& settin
   const auto reload = [&](const ReloadRequest& request) -> Result<Changes> {
     const auto wanted = load_target(invocation);
     FARBLOCK_TRY(wanted);
+    if (!request.force) FARBLOCK_TRY(pool.check_reload(*wanted, *target));
     const auto additions = volumes.open_new(*wanted, request);
     FARBLOCK_TRY(additions);
     Changes changes;

@@ -8,9 +8,9 @@
 namespace farblock::target::native {
 namespace {
 
-PoolCommand command_of(protocol::PoolRequest request, const std::string& key_name) {
+PoolCommand command_of(protocol::PoolRequest request, const exports::Peer& peer) {
   using Kind = PoolCommand::Kind;
-  PoolCommand command{.key_name = key_name,
+  PoolCommand command{.key_name = peer.key_name,
                       .name = std::move(request.name),
                       .source = std::move(request.source),
                       .shared = request.shared,
@@ -19,7 +19,8 @@ PoolCommand command_of(protocol::PoolRequest request, const std::string& key_nam
                       .readers = std::move(request.readers),
                       .writers = std::move(request.writers),
                       .hosts = std::move(request.hosts),
-                      .force = request.force};
+                      .force = request.force,
+                      .client = peer.address};
   if (request.step == protocol::Step::kSnapshot) command.kind = Kind::kSnapshot;
   if (request.step == protocol::Step::kDelete) command.kind = Kind::kDelete;
   if (request.size_bytes != 0) command.size_bytes = request.size_bytes;
@@ -85,8 +86,7 @@ Result<> PoolSteps::submit(exports::ConnectionId id, const protocol::Control& re
       clients_.finish(id, reply ? reply_to_command(id, made, reply->changed) : fail(reply.error()));
     });
   };
-  pool_->submit(command_of(std::move(*parsed), clients_.peer_of(id)->key_name),
-                std::move(callbacks));
+  pool_->submit(command_of(std::move(*parsed), *clients_.peer_of(id)), std::move(callbacks));
   return {};
 }
 

@@ -30,6 +30,7 @@ struct PoolCommand {
   std::vector<std::string> writers;
   std::vector<std::string> hosts;
   bool force = false;  ///< kDelete: even if a writer that is not connected may come back.
+  std::string client;  ///< Its address, for the log.
 
   bool operator==(const PoolCommand&) const = default;
 };

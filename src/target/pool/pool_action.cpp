@@ -142,7 +142,8 @@ bool PoolAction::is_configured() const {
 }
 
 std::string PoolAction::asker() const {
-  return command.key_name.empty() ? "a client" : "key " + command.key_name;
+  const std::string& key = command.key_name;
+  return fmt::format("{} ({})", key.empty() ? "a client" : "key " + key, printable(command.client));
 }
 
 }  // namespace farblock::target

@@ -21,6 +21,7 @@ struct PoolConfig {
   // What the target uses otherwise, and which is therefore no volume of the pool.
   std::vector<std::string> excluded_files;
   std::set<std::string> excluded_names;
+  std::vector<std::string> configured_names;  ///< Sorted. They hide the pool's volumes.
 };
 
 /// Reads no storage.

@@ -110,13 +110,15 @@ Result<> PoolService::start(ControlThread& control, OnDemandVolumes::Setup setup
   if (!read && !was_served && !may_pass(read.error().code)) {
     return fail(Errc::kIo, "pool {}: {}", pool_->name(), read.error().message);
   }
-  const std::size_t count = catalog_->take_summary().names.size();
+  const std::vector<std::string> names = catalog_->take_summary().names;
+  const std::size_t count = names.size();
   if (read) {
     log(log_, LogLevel::kInfo, "pool {}: {} volume{}", pool_->name(), count, count == 1 ? "" : "s");
   } else {
     log(log_, LogLevel::kWarning, "pool {} is served once it can be read", pool_->name());
   }
   warn_if_unmanaged();
+  warn_of_hidden(names);
   return {};
 }
 
@@ -139,6 +141,7 @@ PoolService::Reloaded PoolService::reload(PoolConfig config, const std::stop_tok
   pool_->expire_cache();
   const Result<> read = scan_and_wait(kReloadPatience, stop);
   const PoolCatalog::Summary now = catalog_->take_summary();
+  warn_of_hidden(now.names);
   reloaded.failures = first_few(now.damaged);
   if (!read) {
     reloaded.failures.push_back(fmt::format("pool {}: {}", pool_->name(), read.error().message));
@@ -217,6 +220,17 @@ std::optional<volume::PoolSpace> PoolService::space() const { return catalog_->s
 Result<> PoolService::scan_and_wait(Duration patience, const std::stop_token& stop) {
   return await_reading(
       [&](PoolRefresher::Done done) { refresher_->scan(patience, std::move(done)); }, stop);
+}
+
+void PoolService::warn_of_hidden(const std::vector<std::string>& names) {
+  const std::lock_guard lock(policy_mutex_);
+  std::vector<std::string> hidden;
+  std::ranges::set_intersection(names, policy_.config.configured_names, std::back_inserter(hidden));
+  for (const std::string& name : only_in(hidden, hidden_)) {
+    log(log_, LogLevel::kWarning,
+        "the configured volume {} hides the pool's volume of that name; rename one", name);
+  }
+  hidden_ = std::move(hidden);
 }
 
 void PoolService::warn_if_unmanaged() const {

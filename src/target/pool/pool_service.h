@@ -59,6 +59,7 @@ class PoolService final : public PoolCommands {
  private:
   Result<> scan_and_wait(Duration patience, const std::stop_token& stop);
   void warn_if_unmanaged() const;
+  void warn_of_hidden(const std::vector<std::string>& names);
 
   const std::shared_ptr<volume::Pool> pool_;
   const LogCallback log_;
@@ -69,6 +70,7 @@ class PoolService final : public PoolCommands {
   std::unique_ptr<OnDemandVolumes> volumes_;
   std::mutex policy_mutex_;
   PoolPolicy policy_;
+  std::vector<std::string> hidden_;  // As last warned of.
 };
 
 }  // namespace farblock::target

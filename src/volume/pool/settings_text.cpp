@@ -124,8 +124,8 @@ std::string to_text(const PoolSettings& settings) {
   const auto add_list = [&](const char* key, const auto& names, const char* separator) {
     add(key, "[" + join(texts_of(names, toml_string), separator) + "]", !names.empty());
   };
-  add("id", fmt::format("\"{:016x}\"", settings.id), settings.id != 0);
   add("read-only", true, settings.read_only);
+  add("id", fmt::format("\"{:016x}\"", settings.id), settings.id != 0);
   add("snapshot", true, settings.is_snapshot);
   add("origin", toml_string(settings.origin), !settings.origin.empty());
   add("block-size", settings.block_size_bytes, true);
