@@ -94,6 +94,10 @@ Write one *[[volume]]* table for each volume.
 *shared*
 	Allow several writers at once.
 
+*iops*, *bandwidth*
+	The most requests and bytes a second, for all clients together. Requests
+	beyond that wait. A reload changes both at once.
+
 *readers*, *writers*
 	The names of the keys that may read the volume, and of those that may also
 	write it. With neither list, every key may do both. But that is an error if

@@ -23,8 +23,9 @@ MAKING = ["ftruncate", "write", "fsync", "renameat2"]
 ], ids=["create", "snapshot", "delete"])
 def test_a_kill_at_each_step_leaves_the_volume_whole_or_absent(lab, command, calls):
     key = lab.key("admin")
-    pool = FolderTarget(lab, *key, *lab.key("reader"), options=",managers=admin")
-    base = lab.random_file("pool/base", SIZE).read_bytes()
+    base = lab.random_file("base", SIZE).read_bytes()
+    pool = FolderTarget(lab, *key, *lab.key("reader"), "--volume", f"base=ram:{SIZE}",
+                        "--binary-content", "base", options=",managers=admin")
     verb, name, *flags = command
     rights = [] if verb == "delete" else ["--readers", "reader"]
     outcomes = []
@@ -43,7 +44,7 @@ def test_a_kill_at_each_step_leaves_the_volume_whole_or_absent(lab, command, cal
             pool.start()
             exists = "new" in pool.volumes(*lab.key("reader"))
             outcomes.append(exists)
-            assert pool.files() == ({"base", "new", ".farblock/new"} if exists else {"base"})
+            assert pool.files() == ({"new", ".farblock/new"} if exists else set())
             if exists:
                 content = base if verb == "snapshot" else bytes(SIZE)
                 assert (pool.folder / "new").read_bytes() == content
@@ -100,14 +101,14 @@ def test_a_command_that_is_held_up_blocks_only_its_name_and_outlasts_its_client(
     work = pool.folder / ".farblock/.work/slow"
     with pool.traced(f"-P{work}", "--trace=fsync", f"--inject=fsync:{FOREVER}"):
         held_create(lab, pool, "slow").kill()
-        repeats = [lab.spawn("create", target.at("slow"), "--size", SIZE, "--json")
-                   for target in (pool, other)]
+        repeats = [held_create(lab, pool, "slow")]
         assert "another `create` of that name is running" in pool.refusal("delete", "slow")
         assert pool.do("create", "quick", "--size", SIZE)["changed"]
         assert [(job["command"], job["volume"]) for job in pool.status()["pool"]["jobs"]] == [
             ("create", "slow")]
         # Neither target's scan takes the unfinished file for a volume, or for litter.
         assert set(pool.volumes()) == set(other.volumes()) == {"quick"} and work.exists()
+        repeats.append(held_create(lab, other, "slow"))
     assert [json.loads(repeat.output())["changed"] for repeat in repeats] == [False, False]
     assert pool.process.log().count("created volume slow") == 1
     assert set(other.volumes()) == {"quick", "slow"}
@@ -135,6 +136,6 @@ def test_a_folder_that_hangs_is_reported_and_holds_up_nothing_else(lab):
     pool.do("create", "v", "--size", SIZE)
     with pool.traced(f"-P{pool.folder}", "--trace=getdents64", f"--inject=getdents64:{FOREVER}"):
         assert set(pool.volumes()) == {"ram", "v"}
-        assert "has not answered" in pool.status()["pool"]["error"]
+        assert eventually(lambda: "has not answered" in str(pool.status()["pool"]["error"]))
         assert pool.do("info", "ram")["size_bytes"] == 1024 * KIB
     assert eventually(lambda: not pool.status()["pool"]["error"])

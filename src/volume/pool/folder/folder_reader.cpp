@@ -189,8 +189,9 @@ Result<> FolderReader::examine(const OpenFolder& folder, const struct stat& stat
   if (!stored) return fail(stored.error(), "its settings cannot be used");
 
   std::optional<SettingsFile>& file = *stored;
-  const std::uint64_t file_id = identify(data.get()).record_id;
-  if (file && !file->belongs_to(data.get())) {
+  const StorageId storage = identify(data.get());
+  const std::uint64_t file_id = storage.record_id;
+  if (file && !file->belongs_to(data.get(), storage)) {
     if (std::exchange(known.was_warned_of, file_id) != file_id) {
       log(log_, LogLevel::kWarning,
           "volume {}: its file is new, so the settings of the earlier one do not apply; if they "
@@ -215,7 +216,7 @@ Result<> FolderReader::examine(const OpenFolder& folder, const struct stat& stat
                 length_bytes);
   }
   if (is_foreign) FARBLOCK_TRY(check_foreign(folder, data.get(), file_id, known));
-  if (file) file->tie_to(data.get(), entry.settings.id);
+  if (file) file->tie_to(data.get(), storage, entry.settings.id);
   return {};
 }
 

@@ -10,6 +10,7 @@
 
 #include "os/bytes.h"
 #include "os/error.h"
+#include "volume/identity/storage_id.h"
 #include "volume/pool/pool_spec.h"
 
 namespace farblock::volume {
@@ -61,6 +62,11 @@ std::string OpenFolder::settings_path(const std::string& name) const {
 
 std::string OpenFolder::work_path(const std::string& name) const {
   return fmt::format("{}/{}/{}/{}", path_, kHiddenFolder, kWorkFolder, name);
+}
+
+std::uint64_t OpenFolder::id() const {
+  if (id_ == 0) id_ = identify(hidden()).record_id;
+  return id_;
 }
 
 Result<> OpenFolder::make_hidden() {

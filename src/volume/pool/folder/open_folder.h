@@ -17,7 +17,7 @@ namespace farblock::volume {
 
 inline constexpr const char* kHiddenFolder = ".farblock";
 
-/// Every call blocks.
+/// Thread: one at a time. Every call blocks.
 class OpenFolder {
  public:
   /// Makes nothing. Errors: kNotFound, with the remedy; those of a hidden folder that is there.
@@ -30,6 +30,9 @@ class OpenFolder {
   // These two are -1 if their folder is missing.
   [[nodiscard]] int hidden() const { return hidden_.get(); }
   [[nodiscard]] int work() const { return work_.get(); }
+
+  /// Identifies the hidden folder, which must be there.
+  [[nodiscard]] std::uint64_t id() const;
 
   /// Makes the hidden folders and the lock's file, if they are missing.
   Result<> make_hidden();
@@ -49,6 +52,7 @@ class OpenFolder {
   os::Fd root_;
   os::Fd hidden_;
   os::Fd work_;
+  mutable std::uint64_t id_ = 0;
 };
 
 /// The entries of a folder that check_pool_name() accepts.

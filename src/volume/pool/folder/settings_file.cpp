@@ -3,12 +3,10 @@
 #include <linux/magic.h>
 #include <sys/xattr.h>
 
-#include <array>
 #include <charconv>
 
 #include "os/error.h"
 #include "os/file.h"
-#include "volume/identity/storage_id.h"
 #include "volume/pool/settings_text.h"
 
 namespace farblock::volume {
@@ -49,7 +47,7 @@ std::string SettingsFile::Tie::text() const { return id_digits(folder) + "-" + i
 
 Result<> SettingsFile::create(const OpenFolder& folder, const std::string& name,
                               const PoolSettings& settings, int data) {
-  const Tie tie{identify(folder.hidden()).record_id, identify(data).record_id};
+  const Tie tie{folder.id(), identify(data).record_id};
   const std::string text = to_text(settings) + tie_line(tie.text());
   unlinkat(folder.hidden(), name.c_str(), 0);
   const os::Fd file(openat(folder.hidden(), name.c_str(),
@@ -73,7 +71,7 @@ Result<std::optional<SettingsFile>> SettingsFile::read(const OpenFolder& folder,
   Result<> parsed = assign(read.text_, read_settings_text(file.get()));
   if (parsed) parsed = assign(read.settings_, parse_settings(read.text_, &tie));
   if (!parsed) return fail(parsed.error(), "{}", read.path_);
-  read.folder_id_ = identify(folder.hidden()).record_id;
+  read.folder_id_ = folder.id();
   if (tie.empty()) return read;
   Tie& ids = read.tie_.emplace();
   if (tie.size() == 2 * kIdDigits + 1) {
@@ -84,20 +82,19 @@ Result<std::optional<SettingsFile>> SettingsFile::read(const OpenFolder& folder,
   return fail(Errc::kInvalidArgument, "{}: the key file is damaged; remove its line", read.path_);
 }
 
-bool SettingsFile::belongs_to(int data) const {
+bool SettingsFile::belongs_to(int data, const StorageId& id) const {
   if (!tie_ || (!is_retired() && !is_tied_here())) return true;
-  const StorageId id = identify(data);
   if (id.record_id == tie_->file || is_marked_with_id(data, settings_.id)) return true;
   // Some filesystems number their files anew at each mount. There only the name can count.
   return !id.lost_at.empty() && os::filesystem_type(data) != TMPFS_MAGIC && !is_retired();
 }
 
-void SettingsFile::tie_to(int data, std::uint64_t id) const {
-  const Tie tie{folder_id_, identify(data).record_id};
-  if (tie_ != tie) mark_with_id(data, id);
+void SettingsFile::tie_to(int data, const StorageId& id, std::uint64_t volume_id) const {
+  const Tie tie{folder_id_, id.record_id};
+  if (tie_ != tie) mark_with_id(data, volume_id);
   if (tie_ && tie_ != tie) overwrite_tie(tie);
   std::string more;
-  if (settings_.id == 0) more += fmt::format("id = \"{}\"\n", id_digits(id));
+  if (settings_.id == 0) more += fmt::format("id = \"{}\"\n", id_digits(volume_id));
   if (!tie_) more += tie_line(tie.text());
   if (more.empty()) return;
   if (!text_.ends_with('\n')) more.insert(0, "\n");

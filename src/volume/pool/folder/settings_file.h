@@ -9,6 +9,7 @@
 #include <optional>
 #include <string>
 
+#include "volume/identity/storage_id.h"
 #include "volume/pool/folder/open_folder.h"
 #include "volume/pool/pool.h"
 
@@ -26,12 +27,13 @@ class SettingsFile {
 
   /// Its id is 0 if an operator has written the file.
   [[nodiscard]] const PoolSettings& settings() const { return settings_; }
-  [[nodiscard]] bool belongs_to(int data) const;
+  /// `id` is that of the open file `data`.
+  [[nodiscard]] bool belongs_to(int data, const StorageId& id) const;
 
   // These two change nothing in a folder that cannot be written.
 
-  /// Ties it to a file that it belongs to, and stores `id` if it has none.
-  void tie_to(int data, std::uint64_t id) const;
+  /// Ties it to a file that it belongs to, and stores `volume_id` if it has none.
+  void tie_to(int data, const StorageId& id, std::uint64_t volume_id) const;
   /// For settings whose file is gone or replaced: keeps a copy of the pool from giving them to
   /// another file. They still belong to their own file, if that comes back.
   void retire() const;
