@@ -15,12 +15,13 @@ constexpr Duration kLongestPause = std::chrono::milliseconds(30);
 
 Result<> WriteGate::add(std::shared_ptr<ChangeGuard> guard, const std::stop_token& stop,
                         Duration timeout) {
+  const ChangeGuard& added = *guard;
   std::unique_lock lock(mutex_);
-  Moment& moment = moments_.emplace_back(Moment{.guard = guard});
+  Moment& moment = moments_.emplace_back(Moment{.guard = std::move(guard)});
   guarded_ = true;
   Result<> fixed = await_moment(lock, moment, stop, timeout);
   lock.unlock();
-  fixed ? wake() : remove(*guard);
+  fixed ? wake() : remove(added);
   return fixed;
 }
 

@@ -33,7 +33,7 @@ bool StallTimer::poll() {
   added_.clear();
   lock.unlock();
   std::ranges::sort(checked_);
-  checked_.erase(std::ranges::unique(checked_).begin(), checked_.end());
+  checked_.erase(std::unique(checked_.begin(), checked_.end()), checked_.end());
   std::erase_if(checked_, [&](const std::shared_ptr<VolumeWatch>& volume) {
     if (skipped_ || volume->check(now, log_)) return false;
     // A request may have arrived just now, and still have seen the flag. So one more check follows.
