@@ -1,5 +1,5 @@
 // Creates, snapshots, clones and deletes the volumes of a target's pool. docs/pools.md explains
-// pools, and disk.h has list_volumes() and resize_volume().
+// pools, and disk.h has resize_volume() and list_volumes(), which gives a manager the whole pool.
 #pragma once
 
 #include <cstdint>

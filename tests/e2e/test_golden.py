@@ -78,12 +78,18 @@ def test_json(lab: Lab, daemons: tuple[Process, Process]) -> None:
     status = lab.json("status")
     perf = lab.daemon("perf", "server", "--listen", "shm:perf.sock").address
     nvme = lab.target("--listen", "tcp://127.0.0.1:0", "--listen", "nvme+tcp://127.0.0.1:0")
+    lab.path("pool").mkdir()
+    pool = lab.target("--pool", "dir:pool").address
     documents = {
         "status": status,
         "nvme-secrets": lab.json("nvme-secrets", "nqn.2026-01.org.example:host", *key),
         "list": lab.json("list", target.address, *key),
         "list, with an NVMe listener": lab.json("list", nvme.address),
         "list nvme+tcp:": lab.json("list", nvme.addresses[1]),
+        "create": lab.json("create", f"{pool}/v", "--size", MIB),
+        "snapshot": lab.json("snapshot", f"{pool}/v", "s"),
+        "list, with a pool": lab.json("list", pool),
+        "delete": lab.json("delete", f"{pool}/s"),
         "info": lab.json("info", idle, *key),
         "info vhost:": lab.json("info", bridge.addresses[1]),
         "bench": lab.json("bench", idle, *key, "--operations", 10),

@@ -18,6 +18,16 @@ int main() {{
 }}
 """
 
+# The callback is called before any reply is read, so it can always stop the waiting.
+STOP_WAITING = """
+farblock::CreateOptions late{.size_bytes = 4096, .progress = [](auto&) { return false; }};
+auto stopped = farblock::create_volume({target + "late"}, late, options);
+if (stopped || stopped.error().code != farblock::Errc::kCancelled) return 2;
+late.progress = {};
+if (!farblock::create_volume({target + "late"}, late, options)) return 3;
+if (clone->volume.origin != "golden" || !deleted->changed || !pool->free_bytes) return 4;
+"""
+
 
 @pytest.mark.slow
 def test_the_first_program_prints_what_it_wrote(lab: Lab) -> None:
@@ -27,9 +37,13 @@ def test_the_first_program_prints_what_it_wrote(lab: Lab) -> None:
 
 @pytest.mark.slow
 def test_the_pages_code_compiles_with_no_warning_and_runs(lab: Lab) -> None:
-    target = lab.target("--volume", "scratch=file:image,size=1MiB", *lab.key("client"))
-    assert (ROOT / "docs/library.md").read_text().count("```cpp") == len(HEADINGS) + 1
+    lab.path("pool").mkdir()
+    target = lab.target("--volume", "scratch=file:image,size=1MiB", *lab.key("client"),
+                        "--pool", "dir:pool,managers=client")
+    assert (ROOT / "docs/library.md").read_text().count("```cpp") == len(HEADINGS) + 2
     body = "".join(block("library.md", heading, "cpp") for heading in HEADINGS)
-    code = FIRST.partition("int main")[0] + MAIN.format(body)
+    body += block("library.md", "Pools", "cpp") + STOP_WAITING
+    code = "#include <farblock/volumes.h>\n" + FIRST.partition("int main")[0] + MAIN.format(body)
     run_cpp(lab, code.replace(ADDRESS, target.address))
     assert lab.path("image").stat().st_size == 2 << 30
+    assert sorted(path.name for path in lab.path("pool").glob("[!.]*")) == ["late", "vm1"]

@@ -18,6 +18,7 @@ std::span<const Target> targets() {
       {"handshake", fuzz_handshake, {"tls", "notes", "frames", "turned away", "key file"}},
       {"nvme", fuzz_nvme, {"read", "written", "transferred", "failed"}},
       {"pdus", fuzz_pdus, {"capsule", "data", "damaged", "fault"}},
+      {"pool", fuzz_pool, {"changed", "listed", "notice", "refused", "waited", "evicted"}},
       {"psk", fuzz_psk, {"offer", "no offer"}},
       {"shm", fuzz_shm, {"received", "read", "violation", "borrowed", "shrunk"}},
       {"tcp", fuzz_tcp, {"received", "read", "violation"}},

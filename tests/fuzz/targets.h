@@ -27,6 +27,7 @@ void fuzz_chains(Input& input);
 void fuzz_handshake(Input& input);
 void fuzz_nvme(Input& input);
 void fuzz_pdus(Input& input);
+void fuzz_pool(Input& input);
 void fuzz_psk(Input& input);
 void fuzz_shm(Input& input);
 void fuzz_tcp(Input& input);

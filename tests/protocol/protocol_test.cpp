@@ -4,6 +4,7 @@
 #include "protocol/native/control.h"
 #include "protocol/native/io.h"
 #include "protocol/native/listing.h"
+#include "protocol/native/pool.h"
 #include "support/testing.h"
 
 namespace farblock::protocol {
@@ -134,6 +135,59 @@ TEST(Listing, nvme_lines_that_are_cut_short_or_hold_control_characters_are_refus
     page.text = text;
     EXPECT_TRUE(failed_with(Listing::parse(page, ""), Errc::kProtocol)) << text;
   }
+}
+
+TEST(Listing, a_full_page_with_details_fits_a_large_reply_and_comes_back_whole) {
+  Listing sent{.nvme_listeners = {{"nvme+tcp://h:1"}},
+               .has_details = true,
+               .pool = ListedPool{1, std::nullopt, true, std::string(9999, 'p')}};
+  const std::string origin(kMaxNameBytes, 'o');
+  for (int number = 100000; sent.add({std::to_string(number), kDescriptor, "nqn.a", 7, std::nullopt,
+                                      true, true, false, origin});) {
+    ++number;
+  }
+  const Control reply = sent.reply();
+  EXPECT_EQ(reply.payload().size(), sent.size_bytes);
+  EXPECT_GT(sent.size_bytes, kMaxLargeReplyBytes - 512);
+  EXPECT_TRUE(
+      failed_with(Control::parse(bytes_of(reply.head()), reply.payload()), Errc::kProtocol));
+  const Listing got = must(Listing::parse(
+      must(Control::parse(bytes_of(reply.head()), reply.payload(), kMaxLargeReplyBytes)), ""));
+  ASSERT_EQ(got.volumes.size(), sent.volumes.size());
+  const ListEntry& last = got.volumes.back();
+  EXPECT_TRUE(got.more && last.in_pool && last.is_snapshot && !last.may_attach && !last.free_bytes);
+  EXPECT_EQ(last.used_bytes, 7U);
+  EXPECT_EQ(last.origin, origin);
+  EXPECT_EQ(last.nqn, "nqn.a");
+  EXPECT_EQ(got.pool.value().problem.size(), Listing::kMaxProblemBytes);
+}
+
+TEST(PoolOutcome, is_refused_if_it_is_cut_short_or_its_origin_is_no_name) {
+  PoolOutcome sent{true, {.volumes = {{"a", kDescriptor}}, .has_details = true}};
+  sent.listing.volumes.front().origin = "b";
+  Control reply = sent.reply();
+  reply.step = Step::kCreate;
+  EXPECT_TRUE(must(PoolOutcome::parse(reply)).changed);
+  reply.body.back() = std::byte{'\n'};
+  for (; !reply.body.empty(); reply.body.pop_back()) {
+    EXPECT_TRUE(failed_with(PoolOutcome::parse(reply), Errc::kProtocol)) << reply.body.size();
+  }
+}
+
+TEST(PoolRequest, is_refused_with_a_path_a_missing_line_or_an_unknown_flag) {
+  const PoolRequest sent{Step::kCreate, "a",  "b",    1,     2,  true,
+                         false,         true, {3, 4}, {"r"}, {}, {"h"}};
+  Control request = must(sent.encode());
+  EXPECT_EQ(request.text, "a\nb\nr\nh\n");
+  EXPECT_EQ(must(PoolRequest::parse(request)), sent);
+  request.text = "a\nb\nr\nh";
+  EXPECT_TRUE(failed_with(PoolRequest::parse(request), Errc::kProtocol));
+  for (const char* text : {"../a\nb\nr\nh\n", "a\n/b\nr\nh\n", "\nb\nr\nh\n", "a\nb\n\x1b\nh\n"}) {
+    request.text = text;
+    EXPECT_TRUE(failed_with(PoolRequest::parse(request), Errc::kInvalidArgument)) << text;
+  }
+  request.set_body(PoolRequestBody{.flags = 8});
+  EXPECT_TRUE(failed_with(PoolRequest::parse(request), Errc::kUnsupported));
 }
 
 TEST(Names, are_short_and_printable) {

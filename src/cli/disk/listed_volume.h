@@ -24,7 +24,7 @@ Result<ListedVolumes> listed_volumes(const initiator::VolumeList& list, bool has
 /// Prints the `nvme connect` commands of the volumes that have any.
 void print_nvme_commands(const ListedVolumes& volumes);
 
-/// Null if it is empty.
+/// Returns null for a number that is not known.
 Json optional_json(const std::optional<std::uint64_t>& number);
 
 }  // namespace farblock::cli

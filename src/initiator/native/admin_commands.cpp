@@ -26,21 +26,13 @@ Result<ListEntry> volume_in(const Result<Control>& reply) {
   return ListEntry{protocol::is_volume_name(reply->text) ? reply->text : "", descriptor};
 }
 
-Result<Listing> list_page(CommandClient& client, std::uint32_t flags, const std::string& text) {
-  Control request{.step = Step::kList, .text = text};
-  request.set_body(ListRequest{flags, 0});
-  const auto reply = client.call(request);
-  FARBLOCK_TRY(reply);
-  return Listing::parse(*reply, (flags & ListRequest::kOnlyNamed) != 0 ? "" : text);
-}
-
 Result<Listing> list_all(CommandClient& client, std::uint32_t flags) {
-  auto all = list_page(client, flags, "");
+  auto all = client.list(flags, "");
   while (all && all->more) {
     if (all->volumes.size() >= kMaxListedVolumes) {
       return fail(Errc::kProtocol, "the target lists more than {} volumes", kMaxListedVolumes);
     }
-    auto page = list_page(client, flags, all->volumes.back().name);
+    auto page = client.list(flags, all->volumes.back().name);
     FARBLOCK_TRY(page);
     all->more = page->more;
     std::ranges::move(page->volumes, std::back_inserter(all->volumes));
@@ -51,7 +43,7 @@ Result<Listing> list_all(CommandClient& client, std::uint32_t flags) {
 Result<Listing> list_one(CommandClient& client, std::uint32_t flags, const std::string& name) {
   Listing page;
   if (client.has_feature(protocol::kFeaturePools)) {
-    FARBLOCK_TRY(assign(page, list_page(client, flags | ListRequest::kOnlyNamed, name)));
+    FARBLOCK_TRY(assign(page, client.list(flags | ListRequest::kOnlyNamed, name)));
     page.volumes.resize(std::min<std::size_t>(page.volumes.size(), 1));
     // A query would open it, and a manager may have no right to that.
     if (!page.volumes.empty() && page.volumes.front().in_pool) return page;
@@ -130,7 +122,7 @@ Result<VolumeInfo> resize_volume(const std::vector<std::string>& addresses,
     if (client.has_feature(protocol::kFeaturePools)) {
       // The volume has grown, whether its details come or not.
       const auto page =
-          list_page(client, ListRequest::kWithDetails | ListRequest::kOnlyNamed, volume.name);
+          client.list(ListRequest::kWithDetails | ListRequest::kOnlyNamed, volume.name);
       if (page && !page->volumes.empty()) volume = page->volumes.front();
     }
     volume.descriptor = grown->descriptor;

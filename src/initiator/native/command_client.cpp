@@ -41,6 +41,15 @@ Result<protocol::Control> CommandClient::call(const protocol::Control& request,
               name_of(reply.step));
 }
 
+Result<protocol::Listing> CommandClient::list(std::uint32_t flags, const std::string& text) {
+  protocol::Control request{.step = protocol::Step::kList, .text = text};
+  request.set_body(protocol::ListRequest{flags, 0});
+  const auto reply = call(request);
+  FARBLOCK_TRY(reply);
+  const bool only_named = (flags & protocol::ListRequest::kOnlyNamed) != 0;
+  return protocol::Listing::parse(*reply, only_named ? "" : text);
+}
+
 Result<> CommandClient::wait_for(const std::function<bool()>& done, Duration timeout,
                                  const ProgressCallback& progress) {
   heard_at_ = os::now();

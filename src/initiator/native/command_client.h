@@ -10,6 +10,7 @@
 #include "farblock/volumes.h"
 #include "initiator/address.h"
 #include "initiator/native/control_connection.h"
+#include "protocol/native/listing.h"
 
 namespace farblock::initiator::native {
 
@@ -30,6 +31,8 @@ class CommandClient final : private ControlConnection::Events {
   Result<protocol::Control> call(const protocol::Control& request,
                                  std::optional<Duration> timeout = std::nullopt,
                                  const ProgressCallback& progress = {});
+  /// Asks for one page. `flags` are those of protocol::ListRequest.
+  Result<protocol::Listing> list(std::uint32_t flags, const std::string& text);
   /// Whether the last request has been sent and not answered.
   [[nodiscard]] bool awaits_reply() const { return sequence_ != 0 && !reply_; }
 

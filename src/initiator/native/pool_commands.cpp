@@ -154,11 +154,8 @@ Result<PoolInfo> pool_info(const std::vector<std::string>& addresses,
   PoolInfo info;
   const auto steps = [&info](CommandClient& client, const DiskAddress& /*address*/) -> Result<> {
     FARBLOCK_TRY(check_for_pools(client));
-    protocol::Control request{.step = protocol::Step::kList};  // No volume has the empty name.
-    request.set_body(ListRequest{ListRequest::kWithDetails | ListRequest::kOnlyNamed, 0});
-    const auto reply = client.call(request);
-    FARBLOCK_TRY(reply);
-    const auto page = protocol::Listing::parse(*reply, "");
+    // No volume has the empty name.
+    const auto page = client.list(ListRequest::kWithDetails | ListRequest::kOnlyNamed, "");
     FARBLOCK_TRY(page);
     const std::optional<protocol::ListedPool>& pool = page->pool;
     if (!pool) return fail(protocol::no_pool());
