@@ -42,3 +42,11 @@ def test_the_pages_commands_provision_back_up_and_restore(lab: Lab) -> None:
     target = Reader(lab, {"0.0.0.0": "127.0.0.1:0"}).start(serve)
     Reader(lab, {"tcp://storage1": target.address}).run(use)
     assert lab.path("db.raw").stat().st_size == 20 * 1024 * MIB
+
+
+def test_the_readmes_commands_clone_a_volume_and_back_it_up(lab: Lab) -> None:
+    *_, serve, use = blocks("../README.md", "Use")
+    reader = Reader(lab, {})
+    reader.start(serve)
+    reader.run(use)
+    assert lab.path("backup.raw").stat().st_size == lab.path("volumes/vm1").stat().st_size
