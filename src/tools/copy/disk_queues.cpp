@@ -23,8 +23,9 @@ constexpr Duration kDistantRoundTrip = std::chrono::milliseconds(1);
 constexpr Duration kRoundTripPerLane = std::chrono::milliseconds(2);
 
 /// On `tcp`, a write of up to this size brings its data along. The target fetches the data of a
-/// larger one, which takes a second round trip and holds its staging memory meanwhile.
-constexpr std::uint64_t kInlineWriteBytes = 64 * kKiB;
+/// larger one, which takes a second round trip and holds its staging memory meanwhile. Reads are as
+/// small, so that a connection whose TCP window is still opening holds up little.
+constexpr std::uint64_t kDistantRequestBytes = 64 * kKiB;
 
 constexpr std::uint64_t kMaxZeroingMib = kBaseSlots * DiskQueues::kMaxZeroingRequestBytes / kMiB;
 
@@ -119,9 +120,7 @@ Result<> DiskQueues::perform(Op op, const Run& run) {
 
 std::uint64_t DiskQueues::max_request_bytes(Op op) const {
   if (!block::moves_data(op)) return kMaxZeroingRequestBytes;
-  if (window_ && op == Op::kWrite && info_.max_request_bytes >= kInlineWriteBytes) {
-    return kInlineWriteBytes;
-  }
+  if (window_ && info_.max_request_bytes >= kDistantRequestBytes) return kDistantRequestBytes;
   return round_down(info_.max_request_bytes, info_.block_size_bytes);
 }
 
