@@ -173,7 +173,7 @@ void BlockSaver::enqueue(std::uint64_t offset_bytes, Bytes data) {
 void BlockSaver::read_on_demand(SourceReader& reader) {
   std::unique_lock lock(mutex_);
   while (true) {
-    std::vector<Range> waiting = demands();
+    std::vector<Demand> waiting = demands();
     if (ended()) return;
     if (waiting.empty()) {
       demanded_.wait(lock);
@@ -187,9 +187,9 @@ void BlockSaver::read_on_demand(SourceReader& reader) {
 }
 
 // Does one step. Writes go first, but leave a part of it to the oldest of the larger changes.
-Result<> BlockSaver::serve(std::vector<Range> demands, SourceReader& reader) {
+Result<> BlockSaver::serve(std::vector<Demand> demands, SourceReader& reader) {
   const auto large = std::ranges::stable_partition(
-      demands, [](Range demand) { return demand.size() <= kMaxWriteBytes; });
+      demands, [](const Demand& demand) { return demand.units.size() <= kMaxWriteBytes; });
   std::vector<Range> reads;
   std::uint64_t room_bytes = kStepBytes;
   const auto plan = [&](Range range, std::uint64_t max_bytes) {
@@ -199,13 +199,13 @@ Result<> BlockSaver::serve(std::vector<Range> demands, SourceReader& reader) {
     room_bytes -= round_up(range.size(), unit_bytes_);
   };
   if (!large.empty()) {
-    const auto data = skip_or_reflink(large.front());
+    const auto data = skip_or_reflink(large.front().rest);
     FARBLOCK_TRY(data);
     plan(*data,
          large.size() == demands.size() ? kStepBytes : std::max(kStepBytes / 4, unit_bytes_));
   }
-  for (const Range demand : std::span(demands).first(demands.size() - large.size())) {
-    plan(demand, kStepBytes);
+  for (const Demand& demand : std::span(demands).first(demands.size() - large.size())) {
+    plan(demand.rest, kStepBytes);
   }
   if (reads.empty()) return {};
   auto data = reader.read(reads);

@@ -67,7 +67,7 @@ class BlockSaver final : public SavingGuard, public std::enable_shared_from_this
   void enqueue(std::uint64_t offset_bytes, Bytes data);
 
   void read_on_demand(SourceReader& reader);
-  Result<> serve(std::vector<Range> demands, SourceReader& reader);
+  Result<> serve(std::vector<Demand> demands, SourceReader& reader);
   Result<Range> skip_or_reflink(Range demand);
   Result<bool> reflink_start_of(Range data);
 

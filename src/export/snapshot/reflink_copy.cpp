@@ -47,7 +47,7 @@ class ReflinkSaver final : public SavingGuard {
   Result<> save_all() {
     std::unique_lock lock(mutex_);
     for (Range rest{0, size_bytes_}; !rest.empty();) {
-      const std::vector<Range> waiting = demands();
+      const std::vector<Demand> waiting = demands();
       const bool sweeps = sweeps_;
       if (ended()) break;
       if (waiting.empty() && !sweeps) {
@@ -57,7 +57,7 @@ class ReflinkSaver final : public SavingGuard {
       lock.unlock();
       FARBLOCK_TRY(file_.check_room(0));
       const TimePoint began = os::now();
-      for (const Range demand : waiting) FARBLOCK_TRY(serve(demand));
+      for (const Demand& demand : waiting) FARBLOCK_TRY(serve(demand.rest));
       if (sweeps) FARBLOCK_TRY(sweep(rest, std::max((os::now() - began) / 4, kMinSweepTime)));
       lock.lock();
     }
@@ -160,7 +160,7 @@ Result<bool> copy_by_reflinks(ExportedVolume& source, std::uint64_t size_bytes, 
   if (!reflinker) return false;
   const volume::Info& info = source.volume->info();
   const auto throttle = std::make_shared<WriteThrottle>(source);
-  Result<> result = info.read_only ? Result<>() : throttle->clean(stop);
+  Result<> result = info.read_only ? Result<>() : throttle->clean(file.fd(), stop);
   if (result && stop.stop_requested()) result = fail(cancelled());
   if (info.io_outlives_process) throttle->stop();  // Direct writes dirty no page.
   const bool works = result && reflinker->works();

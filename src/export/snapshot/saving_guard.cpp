@@ -34,7 +34,7 @@ bool SavingGuard::admits(std::uint64_t offset_bytes, std::uint64_t length_bytes)
   if (saved_.first_absent(units).empty()) return true;
   if (demands_.size() < kMaxDemands &&
       std::ranges::find(demands_, units, &Demand::units) == demands_.end()) {
-    demands_.push_back({units, os::coarse_now()});
+    demands_.push_back({units, units, os::coarse_now()});
     lock.unlock();
     demanded_.notify_one();
   }
@@ -84,13 +84,10 @@ Result<> SavingGuard::conclude() {
   return failure_ ? fail(*failure_) : Result<>();
 }
 
-std::vector<Range> SavingGuard::demands() {
-  std::vector<Range> rests;
-  const std::size_t served = std::erase_if(demands_, [&](const Demand& demand) {
-    const Range rest{saved_.first_absent(demand.units).begin, demand.units.end};
-    if (!rest.empty()) rests.push_back(rest);
-    return rest.empty();
-  });
+std::vector<SavingGuard::Demand> SavingGuard::demands() {
+  for (Demand& demand : demands_) demand.rest.begin = saved_.first_absent(demand.rest).begin;
+  const std::size_t served =
+      std::erase_if(demands_, [](const Demand& demand) { return demand.rest.empty(); });
   // Whoever saved them may not have known that a change was waiting.
   if (served != 0) source_.write_gate.wake();
   if (!demands_.empty() && os::coarse_now() - demands_.front().since > kLongestWait) {
@@ -99,7 +96,7 @@ std::vector<Range> SavingGuard::demands() {
                            "let through; try again",
                            format_size(demands_.front().units.size()), kLongestWait.count()));
   }
-  return rests;
+  return demands_;
 }
 
 }  // namespace farblock::exports::snapshots

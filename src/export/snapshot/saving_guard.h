@@ -31,6 +31,13 @@ class SavingGuard : public ChangeGuard {
   Result<> conclude();
 
  protected:
+  /// What a waiting change needs.
+  struct Demand {
+    Range units;
+    Range rest;  ///< From the first of them that is not saved.
+    TimePoint since;
+  };
+
   /// `source` and `file` must outlive it.
   SavingGuard(ExportedVolume& source, std::uint64_t size_bytes, std::uint64_t unit_bytes,
               CopyFile& file);
@@ -43,9 +50,8 @@ class SavingGuard : public ChangeGuard {
   virtual void on_ended() {}
   [[nodiscard]] bool ended() const { return failure_ || concluded_; }
   void fail_locked(Error why);
-  /// For each waiting change, oldest first, the range from its first unit that is not saved. Fails
-  /// the snapshot if one has waited too long.
-  std::vector<Range> demands();
+  /// Oldest first. Fails the snapshot if one has waited too long.
+  std::vector<Demand> demands();
 
   ExportedVolume& source_;
   const std::uint64_t size_bytes_;
@@ -57,11 +63,6 @@ class SavingGuard : public ChangeGuard {
   UnitSet saved_;
 
  private:
-  struct Demand {
-    Range units;
-    TimePoint since;
-  };
-
   const bool competes_for_space_;
   std::vector<Demand> demands_;
   std::optional<Error> failure_;
