@@ -65,7 +65,8 @@ void Driver::start(Volume& volume, Request& request) {
 Request& Driver::next() {
   completed_by_poll = &completed_;
   const TimePoint deadline = os::now() + std::chrono::seconds(30);
-  while (completed_.empty() && !channel_->poll()) {
+  while (completed_.empty()) {
+    if (channel_->poll()) continue;  // It may have been a request that the volume started.
     if (channel_->arm()) os::wait_readable(channel_->fd(), deadline - os::now());
     if (os::now() >= deadline) throw std::runtime_error("no request completed");
   }
