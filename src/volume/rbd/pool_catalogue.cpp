@@ -25,6 +25,8 @@ PoolEntry rbd_entry_of(const RbdPoolClient::Facts& facts, const std::string& loc
           read.error().message, printable(rbd_settings_key(id)));
     }
   }
+  // It could not be opened otherwise, not even to be read or cloned.
+  if (!facts.can_fence && !entry.settings.shared) entry.settings.read_only = true;
   if (entry.settings.id == 0) entry.settings.id = stable_hash(location + " " + id) | 1;
   entry.size_bytes = round_down(facts.size_bytes, entry.settings.block_size_bytes);
   if (entry.size_bytes == 0 && entry.problem.empty()) {

@@ -55,6 +55,7 @@ class RbdPoolClient {
     bool exists = false;
     std::uint64_t size_bytes = 0;
     std::optional<std::string> settings;
+    bool can_fence = false;  ///< Its features allow a volume with one writer.
     bool has_clones = false;
     bool has_unused_snapshot = false;  ///< One of farblock's, with no clone.
   };

@@ -53,6 +53,8 @@ class PoolClient final : public RbdPoolClient {
       Facts& facts = all[index];
       facts.exists = true;
       facts.size_bytes = header.size_bytes;
+      facts.can_fence = (header.features & (RBD_FEATURE_EXCLUSIVE_LOCK | RBD_FEATURE_JOURNALING)) ==
+                        RBD_FEATURE_EXCLUSIVE_LOCK;
       facts.has_clones = header.has_clones();
       facts.has_unused_snapshot = !header.unused_snapshots().empty();
       const auto settings = header.metadata.find(rbd_settings_key(ids[index]));
