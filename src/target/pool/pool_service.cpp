@@ -28,9 +28,9 @@ Result<> await_reading(const auto& request, const std::stop_token& stop = {}) {
     std::optional<Result<>> outcome;
   };
   const auto answer = std::make_shared<Answer>();
-  request([answer](Result<> outcome) {
+  request([answer](const Result<>& outcome) {
     const std::lock_guard lock(answer->mutex);
-    answer->outcome = std::move(outcome);
+    answer->outcome = outcome;
     answer->given.notify_all();
   });
   std::unique_lock lock(answer->mutex);
@@ -98,6 +98,7 @@ Result<> PoolService::start(ControlThread& control, OnDemandVolumes::Setup setup
     FARBLOCK_TRY(found);
     const std::optional<volume::PoolEntry>& now = *found;
     if (now && now->settings.id == entry.settings.id) return {};
+    if (now && !now->problem.empty()) return fail(Errc::kRefused, "{}", now->problem);
     return fail(Errc::kRefused, "it was replaced while it was being opened");
   };
   volumes_ = std::make_unique<OnDemandVolumes>(control, std::move(setup));

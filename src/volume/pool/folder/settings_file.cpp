@@ -73,11 +73,12 @@ Result<std::optional<SettingsFile>> SettingsFile::read(const OpenFolder& folder,
   if (!parsed) return fail(parsed.error(), "{}", read.path_);
   read.folder_id_ = folder.id();
   if (tie.empty()) return read;
-  Tie& ids = read.tie_.emplace();
+  Tie ids;
   if (tie.size() == 2 * kIdDigits + 1) {
     std::from_chars(tie.data(), &tie[kIdDigits], ids.folder, 16);
     std::from_chars(&tie[kIdDigits + 1], tie.data() + tie.size(), ids.file, 16);
   }
+  read.tie_ = ids;
   if (ids.text() == tie) return read;
   return fail(Errc::kInvalidArgument, "{}: the key file is damaged; remove its line", read.path_);
 }
