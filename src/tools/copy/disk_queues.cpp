@@ -99,7 +99,7 @@ void DiskQueues::begin(const Chunk& chunk) {
 }
 
 Result<bool> DiskQueues::finish(const Chunk& chunk, int wake_fd) {
-  const auto finished = wait_for(chunk.slot, wake_fd);
+  auto finished = wait_for(chunk.slot, wake_fd);
   if (window_ && finished.value_or(false)) {
     window_->on_finished(chunk.slot, os::now(), slots_[chunk.slot].made_request);
   }
