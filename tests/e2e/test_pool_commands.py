@@ -14,6 +14,7 @@ from unittest.mock import ANY
 
 import pytest
 from fabric_lab import listen_address
+from folder_rig import FolderTarget
 from harness import FARBLOCK, KIB, MIB, PATIENCE, Lab, Process, free_port, skip_required
 from raw_initiator import ACTIVE, HELLO, PING
 from test_upgrade import OLD
@@ -25,8 +26,7 @@ REFUSED, BUSY = 6, 15
 
 
 def pool_target(lab: Lab, *flags: str, options: str = "") -> Process:
-    lab.path("pool").mkdir(exist_ok=True)
-    return lab.target("--pool", f"dir:pool{options}", *flags)
+    return FolderTarget(lab, *flags, options=options).process
 
 
 def names(lab: Lab, *arguments: str) -> list[str]:

@@ -1,5 +1,6 @@
 // A pool's commands and listings, into the control plane, with no thread and no socket. The pool is
 // a stand-in that answers late. The replies, whole and damaged, go through the client's parsers.
+#include <algorithm>
 #include <deque>
 #include <map>
 

@@ -1,4 +1,7 @@
 // Lists and resizes volumes, with control steps that need no session.
+#include <algorithm>
+#include <iterator>
+
 #include "farblock/disk.h"
 #include "initiator/native/command_client.h"
 #include "initiator/native/volume_list.h"

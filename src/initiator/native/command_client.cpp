@@ -1,5 +1,7 @@
 #include "initiator/native/command_client.h"
 
+#include <algorithm>
+
 #include "initiator/recovery/path_selector.h"
 #include "initiator/session_config.h"
 #include "os/error.h"

@@ -1,4 +1,6 @@
 // The calls of farblock/volumes.h.
+#include <algorithm>
+
 #include "farblock/volumes.h"
 #include "initiator/native/command_client.h"
 #include "initiator/native/volume_list.h"
