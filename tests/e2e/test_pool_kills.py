@@ -24,7 +24,8 @@ MAKING = ["ftruncate", "write", "fsync", "renameat2"]
 def test_a_kill_at_each_step_leaves_the_volume_whole_or_absent(lab, command, calls):
     key = lab.key("admin")
     base = lab.random_file("base", SIZE).read_bytes()
-    pool = FolderTarget(lab, *key, *lab.key("reader"), "--volume", f"base=ram:{SIZE}",
+    pool = FolderTarget(lab, *key, *lab.key("reader"),
+                        "--volume", f"base=ram:{SIZE},readers=admin",
                         "--binary-content", "base", options=",managers=admin")
     verb, name, *flags = command
     rights = [] if verb == "delete" else ["--readers", "reader"]

@@ -48,6 +48,13 @@ def test_rights_are_given_at_create_and_outlive_a_restart(lab):
     assert "names no managers" in pool.process.log()
 
 
+def test_a_volume_beside_a_pool_is_not_open_to_all_of_its_users(lab):
+    lab.path("pool").mkdir()
+    refused = lab.run("target", "--check", "--pool", "dir:pool,managers=admin", "--volume",
+                      "v=ram:1MiB", *all_keys(lab, "admin", "alice"), status=2)
+    assert "volume v lists no readers or writers" in refused.stderr
+
+
 def test_a_repeat_changes_nothing_and_one_that_differs_says_how(lab):
     data = lab.random_file("data", SIZE)
     pool = FolderTarget(lab, "--volume", "data=file:data", options=",block-size=4096,iops=900")

@@ -125,6 +125,13 @@ Result<> check_pool_keys(const ConfiguredPool& pool, const target::AccessConfig&
                   pool.location, printable(name));
     }
   }
+  for (const auto& [volume, rights] : access.rights) {
+    if (!rights.empty() || !access.has_several_names()) continue;
+    return fail(Errc::kInvalidArgument,
+                "{}: volume {} lists no readers or writers, so every key of the pool's users could "
+                "write it; name the keys that may use it",
+                pool.location, printable(volume));
+  }
   return {};
 }
 

@@ -22,7 +22,8 @@ Result<ConfiguredPool> read_pool(const Value& value);
 // The errors of these three start with their location.
 
 Result<ConfiguredPool> read_pool_table(const Value& table, const SettingTable& outer);
-/// Fails if a list names a key that the target does not have.
+/// Fails if a list names a key that the target does not have, or if the keys have several
+/// names and a volume beside the pool is open to them all.
 Result<> check_pool_keys(const ConfiguredPool& pool, const target::AccessConfig& access);
 /// The part of --check that looks at the pool's files. It changes nothing.
 Result<> check_pool_files(const ConfiguredPool& pool);
