@@ -18,6 +18,12 @@ constexpr std::uint64_t kMaxWriteBytes = 4 * kMiB;
 constexpr Duration kFillTime = std::chrono::milliseconds(5);
 constexpr Duration kSpaceCheckInterval = std::chrono::milliseconds(200);
 
+Duration processor_time_of_this_thread() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return std::chrono::seconds(time.tv_sec) + Duration(time.tv_nsec);
+}
+
 }  // namespace
 
 BlockSaver::BlockSaver(ExportedVolume& source, CopyFile& file, Setup setup)
@@ -265,6 +271,7 @@ void BlockSaver::store_until_ended() {
     Buffer* const buffer = next_to_store(lock);
     lock.unlock();
     const Result<> stored = store(buffer, dirty);
+    storing_time_ = processor_time_of_this_thread();
     lock.lock();
     if (!stored) fail_locked(stored.error());
     if (buffer == nullptr) continue;

@@ -51,6 +51,8 @@ class BlockSaver final : public SavingGuard, public std::enable_shared_from_this
   [[nodiscard]] Range first_saved_data(Range range) const;
   /// Waits until the file holds all of the range that is saved by now. Fails as outcome() does.
   Result<> await_stored(Range range);
+  /// The processor time that storing the changes' old blocks has taken. Does not block.
+  [[nodiscard]] Duration storing_time() const { return storing_time_; }
 
  private:
   // Saved units that the file does not have yet.
@@ -77,6 +79,8 @@ class BlockSaver final : public SavingGuard, public std::enable_shared_from_this
 
   const Setup setup_;
   const bool file_is_in_memory_;
+
+  std::atomic<Duration> storing_time_{};
 
   // For the reading thread.
   DataFinder finder_;

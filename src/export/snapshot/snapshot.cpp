@@ -65,7 +65,7 @@ Result<> sweep(ExportedVolume& source, std::uint64_t size_bytes, BlockSaver& sav
   DataFinder finder(*source.volume, saver.unit_bytes());
   WriteBehind behind(file.fd());
   Pacer pacer = pacer_for_copying(source);
-  for (Range rest{0, size_bytes}; !rest.empty(); pacer.pause_if_due()) {
+  for (Range rest{0, size_bytes}; !rest.empty(); pacer.pause_if_due(saver.storing_time())) {
     FARBLOCK_TRY(saver.outcome());
     const auto data = finder.first_data(rest);
     FARBLOCK_TRY(data);
