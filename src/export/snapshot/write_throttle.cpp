@@ -1,6 +1,7 @@
 #include "export/snapshot/write_throttle.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "export/snapshot/source.h"
@@ -19,7 +20,7 @@ constexpr Duration kLate = std::chrono::milliseconds(20);
 
 constexpr std::uint64_t kWriteBackBytes = 2 * kMiB;
 constexpr Duration kMinAdvanceTime = std::chrono::milliseconds(5);
-constexpr Duration kCacheFlushInterval = std::chrono::milliseconds(100);
+constexpr Duration kCacheFlushInterval = std::chrono::milliseconds(25);
 
 Result<> write_back(volume::Volume& volume, Range range) {
   constexpr unsigned kWriteAndWait =
@@ -31,6 +32,14 @@ Result<> write_back(volume::Volume& volume, Range range) {
   }
   return fail(Errc::kIo, "cannot write back {}: {}", volume.storage_name(),
               errno_error(errno).message);
+}
+
+// A reflink or a write may have to wait for the filesystem's log, and that for the disk's own
+// cache. Syncing another file empties the cache, and takes no lock of the source. btrfs skips the
+// sync of a file that has not changed.
+Result<> flush_disk_cache(int neighbour_fd) {
+  if (futimens(neighbour_fd, nullptr) == 0 && fsync(neighbour_fd) == 0) return {};
+  return fail_errno("cannot sync the snapshot's file");
 }
 
 }  // namespace
@@ -45,10 +54,8 @@ Result<> WriteThrottle::clean(int neighbour_fd, const std::stop_token& stop) {
   DataFinder finder(volume, volume.info().block_size_bytes);
   TimePoint cache_flushed_at = os::now();
   for (Range rest{0, volume.size_bytes()}; !stop.stop_requested();) {
-    // A reflink may have to wait for the filesystem's log, and that for the disk's own cache.
-    // Syncing another file empties the cache, and takes no lock of the source.
     if (os::now() - cache_flushed_at > kCacheFlushInterval) {
-      if (fsync(neighbour_fd) != 0) return fail_errno("cannot sync the snapshot's file");
+      FARBLOCK_TRY(flush_disk_cache(neighbour_fd));
       cache_flushed_at = os::now();
     }
     const TimePoint began = os::now();
