@@ -25,6 +25,8 @@ class SimDisk final : public volume::Volume {
   void open(Process& process);
   /// Its process is dead: each write that has not landed does so now, or never.
   void close();
+  /// Takes no time.
+  Errc sync();
   void lose_power() { write_back(false); }
   void stall_until(TimePoint end) { stalled_until_ = end; }
   /// While no target has it open: puts back the content that it had at first.
@@ -45,7 +47,6 @@ class SimDisk final : public volume::Volume {
   void schedule(std::uint64_t number);
   void work_on(std::uint64_t number);
   void transfer(const Job& job);
-  Errc sync();
   void write_back(bool all);
 
   World& world_;

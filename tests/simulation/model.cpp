@@ -49,6 +49,7 @@ EventCounts& EventCounts::operator+=(const EventCounts& other) {
                            &EventCounts::lost_states,
                            &EventCounts::restored_volumes,
                            &EventCounts::pauses,
+                           &EventCounts::reopenings,
                            &EventCounts::migrations,
                            &EventCounts::restored_guests,
                            &EventCounts::unwritten_spans,

@@ -80,6 +80,7 @@ struct EventCounts {
   std::uint64_t migrations = 0;
   std::uint64_t restored_guests = 0;
   std::uint64_t unwritten_spans = 0;  ///< Pairs of write marks with no write between them.
+  std::uint64_t reopenings = 0;       ///< Of a pool's volume, by one run of the target.
   // These three are of NVMe hosts.
   std::uint64_t failovers = 0;
   std::uint64_t superseded_hosts = 0;

@@ -31,7 +31,7 @@ class Scenario {
       : world_(seed, traced),
         model_(world_, world_.one_in(6)),
         network_(world_, static_cast<Transport>(world_.below(3))),
-        server_(network_, model_),
+        server_(network_, model_, seed % 3 == 0),
         host_slots_(world_.one_in(3) ? 1 + world_.below(kMaxHosts) : 0),
         slots_(world_.below(kMaxClients) + (host_slots_.empty() ? 1 : 0)) {
     world_.trace("transport {}, shared {}", static_cast<int>(network_.transport), model_.shared);

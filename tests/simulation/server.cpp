@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "export/on_demand/on_demand.h"
 #include "protocol/native/io.h"
 #include "simulation/nvme_link.h"
 #include "target/control_plane.h"
@@ -33,19 +34,14 @@ class Server::Daemon final : private ControlPlane::Effects, private target::nvmf
                   .log = world_.log_of("target")},
         domain_(server.network_.open_domain(process)),
         limiter_(settings_.limits),
-        exported_(
-            exports::ExportedVolume::create({.name = "disk",
-                                             .volume = {std::shared_ptr<void>(), &server.disk},
-                                             .first_state = server.state_file_,
-                                             .workers = kMaxWorkers})
-                .value()),
         control_(settings_, server.boot_, *this) {
     control_.serve_nvme(settings_, *this);
     for (std::uint16_t id = 1; id <= kNvmePorts; ++id) control_.nvme->add_port(nvme_port(id));
-    control_.volumes.add(exported_, world_.now());
-    // As StateFile::note_failed_syncs().
-    server.disk.watch_syncs([&file = server.state_file_, before = server.state_file_.failed_syncs](
-                                std::uint64_t failed) { file.failed_syncs = before + failed; });
+    if (server.in_pool_) {
+      offer_disk();
+    } else {
+      control_.volumes.add(open_disk(), world_.now());
+    }
     process.add_thread([this] { return run_control_plane(); });
     for (std::size_t count = 1 + world_.below(kMaxWorkers); count > 0; --count) add_worker();
     listen();
@@ -80,7 +76,7 @@ class Server::Daemon final : private ControlPlane::Effects, private target::nvmf
   }
 
   void notice_growth() {
-    post_event([id = exported_->id](ControlPlane& control) { control.volumes.on_grown(id); });
+    post_event([id = volume_id_](ControlPlane& control) { control.volumes.on_grown(id); });
   }
 
   [[nodiscard]] bool empty() const {
@@ -91,6 +87,62 @@ class Server::Daemon final : private ControlPlane::Effects, private target::nvmf
   }
 
  private:
+  class Pool final : public exports::OnDemand::Source {
+   public:
+    explicit Pool(Daemon& daemon) : daemon_(daemon) {}
+
+    void look_up(const std::string& /*name*/, std::function<void(const Result<>&)> done) override {
+      daemon_.run([done]() -> Completion { return [done] { done({}); }; });
+    }
+    void watch(const exports::ExportedVolume& /*exported*/) override { daemon_.notice_growth(); }
+    Result<std::shared_ptr<exports::ExportedVolume>> open(
+        const volume::PoolEntry& /*entry*/) override {
+      daemon_.world_.trace("the target opens the volume");
+      if (daemon_.volume_id_ != 0) ++daemon_.server_.model_.counts.reopenings;
+      return daemon_.open_disk();
+    }
+    Result<> flush(const std::shared_ptr<exports::ExportedVolume>& /*exported*/) override {
+      if (daemon_.server_.disk.sync() == Errc::kOk) return {};
+      return fail(Errc::kIo, "the volume cannot be flushed");
+    }
+
+   private:
+    Daemon& daemon_;
+  };
+
+  std::shared_ptr<exports::ExportedVolume> open_disk() {
+    server_.disk.open(process_);
+    // As StateFile::note_failed_syncs().
+    server_.disk.watch_syncs([&file = server_.state_file_,
+                              before = server_.state_file_.failed_syncs](std::uint64_t failed) {
+      file.failed_syncs = before + failed;
+    });
+    // The state file only shows that there is one. save() stands in for it.
+    auto exported = std::make_shared<exports::ExportedVolume>(
+        exports::ExportedVolume::Setup{.name = "disk",
+                                       .volume = {std::shared_ptr<void>(), &server_.disk},
+                                       .first_state = server_.state_file_,
+                                       .workers = kMaxWorkers},
+        std::make_shared<exports::StateFile>(""));
+    FARBLOCK_ASSERT(exported->update_size().has_value());
+    volume_id_ = exported->id;
+    return exported;
+  }
+
+  // It is closed so soon that the closing meets the clients that come back.
+  void offer_disk() {
+    const volume::Info& info = server_.disk.info();
+    exports::OnDemand& pool = control_.volumes.on_demand();
+    pool.set_source(std::make_shared<Pool>(*this), world_.up_to(4 * kSaveTakes));
+    pool.set_offer("disk", std::make_shared<volume::PoolEntry>(volume::PoolEntry{
+                               .name = "disk",
+                               .size_bytes = info.size_bytes,
+                               .settings = {.id = info.identity,
+                                            .block_size_bytes = info.block_size_bytes,
+                                            .shared = info.shared}}));
+    due_ = control_.advance(world_.now());
+  }
+
   static bool is_unused(exports::BuddyAllocator& staging) {
     std::array<exports::BuddyAllocator::Account, exports::BuddyAllocator::kQuotas> accounts{};
     std::vector<exports::BuddyAllocator::Block> blocks;
@@ -227,8 +279,8 @@ class Server::Daemon final : private ControlPlane::Effects, private target::nvmf
 
   std::uint64_t random_id() override { return world_.draw() | 1; }
 
-  void save(const exports::ExportedVolume& /*volume*/, const exports::VolumeState& state) override {
-    world_.in(world_.latency(kSaveTakes), [this, &process = process_, state] {
+  void save(const exports::ExportedVolume& volume, const exports::VolumeState& state) override {
+    world_.in(world_.latency(kSaveTakes), [this, &process = process_, id = volume.id, state] {
       if (!process.alive()) return;
       Result<> outcome = fail(Errc::kIo, "the state file cannot be written");
       if (std::exchange(server_.fails_next_save, false)) {
@@ -239,9 +291,7 @@ class Server::Daemon final : private ControlPlane::Effects, private target::nvmf
         server_.state_file_.failed_syncs = std::max(noted, state.failed_syncs);
         outcome = {};
       }
-      post_event([this, outcome](ControlPlane& control) {
-        control.volumes.on_saved(exported_->id, outcome);
-      });
+      post_event([id, outcome](ControlPlane& control) { control.volumes.on_saved(id, outcome); });
     });
   }
 
@@ -261,7 +311,7 @@ class Server::Daemon final : private ControlPlane::Effects, private target::nvmf
   const target::Settings settings_;
   const fabric::Domain domain_;
   target::ConnectionLimiter limiter_;
-  const std::shared_ptr<exports::ExportedVolume> exported_;
+  std::uint64_t volume_id_ = 0;  // Of the last opening.
   ControlPlane control_;
   TimePoint due_ = TimePoint::max();
   std::vector<std::function<void(ControlPlane&)>> events_;
@@ -273,8 +323,12 @@ class Server::Daemon final : private ControlPlane::Effects, private target::nvmf
   std::optional<fabric::Listener> listener_;
 };
 
-Server::Server(Network& network, Model& model)
-    : disk(network.world, model), world_(network.world), network_(network), model_(model) {
+Server::Server(Network& network, Model& model, bool in_pool)
+    : disk(network.world, model),
+      world_(network.world),
+      network_(network),
+      model_(model),
+      in_pool_(in_pool) {
   start();
 }
 

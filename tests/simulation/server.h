@@ -18,7 +18,8 @@ inline constexpr std::chrono::milliseconds kControlTimeout = 400ms;
 /// After each kind of end, a new target starts by itself.
 class Server {
  public:
-  Server(Network& network, Model& model);
+  /// A volume `in_pool` is closed whenever nobody uses it.
+  Server(Network& network, Model& model, bool in_pool);
   ~Server();
 
   void pause();
@@ -53,6 +54,7 @@ class Server {
   World& world_;
   Network& network_;
   Model& model_;
+  const bool in_pool_;
   std::uint64_t boot_ = 1;
   exports::VolumeState state_file_;
   std::deque<Process> processes_;

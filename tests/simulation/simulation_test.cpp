@@ -62,6 +62,7 @@ TEST(Simulation, no_seed_breaks_a_rule) {
                                     {"restored guests", total.restored_guests},
                                     {"restored volumes", total.restored_volumes},
                                     {"lost states", total.lost_states},
+                                    {"reopenings", total.reopenings},
                                     {"unwritten spans", total.unwritten_spans},
                                     {"failovers of hosts", total.failovers},
                                     {"superseded hosts", total.superseded_hosts},

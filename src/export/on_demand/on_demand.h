@@ -45,7 +45,10 @@ class OnDemand {
   explicit OnDemand(ExportTable& table) : table_(table) {}
 
   /// Call it before the first offer.
-  void set_source(std::shared_ptr<Source> source) { source_ = std::move(source); }
+  void set_source(std::shared_ptr<Source> source, Duration close_after = kCloseAfter) {
+    source_ = std::move(source);
+    close_after_ = close_after;
+  }
   [[nodiscard]] bool has_source() const { return source_ != nullptr; }
 
   /// Adds, updates or, with null, removes a volume. If that replaces one that is in use by another
@@ -103,7 +106,7 @@ class OnDemand {
 
     // While it is open.
     std::optional<TimePoint> idle_since;
-    bool hurried = false;  // It is closed without waiting for kCloseAfter.
+    bool hurried = false;  // It is closed without waiting any longer.
     bool flushing = false;
     std::uint64_t flushed_changes = 0;
     bool had_session = false;  // At the last advance.
@@ -135,6 +138,7 @@ class OnDemand {
 
   ExportTable& table_;
   std::shared_ptr<Source> source_;
+  Duration close_after_ = kCloseAfter;
   Offers offers_;
   std::map<std::string, Offer> hidden_;
   std::map<std::string, Slot> slots_;

@@ -75,7 +75,7 @@ void OnDemand::advance_idle(const std::string& name, Slot& slot, TimePoint now) 
     idle_.emplace(now, name);
     if (idle_.size() > kMaxIdle) hurry_oldest();
   }
-  const TimePoint due = *slot.idle_since + kCloseAfter;
+  const TimePoint due = *slot.idle_since + close_after_;
   if (now < due && !slot.hurried) return due_.add(name, due);
   // The end of each of these makes it due again.
   ExportState& state = *slot.state;

@@ -55,6 +55,7 @@ FileWatch::FileWatch(const File& file, MappedFile* mapped, const std::string& pa
       path_(path),
       real_path_(name_to_watch(file, path)),
       sink_(std::move(sink)),
+      in_pool_(resolved.in_pool),
       length_bytes_(std::min(file.length_bytes(), file.info().size_bytes)),
       flags_(resolved.record.phase == StorageRecord::Phase::kWriting ? 0 : kIdle),
       writes_(resolved.record.last_writes.offsets),
@@ -263,8 +264,9 @@ void FileWatch::fail_volume(const char* what, bool holds_data) {
   }
   if ((flags_ & kFailed) != 0) return;
   const std::string remedy =
-      holds_data
-          ? "it can still be read, so save it with `farblock copy` before the daemon stops"
+      holds_data ? "it can still be read, so save it with `farblock copy` before the daemon stops"
+      : in_pool_
+          ? "stop its clients and put it right; it is then served as a new volume"
           : fmt::format(
                 "put it right and send the daemon SIGHUP, which makes it a new volume; "
                 "or, if its content is as its clients left it, restart the daemon with ,id={:016x}",

@@ -86,6 +86,7 @@ class FileWatch {
   const std::string path_;
   const std::string real_path_;  // Empty if its name is not watched.
   const LogCallback sink_;
+  const bool in_pool_;
   std::atomic<std::uint64_t> length_bytes_;  // The file must be at least this long.
   std::atomic<bool> admits_reads_{true};
   std::atomic<Duration> in_use_since_{Duration::max()};  // See wall_time().

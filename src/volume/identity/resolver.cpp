@@ -170,7 +170,7 @@ class IdentityResolver {
     // After a power cut, a record that still said "closed" would blame our writes on another.
     writer->sync();
     warn_of_weak_id();
-    return ResolvedIdentity{current_, std::move(writer)};
+    return ResolvedIdentity{current_, std::move(writer), location_.pool_id != 0};
   }
 
  private:
@@ -183,7 +183,7 @@ class IdentityResolver {
                                           : first_identity();
     current_.phase = first_phase();
     warn_of_weak_id();
-    return ResolvedIdentity{current_};
+    return ResolvedIdentity{current_, std::nullopt, location_.pool_id != 0};
   }
 
   [[nodiscard]] std::string path_of_copy() const {

@@ -13,6 +13,7 @@ namespace farblock::volume {
 struct ResolvedIdentity {
   StorageRecord record;                ///< With the volume's identity, and the present stamp.
   std::optional<RecordWriter> writer;  ///< Has saved `record`. None without a state folder.
+  bool in_pool = false;                ///< It is closed when it is not in use, and takes no id=.
 };
 
 /// The file keeps its identity if it is the same storage and no other process has written it.
