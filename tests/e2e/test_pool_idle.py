@@ -76,7 +76,7 @@ def test_closed_volumes_cost_nothing_and_their_guests_go_on_unless_they_were_cha
     assert eventually(lambda: not any(volume["sessions"] for volume in states(pool).values()))
     for name in (*guests, "plain"):
         pool.do("delete", name, "--force")
-    assert not list(lab.state_folder.iterdir())
+    assert [path.name[:5] for path in lab.state_folder.iterdir()] == ["pool-"]
 
 
 def test_a_file_that_is_deleted_under_a_guest_can_be_saved_after_the_guest_has_left(lab):

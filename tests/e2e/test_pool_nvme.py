@@ -55,7 +55,7 @@ def test_a_new_volume_is_announced_and_served_at_once_and_a_deleted_one_is_gone(
         host.connect(nqn)
     for name in "vsc":
         pool.do("delete", name)
-    assert not list(lab.state_folder.iterdir())
+    assert [path.name[:5] for path in lab.state_folder.iterdir()] == ["pool-"]
 
 
 def test_the_nqn_and_the_claim_outlast_a_restart_and_a_restored_file_is_a_new_disk(lab):

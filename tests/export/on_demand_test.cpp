@@ -257,6 +257,7 @@ TEST_F(OnDemandVolumes, openings_that_hang_are_bounded_and_their_clients_are_tol
 
   holds_tasks = false;
   wait(0s);
+  wait(1ms);
   EXPECT_EQ(on_demand.open_volumes().size(), OnDemand::kMaxIdle);
 }
 

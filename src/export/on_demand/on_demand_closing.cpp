@@ -66,6 +66,8 @@ void OnDemand::advance_open(const std::string& name, Slot& slot, TimePoint now) 
   if (slot.withdrawn || is_replaced(name, slot)) return close(name, slot);
   if (is_needed || table_.stopping) return end_idleness(name, slot);
   if (is_recorded(state) && is_outdated(name, slot)) return close(name, slot);
+  // Those who have waited for it get their turn first, or it could be closed and opened for ever.
+  if (slot.until_open.any()) return due_.add(name, now + Duration(1));
   advance_idle(name, slot, now);
 }
 
