@@ -3,6 +3,7 @@
 import os
 import resource
 import struct
+from typing import Any
 
 from folder_rig import FolderTarget
 from harness import MIB, Lab, Process, eventually
@@ -19,7 +20,7 @@ def threads(target: Process) -> int:
     return len(os.listdir(f"/proc/{target.pid}/task"))
 
 
-def states(pool: FolderTarget) -> dict[str, dict]:
+def states(pool: FolderTarget) -> dict[str, Any]:
     return {volume["name"]: volume for volume in pool.status()["volumes"]}
 
 
@@ -33,7 +34,8 @@ def guests_on(lab: Lab, pool: FolderTarget, *names: str) -> tuple[Process, dict[
     """Makes the volumes, and one bridge with a guest that has written for each."""
     for name in names:
         pool.do("create", name, "--size", MIB)
-    bridge = lab.bridge(*(f"--disk={name}.sock={pool.at(name)}" for name in names))
+    bridge = lab.bridge(*(word for name in names
+                          for word in ("--disk", f"{name}.sock={pool.at(name)}")))
     guests = {name: Guest(lab.path(f"{name}.sock"), tracks=True).ring() for name in names}
     for guest in guests.values():
         assert_goes_on(guest)
@@ -99,20 +101,23 @@ def test_a_failed_opening_is_told_to_its_client_and_logged_once(lab):
     pool = FolderTarget(lab)
     for name in ("v", "other"):
         pool.do("create", name, "--size", MIB)
-    identity = identity_or_refusal(Connection(pool.process, 1), "v")
+
+    def query(name: str) -> int | str:
+        return identity_or_refusal(Connection(pool.process, 1), name)
+
+    identity = query("v")
     pool.restart()
     (state_file,) = lab.state_folder.glob(f"*{identity:016x}")
     state = state_file.read_bytes()
     state_file.write_bytes(b"damaged")
-    client = Connection(pool.process, 1)
     for _ in range(3):
-        assert "volume v cannot be opened: the state file" in str(identity_or_refusal(client, "v"))
+        assert "volume v cannot be opened: the state file" in str(query("v"))
     assert pool.process.log().count("cannot open volume v") == 1
-    assert states(pool)["v"]["state"] == "failed" and "damaged" in states(pool)["v"]["error"]
-    assert identity_or_refusal(client, "other") != identity
+    failed = states(pool)["v"]
+    assert failed["state"] == "failed" and "damaged" in failed["error"]
+    assert isinstance(query("other"), int)
     state_file.write_bytes(state)
-    assert identity_or_refusal(client, "v") == identity
-    assert states(pool)["v"]["state"] == "serving"
+    assert query("v") == identity and states(pool)["v"]["state"] == "serving"
 
 
 def test_a_lack_of_descriptors_at_any_step_of_an_opening_leaves_the_volume_the_same(lab):
