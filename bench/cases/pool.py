@@ -11,6 +11,7 @@ from model import Case, Goal, Measure, Metric, Sample
 from rig import Failed, Rig
 
 COUNT = 10_000
+# `status` includes the half second over which it measures rates.
 TIMES = {step: Metric(f"{step}, ms")
          for step in ("start", "list", "status", "metrics", "reload", "create", "first use")}
 DESCRIPTORS, THREADS, MEMORY = Metric("descriptors"), Metric("threads"), Metric("target MiB")
@@ -26,8 +27,10 @@ def pool_of(count: int) -> Measure:
             with (folder / f"v{index}").open("wb") as file:
                 file.truncate(2**30)
             (folder / f".farblock/v{index}").write_text(f'id = "{index:016x}"\n')
-        flags = ("--listen", "tcp://127.0.0.1:0", "--listen", "nvme+tcp://127.0.0.1:0",
-                 "--pool", f"dir:{folder}", "--metrics", "0")
+        config = rig.scratch / "target.toml"
+        config.write_text('listen = ["tcp://127.0.0.1:0", "nvme+tcp://127.0.0.1:0"]\n'
+                          f'metrics = "127.0.0.1:0"\n[pool]\ndir = "{folder}"\n')
+        flags = ("--config", config)
         # The first start ties these settings to their files, as `create` does.
         first = ours.start_daemon(rig, "target", *flags)
         rig.run([rig.farblock, "list", first.address])

@@ -56,6 +56,14 @@ class FolderTarget:
         found = {str(path.relative_to(self.folder)) for path in self.folder.rglob("*")}
         return found - {".farblock", ".farblock/.work", ".farblock/.lock"}
 
+    def open_files(self) -> list[Path]:
+        """The volumes' files that the target has open."""
+        paths = []
+        for link in Path(f"/proc/{self.process.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                paths.append(link.readlink())
+        return [path for path in paths if path.parent == self.folder.resolve()]
+
     def paths_of(self, name: str) -> list[Argument]:
         """Flags that narrow strace to the folders and to one volume's files."""
         paths = [".", ".farblock", ".farblock/.work"]

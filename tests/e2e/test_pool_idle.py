@@ -34,8 +34,10 @@ def guests_on(lab: Lab, pool: FolderTarget, *names: str) -> tuple[Process, dict[
     """Makes the volumes, and one bridge with a guest that has written for each."""
     for name in names:
         pool.do("create", name, "--size", MIB)
-    bridge = lab.bridge(*(word for name in names
-                          for word in ("--disk", f"{name}.sock={pool.at(name)}")))
+    disks = [word for name in names for word in ("--disk", f"{name}.sock={pool.at(name)}")]
+    # Out of the sight of `status`, which would wait for it while it is paused.
+    lab.path("bridge").mkdir(mode=0o700)
+    bridge = lab.bridge(*disks, env={"XDG_RUNTIME_DIR": str(lab.path("bridge"))})
     guests = {name: Guest(lab.path(f"{name}.sock"), tracks=True).ring() for name in names}
     for guest in guests.values():
         assert_goes_on(guest)
@@ -56,10 +58,11 @@ def test_closed_volumes_cost_nothing_and_their_guests_go_on_unless_they_were_cha
     lab.run("resize", pool.at("plain"), 2 * MIB)
     for name in guests:
         pool.do("info", name)
-    assert eventually(lambda: not any(volume["open"] for volume in states(pool).values()))
+    assert eventually(lambda: not pool.open_files())
     assert eventually(lambda: descriptors(pool.process) <= before[0]
                       and threads(pool.process) <= before[1])
     closed = states(pool)
+    assert not any(volume["open"] for volume in closed.values())
     assert (closed["plain"]["io"]["written_bytes"], closed["plain"]["size_bytes"]) == (MIB, 2 * MIB)
     assert closed["same"]["state"] == "serving" and not closed["same"]["claim"]["connected"]
 
@@ -136,6 +139,6 @@ def test_a_lack_of_descriptors_at_any_step_of_an_opening_leaves_the_volume_the_s
         refusals.append(answer)
     resource.prlimit(pool.process.pid, resource.RLIMIT_NOFILE, (most, most))
     assert answer == identity
-    assert refusals and all("ulimit -n" in refusal for refusal in refusals), refusals
+    assert any("cannot be opened" in each and "ulimit -n" in each for each in refusals), refusals
     pool.restart()
     assert identity_or_refusal(Connection(pool.process, 1), "v") == identity

@@ -95,7 +95,7 @@ def test_a_volume_that_another_target_has_made_is_found_by_its_nqn(lab):
         disk.host.connect(disk.subsystem)
 
 
-def test_hosts_get_the_rights_of_their_keys_and_lose_them_at_a_reload(lab):
+def test_hosts_get_the_rights_of_their_keys_and_lose_them_with_an_edit(lab):
     admin = lab.key("admin")
     pool = FolderTarget(lab, *listeners(), *admin, *lab.key("a"), *lab.key("b"), "--insecure",
                         options=",managers=admin")
@@ -116,6 +116,6 @@ def test_hosts_get_the_rights_of_their_keys_and_lose_them_at_a_reload(lab):
 
     settings = pool.settings("v")
     settings.write_text(settings.read_text().replace('"b"', '"admin"'))
-    lab.run("reload")
+    pool.volumes(*admin)  # It reads the folder again.
     reader.wait_until_fenced()
     writer.write(0, DATA)

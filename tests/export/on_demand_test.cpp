@@ -221,9 +221,14 @@ TEST_F(OnDemandVolumes, a_hosts_claim_is_kept_after_the_start_and_not_after_each
   cut(early);
   wait(Claim::kKeptForStateless);
   ASSERT_FALSE(is_open());
-  const auto late = writer("other");
-  wait(Claim::kKeptFor);
-  EXPECT_EQ(outcome(late), Errc::kOk);
+  EXPECT_EQ(outcome(writer("other")), Errc::kOk);
+}
+
+TEST_F(OnDemandVolumes, the_wait_for_a_lost_writer_does_not_begin_again_at_an_opening) {
+  cut(writer("a"));
+  wait(OnDemand::kCloseAfter);
+  ASSERT_FALSE(is_open());
+  EXPECT_EQ(outcome(writer("b")), Errc::kOk);
 }
 
 TEST_F(OnDemandVolumes, a_client_that_comes_during_the_closing_waits_for_the_next_opening) {

@@ -18,6 +18,7 @@ CarriedState::CarriedState(const ExportState& state, VolumeStatus status)
       counter_(state.counter),
       changes_(state.earlier_changes + state.exported->counts().changes_begun),
       claimed_on_(state.claimed_on),
+      kept_until_(state.claim.kept_until()),
       shared_notes_(state.shared_notes),
       standings_(state.standings) {}
 
@@ -28,9 +29,11 @@ void CarriedState::restore(ExportState& state) const {
   state.claimed_on = claimed_on_;
   state.shared_notes = shared_notes_;
   state.standings = standings_;
+  const ExportedVolume& exported = *state.exported;
+  // Or a writer that gives up before then, and asks again, would wait anew at each opening.
+  if (exported.first_state == stored_) state.claim.lose(0, kept_until_ - Claim::kKeptFor);
   // Marks stay comparable only if nobody can have written meanwhile. Another process's write gives
   // a new identity, and a target that shares the state folder changes the state file.
-  const ExportedVolume& exported = *state.exported;
   const bool is_unwritten = exported.state_file
                                 ? shows_writers_ && exported.first_state == stored_
                                 : state.info().read_only && !exported.state_folder.empty();

@@ -29,6 +29,7 @@ class CarriedState {
   std::uint64_t counter_;
   std::uint64_t changes_;
   std::uint64_t claimed_on_;
+  TimePoint kept_until_;
   SharedNotes shared_notes_;
   std::map<std::string, Standing> standings_;
 };

@@ -113,7 +113,8 @@ std::vector<std::shared_ptr<ExportedVolume>> OnDemand::open_volumes() const {
 
 void OnDemand::look_up(const std::string& name, const std::shared_ptr<StorageWait>& wait) {
   wait->pending = true;
-  source_->look_up(name, [weak = std::weak_ptr(wait)](const Result<>& outcome) {
+  source_->look_up(name, [this, weak = std::weak_ptr(wait)](const Result<>& outcome) {
+    if (!outcome) make_room_after(outcome.error());
     if (const auto waiting = weak.lock()) waiting->end(outcome);
   });
 }
@@ -218,13 +219,12 @@ void OnDemand::finish_opening(const std::string& name, Slot& slot, TimePoint now
   if (!opened) {
     slot.phase = Phase::kClosed;
     if (is_replaced(name, slot)) return;
-    const auto& [code, cause] = opened.error();
+    const std::string& cause = opened.error().message;
     slot.failed_at = now;
     if (std::exchange(slot.failure, cause) != cause) {
       log(table_.log_, LogLevel::kError, "cannot open volume {}: {}", name, cause);
     }
-    // The client's next try may succeed with the descriptors of the idle volumes.
-    while (code == Errc::kNoResources && !idle_.empty()) hurry_oldest();
+    make_room_after(opened.error());
     // Always kRefused, which a running client takes for a pause.
     return slot.until_open.end(fail(Errc::kRefused, "volume {} cannot be opened: {}", name, cause));
   }

@@ -131,6 +131,7 @@ class OnDemand {
   void advance_idle(const std::string& name, Slot& slot, TimePoint now);
   void end_idleness(const std::string& name, Slot& slot);
   void hurry_oldest();
+  void make_room_after(const Error& failure);
   void start_flush(const std::string& name, Slot& slot, std::uint64_t changes);
   void close(const std::string& name, Slot& slot);
   void finish_closing(const std::string& name, std::uint64_t size_bytes,

@@ -104,6 +104,11 @@ void OnDemand::hurry_oldest() {
   due_.add(name);
 }
 
+// The client's next try may succeed with the descriptors of the idle volumes.
+void OnDemand::make_room_after(const Error& failure) {
+  while (failure.code == Errc::kNoResources && !idle_.empty()) hurry_oldest();
+}
+
 void OnDemand::start_flush(const std::string& name, Slot& slot, std::uint64_t changes) {
   ExportState& state = *slot.state;
   slot.flushing = true;
