@@ -51,6 +51,7 @@ def test_closed_volumes_cost_nothing_and_their_guests_go_on_unless_they_were_cha
     bridge.pause()
     pool.process.kill()
     pool.start()
+    assert not any(volume["open"] for volume in states(pool).values())
     before = descriptors(pool.process), threads(pool.process)
 
     data = lab.random_file("data", MIB)
