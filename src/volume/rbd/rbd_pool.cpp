@@ -52,7 +52,7 @@ Result<bool> clone_rbd_image(RbdPoolClient& client, RbdConnection& source,
   if (!image) return fail(Errc::kBusy, "its source's image is being opened anew; try again");
   const RbdImage::Properties properties = std::exchange(image, nullptr)->properties();
   if (properties.location != client.location()) return false;
-  const auto clonable = client.can_be_cloned(properties.id);
+  auto clonable = client.can_be_cloned(properties.id);
   if (!clonable || !*clonable) return clonable;
 
   // All clones of a snapshot volume share its parent, so they need no new snapshot and lengthen no

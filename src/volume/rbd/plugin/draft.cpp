@@ -105,7 +105,7 @@ class HiddenImage final : public RbdDraft {
     handle_.reset();
     FARBLOCK_TRY(replace_metadata());
     if (call.abandoned) return fail(Errc::kCancelled, "it has timed out");
-    const Result<> named = rbd::publish(*client_, id_, hidden_, wanted_.name);
+    Result<> named = rbd::publish(*client_, id_, hidden_, wanted_.name);
     if (!named && named.error().code == Errc::kNotFound) {
       return fail(Errc::kBusy,
                   "another target has removed the unfinished image, since this one was silent for "
