@@ -194,8 +194,9 @@ void BlockSaver::read_on_demand(SourceReader& reader) {
 
 // Does one step. Writes go first, but leave a part of it to the oldest of the larger changes.
 Result<> BlockSaver::serve(std::vector<Demand> demands, SourceReader& reader) {
-  const auto large = std::ranges::stable_partition(
-      demands, [](const Demand& demand) { return demand.units.size() <= kMaxWriteBytes; });
+  const auto is_small = [](const Demand& demand) { return demand.units.size() <= kMaxWriteBytes; };
+  const std::span large(std::stable_partition(demands.begin(), demands.end(), is_small),
+                        demands.end());
   std::vector<Range> reads;
   std::uint64_t room_bytes = kStepBytes;
   const auto plan = [&](Range range, std::uint64_t max_bytes) {

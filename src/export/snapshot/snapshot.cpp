@@ -134,9 +134,9 @@ Result<> copy_any(ExportedVolume& source, std::uint64_t size_bytes,
   const std::uint64_t changes = source.counts().changes_ended;
   const SourceCheck check(*source.volume);
   FARBLOCK_TRY(check.check());
-  const Result<> copied = file.fd() >= 0
-                              ? copy_to_file(source, size_bytes, file, check, progress, stop, sink)
-                              : copy_through_view(source, size_bytes, destination, progress, stop);
+  Result<> copied = file.fd() >= 0
+                        ? copy_to_file(source, size_bytes, file, check, progress, stop, sink)
+                        : copy_through_view(source, size_bytes, destination, progress, stop);
   // If both have failed, this says more.
   FARBLOCK_TRY(check.check_file([&] { return source.counts().changes_begun != changes; }));
   return copied;
