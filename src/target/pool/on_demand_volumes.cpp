@@ -69,6 +69,8 @@ struct VolumeHold {
   PostEvent post;
 };
 
+}  // namespace
+
 // A volume is opened again and again, and would repeat the warnings of its first opening.
 class OpeningLog {
  public:
@@ -83,8 +85,6 @@ class OpeningLog {
   std::mutex mutex_;
   std::set<std::uint64_t> seen_;
 };
-
-}  // namespace
 
 class OnDemandVolumes::Source final : public exports::OnDemand::Source {
  public:
