@@ -17,6 +17,8 @@ IMAGE_BYTES = 128 * 2**20
 @contextmanager
 def cluster(rig: Rig) -> Iterator[str]:
     """A new cluster with the image rbd/v, all written; the path of its ceph.conf."""
+    if not (rig.build / "libfarblock-rbd.so").exists():
+        raise Unavailable("this build has no Ceph plug-in; install librbd-dev")
     for program in ("ceph-mon", "ceph-osd"):
         need(program, program)
     rbd, script = need("rbd", "ceph-common"), ROOT / "scripts/ceph-lab"
@@ -30,8 +32,6 @@ def cluster(rig: Rig) -> Iterator[str]:
 
 
 def through_target(rig: Rig, load: Load) -> Sample:
-    if not (rig.build / "libfarblock-rbd.so").exists():
-        raise Unavailable("this build has no Ceph plug-in; install librbd-dev")
     with cluster(rig) as conf:
         target = ours.start_target(rig, "shm", f"rbd:rbd/v,conf={conf}")
         command = [rig.farblock, "bench", target.address, "--overwrite", "--json",

@@ -1,13 +1,14 @@
 """What `farblock snapshot` costs a client that writes the volume at random, as fast as it can.
 
 The client runs for --seconds before the command, so the snapshot finds the page cache dirty. Each
-run has a new filesystem on a loop device in --disk-folder, which needs root.
+run has a new cluster, or a new filesystem on a loop device in --disk-folder, which needs root.
 """
 
 import json
 import os
 from pathlib import Path
 
+from cases.rbd import cluster
 from model import Case, Goal, Measure, Metric, Sample
 from ours import Load
 from rig import Rig, Unavailable, need
@@ -48,12 +49,29 @@ def mount_script(rig: Rig, filesystem: str) -> str:
             f"mount -o loop '{image}' pool; rm '{image}'")
 
 
+def snapshot_under(rig: Rig, address: str, load: Load) -> Sample:
+    writer = rig.program("snapshot_writer")
+    report = json.loads(rig.run([writer, address, rig.seconds, load.io_bytes, load.depth]).output)
+    return {PAUSE: report["longest_ms"], USUAL_PAUSE: report["longest_before_ms"],
+            RATE: report["iops"] / report["iops_before"], BEFORE: report["iops_before"],
+            DURATION: report["seconds"]}
+
+
+def on_ceph(rig: Rig) -> Sample:
+    with cluster(rig) as conf:
+        target = rig.start([rig.farblock, "target", "--listen", "tcp://127.0.0.1:0",
+                            "--pool", f"rbd:rbd,conf={conf}"])
+        address = target.wait_for_line("ready").split()[1] + "/v"
+        sample = snapshot_under(rig, address, Load("randwrite", depth=1))
+        target.stop()
+    return sample
+
+
 def under_writes(filesystem: str, load: Load = WRITE, fragmented: bool = False,
                  in_ram: bool = False) -> Measure:
     def measure(rig: Rig) -> Sample:
         if os.geteuid() != 0:
             raise Unavailable("mounting a filesystem needs root")
-        writer = rig.program("snapshot_writer")
         content = fragmented_file(rig) if fragmented else rig.data_file()
         fill = "true" if in_ram else f"cp --sparse=always '{content}' pool/v; sync pool/v"
         target = rig.start([
@@ -64,11 +82,7 @@ def under_writes(filesystem: str, load: Load = WRITE, fragmented: bool = False,
         address = target.wait_for_line("ready").split()[1] + "/v"
         if in_ram:
             rig.run([rig.farblock, "copy", content, address])
-        report = json.loads(
-            rig.run([writer, address, rig.seconds, load.io_bytes, load.depth]).output)
-        return {PAUSE: report["longest_ms"], USUAL_PAUSE: report["longest_before_ms"],
-                RATE: report["iops"] / report["iops_before"], BEFORE: report["iops_before"],
-                DURATION: report["seconds"]}
+        return snapshot_under(rig, address, load)
 
     return measure
 
@@ -83,6 +97,8 @@ CASES = [
     *(Case(f"snapshot-{name}-fragmented", f"reflinks of 4 KiB extents on {name}, {LOAD}",
            under_writes(name, fragmented=True), {}, SHORT_PAUSE, on_request=True)
       for name in ("xfs", "btrfs")),
+    Case("snapshot-ceph", "Ceph's own snapshot, 4 KiB random write, depth 1", on_ceph, {},
+         SHORT_PAUSE),
     *(Case(f"snapshot-{name}", f"a background copy on {name}, {LOAD}", under_writes(name), {},
            HALF_RATE) for name in ("ext4", "tmpfs")),
     Case("snapshot-ram", f"a background copy of RAM to ext4, {LOAD}",
