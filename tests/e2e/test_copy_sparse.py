@@ -47,7 +47,8 @@ def test_a_huge_volume_costs_only_its_data(lab: Lab) -> None:
     lab.run("copy", source, f"{address}/blank")
     lab.run("copy", f"{address}/source", f"{address}/used")
     for name in ("blank", "used"):
-        assert volume_status(lab, name)["io"]["operations"] < 20
+        # A target that answers slowly counts as distant, and gets smaller requests.
+        assert volume_status(lab, name)["io"]["operations"] < 100
     for name in ("out", "blank", "used"):
         assert holds_only(lab.path(f"{name}.img"), pieces), name
 
