@@ -123,4 +123,21 @@ def test_an_edited_settings_file_is_applied_and_a_damaged_one_closes_its_volume(
     assert pool.do("info", "copied", *pool.alice)["read_only"]
     lab.path("pool/copied").unlink()
     lab.random_file("pool/copied", SIZE)
+    assert "copied" not in pool.volumes(*pool.alice)
+    pool.settings("copied").unlink()
     assert not pool.volumes(*pool.alice)["copied"]["read_only"]
+
+
+def test_a_reload_needs_no_configuration_file_and_a_slip_cuts_off_no_client(lab):
+    pool = FolderTarget(lab)
+    pool.do("create", "v", "--size", SIZE)
+    lab.spawn("bench", pool.at("v"), "--depth", 1, "--seconds", 600)
+    assert eventually(lambda: pool.status()["volumes"][0]["sessions"])
+    good = pool.settings("v").read_text()
+    pool.settings("v").write_text(good + "iops = 50")
+    assert "applied the settings of v" in lab.run("reload").stdout
+    pool.settings("v").write_text(good + "iops = fast")
+    assert "line 4" in lab.run("reload", pool.process.pid, status=1).stdout
+    (volume,) = pool.status()["volumes"]
+    assert volume["sessions"] and volume["limits"]["iops"] == 50
+    assert pool.do("info", "v")["size_bytes"] == SIZE

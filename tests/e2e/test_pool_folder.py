@@ -119,6 +119,32 @@ def test_settings_follow_their_file_and_no_other(lab):
     assert "twin" not in pool.volumes() and "the id of another volume" in pool.process.log()
 
 
+def test_moving_files_about_never_gives_a_volume_the_pools_default_rights(lab):
+    mounts = Mounts(lab)
+    mounts.make("ext4")
+    admin, own, other = (lab.key(name) for name in ("admin", "own", "other"))
+    pool = FolderTarget(lab, *admin, *own, *other, folder="mnt", prefix=mounts.prefix,
+                        options=",managers=admin,writers=other")
+    for name in ("a", "b", "c", "d", "e", "f"):
+        pool.do("create", name, "--size", SIZE, "--writers", "own", "--iops", 70, *admin)
+    mounts.shell("cd mnt; mv a a2; cp b .x; mv .x b; cp -a c twin; cp c plain; mv d e;"
+                 "mv f f.old; cp f.old f")
+    assert set(pool.volumes(*other)) == {"plain"}
+    assert set(pool.volumes(*own)) == {"a2", "c", "f.old"}
+    volumes = {volume["name"]: volume for volume in pool.status()["volumes"]}
+    assert volumes["a2"]["limits"]["iops"] == 70
+    for words in ("b is not served: its file is new", "twin is not served: its file comes from",
+                  "e is not served: its file was that of volume d"):
+        assert words in pool.process.log()
+
+    # The remedies that the messages give, and a rename back.
+    mounts.shell("cd mnt; sed -i '/^file =/d' .farblock/b .farblock/f; mv .farblock/d .farblock/e;"
+                 "mv a2 a; cp a a2")
+    pool.restart()
+    assert set(pool.volumes(*other)) == {"plain"}
+    assert set(pool.volumes(*own)) == {"a", "b", "c", "e", "f", "f.old"}
+
+
 def test_two_targets_share_a_folder(lab):
     one, other = FolderTarget(lab), FolderTarget(lab)
     assert one.do("create", "v", "--size", MIB)["changed"]

@@ -48,6 +48,50 @@ def test_rights_are_given_at_create_and_outlive_a_restart(lab):
     assert "names no managers" in pool.process.log()
 
 
+def test_a_default_holds_for_each_list_that_is_not_given(lab):
+    admin = lab.key("admin")
+    pool = FolderTarget(lab, *all_keys(lab, *KEYS), options=",managers=admin,readers=backup")
+    create = ("create", "db", "--size", SIZE, "--writers", "alice", *admin)
+    assert [pool.do(*create)["changed"] for _ in range(2)] == [True, False]
+    assert pool.do("info", "db", *lab.key("backup"))["read_only"]
+
+    copy = ("copy", lab.random_file("image", SIZE), pool.at("db"))
+    said = lab.run(*copy, *admin, status=1).stderr
+    assert "exists, but this key is not among its writers" in said and "create" not in said
+    assert "if it exists, use a key" in lab.run(*copy, *lab.key("bob"), status=1).stderr
+
+
+def test_a_copy_keeps_its_sources_hosts(lab):
+    one, other = (f"nqn.2026-01.org.example:{name}" for name in ("one", "other"))
+    pool = FolderTarget(lab, "--listen", "tcp://127.0.0.1:0", "--listen", "nvme+tcp://127.0.0.1:0",
+                        "--volume", f"v=ram:1MiB,hosts={one}")
+    pool.do("snapshot", "v", "s")
+    pool.do("create", "c", "--from", "s")
+    pool.do("create", "d", "--from", "s", "--hosts", other)
+    for name, host in (("s", one), ("c", one), ("d", other)):
+        assert f'hosts = ["{host}"]' in pool.settings(name).read_text()
+
+
+def test_a_repeat_fails_if_its_source_is_another_volume_now(lab):
+    lab.random_file("data", SIZE)
+    pool = FolderTarget(lab, "--volume", "data=file:data")
+    snapshot, clone = ("snapshot", "data", "golden"), ("create", "c", "--from", "golden")
+    pool.do(*snapshot)
+    pool.do(*clone)
+    said = lab.run("create", pool.at("c"), "--from", "golden").stdout
+    assert "nothing was copied or restored; to restore it, delete c and repeat" in said
+    pool.do("delete", "golden")
+    assert not pool.do(*clone)["changed"]
+    pool.do(*snapshot)
+    assert "a clone of an earlier volume named golden" in pool.refusal(*clone)
+
+    assert pool.process.stop() == 0
+    lab.random_file("new", SIZE).rename(lab.path("data"))
+    pool.start()
+    assert ("volume golden exists already, and it is a snapshot of an earlier volume named data, "
+            "not of the present one; delete golden,") in pool.refusal(*snapshot)
+
+
 def test_a_volume_beside_a_pool_is_not_open_to_all_of_its_users(lab):
     lab.path("pool").mkdir()
     refused = lab.run("target", "--check", "--pool", "dir:pool,managers=admin", "--volume",

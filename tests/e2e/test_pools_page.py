@@ -16,8 +16,7 @@ def test_the_pages_commands_provision_back_up_and_restore(lab: Lab) -> None:
             return file.read(MIB)
 
     target = Reader(lab, {":7420": ":0"}).start(block(PAGE, "Start a target with a pool"))
-    # Midnight must not come between two commands.
-    reader = Reader(lab, {"tcp://127.0.0.1:7420": target.address, "$(date +%F)": "today"})
+    reader = Reader(lab, {"tcp://127.0.0.1:7420": target.address})
     fill, clone = blocks(PAGE, "Create, snapshot and clone")
     reader.run(fill)
     said, header, table = reader.run(clone).partition("VOLUME")

@@ -29,7 +29,7 @@ bool is_same_file(const std::string& one, const std::string& other) {
 }
 
 Failure nothing_to_reload(const std::string& which, const service::FoundDaemons& found) {
-  const std::string what = which.empty()          ? "a configuration file"
+  const std::string what = which.empty()          ? "a configuration file or a pool"
                            : is_process_id(which) ? "process id " + which
                                                   : "the configuration file " + which;
   return fail(Errc::kNotFound, "no daemon of yours has {}; `farblock status` lists them{}",
@@ -57,9 +57,10 @@ Result<> reload_daemons(const ReloadFlags& flags) {
       continue;
     }
     const std::string file = (*files[i])["config_file"].text();
-    if (by_pid || (!file.empty() && (flags.which.empty() || is_same_file(flags.which, file)))) {
-      chosen.push_back(found.sockets[i]);
-    }
+    const bool has_files = !file.empty() || !(*files[i])["pool"].text().empty();
+    const bool is_meant =
+        flags.which.empty() ? has_files : !file.empty() && is_same_file(flags.which, file);
+    if (by_pid || is_meant) chosen.push_back(found.sockets[i]);
   }
   if (chosen.empty() && failed.empty()) return nothing_to_reload(flags.which, found);
 

@@ -96,8 +96,13 @@ void print_new_volume(const VolumeInfo& volume, bool changed) {
   } else if (volume.is_snapshot) {
     print_out(
         "snapshot {}{} exists already, and still holds its earlier moment; for a new one, delete "
-        "it first or use another name\n",
-        name, origin);
+        "{} first or use another name\n",
+        name, origin, name);
+  } else if (!changed && !origin.empty()) {
+    print_out(
+        "there is already a volume {}, {}, a clone{}; it keeps its data, so nothing was copied or "
+        "restored; to restore it, delete {} and repeat this command\n",
+        name, size, origin, name);
   } else {
     print_out("{} {}, {}{}{}\n", changed ? "created volume" : "there is already a volume", name,
               size, origin.empty() ? "" : ", a clone" + origin,

@@ -43,7 +43,11 @@ Json status_answer(const AdminSettings& settings, TimePoint started) {
 }
 
 Json answer_request(std::string_view request, const AdminSettings& settings, TimePoint started) {
-  if (request == kConfigRequest) return identity_answer(settings);
+  if (request == kConfigRequest) {
+    Json answer = identity_answer(settings);
+    if (!settings.pool.empty()) answer.set("pool", settings.pool);
+    return answer;
+  }
   if (request == kStatusRequest) return status_answer(settings, started);
   if (settings.resize) {
     const auto answer =
@@ -53,7 +57,7 @@ Json answer_request(std::string_view request, const AdminSettings& settings, Tim
   if (request != kReloadRequest && request != kForcedReloadRequest) {
     return Json::object({{"error", "it does not know this request; restart it after an upgrade"}});
   }
-  if (settings.config_file.empty()) {
+  if (settings.config_file.empty() && settings.pool.empty()) {
     return Json::object({{"error", "it has no configuration file; start it with --config"}});
   }
   const Result<std::string> changes = settings.reload(request == kForcedReloadRequest);

@@ -14,7 +14,8 @@ namespace farblock::service {
 
 struct AdminSettings {
   std::string kind;         ///< "target" or "bridge".
-  std::string config_file;  ///< An absolute path. If it is empty, `reload` is never called.
+  std::string config_file;  ///< An absolute path. It may be empty.
+  std::string pool;         ///< Its name. With no pool and no file, `reload` is never called.
   StatusSource status;
   /// Reloads, logs the outcome, and returns it in one line. It may block.
   /// Thread: any, and several calls of it and of `status` may run at once.

@@ -107,6 +107,7 @@ Result<> serve_until_stopped(const Daemon& daemon, const Invocation& invocation,
   FARBLOCK_TRY(metrics);
   const auto admin = start_admin({.kind = daemon.kind,
                                   .config_file = absolute_or_empty(invocation.config_file),
+                                  .pool = daemon.pool,
                                   .status = daemon.status,
                                   .reload = [&reloader](bool force) { return reloader.run(force); },
                                   .resize = daemon.resize,

@@ -29,6 +29,7 @@ struct Daemon {
   /// Stops the daemon within the given time. No reload runs during or after the call.
   std::function<Result<>(Duration)> stop;
   ResizeDisk resize;  ///< Empty for a target.
+  std::string pool;   ///< The name of a target's pool, or empty.
 };
 
 /// Opens the admin socket and the metrics port, announces readiness, reloads at each SIGHUP, and

@@ -99,8 +99,9 @@ Result<> serve_target(const Invocation& invocation, const TargetSettings& settin
     NvmeStatus nvme = announcer->nvme_status(served);
     return Snapshot{now, std::move(served), std::move(nvme)};
   };
-  return serve({"target", target->addresses(), status, reload, stop}, invocation, settings.process,
-               sink);
+  const std::string pool_name = settings.pool ? name_of(settings.pool->spec) : "";
+  return serve({"target", target->addresses(), status, reload, stop, {}, pool_name}, invocation,
+               settings.process, sink);
 }
 
 }  // namespace

@@ -21,12 +21,19 @@ std::string describe_new_volume(const volume::PoolEntry& entry) {
   return text;
 }
 
+// A volume in RAM has a new identity after each start, and a repeat must outlast that.
+std::uint64_t lasting_identity(const exports::ExportedVolume& configured) {
+  const auto& info = configured.volume->info();
+  return info.is_ram ? 0 : info.identity;
+}
+
 }  // namespace
 
 Result<PoolReply> PoolAction::run() {
   if (is_configured()) {
     return fail(
-        Errc::kBusy, "it is not in the pool, but in the target's configuration; {}",
+        Errc::kBusy, "volume {} is not in the pool, but in the target's configuration; {}",
+        command.name,
         command.kind == PoolCommand::Kind::kDelete ? "remove it there" : "choose another name");
   }
   return command.kind == PoolCommand::Kind::kDelete ? remove() : make();
@@ -38,8 +45,9 @@ Result<PoolReply> PoolAction::make() {
   if (const std::optional<PoolReply>& reply = *earlier) return *reply;
   if (volumes.find(command.name)) {
     return fail(Errc::kBusy,
-                "its storage is gone, but the volume is still in use; stop its clients, or choose "
-                "another name");
+                "the storage of volume {} is gone, but that volume is still in use; stop its "
+                "clients, or choose another name",
+                command.name);
   }
   auto source = hold_source();
   FARBLOCK_TRY(source);
@@ -64,10 +72,16 @@ Result<PoolReply> PoolAction::make() {
   FARBLOCK_TRY(filled);
   log(sink, LogLevel::kInfo, "{} created {}", asker(), describe_new_volume(*entry));
   const auto made = catalog.look_up(command.name);
-  if (!made) return fail(made.error(), "it was made, but cannot be served yet");
+  if (!made)
+    return fail(made.error(), "volume {} was made, but cannot be served yet", command.name);
   const std::optional<volume::PoolEntry>& stored = *made;
-  if (!stored) return fail(Errc::kBusy, "it was made, and something has deleted it since");
-  if (!stored->problem.empty()) return fail(Errc::kIo, "it was made, but {}", stored->problem);
+  if (!stored) {
+    return fail(Errc::kBusy, "volume {} was made, and something has deleted it since",
+                command.name);
+  }
+  if (!stored->problem.empty()) {
+    return fail(Errc::kIo, "volume {} was made, but {}", command.name, stored->problem);
+  }
   return PoolReply{true, stored};
 }
 
@@ -76,25 +90,57 @@ Result<std::optional<PoolReply>> PoolAction::find_earlier() {
   FARBLOCK_TRY(found);
   const std::optional<volume::PoolEntry>& stored = *found;
   if (!stored) return std::nullopt;
-  FARBLOCK_TRY(check_repeat(command, *stored));
+  const auto source_id = identify_source();
+  FARBLOCK_TRY(source_id);
+  FARBLOCK_TRY(check_repeat(command, *stored, *source_id));
   return PoolReply{false, stored};
+}
+
+Result<std::optional<OnDemandVolumes::Served>> PoolAction::find_source() {
+  const std::string& name = command.source;
+  if (name.empty()) return std::nullopt;
+  if (pool.check_name(name)) FARBLOCK_TRY(catalog.look_up(name));
+  auto served = volumes.find(name, command.key_name);
+  // A manager may copy any volume of the pool.
+  if (served && !served->entry && served->right == exports::Right::kNone) served.reset();
+  return served;
+}
+
+Result<std::optional<std::uint64_t>> PoolAction::identify_source() {
+  const auto found = find_source();
+  FARBLOCK_TRY(found);
+  const std::optional<OnDemandVolumes::Served>& served = *found;
+  if (!served) return std::nullopt;
+  if (served->entry) return std::optional(served->entry->settings.id);
+  const auto held = volumes.hold(command.source, stop);
+  if (!held) return fail(held.error(), "cannot open the source {}", printable(command.source));
+  return std::optional(lasting_identity(**held));
 }
 
 Result<PoolAction::HeldSource> PoolAction::hold_source() {
   const std::string& name = command.source;
   if (name.empty()) return HeldSource();
-  if (pool.check_name(name)) FARBLOCK_TRY(catalog.look_up(name));
-  const auto served = volumes.find(name, command.key_name);
-  // A manager may copy any volume of the pool.
-  if (!served || (!served->entry && served->right == exports::Right::kNone)) {
+  const auto found = find_source();
+  FARBLOCK_TRY(found);
+  const std::optional<OnDemandVolumes::Served>& served = *found;
+  if (!served) {
     return fail(Errc::kNotFound, "there is no volume '{}'{}", printable(name),
                 command.key_name.empty() ? "" : " in the pool, or outside it for this key");
   }
   auto held = volumes.hold(name, stop);
-  if (!held) return fail(held.error(), "cannot open its source");
-  const PoolPolicy::Source facts{(*held)->size().size_bytes,
-                                 (*held)->volume->info().block_size_bytes, served->rights};
-  return HeldSource{std::move(*held), facts};
+  if (!held) return fail(held.error(), "cannot open the source {}", printable(name));
+  PoolPolicy::Source facts{(*held)->size().size_bytes, (*held)->volume->info().block_size_bytes,
+                           served->rights};
+  if (served->entry) {
+    facts.id = served->entry->settings.id;
+    facts.hosts = served->entry->settings.hosts;
+  } else {
+    facts.id = lasting_identity(**held);
+    const auto policy = catalog.policy();
+    const auto listed = policy->configured_hosts.find(name);
+    if (listed != policy->configured_hosts.end()) facts.hosts = listed->second;
+  }
+  return HeldSource{std::move(*held), std::move(facts)};
 }
 
 Result<> PoolAction::fill(const volume::PoolEntry& entry, const HeldSource& source) {

@@ -31,6 +31,10 @@ struct PoolAction {
   Result<PoolReply> remove();
   /// Returns nothing if the name is free.
   Result<std::optional<PoolReply>> find_earlier();
+  /// Returns nothing if the command has no source, or none that its key may copy.
+  Result<std::optional<OnDemandVolumes::Served>> find_source();
+  /// The same, but returns which volume that is. See PoolSettings::origin_id.
+  Result<std::optional<std::uint64_t>> identify_source();
   Result<HeldSource> hold_source();
   Result<> fill(const volume::PoolEntry& entry, const HeldSource& source);
   [[nodiscard]] bool is_configured() const;

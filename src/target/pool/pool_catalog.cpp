@@ -1,5 +1,6 @@
 #include "target/pool/pool_catalog.h"
 
+#include "os/bytes.h"
 #include "os/error.h"
 
 namespace farblock::target {
@@ -35,6 +36,7 @@ Result<> PoolCatalog::scan() {
         known = is_gone ? forget(known, reading) : std::next(known);
       }
       if (volumes_ != nullptr && !gone.empty()) volumes_->drop(gone);
+      pass_on_ids();
       offer_changed();
     }
     end_reading(reading);
@@ -144,7 +146,7 @@ PoolCatalog::Known* PoolCatalog::store(volume::PoolEntry entry, std::uint64_t re
   known.reading = reading;
   known.is_damaged = entry.has_settings && !entry.problem.empty();
   if (!is_new && !entry.problem.empty()) {
-    // Nobody new gets in, but a slip in an edit does not cut off a running machine.
+    // These hold while it is in use, so that a slip in an edit does not cut off a running machine.
     entry.settings = known.stored.settings;
     entry.has_settings = known.stored.has_settings;
   } else if (!is_new) {
@@ -167,6 +169,20 @@ PoolCatalog::KnownMap::iterator PoolCatalog::forget(KnownMap::iterator known,
 void PoolCatalog::release_id(const Known& known) {
   const auto owner = name_of_id_.find(known.stored.settings.id);
   if (owner != name_of_id_.end() && owner->second == known.stored.name) name_of_id_.erase(owner);
+}
+
+// A volume that was renamed keeps its id, even if a file that is not served has its old name.
+void PoolCatalog::pass_on_ids() {
+  for (const auto& [name, known] : known_) {
+    const auto owner = name_of_id_.find(known.stored.settings.id);
+    if (!known.stored.problem.empty() || owner == name_of_id_.end() || owner->second == name)
+      continue;
+    const auto old = known_.find(owner->second);
+    if (old == known_.end() || old->second.stored.problem.empty() || old->second.is_damaged)
+      continue;
+    old->second.stored.settings.id = stable_hash(old->first) | 1U;
+    owner->second = name;
+  }
 }
 
 bool PoolCatalog::update_offer(Known& known, const PoolPolicy& policy) {

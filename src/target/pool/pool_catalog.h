@@ -67,6 +67,7 @@ class PoolCatalog {
   Known* store(volume::PoolEntry entry, std::uint64_t reading);
   KnownMap::iterator forget(KnownMap::iterator known, std::uint64_t reading);
   void release_id(const Known& known);
+  void pass_on_ids();
   /// Returns whether `offered` has changed.
   bool update_offer(Known& known, const PoolPolicy& policy);
   void offer_changed();

@@ -120,13 +120,21 @@ Result<volume::PoolEntry> PoolPolicy::plan(const PoolCommand& command,
       .writers = sorted_once(command.writers),
       .hosts = sorted_once(command.hosts),
       .origin = command.source,
-      .is_snapshot = is_snapshot};
-  if (!names_a_key(command) && is_snapshot && source) {
+      .is_snapshot = is_snapshot,
+      .origin_id = source ? source->id : 0};
+  const bool keeps_users = is_snapshot && !names_a_key(command);
+  if (source && keeps_users) {
     settings.readers =
         united(united(source->rights.readers, source->rights.writers), {command.key_name});
-  } else if (!names_a_key(command)) {
-    settings.readers = sorted_once(defaults.readers);
-    settings.writers = united(defaults.writers, {command.key_name});
+  } else if (!is_snapshot) {
+    if (command.readers.empty()) settings.readers = sorted_once(defaults.readers);
+    if (command.writers.empty()) settings.writers = sorted_once(defaults.writers);
+    if (!names_a_key(command)) settings.writers = united(settings.writers, {command.key_name});
+  }
+  // With no keys, a list of hosts keeps the others out. With keys it lets more in, so there it
+  // passes on only together with the source's keys.
+  if (source && command.hosts.empty() && (key_names.empty() || keeps_users)) {
+    settings.hosts = sorted_once(source->hosts);
   }
   const std::uint64_t least_bytes = source ? source->size_bytes : 0;
   const std::uint64_t size_bytes =
@@ -158,9 +166,12 @@ volume::PoolSettings PoolPolicy::settings_of(const volume::PoolEntry& stored) co
   return settings;
 }
 
-Result<> check_repeat(const PoolCommand& command, const volume::PoolEntry& stored) {
-  const auto exists = [](const std::string& how) {
-    return fail(Errc::kBusy, "it exists already, and {}; delete it, or choose another name", how);
+Result<> check_repeat(const PoolCommand& command, const volume::PoolEntry& stored,
+                      std::optional<std::uint64_t> source_id) {
+  // After `snapshot`, which is given the source's address, "it" would read as the source.
+  const auto exists = [&](const std::string& how) {
+    return fail(Errc::kBusy, "volume {} exists already, and {}; delete {}, or choose another name",
+                stored.name, how, stored.name);
   };
   if (!stored.problem.empty()) return exists(stored.problem);
   if (!stored.has_settings) return exists("another program has made it");
@@ -169,6 +180,10 @@ Result<> check_repeat(const PoolCommand& command, const volume::PoolEntry& store
   if (has.origin != command.source || has.is_snapshot != is_snapshot) {
     return exists(fmt::format("it is {}, not {}", describe_origin(has.origin, has.is_snapshot),
                               describe_origin(command.source, is_snapshot)));
+  }
+  if (source_id && *source_id != has.origin_id) {
+    return exists(fmt::format("it is a {} of an earlier volume named {}, not of the present one",
+                              is_snapshot ? "snapshot" : "clone", printable(has.origin)));
   }
   std::vector<std::string> differences;
   const auto compare = [&](const char* what, bool is_given, const auto& is, const auto& asked) {
@@ -191,8 +206,8 @@ Result<> check_repeat(const PoolCommand& command, const volume::PoolEntry& store
     differences.push_back(
         fmt::format("its {} are {}, not {}", what, describe_names(is), describe_names(asked)));
   };
-  compare_lists("readers", names_a_key(command), has.readers, command.readers);
-  compare_lists("writers", names_a_key(command), has.writers, command.writers);
+  compare_lists("readers", !command.readers.empty(), has.readers, command.readers);
+  compare_lists("writers", !command.writers.empty(), has.writers, command.writers);
   compare_lists("hosts", !command.hosts.empty(), has.hosts, command.hosts);
   const NameList& own_list = is_snapshot ? has.readers : has.writers;
   if (!names_a_key(command) && !command.key_name.empty() &&

@@ -1,6 +1,7 @@
 // What a target's settings say about its pool, and the rules that follow for commands.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -31,11 +32,14 @@ struct PoolPolicy {
     std::uint64_t size_bytes = 0;
     std::uint32_t block_size_bytes = 0;
     exports::Rights rights;
+    std::vector<std::string> hosts;
+    std::uint64_t id = 0;  ///< See PoolSettings::origin_id.
   };
 
   PoolConfig config;
   std::set<std::string> key_names;
   bool insecure = false;
+  std::map<std::string, std::vector<std::string>> configured_hosts;  ///< By the volume's name.
 
   [[nodiscard]] bool is_manager(const std::string& key_name) const;
   /// Checks the client's right and all that the command says, except the names of volumes.
@@ -49,8 +53,10 @@ struct PoolPolicy {
 };
 
 /// Succeeds if an earlier run of the command may have made `stored`. What the command leaves to the
-/// pool's defaults is not compared, since those may have changed. Errors: kBusy, saying how not.
-Result<> check_repeat(const PoolCommand& command, const volume::PoolEntry& stored);
+/// pool's defaults is not compared, since those may have changed. `source_id` is that of the
+/// volume that has the source's name now, if any has. Errors: kBusy, saying how not.
+Result<> check_repeat(const PoolCommand& command, const volume::PoolEntry& stored,
+                      std::optional<std::uint64_t> source_id);
 
 /// Whether the two commands would do the same.
 bool is_same_request(const PoolCommand& one, const PoolCommand& other);

@@ -83,6 +83,8 @@ void PoolService::set_access(const AccessConfig& access) {
   policy_.key_names.clear();
   for (const NamedKey& key : access.keys) policy_.key_names.insert(key.name);
   policy_.insecure = access.insecure;
+  policy_.configured_hosts.clear();
+  for (const auto& [name, nvme] : access.nvme) policy_.configured_hosts[name] = nvme.hosts;
   catalog_->set_policy(policy_);
 }
 

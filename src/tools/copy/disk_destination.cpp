@@ -159,9 +159,21 @@ Failure explain_missing(const Error& cause, const std::string& address, const Di
                         std::optional<std::uint64_t> size_bytes) {
   const std::vector<std::string> paths = split_at_commas(address);
   const auto first = initiator::DiskAddress::parse(paths.front());
-  if (!first || first->volume.empty() || !pool_info(paths, options)) return fail(cause);
-  return fail(cause.code, "{}; a copy makes no volume, so first run: farblock create {} --size {}",
-              cause.message, os::shell_word(address),
+  if (!first || first->volume.empty()) return fail(cause);
+  const auto pool = pool_info(paths, options);
+  if (!pool) return fail(cause);
+  // A manager's list also has the pool's volumes that its key may not use.
+  if (const auto listed = list_volumes(paths, options); listed && !listed->empty()) {
+    return fail(Errc::kAccessDenied,
+                "{} exists, but this key is not among its writers; use a key that is, or add this "
+                "one in the volume's settings",
+                address);
+  }
+  return fail(cause.code, "{}; {} first run: farblock create {} --size {}", cause.message,
+              pool->may_manage
+                  ? "a copy makes no volume, so"
+                  : "if it exists, use a key among its writers, and otherwise have a manager",
+              os::shell_word(address),
               size_bytes ? std::to_string(round_up(*size_bytes, 4 * kKiB)) : "SIZE");
 }
 

@@ -28,6 +28,8 @@ struct PoolSettings {
   std::vector<std::string> hosts;  ///< The NQNs of NVMe hosts that are let in with no key.
   std::string origin;              ///< The volume of which it is a snapshot or a clone, or empty.
   bool is_snapshot = false;
+  /// Which volume `origin` named then: its id, or a configured one's identity. 0 if not known.
+  std::uint64_t origin_id = 0;
 
   bool operator==(const PoolSettings&) const = default;
 };

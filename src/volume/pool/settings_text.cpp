@@ -82,6 +82,7 @@ Result<> read_setting(std::string_view key, const toml::node& node, PoolSettings
   if (key == "writers") return read_names(node, into.writers);
   if (key == "hosts") return read_names(node, into.hosts);
   if (key == "origin") return assign(into.origin, read_string(node));
+  if (key == "origin-id") return read_id(node, into.origin_id);
   if (key == "file" && file != nullptr) return assign(*file, read_string(node));
   const std::vector<std::string> keys = {"readers", "writers",    "hosts",     "iops",  "bandwidth",
                                          "shared",  "block-size", "read-only", "direct"};
@@ -128,6 +129,7 @@ std::string to_text(const PoolSettings& settings) {
   add("id", fmt::format("\"{:016x}\"", settings.id), settings.id != 0);
   add("snapshot", true, settings.is_snapshot);
   add("origin", toml_string(settings.origin), !settings.origin.empty());
+  add("origin-id", fmt::format("\"{:016x}\"", settings.origin_id), settings.origin_id != 0);
   add("block-size", settings.block_size_bytes, true);
   add("direct", true, settings.direct);
   add("iops", settings.limits.iops, settings.limits.iops != 0);

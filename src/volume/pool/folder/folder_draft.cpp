@@ -66,7 +66,8 @@ class FolderDraft final : public Draft {
     const std::string& name = entry_.name;
     if (fsync(fd()) != 0) return fail_errno("cannot write to {}", folder_.path());
     if (std::cmp_not_equal(lseek(fd(), 0, SEEK_END), entry_.size_bytes) || !has_work_name()) {
-      return fail(Errc::kIo, "its unfinished file was changed or removed; repeat the command");
+      return fail(Errc::kIo, "the unfinished file of {} was changed or removed; repeat the command",
+                  name);
     }
     if (may_have_entry(folder_.root(), name)) return name_is_taken(folder_, name);
     FARBLOCK_TRY(SettingsFile::create(folder_, name, entry_.settings, fd()));

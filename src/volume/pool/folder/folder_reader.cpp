@@ -9,10 +9,10 @@
 #include "block/image_format.h"
 #include "os/error.h"
 #include "os/file.h"
+#include "os/text/shell.h"
 #include "volume/file/file.h"
 #include "volume/identity/change_stamp.h"
 #include "volume/identity/storage_id.h"
-#include "volume/pool/folder/settings_file.h"
 
 namespace farblock::volume {
 namespace {
@@ -92,6 +92,7 @@ Result<std::vector<PoolEntry>> FolderReader::scan(const OpenFolder& folder) {
   auto names = pool_names_in(folder.root());
   if (!names) return fail(names.error(), "cannot read the folder {}", folder.path());
   std::ranges::sort(*names);
+  forget_ties();
   const bool read_only = is_mounted_read_only(folder);
   std::vector<PoolEntry> entries;
   entries.reserve(names->size());
@@ -123,6 +124,7 @@ Result<std::vector<PoolEntry>> FolderReader::scan(const OpenFolder& folder) {
 
 Result<std::optional<PoolEntry>> FolderReader::find(const OpenFolder& folder,
                                                     const std::string& name) {
+  forget_ties();
   bool is_there = may_have_entry(folder.root(), name);
   if (is_there) FARBLOCK_TRY(assign(is_there, is_spelled_so(folder, name)));
   std::optional<Found> found;
@@ -191,15 +193,10 @@ Result<> FolderReader::examine(const OpenFolder& folder, const struct stat& stat
   std::optional<SettingsFile>& file = *stored;
   const StorageId storage = identify(data.get());
   const std::uint64_t file_id = storage.record_id;
-  if (file && !file->belongs_to(data.get(), storage)) {
-    if (std::exchange(known.was_warned_of, file_id) != file_id) {
-      log(log_, LogLevel::kWarning,
-          "volume {}: its file is new, so the settings of the earlier one do not apply; if they "
-          "should, remove the line 'file = ...' from {} and reload",
-          entry.name, folder.settings_path(entry.name));
-    }
-    file->retire();
-    file.reset();
+  const bool was_foreign = known.was_complete == file_id && !SettingsFile::is_marked(data.get());
+  if (file ? !file->belongs_to(data.get(), storage) : !was_foreign) {
+    if (file) file->retire();
+    FARBLOCK_TRY(assign(file, find_settings(folder, entry.name, data.get(), file)));
   }
   entry.has_settings = file.has_value();
   entry.settings = file ? file->settings() : PoolSettings();
@@ -218,6 +215,63 @@ Result<> FolderReader::examine(const OpenFolder& folder, const struct stat& stat
   if (is_foreign) FARBLOCK_TRY(check_foreign(folder, data.get(), file_id, known));
   if (file) file->tie_to(data.get(), storage, entry.settings.id);
   return {};
+}
+
+// The pool's defaults may let in more keys or hosts than a volume's own settings did.
+Result<std::optional<SettingsFile>> FolderReader::find_settings(
+    const OpenFolder& folder, const std::string& name, int data,
+    const std::optional<SettingsFile>& other) {
+  const std::string earlier = name_tied_to(folder, identify(data).record_id);
+  const std::string path = folder.settings_path(name);
+  if (!earlier.empty() && earlier != name) {
+    if (other && !other->is_left_behind()) {
+      return fail(Errc::kAccessDenied,
+                  "its file was that of volume {}, and has replaced one with other settings; to "
+                  "keep those of {}, move {} to {}",
+                  earlier, earlier, folder.settings_path(earlier), path);
+    }
+    const auto moved = SettingsFile::follow_rename(folder, earlier, name, data);
+    if (!moved)
+      return fail(moved.error(), "its settings cannot follow it from the name {}", earlier);
+    if (*moved) {
+      log(log_, LogLevel::kInfo, "volume {} was renamed to {}, and keeps its settings", earlier,
+          name);
+    }
+  }
+  // Another target may have moved them too.
+  auto stored = SettingsFile::read(folder, name);
+  FARBLOCK_TRY(stored);
+  const std::optional<SettingsFile>& now = *stored;
+  if (now && now->belongs_to(data, identify(data))) return stored;
+  if (now) {
+    return fail(Errc::kAccessDenied,
+                "its file is new, so the settings of the earlier one do not apply; if they should, "
+                "remove the line 'file = ...' from {}, and otherwise remove that file",
+                path);
+  }
+  if (!SettingsFile::is_marked(data)) return std::nullopt;
+  return fail(Errc::kAccessDenied,
+              "its file comes from another volume, whose settings it lacks; write its own into {}, "
+              "or for the pool's defaults run: setfattr -x user.farblock.id {}",
+              path, os::shell_word(folder.path() + "/" + name));
+}
+
+std::string FolderReader::name_tied_to(const OpenFolder& folder, std::uint64_t file_id) {
+  if (folder.hidden() < 0) return "";
+  if (!ties_) {
+    ties_.emplace();
+    for (const auto& name : pool_names_in(folder.hidden()).value_or(std::vector<std::string>())) {
+      const auto settings = SettingsFile::read(folder, name).value_or(std::nullopt);
+      if (settings && settings->file_id() != 0) ties_->emplace(settings->file_id(), name);
+    }
+  }
+  const auto found = ties_->find(file_id);
+  return found == ties_->end() ? "" : found->second;
+}
+
+void FolderReader::forget_ties() {
+  const std::lock_guard lock(mutex_);
+  ties_.reset();
 }
 
 Result<> FolderReader::check_foreign(const OpenFolder& folder, int data, std::uint64_t file_id,

@@ -12,6 +12,7 @@
 
 #include "volume/pool/folder/excluded_files.h"
 #include "volume/pool/folder/open_folder.h"
+#include "volume/pool/folder/settings_file.h"
 #include "volume/pool/pool.h"
 
 namespace farblock::volume {
@@ -36,10 +37,8 @@ class FolderReader {
     PoolEntry entry;
     Stamp data{};
     Stamp settings{};
-    bool is_settled = false;  // `entry` holds while the stamps stay.
-    // The ids of the files that these were last true of.
-    std::uint64_t was_complete = 0;
-    std::uint64_t was_warned_of = 0;
+    bool is_settled = false;         // `entry` holds while the stamps stay.
+    std::uint64_t was_complete = 0;  // The id of the file that this was last true of.
   };
   struct Found {
     PoolEntry entry;
@@ -48,6 +47,14 @@ class FolderReader {
 
   Result<std::optional<Found>> look_at(const OpenFolder& folder, const std::string& name);
   Result<> examine(const OpenFolder& folder, const struct stat& status, Known& known);
+  /// For a file with no settings of its own under its name. `other` are those that are there.
+  /// Returns nothing for a new volume. Errors: kAccessDenied if it may hold another's data.
+  Result<std::optional<SettingsFile>> find_settings(const OpenFolder& folder,
+                                                    const std::string& name, int data,
+                                                    const std::optional<SettingsFile>& other);
+  /// The name whose settings are tied to the file, or empty.
+  std::string name_tied_to(const OpenFolder& folder, std::uint64_t file_id);
+  void forget_ties();
   Result<> check_foreign(const OpenFolder& folder, int data, std::uint64_t file_id, Known& known);
 
   const ExcludedFiles& excluded_;
@@ -55,6 +62,8 @@ class FolderReader {
   const LogCallback log_;
   std::mutex mutex_;
   std::unordered_map<std::string, Known> known_;
+  // By the file's id. Read at most once for each scan() or find().
+  std::optional<std::unordered_map<std::uint64_t, std::string>> ties_;
 };
 
 }  // namespace farblock::volume

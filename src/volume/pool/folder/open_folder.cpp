@@ -90,7 +90,8 @@ Result<os::Fd> OpenFolder::lock(const std::string& name, Duration wait) const {
   while (fcntl(file.get(), F_OFD_SETLK, &range) != 0) {
     if (errno != EAGAIN && errno != EACCES) return fail_errno("{} gives no locks", path_);
     if (os::now() >= deadline) {
-      return fail(Errc::kBusy, "another target is making or deleting it; repeat the command later");
+      return fail(Errc::kBusy, "another target is making or deleting {}; repeat the command later",
+                  name);
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
   }

@@ -41,6 +41,17 @@ Result<std::string> read_settings_text(int fd) {
   return text;
 }
 
+Result<> write_settings_text(const OpenFolder& folder, const std::string& name,
+                             const std::string& text) {
+  unlinkat(folder.hidden(), name.c_str(), 0);
+  const os::Fd file(openat(folder.hidden(), name.c_str(),
+                           O_WRONLY | O_CREAT | O_EXCL | kSettingsFlags, S_IRUSR | S_IWUSR));
+  if (!file || !os::write_all(file.get(), bytes_of_text(text)) || fsync(file.get()) != 0) {
+    return fail_errno("cannot write {}", folder.settings_path(name));
+  }
+  return sync_folder(folder.hidden());
+}
+
 }  // namespace
 
 std::string SettingsFile::Tie::text() const { return id_digits(folder) + "-" + id_digits(file); }
@@ -48,15 +59,40 @@ std::string SettingsFile::Tie::text() const { return id_digits(folder) + "-" + i
 Result<> SettingsFile::create(const OpenFolder& folder, const std::string& name,
                               const PoolSettings& settings, int data) {
   const Tie tie{folder.id(), identify(data).record_id};
-  const std::string text = to_text(settings) + tie_line(tie.text());
-  unlinkat(folder.hidden(), name.c_str(), 0);
-  const os::Fd file(openat(folder.hidden(), name.c_str(),
-                           O_WRONLY | O_CREAT | O_EXCL | kSettingsFlags, S_IRUSR | S_IWUSR));
-  if (!file || !os::write_all(file.get(), bytes_of_text(text)) || fsync(file.get()) != 0) {
-    return fail_errno("cannot write {}", folder.settings_path(name));
-  }
+  FARBLOCK_TRY(write_settings_text(folder, name, to_text(settings) + tie_line(tie.text())));
   mark_with_id(data, settings.id);
-  return sync_folder(folder.hidden());
+  return {};
+}
+
+bool SettingsFile::is_marked(int data) { return fgetxattr(data, kIdAttribute, nullptr, 0) > 0; }
+
+Result<bool> SettingsFile::follow_rename(const OpenFolder& folder, const std::string& from,
+                                         const std::string& to, int data) {
+  const auto from_lock = folder.lock(from, Duration::zero());
+  FARBLOCK_TRY(from_lock);
+  const auto to_lock = folder.lock(to, Duration::zero());
+  FARBLOCK_TRY(to_lock);
+  const auto stored = read(folder, from);
+  FARBLOCK_TRY(stored);
+  const auto stored_at_new_name = read(folder, to);
+  FARBLOCK_TRY(stored_at_new_name);
+  const std::optional<SettingsFile>& own = *stored;
+  const std::optional<SettingsFile>& other = *stored_at_new_name;
+  const StorageId id = identify(data);
+  if (!own || own->file_id() != id.record_id || (other && !other->is_left_behind())) return false;
+  // An id that does not last may have gone to another file.
+  if (!id.lost_at.empty() && !is_marked_with_id(data, own->settings_.id)) return false;
+  // The old name may have a hard link to it, or a restored copy.
+  const os::Fd old(openat(folder.root(), from.c_str(), O_RDONLY | kSettingsFlags));
+  if (old ? own->belongs_to(old.get(), identify(old.get())) : errno != ENOENT) return false;
+
+  if (renameat(folder.hidden(), from.c_str(), folder.hidden(), to.c_str()) != 0) {
+    return fail_errno("cannot rename {}", own->path_);
+  }
+  PoolSettings left = own->settings_;
+  left.id = 0;
+  FARBLOCK_TRY(write_settings_text(folder, from, tie_line(Tie().text()) + to_text(left)));
+  return true;
 }
 
 Result<std::optional<SettingsFile>> SettingsFile::read(const OpenFolder& folder,
@@ -84,8 +120,9 @@ Result<std::optional<SettingsFile>> SettingsFile::read(const OpenFolder& folder,
 }
 
 bool SettingsFile::belongs_to(int data, const StorageId& id) const {
-  if (!tie_ || (!is_retired() && !is_tied_here())) return true;
-  if (id.record_id == tie_->file || is_marked_with_id(data, settings_.id)) return true;
+  if (!tie_ || id.record_id == tie_->file || is_marked_with_id(data, settings_.id)) return true;
+  if (settings_.id != 0 && is_marked(data)) return false;
+  if (!is_retired() && !is_tied_here()) return true;
   // Some filesystems number their files anew at each mount. There only the name can count.
   return !id.lost_at.empty() && os::filesystem_type(data) != TMPFS_MAGIC && !is_retired();
 }

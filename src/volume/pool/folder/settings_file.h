@@ -2,7 +2,8 @@
 //
 // Its key `file` holds the ids of the hidden folder and of the volume's file. A new file of the
 // same name has another id, and so does not get the settings. A copy of the whole pool has another
-// hidden folder too, and there the settings are tied to the copied files.
+// hidden folder too, and there the settings are tied to the copied files. A file that
+// is renamed keeps its id, by which its settings are found.
 #pragma once
 
 #include <cstdint>
@@ -25,10 +26,25 @@ class SettingsFile {
   static Result<std::optional<SettingsFile>> read(const OpenFolder& folder,
                                                   const std::string& name);
 
+  /// Whether the open file has the attribute that the pool gives its volumes' files.
+  static bool is_marked(int data);
+
   /// Its id is 0 if an operator has written the file.
   [[nodiscard]] const PoolSettings& settings() const { return settings_; }
   /// `id` is that of the open file `data`.
   [[nodiscard]] bool belongs_to(int data, const StorageId& id) const;
+
+  /// The id of the file that it is tied to in this folder, or 0.
+  [[nodiscard]] std::uint64_t file_id() const {
+    return tie_ && (is_retired() || is_tied_here()) ? tie_->file : 0;
+  }
+  /// Gives the settings of the name `from` to `to`, if `data` is their file and has been renamed.
+  /// A copy with no id stays, tied to no file, so that the next file named `from` is not taken for
+  /// a new volume. Returns whether they have moved.
+  static Result<bool> follow_rename(const OpenFolder& folder, const std::string& from,
+                                    const std::string& to, int data);
+  /// Whether it is such a copy.
+  [[nodiscard]] bool is_left_behind() const { return tie_ && is_retired() && tie_->file == 0; }
 
   // These two change nothing in a folder that cannot be written.
 
