@@ -97,8 +97,8 @@ def test_a_file_that_is_deleted_under_a_guest_can_be_saved_after_the_guest_has_l
     lab.run("copy", pool.at("v"), "saved")
     assert lab.path("saved").read_bytes() == data
     assert "only the target has its data" in pool.refusal("delete", "v")
-    pool.do("delete", "v", "--force")
-    assert not pool.volumes()
+    assert pool.do("delete", "v", "--force")["changed"]
+    assert not pool.volumes() and "deleted volume v, with force" in pool.process.log()
 
 
 def test_a_failed_opening_is_told_to_its_client_and_logged_once(lab):

@@ -78,6 +78,8 @@ def test_a_repeat_fails_if_its_source_is_another_volume_now(lab):
     snapshot, clone = ("snapshot", "data", "golden"), ("create", "c", "--from", "golden")
     pool.do(*snapshot)
     pool.do(*clone)
+    assert lab.path("pool/golden").stat().st_mode & 0o777 == 0o400
+    assert "is read-only" in lab.run("copy", "pool/c", "pool/golden", status=1).stderr
     said = lab.run("create", pool.at("c"), "--from", "golden").stdout
     assert "nothing was copied or restored; to restore it, delete c and repeat" in said
     pool.do("delete", "golden")

@@ -169,6 +169,8 @@ Result<PoolReply> PoolAction::remove() {
     return removed;
   };
   Result<> withdrawn = volumes.withdraw(command.name, command.force, from_storage, stop);
+  // A volume whose file was removed under a client was still served.
+  changed |= withdrawn.has_value() && !found->has_value();
   // The storage may still have something of a volume that is gone.
   if (!withdrawn && withdrawn.error().code == Errc::kNotFound) withdrawn = from_storage();
   if (!withdrawn && withdrawn.error().code != Errc::kNotFound) return fail(withdrawn.error());

@@ -216,6 +216,13 @@ Result<std::unique_ptr<CopyDestination>> open_file_destination(
   struct stat status {};
   const bool exists = path != "-" && stat(path.c_str(), &status) == 0;
   if (path != "-" && (!exists || S_ISREG(status.st_mode)) && !names_descriptor(path)) {
+    // Root could open it all the same.
+    if (exists && (status.st_mode & (S_IWUSR | S_IWGRP | S_IWOTH)) == 0) {
+      return fail(
+          Errc::kAccessDenied,
+          "{} is read-only; name another destination, or to replace it, run `chmod u+w` on it",
+          name);
+    }
     return open_regular(path, options);
   }
   // On a block device, O_EXCL refuses one that is mounted.

@@ -155,7 +155,8 @@ Result<PoolSettings> parse_settings(std::string_view text, std::string* file) {
   }
   if (settings.is_snapshot && !settings.read_only) {
     return fail(Errc::kInvalidArgument,
-                "a snapshot needs read-only = true; to write to it, remove snapshot = true too");
+                "a snapshot needs read-only = true; to write to it, remove snapshot = true too, "
+                "and in a folder run `chmod u+w` on its file");
   }
   return settings;
 }

@@ -71,6 +71,8 @@ class FolderDraft final : public Draft {
     }
     if (may_have_entry(folder_.root(), name)) return name_is_taken(folder_, name);
     FARBLOCK_TRY(SettingsFile::create(folder_, name, entry_.settings, fd()));
+    // Keeps other programs from writing it by mistake. Some filesystems have no modes.
+    if (entry_.settings.is_snapshot) fchmod(fd(), S_IRUSR);
     if (!give_name()) {
       if (errno != EEXIST) return fail_errno("cannot name a file in {}", folder_.path());
       unlinkat(folder_.hidden(), name.c_str(), 0);
