@@ -165,6 +165,10 @@ void ExportState::adopt_cluster_grant(const History& recorded, Effects& effects)
 }
 
 void ExportState::lose_claim(const Session& session, TimePoint now) {
+  constexpr std::size_t kMaxAbsentWriters = 64;
+  if (session.writable && info().shared && absent_writers.size() < kMaxAbsentWriters) {
+    absent_writers.insert(session.holder);
+  }
   claim.lose(standby_of_claim() == &session ? 0 : session.id, now);
 }
 
@@ -180,6 +184,10 @@ void ExportState::record_detach(const Session& session, const DetachRequest& req
   if (request.note && session.writable && info().shared) {
     shared_notes.on_detach(session.holder, *request.note, epoch);
   }
+  if (session.writable && info().shared) {
+    absent_writers.erase(session.holder);
+    if (request.keep_claim) lose_claim(session, now);
+  }
   if (claim.session() != session.id) return;
   if (request.note) history.set_writer(in_epoch(*request.note, epoch), session.instance);
   saver.request();
@@ -191,6 +199,7 @@ void ExportState::record_detach(const Session& session, const DetachRequest& req
 
 void ExportState::record_leave(const Session& session, Effects& effects) {
   const std::string& holder = session.holder;
+  absent_writers.erase(holder);
   const bool in_cluster = cluster_lock() != nullptr;
   if (history.stateless && claim.holder() == holder && claim.session() == 0) {
     claim.release(0);

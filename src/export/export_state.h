@@ -71,7 +71,8 @@ struct ExportState {
   void grant(const Claim::Request& request, const Session& session);
   /// Call it before grant(), with the history that the cluster has recorded.
   void adopt_cluster_grant(const History& recorded, Effects& effects);
-  /// Call it before a session ends, unless it has released the claim.
+  /// Call it before a session ends, unless it has released the claim. It also notes the writer of
+  /// a shared volume as absent.
   void lose_claim(const Session& session, TimePoint now);
   Standing& change_standing(const std::string& holder);
 
@@ -107,6 +108,10 @@ struct ExportState {
   bool on_demand = false;
   bool rights_changed = false;        ///< Its clients have to be checked.
   std::uint64_t earlier_changes = 0;  ///< Those under `counter` before it was last opened.
+
+  /// The holders that have written to a shared volume and have not detached since they lost a
+  /// session. Only the first 64 are noted.
+  std::set<std::string> absent_writers;
 
   // Kept by SessionTable.
   VolumeSessions sessions;

@@ -62,6 +62,11 @@ Result<std::shared_ptr<ExportedVolume>> ExportTable::hold(
 
 void ExportTable::end_hold(std::uint64_t volume) { --touch(volume)->holds; }
 
+bool ExportTable::is_held(std::uint64_t volume) const {
+  const auto found = states_.find(volume);
+  return found != states_.end() && found->second.holds != 0;
+}
+
 ExportState* ExportTable::touch(std::uint64_t volume) {
   const auto found = states_.find(volume);
   if (found == states_.end()) return nullptr;

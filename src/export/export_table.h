@@ -54,6 +54,7 @@ class ExportTable {
   Result<std::shared_ptr<ExportedVolume>> hold(const std::string& name,
                                                const std::shared_ptr<StorageWait>& wait);
   void end_hold(std::uint64_t volume);
+  [[nodiscard]] bool is_held(std::uint64_t volume) const;
 
   // Events, by ExportedVolume::id. They are ignored for a volume that has been released.
   /// Also for another change of a FlushLedger that should be saved.

@@ -12,6 +12,7 @@
 
 #include "block/io_stats.h"
 #include "export/limit/limiter.h"
+#include "export/snapshot/space_loan.h"
 #include "export/space_meter.h"
 #include "export/state_file.h"
 #include "export/write_gate.h"
@@ -80,6 +81,7 @@ class ExportedVolume {
   const std::shared_ptr<StateFile> state_file;  ///< Null if the volume needs none.
   const VolumeState first_state;
   const std::string state_folder;
+  const FilesystemId filesystem = filesystem_of(volume->regular_file());
   const std::shared_ptr<SpaceMeter> space = std::make_shared<SpaceMeter>(*volume);
   const std::shared_ptr<VolumeWatch> watch;
   WriteGate write_gate;

@@ -42,7 +42,7 @@ namespace farblock::exports {
 ///   void release(Request&)        Frees the front end's part of a request that has ended.
 ///   void submit(), void wake()    Sends what was posted; has the transport polled soon.
 ///   bool has_sent_all()           Whether closing now would lose no response.
-///   void say_waiting(Duration)    Tells the client that requests wait for the limits, so long.
+///   void say_waiting(Duration)    Tells the client that requests are held back, so long.
 ///   void abort()                  Ends the connection. It calls on_transport_closed() later.
 ///   void activate()               Has advance() called after each poll, while stays_active().
 ///   void retire()                 Destroys the queue later. It can touch no memory any more.
@@ -117,13 +117,16 @@ class IoExecutor {
         log_(context.log, grant_),
         slots_(depth),
         watch_(context, *grant_.volume, slots_),
-        gate_(grant_.volume->write_gate, context.loop.mailbox(),
+        gate_(grant_.volume->write_gate, grant_.volume->filesystem, context.loop.mailbox(),
               {[this] { return changes_in_flight(); },
-               [this](volume::Request& held) { resume_change(static_cast<Slot&>(held)); }}),
+               [this](volume::Request& held) { resume_change(static_cast<Slot&>(held)); },
+               [this](const volume::Request& held) {
+                 on_guard_progress(static_cast<const Slot&>(held));
+               }}),
         limiter_(grant_.volume->limiter, context.limit_timer,
                  {[this](volume::Request& held) { resume_limited(static_cast<Slot&>(held)); },
                   [this](const volume::Request& held) {
-                    on_still_limited(static_cast<const Slot&>(held));
+                    on_still_held(static_cast<const Slot&>(held));
                   }}) {
     if (grant_.writable) allow_writes();
     for (auto slot = slots_.rbegin(); slot != slots_.rend(); ++slot) {
@@ -247,7 +250,7 @@ class IoExecutor {
     kNew,
     kSendData,
     kFetchData,
-    kFetched,  // A write with its data in a buffer, which waits at the gate.
+    kFetched,  // A write with its data in a buffer, which `gate_` holds.
     kOnVolume,
     kRespond
   };
@@ -360,9 +363,20 @@ class IoExecutor {
   }
 
   // A client's timeout must still end a request that hangs in the storage.
-  void on_still_limited(const Slot& oldest) {
+  void on_still_held(const Slot& oldest) {
     if (watch_.is_stalled()) return;
     transport().say_waiting(oldest.trace.in_flight.observe(os::now()).value_or(Duration::zero()));
+  }
+
+  // A change that waits for a snapshot is stalled only if the snapshot is.
+  void on_guard_progress(const Slot& oldest) {
+    const TimePoint now = os::now();
+    for (Slot& slot : slots_) {
+      RequestTrace& trace = slot.trace;
+      if (trace.place != RequestTrace::Place::kWriteGate) continue;
+      if (trace.in_place.observe(now)) trace.in_place.start();
+    }
+    on_still_held(oldest);
   }
 
   // If it returns false, the gate holds the request, whose stage is kNew or kFetched.
@@ -378,11 +392,10 @@ class IoExecutor {
     context_.loop.wake(context_.poller);
   }
 
-  // Call it once the request cannot change the volume. Returns whether to repeat it.
-  bool end_change(Slot& request) {
-    if (!request.gate.met_guard) [[likely]]
-      return false;
-    return gate_.end_change(request, request.gate);
+  // Call it once the request cannot change the volume.
+  void end_change(Slot& request) {
+    if (request.gate.met_guard) [[unlikely]]
+      gate_.end_change(request, request.gate);
   }
 
   std::vector<const volume::Request*> changes_in_flight() {
@@ -575,8 +588,10 @@ class IoExecutor {
     }
     // Another target has taken the volume over. The client must replay the request, not fail it.
     if (request.result == Errc::kDisconnected && volume_.cluster_lock() != nullptr) close();
-    if (end_change(request) && is_open()) [[unlikely]]
-      return repeat(request);
+    end_change(request);
+    if (request.result == Errc::kNoSpace) [[unlikely]] {
+      if (is_open() && waits_for_space(request)) return;
+    }
     // Unless the volume has filled it, a buffer holds the data of its last user.
     const bool sends_data = request.buffer != StagingQuota::kNoBuffer &&
                             request.operation == block::Op::kRead && request.result == Errc::kOk;
@@ -586,12 +601,17 @@ class IoExecutor {
     if (state_ == State::kClosed && in_flight_ == 0) finish();
   }
 
-  [[gnu::noinline]] void repeat(Slot& request) {
+  // Returns true if the request is repeated when snapshots have given their space back.
+  [[gnu::noinline]] bool waits_for_space(Slot& request) {
+    // A failed sync may have dropped the data, so a second one would succeed and prove nothing.
+    if (request.operation == block::Op::kFlush) gate_.recall_space();
+    if (!may_change_volume(request) || !gate_.holds_for_space(request, request.gate)) return false;
     request.result = Errc::kOk;
     request.cause_logged = false;
-    if (request.buffer != StagingQuota::kNoBuffer) return start_staged_write(request);
-    leave_policy(request);
-    make_ready(request, Stage::kNew);
+    request.stage = request.buffer != StagingQuota::kNoBuffer ? Stage::kFetched : Stage::kNew;
+    if (request.stage == Stage::kNew) leave_policy(request);
+    request.trace.enter(RequestTrace::Place::kStorage, request);
+    return true;
   }
 
   void check_sync_result(Slot& request) {

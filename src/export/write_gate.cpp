@@ -72,6 +72,11 @@ void WriteGate::wake() {
   for (QueueGate* queue : queues_) queue->wake();
 }
 
+void WriteGate::tell_progress() {
+  const std::lock_guard lock(queues_mutex_);
+  for (QueueGate* queue : queues_) queue->tell_progress();
+}
+
 void WriteGate::join(QueueGate& queue) {
   const std::lock_guard lock(queues_mutex_);
   queues_.push_back(&queue);
@@ -124,13 +129,6 @@ void WriteGate::end_change(const volume::Request& change) {
     if (moment.unfinished.empty()) changed_.notify_all();
     wake();
   }
-}
-
-bool WriteGate::yields_space() {
-  const std::lock_guard lock(mutex_);
-  bool yields = false;
-  for (const Moment& moment : moments_) yields |= moment.guard->yields_space();
-  return yields;
 }
 
 }  // namespace farblock::exports

@@ -32,9 +32,6 @@ class ChangeGuard {
   /// Whether a request may change the range now. After false the request waits, and the guard calls
   /// WriteGate::wake() when it is worth asking again. It may be asked again at any time.
   virtual bool admits(std::uint64_t offset_bytes, std::uint64_t length_bytes) = 0;
-  /// A change has failed for lack of space. Returns true if the guard gives its own space up. The
-  /// request then waits for admits() again, and is repeated.
-  virtual bool yields_space() = 0;
   /// The guard reads the volume in aligned pieces of this size.
   [[nodiscard]] virtual std::uint64_t unit_bytes() const { return std::uint64_t{1} << 20; }
 };
@@ -55,6 +52,9 @@ class WriteGate {
   void remove(const ChangeGuard& guard);
   /// Has the waiting requests ask again. Does not block. Thread: any, also inside a guard's call.
   void wake();
+  /// Says that the work for which requests wait goes on, so that their clients do not time them
+  /// out. Call it a few times a second. Does not block. Thread: as wake().
+  void tell_progress();
 
  private:
   friend QueueGate;
@@ -82,7 +82,6 @@ class WriteGate {
   void report(QueueGate& queue, const std::vector<const volume::Request*>& in_flight);
   bool admits(const volume::Request& change);
   void end_change(const volume::Request& change);
-  bool yields_space();
 
   std::atomic<bool> guarded_{false};
   std::mutex mutex_;

@@ -35,12 +35,17 @@ Result<> ServedVolumes::add(NamedVolume named) {
 Result<> ServedVolumes::remove(const std::string& name, Duration timeout) {
   auto done = std::make_shared<std::promise<Result<>>>();
   std::future<Result<>> outcome = done->get_future();
+  std::uint64_t id = 0;
   {
     const std::lock_guard lock(changing_);
     const auto found = volumes_.find(name);
     if (found == volumes_.end())
       return fail(Errc::kNotFound, "there is no volume '{}'", printable(name));
-    if (!found->second) done->set_value({});
+    if (found->second) {
+      id = found->second->id;
+    } else {
+      done->set_value({});
+    }
     volumes_.erase(found);
     control_.call([&](ControlPlane& control) {
       control.volumes.remove(name, exports::release_in_background(done));
@@ -48,6 +53,14 @@ Result<> ServedVolumes::remove(const std::string& name, Duration timeout) {
   }
   if (outcome.wait_until(after(os::now(), timeout)) == std::future_status::ready)
     return outcome.get();
+  bool is_copied = false;
+  control_.call([&](ControlPlane& control) { is_copied = control.volumes.is_held(id); });
+  if (is_copied) {
+    return fail(Errc::kTimedOut,
+                "volume {} is removed, but it is being copied for a snapshot or a clone; it is "
+                "closed when that has ended",
+                name);
+  }
   return fail(
       Errc::kTimedOut,
       "volume {} is removed, but its I/O has not ended within {:g} s; it stays open until then",

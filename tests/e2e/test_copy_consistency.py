@@ -88,6 +88,22 @@ def test_a_snapshot_that_runs_out_of_space_fails_the_copy_and_not_the_writer(lab
     assert lab.run("copy", address, "-", text=False).stdout == new
 
 
+def test_a_snapshot_gives_its_space_to_the_writer_of_another_volume(lab: Lab) -> None:
+    lab.random_file("old.img", SIZE)
+    new = lab.random_file("new.img", SIZE, seed=2).read_bytes()
+    small = lab.own_mounts(f"mkdir small; mount -t tmpfs -o size={SIZE * 9 // 4} x small; "
+                           f"cp old.img small/v; truncate -s {SIZE} small/other")
+    address = lab.target("--pool", "dir:small", prefix=small).address
+
+    def write_both() -> None:
+        for name in ("v", "other"):
+            lab.run("copy", "new.img", f"{address}/{name}")
+
+    status, said, _ = copy_to_pipe(lab, f"{address}/v", write_both)
+    assert status == 1 and "out of space for the snapshot" in said
+    assert lab.run("copy", f"{address}/other", "-", text=False).stdout == new
+
+
 def test_part_of_a_block_is_not_written_to_a_shared_volume(lab: Lab) -> None:
     image = lab.random_file("v.img", 2 * MIB, seed=2)
     old = image.read_bytes()

@@ -115,6 +115,21 @@ def test_a_command_that_is_held_up_blocks_only_its_name_and_outlasts_its_client(
     assert set(other.volumes()) == {"quick", "slow"}
 
 
+def test_a_reload_that_removes_the_source_of_a_copy_says_when_it_is_closed(lab):
+    data = lab.random_file("v.img", SIZE).read_bytes()
+    head = 'listen = "tcp://127.0.0.1:0"\n[pool]\ndir = "pool"\n'
+    lab.path("t.toml").write_text(head + '[[volume]]\nname = "v"\nfile = "v.img"\n')
+    pool = FolderTarget(lab, "--config", "t.toml")
+    work = pool.folder / ".farblock/.work/new"
+    with pool.traced(f"-P{work}", f"--inject=pwrite64,ioctl:{FOREVER}"):
+        client = lab.spawn("snapshot", pool.at("v"), "new")
+        assert eventually(lambda: any(job["total_bytes"] for job in pool.status()["pool"]["jobs"]))
+        lab.path("t.toml").write_text(head)
+        said = lab.run("reload", status=1)
+        assert "it is being copied" in said.stdout + said.stderr
+    assert client.wait() == 0 and (pool.folder / "new").read_bytes() == data
+
+
 def test_a_stop_cancels_a_copy_and_leaves_nothing_of_it(lab):
     pool = FolderTarget(lab)
     with (pool.folder / "base").open("wb") as base:

@@ -29,6 +29,7 @@ struct ScriptedPool final : OnDemand::Source {
     EXPECT_TRUE(volumes[entry.name].expired()) << entry.name << " is opened twice";
     const auto opened = std::make_shared<PooledVolume>();
     opened->facts = {.size_bytes = entry.size_bytes, .identity = entry.settings.id};
+    opened->facts.shared = entry.settings.shared;
     volumes[entry.name] = opened;
     auto exported = std::make_shared<ExportedVolume>(
         ExportedVolume::Setup{entry.name, opened, "", saved[entry.settings.id]},
@@ -325,6 +326,39 @@ TEST_F(OnDemandVolumes, a_withdrawal_needs_an_unused_volume_and_clients_wait_for
     wait(0s);
     EXPECT_EQ(outcome(waiting), is_deleted ? Errc::kNotFound : Errc::kOk);
   }
+}
+
+TEST_F(OnDemandVolumes, a_shared_volume_is_not_withdrawn_until_its_lost_writer_has_detached) {
+  offer("v", {.id = 1, .shared = true});
+  cut(writer("a"));
+  EXPECT_EQ(withdraw(), Errc::kBusy);
+  ask(writer("b"), DetachRequest{});
+  cut(attach(AttachRequest{.initiator = "reader"}));
+  wait(1h);
+  EXPECT_FALSE(is_open());
+  EXPECT_EQ(withdraw(), Errc::kBusy);
+  cut(query());
+  EXPECT_EQ(withdraw(), Errc::kBusy);
+  ask(writer("a"), DetachRequest{});
+  EXPECT_EQ(withdraw(), Errc::kOk);
+}
+
+TEST_F(OnDemandVolumes, a_client_of_an_outdated_volume_waits_for_its_save_with_no_timer) {
+  const auto first = writer("a");
+  holds_tasks = true;
+  ask(first, DetachRequest{});
+  offer("v", {.id = 1, .shared = true});
+  ASSERT_FALSE(pool->tasks.empty());
+  const auto waiting = query();
+  while (pool->tasks.size() > 1) {  // All but the save.
+    std::swap(pool->tasks[0], pool->tasks[1]);
+    run_one_task();
+  }
+  EXPECT_FALSE(replies.contains(waiting));
+  EXPECT_GT(sessions.advance(now), now + 1s);
+  holds_tasks = false;
+  wait(0s);
+  EXPECT_EQ(outcome(waiting), Errc::kOk);
 }
 
 TEST_F(OnDemandVolumes, rights_come_from_the_offer_and_losing_one_ends_the_session) {

@@ -1,12 +1,15 @@
 // IoExecutors on workers that the test drives, with a client and a storage that it controls.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <deque>
 #include <future>
 #include <vector>
 
 #include "export/io_executor.h"
+#include "os/fd.h"
 #include "os/text/units.h"
 #include "support/testing.h"
 #include "volume/layers/layer.h"
@@ -39,6 +42,7 @@ class Storage final : public volume::Layer {
   volume::DirectAccess direct_access() override {
     return direct_ ? lower().direct_access() : volume::DirectAccess{};
   }
+  [[nodiscard]] int regular_file() const override { return file_.get(); }
   [[nodiscard]] std::string storage_name() const override { return "/srv/v.img"; }
   void execute(volume::Request& request) override {
     if (hangs) return hanging.push_back(&request);
@@ -59,6 +63,7 @@ class Storage final : public volume::Layer {
 
  private:
   const bool direct_;
+  const os::Fd file_{memfd_create("storage", MFD_CLOEXEC)};  // Only gives it a filesystem.
 };
 
 class Queue;
@@ -117,6 +122,7 @@ class Queue final : public IoExecutor<Queue, Request> {
 
   bool client_is_stopped = false;  ///< It sends no data.
   std::size_t fetches = 0;
+  int wait_notices = 0;
   std::vector<Errc> results;
   std::vector<std::byte> last_read;
   bool retired = false;
@@ -158,7 +164,7 @@ class Queue final : public IoExecutor<Queue, Request> {
   static void submit() {}
   static void wake() {}
   static bool has_sent_all() { return true; }
-  static void say_waiting(Duration /*waited*/) {}
+  void say_waiting(Duration /*waited*/) { ++wait_notices; }
   void abort() {
     worker_.loop->post([this] { on_transport_closed(); });
   }

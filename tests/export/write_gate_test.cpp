@@ -14,14 +14,8 @@ struct SwitchedGuard final : ChangeGuard {
     ++asked;
     return is_open;
   }
-  bool yields_space() override {
-    if (!std::exchange(has_space, false)) return false;
-    is_open = false;
-    return true;
-  }
 
   bool is_open = false;
-  bool has_space = false;
   int asked = 0;
 };
 
@@ -130,38 +124,65 @@ TEST_P(GateOnPath, closing_drops_held_changes_and_draining_answers_them) {
   EXPECT_TRUE(queue.results.empty() && !is_written(0) && is_written(kMiB));
 }
 
-TEST_F(Gate, a_change_that_finds_no_space_is_repeated_when_the_guard_has_given_its_own_up) {
+TEST_F(Gate, a_change_that_finds_no_space_is_repeated_when_snapshots_have_given_theirs_back) {
   serve();
   Queue& staged = open_queue(worker);
   Queue& borrowed = open_queue(worker, true);
-  add(guard);
+  SpaceLoan elsewhere(FilesystemId{UINT64_MAX}, [] { ADD_FAILURE(); });
+  elsewhere.note_taken();
   for (Queue* queue : {&staged, &borrowed}) {
     const std::uint64_t offset_bytes = queue == &staged ? 0 : kMiB;
-    guard->is_open = guard->has_space = true;
+    std::promise<void> may_return;
+    SpaceLoan loan(exported->filesystem, [&, allowed = may_return.get_future().share()] {
+      allowed.wait();
+      loan.note_returned();
+    });
+    loan.note_taken();
     storage->full_for = 1;
     queue->start(Op::kWrite, offset_bytes);
     EXPECT_TRUE(queue->results.empty());
-    open(*guard);
+    may_return.set_value();
+    EXPECT_TRUE(run_until([&] { return !queue->results.empty(); }));
     EXPECT_TRUE(is_written(offset_bytes));
 
     storage->full_for = 1000;
     queue->start(Op::kWrite, 2 * kMiB);
+    EXPECT_TRUE(run_until([&] { return queue->results.size() == 2; }));
     EXPECT_EQ(queue->results, (Results{Errc::kOk, Errc::kNoSpace}));
+    EXPECT_GE(storage->full_for, 998);
   }
 }
 
-TEST_F(Gate, a_change_is_repeated_even_if_the_guard_has_left_before_the_failure_is_seen) {
+TEST_F(Gate, a_change_is_repeated_even_if_the_snapshot_has_ended_before_the_failure_is_seen) {
   serve();
+  worker.context.on_sync_failed = [](std::uint64_t /*volume*/) {};
   Queue& queue = open_queue(worker);
-  guard->is_open = true;
-  add(guard);
   storage->hangs = true;
   queue.start(Op::kWrite, 0);
-  gate().remove(*guard);
-  storage->full_for = 1;
+  queue.start(Op::kFlush, 0);
+  {
+    SpaceLoan loan(exported->filesystem, [] {});
+    loan.note_taken();
+    loan.note_returned();
+  }
+  storage->full_for = 2;
   storage->resume();
-  worker.settle();
-  EXPECT_EQ(queue.results, Results{Errc::kOk});
+  EXPECT_TRUE(run_until([&] { return queue.results.size() == 2; }));
+  EXPECT_EQ(queue.results, (Results{Errc::kNoSpace, Errc::kOk}));  // A flush is not repeated.
+}
+
+TEST_F(Gate, only_a_queue_whose_change_waits_hears_of_the_progress_of_a_guard) {
+  serve();
+  Queue& waiting = open_queue(worker);
+  const Queue& idle = open_queue(worker);
+  add(guard);
+  waiting.start(Op::kWriteZeroes, 0);
+  EXPECT_EQ(waiting.wait_notices, 0);
+  gate().tell_progress();
+  EXPECT_TRUE(run_until([&] { return waiting.wait_notices == 1; }));
+  EXPECT_EQ(idle.wait_notices, 0);
+  open(*guard);
+  EXPECT_EQ(waiting.results, Results{Errc::kOk});
 }
 
 TEST_F(Gate, a_slow_earlier_write_holds_back_only_the_changes_in_its_unit) {

@@ -73,15 +73,16 @@ std::uint64_t free_bytes(const std::string& folder) {
 }
 
 WriterQueue::WriterQueue(ExportedVolume& source) : source_(source) {
-  gate_.emplace(
-      source.write_gate, mailbox_,
-      QueueGate::Callbacks{
-          .changes_in_flight =
-              [this] {
-                for (Change* change : in_flight_) change->met_guard = true;
-                return std::vector<const volume::Request*>(in_flight_.begin(), in_flight_.end());
-              },
-          .resume = [this](volume::Request& held) { start(static_cast<Change&>(held)); }});
+  gate_.emplace(source.write_gate, source.filesystem, mailbox_,
+                QueueGate::Callbacks{
+                    .changes_in_flight =
+                        [this] {
+                          for (Change* change : in_flight_) change->met_guard = true;
+                          return std::vector<const volume::Request*>(in_flight_.begin(),
+                                                                     in_flight_.end());
+                        },
+                    .resume = [this](volume::Request& held) { start(static_cast<Change&>(held)); },
+                    .on_progress = [](const volume::Request& /*held*/) {}});
   gate_->join();
   worker_ = std::jthread([this] { work(); });
 }
@@ -137,7 +138,8 @@ void WriterQueue::start(Change& change) {
 
 void WriterQueue::finish(Change& change) {
   in_flight_.remove(&change);
-  if (change.met_guard && gate_->end_change(change, change)) return start(change);
+  if (change.met_guard) gate_->end_change(change, change);
+  if (change.result == Errc::kNoSpace && gate_->holds_for_space(change, change)) return;
   std::promise<Errc> done = std::move(change.done);
   done.set_value(change.result);
 }

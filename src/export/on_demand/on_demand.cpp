@@ -160,6 +160,8 @@ Result<> OnDemand::begin_withdrawal(const std::string& name, bool force,
       return fail(writer_may_return(name, state->claim.holder()));
     }
   }
+  const auto& absent = slot.state != nullptr ? slot.state->absent_writers : slot.absent_writers;
+  if (!force && !absent.empty()) return fail(writer_may_return(name, *absent.begin()));
   slot.withdrawn = true;
   slot.until_closed.add(wait);
   return {};
@@ -190,6 +192,7 @@ void OnDemand::advance_closed(const std::string& name, Slot& slot) {
   const Offer offer = offers_.find(name);
   if (slot.opened_as && is_replaced(name, slot)) {
     slot.carried.reset();
+    slot.absent_writers.clear();
     slot.failure.clear();
   }
   if (offer && offer->problem.empty() && !table_.stopping && slot.until_open.any()) {
@@ -233,6 +236,7 @@ void OnDemand::finish_opening(const std::string& name, Slot& slot, TimePoint now
   // A host has had since then to come back for its claim.
   state.started_at = std::max(started_at_.value_or(now), slot.failed_at);
   if (slot.carried) slot.carried->restore(state);
+  state.absent_writers = std::exchange(slot.absent_writers, {});
   if (const Offer offer = offers_.find(name)) {
     state.exported->limiter.set(offer->settings.limits);
   }

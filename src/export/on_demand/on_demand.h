@@ -115,6 +115,7 @@ class OnDemand {
     std::string failure;  // Of the last opening.
     TimePoint failed_at = TimePoint::min();
     std::unique_ptr<CarriedState> carried;
+    std::set<std::string> absent_writers;  // Its state's, while it is not open.
   };
 
   static bool is_used(const Slot& slot);
@@ -151,7 +152,7 @@ class OnDemand {
   std::optional<TimePoint> started_at_;  // When the first volume was offered.
 };
 
-/// Why a volume is not deleted while this writer has not released its claim.
+/// Why a volume is not deleted while this writer has not detached.
 Error writer_may_return(const std::string& volume, const std::string& holder);
 
 }  // namespace farblock::exports

@@ -67,7 +67,11 @@ void OnDemand::advance_open(const std::string& name, Slot& slot, TimePoint now) 
   if (is_needed || table_.stopping) return end_idleness(name, slot);
   if (is_recorded(state) && is_outdated(name, slot)) return close(name, slot);
   // Those who have waited for it get their turn first, or it could be closed and opened for ever.
-  if (slot.until_open.any()) return due_.add(name, now + Duration(1));
+  if (slot.until_open.any()) {
+    // Otherwise they wait for a save, whose end makes it due again.
+    if (admits_clients(name, slot)) due_.add(name, now + Duration(1));
+    return;
+  }
   advance_idle(name, slot, now);
 }
 
@@ -135,6 +139,7 @@ void OnDemand::close(const std::string& name, Slot& slot) {
   end_idleness(name, slot);
   ExportState& state = *std::exchange(slot.state, nullptr);
   slot.phase = Phase::kClosing;
+  slot.absent_writers = state.absent_writers;
   slot.had_session = slot.holds_data = false;
   ++closing_;
   state.release = [this, name](std::shared_ptr<ExportedVolume> released) {

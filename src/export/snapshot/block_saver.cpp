@@ -299,8 +299,8 @@ BlockSaver::Buffer* BlockSaver::next_to_store(std::unique_lock<std::mutex>& lock
 }
 
 Result<> BlockSaver::store(const Buffer* buffer, DirtyLimit& dirty) {
-  // Other volumes may have used the reserve up, and they cannot ask for our space.
-  if (buffer == nullptr) return file_.holds_data() ? file_.check_room(0) : Result<>();
+  // Other programs may have used the reserve up, and they cannot ask for our space.
+  if (buffer == nullptr) return file_.holds_data() ? file_.check_room(0) : file_.check_intact();
   FARBLOCK_TRY(file_.check_room(buffer->used_bytes));
   const std::byte* data = buffer->memory.data();
   for (const Range piece : buffer->pieces) {

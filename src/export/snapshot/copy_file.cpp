@@ -1,7 +1,8 @@
 #include "export/snapshot/copy_file.h"
 
-#include <linux/magic.h>
 #include <sys/statvfs.h>
+
+#include <tuple>
 
 #include "export/snapshot/zeros.h"
 #include "os/file.h"
@@ -33,6 +34,12 @@ std::uint64_t dirty_limit_bytes() {
 
 }  // namespace
 
+CopyFile::CopyFile(int fd, std::string place)
+    : fd_(fd), place_(std::move(place)), loan_(filesystem_of(fd), [this] {
+        recalled_ = true;
+        give_up();
+      }) {}
+
 std::optional<std::uint64_t> CopyFile::room_bytes() const {
   const auto space = space_of(fd_);
   if (!space) return std::nullopt;
@@ -40,6 +47,7 @@ std::optional<std::uint64_t> CopyFile::room_bytes() const {
 }
 
 Result<> CopyFile::check_room(std::uint64_t wanted_bytes) const {
+  FARBLOCK_TRY(check_intact());
   const auto space = space_of(fd_);
   if (!space || space->free_bytes >= space->reserve_bytes + wanted_bytes) return {};
   return fail(Errc::kNoSpace,
@@ -48,20 +56,19 @@ Result<> CopyFile::check_room(std::uint64_t wanted_bytes) const {
               place_, format_size(space->reserve_bytes));
 }
 
-bool CopyFile::shares_space_with(int other_fd) const {
-  struct stat own {};
-  struct stat other {};
-  if (fstat(fd_, &own) != 0 || fstat(other_fd, &other) != 0) return false;
-  // Each subvolume of btrfs has a device number of its own.
-  return own.st_dev == other.st_dev || (os::filesystem_type(fd_) == BTRFS_SUPER_MAGIC &&
-                                        os::filesystem_type(other_fd) == BTRFS_SUPER_MAGIC);
+Result<> CopyFile::check_intact() const {
+  if (!recalled_) return {};
+  return fail(Errc::kNoSpace,
+              "no space left in {}: a volume's writer needed what the snapshot had taken; free "
+              "some space and try again",
+              place_);
 }
 
 Result<> CopyFile::write(std::uint64_t offset_bytes, Bytes data) {
   return for_each_data_run(data, 4 * kKiB, [&](std::size_t at, Bytes run) -> Result<> {
     const std::lock_guard lock(mutex_);
     if (given_up_) return fail(error_of(ECANCELED));
-    holds_data_ = true;
+    loan_.note_taken();
     while (!run.empty()) {
       const ssize_t done = pwrite(fd_, run.data(), run.size(), offset_bytes + at);
       if (done < 0 && errno == EINTR) continue;
@@ -76,7 +83,7 @@ Result<> CopyFile::write(std::uint64_t offset_bytes, Bytes data) {
 Result<> CopyFile::reflink(int source_fd, Range range) {
   const std::lock_guard lock(mutex_);
   if (given_up_) return fail(error_of(ECANCELED));
-  holds_data_ = true;
+  loan_.note_taken();
   file_clone_range request{source_fd, range.begin, range.size(), range.begin};
   if (TEMP_FAILURE_RETRY(ioctl(fd_, FICLONERANGE, &request)) == 0) return {};
   return fail(error_of(errno));
@@ -85,10 +92,18 @@ Result<> CopyFile::reflink(int source_fd, Range range) {
 void CopyFile::give_up() {
   const std::lock_guard lock(mutex_);
   if (std::exchange(given_up_, true)) return;
-  if (TEMP_FAILURE_RETRY(ftruncate(fd_, 0)) == 0) holds_data_ = false;
+  // After a failure, too, there is nothing more for a writer to wait for.
+  std::ignore = TEMP_FAILURE_RETRY(ftruncate(fd_, 0));
+  loan_.note_returned();
+}
+
+Result<> CopyFile::keep() {
+  loan_.end();
+  return check_intact();
 }
 
 Error CopyFile::error_of(int number) const {
+  if (const Result<> intact = check_intact(); !intact) return intact.error();
   if (number == ENOSPC || number == EDQUOT) {
     return make_error(Errc::kNoSpace, "no space left in {}; free some space and try again", place_);
   }

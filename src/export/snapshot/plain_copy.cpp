@@ -1,6 +1,5 @@
 #include "export/snapshot/plain_copy.h"
 
-#include "export/snapshot/copy_file.h"
 #include "export/snapshot/pacer.h"
 #include "export/snapshot/saving_guard.h"
 #include "export/snapshot/source.h"
@@ -17,7 +16,8 @@ constexpr std::size_t kSkippedBytes = 64 * kKiB;
 
 class PlainCopier {
  public:
-  PlainCopier(const PlainCopy& copy, std::stop_token stop) : copy_(copy), stop_(std::move(stop)) {}
+  PlainCopier(const PlainCopy& copy, CopyFile& file, std::stop_token stop)
+      : copy_(copy), stop_(std::move(stop)), file_(file) {}
 
   Result<> run() {
     std::vector<std::jthread> threads;
@@ -91,7 +91,7 @@ class PlainCopier {
 
   const PlainCopy& copy_;
   const std::stop_token stop_;
-  CopyFile file_{copy_.destination.fd(), "the pool"};
+  CopyFile& file_;
 
   std::mutex mutex_;
   Result<> outcome_;
@@ -103,8 +103,8 @@ class PlainCopier {
 
 }  // namespace
 
-Result<> run(const PlainCopy& copy, const std::stop_token& stop) {
-  return PlainCopier(copy, stop).run();
+Result<> run(const PlainCopy& copy, CopyFile& file, const std::stop_token& stop) {
+  return PlainCopier(copy, file, stop).run();
 }
 
 }  // namespace farblock::exports::snapshots

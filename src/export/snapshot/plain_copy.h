@@ -4,6 +4,7 @@
 #include <functional>
 #include <stop_token>
 
+#include "export/snapshot/copy_file.h"
 #include "export/snapshot/range.h"
 #include "export/snapshot/snapshot.h"
 
@@ -20,6 +21,7 @@ struct PlainCopy {
 };
 
 /// Blocks. It skips holes and zeros, and has several reads and writes in flight.
-Result<> run(const PlainCopy& copy, const std::stop_token& stop);
+/// `file` has the destination's descriptor, if there is one.
+Result<> run(const PlainCopy& copy, CopyFile& file, const std::stop_token& stop);
 
 }  // namespace farblock::exports::snapshots

@@ -42,8 +42,8 @@ std::optional<Reflinker> Reflinker::create(int source_fd, CopyFile& file,
                                            std::uint64_t size_bytes) {
   struct statfs filesystem {};
   struct stat status {};
-  if (!file.shares_space_with(source_fd) || fstatfs(source_fd, &filesystem) != 0 ||
-      fstat(source_fd, &status) != 0) {
+  if (filesystem_of(file.fd()) != filesystem_of(source_fd) ||
+      fstatfs(source_fd, &filesystem) != 0 || fstat(source_fd, &status) != 0) {
     return std::nullopt;
   }
   const Reflinker made(source_fd, file, filesystem.f_bsize,

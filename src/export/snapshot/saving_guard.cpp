@@ -10,6 +10,7 @@ namespace {
 constexpr std::size_t kMaxDemands = 512;
 // Clients give a request 30 s by default.
 constexpr std::chrono::seconds kLongestWait{20};
+constexpr Duration kTellProgressEvery = std::chrono::milliseconds(150);
 
 }  // namespace
 
@@ -19,8 +20,7 @@ SavingGuard::SavingGuard(ExportedVolume& source, std::uint64_t size_bytes, std::
       size_bytes_(size_bytes),
       unit_bytes_(unit_bytes),
       file_(file),
-      saved_(size_bytes, unit_bytes),
-      competes_for_space_(file.shares_space_with(source.volume->regular_file())) {
+      saved_(size_bytes, unit_bytes) {
   demands_.reserve(kMaxDemands);
 }
 
@@ -28,7 +28,7 @@ bool SavingGuard::admits(std::uint64_t offset_bytes, std::uint64_t length_bytes)
   const Range units{round_down(offset_bytes, unit_bytes_),
                     std::min(round_up(offset_bytes + length_bytes, unit_bytes_), size_bytes_)};
   std::unique_lock lock(mutex_);
-  if (ended()) return !owes_space_;
+  if (ended()) return true;
   if (saved_.first_absent(units).empty()) return true;
   save_without_waiting(units);
   if (saved_.first_absent(units).empty()) return true;
@@ -41,16 +41,6 @@ bool SavingGuard::admits(std::uint64_t offset_bytes, std::uint64_t length_bytes)
   return false;
 }
 
-bool SavingGuard::yields_space() {
-  const std::lock_guard lock(mutex_);
-  if (concluded_ || !competes_for_space_ || !file_.holds_data()) return false;
-  owes_space_ = true;
-  fail_locked({Errc::kNoSpace,
-               "no space left: the volume's writer needed what the snapshot had taken; free some "
-               "space and try again"});
-  return true;
-}
-
 void SavingGuard::abandon(Error why) {
   const std::lock_guard lock(mutex_);
   fail_locked(std::move(why));
@@ -58,6 +48,9 @@ void SavingGuard::abandon(Error why) {
 
 void SavingGuard::fail_locked(Error why) {
   if (ended()) return;
+  // Whatever goes wrong with an emptied file has that cause.
+  const Result<> intact = file_.check_intact();
+  if (!intact) why = intact.error();
   failure_ = std::move(why);
   demanded_.notify_all();
   on_ended();
@@ -66,7 +59,7 @@ void SavingGuard::fail_locked(Error why) {
 
 Result<> SavingGuard::outcome() const {
   const std::lock_guard lock(mutex_);
-  return failure_ ? fail(*failure_) : Result<>();
+  return failure_ ? fail(*failure_) : file_.check_intact();
 }
 
 Result<> SavingGuard::conclude() {
@@ -77,7 +70,6 @@ Result<> SavingGuard::conclude() {
     lock.lock();
   }
   concluded_ = true;
-  owes_space_ = false;
   demanded_.notify_all();
   on_ended();
   source_.write_gate.wake();
@@ -85,12 +77,22 @@ Result<> SavingGuard::conclude() {
 }
 
 std::vector<SavingGuard::Demand> SavingGuard::demands() {
-  for (Demand& demand : demands_) demand.rest.begin = saved_.first_absent(demand.rest).begin;
+  bool advanced = false;
+  for (Demand& demand : demands_) {
+    const std::uint64_t begin = saved_.first_absent(demand.rest).begin;
+    advanced |= std::exchange(demand.rest.begin, begin) != begin;
+  }
   const std::size_t served =
       std::erase_if(demands_, [](const Demand& demand) { return demand.rest.empty(); });
   // Whoever saved them may not have known that a change was waiting.
   if (served != 0) source_.write_gate.wake();
-  if (!demands_.empty() && os::coarse_now() - demands_.front().since > kLongestWait) {
+  if (demands_.empty()) return {};
+  const TimePoint now = os::coarse_now();
+  if (advanced && now - std::max(demands_.front().since, progress_told_at_) > kTellProgressEvery) {
+    progress_told_at_ = now;
+    source_.write_gate.tell_progress();
+  }
+  if (now - demands_.front().since > kLongestWait) {
     fail_locked(make_error(Errc::kIo,
                            "a change of {} had waited {} s for the old blocks to be saved, and was "
                            "let through; try again",

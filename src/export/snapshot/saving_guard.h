@@ -20,7 +20,6 @@ inline Error cancelled() { return {Errc::kCancelled, "the snapshot was cancelled
 class SavingGuard : public ChangeGuard {
  public:
   bool admits(std::uint64_t offset_bytes, std::uint64_t length_bytes) final;
-  bool yields_space() final;
   [[nodiscard]] std::uint64_t unit_bytes() const override { return unit_bytes_; }
 
   /// Fails the snapshot, unless it has ended already. Does not block.
@@ -50,7 +49,8 @@ class SavingGuard : public ChangeGuard {
   virtual void on_ended() {}
   [[nodiscard]] bool ended() const { return failure_ || concluded_; }
   void fail_locked(Error why);
-  /// Oldest first. Fails the snapshot if one has waited too long.
+  /// Oldest first. Call it after each step: it tells the gate of progress, and fails the snapshot
+  /// if one has waited too long.
   std::vector<Demand> demands();
 
   ExportedVolume& source_;
@@ -63,10 +63,9 @@ class SavingGuard : public ChangeGuard {
   UnitSet saved_;
 
  private:
-  const bool competes_for_space_;
   std::vector<Demand> demands_;
   std::optional<Error> failure_;
-  bool owes_space_ = false;  // Changes wait until the file is given up.
+  TimePoint progress_told_at_;
   bool concluded_ = false;
 };
 

@@ -109,14 +109,14 @@ Result<> copy_to_file(ExportedVolume& source, std::uint64_t size_bytes, CopyFile
 
 // Scattered small writes would be too slow for such a destination, so they go to a view's file.
 Result<> copy_through_view(ExportedVolume& source, std::uint64_t size_bytes,
-                           volume::CopyDestination& destination, CopyProgress& progress,
-                           const std::stop_token& stop) {
+                           volume::CopyDestination& destination, CopyFile& file,
+                           CopyProgress& progress, const std::stop_token& stop) {
   const auto opened = View::open(source, size_bytes, false, {}, stop);
   FARBLOCK_TRY(opened);
   View& view = **opened;
   Result<> copied =
       run({view, source, size_bytes, destination, progress, [&](Range read) { view.forget(read); }},
-          stop);
+          file, stop);
   // A read gives only a code.
   if (!copied) FARBLOCK_TRY(view.check());
   return copied;
@@ -129,14 +129,14 @@ Result<> copy_any(ExportedVolume& source, std::uint64_t size_bytes,
   FARBLOCK_TRY(snapshot);
   if (*snapshot) {
     FARBLOCK_TRY(check_fit(**snapshot, size_bytes, file));
-    return run({**snapshot, source, size_bytes, destination, progress}, stop);
+    return run({**snapshot, source, size_bytes, destination, progress}, file, stop);
   }
   const std::uint64_t changes = source.counts().changes_ended;
   const SourceCheck check(*source.volume);
   FARBLOCK_TRY(check.check());
   Result<> copied = file.fd() >= 0
                         ? copy_to_file(source, size_bytes, file, check, progress, stop, sink)
-                        : copy_through_view(source, size_bytes, destination, progress, stop);
+                        : copy_through_view(source, size_bytes, destination, file, progress, stop);
   // If both have failed, this says more.
   FARBLOCK_TRY(check.check_file([&] { return source.counts().changes_begun != changes; }));
   return copied;
@@ -152,6 +152,7 @@ Result<> copy_moment(const std::shared_ptr<ExportedVolume>& source, std::uint64_
   snapshots::CopyFile file(destination.fd(), "the pool");
   Result<> copied =
       snapshots::copy_any(*source, size_bytes, destination, file, progress, stop, log);
+  if (copied) copied = file.keep();
   if (copied) {
     progress.done_bytes = size_bytes;
   } else if (file.fd() >= 0) {

@@ -29,7 +29,6 @@ class WriteThrottle final : public ChangeGuard, public std::enable_shared_from_t
   void stop();
 
   bool admits(std::uint64_t offset_bytes, std::uint64_t length_bytes) override;
-  bool yields_space() override { return false; }
 
  private:
   void grant(std::uint64_t budget_bytes);

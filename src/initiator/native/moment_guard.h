@@ -12,16 +12,15 @@ namespace farblock::initiator::native {
 
 /// After a reconnect the target may have another snapshot. That shows the same as the first if the
 /// volume was not written between a mark from before the first, and a mark from after the new one.
+/// A mark from after the first tells whether the one before it describes that snapshot.
 /// It does no I/O. Thread: the session's.
 class MomentGuard {
  public:
   /// Whether note_first_mark() must come before the attach on this connection.
-  [[nodiscard]] bool needs_first_mark() const { return !first_mark_; }
-  void note_first_mark(const block::WriteMark& mark) { first_mark_ = mark; }
+  [[nodiscard]] bool needs_first_mark() const { return needs_first_mark_; }
+  void note_first_mark(const block::WriteMark& mark);
   /// Until an attach has succeeded, the next connection may lead to another volume.
-  void note_disconnect() {
-    if (view_.moment == 0) first_mark_.reset();
-  }
+  void note_disconnect() { needs_first_mark_ = view_.moment == 0; }
 
   /// Takes the reply to an attach. Returns false if confirm() must come before the session is used.
   /// Errors: kProtocol.
@@ -36,10 +35,12 @@ class MomentGuard {
   [[nodiscard]] std::optional<block::WriteMark> fixed_mark(std::uint64_t identity) const;
 
  private:
-  std::optional<block::WriteMark> first_mark_;
-  protocol::ViewState view_;     // Of the first attach.
-  std::uint64_t confirmed_ = 0;  // The last moment that is known to show the same.
-  std::uint64_t offered_ = 0;
+  bool needs_first_mark_ = true;
+  block::WriteMark first_mark_;   // From before the first moment.
+  block::WriteMark second_mark_;  // From after it.
+  protocol::ViewState view_;      // Of the first attach.
+  protocol::ViewState offered_;   // Of the last.
+  std::uint64_t confirmed_ = 0;   // The last moment that is known to show the same.
 };
 
 }  // namespace farblock::initiator::native
