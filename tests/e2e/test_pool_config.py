@@ -12,6 +12,7 @@ def test_a_mistake_in_a_pool_s_settings_gets_its_remedy(lab):
         ("pool", "write dir:PATH or rbd:POOL"),
         ("rbd:a/b/c", "rbd:POOL/NAMESPACE"),
         ("dir:pool,manager=a", "they are managers, readers"),
+        ("dir:pool,managers=a,b", "join keys with +"),
         ("dir:pool,managers=", "managers=KEY+KEY"),
         ("dir:pool,managers=admin", "no key has that name"),
         ("dir:pool,direct=no", "with no value"),

@@ -24,6 +24,7 @@ def test_only_plain_raw_files_are_served_and_others_are_left_alone(lab):
     os.mkfifo(lab.path("pool/fifo"))
     os.link(lab.path("pool/configured"), lab.path("pool/alias"))
     key = lab.key("pool/admin")
+    lab.key("pool/stray")
     pool = FolderTarget(lab, *key, "--volume", "c=file:pool/configured", options=",managers=admin")
     pool.do("create", "made", "--size", SIZE, *key)
     os.link(lab.path("pool/made"), lab.path("pool/a-second-name"))
@@ -33,7 +34,8 @@ def test_only_plain_raw_files_are_served_and_others_are_left_alone(lab):
         volumes = pool.volumes(*key)
     assert set(volumes) == {"c", "raw", "диск 1", "ro", "made"}
     assert (volumes["ro"]["read_only"], volumes["raw"]["read_only"]) == (True, False)
-    for cause in ("holds 0 bytes", "looks like qcow2", "hard link", "still writing"):
+    for cause in ("holds 0 bytes", "looks like qcow2", "hard link", "still writing",
+                  "if it is a key"):
         assert pool.process.log().count(cause) == 1
     assert pool.do("info", "arriving", *key)["size_bytes"] == SIZE
 

@@ -59,7 +59,8 @@ Result<> store_pool_option(const SettingTable& table, const Value& whole, const 
   const Setting* const setting = table.find(name);
   if (setting == nullptr) {
     return fail(Errc::kInvalidArgument,
-                "'{}' is not a pool's option; they are {} (write a comma in a path as ,,)",
+                "'{}' is not a pool's option; they are {} (join keys with +, and write a comma in "
+                "a path as ,,)",
                 printable(part), join(texts_of(table.settings(), &Setting::name), ", "));
   }
   Value value{.scalar = true, .location = whole.location, .file = whole.file};

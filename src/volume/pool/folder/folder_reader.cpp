@@ -20,6 +20,7 @@ namespace {
 // File times are coarse, so a second change this soon may leave the stamp as it is.
 constexpr Duration kStampSettlesIn = std::chrono::milliseconds(50);
 constexpr std::uint64_t kStatBlockBytes = 512;
+constexpr std::uint64_t kKeyDigits = 64;  // In a key's file, before the end of its line.
 constexpr int kLooksAtAChangingFile = 3;
 
 std::array<std::int64_t, 3> stamp_of(const struct stat& status) {
@@ -208,9 +209,11 @@ Result<> FolderReader::examine(const OpenFolder& folder, const struct stat& stat
       (faccessat(folder.root(), entry.name.c_str(), W_OK, AT_EACCESS) != 0 && errno != EROFS);
   entry.size_bytes = round_up(length_bytes, entry.settings.block_size_bytes);
   if (length_bytes < entry.settings.block_size_bytes) {
-    return fail(Errc::kInvalidArgument,
-                "its file holds {} bytes, less than one block; lengthen it with `truncate`",
-                length_bytes);
+    const bool may_be_key = length_bytes >= kKeyDigits && length_bytes <= kKeyDigits + 2;
+    return fail(Errc::kInvalidArgument, "its file holds {} bytes, less than one block; {}",
+                length_bytes,
+                may_be_key ? "if it is a key, move it out of the pool's folder"
+                           : "lengthen it with `truncate`");
   }
   if (is_foreign) FARBLOCK_TRY(check_foreign(folder, data.get(), file_id, known));
   if (file) file->tie_to(data.get(), storage, entry.settings.id);
