@@ -26,6 +26,12 @@ class Effects {
   virtual void run(Job job) = 0;
   /// Flushes the volume, and then calls `done` as a completion. By default it does so with run().
   virtual void flush(std::shared_ptr<ExportedVolume> volume, std::function<void(Errc)> done);
+  /// Has the volume show as stalled if the result, which a job owns, lasts too long.
+  virtual std::shared_ptr<const void> watch_job(const ExportedVolume& /*volume*/,
+                                                const char* /*what*/,
+                                                const std::string& /*storage*/) {
+    return nullptr;
+  }
   /// Unpredictable, and not 0.
   virtual std::uint64_t random_id() = 0;
 

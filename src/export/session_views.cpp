@@ -46,8 +46,10 @@ Result<bool> SessionViews::open(Session& session) {
   }
   ++count;
   if (session.view) return true;
+  const auto watched = table_.effects_.watch_job(*state.exported, "a reader's snapshot",
+                                                 state.exported->volume->storage_name());
   table_.run_job(session,
-                 [this, &session, source = state.exported, log = table_.options_.log,
+                 [this, &session, watched, source = state.exported, log = table_.options_.log,
                   moment = table_.effects_.random_id()]() -> Effects::Completion {
                    // The completion gives its reference away, so that it never holds the last.
                    return [this, &session, view = take_view(source, moment, log)]() mutable {

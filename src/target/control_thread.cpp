@@ -79,7 +79,18 @@ void ControlThread::save(const exports::ExportedVolume& volume, const exports::V
     return [this, id, outcome] { control_.volumes.on_saved(id, outcome); };
   };
   if (!volume.state_file) return post_event_([done = report({})](ControlPlane&) { done(); });
-  run([report, file = volume.state_file, state] { return report(file->save(state)); });
+  run([report, file = volume.state_file, state,
+       watched = watch_job(volume, "saving its state", volume.state_folder)] {
+    return report(file->save(state));
+  });
+}
+
+std::shared_ptr<const void> ControlThread::watch_job(const exports::ExportedVolume& volume,
+                                                     const char* what, const std::string& storage) {
+  std::shared_ptr<const void> job =
+      volume.watch->add(exports::VolumeWatch::Job{what, storage, os::now()});
+  stall_timer_.add(volume.watch);
+  return job;
 }
 
 void ControlThread::run(Job job) {

@@ -64,6 +64,8 @@ class ControlThread final : private ControlPlane::Effects, private os::Poller {
   void session_over() override { router_.session_over(); }
   void save(const exports::ExportedVolume& volume, const exports::VolumeState& state) override;
   void run(Job job) override;
+  std::shared_ptr<const void> watch_job(const exports::ExportedVolume& volume, const char* what,
+                                        const std::string& storage) override;
   std::uint64_t random_id() override { return os::random_id(); }
 
   Router& router_;

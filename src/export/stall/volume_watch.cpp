@@ -45,8 +45,23 @@ void VolumeWatch::remove(Queue& queue) {
   std::erase(queues_, &queue);
 }
 
+std::shared_ptr<const VolumeWatch::Job> VolumeWatch::add(Job job) {
+  auto added = std::make_shared<const Job>(std::move(job));
+  const std::lock_guard lock(mutex_);
+  jobs_.push_back(added);
+  return added;
+}
+
 VolumeWatch::Findings VolumeWatch::look(TimePoint now) {
   Findings found;
+  std::erase_if(jobs_, [](const auto& job) { return job.expired(); });
+  if (const auto oldest = jobs_.empty() ? nullptr : jobs_.front().lock()) {
+    found.stuck_for = now - oldest->began;
+    if (found.stuck_for >= kStallAfter / 2) {
+      found.cause = fmt::format("{} has waited {:.0f} s for {}", oldest->what,
+                                in_seconds(found.stuck_for), printable(oldest->storage, 1024));
+    }
+  }
   for (Queue* queue : queues_) {
     Duration oldest{};
     Duration slowest{};
@@ -96,6 +111,7 @@ bool VolumeWatch::check(TimePoint now, const LogCallback& sink) {
   if (stalled && !was_stalled) stuck_since_ = now - found.stuck_for;
   const Duration length = now - stuck_since_;
   stalled_ = stalled;
+  const bool has_jobs = !jobs_.empty();
   lock.unlock();
   if (stalled && !was_stalled) {
     log(sink, LogLevel::kWarning, "volume {} is stalled: {}; requests in flight: {}", name_,
@@ -103,7 +119,7 @@ bool VolumeWatch::check(TimePoint now, const LogCallback& sink) {
   } else if (was_stalled && !stalled) {
     log(sink, LogLevel::kInfo, "volume {} has recovered after {:.0f} s", name_, in_seconds(length));
   }
-  return found.in_flight != 0;
+  return found.in_flight != 0 || has_jobs;
 }
 
 }  // namespace farblock::exports

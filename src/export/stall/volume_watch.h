@@ -35,16 +35,25 @@ class VolumeWatch {
     TimePoint pinged_at;
   };
 
+  /// Work on another thread that a client waits for. It counts as a request in the storage.
+  struct Job {
+    std::string what;  ///< Such as "a reader's snapshot".
+    std::string storage;
+    TimePoint began;
+  };
+
   explicit VolumeWatch(std::string name) : name_(std::move(name)) {}
 
   /// The queue, and all that it points at, must last until remove().
   void add(Queue& queue);
   void remove(Queue& queue);
+  /// Watches the job until the result is destroyed. Call StallTimer::add() afterwards.
+  [[nodiscard]] std::shared_ptr<const Job> add(Job job);
 
   /// Sets `in_flight` and `oldest_request`, and turns the state "serving" into "stalled".
   void describe(VolumeStatus& status, TimePoint now);
   [[nodiscard]] bool is_stalled() const { return stalled_.load(std::memory_order_relaxed); }
-  /// Logs the start or the end of a stall. Returns whether any request is in flight.
+  /// Logs the start or the end of a stall. Returns whether any request or job is in flight.
   bool check(TimePoint now, const LogCallback& sink);
 
   /// StallTimer checks it regularly. If not, the next request has to call StallTimer::add().
@@ -64,6 +73,7 @@ class VolumeWatch {
   std::atomic<bool> stalled_{false};
   std::mutex mutex_;
   std::vector<Queue*> queues_;
+  std::vector<std::weak_ptr<const Job>> jobs_;
   TimePoint stuck_since_;
 };
 
