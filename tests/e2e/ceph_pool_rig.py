@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ceph_rig import Cluster
-from harness import MIB, Argument, Lab, Process, eventually, skip_required
+from harness import MIB, Argument, Lab, eventually, skip_required
+from pool_rig import PoolTarget
 from vhost_guest import OK, Guest
 
 OBJECT = 4 * MIB
@@ -37,10 +38,10 @@ class Namespace:
         self.objects.close()
         self.client.shutdown()
 
-    def target(self, *flags: Argument, options: str = "", ceph_args: str = "") -> CephTarget:
+    def target(self, *flags: Argument, options: str = "", ceph_args: str = "") -> PoolTarget:
         env = self.ceph.env | {"CEPH_ARGS": ceph_args}
         pool = ("--pool", f"rbd:rbd/{self.name}{options}")
-        return CephTarget(self.lab, self.lab.target(*pool, *flags, env=env))
+        return PoolTarget(self.lab, self.lab.target(*pool, *flags, env=env))
 
     def user(self, profile: str) -> str:
         """The options for a user that has no more than that profile, and only here."""
@@ -78,28 +79,6 @@ class Namespace:
 
     def is_empty(self) -> bool:
         return not self.images() and not self.stored()
-
-
-class CephTarget:
-    def __init__(self, lab: Lab, process: Process) -> None:
-        self.lab, self.process = lab, process
-
-    def at(self, name: str) -> str:
-        return f"{self.process.address}/{name}"
-
-    def do(self, command: str, name: str, *flags: Argument) -> Any:
-        """Runs a command that must succeed; its JSON."""
-        return self.lab.json(command, self.at(name), *flags)
-
-    def refusal(self, command: str, name: str, *flags: Argument, status: int = 1) -> str:
-        return str(self.lab.run(command, self.at(name), *flags, status=status).stderr)
-
-    def volumes(self, *flags: Argument) -> dict[str, Any]:
-        listed = self.lab.json("list", self.process.address, *flags)
-        return {volume["name"]: volume for volume in listed["volumes"]}
-
-    def content(self, name: str, *flags: Argument) -> bytes:
-        return bytes(self.lab.run("copy", self.at(name), "-", *flags, text=False).stdout)
 
 
 class Counter:

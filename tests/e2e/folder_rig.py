@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from harness import Argument, Lab, Process, require_program
+from pool_rig import PoolTarget
 
 
-class FolderTarget:
+class FolderTarget(PoolTarget):
     """A target whose pool is the folder `folder`, which is made if it is missing."""
 
     def __init__(self, lab: Lab, *flags: Argument, folder: str = "pool", options: str = "",
@@ -29,20 +30,6 @@ class FolderTarget:
     def restart(self) -> None:
         assert self.process.stop() == 0
         self.start()
-
-    def at(self, name: str) -> str:
-        return f"{self.process.address}/{name}"
-
-    def do(self, command: str, name: str, *flags: Argument) -> Any:
-        """Runs a command that must succeed; its JSON."""
-        return self.lab.json(command, self.at(name), *flags)
-
-    def refusal(self, command: str, name: str, *flags: Argument, status: int = 1) -> str:
-        return str(self.lab.run(command, self.at(name), *flags, status=status).stderr)
-
-    def volumes(self, *flags: Argument) -> dict[str, Any]:
-        listed = self.lab.json("list", self.process.address, *flags)
-        return {volume["name"]: volume for volume in listed["volumes"]}
 
     def status(self) -> Any:
         (own,) = [d for d in self.lab.json("status")["daemons"] if d["pid"] == self.process.pid]
