@@ -53,6 +53,7 @@ pytest --assert=plain -k 'rdma or dax' test_fabric_examples.py test_perf.py fabr
 """
 
 UCX_PROGRAMS = """
+export TMPDIR=/dev/shm  # For the snapshot that `copy` reads; 9p cannot hold one.
 daemon() {
     name=$1
     shift

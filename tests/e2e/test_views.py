@@ -3,7 +3,7 @@
 import contextlib
 import socket
 
-from harness import MIB, Lab, eventually
+from harness import MIB, Lab, eventually, require_program
 from scenario_rig import HoldingProxy
 from volume_rig import volume_status
 
@@ -28,3 +28,22 @@ def test_a_reader_that_reconnects_keeps_its_moment_of_a_volume_that_was_written(
         assert start + copy.popen.stdout.read() == old
         assert copy.wait() == 0
     assert eventually(lambda: volume_status(lab, "v")["sessions"] == [])
+
+
+def test_a_copy_is_of_one_moment_where_no_filesystem_has_unnamed_files(lab: Lab) -> None:
+    scratch = lab.path("scratch")
+    scratch.mkdir()
+    old = lab.random_file("old", SIZE).read_bytes()
+    # Only O_TMPFILE opens the folder itself.
+    refuse = (require_program("strace"), "-Dfo", "calls", "-P", scratch,
+              "-e", "trace=openat", "-e", "inject=openat:error=EOPNOTSUPP")
+    target = lab.target("--volume", f"v=ram:{SIZE}", "--binary-content", "old", prefix=refuse,
+                        env={"TMPDIR": str(scratch)})
+    copy = lab.spawn("copy", target.address, "-")
+    assert copy.popen.stdout
+    start = copy.popen.stdout.read(MIB)
+    lab.run("copy", "-", target.address, input=b"\7" * SIZE, text=False)
+    assert not list(scratch.iterdir())
+    assert start + copy.popen.stdout.read() == old
+    assert copy.wait() == 0
+    assert "O_TMPFILE" in lab.path("calls").read_text()

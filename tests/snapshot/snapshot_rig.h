@@ -1,6 +1,8 @@
 // For the tests of snapshots: real volumes and filesystems, and writers that pass the real gate.
 #pragma once
 
+#include <fmt/format.h>
+
 #include <atomic>
 #include <functional>
 #include <future>

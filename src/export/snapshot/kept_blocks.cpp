@@ -28,6 +28,20 @@ std::vector<std::string> scratch_folders(const ExportedVolume& source) {
   return folders;
 }
 
+int open_unnamed(const std::string& folder) {
+  // O_EXCL: it can never get a name.
+  return open(folder.c_str(), O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, S_IRUSR | S_IWUSR);
+}
+
+// For a target that has only filesystems with no unnamed files, such as NFS, or a container's
+// overlayfs on an older kernel.
+int open_and_unlink(const std::string& folder) {
+  std::string path = folder + "/.farblock-view-XXXXXX";
+  const int fd = mkostemp(path.data(), O_CLOEXEC);
+  if (fd >= 0) unlink(path.c_str());
+  return fd;
+}
+
 }  // namespace
 
 Result<std::unique_ptr<KeptBlocks>> KeptBlocks::start(ExportedVolume& source,
@@ -72,21 +86,23 @@ KeptBlocks::~KeptBlocks() {
 
 Result<> KeptBlocks::open_file(const ExportedVolume& source, std::uint64_t size_bytes) {
   Result<> first_failure;
-  for (const std::string& folder : scratch_folders(source)) {
-    // O_EXCL: it can never get a name.
-    fd_.reset(open(folder.c_str(), O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, S_IRUSR | S_IWUSR));
-    Result<> usable;
-    if (!fd_ || ftruncate(fd_.get(), static_cast<off_t>(size_bytes)) != 0) {
-      const Error cause = errno_error(errno);
-      usable = fail(cause.code == Errc::kNoSpace ? Errc::kNoSpace : Errc::kUnsupported,
-                    "cannot make a file for the snapshot's old blocks in {}: {}; give the target a "
-                    "TMPDIR that it can write",
-                    folder, cause.message);
-    } else {
-      usable = file_.emplace(fd_.get(), folder).check_room(kStepBytes);
+  for (const auto make : {open_unnamed, open_and_unlink}) {
+    for (const std::string& folder : scratch_folders(source)) {
+      fd_.reset(make(folder));
+      Result<> usable;
+      if (!fd_ || ftruncate(fd_.get(), static_cast<off_t>(size_bytes)) != 0) {
+        const Error cause = errno_error(errno);
+        usable =
+            fail(cause.code == Errc::kNoSpace ? Errc::kNoSpace : Errc::kUnsupported,
+                 "cannot make a file for the snapshot's old blocks in {}: {}; give the target a "
+                 "TMPDIR that it can write",
+                 folder, cause.message);
+      } else {
+        usable = file_.emplace(fd_.get(), folder).check_room(kStepBytes);
+      }
+      if (usable) return {};
+      if (first_failure) first_failure = usable;
     }
-    if (usable) return {};
-    if (first_failure) first_failure = usable;
   }
   return first_failure;
 }
