@@ -12,8 +12,10 @@ from harness import KIB, MIB, Lab, eventually, skip_required
 from test_copy import copy_from_pipe, loop_device_fixture, serve  # noqa: F401
 from test_upgrade import OLD
 
-# More than a copy holds in memory.
+# More than a copy holds in memory, except on tcp, where a target that is slow to answer counts as
+# distant, and may be read to its end at once.
 SIZE = 8 * MIB
+ON_SHM = ("--listen", "shm:t.sock")
 NEW = b"n" * 4 * KIB
 
 
@@ -62,7 +64,8 @@ def test_a_volume_that_is_written_meanwhile_is_copied_as_it_was(
     assert copy_to_pipe(lab, address, write(first)) == (0, "", second)
     write(b"3" * SIZE)()
     status, said, data = copy_to_pipe(lab, address, write(b"4" * SIZE), "--allow-inconsistent")
-    assert (status, said, data[:1], data[-1:]) == (0, "", b"3", b"4")
+    assert (status, said, data[:1]) == (0, "", b"3")
+    assert way == "tcp" or data[-1:] == b"4"
 
 
 def test_a_bridge_gives_no_snapshot_so_a_write_fails_the_copy(lab: Lab) -> None:
@@ -82,7 +85,7 @@ def test_a_snapshot_that_runs_out_of_space_fails_the_copy_and_not_the_writer(lab
     old = lab.random_file("old.img", SIZE).read_bytes()
     new = lab.random_file("new.img", SIZE, seed=2).read_bytes()
     small = lab.own_mounts("mkdir small; mount -t tmpfs -o size=12m x small; cp old.img small/v")
-    address = lab.target("--volume", "v=file:small/v", prefix=small).address
+    address = lab.target(*ON_SHM, "--volume", "v=file:small/v", prefix=small).address
     status, said, data = copy_to_pipe(lab, address, lambda: lab.run("copy", "new.img", address))
     assert status == 1 and "out of space for the snapshot" in said and old.startswith(data)
     assert lab.run("copy", address, "-", text=False).stdout == new
@@ -93,7 +96,7 @@ def test_a_snapshot_gives_its_space_to_the_writer_of_another_volume(lab: Lab) ->
     new = lab.random_file("new.img", SIZE, seed=2).read_bytes()
     small = lab.own_mounts(f"mkdir small; mount -t tmpfs -o size={SIZE * 9 // 4} x small; "
                            f"cp old.img small/v; truncate -s {SIZE} small/other")
-    address = lab.target("--pool", "dir:small", prefix=small).address
+    address = lab.target(*ON_SHM, "--pool", "dir:small", prefix=small).address
 
     def write_both() -> None:
         for name in ("v", "other"):

@@ -5,6 +5,7 @@ import resource
 import struct
 from typing import Any
 
+import pytest
 from folder_rig import FolderTarget
 from harness import MIB, Lab, Process, eventually
 from raw_initiator import QUERY, Connection
@@ -124,6 +125,7 @@ def test_a_failed_opening_is_told_to_its_client_and_logged_once(lab):
     assert query("v") == identity and states(pool)["v"]["state"] == "serving"
 
 
+@pytest.mark.no_asan(reason="UBSan needs a free descriptor to check a virtual call")
 def test_a_lack_of_descriptors_at_any_step_of_an_opening_leaves_the_volume_the_same(lab):
     pool = FolderTarget(lab)
     pool.do("create", "v", "--size", MIB)

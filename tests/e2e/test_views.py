@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+from hashlib import sha256
 
 from harness import MIB, Lab, eventually, require_program
 from scenario_rig import HoldingProxy
@@ -25,7 +26,7 @@ def test_a_reader_that_reconnects_keeps_its_moment_of_a_volume_that_was_written(
         with socket.create_connection(("127.0.0.1", int(proxy.address.rpartition(":")[2]))) as cut:
             cut.sendall(CUT)
             assert eventually(lambda: volume_status(lab, "v")["reconnects"] == 1)
-        assert start + copy.popen.stdout.read() == old
+        assert sha256(start + copy.popen.stdout.read()).digest() == sha256(old).digest()
         assert copy.wait() == 0
     assert eventually(lambda: volume_status(lab, "v")["sessions"] == [])
 
@@ -37,13 +38,13 @@ def test_a_copy_is_of_one_moment_where_no_filesystem_has_unnamed_files(lab: Lab)
     # Only O_TMPFILE opens the folder itself.
     refuse = (require_program("strace"), "-Dfo", "calls", "-P", scratch,
               "-e", "trace=openat", "-e", "inject=openat:error=EOPNOTSUPP")
-    target = lab.target("--volume", f"v=ram:{SIZE}", "--binary-content", "old", prefix=refuse,
-                        env={"TMPDIR": str(scratch)})
+    target = lab.target("--listen", "shm:t.sock", "--volume", f"v=ram:{SIZE}",
+                        "--binary-content", "old", prefix=refuse, env={"TMPDIR": str(scratch)})
     copy = lab.spawn("copy", target.address, "-")
     assert copy.popen.stdout
     start = copy.popen.stdout.read(MIB)
     lab.run("copy", "-", target.address, input=b"\7" * SIZE, text=False)
     assert not list(scratch.iterdir())
-    assert start + copy.popen.stdout.read() == old
+    assert sha256(start + copy.popen.stdout.read()).digest() == sha256(old).digest()
     assert copy.wait() == 0
     assert "O_TMPFILE" in lab.path("calls").read_text()
