@@ -114,11 +114,19 @@ def test_a_local_disk_is_measured_under_a_light_load_and_on_a_busy_host(lab: Lab
 
 
 @pytest.mark.slow
-def test_a_copy_is_timed_over_a_delay_and_its_result_is_checked(lab: Lab) -> None:
-    done = run_briefly(lab, "copy-out-10ms", "copy-between-sparse")
+def test_a_copy_is_timed_over_a_delay(lab: Lab) -> None:
+    if not Path("/dev/net/tun").exists():
+        pytest.skip("only this benchmark needs TUN devices, and this kernel has none")
+    done = run_briefly(lab, "copy-out-10ms")
     assert done.returncode in (0, 3), done.stdout + done.stderr
     samples = results(lab)["copy-out-10ms"]["samples"]
     assert all(samples[side][0]["seconds"] > 0.05 for side in ("farblock", "nbdcopy"))
+
+
+@pytest.mark.slow
+def test_the_result_of_a_timed_copy_is_checked(lab: Lab) -> None:
+    done = run_briefly(lab, "copy-between-sparse")
+    assert done.returncode in (0, 3), done.stdout + done.stderr
     done = run_briefly(lab, "copy-in", build=build_that_first_runs(lab, '[ "$1" = copy ] && exit'))
     assert done.returncode == 1 and "differs from its source" in done.stdout
 
