@@ -108,6 +108,16 @@ class Process:
     def running(self) -> bool:
         return self.popen.poll() is None
 
+    def threads(self) -> dict[Path, str]:
+        """Each thread's folder in /proc, with its name. One that ends meanwhile is left out."""
+        names = {}
+        for task in Path(f"/proc/{self.pid}/task").iterdir():
+            try:
+                names[task] = (task / "comm").read_text().strip()
+            except (FileNotFoundError, ProcessLookupError):
+                continue
+        return names
+
     def send(self, number: int) -> None:
         self.popen.send_signal(number)
 

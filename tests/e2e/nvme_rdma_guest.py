@@ -204,8 +204,7 @@ def pinned_bytes(target: Process) -> int:
 
 def activity(target: Process) -> list[str]:
     """Each worker's processor time and sleeps."""
-    tasks = [task for task in Path(f"/proc/{target.pid}/task").iterdir()
-             if (task / "comm").read_text().startswith("fb-worker")]
+    tasks = [task for task, name in target.threads().items() if name.startswith("fb-worker")]
     assert tasks
     return [(task / "schedstat").read_text() for task in tasks]
 

@@ -18,7 +18,12 @@ def port_of(daemon):
 
 def pinned_threads(daemon):
     """The core of each thread that may run on only one."""
-    masks = [os.sched_getaffinity(int(task)) for task in os.listdir(f"/proc/{daemon.pid}/task")]
+    masks = []
+    for task in daemon.threads():
+        try:
+            masks.append(os.sched_getaffinity(int(task.name)))
+        except ProcessLookupError:
+            continue
     return sorted(min(mask) for mask in masks if len(mask) == 1)
 
 

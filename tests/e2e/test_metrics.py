@@ -5,7 +5,6 @@ import os
 import random
 import re
 import socket
-from pathlib import Path
 
 import pytest
 from bridge_rig import IMAGE_BYTES, Rig
@@ -50,7 +49,7 @@ def lint(lab, daemon):
 
 
 def thread_names(daemon):
-    return {path.read_text().strip() for path in Path(f"/proc/{daemon.pid}/task").glob("*/comm")}
+    return set(daemon.threads().values())
 
 
 class MeteredRig(Rig):

@@ -31,8 +31,7 @@ def half_a_core() -> Iterator[list[Argument]]:
 
 
 def workers_of(daemon: Process) -> list[Path]:
-    return [task for task in Path(f"/proc/{daemon.pid}/task").iterdir()
-            if task.exists() and (task / "comm").read_text().startswith("fb-worker-")]
+    return [task for task, name in daemon.threads().items() if name.startswith("fb-worker-")]
 
 
 def states_of_workers(daemon: Process) -> set[str]:
