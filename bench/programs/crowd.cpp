@@ -12,26 +12,17 @@
 #include <vector>
 
 #include "farblock/disk.h"
+#include "must.h"
 #include "os/error.h"
 
 namespace {
 
 using namespace farblock;
+using namespace farblock::bench;
 
 constexpr std::uint32_t kIoBytes = 4096;
 constexpr int kRounds = 8;
 constexpr auto kMaxWait = std::chrono::seconds(60);
-
-[[noreturn]] void give_up(std::string_view why) {
-  fmt::print(stderr, "{}\n", why);
-  std::_Exit(1);
-}
-
-template <typename T>
-T must(Result<T> result) {
-  if (!result) give_up(result.error().message);
-  return std::move(*result);
-}
 
 struct Client {
   Client(Disk opened, std::uint32_t queue_depth)
@@ -45,7 +36,7 @@ struct Client {
       const Segment segment = buffer.segment(i * kIoBytes, kIoBytes);
       const Errc started =
           writes ? queue.write(i * kIoBytes, segment, i) : queue.read(i * kIoBytes, segment, i);
-      if (started != Errc::kOk) give_up(describe(started));
+      if (started != Errc::kOk) die(describe(started));
     }
     queue.submit();
   }
@@ -54,9 +45,9 @@ struct Client {
     std::array<IoCompletion, 128> done;
     for (std::size_t left = depth; left > 0;) {
       const std::size_t count = queue.wait(done, kMaxWait);
-      if (count == 0) give_up("a request hangs");
+      if (count == 0) die("a request hangs");
       for (const IoCompletion& each : std::span(done).first(count)) {
-        if (each.status != Errc::kOk) give_up(describe(each.status));
+        if (each.status != Errc::kOk) die(describe(each.status));
       }
       left -= count;
     }
@@ -77,7 +68,7 @@ void run_round(std::vector<Client>& clients, bool writes) {
 
 int main(int argc, char** argv) {
   const std::vector<std::string> words(argv + 1, argv + argc);
-  if (words.size() < 4) give_up("usage: bench_crowd TARGET VOLUMES read|write DEPTH [KEY_FILE]");
+  if (words.size() < 4) die("usage: bench_crowd TARGET VOLUMES read|write DEPTH [KEY_FILE]");
   rlimit files{};
   getrlimit(RLIMIT_NOFILE, &files);
   files.rlim_cur = files.rlim_max;

@@ -14,6 +14,7 @@
 #include <string>
 #include <string_view>
 
+#include "must.h"
 #include "os/clock.h"
 #include "os/error.h"
 #include "os/memory/mapping.h"
@@ -23,17 +24,6 @@
 #include "tools/random.h"
 
 namespace farblock::bench {
-
-[[noreturn]] inline void die(const std::string& why) {
-  std::fprintf(stderr, "%s\n", why.c_str());
-  std::_Exit(1);
-}
-
-template <typename T>
-T must(Result<T> result) {
-  if (!result) die(result.error().message);
-  if constexpr (!std::is_void_v<T>) return std::move(*result);
-}
 
 struct FloorArguments {
   FloorArguments(int argc, char** argv, std::initializer_list<std::string_view> modes) {

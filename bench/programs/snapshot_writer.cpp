@@ -13,23 +13,14 @@
 
 #include "farblock/disk.h"
 #include "farblock/volumes.h"
+#include "must.h"
 #include "os/clock.h"
 #include "os/error.h"
 
 namespace {
 
 using namespace farblock;
-
-[[noreturn]] void give_up(std::string_view why) {
-  fmt::print(stderr, "{}\n", why);
-  std::_Exit(1);
-}
-
-template <typename T>
-T must(Result<T> result) {
-  if (!result) give_up(result.error().message);
-  return std::move(*result);
-}
+using namespace farblock::bench;
 
 struct Phase {
   double seconds = 0;
@@ -59,11 +50,11 @@ class Writer {
     std::array<IoCompletion, 128> done;
     for (std::size_t in_flight = began_.size(); in_flight > 0;) {
       const std::size_t count = queue_.wait(done, std::chrono::seconds(60));
-      if (count == 0) give_up("a write hangs");
+      if (count == 0) die("a write hangs");
       const TimePoint now = os::now();
       const bool goes_on = !ends(now);
       for (const IoCompletion& each : std::span(done).first(count)) {
-        if (each.status != Errc::kOk) give_up(describe(each.status));
+        if (each.status != Errc::kOk) die(describe(each.status));
         phase.longest = std::max(phase.longest, now - began_[each.tag]);
         if (goes_on) start(each.tag, now);
       }
@@ -80,7 +71,7 @@ class Writer {
     began_[tag] = now;
     const Errc started = queue_.write(random_() % places_ * io_bytes_,
                                       buffer_.segment(tag * io_bytes_, io_bytes_), tag);
-    if (started != Errc::kOk) give_up(describe(started));
+    if (started != Errc::kOk) die(describe(started));
   }
 
   const std::uint32_t io_bytes_;
@@ -95,7 +86,7 @@ class Writer {
 }  // namespace
 
 int main(int count, char** arguments) {
-  if (count != 5) give_up("usage: bench_snapshot_writer ADDRESS SECONDS IO_BYTES DEPTH");
+  if (count != 5) die("usage: bench_snapshot_writer ADDRESS SECONDS IO_BYTES DEPTH");
   const std::string address = arguments[1];
   const auto time = std::chrono::duration<double>(std::strtod(arguments[2], nullptr));
   Writer writer(address, std::strtoul(arguments[3], nullptr, 10),

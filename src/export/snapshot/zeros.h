@@ -2,17 +2,14 @@
 #pragma once
 
 #include <algorithm>
-#include <cstring>
 
+#include "block/zeros.h"
 #include "os/bytes.h"
 #include "os/error.h"
 
 namespace farblock::exports::snapshots {
 
-inline bool is_all_zeros(Bytes data) {
-  return data.empty() ||
-         (data[0] == std::byte{0} && std::memcmp(data.data(), &data[1], data.size() - 1) == 0);
-}
+using block::is_all_zeros;
 
 /// Calls `Result<> take(position, bytes)` for each run of blocks that are not all zeros.
 template <typename Take>

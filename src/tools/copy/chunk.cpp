@@ -5,16 +5,10 @@
 #include <algorithm>
 #include <cstring>
 
+#include "block/zeros.h"
 #include "os/error.h"
 
 namespace farblock::tools {
-namespace {
-
-bool all_zeros(const std::byte* data, std::size_t size_bytes) {
-  return data[0] == std::byte{0} && std::memcmp(data, data + 1, size_bytes - 1) == 0;
-}
-
-}  // namespace
 
 Result<ChunkMemory> ChunkMemory::create(std::size_t extra_slots, bool shared) {
   const std::size_t size_bytes = (1 + kBaseSlots + extra_slots) * kChunkBytes;
@@ -33,7 +27,7 @@ Result<> for_each_run(const Chunk& chunk, std::size_t unit_bytes,
   if (chunk.hole) return take({chunk.offset_bytes, chunk.size_bytes, nullptr});
   const std::uint64_t step = std::max<std::uint64_t>(unit_bytes, 4 * kKiB);
   const auto zeros_at = [&](std::uint64_t at) {
-    return all_zeros(chunk.data + at, std::min(step, chunk.size_bytes - at));
+    return block::is_all_zeros({chunk.data + at, std::min(step, chunk.size_bytes - at)});
   };
   for (std::uint64_t start = 0, end = 0; start < chunk.size_bytes; start = end) {
     const bool zeros = zeros_at(start);
@@ -50,7 +44,7 @@ void ContentDigest::add(const Chunk& chunk) {
   if (chunk.hole) return;
   for (std::uint64_t at = 0; at < chunk.size_bytes; at += kChunkUnitBytes) {
     const std::size_t size = std::min(kChunkUnitBytes, chunk.size_bytes - at);
-    if (all_zeros(chunk.data + at, size)) continue;
+    if (block::is_all_zeros({chunk.data + at, size})) continue;
     sum_ += XXH3_64bits_withSeed(chunk.data + at, size, seed_ + chunk.offset_bytes + at);
   }
 }
