@@ -179,9 +179,9 @@ TEST_P(Authentication, a_thousand_silent_connections_keep_no_real_client_out) {
   authenticate(client, server, alice);
   std::vector<const BarePeer*> silent;
   while (silent.size() < count) {
-    for (std::size_t i = 0; i < most && silent.size() < count; ++i) {
-      silent.push_back(&bare->dial(listener->address()));
-    }
+    // Connections that are made together arrive in any order, so the newest comes alone.
+    const std::size_t together = std::clamp<std::size_t>(count - 1 - silent.size(), 1, most);
+    for (std::size_t i = 0; i < together; ++i) silent.push_back(&bare->dial(listener->address()));
     ASSERT_TRUE(run_all_until([&] { return turned_away.size() == silent.size() - most; }));
     ASSERT_TRUE(completes(client, client->flush()));
   }
