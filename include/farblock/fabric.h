@@ -35,8 +35,19 @@ inline constexpr std::size_t kMaxPrivateDataBytes = 1024;
 inline constexpr std::size_t kMaxHeaderBytes = 256;
 /// The limit on the size of one operation.
 inline constexpr std::size_t kMaxTransferBytes = std::size_t{1} << 40;
+/// The limit on the ranges of one batch.
+inline constexpr std::size_t kMaxBatchRanges = 65536;
 
-enum class Operation : std::uint8_t { kSend, kReceive, kWrite, kRead, kAtomicWrite, kFlush };
+enum class Operation : std::uint8_t {
+  kSend,
+  kReceive,
+  kWrite,  ///< A batch of writes too.
+  kRead,   ///< A batch of reads too.
+  kAtomicWrite,
+  kFlush,
+  kCompareSwap,
+  kFetchAdd,
+};
 
 /// How to post an operation.
 struct Post {
@@ -51,6 +62,15 @@ struct Completion {
   std::uint64_t context;
   std::size_t size_bytes;  ///< For a receive: the message's whole length, even if truncated.
   std::uint64_t tag;       ///< For a tagged receive: the sender's tag.
+  /// For a compare-and-swap or fetch-and-add that succeeded: what the word held before it.
+  std::uint64_t old_value = 0;
+};
+
+/// One part of a batch: a range of our registered memory, and one as long in a peer's region.
+struct BatchRange {
+  Slice local{};
+  const RemoteRegion* region = nullptr;
+  std::uint64_t offset_bytes = 0;
 };
 
 /// An active message. One that is neither accepted nor kept is dropped when Handler::on_message
@@ -196,9 +216,23 @@ class Endpoint {
             Post post = {}) {
     return post_read(destination, region, offset_bytes, post);
   }
+
+  /// A batch moves up to kMaxBatchRanges ranges, of any regions, as one write or read: it takes one
+  /// slot, and has one completion, with the total size. If one range is wrong, none starts. The
+  /// ranges move in any order. The list and its descriptors are copied by the call.
+  Errc write_batch(std::span<const BatchRange> ranges, Post post = {});
+  Errc read_batch(std::span<const BatchRange> ranges, Post post = {});
+
   /// Stores `value`, little-endian, all at once at an 8-byte-aligned address. Always a fence.
   Errc atomic_write(std::uint64_t value, const RemoteRegion& region, std::uint64_t offset_bytes,
                     Post post = {});
+  /// These two change a little-endian, 8-byte-aligned word of a region that allows reads and
+  /// writes, atomically among all its peers. Completion::old_value is what it held. Errors:
+  /// kUnsupported if the peer's farblock is too old.
+  Errc compare_swap(const RemoteRegion& region, std::uint64_t offset_bytes, std::uint64_t expected,
+                    std::uint64_t desired, Post post = {});
+  Errc fetch_add(const RemoteRegion& region, std::uint64_t offset_bytes, std::uint64_t addend,
+                 Post post = {});
 
   /// Completes when all earlier writes are visible at the owner.
   Errc flush(Post post = {});

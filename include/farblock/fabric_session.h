@@ -26,8 +26,9 @@ struct Event {
   Errc status;
   std::uint64_t context;  ///< The caller's, from the post.
   std::size_t size_bytes;
-  std::uint64_t tag;        ///< For a tagged receive: the sender's tag.
-  std::uint32_t immediate;  ///< For SessionHandlers::immediate_received.
+  std::uint64_t tag;            ///< For a tagged receive: the sender's tag.
+  std::uint32_t immediate;      ///< For SessionHandlers::immediate_received.
+  std::uint64_t old_value = 0;  ///< For SessionHandlers::atomic_done.
 };
 
 /// A connection that is about to be made.
@@ -65,6 +66,9 @@ struct SessionHandlers {
   std::function<void(Endpoint& channel, const Error&)> error{};
   /// The last call for a channel, whether it was closed, failed or never connected.
   std::function<void(Endpoint& channel)> disconnected{};
+
+  /// A compare-and-swap or fetch-and-add that succeeded, and was not silent.
+  std::function<void(const Event&)> atomic_done{};
 };
 
 struct SessionOptions {

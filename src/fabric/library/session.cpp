@@ -206,6 +206,8 @@ class SessionState final : public Handler {
       case Operation::kReceive: return handlers.message_received;
       case Operation::kRead: return handlers.read_done;
       case Operation::kFlush: return handlers.flush_done;
+      case Operation::kCompareSwap:
+      case Operation::kFetchAdd: return handlers.atomic_done;
       case Operation::kWrite:
       case Operation::kAtomicWrite: break;
     }
@@ -214,7 +216,8 @@ class SessionState final : public Handler {
 
   void on_completion(Endpoint& channel, const Completion& done) override {
     if (const auto& handler = handler_of(done)) {
-      handler({channel, done.operation, done.status, done.context, done.size_bytes, done.tag, 0});
+      handler({channel, done.operation, done.status, done.context, done.size_bytes, done.tag, 0,
+               done.old_value});
     }
   }
 
