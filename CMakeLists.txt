@@ -3,6 +3,8 @@ project(farblock VERSION 0.1.0 LANGUAGES CXX
         DESCRIPTION "Remote disks at close to the speed of the link")
 
 option(FARBLOCK_PROGRAM "Build the program as well as the library" ${PROJECT_IS_TOP_LEVEL})
+option(FARBLOCK_PYTHON "Build the Python package, if Python and pybind11 are there"
+       ${PROJECT_IS_TOP_LEVEL})
 option(FARBLOCK_TESTS "Build the tests, the examples and the benchmarks' programs" OFF)
 option(FARBLOCK_WERROR "Treat warnings as errors" OFF)
 set(FARBLOCK_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize= takes them")
@@ -34,6 +36,10 @@ if(FARBLOCK_PROGRAM)
   endforeach()
   add_subdirectory(packaging)
   add_subdirectory(plugins/nbdkit)
+endif()
+
+if(FARBLOCK_PYTHON)
+  add_subdirectory(python)
 endif()
 
 if(FARBLOCK_TESTS)
