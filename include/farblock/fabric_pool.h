@@ -162,7 +162,9 @@ class SharedEndpoint {
   [[nodiscard]] const std::string& key_name() const;
 
  private:
+  friend class PoolListener;
   friend class PoolMessage;
+  friend class WorkerPool;
   friend class detail::PoolConnection;
   explicit SharedEndpoint(std::shared_ptr<detail::PoolConnection> connection);
   [[nodiscard]] detail::PoolConnection& connection() const;

@@ -83,7 +83,7 @@ void Pending::cancel() {
   if (arguments_.operation == Operation::kReceive && !wait_for({})) connection_.cancel(*this);
 }
 
-SharedEndpoint::SharedEndpoint(std::unique_ptr<detail::PoolConnection> connection)
+SharedEndpoint::SharedEndpoint(std::shared_ptr<detail::PoolConnection> connection)
     : connection_(std::move(connection)) {}
 SharedEndpoint::SharedEndpoint(SharedEndpoint&&) noexcept = default;
 
