@@ -6,6 +6,7 @@
 
 #include "fabric/core/connection.h"
 #include "fabric/core/internals.h"
+#include "fabric/core/worker_timer.h"
 #include "fabric/setup/address.h"
 #include "os/memory/placement.h"
 #include "os/process/exiting.h"
@@ -132,8 +133,13 @@ void WorkerState::expect_deadline(Duration length) {
   next_tick_ = std::min(next_tick_, provider->now() + period);
 }
 
+void WorkerState::close_timer() {
+  FARBLOCK_ASSERT(timer_set_for_ == TimePoint::max());
+  timer_.reset();
+}
+
 void WorkerState::tick(TimePoint now) {
-  if (std::exchange(timer_set_for_, TimePoint::max()) != TimePoint::max()) timer_.stop();
+  if (std::exchange(timer_set_for_, TimePoint::max()) != TimePoint::max()) timer_->stop();
   // Answers that arrived while nobody polled get a moment to be handled before anything times out.
   catching_up_ = !catching_up_ && now - next_tick_ > kLateTick;
   next_tick_ = catching_up_ ? now + kCatchUp : TimePoint::max();
@@ -181,9 +187,9 @@ bool WorkerState::arm() {
   if (!admit()) return false;
   provider->submit();
   if (!due_.empty() || !mailbox->empty() || !provider->arm() || !due_.empty()) return false;
-  if (timer_set_for_ != next_tick_) {
+  if (timer_set_for_ != next_tick_ && timer_) {
     timer_set_for_ = next_tick_;
-    timer_.start_once(next_tick_ - provider->now() + kCoarseLag);
+    timer_->start_once(next_tick_ - provider->now() + kCoarseLag);
   }
   return true;
 }
@@ -297,5 +303,7 @@ void Worker::post(std::function<void()> task) {
 
 const Domain& Worker::domain() const { return state_->domain; }
 Counters Worker::counters() const { return state_->provider->counters; }
+
+void close_timer(Worker& worker) { detail::Internals::state(worker)->close_timer(); }
 
 }  // namespace farblock::fabric

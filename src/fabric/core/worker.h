@@ -52,6 +52,8 @@ class WorkerState {
   void schedule(ConnectionState& connection) { due_.push_back(&connection); }
   /// Brings the next tick forward, so that a deadline of this length is noticed in time.
   void expect_deadline(Duration length);
+  /// See fabric/core/worker_timer.h.
+  void close_timer();
 
   Result<Listener> listen(ProviderAddress address, ListenOptions options);
   /// Ends all connections, and waits a moment for them to drain.
@@ -85,7 +87,7 @@ class WorkerState {
   void tick(TimePoint now);
 
   std::optional<os::Epoll> epoll_;  // Unless the provider has one to share.
-  os::TimerFd timer_;
+  std::optional<os::TimerFd> timer_;
   std::unordered_map<std::uint64_t, std::unique_ptr<Connection>> connections_;
   std::vector<ConnectionState*> due_;
   std::vector<ConnectionState*> serving_;
