@@ -69,6 +69,9 @@ class Registration {
   /// revoke() breaks a link that uses the region afterwards, as a device does for a stale rkey. The
   /// core then calls it only when the peers have dropped their rkeys, or have had time to.
   bool revoke_breaks_links = false;
+  /// Peers' atomics are a device's, and not atomic with the CPU's. So the core leaves those that
+  /// arrive in frames to Link::apply_atomic().
+  bool needs_device_atomics = false;
 };
 
 namespace detail {
@@ -102,6 +105,10 @@ class Import {
   virtual std::byte* hold() { return nullptr; }
   /// Returns false if the memory was damaged while it was held.
   virtual bool release() { return true; }
+
+  /// Whether Link::atomic() may be used. Set it only if that is atomic with what all other peers of
+  /// the region do, and with what its owner does for them.
+  bool takes_atomics = false;
 };
 
 /// The limit on a frame's `head` and `body` together.
@@ -130,6 +137,15 @@ struct Transfer {
   std::optional<std::uint32_t> immediate;  ///< Only for writes, and if LinkLimits::immediates.
 };
 
+/// A change to one little-endian word.
+struct Atomic {
+  enum class Kind : std::uint8_t { kCompareSwap, kFetchAdd };
+
+  Kind kind;
+  std::uint64_t operand;       ///< The value to store, or to add.
+  std::uint64_t expected = 0;  ///< For kCompareSwap.
+};
+
 /// Identifies a post in LinkEvents::on_done(), like the wr_id of verbs.
 enum class WorkId : std::uint64_t {};
 
@@ -148,6 +164,7 @@ struct LinkLimits {
   bool one_sided = false;       ///< The link implements export_region(), read() and the writes.
   bool immediates = false;      ///< Both ends can carry an immediate with a write.
   bool ordered_writes = false;  ///< Writes to the same bytes land in posting order.
+  bool batches = false;         ///< The link implements write_batch() and read_batch().
 };
 
 /// The calls that a link makes to the core. A provider makes them only from ProviderWorker::poll(),
@@ -216,6 +233,28 @@ class Link {
   virtual Posted write_word(WorkId /*id*/, Import& /*region*/, std::uint64_t /*offset_bytes*/,
                             std::uint64_t /*word*/) {
     return Posted::kBusy;
+  }
+  /// These two copy each range, in any order, and never return kPending. All lie in `region`, so
+  /// BatchRange::region is not used. The slices are registered and not empty.
+  virtual Posted write_batch(Import& /*region*/, std::span<const BatchRange> /*ranges*/) {
+    return Posted::kBusy;
+  }
+  virtual Posted read_batch(Import& /*region*/, std::span<const BatchRange> /*ranges*/) {
+    return Posted::kBusy;
+  }
+  /// Changes a word of a region that takes_atomics, after all earlier writes and before all later
+  /// work. It sets `old_value`, which stays valid until on_drained(), when the work has finished.
+  virtual Posted atomic(WorkId /*id*/, Import& /*region*/, std::uint64_t /*offset_bytes*/,
+                        const Atomic& /*change*/, std::uint64_t& /*old_value*/) {
+    return Posted::kBusy;
+  }
+  /// For a peer that cannot do it itself: changes an aligned word of one of our own regions that
+  /// needs_device_atomics, and returns the old value. This call alone waits for the device.
+  virtual Result<std::uint64_t> apply_atomic(Registration& /*region*/,
+                                             std::uint64_t /*offset_bytes*/,
+                                             const Atomic& /*change*/) {
+    return tl::unexpected(
+        Error{Errc::kUnsupported, "this provider has no device that does atomics"});
   }
 
   /// Gives the peer direct access, or returns null if it cannot. The core sends the rkey in the

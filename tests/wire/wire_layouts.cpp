@@ -160,6 +160,11 @@ void print_fabric_frames() {
                 kDroppedWrite);
   print_numbers("fabric write flags", kUnfenced);
   print_numbers("fabric features", kDenials, kPauses);
+  print_numbers("fabric atomic frames", Type::kCompareSwap, Type::kFetchAdd, Type::kOldValue);
+  print_numbers("fabric atomic feature", kAtomics);
+  print_bytes("fabric word change",
+              WordChange{.region = 1, .offset_bytes = 2, .operand = 3, .expected = 4});
+  print_bytes("fabric old value", OldValue{.word = 1});
   print_numbers("fabric message overhead", kMessageOverheadBytes);
   print_bytes("fabric prefix", Prefix{.type = Type::kHello, .flags = 2, .value = 3});
   print_bytes("fabric greeting", Greeting{.magic = kMagic,

@@ -130,6 +130,7 @@ void Connection::on_peer_failure(Errc code, Bytes reason) {
     case Type::kReadData:
     case Type::kFlushed:
     case Type::kSettled: return send_queue.on_frame(prefix, payload);
+    case Type::kOldValue: return send_queue.on_old_value(prefix.value, fields);
     case Type::kGrant:
     case Type::kDeny:
     case Type::kRevoke: schedule(); return rkeys.on_frame(prefix, fields, payload);

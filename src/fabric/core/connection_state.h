@@ -118,7 +118,7 @@ class ConnectionState : public Endpoint {
         handler_(&handler) {}
 
   [[nodiscard]] std::uint64_t own_features() const {
-    return wire::kPauses | (options_.end_on_any_failure ? 0 : wire::kDenials);
+    return wire::kPauses | wire::kAtomics | (options_.end_on_any_failure ? 0 : wire::kDenials);
   }
   void set_deadline(std::chrono::milliseconds length);
   void end(Errc status, std::optional<Error> error = {}, Phase next = Phase::kEnding);

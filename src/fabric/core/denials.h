@@ -1,8 +1,8 @@
 // Decides which later operations fail after one has been denied for a withdrawn region.
 //
 // Most go on. Those fail whose success would imply that of the denied one: a flush after a write,
-// an atomic write after a write or flush, and a read after a silent read. Operations are identified
-// by their sequence numbers, and reported in that order.
+// any atomic after a write or flush, and a read after a silent read. Operations are identified by
+// their sequence numbers, and reported in that order.
 #pragma once
 
 #include <cstdint>
@@ -32,6 +32,13 @@ class Denials {
     return true;
   }
 
+  /// For a compare-and-swap or fetch-and-add. Only a silent one affects others: if its failure
+  /// failed those posted meanwhile, a stream of overlapping ones would never pass again.
+  bool fails_atomic(bool denied, bool silent) {
+    silent_write_failed_ = silent_write_failed_ || (denied && silent);
+    return denied;
+  }
+
   bool fails_flush(bool denied, bool silent, std::uint64_t sequence, std::uint64_t next_post) {
     if (!denied && sequence >= flushes_fail_before_ && !silent_write_failed_ &&
         !silent_read_failed_) {
@@ -45,7 +52,7 @@ class Denials {
     return true;
   }
 
-  /// Asked before an atomic write starts, when all earlier operations have been reported.
+  /// Asked before any atomic starts, when all earlier denials have been reported.
   [[nodiscard]] bool stops_atomic_write(std::uint64_t sequence) const {
     return sequence < atomics_fail_before_ || silent_write_failed_ || owner_dropped_write;
   }

@@ -86,6 +86,22 @@ Errc Endpoint::atomic_write(std::uint64_t value, const RemoteRegion& region,
   return post_checked(this, {OpKind::kWriteWord, post, {}, {}, &region, offset_bytes, value});
 }
 
+Errc Endpoint::compare_swap(const RemoteRegion& region, std::uint64_t offset_bytes,
+                            std::uint64_t expected, std::uint64_t desired, Post post) {
+  const Atomic change{Atomic::Kind::kCompareSwap, desired, expected};
+  return checked(this, [&](Connection& to) {
+    return to.send_queue.post_atomic(change, region, offset_bytes, post);
+  });
+}
+
+Errc Endpoint::fetch_add(const RemoteRegion& region, std::uint64_t offset_bytes,
+                         std::uint64_t addend, Post post) {
+  const Atomic change{Atomic::Kind::kFetchAdd, addend};
+  return checked(this, [&](Connection& to) {
+    return to.send_queue.post_atomic(change, region, offset_bytes, post);
+  });
+}
+
 Errc Endpoint::flush(Post post) { return post_checked(this, {OpKind::kFlush, post}); }
 
 Errc Endpoint::flush_persistent(const RemoteRegion& region, std::uint64_t offset_bytes,

@@ -43,7 +43,7 @@ void SendQueue::start(std::uint32_t credit_bytes) {
     if (slice.size_bytes != 0 && !connection_.domain().has_registered(slice))
       return Errc::kInvalidArgument;
   }
-  if (request.kind == OpKind::kWriteWord) {
+  if (request.kind == OpKind::kWriteWord || is_atomic(request.kind)) {
     size_bytes = sizeof(request.value);
     if (request.offset_bytes % size_bytes != 0) return Errc::kInvalidArgument;
   } else if (request.kind == OpKind::kSync) {
@@ -68,6 +68,7 @@ Errc SendQueue::enqueue(const OpRequest& request) {
   op.size_bytes = size_bytes;
   op.offset_bytes = request.offset_bytes;
   op.value = request.value;
+  op.expected = request.expected;
   op.moved_bytes = 0;
   op.rkey = request.region != nullptr ? &rkeys_.acquire(request.region->key) : nullptr;
   op.large_send = nullptr;
@@ -115,6 +116,7 @@ bool SendQueue::start_next() {
   }
   if (!started) return false;
   ++next_;
+  if (op.kind >= OpKind::kRead) last_awaited_ = next_;
   if (--op.parts != 0) ++running_;
   return true;
 }
@@ -128,7 +130,7 @@ bool SendQueue::passes_fence() {
 bool SendQueue::passes_strict_order(const Op& op) {
   StrictOrder& order = *order_;
   if (op.kind == OpKind::kRead) order.last_read = next_ + 1;
-  if (op.kind >= OpKind::kRead) return true;
+  if (op.kind >= OpKind::kRead || is_atomic(op.kind)) return true;
   // The owner may fetch a read's bytes late. Until they have arrived, no operation may change them,
   // or tell the peer that it may.
   if (head_ < order.last_read) return false;
@@ -156,6 +158,7 @@ bool SendQueue::wait_for_settle() {
 
 bool SendQueue::deny(Op& op) {
   op.denied = true;
+  last_denied_ = next_ + 1;
   denials_.note();
   return true;
 }
@@ -238,6 +241,7 @@ bool SendQueue::start_remote(Op& op) {
     if (head_ != next_) return false;
     if (denials_.stops_atomic_write(next_)) return deny(op);
   }
+  if (is_atomic(op.kind)) return start_atomic(op);
   const wire::Range range{rkey.region.id, op.offset_bytes, op.size_bytes};
   if (op.kind == OpKind::kSync) return ask_owner(op, Type::kSync, bytes_of(range));
 
@@ -267,8 +271,13 @@ bool SendQueue::carries_immediate(const Op& op) const {
          op.size_bytes <= kMaxBytes;
 }
 
+// One-sided work must not pass what the owner has yet to do for us.
+bool SendQueue::may_go_direct() {
+  return owner_has_writes_ ? wait_for_settle() : atomics_at_owner_ == 0;
+}
+
 bool SendQueue::start_direct(Op& op) {
-  if (owner_has_writes_) return wait_for_settle();
+  if (!may_go_direct()) return false;
   const SliceRange local(op.arguments.slices, 0, op.kind == OpKind::kWriteWord ? 0 : op.size_bytes);
   Transfer transfer{local.pieces(), op.size_bytes, op.rkey->direct.get(), op.offset_bytes};
   if (carries_immediate(op)) transfer.immediate = static_cast<std::uint32_t>(op.value);
@@ -365,7 +374,8 @@ bool SendQueue::on_frame(const wire::Prefix& prefix, Bytes payload) {
     case Type::kDenied:
       op = awaiting(prefix.value);
       if (op == nullptr || !connection_.has_feature(wire::kDenials)) return false;
-      if (op->kind != OpKind::kRead) denials_.owner_dropped_write = false;
+      if (is_atomic(op->kind)) --atomics_at_owner_;
+      if (op->kind >= OpKind::kFlush) denials_.owner_dropped_write = false;
       deny(*op);
       break;
     case Type::kReadData:
@@ -377,7 +387,8 @@ bool SendQueue::on_frame(const wire::Prefix& prefix, Bytes payload) {
       break;
     default:
       op = awaiting(prefix.value);
-      if (op == nullptr || (op->kind == OpKind::kRead && op->size_bytes != 0)) return false;
+      if (op == nullptr || is_atomic(op->kind)) return false;
+      if (op->kind == OpKind::kRead && op->size_bytes != 0) return false;
   }
   op->awaits_answer = false;
   finish_part(*op);
@@ -388,6 +399,7 @@ bool SendQueue::fails_by_denial(Op& op, std::uint64_t sequence) {
   const bool denied = std::exchange(op.denied, false);
   if (op.kind <= OpKind::kActive) return false;
   if (op.kind == OpKind::kRead) return denials_.fails_read(denied, op.post.silent);
+  if (is_atomic(op.kind)) return denials_.fails_atomic(denied, op.post.silent);
   if (op.kind >= OpKind::kFlush)
     return denials_.fails_flush(denied, op.post.silent, sequence, tail_);
   return denials_.fails_write(denied, op.post.silent, tail_);
@@ -395,14 +407,22 @@ bool SendQueue::fails_by_denial(Op& op, std::uint64_t sequence) {
 
 void SendQueue::retire(Errc status) {
   static constexpr std::array kReportedAs = {
-      Operation::kSend,  Operation::kSend,  Operation::kSend,
-      Operation::kWrite, Operation::kWrite, Operation::kAtomicWrite,
-      Operation::kRead,  Operation::kFlush, Operation::kFlush};
+      Operation::kSend,  Operation::kSend,        Operation::kSend,        Operation::kWrite,
+      Operation::kWrite, Operation::kAtomicWrite, Operation::kCompareSwap, Operation::kFetchAdd,
+      Operation::kRead,  Operation::kFlush,       Operation::kFlush};
   static_assert(kReportedAs.size() == static_cast<std::size_t>(OpKind::kSync) + 1);
   Op& op = at(head_++);
-  if (denials_.any() && fails_by_denial(op, head_ - 1)) status = Errc::kAccessDenied;
-  const Completion completion{kReportedAs[static_cast<std::size_t>(op.kind)], status,
-                              op.post.context, op.size_bytes, 0};
+  if (denials_.any() && fails_by_denial(op, head_ - 1)) {
+    const bool unknown = is_atomic(op.kind) && !connection_.has_feature(wire::kAtomics);
+    status = unknown ? Errc::kUnsupported : Errc::kAccessDenied;
+  }
+  const std::uint64_t old_value = is_atomic(op.kind) && status == Errc::kOk ? op.value : 0;
+  const Completion completion{kReportedAs[static_cast<std::size_t>(op.kind)],
+                              status,
+                              op.post.context,
+                              op.size_bytes,
+                              0,
+                              old_value};
   op.arguments.drop(connection_.argument_store());
   if (op.rkey != nullptr) rkeys_.release(*op.rkey);
   if (op.large_send != nullptr) {

@@ -1,4 +1,4 @@
-// Starts an endpoint's sends, reads, writes and flushes, and completes them in posting order.
+// Starts an endpoint's sends and one-sided operations, and completes them in posting order.
 #pragma once
 
 #include <memory>
@@ -19,14 +19,21 @@ enum class OpKind : std::uint8_t {
   kWrite,
   kWriteWithImmediate,
   kWriteWord,
+  kCompareSwap,
+  kFetchAdd,
   kRead,
   kFlush,
   kSync,
 };
 
+constexpr bool is_atomic(OpKind kind) {
+  return kind == OpKind::kCompareSwap || kind == OpKind::kFetchAdd;
+}
+
 /// The right that an operation on a region needs.
 constexpr Access access_for(OpKind kind) {
   if (kind == OpKind::kSync) return Access::kLocal;
+  if (is_atomic(kind)) return Access::kReadWrite;
   return kind == OpKind::kRead ? Access::kRead : Access::kWrite;
 }
 
@@ -38,7 +45,8 @@ struct OpRequest {
   Bytes header;
   const RemoteRegion* region = nullptr;
   std::uint64_t offset_bytes = 0;
-  std::uint64_t value = 0;  ///< The tag, the immediate, the word, or the length of a sync.
+  std::uint64_t value = 0;     ///< The tag, the immediate, the word, or the length of a sync.
+  std::uint64_t expected = 0;  ///< Of a compare-and-swap.
 };
 
 class SendQueue {
@@ -63,13 +71,16 @@ class SendQueue {
   inline Errc post_active(Bytes header, std::span<const Slice> payload, Post post);
   inline Errc post_write(std::span<const Slice> source, const RemoteRegion& region,
                          std::uint64_t offset_bytes, Post post);
+  Errc post_atomic(const Atomic& change, const RemoteRegion& region, std::uint64_t offset_bytes,
+                   Post post);
   /// Starts the operations that were waiting for the link, an rkey, credit or a fence.
   void resume();
 
   static bool owns(WorkId id) { return (static_cast<std::uint64_t>(id) & 1) != 0; }
   void on_done(WorkId id) { finish_part(at(static_cast<std::uint64_t>(id) >> 1)); }
-  /// Returns false if the frame is malformed.
+  // These two return false if the frame is malformed.
   bool on_frame(const wire::Prefix& prefix, Bytes payload);
+  bool on_old_value(std::uint32_t token, Bytes fields);
   /// Where the payload of a kReadData belongs. Null unless that is one contiguous range.
   std::byte* payload_destination(std::uint32_t token, std::size_t payload_bytes);
 
@@ -90,7 +101,8 @@ class SendQueue {
     Post post;
     std::uint64_t size_bytes;
     std::uint64_t offset_bytes;
-    std::uint64_t value;
+    std::uint64_t value;        // An atomic's operand, and then its result.
+    std::uint64_t expected;     // Of a compare-and-swap.
     std::uint64_t moved_bytes;  // The progress of a transfer in frames.
     CachedRkey* rkey;
     RendezvousSends::Send* large_send;  // If set, RendezvousSends reports the completion.
@@ -113,6 +125,8 @@ class SendQueue {
                             std::uint64_t offset_bytes, Post post);
   bool write_frame_at_once(const Slice& source, CachedRkey& rkey, std::uint64_t offset_bytes,
                            Post post);
+  inline bool atomic_at_once(const Atomic& change, const RemoteRegion& region,
+                             std::uint64_t offset_bytes, Post post);
   inline void note_started(OpKind kind, Post post, std::uint64_t size_bytes, CachedRkey* rkey,
                            Posted posted);
 
@@ -124,7 +138,9 @@ class SendQueue {
   bool start_message(Op& op);
   bool start_remote(Op& op);
   [[nodiscard]] bool carries_immediate(const Op& op) const;
+  bool may_go_direct();
   bool start_direct(Op& op);
+  bool start_atomic(Op& op);
   bool write_in_frames(Op& op);
   bool ask_owner(Op& op, wire::Type type, Bytes fields = {}, std::uint8_t flags = 0);
   bool on_withdrawn(Op& op);
@@ -153,6 +169,9 @@ class SendQueue {
   std::uint64_t tail_ = 0;
   std::uint64_t running_ = 0;               // Started, and not finished.
   std::uint64_t last_fenced_ = UINT64_MAX;  // The latest operation that has passed a fence.
+  std::uint64_t last_awaited_ = 0;          // One past the latest read or flush.
+  std::uint64_t last_denied_ = 0;           // No operation from this one on has been denied.
+  std::uint32_t atomics_at_owner_ = 0;      // In frames, which one-sided work can pass.
   std::uint64_t credit_bytes_ = 0;
   bool started_ = false;
   bool paused_ = false;  // The peer is keeping too many active messages.
@@ -214,7 +233,7 @@ inline bool SendQueue::send_header_at_once(Bytes header, Post post) {
     return false;
   }
   if (!rkey->direct) return write_frame_at_once(source, *rkey, offset_bytes, post);
-  if (owner_has_writes_) return false;
+  if (owner_has_writes_ || atomics_at_owner_ != 0) return false;
   const Posted posted = connection_.with_link([&](Link& link) {
     return link.write(next_id(), {{&source, 1}, size_bytes, rkey->direct.get(), offset_bytes});
   });

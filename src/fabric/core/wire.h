@@ -47,6 +47,10 @@ enum class Type : std::uint8_t {
   kSettle = 56,  // An internal flush, before a fence.
   kSettled = 57,
   kDenied = 58,  // With kDenials, in place of kReadData or kFlushed: a region was withdrawn.
+  // With kAtomics. The owner answers with kOldValue or kDenied.
+  kCompareSwap = 59,  // WordChange.
+  kFetchAdd = 60,     // WordChange.
+  kOldValue = 61,     // OldValue.
 };
 
 inline constexpr std::uint8_t kLarge = 1;      // Of a message.
@@ -62,6 +66,7 @@ inline constexpr std::uint8_t kDroppedWrite = 1;  // Of kSettled: the next flush
 /// The owner drops an access to a withdrawn region, instead of ending the connection.
 inline constexpr std::uint64_t kDenials = 1;
 inline constexpr std::uint64_t kPauses = 2;
+inline constexpr std::uint64_t kAtomics = 4;
 
 struct Prefix {
   Type type;
@@ -119,6 +124,18 @@ struct Range {
   Le64 size_bytes;
 };
 
+struct WordChange {
+  Le64 region;
+  Le64 offset_bytes;
+  Le64 operand;   // The value to store, or to add.
+  Le64 expected;  // Zero in a kFetchAdd.
+};
+
+struct OldValue {
+  Le64 word;
+};
+
+static_assert(sizeof(WordChange) == 32 && sizeof(OldValue) == 8);
 static_assert(sizeof(Prefix) == 8 && sizeof(Greeting) == 40 && sizeof(Offer) == 32 &&
               sizeof(Pull) == 16 && sizeof(Named) == 8 && sizeof(Ask) == 16 &&
               sizeof(Grant) == 16 && sizeof(Target) == 16 && sizeof(Range) == 24);

@@ -1,5 +1,6 @@
 #include "fabric/memory/region_exports.h"
 
+#include "fabric/memory/atomic_word.h"
 #include "fabric/memory/persistence.h"
 
 namespace farblock::fabric::detail {
@@ -212,6 +213,31 @@ bool RegionExports::on_read(const wire::Prefix& prefix, Bytes fields) {
   return true;
 }
 
+bool RegionExports::on_atomic(const wire::Prefix& prefix, Bytes fields) {
+  const auto asked = take<wire::WordChange>(fields);
+  if (!asked || !connection_.has_feature(wire::kAtomics)) return false;
+  const wire::Range word{asked->region, asked->offset_bytes, sizeof(std::uint64_t)};
+  // It may not take effect unless the writes before it have.
+  Grant* grant = dropped_write_ ? nullptr : enter(word, Access::kReadWrite);
+  if (grant == nullptr) {
+    deny(prefix.value);
+    return true;
+  }
+  const Atomic change{
+      prefix.type == Type::kFetchAdd ? Atomic::Kind::kFetchAdd : Atomic::Kind::kCompareSwap,
+      asked->operand, asked->expected};
+  const Result<std::uint64_t> old_value =
+      apply_for_peer(connection_.link(), grant->whole, word.offset_bytes, change);
+  grant->release();
+  if (old_value) {
+    control_frames_.send({.type = Type::kOldValue, .value = prefix.value},
+                         bytes_of(wire::OldValue{*old_value}));
+  } else {
+    control_frames_.refuse(old_value.error());
+  }
+  return true;
+}
+
 bool RegionExports::on_sync(const wire::Prefix& prefix, Bytes fields) {
   const auto range = take<wire::Range>(fields);
   if (!range || syncs_.size() == kMaxDepth) return false;
@@ -260,6 +286,8 @@ bool RegionExports::on_frame(const wire::Prefix& prefix, Bytes fields, Bytes pay
     case Type::kWrite:
     case Type::kWriteWord: return on_write(prefix, fields, payload);
     case Type::kRead: return on_read(prefix, fields);
+    case Type::kCompareSwap:
+    case Type::kFetchAdd: return on_atomic(prefix, fields);
     case Type::kSync: return on_sync(prefix, fields);
     case Type::kFlush: {
       const bool denied =

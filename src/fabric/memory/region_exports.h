@@ -77,6 +77,7 @@ class RegionExports {
   bool on_dropped(Bytes fields);
   bool on_write(const wire::Prefix& prefix, Bytes fields, Bytes payload);
   bool on_read(const wire::Prefix& prefix, Bytes fields);
+  bool on_atomic(const wire::Prefix& prefix, Bytes fields);
   bool on_sync(const wire::Prefix& prefix, Bytes fields);
   void deny(std::uint32_t token);
   void start_sync();

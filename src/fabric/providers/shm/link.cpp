@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "fabric/memory/atomic_word.h"
 #include "os/error.h"
 #include "os/memory/bus_guard.h"
 
@@ -137,6 +138,18 @@ Posted ShmLink::write_word(WorkId /*id*/, Import& region, std::uint64_t offset_b
   }
   __atomic_store_n(target, word, __ATOMIC_RELEASE);
   return end_access(region, sizeof(word), group_.counters.writes);
+}
+
+Posted ShmLink::atomic(WorkId /*id*/, Import& region, std::uint64_t offset_bytes,
+                       const Atomic& change, std::uint64_t& old_value) {
+  std::byte* remote = begin_access(region);
+  if (remote == nullptr) return refuse_access(region);
+  if (!is_word_aligned(remote + offset_bytes)) {
+    fail(misaligned_atomic());
+    return Posted::kBusy;
+  }
+  old_value = apply_with_cpu(remote + offset_bytes, change);
+  return end_access(region, sizeof(old_value), group_.counters.writes);
 }
 
 std::unique_ptr<Export> ShmLink::export_region(Registration& region) {

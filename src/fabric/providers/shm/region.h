@@ -46,7 +46,9 @@ class ShmImport final : public Import {
       : channel_(channel),
         grant_(channel.peer().grants[rkey.grant_index]),
         id_(rkey.id),
-        mapping_(std::move(mapping)) {}
+        mapping_(std::move(mapping)) {
+    takes_atomics = true;
+  }
   ~ShmImport() override;
 
   std::byte* hold() override;
