@@ -166,6 +166,7 @@ std::optional<std::span<std::byte>> Connection::look_ahead(Bytes head, std::size
   const auto prefix = take<wire::Prefix>(head);
   if (!prefix || !alive()) return std::nullopt;
   if (prefix->type == Type::kActive && payload_bytes == 0) return std::span<std::byte>();
+  if (prefix->type == Type::kReadData) return send_queue.look_ahead(prefix->value, payload_bytes);
   if (prefix->type != Type::kWrite || (prefix->flags & wire::kUnfenced) == 0) return std::nullopt;
   return exports.look_ahead(head, payload_bytes);
 }

@@ -16,13 +16,15 @@ void ControlFrameQueue::refuse(const Error& error) {
 }
 
 void ControlFrameQueue::stream(const wire::Prefix& prefix, PinnedPayload& source,
-                               std::uint64_t offset_bytes, std::uint64_t size_bytes, bool placed) {
+                               std::uint64_t offset_bytes, std::uint64_t size_bytes, bool placed,
+                               bool allows_look_ahead) {
   source.retain();
   push({.prefix = prefix,
         .source = &source,
         .offset_bytes = offset_bytes,
         .left_bytes = size_bytes,
-        .chunk_bytes = connection_.chunk_bytes(placed)});
+        .chunk_bytes = connection_.chunk_bytes(placed),
+        .allows_look_ahead = allows_look_ahead});
 }
 
 void ControlFrameQueue::push(Item item) {
@@ -47,7 +49,8 @@ bool ControlFrameQueue::try_send(Item& item) {
     const std::size_t size_bytes = std::min(item.left_bytes, item.chunk_bytes);
     const SliceRange chunk(item.source->slices(), item.offset_bytes, size_bytes);
     const Posted posted = connection_.send_frame(
-        item.source->work_id(), {bytes_of(item.prefix), {}, chunk.pieces(), size_bytes});
+        item.source->work_id(),
+        {bytes_of(item.prefix), {}, chunk.pieces(), size_bytes, item.allows_look_ahead});
     if (posted == Posted::kBusy) return false;
     item.source->retain();
     if (posted == Posted::kDone) item.source->release();  // It counts as progress.

@@ -33,7 +33,7 @@ class ControlFrameQueue {
   void refuse(const Error& error);
   /// Sends a range of `source` as a run of frames that all have `prefix`.
   void stream(const wire::Prefix& prefix, PinnedPayload& source, std::uint64_t offset_bytes,
-              std::uint64_t size_bytes, bool placed);
+              std::uint64_t size_bytes, bool placed, bool allows_look_ahead = false);
 
   [[nodiscard]] bool holds(Bytes payload);
   /// Whether the next frame is part of a stream, which other work may overtake.
@@ -51,6 +51,7 @@ class ControlFrameQueue {
     std::uint64_t offset_bytes;
     std::uint64_t left_bytes;
     std::size_t chunk_bytes;
+    bool allows_look_ahead;
   };
 
   void push(Item item);

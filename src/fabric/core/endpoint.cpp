@@ -80,6 +80,16 @@ Errc Endpoint::post_read(std::span<const Slice> destination, const RemoteRegion&
   return post_checked(this, {OpKind::kRead, post, destination, {}, &region, offset_bytes});
 }
 
+Errc Endpoint::write_batch(std::span<const BatchRange> ranges, Post post) {
+  return checked(
+      this, [&](Connection& to) { return to.send_queue.post_batch(OpKind::kWrite, ranges, post); });
+}
+
+Errc Endpoint::read_batch(std::span<const BatchRange> ranges, Post post) {
+  return checked(
+      this, [&](Connection& to) { return to.send_queue.post_batch(OpKind::kRead, ranges, post); });
+}
+
 Errc Endpoint::atomic_write(std::uint64_t value, const RemoteRegion& region,
                             std::uint64_t offset_bytes, Post post) {
   post.fence = true;

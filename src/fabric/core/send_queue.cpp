@@ -60,34 +60,15 @@ Errc SendQueue::enqueue(const OpRequest& request) {
   if (const Errc status = validate(request, size_bytes); status != Errc::kOk) return status;
   if (!has_room()) return Errc::kQueueFull;
 
-  const std::uint64_t sequence = tail_++;
-  Op& op = at(sequence);
-  op.arguments.slices = request.slices;
-  op.arguments.header = request.header;
-  op.post = request.post;
-  op.size_bytes = size_bytes;
-  op.offset_bytes = request.offset_bytes;
-  op.value = request.value;
-  op.expected = request.expected;
-  op.moved_bytes = 0;
-  op.rkey = request.region != nullptr ? &rkeys_.acquire(request.region->key) : nullptr;
-  op.large_send = nullptr;
-  op.parts = 1;
-  op.kind = request.kind;
-  op.awaits_answer = op.moved = false;
-
+  const std::uint64_t sequence = tail_;
+  Op& op = append(request, size_bytes);
   const bool started = next_ == sequence && started_ && start_next();
   if (started) op.arguments.header = {};
   // RendezvousSends keeps the arguments of a large send that has started.
   if (op.parts != 0 && (!started || op.large_send == nullptr)) {
     op.arguments.keep(op.arguments.slices, connection_.argument_store());
   }
-  if (op.parts != 0 || head_ != sequence) return Errc::kOk;
-  if (op.post.silent && !denials_.any()) {
-    retire(Errc::kOk);
-  } else {
-    connection_.schedule();
-  }
+  end_post(op, sequence);
   return Errc::kOk;
 }
 
@@ -112,7 +93,7 @@ bool SendQueue::start_next() {
   } else if (op.kind == OpKind::kFlush) {
     started = ask_owner(op, Type::kFlush);
   } else {
-    started = start_remote(op);
+    started = op.batch != nullptr ? start_batch(op) : start_remote(op);
   }
   if (!started) return false;
   ++next_;
@@ -139,8 +120,10 @@ bool SendQueue::passes_strict_order(const Op& op) {
       order.last_write == next_ + 1) {
     return true;
   }
-  const StrictOrder::Write write{op.rkey->region.id, op.offset_bytes,
-                                 op.offset_bytes + op.size_bytes};
+  const StrictOrder::Write write = op.batch != nullptr
+                                       ? op.batch->extent()
+                                       : StrictOrder::Write{op.rkey->region.id, op.offset_bytes,
+                                                            op.offset_bytes + op.size_bytes};
   if (order.conflicts(write)) {
     if (running_ != 0 || (unflushed_ && !wait_for_settle())) return false;
     order.write_count = 0;
@@ -167,6 +150,16 @@ bool SendQueue::on_withdrawn(Op& op) {
   if (connection_.has_feature(wire::kDenials)) return deny(op);
   // Let earlier operations finish first, with their own results.
   if (running_ == 0) connection_.fail(Errc::kAccessDenied, "the peer has withdrawn the region");
+  return false;
+}
+
+bool SendQueue::on_unusable_rkey(Op& op, const CachedRkey& rkey, Errc status) {
+  if (rkey.state == CachedRkey::State::kAsked) return false;
+  if (rkey.state >= CachedRkey::State::kWithdrawn) return on_withdrawn(op);
+  if (running_ != 0) return false;  // Let earlier operations finish first.
+  connection_.fail(status, rkey.state == CachedRkey::State::kGranted
+                               ? "its region does not allow an access that the descriptor did"
+                               : "the region's key is wrong, or it was withdrawn");
   return false;
 }
 
@@ -227,15 +220,9 @@ bool SendQueue::start_message(Op& op) {
 
 bool SendQueue::start_remote(Op& op) {
   const CachedRkey& rkey = *op.rkey;
-  if (rkey.state == CachedRkey::State::kAsked) return false;
   if (const Errc status = rkey.check(op.offset_bytes, op.size_bytes, access_for(op.kind));
       status != Errc::kOk) {
-    if (rkey.state >= CachedRkey::State::kWithdrawn) return on_withdrawn(op);
-    if (running_ != 0) return false;  // Let earlier operations finish first.
-    connection_.fail(status, rkey.state == CachedRkey::State::kGranted
-                                 ? "its region does not allow an access that the descriptor did"
-                                 : "the region's key is wrong, or it was withdrawn");
-    return false;
+    return on_unusable_rkey(op, rkey, status);
   }
   if (denials_.any() && op.kind == OpKind::kWriteWord) {
     if (head_ != next_) return false;
@@ -248,8 +235,7 @@ bool SendQueue::start_remote(Op& op) {
   const bool direct =
       rkey.direct && op.size_bytes != 0 && connection_.domain().reaches(op.arguments.slices);
   if (op.kind == OpKind::kRead && !direct) {
-    // Even an empty read proves that earlier writes arrived.
-    if (op.size_bytes == 0) return ask_owner(op, Type::kFlush, {}, wire::kForRead);
+    if (op.size_bytes == 0) return start_empty_read(op);
     return ask_owner(op, Type::kRead, bytes_of(range),
                      op.arguments.slices.size() == 1 ? wire::kPlaced : 0);
   }
@@ -263,6 +249,9 @@ bool SendQueue::start_remote(Op& op) {
   const std::array fields{wire::Named{op.size_bytes}, wire::Named{rkey.region.id}};
   return send(op, {bytes_of(prefix), bytes_of(fields)});
 }
+
+// Even an empty read proves that earlier writes arrived.
+bool SendQueue::start_empty_read(Op& op) { return ask_owner(op, Type::kFlush, {}, wire::kForRead); }
 
 bool SendQueue::carries_immediate(const Op& op) const {
   // A device reports the length in 31 bits, and only of the last piece of a write that it split.
@@ -307,155 +296,30 @@ bool SendQueue::start_direct(Op& op) {
 }
 
 bool SendQueue::write_in_frames(Op& op) {
-  WriteHead head{{Type::kWrite}, {op.rkey->region.id, op.offset_bytes}};
+  const std::uint64_t region = op.rkey->region.id;
+  if (op.kind != OpKind::kWriteWord) {
+    return send_write_frames(op, op.arguments.slices, {region, op.offset_bytes, op.size_bytes},
+                             op.moved_bytes);
+  }
   owner_has_writes_ = true;
-  if (op.kind == OpKind::kWriteWord) {
-    head.prefix.type = Type::kWriteWord;
-    return send(op, {bytes_of(head), bytes_of(Le64(op.value))});
-  }
+  const WriteHead head{{Type::kWriteWord}, {region, op.offset_bytes}};
+  return send(op, {bytes_of(head), bytes_of(Le64(op.value))});
+}
+
+bool SendQueue::send_write_frames(Op& op, std::span<const Slice> source, const wire::Range& target,
+                                  std::uint64_t& sent_bytes) {
+  owner_has_writes_ = true;
   const bool unfenced = !order_ && last_fenced_ != next_;
-  if (unfenced) head.prefix.flags = wire::kUnfenced;
-  while (op.moved_bytes < op.size_bytes) {
+  WriteHead head{{Type::kWrite, unfenced ? wire::kUnfenced : std::uint8_t{0}}, {target.region, 0}};
+  while (sent_bytes < target.size_bytes) {
     const std::size_t size_bytes =
-        std::min(op.size_bytes - op.moved_bytes, connection_.chunk_bytes(true));
-    const SliceRange chunk(op.arguments.slices, op.moved_bytes, size_bytes);
-    head.target.offset_bytes = op.offset_bytes + op.moved_bytes;
+        std::min(target.size_bytes - sent_bytes, connection_.chunk_bytes(true));
+    const SliceRange chunk(source, sent_bytes, size_bytes);
+    head.target.offset_bytes = target.offset_bytes + sent_bytes;
     if (!send(op, {bytes_of(head), {}, chunk.pieces(), size_bytes, unfenced})) return false;
-    op.moved_bytes += size_bytes;
+    sent_bytes += size_bytes;
   }
   return true;
-}
-
-void SendQueue::finish_part(Op& op) {
-  if (--op.parts != 0) return;
-  --running_;
-  connection_.schedule();
-}
-
-SendQueue::Op* SendQueue::awaiting(std::uint32_t token) {
-  const std::uint64_t sequence = head_ + static_cast<std::uint32_t>(token - head_);
-  return sequence < next_ && at(sequence).awaits_answer ? &at(sequence) : nullptr;
-}
-
-SendQueue::Op* SendQueue::reading(std::uint32_t token, std::size_t payload_bytes) {
-  Op* op = awaiting(token);
-  const bool expected = op != nullptr && op->kind == OpKind::kRead && payload_bytes != 0 &&
-                        payload_bytes <= op->size_bytes - op->moved_bytes;
-  return expected ? op : nullptr;
-}
-
-std::byte* SendQueue::payload_destination(std::uint32_t token, std::size_t payload_bytes) {
-  const Op* op = reading(token, payload_bytes);
-  if (op == nullptr || op->arguments.slices.size() != 1) return nullptr;
-  return op->arguments.slices.front().data + op->moved_bytes;
-}
-
-bool SendQueue::on_frame(const wire::Prefix& prefix, Bytes payload) {
-  Op* op = nullptr;
-  switch (prefix.type) {
-    case Type::kCredit:
-      credit_bytes_ += prefix.value;
-      resume();
-      return true;
-    case Type::kSettled:
-      if (!settling_) return false;
-      settling_ = unflushed_ = owner_has_writes_ = false;
-      if ((prefix.flags & wire::kDroppedWrite) != 0) {
-        denials_.note();
-        denials_.owner_dropped_write = true;
-      }
-      resume();
-      return true;
-    case Type::kPause:
-      paused_ = prefix.value != 0;
-      update_fast_path();
-      resume();
-      return true;
-    case Type::kDenied:
-      op = awaiting(prefix.value);
-      if (op == nullptr || !connection_.has_feature(wire::kDenials)) return false;
-      if (is_atomic(op->kind)) --atomics_at_owner_;
-      if (op->kind >= OpKind::kFlush) denials_.owner_dropped_write = false;
-      deny(*op);
-      break;
-    case Type::kReadData:
-      op = reading(prefix.value, payload.size());
-      if (op == nullptr) return false;
-      connection_.count_copy(scatter(payload, op->arguments.slices, op->moved_bytes));
-      op->moved_bytes += payload.size();
-      if (op->moved_bytes < op->size_bytes) return true;
-      break;
-    default:
-      op = awaiting(prefix.value);
-      if (op == nullptr || is_atomic(op->kind)) return false;
-      if (op->kind == OpKind::kRead && op->size_bytes != 0) return false;
-  }
-  op->awaits_answer = false;
-  finish_part(*op);
-  return true;
-}
-
-bool SendQueue::fails_by_denial(Op& op, std::uint64_t sequence) {
-  const bool denied = std::exchange(op.denied, false);
-  if (op.kind <= OpKind::kActive) return false;
-  if (op.kind == OpKind::kRead) return denials_.fails_read(denied, op.post.silent);
-  if (is_atomic(op.kind)) return denials_.fails_atomic(denied, op.post.silent);
-  if (op.kind >= OpKind::kFlush)
-    return denials_.fails_flush(denied, op.post.silent, sequence, tail_);
-  return denials_.fails_write(denied, op.post.silent, tail_);
-}
-
-void SendQueue::retire(Errc status) {
-  static constexpr std::array kReportedAs = {
-      Operation::kSend,  Operation::kSend,        Operation::kSend,        Operation::kWrite,
-      Operation::kWrite, Operation::kAtomicWrite, Operation::kCompareSwap, Operation::kFetchAdd,
-      Operation::kRead,  Operation::kFlush,       Operation::kFlush};
-  static_assert(kReportedAs.size() == static_cast<std::size_t>(OpKind::kSync) + 1);
-  Op& op = at(head_++);
-  if (denials_.any() && fails_by_denial(op, head_ - 1)) {
-    const bool unknown = is_atomic(op.kind) && !connection_.has_feature(wire::kAtomics);
-    status = unknown ? Errc::kUnsupported : Errc::kAccessDenied;
-  }
-  const std::uint64_t old_value = is_atomic(op.kind) && status == Errc::kOk ? op.value : 0;
-  const Completion completion{kReportedAs[static_cast<std::size_t>(op.kind)],
-                              status,
-                              op.post.context,
-                              op.size_bytes,
-                              0,
-                              old_value};
-  op.arguments.drop(connection_.argument_store());
-  if (op.rkey != nullptr) rkeys_.release(*op.rkey);
-  if (op.large_send != nullptr) {
-    rendezvous.take_slot(*op.large_send, head_ - 1);
-  } else if (!op.post.silent || status != Errc::kOk) {
-    connection_.complete(completion);
-  }
-}
-
-void SendQueue::deliver() {
-  // What the handlers post meanwhile is left to the next round, so that other work gets its turn.
-  const std::uint64_t end = next_;
-  while (head_ < end && at(head_).parts == 0) retire(Errc::kOk);
-  if (head_ < next_ && at(head_).parts == 0) connection_.schedule();
-  rendezvous.deliver();
-}
-
-void SendQueue::fail_all(Errc status) {
-  while (head_ != tail_) retire(status);
-  rendezvous.fail_all(status);
-}
-
-bool SendQueue::uses_abandoned_memory() {
-  for (std::uint64_t sequence = head_; sequence != tail_; ++sequence) {
-    if (at(sequence).parts != 0 && at(sequence).arguments.is_abandoned()) return true;
-  }
-  return rendezvous.uses_abandoned_memory();
-}
-
-Duration SendQueue::stalled_for(TimePoint now) {
-  if (!empty()) return progress_.since(head_ ^ std::rotl(at(head_).moved_bytes, 24), now);
-  progress_ = {};
-  return {};
 }
 
 }  // namespace farblock::fabric::detail

@@ -1,8 +1,12 @@
 // Starts an endpoint's sends and one-sided operations, and completes them in posting order.
+//
+// send_queue.cpp starts single operations, atomic_posts.cpp and batch_posts.cpp start those of
+// their kind, and completions.cpp ends them all.
 #pragma once
 
 #include <memory>
 
+#include "fabric/core/batch.h"
 #include "fabric/core/denials.h"
 #include "fabric/core/progress_timer.h"
 #include "fabric/core/rendezvous_sends.h"
@@ -73,6 +77,8 @@ class SendQueue {
                          std::uint64_t offset_bytes, Post post);
   Errc post_atomic(const Atomic& change, const RemoteRegion& region, std::uint64_t offset_bytes,
                    Post post);
+  /// `kind` is kRead or kWrite.
+  Errc post_batch(OpKind kind, std::span<const BatchRange> ranges, Post post);
   /// Starts the operations that were waiting for the link, an rkey, credit or a fence.
   void resume();
 
@@ -83,6 +89,8 @@ class SendQueue {
   bool on_old_value(std::uint32_t token, Bytes fields);
   /// Where the payload of a kReadData belongs. Null unless that is one contiguous range.
   std::byte* payload_destination(std::uint32_t token, std::size_t payload_bytes);
+  /// The same for a later kReadData, if it holds a whole range of a batch.
+  std::optional<std::span<std::byte>> look_ahead(std::uint32_t token, std::size_t payload_bytes);
 
   void deliver();
   void fail_all(Errc status);
@@ -105,6 +113,7 @@ class SendQueue {
     std::uint64_t expected;     // Of a compare-and-swap.
     std::uint64_t moved_bytes;  // The progress of a transfer in frames.
     CachedRkey* rkey;
+    Batch* batch;                       // Null again once it is retired.
     RendezvousSends::Send* large_send;  // If set, RendezvousSends reports the completion.
     std::uint32_t parts;                // Pending work and answers, plus one until it has started.
     OpKind kind;
@@ -113,11 +122,19 @@ class SendQueue {
     bool denied;  // Its region was withdrawn. Cleared when it is reported.
   };
 
+  struct AwaitedRange {
+    Op* op = nullptr;
+    std::uint32_t range = 0;
+    std::span<std::byte> rest;  // Empty if the token names no such range.
+  };
+
   Op& at(std::uint64_t sequence) { return ops_[sequence & mask_]; }
   [[nodiscard]] WorkId next_id() const { return WorkId{next_ << 1 | 1}; }
   [[nodiscard]] Errc validate(const OpRequest& request, std::uint64_t& size_bytes) const;
   [[nodiscard]] bool has_room() const { return tail_ - head_ + rendezvous.slots() < depth_; }
   Errc enqueue(const OpRequest& request);
+  inline Op& append(const OpRequest& request, std::uint64_t size_bytes);
+  inline void end_post(const Op& op, std::uint64_t sequence);
 
   [[nodiscard]] inline bool can_take_fast_path(Post post) const;
   inline bool send_header_at_once(Bytes header, Post post);
@@ -141,8 +158,16 @@ class SendQueue {
   bool may_go_direct();
   bool start_direct(Op& op);
   bool start_atomic(Op& op);
+  bool start_empty_read(Op& op);
+  bool start_batch(Op& op);
+  bool start_run(Op& op, Batch::Run& run);
+  bool start_direct_range(Op& op, Import& region, const BatchRange& range);
+  bool start_framed_range(Op& op, const Batch::Run& run, const BatchRange& range);
   bool write_in_frames(Op& op);
+  bool send_write_frames(Op& op, std::span<const Slice> source, const wire::Range& target,
+                         std::uint64_t& sent_bytes);
   bool ask_owner(Op& op, wire::Type type, Bytes fields = {}, std::uint8_t flags = 0);
+  bool on_unusable_rkey(Op& op, const CachedRkey& rkey, Errc status);
   bool on_withdrawn(Op& op);
   bool deny(Op& op);
   bool on_posted(Op& op, Posted posted);
@@ -153,7 +178,13 @@ class SendQueue {
   void finish_part(Op& op);
   Op* awaiting(std::uint32_t token);
   Op* reading(std::uint32_t token, std::size_t payload_bytes);
+  [[nodiscard]] bool names_range(std::uint32_t token) const {
+    return static_cast<std::uint32_t>(token - head_) >= kMaxDepth;
+  }
+  AwaitedRange awaited_range(std::uint32_t token);
+  bool on_range_answer(const wire::Prefix& prefix, Bytes payload);
   void retire(Errc status);
+  void release_batch(Op& op);
   [[gnu::cold]] bool fails_by_denial(Op& op, std::uint64_t sequence);
   void update_fast_path() { allows_fast_path_ = started_ && !paused_ && !order_; }
 
@@ -172,6 +203,7 @@ class SendQueue {
   std::uint64_t last_awaited_ = 0;          // One past the latest read or flush.
   std::uint64_t last_denied_ = 0;           // No operation from this one on has been denied.
   std::uint32_t atomics_at_owner_ = 0;      // In frames, which one-sided work can pass.
+  std::uint32_t awaited_ranges_ = 0;        // Of batches: the owner has been asked for them.
   std::uint64_t credit_bytes_ = 0;
   bool started_ = false;
   bool paused_ = false;  // The peer is keeping too many active messages.
@@ -182,7 +214,37 @@ class SendQueue {
   Denials denials_;
   std::unique_ptr<StrictOrder> order_;  // Null on a plain Endpoint.
   ProgressTimer progress_;
+  Pool<Batch> batches_;
 };
+
+[[gnu::always_inline]] inline SendQueue::Op& SendQueue::append(const OpRequest& request,
+                                                               std::uint64_t size_bytes) {
+  Op& op = at(tail_++);
+  op.arguments.slices = request.slices;
+  op.arguments.header = request.header;
+  op.post = request.post;
+  op.size_bytes = size_bytes;
+  op.offset_bytes = request.offset_bytes;
+  op.value = request.value;
+  op.expected = request.expected;
+  op.moved_bytes = 0;
+  op.rkey = request.region != nullptr ? &rkeys_.acquire(request.region->key) : nullptr;
+  op.large_send = nullptr;
+  op.parts = 1;
+  op.kind = request.kind;
+  op.awaits_answer = op.moved = false;
+  return op;
+}
+
+// Sees to an operation that has ended within its post.
+[[gnu::always_inline]] inline void SendQueue::end_post(const Op& op, std::uint64_t sequence) {
+  if (op.parts != 0 || head_ != sequence) return;
+  if (op.post.silent && !denials_.any()) {
+    retire(Errc::kOk);
+  } else {
+    connection_.schedule();
+  }
+}
 
 inline bool SendQueue::can_take_fast_path(Post post) const {
   return next_ == tail_ && allows_fast_path_ && !post.fence && has_room();

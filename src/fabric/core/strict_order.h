@@ -14,12 +14,16 @@ struct StrictOrder {
     std::uint64_t end_bytes;
   };
 
+  /// Conflicts with every write. No region has this id.
+  static constexpr Write kAnywhere{0, 0, UINT64_MAX};
+
   /// Whether a device could let `next` swap with one of `writes`, or there is no room to note it.
   [[nodiscard]] bool conflicts(const Write& next) const {
     return write_count == writes.size() ||
            std::any_of(writes.begin(), writes.begin() + write_count, [&](const Write& earlier) {
-             return earlier.region == next.region && earlier.start_bytes < next.end_bytes &&
-                    next.start_bytes < earlier.end_bytes;
+             return earlier.region == kAnywhere.region || next.region == kAnywhere.region ||
+                    (earlier.region == next.region && earlier.start_bytes < next.end_bytes &&
+                     next.start_bytes < earlier.end_bytes);
            });
   }
 

@@ -60,6 +60,9 @@ inline constexpr std::uint8_t kWithdrawn = 1;  // Of kDeny: the region existed o
 inline constexpr std::uint8_t kForRead = 1;    // Of kFlush: it is an empty read, and proves less.
 /// Of kWrite: it may land before the active messages in front of it have been handled.
 inline constexpr std::uint8_t kUnfenced = 1;
+/// Of kRead: the answer's place is known before those in front of it have arrived. It is a hint,
+/// which older owners ignore.
+inline constexpr std::uint8_t kLookAhead = 2;
 inline constexpr std::uint8_t kDroppedWrite = 1;  // Of kSettled: the next flush will be denied.
 
 // Features.

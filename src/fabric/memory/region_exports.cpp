@@ -205,7 +205,8 @@ bool RegionExports::on_read(const wire::Prefix& prefix, Bytes fields) {
   if (Grant* grant = enter(*range, Access::kRead)) {
     control_frames_.stream({.type = Type::kReadData, .value = prefix.value}, *grant,
                            range->offset_bytes, range->size_bytes,
-                           (prefix.flags & wire::kPlaced) != 0);
+                           (prefix.flags & wire::kPlaced) != 0,
+                           (prefix.flags & wire::kLookAhead) != 0);
     grant->release();
   } else {
     deny(prefix.value);

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "fabric/memory/atomic_word.h"
+#include "fabric/providers/shm/batch_copy.h"
 #include "os/error.h"
 #include "os/memory/bus_guard.h"
 
@@ -124,6 +125,22 @@ Posted ShmLink::read(WorkId /*id*/, const Transfer& transfer) {
   // Whatever the caller does on seeing these bytes, such as another read, comes after.
   std::atomic_thread_fence(std::memory_order_acquire);
   return end_access(*transfer.region, transfer.size_bytes, group_.counters.reads);
+}
+
+Posted ShmLink::write_batch(Import& region, std::span<const BatchRange> ranges) {
+  std::byte* const remote = begin_access(region);
+  if (remote == nullptr) return refuse_access(region);
+  const std::size_t size_bytes = copy_ranges(remote, ranges, Direction::kToPeer);
+  return end_access(region, size_bytes, group_.counters.writes);
+}
+
+// Unlike read(), it may store zeros for a missing page before it fails.
+Posted ShmLink::read_batch(Import& region, std::span<const BatchRange> ranges) {
+  std::byte* const remote = begin_access(region);
+  if (remote == nullptr) return refuse_access(region);
+  const std::size_t size_bytes = copy_ranges(remote, ranges, Direction::kFromPeer);
+  std::atomic_thread_fence(std::memory_order_acquire);  // As in read().
+  return end_access(region, size_bytes, group_.counters.reads);
 }
 
 Posted ShmLink::write_word(WorkId /*id*/, Import& region, std::uint64_t offset_bytes,

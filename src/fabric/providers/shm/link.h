@@ -30,7 +30,10 @@ class ShmLink final : public Link, private net::SocketSet::Member {
   ~ShmLink() override;
 
   [[nodiscard]] LinkLimits limits() const override {
-    return {.frame_payload_bytes = kFramePayloadBytes, .one_sided = true, .ordered_writes = true};
+    return {.frame_payload_bytes = kFramePayloadBytes,
+            .one_sided = true,
+            .ordered_writes = true,
+            .batches = true};
   }
   [[nodiscard]] std::string peer_name() const override {
     return os::peer_process_name(channel_->socket());
@@ -43,6 +46,8 @@ class ShmLink final : public Link, private net::SocketSet::Member {
                     std::uint64_t word) override;
   Posted atomic(WorkId id, Import& region, std::uint64_t offset_bytes, const Atomic& change,
                 std::uint64_t& old_value) override;
+  Posted write_batch(Import& region, std::span<const BatchRange> ranges) override;
+  Posted read_batch(Import& region, std::span<const BatchRange> ranges) override;
   std::unique_ptr<Export> export_region(Registration& region) override;
   Result<std::unique_ptr<Import>> import_region(Bytes rkey, std::uint64_t size_bytes,
                                                 Access access) override;
