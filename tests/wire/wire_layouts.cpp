@@ -159,6 +159,7 @@ void print_fabric_frames() {
   print_numbers("fabric frame flags", kLarge, kPlaced, kDirect, kWithdrawn, kForRead,
                 kDroppedWrite);
   print_numbers("fabric write flags", kUnfenced);
+  print_numbers("fabric pause flags", kImmediatesToo);
   print_numbers("fabric features", kDenials, kPauses);
   print_numbers("fabric atomic frames", Type::kCompareSwap, Type::kFetchAdd, Type::kOldValue);
   print_numbers("fabric atomic feature", kAtomics);

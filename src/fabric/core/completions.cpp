@@ -53,6 +53,7 @@ bool SendQueue::on_frame(const wire::Prefix& prefix, Bytes payload) {
       return true;
     case Type::kPause:
       paused_ = prefix.value != 0;
+      immediates_paused_ = paused_ && (prefix.flags & wire::kImmediatesToo) != 0;
       update_fast_path();
       resume();
       return true;

@@ -30,6 +30,8 @@ struct Internals {
                               std::size_t payload_bytes, void* arrival) {
     return {header, payload, payload_bytes, arrival};  // Never by a copy, which would keep it.
   }
+  /// The ReceiveMatcher::Arrival of a message that has not been kept.
+  static void* arrival_of(const Message& message) { return message.arrival_; }
 };
 
 }  // namespace farblock::fabric::detail

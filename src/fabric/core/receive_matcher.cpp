@@ -94,7 +94,7 @@ void ReceiveMatcher::on_kept(std::size_t cost_bytes, bool is_inline) {
   kept_bytes_ += cost_bytes;
   if (kept_bytes_ > connection_.options().unexpected_bytes &&
       connection_.has_feature(wire::kPauses) && !std::exchange(peer_paused_, true)) {
-    control_frames_.send({.type = Type::kPause, .value = 1});
+    control_frames_.send({.type = Type::kPause, .flags = pause_flags_, .value = 1});
   }
 }
 

@@ -51,6 +51,8 @@ class ReceiveMatcher {
   [[nodiscard]] std::weak_ptr<void> weak_self() const { return self_; }
   void on_kept(std::size_t cost_bytes, bool is_inline);
   void on_no_longer_kept(std::size_t cost_bytes, bool is_inline);
+  /// From now on a pause holds back the peer's writes with an immediate too.
+  void pause_immediates_too() { pause_flags_ = wire::kImmediatesToo; }
   void release_offer(std::uint32_t offer_id);
 
   // These two return false if the frame is malformed.
@@ -155,6 +157,7 @@ class ReceiveMatcher {
   std::size_t kept_bytes_ = 0;
   std::size_t kept_inline_ = 0;
   bool peer_paused_ = false;
+  std::uint8_t pause_flags_ = 0;
   std::size_t fetching_ = 0;
   std::uint64_t fetches_so_far_ = 0;
   std::uint64_t charged_bytes_ = 0;  // The peer's credit that is in use.

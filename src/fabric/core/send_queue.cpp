@@ -219,6 +219,7 @@ bool SendQueue::start_message(Op& op) {
 }
 
 bool SendQueue::start_remote(Op& op) {
+  if (immediates_paused_ && op.kind == OpKind::kWriteWithImmediate) return false;
   const CachedRkey& rkey = *op.rkey;
   if (const Errc status = rkey.check(op.offset_bytes, op.size_bytes, access_for(op.kind));
       status != Errc::kOk) {

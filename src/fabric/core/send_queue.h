@@ -207,6 +207,7 @@ class SendQueue {
   std::uint64_t credit_bytes_ = 0;
   bool started_ = false;
   bool paused_ = false;  // The peer is keeping too many active messages.
+  bool immediates_paused_ = false;
   bool allows_fast_path_ = false;
   bool unflushed_ = false;         // A write or send may not have taken effect yet.
   bool owner_has_writes_ = false;  // One of them went in frames, which one-sided work can pass.

@@ -63,6 +63,9 @@ inline constexpr std::uint8_t kUnfenced = 1;
 /// Of kRead: the answer's place is known before those in front of it have arrived. It is a hint,
 /// which older owners ignore.
 inline constexpr std::uint8_t kLookAhead = 2;
+/// Of kPause: send no write with an immediate either. Its receiver queues those as it does
+/// messages.
+inline constexpr std::uint8_t kImmediatesToo = 1;
 inline constexpr std::uint8_t kDroppedWrite = 1;  // Of kSettled: the next flush will be denied.
 
 // Features.
