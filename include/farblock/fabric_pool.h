@@ -63,6 +63,7 @@ class [[nodiscard]] Pending {
     RemoteRegion region;
     std::uint64_t offset_bytes;
     std::uint64_t value;
+    std::uint64_t expected;
     std::uint64_t mask;
     std::span<const std::byte> header;
     bool tagged;
@@ -162,9 +163,7 @@ class SharedEndpoint {
   [[nodiscard]] const std::string& key_name() const;
 
  private:
-  friend class PoolListener;
   friend class PoolMessage;
-  friend class WorkerPool;
   friend class detail::PoolConnection;
   explicit SharedEndpoint(std::shared_ptr<detail::PoolConnection> connection);
   [[nodiscard]] detail::PoolConnection& connection() const;
@@ -172,8 +171,8 @@ class SharedEndpoint {
 };
 
 /// An active message of a pool's connection. It owns its bytes, so to keep it, move it anywhere.
-/// While more than EndpointOptions::unexpected_bytes are kept, the peer's next messages wait.
-/// Thread: any one at a time.
+/// While more than EndpointOptions::unexpected_bytes are kept, the peer's next active messages and
+/// immediates wait. Thread: any one at a time.
 class PoolMessage {
  public:
   PoolMessage(PoolMessage&&) noexcept;
@@ -247,7 +246,7 @@ class PoolListener {
                                               const EndpointOptions& options = {}) const;
   /// The same, with a handler that gets all of the peer's active messages and immediates.
   [[nodiscard]] Result<SharedEndpoint> accept_with_handler(
-      std::chrono::nanoseconds timeout, std::shared_ptr<PoolHandler> handler,
+      std::chrono::nanoseconds timeout, const std::shared_ptr<PoolHandler>& handler,
       const EndpointOptions& options = {}) const;
 
  private:
@@ -303,7 +302,7 @@ class WorkerPool {
   /// The same, with a handler that gets all of the peer's active messages and immediates. Its first
   /// calls may come before this returns.
   [[nodiscard]] Result<SharedEndpoint> connect_with_handler(
-      std::string_view address, std::shared_ptr<PoolHandler> handler,
+      std::string_view address, const std::shared_ptr<PoolHandler>& handler,
       const ConnectOptions& options = {}) const;
   /// If `address` is empty, the provider picks one.
   [[nodiscard]] Result<PoolListener> listen(std::string_view address,

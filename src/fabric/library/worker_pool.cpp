@@ -1,35 +1,50 @@
 // Making a pool's connections: connecting, listening and accepting from any thread.
 #include <deque>
 
-#include "fabric/library/pool_thread.h"
+#include "fabric/library/pool_connection.h"
+#include "fabric/library/pool_state.h"
 #include "os/error.h"
 #include "os/process/misuse.h"
 
 namespace farblock::fabric {
 namespace detail {
 
-class PoolState {
- public:
-  const std::shared_ptr<PoolThread>& next_thread() { return threads[turn_++ % threads.size()]; }
+Result<Listener> PoolState::listen(std::string_view address, const KeyRing& keys,
+                                   std::function<void(Request)> on_request) {
+  if (inherited()) return fail(os::inherited_error("WorkerPool"));
+  const ListenOptions options{.on_request = std::move(on_request),
+                              .place = [this]() -> Worker& { return next_thread()->worker(); },
+                              .keys = keys};
+  std::optional<Result<Listener>> listener;
+  threads.front()->call([&] {
+    Worker& worker = threads.front()->worker();
+    listener.emplace(address.empty() ? worker.listen(options) : worker.listen(address, options));
+  });
+  return std::move(*listener);
+}
 
-  [[nodiscard]] const std::shared_ptr<PoolThread>& thread_of(const Worker& worker) const {
-    return *std::ranges::find(threads, &worker, [](const auto& each) { return &each->worker(); });
-  }
+Result<SharedEndpoint> PoolState::connect(std::string_view address,
+                                          const std::shared_ptr<PoolHandler>& handler,
+                                          ConnectOptions options) {
+  const std::shared_ptr<PoolThread>& thread = next_thread();
+  Worker& worker = thread->worker();
+  return PoolConnection::open(thread, handler, options.endpoint,
+                              [&](Handler& to, const EndpointOptions& with) {
+                                options.endpoint = with;
+                                return worker.connect(address, to, options);
+                              });
+}
 
-  [[nodiscard]] bool inherited() const { return threads.front()->inherited(); }
-
-  std::vector<std::shared_ptr<PoolThread>> threads;
-
- private:
-  std::atomic<std::size_t> turn_{0};
-};
+void PoolState::close(std::optional<Listener>& listener) const {
+  threads.front()->call([&] { listener.reset(); });
+}
 
 class PoolListenerState {
  public:
   explicit PoolListenerState(std::shared_ptr<PoolState> pool) : pool_(std::move(pool)) {}
 
   ~PoolListenerState() {
-    pool_->threads.front()->call([this] { listener_.reset(); });
+    pool_->close(listener_);
     // Each thread finishes any on_request that it had begun, and rejects the requests that it has.
     for (const auto& thread : pool_->threads) {
       thread->call([&] {
@@ -42,27 +57,22 @@ class PoolListenerState {
   }
 
   Result<> listen(std::string_view where, const KeyRing& keys) {
-    ListenOptions options{.on_request = [this](Request request) { enqueue(std::move(request)); },
-                          .place = [this]() -> Worker& { return pool_->next_thread()->worker(); },
-                          .keys = keys};
-    PoolThread& thread = *pool_->threads.front();
-    Result<> listening;
-    thread.call([&] {
-      Worker& worker = thread.worker();
-      listening =
-          assign(listener_, where.empty() ? worker.listen(options) : worker.listen(where, options));
-    });
-    if (listening) address = listener_->address();
-    return listening;
+    const auto on_request = [this](Request request) { enqueue(std::move(request)); };
+    FARBLOCK_TRY(assign(listener_, pool_->listen(where, keys, on_request)));
+    address = listener_->address();
+    return {};
   }
 
-  Result<std::unique_ptr<PoolConnection>> accept(Duration timeout, const EndpointOptions& options) {
+  Result<SharedEndpoint> accept(Duration timeout, const std::shared_ptr<PoolHandler>& handler,
+                                const EndpointOptions& options) {
     if (inherited()) return fail(os::inherited_error("PoolListener"));
     const TimePoint deadline = after(os::now(), timeout);
     while (std::optional<Waiting> waiting = dequeue(deadline)) {
-      auto connection = PoolConnection::open(pool_->thread_of(*waiting->worker), [&](Handler& to) {
-        return std::exchange(waiting->request, nullptr)->accept(to, options);
-      });
+      auto connection =
+          PoolConnection::open(pool_->thread_of(*waiting->worker), handler, options,
+                               [&](Handler& to, const EndpointOptions& with) {
+                                 return std::exchange(waiting->request, nullptr)->accept(to, with);
+                               });
       // Any other failure is that peer's alone: it has left, or its deadline has passed.
       if (connection || connection.error().code == Errc::kInvalidArgument) return connection;
     }
@@ -74,8 +84,6 @@ class PoolListenerState {
   std::string address;
 
  private:
-  static constexpr std::size_t kMaxWaiting = 1024;
-
   struct Waiting {
     const Worker* worker;
     std::unique_ptr<Request> request;  // Used and destroyed on the thread of `worker` only.
@@ -83,7 +91,7 @@ class PoolListenerState {
 
   void enqueue(Request request) {
     const std::lock_guard lock(mutex_);
-    if (waiting_.size() == kMaxWaiting) {
+    if (waiting_.size() == kMaxWaitingRequests) {
       return request.reject("too many peers are waiting to be accepted", Errc::kBusy);
     }
     const Worker* worker = &request.worker();
@@ -93,7 +101,9 @@ class PoolListenerState {
 
   std::optional<Waiting> dequeue(TimePoint deadline) {
     std::unique_lock lock(mutex_);
-    if (!arrived_.wait_until(lock, deadline, [this] { return !waiting_.empty(); })) return {};
+    if (!PoolThread::wait(
+            lock, arrived_, [this] { return !waiting_.empty(); }, deadline))
+      return {};
     Waiting oldest = std::move(waiting_.front());
     waiting_.pop_front();
     return oldest;
@@ -124,9 +134,14 @@ const std::string& PoolListener::address() const {
 
 Result<SharedEndpoint> PoolListener::accept(std::chrono::nanoseconds timeout,
                                             const EndpointOptions& options) const {
-  auto connection = os::not_moved_from(state_, "a PoolListener").accept(timeout, options);
-  FARBLOCK_TRY(connection);
-  return SharedEndpoint(std::move(*connection));
+  return os::not_moved_from(state_, "a PoolListener").accept(timeout, nullptr, options);
+}
+
+Result<SharedEndpoint> PoolListener::accept_with_handler(
+    std::chrono::nanoseconds timeout, const std::shared_ptr<PoolHandler>& handler,
+    const EndpointOptions& options) const {
+  if (!handler) return fail(Errc::kInvalidArgument, "the handler is null; for none, use accept()");
+  return os::not_moved_from(state_, "a PoolListener").accept(timeout, handler, options);
 }
 
 Result<WorkerPool> WorkerPool::create(const Domain& domain, const WorkerPoolOptions& options) {
@@ -145,12 +160,14 @@ Result<WorkerPool> WorkerPool::create(const Domain& domain, const WorkerPoolOpti
 
 Result<SharedEndpoint> WorkerPool::connect(std::string_view address,
                                            const ConnectOptions& options) const {
-  const std::shared_ptr<detail::PoolThread>& thread = state_->next_thread();
-  auto connection = detail::PoolConnection::open(thread, [&](Handler& handler) {
-    return thread->worker().connect(address, handler, options);
-  });
-  FARBLOCK_TRY(connection);
-  return SharedEndpoint(std::move(*connection));
+  return state_->connect(address, nullptr, options);
+}
+
+Result<SharedEndpoint> WorkerPool::connect_with_handler(std::string_view address,
+                                                        const std::shared_ptr<PoolHandler>& handler,
+                                                        const ConnectOptions& options) const {
+  if (!handler) return fail(Errc::kInvalidArgument, "the handler is null; for none, use connect()");
+  return state_->connect(address, handler, options);
 }
 
 Result<PoolListener> WorkerPool::listen(std::string_view address, const KeyRing& keys) const {
