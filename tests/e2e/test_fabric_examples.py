@@ -77,6 +77,19 @@ def test_epoll_loop(lab: Lab, provider: str) -> None:
     assert server.output() == "first\nsecond\n"
 
 
+@on_every_provider
+def test_server_on_several_threads(lab: Lab, provider: str) -> None:
+    program = example("07_threaded_server")
+    server = serve(lab, program, "server", listen_address(provider), 2)
+    groups = [["one", "two", "three"], ["four", "five"]]
+    clients = [lab.spawn_program(program, "client", server.address, *words) for words in groups]
+    for client, words in zip(clients, groups):
+        assert client.output().split() == [word.upper() for word in words]
+        assert client.wait() == 0
+    assert server.output() == "changed 5 words\n"
+    assert server.wait() == 0
+
+
 def append_when_free(lab: Lab, server: Process, line: str) -> None:
     def appended() -> bool:
         done = lab.run_program(LOG, "client", server.address, line, status=None)
