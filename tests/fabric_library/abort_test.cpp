@@ -47,6 +47,9 @@ TEST_F(Aborts, a_handle_that_was_moved_from_is_named) {
                "misuse: a Session was used after");
   EXPECT_DEATH(use_after_move(must(must(WorkerPool::create(domain())).listen("")), address),
                "misuse: a PoolListener was used after");
+  const ServeOptions serving{[](const Request&) { return std::make_shared<PoolHandler>(); }};
+  EXPECT_DEATH(use_after_move(must(must(WorkerPool::create(domain())).serve("", serving)), address),
+               "misuse: a PoolServer was used after");
   EXPECT_DEATH(
       use_after_move(Node(domain()).listen("shm", {.on_request = [](Request) {}}), address),
       "misuse: a Listener was used after");
@@ -92,6 +95,24 @@ TEST_F(Aborts, a_handler_may_call_exit_although_its_worker_or_session_is_static)
     for (;;) pause();
   };
   EXPECT_EXIT(from_session(), ::testing::ExitedWithCode(7), "");
+}
+
+TEST_F(Aborts, a_pools_handler_may_call_exit_although_its_server_is_static) {
+  const auto from_pool = [&] {
+    static const WorkerPool pool = must(WorkerPool::create(domain()));
+    static std::optional<PoolServer> server;
+    std::promise<void> started;
+    const auto on_request = [&](const Request&) -> std::shared_ptr<PoolHandler> {
+      started.get_future().wait();
+      std::exit(7);
+    };
+    server = must(pool.serve("", {on_request}));
+    const std::string address = server->address();
+    started.set_value();
+    static_cast<void>(must(WorkerPool::create(domain())).connect(address));
+    for (;;) pause();
+  };
+  EXPECT_EXIT(from_pool(), ::testing::ExitedWithCode(7), "");
 }
 
 TEST_F(Aborts, a_worker_may_pass_from_one_thread_to_another) {

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 namespace farblock::fabric {
@@ -50,6 +51,19 @@ bool Model::needs_fence(std::size_t id) const {
            return (other.writes() || other.kind == Step::kRead) &&
                   (covers(other, step.offset_bytes) || covers(step, other.offset_bytes));
          });
+}
+
+std::uint64_t Model::bits_before(std::size_t id) const {
+  std::uint64_t bits = 0;
+  for (std::size_t earlier = 1; earlier < id; ++earlier) {
+    if (states_[earlier].step.sets_bit()) bits |= std::uint64_t{1} << earlier;
+  }
+  return bits;
+}
+
+std::uint64_t Model::word_at(std::size_t offset_bytes) const {
+  const auto* const address = reinterpret_cast<const std::uint64_t*>(&memory_[offset_bytes]);
+  return __atomic_load_n(address, __ATOMIC_ACQUIRE);
 }
 
 void Model::prepare(std::size_t id, std::span<std::byte> buffer) {
@@ -106,7 +120,10 @@ void Model::completed(const Completion& completion) {
   if (state.failed && flush && goes_on_) visible_ = std::max(visible_, id);
   if (state.failed) return;
   buffers_free(id);
-  if (flush || (state.step.kind == Step::kRead && !goes_on_)) require_visible(id);
+  const bool sets_bit = state.step.sets_bit();
+  require(!sets_bit || completion.old_value == bits_before(id), id,
+          "an atomic sees exactly the earlier ones");
+  if (flush || sets_bit || (state.step.kind == Step::kRead && !goes_on_)) require_visible(id);
 }
 
 // Overlapping writes are fenced, so a byte only ever passes to a later step.
@@ -117,6 +134,10 @@ void Model::require_visible(std::size_t up_to_id) {
     if (goes_on_ && states_[id].failed) continue;
     if (step.kind == Step::kAtomic) {
       require(writer_of(memory_[kDataBytes]) >= id, up_to_id, "earlier atomic writes are visible");
+    }
+    // One that the owner has denied is not known to have failed until its completion.
+    if (step.sets_bit() && !goes_on_) {
+      require((word_at(kBitsOffsetBytes) >> id & 1) != 0, up_to_id, "earlier atomics are visible");
     }
     if (!step.writes()) continue;
     const std::byte* const start = memory_.data() + step.offset_bytes;
@@ -148,9 +169,15 @@ void Model::message_arrived(std::size_t id, std::span<const std::byte> data) {
   if (right && !goes_on_) require_visible(id);
 }
 
-void Model::look_at_word() {
-  const auto* const address = reinterpret_cast<const std::uint64_t*>(&memory_[kDataBytes]);
-  const std::uint64_t word = __atomic_load_n(address, __ATOMIC_ACQUIRE);
+void Model::look_at_words() {
+  if (const std::uint64_t bits = word_at(kBitsOffsetBytes); bits != 0) {
+    const std::size_t last = std::bit_width(bits) - 1;
+    if (last > posted_ || bits != bits_before(last + 1)) {
+      return require(false, last, "atomics take effect once and in order");
+    }
+    require_visible(last);
+  }
+  const std::uint64_t word = word_at(kDataBytes);
   const std::size_t id = word & 0xff;
   if (word != id * 0x0101010101010101 || id < last_word_ || id > posted_) {
     return require(false, id, "atomic writes land whole and in order");
@@ -176,7 +203,7 @@ void Model::require_only_posted_data() {
 }
 
 void Model::conclude(bool flawless) {
-  look_at_word();
+  look_at_words();
   require_only_posted_data();
   require(std::memcmp(frozen_.data(), memory_.data(), kRegionBytes) == 0, posted_,
           "nothing touches memory that is closed or withdrawn");

@@ -10,21 +10,36 @@
 
 namespace farblock::fabric {
 
-/// The owner's region: data, then one word for atomic writes.
+/// The owner's region: data, then one word for atomic writes, and one in which each
+/// compare-and-swap and fetch-and-add sets the bit of its step.
 inline constexpr std::size_t kDataBytes = 96 * 1024;
-inline constexpr std::size_t kRegionBytes = kDataBytes + 8;
+inline constexpr std::size_t kBitsOffsetBytes = kDataBytes + 8;
+inline constexpr std::size_t kRegionBytes = kBitsOffsetBytes + 8;
 inline constexpr std::size_t kMaxSteps = 48;
 
 struct Step {
-  enum Kind { kWrite, kWriteImmediate, kRead, kAtomic, kFlush, kPersist, kSend, kKinds };
+  enum Kind {
+    kWrite,
+    kWriteImmediate,
+    kRead,
+    kAtomic,
+    kFlush,
+    kPersist,
+    kSend,
+    kCompareSwap,
+    kFetchAdd,
+    kKinds
+  };
 
   int kind = kWrite;
   std::size_t offset_bytes = 0;
   std::size_t size_bytes = 0;
   bool silent = false;
-  int polls = 0;  ///< Afterwards. Bit 0: the initiator; bit 1: the owner.
+  bool batched = false;  ///< A plain read or write of some bytes, as a batch of its pieces.
+  int polls = 0;         ///< Afterwards. Bit 0: the initiator; bit 1: the owner.
 
   [[nodiscard]] bool writes() const { return kind == kWrite || kind == kWriteImmediate; }
+  [[nodiscard]] bool sets_bit() const { return kind == kCompareSwap || kind == kFetchAdd; }
 };
 
 /// Steps are numbered from 1, and every byte says which step wrote it. A call that finds the
@@ -36,6 +51,8 @@ class Model {
 
   /// Whether the step would otherwise have no order with an earlier one that it overlaps.
   [[nodiscard]] bool needs_fence(std::size_t id) const;
+  /// The word of bits, once all earlier steps have taken effect.
+  [[nodiscard]] std::uint64_t bits_before(std::size_t id) const;
   /// Before the step is posted: fills its buffer.
   void prepare(std::size_t id, std::span<std::byte> buffer);
   /// The post was accepted. `ordered` is false for a send by rendezvous.
@@ -48,7 +65,7 @@ class Model {
   // What the owner sees.
   void immediate_arrived(std::size_t id, std::size_t size_bytes);
   void message_arrived(std::size_t id, std::span<const std::byte> data);
-  void look_at_word();
+  void look_at_words();
   /// From now on nothing may change the owner's memory.
   void memory_is_safe();
   /// The region is being withdrawn, and that will not end the connection. From now on only a flush
@@ -75,6 +92,7 @@ class Model {
     bool arrived = false;
   };
 
+  [[nodiscard]] std::uint64_t word_at(std::size_t offset_bytes) const;
   void release(std::size_t id);
   void require_visible(std::size_t up_to_id);
   void require_only_posted_data();

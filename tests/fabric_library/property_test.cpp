@@ -8,10 +8,12 @@
 namespace farblock::fabric {
 
 void showValue(const Step& step, std::ostream& out) {
-  constexpr std::array kNames{"write", "write with immediate", "read", "atomic write",
-                              "flush", "persistent flush",     "send"};
-  out << fmt::format("\n{} of {} at {}{}, polls {}", kNames[step.kind], step.size_bytes,
-                     step.offset_bytes, step.silent ? ", silent" : "", step.polls);
+  constexpr std::array kNames{"write",        "write with immediate", "read", "atomic write",
+                              "flush",        "persistent flush",     "send", "compare-and-swap",
+                              "fetch-and-add"};
+  out << fmt::format("\n{} of {} at {}{}{}, polls {}", kNames[step.kind], step.size_bytes,
+                     step.offset_bytes, step.silent ? ", silent" : "",
+                     step.batched ? ", batched" : "", step.polls);
 }
 
 namespace {
@@ -30,6 +32,8 @@ rc::Gen<Step> any_step() {
     step.size_bytes = *below(scale);
     step.offset_bytes = *below(std::min(2 * scale, kDataBytes - step.size_bytes));
     step.silent = *below(2) != 0;
+    step.batched = (step.kind == Step::kWrite || step.kind == Step::kRead) &&
+                   step.size_bytes != 0 && *below(2) != 0;
     step.polls = static_cast<int>(*below(4));
     return step;
   });

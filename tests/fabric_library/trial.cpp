@@ -149,6 +149,17 @@ class Run {
     RemoteRegion region = remote_;
     if (key_is_wrong_) ++region.key.secret;
     const std::size_t offset = step.offset_bytes;
+    if (step.batched) {
+      // Out of order, and with a pair of neighbours that can be joined.
+      const auto range = [&](std::size_t from, std::size_t to) {
+        return BatchRange{{whole.data + from, to - from, whole.region}, &region, offset + from};
+      };
+      const std::array ranges{range(2 * cut, whole.size_bytes), range(cut / 2, cut),
+                              range(cut, 2 * cut), range(0, cut / 2)};
+      return step.writes() ? near_->write_batch(ranges, how) : near_->read_batch(ranges, how);
+    }
+    const std::uint64_t bit = std::uint64_t{1} << id;
+    const std::uint64_t before = model_.bits_before(id);
     switch (step.kind) {
       case Step::kWrite: return near_->write(data, region, offset, how);
       case Step::kWriteImmediate: return near_->write_with_immediate(data, region, offset, id, how);
@@ -156,6 +167,9 @@ class Run {
       case Step::kAtomic:
         return near_->atomic_write(id * 0x0101010101010101, remote_, kDataBytes, how);
       case Step::kSend: return near_->send_tagged(id, data, how);
+      case Step::kCompareSwap:
+        return near_->compare_swap(remote_, kBitsOffsetBytes, before, before | bit, how);
+      case Step::kFetchAdd: return near_->fetch_add(remote_, kBitsOffsetBytes, bit, how);
       default: break;
     }
     if (step.kind == Step::kFlush || !remote_.persistent) return near_->flush(how);
@@ -169,7 +183,7 @@ class Run {
     stalled_ = stalled_ && !near_.error && !near_.closed;
     if ((who & 2) != 0 && owner_.worker && !stalled_) worked |= owner_.worker->poll();
     if (near_.endpoint != nullptr) model_.buffers_free(near_->finished());
-    model_.look_at_word();
+    model_.look_at_words();
     if (far_.closed || (withdrawing_ && region_.withdraw() == Errc::kOk)) model_.memory_is_safe();
     return worked;
   }
