@@ -5,6 +5,7 @@
 #include "fabric/core/internals.h"
 #include "fabric/library/pool_connection.h"
 #include "os/error.h"
+#include "os/process/exiting.h"
 
 namespace farblock::fabric::detail {
 namespace {
@@ -19,7 +20,9 @@ void destroy_pool_thread(PoolThread* unused) {
   if (unused->inherited()) return os::keep_for_ever(unused);
   if (PoolThread::current() == nullptr) return delete unused;
   // A pool thread cannot join itself, and must not join another, which may be waiting for it.
-  if (!os::run_in_background([unused] { delete unused; })) os::keep_for_ever(unused);
+  if (os::thread_is_exiting() || !os::run_in_background([unused] { delete unused; })) {
+    os::keep_for_ever(unused);
+  }
 }
 
 }  // namespace
