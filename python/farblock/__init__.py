@@ -1,5 +1,5 @@
 """Remote disks and remote memory, at close to the speed of the link. See docs/python.md."""
-from . import _native
+from . import _native, fabric
 from ._key import Key
 from ._rdma import RdmaOptions
 from .errors import (
@@ -12,7 +12,7 @@ from .errors import (
 __version__: str = _native.version()
 
 __all__ = [
-    "Key", "RdmaOptions",
+    "fabric", "Key", "RdmaOptions",
     "AccessDeniedError", "BusyError", "CancelledError", "DataLostError", "DisconnectedError",
     "Error", "FencedError", "InputOutputError", "InvalidArgumentError", "NoResourcesError",
     "NoSpaceError", "NotFoundError", "OutOfRangeError", "ProtocolError", "QueueFullError",

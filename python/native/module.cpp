@@ -77,4 +77,5 @@ PYBIND11_MODULE(_native, module) {
   });
   bind_runtime(module);
   bind_keys(module);
+  bind_fabric(module);
 }

@@ -23,4 +23,6 @@ std::optional<Key> to_key(py::handle key);
 /// Converts a farblock.RdmaOptions or None, and sets the log callback.
 fabric::DomainOptions to_domain_options(py::handle rdma);
 
+void bind_fabric(py::module_& module);
+
 }  // namespace farblock::python
