@@ -160,6 +160,7 @@ void print_fabric_frames() {
                 kDroppedWrite);
   print_numbers("fabric write flags", kUnfenced);
   print_numbers("fabric pause flags", kImmediatesToo);
+  print_numbers("fabric read flags", kLookAhead);
   print_numbers("fabric features", kDenials, kPauses);
   print_numbers("fabric atomic frames", Type::kCompareSwap, Type::kFetchAdd, Type::kOldValue);
   print_numbers("fabric atomic feature", kAtomics);

@@ -48,7 +48,6 @@ void SendQueue::release_batch(Op& op) {
 
 bool SendQueue::start_batch(Op& op) {
   if (op.size_bytes == 0) return op.kind != OpKind::kRead || start_empty_read(op);
-  if (settling_) return false;  // The answer would seem to cover the frames that we sent now.
   Batch& batch = *op.batch;
   const Access wanted = access_for(op.kind);
   if (!batch.has_begun()) {

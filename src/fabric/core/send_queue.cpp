@@ -80,6 +80,7 @@ void SendQueue::resume() {
 }
 
 bool SendQueue::start_next() {
+  if (settling_) return false;  // Its answer would seem to cover what we sent now.
   Op& op = at(next_);
   if (op.post.fence) {
     if (!passes_fence()) return false;

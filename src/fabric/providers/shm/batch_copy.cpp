@@ -37,15 +37,17 @@ using Lanes = std::array<Lane, kLanes>;
 }
 
 [[gnu::always_inline]] inline void copy_step(const Lane& lane, std::size_t offset_bytes) {
-  using Vector [[gnu::vector_size(32), gnu::aligned(1), gnu::may_alias]] = char;
-  static_assert(kStepBytes == 4 * sizeof(Vector));
-  const auto* from = reinterpret_cast<const Vector*>(lane.from + offset_bytes);
-  auto* to = reinterpret_cast<Vector*>(lane.to + offset_bytes);
-  const Vector first = from[0], second = from[1], third = from[2], fourth = from[3];
-  to[0] = first;
-  to[1] = second;
-  to[2] = third;
-  to[3] = fourth;
+  using Vector [[gnu::vector_size(32)]] = char;
+  constexpr std::size_t kVectors = kStepBytes / sizeof(Vector);
+  Vector loaded[kVectors];
+#pragma GCC unroll 4
+  for (std::size_t i = 0; i < kVectors; ++i) {
+    std::memcpy(&loaded[i], lane.from + offset_bytes + i * sizeof(Vector), sizeof(Vector));
+  }
+#pragma GCC unroll 4
+  for (std::size_t i = 0; i < kVectors; ++i) {
+    std::memcpy(lane.to + offset_bytes + i * sizeof(Vector), &loaded[i], sizeof(Vector));
+  }
 }
 
 // `size_bytes` is a multiple of kStepBytes.
