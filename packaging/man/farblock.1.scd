@@ -286,6 +286,7 @@ The fabric is the transport library under the daemons.
 *farblock perf client* _ADDRESS_
 	Measure latency and bandwidth. Choose the tests with *--operation*, *--mode*,
 	*--size* and *--window*, and their length with *--seconds* or *--iterations*.
+	*--ranges*, *--span* and *--one-by-one* shape the tests of batches.
 
 *farblock perf soak* _ADDRESS_...
 	Run checked reads and writes, and keep going through failures. Shape the load

@@ -12,6 +12,8 @@ from harness import DISK_FOLDER, KIB, MIB, Argument, Lab, Process, eventually
 
 OPERATIONS = ["send", "tagged", "active", "write", "write-immediate", "atomic-write", "read"]
 OPERATIONS += ["flush", "persistent-flush"]
+ATOMICS = ["compare-swap", "fetch-add"]
+BATCHES = ["write-batch", "read-batch"]
 # Above what any provider sends inline. An emulated RDMA link is too slow for more.
 LARGE = 70 * KIB if RDMA_HOST else MIB + 1
 
@@ -46,6 +48,25 @@ def test_the_sweep_measures_each_operation_at_each_size(lab: Lab, provider: str)
     assert server.stop() == 0
     notices = ("does not encrypt", "there is no key", "ucx trusts its network")
     assert all(any(words in line for words in notices) for line in server.log().splitlines())
+
+
+@on_every_provider
+def test_the_sweep_measures_atomics_and_batches(lab: Lab, provider: str) -> None:
+    server = perf_server(lab, address=listen_address(provider))
+    client = ["perf", "client", server.address, "--size", "4KiB", "--ranges", "9"]
+    client += ["--span", "64KiB", "--iterations", "5", "--window", "2"]
+    for names, flags in ((ATOMICS + BATCHES, []), (BATCHES, ["--one-by-one"])):
+        flags += [word for name in names for word in ("--operation", name)]
+        results = lab.json(*client, *flags)["results"]
+        assert [(r["operation"], r["size_bytes"], r.get("ranges")) for r in results] == 2 * [
+            (name, 8, None) if name in ATOMICS else (name, 4 * KIB, 9) for name in names
+        ]
+        for result in results:
+            moved_bytes = 5 * result["size_bytes"] * result.get("ranges", 1)
+            assert result["bytes_per_second"] == pytest.approx(moved_bytes / result["seconds"])
+    done = lab.run("perf", "client", server.address, "--operation", "read-batch", "--span", 7,
+                   status=None)
+    assert done.returncode != 0 and "give a larger --span" in done.stderr
 
 
 def test_the_sweep_prints_a_table_for_each_mode(lab: Lab) -> None:

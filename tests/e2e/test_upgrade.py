@@ -225,6 +225,13 @@ def test_the_fabric_of_each_version_works_with_that_of_the_other(lab, server, cl
                     "--iterations", 5, "--window", 2)
     lab.run_program(client, "perf", "soak", address, "--size", "1:256KiB", "--iterations", 100,
                     "--retries", 0)
+    if client == NEW:
+        # Each test of batches checks the data first. These have more ranges than are asked for
+        # at once.
+        new = ["perf", "client", address, "--iterations", "2", "--mode", "bandwidth"]
+        lab.run(*new, "--operation", "write-batch", "--operation", "read-batch", "--size", 1,
+                "--size", 1100, "--ranges", 5000, "--span", "8MiB")
+        assert "too old" in lab.run(*new, "--operation", "fetch-add", status=1).stderr
     assert daemon.stop() == 0
 
 

@@ -28,7 +28,11 @@ Names<PerfOperation> operation_names() {
           {"atomic-write", kAtomicWrite},
           {"read", kRead},
           {"flush", kFlush},
-          {"persistent-flush", kPersistentFlush}};
+          {"persistent-flush", kPersistentFlush},
+          {"compare-swap", kCompareSwap},
+          {"fetch-add", kFetchAdd},
+          {"write-batch", kWriteBatch},
+          {"read-batch", kReadBatch}};
 }
 
 Names<PerfMode> mode_names() {
@@ -86,7 +90,8 @@ Json result_json(const tools::SweepResult& result) {
                             {"iterations", result.iterations},
                             {"seconds", in_seconds(result.elapsed)},
                             {"operations_per_second", rate},
-                            {"bytes_per_second", rate * result.size_bytes}});
+                            {"bytes_per_second", rate * result.operation_bytes()}});
+  if (tools::is_batch(result.operation)) json.set("ranges", result.ranges);
   if (result.mode == PerfMode::kLatency) json.set("latency_us", latency_json(result.latencies));
   return json;
 }
@@ -111,7 +116,7 @@ void print_row(const tools::SweepResult& result, bool starts_table) {
   }
   const double rate = per_second(result.iterations, result.elapsed);
   std::printf("%-17s %10s %14.0f %12.1f\n", name.c_str(), size.c_str(), rate,
-              rate * result.size_bytes / kMiB);
+              rate * result.operation_bytes() / kMiB);
 }
 
 struct ClientFlags {
@@ -123,8 +128,9 @@ struct ClientFlags {
 Result<> sweep(const tools::PerfSettings& settings, ClientFlags& flags) {
   tools::SweepOptions& options = flags.sweep;
   if (options.operations.empty()) {
-    for (const auto& named : operation_names()) options.operations.push_back(named.second);
-    std::erase(options.operations, PerfOperation::kPersistentFlush);
+    for (const auto& [name, operation] : operation_names()) {
+      if (operation <= PerfOperation::kFlush) options.operations.push_back(operation);
+    }
   }
   if (options.modes.empty()) options.modes = {PerfMode::kLatency, PerfMode::kBandwidth};
   if (options.sizes_bytes.empty()) options.sizes_bytes = {8, 64, 512, 4 * kKiB, 64 * kKiB, kMiB};
@@ -149,13 +155,19 @@ void add_client(Command& command) {
   auto& flags = command.keep<ClientFlags>();
   tools::SweepOptions& options = flags.sweep;
   command.argument("ADDRESS", options.address, "Of a perf server").required();
-  command.choice("operation", options.operations, "Repeat for several (all but the last)",
+  command.choice("operation", options.operations, "Repeat for several (send to flush)",
                  operation_names());
   command.choice("mode", options.modes, "What to measure (both)", mode_names());
   command.size("size", options.sizes_bytes, "Repeat for several (six, from 8 to 1MiB)", 1,
                tools::kMaxPerfBytes);
   command.count("window", options.window, "Operations in flight, for bandwidth (128)", 1,
                 tools::kMaxPerfWindow);
+  command.count("ranges", options.batch.ranges, "In each batch, each of --size (64)", 1,
+                fabric::kMaxBatchRanges);
+  command.size("span", options.batch.span_bytes, "The memory that batches scatter over (64MiB)", 1,
+               tools::kMaxPerfBytes);
+  command.toggle("one-by-one", options.batch.one_by_one,
+                 "Post a batch's ranges singly, to compare");
   command.seconds("seconds", flags.time, "Of each test (0.25)");
   command.count("iterations", options.iterations, "End each test after so many operations", 1);
   command.toggle("json", flags.json, "Print JSON");

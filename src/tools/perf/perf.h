@@ -29,7 +29,17 @@ enum class PerfOperation : std::uint8_t {
   kRead,
   kFlush,            ///< A write and a visibility flush.
   kPersistentFlush,  ///< A write and a persistent flush.
+  // The server takes no part in these. It is asked for kRead, which every version knows.
+  kCompareSwap,
+  kFetchAdd,
+  kWriteBatch,
+  kReadBatch,
 };
+
+constexpr bool is_batch(PerfOperation operation) { return operation >= PerfOperation::kWriteBatch; }
+constexpr bool returns_old_value(PerfOperation operation) {
+  return operation == PerfOperation::kCompareSwap || operation == PerfOperation::kFetchAdd;
+}
 
 enum class PerfMode : std::uint8_t { kLatency, kBandwidth };
 
@@ -55,25 +65,36 @@ struct PerfServerOptions {
 Result<> serve_perf(const PerfSettings& settings, const PerfServerOptions& options,
                     const std::function<void(const std::string&)>& on_ready);
 
+struct BatchOptions {
+  std::uint32_t ranges = 64;
+  std::uint64_t span_bytes = kMaxPerfBytes;  ///< The memory at each end that the ranges lie in.
+  bool one_by_one = false;                   ///< Post a read or a write for each range instead.
+};
+
 struct SweepOptions {
   std::string address;
   std::vector<PerfOperation> operations;
   std::vector<PerfMode> modes;
-  std::vector<std::uint64_t> sizes_bytes;  ///< An atomic write is measured once, at 8.
+  std::vector<std::uint64_t> sizes_bytes;  ///< An atomic is measured once, at 8.
   std::uint32_t window = 128;              ///< Operations in flight, for bandwidth.
   /// A test ends at the first of these two limits. A warm-up of a tenth of each comes before it.
   Duration time = std::chrono::milliseconds(250);
   std::uint64_t iterations = UINT64_MAX;
+  BatchOptions batch;
 };
 
 struct SweepResult {
   PerfOperation operation;
   PerfMode mode;
-  std::uint64_t size_bytes = 0;
+  std::uint64_t size_bytes = 0;  ///< In a batch, of each range.
+  std::uint32_t ranges = 1;
   std::uint64_t iterations = 0;
   Duration elapsed{};
-  /// Latency mode times reads and flushes from post to completion, and others as half a round trip.
+  /// Latency mode times the operations before kRead as half a round trip, and the others from post
+  /// to completion.
   HdrHistogram latencies;
+
+  [[nodiscard]] std::uint64_t operation_bytes() const { return size_bytes * ranges; }
 };
 
 /// Runs every combination, each on a connection of its own.

@@ -67,14 +67,22 @@ Errc PerfConnection::start(fabric::Post how) {
     case kWriteImmediate: return endpoint_->write_with_immediate(outgoing_, remote_, 0, 0, how);
     case kAtomicWrite: return endpoint_->atomic_write(posted_ + 1, remote_, 0, how);
     case kRead: return endpoint_->read(incoming_, remote_, half_bytes(params_), how);
+    // These two are never silent, because their results are their purpose.
+    case kCompareSwap: return endpoint_->compare_swap(remote_, 0, posted_, posted_ + 1);
+    case kFetchAdd: return endpoint_->fetch_add(remote_, 0, 1);
+    case kReadBatch: return batches_->post(*endpoint_, true, how);
+    case kWriteBatch:
+      if (params_.kind == PerfParams::kBandwidth) return batches_->post(*endpoint_, false, how);
+      break;
     case kFlush:
     case kPersistentFlush: break;
   }
   if (!flush_is_due_) {
-    const Errc written = endpoint_->write(outgoing_, remote_, 0, {.silent = true});
+    const Errc written = batches_ ? batches_->post(*endpoint_, false, {.silent = true})
+                                  : endpoint_->write(outgoing_, remote_, 0, {.silent = true});
     if (written != Errc::kOk) return written;
   }
-  const Errc flushed = params_.operation == kFlush
+  const Errc flushed = params_.operation != kPersistentFlush
                            ? endpoint_->flush(how)
                            : endpoint_->flush_persistent(remote_, 0, params_.size_bytes, how);
   flush_is_due_ = flushed != Errc::kOk;

@@ -7,6 +7,7 @@
 #include "farblock/fabric.h"
 #include "os/bytes.h"
 #include "os/thread/waiter.h"
+#include "tools/perf/batch_load.h"
 #include "tools/perf/perf.h"
 
 namespace farblock::tools {
@@ -18,7 +19,7 @@ struct PerfParams {
 
   Le32 magic = kMagic;
   Le32 window = 1;
-  Le64 size_bytes = 0;  // In a soak, the largest size.
+  Le64 size_bytes = 0;  // In a soak, the largest size. For batches, the span.
   Le32 chunk_bytes = 0;
   Kind kind = kLatency;
   PerfOperation operation = PerfOperation::kSend;  // In a soak, kTagged or kActive.
@@ -86,6 +87,7 @@ class PerfConnection : public fabric::Handler {
   fabric::Region region_;
   fabric::RemoteRegion remote_;
   fabric::Endpoint* endpoint_ = nullptr;
+  std::optional<BatchLoad> batches_;
   std::uint64_t posted_ = 0;
   std::uint64_t arrivals_ = 0;
   std::uint64_t completions_ = 0;

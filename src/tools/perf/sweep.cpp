@@ -7,8 +7,10 @@ namespace {
 
 using enum PerfOperation;
 
-// A batch ends at the window or at this much data, so that the clock is read often enough.
-constexpr std::uint64_t kBatchBytes = 4 * kMiB;
+// A burst of posts ends at the window or at this much data, so that the clock is read often enough.
+constexpr std::uint64_t kBurstBytes = 4 * kMiB;
+// The greatest depth that the fabric allows.
+constexpr std::uint32_t kMaxSweepDepth = 32768;
 
 class SweepClient final : public PerfConnection {
  public:
@@ -21,10 +23,12 @@ class SweepClient final : public PerfConnection {
     while (endpoint_ != nullptr) worker_.wait(kPerfTick);
   }
 
-  Result<> connect(const std::string& address) {
+  Result<> connect(const std::string& address, std::uint32_t posts_per_operation) {
+    PerfParams asked = params_;
+    if (asked.operation > kPersistentFlush) asked.operation = kRead;
     fabric::ConnectOptions options{.key = settings_.key};
-    options.endpoint.private_data = bytes_of(params_);
-    options.endpoint.depth = params_.window;
+    options.endpoint.private_data = bytes_of(asked);
+    options.endpoint.depth = std::min(params_.window * posts_per_operation, kMaxSweepDepth);
     options.endpoint.keep_alive = kPerfKeepAlive;
     FARBLOCK_TRY(assign(endpoint_, worker_.connect(address, *this, options)));
     if (!await([this] { return endpoint_->connected(); })) return outcome();
@@ -35,6 +39,23 @@ class SweepClient final : public PerfConnection {
     return {};
   }
 
+  /// Also checks that a batch which is written can be read back.
+  Result<> prepare_batches(const BatchOptions& options, std::uint64_t range_bytes) {
+    BatchLoad& load =
+        batches_.emplace(options, range_bytes, region_.slice(0, options.span_bytes), remote_);
+    const auto ranges = load.fill();
+    if (!post_when_ready([&] { return endpoint_->write_batch(ranges); }) || !await_posts()) {
+      return outcome();
+    }
+    load.clear();
+    if (!post_when_ready([&] { return endpoint_->read_batch(ranges); }) || !await_posts()) {
+      return outcome();
+    }
+    completions_ = 0;
+    if (load.holds_what_was_filled()) return {};
+    return fail(Errc::kIo, "a batch that was written and read back has changed");
+  }
+
   Result<> run(Duration time, std::uint64_t iterations, SweepResult& result) {
     if (params_.kind == PerfParams::kLatency) {
       measure_latency(time, iterations, result);
@@ -42,7 +63,8 @@ class SweepClient final : public PerfConnection {
     }
     const std::uint64_t first = posted_;
     const TimePoint start = os::now();
-    if (stream(after(start, time), first + std::min(iterations, UINT64_MAX - first))) drain();
+    const std::uint64_t last = first + std::min(iterations, UINT64_MAX - first);
+    if (stream(after(start, time), last, result.operation_bytes())) drain();
     result.elapsed = os::now() - start;
     result.iterations = posted_ - first;
     return outcome();
@@ -66,12 +88,20 @@ class SweepClient final : public PerfConnection {
     return !error_;
   }
 
+  bool await_posts() {
+    return await([this] { return endpoint_->finished() == endpoint_->posted(); });
+  }
+
   template <typename Post>
   bool post_when_ready(Post attempt) {
     Errc code = Errc::kOk;
     if (!await([&] { return (code = attempt()) != Errc::kQueueFull; })) return false;
     if (code == Errc::kDisconnected) return await([] { return false; });  // Waits for the cause.
-    if (code != Errc::kOk) error_ = make_error(code, "cannot post: {}", describe(code));
+    if (code == Errc::kUnsupported && returns_old_value(params_.operation)) {
+      error_ = Error{code, "the server is too old for this operation; upgrade it"};
+    } else if (code != Errc::kOk) {
+      error_ = make_error(code, "cannot post: {}", describe(code));
+    }
     return !error_;
   }
 
@@ -99,12 +129,12 @@ class SweepClient final : public PerfConnection {
     }
   }
 
-  bool stream(TimePoint end, std::uint64_t last) {
-    const std::uint64_t batch =
-        std::clamp<std::uint64_t>(kBatchBytes / params_.size_bytes, 1, params_.window);
+  bool stream(TimePoint end, std::uint64_t last, std::uint64_t operation_bytes) {
+    const std::uint64_t burst =
+        std::clamp<std::uint64_t>(kBurstBytes / operation_bytes, 1, params_.window);
     do {
-      const std::uint64_t batch_end = std::min(last, posted_ + batch);
-      while (posted_ < batch_end) {
+      const std::uint64_t burst_end = std::min(last, posted_ + burst);
+      while (posted_ < burst_end) {
         if (post(true) != Errc::kOk && !post_when_ready([this] { return post(true); }))
           return false;
       }
@@ -116,12 +146,20 @@ class SweepClient final : public PerfConnection {
   // The time runs until every operation has ended and the server has counted every message.
   void drain() {
     const bool counted = params_.operation <= kActive || params_.operation == kWriteImmediate;
-    const std::uint64_t flushed = completions_ + 1;
     confirmed_ = !counted;
     if (post_when_ready([this] { return endpoint_->flush(); }) &&
         (!counted || post_when_ready([this] { return send_count(posted_); }))) {
-      await([&] { return confirmed_ && completions_ == flushed; });
+      if (await_posts()) await([this] { return confirmed_; });
     }
+  }
+
+  void on_completion(fabric::Endpoint& endpoint, const fabric::Completion& completion) override {
+    PerfConnection::on_completion(endpoint, completion);
+    const bool counts = completion.operation == fabric::Operation::kCompareSwap ||
+                        completion.operation == fabric::Operation::kFetchAdd;
+    if (!counts || completion.status != Errc::kOk || completion.old_value == counter_++) return;
+    error_ = make_error(Errc::kIo, "the server's counter was {} instead of {}",
+                        completion.old_value, counter_ - 1);
   }
 
   void on_count(std::uint64_t count) override {
@@ -141,14 +179,20 @@ class SweepClient final : public PerfConnection {
   fabric::Worker& worker_;
   std::optional<Error> error_;
   bool confirmed_ = false;
+  std::uint64_t counter_ = 0;  // What the next atomic must find.
 };
 
 Result<> measure(const PerfSettings& settings, const SweepOptions& options, fabric::Worker& worker,
                  SweepResult& result) {
   const bool latency = result.mode == PerfMode::kLatency;
+  const bool batches = is_batch(result.operation);
+  if (batches && result.size_bytes > options.batch.span_bytes) {
+    return fail(Errc::kInvalidArgument, "a range of {} does not fit in {}; give a larger --span",
+                format_size(result.size_bytes), format_size(options.batch.span_bytes));
+  }
   // With one operation at a time, a few slots are still needed for those that end silently.
   PerfParams params{.window = latency ? 16 : options.window,
-                    .size_bytes = result.size_bytes,
+                    .size_bytes = batches ? options.batch.span_bytes : result.size_bytes,
                     .kind = latency ? PerfParams::kLatency : PerfParams::kBandwidth,
                     .operation = result.operation};
   auto region =
@@ -156,7 +200,8 @@ Result<> measure(const PerfSettings& settings, const SweepOptions& options, fabr
   FARBLOCK_TRY(region);
   params.region = region->remote().serialize();
   SweepClient test(settings, worker, params, std::move(*region));
-  FARBLOCK_TRY(test.connect(options.address));
+  FARBLOCK_TRY(test.connect(options.address, options.batch.one_by_one ? result.ranges : 1));
+  if (batches) FARBLOCK_TRY(test.prepare_batches(options.batch, result.size_bytes));
   FARBLOCK_TRY(test.run(options.time / 10, options.iterations / 10 + 1, result));
   result.latencies = {};
   return test.run(options.time, options.iterations, result);
@@ -171,8 +216,9 @@ Result<> sweep_perf(const PerfSettings& settings, const SweepOptions& options,
   const std::vector<std::uint64_t> one_word{sizeof(std::uint64_t)};
   for (const PerfMode mode : options.modes) {
     for (const PerfOperation operation : options.operations) {
-      for (const std::uint64_t size : operation == kAtomicWrite ? one_word : options.sizes_bytes) {
-        SweepResult result{operation, mode, size};
+      const bool atomic = operation == kAtomicWrite || returns_old_value(operation);
+      for (const std::uint64_t size : atomic ? one_word : options.sizes_bytes) {
+        SweepResult result{operation, mode, size, is_batch(operation) ? options.batch.ranges : 1};
         Result<> measured = measure(settings, options, **worker, result);
         if (settings.stopped()) return {};
         FARBLOCK_TRY(measured);
