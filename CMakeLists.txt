@@ -24,7 +24,7 @@ find_package(fmt 8.1 REQUIRED)
 find_package(tl-expected 1.0 REQUIRED)
 
 # Bottom layer first.
-foreach(layer os block net fabric virtio protocol initiator)
+foreach(layer os block net fabric virtio protocol initiator capi)
   add_subdirectory(src/${layer})
 endforeach()
 include(cmake/library.cmake)
@@ -43,6 +43,7 @@ if(FARBLOCK_PYTHON)
 endif()
 
 if(FARBLOCK_TESTS)
+  enable_language(C)  # For the users of the C API. The library itself is all C++.
   enable_testing()
   foreach(folder examples bench tests)
     add_subdirectory(${folder})

@@ -1,18 +1,20 @@
 # libfarblock, the shared library behind include/farblock/.
 
 set(public_layers farblock_os farblock_block farblock_net farblock_fabric farblock_virtio
-                  farblock_protocol farblock_initiator)
+                  farblock_protocol farblock_initiator farblock_capi)
 
 add_library(farblock_library SHARED)
 add_library(farblock::farblock ALIAS farblock_library)
 foreach(layer ${public_layers})
   target_sources(farblock_library PRIVATE $<TARGET_OBJECTS:${layer}>)
 endforeach()
-target_link_libraries(farblock_library PUBLIC tl::expected PRIVATE ${public_layers})
+# Once installed, it gets tl::expected from farblock-config.cmake, so that C can do without.
+target_link_libraries(farblock_library PUBLIC $<BUILD_INTERFACE:tl::expected> PRIVATE ${public_layers})
 target_include_directories(farblock_library PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_compile_features(farblock_library PUBLIC cxx_std_20)
-# SOVERSION and the name in exports.map go up together, when a public type's layout changes.
+# A project that has enabled only C knows no C++ compiler, and could not check the feature.
+target_compile_features(farblock_library PUBLIC $<$<BOOL:$<CXX_COMPILER_ID>>:cxx_std_20>)
+# SOVERSION and the names in exports.map go up together, when a public type's layout changes.
 set_target_properties(farblock_library PROPERTIES OUTPUT_NAME farblock EXPORT_NAME farblock
   VERSION ${PROJECT_VERSION} SOVERSION 1)
 

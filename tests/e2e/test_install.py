@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+import c_header
 import pytest
 from fabric_lab import listen_address, serve
 from harness import BUILD, ROOT, Lab, require_program
@@ -86,5 +87,6 @@ def test_the_library_exports_the_public_api_and_nothing_else(lab: Lab, prefix: P
     with_code = {name for name, body in classes.items() if re.search(declaration, body)}
     assert {"Disk", "Endpoint", "Session"} < with_code
     functions = {"describe", "list_volumes", "resize_volume", "version", "written_between",
-                 "create_volume", "snapshot_volume", "delete_volume", "pool_info"}
+                 "create_volume", "snapshot_volume", "delete_volume", "pool_info",
+                 *(function.name for function in c_header.FUNCTIONS)}
     assert with_code | functions <= exported <= {*classes, *functions}

@@ -1,0 +1,2 @@
+# It includes only the public headers.
+farblock_layer(capi USES initiator)
