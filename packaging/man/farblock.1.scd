@@ -356,5 +356,6 @@ $STATE_DIRECTORY, or $XDG_STATE_HOME/farblock, or /var/tmp/farblock-UID
 
 # SEE ALSO
 
-*farblock.toml*(5), and the manual in /usr/share/doc/farblock/docs. Start with
-getting-started.md there. troubleshooting.md explains the error messages.
+*farblock.toml*(5), *farblock*(3), and the manual in /usr/share/doc/farblock/docs.
+Start with getting-started.md there. troubleshooting.md explains the error
+messages.

@@ -1,0 +1,32 @@
+# Each NAME.SECTION.scd becomes a manual page.
+find_program(SCDOC scdoc)
+if(NOT SCDOC)
+  message(STATUS "The manual pages are left out; they need scdoc")
+  return()
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS *.scd)
+set(pages)
+foreach(source ${sources})
+  get_filename_component(page ${source} NAME_WLE)
+  add_custom_command(OUTPUT ${page} COMMAND ${SCDOC} < ${source} > ${page} DEPENDS ${source})
+  list(APPEND pages ${page})
+  string(REGEX MATCH "[0-9]$" section ${page})
+  set(folder ${CMAKE_INSTALL_MANDIR}/man${section})
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/${page} DESTINATION ${folder})
+  if(NOT section EQUAL 3)
+    continue()
+  endif()
+
+  # Each function that follows the title under NAME gets a page that only points here. A symbolic
+  # link would break when a package compresses the pages.
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
+  file(READ ${source} text)
+  string(REGEX MATCH ",[^-]*" names "${text}")
+  string(REGEX MATCHALL "[a-z_]+" names "${names}")
+  file(CONFIGURE OUTPUT ${page}.link CONTENT ".so man3/${page}\n")
+  foreach(name ${names})
+    install(FILES ${CMAKE_CURRENT_BINARY_DIR}/${page}.link DESTINATION ${folder} RENAME ${name}.3)
+  endforeach()
+endforeach()
+add_custom_target(farblock_manual ALL DEPENDS ${pages})
