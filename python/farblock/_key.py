@@ -14,8 +14,8 @@ class Key:
     It cannot be read back or pickled. A child of fork() may use its parent's keys.
     """
 
-    __slots__ = ("_native",)
-    _native: _native.Key
+    __slots__ = ("_handle",)
+    _handle: _native.Key
 
     def __init__(self) -> None:
         raise TypeError("use Key.load(), Key.generate() or Key.from_secret()")
@@ -23,7 +23,7 @@ class Key:
     @classmethod
     def _wrap(cls, native: _native.Key) -> Key:
         key = object.__new__(cls)
-        key._native = native
+        key._handle = native
         return key
 
     @classmethod
@@ -44,7 +44,7 @@ class Key:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Key):
             return NotImplemented
-        return _native.same_key(self._native, other._native)
+        return _native.same_key(self._handle, other._handle)
 
     def __hash__(self) -> int:
         return 0  # Any other hash would tell something about the secret.
@@ -57,4 +57,4 @@ def unwrap(key: Key) -> _native.Key:
     """Checks a `key` argument, for the native module."""
     if not isinstance(key, Key):
         raise TypeError(f"key takes a farblock.Key, not {type(key).__name__}; see Key.load()")
-    return key._native
+    return key._handle

@@ -7,15 +7,16 @@ import logging
 import os
 import threading
 import time
-from typing import Any, Callable, NoReturn, TypeVar
+from typing import Any, Callable, Generic, NoReturn, TypeVar
 
 from . import _native
-from .errors import InvalidArgumentError
+from .errors import DisconnectedError, InvalidArgumentError
 
 T = TypeVar("T")
 
 # How long the exit waits for connections to close. After that the kernel closes them.
-_EXIT_SECONDS = 2.0
+_EXIT_SECONDS = 1.0
+_TICK_SECONDS = 0.05
 _LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR)
 _STOP = b"stop"
 
@@ -68,38 +69,64 @@ def _start_thread(function: Callable[[], object], name: str) -> threading.Thread
     return thread
 
 
-def call(function: Callable[..., T], *args: Any) -> T:
+class _Call(Generic[T]):
+    """A call on a thread of its own.
+
+    A caller that gives up deletes its reference, because a traceback would keep the result alive.
+    """
+
+    result: T
+
+    def __init__(self, function: Callable[..., T], args: tuple[Any, ...],
+                 on_end: Callable[[], object]) -> None:
+        self.errors: list[BaseException] = []
+
+        def run() -> None:
+            try:
+                self.result = function(*args)
+            except BaseException as error:
+                self.errors.append(error.with_traceback(None))
+            with contextlib.suppress(RuntimeError):  # The event loop has been closed.
+                on_end()
+
+        if not _start_thread(run, "farblock call"):
+            run()
+
+    def outcome(self) -> T:
+        if self.errors:
+            raise self.errors.pop()
+        return self.result
+
+
+def call(function: Callable[..., T], *args: Any,
+         meanwhile: Callable[[], object] | None = None) -> T:
     """Makes a native call that blocks and cannot be interrupted, so that Ctrl-C still works.
 
-    After Ctrl-C the call goes on in the background, and its result is dropped.
+    After Ctrl-C the call goes on in the background, and its result is dropped. `meanwhile` runs
+    on this thread every so often, and once at the end.
     """
-    if threading.current_thread() is not threading.main_thread():
+    if not meanwhile and threading.current_thread() is not threading.main_thread():
         return function(*args)  # Only the main thread runs signal handlers.
-    results: list[T] = []
-    errors: list[BaseException] = []
+    process = _process
     ended = threading.Lock()
     ended.acquire()
-
-    def run() -> None:
-        try:
-            results.append(function(*args))
-        except BaseException as error:
-            errors.append(error)
-        ended.release()
-
-    if not _start_thread(run, "farblock call"):
-        return function(*args)
+    running = _Call(function, args, ended.release)
     try:
-        while not ended.acquire(timeout=0.05):  # The kernel may give a signal to another thread.
-            pass
-        if errors:
-            raise errors.pop()
-        return results.pop()
+        while True:
+            # With a timeout, because the kernel may give a signal to another thread.
+            has_ended = ended.acquire(timeout=_TICK_SECONDS)
+            if process is not _process:
+                raise DisconnectedError("this call belongs to the parent process")
+            if meanwhile:
+                meanwhile()
+            if has_ended:
+                return running.outcome()
     finally:
-        del run
+        del running
 
 
-async def call_async(function: Callable[..., T], *args: Any) -> T:
+async def call_async(function: Callable[..., T], *args: Any,
+                     meanwhile: Callable[[], object] | None = None) -> T:
     """The same for asyncio. After a cancellation the call goes on, and its result is dropped.
 
     It has a thread of its own, because the loop waits for those of its executor when it ends.
@@ -107,24 +134,16 @@ async def call_async(function: Callable[..., T], *args: Any) -> T:
     import asyncio  # It is slow to import, and blocking programs do not need it.
 
     loop = asyncio.get_running_loop()
-    future: asyncio.Future[T] = loop.create_future()
-
-    def settle(method: Callable[[Any], None], outcome: object) -> None:
-        if not future.done():
-            method(outcome)
-
-    def run() -> None:
-        outcome: tuple[Callable[[Any], None], object]
-        try:
-            outcome = future.set_result, function(*args)
-        except Exception as error:
-            outcome = future.set_exception, error
-        with contextlib.suppress(RuntimeError):  # The loop has been closed.
-            loop.call_soon_threadsafe(settle, *outcome)
-
-    if not _start_thread(run, "farblock call"):
-        return function(*args)
-    return await future
+    ended = loop.create_future()
+    running = _Call(function, args, lambda: loop.call_soon_threadsafe(ended.set_result, None))
+    try:
+        while not ended.done():
+            await asyncio.wait([ended], timeout=_TICK_SECONDS if meanwhile else None)
+            if meanwhile:
+                meanwhile()
+        return running.outcome()
+    finally:
+        del running
 
 
 def _keep_house(pipe: int) -> None:
@@ -159,7 +178,7 @@ def _exit() -> None:
     deadline = time.monotonic() + _EXIT_SECONDS
     for step in _exit_steps:
         step()
-    while not _native.await_background(0.05) and time.monotonic() < deadline:
+    while not _native.await_background(_TICK_SECONDS) and time.monotonic() < deadline:
         pass
     # A daemon thread that is stopped while it writes to stderr makes the interpreter abort.
     if _process.housekeeper and _process.pipe:

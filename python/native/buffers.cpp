@@ -100,7 +100,8 @@ std::uint64_t to_number(PyObject* object, const char* name) {
     converted = call_python([&] { return PyNumber_Index(object); });
     object = converted.get();
   }
-  const std::uint64_t number = PyLong_AsUnsignedLongLong(object);
+  const std::uint64_t number =  // The first is several times faster for large numbers.
+      sizeof(long) == 8 ? PyLong_AsUnsignedLong(object) : PyLong_AsUnsignedLongLong(object);
   if (number == UINT64_MAX && PyErr_Occurred() != nullptr) {
     PyErr_Clear();
     refuse_argument(std::string(name) + " must not be negative or need more than 64 bits");

@@ -8,6 +8,8 @@
 #include <span>
 #include <vector>
 
+#include "range.h"
+
 namespace farblock::python {
 
 /// Keeps an object's bytes exported, so that they are neither freed nor moved. It takes any object
@@ -45,12 +47,6 @@ std::uint64_t to_number(PyObject* object, const char* name);
 
 /// Converts a sequence, array or tensor of such numbers. Arrays of 64-bit integers are fastest.
 std::vector<std::uint64_t> to_numbers(PyObject* object, const char* name);
-
-struct Range {
-  std::uint64_t remote_bytes;  ///< The offset in the volume or in the peer's region.
-  std::uint64_t local_bytes;   ///< The offset in the buffer.
-  std::uint64_t size_bytes;
-};
 
 /// Converts the arguments that all batches take, and checks that each range is inside the buffer.
 /// `sizes` is one number for all ranges, a sequence, or None to divide the buffer equally.

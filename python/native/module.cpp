@@ -78,4 +78,6 @@ PYBIND11_MODULE(_native, module) {
   bind_runtime(module);
   bind_keys(module);
   bind_fabric(module);
+  bind_disks(module);
+  bind_volumes(module);
 }

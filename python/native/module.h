@@ -24,5 +24,7 @@ std::optional<Key> to_key(py::handle key);
 fabric::DomainOptions to_domain_options(py::handle rdma);
 
 void bind_fabric(py::module_& module);
+void bind_disks(py::module_& module);
+void bind_volumes(py::module_& module);
 
 }  // namespace farblock::python

@@ -99,16 +99,10 @@ void destroy_with_gil(std::shared_ptr<void> object) {
   send_line({});  // If the pipe is full, the thread is about to wake up anyway.
 }
 
-void destroy_in_background(std::shared_ptr<void> object, std::shared_ptr<void> python_objects) {
-  struct Work {
-    std::shared_ptr<void> object;
-    std::shared_ptr<void> python_objects;
-  };
+void run_in_background(std::function<void()> work) {
   ProcessState& state = process_state();
-  const auto work = std::make_shared<Work>(Work{std::move(object), std::move(python_objects)});
-  const auto run = [work, &state] {
-    work->object.reset();
-    destroy_with_gil(std::move(work->python_objects));
+  const auto run = [shared = std::make_shared<std::function<void()>>(std::move(work)), &state] {
+    std::exchange(*shared, nullptr)();  // What it has captured is destroyed on this thread too.
     const std::lock_guard lock(state.mutex);
     --state.background_threads;
     state.background_ended.notify_all();
@@ -120,8 +114,15 @@ void destroy_in_background(std::shared_ptr<void> object, std::shared_ptr<void> p
   try {
     std::thread(run).detach();
   } catch (const std::system_error&) {
-    run();  // There are no more threads, and blocking is better than a leak.
+    run();
   }
+}
+
+void destroy_in_background(std::shared_ptr<void> object, std::shared_ptr<void> python_objects) {
+  run_in_background([first = std::move(object), second = std::move(python_objects)]() mutable {
+    first.reset();
+    destroy_with_gil(std::move(second));
+  });
 }
 
 std::pair<int, int> open_housekeeping_pipe() {

@@ -5,7 +5,9 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <memory>
+#include <utility>
 
 #include "farblock/result.h"
 
@@ -35,10 +37,23 @@ LogCallback log_callback();
 /// Has the housekeeping thread drop `object`, which holds Python objects. Thread: any.
 void destroy_with_gil(std::shared_ptr<void> object);
 
+/// Runs `work` on a new thread, or on this one if none can be made. Thread: any.
+void run_in_background(std::function<void()> work);
+
 /// Drops `object` on a new thread, and then passes `python_objects` to destroy_with_gil(). Use it
 /// in a Python object's destructor for whatever may block. Thread: any.
 void destroy_in_background(std::shared_ptr<void> object,
                            std::shared_ptr<void> python_objects = nullptr);
+
+/// Shares an object whose destructor may block, so that any thread may drop the last reference.
+/// A child of fork() leaves the object alone.
+template <typename T>
+std::shared_ptr<T> share_for_background(std::unique_ptr<T> object) {
+  return {object.release(), [process = ProcessMark()](T* last) {
+            if (process.inherited()) return keep_for_ever(std::shared_ptr<T>(last));
+            run_in_background([last] { delete last; });
+          }};
+}
 
 // These are for farblock/_runtime.py.
 
@@ -47,7 +62,7 @@ void destroy_in_background(std::shared_ptr<void> object,
 std::pair<int, int> open_housekeeping_pipe();
 /// Drops what destroy_with_gil() was given. Needs the GIL.
 void destroy_pending();
-/// Returns whether all work of destroy_in_background() has ended within `limit`.
+/// Returns whether all work in the background has ended within `limit`.
 bool await_background(std::chrono::nanoseconds limit);
 
 }  // namespace farblock::python
