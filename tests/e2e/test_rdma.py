@@ -38,6 +38,13 @@ OPEN_CARD = """
 export LD_PRELOAD=$FARBLOCK_BUILD/libverbs_card_shim.so FARBLOCK_TEST_CARD=open-access
 """
 
+# A peer whose card has no atomics contends with one whose card has. The owner's card does them all.
+MIXED_CARDS = """
+LD_PRELOAD=$FARBLOCK_BUILD/libverbs_card_shim.so FARBLOCK_TEST_CARD=plain-peers \\
+    FARBLOCK_TEST_CALLS=/dev/shm/mixed conformance_test --gtest_filter='AtomicProcesses.*'
+grep -q loopback /dev/shm/mixed
+"""
+
 # /run/disk is ext4 on a disk, and /run/dax ext4 with DAX on RAM that poses as persistent memory.
 LIBRARY = """
 modprobe -a ext4 nd_e820 nd_pmem
@@ -105,7 +112,7 @@ FARBLOCK_TEST_LISTEN=ucx://$GUEST_RDMA_ADDR:0 FARBLOCK_TEST_SCALE=0.002 \
 
 # In this order: the last one adds devices.
 SCRIPTS = {
-    "verbs_own_receives": "export FARBLOCK_TEST_SRQ=0" + VERBS_SUITES,
+    "verbs_own_receives": "export FARBLOCK_TEST_SRQ=0" + VERBS_SUITES + MIXED_CARDS,
     "verbs_shared_receives": OPEN_CARD + "export FARBLOCK_TEST_SRQ=1 FARBLOCK_TEST_KEY=1"
     + VERBS_SUITES,
     "library": LIBRARY,

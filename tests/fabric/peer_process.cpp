@@ -44,6 +44,7 @@ class Peer final : public Handler {
     command_ = static_cast<Command>(message.header().front());
     target_ = must(RemoteRegion::parse(message.payload()));
     answered_ = false;
+    tickets_left_ = command_ == Command::kDrawTickets ? peer_tickets() : 0;
     if (command_ == Command::kGiveBack) {
       std::memset(borrowed_, kPeerFill, target_.size_bytes);
       static_cast<void>(endpoint.give_back(target_));
@@ -60,6 +61,11 @@ class Peer final : public Handler {
     if (!std::exchange(answered_, true)) {
       static_cast<void>(endpoint.send_active(bytes_of(command_), {}, {.silent = true}));
     }
+    if (completion.operation == Operation::kFetchAdd) {
+      static_cast<void>(
+          endpoint.write(region_.slice(0, 1), target_, 8 + completion.old_value, {.silent = true}));
+      if (--tickets_left_ != 0) work(endpoint);
+    }
     if (command_ == Command::kWriteForEver) work(endpoint);
   }
 
@@ -67,6 +73,8 @@ class Peer final : public Handler {
   void work(Endpoint& endpoint) {
     if (command_ == Command::kWriteOnce || command_ == Command::kWriteForEver) {
       static_cast<void>(endpoint.write(region_.slice(0, target_.size_bytes), target_, 0));
+    } else if (command_ == Command::kDrawTickets) {
+      static_cast<void>(endpoint.fetch_add(target_, 0, 1));
     } else {
       static_cast<void>(endpoint.flush());
     }
@@ -77,6 +85,7 @@ class Peer final : public Handler {
   RemoteRegion target_;
   Command command_{};
   bool answered_ = false;
+  std::size_t tickets_left_ = 0;
   std::byte* borrowed_ = nullptr;
 };
 

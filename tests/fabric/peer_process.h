@@ -11,6 +11,9 @@ namespace farblock::fabric {
 inline constexpr std::size_t kPeerRegionBytes = 64 * 1024;
 inline constexpr unsigned char kPeerFill = 0x5a;
 
+/// How many tickets the peer draws for Command::kDrawTickets.
+inline std::size_t peer_tickets() { return scaled(2000, 20); }
+
 /// An active message's header, with a region's descriptor as its payload. The peer carries it out
 /// and then echoes the header.
 enum class Command : char {
@@ -18,6 +21,9 @@ enum class Command : char {
   kWriteForEver = 'W',  ///< The same, over and over.
   kBorrow = 'b',
   kGiveBack = 'g',  ///< After filling it through the borrowed pointer.
+  /// Add 1 to the region's first word, and set the byte at 8 + its old value to kPeerFill. The echo
+  /// comes after the first of these.
+  kDrawTickets = 't',
 };
 
 enum class Namespaces : std::uint8_t { kOurs, kItsOwn };

@@ -2,6 +2,7 @@
 //
 //   FARBLOCK_TEST_CARD=open-access  Like irdma and bnxt_re, it leaves remote access on.
 //   FARBLOCK_TEST_CARD=on-demand    It offers on-demand paging. Such regions can carry no data.
+//   FARBLOCK_TEST_CARD=plain-peers  It has no atomics in the conformance suite's peer processes.
 //   FARBLOCK_TEST_STALE=N           The first N answers to a connect say "stale connection".
 //   FARBLOCK_TEST_CALLS=FILE        Gets a line for each call that a test looks at.
 #include <dlfcn.h>
@@ -15,6 +16,7 @@
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
+#include <fstream>
 #include <span>
 #include <string>
 
@@ -36,6 +38,12 @@ std::string setting(const char* name) {
 }
 
 bool card_is(const char* kind) { return setting("FARBLOCK_TEST_CARD") == kind; }
+
+bool is_peer_process() {
+  std::string arguments;
+  std::getline(std::ifstream("/proc/self/cmdline"), arguments);
+  return arguments.find("--peer") != std::string::npos;
+}
 
 void note(const std::string& line) {
   const std::string path = setting("FARBLOCK_TEST_CALLS");
@@ -61,6 +69,7 @@ int query(ibv_context* context, const ibv_query_device_ex_input* input, ibv_devi
           std::size_t size) {
   const int error = real_query.load()(context, input, found, size);
   if (card_is("open-access")) found->orig_attr.vendor_id = kIntel;
+  if (card_is("plain-peers") && is_peer_process()) found->orig_attr.atomic_cap = IBV_ATOMIC_NONE;
   if (card_is("on-demand") && size == sizeof *found) {
     found->odp_caps.general_caps = IBV_ODP_SUPPORT;
     found->odp_caps.per_transport_caps.rc_odp_caps = IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_WRITE;
@@ -98,6 +107,7 @@ int ibv_modify_qp(ibv_qp* pair, ibv_qp_attr* attributes, int mask) {
   if (card_is("open-access")) {
     attributes->qp_access_flags |= IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
   }
+  if ((mask & IBV_QP_DEST_QPN) != 0 && attributes->dest_qp_num == pair->qp_num) note("loopback");
   if ((mask & IBV_QP_TIMEOUT) != 0) note("ready" + field("timeout", attributes->timeout));
   return real(ibv_modify_qp, kVerbs, __func__)(pair, attributes, mask);
 }

@@ -36,6 +36,36 @@ TEST_P(VerbsDevice, a_write_and_a_message_share_a_doorbell_and_a_completion) {
   EXPECT_EQ(after.copied_bytes, before.copied_bytes);
 }
 
+TEST_P(VerbsDevice, atomics_share_a_doorbell_and_need_no_work_from_the_owner) {
+  connect();
+  const Region counter = server_node->zeros(8, Access::kReadWrite);
+  ASSERT_TRUE(completes(client, client->fetch_add(counter.remote(), 0, 1)));
+  const Counters before = client_node->worker->counters();
+  if (before.writes == 0) GTEST_SKIP() << "this device has no atomics";
+  polled = {client_node->worker.get()};
+  for (int count = 0; count < 40; ++count) ASSERT_OK(client->fetch_add(counter.remote(), 0, 1));
+  for (std::uint64_t count = 1; count <= 40; ++count) EXPECT_EQ(next(client).old_value, count);
+  const Counters after = client_node->worker->counters();
+  EXPECT_EQ(after.doorbells - before.doorbells, 1U);
+  EXPECT_EQ(after.signalled - before.signalled, 1U);
+}
+
+TEST_P(VerbsDevice, the_owner_does_the_atomics_of_a_region_with_relaxed_ordering) {
+  Recorder near;
+  Recorder far;
+  const Node relaxed(must(Domain::open(GetParam(), {.relaxed_ordering = true})));
+  const Region counter = relaxed.zeros(8, Access::kReadWrite);
+  const Listener own = relaxed.listen(
+      GetParam(), {.on_request = [&](Request request) { must(request.accept(far)); }});
+  const Node peer(GetParam());
+  polled = {peer.worker.get(), relaxed.worker.get()};
+  near.endpoint = must(peer.worker->connect(
+      own.address(), near, {.timeout = std::chrono::seconds(30), .key = usual_key()}));
+  ASSERT_TRUE(completes(near, near->fetch_add(counter.remote(), 0, 7)));
+  EXPECT_EQ(counter.data()[0], std::byte{7});
+  EXPECT_EQ(peer.worker->counters().writes, 0U);
+}
+
 TEST_P(VerbsDevice, a_split_write_reports_its_whole_size_with_its_immediate) {
   connect();
   const Region source = client_node->noise(kMaxSlices * 100);

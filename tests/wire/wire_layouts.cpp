@@ -244,6 +244,8 @@ void print_verbs() {
   print_bytes("verbs header", MessageHeader{.kind = 1, .credits = 2, .head_bytes = 3});
   print_bytes("verbs immediate", ImmediateBody{.size_bytes = 1, .immediate = 2});
   print_bytes("verbs rkey", PackedRkey{.address = 1, .rkey = 2});
+  print_numbers("verbs atomic capability", kHasAtomics);
+  print_bytes("verbs rkey for atomics", PackedRkey{.flags = PackedRkey::kTakesAtomics});
   print_numbers("verbs receive buffer", kMessageBytes);
 }
 

@@ -37,6 +37,21 @@ Posted VerbsLink::write_word(WorkId /*id*/, Import& region, std::uint64_t offset
                         : Posted::kBusy);
 }
 
+Posted VerbsLink::atomic(WorkId id, Import& region, std::uint64_t offset_bytes,
+                         const Atomic& change, std::uint64_t& old_value) {
+  return after_post(state_ == State::kOpen
+                        ? resources_.sender->atomic(id, region, offset_bytes, change, old_value)
+                        : Posted::kBusy);
+}
+
+Result<std::uint64_t> VerbsLink::apply_atomic(Registration& region, std::uint64_t offset_bytes,
+                                              const Atomic& change) {
+  const ProtectionDomain& pd = resources_.group->pd();
+  const auto& own = static_cast<const VerbsRegistration&>(region);
+  return resources_.loopback.apply(pd, *resources_.pair, change, own.address() + offset_bytes,
+                                   own.mr_keys(pd).rkey);
+}
+
 Posted VerbsLink::after_post(Posted outcome) {
   if (outcome == Posted::kBusy) {
     owes_writable_ = true;
@@ -166,6 +181,8 @@ Result<std::unique_ptr<Import>> VerbsLink::import_region(Bytes rkey, std::uint64
   auto imported = std::make_unique<VerbsImport>();
   imported->address = fields->address;
   imported->rkey = fields->rkey;
+  imported->takes_atomics =
+      handshake_.params().atomics && (fields->flags & PackedRkey::kTakesAtomics) != 0;
   return imported;
 }
 

@@ -33,6 +33,10 @@ class VerbsLink final : public Link {
   Posted read(WorkId id, const Transfer& transfer) override;
   Posted write_word(WorkId id, Import& region, std::uint64_t offset_bytes,
                     std::uint64_t word) override;
+  Posted atomic(WorkId id, Import& region, std::uint64_t offset_bytes, const Atomic& change,
+                std::uint64_t& old_value) override;
+  Result<std::uint64_t> apply_atomic(Registration& region, std::uint64_t offset_bytes,
+                                     const Atomic& change) override;
   std::unique_ptr<Export> export_region(Registration& region) override;
   Result<std::unique_ptr<Import>> import_region(Bytes rkey, std::uint64_t size_bytes,
                                                 Access access) override;

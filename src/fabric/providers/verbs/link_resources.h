@@ -1,6 +1,7 @@
 // A link's queue pair, with the buffers, credits and completion queue entries that it uses.
 #pragma once
 
+#include "fabric/providers/verbs/queues/atomic_loopback.h"
 #include "fabric/providers/verbs/queues/sender.h"
 #include "fabric/providers/verbs/worker.h"
 
@@ -31,6 +32,7 @@ struct LinkResources {
   ReceivePool* receives = nullptr;  ///< `own_receives`, or the shared pool.
   std::unique_ptr<Sender> sender;
   std::optional<QueuePair> pair;
+  AtomicLoopback loopback;
 };
 
 }  // namespace farblock::fabric::verbs

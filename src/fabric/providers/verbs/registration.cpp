@@ -4,6 +4,7 @@
 #include <mutex>
 #include <string>
 
+#include "fabric/memory/atomic_word.h"
 #include "fabric/providers/counted_export.h"
 #include "fabric/providers/verbs/on_demand.h"
 #include "fabric/providers/verbs/wire.h"
@@ -28,6 +29,23 @@ unsigned access_flags(Access access, bool relaxed_ordering) {
   return IBV_ACCESS_LOCAL_WRITE | (allows(access, Access::kRead) ? IBV_ACCESS_REMOTE_READ : 0) |
          (allows(access, Access::kWrite) ? IBV_ACCESS_REMOTE_WRITE : 0) |
          (relaxed_ordering ? IBV_ACCESS_RELAXED_ORDERING : 0);
+}
+
+bool all_have_global_atomics(std::span<const ProtectionDomain> pds) {
+  return std::ranges::all_of(pds, [](const auto& pd) { return pd.device->has_global_atomics(); });
+}
+
+/// Whether the devices do the region's atomics. Otherwise the owner's CPU does them all.
+bool suits_device_atomics(std::span<const ProtectionDomain> pds, Bytes memory, Access access,
+                          bool relaxed_ordering, bool reclaimable) {
+  const auto is_able = [&](const ProtectionDomain& pd) {
+    const Device& device = *pd.device;
+    return device.has_atomics() &&
+           (!reclaimable || !device.pages_on_demand() || device.has_atomics_on_demand());
+  };
+  // With relaxed ordering, the release of a lock could pass the writes that the lock guards.
+  return access == Access::kReadWrite && !relaxed_ordering && is_word_aligned(memory.data()) &&
+         std::ranges::all_of(pds, is_able) && (pds.size() == 1 || all_have_global_atomics(pds));
 }
 
 Owned<ibv_mr> try_to_register(const ProtectionDomain& pd, std::span<std::byte> memory,
@@ -109,10 +127,13 @@ Result<std::unique_ptr<Registration>> VerbsRegistration::create(
   auto made = std::make_unique<VerbsRegistration>(memory, options.access);
   std::vector<Owned<ibv_mr>> regions;
   std::vector<std::size_t> paged_on_demand;
-  const unsigned flags = access_flags(options.access, relaxed_ordering);
   const bool huge_pages = has_huge_pages(options.fd);
   // Memory with a descriptor is a guest's or a file's, whose pages someone may want to reclaim.
   const bool reclaimable = options.fd >= 0 || !options.may_pin;
+  const bool atomics =
+      suits_device_atomics(pds, memory, options.access, relaxed_ordering, reclaimable);
+  const unsigned flags =
+      access_flags(options.access, relaxed_ordering) | (atomics ? IBV_ACCESS_REMOTE_ATOMIC : 0);
   for (const ProtectionDomain& pd : pds) {
     Result<Owned<ibv_mr>> region =
         reclaimable ? register_on_demand(pd, memory, flags, huge_pages) : nullptr;
@@ -130,6 +151,8 @@ Result<std::unique_ptr<Registration>> VerbsRegistration::create(
   made->usable_locally = true;
   made->revoke_breaks_links = true;
   made->bypasses_page_tables = options.fd >= 0;
+  made->takes_atomics_ = atomics;
+  made->needs_device_atomics = atomics && !all_have_global_atomics(pds);
   made->on_demand_ = !paged_on_demand.empty();
   if (!made->on_demand_ || !(huge_pages || may_prefetch(options.fd))) return made;
   for (const std::size_t index : paged_on_demand) {
@@ -155,7 +178,8 @@ std::unique_ptr<Export> VerbsRegistration::export_on(const ProtectionDomain& pd)
   // a region is safe only when each peer has dropped its rkey, or its link has drained.
   auto exported = pd.device->is_iwarp() ? std::make_unique<CountedExport>(iwarp_exports_)
                                         : std::make_unique<Export>();
-  const PackedRkey rkey{reinterpret_cast<std::uintptr_t>(memory_.data()), mr_keys(pd).rkey};
+  const PackedRkey rkey{address(), mr_keys(pd).rkey,
+                        takes_atomics_ ? PackedRkey::kTakesAtomics : 0};
   exported->rkey.assign(bytes_of(rkey).begin(), bytes_of(rkey).end());
   return exported;
 }

@@ -37,6 +37,9 @@ class VerbsRegistration final : public Registration {
   std::unique_ptr<Export> export_on(const ProtectionDomain& pd);
 
   [[nodiscard]] MrKeys mr_keys(const ProtectionDomain& pd) const { return mr_keys_[pd.index]; }
+  [[nodiscard]] std::uint64_t address() const {
+    return reinterpret_cast<std::uintptr_t>(memory_.data());
+  }
   [[nodiscard]] Access access() const { return access_; }
 
  private:
@@ -45,6 +48,7 @@ class VerbsRegistration final : public Registration {
   std::span<std::byte> memory_;
   Access access_;
   bool on_demand_ = false;
+  bool takes_atomics_ = false;
   std::vector<MrKeys> mr_keys_;
   std::shared_ptr<MemoryRegions> mrs_;
   std::atomic<std::size_t> iwarp_exports_{0};

@@ -18,6 +18,7 @@ inline constexpr std::uint16_t kHasRoceV2 = 2;
 inline constexpr std::uint16_t kSupportsCookies = 4;
 /// The sender can use no region on this connection, so it wants the second one.
 inline constexpr std::uint16_t kIsIsolated = 8;
+inline constexpr std::uint16_t kHasAtomics = 16;
 
 enum class RejectReason : std::uint16_t { kUnstated, kDevice, kNoResources };
 
@@ -74,9 +75,12 @@ struct ImmediateBody {
 static_assert(sizeof(ImmediateBody) == 16);
 
 struct PackedRkey {
+  /// The device takes atomics on this region, if both ends have kHasAtomics.
+  static constexpr std::uint32_t kTakesAtomics = 1;
+
   Le64 address = 0;
   Le32 rkey = 0;
-  Le32 reserved = 0;
+  Le32 flags = 0;
 };
 static_assert(sizeof(PackedRkey) == 16);
 

@@ -2,6 +2,7 @@
 
 #include <strings.h>
 
+#include <bit>
 #include <deque>
 #include <filesystem>
 
@@ -116,6 +117,17 @@ bool Device::pages_on_demand() const {
   const ibv_odp_caps& offered = attributes_.odp_caps;
   return (offered.general_caps & IBV_ODP_SUPPORT) != 0 &&
          (offered.per_transport_caps.rc_odp_caps & kNeeded) == kNeeded;
+}
+
+/// A device works in its host's byte order; Linux reports no atomics for a ConnectX that cannot.
+/// On iWARP they are an extension, which nothing agrees on when a connection is made.
+bool Device::has_atomics() const {
+  return limits().atomic_cap != IBV_ATOMIC_NONE && !is_iwarp() &&
+         std::endian::native == std::endian::little;
+}
+
+bool Device::has_atomics_on_demand() const {
+  return (attributes_.odp_caps.per_transport_caps.rc_odp_caps & IBV_ODP_SUPPORT_ATOMIC) != 0;
 }
 
 /// Linux's irdma and bnxt_re leave both rights on whatever they are asked, and on iWARP the kernel

@@ -45,6 +45,12 @@ class Device {
     return context_->device->transport_type == IBV_TRANSPORT_IWARP;
   }
   [[nodiscard]] bool pages_on_demand() const;
+  /// Whether it does compare-and-swap and fetch-and-add on little-endian words.
+  [[nodiscard]] bool has_atomics() const;
+  /// Whether those work in memory that it pages on demand.
+  [[nodiscard]] bool has_atomics_on_demand() const;
+  /// Whether they are atomic with those of the CPU and of other devices too.
+  [[nodiscard]] bool has_global_atomics() const { return limits().atomic_cap == IBV_ATOMIC_GLOB; }
   /// Whether it is known to refuse remote reads and writes on a queue pair whose flags forbid them.
   [[nodiscard]] bool obeys_access_flags() const;
   [[nodiscard]] unsigned completion_vectors() const {

@@ -138,9 +138,9 @@ void QueuePair::amend_path(ibv_ah_attr& path, const PathChoices& choices,
 
 Result<> QueuePair::connect(const CmId& id, const PathChoices& choices, const Options& options,
                             RemoteAccess access) {
-  // The rights of remote access are known only now. We have no use for atomics.
+  // The rights of remote access are known only now.
   FARBLOCK_TRY(enter(IBV_QPS_INIT, id, [&](ibv_qp_attr& attributes) {
-    attributes.qp_access_flags &= ~unsigned{IBV_ACCESS_REMOTE_ATOMIC};
+    if (!choices.atomics) attributes.qp_access_flags &= ~unsigned{IBV_ACCESS_REMOTE_ATOMIC};
     if (access == RemoteAccess::kNever) attributes.qp_access_flags = 0;
     if (access == RemoteAccess::kLater && device_->obeys_access_flags()) {
       withheld_access_ = std::exchange(attributes.qp_access_flags, 0);

@@ -52,6 +52,7 @@ struct PathChoices {
   ibv_mtu mtu = IBV_MTU_4096;  ///< At most.
   ReadDepths reads;
   bool roce_v2 = false;  ///< Otherwise the connection manager's GID is used.
+  bool atomics = false;  ///< The peer's remote access includes them.
 };
 
 /// For a post that has failed with errno `number`. Some devices refuse posts once the peer has

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <new>
 
+#include "fabric/providers/verbs/queues/atomic_request.h"
 #include "os/error.h"
 #include "os/text/units.h"
 
@@ -17,6 +18,7 @@ namespace {
 /// Messages that are not inline take whole cache lines of it, and leave one for a credit update.
 constexpr std::uint32_t kRingBytes = 64 * kKiB;
 static_assert(kRingBytes >= 8 * kMessageBytes, "unsignalled messages must leave room for another");
+static_assert(kRingBytes - 1 <= UINT16_MAX, "an Entry holds an offset into it");
 
 constexpr std::uint32_t kBounceBytes = 256 * kKiB;
 constexpr std::size_t kBouncedPieceBytes = kBounceBytes / 4;
@@ -89,6 +91,26 @@ Posted Sender::write_word(const Import& region, std::uint64_t offset_bytes, std:
   return Posted::kDone;
 }
 
+Posted Sender::atomic(WorkId id, const Import& region, std::uint64_t offset_bytes,
+                      const Atomic& change, std::uint64_t& old_value) {
+  if (!takes_work()) return Posted::kBusy;
+  const auto piece = buffer_ring_.take(kCacheLineBytes, kCacheLineBytes);
+  if (!piece) return Posted::kBusy;
+  new (buffer_.data() + piece->offset_bytes) AtomicResult{0, &old_value};
+  const auto& remote = static_cast<const VerbsImport&>(region);
+  ibv_send_wr& request = begin_request(opcode_of(change));
+  add_range(request, buffer_.range(piece->offset_bytes, sizeof old_value));
+  set_operands(request, change, remote.address + offset_bytes, remote.rkey);
+  ++counters_.writes;
+  const Entry entry{.id = id,
+                    .buffer_bytes = piece->held_bytes,
+                    .ends_work = true,
+                    .is_atomic = true,
+                    .result_offset_bytes = static_cast<std::uint16_t>(piece->offset_bytes)};
+  if (accounting_.add(entry, {.buffer_bytes = piece->held_bytes, .awaited = true})) signal(request);
+  return Posted::kPending;
+}
+
 int Sender::ring_doorbell(ibv_qp* pair) {
   if (last_header_ != nullptr) {
     std::exchange(last_header_, nullptr)->credits = credits_.take_grant();
@@ -114,6 +136,11 @@ void Sender::complete(std::uint32_t number, LinkEvents& events) {
   while (const std::optional<Entry> entry = accounting_.retire()) {
     buffer_ring_.release(entry->buffer_bytes);
     if (entry->bounced != nullptr) copy_bounced(*entry->bounced);
+    if (entry->is_atomic) {
+      const auto* result =
+          reinterpret_cast<const AtomicResult*>(buffer_.data() + entry->result_offset_bytes);
+      *result->destination = result->old_value;
+    }
     if (entry->ends_work) events.on_done(entry->id);
   }
   if (split_.active) resume_split();

@@ -34,6 +34,8 @@ class Sender {
   Posted write(WorkId id, const Transfer& transfer) { return start(id, transfer, false); }
   Posted read(WorkId id, const Transfer& transfer) { return start(id, transfer, true); }
   Posted write_word(const Import& region, std::uint64_t offset_bytes, std::uint64_t word);
+  Posted atomic(WorkId id, const Import& region, std::uint64_t offset_bytes, const Atomic& change,
+                std::uint64_t& old_value);
 
   [[nodiscard]] bool wants_doorbell() const {
     return next_request_ != chain_.data() || credits_.update_due();
@@ -60,6 +62,13 @@ class Sender {
     const BouncedRead* bounced = nullptr;
     std::uint32_t buffer_bytes = 0;
     bool ends_work = false;
+    bool is_atomic = false;
+    std::uint16_t result_offset_bytes = 0;  // Of an atomic's AtomicResult, in `buffer_`.
+  };
+
+  struct AtomicResult {
+    std::uint64_t old_value;  // The device stores it.
+    std::uint64_t* destination;
   };
 
   /// The transfer that is being split into work requests. No other post is accepted meanwhile.

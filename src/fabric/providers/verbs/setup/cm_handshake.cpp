@@ -62,20 +62,22 @@ Result<> CmHandshake::send_request() {
 
 Result<> CmHandshake::connect_pair() {
   return resources_.pair->connect(
-      id_, {params_.mtu, {params_.read_depth, params_.read_depth}, params_.roce_v2}, options_,
-      needs_authentication() ? RemoteAccess::kLater : RemoteAccess::kAllowed);
+      id_,
+      {params_.mtu, {params_.read_depth, params_.read_depth}, params_.roce_v2, params_.atomics},
+      options_, needs_authentication() ? RemoteAccess::kLater : RemoteAccess::kAllowed);
 }
 
 Hello CmHandshake::offer() const {
   const QueuePair& pair = *resources_.pair;
-  const bool is_iwarp = resources_.group->pd().device->is_iwarp();
-  Hello hello{.capabilities = static_cast<std::uint16_t>(
-                  (is_iwarp ? 0 : kHasImmediates) | (pair.has_roce_v2() ? kHasRoceV2 : 0) |
-                  (needs_authentication() ? kSupportsCookies : 0) |
-                  (resources_.isolated ? kIsIsolated : 0)),
-              .credits = static_cast<std::uint16_t>(resources_.credits.window()),
-              .mtu = static_cast<std::uint8_t>(pair.port_mtu()),
-              .read_depth = pair.max_read_depth()};
+  const Device& device = *resources_.group->pd().device;
+  Hello hello{
+      .capabilities = static_cast<std::uint16_t>(
+          (device.is_iwarp() ? 0 : kHasImmediates) | (pair.has_roce_v2() ? kHasRoceV2 : 0) |
+          (needs_authentication() ? kSupportsCookies : 0) |
+          (resources_.isolated ? kIsIsolated : 0) | (device.has_atomics() ? kHasAtomics : 0)),
+      .credits = static_cast<std::uint16_t>(resources_.credits.window()),
+      .mtu = static_cast<std::uint8_t>(pair.port_mtu()),
+      .read_depth = pair.max_read_depth()};
   // An accept may not promise more reads than were asked for.
   if (params_.read_depth > 0) hello.read_depth = params_.read_depth;
   return hello;

@@ -32,7 +32,8 @@ Result<NegotiatedParams> negotiate(const Hello& ours, const Hello& theirs) {
   return NegotiatedParams{.mtu = static_cast<ibv_mtu>(std::min(ours.mtu, theirs.mtu)),
                           .read_depth = std::min(ours.read_depth, theirs.read_depth),
                           .immediates = (shared & kHasImmediates) != 0,
-                          .roce_v2 = (shared & kHasRoceV2) != 0};
+                          .roce_v2 = (shared & kHasRoceV2) != 0,
+                          .atomics = (shared & kHasAtomics) != 0};
 }
 
 Error explain_reject(Bytes private_data) {

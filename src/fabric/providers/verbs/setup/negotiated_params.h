@@ -13,6 +13,7 @@ struct NegotiatedParams {
   std::uint8_t read_depth = 0;
   bool immediates = false;
   bool roce_v2 = false;
+  bool atomics = false;
 };
 
 /// Parses a peer's private data, which the transport may have padded.
