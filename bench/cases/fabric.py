@@ -55,6 +55,10 @@ class Contest:
     def trips(self) -> int:
         return 2 if self.mode == "latency" and self.operation != "read" else 1
 
+    @property
+    def ucx_test(self) -> str:
+        return UCX_TESTS[self.operation][self.mode]
+
     def ours(self, rig: Rig) -> Sample:
         listen = ["--listen", ADDRESSES[self.provider]]
         server = rig.start([rig.farblock, "perf", "server", *listen], rig.server_cpu)
@@ -95,7 +99,7 @@ class Contest:
         env = env | {"UCX_TLS": "sm,self" if self.provider == "shm" else "tcp"}
         server = rig.start(command, rig.server_cpu, env)
         server.wait_for_port(port)
-        flags = ["-t", UCX_TESTS[self.operation][self.mode], "-s", self.size_bytes, "-n", count,
+        flags = ["-t", self.ucx_test, "-s", self.size_bytes, "-n", count,
                  "-w", count // 10, "-O", window, "-f", "-v"]
         output = rig.run([*command, "127.0.0.1", *flags], rig.client_cpu, env).output
         server.stop()
