@@ -50,6 +50,26 @@ TEST_P(VerbsDevice, atomics_share_a_doorbell_and_need_no_work_from_the_owner) {
   EXPECT_EQ(after.signalled - before.signalled, 1U);
 }
 
+TEST_P(VerbsDevice, a_batch_takes_one_doorbell_and_one_completion_and_no_copy) {
+  constexpr std::size_t kRanges = 60;
+  connect();
+  const Region local = client_node->noise(kRanges * 512);
+  const Region target = server_node->zeros(kRanges * 1024, Access::kWrite);
+  const RemoteRegion remote = target.remote();
+  std::vector<BatchRange> ranges(kRanges);
+  for (std::size_t i = 0; i < kRanges; ++i) {
+    ranges[i] = {local.slice(i * 512, 512), &remote, i * 1024};
+  }
+  ASSERT_TRUE(completes(client, client->write(local.slice(0, 1), remote, 0)));
+  const Counters before = client_node->worker->counters();
+  ASSERT_TRUE(completes(client, client->write_batch(ranges)));
+  const Counters after = client_node->worker->counters();
+  EXPECT_EQ(after.writes - before.writes, kRanges);
+  EXPECT_EQ(after.doorbells - before.doorbells, 1U);
+  EXPECT_EQ(after.signalled - before.signalled, 1U);
+  EXPECT_EQ(after.copied_bytes, before.copied_bytes);
+}
+
 TEST_P(VerbsDevice, the_owner_does_the_atomics_of_a_region_with_relaxed_ordering) {
   Recorder near;
   Recorder far;
