@@ -48,19 +48,20 @@ Result<SessionConfig> complete_session_config(std::vector<DiskAddress> paths, Di
                        os::random_id(), os::host_name()};
 }
 
-Result<fabric::Domain> open_domain(const SessionConfig& config) {
+Result<fabric::Domain> open_domain(const SessionConfig& config, std::string* opened_for) {
   // Several paths may need several RDMA devices.
   const DiskAddress& first = config.addresses.front();
   // A session that waits for its target can resolve the name later, and must stay quick to stop.
   const bool waits = config.session.wait_for_target;
   const Duration lookup_timeout = std::min<Duration>(
       config.disk.control_timeout, waits ? std::chrono::seconds(2) : Duration::max());
-  auto domain =
-      fabric::open_client_domain(config.addresses.size() == 1 ? first.target : first.scheme,
-                                 config.disk.fabric, lookup_timeout);
+  std::string address = config.addresses.size() == 1 ? first.target : first.scheme;
+  auto domain = fabric::open_client_domain(address, config.disk.fabric, lookup_timeout);
   if (!domain && domain.error().code == Errc::kTimedOut && waits) {
-    domain = fabric::Domain::open(first.scheme, config.disk.fabric);
+    address = first.scheme;
+    domain = fabric::Domain::open(address, config.disk.fabric);
   }
+  if (opened_for != nullptr) *opened_for = address;
   if (!domain) return fail(domain.error(), "cannot attach to {}", first.to_string());
   return domain;
 }

@@ -26,7 +26,8 @@ Result<SessionConfig> make_session_config(const std::vector<std::string>& addres
 Result<SessionConfig> complete_session_config(std::vector<DiskAddress> paths, DiskOptions options,
                                               SessionOptions session_options);
 
-/// Opens a fabric domain that reaches all of the addresses.
-Result<fabric::Domain> open_domain(const SessionConfig& config);
+/// Opens a fabric domain that reaches all of the addresses. `opened_for` gets the address or scheme
+/// that has selected its devices.
+Result<fabric::Domain> open_domain(const SessionConfig& config, std::string* opened_for = nullptr);
 
 }  // namespace farblock::initiator

@@ -1,7 +1,6 @@
 #include "local/session.h"
 
 #include <future>
-#include <thread>
 
 #include "initiator/native/control_session.h"
 #include "local/io_queue.h"
@@ -11,19 +10,19 @@
 namespace farblock::local {
 namespace {
 
-/// Hands the steps to the router, and has the session's thread take the replies from its mailbox.
+/// Hands the steps to the router, and posts the replies to the session's strand.
 class RouterLink final : public initiator::native::ControlLink {
  public:
-  RouterLink(Router& router, std::shared_ptr<os::Mailbox> mailbox)
-      : router_(router), mailbox_(std::move(mailbox)) {}
+  RouterLink(Router& router, std::shared_ptr<initiator::Strand> strand)
+      : router_(router), strand_(std::move(strand)) {}
 
   Result<> connect(const std::string& /*target*/, const Options& options, Events& events) override {
-    id_ = router_.connect([this, &events, mailbox = mailbox_](auto id, auto message) {
-      mailbox->post([this, &events, id, message] {
+    id_ = router_.connect([this, &events, strand = strand_](auto id, auto message) {
+      strand->post([this, &events, id, message] {
         if (id_ == id) message ? events.on_message(*message) : events.on_failure(message.error());
       });
     });
-    mailbox_->post([this, &events, id = id_, features = options.features] {
+    strand_->post([this, &events, id = id_, features = options.features] {
       if (id_ == id) events.on_connected(features);
     });
     return {};
@@ -41,7 +40,7 @@ class RouterLink final : public initiator::native::ControlLink {
 
  private:
   Router& router_;
-  const std::shared_ptr<os::Mailbox> mailbox_;
+  const std::shared_ptr<initiator::Strand> strand_;
   std::optional<Router::ConnectionId> id_;
   std::uint32_t sequence_ = 0;
 };
@@ -91,23 +90,12 @@ class BlockingFlush final : private os::Poller {
 class Session final : public initiator::native::ControlSession,
                       public std::enable_shared_from_this<Session> {
  public:
-  Session(initiator::SessionConfig config, Router& router, int client_socket,
-          const std::shared_ptr<os::Mailbox>& mailbox)
-      : ControlSession(std::move(config), std::make_unique<RouterLink>(router, mailbox),
-                       [mailbox](auto task) { mailbox->post(std::move(task)); }),
+  Session(initiator::SessionConfig config, const initiator::ControlContext& context, Router& router,
+          int client_socket)
+      : ControlSession(std::move(config), context,
+                       std::make_unique<RouterLink>(router, context.strand())),
         router_(router),
-        client_socket_(client_socket),
-        mailbox_(mailbox) {}
-
-  ~Session() override {
-    close();
-    if (thread_.joinable()) thread_.join();
-    mailbox_->close();
-  }
-
-  Result<> start_thread() {
-    return assign(thread_, os::start_thread("fb-session", [this] { run(); }));
-  }
+        client_socket_(client_socket) {}
 
   Result<std::unique_ptr<initiator::QueueBackend>> open_queue(std::uint32_t depth) override {
     return std::make_unique<IoQueue>(
@@ -131,16 +119,6 @@ class Session final : public initiator::native::ControlSession,
   }
 
  private:
-  void run() {
-    for (;;) {
-      mailbox_->run();
-      const TimePoint now = os::now();
-      const std::optional<TimePoint> deadline = advance(now);
-      if (!deadline) return;
-      os::wait_readable(mailbox_->fd(), *deadline - now);
-    }
-  }
-
   Result<> flush() override {
     auto queue = initiator::Internals::open_queue(*this, 1, config_.disk.writable);
     FARBLOCK_TRY(queue);
@@ -153,8 +131,6 @@ class Session final : public initiator::native::ControlSession,
 
   Router& router_;
   const int client_socket_;
-  const std::shared_ptr<os::Mailbox> mailbox_;
-  std::jthread thread_;
 };
 
 }  // namespace
@@ -166,12 +142,9 @@ Result<std::shared_ptr<initiator::Session>> start_session(
       {{std::string(initiator::kLocalScheme), std::move(source.shown), std::move(source.volume)}},
       options, std::move(session_options));
   FARBLOCK_TRY(config);
-  const auto mailbox = os::Mailbox::create();
-  FARBLOCK_TRY(mailbox);
-  auto session =
-      std::make_shared<Session>(std::move(*config), router, source.client_socket, *mailbox);
-  FARBLOCK_TRY(session->start_thread());
-  return session;
+  const auto context = initiator::native::make_control_context(*config);
+  FARBLOCK_TRY(context);
+  return context->own(new Session(std::move(*config), *context, router, source.client_socket));
 }
 
 }  // namespace farblock::local

@@ -2,6 +2,7 @@
 #include <cstring>
 #include <future>
 
+#include "os/fd.h"
 #include "raw_peer.h"
 
 namespace farblock::test {
@@ -139,6 +140,7 @@ class RawTarget : public RawPeer {
   RawTarget() {
     listener =
         must(worker->listen(listen, {.on_request = [this](fabric::Request request) {
+                              if (!answers) return unanswered.push_back(std::move(request));
                               Wire& wire = wires.emplace_back(*worker);
                               wire.endpoint =
                                   must(request.accept(wire, {.private_data = bytes_of(greeting)}));
@@ -170,8 +172,32 @@ class RawTarget : public RawPeer {
     return request;
   }
 
+  // Answers the query and the attach on a new control connection.
+  void admit(std::size_t index) {
+    wire(index).send(reply_to(wire(index).next_control(), described));
+    wire(index).send(reply_to(wire(index).next_control(), protocol::Attached{5 + index, 0, 1, 0}));
+  }
+
+  Disk open_admitted(std::chrono::milliseconds timeout = 20s) {
+    auto opening = start_opening(timeout);
+    admit(wires.size());
+    return must(finish(std::move(opening)));
+  }
+
+  Queue open_queue_of(Disk& disk) {
+    return must(finish(std::async(std::launch::async, [&] { return disk.open_queue(1); })));
+  }
+
+  void vanish() {
+    unanswered.clear();
+    listener.reset();
+    worker.reset();
+  }
+
   const protocol::VolumeDescriptor described{kVolumeBytes, 1, 512, 0, kMiB, 1, 1, 4, 4, 0};
   protocol::Hello greeting = hello(Role::kControl);
+  bool answers = true;
+  std::vector<fabric::Request> unanswered;
   std::optional<fabric::Listener> listener;
 };
 ON_EACH_TRANSPORT(RawTarget);
@@ -228,6 +254,99 @@ TEST_P(RawTarget, a_target_that_stops_is_noticed_with_no_request_in_flight) {
   wire(0).send(reply_to(wire(0).next_control(), protocol::Attached{5, 0, 1, 0}));
   const Disk disk = must(finish(std::move(opening)));
   EXPECT_TRUE(client_log.shows("silent"));
+}
+
+TEST_P(RawTarget, one_that_hangs_holds_up_no_other_disk) {
+  auto opening = start_opening();
+  wire(0).next_control();
+  std::optional<Disk> hanging = open_admitted();
+  auto closing = std::async(std::launch::async, [&] { hanging.reset(); });
+  EXPECT_EQ(wire(1).next_control().step, Step::kDrain);
+
+  settings.listen = {GetParam() == "shm" ? "shm:" + scratch.path("real.sock") : GetParam()};
+  serve_again("ram");
+  {
+    Disk healthy = open();
+    EXPECT_EQ(read(healthy, 0), Data(kBlock));
+  }
+  EXPECT_EQ(opening.wait_for(0s), std::future_status::timeout);
+  EXPECT_EQ(closing.wait_for(0s), std::future_status::timeout);
+  vanish();
+}
+
+TEST_P(RawTarget, it_reaches_a_buffer_only_through_the_queues_of_its_own_disk) {
+  Disk owner = open_admitted();
+  const Buffer buffer = buffer_with(owner, random_bytes(kBlock, 1));
+  Queue queue = open_queue_of(owner);
+  Disk other = open_admitted();
+  Queue other_queue = open_queue_of(other);
+  const Disk third = open_admitted();
+  ASSERT_OK(queue.read(0, buffer.segment(0, kBlock), 0));
+  queue.submit();
+  const auto binding = wire(1).next_header<protocol::RegionBinding>();
+  const fabric::RemoteRegion region = must(fabric::RemoteRegion::parse(binding.descriptor));
+  const fabric::Region copy = must(domain.allocate(kBlock));
+
+  const auto read_through = [&](Wire& through, Queue* polled) {
+    through.last_status.reset();
+    EXPECT_OK(through.endpoint->read(copy.slice(0, kBlock), region, 0));
+    through.pump([&] {
+      IoCompletion done{};
+      if (polled != nullptr) polled->poll({&done, 1});
+      return through.last_status.has_value();
+    });
+    return through.last_status;
+  };
+  EXPECT_EQ(read_through(wire(3), &other_queue), Errc::kAccessDenied);
+  EXPECT_EQ(read_through(wire(4), nullptr), Errc::kAccessDenied);
+  EXPECT_EQ(Data(copy.data(), copy.data() + kBlock), Data(kBlock));
+  EXPECT_EQ(read_through(wire(1), &queue), Errc::kOk);
+  EXPECT_EQ(Data(copy.data(), copy.data() + kBlock), random_bytes(kBlock, 1));
+  vanish();
+}
+
+TEST_P(RawTarget, messages_do_not_pile_up_behind_a_log_callback_that_blocks) {
+  std::promise<void> resume;
+  DiskOptions chosen = options(false);
+  chosen.log = [resumed = resume.get_future().share()](LogLevel, std::string_view line) {
+    if (line.starts_with("dropped a late reply")) resumed.wait();
+  };
+  auto opening = std::async(std::launch::async,
+                            [&] { return Disk::open(listener->address() + "/v", chosen); });
+  admit(0);
+  const Disk disk = must(finish(std::move(opening)));
+  Wire& control = wire(0);
+  const Control late{.step = Step::kQuery, .text = std::string(3000, 'x')};
+  const Data payload = late.payload();
+  // About 4 MiB may wait.
+  EXPECT_TRUE(control.pump([&] {
+    while (control.endpoint != nullptr &&
+           control.endpoint->send_active(
+               bytes_of(late.head()), fabric::Slice(payload.data(), payload.size())) == Errc::kOk) {
+    }
+    return control.endpoint == nullptr;
+  }));
+  resume.set_value();
+  vanish();
+}
+
+TEST_P(RawTarget, a_sleeping_queue_notices_that_its_connect_has_timed_out) {
+  Disk disk = open_admitted(1s);
+  Queue queue = open_queue_of(disk);
+  wire(0).endpoint->abort();
+  admit(2);
+  answers = false;
+  ASSERT_OK(queue.flush(0));
+  std::atomic<bool> stop{false};
+  const auto sleeper = std::async(std::launch::async, [&] {
+    for (IoCompletion done{}; !stop;) {
+      if (queue.poll({&done, 1}) == 0 && queue.arm() && !stop) os::wait_readable(queue.fd(), 60s);
+    }
+  });
+  EXPECT_TRUE(wire(2).ends());  // The queue has failed the session.
+  EXPECT_FALSE(unanswered.empty());
+  stop = true;  // The queue has a request, so a tick wakes it.
+  vanish();
 }
 
 TEST_P(RawTarget, another_version_is_named) {

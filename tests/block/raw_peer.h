@@ -65,6 +65,7 @@ class Wire final : public fabric::Handler {
 
   fabric::Endpoint* endpoint = nullptr;
   std::optional<Error> error;
+  std::optional<Errc> last_status;  ///< Of the last read.
 
  private:
   std::pair<Data, Data> receive() {
@@ -78,6 +79,9 @@ class Wire final : public fabric::Handler {
   void on_message(fabric::Endpoint& /*endpoint*/, fabric::Message& message) override {
     received_.emplace_back(Data(message.header().begin(), message.header().end()),
                            Data(message.payload().begin(), message.payload().end()));
+  }
+  void on_completion(fabric::Endpoint& /*endpoint*/, const fabric::Completion& done) override {
+    if (done.operation == fabric::Operation::kRead) last_status = done.status;
   }
   void on_error(fabric::Endpoint& /*endpoint*/, const Error& cause) override { error = cause; }
   void on_closed(fabric::Endpoint& /*endpoint*/) override { endpoint = nullptr; }

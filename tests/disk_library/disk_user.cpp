@@ -12,6 +12,7 @@
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
+#include <filesystem>
 #include <map>
 #include <thread>
 
@@ -205,7 +206,7 @@ Result<Disk> open_and_read(const std::string& address) {
 }
 
 void open_200_disks(const std::string& address) {
-  limit_descriptors(1024);
+  limit_descriptors(512);
   std::vector<Disk> disks;
   while (disks.size() < 200) {
     Result<Disk> disk = open_and_read(address);
@@ -216,6 +217,55 @@ void open_200_disks(const std::string& address) {
     disks.push_back(std::move(*disk));
   }
   for (Disk& disk : disks) CHECK(block_is(disk, 0, 0));
+}
+
+long entries_in(const char* folder) {
+  return std::distance(std::filesystem::directory_iterator(folder), {});
+}
+
+// A thread that was started for a delay, or that has been joined, takes a moment to go.
+void await_threads(long count) {
+  const auto deadline = std::chrono::steady_clock::now() + 20s;
+  while (entries_in("/proc/self/task") != count) {
+    CHECK(std::chrono::steady_clock::now() < deadline);
+    std::this_thread::sleep_for(1ms);
+  }
+}
+
+// Prints how many descriptors 200 disks add, and how many more when each has a queue.
+void count_200_disks(const std::string& address) {
+  const long threads = entries_in("/proc/self/task");
+  const long descriptors = entries_in("/proc/self/fd");
+  std::vector<Disk> disks;
+  while (disks.size() < 200) disks.push_back(must(open_disk(address, false)));
+  const long opened = entries_in("/proc/self/fd");
+  for (Disk& disk : disks) CHECK(block_is(disk, 0, 0));
+  std::printf("%ld %ld\n", opened - descriptors, entries_in("/proc/self/fd") - opened);
+  await_threads(threads + 2);
+  disks.erase(disks.begin() + 1, disks.end());
+  CHECK(entries_in("/proc/self/fd") < descriptors + 12);
+  disks.clear();
+  CHECK(entries_in("/proc/self/fd") == descriptors);
+  await_threads(threads);
+}
+
+// The other threads keep taking the library's locks, and starting and ending its threads.
+void fork_among_opens(const std::string& address) {
+  must(open_and_read(address));  // Loads what is loaded once.
+  const auto churn = [&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) must(open_disk(address, false));
+  };
+  const std::array others{std::jthread(churn), std::jthread(churn)};
+  for (int i = 0; i < 40; ++i) {
+    const pid_t child = fork();
+    if (child == 0) {
+      alarm(30);
+      must(open_and_read(address));
+      _exit(0);
+    }
+    int status = -1;
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+  }
 }
 
 // Runs out of descriptors at each step of an open and a first read in turn.
@@ -244,6 +294,8 @@ int main(int argc, char** argv) {
       {"use-moved-queue", use_moved_queue},
       {"share-a-queue", share_a_queue},
       {"open-200-disks", open_200_disks},
+      {"count-200-disks", count_200_disks},
+      {"fork-among-opens", fork_among_opens},
       {"raise-the-limit", raise_the_limit}};
   CHECK(argc == 3 && cases.contains(argv[1]));
   const rlimit no_core_file{};

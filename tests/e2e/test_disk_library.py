@@ -40,6 +40,20 @@ def test_a_child_that_goes_on_alone_opens_its_own_disk(lab: Lab, transport: str)
     assert wanted in done.stdout, done.stderr
 
 
+@pytest.mark.parametrize("transport", ["tcp", "shm"])
+@pytest.mark.no_asan(reason="ASan's allocator can stay locked in the child")
+def test_a_child_opens_a_disk_whatever_other_threads_were_doing(lab: Lab, transport: str) -> None:
+    lab.run_program(USER, "fork-among-opens", serve(lab, transport))
+
+
+@pytest.mark.parametrize(("transport", "for_calls"), [("tcp", 3), ("shm", 4)])
+def test_200_disks_take_two_threads_and_few_descriptors_and_give_all_back(
+    lab: Lab, transport: str, for_calls: int
+) -> None:
+    counts = lab.run_program(USER, "count-200-disks", serve(lab, transport)).stdout.split()
+    assert [int(count) for count in counts] == [6 + 200, for_calls * 200]
+
+
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize(
     ("case", "words"),
@@ -58,7 +72,7 @@ def test_an_abort_names_the_misuse(lab: Lab, case: str, words: str, transport: s
 
 @pytest.mark.parametrize("transport", ["tcp", "shm"])
 @pytest.mark.no_asan(reason="UBSan needs a free descriptor to check a virtual call")
-def test_too_many_disks_for_1024_descriptors_name_the_limit(lab: Lab, transport: str) -> None:
+def test_too_many_disks_for_512_descriptors_name_the_limit(lab: Lab, transport: str) -> None:
     assert "ulimit -n" in lab.run_program(USER, "open-200-disks", serve(lab, transport)).stdout
 
 

@@ -13,7 +13,7 @@
 namespace farblock::initiator::native {
 
 /// Builds messages and makes decisions, and does no I/O. `has_history` says whether the target has
-/// protocol::kFeatureHistory. Thread: the session's.
+/// protocol::kFeatureHistory. Thread: the session's strand.
 class ClaimPolicy {
  public:
   enum class Refusal : std::uint8_t {

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "initiator/native/control_timing.h"
+#include "initiator/native/volume_checks.h"
+#include "initiator/recovery/tick.h"
 #include "os/error.h"
 
 namespace farblock::initiator::native {
@@ -14,24 +17,6 @@ using protocol::Step;
 // An attach that lasts less than this does not reset the back-off.
 constexpr Duration kStableAfter = 1s;
 
-Duration tick_period(Duration io_timeout) {
-  return io_timeout == Duration::zero() ? 1s : std::clamp<Duration>(io_timeout / 32, 5ms, 1s);
-}
-
-// If there is another path, requests must have time left to fail over to it.
-std::chrono::milliseconds keep_alive_timeout(const DiskOptions& options, std::size_t paths) {
-  if (paths == 1) return options.control_timeout;
-  auto timeout = options.control_timeout / 2;
-  if (options.io_timeout.count() != 0) timeout = std::min(timeout, options.io_timeout / 3);
-  return std::max(timeout, 1ms);
-}
-
-Control mark_request() {
-  Control request{.step = Step::kMark};
-  request.set_body(protocol::MarkRequest{protocol::MarkRequest::kLasting});
-  return request;
-}
-
 }  // namespace
 
 ControlClient::ControlClient(const SessionConfig& config, ControlLink& link, SessionState& state,
@@ -42,25 +27,22 @@ ControlClient::ControlClient(const SessionConfig& config, ControlLink& link, Ses
       flush_tracker_(flush_tracker),
       claim_(config, flush_tracker),
       paths_(config.addresses, config.session.last_path.address),
-      key_(config.disk.key),
-      last_path_(config.session.last_path) {}
+      key_(config.disk.key) {}
 
 TimePoint ControlClient::advance(TimePoint now) {
   if (closed()) return TimePoint::max();
   now_ = now;
   if (now >= next_tick_) {
     state_.tick(now);
-    next_tick_ = now + tick_period(config_.disk.io_timeout);
+    next_tick_ = next_tick(now, tick_period(config_.disk));
   }
   if (const PathStatus path = state_.path_status(); path.ended != Errc::kOk) {
     end(state_.cause());
   } else if (phase_ == Phase::kAttached && path.session == 0) {
     fail_attempt(state_.cause());
   }
-  if (phase_ == Phase::kAttached && !pending_mark_) send_pending_mark();
   if (phase_ == Phase::kAttached) {
-    if (const Result<> sent = extents_.send_next(target_features_); !sent)
-      fail_attempt(sent.error());
+    if (const Result<> sent = send_questions(); !sent) fail_attempt(sent.error());
   }
   for (;;) {
     if (timeout_) deadline_ = after(now, *std::exchange(timeout_, std::nullopt));
@@ -88,8 +70,7 @@ ClaimRequestId ControlClient::reattach(AttachOptions options) {
   const ClaimRequestId request{++claim_requests_};
   claim_awaited_ = true;
   claim_.set_options(std::move(options));
-  status_.reading_since.reset();
-  state_.set_status(status_);
+  status_.forget_reading_since();
   if (phase_ == Phase::kAttached) {
     drain();
   } else if (awaits(Step::kAttach) || awaits(Step::kMark)) {
@@ -145,7 +126,7 @@ void ControlClient::begin_step(Control request) {
 
 // An address without a volume name keeps the volume that it found, even if the target gains others.
 void ControlClient::query() {
-  volume_name_ = address_.volume.empty() ? last_path_.volume : address_.volume;
+  volume_name_ = address_.volume.empty() ? status_.last_path().volume : address_.volume;
   begin_step({.step = Step::kQuery, .text = volume_name_});
 }
 
@@ -163,23 +144,20 @@ void ControlClient::drain() {
   begin_step({.step = Step::kDrain});
 }
 
-void ControlClient::send_pending_mark() {
-  const auto request = state_.pending_mark();
-  if (!request) return;
-  if (!has_history_) return state_.answer_mark(*request, {});
-  if (const auto fixed =
-          config_.disk.snapshot ? moment_.fixed_mark(volume_.identity) : std::nullopt) {
-    return state_.answer_mark(*request, *fixed);
-  }
-  const auto sequence = link_.send(mark_request());
-  if (!sequence) return fail_attempt(sequence.error());
-  pending_mark_ = PendingMark{*sequence, *request};
+Result<> ControlClient::send_questions() {
+  std::optional<block::WriteMark> known;
+  if (config_.disk.snapshot) known = moment_.fixed_mark(volume_.identity);
+  FARBLOCK_TRY(marks_.send_next(has_history_ ? known : block::WriteMark{}));
+  return extents_.send_next(target_features_);
 }
 
 void ControlClient::on_message(const Control& message) {
   if (message.step == Step::kGrown) return on_grown(message);
   if (extents_.take_reply(message)) return;
-  if (pending_mark_ && message.sequence == pending_mark_->sequence) return on_mark(message);
+  if (marks_.awaits(message)) {
+    if (const Result<> taken = marks_.take_reply(message); !taken) fail_attempt(taken.error());
+    return;
+  }
   if (!awaits(message.step) || message.sequence != step_sequence_) {
     return log(config_.disk.log, LogLevel::kDebug, "dropped a late reply to the {} from {}",
                protocol::name_of(message.step), address_.target);
@@ -199,38 +177,20 @@ void ControlClient::on_volume(const Control& reply) {
   volume_ = reply.body_as<protocol::VolumeDescriptor>().value_or(protocol::VolumeDescriptor{});
   if (const auto checked = protocol::check(volume_); !checked) return fail_attempt(checked.error());
   if (protocol::is_volume_name(reply.text)) volume_name_ = reply.text;
-  const char* mismatch = volume_mismatch();
+  const char* mismatch =
+      volume_mismatch(volume_, address_.to_string(),
+                      {status_.last_path(), flush_tracker_.identity(), state_.volume()});
   if (mismatch == nullptr) return attach();
   fail_attempt(
-      make_error(Errc::kDataLost, "the volume is not the one that was open ({}); {} to use it",
-                 mismatch,
-                 has_attached_ ? config_.session.new_volume_remedy : "give only its address"),
+      make_error(
+          Errc::kDataLost, "the volume is not the one that was open ({}); {} to use it", mismatch,
+          status_.has_attached() ? config_.session.new_volume_remedy : "give only its address"),
       true);
 }
 
-const char* ControlClient::volume_mismatch() const {
-  const bool elsewhere = address_.to_string() != last_path_.address;
-  if (last_path_.identity != 0 && elsewhere && volume_.identity != last_path_.identity) {
-    return "this address leads to another";
-  }
-  if (const auto known = flush_tracker_.identity(); known != 0 && volume_.identity != known) {
-    return "a new RAM volume, or a replaced or restored file";
-  }
-  const protocol::VolumeDescriptor known = state_.volume();
-  if (known.size_bytes != 0 && (volume_.size_bytes < known.size_bytes ||
-                                volume_.block_size_bytes != known.block_size_bytes)) {
-    return "it has shrunk or has another block size";
-  }
-  return nullptr;
-}
-
 void ControlClient::on_mark(const Control& reply) {
-  const auto mark = reply.body_as<block::WriteMark>();
-  if (reply.status != Errc::kOk) return fail_attempt({reply.status, printable(reply.text)});
-  if (!mark) return fail_attempt({Errc::kProtocol, "the target's write mark is malformed"});
-  if (pending_mark_ && reply.sequence == pending_mark_->sequence) {
-    return state_.answer_mark(std::exchange(pending_mark_, std::nullopt)->request, *mark);
-  }
+  const auto mark = parse_mark(reply);
+  if (!mark) return fail_attempt(mark.error());
   if (config_.disk.snapshot) return on_snapshot_mark(*mark);
   claim_.note_mark(*mark);
   attach();
@@ -280,23 +240,10 @@ void ControlClient::on_attached(const Control& reply) {
       volume_.identity, {attached->generation, attached->boot, attached->failed_syncs,
                          inheritance.record, inheritance.flags});
   claim_.note_attached();
-  const std::string address = address_.to_string();
-  if (has_attached_ && !status_.connected) {
-    ++status_.reconnects;
-    log(config_.disk.log, LogLevel::kInfo, "attached to {} {}", address,
-        address == last_path_.address ? "again" : "instead");
-  } else if (const auto skipped = paths_.failures(); skipped && fails_fast()) {
-    log(config_.disk.log, LogLevel::kWarning, "{}; using {}", skipped->message, address);
-  }
-  has_attached_ = true;
+  status_.note_attach({address_.to_string(), volume_.identity, volume_name_},
+                      attached->generation != 0, claim_.options().read_since,
+                      fails_fast() ? paths_.failures() : std::nullopt);
   paths_.note_success();
-  last_path_ = {address, volume_.identity, volume_name_};
-  status_ = {.connected = true,
-             .holds_claim = attached->generation != 0,
-             .last_path = last_path_,
-             .reconnects = status_.reconnects,
-             .reading_since = claim_.options().read_since};
-  state_.set_status(status_);
   enter(Phase::kAttached, kStableAfter);
   // The queues connect to the address that this connection reached, without a name lookup.
   const auto target = link_.numeric_address().value_or(address_.target);
@@ -304,27 +251,23 @@ void ControlClient::on_attached(const Control& reply) {
   state_.publish({{attached->session}, target, epoch, shared, key_in_use_}, volume_);
   if (std::exchange(claim_awaited_, false))
     state_.answer_claim(ClaimRequestId{claim_requests_}, {});
-  notify_change();
+  status_.notify_change();
 }
 
 void ControlClient::on_grown(const Control& notice) {
   if (phase_ != Phase::kAttached) return;  // The next query brings the size.
   if (config_.disk.snapshot) return;
-  const auto grown =
-      notice.body_as<protocol::VolumeDescriptor>().value_or(protocol::VolumeDescriptor{});
-  if (!protocol::check(grown) || grown.identity != volume_.identity ||
-      grown.block_size_bytes != volume_.block_size_bytes) {
-    return fail_attempt({Errc::kProtocol, "the target's size notice is malformed"});
-  }
-  if (grown.size_bytes <= volume_.size_bytes) return;
-  volume_.size_bytes = grown.size_bytes;
-  state_.grow(grown.size_bytes);
-  notify_change();
+  const auto size_bytes = parse_grown_size(notice, volume_);
+  if (!size_bytes) return fail_attempt(size_bytes.error());
+  if (*size_bytes <= volume_.size_bytes) return;
+  volume_.size_bytes = *size_bytes;
+  state_.grow(*size_bytes);
+  status_.notify_change();
 }
 
 void ControlClient::on_refused(const Error& error) {
   if (step_ == Step::kAttach && on_attach_refused(error)) return;
-  if (config_.disk.snapshot && has_attached_ &&
+  if (config_.disk.snapshot && status_.has_attached() &&
       (error.code == Errc::kUnsupported || error.code == Errc::kNoSpace)) {
     return lose_snapshot(error);
   }
@@ -338,7 +281,7 @@ void ControlClient::on_refused(const Error& error) {
     return end(fail(error, "cannot attach to {}", address_.to_string()).value());
   }
   const bool unknown = error.code == Errc::kNotFound || error.code == Errc::kInvalidArgument;
-  fail_attempt(error, unknown && !has_attached_);
+  fail_attempt(error, unknown && !status_.has_attached());
 }
 
 bool ControlClient::on_attach_refused(const Error& error) {
@@ -363,7 +306,7 @@ bool ControlClient::on_attach_refused(const Error& error) {
       claim_awaited_ = false;
       state_.answer_claim(ClaimRequestId{claim_requests_},
                           fail(error, "cannot write to {}", address_.to_string()));
-      notify_change();
+      status_.notify_change();
   }
   attach();
   return true;
@@ -374,8 +317,8 @@ void ControlClient::fail_attempt(const Error& error, bool permanent) {
   Error cause = make_error(error.code, "{} {}: {}", was_attached ? "lost" : "cannot attach to",
                            address_.to_string(), error.message);
   if (closing_ || error.code == Errc::kFenced) return end(std::move(cause));
-  permanent |=
-      !has_attached_ && (error.code == Errc::kUnsupported || error.code == Errc::kProtocol);
+  permanent |= !status_.has_attached() &&
+               (error.code == Errc::kUnsupported || error.code == Errc::kProtocol);
   // After a redirect, the failure belongs to none of the present paths.
   const bool is_new = redirected_ || paths_.note_failure(cause, permanent);
   Error all = paths_.failures().value_or(cause);
@@ -384,19 +327,13 @@ void ControlClient::fail_attempt(const Error& error, bool permanent) {
   }
 
   disconnect();
-  status_.connected = status_.holds_claim = false;
-  status_.problem = all.message;
-  state_.set_status(status_);
+  status_.note_failure(all.message);
   state_.unpublish(std::move(all));
   if (is_new && !fails_fast()) {
-    if (has_attached_ || config_.session.logged_problem.find(cause.message) == std::string::npos) {
-      // The target disconnects a paused guest's source when the guest continues elsewhere.
-      const bool expected =
-          was_attached && claim_.options().access == AttachOptions::Access::kPause;
-      log(config_.disk.log, expected ? LogLevel::kInfo : LogLevel::kWarning, "{}; trying again",
-          cause.message);
-    }
-    notify_change();
+    // The target disconnects a paused guest's source when the guest continues elsewhere.
+    const bool expected = was_attached && claim_.options().access == AttachOptions::Access::kPause;
+    status_.log_retry(cause, expected ? LogLevel::kInfo : LogLevel::kWarning);
+    status_.notify_change();
   }
   enter(Phase::kBackingOff, redirected_ ? Duration() : paths_.back_off(error.code, was_attached));
 }
@@ -405,23 +342,19 @@ void ControlClient::end(Error error) {
   disconnect();
   enter(Phase::kClosed, Duration::max());
   const bool abandoned = state_.path_status().ended != Errc::kOk;
-  if (!closing_ && !abandoned && has_attached_) {
+  if (!closing_ && !abandoned && status_.has_attached()) {
     log(config_.disk.log, LogLevel::kError, "{}", error.message);
   }
   state_.end(std::move(error));
-  notify_change();
+  status_.notify_change();
 }
 
 void ControlClient::disconnect() {
-  pending_mark_.reset();
   unconfirmed_.reset();
+  marks_.note_disconnect();
   extents_.note_disconnect();
   moment_.note_disconnect();
   link_.abort();
-}
-
-void ControlClient::notify_change() const {
-  if (config_.session.on_change) config_.session.on_change();
 }
 
 }  // namespace farblock::initiator::native

@@ -8,14 +8,16 @@
 #include "initiator/native/claim_policy.h"
 #include "initiator/native/control_link.h"
 #include "initiator/native/extent_client.h"
+#include "initiator/native/mark_client.h"
 #include "initiator/native/moment_guard.h"
+#include "initiator/native/status_reporter.h"
 #include "initiator/recovery/path_selector.h"
 #include "initiator/recovery/session_state.h"
 
 namespace farblock::initiator::native {
 
 /// Publishes each attach in the SessionState. Reads no clock and makes no system call, so it can be
-/// simulated. Thread: the session's. The link must report nothing once this is destroyed.
+/// simulated. Thread: the session's strand. The link must report nothing once this is destroyed.
 class ControlClient final : private ControlLink::Events {
  public:
   ControlClient(const SessionConfig& config, ControlLink& link, SessionState& state,
@@ -34,12 +36,6 @@ class ControlClient final : private ControlLink::Events {
 
  private:
   enum class Phase : std::uint8_t { kBackingOff, kConnecting, kAwaitingReply, kAttached, kClosed };
-
-  /// A request for SessionState::await_mark(). It runs beside the steps of the state machine.
-  struct PendingMark {
-    std::uint32_t sequence;
-    std::uint64_t request;
-  };
 
   void on_connected(std::uint64_t target_features) override;
   void on_message(const protocol::Control& message) override;
@@ -67,17 +63,15 @@ class ControlClient final : private ControlLink::Events {
   void query();
   void attach();
   void drain();
-  void send_pending_mark();
-  /// How the volume differs from the one that was open, or null.
-  [[nodiscard]] const char* volume_mismatch() const;
+  /// Sends what callers have asked for beside the steps.
+  Result<> send_questions();
   /// `permanent`: this target would always answer so.
   void fail_attempt(const Error& error, bool permanent = false);
   void end(Error error);
   void disconnect();
-  void notify_change() const;
   /// Whether the session ends once every path has failed.
   [[nodiscard]] bool fails_fast() const {
-    return !has_attached_ && !config_.session.wait_for_target;
+    return !status_.has_attached() && !config_.session.wait_for_target;
   }
 
   const SessionConfig& config_;
@@ -86,6 +80,7 @@ class ControlClient final : private ControlLink::Events {
   FlushTracker& flush_tracker_;
   ClaimPolicy claim_;
   PathSelector paths_;
+  MarkClient marks_{link_, state_};
   ExtentClient extents_{link_, state_};
   MomentGuard moment_;  // Only with DiskOptions::snapshot.
   std::optional<Key> key_;
@@ -97,7 +92,6 @@ class ControlClient final : private ControlLink::Events {
   TimePoint next_tick_;
   protocol::Step step_{};
   std::uint32_t step_sequence_ = 0;
-  std::optional<PendingMark> pending_mark_;
 
   // Of the present connection, which a redirect does not change.
   DiskAddress address_;
@@ -109,11 +103,9 @@ class ControlClient final : private ControlLink::Events {
   std::string volume_name_;
   protocol::VolumeDescriptor volume_{};
 
-  SessionStatus status_;
-  LastKnownPath last_path_;  // Of this session, or else of the one before it.
+  StatusReporter status_{config_, state_};
   std::uint64_t claim_requests_ = 0;
   bool claim_awaited_ = false;  // The last of them has no answer yet.
-  bool has_attached_ = false;
   bool closing_ = false;
 };
 

@@ -19,21 +19,34 @@ Result<> ControlConnection::connect(const std::string& target, const Options& op
   connect.endpoint.depth = 8;
   connect.endpoint.timeout = options.timeout;
   connect.endpoint.keep_alive = options.keep_alive;
-  return assign(endpoint_, worker_.connect(target, *this, connect));
+  FARBLOCK_TRY(assign(endpoint_, worker_.connect(target, *this, connect)));
+  ++open_endpoints_;
+  return {};
 }
 
 Result<std::uint32_t> ControlConnection::send(protocol::Control request) {
   request.sequence = ++sequence_;
-  const std::vector<std::byte>& payload = payloads_[sequence_] = request.payload();
+  FARBLOCK_TRY(send_numbered(request));
+  return sequence_;
+}
+
+Result<> ControlConnection::send_numbered(const protocol::Control& request) {
+  const std::vector<std::byte>& payload = payloads_[request.sequence] = request.payload();
   const Errc sent = endpoint_->send_active(
-      bytes_of(request.head()), fabric::Slice(payload.data(), payload.size()), {sequence_});
-  if (sent == Errc::kOk) return sequence_;
-  payloads_.erase(sequence_);
+      bytes_of(request.head()), fabric::Slice(payload.data(), payload.size()), {request.sequence});
+  if (sent == Errc::kOk) return {};
+  payloads_.erase(request.sequence);
   return fail(sent, "cannot send the {}: {}", protocol::name_of(request.step), describe(sent));
 }
 
 void ControlConnection::abort() {
   if (endpoint_ != nullptr) std::exchange(endpoint_, nullptr)->abort();
+}
+
+void ControlConnection::close(std::function<void()> on_closed) {
+  abort();
+  if (open_endpoints_ == 0) return on_closed();
+  on_all_closed_ = std::move(on_closed);
 }
 
 std::optional<std::string> ControlConnection::numeric_address() const {
@@ -95,6 +108,7 @@ void ControlConnection::on_error(fabric::Endpoint& endpoint, const Error& error)
 }
 
 void ControlConnection::on_closed(fabric::Endpoint& endpoint) {
+  if (--open_endpoints_ == 0 && on_all_closed_) return on_all_closed_();
   if (&endpoint != endpoint_) return;
   endpoint_ = nullptr;
   events_->on_failure({Errc::kDisconnected, "the target closed the connection"});

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -12,7 +13,7 @@
 namespace farblock::initiator::native {
 
 /// Reports its events from the worker's poll().
-/// Thread: the fabric worker's. The worker must be destroyed first.
+/// Thread: the fabric worker's. Destroy the worker first, unless close() has finished.
 class ControlConnection final : public ControlLink, private fabric::Handler {
  public:
   explicit ControlConnection(fabric::Worker& worker) : worker_(worker) {}
@@ -21,6 +22,10 @@ class ControlConnection final : public ControlLink, private fabric::Handler {
   Result<std::uint32_t> send(protocol::Control request) override;
   void abort() override;
   [[nodiscard]] std::optional<std::string> numeric_address() const override;
+  /// Like send(), but it keeps the request's own sequence number.
+  Result<> send_numbered(const protocol::Control& request);
+  /// Aborts for good. Calls `on_closed` once no endpoint uses this object, which may be at once.
+  void close(std::function<void()> on_closed);
   /// Null before connect(), after abort(), and once the endpoint has closed.
   [[nodiscard]] fabric::Endpoint* endpoint() const { return endpoint_; }
 
@@ -43,6 +48,8 @@ class ControlConnection final : public ControlLink, private fabric::Handler {
   fabric::Worker& worker_;
   Events* events_ = nullptr;
   fabric::Endpoint* endpoint_ = nullptr;
+  std::size_t open_endpoints_ = 0;  // With those that were aborted.
+  std::function<void()> on_all_closed_;
   std::uint32_t sequence_ = 0;
   std::map<std::uint64_t, std::vector<std::byte>> payloads_;  // Of unfinished sends, by sequence.
   std::map<std::uint64_t, LargeReply> receiving_;             // By the receive's context.

@@ -12,7 +12,7 @@
 
 namespace farblock::initiator::native {
 
-/// Holds at most one connection at a time. No call blocks. Thread: the session's.
+/// Holds at most one connection at a time. No call blocks. Thread: the session's strand.
 class ControlLink {
  public:
   /// Never called from one of the link's own calls, nor for a connection that was aborted.

@@ -8,23 +8,36 @@
 
 namespace farblock::initiator::native {
 
-ControlSession::ControlSession(SessionConfig config, std::unique_ptr<ControlLink> link, Post post)
-    : config_(std::move(config)),
-      state_([this] { post_([] {}); }),
-      post_(std::move(post)),
-      link_(std::move(link)),
-      control_(config_, *link_, state_, flush_tracker_) {}
-
-std::optional<TimePoint> ControlSession::advance(TimePoint now) {
-  const TimePoint deadline = control_.advance(now);
-  return closing_ && control_.closed() ? std::nullopt : std::optional(deadline);
+Result<ControlContext> make_control_context(SessionConfig& config) {
+  auto context = ControlContext::create();
+  FARBLOCK_TRY(context);
+  DiskOptions& options = config.disk;
+  options.log = context->guard(std::move(options.log));
+  // UCX has one log for the process, and one lock for it.
+  options.fabric.log =
+      context->guard(std::move(options.fabric.log), config.addresses.front().scheme == "ucx");
+  return context;
 }
 
-void ControlSession::close() {
-  post_([this] {
+ControlSession::ControlSession(SessionConfig config, ControlContext context,
+                               std::unique_ptr<ControlLink> link)
+    : config_(std::move(config)),
+      state_([this] { strand_.wake(); }),
+      context_(std::move(context)),
+      link_(std::move(link)),
+      control_(config_, *link_, state_, flush_tracker_) {
+  strand_.start([this](TimePoint now) {
+    const TimePoint deadline = control_.advance(now);
+    return closing_ && control_.closed() ? std::nullopt : std::optional(deadline);
+  });
+}
+
+ControlSession::~ControlSession() {
+  strand_.post([this] {
     closing_ = true;
     control_.close();
   });
+  strand_.join();
 }
 
 DiskInfo ControlSession::info() const {
@@ -63,7 +76,7 @@ std::string ControlSession::explain(Errc status) const {
 }
 
 void ControlSession::redirect(std::vector<DiskAddress> addresses, std::optional<Key> key) {
-  post_([this, paths = std::move(addresses), new_key = std::move(key)] {
+  strand_.post([this, paths = std::move(addresses), new_key = std::move(key)] {
     control_.redirect(paths, new_key);
   });
 }
@@ -107,13 +120,13 @@ Result<> ControlSession::release(AttachOptions options) {
   return flushed;
 }
 
-// `prepare` runs on the session's thread, so that no attach reply comes between it and the request.
+// `prepare` runs in the strand, so that no attach reply comes between it and the request.
 ClaimRequestId ControlSession::reattach(AttachOptions options,
                                         const std::function<void()>& prepare) {
   // Shared, because this call may return before set_value() does.
   const auto request = std::make_shared<std::promise<ClaimRequestId>>();
   auto posted = request->get_future();
-  post_([&, request] {
+  strand_.post([&, request] {
     prepare();
     request->set_value(control_.reattach(std::move(options)));
   });

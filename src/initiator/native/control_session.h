@@ -4,16 +4,22 @@
 #include <atomic>
 #include <functional>
 #include <memory>
-#include <optional>
 
+#include "initiator/control/control_threads.h"
 #include "initiator/native/control_client.h"
 
 namespace farblock::initiator::native {
 
-/// Passes the calls to a ControlClient. A derived class adds the queues, the buffers and the
-/// session's thread. Its destructor calls close(), and waits for that thread to end.
+/// Creates a session's context, and guards the log callbacks in `config` with it.
+Result<ControlContext> make_control_context(SessionConfig& config);
+
+/// Passes the calls to a ControlClient, which runs in the context's strand. A derived class adds
+/// the queues and the buffers. Give each session to ControlContext::own().
 class ControlSession : public initiator::Session {
  public:
+  /// Detaches, and waits for that.
+  ~ControlSession() override;
+
   [[nodiscard]] DiskInfo info() const override;
   [[nodiscard]] std::string explain(Errc status) const override;
   Result<> wait_attached(Duration timeout) override { return state_.await_path(timeout); }
@@ -31,19 +37,11 @@ class ControlSession : public initiator::Session {
   Result<> release(AttachOptions options) override;
 
  protected:
-  /// Has the session's thread run a task, and then advance(). Thread: any.
-  using Post = std::function<void(std::function<void()>)>;
-
-  ControlSession(SessionConfig config, std::unique_ptr<ControlLink> link, Post post);
+  /// Starts to attach.
+  ControlSession(SessionConfig config, ControlContext context, std::unique_ptr<ControlLink> link);
 
   /// Sends a flush on a queue of its own, and waits for it.
   virtual Result<> flush() = 0;
-
-  /// Detaches for good, without waiting.
-  void close();
-  /// For the session's thread. Returns when to call it again, or nothing once the session has
-  /// closed.
-  std::optional<TimePoint> advance(TimePoint now);
 
   const SessionConfig config_;
   FlushTracker flush_tracker_;
@@ -53,9 +51,10 @@ class ControlSession : public initiator::Session {
   [[nodiscard]] Duration io_timeout() const;
   ClaimRequestId reattach(AttachOptions options, const std::function<void()>& prepare);
 
-  const Post post_;
+  const ControlContext context_;
+  Strand& strand_ = *context_.strand();
   std::atomic<ClaimRequestId> claim_{};
-  // Only the session's thread uses these.
+  // Only the strand uses these.
   const std::unique_ptr<ControlLink> link_;
   ControlClient control_;
   bool closing_ = false;

@@ -10,7 +10,7 @@
 namespace farblock::initiator::native {
 
 /// It runs beside the steps of ControlClient. A question that a connection leaves unanswered is
-/// sent again on the next. Thread: the session's.
+/// sent again on the next. Thread: the session's strand.
 class ExtentClient {
  public:
   ExtentClient(ControlLink& link, SessionState& state) : link_(link), state_(state) {}

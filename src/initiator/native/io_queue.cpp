@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "fabric/core/worker_timer.h"
 #include "fabric/setup/providers.h"
 #include "os/error.h"
 #include "os/fd.h"
@@ -38,6 +39,7 @@ Result<std::unique_ptr<IoQueue>> IoQueue::open(QueueContext context, const fabri
                                                std::uint32_t depth) {
   auto worker = fabric::Worker::create(domain);
   FARBLOCK_TRY(worker);
+  fabric::close_timer(**worker);  // The session's ticks wake a queue that has requests.
   SessionState& state = context.state;
   auto queue = std::make_unique<IoQueue>(std::move(context), std::move(*worker), depth);
   if (const std::uint32_t limit = state.volume().max_queues; !state.add(*queue, limit)) {
@@ -240,6 +242,7 @@ bool IoQueue::arm() {
   const auto lock = lock_worker();
   report_failed_flushes();
   advance();
+  slept_connecting_.store(phase_ == Phase::kConnecting, std::memory_order_relaxed);
   slept_with_requests_.store(requests_.pending(), std::memory_order_relaxed);
   // Arming submits, which may make room for a waiting request.
   return !requests_.has_completions() && worker_->arm() && !send_waiting();
@@ -379,8 +382,10 @@ void IoQueue::wake() {
   worker_->post([] {});
 }
 
+// Only a poll notices that a connect has timed out, so a queue that connects misses no tick.
 bool IoQueue::sleeps_through(TimePoint tick) const {
-  return slept_with_requests_.load(std::memory_order_relaxed) && requests_.time() != tick;
+  return slept_with_requests_.load(std::memory_order_relaxed) &&
+         (requests_.time() != tick || slept_connecting_.load(std::memory_order_relaxed));
 }
 
 void IoQueue::poll_for_deregistration() {

@@ -106,6 +106,7 @@ class IoQueue final : public QueueBackend, private fabric::Handler, private Queu
   Duration stall_timeout_;  // How long a sent request without a deadline may go unanswered.
   TimePoint up_since_;      // The first tick that saw the connection up; zero until then.
   std::atomic<bool> slept_with_requests_{false};
+  std::atomic<bool> slept_connecting_{false};
 
   // UCX deregisters memory only when every worker is polled, so other threads poll an idle queue's.
   const bool shares_worker_;

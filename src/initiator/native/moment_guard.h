@@ -13,7 +13,7 @@ namespace farblock::initiator::native {
 /// After a reconnect the target may have another snapshot. That shows the same as the first if the
 /// volume was not written between a mark from before the first, and a mark from after the new one.
 /// A mark from after the first tells whether the one before it describes that snapshot.
-/// It does no I/O. Thread: the session's.
+/// It does no I/O. Thread: the session's strand.
 class MomentGuard {
  public:
   /// Whether note_first_mark() must come before the attach on this connection.

@@ -1,15 +1,13 @@
-// A session with a target: its thread, its queues and its buffers.
+// A session with a target: its control link, its queues and its buffers.
 #include "initiator/session.h"
 
 #include <algorithm>
 #include <thread>
 
-#include "initiator/native/control_connection.h"
 #include "initiator/native/control_session.h"
 #include "initiator/native/io_queue.h"
+#include "initiator/native/relayed_link.h"
 #include "os/error.h"
-#include "os/fd.h"
-#include "os/thread/thread.h"
 
 namespace farblock::initiator {
 namespace native {
@@ -19,18 +17,11 @@ constexpr Duration kWithdrawRetryDelay = std::chrono::microseconds(200);
 
 class Session final : public ControlSession, public std::enable_shared_from_this<Session> {
  public:
-  Session(SessionConfig config, const fabric::Domain& domain,
-          std::unique_ptr<fabric::Worker> worker)
-      : ControlSession(std::move(config), std::make_unique<ControlConnection>(*worker),
-                       [&polled = *worker](auto task) { polled.post(std::move(task)); }),
-        domain_(domain),
-        worker_(std::move(worker)) {}
-
-  ~Session() override { close(); }
-
-  Result<> start_thread() {
-    return assign(thread_, os::start_thread("fb-session", [this] { run(); }));
-  }
+  Session(SessionConfig config, const ControlContext& context, const fabric::Domain& domain,
+          std::shared_ptr<ControlWorker> worker)
+      : ControlSession(std::move(config), context,
+                       std::make_unique<RelayedLink>(std::move(worker), context.strand())),
+        domain_(domain) {}
 
   Result<std::unique_ptr<QueueBackend>> open_queue(std::uint32_t depth) override {
     return IoQueue::open({shared_from_this(), config_.disk, state_, flush_tracker_}, domain_,
@@ -62,17 +53,6 @@ class Session final : public ControlSession, public std::enable_shared_from_this
     std::shared_ptr<Session> session_;
     fabric::Region region_;
   };
-
-  void run() {
-    for (;;) {
-      const bool worked = worker_->poll();
-      const TimePoint now = os::now();
-      const std::optional<TimePoint> deadline = advance(now);
-      if (!deadline) return;
-      worker_->submit();
-      if (!worked && worker_->arm()) os::wait_readable(worker_->fd(), *deadline - now);
-    }
-  }
 
   Result<> flush() override { return make_disk(shared_from_this(), config_.disk).flush(); }
 
@@ -115,14 +95,12 @@ class Session final : public ControlSession, public std::enable_shared_from_this
     return {};
   }
 
+  // The disk's own. A target can reach all of a domain's regions on rdma and ucx.
   const fabric::Domain domain_;
 
   std::mutex indices_mutex_;
   std::vector<bool> indices_;  // Which region indices are in use.
   std::uint64_t serials_ = 0;
-
-  const std::unique_ptr<fabric::Worker> worker_;
-  std::jthread thread_;
 };
 
 }  // namespace
@@ -133,13 +111,22 @@ Result<std::shared_ptr<Session>> open_session(const std::vector<std::string>& ad
                                               SessionOptions session_options) {
   auto config = make_session_config(addresses, options, std::move(session_options));
   FARBLOCK_TRY(config);
-  auto domain = open_domain(*config);
-  FARBLOCK_TRY(domain);
-  auto worker = fabric::Worker::create(*domain);
-  FARBLOCK_TRY(worker);
-  auto session = std::make_shared<native::Session>(std::move(*config), *domain, std::move(*worker));
-  FARBLOCK_TRY(session->start_thread());
-  return session;
+  const auto context = native::make_control_context(*config);
+  FARBLOCK_TRY(context);
+  std::string address;
+  const auto domain = open_domain(*config, &address);
+  if (!domain) {
+    context->give_up();
+    return fail(domain.error());
+  }
+  auto worker = native::ControlWorker::acquire(context->threads(), *domain, address,
+                                               config->disk.fabric, config->disk.control_timeout);
+  if (!worker) {
+    context->give_up();
+    return fail(worker.error(), "cannot attach to {}", config->addresses.front().to_string());
+  }
+  return context->own(
+      new native::Session(std::move(*config), *context, *domain, std::move(*worker)));
 }
 
 }  // namespace farblock::initiator

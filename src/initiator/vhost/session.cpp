@@ -4,14 +4,13 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 
 #include "initiator/recovery/path_selector.h"
+#include "initiator/recovery/tick.h"
+#include "initiator/vhost/device_info.h"
 #include "initiator/vhost/io_queue.h"
 #include "os/error.h"
 #include "os/memory/mapping_check.h"
-#include "os/text/units.h"
-#include "os/thread/thread.h"
 
 namespace farblock::initiator::vhost {
 namespace {
@@ -21,8 +20,6 @@ using RingState = SharedRing::State;
 namespace blk = virtio::blk;
 
 constexpr std::uint32_t kMaxRings = 64;
-constexpr std::uint32_t kMaxDepth = 1024;
-constexpr std::uint32_t kMaxRequestBytes = 4 * kMiB;
 constexpr milliseconds kReconnectPeriod{20};
 constexpr milliseconds kMaxTick{250};
 // If the server hangs up this often during one step, the step is taken to be the cause.
@@ -50,16 +47,17 @@ Result<std::shared_ptr<Session>> Session::open(const std::string& path,
   if (((*front_end)->features() & kNeededFeatures) != kNeededFeatures) {
     return fail(Errc::kUnsupported, "the server lacks virtio 1.0 or indirect descriptors");
   }
-  auto wakeup = os::EventFd::create();
-  FARBLOCK_TRY(wakeup);
-  std::shared_ptr<Session> session(
-      new Session(path, options, std::move(*front_end), std::move(*wakeup)));
+  const auto context = ControlContext::create();
+  FARBLOCK_TRY(context);
+  DiskOptions guarded = options;
+  guarded.log = context->guard(options.log);
+  auto session =
+      context->own(new Session(path, std::move(guarded), std::move(*front_end), *context));
   FARBLOCK_TRY(assign(session->config_, session->read_config()));
-  FARBLOCK_TRY(session->describe_device());
+  FARBLOCK_TRY(assign(session->info_, describe_device(*session->front_end_, session->config_)));
   if (options.writable && session->info_.read_only)
     return fail(Errc::kReadOnly, "the disk is read-only");
-  FARBLOCK_TRY(assign(session->thread_,
-                      os::start_thread("farblock-vhost", [self = session.get()] { self->run(); })));
+  context->strand()->start([self = session.get()](TimePoint /*now*/) { return self->step(); });
   const auto queue = IoQueue::open(session, 1, session->info_.block_size_bytes);
   FARBLOCK_TRY(queue);
   const auto serial = (*queue)->read_serial();
@@ -69,45 +67,18 @@ Result<std::shared_ptr<Session>> Session::open(const std::string& path,
 }
 
 Session::Session(std::string path, DiskOptions options, std::unique_ptr<virtio::FrontEnd> front_end,
-                 os::EventFd wakeup)
+                 ControlContext context)
     : path_(std::move(path)),
       options_(std::move(options)),
       features_(front_end->features()),
       front_end_(std::move(front_end)),
       epoch_(flush_tracker_.note_attach(0, {})),
-      wakeup_(std::move(wakeup)) {}
+      context_(std::move(context)) {}
 
 Session::~Session() {
   stopping_ = true;
-  wakeup_.signal();
-}
-
-Result<> Session::describe_device() {
-  // Servers offer these features with a limit of zero to mean none.
-  const auto limited = [&](std::uint32_t ours, std::uint64_t feature, std::uint32_t theirs) {
-    return has(feature) && theirs != 0 ? std::min(ours, theirs) : ours;
-  };
-  const std::uint32_t block_size_bytes =
-      has(blk::kFeatureBlockSize) ? config_.block_size_bytes.get() : blk::kSectorBytes;
-  const std::uint32_t request_bytes =
-      limited(kMaxRequestBytes, blk::kFeatureSizeMax, config_.max_segment_bytes);
-  if (!std::has_single_bit(block_size_bytes) || block_size_bytes < blk::kSectorBytes ||
-      block_size_bytes > request_bytes) {
-    return fail(Errc::kUnsupported, "the server's block size of {} cannot be used",
-                block_size_bytes);
-  }
-  info_ = {
-      .block_size_bytes = block_size_bytes,
-      .read_only = has(blk::kFeatureReadOnly),
-      .max_request_bytes = static_cast<std::uint32_t>(round_down(request_bytes, block_size_bytes)),
-      .max_segments =
-          limited(RequestFrame::kMaxSegments, blk::kFeatureSegMax, config_.max_segments),
-      .max_queues = has(blk::kFeatureQueues)
-                        ? limited(front_end_->ring_count(), blk::kFeatureQueues, config_.queues)
-                        : 1,
-      .max_depth = kMaxDepth,
-      .transport = "vhost"};
-  return {};
+  wake();
+  context_.strand()->join();
 }
 
 DiskInfo Session::info() const {
@@ -179,9 +150,22 @@ Result<blk::Config> Session::read_config() const {
 }
 
 void Session::update_size() const {
-  if (const auto config = read_config(); !config && !is_unreachable(config.error().code)) {
-    log(options_.log, LogLevel::kWarning, "vhost:{}: {}", path_, config.error().message);
-  }
+  if (const auto config = read_config(); !config) warn_later(config.error());
+}
+
+// The caller holds the lock, under which the callback must not run.
+void Session::warn_later(const Error& error) const {
+  if (is_unreachable(error.code)) return;
+  context_.strand()->post([this, cause = error.message] {
+    log(options_.log, LogLevel::kWarning, "vhost:{}: {}", path_, cause);
+  });
+}
+
+void Session::log_unlocked(std::unique_lock<std::mutex>& lock, LogLevel level,
+                           const std::string& line) {
+  lock.unlock();
+  log(options_.log, level, "{}", line);
+  lock.lock();
 }
 
 template <typename Step>
@@ -252,56 +236,57 @@ void Session::release_retired() {
            front_end_->stop_ring(ring->started.index, timeout).has_value();
   });
   for (; !released_.empty() && responsive(); released_.pop_back()) {
-    const auto done = front_end_->unshare(released_.back());
-    if (done || is_unreachable(done.error().code)) continue;
-    log(options_.log, LogLevel::kWarning, "vhost:{}: {}", path_, done.error().message);
+    if (const auto done = front_end_->unshare(released_.back()); !done) warn_later(done.error());
   }
 }
 
-// Only this thread replaces the front end's descriptors, so it may wait on them with no lock.
-void Session::run() {
+std::optional<TimePoint> Session::step() {
+  if (stopping_) return std::nullopt;
+  std::unique_lock lock(mutex_);
+  check_connection(lock);
+  service_rings();
+  time_ = os::now();
+  ++change_count_;
+  for (const auto& ring : rings_) {
+    if (ring->sleeping) ring->call.signal();
+  }
+  release_retired();
+  changed_.notify_all();
+  if (failure() != Errc::kOk) return std::nullopt;
   const milliseconds tick = options_.io_timeout.count() == 0
                                 ? kMaxTick
                                 : std::clamp(options_.io_timeout / 8, kReconnectPeriod, kMaxTick);
-  while (failure() == Errc::kOk) {
-    std::array<pollfd, 3> fds{{{.fd = wakeup_.fd(), .events = POLLIN},
-                               {.fd = connected_ ? front_end_->socket() : -1, .events = POLLRDHUP},
-                               {.fd = connected_ ? front_end_->notices() : -1, .events = POLLIN}}};
-    const milliseconds longest = connected_ && !blocked() ? tick : kReconnectPeriod;
-    poll(fds.data(), fds.size(), static_cast<int>(longest.count()));
-    wakeup_.clear();
-    if (stopping_) return;
-    const std::lock_guard lock(mutex_);
-    if (fds[1].revents != 0) {
-      on_hang_up();
-    } else if (!connected_) {
-      reconnect();
-    } else if (fds[2].revents != 0 && front_end_->take_notices()) {
-      update_size();
-    }
-    service_rings();
-    time_ = os::now();
-    ++change_count_;
-    for (const auto& ring : rings_) {
-      if (ring->sleeping) ring->call.signal();
-    }
-    release_retired();
-    changed_.notify_all();
-  }
+  return next_tick(os::now(), connected_ && !blocked() ? tick : kReconnectPeriod);
 }
 
-void Session::on_hang_up() {
+// Only this replaces the front end's descriptors, and it stops watching them first.
+void Session::check_connection(std::unique_lock<std::mutex>& lock) {
+  const auto sockets = [this]() -> std::array<pollfd, 2> {
+    return {{{.fd = front_end_->socket(), .events = POLLRDHUP},
+             {.fd = front_end_->notices(), .events = POLLIN}}};
+  };
+  if (!connected_) {
+    reconnect(lock);
+  } else if (auto ready = sockets(); poll(ready.data(), ready.size(), 0) > 0) {
+    watch_.reset();
+    if (ready[0].revents != 0) return on_hang_up(lock);
+    if (front_end_->take_notices()) update_size();
+  }
+  if (connected_ && !watch_) watch_.emplace(context_, sockets());
+}
+
+void Session::on_hang_up(std::unique_lock<std::mutex>& lock) {
   connected_ = false;
   last_refusal_ = Errc::kOk;
-  log(options_.log, LogLevel::kWarning, "vhost:{} has gone; waiting for it", path_);
   const RingState state = front_end_->tracks_requests() ? RingState::kDown : RingState::kBroken;
   for (const auto& ring : rings_) ring->change(RingState::kRunning, state);
   // The write cache of a server that tracks no requests may have gone with it.
   if (state == RingState::kBroken)
     epoch_ = flush_tracker_.note_attach(0, {.boot = ++lost_servers_});
+  log_unlocked(lock, LogLevel::kWarning, fmt::format("vhost:{} has gone; waiting for it", path_));
 }
 
-void Session::reconnect() {
+void Session::reconnect(std::unique_lock<std::mutex>& lock) {
   const std::uint64_t known_bytes = size_bytes();
   const auto restored = front_end_->reconnect();
   const auto config = restored ? read_config() : fail(restored.error());
@@ -309,15 +294,16 @@ void Session::reconnect() {
     front_end_->hang_up();
     const Error& why = config.error();
     if (is_unreachable(why.code) || std::exchange(last_refusal_, why.code) == why.code) return;
-    return log(options_.log, LogLevel::kWarning, "vhost:{}: {}; trying again", path_, why.message);
+    return log_unlocked(lock, LogLevel::kWarning,
+                        fmt::format("vhost:{}: {}; trying again", path_, why.message));
   }
   if (config->capacity_sectors * blk::kSectorBytes < known_bytes ||
       (has(blk::kFeatureBlockSize) && config->block_size_bytes != config_.block_size_bytes)) {
     front_end_->hang_up();
     failure_.store(Errc::kDataLost);
-    return log(options_.log, LogLevel::kError, "{}", explain(Errc::kDataLost));
+    return log_unlocked(lock, LogLevel::kError, explain(Errc::kDataLost));
   }
-  log(options_.log, LogLevel::kInfo, "vhost:{} is back", path_);
+  log_unlocked(lock, LogLevel::kInfo, fmt::format("vhost:{} is back", path_));
   connected_ = true;
   timed_out_ = false;
 }

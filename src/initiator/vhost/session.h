@@ -1,14 +1,15 @@
-// A Disk on a vhost-user-blk server: the connection, and the thread that monitors and restores it.
+// A Disk on a vhost-user-blk server: the connection, and the strand that monitors and restores it.
 #pragma once
 
 #include <atomic>
 #include <condition_variable>
 #include <memory>
 #include <mutex>
-#include <thread>
+#include <optional>
 #include <vector>
 
 #include "initiator/backend.h"
+#include "initiator/control/socket_watch.h"
 #include "initiator/vhost/shared_ring.h"
 
 namespace farblock::initiator::vhost {
@@ -50,7 +51,7 @@ class Session final : public Backend, public std::enable_shared_from_this<Sessio
   void block_until_drained(SharedRing& ring);
   void log_timeout();
   /// Call it after making a ring kDown, so that the server gets the ring again.
-  void wake() const { wakeup_.signal(); }
+  void wake() const { context_.strand()->wake(); }
 
   /// Lets the server map the memory. Returns its address for descriptors.
   Result<std::uint64_t> share(int fd, std::uint64_t fd_offset_bytes, std::uint64_t size_bytes);
@@ -61,16 +62,19 @@ class Session final : public Backend, public std::enable_shared_from_this<Sessio
 
  private:
   Session(std::string path, DiskOptions options, std::unique_ptr<virtio::FrontEnd> front_end,
-          os::EventFd wakeup);
+          ControlContext context);
   [[nodiscard]] bool responsive() const { return connected_ && front_end_->usable() && !blocked(); }
   template <typename Step>
   auto when_responsive(std::unique_lock<std::mutex>& lock, const Step& step) -> decltype(step());
   Result<virtio::blk::Config> read_config() const;
   void update_size() const;
-  Result<> describe_device();
-  void run();
-  void on_hang_up();
-  void reconnect();
+  void warn_later(const Error& error) const;
+  std::optional<TimePoint> step();
+  void check_connection(std::unique_lock<std::mutex>& lock);
+  void on_hang_up(std::unique_lock<std::mutex>& lock);
+  void reconnect(std::unique_lock<std::mutex>& lock);
+  /// The callback may call the disk, or destroy it.
+  void log_unlocked(std::unique_lock<std::mutex>& lock, LogLevel level, const std::string& line);
   void service_rings();
   void unblock(SharedRing& ring);
   void release_retired();
@@ -101,8 +105,8 @@ class Session final : public Backend, public std::enable_shared_from_this<Sessio
   CacheEpoch epoch_{};
   Errc last_refusal_ = Errc::kOk;
 
-  os::EventFd wakeup_;
-  std::jthread thread_;
+  const ControlContext context_;
+  std::optional<SocketWatch> watch_;  // Only the strand uses it.
 };
 
 }  // namespace farblock::initiator::vhost

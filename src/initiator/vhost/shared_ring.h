@@ -1,4 +1,4 @@
-// One virtqueue of a vhost: disk, which its queue shares with the session's thread.
+// One virtqueue of a vhost: disk, which its queue shares with the session's strand.
 #pragma once
 
 #include <array>
