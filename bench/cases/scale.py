@@ -1,4 +1,7 @@
-"""One target with 1,000 or 4,000 clients on hundreds of volumes, and with a tenth of each."""
+"""One target with 1,000 or 4,000 clients on hundreds of volumes, and with a tenth of each.
+
+The cases scale-disks-* measure the other end: one process with 200 disks.
+"""
 
 import json
 import signal
@@ -15,6 +18,12 @@ DESCRIPTORS = Metric("descriptors/session")
 IDLE_CPU = Metric("target % of a core")
 OPEN = Metric("ms until attached")
 RECONNECT_CPU = Metric("target CPU ms")
+THREADS = Metric("threads")
+ALL_DESCRIPTORS = Metric("descriptors")
+MEMORY = Metric("MiB")
+CLIENT_IDLE_CPU = Metric("idle, % of a core")
+OPEN_ALL = Metric("ms to open all")
+RECONNECT_ALL = Metric("ms to reconnect all")
 VOLUMES = 100
 CLIENTS_PER_VOLUME = 10
 SETTLE_SECONDS = 3
@@ -152,6 +161,36 @@ def reconnect(transport: str, sessions: int) -> Measure:
     return measure
 
 
+def disks(transport: str, count: int) -> Measure:
+    """A process whose disks each have a queue and a buffer."""
+    def measure(rig: Rig) -> Sample:
+        target = start_target(rig, transport, count)
+        crowd = start_crowd(rig, target, True, 1)
+        try:
+            cpu_seconds = crowd.cpu_seconds()
+            time.sleep(rig.seconds)
+            sample = {CLIENT_IDLE_CPU: 100 * (crowd.cpu_seconds() - cpu_seconds) / rig.seconds,
+                      THREADS: len(list(Path(f"/proc/{crowd.process.pid}/task").iterdir())),
+                      ALL_DESCRIPTORS: descriptors(crowd),
+                      MEMORY: resident_kib(crowd) / 1024,
+                      OPEN_ALL: float(crowd.wait_for_line("opened").split()[1])}
+            # It is paused, so that all disks find the new target at the same moment.
+            crowd.process.send_signal(signal.SIGSTOP)
+            target.server.kill()
+            target = start_target(rig, transport, count, target.address)
+            crowd.process.send_signal(signal.SIGUSR1)
+            start = time.monotonic()
+            crowd.process.send_signal(signal.SIGCONT)
+            crowd.wait_for_line("served")
+            sample[RECONNECT_ALL] = 1000 * (time.monotonic() - start)
+            check_crowd(target)
+            return sample
+        finally:
+            crowd.process.kill()
+
+    return measure
+
+
 def sparse(size_bytes: int) -> Measure:
     def measure(rig: Rig) -> Sample:
         start = time.monotonic()
@@ -179,6 +218,11 @@ CASES = [
            reconnect(transport, 4000), {"400": reconnect(transport, 400)},
            [Goal(RECONNECT_CPU, "400", at_most=15)])
       for transport in ("tcp", "tls")),
+    *(Case(f"scale-disks-{transport}", f"{transport}, 200 disks in one process",
+           disks(transport, 200), {},
+           [Goal(THREADS, at_most=3), Goal(ALL_DESCRIPTORS, at_most=1024), Goal(MEMORY),
+            Goal(CLIENT_IDLE_CPU), Goal(OPEN_ALL), Goal(RECONNECT_ALL)])
+      for transport in ("tcp", "shm")),
     Case("scale-sparse", "a target starts on a sparse volume of 16 TiB", sparse(2**44),
          {"1 MiB": sparse(2**20)}, [Goal(OPEN, at_most=200), Goal(OPEN, "1 MiB")]),
 ]

@@ -13,6 +13,7 @@
 
 #include "farblock/disk.h"
 #include "must.h"
+#include "os/clock.h"
 #include "os/error.h"
 
 namespace {
@@ -85,9 +86,11 @@ int main(int argc, char** argv) {
   const auto depth = static_cast<std::uint32_t>(std::strtoul(words[3].c_str(), nullptr, 10));
   std::vector<Client> clients;
   clients.reserve(count);
+  const TimePoint start = os::now();
   for (std::size_t i = 0; i < count; ++i) {
     clients.emplace_back(must(Disk::open(fmt::format("{}/v{}", words[0], i), options)), depth);
   }
+  fmt::print("opened {:.1f} ms\n", 1000 * in_seconds(os::now() - start));
   for (int round = 0; round < kRounds; ++round) {
     run_round(clients, options.writable && round % 2 == 0);
   }
