@@ -2,6 +2,7 @@
 //
 // A batch is one operation, of which each range is a part. Ranges that go in frames use those of
 // single reads and writes, so a peer of any version serves them.
+#include "fabric/core/prefetch.h"
 #include "fabric/core/send_queue.h"
 
 namespace farblock::fabric::detail {
@@ -103,6 +104,7 @@ bool SendQueue::start_framed_range(Op& op, const Batch::Run& run, const BatchRan
   const wire::Range remote{run.region.id, range.offset_bytes, range.local.size_bytes};
   if (op.kind != OpKind::kRead) {
     const std::uint64_t before_bytes = batch.framed_bytes;
+    if (before_bytes == 0) prefetch_for_sending(range.local);
     const bool sent = send_write_frames(op, {&range.local, 1}, remote, batch.framed_bytes);
     op.moved_bytes += batch.framed_bytes - before_bytes;
     if (sent) batch.framed_bytes = 0;

@@ -1,5 +1,7 @@
 #include "fabric/core/control_frame_queue.h"
 
+#include "fabric/core/prefetch.h"
+
 namespace farblock::fabric::detail {
 
 void ControlFrameQueue::send(const wire::Prefix& prefix, Bytes fields, Bytes payload) {
@@ -48,6 +50,7 @@ bool ControlFrameQueue::try_send(Item& item) {
   while (item.left_bytes > 0) {
     const std::size_t size_bytes = std::min(item.left_bytes, item.chunk_bytes);
     const SliceRange chunk(item.source->slices(), item.offset_bytes, size_bytes);
+    if (item.allows_look_ahead) prefetch_for_sending(chunk.pieces().front());
     const Posted posted = connection_.send_frame(
         item.source->work_id(),
         {bytes_of(item.prefix), {}, chunk.pieces(), size_bytes, item.allows_look_ahead});

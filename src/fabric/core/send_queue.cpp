@@ -118,7 +118,7 @@ bool SendQueue::passes_strict_order(const Op& op) {
   if (head_ < order.last_read) return false;
   const LinkLimits& limits = connection_.link_limits();
   if (op.kind <= OpKind::kActive || !limits.one_sided || limits.ordered_writes ||
-      order.last_write == next_ + 1) {
+      op.size_bytes == 0 || order.last_write == next_ + 1) {
     return true;
   }
   const StrictOrder::Write write = op.batch != nullptr
