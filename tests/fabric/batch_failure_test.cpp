@@ -66,7 +66,8 @@ TEST_P(BatchFailures, a_withdrawal_in_the_middle_of_a_batch_is_reported_and_free
     // The owner serves a part, and the client hears nothing before the withdrawal.
     client_node->worker->submit();
     ASSERT_TRUE(test::eventually([&] { return server_node->worker->poll(); }));
-    static_cast<void>(gone.withdraw());
+    // It is busy if an answer is waiting to be sent, or a payload has arrived in part.
+    const bool withdrawn_at_once = gone.withdraw() == Errc::kOk;
     const std::vector frozen(gone.data(), gone.data() + gone.size_bytes());
     Completion done = next(client);
     // On tcp, all of a write can have been sent by then, and even have arrived.
@@ -81,7 +82,9 @@ TEST_P(BatchFailures, a_withdrawal_in_the_middle_of_a_batch_is_reported_and_free
       EXPECT_TRUE(same_bytes(bytes_in(gone).subspan(last.offset_bytes, 8), {last.local.data, 8}));
     }
     ASSERT_TRUE(withdraw(gone));
-    EXPECT_TRUE(same_bytes(bytes_in(gone), frozen));
+    if (withdrawn_at_once) {
+      EXPECT_TRUE(same_bytes(bytes_in(gone), frozen));
+    }
     EXPECT_TRUE(moves(operation, scatter(local, kept, kManyRanges, 8)));
   }
 }

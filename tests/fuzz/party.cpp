@@ -32,6 +32,8 @@ Buffer fields_for(wire::Type type, Input& input, const fabric::RemoteRegion& own
     case Type::kDeny:
     case Type::kRevoke: return joined(wire::Named{own.key.id});
     case Type::kWrite: return joined(wire::Target{peers.key.id, offset_bytes});
+    case Type::kCompareSwap:
+    case Type::kFetchAdd: return joined(wire::WordChange{peers.key.id, offset_bytes, 1, 0});
     default: return joined(wire::Range{peers.key.id, offset_bytes, input.usually(size_bytes)});
   }
 }
@@ -81,6 +83,11 @@ Errc Party::start(std::uint64_t context) {
     slices.emplace_back(whole.data + size_bytes / 2, size_bytes - size_bytes / 2, whole.region);
   }
   const fabric::RemoteRegion region = input_.among(peer_.regions).remote();
+  std::vector<fabric::BatchRange> ranges;
+  const fabric::RemoteRegion second = peer_.regions[context % peer_.regions.size()].remote();
+  for (const fabric::Slice& slice : slices) {
+    ranges.push_back({slice, ranges.empty() ? &region : &second, 0});
+  }
   switch (what) {
     case 0: return endpoint->send(slices, post);
     case 1: return endpoint->send_tagged(input_.below(2), slices, post);
@@ -90,11 +97,19 @@ Errc Party::start(std::uint64_t context) {
       const std::uint64_t tag = input_.below(2);
       return endpoint->receive_tagged(tag, input_.below(2), slices, context);
     }
-    case 5: return endpoint->write(slices, region, input_.usually(0), post);
+    case 5:
+      ranges[0].offset_bytes = input_.usually(0);
+      return split ? endpoint->write_batch(ranges, post)
+                   : endpoint->write(slices, region, ranges[0].offset_bytes, post);
     case 6: return endpoint->write_with_immediate(slices, region, 0, 1, post);
-    case 7:
-    case 8: return endpoint->read(slices, region, input_.usually(0), post);
-    case 9: return endpoint->atomic_write(1, region, input_.usually(0), post);
+    case 7: return endpoint->read(slices, region, input_.usually(0), post);
+    case 8: ranges[0].offset_bytes = input_.usually(0); return endpoint->read_batch(ranges, post);
+    case 9: {
+      const std::uint64_t offset_bytes = input_.usually(0);
+      if (!split) return endpoint->atomic_write(1, region, offset_bytes, post);
+      return size_bytes % 16 == 0 ? endpoint->fetch_add(region, offset_bytes, 1, post)
+                                  : endpoint->compare_swap(region, offset_bytes, 0, 1, post);
+    }
     case 10: return endpoint->flush(post);
     case 11: static_cast<void>(endpoint->cancel_receive(context - input_.below(4))); break;
     case 12:
@@ -120,9 +135,14 @@ void Party::forge() {
   auto& connection = *static_cast<fabric::detail::Connection*>(endpoint);
   // Types come in runs that start at multiples of 16. The last run reaches memory.
   const std::size_t run = input_.one_of({0, 16, 32, 48, 48});
-  const auto type = static_cast<wire::Type>(run + input_.below(10));
-  const wire::Prefix prefix{type, input_.byte(), 0,
-                            static_cast<std::uint32_t>(input_.usually(input_.below(4)))};
+  const std::size_t number = run + input_.below(10);
+  // No frame uses the high bits of its flags. They choose the latest types, and a batch's range.
+  const std::uint8_t flags = input_.byte();
+  const auto type = static_cast<wire::Type>(number + (flags >= 0x80 ? 4 : 0));
+  const bool answers = type == wire::Type::kReadData || type == wire::Type::kDenied;
+  const std::uint32_t range = answers ? flags / 0x20 % 4 : 0;
+  const auto value = static_cast<std::uint32_t>(input_.usually(input_.below(4)));
+  const wire::Prefix prefix{type, flags, 0, value + range * fabric::detail::kMaxDepth};
   const std::size_t size_bytes = some_size();
   const fabric::RemoteRegion own = input_.among(host.regions).remote();
   const fabric::RemoteRegion peers = input_.among(peer_.regions).remote();
