@@ -67,11 +67,15 @@ class Contest:
 
 def case(provider: str, operation: str, mode: str, memory: str) -> Case:
     contest = Contest(provider, operation, mode, SPANS[memory])
-    shown = Goal(LATENCY if mode == "latency" else IOPS, "one by one")
+    metric = LATENCY if mode == "latency" else IOPS
+    # On shm our flush asks the owner, which may have gone to sleep, and UCX's asks nobody. The rate
+    # compares the same work, because there each batch ends before the next starts.
+    unequal = (provider, operation, mode) == ("shm", "write", "latency")
+    goals = [Goal(metric, "UCX")] if unequal else level_with("UCX", mode)
     return Case(f"batch-{provider}-{operation}-{mode}-{memory}",
                 f"{provider}, {operation}s of {RANGES} scattered pages, {memory} memory, {mode}",
                 contest.ours, {"UCX": contest.ucx, "one by one": contest.one_by_one},
-                [*level_with("UCX", mode), shown],
+                [*goals, Goal(metric, "one by one")],
                 on_request=(mode, memory) != ("rate", "cold"))
 
 

@@ -23,6 +23,26 @@ struct Serving : Later {
   std::size_t received = 0;
 };
 
+bool use_memory(Endpoint& endpoint, const Domain& domain) {
+  const Region owned = domain.allocate(8 * 4096, Access::kReadWrite).value();
+  const Region pages = domain.allocate(3 * 4096).value();
+  const Region record = domain.allocate(1).value();
+  const RemoteRegion region = owned.remote();
+  const std::uint64_t my_id = 9;
+  owned.data()[2 * 4096] = *record.data() = std::byte{2};
+  const std::uint64_t posts = endpoint.posted() + 4;
+@Batches@
+@Atomics@
+  if (loading != Errc::kOk || lock != Errc::kOk || put != Errc::kOk || unlock != Errc::kOk) {
+    return false;
+  }
+  while (endpoint.finished() != posts) {
+    if (!endpoint.worker().wait(std::chrono::seconds(30))) return false;
+  }
+  return pages.data()[4096] == std::byte{2} && owned.data()[64] == std::byte{2} &&
+         owned.data()[0] == std::byte{0};
+}
+
 int main() {
   const std::string address = "shm:page.sock";
   Handler handler;
@@ -41,6 +61,7 @@ int main() {
   while (serving.kept.empty()) {
     if (!worker->wait(std::chrono::seconds(30))) return 4;
   }
+  if (!use_memory(channel, domain)) return 6;
   return serving.received == sizeof(words) + text.size() && buffer[16] == std::byte{'h'} ? 0 : 5;
 }
 """
@@ -55,9 +76,17 @@ def test_the_first_program_prints_what_it_wrote(lab: Lab) -> None:
 def test_the_pages_code_compiles_with_no_warning_and_runs(lab: Lab) -> None:
     code, count = re.subn(r"@(.+)@", lambda found: block("fabric.md", str(found[1]), "cpp"),
                           PROGRAM)
-    assert count + 1 == (ROOT / "docs/fabric.md").read_text().count("```cpp")
+    # The two whole programs have tests of their own.
+    assert count + 2 == (ROOT / "docs/fabric.md").read_text().count("```cpp")
     lab.run("keygen", "alice.key")
     run_cpp(lab, code)
+
+
+@pytest.mark.slow
+def test_the_server_on_several_threads_compiles_with_no_warning(lab: Lab) -> None:
+    lab.path("server.cpp").write_text(block("fabric.md", "A server on several threads", "cpp"))
+    lab.run_program(*COMPILER, "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-fsyntax-only",
+                    "server.cpp", timeout=300)
 
 
 @pytest.mark.parametrize("header", sorted(os.listdir(ROOT / "include/farblock")))
