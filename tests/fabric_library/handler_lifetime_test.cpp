@@ -194,6 +194,23 @@ TEST_P(HandlerLifetimes, a_handler_connects_through_its_own_thread_and_accepts) 
   stop();
 }
 
+TEST_P(HandlerLifetimes, a_log_callback_inside_a_pools_worker_waits_for_another_pool) {
+  serve({.message = keep_in(kept)});
+  client = new_client();
+  const auto forward = [&](LogLevel level, std::string_view line) {
+    if (level != LogLevel::kWarning || line.find("turned away") == std::string_view::npos) return;
+    EXPECT_OK(client->send_active({}, {line.data(), line.size()}).wait().status);
+  };
+  const WorkerPool logging =
+      must(WorkerPool::create(must(Domain::open(GetParam(), {.log = forward}))));
+  KeyRing keys;
+  ASSERT_OK(keys.replace({{"alice", key_number(1)}}));
+  const PoolListener listener = must(logging.listen(place(), keys));
+  patient.key = key_number(2);
+  EXPECT_TRUE(failed_with(client_pool.connect(listener.address(), patient), Errc::kAccessDenied));
+  EXPECT_TRUE(text_of(kept.take().payload()).starts_with("turned away"));
+}
+
 TEST_P(HandlerLifetimes, a_child_of_fork_can_drop_a_server_and_a_kept_message) {
   serve({.message = keep_in(kept)});
   client = new_client();

@@ -58,9 +58,14 @@ PoolThread* PoolThread::current() {
   return thread != nullptr && !thread->inherited() ? thread : nullptr;
 }
 
+PoolThread* PoolThread::of_handler() {
+  PoolThread* const thread = current();
+  return thread != nullptr && thread->in_handler_ ? thread : nullptr;
+}
+
 bool PoolThread::wait(std::unique_lock<std::mutex>& lock, std::condition_variable& changed,
                       const Condition& done, TimePoint deadline) {
-  PoolThread* const thread = current();
+  PoolThread* const thread = of_handler();
   if (thread == nullptr) return changed.wait_until(lock, deadline, done);
   if (done()) return true;
   lock.unlock();
@@ -85,13 +90,15 @@ void PoolThread::submit(Pending& call) {
 
 void PoolThread::call(os::Task task) {
   const auto run = [&] {
+    const bool was_in_handler = std::exchange(in_handler_, false);
     take_calls();
     task();
+    in_handler_ = was_in_handler;
     loop_thread_->loop().wake(*this);
   };
-  PoolThread* const caller = current();
+  if (current() == this) return run();
+  PoolThread* const caller = of_handler();
   if (caller == nullptr) return loop_thread_->call(run);
-  if (caller == this) return run();
   std::atomic<bool> done{false};
   mailbox_->post([&] {
     run();
@@ -142,8 +149,10 @@ bool PoolThread::poll_worker() {
 
 bool PoolThread::run_handlers() {
   if (deferred_.empty() && due_.empty()) return false;
+  in_handler_ = true;
   for (const os::Task& task : std::exchange(deferred_, {})) task();
   due_.drain([](PoolInbox& inbox) { inbox.deliver(); });
+  in_handler_ = false;
   return true;
 }
 
@@ -164,8 +173,10 @@ bool PoolThread::awaits_answer() const { return Internals::state(*worker_)->awai
 
 bool PoolThread::poll_until(const Condition& done, Duration timeout, bool ends_here) {
   const auto step = [&] {
+    in_handler_ = false;
     mailbox_->run();
     poll_worker();
+    in_handler_ = true;
     return done();
   };
   if (step()) return true;

@@ -26,7 +26,10 @@ class PoolThread final : private os::Poller, public std::enable_shared_from_this
 
   /// The pool thread, of any pool, that the caller runs on. Null on every other thread.
   static PoolThread* current();
-  /// Like a wait on `changed`, but a pool thread goes on polling its worker.
+  /// The same, but null unless the caller runs in a handler, and so must wait by poll_until(). The
+  /// domain's log callback can run inside the worker, which must not be polled from there.
+  static PoolThread* of_handler();
+  /// Like a wait on `changed`, but a handler goes on polling its thread's worker.
   static bool wait(std::unique_lock<std::mutex>& lock, std::condition_variable& changed,
                    const Condition& done, TimePoint deadline = TimePoint::max());
 
@@ -73,6 +76,7 @@ class PoolThread final : private os::Poller, public std::enable_shared_from_this
   std::atomic<Pending*> submitted_{nullptr};  // Newest first.
   std::atomic<bool> asleep_{false};
   bool armed_ = false;
+  bool in_handler_ = false;  // And not in a poll or a task that the handler has caused.
   os::IntrusiveList<PoolConnection> backlogged_;
   os::IntrusiveList<PoolInbox> due_;
   std::vector<os::Task> deferred_;

@@ -119,7 +119,7 @@ bool Pending::wait_for(std::chrono::nanoseconds timeout) {
   const auto ended = [this] { return state_.load(std::memory_order_acquire) == kEnded; };
   if (!ended() && connection_.inherited()) refuse(Errc::kDisconnected);
   if (ended()) return true;
-  if (detail::PoolThread* const thread = detail::PoolThread::current()) {
+  if (detail::PoolThread* const thread = detail::PoolThread::of_handler()) {
     return thread->poll_until(ended, timeout, thread == &connection_.thread());
   }
   if (timeout <= Duration::zero()) return false;
