@@ -16,7 +16,7 @@ class HandlerLifetimes : public HandlerRig {};
 TEST_P(HandlerLifetimes, on_closed_tells_a_close_from_a_loss_and_then_the_handler_goes) {
   Channel<std::weak_ptr<PoolHandler>> handlers;
   const auto on_request = [&](const Request&) {
-    const auto handler = std::make_shared<Scripted>(Script{.closed = note_ending()});
+    auto handler = std::make_shared<Scripted>(Script{.closed = note_ending()});
     handlers.put(handler);
     return handler;
   };
