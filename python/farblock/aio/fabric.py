@@ -66,23 +66,23 @@ class Endpoint(EndpointBase):
         return bytes(buffer)
 
     async def read_into(self, region: RemoteRegion, offset: int, buffer: BufferLike) -> None:
-        await self._run(self._native.transfer(False, descriptor_of(region), offset, buffer, False))
+        await self._run(self._native.move(False, descriptor_of(region), offset, buffer, False))
 
     async def write(self, region: RemoteRegion, offset: int, data: BufferLike, *,
                     flush: bool = True) -> None:
-        await self._run(self._native.transfer(True, descriptor_of(region), offset, data, flush))
+        await self._run(self._native.move(True, descriptor_of(region), offset, data, bool(flush)))
 
     async def read_batch(self, region: Regions, offsets: Numbers, buffer: BufferLike,
                          sizes: int | Numbers | None = None,
                          buffer_offsets: Numbers | None = None) -> None:
-        await self._run(self._native.batch(False, descriptors_of(region), offsets, buffer, sizes,
-                                           buffer_offsets, False))
+        await self._run(self._native.move(False, descriptors_of(region), offsets, buffer, False,
+                                          sizes, buffer_offsets))
 
     async def write_batch(self, region: Regions, offsets: Numbers, buffer: BufferLike,
                           sizes: int | Numbers | None = None, buffer_offsets: Numbers | None = None,
                           *, flush: bool = True) -> None:
-        await self._run(self._native.batch(True, descriptors_of(region), offsets, buffer, sizes,
-                                           buffer_offsets, flush))
+        await self._run(self._native.move(True, descriptors_of(region), offsets, buffer,
+                                          bool(flush), sizes, buffer_offsets))
 
     async def flush(self) -> None:
         await self._run(self._native.flush())

@@ -66,7 +66,7 @@ class Endpoint(EndpointBase):
 
     def read_into(self, region: RemoteRegion, offset: int, buffer: BufferLike) -> None:
         """Fills `buffer` from the peer's region."""
-        self._native.transfer(False, descriptor_of(region), offset, buffer, False).run(None)
+        self._native.move_now(False, descriptor_of(region), offset, buffer, False)
 
     def write(self, region: RemoteRegion, offset: int, data: BufferLike, *,
               flush: bool = True) -> None:
@@ -74,7 +74,7 @@ class Endpoint(EndpointBase):
 
         With flush=False it returns once `data` is free, and only a later flush() proves more.
         """
-        self._native.transfer(True, descriptor_of(region), offset, data, flush).run(None)
+        self._native.move_now(True, descriptor_of(region), offset, data, bool(flush))
 
     def read_batch(self, region: Regions, offsets: Numbers, buffer: BufferLike,
                    sizes: int | Numbers | None = None,
@@ -85,15 +85,15 @@ class Endpoint(EndpointBase):
         buffer. `sizes` may be one number, or None to divide the buffer equally. With no
         `buffer_offsets` the ranges follow each other. `region` may be a list, one for each range.
         """
-        self._native.batch(False, descriptors_of(region), offsets, buffer, sizes, buffer_offsets,
-                           False).run(None)
+        self._native.move_now(False, descriptors_of(region), offsets, buffer, False, sizes,
+                              buffer_offsets)
 
     def write_batch(self, region: Regions, offsets: Numbers, buffer: BufferLike,
                     sizes: int | Numbers | None = None, buffer_offsets: Numbers | None = None, *,
                     flush: bool = True) -> None:
         """Writes ranges as read_batch() reads them, in any order. `flush` is as for write()."""
-        self._native.batch(True, descriptors_of(region), offsets, buffer, sizes, buffer_offsets,
-                           flush).run(None)
+        self._native.move_now(True, descriptors_of(region), offsets, buffer, bool(flush), sizes,
+                              buffer_offsets)
 
     def flush(self) -> None:
         """Returns once the owner can see all earlier writes."""

@@ -38,7 +38,8 @@ class _Watch:
                 loop.add_reader(fd, self._poll)
             loop.call_later(_LINGER_SECONDS, self._check_idle, loop)
         number = call.id()
-        future = self._waiting[number] = loop.create_future()
+        future: asyncio.Future[bool] = loop.create_future()
+        self._waiting[number] = future
         timer = None if timeout is None else loop.call_later(timeout, self._wake, number, False)
         try:
             return await future

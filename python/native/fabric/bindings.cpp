@@ -138,6 +138,48 @@ EndpointObject::Local to_local(py::handle buffer) {
   return {buffer.ptr(), is_region ? &buffer.cast<RegionObject&>() : nullptr};
 }
 
+// Takes: whether it writes, the descriptors, the offset or offsets, the buffer, and whether to
+// flush. A batch has its sizes and buffer offsets after these.
+NewCall make_move(PyObject* self, std::span<PyObject* const> arguments) {
+  if ((arguments.size() != 5 && arguments.size() != 7) || !PyBytes_Check(arguments[1])) {
+    raise(PyExc_TypeError, "these are not the arguments of a read or write");
+  }
+  auto& endpoint = py::handle(self).cast<EndpointObject&>();
+  const Transfer::Kind kind = arguments[0] == Py_True ? Transfer::kWrite : Transfer::kRead;
+  const std::string_view regions(PyBytes_AS_STRING(arguments[1]),
+                                 static_cast<std::size_t>(PyBytes_GET_SIZE(arguments[1])));
+  const EndpointObject::Local local = to_local(arguments[3]);
+  const bool flush = arguments[4] != Py_False;
+  if (arguments.size() == 5) return endpoint.transfer(kind, regions, arguments[2], local, flush);
+  return endpoint.batch(kind, regions, arguments[2], local, arguments[5], arguments[6], flush);
+}
+
+PyObject* call_move(NewCall call) { return py::cast(std::move(call)).release().ptr(); }
+PyObject* run_move(NewCall call) { return call->run(std::nullopt).release(); }
+
+// Reads and writes bypass pybind11's dispatch, which would add a fifth to a small batch on `shm`.
+template <PyObject* (*kFinish)(NewCall)>
+void add_fast_method(py::handle type, const char* name) {
+  PyObject* (*const method)(PyObject*, PyObject* const*, Py_ssize_t) =
+      [](PyObject* self, PyObject* const* arguments, Py_ssize_t count) -> PyObject* {
+    try {
+      return kFinish(make_move(self, {arguments, static_cast<std::size_t>(count)}));
+    } catch (const PythonError&) {
+      return nullptr;
+    } catch (const std::bad_alloc&) {
+      return PyErr_NoMemory();
+    } catch (const std::exception& error) {
+      PyErr_SetString(PyExc_RuntimeError, error.what());
+      return nullptr;
+    }
+  };
+  static PyMethodDef definition{name,
+                                reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(method)),
+                                METH_FASTCALL, nullptr};
+  type.attr(name) = to_pybind(call_python(
+      [&] { return PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(type.ptr()), &definition); }));
+}
+
 template <typename Number>
 py::list to_list(const std::vector<Number>& numbers) {
   py::list listed;
@@ -191,14 +233,16 @@ void bind_regions(py::module_& module) {
 void bind_endpoints(py::module_& module) {
   using Self = EndpointObject;
   using py::handle;
-  const auto direction = [](bool writes) { return writes ? Transfer::kWrite : Transfer::kRead; };
   const auto on_range = [](Transfer::Kind kind) {
     return
         [kind](Self& self, std::string_view region, handle offset, handle value, handle desired) {
           return self.on_range(kind, region, offset.ptr(), value.ptr(), desired.ptr());
         };
   };
-  py::class_<Self>(module, "FabricEndpoint")
+  py::class_<Self> endpoint(module, "FabricEndpoint");
+  add_fast_method<call_move>(endpoint, "move");
+  add_fast_method<run_move>(endpoint, "move_now");
+  endpoint
       .def("peer",
            [](const Self& self) {
              const PeerFacts& peer = self.peer();
@@ -212,17 +256,6 @@ void bind_endpoints(py::module_& module) {
            [](Self& self, int kind, handle tag, handle mask, handle buffer) {
              return self.receive(static_cast<MessageKind>(kind), tag.ptr(), mask.ptr(),
                                  buffer.ptr());
-           })
-      .def("transfer",
-           [direction](Self& self, bool writes, std::string_view region, handle offset,
-                       handle buffer, bool flush) {
-             return self.transfer(direction(writes), region, offset.ptr(), to_local(buffer), flush);
-           })
-      .def("batch",
-           [direction](Self& self, bool writes, std::string_view regions, handle offsets,
-                       handle buffer, handle sizes, handle buffer_offsets, bool flush) {
-             return self.batch(direction(writes), regions, offsets.ptr(), to_local(buffer),
-                               sizes.ptr(), buffer_offsets.ptr(), flush);
            })
       .def("atomic_write", on_range(Transfer::kAtomicWrite))
       .def("compare_swap", on_range(Transfer::kCompareSwap))
