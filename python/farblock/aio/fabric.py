@@ -72,15 +72,15 @@ class Endpoint(EndpointBase):
                     flush: bool = True) -> None:
         await self._run(self._native.move(True, descriptor_of(region), offset, data, bool(flush)))
 
-    async def read_batch(self, region: Regions, offsets: Numbers, buffer: BufferLike,
+    async def read_batch(self, region: Regions, offsets: Numbers, buffer: BufferLike, *,
                          sizes: int | Numbers | None = None,
                          buffer_offsets: Numbers | None = None) -> None:
         await self._run(self._native.move(False, descriptors_of(region), offsets, buffer, False,
                                           sizes, buffer_offsets))
 
-    async def write_batch(self, region: Regions, offsets: Numbers, buffer: BufferLike,
+    async def write_batch(self, region: Regions, offsets: Numbers, buffer: BufferLike, *,
                           sizes: int | Numbers | None = None, buffer_offsets: Numbers | None = None,
-                          *, flush: bool = True) -> None:
+                          flush: bool = True) -> None:
         await self._run(self._native.move(True, descriptors_of(region), offsets, buffer,
                                           bool(flush), sizes, buffer_offsets))
 

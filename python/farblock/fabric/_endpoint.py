@@ -76,7 +76,7 @@ class Endpoint(EndpointBase):
         """
         self._native.move_now(True, descriptor_of(region), offset, data, bool(flush))
 
-    def read_batch(self, region: Regions, offsets: Numbers, buffer: BufferLike,
+    def read_batch(self, region: Regions, offsets: Numbers, buffer: BufferLike, *,
                    sizes: int | Numbers | None = None,
                    buffer_offsets: Numbers | None = None) -> None:
         """Reads up to 65536 ranges with one call. If one is wrong, none is read.
@@ -88,8 +88,8 @@ class Endpoint(EndpointBase):
         self._native.move_now(False, descriptors_of(region), offsets, buffer, False, sizes,
                               buffer_offsets)
 
-    def write_batch(self, region: Regions, offsets: Numbers, buffer: BufferLike,
-                    sizes: int | Numbers | None = None, buffer_offsets: Numbers | None = None, *,
+    def write_batch(self, region: Regions, offsets: Numbers, buffer: BufferLike, *,
+                    sizes: int | Numbers | None = None, buffer_offsets: Numbers | None = None,
                     flush: bool = True) -> None:
         """Writes ranges as read_batch() reads them, in any order. `flush` is as for write()."""
         self._native.move_now(True, descriptors_of(region), offsets, buffer, bool(flush), sizes,
