@@ -1,6 +1,7 @@
 """Checks what each call of farblock.fabric does; see python_fabric_rig.py."""
 
 import array
+import contextlib
 import copy
 import mmap
 import pickle
@@ -11,7 +12,7 @@ import farblock
 import numpy
 from farblock.fabric import Access, Domain, EndpointOptions, RemoteRegion
 from python_fabric_rig import (
-    KIB, MIB, SCHEME, Owner, Pair, address, can_resize, pattern, raises, run_checks,
+    KIB, MIB, SCHEME, Owner, Pair, address, can_resize, eventually, pattern, raises, run_checks,
 )
 
 
@@ -73,9 +74,10 @@ def check_batches_take_every_form_of_argument() -> None:
             peer.read_batch(remote, offsets, local)
             assert bytes(local) == bytes([9, 10, 11, 12, 1, 2, 3, 4])
         buffer = bytearray(6)
-        peer.read_batch([remote, other.remote()], [0, 0], buffer, [1, 2], [5, 0])
+        peer.read_batch([remote, other.remote()], [0, 0], buffer, sizes=[1, 2],
+                        buffer_offsets=[5, 0])
         assert buffer == bytes([101, 102, 0, 0, 0, 1])
-        peer.write_batch(remote, [4, 0], b"abcdef", 2, [0, 4])
+        peer.write_batch(remote, [4, 0], b"abcdef", sizes=2, buffer_offsets=[0, 4])
         assert one.view()[:6] == b"ef\x03\x04ab"
         peer.read_batch(remote, [], bytearray())
         peer.write_batch(remote, [], b"")
@@ -97,9 +99,10 @@ def check_bad_arguments_are_refused_and_keep_the_connection() -> None:
             (farblock.OutOfRangeError, "", peer.write_batch, remote, [0, 2**64 - 1], b"ab"),
             (invalid, "negative", peer.write, remote, -1, b"a"),
             (invalid, "negative", peer.read, remote, 0, -1),
-            (invalid, "outside the buffer", peer.write_batch, remote, [0], b"ab", 2, [1]),
+            (invalid, "outside the buffer",
+             lambda: peer.write_batch(remote, [0], b"ab", sizes=2, buffer_offsets=[1])),
             (invalid, "2 regions", peer.write_batch, [remote, remote], [0], b"a"),
-            (invalid, "65536", peer.write_batch, remote, [0] * 65537, b"", 0),
+            (invalid, "65536", peer.write_batch, remote, [0] * 65537, b""),
             (invalid, "contiguous", peer.write, remote, 0, numpy.ones(4, "u1")[::2]),
             (invalid, "multiple of 8", peer.fetch_add, remote, 4, 1),
             (invalid, "closed", peer.write, remote, 0, closed),
@@ -230,7 +233,14 @@ def check_a_full_backlog_refuses_clients() -> None:
             domain.connect(listener.address)
         first.send(b"first")
         assert listener.accept().receive() == b"first"
-        domain.connect(listener.address).close()
+
+        def comes_and_goes() -> bool:
+            with contextlib.suppress(farblock.BusyError), domain.connect(listener.address):
+                return True
+            return False
+
+        for _ in range(3):  # A client that has left gives up its place, with no accept().
+            eventually(comes_and_goes)
 
 
 def check_threads_share_an_endpoint() -> None:

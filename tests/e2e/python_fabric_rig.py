@@ -105,10 +105,12 @@ class Owner:
 def run_checks(names: dict[str, object]) -> None:
     """Runs the functions check_*, or those that the command line names."""
     for name in sys.argv[2:] or [name for name in names if name.startswith("check_")]:
-        print(name, flush=True)
+        print(name, end=" ", flush=True)
         check = names[name]
         assert callable(check)
+        start = time.monotonic()
         check()
+        print(f"took {time.monotonic() - start:.2f} s", flush=True)
 
 
 def _own() -> None:

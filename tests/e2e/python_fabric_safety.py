@@ -24,9 +24,17 @@ from python_fabric_rig import (
 
 @contextlib.contextmanager
 def interrupted() -> Iterator[None]:
-    """Presses Ctrl-C in a moment, which must end the block."""
+    """Presses Ctrl-C once this thread is in the package, which must end the block."""
+    caller = threading.get_ident()
+
+    def press() -> None:
+        eventually(lambda: sys._current_frames()[caller].f_globals["__name__"].startswith("farb"))
+        time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     with raises(KeyboardInterrupt):
-        threading.Timer(0.02, os.kill, (os.getpid(), signal.SIGINT)).start()
+        threading.Thread(target=press).start()
         yield
 
 
@@ -64,6 +72,10 @@ def check_asyncio_has_every_call() -> None:
             assert await server.receive_into(buffer) == 2 and buffer == b"inba"
             with raises(TimeoutError):
                 await server.receive(timeout=0.001)
+            waits = [server.receive_tagged(9, timeout=0.001) for _ in range(5)]
+            errors = await asyncio.gather(*waits, return_exceptions=True)
+            assert list(map(type, errors)) == [*[farblock.TimedOutError] * 4,
+                                               farblock.QueueFullError]
             async with client:
                 pass
             with raises(ConnectionError):
@@ -96,12 +108,15 @@ def check_a_cancelled_receive_loses_no_message() -> None:
                     assert await server.receive() == b"next"
                     await sends
 
-            # A receive that is already waiting gets the message of one that is cancelled.
-            first, second = (asyncio.ensure_future(server.receive_tagged(5)) for _ in range(2))
-            accept = asyncio.ensure_future(listener.accept())
-            await asyncio.sleep(0.01)
+            # A receive that is already waiting gets the message of one that is cancelled. The
+            # sender blocks the loop, so that no task sees its result before the cancellation.
             with Domain.open(SCHEME) as other:
-                await client.send_tagged(5, b"only")
+                sender, server = other.connect(listener.address), await listener.accept()
+                first, second = (asyncio.ensure_future(server.receive_tagged(5)) for _ in range(2))
+                accept = asyncio.ensure_future(listener.accept())
+                await asyncio.sleep(0)
+                sender.send_tagged(5, b"only")
+                sender.flush()
                 first.cancel()
                 assert (await second).data == b"only"
                 other.connect(listener.address, private_data=b"late").close()
@@ -155,8 +170,8 @@ def check_cancelled_transfers_with_a_stopped_peer_free_their_buffers() -> None:
             connected.set()
             stopped.wait()
             tasks = [asyncio.ensure_future(reader.read_into(owner.heap, 0, buffers[0])),
-                     asyncio.ensure_future(writer.write_batch(owner.heap, [0] * 32, source, MIB,
-                                                              [0] * 32))]
+                     asyncio.ensure_future(writer.write_batch(owner.heap, [0] * 32, source,
+                                                              sizes=MIB, buffer_offsets=[0] * 32))]
             await asyncio.sleep(0)
             assert not can_resize(buffers[0])
             for _ in range(2):
@@ -321,29 +336,32 @@ def check_a_forked_child_cannot_harm_its_parent() -> None:
 
 
 EXITS = """
-import asyncio, logging, os, sys, threading, time
+import asyncio, logging, os, sys, threading
 from farblock import fabric
 from farblock.aio import fabric as aio
 
-logging.getLogger("farblock").setLevel(logging.ERROR)  # ucx warns when it is opened.
+logging.disable(logging.WARNING)  # ucx warns when it is opened, and asyncio when it is slow.
 domain = fabric.Domain.open(sys.argv[1])
 peer = domain.connect(sys.argv[1])
 remote = fabric.RemoteRegion(peer.peer_data)
 region = domain.register(bytearray(1 << 20), fabric.Access.READ_WRITE)
+receiving = threading.Event()
 
 def read_for_ever():
     while True:
         peer.read_into(remote, 0, bytearray(1 << 16))
 
 async def receive_for_ever():
-    await (await (await aio.Domain.open(sys.argv[1])).connect(sys.argv[1])).receive()
+    other = await (await aio.Domain.open(sys.argv[1])).connect(sys.argv[1])
+    asyncio.get_running_loop().call_soon(receiving.set)
+    await other.receive()
 
 if os.fork() == 0:
     sys.exit()  # Unlike multiprocessing's children, it destroys what it has inherited.
 assert os.wait()[1] == 0
 for work in (read_for_ever, peer.receive, lambda: asyncio.run(receive_for_ever())):
     threading.Thread(target=work, daemon=True).start()
-time.sleep(0.05)
+receiving.wait()
 peer.send(b"goodbye")
 """
 
