@@ -35,3 +35,5 @@ foreach(script ${scripts})
 endforeach()
 add_custom_target(farblock_python_scripts DEPENDS ${copies})
 add_dependencies(farblock_python farblock_python_scripts)
+
+include(${PROJECT_SOURCE_DIR}/cmake/install_python.cmake)

@@ -3,6 +3,7 @@
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 1
 PATH=$PATH:/usr/sbin:/sbin
+unset VIRTUAL_ENV # The tests and the Debian package need a build for the system's Python.
 
 die() {
   echo "$0: $*" >&2

@@ -1,4 +1,4 @@
-"""farblock on a Debian that has nothing else: from the package, under systemd, and from a clone.
+"""farblock on a Debian that has nothing else: from the package, under systemd, a clone and pip.
 
 The next Debian builds the clone too, and runs its quick tests. The clone is of the last commit.
 Needs root and Debian's mirror.
@@ -19,6 +19,10 @@ pytestmark = pytest.mark.clean
 
 LONG = 1800
 INSTALL = "apt-get install -y -qq --no-install-recommends"
+# Leaves a target behind, which ends with the system's command.
+SERVE = """rm -f ready; mkfifo ready
+    {} target --listen shm:t.sock --volume v=ram:1M >ready &
+    read -r _ <ready"""
 DONE = "The image came back unchanged"
 
 # The folder becomes the root of the mount namespace. After a plain chroot, the kernel would let
@@ -113,6 +117,18 @@ def test_the_package_runs_the_main_job_for_an_ordinary_user_and_goes_away(system
     system.run(f"{INSTALL} nbdkit")
     assert "name=farblock" in system.run("nbdkit farblock --dump-plugin", "user").stdout
 
+    system.run(f"{INSTALL} gcc libc6-dev pkgconf man-db")
+    said = system.run(f"""{SERVE.format("farblock")}
+        cc /srv/source/examples/c/disk.c -o disk $(pkg-config --cflags --libs farblock)
+        ./disk shm:t.sock/v; man farblock_disk_open""", "user").stdout
+    assert "read them back" in said and "SYNOPSIS" in said
+
+    # As root, who leaves Python's caches in the package's folder.
+    system.run(f"{INSTALL} python3")
+    said = system.run(f"""{SERVE.format("farblock")}
+        python3 /srv/source/tests/e2e/python_installed.py shm:t.sock/v tcp""").stdout
+    assert "/usr/lib/python3/dist-packages/farblock\n" in said
+
     system.run("apt-get purge -y farblock")
     assert system.run("find /etc /usr -name '*farblock*'").stdout == ""
 
@@ -145,18 +161,34 @@ def test_a_clone_runs_the_main_job_and_another_project_can_fetch_the_library(
 
     (system.root / "srv/CMakeLists.txt").write_text(FETCHING_PROJECT)
     system.run(
-        """mkdir outside; cd outside
+        f"""mkdir outside; cd outside
         cp /srv/CMakeLists.txt ../farblock/examples/disk/blocking.cpp .
         cmake -B build -G Ninja; cmake --build build
         test -z "$(ninja -C build -t deps | grep -E '/include/(nvme|isa-l)/')"
-        test -z "$(grep -E '^(NVME|ISAL)_FOUND' build/CMakeCache.txt)"
+        test -z "$(grep -E '^(NVME|ISAL|Python)_' build/CMakeCache.txt)"
         test ! -e build/_deps/farblock-build/farblock
-        mkfifo ready
-        ../farblock/build/release/farblock target --listen shm:t.sock --volume v=ram:1M >ready &
-        read -r _ <ready
+        {SERVE.format("../farblock/build/release/farblock")}
         build/blocking shm:t.sock/v hello""",
         "user",
     )
+
+
+def test_pip_says_what_to_install_and_then_builds_from_a_git_url(system: System) -> None:
+    system.run(f"{INSTALL} git python3-venv")
+    system.run("python3 -m venv venv", "user")
+    install = "venv/bin/pip install --no-index git+file:///srv/farblock.git"
+    asked = re.search(r"apt-get install (.*)", system.run(install, "user", 1).stderr)
+    assert asked
+    system.run(f"{INSTALL} {asked[1]} libibverbs-dev librdmacm-dev")
+    system.run(install, "user")
+
+    system.install_package()  # For the target.
+    shutil.copy(ROOT / "tests/e2e/python_installed.py", system.root / "srv")
+    said = system.run(f"""{SERVE.format("farblock")}
+        venv/bin/python /srv/python_installed.py shm:t.sock/v tcp rdma""", "user").stdout
+    assert re.findall(r"(\S+)/(libfarblock\S+)", said) == [
+        ("/home/user/venv/lib/python3.11/site-packages/farblock/.libs", name)
+        for name in ("libfarblock-verbs.so", "libfarblock.so.1")]
 
 
 def test_debian_13_builds_a_clone_and_passes_the_quick_tests() -> None:

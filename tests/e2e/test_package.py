@@ -46,7 +46,11 @@ def test_it_holds_every_part(root: Path) -> None:
         "usr/lib/**/farblock/libfarblock-rbd.so",
         "usr/lib/*/nbdkit/plugins/nbdkit-farblock-plugin.so",
         "usr/include/farblock/disk.h",
+        "usr/include/farblock/farblock.h",
+        "usr/lib/python3/dist-packages/farblock/_native.*.so",
+        "usr/lib/python3/dist-packages/farblock/py.typed",
         "usr/share/man/man1/farblock.1.gz",
+        "usr/share/man/man3/farblock_disk_open.3.gz",
         "usr/share/man/man5/farblock.toml.5.gz",
         "usr/share/bash-completion/completions/farblock",
         "etc/farblock/target.toml",
@@ -54,17 +58,22 @@ def test_it_holds_every_part(root: Path) -> None:
         *(f"lib/systemd/system/{unit}" for unit in UNITS),
     ):
         assert list(root.glob(pattern)), pattern
+    assert all(path.exists() for path in root.rglob("*")), "a link leads nowhere"
 
 
-def test_ucx_ceph_and_nbdkit_are_optional(lab: Lab, package: Path) -> None:
+def test_ucx_ceph_nbdkit_and_python_are_optional(lab: Lab, package: Path) -> None:
     def field(name: str) -> str:
         return str(lab.run_program("dpkg-deb", "-f", package, name).stdout)
 
     assert "libssl3" in field("Depends") and "libisal2" in field("Depends")
     assert "libnvme" not in field("Depends")
-    for optional in ("libucx0", "librbd1", "nbdkit"):
+    for optional in ("libucx0", "librbd1", "nbdkit", "python3 (>= 3.", "python3 (<< 3."):
         assert optional in field("Suggests")
         assert optional not in field("Depends") + field("Recommends")
+
+
+def test_other_packages_can_depend_on_the_library_by_its_soname(lab: Lab, package: Path) -> None:
+    assert lab.run_program("dpkg-deb", "-I", package, "shlibs").stdout.startswith("libfarblock 1 ")
 
 
 def test_the_units_pass_systemd_s_checks(lab: Lab, root: Path) -> None:
