@@ -39,12 +39,14 @@ exec chroot . "$@"
 
 FETCHING_PROJECT = """
 cmake_minimum_required(VERSION 3.25)
-project(outside CXX)
+project(outside C CXX)
 include(FetchContent)
 FetchContent_Declare(farblock GIT_REPOSITORY file:///srv/farblock.git GIT_TAG origin/HEAD)
 FetchContent_MakeAvailable(farblock)
 add_executable(blocking blocking.cpp)
 target_link_libraries(blocking PRIVATE farblock::farblock)
+add_executable(disk disk.c)
+target_link_libraries(disk PRIVATE farblock::farblock)
 """
 
 
@@ -163,12 +165,14 @@ def test_a_clone_runs_the_main_job_and_another_project_can_fetch_the_library(
     system.run(
         f"""mkdir outside; cd outside
         cp /srv/CMakeLists.txt ../farblock/examples/disk/blocking.cpp .
+        cp ../farblock/examples/c/disk.c .
         cmake -B build -G Ninja; cmake --build build
         test -z "$(ninja -C build -t deps | grep -E '/include/(nvme|isa-l)/')"
         test -z "$(grep -E '^(NVME|ISAL|Python)_' build/CMakeCache.txt)"
         test ! -e build/_deps/farblock-build/farblock
         {SERVE.format("../farblock/build/release/farblock")}
-        build/blocking shm:t.sock/v hello""",
+        build/blocking shm:t.sock/v hello
+        build/disk shm:t.sock/v""",
         "user",
     )
 
