@@ -33,6 +33,10 @@ if(FARBLOCK_SANITIZE)
                       $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
   add_link_options(-fsanitize=${FARBLOCK_SANITIZE})
 endif()
+if(FARBLOCK_SANITIZE MATCHES undefined)
+  # Its tables hold millions of pointers, and relocating them would double the cost of each start.
+  add_link_options($<$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>:-no-pie>)
+endif()
 
 # farblock_layer(NAME [USES layer...] [LIBRARIES library...] [PLUGINS folder...])
 #

@@ -19,6 +19,13 @@ stage() {
   echo "== $name took $((SECONDS - start)) s"
 }
 
+# check NAME COMMAND...: a stage after whose failure the script goes on, so that one run shows all
+# there is to fix. `set -e` does not hold within it. The script must end with end_checks.
+failed=()
+check() { stage "$1" note_failure "$@"; }
+note_failure() { "${@:2}" || failed+=("$1"); }
+end_checks() { ((${#failed[@]} == 0)) || die "failed:$(printf '\n  %s' "${failed[@]}")"; }
+
 # install_packages LIST...: installs what is missing of the lists in scripts/packages.
 install_packages() {
   local list package wanted=() missing=() as_root=()
@@ -49,8 +56,12 @@ install_packages() {
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive "${install[@]}" -qq
 }
 
-# build PRESET
+# build PRESET: waits first for another script that is building the same.
 build() {
-  cmake --preset "$1" --log-level=WARNING >/dev/null
-  cmake --build --preset "$1" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"
+  mkdir -p build
+  {
+    flock 9
+    cmake --preset "$1" --log-level=WARNING >/dev/null 9>&-
+    cmake --build --preset "$1" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" 9>&-
+  } 9>"build/$1.lock"
 }

@@ -12,6 +12,7 @@ report from any process fails the test, whatever its exit status.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -68,11 +69,18 @@ def eventually(done: Callable[[], object], timeout: float = PATIENCE) -> bool:
     return True
 
 
+# Below the ports that the kernel hands out, and apart from those of pytest's other processes.
+_FIRST_PORT = 16000 + 2000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 8)
+_PORTS = itertools.cycle(random.sample(range(_FIRST_PORT, _FIRST_PORT + 2000), 2000))
+
+
 def free_port() -> int:
     """A loopback port that was free just now. Prefer port 0 where a command takes it."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    for port in itertools.islice(_PORTS, 2000):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    pytest.fail("no port is free")
 
 
 class Process:
