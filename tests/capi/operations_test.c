@@ -123,11 +123,11 @@ static void a_batch_scatters_and_gathers_with_no_allocation(struct rig* rig) {
   for (size_t i = 0; i < RANGES; ++i) {
     ranges[i] = (farblock_batch_range){{own_bytes + 2 * i, 1, rig->own}, &rig->remote, 999 - 3 * i};
   }
-  size_t allocations = 0;
   for (char round = 0; round < 3; ++round) {
     for (size_t i = 0; i < RANGES; ++i) own_bytes[2 * i] = (char)(i + round);
-    allocations = allocations_of_this_thread();
+    const size_t before = allocations_of_this_thread();
     OK(farblock_endpoint_write_batch(rig->client, ranges, RANGES, 1, 0));
+    CHECK(round == 0 || allocations_of_this_thread() == before);
     expect(rig, FARBLOCK_OP_WRITE, 1, RANGES);
     flush(rig);
     memset(own_bytes, 0, 2 * RANGES);
@@ -138,7 +138,6 @@ static void a_batch_scatters_and_gathers_with_no_allocation(struct rig* rig) {
             rig->far_bytes[999 - 3 * i] == own_bytes[2 * i]);
     }
   }
-  CHECK(allocations == allocations_of_this_thread());
   OK(farblock_endpoint_write_batch(rig->client, NULL, 0, 3, 0));
   expect(rig, FARBLOCK_OP_WRITE, 3, 0);
 

@@ -13,7 +13,7 @@ enum { REFUSED_ID = 1, OVERLONG_ID = 2 };
 /// What a handler hands to the test's thread.
 struct mailbox {
   sem_t posted;
-  farblock_shared_endpoint* endpoint;
+  farblock_shared_endpoint* _Atomic endpoint;
   farblock_shared_message* message;
   uint32_t immediate;
 };
@@ -25,6 +25,7 @@ struct service {
   farblock_region* local;
   struct mailbox mailbox;
   atomic_int sessions;
+  atomic_size_t echoes;
 };
 
 /// The server's state for one connection.
@@ -55,7 +56,9 @@ static farblock_status admit(void* user_data, const farblock_connection_info* pe
 
 static void share_endpoint(void* user_data, const farblock_shared_endpoint* endpoint) {
   struct mailbox* mailbox = &((struct session*)user_data)->service->mailbox;
-  OK(farblock_shared_endpoint_share(endpoint, &mailbox->endpoint));
+  farblock_shared_endpoint* shared;
+  OK(farblock_shared_endpoint_share(endpoint, &shared));
+  mailbox->endpoint = shared;
   sem_post(&mailbox->posted);
 }
 
@@ -70,11 +73,13 @@ static void keep_message(void* mailbox, const farblock_shared_endpoint* endpoint
 /// Echoes a payload that is here. Takes a larger one into the region, and answers with no payload.
 static void echo(void* user_data, const farblock_shared_endpoint* endpoint,
                  const farblock_shared_message* message) {
-  const farblock_region* region = ((struct session*)user_data)->service->region;
+  struct service* service = ((struct session*)user_data)->service;
+  const farblock_region* region = service->region;
   const bool is_here = message->payload != NULL;
   CHECK(is_here == (message->payload_bytes <= FETCH_LIMIT_BYTES));
   const farblock_slice all = {farblock_region_data(region), SERVED_BYTES, region};
   if (!is_here) OK(farblock_shared_message_accept(message, &all, 1));
+  ++service->echoes;  // It also shows ThreadSanitizer the order that shm hides from it.
   const farblock_slice payload = {(void*)message->payload, message->payload_bytes, NULL};
   OK(farblock_shared_endpoint_send_active_copy(endpoint, message->header, message->header_bytes,
                                                &payload, is_here));
@@ -113,6 +118,7 @@ static void the_handler_answers_messages_of_any_size(struct service* service,
     const farblock_slice payload = {bytes, sizes[i], service->local};
     OK(farblock_shared_endpoint_send_active(client, "head", 5, &payload, 1, 0));
     await(answers);
+    CHECK(service->echoes == i + 1);
     const farblock_shared_message* answer = answers->message;
     SAME_TEXT(answer->header, "head");
     CHECK(answer->payload_bytes == (i < 2 ? sizes[i] : 0));
