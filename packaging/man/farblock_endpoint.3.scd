@@ -165,14 +165,17 @@ ahead of time, and has no completion.
 
 ## Atomics
 
-These work on a little-endian word of 8 bytes, at an aligned address.
+These work on a little-endian word of 8 bytes. Its offset and its region's start
+must be multiples of 8.
 *farblock_endpoint_atomic_write*() stores it all at once, after all earlier
 operations.
 
 *farblock_endpoint_fetch_add*() adds to it. *farblock_endpoint_compare_swap*()
 stores _desired_ if it holds _expected_. Both are atomic among all the region's
 peers, and need *FARBLOCK_ACCESS_READ_WRITE*. The completion's _old_value_ is what
-the word held before.
+the word held before. They take effect after the endpoint's earlier reads and
+writes, and before its later operations, with no fence. While others may be
+changing a word, use only these two on it: on rdma, a write to it can be lost.
 
 # ERRORS
 
