@@ -83,7 +83,7 @@ def test_the_library_exports_the_public_api_and_nothing_else(lab: Lab, prefix: P
     definition = r"^(?:class|struct) (?:\[\[\w+\]\] )?(\w+)[^;\n]*\{\n(.*?)^\};"
     classes = dict(re.findall(definition, headers, re.M | re.S))
     # Those that declare a function and leave its body to the library.
-    declaration = r"\n  \S[^={\n]*\)[ a-z]*;"
+    declaration = r"\n  [^\s/][^={\n]*\)[ a-z]*;"
     with_code = {name for name, body in classes.items() if re.search(declaration, body)}
     assert {"Disk", "Endpoint", "Session"} < with_code
     functions = {"describe", "list_volumes", "resize_volume", "version", "written_between",
