@@ -182,9 +182,8 @@ def _exit() -> None:
         pass
     # A daemon thread that is stopped while it writes to stderr makes the interpreter abort.
     if _process.housekeeper and _process.pipe:
-        os.set_blocking(_process.pipe[1], True)
-        os.write(_process.pipe[1], _STOP + b"\n")
-        os.set_blocking(_process.pipe[1], False)
+        with contextlib.suppress(BlockingIOError):  # The thread is stuck, or has ended.
+            os.write(_process.pipe[1], _STOP + b"\n")
         _process.housekeeper.join(_EXIT_SECONDS)
 
 

@@ -19,6 +19,8 @@ constexpr std::uint64_t kMaxStagedBytes = 8 * kUnitBytes;
 constexpr std::uint64_t kMaxDirectBytes = 1024 * 1024;
 // The target starts on this much while the rest of a staged write is being copied.
 constexpr std::uint64_t kSubmitBytes = 64 * 1024;
+// Once this much has been copied out of the staging buffer, the target gets to fill it again.
+constexpr std::uint64_t kRefillBytes = 256 * 1024;
 // How long abandon() waits before it gives up sharing the pages of the requests in flight.
 constexpr std::chrono::milliseconds kGrace{100};
 // How often a transfer looks whether another queue's abandoned writes have ended.
@@ -178,6 +180,10 @@ void TransferQueue::complete(std::size_t count) {
   if (count != 0) stalled_ = false;
   for (const IoCompletion& done : std::span(completions_).first(count)) {
     end_request(done.tag, done.status);
+    if (copied_bytes_ < kRefillBytes) continue;
+    copied_bytes_ = 0;
+    start_waiting();
+    resources_->queue.submit();
   }
 }
 
@@ -203,6 +209,7 @@ void TransferQueue::end_request(std::uint64_t tag, Errc status) {
     const std::uint64_t size_bytes = slot.range.size_bytes;
     if (slot.staging_units != 0) {
       std::memcpy(to, resources_->staging.data() + staging_offset(slot.staging_units), size_bytes);
+      copied_bytes_ += size_bytes;
     } else if (const std::uint64_t at = offset_in_pages(transfer, slot.range);
                !transfer.memory->pages->is_shared(at, size_bytes)) {
       // Another transfer was abandoned meanwhile, and it had a page in common with this one.

@@ -81,6 +81,7 @@ class TransferQueue {
   std::vector<std::uint64_t> ended_tags_;
   std::uint64_t used_staging_ = 0;
   std::uint64_t unsubmitted_bytes_ = 0;
+  std::uint64_t copied_bytes_ = 0;  // By reads, since the last refill.
   bool stalled_ = false;  // abandon() has waited in vain, and nothing has completed since.
 };
 
