@@ -14,9 +14,9 @@ struct Withdrawal {
   Withdrawal(const Withdrawal&) = delete;
   Withdrawal& operator=(const Withdrawal&) = delete;
   ~Withdrawal() {
-    constexpr std::chrono::milliseconds kLongestPause(100);
+    constexpr std::chrono::milliseconds kMaxRetryPause(100);
     std::chrono::milliseconds pause(1);
-    for (; region.withdraw() != Errc::kOk; pause = std::min(2 * pause, kLongestPause)) {
+    for (; region.withdraw() != Errc::kOk; pause = std::min(2 * pause, kMaxRetryPause)) {
       std::this_thread::sleep_for(pause);
     }
   }
