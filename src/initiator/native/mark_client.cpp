@@ -1,6 +1,7 @@
 #include "initiator/native/mark_client.h"
 
 #include "os/error.h"
+#include "protocol/native/history.h"
 
 namespace farblock::initiator::native {
 
