@@ -202,17 +202,19 @@ TEST_P(RemoteAtomic, one_on_a_withdrawn_region_fails_alone_unless_it_is_silent) 
   EXPECT_EQ(word_in(other), 3U);
 }
 
-TEST_P(RemoteAtomic, none_takes_effect_behind_a_write_to_a_withdrawn_region) {
+TEST_P(RemoteAtomic, none_takes_effect_behind_a_silent_change_to_a_withdrawn_region) {
   prepare();
   std::array<std::uint64_t, 1> heap{};
-  for (const RemoteRegion& region : both()) {
+  for (std::size_t round = 0; round < 4; ++round) {
+    const RemoteRegion region = both()[round % 2];
     Region data = must(server_node->domain.register_memory(std::as_writable_bytes(std::span(heap)),
-                                                           {.access = Access::kWrite}));
+                                                           {.access = Access::kReadWrite}));
     const RemoteRegion gone = data.remote();
     ASSERT_OK(client->prepare(gone));
     ASSERT_TRUE(completes(client, client->flush()));
     ASSERT_TRUE(withdraw(data));  // On shm and tcp, the client has not heard of it yet.
-    ASSERT_OK(client->write(local.slice(0, 8), gone, 0, {.silent = true}));
+    ASSERT_OK(round < 2 ? client->write(local.slice(0, 8), gone, 0, {.silent = true})
+                        : client->fetch_add(gone, 0, 1, {.silent = true}));
     ASSERT_OK(client->fetch_add(region, 0, 1));
     ASSERT_OK(client->flush());
     ASSERT_OK(client->compare_swap(region, 0, 0, 1, {.context = 1}));

@@ -77,13 +77,13 @@ class AtomicFrames : public FabricTest {
   void TearDown() override { peer.reset(); }
 
   /// Starts afresh, with a new peer. The last connection must have failed.
-  void dial() {
+  void dial(const EndpointOptions& options = {}) {
     peer.reset();
     if (client.endpoint != nullptr) run_until([&] { return client.closed; });
     client = {};
     peer.emplace(GetParam());
-    client.endpoint = must(client_node->worker->connect(peer->address(), client,
-                                                        {.timeout = std::chrono::seconds(30)}));
+    client.endpoint = must(client_node->worker->connect(
+        peer->address(), client, {.endpoint = options, .timeout = std::chrono::seconds(30)}));
   }
 
   void welcome(std::uint64_t features = wire::kAtomics | wire::kDenials) {
@@ -144,6 +144,14 @@ TEST_P(AtomicFrames, an_older_peer_is_sent_none_and_stays_connected) {
   peer->say({.type = Type::kFlushed, .value = hear(Type::kFlush)});
   ASSERT_TRUE(run_both([&] { return !client.completions.empty(); }));
   EXPECT_OK(next(client).status);
+}
+
+TEST_P(AtomicFrames, an_older_peer_ends_a_connection_that_allows_no_failure) {
+  dial({.end_on_any_failure = true});
+  ASSERT_OK(client->fetch_add(kTheirs, 0, 1));
+  welcome(0);
+  grant();
+  EXPECT_EQ(cause_of_failure(), Errc::kUnsupported);
 }
 
 TEST_P(AtomicFrames, a_wrong_answer_ends_the_connection) {

@@ -164,6 +164,7 @@ void print_fabric_frames() {
   print_numbers("fabric features", kDenials, kPauses);
   print_numbers("fabric atomic frames", Type::kCompareSwap, Type::kFetchAdd, Type::kOldValue);
   print_numbers("fabric atomic feature", kAtomics);
+  print_numbers("fabric atomic flags", kSilent);
   print_bytes("fabric word change",
               WordChange{.region = 1, .offset_bytes = 2, .operand = 3, .expected = 4});
   print_bytes("fabric old value", OldValue{.word = 1});

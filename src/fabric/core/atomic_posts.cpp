@@ -16,8 +16,8 @@ OpKind kind_of(const Atomic& change) {
 }  // namespace
 
 // The fast path: the link does it, and nothing has to be waited for.
-inline bool SendQueue::atomic_at_once(const Atomic& change, const RemoteRegion& region,
-                                      std::uint64_t offset_bytes, Post post) {
+[[gnu::always_inline, gnu::flatten]] inline bool SendQueue::atomic_at_once(
+    const Atomic& change, const RemoteRegion& region, std::uint64_t offset_bytes, Post post) {
   CachedRkey* const rkey = rkeys_.last_used(region.key);
   if (!can_take_fast_path(post) || rkey == nullptr || !rkey->direct ||
       !rkey->direct->takes_atomics || head_ < last_awaited_ || denials_.any() ||
@@ -39,15 +39,21 @@ inline bool SendQueue::atomic_at_once(const Atomic& change, const RemoteRegion& 
 Errc SendQueue::post_atomic(const Atomic& change, const RemoteRegion& region,
                             std::uint64_t offset_bytes, Post post) {
   if (!connection_.takes_posts()) return Errc::kDisconnected;
-  if (started_ && !connection_.has_feature(wire::kAtomics)) return Errc::kUnsupported;
+  if (!connection_.has_feature(wire::kAtomics) && started_) return Errc::kUnsupported;
   if (atomic_at_once(change, region, offset_bytes, post)) return Errc::kOk;
   return enqueue(
       {kind_of(change), post, {}, {}, &region, offset_bytes, change.operand, change.expected});
 }
 
 bool SendQueue::start_atomic(Op& op) {
-  // It was posted before the peer's version was known.
-  if (!connection_.has_feature(wire::kAtomics)) return deny(op);
+  if (!connection_.has_feature(wire::kAtomics)) {
+    // It was posted before the peer's version was known.
+    if (!connection_.options().end_on_any_failure) return deny(op);
+    if (running_ == 0) {
+      connection_.fail(Errc::kUnsupported, "its farblock is too old for atomics; upgrade it");
+    }
+    return false;
+  }
   if (running_ != 0 && head_ < last_awaited_) return false;
   if (denials_.any()) {
     if (head_ < std::min(last_denied_, next_)) return false;
@@ -63,9 +69,8 @@ bool SendQueue::start_atomic(Op& op) {
     }));
   }
   const wire::WordChange fields{op.rkey->region.id, op.offset_bytes, op.value, op.expected};
-  if (!ask_owner(op, adds ? wire::Type::kFetchAdd : wire::Type::kCompareSwap, bytes_of(fields))) {
-    return false;
-  }
+  const wire::Type type = adds ? wire::Type::kFetchAdd : wire::Type::kCompareSwap;
+  if (!ask_owner(op, type, bytes_of(fields), op.post.silent ? wire::kSilent : 0)) return false;
   ++atomics_at_owner_;
   return true;
 }

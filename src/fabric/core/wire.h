@@ -67,6 +67,8 @@ inline constexpr std::uint8_t kLookAhead = 2;
 /// messages.
 inline constexpr std::uint8_t kImmediatesToo = 1;
 inline constexpr std::uint8_t kDroppedWrite = 1;  // Of kSettled: the next flush will be denied.
+/// Of kCompareSwap and kFetchAdd: if it is denied, it counts as a dropped write.
+inline constexpr std::uint8_t kSilent = 1;
 
 // Features.
 /// The owner drops an access to a withdrawn region, instead of ending the connection.

@@ -221,6 +221,7 @@ bool RegionExports::on_atomic(const wire::Prefix& prefix, Bytes fields) {
   // It may not take effect unless the writes before it have.
   Grant* grant = dropped_write_ ? nullptr : enter(word, Access::kReadWrite);
   if (grant == nullptr) {
+    dropped_write_ = dropped_write_ || (prefix.flags & wire::kSilent) != 0;
     deny(prefix.value);
     return true;
   }

@@ -82,7 +82,7 @@ inline std::byte* ShmLink::begin_access(Import& region) {
 }
 
 // Returns the outcome of a post for which begin_access() has returned null.
-Posted ShmLink::refuse_access(const Import& region) {
+[[gnu::noinline]] Posted ShmLink::refuse_access(const Import& region) {
   if (state_ != State::kOpen || hung_up_) return busy();
   if (static_cast<const ShmImport&>(region).damaged()) {
     fail_for_missing_page(region);
@@ -157,8 +157,8 @@ Posted ShmLink::write_word(WorkId /*id*/, Import& region, std::uint64_t offset_b
   return end_access(region, sizeof(word), group_.counters.writes);
 }
 
-Posted ShmLink::atomic(WorkId /*id*/, Import& region, std::uint64_t offset_bytes,
-                       const Atomic& change, std::uint64_t& old_value) {
+[[gnu::flatten]] Posted ShmLink::atomic(WorkId /*id*/, Import& region, std::uint64_t offset_bytes,
+                                        const Atomic& change, std::uint64_t& old_value) {
   std::byte* remote = begin_access(region);
   if (remote == nullptr) return refuse_access(region);
   if (!is_word_aligned(remote + offset_bytes)) {
@@ -277,7 +277,7 @@ void ShmLink::fail(Error error) {
   events_.on_failed(std::move(error));
 }
 
-Posted ShmLink::fail_for_missing_page(const Import& region) {
+[[gnu::noinline]] Posted ShmLink::fail_for_missing_page(const Import& region) {
   fail(make_error(Errc::kIo, "a page of the peer's memory is missing: {}",
                   static_cast<const ShmImport&>(region).why_missing()));
   return Posted::kBusy;
