@@ -1,4 +1,6 @@
 // Batches: their data, their checks and their order.
+#include <cstring>
+
 #include "fabric/allocations.h"
 #include "fabric/batch_rig.h"
 #include "os/clock.h"
