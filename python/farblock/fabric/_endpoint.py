@@ -104,7 +104,10 @@ class Endpoint(EndpointBase):
         self._native.flush_persistent(descriptor_of(region), offset, size, None).run(None)
 
     def atomic_write(self, region: RemoteRegion, offset: int, value: int) -> None:
-        """Stores an unsigned, little-endian word of 8 bytes all at once, after earlier writes."""
+        """Stores an unsigned, little-endian word of 8 bytes all at once, after earlier writes.
+
+        On rdma it can be lost if others use compare_swap() or fetch_add() on the word meanwhile.
+        """
         self._native.atomic_write(descriptor_of(region), offset, value, None).run(None)
 
     def compare_swap(self, region: RemoteRegion, offset: int, expected: int, desired: int) -> int:
