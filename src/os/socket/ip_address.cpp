@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <memory>
 
 #include "os/error.h"
 #include "os/socket/socket.h"
@@ -30,11 +31,11 @@ Result<std::vector<IpAddress>> look_up(const std::string& host, std::uint16_t po
                 printable(host), silent ? "no name server has answered" : gai_strerror(status),
                 silent ? "/etc/resolv.conf" : "the name");
   }
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owned(found, freeaddrinfo);
   std::vector<IpAddress> addresses;
   for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
     addresses.push_back(IpAddress::from(entry->ai_addr));
   }
-  freeaddrinfo(found);
   return addresses;
 }
 
