@@ -6,9 +6,12 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "farblock/fabric.h"
 #include "initiator/control/control_threads.h"
+#include "initiator/session_config.h"
 
 namespace farblock::initiator::native {
 
@@ -16,14 +19,16 @@ namespace farblock::initiator::native {
 /// sharing it gives no target a way to another disk's buffers. Thread: any but the control loop.
 class ControlWorker final : private os::Poller {
  public:
-  /// Returns a worker whose domain is like `disk_domain`, which was opened for `address` and
-  /// `options`. If there is none it makes one, which may block.
+  using LogLine = std::pair<LogLevel, std::string>;
+  using LineCounts = std::map<LogLine, std::size_t>;
+
+  /// Returns a worker for a disk whose own domain was opened for `address`. If there is none it
+  /// makes one, which may block.
   static Result<std::shared_ptr<ControlWorker>> acquire(std::shared_ptr<ControlThreads> threads,
-                                                        const fabric::Domain& disk_domain,
-                                                        const std::string& address,
-                                                        fabric::DomainOptions options,
-                                                        Duration lookup_timeout);
-  ControlWorker(std::shared_ptr<ControlThreads> threads, std::unique_ptr<fabric::Worker> worker);
+                                                        const SessionConfig& config,
+                                                        const std::string& address);
+  ControlWorker(std::shared_ptr<ControlThreads> threads, std::unique_ptr<fabric::Worker> worker,
+                std::shared_ptr<LineCounts> logged);
   ~ControlWorker() override;
 
   /// Only the control loop may call anything but its post().
@@ -36,6 +41,10 @@ class ControlWorker final : private os::Poller {
   /// A connection has failed.
   void note_failure();
 
+  /// For the control loop, when a connect has ended: takes one of each line that the domain has
+  /// logged. A line names no connection, but its disks have the same targets and options.
+  std::vector<LogLine> take_log();
+
  private:
   bool poll() override { return worker_->poll(); }
   bool arm() override { return worker_->arm(); }
@@ -43,6 +52,7 @@ class ControlWorker final : private os::Poller {
   const std::shared_ptr<ControlThreads> threads_;
   std::mutex mutex_;
   std::map<const void*, std::shared_ptr<void>> kept_;
+  const std::shared_ptr<LineCounts> logged_;
   std::atomic<bool> takes_new_disks_{true};
   const std::unique_ptr<fabric::Worker> worker_;  // Destroyed first.
 };

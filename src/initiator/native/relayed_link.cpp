@@ -25,6 +25,7 @@ class RelayedLink::Relay final : private ControlLink::Events {
 
   void connect(std::uint64_t attempt, const std::string& target, const Options& options) {
     attempt_ = attempt;
+    connecting_ = true;
     if (const Result<> started = connection_.connect(target, options, *this); !started) {
       on_failure(started.error());
     }
@@ -57,7 +58,15 @@ class RelayedLink::Relay final : private ControlLink::Events {
     });
   }
 
+  void relay_log() {
+    if (!std::exchange(connecting_, false)) return;
+    relay(0, [lines = worker_.take_log()](RelayedLink& link) {
+      for (const auto& [level, line] : lines) log(link.log_, level, "{}", line);
+    });
+  }
+
   void on_connected(std::uint64_t target_features) override {
+    relay_log();
     relay(0, [target_features, address = connection_.numeric_address()](RelayedLink& link) {
       link.numeric_address_ = address;
       link.events_->on_connected(target_features);
@@ -75,6 +84,7 @@ class RelayedLink::Relay final : private ControlLink::Events {
   void on_failure(const Error& error) override {
     connection_.abort();
     worker_.note_failure();
+    relay_log();
     relay(0, [error](RelayedLink& link) { link.events_->on_failure(error); });
   }
 
@@ -83,11 +93,13 @@ class RelayedLink::Relay final : private ControlLink::Events {
   const std::shared_ptr<Strand> strand_;
   ControlConnection connection_;
   std::uint64_t attempt_ = 0;
+  bool connecting_ = false;
   std::atomic<std::size_t> relayed_bytes_{0};
 };
 
-RelayedLink::RelayedLink(std::shared_ptr<ControlWorker> worker, std::shared_ptr<Strand> strand)
-    : worker_(std::move(worker)) {
+RelayedLink::RelayedLink(std::shared_ptr<ControlWorker> worker, std::shared_ptr<Strand> strand,
+                         LogCallback log)
+    : worker_(std::move(worker)), log_(std::move(log)) {
   auto relay = std::make_shared<Relay>(*this, *worker_, std::move(strand));
   relay_ = relay.get();
   worker_->keep(std::move(relay));

@@ -17,7 +17,9 @@ namespace farblock::initiator::native {
 /// Thread: the strand. Destroy it after the strand has ended.
 class RelayedLink final : public ControlLink {
  public:
-  RelayedLink(std::shared_ptr<ControlWorker> worker, std::shared_ptr<Strand> strand);
+  /// `log` gets what the fabric says of its connections.
+  RelayedLink(std::shared_ptr<ControlWorker> worker, std::shared_ptr<Strand> strand,
+              LogCallback log);
   /// Waits a moment for the connection to close.
   ~RelayedLink() override;
 
@@ -32,6 +34,7 @@ class RelayedLink final : public ControlLink {
   class Relay;
 
   const std::shared_ptr<ControlWorker> worker_;
+  const LogCallback log_;
   Relay* relay_;  // The worker keeps it, because an endpoint can outlive this link.
   Events* events_ = nullptr;
   std::uint64_t attempt_ = 0;  // Rises at each connect and abort, which drops earlier events.

@@ -17,11 +17,9 @@ constexpr Duration kWithdrawRetryDelay = std::chrono::microseconds(200);
 
 class Session final : public ControlSession, public std::enable_shared_from_this<Session> {
  public:
-  Session(SessionConfig config, const ControlContext& context, const fabric::Domain& domain,
-          std::shared_ptr<ControlWorker> worker)
-      : ControlSession(std::move(config), context,
-                       std::make_unique<RelayedLink>(std::move(worker), context.strand())),
-        domain_(domain) {}
+  Session(SessionConfig config, const ControlContext& context, std::unique_ptr<RelayedLink> link,
+          const fabric::Domain& domain)
+      : ControlSession(std::move(config), context, std::move(link)), domain_(domain) {}
 
   Result<std::unique_ptr<QueueBackend>> open_queue(std::uint32_t depth) override {
     return IoQueue::open({shared_from_this(), config_.disk, state_, flush_tracker_}, domain_,
@@ -119,14 +117,14 @@ Result<std::shared_ptr<Session>> open_session(const std::vector<std::string>& ad
     context->give_up();
     return fail(domain.error());
   }
-  auto worker = native::ControlWorker::acquire(context->threads(), *domain, address,
-                                               config->disk.fabric, config->disk.control_timeout);
+  auto worker = native::ControlWorker::acquire(context->threads(), *config, address);
   if (!worker) {
     context->give_up();
     return fail(worker.error(), "cannot attach to {}", config->addresses.front().to_string());
   }
-  return context->own(
-      new native::Session(std::move(*config), *context, *domain, std::move(*worker)));
+  auto link = std::make_unique<native::RelayedLink>(std::move(*worker), context->strand(),
+                                                    config->disk.fabric.log);
+  return context->own(new native::Session(std::move(*config), *context, std::move(link), *domain));
 }
 
 }  // namespace farblock::initiator
