@@ -64,6 +64,8 @@ struct DiskOptions {
   std::chrono::milliseconds io_timeout = std::chrono::seconds(30);
   /// RDMA settings. If its log callback is empty, `log` is used.
   fabric::DomainOptions fabric{};
+  /// While it blocks, only this disk waits. It may open, use and close other disks, but must not
+  /// wait for a request of this one.
   LogCallback log{};
   /// Read the volume as it was when it was opened, while others go on writing it. Not with
   /// `writable`. The target keeps the old content of what they write until the disk is closed.
@@ -327,6 +329,7 @@ struct VolumeInfo {
 // log of `options`. Several addresses are tried in turn until a target answers.
 
 /// Lists the volumes that the key may use, sorted by name, or only the one that the address names.
+/// A pool's manager sees the whole pool, also the volumes that its key cannot open.
 Result<std::vector<VolumeInfo>> list_volumes(const std::vector<std::string>& addresses,
                                              const DiskOptions& options = {});
 template <initiator::Text T, std::size_t kCount>

@@ -79,7 +79,7 @@ struct SessionOptions {
   /// What the error tells its reader to do if the volume comes back as a different one.
   const char* new_volume_remedy = "open the disk anew";
   /// Called when the session attaches, loses its target or ends, when a claim is answered, and when
-  /// the volume grows. It runs on the session's thread, so it must not make the blocking calls.
+  /// the volume grows. It runs in the session's strand, so it must not make the blocking calls.
   std::function<void()> on_change;
 };
 
