@@ -180,6 +180,8 @@ class Lab:
             XDG_RUNTIME_DIR=str(self.runtime_folder.parent),
             XDG_STATE_HOME=str(self.state_folder.parent),
             UCX_NET_DEVICES="lo",
+            # From 3.12 on, Python warns of a fork() beside threads, which tests do on purpose.
+            PYTHONWARNINGS="ignore:This process:DeprecationWarning",
         )
         for name in ("RUNTIME_DIRECTORY", "STATE_DIRECTORY", "CREDENTIALS_DIRECTORY",
                      "NOTIFY_SOCKET"):
