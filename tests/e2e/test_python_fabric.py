@@ -29,5 +29,7 @@ def test_the_pages_code_runs(lab: Lab) -> None:
     lab.run("keygen", "alice.key")
     python = (sys.executable, "-X", "dev", "-c")
     assert lab.run_program(*python, first, env=ENV).stdout == "b'hello'\n"
-    done = lab.run_program(*python, "".join(rest), env=ENV)
+    # With -X dev, asyncio reports each step that a loaded machine makes slow.
+    quiet = "import logging; logging.getLogger('asyncio').setLevel(logging.ERROR)\n"
+    done = lab.run_program(*python, quiet + "".join(rest), env=ENV)
     assert (done.stdout, done.stderr) == ("alice\nb'ping'\n", "")
