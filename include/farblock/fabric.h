@@ -233,6 +233,16 @@ class Endpoint {
                     std::uint64_t desired, Post post = {});
   Errc fetch_add(const RemoteRegion& region, std::uint64_t offset_bytes, std::uint64_t addend,
                  Post post = {});
+  /// The same with no completion, where the processor can do it at once, as on `shm`. They return
+  /// the old value. If they return nothing, nothing has happened: post it, which also gives any
+  /// cause. As after a post, the owner cannot withdraw the region until the next submit or poll.
+  [[nodiscard]] std::optional<std::uint64_t> try_compare_swap(const RemoteRegion& region,
+                                                              std::uint64_t offset_bytes,
+                                                              std::uint64_t expected,
+                                                              std::uint64_t desired);
+  [[nodiscard]] std::optional<std::uint64_t> try_fetch_add(const RemoteRegion& region,
+                                                           std::uint64_t offset_bytes,
+                                                           std::uint64_t addend);
 
   /// Completes when all earlier writes are visible at the owner.
   Errc flush(Post post = {});
@@ -400,7 +410,7 @@ class Worker {
   /// once, and no completion follows. Errors: kNotFound.
   Errc cancel_receive(std::uint64_t context);
 
-  /// Sends all that was posted, as one batch.
+  /// Sends all that was posted, together.
   void submit();
   /// Submits, calls handlers for what has arrived, and submits again. True if anything happened.
   bool poll();

@@ -773,6 +773,14 @@ farblock_status farblock_endpoint_fetch_add(farblock_endpoint* endpoint,
                                             const farblock_remote_region* remote,
                                             uint64_t offset_bytes, uint64_t addend,
                                             uint64_t context, uint32_t flags);
+/// The same with no completion, where the processor can do it at once, as on shm. If they return
+/// false, nothing has happened: post it, which also gives any cause. `old_value` may be NULL.
+bool farblock_endpoint_try_compare_swap(farblock_endpoint* endpoint,
+                                        const farblock_remote_region* remote, uint64_t offset_bytes,
+                                        uint64_t expected, uint64_t desired, uint64_t* old_value);
+bool farblock_endpoint_try_fetch_add(farblock_endpoint* endpoint,
+                                     const farblock_remote_region* remote, uint64_t offset_bytes,
+                                     uint64_t addend, uint64_t* old_value);
 
 /// Completes when all earlier writes are visible at the owner.
 farblock_status farblock_endpoint_flush(farblock_endpoint* endpoint, uint64_t context,

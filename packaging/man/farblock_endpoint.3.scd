@@ -11,6 +11,7 @@ farblock_endpoint_write, farblock_endpoint_write_with_immediate,
 farblock_endpoint_read, farblock_endpoint_write_batch,
 farblock_endpoint_read_batch, farblock_endpoint_atomic_write,
 farblock_endpoint_compare_swap, farblock_endpoint_fetch_add,
+farblock_endpoint_try_compare_swap, farblock_endpoint_try_fetch_add,
 farblock_endpoint_flush, farblock_endpoint_flush_persistent,
 farblock_endpoint_prepare, farblock_endpoint_posted,
 farblock_endpoint_finished - messages, reads, writes, batches and
@@ -81,6 +82,13 @@ farblock_status farblock_endpoint_fetch_add(
     farblock_endpoint* endpoint, const farblock_remote_region* remote,
     uint64_t offset_bytes, uint64_t addend, uint64_t context,
     uint32_t flags);
+bool farblock_endpoint_try_compare_swap(
+    farblock_endpoint* endpoint, const farblock_remote_region* remote,
+    uint64_t offset_bytes, uint64_t expected, uint64_t desired,
+    uint64_t* old_value);
+bool farblock_endpoint_try_fetch_add(
+    farblock_endpoint* endpoint, const farblock_remote_region* remote,
+    uint64_t offset_bytes, uint64_t addend, uint64_t* old_value);
 farblock_status farblock_endpoint_flush(farblock_endpoint* endpoint,
     uint64_t context, uint32_t flags);
 farblock_status farblock_endpoint_flush_persistent(
@@ -176,6 +184,12 @@ peers, and need *FARBLOCK_ACCESS_READ_WRITE*. The completion's _old_value_ is wh
 the word held before. They take effect after the endpoint's earlier reads and
 writes, and before its later operations, with no fence. While others may be
 changing a word, use only these two on it: on rdma, a write to it can be lost.
+
+*farblock_endpoint_try_fetch_add*() and *farblock_endpoint_try_compare_swap*() do
+the same within the call, with no completion, where the processor can, as on shm.
+They then return true, and set _old_value_ unless it is NULL. Otherwise nothing has
+happened: post the operation, which also gives any cause. As after a post, the
+owner cannot withdraw the region until the worker's next submit or poll.
 
 # ERRORS
 

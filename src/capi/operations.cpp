@@ -15,6 +15,17 @@ template <typename Body>
   return guard(function, rule, [&] { return body(*need(endpoint, "endpoint").endpoint); });
 }
 
+/// The same for an atomic that is done at once, or not at all.
+template <typename Body>
+[[gnu::always_inline]] inline bool try_on(farblock_endpoint* endpoint, const char* function,
+                                          uint64_t* old_value, const Body& body) {
+  return guard_value(function, false, [&] {
+    const std::optional<std::uint64_t> found = body(*need(endpoint, "endpoint").endpoint);
+    set_if_wanted(old_value, found.value_or(0));
+    return found.has_value();
+  });
+}
+
 struct OwnedMessage : farblock_message {
   explicit OwnedMessage(const fabric::Message& original) : owned(original) {
     farblock_message::operator=(to_message(owned));
@@ -175,6 +186,22 @@ farblock_status farblock_endpoint_fetch_add(farblock_endpoint* endpoint,
                                             uint64_t context, uint32_t flags) {
   return post_on(endpoint, __func__, kWordRule, [&](Endpoint& to) {
     return to.fetch_add(need_remote(remote), offset_bytes, addend, to_post(context, flags));
+  });
+}
+
+bool farblock_endpoint_try_compare_swap(farblock_endpoint* endpoint,
+                                        const farblock_remote_region* remote, uint64_t offset_bytes,
+                                        uint64_t expected, uint64_t desired, uint64_t* old_value) {
+  return try_on(endpoint, __func__, old_value, [&](Endpoint& to) {
+    return to.try_compare_swap(need_remote(remote), offset_bytes, expected, desired);
+  });
+}
+
+bool farblock_endpoint_try_fetch_add(farblock_endpoint* endpoint,
+                                     const farblock_remote_region* remote, uint64_t offset_bytes,
+                                     uint64_t addend, uint64_t* old_value) {
+  return try_on(endpoint, __func__, old_value, [&](Endpoint& to) {
+    return to.try_fetch_add(need_remote(remote), offset_bytes, addend);
   });
 }
 

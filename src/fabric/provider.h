@@ -109,6 +109,7 @@ class Import {
   /// Whether Link::atomic() may be used. Set it only if that is atomic with what all other peers of
   /// the region do, and with what its owner does for them.
   bool takes_atomics = false;
+  bool finishes_atomics_at_post = false;  ///< Link::atomic() never returns kPending.
 };
 
 /// The limit on a frame's `head` and `body` together.

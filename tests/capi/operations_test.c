@@ -159,6 +159,13 @@ static void atomics_give_the_old_value(struct rig* rig) {
   CHECK(expect(rig, FARBLOCK_OP_COMPARE_SWAP, 3, 8).old_value == 42);
   CHECK(expect(rig, FARBLOCK_OP_COMPARE_SWAP, 4, 8).old_value == 42);
   CHECK(rig->far_bytes[16] == 7);
+  uint64_t old_value = 0;
+  const bool at_once =
+      farblock_endpoint_try_fetch_add(rig->client, &rig->remote, 16, 2, &old_value);
+  CHECK(old_value == (at_once ? 7 : 0));
+  CHECK(farblock_endpoint_try_compare_swap(rig->client, &rig->remote, 16, 9, 5, NULL) == at_once);
+  CHECK(rig->far_bytes[16] == (at_once ? 5 : 7));
+  CHECK(!farblock_endpoint_try_fetch_add(NULL, &rig->remote, 16, 2, NULL));
   FAILS(farblock_endpoint_fetch_add(rig->client, &rig->remote, 4, 1, 0, 0), INVALID_ARGUMENT,
         "multiple of 8");
 }

@@ -80,6 +80,41 @@ TEST_P(RemoteAtomic, both_give_the_old_value_of_a_little_endian_word) {
   }
 }
 
+TEST_P(RemoteAtomic, a_try_is_done_within_the_call_or_not_at_all) {
+  prepare();
+  const auto if_at_once = [&](std::uint64_t value) {
+    return scheme() == "shm" ? std::optional(value) : std::nullopt;
+  };
+  const std::uint64_t posted = client->posted();
+  EXPECT_EQ(client->try_fetch_add(owned.remote(), 8, 5), if_at_once(0));
+  EXPECT_FALSE(client->try_fetch_add(alias.remote(), 8, 100));
+  EXPECT_EQ(client->try_compare_swap(owned.remote(), 8, 4, 100), if_at_once(5));
+  EXPECT_EQ(client->try_compare_swap(owned.remote(), 8, 5, 7), if_at_once(5));
+  EXPECT_FALSE(client->try_fetch_add(owned.remote(), 4, 100));
+  EXPECT_FALSE(client->try_fetch_add(owned.remote(), 64, 100));
+  RemoteRegion forged = owned.remote();
+  forged.key.secret ^= 1;
+  EXPECT_FALSE(client->try_fetch_add(forged, 8, 100));
+  EXPECT_EQ(client->posted(), posted);
+  EXPECT_EQ(result_of(client->fetch_add(alias.remote(), 8, 0)), if_at_once(7).value_or(0));
+}
+
+TEST_P(RemoteAtomic, a_try_passes_neither_earlier_work_nor_a_withdrawal) {
+  prepare();
+  const RemoteRegion direct = owned.remote();
+  ASSERT_OK(client->read(local.slice(), alias.remote(), 0));
+  EXPECT_FALSE(client->try_fetch_add(direct, 0, 1));
+  EXPECT_OK(next(client).status);
+  ASSERT_OK(client->write(local.slice(), alias.remote(), 0, {.silent = true}));
+  EXPECT_FALSE(client->try_fetch_add(direct, 0, 1));
+  EXPECT_EQ(result_of(client->fetch_add(direct, 0, 0)), 0U);
+
+  EXPECT_EQ(client->try_fetch_add(direct, 0, 0).has_value(), scheme() == "shm");
+  ASSERT_TRUE(withdraw(owned));
+  EXPECT_FALSE(client->try_fetch_add(direct, 0, 1));
+  EXPECT_EQ(word_in(owned), 0U);
+}
+
 TEST_P(RemoteAtomic, a_wrong_post_is_refused_and_starts_nothing) {
   prepare();
   EXPECT_EQ(result_of(client->fetch_add(owned.remote(), 0, 0)), 0U);

@@ -15,17 +15,34 @@ OpKind kind_of(const Atomic& change) {
 
 }  // namespace
 
-// The fast path: the link does it, and nothing has to be waited for.
+// Returns the region's rkey if the link does this atomic, and nothing has to be waited for.
+[[gnu::always_inline]] inline CachedRkey* SendQueue::ready_for_atomic(const RemoteRegion& region,
+                                                                      std::uint64_t offset_bytes) {
+  CachedRkey* const rkey = rkeys_.cached(region.key);
+  if (!can_take_fast_path({}) || rkey == nullptr || !rkey->direct || !rkey->direct->takes_atomics ||
+      head_ < last_awaited_ || denials_.any() || owner_has_writes_ || atomics_at_owner_ != 0 ||
+      offset_bytes % kWordBytes != 0 || region.access != Access::kReadWrite ||
+      !within(offset_bytes, kWordBytes, region.size_bytes) ||
+      rkey->check(offset_bytes, kWordBytes, Access::kReadWrite) != Errc::kOk) {
+    return nullptr;
+  }
+  return rkey;
+}
+
+[[gnu::flatten]] bool SendQueue::try_atomic(const Atomic& change, const RemoteRegion& region,
+                                            std::uint64_t offset_bytes, std::uint64_t& old_value) {
+  if (!connection_.takes_posts() || !connection_.has_feature(wire::kAtomics)) return false;
+  const CachedRkey* const rkey = ready_for_atomic(region, offset_bytes);
+  if (rkey == nullptr || !rkey->direct->finishes_atomics_at_post) return false;
+  return Posted::kDone == connection_.with_link([&](Link& link) {
+    return link.atomic(next_id(), *rkey->direct, offset_bytes, change, old_value);
+  });
+}
+
 [[gnu::always_inline, gnu::flatten]] inline bool SendQueue::atomic_at_once(
     const Atomic& change, const RemoteRegion& region, std::uint64_t offset_bytes, Post post) {
-  CachedRkey* const rkey = rkeys_.last_used(region.key);
-  if (!can_take_fast_path(post) || rkey == nullptr || !rkey->direct ||
-      !rkey->direct->takes_atomics || head_ < last_awaited_ || denials_.any() ||
-      owner_has_writes_ || atomics_at_owner_ != 0 || offset_bytes % kWordBytes != 0 ||
-      region.access != Access::kReadWrite || !within(offset_bytes, kWordBytes, region.size_bytes) ||
-      rkey->check(offset_bytes, kWordBytes, Access::kReadWrite) != Errc::kOk) {
-    return false;
-  }
+  CachedRkey* const rkey = post.fence ? nullptr : ready_for_atomic(region, offset_bytes);
+  if (rkey == nullptr) return false;
   const Posted posted = connection_.with_link([&](Link& link) {
     return link.atomic(next_id(), *rkey->direct, offset_bytes, change, at(next_).value);
   });

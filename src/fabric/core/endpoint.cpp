@@ -30,6 +30,18 @@ template <typename Body>
   return checked(endpoint, [&](Connection& to) { return to.send_queue.post(request); });
 }
 
+[[gnu::always_inline]] inline std::optional<std::uint64_t> try_checked(Endpoint* endpoint,
+                                                                       const Atomic& change,
+                                                                       const RemoteRegion& region,
+                                                                       std::uint64_t offset_bytes) {
+  std::uint64_t old_value = 0;
+  const Errc outcome = checked(endpoint, [&](Connection& to) {
+    return to.send_queue.try_atomic(change, region, offset_bytes, old_value) ? Errc::kOk
+                                                                             : Errc::kBusy;
+  });
+  return outcome == Errc::kOk ? std::optional(old_value) : std::nullopt;
+}
+
 }  // namespace
 
 Errc Endpoint::send(Slices data, Post post) {
@@ -110,6 +122,19 @@ Errc Endpoint::fetch_add(const RemoteRegion& region, std::uint64_t offset_bytes,
   return checked(this, [&](Connection& to) {
     return to.send_queue.post_atomic(change, region, offset_bytes, post);
   });
+}
+
+std::optional<std::uint64_t> Endpoint::try_compare_swap(const RemoteRegion& region,
+                                                        std::uint64_t offset_bytes,
+                                                        std::uint64_t expected,
+                                                        std::uint64_t desired) {
+  return try_checked(this, {Atomic::Kind::kCompareSwap, desired, expected}, region, offset_bytes);
+}
+
+std::optional<std::uint64_t> Endpoint::try_fetch_add(const RemoteRegion& region,
+                                                     std::uint64_t offset_bytes,
+                                                     std::uint64_t addend) {
+  return try_checked(this, {Atomic::Kind::kFetchAdd, addend}, region, offset_bytes);
 }
 
 Errc Endpoint::flush(Post post) { return post_checked(this, {OpKind::kFlush, post}); }

@@ -77,6 +77,9 @@ class SendQueue {
                          std::uint64_t offset_bytes, Post post);
   Errc post_atomic(const Atomic& change, const RemoteRegion& region, std::uint64_t offset_bytes,
                    Post post);
+  /// Returns false, and has changed nothing, unless the link can finish it within this call.
+  bool try_atomic(const Atomic& change, const RemoteRegion& region, std::uint64_t offset_bytes,
+                  std::uint64_t& old_value);
   /// `kind` is kRead or kWrite.
   Errc post_batch(OpKind kind, std::span<const BatchRange> ranges, Post post);
   /// Starts the operations that were waiting for the link, an rkey, credit or a fence.
@@ -142,6 +145,7 @@ class SendQueue {
                             std::uint64_t offset_bytes, Post post);
   bool write_frame_at_once(const Slice& source, CachedRkey& rkey, std::uint64_t offset_bytes,
                            Post post);
+  inline CachedRkey* ready_for_atomic(const RemoteRegion& region, std::uint64_t offset_bytes);
   inline bool atomic_at_once(const Atomic& change, const RemoteRegion& region,
                              std::uint64_t offset_bytes, Post post);
   inline void note_started(OpKind kind, Post post, std::uint64_t size_bytes, CachedRkey* rkey,

@@ -52,6 +52,12 @@ class RkeyCache {
     return last_ != nullptr && last_->region == rkey ? last_ : nullptr;
   }
 
+  /// Null unless `rkey` is cached. It asks nobody.
+  [[nodiscard]] CachedRkey* cached(const RemoteRegion::Key& rkey) {
+    if (last_used(rkey) == nullptr) find(rkey.id);
+    return last_used(rkey);
+  }
+
   void release(CachedRkey& entry) {
     if (--entry.users == 0 && entry.state > CachedRkey::State::kGranted) drop(entry);
   }

@@ -9,6 +9,8 @@ using enum PerfOperation;
 
 // A burst of posts ends at the window or at this much data, so that the clock is read often enough.
 constexpr std::uint64_t kBurstBytes = 4 * kMiB;
+// Atomics that end within their call need no poll, except to keep the connection alive.
+constexpr std::uint64_t kAtomicsPerPoll = 1024;
 // The greatest depth that the fabric allows.
 constexpr std::uint32_t kMaxSweepDepth = 32768;
 
@@ -105,6 +107,39 @@ class SweepClient final : public PerfConnection {
     return !error_;
   }
 
+  /// Does the next operation within this call, if it is an atomic that can be done so.
+  bool does_at_once() {
+    // The old values are checked in order, so every completion must have come.
+    if (!returns_old_value(params_.operation) || counter_ != posted_ || endpoint_ == nullptr)
+      return false;
+    const auto old_value = params_.operation == kFetchAdd
+                               ? endpoint_->try_fetch_add(remote_, 0, 1)
+                               : endpoint_->try_compare_swap(remote_, 0, posted_, posted_ + 1);
+    if (!old_value) return false;
+    ++posted_;
+    ++completions_;
+    check_old_value(*old_value);
+    return true;
+  }
+
+  void check_old_value(std::uint64_t found) {
+    if (found == counter_++) return;
+    error_ =
+        make_error(Errc::kIo, "the server's counter was {} instead of {}", found, counter_ - 1);
+  }
+
+  bool start_sample(bool silent) {
+    if (does_at_once()) {
+      if (posted_ % kAtomicsPerPoll != 0) return true;
+      worker_.poll();
+      return !error_ && !settings_.stopped();
+    }
+    if (!post_when_ready([&] { return post(silent); })) return false;
+    worker_.submit();
+    post_receives();
+    return true;
+  }
+
   // A sample runs from one submit to the next: the clock is read while an operation is under way,
   // where it adds nothing to the latency.
   void measure_latency(Duration time, std::uint64_t iterations, SweepResult& result) {
@@ -112,9 +147,7 @@ class SweepClient final : public PerfConnection {
     const std::uint64_t& answers = ping_pong ? arrivals_ : completions_;
     TimePoint start;
     TimePoint previous;
-    for (std::uint64_t count = 0; post_when_ready([&] { return post(ping_pong); }); ++count) {
-      worker_.submit();
-      post_receives();
+    for (std::uint64_t count = 0; start_sample(ping_pong); ++count) {
       const TimePoint stamp = os::now();
       if (count == 0) {
         start = stamp;
@@ -135,6 +168,7 @@ class SweepClient final : public PerfConnection {
     do {
       const std::uint64_t burst_end = std::min(last, posted_ + burst);
       while (posted_ < burst_end) {
+        if (does_at_once()) continue;
         if (post(true) != Errc::kOk && !post_when_ready([this] { return post(true); }))
           return false;
       }
@@ -157,9 +191,7 @@ class SweepClient final : public PerfConnection {
     PerfConnection::on_completion(endpoint, completion);
     const bool counts = completion.operation == fabric::Operation::kCompareSwap ||
                         completion.operation == fabric::Operation::kFetchAdd;
-    if (!counts || completion.status != Errc::kOk || completion.old_value == counter_++) return;
-    error_ = make_error(Errc::kIo, "the server's counter was {} instead of {}",
-                        completion.old_value, counter_ - 1);
+    if (counts && completion.status == Errc::kOk) check_old_value(completion.old_value);
   }
 
   void on_count(std::uint64_t count) override {

@@ -47,7 +47,7 @@ class ShmImport final : public Import {
         grant_(channel.peer().grants[rkey.grant_index]),
         id_(rkey.id),
         mapping_(std::move(mapping)) {
-    takes_atomics = true;
+    takes_atomics = finishes_atomics_at_post = true;
   }
   ~ShmImport() override;
 
