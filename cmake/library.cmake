@@ -14,7 +14,8 @@ target_include_directories(farblock_library PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 # A project that has enabled only C knows no C++ compiler, and could not check the feature.
 target_compile_features(farblock_library PUBLIC $<$<BOOL:$<CXX_COMPILER_ID>>:cxx_std_20>)
-# SOVERSION and the names in exports.map go up together, when a public type's layout changes.
+# SOVERSION stays, for the sake of C programs. When the layout of a public C++ type changes, rename
+# the C++ symbols' version in exports.map, so that only the C++ programs have to be built again.
 set_target_properties(farblock_library PROPERTIES OUTPUT_NAME farblock EXPORT_NAME farblock
   VERSION ${PROJECT_VERSION} SOVERSION 1)
 
