@@ -29,7 +29,7 @@ file(RELATIVE_PATH to_library ${CMAKE_INSTALL_PREFIX}/lib/python/packages/farblo
   ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(farblock_python PROPERTIES INSTALL_RPATH "$ORIGIN/.libs;$ORIGIN/${to_library}")
 
-# A wheel has its own copy of the library and of the plug-ins. packaging/pip builds this target,
+# A wheel has its own copy of the library and of the plug-ins. setup.py builds this target,
 # and installs this component.
 add_custom_target(farblock_wheel)
 set(only_in_wheel COMPONENT wheel EXCLUDE_FROM_ALL)

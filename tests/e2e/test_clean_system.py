@@ -178,9 +178,9 @@ def test_a_clone_runs_the_main_job_and_another_project_can_fetch_the_library(
 
 
 def test_pip_says_what_to_install_and_then_builds_from_a_git_url(system: System) -> None:
-    system.run(f"{INSTALL} git python3-venv")
-    system.run("python3 -m venv venv", "user")
-    install = "venv/bin/pip install --no-index git+file:///srv/farblock.git"
+    system.run(f"{INSTALL} git python3-venv python3-setuptools python3-wheel")
+    system.run("python3 -m venv --system-site-packages venv", "user")
+    install = "venv/bin/pip install --no-index --no-build-isolation git+file:///srv/farblock.git"
     asked = re.search(r"apt-get install (.*)", system.run(install, "user", 1).stderr)
     assert asked
     system.run(f"{INSTALL} {asked[1]} libibverbs-dev librdmacm-dev")

@@ -3,9 +3,10 @@
 pip packs the finished build here. test_clean_system.py lets it compile.
 """
 
+import os
 import shutil
 import sys
-import zipfile
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,9 @@ pytestmark = pytest.mark.slow
 
 PYTHON = "python{}.{}".format(*sys.version_info)
 PLUGINS = ["libfarblock-ucx.so", "libfarblock-verbs.so"]
-OFFLINE = ["--no-index", "--no-cache-dir", "--disable-pip-version-check"]
+OFFLINE = ["--no-index", "--no-build-isolation", "--no-cache-dir", "--disable-pip-version-check"]
+FINISHED = {"FARBLOCK_WHEEL_FROM": str(BUILD)}
+NEEDS = "apt-get install g++ cmake ninja-build pkgconf libexpected-dev libfmt-dev libssl-dev"
 
 
 def use(lab: Lab, python: Path | str, **env: str) -> tuple[Path, list[Path]]:
@@ -29,62 +32,82 @@ def use(lab: Lab, python: Path | str, **env: str) -> tuple[Path, list[Path]]:
     return Path(package), [Path(path) for path in loaded]
 
 
-def unpacked_sdist(lab: Lab) -> Path:
-    make = "import farblock_backend; print(farblock_backend.build_sdist('.'))"
-    name = lab.run_program(sys.executable, "-Bc", make,
-                           env={"PYTHONPATH": f"{ROOT}/packaging/pip"}).stdout.strip()
-    shutil.unpack_archive(lab.path(name), lab.folder)
-    return lab.path(name.removesuffix(".tar.gz"))
+def checkout(lab: Lab) -> Path:
+    """A copy of the sources, because setuptools writes beside them."""
+    needless = shutil.ignore_patterns("build", "dist", "*.egg-info", ".git", ".*cache", "tests")
+    return shutil.copytree(ROOT, lab.path("source"), ignore=needless)
 
 
-def pip(*arguments: object) -> list[str]:
-    return [sys.executable, "-m", "pip", *map(str, arguments), *OFFLINE]
+def venv(lab: Lab) -> Path:
+    """The Python of a new virtual environment, which uses the system's pip and setuptools."""
+    lab.run_program(sys.executable, "-m", "venv", "--without-pip", "--system-site-packages", "venv")
+    return lab.path("venv/bin/python")
 
 
-def test_pip_installs_from_a_git_url_a_wheel_that_has_the_plugins_and_removes_it(lab: Lab) -> None:
-    source = unpacked_sdist(lab)
+def pip(python: Path, *arguments: object) -> list[str]:
+    return [str(python), "-m", "pip", "install", *map(str, arguments), *OFFLINE]
+
+
+@pytest.mark.parametrize("scheme", ["", "git+file://"], ids=["checkout", "git"])
+def test_pip_installs_the_package_with_its_plugins_and_removes_it(lab: Lab, scheme: str) -> None:
+    source, python = checkout(lab), venv(lab)
     git = [require_program("git"), "-C", source, "-c", "user.name=a", "-c", "user.email=a@b.test"]
-    for command in (["init"], ["add", "."], ["commit", "-m", "All"]):
+    for command in (["init"], ["add", "."], ["commit", "-qm", "All"]):
         lab.run_program(*git, *command)
-    lab.run_program(*pip("wheel", f"git+file://{source}", f"--config-settings=build-dir={BUILD}"),
-                    timeout=600)
-    (wheel,) = lab.folder.glob("*.whl")
-    assert wheel.name.startswith(f"{source.name}-cp")
-    names = zipfile.ZipFile(wheel).namelist()
-    assert {name.split("/")[0] for name in names} == {"farblock", f"{source.name}.dist-info"}
+    earlier = source / f"build/lib.{sysconfig.get_platform()}-{sys.implementation.cache_tag}"
+    (earlier / "farblock").mkdir(parents=True)
+    (earlier / "farblock/libfarblock-stale.so").touch()
+    lab.run_program(*pip(python, f"{scheme}{source}"), env=FINISHED, timeout=600)
+    assert lab.run_program(*git, "status", "--porcelain").stdout == ""
+    assert (earlier / "farblock/py.typed").exists() == (scheme == "")
 
-    lab.run_program(sys.executable, "-m", "venv", "--without-pip", "venv")
-    python = lab.path("venv/bin/python")
-    lab.run_program(*pip("--python", python, "install", wheel))
     package, loaded = use(lab, python)
     assert package == lab.path(f"venv/lib/{PYTHON}/site-packages/farblock")
     assert loaded == [package / ".libs" / name for name in (*PLUGINS, "libfarblock.so.1")]
+    assert sorted(package.rglob("libfarblock*")) == loaded
+    version = lab.run("--version").stdout.split()[1]
+    assert sorted(os.listdir(package.parent)) == ["farblock", f"farblock-{version}.dist-info"]
 
-    lab.run_program(sys.executable, "-m", "pip", "--python", python, "uninstall", "-y", "farblock")
-    assert list(package.parent.iterdir()) == []
-
-
-def test_pip_names_the_debian_packages_that_are_missing(lab: Lab) -> None:
-    source = unpacked_sdist(lab)
-    before = set(source.rglob("*"))
-    lab.env["PYTHONDONTWRITEBYTECODE"] = "1"
-    refused = lab.run_program(*pip("wheel", source), env={"PATH": "/nowhere"}, status=1).stderr
-    assert "apt-get install g++ cmake ninja-build pkgconf\n" in refused
-
-    hidden = {"CXXFLAGS": "-nostdinc", "CMAKE_ARGS": "-DCMAKE_DISABLE_FIND_PACKAGE_fmt=ON"}
-    refused = lab.run_program(*pip("wheel", source), env=hidden, status=1).stderr
-    assert "apt-get install libexpected-dev libfmt-dev libssl-dev\n" in refused
-    assert set(source.rglob("*")) == before
+    lab.run_program(python, "-m", "pip", "uninstall", "-y", "farblock")
+    assert os.listdir(package.parent) == []
 
 
-@pytest.mark.parametrize("hidden", [None, "Python", "pybind11"])
-def test_the_sdist_has_all_that_a_build_reads_and_python_is_optional(lab: Lab, hidden: str) -> None:
-    flags = [f"-DCMAKE_DISABLE_FIND_PACKAGE_{hidden}=ON"] if hidden else []
-    said = lab.run_program("cmake", "-S", unpacked_sdist(lab), "-B", "out", "-G", "Ninja",
-                           "-DFARBLOCK_PROGRAM=OFF", *flags).stdout
-    commands = lab.run_program("ninja", "-C", "out", "-t", "commands", "all").stdout
-    assert "libfarblock.so" in commands
-    assert ("_native" not in commands) == ("python3-dev" in said) == bool(hidden)
+def test_pip_refuses_an_editable_install(lab: Lab) -> None:
+    refused = lab.run_program(*pip(venv(lab), "-e", checkout(lab)), env=FINISHED, status=1)
+    assert "farblock has no editable install" in refused.stderr
+
+
+def test_pip_names_the_debian_packages_when_cmake_is_missing(lab: Lab) -> None:
+    refused = lab.run_program(*pip(venv(lab), checkout(lab)), env={"PATH": "/nowhere"}, status=1)
+    assert NEEDS in refused.stderr
+
+
+def test_pybind11_as_a_python_package_comes_first_and_cmakes_error_is_shown(lab: Lab) -> None:
+    folder = lab.path("packages/pybind11/share/cmake/pybind11")
+    folder.mkdir(parents=True)
+    (folder / "pybind11ConfigVersion.cmake").write_text("set(PACKAGE_VERSION_COMPATIBLE TRUE)")
+    (folder / "pybind11Config.cmake").write_text('message(FATAL_ERROR "This one is broken")')
+    refused = lab.run_program(*pip(venv(lab), checkout(lab)), status=1, timeout=600,
+                              env={"PYTHONPATH": str(lab.path("packages"))}).stderr
+    assert refused.index("This one is broken") < refused.index(NEEDS)
+
+
+def test_the_sdist_has_all_that_a_build_reads_and_python_is_optional(lab: Lab) -> None:
+    make = "from setuptools import build_meta; build_meta.build_sdist('..')"
+    lab.run_program("env", "-C", checkout(lab), sys.executable, "-c", make)
+    (sdist,) = lab.folder.glob("farblock-*.tar.gz")
+    shutil.unpack_archive(sdist, lab.folder)
+    source = lab.path(sdist.name.removesuffix(".tar.gz"))
+    assert {"LICENSE", "README.md", "pyproject.toml", "setup.py"} <= set(os.listdir(source))
+
+    for hidden in (None, "Python", "pybind11"):
+        flags = [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}={name == hidden}"
+                 for name in ("Python", "pybind11")]
+        said = lab.run_program("cmake", "-S", source, "-B", "out", "-G", "Ninja",
+                               "-DFARBLOCK_PROGRAM=OFF", *flags).stdout
+        commands = lab.run_program("ninja", "-C", "out", "-t", "commands", "all").stdout
+        assert "libfarblock.so" in commands
+        assert ("_native" not in commands) == ("python3-dev" in said) == bool(hidden)
 
 
 def test_a_prefix_that_was_moved_imports_with_its_own_library_and_plugins(lab: Lab) -> None:
