@@ -4,7 +4,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import math
-from typing import NamedTuple, NewType, SupportsIndex
+from typing import Callable, NamedTuple, NewType, SupportsIndex, TypeVar
 
 from . import _connection, _native, _runtime
 from ._buffers import BufferLike, Numbers
@@ -12,7 +12,9 @@ from ._connection import CONTROL_TIMEOUT, IO_TIMEOUT, Strings
 from ._key import Key
 from ._native import Buffer
 from ._rdma import RdmaOptions
-from .errors import Error
+from .errors import CancelledError, Error
+
+T = TypeVar("T")
 
 # The kinds of call and their flags, as native/disk/bind_disks.cpp takes them.
 READ, WRITE, FLUSH, DISCARD, WRITE_ZEROES = range(5)
@@ -76,11 +78,16 @@ def close_seconds(error_type: type[BaseException] | None) -> float:
 class DiskBase(_runtime.Unpicklable):
     """The calls that never wait."""
 
-    __slots__ = ("_handle", "__weakref__")
+    __slots__ = ("_handle", "_control_timeout", "_questions", "__weakref__")
     _handle: _native.Disk
+    _control_timeout: float
+    _questions: set[object]
 
     def __init__(self) -> None:
         raise TypeError("use Disk.open() to open a disk")
+
+    def _adopt(self, handle: _native.Disk, control_timeout: float) -> None:
+        self._handle, self._control_timeout, self._questions = handle, control_timeout, set()
 
     @property
     def closed(self) -> bool:
@@ -98,6 +105,32 @@ class DiskBase(_runtime.Unpicklable):
         except Error as error:
             return error.with_traceback(None)
         return None
+
+    def _question(self, function: Callable[..., T], *args: object) -> Callable[[], T]:
+        """Prepares a call that nothing can end, for a thread of its own.
+
+        Its caller waits with _check_open(), and so leaves it behind when the disk is closed.
+        """
+        self._handle.info()  # Raises if the disk is closed already.
+        questions = self._questions
+
+        def ask() -> T:
+            questions.add(token := object())
+            try:
+                return function(*args)
+            finally:
+                questions.remove(token)
+
+        return ask
+
+    def _check_open(self) -> None:
+        if self._handle.closed():
+            raise CancelledError("the disk was closed during the call")
+
+    def _begin_close(self, seconds: float) -> float:
+        """Returns how long to wait. A question keeps the volume attached for its io_timeout."""
+        self._handle.begin_close()
+        return min(seconds, self._control_timeout) if self._questions else seconds
 
     def _extents(self, offset: int, size: int | None) -> list[Extent]:
         end = max(offset, self.info().size) if size is None else offset + size
@@ -137,7 +170,8 @@ class Disk(DiskBase):
         options = _connection.options(key, control_timeout, rdma, io_timeout, writable=writable,
                                       force=force, snapshot=snapshot, name=name)
         disk = object.__new__(cls)
-        disk._handle = _runtime.call(_native.open_disk, _connection.encode_all(address), options)
+        disk._adopt(_runtime.call(_native.open_disk, _connection.encode_all(address), options),
+                    control_timeout)
         return disk
 
     def close(self) -> None:
@@ -146,8 +180,10 @@ class Disk(DiskBase):
 
     def _close(self, seconds: float) -> None:
         if not self._handle.inherited():
-            self._handle.begin_close()
-            self._handle.await_closed(seconds)
+            self._handle.await_closed(self._begin_close(seconds))
+
+    def _ask(self, function: Callable[..., T], *args: object) -> T:
+        return _runtime.call(self._question(function, *args), meanwhile=self._check_open)
 
     def __enter__(self) -> Disk:
         return self
@@ -157,7 +193,7 @@ class Disk(DiskBase):
 
     def allocate(self, size: int) -> Buffer:
         """Returns zeroed memory that this disk reads and writes with no copy, through any view."""
-        return _runtime.call(self._handle.allocate, size)
+        return self._ask(self._handle.allocate, size)
 
     def read(self, offset: int, size: int) -> bytes:
         """Returns `size` bytes from `offset`."""
@@ -211,8 +247,8 @@ class Disk(DiskBase):
 
         The default size reaches to the end of the volume.
         """
-        return _runtime.call(self._extents, offset, size)
+        return self._ask(self._extents, offset, size)
 
     def write_mark(self) -> WriteMark:
         """Returns how far the volume has been written, for written_between()."""
-        return WriteMark(_runtime.call(self._handle.write_mark))
+        return WriteMark(self._ask(self._handle.write_mark))

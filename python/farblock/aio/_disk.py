@@ -2,7 +2,7 @@
 from __future__ import annotations
 
 import math
-from typing import SupportsIndex
+from typing import Callable, SupportsIndex, TypeVar
 
 from .. import _connection, _native, _runtime
 from .._buffers import BufferLike, Numbers
@@ -15,6 +15,8 @@ from .._key import Key
 from .._native import Buffer
 from .._rdma import RdmaOptions
 from ._driver import Driver
+
+T = TypeVar("T")
 
 
 class Disk(DiskBase):
@@ -35,8 +37,8 @@ class Disk(DiskBase):
         options = _connection.options(key, control_timeout, rdma, io_timeout, writable=writable,
                                       force=force, snapshot=snapshot, name=name)
         disk = object.__new__(cls)
-        disk._handle = await _runtime.call_async(_native.open_disk,
-                                                 _connection.encode_all(address), options)
+        disk._adopt(await _runtime.call_async(_native.open_disk, _connection.encode_all(address),
+                                              options), control_timeout)
         disk._driver = Driver(disk._handle)
         return disk
 
@@ -52,8 +54,11 @@ class Disk(DiskBase):
         if not self._handle.inherited():
             self._driver.check_loop()
             self._driver.stop()
-            self._handle.begin_close()
-            await _runtime.call_async(self._handle.await_closed, seconds)
+            await _runtime.call_async(self._handle.await_closed, self._begin_close(seconds))
+
+    async def _ask(self, function: Callable[..., T], *args: object) -> T:
+        return await _runtime.call_async(self._question(function, *args),
+                                         meanwhile=self._check_open)
 
     async def __aenter__(self) -> Disk:
         return self
@@ -64,7 +69,7 @@ class Disk(DiskBase):
 
     async def allocate(self, size: int) -> Buffer:
         """Returns zeroed memory that this disk reads and writes with no copy, through any view."""
-        return await _runtime.call_async(self._handle.allocate, size)
+        return await self._ask(self._handle.allocate, size)
 
     async def read(self, offset: int, size: int) -> bytes:
         """Returns `size` bytes from `offset`."""
@@ -110,8 +115,8 @@ class Disk(DiskBase):
 
     async def extents(self, offset: int = 0, size: int | None = None) -> list[Extent]:
         """Lists the parts of a range that may hold data. The rest of it reads as zeros."""
-        return await _runtime.call_async(self._extents, offset, size)
+        return await self._ask(self._extents, offset, size)
 
     async def write_mark(self) -> WriteMark:
         """Returns how far the volume has been written, for farblock.written_between()."""
-        return WriteMark(await _runtime.call_async(self._handle.write_mark))
+        return WriteMark(await self._ask(self._handle.write_mark))
