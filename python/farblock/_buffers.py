@@ -11,16 +11,16 @@ BufferLike = Any
 Numbers = Iterable[SupportsIndex]
 
 
-def _is_instance(value: object, module: str, name: str) -> bool:
+def is_instance(value: object, module: str, name: str) -> bool:
     """Imports nothing: if a module has not been imported, none of its objects exist."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def adapt(value: Any) -> object:
     """Returns a buffer of the memory of `value`, which has failed to export it."""
-    if _is_instance(value, "torch", "Tensor"):
+    if is_instance(value, "torch", "Tensor"):
         return _adapt_tensor(value)
-    if _is_instance(value, "numpy", "ndarray"):  # Its dtype has no buffer format, as datetime64.
+    if is_instance(value, "numpy", "ndarray"):  # Its dtype has no buffer format, as datetime64.
         if value.dtype.hasobject:
             raise TypeError("this array holds Python objects, not plain bytes")
         if not value.flags.c_contiguous:

@@ -30,7 +30,7 @@ def _seconds(name: str, value: float) -> float:
 def options(key: Key | None, control_timeout: float, rdma: RdmaOptions | None,
             io_timeout: float | None = IO_TIMEOUT, *, writable: bool = False, force: bool = False,
             snapshot: bool = False, name: str = "") -> _native.DiskOptions:
-    return _native.DiskOptions(
+    return _native.disk_options(
         bool(writable), bool(force), bool(snapshot), _runtime.encode(name), key,
         _seconds("control_timeout", control_timeout),
         0.0 if io_timeout is None else _seconds("io_timeout", io_timeout), rdma)

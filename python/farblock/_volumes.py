@@ -84,7 +84,7 @@ def watching(progress: ProgressCallback | None
     """Gives a command's watch, and what reports its progress. Leaving stops the command's wait."""
     if progress is not None and not callable(progress):
         raise TypeError(f"progress takes a function, not {type(progress).__name__}")
-    watch = _native.Watch()
+    watch = _native.make_watch()
 
     def report() -> None:
         if progress is not None and (news := watch.take()):

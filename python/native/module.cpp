@@ -38,6 +38,19 @@ void bind_runtime(py::module_& module) {
   });
 }
 
+PyObject* refuse_new(PyTypeObject* type, PyObject* /*args*/, PyObject* /*keywords*/) {
+  return PyErr_Format(PyExc_TypeError, "only farblock can make a %s", type->tp_name);
+}
+
+// pybind11's __new__ makes an object with no C++ value, whose methods would use junk as one.
+void forbid_construction(const py::module_& module) {
+  for (const auto item : py::dict(module.attr("__dict__"))) {
+    if (!PyType_Check(item.second.ptr())) continue;
+    auto* const type = reinterpret_cast<PyTypeObject*>(item.second.ptr());
+    if (py::detail::get_type_info(type) != nullptr) type->tp_new = refuse_new;
+  }
+}
+
 }  // namespace
 
 std::optional<Key> to_key(py::handle key) {
@@ -80,4 +93,5 @@ PYBIND11_MODULE(_native, module) {
   bind_fabric(module);
   bind_disks(module);
   bind_volumes(module);
+  forbid_construction(module);
 }

@@ -45,7 +45,7 @@ with farblock.Disk.open(volume, writable=True) as disk, fabric.Domain.open("shm"
         assert cache.counts["memory"] > 0
 
     # PyTorch holds no export, and can resize a tensor that it believes to be alone.
-    owned = torch.zeros(8, dtype=torch.bfloat16)
+    owned = torch.zeros(8, dtype=torch.bfloat16).share_memory_()
     with domain.register(owned, fabric.Access.WRITE) as region, domain.listen() as listener:
         domain.connect(listener.address).write(region.remote(), 0, torch.ones_like(owned))
         assert (owned == 1).all()

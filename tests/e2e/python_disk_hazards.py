@@ -8,6 +8,7 @@ The server is the test's own, and a program may stop and resume it.
 import asyncio
 import atexit
 import contextlib
+import ctypes
 import gc
 import logging
 import multiprocessing
@@ -22,6 +23,7 @@ from typing import Any
 
 import farblock
 import farblock.aio
+import farblock.fabric
 
 SIZE = 256 * 1024
 OLD, NEW, MINE = (letter * SIZE for letter in (b"o", b"n", b"m"))
@@ -188,6 +190,67 @@ def close_ends_the_calls_of_other_threads() -> None:
     closer.join()
     assert len(errors) == 3 and all(bytes(memory) == MINE for memory in memories)
     memories[0].clear()
+
+
+def close_ends_questions_to_a_stopped_target() -> None:
+    def ask(question: Callable[[], object]) -> None:
+        with raises(farblock.CancelledError, "closed"):
+            question()
+        ended.append(question)
+
+    async def main() -> None:
+        other = await farblock.aio.Disk.open(ADDRESS, **options)
+        with stopped_server():
+            tasks = asyncio.gather(other.extents(), other.write_mark(), return_exceptions=True)
+            await asyncio.sleep(0.01)
+            await other.close()
+            assert list(map(type, await tasks)) == [farblock.CancelledError] * 2
+
+    logging.disable()
+    options: dict[str, Any] = {"control_timeout": 1, "io_timeout": None}
+    disk = farblock.Disk.open(ADDRESS, **options)
+    ended: list[object] = []
+    askers = [threading.Thread(target=ask, args=(one,)) for one in (disk.extents, disk.write_mark)]
+    with stopped_server():
+        for asker in askers:
+            asker.start()
+            waits_in(asker, "call")
+        disk.close()
+        for asker in askers:
+            asker.join()
+        assert len(ended) == 2
+    asyncio.run(main())
+
+
+def memory_that_a_card_may_pin_keeps_its_pages() -> None:
+    def mappings(memory: farblock.Buffer) -> list[str]:
+        """The rights of the mappings that it lies in. They end in p where it has been remapped."""
+        start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        rows = (line.split() for line in Path("/proc/self/maps").read_text().splitlines())
+        return [row[1] for row in rows if start <= int(row[0].split("-")[0], 16) < start + SIZE]
+
+    async def main() -> None:
+        async with await farblock.aio.Disk.open(ADDRESS, **PATIENT_WRITER) as disk:
+            await disk.write(0, OLD)
+            for registered_first in True, False:
+                memory = await disk.allocate(SIZE)
+                region = domain.register(memory) if registered_first else None
+                with stopped_server():
+                    read = asyncio.create_task(disk.read_into(0, memory))
+                    await asyncio.sleep(0.01)
+                    region = region or domain.register(memory)
+                    pinned = mappings(memory)
+                    read.cancel()
+                    assert mappings(memory) == pinned == ["rw-s" if registered_first else "rw-p"]
+                    memory[:] = MINE
+                assert await disk.read(0, SIZE) == OLD and bytes(region.view()) == MINE
+                await disk.read_into(0, memory)
+                assert region.view() == OLD
+                region.close()
+
+    logging.disable()
+    with farblock.fabric.Domain.open("ucx") as domain:
+        asyncio.run(main())
 
 
 def a_signal_handler_may_use_and_close_the_disk() -> None:

@@ -7,8 +7,12 @@ import signal
 from pathlib import Path
 
 import pytest
+from fabric_lab import require_provider
 from harness import Lab, Process, require_program
 from python_rig import run_python
+
+from farblock import _native
+from farblock.fabric import Region
 
 HAZARDS = Path(__file__).with_name("python_disk_hazards.py")
 
@@ -31,11 +35,28 @@ def start(lab: Lab, transport: str) -> tuple[str, Process]:
 @pytest.mark.parametrize("name, transport", [
     *((name, transport) for name in BOTH for transport in ("shm", "tcp")),
     ("ctrl_c_gives_the_memory_back", "vhost"), ("allocated_memory_is_not_copied", "shm"),
-    ("a_second_loop_is_refused", "tcp"),
+    ("a_second_loop_is_refused", "tcp"), ("close_ends_questions_to_a_stopped_target", "tcp"),
 ])
 def test_hazard(lab: Lab, name: str, transport: str) -> None:
     address, server = start(lab, transport)
     run_python(lab, HAZARDS, name, address, server.pid)
+
+
+def test_a_cancelled_call_takes_no_pages_from_a_card(lab: Lab) -> None:
+    require_provider("ucx")
+    address, server = start(lab, "shm")
+    run_python(lab, HAZARDS, "memory_that_a_card_may_pin_keeps_its_pages", address, server.pid)
+
+
+def test_no_native_object_can_be_made_without_its_value() -> None:
+    kinds = [kind for kind in vars(_native).values() if isinstance(kind, type)]
+    assert _native.FabricRegion in kinds
+    for kind in *kinds, Region, type("Derived", (_native.FabricRegion,), {}):
+        for base in kind.__mro__:
+            with pytest.raises(TypeError):
+                base.__new__(kind)
+        with pytest.raises(TypeError):
+            kind()
 
 
 def test_a_cancelled_flush_hides_no_failure(lab: Lab) -> None:

@@ -1,7 +1,7 @@
 """farblock.fabric for asyncio. Its classes document each call; here they are awaited.
 
-A cancelled receive or accept loses nothing. A cancelled read or write ends only once its buffer is
-free: it gets a second to finish, and then the connection is ended to stop it.
+A cancelled receive or accept loses nothing. A task's cancel() returns only once the buffer of its
+read or write is free: that gets a second to finish, and then the connection is ended to stop it.
 """
 from __future__ import annotations
 

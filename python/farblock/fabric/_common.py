@@ -155,6 +155,7 @@ class DomainBase(_runtime.Unpicklable):
         """Registers the memory of any contiguous buffer or tensor, with no copy.
 
         The region keeps the object alive, and from being resized, until no peer can touch it.
+        A tensor must be in shared memory, because PyTorch can move any other.
         """
         return Region._make(self._native, buffer, Access(access).value)
 

@@ -2,7 +2,7 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
+import time
 import weakref
 from typing import Any, TypeVar
 
@@ -13,10 +13,25 @@ T = TypeVar("T")
 
 # How long a cancelled read or write may go on; Call::kGrace in native/fabric/call.h.
 _GRACE_SECONDS = 1.0
+# The least that it gets once other calls have used that up.
+_MIN_GRACE_SECONDS = 0.1
 # How long the loop goes on watching a domain that it has no call for.
 _LINGER_SECONDS = 0.1
 # Calls that end at once do not suspend their task, which would starve the others.
 _CALLS_PER_TURN = 64
+
+
+class _Outcome(asyncio.Future[bool]):
+    """Says whether a call has ended in time."""
+
+    call: _native.FabricCall[Any]
+    watch: _Watch
+
+    def cancel(self, msg: object = None) -> bool:
+        # Now, and not when the task next runs: gather(), for one, returns before all its tasks do.
+        cancelled = super().cancel(msg)
+        self.watch.stop(self.call)
+        return cancelled
 
 
 class _Watch:
@@ -28,6 +43,7 @@ class _Watch:
         self._waiting: dict[int, asyncio.Future[bool]] = {}
         self._watching = False
         self._parked = False  # It is watching for a long call, with no timer running.
+        self._stall_end = 0.0  # When stop() last gave up on a peer.
 
     async def wait(self, call: _native.FabricCall[Any], timeout: float | None) -> bool:
         """Returns whether the call has ended in time."""
@@ -38,8 +54,8 @@ class _Watch:
                 loop.add_reader(fd, self._poll)
             loop.call_later(_LINGER_SECONDS, self._check_idle, loop)
         number = call.id()
-        future: asyncio.Future[bool] = loop.create_future()
-        self._waiting[number] = future
+        future = self._waiting[number] = _Outcome(loop=loop)
+        future.call, future.watch = call, self
         timer = None if timeout is None else loop.call_later(timeout, self._wake, number, False)
         try:
             return await future
@@ -50,6 +66,15 @@ class _Watch:
             if self._parked and not self._waiting and not loop.is_closed():
                 self._parked = False
                 loop.call_later(_LINGER_SECONDS, self._check_idle, loop)
+
+    def stop(self, call: _native.FabricCall[Any]) -> None:
+        """Blocks until the buffer is free. Calls that are cancelled together share one grace."""
+        start = time.monotonic()
+        follows_stall = start - self._stall_end < _MIN_GRACE_SECONDS
+        grace = _MIN_GRACE_SECONDS if follows_stall else _GRACE_SECONDS
+        call.stop(grace)
+        if (end := time.monotonic()) - start >= grace:
+            self._stall_end = end
 
     def _wake(self, number: int, ended: bool) -> None:
         future = self._waiting.get(number)
@@ -91,24 +116,7 @@ class Runner:
                     await asyncio.sleep(0)
             elif not await watch.wait(call, timeout):
                 raise TimedOutError("nothing came within the timeout")
-        except asyncio.CancelledError:
-            await _stop(watch, call)
-            raise
-        except BaseException:  # Also a coroutine that is being destroyed, and may not await.
-            call.stop()
+        except BaseException:
+            watch.stop(call)
             raise
         return call.result()
-
-
-async def _stop(watch: _Watch, call: _native.FabricCall[Any]) -> None:
-    if call.cancel():
-        return
-    timer = asyncio.get_running_loop().call_later(_GRACE_SECONDS, call.abort)
-    try:
-        while not call.cancel():
-            # The first cancellation is raised again once the buffer is free.
-            with contextlib.suppress(asyncio.CancelledError):
-                await watch.wait(call, None)
-    finally:
-        timer.cancel()
-        call.stop()

@@ -95,13 +95,12 @@ class Region(_runtime.Unpicklable, _native.FabricRegion):
 
     _remote: RemoteRegion
 
-    def __init__(self) -> None:
+    def __new__(cls) -> Region:
         raise TypeError("use Domain.allocate(), Domain.register() or Domain.map_file()")
 
     @classmethod
     def _make(cls, *args: object) -> Region:
-        region = cls.__new__(cls)
-        _native.FabricRegion.__init__(region, *args)
+        region = _native.make_region(cls, *args)
         region._remote = RemoteRegion(region._descriptor())
         return region
 

@@ -106,14 +106,15 @@ py::object allocate_buffer(const Handle& handle, py::handle size) {
 
 py::object run_call(const Handle& handle, unsigned kind, py::handle offsets, py::handle buffer,
                     py::handle sizes, py::handle buffer_offsets) {
-  return to_pybind(Call(handle, to_arguments(kind, offsets, buffer, sizes, buffer_offsets)).run());
+  const Call::Arguments arguments = to_arguments(kind, offsets, buffer, sizes, buffer_offsets);
+  return to_pybind(Call(handle, arguments, Waiting::kBlocked).run());
 }
 
 std::unique_ptr<Call> start_call(const Handle& handle, std::uint64_t tag, unsigned kind,
                                  py::handle offsets, py::handle buffer, py::handle sizes,
                                  py::handle buffer_offsets) {
-  auto call =
-      std::make_unique<Call>(handle, to_arguments(kind, offsets, buffer, sizes, buffer_offsets));
+  auto call = std::make_unique<Call>(
+      handle, to_arguments(kind, offsets, buffer, sizes, buffer_offsets), Waiting::kInLoop);
   call->start(tag);
   return call;
 }
@@ -144,7 +145,7 @@ void bind_disks(py::module_& module) {
   using disk::Call;
   using disk::Handle;
   module.add_object("Buffer", disk::buffer_type());
-  py::class_<DiskOptions>(module, "DiskOptions").def(py::init(&disk::make_options));
+  const py::class_<DiskOptions> options(module, "DiskOptions");
   py::class_<Call>(module, "DiskCall")
       .def("result", [](Call& call) { return to_pybind(call.result()); })
       .def("abandon", &Call::abandon);
@@ -162,6 +163,7 @@ void bind_disks(py::module_& module) {
       .def("fileno", [](const Handle& self) { return self.disk()->first_queue()->fd(); })
       .def("begin_close", [](const Handle& self) { self.disk()->begin_close(); })
       .def("await_closed", disk::await_closed);
+  module.def("disk_options", disk::make_options);
   module.def("open_disk", disk::open_disk);
   module.def("written_between", [](py::handle earlier, py::handle later) {
     return static_cast<int>(

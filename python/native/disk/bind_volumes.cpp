@@ -137,9 +137,9 @@ bool delete_command(const py::list& addresses, const DiskOptions& connection, Wa
 
 void bind_volumes(py::module_& module) {
   py::class_<disk::Watch>(module, "Watch")
-      .def(py::init())
       .def("take", &disk::Watch::take)
       .def("stop", &disk::Watch::stop);
+  module.def("make_watch", [] { return std::make_unique<disk::Watch>(); });
   module.def("list_volumes", disk::list_command);
   module.def("resize_volume", disk::resize_command);
   module.def("pool_info", disk::pool_command);

@@ -23,7 +23,7 @@ void run_blocking(OpenDisk& disk, const std::shared_ptr<Transfer>& transfer) {
       if (!queue) {
         queue = disk.take_queue(limit);
         if (!queue) return false;
-        disk.start(*queue, transfer);
+        queue->add(transfer);
       }
       if (!queue->wait(*transfer, limit)) return false;
       disk.put_back(*queue);

@@ -36,7 +36,8 @@ Handle::~Handle() {
   disk_->begin_close();
 }
 
-Call::Call(const Handle& handle, const Arguments& arguments) : disk_(handle.disk()) {
+Call::Call(const Handle& handle, const Arguments& arguments, Waiting waiting)
+    : disk_(handle.disk()) {
   Transfer& transfer = *transfer_;
   transfer.op = arguments.op;
   transfer.options = arguments.options;
@@ -54,6 +55,13 @@ Call::Call(const Handle& handle, const Arguments& arguments) : disk_(handle.disk
                         view_ ? transfer.data.size() : to_number(arguments.sizes, "size")}};
   }
   check(handle.disk()->prepare(transfer));
+  if (view_ && !transfer.memory) {
+    movable_ = MovableBytes::find(arguments.buffer, transfer.data, waiting);
+  }
+  if (movable_) {
+    transfer.data = movable_->stage(transfer.ranges);
+    if (!reads) movable_->collect();
+  }
   if (!makes_bytes) return;
   const std::size_t size_bytes = transfer.ranges.empty() ? 0 : transfer.ranges[0].size_bytes;
   made_bytes_ = call_python(
@@ -73,7 +81,7 @@ Object Call::run() {
 void Call::start(std::uint64_t tag) {
   transfer_->tag = tag;
   started_ = true;
-  disk_->start(*disk_->first_queue(), transfer_);
+  disk_->first_queue()->add(transfer_);
 }
 
 Object Call::result() {
@@ -82,7 +90,9 @@ Object Call::result() {
   }
   started_ = false;
   view_.reset();
+  const std::shared_ptr<MovableBytes> movable = std::move(movable_);
   if (transfer_->status != Errc::kOk) raise(disk_->error_of(*transfer_));
+  if (movable && transfer_->op == Op::kRead) movable->deliver();
   if (made_bytes_) return std::move(made_bytes_);
   Py_INCREF(Py_None);
   return Object(Py_None);
@@ -94,6 +104,7 @@ void Call::abandon() {
   }
   started_ = false;
   view_.reset();
+  movable_ = nullptr;
 }
 
 }  // namespace farblock::python::disk

@@ -3,6 +3,7 @@
 
 #include "buffers.h"
 #include "disk/open_disk.h"
+#include "tensors.h"
 
 namespace farblock::python::disk {
 
@@ -40,7 +41,7 @@ class Call {
     PyObject* buffer_offsets;
   };
 
-  Call(const Handle& handle, const Arguments& arguments);
+  Call(const Handle& handle, const Arguments& arguments, Waiting waiting);
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
   /// Abandons a transfer that start() began and that is still running.
@@ -60,6 +61,7 @@ class Call {
   const std::shared_ptr<OpenDisk> disk_;
   const std::shared_ptr<Transfer> transfer_ = std::make_shared<Transfer>();
   std::optional<BufferView> view_;
+  std::shared_ptr<MovableBytes> movable_;
   Object made_bytes_;
   bool started_ = false;
 };

@@ -87,6 +87,7 @@ Result<> OpenDisk::prepare(Transfer& transfer) {
     if (Result<> checked = check_range(transfer.op, range); !checked) return checked;
   }
   std::erase_if(transfer.ranges, [](const Range& range) { return range.size_bytes == 0; });
+  find_memory(transfer);
   return {};
 }
 
@@ -136,18 +137,17 @@ void OpenDisk::forget(const Pages& pages) {
 }
 
 // Allocated memory is known by its address, because the caller may pass any view of it.
-void OpenDisk::start(TransferQueue& queue, const std::shared_ptr<Transfer>& transfer) {
-  if (const std::span<std::byte> data = transfer->data; !data.empty()) {
-    const std::lock_guard lock(mutex_);
-    if (auto next = registrations_.upper_bound(data.data()); next != registrations_.begin()) {
-      const std::shared_ptr<Registration>& before = std::prev(next)->second;
-      const std::span<std::byte> memory = before->pages->for_python();
-      if (std::less_equal()(data.data() + data.size(), memory.data() + memory.size())) {
-        transfer->memory = before;
-      }
-    }
-  }
-  queue.add(transfer);
+void OpenDisk::find_memory(Transfer& transfer) const {
+  const std::span<std::byte> data = transfer.data;
+  if (data.empty()) return;
+  const std::lock_guard lock(mutex_);
+  const auto next = registrations_.upper_bound(data.data());
+  if (next == registrations_.begin()) return;
+  const std::shared_ptr<Registration>& before = std::prev(next)->second;
+  const std::span<std::byte> memory = before->pages->for_python();
+  if (std::less()(memory.data() + memory.size(), data.data() + data.size())) return;
+  transfer.loan = before->pages->lend_to_target();
+  if (transfer.loan) transfer.memory = before;
 }
 
 std::shared_ptr<TransferQueue> OpenDisk::take_queue(std::chrono::nanoseconds limit) {

@@ -24,6 +24,7 @@ class OpenDisk : public std::enable_shared_from_this<OpenDisk> {
   [[nodiscard]] Result<std::shared_ptr<Attachment>> attachment() const;
 
   /// Checks all ranges of a new transfer, so that a bad one starts nothing, and drops empty ones.
+  /// Sets its `memory` if it needs no copy.
   Result<> prepare(Transfer& transfer);
   /// The error of a transfer that has failed.
   [[nodiscard]] Error error_of(const Transfer& transfer) const;
@@ -34,7 +35,6 @@ class OpenDisk : public std::enable_shared_from_this<OpenDisk> {
 
   /// An event loop runs all its transfers on this one queue.
   [[nodiscard]] const std::shared_ptr<TransferQueue>& first_queue() const { return first_queue_; }
-  void start(TransferQueue& queue, const std::shared_ptr<Transfer>& transfer);
 
   /// Returns a queue for a blocking call, or null after `limit`. If all are in use, it has another
   /// opened in the background. A closed disk returns a queue that cancels each transfer.
@@ -58,6 +58,7 @@ class OpenDisk : public std::enable_shared_from_this<OpenDisk> {
   OpenDisk() = default;
   Result<> check_range(Op op, const Range& range);
   [[nodiscard]] std::string cause_of(Errc status) const;
+  void find_memory(Transfer& transfer) const;
   void add_queue();
 
   const ProcessMark process_;

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdint>
+#include <functional>
 #include <mutex>
 #include <string>
 #include <system_error>
@@ -121,9 +122,42 @@ bool Pages::any_private(std::size_t offset_bytes, std::size_t size_bytes) const 
   return end_of_shared(offset_bytes / kPageBytes, end_page) != end_page;
 }
 
-bool Pages::make_private(std::size_t offset_bytes, std::size_t size_bytes) {
-  const std::size_t end_page = pages_for(offset_bytes + size_bytes);
+std::shared_ptr<void> Pages::count_in(std::atomic<unsigned>& users) {
+  ++users;
+  return {&users, [alive = shared_from_this()](std::atomic<unsigned>* count) { --*count; }};
+}
+
+std::shared_ptr<void> Pages::lend_to_target() {
   const std::lock_guard lock(pages_mutex);
+  return pins_ == 0 ? count_in(loans_) : nullptr;
+}
+
+Result<std::shared_ptr<void>> Pages::pin(std::span<const std::byte> bytes) {
+  std::shared_ptr<Pages> pages;  // Dropped after the lock has been released.
+  const std::lock_guard lock(pages_mutex);
+  const auto found = std::ranges::find_if(all_pages(), [&](const Pages* one) {
+    return std::less_equal()(one->for_python_, bytes.data()) &&
+           std::less_equal()(bytes.data() + bytes.size(), one->for_python_ + one->size_bytes_);
+  });
+  if (found != all_pages().end()) pages = (*found)->weak_from_this().lock();
+  if (!pages) return nullptr;
+  // A transfer that has the pages already may yet be abandoned, which would be too late for this.
+  const auto offset_bytes = static_cast<std::size_t>(bytes.data() - pages->for_python_);
+  if (pages->loans_ != 0 && !pages->make_private_locked(offset_bytes, bytes.size())) {
+    return tl::unexpected(Error{Errc::kNoResources,
+                                "cannot register a Buffer that a call of its disk is using; "
+                                "try again when that has ended"});
+  }
+  return pages->count_in(pages->pins_);
+}
+
+bool Pages::make_private(std::size_t offset_bytes, std::size_t size_bytes) {
+  const std::lock_guard lock(pages_mutex);
+  return make_private_locked(offset_bytes, size_bytes);
+}
+
+bool Pages::make_private_locked(std::size_t offset_bytes, std::size_t size_bytes) {
+  const std::size_t end_page = pages_for(offset_bytes + size_bytes);
   private_.resize(pages_for(size_bytes_));
   has_private_ = true;  // First, so that a read which ends on another thread copies its data.
   // A page that is private already would lose its content if it were mapped again.

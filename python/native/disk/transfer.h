@@ -70,9 +70,12 @@ struct Transfer {
   Errc status = Errc::kOk;
   Range failed{};  ///< The request that gave `status`.
 
+  // Set, until it is done, if `data` lies in allocated memory that the target may use.
+  std::shared_ptr<Registration> memory{};
+  std::shared_ptr<void> loan{};  ///< From Pages::lend_to_target().
+
   // The rest is the queue's.
-  std::shared_ptr<Registration> memory{};  ///< Set if `data` lies in allocated memory.
-  std::shared_ptr<Transfer> self{};        ///< Set until it is done.
+  std::shared_ptr<Transfer> self{};  ///< Set until it is done.
   std::size_t next_range = 0;
   std::uint64_t next_bytes = 0;  ///< How much of that range has been started.
   std::uint32_t in_flight = 0;

@@ -224,6 +224,7 @@ void TransferQueue::finish_if_idle(Transfer& transfer) {
   if (transfer.in_flight != 0 || has_more_to_start(transfer) || !transfer.self) return;
   const std::shared_ptr<Transfer> self = std::move(transfer.self);
   transfer.memory.reset();
+  transfer.loan.reset();
   if (transfer.state == State::kAbandoned && transfer.op != Op::kRead) {
     --signals_->abandoned_changes;
   }

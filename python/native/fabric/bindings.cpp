@@ -121,6 +121,18 @@ std::unique_ptr<RegionObject> map_region(const DomainHandle& handle, py::handle 
                                         handle.regions);
 }
 
+// The only way to an object of a subclass of FabricRegion, so that none lacks its C++ value.
+py::object make_region(const py::type& subclass, const py::args& arguments) {
+  auto* const type = reinterpret_cast<PyTypeObject*>(subclass.ptr());
+  if (PyType_IsSubtype(type, region_type) == 0) raise(PyExc_TypeError, "this is not a Region");
+  py::object region = to_pybind(
+      call_python([&] { return region_type->tp_base->tp_new(type, arguments.ptr(), nullptr); }));
+  const py::object construct = py::type::of<RegionObject>().attr("__init__");
+  const py::object all = py::make_tuple(region) + arguments;
+  call_python([&] { return PyObject_CallObject(construct.ptr(), all.ptr()); });
+  return region;
+}
+
 int get_region_buffer(PyObject* owner, Py_buffer* view, int flags) {
   view->obj = nullptr;
   try {
@@ -133,14 +145,14 @@ int get_region_buffer(PyObject* owner, Py_buffer* view, int flags) {
   }
 }
 
-EndpointObject::Local to_local(py::handle buffer) {
+EndpointObject::Local to_local(py::handle buffer, Waiting waiting) {
   const bool is_region = PyObject_TypeCheck(buffer.ptr(), region_type) != 0;
-  return {buffer.ptr(), is_region ? &buffer.cast<RegionObject&>() : nullptr};
+  return {buffer.ptr(), is_region ? &buffer.cast<RegionObject&>() : nullptr, waiting};
 }
 
 // Takes: whether it writes, the descriptors, the offset or offsets, the buffer, and whether to
 // flush. A batch has its sizes and buffer offsets after these.
-NewCall make_move(PyObject* self, std::span<PyObject* const> arguments) {
+NewCall make_move(PyObject* self, std::span<PyObject* const> arguments, Waiting waiting) {
   if ((arguments.size() != 5 && arguments.size() != 7) || !PyBytes_Check(arguments[1])) {
     raise(PyExc_TypeError, "these are not the arguments of a read or write");
   }
@@ -148,22 +160,21 @@ NewCall make_move(PyObject* self, std::span<PyObject* const> arguments) {
   const Transfer::Kind kind = arguments[0] == Py_True ? Transfer::kWrite : Transfer::kRead;
   const std::string_view regions(PyBytes_AS_STRING(arguments[1]),
                                  static_cast<std::size_t>(PyBytes_GET_SIZE(arguments[1])));
-  const EndpointObject::Local local = to_local(arguments[3]);
+  const EndpointObject::Local local = to_local(arguments[3], waiting);
   const bool flush = arguments[4] != Py_False;
   if (arguments.size() == 5) return endpoint.transfer(kind, regions, arguments[2], local, flush);
   return endpoint.batch(kind, regions, arguments[2], local, arguments[5], arguments[6], flush);
 }
 
-PyObject* call_move(NewCall call) { return py::cast(std::move(call)).release().ptr(); }
-PyObject* run_move(NewCall call) { return call->run(std::nullopt).release(); }
-
 // Reads and writes bypass pybind11's dispatch, which would add a fifth to a small batch on `shm`.
-template <PyObject* (*kFinish)(NewCall)>
+template <Waiting kWaiting>
 void add_fast_method(py::handle type, const char* name) {
   PyObject* (*const method)(PyObject*, PyObject* const*, Py_ssize_t) =
       [](PyObject* self, PyObject* const* arguments, Py_ssize_t count) -> PyObject* {
     try {
-      return kFinish(make_move(self, {arguments, static_cast<std::size_t>(count)}));
+      NewCall call = make_move(self, {arguments, static_cast<std::size_t>(count)}, kWaiting);
+      if (kWaiting == Waiting::kBlocked) return call->run(std::nullopt).release();
+      return py::cast(std::move(call)).release().ptr();
     } catch (const PythonError&) {
       return nullptr;
     } catch (const std::bad_alloc&) {
@@ -200,9 +211,7 @@ void bind_calls(py::module_& module) {
       .def("id", &Call::id)
       .def("start", &Call::start)
       .def("result", [](Call& call) { return to_pybind(call.result()); })
-      .def("cancel", &Call::cancel)
-      .def("abort", &Call::abort)
-      .def("stop", &Call::stop);
+      .def("stop", [](Call& call, double grace) { call.stop(to_duration(grace, "grace")); });
 }
 
 void bind_regions(py::module_& module) {
@@ -224,6 +233,7 @@ void bind_regions(py::module_& module) {
              return py::bytes(reinterpret_cast<const char*>(bytes.data()), bytes.size());
            })
       .def("_withdraw", &RegionObject::withdraw);
+  module.def("make_region", make_region);
   module.def("parse_remote_region", [](std::string_view descriptor) {
     const RemoteRegion remote = check(RemoteRegion::parse(std::as_bytes(std::span(descriptor))));
     return py::make_tuple(remote.size_bytes, static_cast<int>(remote.access), remote.persistent);
@@ -240,8 +250,8 @@ void bind_endpoints(py::module_& module) {
         };
   };
   py::class_<Self> endpoint(module, "FabricEndpoint");
-  add_fast_method<call_move>(endpoint, "move");
-  add_fast_method<run_move>(endpoint, "move_now");
+  add_fast_method<Waiting::kInLoop>(endpoint, "move");
+  add_fast_method<Waiting::kBlocked>(endpoint, "move_now");
   endpoint
       .def("peer",
            [](const Self& self) {

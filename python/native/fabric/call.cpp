@@ -162,8 +162,8 @@ void Call::abort() {
   without_gil([&] { driver.call([this] { task_->abort(); }); });
 }
 
-void Call::stop() {
-  const Clock::time_point grace_end = Clock::now() + kGrace;
+void Call::stop(Duration grace) {
+  const Clock::time_point grace_end = Clock::now() + grace;
   try {
     while (!cancel()) {
       if (Clock::now() >= grace_end) abort();

@@ -82,13 +82,13 @@ class Call {
   /// Returns whether it has ended. Otherwise the link will give its id.
   bool start(const LoopLink& link);
   Object result();
-  /// Returns whether it has ended. Otherwise the link will give its id, soon after abort().
-  bool cancel();
-  void abort();
-  /// Cancels it, and blocks until it has ended.
-  void stop();
+  /// Cancels it, and blocks until it has ended. After `grace` that costs its connection.
+  void stop(Duration grace = kGrace);
 
  private:
+  /// Returns whether it has ended.
+  bool cancel();
+  void abort();
   void claim_start();
   void wait(bool done, std::optional<Clock::time_point> deadline);
 

@@ -17,6 +17,10 @@ void copy_message(std::size_t size_bytes, Copy copy) {
 void copy_buffer(PyObject* object, std::vector<std::byte>& copy) {
   const BufferView view(object, BufferView::kReadable);
   const std::span<const std::byte> bytes = view.bytes();
+  if (const auto movable = MovableBytes::find(object, bytes, Waiting::kBlocked)) {
+    const std::byte* const data = movable->data();
+    return copy.assign(data, data + bytes.size());
+  }
   copy_message(bytes.size(), [&] { copy.assign(bytes.begin(), bytes.end()); });
 }
 
@@ -49,8 +53,25 @@ std::shared_ptr<Transfer> EndpointObject::make_transfer(Transfer::Kind kind,
 }
 
 std::shared_ptr<LocalBuffer> EndpointObject::borrow(Transfer::Kind kind, Local local) {
-  return borrow_buffer(domain_->engine()->domain, *domain_->regions, local.object, local.as_region,
-                       kind == Transfer::kRead ? BufferView::kWritable : BufferView::kReadable);
+  static_cast<void>(domain_->engine());
+  return std::make_shared<LocalBuffer>(
+      *domain_->regions, local.object, local.as_region,
+      kind == Transfer::kRead ? BufferView::kWritable : BufferView::kReadable, local.waiting);
+}
+
+EndpointObject::NewCall EndpointObject::call_with(std::shared_ptr<Transfer> transfer,
+                                                  std::shared_ptr<LocalBuffer> buffer,
+                                                  Transfer::Kind kind) {
+  std::function<Object()> deliver;
+  if (const MovableBytes* const movable = buffer->movable(); movable && kind == Transfer::kRead) {
+    deliver = [movable] {  // The call holds the buffer until this has run.
+      movable->deliver();
+      Py_INCREF(Py_None);
+      return Object(Py_None);
+    };
+  }
+  return std::make_unique<Call>(domain_, std::move(transfer), std::move(buffer),
+                                std::move(deliver));
 }
 
 EndpointObject::NewCall EndpointObject::send(PyObject* data, PyObject* tag, PyObject* header) {
@@ -73,14 +94,19 @@ EndpointObject::NewCall EndpointObject::receive(MessageKind kind, PyObject* tag,
   if (buffer != Py_None) view = std::make_shared<BufferView>(buffer, BufferView::kWritable);
   const std::span<std::byte> room = view ? view->bytes() : std::span<std::byte>();
   const bool has_room = view != nullptr;
+  const auto movable = has_room ? MovableBytes::find(buffer, room, Waiting::kInLoop) : nullptr;
   auto receive =
       std::make_shared<Receive>(connection_, kind, to_number(tag, "tag"), to_number(mask, "mask"),
                                 has_room ? room.size() : SIZE_MAX);
-  const auto convert = [receive, room, has_room] {
+  const auto convert = [receive, room, has_room, movable] {
     const ArrivedMessage message = std::move(*receive->message);
     const std::byte* const payload = message.payload.get();
     const std::size_t size_bytes = message.size_bytes;
-    if (has_room) copy_message(size_bytes, [&] { std::copy_n(payload, size_bytes, room.data()); });
+    if (movable) {
+      std::copy_n(payload, size_bytes, movable->data());
+    } else if (has_room) {
+      copy_message(size_bytes, [&] { std::copy_n(payload, size_bytes, room.data()); });
+    }
     const Object body = has_room ? to_int(size_bytes) : to_bytes(payload, size_bytes);
     const Object header = to_bytes(message.header.data(), message.header.size());
     const Object sent_tag = to_int(message.tag);
@@ -94,9 +120,11 @@ EndpointObject::NewCall EndpointObject::transfer(Transfer::Kind kind, std::strin
   const std::shared_ptr<Transfer> transfer = make_transfer(kind, region);
   const std::uint64_t offset_bytes = to_number(offset, "offset");
   std::shared_ptr<LocalBuffer> buffer = borrow(kind, local);
-  transfer->ranges.push_back({buffer->whole, &transfer->regions.at(0), offset_bytes});
+  Range all{offset_bytes, 0, buffer->size_bytes()};
+  const Slice whole = buffer->prepare(domain_->engine()->domain, {&all, 1});
+  transfer->ranges.push_back({whole, &transfer->regions.at(0), offset_bytes});
   transfer->then_flush = then_flush;
-  return std::make_unique<Call>(domain_, transfer, std::move(buffer));
+  return call_with(transfer, std::move(buffer), kind);
 }
 
 EndpointObject::NewCall EndpointObject::batch(Transfer::Kind kind, std::string_view regions,
@@ -104,8 +132,7 @@ EndpointObject::NewCall EndpointObject::batch(Transfer::Kind kind, std::string_v
                                               PyObject* buffer_offsets, bool then_flush) {
   const std::shared_ptr<Transfer> transfer = make_transfer(kind, regions);
   std::shared_ptr<LocalBuffer> buffer = borrow(kind, local);
-  const std::vector<Range> ranges =
-      to_ranges(offsets, sizes, buffer_offsets, buffer->whole.size_bytes);
+  std::vector<Range> ranges = to_ranges(offsets, sizes, buffer_offsets, buffer->size_bytes());
   if (ranges.size() > kMaxBatchRanges) {
     raise({Errc::kInvalidArgument,
            "a batch has at most " + std::to_string(kMaxBatchRanges) + " ranges; split this one"});
@@ -115,14 +142,15 @@ EndpointObject::NewCall EndpointObject::batch(Transfer::Kind kind, std::string_v
     raise({Errc::kInvalidArgument, "there are " + std::to_string(ranges.size()) + " offsets, but " +
                                        std::to_string(region_count) + " regions"});
   }
+  const Slice whole = buffer->prepare(domain_->engine()->domain, ranges);
   transfer->ranges.reserve(ranges.size());
   const RemoteRegion* region = transfer->regions.data();
   for (const Range& range : ranges) {
-    transfer->ranges.push_back({part_of(buffer->whole, range), region, range.remote_bytes});
+    transfer->ranges.push_back({part_of(whole, range), region, range.remote_bytes});
     if (region_count != 1) ++region;
   }
   transfer->then_flush = then_flush;
-  return std::make_unique<Call>(domain_, transfer, std::move(buffer));
+  return call_with(transfer, std::move(buffer), kind);
 }
 
 EndpointObject::NewCall EndpointObject::on_range(Transfer::Kind kind, std::string_view region,

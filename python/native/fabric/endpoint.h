@@ -10,10 +10,11 @@ class EndpointObject {
  public:
   using NewCall = std::unique_ptr<Call>;
 
-  /// A buffer, and its native part if it is a Region.
+  /// A buffer, its native part if it is a Region, and how its caller waits.
   struct Local {
     PyObject* object;
     const RegionObject* as_region;
+    Waiting waiting;
   };
 
   EndpointObject(std::shared_ptr<DomainHandle> domain, std::shared_ptr<Connection> connection)
@@ -46,6 +47,8 @@ class EndpointObject {
  private:
   std::shared_ptr<Transfer> make_transfer(Transfer::Kind kind, std::string_view regions);
   std::shared_ptr<LocalBuffer> borrow(Transfer::Kind kind, Local local);
+  NewCall call_with(std::shared_ptr<Transfer> transfer, std::shared_ptr<LocalBuffer> buffer,
+                    Transfer::Kind kind);
 
   const std::shared_ptr<DomainHandle> domain_;
   std::shared_ptr<Connection> connection_;

@@ -1,8 +1,10 @@
 #include "regions.h"
 
 #include <algorithm>
+#include <array>
 #include <thread>
 
+#include "disk/pages.h"
 #include "process.h"
 
 namespace farblock::fabric::python {
@@ -24,11 +26,21 @@ struct Withdrawal {
   Region region;
 };
 
-std::shared_ptr<Memory> register_view(const Domain& domain, std::shared_ptr<BufferView> view,
-                                      Access access, bool writable) {
+// A card goes on using the pages that it has pinned, whatever is mapped at their address later.
+bool pins_pages(const Domain& domain) {
+  return domain.scheme() != "shm" && domain.scheme() != "tcp";
+}
+
+std::shared_ptr<Memory> register_bytes(const Domain& domain, std::span<std::byte> bytes,
+                                       std::shared_ptr<void> keeper, Access access, bool writable) {
+  if (pins_pages(domain)) {
+    auto pin = check(disk::Pages::pin(bytes));
+    if (pin)
+      keeper = std::make_shared<std::array<std::shared_ptr<void>, 2>>(std::array{keeper, pin});
+  }
   Region region =
-      check(without_gil([&] { return domain.register_memory(view->bytes(), {.access = access}); }));
-  return std::make_shared<Memory>(std::move(region), std::move(view), writable);
+      check(without_gil([&] { return domain.register_memory(bytes, {.access = access}); }));
+  return std::make_shared<Memory>(std::move(region), std::move(keeper), writable);
 }
 
 std::shared_ptr<Memory> find_region(const RegionIndex& index, std::span<const std::byte> bytes) {
@@ -43,11 +55,11 @@ std::shared_ptr<Memory> find_region(const RegionIndex& index, std::span<const st
 
 Memory::~Memory() {
   // The library itself keeps the memory that it has allocated for as long as need be.
-  if (!view_ || region.withdraw() == Errc::kOk) {
+  if (!keeper_ || region.withdraw() == Errc::kOk) {
     region = Region();
     return;
   }
-  destroy_in_background(std::make_shared<Withdrawal>(std::move(region)), std::move(view_));
+  destroy_in_background(std::make_shared<Withdrawal>(std::move(region)), std::move(keeper_));
 }
 
 RegionObject::RegionObject(std::shared_ptr<Memory> memory, std::shared_ptr<RegionIndex> index)
@@ -92,33 +104,41 @@ std::shared_ptr<Memory> register_object(const Domain& domain, PyObject* object, 
   }
   const bool writable = view != nullptr;
   if (!writable) view = std::make_shared<BufferView>(object, BufferView::kReadable);
-  return register_view(domain, std::move(view), access, writable);
+  refuse_movable(object, view->bytes());
+  return register_bytes(domain, view->bytes(), view, access, writable);
 }
 
-std::shared_ptr<LocalBuffer> borrow_buffer(const Domain& domain, const RegionIndex& index,
-                                           PyObject* object, const RegionObject* as_region,
-                                           BufferView::Use use) {
-  auto buffer = std::make_shared<LocalBuffer>();
+LocalBuffer::LocalBuffer(const RegionIndex& index, PyObject* object, const RegionObject* as_region,
+                         BufferView::Use use, Waiting waiting)
+    : filled_(use == BufferView::kWritable) {
   if (as_region != nullptr && as_region->belongs_to(index)) {
-    buffer->memory = as_region->memory();
-    if (use == BufferView::kWritable && !buffer->memory->writable) {
+    memory_ = as_region->memory();
+    if (filled_ && !memory_->writable) {
       raise(PyExc_TypeError, "this Region is read-only; register a writable buffer");
     }
-    buffer->whole = buffer->memory->region.slice();
-    return buffer;
+    bytes_ = {memory_->region.data(), memory_->region.size_bytes()};
+    return;
   }
-  buffer->view = std::make_shared<BufferView>(object, use);
-  const std::span<std::byte> bytes = buffer->view->bytes();
-  if (bytes.empty()) return buffer;
-  const bool writes = use == BufferView::kWritable;
-  buffer->memory = find_region(index, bytes);
-  if (!buffer->memory || (writes && !buffer->memory->writable)) {
-    buffer->memory = register_view(domain, buffer->view, Access::kLocal, writes);
+  view_ = std::make_shared<BufferView>(object, use);
+  bytes_ = view_->bytes();
+  if (bytes_.empty()) return;
+  memory_ = find_region(index, bytes_);
+  if (memory_ && filled_ && !memory_->writable) memory_ = nullptr;
+  if (!memory_) movable_ = MovableBytes::find(object, bytes_, waiting);
+}
+
+Slice LocalBuffer::prepare(const Domain& domain, std::span<Range> ranges) {
+  if (movable_) {
+    bytes_ = movable_->stage(ranges);
+    if (!filled_) movable_->collect();
   }
-  const Region& region = buffer->memory->region;
-  buffer->whole =
-      region.slice(static_cast<std::size_t>(bytes.data() - region.data()), bytes.size());
-  return buffer;
+  if (bytes_.empty()) return {};
+  if (!memory_) {
+    const std::shared_ptr<void> keeper = movable_ ? std::shared_ptr<void>(movable_) : view_;
+    memory_ = register_bytes(domain, bytes_, keeper, Access::kLocal, filled_);
+  }
+  const Region& region = memory_->region;
+  return region.slice(static_cast<std::size_t>(bytes_.data() - region.data()), bytes_.size());
 }
 
 }  // namespace farblock::fabric::python

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "farblock/fabric_memory.h"
+#include "tensors.h"
 
 namespace farblock::fabric::python {
 
@@ -16,12 +17,12 @@ class Memory;
 /// A domain's open regions by address, so that a view of one needs no registration of its own.
 using RegionIndex = std::multimap<const std::byte*, std::weak_ptr<Memory>>;
 
-/// A Region, and the export of the Python object that it lies in, if there is one. The export ends
+/// A Region, and what keeps its memory in place, such as a Python object's export. That is dropped
 /// only after no peer can touch the memory, which may be later than the destructor.
 class Memory {
  public:
-  Memory(Region made, std::shared_ptr<BufferView> view, bool is_writable)
-      : region(std::move(made)), writable(is_writable), view_(std::move(view)) {}
+  Memory(Region made, std::shared_ptr<void> keeper, bool is_writable)
+      : region(std::move(made)), writable(is_writable), keeper_(std::move(keeper)) {}
   Memory(const Memory&) = delete;
   Memory& operator=(const Memory&) = delete;
   ~Memory();
@@ -30,7 +31,7 @@ class Memory {
   const bool writable;
 
  private:
-  std::shared_ptr<BufferView> view_;
+  std::shared_ptr<void> keeper_;
 };
 
 /// The native part of farblock.fabric.Region.
@@ -60,20 +61,30 @@ class RegionObject {
   bool was_viewed_ = false;
 };
 
-/// Registers the bytes of a Python object.
+/// Registers the bytes of a Python object. Refuses those that PyTorch can move.
 std::shared_ptr<Memory> register_object(const Domain& domain, PyObject* object, Access access);
 
 /// The local side of a read or write.
-struct LocalBuffer {
-  std::shared_ptr<BufferView> view;
-  std::shared_ptr<Memory> memory;
-  Slice whole;
-};
+class LocalBuffer {
+ public:
+  /// Finds the region that the bytes of `object` lie in, if there is one. `as_region` is the
+  /// object's native part, if it is a Region.
+  LocalBuffer(const RegionIndex& index, PyObject* object, const RegionObject* as_region,
+              BufferView::Use use, Waiting waiting);
 
-/// Finds the region that the bytes of `object` lie in, or registers them for as long as the result
-/// lives. `as_region` is the object's native part, if it is a Region.
-std::shared_ptr<LocalBuffer> borrow_buffer(const Domain& domain, const RegionIndex& index,
-                                           PyObject* object, const RegionObject* as_region,
-                                           BufferView::Use use);
+  [[nodiscard]] std::size_t size_bytes() const { return bytes_.size(); }
+  /// Returns the registered memory that the ranges' local offsets are in from now on. Without a
+  /// region, that is the bytes or a copy of them, registered for as long as this lives.
+  Slice prepare(const Domain& domain, std::span<Range> ranges);
+  /// Set if a read goes to a copy, which must be delivered.
+  [[nodiscard]] const MovableBytes* movable() const { return movable_.get(); }
+
+ private:
+  const bool filled_;
+  std::span<std::byte> bytes_;
+  std::shared_ptr<BufferView> view_;
+  std::shared_ptr<MovableBytes> movable_;
+  std::shared_ptr<Memory> memory_;
+};
 
 }  // namespace farblock::fabric::python
