@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import asyncio
 import contextlib
+import logging
 
 from farblock.aio import fabric
 
@@ -25,6 +26,9 @@ class Lender:
                 size = int.from_bytes(await client.receive(timeout=10), "little")
                 if 0 < size <= self._free:
                     await self._lend(client, size)
+                else:
+                    logging.warning("refused %d bytes, since --limit-mib leaves %d", size,
+                                    self._free)
 
     async def _lend(self, client: fabric.Endpoint, size: int) -> None:
         self._free -= size

@@ -34,7 +34,10 @@ def _adapt_tensor(tensor: Any) -> object:
     torch = sys.modules["torch"]
     if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.is_quantized:
         raise TypeError("only a dense, unquantized tensor in main memory is a buffer")
-    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+    if tensor.is_conj() or tensor.is_neg():
+        raise InvalidArgumentError("this tensor's memory lacks a pending conjugation or negation; "
+                                   "pass tensor.resolve_conj().resolve_neg()")
+    if not tensor.is_contiguous():
         raise InvalidArgumentError("this tensor is not contiguous; pass tensor.clone("
                                    "memory_format=torch.contiguous_format)")
     # numpy() also forbids resizing the storage, which would free it under an operation.
@@ -44,6 +47,8 @@ def _adapt_tensor(tensor: Any) -> object:
 def to_list(numbers: Any, name: str) -> list[Any]:
     """Lists the items of an array, a tensor or any other iterable."""
     listed = numbers.tolist() if hasattr(numbers, "tolist") else numbers
-    if isinstance(listed, (bytes, bytearray, str)) or not isinstance(listed, Iterable):
+    # The order of a set would decide which range lies where in the buffer.
+    unfit = (bytes, bytearray, str, set, frozenset)
+    if isinstance(listed, unfit) or not isinstance(listed, Iterable):
         raise TypeError(f"{name} takes a sequence of integers, not {type(numbers).__name__}")
     return list(listed)

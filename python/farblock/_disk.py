@@ -83,7 +83,7 @@ class DiskBase(_runtime.Unpicklable):
     _control_timeout: float
     _questions: set[object]
 
-    def __init__(self) -> None:
+    def __init__(self, *args: object, **keywords: object) -> None:
         raise TypeError("use Disk.open() to open a disk")
 
     def _adopt(self, handle: _native.Disk, control_timeout: float) -> None:

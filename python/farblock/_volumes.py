@@ -10,7 +10,7 @@ import dataclasses
 from typing import Any, Callable, Iterator
 
 from . import _connection, _native, _runtime
-from ._connection import CONTROL_TIMEOUT, IO_TIMEOUT, Strings, encode_all
+from ._connection import CONTROL_TIMEOUT, IO_TIMEOUT, Strings, encode_all, flag
 from ._key import Key
 from ._rdma import RdmaOptions
 from .errors import InvalidArgumentError
@@ -66,7 +66,8 @@ def created(fields: Any) -> CreatedVolume:
 
 def snapshot_settings(direct: bool, readers: Strings, hosts: Strings, iops: int,
                       bytes_per_second: int) -> dict[str, object]:
-    return {"direct": bool(direct), "readers": encode_all(readers), "hosts": encode_all(hosts),
+    return {"direct": flag("direct", direct), "readers": encode_all(readers),
+            "hosts": encode_all(hosts),
             "iops": iops, "bytes_per_second": bytes_per_second}
 
 
@@ -75,7 +76,7 @@ def volume_settings(size: int, source: str, block_size: int, shared: bool,
     if not size and not source:
         raise InvalidArgumentError("a new volume needs a size or a source; pass size= or source=")
     return {"size": size, "source": _runtime.encode(source), "block_size": block_size,
-            "shared": bool(shared), "writers": encode_all(writers)}
+            "shared": flag("shared", shared), "writers": encode_all(writers)}
 
 
 @contextlib.contextmanager
@@ -176,4 +177,4 @@ def delete_volume(address: Strings, *, force: bool = False,
     options = _connection.options(key, control_timeout, rdma)
     with watching(progress) as (watch, report):
         return _runtime.call(_native.delete_volume, encode_all(address), options, watch,
-                             bool(force), meanwhile=report)
+                             flag("force", force), meanwhile=report)

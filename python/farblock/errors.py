@@ -105,6 +105,18 @@ class TruncatedError(Error, code=19, errno=_errno.EMSGSIZE):
     """A message was longer than its buffer."""
 
 
+# The library names its remedies as the command line and C++ have them.
+_REMEDIES = {
+    "take over with --force": "take over with force=True",
+    "add --force": "add force=True",
+    "regardless with --force": "regardless with force=True",
+    "give one with --key-file": "give one with key=farblock.Key.load(path)",
+    "pass all 32 of serialize()": "pass bytes(region.remote())",
+}
+
+
 def _from_code(code: int, message: str) -> Error:
     """Makes the exception for a value of the library's Errc."""
+    for theirs, ours in _REMEDIES.items():
+        message = message.replace(theirs, ours)
     return _CLASSES.get(code, Error)(message)

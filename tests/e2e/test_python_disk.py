@@ -201,6 +201,20 @@ def test_a_buffer_that_would_be_misread_is_refused(other: str) -> None:
                 disk.read_into(0, buffer)
 
 
+def test_mistakes_in_opening_get_pythons_remedies(served: Served) -> None:
+    address = served.address("tcp", "other")
+    with farblock.Disk.open(address.encode(), writable=True, io_timeout=numpy.int64(30)) as disk:
+        with pytest.raises(TypeError, match="force takes True or False"):
+            farblock.Disk.open(address, writable=True, force="no")
+        with pytest.raises(TypeError, match="force takes True or False"):
+            farblock.delete_volume(address, force="no")
+        with pytest.raises(farblock.BusyError, match="force=True"):
+            farblock.Disk.open(address, writable=True)
+        with pytest.raises(TypeError, match="use Disk.open"):
+            farblock.Disk(address)
+        disk.flush()
+
+
 TENSORS = """
 import gc, sys, farblock
 assert not {"numpy", "torch", "asyncio"} & set(sys.modules)

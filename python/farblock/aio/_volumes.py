@@ -5,7 +5,7 @@ A `progress` function runs on the event loop. A cancellation ends the waiting, n
 from __future__ import annotations
 
 from .. import _connection, _native, _runtime
-from .._connection import CONTROL_TIMEOUT, IO_TIMEOUT, Strings, encode_all
+from .._connection import CONTROL_TIMEOUT, IO_TIMEOUT, Strings, encode_all, flag
 from .._key import Key
 from .._rdma import RdmaOptions
 from .._volumes import (
@@ -78,4 +78,4 @@ async def delete_volume(address: Strings, *, force: bool = False,
     options = _connection.options(key, control_timeout, rdma)
     with watching(progress) as (watch, report):
         return await _runtime.call_async(_native.delete_volume, encode_all(address), options,
-                                         watch, bool(force), meanwhile=report)
+                                         watch, flag("force", force), meanwhile=report)

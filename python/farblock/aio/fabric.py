@@ -61,7 +61,7 @@ class Endpoint(EndpointBase):
         return ActiveMessage(header, data)
 
     async def read(self, region: RemoteRegion, offset: int, size: int) -> bytes:
-        buffer = new_buffer(size)
+        buffer = new_buffer(region, size)
         await self.read_into(region, offset, buffer)
         return bytes(buffer)
 

@@ -9,8 +9,8 @@ from typing import Any, Mapping, NamedTuple
 from .. import _native, _runtime
 from .._buffers import BufferLike
 from .._key import Key
-from ..errors import InvalidArgumentError
-from ._memory import Access, Region
+from ..errors import InvalidArgumentError, OutOfRangeError
+from ._memory import Access, Region, RemoteRegion, descriptor_of
 
 # The values of MessageKind in native/fabric/inbox.h.
 PLAIN, TAGGED, ACTIVE = range(3)
@@ -79,9 +79,14 @@ def checked_timeout(timeout: float | None) -> float | None:
     return float(timeout)
 
 
-def new_buffer(size: int) -> bytearray:
+def new_buffer(region: RemoteRegion, size: int) -> bytearray:
+    """Makes room for a read, unless the region is too small for it."""
+    descriptor_of(region)
     if operator.index(size) < 0:
         raise InvalidArgumentError("size must not be negative")
+    if size > region.size:
+        raise OutOfRangeError(f"a range goes past the end of the peer's region of {region.size} "
+                              "bytes")
     return bytearray(size)
 
 
@@ -161,7 +166,11 @@ class DomainBase(_runtime.Unpicklable):
 
     def map_file(self, path: str | os.PathLike[str], size: int,
                  access: Access = Access.LOCAL) -> Region:
-        """Maps the first `size` bytes of a file, which is created or extended if need be."""
+        """Maps the first `size` bytes of a file, which is created or extended if need be.
+
+        As with mmap, SIGBUS ends the process if the file shrinks and the rest is then touched,
+        also by a peer. So replace such a file by renaming, and never open it with "w".
+        """
         encoded = _runtime.encode(path)
         if not encoded:
             raise InvalidArgumentError("the path is empty")

@@ -60,7 +60,7 @@ class Endpoint(EndpointBase):
 
     def read(self, region: RemoteRegion, offset: int, size: int) -> bytes:
         """Returns bytes of the peer's region. read_into() saves a copy."""
-        buffer = new_buffer(size)
+        buffer = new_buffer(region, size)
         self.read_into(region, offset, buffer)
         return bytes(buffer)
 
