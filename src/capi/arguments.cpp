@@ -34,7 +34,9 @@ void set_unless_zero(std::chrono::milliseconds& to, std::int64_t option_ms) {
 std::size_t checked_size(const void* growable, const char* name) {
   std::size_t size_bytes = 0;
   std::memcpy(&size_bytes, growable, sizeof size_bytes);
-  if (size_bytes == 0 || size_bytes > kMaxStructBytes || size_bytes % sizeof size_bytes != 0) {
+  // No such struct is as small as a pointer, whose size a slip of sizeof gives.
+  if (size_bytes <= sizeof growable || size_bytes > kMaxStructBytes ||
+      size_bytes % sizeof size_bytes != 0) {
     refuse(name, "has a wrong struct_size; initialise it with FARBLOCK_INIT");
   }
   return size_bytes;

@@ -120,6 +120,12 @@ Result<std::vector<DiskAddress>> parse_paths(const std::vector<std::string>& tex
   return addresses;
 }
 
+std::string resolve_target(const std::string& target, const os::WorkingFolder& folder) {
+  const std::string prefix = "shm:";
+  return target.starts_with(prefix) ? prefix + folder.resolve(target.substr(prefix.size()))
+                                    : target;
+}
+
 bool is_disk_address(std::string_view text) {
   const std::string scheme = scheme_of(text);
   return is_known(scheme) || (!scheme.empty() && text.substr(scheme.size()).starts_with("://"));

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "farblock/result.h"
+#include "os/working_folder.h"
 
 namespace farblock::initiator {
 
@@ -28,6 +29,9 @@ struct DiskAddress {
 
 /// Parses the paths to one volume. There must be at least one, and all must use one transport.
 Result<std::vector<DiskAddress>> parse_paths(const std::vector<std::string>& texts);
+
+/// Returns what a DiskAddress::target meant in `folder`.
+std::string resolve_target(const std::string& target, const os::WorkingFolder& folder);
 
 /// Whether `text` is meant as an address, valid or not, and not as a file's name: it starts with a
 /// known transport and a colon, or with any word and "://".

@@ -86,8 +86,8 @@ static void options_of_a_newer_caller_must_leave_what_is_unknown_zero(void) {
 }
 
 static void options_that_were_not_initialised_are_refused(void) {
-  const size_t sizes[] = {0, 12, 8192, SIZE_MAX};
-  for (size_t i = 0; i < 4; ++i) {
+  const size_t sizes[] = {0, sizeof(void*), 12, 8192, SIZE_MAX};
+  for (size_t i = 0; i < 5; ++i) {
     const farblock_domain_options options = {.struct_size = sizes[i]};
     FAILS(open_and_close(&options), INVALID_ARGUMENT, "FARBLOCK_INIT");
   }

@@ -5,6 +5,7 @@
 
 #include "fabric/core/worker_timer.h"
 #include "fabric/setup/providers.h"
+#include "initiator/address.h"
 #include "os/error.h"
 #include "os/fd.h"
 #include "os/memory/bus_guard.h"
@@ -322,7 +323,9 @@ void IoQueue::connect() {
   options.endpoint.private_data = bytes_of(hello);
   options.endpoint.depth = hello.depth + kSpareDepth;
   endpoint_path_ = path_;
-  const auto endpoint = worker_->connect(path_.target, *this, options);
+  const std::string target =
+      context_.folder != nullptr ? resolve_target(path_.target, *context_.folder) : path_.target;
+  const auto endpoint = worker_->connect(target, *this, options);
   if (!endpoint) return fail_connection(endpoint.error());
   endpoint_ = *endpoint;
   phase_ = Phase::kConnecting;

@@ -12,6 +12,7 @@
 #include "initiator/native/region_bindings.h"
 #include "initiator/recovery/request_table.h"
 #include "initiator/recovery/session_state.h"
+#include "os/working_folder.h"
 
 namespace farblock::initiator::native {
 
@@ -20,6 +21,7 @@ struct QueueContext {
   const DiskOptions& options;
   SessionState& state;
   FlushTracker& flush_tracker;
+  const os::WorkingFolder* folder = nullptr;  ///< Where a relative address was given.
 };
 
 /// Connects to the session's active path, and replays its requests when that changes. It takes the

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <future>
 
+#include "initiator/address.h"
 #include "initiator/native/control_connection.h"
 #include "os/error.h"
 
@@ -115,9 +116,9 @@ RelayedLink::~RelayedLink() {
 
 Result<> RelayedLink::connect(const std::string& target, const Options& options, Events& events) {
   events_ = &events;
-  worker_->worker().post([relay = relay_, attempt = ++attempt_, target, options] {
-    relay->connect(attempt, target, options);
-  });
+  worker_->worker().post([relay = relay_, attempt = ++attempt_,
+                          where = resolve_target(target, folder_),
+                          options] { relay->connect(attempt, where, options); });
   return {};
 }
 

@@ -9,6 +9,7 @@
 #include "initiator/control/strand.h"
 #include "initiator/native/control_link.h"
 #include "initiator/native/control_worker.h"
+#include "os/working_folder.h"
 
 namespace farblock::initiator::native {
 
@@ -35,6 +36,7 @@ class RelayedLink final : public ControlLink {
 
   const std::shared_ptr<ControlWorker> worker_;
   const LogCallback log_;
+  const os::WorkingFolder folder_;
   Relay* relay_;  // The worker keeps it, because an endpoint can outlive this link.
   Events* events_ = nullptr;
   std::uint64_t attempt_ = 0;  // Rises at each connect and abort, which drops earlier events.

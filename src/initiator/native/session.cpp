@@ -22,8 +22,8 @@ class Session final : public ControlSession, public std::enable_shared_from_this
       : ControlSession(std::move(config), context, std::move(link)), domain_(domain) {}
 
   Result<std::unique_ptr<QueueBackend>> open_queue(std::uint32_t depth) override {
-    return IoQueue::open({shared_from_this(), config_.disk, state_, flush_tracker_}, domain_,
-                         depth);
+    return IoQueue::open({shared_from_this(), config_.disk, state_, flush_tracker_, &folder_},
+                         domain_, depth);
   }
 
   Result<std::shared_ptr<Memory>> allocate(std::size_t size_bytes) override {
@@ -94,6 +94,7 @@ class Session final : public ControlSession, public std::enable_shared_from_this
   }
 
   // The disk's own. A target can reach all of a domain's regions on rdma and ucx.
+  const os::WorkingFolder folder_;
   const fabric::Domain domain_;
 
   std::mutex indices_mutex_;

@@ -13,6 +13,7 @@
 #include "farblock/result.h"
 #include "os/bytes.h"
 #include "os/fd.h"
+#include "os/working_folder.h"
 
 namespace farblock::os {
 
@@ -75,6 +76,7 @@ class UnixListener {
   Fd fd_;
   std::string path_;
   ino_t inode_;
+  WorkingFolder folder_;
 };
 
 /// Accepts on a listening socket of any family. Returns an empty Fd if nobody waits. If descriptors

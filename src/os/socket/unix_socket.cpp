@@ -168,10 +168,10 @@ Result<UnixListener> UnixListener::open(const std::string& path, int type,
 }
 
 UnixListener::~UnixListener() {
+  if (!fd_ || inode_ == 0) return;
+  const std::string path = folder_.resolve(path_);
   struct stat status {};
-  if (fd_ && inode_ != 0 && lstat(path_.c_str(), &status) == 0 && status.st_ino == inode_) {
-    unlink(path_.c_str());
-  }
+  if (lstat(path.c_str(), &status) == 0 && status.st_ino == inode_) unlink(path.c_str());
 }
 
 Result<Fd> accept_connection(int listener) {

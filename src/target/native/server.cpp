@@ -69,6 +69,10 @@ void Server::refuse(fabric::Request& request, const Error& cause) {
 
 Result<> Server::accept(fabric::Request& request, bool of_other_user) {
   const auto hello = protocol::parse_hello(request.private_data());
+  if (!hello && hello.error().code == Errc::kProtocol) {
+    return fail(Errc::kProtocol,
+                "this is a target, which speaks only farblock's block protocol; open a disk on it");
+  }
   FARBLOCK_TRY(hello);
   auto slot = limiter_.acquire(request.key_name());
   FARBLOCK_TRY(slot);

@@ -35,7 +35,7 @@ Result<std::unique_ptr<FrontEnd>> FrontEnd::connect(Options options) {
 }
 
 Result<> FrontEnd::handshake() {
-  auto socket = os::connect_unix(options_.socket, SOCK_STREAM);
+  auto socket = os::connect_unix(folder_.resolve(options_.socket), SOCK_STREAM);
   FARBLOCK_TRY(socket);
   fork_hook_.reset();
   socket_ = std::move(*socket);

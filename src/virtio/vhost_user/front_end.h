@@ -8,6 +8,7 @@
 #include <string>
 
 #include "os/process/fork.h"
+#include "os/working_folder.h"
 #include "virtio/ring/ring.h"
 #include "virtio/vhost_user/messages.h"
 
@@ -102,6 +103,7 @@ class FrontEnd {
   Result<> send_request(vhost::Request request, Bytes payload = {}, std::span<const int> fds = {});
 
   Options options_;
+  os::WorkingFolder folder_;
   os::Fd socket_;
   std::optional<os::ForkHook> fork_hook_;  // A server has one client, and must see its end.
   bool usable_ = false;
