@@ -361,8 +361,9 @@ struct Provider {
   Diagnosis (*diagnose)();
 };
 
-/// A plug-in exports `extern "C" const Provider farblock_provider_v1`.
-inline constexpr const char* kProviderSymbol = "farblock_provider_v1";
+/// A plug-in exports `extern "C" const Provider farblock_provider_v2`. Raise the number in each
+/// release that changes this file: a program that outlives an upgrade finds the new plug-ins.
+inline constexpr const char* kProviderSymbol = "farblock_provider_v2";
 
 extern const Provider shm_provider;
 extern const Provider tcp_provider;

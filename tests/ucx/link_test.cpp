@@ -13,7 +13,7 @@
 #include "ucx/recorder.h"
 
 namespace farblock::fabric {
-extern "C" const Provider farblock_provider_v1;
+extern "C" const Provider farblock_provider_v2;
 }
 
 namespace farblock::fabric::ucx {
@@ -29,7 +29,7 @@ os::IpAddress own_address() {
 
 std::unique_ptr<ProviderDomain> open_domain(const DomainOptions& options = {}) {
   const os::IpAddress near = own_address();
-  return must(farblock_provider_v1.open({&near, 1}, options));
+  return must(farblock_provider_v2.open({&near, 1}, options));
 }
 
 struct End {
@@ -409,7 +409,7 @@ TEST(Ucx, a_child_of_fork_is_refused_a_domain_while_its_parent_has_one) {
   const os::IpAddress near = own_address();
   const pid_t child = fork();
   if (child == 0) {
-    const auto own = farblock_provider_v1.open({&near, 1}, {});
+    const auto own = farblock_provider_v2.open({&near, 1}, {});
     _exit(test::failed_with(own, Errc::kUnsupported, "fork") ? 0 : 1);
   }
   int status = -1;

@@ -36,12 +36,15 @@ Result<void*> load_plugin(const std::string& name, const char* symbol, PluginPac
     std::error_code ignored;
     if (!fs::exists(folder / file, ignored)) continue;
     void* plugin = dlopen((folder / file).c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
-    void* address = plugin != nullptr ? dlsym(plugin, symbol) : nullptr;
-    if (address == nullptr) {
+    if (plugin == nullptr) {
       return fail(Errc::kUnsupported, "cannot load {}: {}; install {}", file, dlerror(),
                   packages.to_run);
     }
-    return address;
+    if (void* address = dlsym(plugin, symbol)) return address;
+    return fail(Errc::kUnsupported,
+                "the plug-in {} is of another version of farblock; restart this program after an "
+                "upgrade, or install farblock again",
+                file);
   }
   return fail(Errc::kUnsupported,
               "the plug-in {} is not in {}; install {} and build farblock again", file,

@@ -105,6 +105,6 @@ Diagnosis diagnose() {
 
 }  // namespace
 
-extern "C" const Provider farblock_provider_v1 = {open, diagnose};
+extern "C" const Provider farblock_provider_v2 = {open, diagnose};
 
 }  // namespace farblock::fabric::ucx

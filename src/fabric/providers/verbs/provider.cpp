@@ -95,5 +95,5 @@ Diagnosis diagnose() {
 }  // namespace
 }  // namespace farblock::fabric::verbs
 
-extern "C" const farblock::fabric::Provider farblock_provider_v1 = {
+extern "C" const farblock::fabric::Provider farblock_provider_v2 = {
     farblock::fabric::verbs::VerbsDomain::open, farblock::fabric::verbs::diagnose};
