@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import signal
+import socket
 from pathlib import Path
 
 import pytest
@@ -104,6 +105,10 @@ def test_a_live_host_moves_to_a_new_key(lab: Lab, linux: Linux) -> None:
 
 def test_tls_admits_only_the_right_key(lab: Lab, linux: Linux) -> None:
     lab.run_program("modprobe", "tls")
+    # Linux would load the cipher's modules in the middle of its first connection, which in an
+    # emulator can take longer than the target waits.
+    with socket.socket(socket.AF_ALG, socket.SOCK_SEQPACKET) as cipher:
+        cipher.bind(("aead", "gcm(aes)"))
     lab.path("tlshd.conf").write_text("[authenticate]\nkeyrings=.nvme\n")
     tlshd = lab.spawn_program(TOOLS / "tlshd", "-s", "-c", "tlshd.conf")
     new = Secrets.of(lab, "new", HOST_NQN)

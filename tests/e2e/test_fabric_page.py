@@ -89,7 +89,9 @@ def test_the_server_on_several_threads_compiles_with_no_warning(lab: Lab) -> Non
                     "server.cpp", timeout=300)
 
 
-@pytest.mark.parametrize("header", sorted(os.listdir(ROOT / "include/farblock")))
+# The C header passes no string of C++.
+@pytest.mark.parametrize("header",
+                         sorted(set(os.listdir(ROOT / "include/farblock")) - {"farblock.h"}))
 def test_the_old_string_abi_fails_to_build_and_says_why(lab: Lab, header: str) -> None:
     lab.path("old.cpp").write_text(f"#include <farblock/{header}>\n")
     built = lab.run_program(
