@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(farblock VERSION 0.1.0 LANGUAGES CXX
+project(farblock VERSION 0.2.0 LANGUAGES CXX
         DESCRIPTION "Remote disks at close to the speed of the link")
 
 option(FARBLOCK_PROGRAM "Build the program as well as the library" ${PROJECT_IS_TOP_LEVEL})
