@@ -22,6 +22,7 @@
 #include "consistent_reader.h"
 #include "extent_cache.h"
 #include "os/error.h"
+#include "os/process/core_dumps.h"
 #include "os/text/lists.h"
 #include "os/text/spelling.h"
 #include "os/text/units.h"
@@ -151,6 +152,7 @@ int complete_configuration() {
   }
   // nbdkit has set 0022, which the command of --run would inherit for its copy of the volume.
   umask(0077);
+  os::keep_memory_out_of_core_dumps();
   if (state().insecure) return 0;
   return answer(assign(state().clients, ClientCheck::for_this_server()));
 }

@@ -1,17 +1,15 @@
 // The `farblock` program.
 #include <fcntl.h>
-#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
-#include <string_view>
 
 #include "cli/commands.h"
 #include "fabric/setup/providers.h"
-#include "os/fd.h"
 #include "os/memory/mapping.h"
+#include "os/process/core_dumps.h"
 
 namespace farblock::cli {
 namespace {
@@ -24,18 +22,6 @@ Command declare_program() {
     add(program);
   }
   return program;
-}
-
-// From now on a core file of this process has its threads' registers and its list of mappings, and
-// none of its memory: data and keys also pass through the stacks, and through the heaps of
-// OpenSSL, UCX and librbd. Without /proc the process leaves no core file at all. See core(5).
-void keep_memory_out_of_core_dumps() {
-  // By these a debugger finds the right builds of the program and its libraries.
-  constexpr std::string_view kOnlyElfHeaders = "0x10";
-  const os::Fd filter(open("/proc/self/coredump_filter", O_WRONLY | O_CLOEXEC));
-  if (!filter || write(filter.get(), kOnlyElfHeaders.data(), kOnlyElfHeaders.size()) < 0) {
-    prctl(PR_SET_DUMPABLE, 0);
-  }
 }
 
 // A volume's file must never get the number of a standard stream that was closed, or the log would
@@ -57,7 +43,7 @@ int main(int argc, char** argv) {
     return 1;
   }
   setenv("UCX_LOG_FILE", farblock::fabric::kUcxLogWhileLoading, 0);  // While there is one thread.
-  farblock::cli::keep_memory_out_of_core_dumps();
+  farblock::os::keep_memory_out_of_core_dumps();
   // A closed pipe or a file-size limit should be reported as an error, not end the process.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);

@@ -136,6 +136,12 @@ def test_fio_verifies_neighbouring_writes_from_two_connections(lab, block_bytes)
     assert [(job["error"], job["read"]["io_bytes"] > 0) for job in jobs] == [(0, True)] * 2, done
 
 
+def test_a_core_file_of_nbdkit_would_hold_no_memory(lab):
+    serve(lab)
+    nbdkit = start_nbdkit(lab)
+    assert int(Path(f"/proc/{nbdkit.pid}/coredump_filter").read_text(), 16) == 0x10
+
+
 @pytest.mark.parametrize("block_bytes", [512, 4096, 65536])
 def test_the_export_states_what_it_can_do(lab, block_bytes):
     serve(lab, f",block-size={block_bytes}")
