@@ -180,9 +180,10 @@ TEST_P(SharedThreads, log_callbacks_that_block_hold_up_only_their_own_disks) {
 TEST_P(SharedThreads, a_log_callback_opens_uses_and_closes_other_disks) {
   std::optional<Disk> other = open(false);
   std::promise<Result<>> used;
-  const Disk disk = open_reacting(address(), "attached to", [&] {
+  const std::string volume = address();  // The restart assigns the rig's own copy.
+  const Disk disk = open_reacting(volume, "attached to", [&] {
     other.reset();
-    Result<Disk> opened = Disk::open(address(), options());
+    Result<Disk> opened = Disk::open(volume, options());
     used.set_value(opened ? opened->write(0, Data(kBlock)) : fail(opened.error()));
   });
   restart_target();
