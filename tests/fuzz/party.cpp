@@ -85,6 +85,7 @@ Errc Party::start(std::uint64_t context) {
   const fabric::RemoteRegion region = input_.among(peer_.regions).remote();
   std::vector<fabric::BatchRange> ranges;
   const fabric::RemoteRegion second = peer_.regions[context % peer_.regions.size()].remote();
+  ranges.reserve(slices.size());
   for (const fabric::Slice& slice : slices) {
     ranges.push_back({slice, ranges.empty() ? &region : &second, 0});
   }
