@@ -21,6 +21,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from python_raises import raises
+
 import farblock
 import farblock.aio
 import farblock.fabric
@@ -54,16 +56,6 @@ def stopped_server() -> Iterator[None]:
         yield
     finally:
         os.kill(SERVER, signal.SIGCONT)
-
-
-@contextlib.contextmanager
-def raises(kind: type[BaseException], words: str = "") -> Iterator[None]:
-    try:
-        yield
-    except kind as error:
-        assert words in str(error), error
-    else:
-        raise AssertionError(f"no {kind.__name__}")
 
 
 def waits_in(thread: threading.Thread, function: str) -> None:

@@ -12,8 +12,9 @@ import farblock
 import numpy
 from farblock.fabric import Access, Domain, EndpointOptions, RemoteRegion
 from python_fabric_rig import (
-    KIB, MIB, SCHEME, Owner, Pair, address, can_resize, eventually, pattern, raises, run_checks,
+    KIB, MIB, SCHEME, Owner, Pair, address, can_resize, eventually, pattern, run_checks,
 )
+from python_raises import raises
 
 
 def check_a_sleeping_process_serves_its_regions() -> None:

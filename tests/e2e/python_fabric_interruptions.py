@@ -8,7 +8,8 @@ import time
 
 from farblock.aio import fabric as aio
 from farblock.fabric import Domain
-from python_fabric_rig import MIB, SCHEME, Owner, can_resize, eventually, raises, run_checks
+from python_fabric_rig import MIB, SCHEME, Owner, can_resize, eventually, run_checks
+from python_raises import raises
 
 
 def check_a_buffer_is_free_when_cancel_returns() -> None:

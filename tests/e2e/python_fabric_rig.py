@@ -4,14 +4,13 @@ They run outside pytest, so that a crash, a warning or a hang at exit fails one 
 Run as a program, this file is a peer that owns two regions and sleeps.
 """
 
-import contextlib
 import logging
 import os
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from farblock import fabric
 
@@ -30,16 +29,6 @@ def address() -> str:
 def pattern(size: int, seed: int = 0) -> bytes:
     cycle = bytes(range(1, 252))
     return (cycle * (size // len(cycle) + 2))[seed:][:size]
-
-
-@contextlib.contextmanager
-def raises(kind: type[BaseException], words: str = "") -> Iterator[None]:
-    try:
-        yield
-    except kind as error:
-        assert words in str(error), error
-    else:
-        raise AssertionError(f"{kind.__name__} was not raised")
 
 
 def eventually(done: Callable[[], object]) -> None:

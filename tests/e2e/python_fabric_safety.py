@@ -17,9 +17,10 @@ import farblock
 from farblock.aio import fabric as aio
 from farblock.fabric import Access, Domain, EndpointOptions, RemoteRegion
 from python_fabric_rig import (
-    KIB, MIB, PATIENCE, SCHEME, Owner, Pair, address, can_resize, eventually, pattern, raises,
+    KIB, MIB, PATIENCE, SCHEME, Owner, Pair, address, can_resize, eventually, pattern,
     run_checks,
 )
+from python_raises import raises
 
 
 @contextlib.contextmanager

@@ -13,7 +13,8 @@ import farblock.aio
 import torch
 from farblock.aio import fabric as aio
 from farblock.fabric import Access, Domain
-from python_fabric_rig import MIB, SCHEME, Owner, Pair, address, eventually, pattern, raises
+from python_fabric_rig import MIB, SCHEME, Owner, Pair, address, eventually, pattern
+from python_raises import raises
 
 VOLUME = sys.argv[2]
 SIZE = 4 * MIB  # More than a disk stages at once.
